@@ -1,0 +1,1 @@
+"""Scores to masks, and checks on them: pure functions of tensors. Private."""

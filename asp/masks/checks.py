@@ -1,0 +1,104 @@
+"""What a tensor's zeros say about it."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from asp.masks.matrix import row_chunks, to_matrix, to_tiles
+from asp.masks.pattern import MASK_1D, MASK_2D_BEST, NM, MaskAlgo, Pattern, Unstructured, parse_nm
+
+# Trained dense weights hold a few exact zeros by chance; pruned ones hold many.
+_FEWEST_DELIBERATE_ZEROS = 0.01
+_GROUP_SIZES = (4, 8, 16, 32)
+_FULL_GROUPS_IN_NM = 0.9
+
+
+def check_sparsity(tensor: Tensor, n: int = 2, m: int = 4, algo: MaskAlgo | str = MASK_1D) -> bool:
+    """Whether every group of `m` along dim 1 holds at most `n` non-zeros.
+
+    With a 2D `algo`, the groups along dim 0 must do so too.
+
+    >>> check_sparsity(torch.tensor([[0.0, -5.0, 2.0, 0.0]]))
+    True
+    """
+    pattern = parse_nm(n, m, algo)
+    require_matrix(tensor)
+    return holds(tensor, pattern, input_dim=1)
+
+
+def calculate_density(tensor: Tensor) -> float:
+    """The fraction of entries that are not zero; 0.0 for an empty tensor.
+
+    >>> calculate_density(torch.tensor([[0.0, -5.0, 2.0, 0.0]]))
+    0.5
+    """
+    _require_values(tensor)
+    return int(torch.count_nonzero(tensor.detach())) / max(tensor.numel(), 1)
+
+
+def holds(weight: Tensor, pattern: Pattern, input_dim: int) -> bool:
+    if isinstance(pattern, Unstructured):
+        zeros = weight.numel() - int(torch.count_nonzero(weight.detach()))
+        return zeros >= round(pattern.sparsity * weight.numel())
+    for chunk in row_chunks(weight.detach(), input_dim, pattern.m):
+        occupied = to_matrix(chunk.bool(), pattern.m)
+        if _group_counts(occupied, pattern.m).amax() > pattern.n:
+            return False
+        if pattern.is_2d and to_tiles(occupied, pattern.m).sum(dim=0).amax() > pattern.n:
+            return False
+    return True
+
+
+def infer_pattern(weight: Tensor, input_dim: int) -> Pattern | None:
+    """The pattern that `weight` was evidently pruned to, or None if it is dense."""
+    sparsity = 1 - calculate_density(weight)
+    if sparsity < _FEWEST_DELIBERATE_ZEROS or weight.numel() == 0:
+        return None
+    for m in _GROUP_SIZES:
+        if weight.shape[input_dim] % m:
+            break
+        fullest = max(
+            int(_group_counts(to_matrix(chunk.bool()), m).amax())
+            for chunk in row_chunks(weight.detach(), input_dim)
+        )
+        if 0 < fullest < m and 1 - sparsity >= _FULL_GROUPS_IN_NM * fullest / m:
+            transposable = NM(fullest, m, MASK_2D_BEST)
+            return transposable if holds(weight, transposable, input_dim) else NM(fullest, m)
+    return Unstructured(sparsity)
+
+
+def _group_counts(occupied: Tensor, m: int) -> Tensor:
+    places = occupied.reshape(-1, m).unbind(1)
+    counts = places[0].int()
+    for place in places[1:]:  # much faster than a sum over a short last dimension
+        counts += place
+    return counts
+
+
+def require_matrix(tensor: Tensor) -> None:
+    _require_values(tensor)
+    if tensor.dim() < 2:
+        raise ValueError(
+            f"expected a weight of shape [out, in, ...], got shape {list(tensor.shape)}. "
+            "For a single row, pass tensor[None]."
+        )
+    if tensor.is_complex():
+        raise TypeError(f"expected a real weight, got {tensor.dtype}. Pass tensor.abs().")
+
+
+def require_finite(tensor: Tensor, name: str) -> None:
+    if tensor.numel() and tensor.is_floating_point():
+        least, greatest = torch.aminmax(tensor.detach())
+        if not (least.isfinite() and greatest.isfinite()):
+            raise ValueError(
+                f"{name} holds NaN or inf, so its entries cannot be ranked. "
+                "Reload it from a good checkpoint, or repair it with torch.nan_to_num."
+            )
+
+
+def _require_values(tensor: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"expected a torch.Tensor, got {type(tensor).__name__}.")
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        raise ValueError("the tensor is lazy or on the meta device. Give it values first.")

@@ -1,0 +1,64 @@
+"""One weight's mask."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from asp.masks.checks import require_finite, require_matrix
+from asp.masks.matrix import row_chunks, to_matrix, write_matrix
+from asp.masks.one_d import best_1d
+from asp.masks.pattern import MASK_1D, MASK_2D_BEST, MASK_2D_GREEDY, NM, MaskAlgo, Pattern, parse_nm
+from asp.masks.scores import Scorer, magnitudes
+from asp.masks.two_d import best_2d, greedy_2d
+from asp.masks.unstructured import keep_highest
+
+_SOLVERS = {MASK_1D: best_1d, MASK_2D_GREEDY: greedy_2d, MASK_2D_BEST: best_2d}
+
+
+def create_mask(tensor: Tensor, n: int = 2, m: int = 4, algo: MaskAlgo | str = MASK_1D) -> Tensor:
+    """Choose the n:m mask that keeps the largest magnitudes of one weight.
+
+    Args:
+        tensor: A weight in PyTorch's layout, [out, in, ...]. Groups run along dim 1. Sizes that
+            `m` does not divide count as padded with zeros.
+        n: The number kept of every `m`.
+        m: The size of a group.
+        algo: A `MaskAlgo`, or its name in lower case.
+
+    Returns:
+        A boolean tensor of the same shape and device, true where an entry is kept.
+
+    >>> create_mask(torch.tensor([[1.0, -5.0, 2.0, 0.5]]))
+    tensor([[False,  True,  True, False]])
+    """
+    pattern = parse_nm(n, m, algo)
+    require_matrix(tensor)
+    require_finite(tensor, "the tensor")
+    return choose_mask(tensor, pattern, input_dim=1)
+
+
+def choose_mask(
+    weight: Tensor, pattern: Pattern, input_dim: int, scorer: Scorer = magnitudes
+) -> Tensor:
+    weight = weight.detach()
+    mask = torch.empty_like(weight, dtype=torch.bool)
+    if weight.numel() == 0:
+        return mask
+    rows_together = pattern.m if isinstance(pattern, NM) and pattern.is_2d else 1
+
+    def score_chunks() -> Iterator[Tensor]:
+        return scorer(row_chunks(weight, input_dim, rows_together))
+
+    parts: Iterator[Tensor]
+    if isinstance(pattern, NM):
+        solve, n, m = _SOLVERS[pattern.algo], pattern.n, pattern.m
+        parts = (solve(to_matrix(scores, m), n, m) for scores in score_chunks())
+    else:
+        kept = weight.numel() - round(pattern.sparsity * weight.numel())
+        parts = keep_highest(score_chunks, kept)
+    for chunk, part in zip(row_chunks(mask, input_dim, rows_together), parts, strict=True):
+        write_matrix(chunk, part)
+    return mask

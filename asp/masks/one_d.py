@@ -1,0 +1,27 @@
+"""n:m along rows."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+# Ranking compares m² pairs; past this size, sorting is cheaper.
+_LARGEST_RANKED_GROUP = 32
+
+
+def best_1d(scores: Tensor, n: int, m: int) -> Tensor:
+    """Keep the n highest scores of every m in a row. Of equal scores, the first wins."""
+    groups = scores.reshape(-1, m)
+    if m > _LARGEST_RANKED_GROUP:
+        winners = groups.argsort(dim=1, descending=True, stable=True)[:, :n]
+        mask = torch.zeros_like(groups, dtype=torch.bool).scatter_(1, winners, True)
+        return mask.reshape(scores.shape)
+
+    places = torch.stack(groups.unbind(1))  # [m, groups]
+    # Start as if every earlier place won, then correct for each pair where the later one does.
+    rank = torch.arange(m, dtype=torch.uint8, device=scores.device)[:, None].repeat(1, len(groups))
+    for gap in range(1, m):
+        later_wins = (places[gap:] > places[:-gap]).view(torch.uint8)
+        rank[:-gap] += later_wins
+        rank[gap:] -= later_wins
+    return torch.stack((rank < n).unbind(0), dim=1).reshape(scores.shape)

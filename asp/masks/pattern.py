@@ -1,0 +1,77 @@
+"""What a mask must look like."""
+
+from __future__ import annotations
+
+import enum
+import numbers
+from dataclasses import dataclass
+
+
+class MaskAlgo(enum.Enum):
+    """How an n:m mask is chosen. The 2D masks hold for the transposed weight too."""
+
+    MASK_1D = "mask_1d"
+    MASK_2D_GREEDY = "mask_2d_greedy"
+    MASK_2D_BEST = "mask_2d_best"
+
+
+MASK_1D = MaskAlgo.MASK_1D
+MASK_2D_GREEDY = MaskAlgo.MASK_2D_GREEDY
+MASK_2D_BEST = MaskAlgo.MASK_2D_BEST
+
+
+@dataclass(frozen=True)
+class NM:
+    """At most `n` kept of every `m` neighbours along the input dimension."""
+
+    n: int
+    m: int
+    algo: MaskAlgo = MASK_1D
+
+    @property
+    def is_2d(self) -> bool:
+        return self.algo is not MASK_1D
+
+    def __str__(self) -> str:
+        return f"{self.n}:{self.m}"
+
+
+@dataclass(frozen=True)
+class Unstructured:
+    """A fraction of the entries pruned, anywhere."""
+
+    sparsity: float
+
+    def __str__(self) -> str:
+        return "unstructured"
+
+
+Pattern = NM | Unstructured
+
+
+def parse_nm(n: int, m: int, algo: MaskAlgo | str) -> NM:
+    for name, value in (("n", n), ("m", m)):
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError(f"{name} must be an integer, got {name}={value!r}. Try n=2, m=4.")
+    if not 1 <= n < m:
+        raise ValueError(
+            f"n={n}, m={m} is not a sparsity pattern: n is the number kept of every m, "
+            "so choose 1 <= n < m, such as n=2, m=4."
+        )
+    try:
+        algo = MaskAlgo(algo.lower() if isinstance(algo, str) else algo)
+    except ValueError:
+        choices = ", ".join(repr(member.value) for member in MaskAlgo)
+        raise ValueError(f"unknown mask algorithm {algo!r}. Choose one of {choices}.") from None
+    return NM(int(n), int(m), algo)
+
+
+def parse_sparsity(sparsity: float) -> Unstructured:
+    if isinstance(sparsity, bool) or not isinstance(sparsity, numbers.Real):
+        raise TypeError(f"sparsity must be a number such as 0.6, got {sparsity!r}.")
+    if not 0 < float(sparsity) < 1:
+        raise ValueError(
+            f"sparsity={sparsity!r} is out of range: give the fraction to prune, "
+            "above 0 and below 1, such as 0.6."
+        )
+    return Unstructured(float(sparsity))

@@ -1,0 +1,73 @@
+"""n:m along both the rows and the columns of every m×m tile."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+
+import torch
+from torch import Tensor
+
+from asp.masks.flow import best_by_flow
+from asp.masks.matrix import from_tiles, to_tiles
+
+_LARGEST_ENUMERATED_TILE = 4
+_INDEX_BITS = 7  # 2:4 has the most patterns among the enumerated tiles: 90
+_SCORE_BITS = 42  # a sum of 12 scores and an index fits float64's 53 bits
+_TILES_PER_PRODUCT = 2048  # keeps the [patterns, tiles] totals in cache
+
+
+def greedy_2d(scores: Tensor, n: int, m: int) -> Tensor:
+    """Visit each tile by falling score; keep an entry while its row and column have room."""
+    tiles = to_tiles(scores, m).reshape(m * m, -1).T
+    order = tiles.argsort(dim=1, descending=True, stable=True).T.contiguous()  # [visit, tile]
+    row_counts = torch.zeros(m, len(tiles), dtype=torch.int32, device=scores.device)
+    column_counts = torch.zeros_like(row_counts)
+    kept = torch.empty_like(order, dtype=torch.bool)
+    for visit, place in enumerate(order.split(1)):
+        row, column = place // m, place % m
+        has_room = (row_counts.gather(0, row) < n) & (column_counts.gather(0, column) < n)
+        row_counts.scatter_add_(0, row, has_room.int())
+        column_counts.scatter_add_(0, column, has_room.int())
+        kept[visit] = has_room[0]
+    mask = torch.empty_like(kept).scatter_(0, order, kept)
+    return from_tiles(mask.reshape(m, m, -1), scores.shape)
+
+
+def best_2d(scores: Tensor, n: int, m: int) -> Tensor:
+    """Keep the highest-scoring set with n entries in each row and column of every m×m tile."""
+    if scores.device.type == "mps":  # has no float64
+        return best_2d(scores.cpu(), n, m).to(scores.device)
+    tiles = _as_integers(to_tiles(scores, m))
+    if m > _LARGEST_ENUMERATED_TILE:
+        return from_tiles(best_by_flow(tiles.long(), n), scores.shape)
+
+    patterns = _transposable_patterns(n, m).to(scores.device)  # [P, m*m]
+    # The low bits of a total name its pattern, so a plain maximum finds the winner.
+    weights = patterns.double() * 2**_INDEX_BITS
+    labels = torch.arange(len(patterns), dtype=torch.float64, device=scores.device)[:, None]
+    step = _TILES_PER_PRODUCT if scores.device.type == "cpu" else tiles.shape[2]
+    totals = [
+        torch.addmm(labels, weights, part).amax(dim=0)
+        for part in tiles.reshape(m * m, -1).split(step, dim=1)
+    ]
+    winners = torch.cat(totals).long() & (2**_INDEX_BITS - 1)
+    return from_tiles(patterns.index_select(0, winners).T.reshape(m, m, -1), scores.shape)
+
+
+def _as_integers(tiles: Tensor) -> Tensor:
+    """Scale each tile by a power of two to whole numbers, in float64.
+
+    Their sums are exact in any order, so every device picks the same pattern. Rounding up keeps
+    the smallest non-zero score above zero.
+    """
+    largest = tiles.amax(dim=(0, 1)).double().clamp_(min=2.0**-900)
+    power_of_two = largest / torch.frexp(largest).mantissa / 2
+    return tiles.to(torch.float64, copy=True).mul_(2.0 ** (_SCORE_BITS - 1) / power_of_two).ceil_()
+
+
+@functools.cache
+def _transposable_patterns(n: int, m: int) -> Tensor:
+    rows = [row for row in itertools.product((False, True), repeat=m) if sum(row) == n]
+    tiles = torch.tensor(list(itertools.product(rows, repeat=m)), device="cpu")
+    return tiles[(tiles.sum(dim=1) == n).all(dim=1)].flatten(1)

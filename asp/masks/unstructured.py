@@ -1,0 +1,50 @@
+"""The highest scores of a whole weight, found without holding or sorting them all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+_DIGIT_BITS = 16
+_DIGITS = 1 << _DIGIT_BITS
+
+
+def keep_highest(score_chunks: Callable[[], Iterator[Tensor]], count: int) -> Iterator[Tensor]:
+    """Yield each chunk's part of the mask of the `count` highest scores. Ties go to the first.
+
+    `score_chunks` is called once per pass, and must give the same non-negative scores each time.
+    """
+    threshold, ties_left = _radix_select(score_chunks, count)
+    for scores in score_chunks():
+        bits = _ordered_bits(scores)
+        mask = bits > threshold
+        if ties_left:
+            ties = (bits == threshold).nonzero()[:ties_left, 0]
+            mask[ties] = True
+            ties_left -= len(ties)
+        yield mask.reshape(scores.shape)
+
+
+def _ordered_bits(scores: Tensor) -> Tensor:
+    # Non-negative floats are ordered as their bit patterns are.
+    return scores.flatten().view(torch.int64 if scores.dtype == torch.float64 else torch.int32)
+
+
+def _radix_select(score_chunks: Callable[[], Iterator[Tensor]], count: int) -> tuple[int, int]:
+    """The bits of the `count`-th highest score, and how many scores equal to it are kept."""
+    top_shift = 8 * next(score_chunks()).element_size() - _DIGIT_BITS
+    prefix = 0
+    for shift in range(top_shift, -1, -_DIGIT_BITS):
+        histogram = torch.zeros(_DIGITS, dtype=torch.int64, device="cpu")
+        for scores in score_chunks():
+            bits = _ordered_bits(scores)
+            if shift < top_shift:
+                bits = bits[bits >> (shift + _DIGIT_BITS) == prefix]
+            histogram += torch.bincount((bits >> shift) & (_DIGITS - 1), minlength=_DIGITS).cpu()
+        above = histogram.sum() - histogram.cumsum(0)
+        digit = int((above >= max(count, 1)).sum())
+        count -= int(above[digit])
+        prefix = prefix << _DIGIT_BITS | digit
+    return prefix, count
