@@ -1,0 +1,190 @@
+"""Sparse or dense? Decided once for each shape, dtype and machine, by a short race."""
+
+from __future__ import annotations
+
+import statistics
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from time import perf_counter
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from asp import _native
+from asp.kernels import records
+from asp.kernels.packing import GENERAL, Packed
+from asp.kernels.records import DENSE, Run
+
+# How an op chooses. TRAINING charges each call with packing, as the weights change every step.
+FORCED, AUTO, TRAINING = "forced", "auto", "training"
+TRIAL = "trial"  # sparse, and leaves no note
+
+NOT_SPARSE = Run(DENSE, "the weight is not sparse")
+TOO_SMALL = Run(DENSE, "too small: calling a kernel would cost more than it saves")
+
+_FEWEST_MULTIPLIES = 1 << 19
+_MEMORY_BOUND_TOKENS = 8  # fewer tokens take as long: the time goes into reading the weights
+_MOST_TOKENS = {AUTO: 512, TRAINING: 2048}  # past these the ratio no longer moves
+_MARGIN = 1.05
+_RACE_SECONDS = 0.02
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 25
+_ROTATED_TOKENS, _ROTATED_BYTES = 32, 96 << 20
+
+Contender = Callable[[Tensor], object]
+
+
+class Operation(Hashable, Protocol):
+    """A kind of product. Equal operations share their decisions."""
+
+    def contenders(self, weight: Tensor, dtype: torch.dtype, tokens: int) -> Sequence[Contender]:
+        """Functions of a weight that do about `tokens` of work: the sparse one, then dense ones."""
+
+
+_decisions: dict[Hashable, Run] = {}
+_racing = threading.RLock()
+
+
+def packed_if_chosen(
+    operation: Operation,
+    weight: Tensor,
+    owner: Tensor | None,
+    dtype: torch.dtype,
+    tokens: int,
+    how: str,
+) -> Packed | None:
+    """An op's choice for one call, noted for the summary: the packed weight, or None for dense."""
+    record = records.record_of(weight)
+    situation = _situation(operation, tokens, how)
+    run = record.choices.get(situation)
+    if run is None:
+        run = choose(operation, weight, owner, dtype, tokens, how)
+        if run is not NOT_SPARSE:
+            record.choices[situation] = run
+    packed = None if run.kernel == DENSE else record.packed(weight, dtype, owner)
+    if packed is None and run.kernel != DENSE:
+        run = NOT_SPARSE
+    if how != TRIAL and run is not record.run:
+        if run is NOT_SPARSE:
+            warn_if_pattern_lost(weight)
+        record.note(run)
+    return packed
+
+
+def choose(
+    operation: Operation,
+    weight: Tensor,
+    owner: Tensor | None,
+    dtype: torch.dtype,
+    tokens: int,
+    how: str,
+) -> Run:
+    if how in _MOST_TOKENS and is_too_small(weight, tokens):
+        return TOO_SMALL
+    packed = records.record_of(weight).packed(weight, dtype, owner)
+    if packed is None:
+        return NOT_SPARSE
+    if how not in _MOST_TOKENS:
+        return Run(kernel_name(packed), 'forced by kernels="sparse"')
+    if torch.are_deterministic_algorithms_enabled():
+        return _by_rule(packed, tokens, how)
+    key = (
+        _situation(operation, tokens, how),
+        packed.shape,
+        dtype,
+        packed.format,
+        round(packed.density, 1),
+    )
+    with _racing:
+        if key not in _decisions:
+            _decisions[key] = _by_race(
+                operation,
+                weight if owner is None else _versioned(weight, owner),
+                packed,
+                min(tokens, _MOST_TOKENS[how]),
+                how,
+            )
+        return _decisions[key]
+
+
+def is_too_small(weight: Tensor, tokens: int) -> bool:
+    # By the bucket's largest count, so that all of a bucket's counts get the same answer.
+    bucket_top = 1 << (tokens - 1).bit_length()
+    return weight.numel() * max(bucket_top, _MEMORY_BOUND_TOKENS) < _FEWEST_MULTIPLIES
+
+
+def kernel_name(packed: Packed) -> str:
+    return f"sparse {packed.format} ({_native.instruction_set})"
+
+
+def warn_if_pattern_lost(weight: Tensor) -> None:
+    owner = records.masked_owner(weight)
+    if owner is not None:
+        warnings.warn(
+            f"{owner[1].name!r} has lost its {owner[1].pattern} pattern, so it runs dense. Call "
+            "asp.apply_masks(model), and train with asp.decorate(optimizer).",
+            stacklevel=2,
+        )
+
+
+def _situation(operation: Operation, tokens: int, how: str) -> Hashable:
+    # Token counts share a decision up to the next power of two, which bounds the races.
+    return (
+        operation,
+        min(tokens - 1, _MOST_TOKENS.get(how, 1) - 1).bit_length(),
+        how,
+        torch.get_num_threads(),
+        torch.are_deterministic_algorithms_enabled(),
+        _native.instruction_set,
+    )
+
+
+def _versioned(view: Tensor, owner: Tensor) -> Tensor:
+    return owner.detach().as_strided(view.shape, view.stride(), view.storage_offset())
+
+
+def _by_rule(packed: Packed, tokens: int, how: str) -> Run:
+    """What races usually find. It errs towards dense."""
+    tokens = 1 << (tokens - 1).bit_length()
+    weights = torch.Size(packed.shape).numel()
+    wins = (
+        _native.instruction_set != "portable"
+        and weights * max(tokens, _MEMORY_BOUND_TOKENS) >= 8 * _FEWEST_MULTIPLIES
+        and packed.shape[0] >= 64
+        and packed.density <= (0.4 if packed.format == GENERAL else 0.6)
+        # Dense 16-bit products may have hardware of their own.
+        and (packed.dtype == torch.float32 or (tokens <= 2 and len(packed.shape) == 2))
+        and (how != TRAINING or tokens >= 512)
+    )
+    return Run(kernel_name(packed) if wins else DENSE, "by rule: deterministic algorithms are on")
+
+
+def _by_race(operation: Operation, weight: Tensor, packed: Packed, tokens: int, how: str) -> Run:
+    # With few tokens, a model's layers push each other out of the cache. Racing one weight
+    # over and over would hide that.
+    weights = [weight]
+    if tokens <= _ROTATED_TOKENS and how != TRAINING:
+        weights = records.lookalikes(weight)[: max(1, _ROTATED_BYTES // weight.nbytes)]
+
+    def lap(contender: Contender) -> float:
+        start = perf_counter()
+        for each in weights:
+            if how == TRAINING:
+                records.record_of(each).drop_packed()
+            contender(each)
+        return perf_counter() - start
+
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        contenders = operation.contenders(weight, packed.dtype, tokens)
+        warm_up = sum(lap(contender) for contender in contenders)
+        rounds = [[lap(contender) for contender in contenders]]
+        affordable = int(_RACE_SECONDS / min(warm_up, sum(rounds[0])))
+        for _ in range(min(max(affordable, _FEWEST_ROUNDS), _MOST_ROUNDS) - 1):
+            rounds.append([lap(contender) for contender in contenders])
+    sparse, *dense = (statistics.median_low(laps) + min(laps) for laps in zip(*rounds, strict=True))
+    speed_up = min(dense) / sparse
+    reason = (
+        f"sparse ran at {speed_up:.2f}x the speed of dense on {tokens} token{'s' * (tokens > 1)}"
+    )
+    return Run(kernel_name(packed) if speed_up >= _MARGIN else DENSE, reason)

@@ -1,0 +1,44 @@
+// Compiled once for each instruction set, with ASP_KERNELS naming the table that it defines.
+#include "apply_mask.h"
+#include "pack_two_four.h"
+#include "stream.h"
+#include "tiled.h"
+
+namespace asp {
+namespace {
+
+// Calls `run` with a value of the dtype's C++ type.
+template <class Run>
+Status with_scalar(Dtype dtype, const Run& run) {
+  return dtype == kFloat32 ? run(float{}) : dtype == kBFloat16 ? run(BFloat16{}) : run(Float16{});
+}
+
+Status convolve(const Product& product, const Image& image) {
+  return with_scalar(product.weights.dtype, [&](auto scalar) { return tiled<decltype(scalar)>(product, image); });
+}
+
+Status linear(const Product& product) {
+  const int64_t tokens = product.tokens, inputs = product.weights.inputs;
+  // Picking one of 64 inputs takes several times the work of picking one of 4.
+  const int most_streamed = product.weights.format == kTwoFour ? kStreamTokens : kLanes == 16 ? 4 : 1;
+  if (tokens <= most_streamed) {
+    return with_scalar(product.weights.dtype, [&](auto scalar) { return stream<decltype(scalar)>(product); });
+  }
+  Image rows = {};
+  rows.channels = rows.column_stride = inputs;
+  rows.width = rows.out_width = tokens;
+  rows.span = tokens * inputs;
+  rows.height = rows.out_height = rows.channel_stride = 1;
+  rows.kernel_height = rows.kernel_width = rows.step_across = 1;
+  return convolve(product, rows);
+}
+
+Status pack(const Packed& packed, const Dense& dense) {
+  return with_scalar(packed.dtype, [&](auto scalar) { return pack_two_four<decltype(scalar)>(packed, dense); });
+}
+
+}  // namespace
+
+const Kernels ASP_KERNELS = {linear, convolve, pack, apply_mask};
+
+}  // namespace asp

@@ -1,0 +1,186 @@
+// The vector type, and the few operations that differ between instruction sets.
+#pragma once
+
+#include <stdint.h>
+#include <string.h>
+
+#include <utility>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define ASP_INLINE inline __attribute__((always_inline))
+#define ASP_UNROLL _Pragma("GCC unroll 32")
+#define ASP_ROLLED _Pragma("GCC unroll 1")
+
+// Internal linkage throughout: the linker must not merge one instruction set's code with another's.
+namespace asp {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+typedef float Vec __attribute__((vector_size(kLanes * 4)));
+typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
+typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
+typedef uint16_t Halves __attribute__((vector_size(kLanes * 2)));
+
+struct BFloat16 {
+  uint16_t bits;
+};
+struct Float16 {
+  uint16_t bits;
+};
+
+template <class Vector>
+ASP_INLINE Vector load_as(const void* from) {
+  Vector vector;
+  memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+ASP_INLINE Vec splat(float value) { return value - Vec{}; }
+
+ASP_INLINE Bits load_halves(const void* from) {
+#if defined(__AVX512F__)
+  return (Bits)_mm512_cvtepu16_epi32(load_as<__m256i>(from));
+#elif defined(__AVX2__)
+  return (Bits)_mm256_cvtepu16_epi32(load_as<__m128i>(from));
+#else
+  return __builtin_convertvector(load_as<Halves>(from), Bits);
+#endif
+}
+
+ASP_INLINE void store_halves(void* to, Bits bits) {
+  const Halves halves = __builtin_convertvector(bits, Halves);
+  memcpy(to, &halves, sizeof halves);
+}
+
+ASP_INLINE Vec load(const float* from) { return load_as<Vec>(from); }
+ASP_INLINE void store(float* to, Vec value) { memcpy(to, &value, sizeof value); }
+
+ASP_INLINE Vec load(const BFloat16* from) { return (Vec)(load_halves(from) << 16); }
+ASP_INLINE void store(BFloat16* to, Vec value) {
+  const Bits bits = (Bits)value, nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  store_halves(to, value == value ? nearest_even : Bits{} + 0x7fc0);
+}
+
+ASP_INLINE Vec load(const Float16* from) {
+#if defined(__AVX512F__)
+  return (Vec)_mm512_cvtph_ps(load_as<__m256i>(from));
+#elif defined(__AVX2__)
+  return (Vec)_mm256_cvtph_ps(load_as<__m128i>(from));
+#elif defined(__aarch64__)
+  return (Vec)vcvt_f32_f16(load_as<float16x4_t>(from));
+#else
+  const Bits half = load_halves(from), size = half & 0x7fff;
+  const Bits subnormal = (Bits)(__builtin_convertvector((Ints)size, Vec) * 0x1p-24f);
+  const Bits finite = size < 0x400 ? subnormal : (size << 13) + (112u << 23);
+  return (Vec)((size >= 0x7c00 ? (size << 13) | 0x7f800000 : finite) | ((half & 0x8000) << 16));
+#endif
+}
+
+ASP_INLINE void store(Float16* to, Vec value) {
+#if defined(__AVX512F__)
+  _mm256_storeu_si256((__m256i*)to, _mm512_cvtps_ph((__m512)value, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+  _mm_storeu_si128((__m128i*)to, _mm256_cvtps_ph((__m256)value, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__aarch64__)
+  const float16x4_t halves = vcvt_f16_f32((float32x4_t)value);
+  memcpy(to, &halves, sizeof halves);
+#else
+  const Bits size = (Bits)value & 0x7fffffff;
+  // Adding 0.5 rounds a tiny value to a multiple of 2^-24, float16's subnormal step.
+  const Bits subnormal = (Bits)((Vec)size + 0.5f) - 0x3f000000;
+  const Bits normal = (size - (112u << 23) + 0xfff + ((size >> 13) & 1)) >> 13;
+  const Bits too_large = size > 0x7f800000 ? Bits{} + 0x7e00 : Bits{} + 0x7c00;
+  const Bits half = size >= 0x47800000 ? too_large : size < 0x38800000 ? subnormal : normal;
+  store_halves(to, half | (((Bits)value >> 16) & 0x8000));
+#endif
+}
+
+// The first `count` lanes; the others read as zero and are not written.
+template <class Scalar>
+ASP_INLINE Vec load(const Scalar* from, int64_t count) {
+  if (__builtin_expect(count >= kLanes, 1)) return load(from);
+  Scalar padded[kLanes] = {};
+  if (count > 0) memcpy(padded, from, count * sizeof(Scalar));
+  return load(padded);
+}
+
+template <class Scalar>
+ASP_INLINE void store(Scalar* to, Vec value, int64_t count) {
+  if (__builtin_expect(count >= kLanes, 1)) return store(to, value);
+  Scalar padded[kLanes];
+  store(padded, value);
+  if (count > 0) memcpy(to, padded, count * sizeof(Scalar));
+}
+
+// Lane i takes four[places[i] % 4].
+ASP_INLINE Vec pick_of_four(const float* four, Bits places) {
+#if defined(__AVX512F__)
+  return (Vec)_mm512_permutevar_ps(_mm512_broadcast_f32x4(_mm_loadu_ps(four)), (__m512i)places);
+#elif defined(__AVX2__)
+  return (Vec)_mm256_permutevar_ps(_mm256_broadcast_ps((const __m128*)four), (__m256i)places);
+#elif defined(__aarch64__)
+  const Bits bytes = (places & 3) * 0x04040404 + 0x03020100;
+  return (Vec)vqtbl1q_u8(load_as<uint8x16_t>(four), (uint8x16_t)bytes);
+#else
+  const Ints odd = (places & 1) != 0;
+  const Vec low = odd ? splat(four[1]) : splat(four[0]), high = odd ? splat(four[3]) : splat(four[2]);
+  return (places & 2) != 0 ? high : low;
+#endif
+}
+
+// Lane i takes slab[places[i]], of 64.
+ASP_INLINE Vec pick_of_slab(const float* slab, const uint8_t* places) {
+#if defined(__AVX512F__)
+  const __m512i wide = _mm512_cvtepu8_epi32(load_as<__m128i>(places));
+  const Vec low = (Vec)_mm512_permutex2var_ps(load(slab), wide, load(slab + 16));
+  const Vec high = (Vec)_mm512_permutex2var_ps(load(slab + 32), wide, load(slab + 48));
+  return ((Ints)wide & 32) != 0 ? high : low;
+#else
+  Vec picked = {};
+  ASP_UNROLL for (int lane = 0; lane < kLanes; lane++) picked[lane] = slab[places[lane]];
+  return picked;
+#endif
+}
+
+// Swaps the off-diagonal blocks of `Size` lanes between two rows of a square.
+template <int Size, int... Lane>
+ASP_INLINE void swap_blocks(Vec& upper, Vec& lower, std::integer_sequence<int, Lane...>) {
+  const Vec a = upper, b = lower;
+#if defined(__clang__)
+  upper = __builtin_shufflevector(a, b, (Lane & Size ? Lane - Size + kLanes : Lane)...);
+  lower = __builtin_shufflevector(a, b, (Lane & Size ? Lane + kLanes : Lane + Size)...);
+#else
+  upper = __builtin_shuffle(a, b, Ints{(Lane & Size ? Lane - Size + kLanes : Lane)...});
+  lower = __builtin_shuffle(a, b, Ints{(Lane & Size ? Lane + kLanes : Lane + Size)...});
+#endif
+}
+
+template <int Size = kLanes / 2>
+ASP_INLINE void transpose(Vec (&square)[kLanes]) {
+  ASP_UNROLL for (int row = 0; row < kLanes; row++) {
+    if (!(row & Size)) {
+      swap_blocks<Size>(square[row], square[row | Size], std::make_integer_sequence<int, kLanes>());
+    }
+  }
+  if constexpr (Size > 1) transpose<Size / 2>(square);
+}
+
+// A hint may point outside every array, so its address is computed as an integer.
+ASP_INLINE void prefetch(const void* base, int64_t bytes_ahead) {
+  __builtin_prefetch((const void*)((uintptr_t)base + bytes_ahead));
+}
+
+}  // namespace
+}  // namespace asp

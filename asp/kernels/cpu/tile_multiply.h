@@ -1,0 +1,125 @@
+// Many tokens: a vector spans tokens, and a tile of inputs stays in the L1 cache.
+//
+//              input 0   input 1   ...
+//     tile   [ tokens 0-15 | ...         ]     one strip for each vector of tokens
+//            [ tokens 16-31 | ...        ]
+//
+// For each kept weight: broadcast it, and FMA with its input's vector in every strip. Pruned
+// weights cost nothing. One load feeds one FMA, so the load units set the pace.
+#pragma once
+
+#include "problem.h"
+#include "simd.h"
+
+namespace asp {
+namespace {
+
+constexpr int kMostStrips = kLanes == 16 ? 4 : 8;
+
+// A tile is 16 KiB, so fewer tokens leave room for more inputs.
+constexpr int tile_inputs(int strips) {
+  return strips * kLanes <= 16 ? 256 : strips * kLanes <= 32 ? 128 : 64;
+}
+// One vector of slack keeps the strips out of each other's cache sets.
+constexpr int strip_stride(int strips) { return tile_inputs(strips) + 1; }
+
+// Output rows in flight together, enough to hide the latency of an FMA.
+template <int Strips>
+constexpr int kRows = Strips <= 2 ? 4 : Strips <= 6 ? 2 : 1;
+
+// One panel's lines for the inputs of one tile, as float32.
+struct PanelPart {
+  const float* values;
+  const void* indices;
+  const uint8_t* counts;
+  const int64_t* starts;
+  int pieces;  // blocks or slabs
+  const void *next_values, *next_indices;  // to prefetch
+  int line_bytes;
+};
+
+template <int Strips>
+ASP_INLINE void accumulate(Vec (&sums)[Strips], float weight, const char* input) {
+  // Pinning the address in a register avoids indexed loads, which Intel cores split in two.
+  asm("" : "+r"(input));
+  ASP_UNROLL for (int strip = 0; strip < Strips; strip++) {
+    sums[strip] += weight * reinterpret_cast<const Vec*>(input)[strip * strip_stride(Strips)];
+  }
+}
+
+template <int Strips>
+ASP_INLINE void rows_two_four(const PanelPart& part, int row, const Vec* tile, Vec (&sums)[kRows<Strips>][Strips]) {
+  constexpr int Rows = kRows<Strips>;
+  const float* values = part.values + row;
+  const uint32_t* indices = static_cast<const uint32_t*>(part.indices) + row;
+  ASP_ROLLED for (int block = 0; block < part.pieces; block++) {
+    uint64_t offsets[Rows];
+    ASP_UNROLL for (int r = 0; r < Rows; r++) {
+      offsets[r] = indices[r] * uint64_t{sizeof(Vec)};
+      prefetch(part.next_values, (block * kBlockLines + row + r) * part.line_bytes);
+    }
+    prefetch(part.next_indices, block * kCacheLine);
+    ASP_UNROLL for (int line = 0; line < kBlockLines; line++) {
+      ASP_UNROLL for (int r = 0; r < Rows; r++) {
+        const char* input = reinterpret_cast<const char*>(tile) + ((offsets[r] >> (2 * line)) & (3 * sizeof(Vec)));
+        asm("" : "+r"(input));
+        const Vec* group = reinterpret_cast<const Vec*>(input) + line / 2 * 4;
+        ASP_UNROLL for (int strip = 0; strip < Strips; strip++) {
+          sums[r][strip] += values[line * kPanel + r] * group[strip * strip_stride(Strips)];
+        }
+      }
+    }
+    values += kBlockLines * kPanel, indices += kPanel, tile += kBlock;
+  }
+}
+
+template <int Strips>
+ASP_INLINE void rows_general(const PanelPart& part, int row, const Vec* tile, Vec (&sums)[kRows<Strips>][Strips]) {
+  constexpr int Rows = kRows<Strips>;
+  ASP_ROLLED for (int slab = 0; slab < part.pieces; slab++, tile += kSlab) {
+    const int64_t first_line = part.starts[slab] - part.starts[0];
+    const float* values = part.values + first_line * kPanel + row;
+    const uint8_t* places = static_cast<const uint8_t*>(part.indices) + first_line * kPanel + row;
+    int lines = 0;
+    ASP_UNROLL for (int r = 0; r < Rows; r++) lines = greater(lines, part.counts[slab * kPanel + row + r]);
+    for (int64_t line = first_line + row; line < part.starts[slab + 1] - part.starts[0]; line += kPanel) {
+      ASP_UNROLL for (int r = 0; r < Rows; r++) prefetch(part.next_values, (line + r) * part.line_bytes);
+      prefetch(part.next_indices, line * kPanel);
+    }
+    ASP_ROLLED for (int line = 0; line < lines; line++, values += kPanel, places += kPanel) {
+      ASP_UNROLL for (int r = 0; r < Rows; r++) {
+        accumulate<Strips>(sums[r], values[r], reinterpret_cast<const char*>(tile + places[r]));
+      }
+    }
+  }
+}
+
+// Adds to `panel_sums`, [16 rows][Strips], or with `is_first` overwrites it.
+template <int Strips, Format format>
+__attribute__((noinline)) void multiply_panel(const PanelPart& shared, const Vec* tile, Vec* panel_sums, bool is_first) {
+  constexpr int Rows = kRows<Strips>;
+  const PanelPart part = shared;
+  ASP_ROLLED for (int row = 0; row < kPanel; row += Rows, panel_sums += Rows * Strips) {
+    Vec sums[Rows][Strips];
+    ASP_UNROLL for (int i = 0; i < Rows * Strips; i++) sums[i / Strips][i % Strips] = is_first ? Vec{} : panel_sums[i];
+    if constexpr (format == kTwoFour) {
+      rows_two_four<Strips>(part, row, tile, sums);
+    } else {
+      rows_general<Strips>(part, row, tile, sums);
+    }
+    ASP_UNROLL for (int i = 0; i < Rows * Strips; i++) panel_sums[i] = sums[i / Strips][i % Strips];
+  }
+}
+
+using PanelKernel = void (*)(const PanelPart&, const Vec*, Vec*, bool);
+
+template <int Strips = kMostStrips>
+PanelKernel panel_kernel(int strips, Format format) {
+  if constexpr (Strips > 1) {
+    if (strips < Strips) return panel_kernel<Strips - 1>(strips, format);
+  }
+  return format == kTwoFour ? multiply_panel<Strips, kTwoFour> : multiply_panel<Strips, kGeneral>;
+}
+
+}  // namespace
+}  // namespace asp

@@ -1,0 +1,98 @@
+"""Weights in the kernels' layout, which cpu/problem.h draws."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from asp import _native
+from asp.masks.checks import calculate_density
+from asp.masks.matrix import to_matrix, write_matrix
+
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+TWO_FOUR, GENERAL = "2:4", "general"
+
+PANEL, BLOCK, BLOCK_LINES, SLAB = 16, 32, 16, 64
+_GROUP = 4
+# The 2:4 layout multiplies two entries a group, zero or not, so 1:4 runs faster as general.
+_SPARSEST_TWO_FOUR = 0.3
+_SAMPLED_ROWS = 8
+
+
+class Packed:
+    """A weight [outputs, channels, *taps]. `tensors` are values, indices[, counts, starts]."""
+
+    def __init__(self, shape: Sequence[int], tensors: Sequence[Tensor]) -> None:
+        self.shape, self.tensors = tuple(shape), tuple(tensors)
+        self.dtype = tensors[0].dtype
+        self.format = TWO_FOUR if len(tensors) == 2 else GENERAL
+        addresses = [*(tensor.data_ptr() for tensor in tensors), 0, 0][:4]
+        # The fields of `Packed` in cpu/problem.h.
+        self.words = (self.format == GENERAL, DTYPES[self.dtype], *matrix_shape(shape), *addresses)
+
+    @property
+    def density(self) -> float:
+        """The share of a dense product's multiplies that remain, padding included."""
+        outputs, inputs = matrix_shape(self.shape)
+        return self.tensors[0].numel() / (outputs * inputs)
+
+    def unpack(self) -> Tensor:
+        matrix = torch.zeros(matrix_shape(self.shape), dtype=self.dtype, device="cpu")
+        _native.extension.unpack(*self.words, *_dense_words(matrix))
+        if len(self.shape) == 2:
+            return matrix
+        weight = matrix.new_empty(self.shape)
+        write_matrix(weight.movedim(1, -1), matrix)
+        return weight
+
+
+def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
+    if len(shape) == 2:
+        return shape[0], shape[1]
+    return shape[0], _ceil_div(shape[1], _GROUP) * _GROUP * torch.Size(shape[2:]).numel()
+
+
+def pack(weight: Tensor, densest: float = 1.0) -> Packed | None:
+    """None for a weight that is not 2:4, and has a larger share of non-zeros than `densest`."""
+    if not _native.is_plain_cpu(weight) or weight.dtype not in DTYPES or weight.numel() == 0:
+        raise ValueError(f"cannot pack {weight.dtype} {list(weight.shape)} on {weight.device}.")
+    weight = weight.detach()
+    matrix = weight if weight.dim() == 2 else to_matrix(weight.movedim(1, -1), _GROUP)
+    sample = weight[:: _ceil_div(len(weight), _SAMPLED_ROWS)]
+    if calculate_density(sample) >= _SPARSEST_TWO_FOUR:
+        packed = _pack_two_four(weight.shape, matrix)
+        if packed is not None:
+            return packed
+    return _pack_general(weight.shape, matrix) if calculate_density(weight) <= densest else None
+
+
+def _pack_two_four(shape: Sequence[int], matrix: Tensor) -> Packed | None:
+    panels, blocks = _ceil_div(matrix.shape[0], PANEL), _ceil_div(matrix.shape[1], BLOCK)
+    values = matrix.new_empty(panels, blocks, BLOCK_LINES, PANEL)
+    packed = Packed(shape, [values, matrix.new_empty(panels, blocks, PANEL, dtype=torch.int32)])
+    return packed if _native.extension.pack(*packed.words, *_dense_words(matrix)) else None
+
+
+def _pack_general(shape: Sequence[int], matrix: Tensor) -> Packed:
+    panels, slabs = _ceil_div(matrix.shape[0], PANEL), _ceil_div(matrix.shape[1], SLAB)
+    counts = matrix.new_empty(panels, slabs, PANEL, dtype=torch.uint8)
+    starts = matrix.new_empty(panels * slabs + 1, dtype=torch.int64)
+
+    def with_lines(lines: int) -> Packed:
+        values, indices = matrix.new_empty(lines, PANEL), counts.new_empty(lines, PANEL)
+        return Packed(shape, [values, indices, counts, starts])
+
+    _native.extension.count_general(*with_lines(0).words, *_dense_words(matrix))
+    packed = with_lines(int(starts[-1]))
+    _native.extension.pack(*packed.words, *_dense_words(matrix))
+    return packed
+
+
+def _dense_words(matrix: Tensor) -> tuple[int, ...]:
+    return (matrix.data_ptr(), *matrix.stride(), torch.get_num_threads())
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

@@ -1,0 +1,167 @@
+"""What is known about each weight that reached the compiler: its packed copy, and what ran it.
+
+A graph takes its weights as inputs, and may serve many instances of a class. So a record is found
+from the tensor's memory at run time, and goes when that memory is freed.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from asp import _native
+from asp.kernels.packing import Packed, pack
+from asp.layers import state
+from asp.layers.stamp import SAMPLED_LINES, readable_bytes, version_of
+from asp.masks.checks import holds
+
+DENSE = "dense"
+# With fewer zeros no kernel could win, so only a mask makes such a weight count as sparse.
+_DENSEST_UNMASKED = 0.75
+_MOST_SAMPLED_LINES = 1024
+
+
+class Run(NamedTuple):
+    kernel: str
+    reason: str
+
+
+class Record:
+    def __init__(self, weight: Tensor) -> None:
+        self._owner = weakref.ref(weight)
+        self._geometry = (weight.shape, weight.stride(), weight.storage_offset())
+        self.address, self.bytes = weight.data_ptr(), readable_bytes(weight)
+        self.run: Run | None = None
+        self.noted_at = 0
+        self.choices: dict[Hashable, Run] = {}
+        self._lines = SAMPLED_LINES
+        self._layout: Hashable = None
+        # One attribute, so that another thread never sees a stamp beside older weights.
+        self._cached: tuple[Hashable, Packed | None] = (None, None)
+
+    def packed(
+        self, weight: Tensor, dtype: torch.dtype, owner: Tensor | None = None
+    ) -> Packed | None:
+        """The weight's current values as `dtype`, packed; None if it is not sparse.
+
+        `owner` is the parameter that `weight` is a view of: Inductor's views have no version.
+        """
+        owner = weight if owner is None else owner
+        stamp, packed = self._cached
+        if stamp == self._stamp(owner, dtype):
+            return packed
+        self._owner = weakref.ref(owner)
+        self.drop_packed()
+        del packed  # so that the new copy can take its memory
+        packed = pack(weight.detach().to(dtype), _DENSEST_UNMASKED)
+        if packed is None and _fits_a_mask(weight):
+            packed = pack(weight.detach().to(dtype))
+        layout = packed and (packed.format, dtype, round(packed.density, 1))
+        if layout != self._layout:
+            self._layout, self.choices = layout, {}
+        if packed is not None:
+            # The sparser the weight, the more of it must be read to meet a changed entry.
+            wanted = SAMPLED_LINES / max(2 * packed.density, 1e-3) ** 2
+            self._lines = int(min(max(wanted, SAMPLED_LINES), _MOST_SAMPLED_LINES))
+        self._cached = (self._stamp(owner, dtype), packed)
+        return packed
+
+    def weight(self) -> Tensor | None:
+        owner = self._owner()
+        if owner is None or not owner.data_ptr() <= self.address < owner.data_ptr() + owner.nbytes:
+            return None
+        return owner.detach().as_strided(*self._geometry)
+
+    def drop_packed(self) -> None:
+        self._cached = (None, None)
+
+    def note(self, run: Run) -> None:
+        global notes
+        if run is not self.run:
+            self.run = run
+            notes = self.noted_at = next(_clock)
+
+    def _stamp(self, weight: Tensor, dtype: torch.dtype) -> Hashable:
+        sample = _native.extension.fingerprint(self.address, self.bytes, self._lines)
+        return version_of(weight), sample, dtype
+
+
+_records: dict[Hashable, Record] = {}
+_clock = itertools.count(1)
+notes = 0  # moves whenever any record's run changes
+
+
+def record_of(weight: Tensor) -> Record:
+    key = (weight.data_ptr(), weight.shape, weight.stride(), weight.dtype)
+    record = _records.get(key)
+    if record is None:
+        record = _records[key] = Record(weight)
+        weakref.finalize(weight.untyped_storage(), _records.pop, key, None)
+    return record
+
+
+def has_memory(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+
+
+def last_run(tensor: Tensor) -> Run | None:
+    newest = max(_within(tensor).values(), key=lambda record: record.noted_at, default=None)
+    return None if newest is None else newest.run
+
+
+def mark_stale(tensor: Tensor) -> None:
+    for record in _within(tensor).values():
+        record.drop_packed()
+
+
+def forget(tensor: Tensor) -> None:
+    for key in _within(tensor):
+        _records.pop(key, None)
+
+
+def lookalikes(weight: Tensor) -> list[Tensor]:
+    """`weight`, then the other live sparse weights of its shape."""
+    own = record_of(weight)
+    others = (
+        record.weight()
+        for record in list(_records.values())
+        if record is not own and record._layout == own._layout
+    )
+    return [
+        weight,
+        *(
+            each
+            for each in others
+            if each is not None and each.shape == weight.shape and each.dtype == weight.dtype
+        ),
+    ]
+
+
+def _within(tensor: Tensor) -> dict[Hashable, Record]:
+    """The records of `tensor` and of its views."""
+    if not has_memory(tensor):
+        return {}
+    start = tensor.data_ptr()
+    end = start + tensor.nbytes
+    return {key: record for key, record in list(_records.items()) if start <= record.address < end}
+
+
+def masked_owner(weight: Tensor) -> tuple[Tensor, state.Mask] | None:
+    """The masked parameter that `weight` is, or is a view of."""
+    for parameter, mask in state.masked_parameters().values():
+        if (
+            has_memory(parameter)
+            and 0 <= weight.data_ptr() - parameter.data_ptr() < parameter.nbytes
+        ):
+            return parameter, mask
+    return None
+
+
+def _fits_a_mask(weight: Tensor) -> bool:
+    owner = masked_owner(weight)
+    return owner is not None and holds(owner[0], owner[1].pattern, owner[1].input_dim)

@@ -1,0 +1,48 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from asp import _native
+from asp.kernels import records
+from asp.layers import registry
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def fresh_process_state(monkeypatch):
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    monkeypatch.setattr(registry, "_registry", dict(registry._registry))
+
+
+@pytest.fixture(params=["avx512", "avx2", "portable"])
+def instruction_set(request):
+    assert _native.missing is None, _native.missing
+    if request.param not in _native.extension.instruction_sets():
+        pytest.skip(f"this CPU has no {request.param}")
+    previous = _native.instruction_set
+    _native.use_instruction_set(request.param)
+    yield request.param
+    _native.use_instruction_set(previous)
+
+
+@pytest.fixture
+def packings(monkeypatch):
+    """The shape of each weight that gets packed, as it happens."""
+    shapes, pack = [], records.pack
+
+    def counting_pack(weight, *args):
+        shapes.append(tuple(weight.shape))
+        return pack(weight, *args)
+
+    monkeypatch.setattr(records, "pack", counting_pack)
+    return shapes

@@ -1,0 +1,94 @@
+"""Models and probes that many tests share."""
+
+import torch
+from torch import nn
+
+import asp
+
+
+def mlp(seed=0, width=32):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(16, width), nn.ReLU(), nn.Linear(width, 8))
+
+
+def pruned(model, *args, **options):
+    asp.prune_model(model, *args, **options)
+    return model
+
+
+def rows(model_or_summary):
+    is_model = isinstance(model_or_summary, nn.Module)
+    summary = asp.summary(model_or_summary) if is_model else model_or_summary
+    return {row["name"]: row for row in summary.to_dict()["layers"]}
+
+
+def runs_sparse(model):
+    return [name for name, row in rows(model).items() if (row["kernel"] or "").startswith("sparse")]
+
+
+def snapshot(model):
+    return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+
+def assert_same_state(model, expected):
+    torch.testing.assert_close(dict(model.state_dict()), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def assert_on_masks(model, masks):
+    """Pruned entries are +0.0 exactly, and the kept ones are not."""
+    assert masks
+    for name, mask in masks.items():
+        weight = model.get_parameter(name).detach()
+        assert torch.equal(weight != 0, mask), name
+        assert not weight[~mask].signbit().any(), name
+
+
+def batch(step=0, size=6):
+    generator = torch.Generator().manual_seed(step)
+    return torch.randn(size, 16, generator=generator), torch.randn(size, 8, generator=generator)
+
+
+def loss_of(model, x, y):
+    return (model(x) - y).square().mean()
+
+
+def train(model, optimizer, steps):
+    for step in steps if isinstance(steps, range) else range(steps):
+
+        def closure(step=step):
+            optimizer.zero_grad()
+            loss = loss_of(model, *batch(step))
+            loss.backward()
+            return loss
+
+        optimizer.step(closure)
+
+
+class Recorder:
+    """A backend that keeps each graph and runs it as it is."""
+
+    def __init__(self):
+        self.graphs = []
+
+    def __call__(self, graph, inputs):
+        self.graphs.append(graph)
+        return graph.forward
+
+    def targets(self):
+        return [str(node.target) for graph in self.graphs for node in graph.graph.nodes]
+
+    def asp_ops(self):
+        return [target for target in self.targets() if target.startswith("asp.")]
+
+
+class Call(nn.Module):
+    """`function(x, *parameters)` as a module, with parameters named a, b, ..."""
+
+    def __init__(self, function, *shapes):
+        super().__init__()
+        self.function, self.names = function, "abcdef"[: len(shapes)]
+        for name, shape in zip(self.names, shapes, strict=True):
+            setattr(self, name, nn.Parameter(torch.randn(shape)))
+
+    def forward(self, x):
+        return self.function(x, *[getattr(self, name) for name in self.names])
