@@ -1,0 +1,117 @@
+"""One weight's mask, and how it follows weights that were replaced under it."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from asp import _native
+from asp.layers.stamp import Stamp, readable_bytes, stamp_of
+from asp.masks.checks import calculate_density, holds, infer_pattern
+from asp.masks.pattern import NM, Pattern, Unstructured
+
+# The share of kept or of pruned entries that must differ before weights count as other weights.
+_REAL_SHARE = 0.05
+# Dead units leave some zeros in weights that trained without their mask, but not this many.
+_CLEARLY_SPARSE = 0.3
+
+
+@dataclass(eq=False)
+class Mask:
+    """Pickled models name this class and its fields, so they must stay loadable."""
+
+    kept: Tensor  # boolean, in the weight's shape
+    pattern: Pattern
+    input_dim: int
+    name: str  # for messages
+    agreed: Stamp | None = field(default=None, repr=False)  # when the weight last fitted
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "agreed": None}
+
+    def kept_like(self, weight: Tensor) -> Tensor:
+        """`kept`, having followed the weight to its device and memory format."""
+        if self.kept.shape != weight.shape:
+            raise RuntimeError(
+                f"{self.name!r} now has shape {list(weight.shape)}, but its mask has shape "
+                f"{list(self.kept.shape)}. Call asp.prune_model again, or asp.remove_masks."
+            )
+        if self.kept.device != weight.device or self.kept.stride() != weight.stride():
+            with torch.inference_mode(False):
+                self.kept = torch.empty_like(weight, dtype=torch.bool).copy_(self.kept)
+        return self.kept
+
+    def covers(self, weight: Tensor) -> bool:
+        """Whether all of the weight's non-zeros are kept."""
+        return not (weight.detach().bool() & ~self.kept_like(weight)).any()
+
+    def follow(self, weight: Tensor) -> bool:
+        """Become the mask of `weight` if that holds other sparse weights by now.
+
+        Returns false if the weight has lost its pattern, so that masking will change it.
+        """
+        stamp = stamp_of(weight)
+        if stamp != self.agreed and not self.covers(weight):
+            pattern = self._pattern_of_replacement(weight.detach())
+            if pattern is None:
+                return False
+            if str(pattern) != str(self.pattern):
+                warnings.warn(
+                    f"{self.name!r} was pruned {self.pattern}, but the weights loaded into it are "
+                    f"{pattern}. asp keeps their zeros from here on.",
+                    stacklevel=2,
+                )
+            with torch.inference_mode(False):
+                self.kept, self.pattern = weight.detach().bool(), pattern
+        self.agreed = stamp
+        return True
+
+    def apply(self, weight: Tensor) -> None:
+        """Set the pruned entries to +0.0, whatever they held."""
+        kept = self.kept_like(weight)
+        if _native.extension and _native.is_plain_cpu(weight) and _is_one_run(weight, kept):
+            _native.extension.apply_mask(
+                weight.data_ptr(),
+                kept.data_ptr(),
+                weight.numel(),
+                weight.element_size(),
+                torch.get_num_threads(),
+            )
+            torch.autograd.graph.increment_version(weight)
+        else:
+            with torch.inference_mode(weight.is_inference()), torch.no_grad():
+                weight.masked_fill_(~kept, 0)
+        self.agreed = stamp_of(weight)
+
+    def _pattern_of_replacement(self, weight: Tensor) -> Pattern | None:
+        """None for weights that are dense, or that only drifted off this mask."""
+        if isinstance(self.pattern, NM):
+            for pattern in (self.pattern, NM(self.pattern.n, self.pattern.m)):
+                if holds(weight, pattern, self.input_dim):
+                    return pattern
+        inferred = infer_pattern(weight, self.input_dim)
+        if not isinstance(inferred, Unstructured):
+            return inferred
+
+        occupied, kept_share = weight.bool(), calculate_density(self.kept)
+        if calculate_density(self.kept & ~occupied) >= _REAL_SHARE * kept_share:
+            return inferred  # training never zeroes kept entries in numbers
+        regrown = calculate_density(occupied & ~self.kept) >= _REAL_SHARE * (1 - kept_share)
+        if isinstance(self.pattern, Unstructured) and regrown:
+            # An earlier checkpoint of a gradual pruning run keeps a superset of the entries.
+            return inferred if inferred.sparsity >= _CLEARLY_SPARSE else None
+        return None
+
+
+def _is_one_run(weight: Tensor, kept: Tensor) -> bool:
+    """Whether both fill their memory without gaps, in the same order, with words of 2-8 bytes."""
+    # `kept` is always laid out without gaps, so equal strides say the same of the weight.
+    return (
+        weight.stride() == kept.stride()
+        and weight.element_size() in (2, 4, 8)
+        and readable_bytes(weight) == weight.nbytes
+    )

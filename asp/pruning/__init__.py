@@ -1,0 +1,1 @@
+"""Pruning a model, and reporting on it. Private."""

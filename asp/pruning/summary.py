@@ -1,0 +1,150 @@
+"""What each candidate weight holds now, read from the real tensors."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from asp.kernels import records
+from asp.layers import state
+from asp.layers.exclusions import excluded_parameters
+from asp.layers.weights import unwrap, weights_of
+from asp.masks.checks import calculate_density, infer_pattern
+from asp.masks.pattern import NM, Pattern
+from asp.pruning.candidates import Candidate, find_candidates
+from asp.pruning.choice import mark_skipped
+
+_LOST = "lost its pattern: call asp.apply_masks(model), and asp.decorate the optimizer"
+_OTHERS_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class _Layer:
+    name: str
+    shape: list[int]
+    pattern: str
+    algo: str | None
+    density: float | None
+    valid: bool
+    masked: bool
+    skipped: str | None
+    found_by: str
+    kernel: str | None
+    kernel_reason: str | None
+
+    def cells(self) -> list[str]:
+        notes = [
+            None if self.valid else _LOST,
+            self.skipped and f"skipped: {self.skipped}",
+            None if self.kernel_reason == self.skipped else self.kernel_reason,
+        ]
+        return [
+            self.name if self.name.isprintable() else repr(self.name),
+            "x".join(map(str, self.shape)),
+            self.pattern + (" 2D" if self.algo and "2d" in self.algo else ""),
+            "-" if self.density is None else f"{self.density:.1%}",
+            "yes" if self.valid else "NO",
+            self.found_by,
+            self.kernel or "-",
+            "; ".join(filter(None, notes)),
+        ]
+
+
+class Summary:
+    """One row for each candidate weight. Print it, or read it with `to_dict()`."""
+
+    def __init__(self, layers: list[_Layer], others: list[str]) -> None:
+        self._layers, self._others = layers, others
+
+    def to_dict(self) -> dict[str, Any]:
+        """`{"layers": [...]}`, in plain types that JSON can hold."""
+        return {"layers": [dataclasses.asdict(layer) for layer in self._layers]}
+
+    def __repr__(self) -> str:
+        header = ["layer", "shape", "pattern", "density", "valid", "found by", "kernel", "note"]
+        rows = [header, *(layer.cells() for layer in self._layers)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+        known = [
+            (math.prod(row.shape), row.density) for row in self._layers if row.density is not None
+        ]
+        density = sum(size * share for size, share in known) / max(
+            1, sum(size for size, _ in known)
+        )
+        sparse = sum(layer.pattern != "dense" and layer.valid for layer in self._layers)
+        lines.append(
+            f"{sparse} of {len(self._layers)} weights are sparse; together {density:.1%} dense."
+        )
+        if self._others:
+            more = len(self._others) - _OTHERS_SHOWN
+            shown = ", ".join(map(repr, self._others[:_OTHERS_SHOWN]))
+            shown += f" and {more} more" if more > 0 else ""
+            lines.append(f"Not seen in a linear or convolution: {shown}.")
+        return "\n".join(lines)
+
+
+def summary(model: nn.Module) -> Summary:
+    """Report each candidate weight's pattern, density, validity and kernel. Changes nothing.
+
+    >>> summary(nn.Linear(3, 8)).to_dict()["layers"][0]["skipped"]
+    'its input dimension (3) is not divisible by 4'
+    """
+    model = unwrap(model)
+    was_searched = any(state.finding_of(weight) for weight in weights_of(model))
+    is_lazy = any(map(nn.parameter.is_lazy, model.parameters()))
+    candidates = find_candidates(model, trace=not was_searched and not is_lazy)
+    mark_skipped(model, candidates, NM(2, 4))
+    excluded = excluded_parameters()
+    for candidate in candidates:
+        finding = state.finding_of(candidate.weight)
+        if finding is not None:
+            candidate.skipped = excluded.get(id(candidate.weight.tensor), finding.skipped)
+    return summarize(model, candidates)
+
+
+def summarize(model: nn.Module, candidates: list[Candidate]) -> Summary:
+    listed = {id(candidate.weight.tensor) for candidate in candidates}
+    others = [
+        weight.name
+        for weight in weights_of(model)
+        if id(weight.tensor) not in listed
+        and not nn.parameter.is_lazy(weight.tensor)
+        and sum(size > 1 for size in weight.tensor.shape) >= 2
+        and not isinstance(
+            weight.places[0].module, (nn.Embedding, nn.utils.parametrize.ParametrizationList)
+        )
+    ]
+    return Summary([_describe(candidate) for candidate in candidates], others)
+
+
+def _describe(candidate: Candidate) -> _Layer:
+    tensor, mask = candidate.weight.tensor, state.mask_of(candidate.weight)
+    is_lazy = nn.parameter.is_lazy(tensor)
+    has_values = not is_lazy and not tensor.is_meta
+    pattern: Pattern | None = None
+    valid = True
+    if mask is not None and has_values:
+        mask = dataclasses.replace(mask, agreed=None)  # a copy, which looks at every entry
+        valid = mask.kept.shape == tensor.shape and mask.follow(tensor)
+        pattern = mask.pattern
+    elif has_values:
+        pattern = infer_pattern(tensor, candidate.input_dim)
+    run = records.last_run(tensor) if has_values else None
+    return _Layer(
+        name=candidate.weight.name,
+        shape=[] if is_lazy else list(tensor.shape),
+        pattern="dense" if pattern is None else str(pattern),
+        algo=pattern.algo.value if isinstance(pattern, NM) else None,
+        density=calculate_density(tensor) if has_values else None,
+        valid=valid,
+        masked=mask is not None,
+        skipped=candidate.skipped if mask is None else None,
+        found_by=candidate.found_by,
+        kernel=run and run.kernel,
+        kernel_reason=run and run.reason,
+    )
