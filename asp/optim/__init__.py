@@ -1,0 +1,1 @@
+"""Keeping masks through training. Private."""

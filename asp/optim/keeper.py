@@ -1,0 +1,55 @@
+"""Keeps one optimizer's parameters on their masks."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Hashable
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from asp.layers import state
+from asp.layers.mask import Mask
+from asp.layers.stamp import stamp_of
+
+
+class MaskKeeper:
+    def __init__(self) -> None:
+        self._bound: list[tuple[Tensor, Mask]] = []
+        self._bound_for: Hashable = None
+
+    def bound(self, optimizer: Optimizer) -> list[tuple[Tensor, Mask]]:
+        """The optimizer's masked parameters, whenever they were pruned or added."""
+        ids = [id(parameter) for group in optimizer.param_groups for parameter in group["params"]]
+        situation = (state.generation(), *ids)
+        if situation != self._bound_for:
+            masked = state.masked_parameters()
+            self._bound = [masked[each] for each in dict.fromkeys(ids) if each in masked]
+            self._bound_for = situation
+        return self._bound
+
+    def check_weights(self, optimizer: Optimizer) -> None:
+        """Before a step: notice weights that were replaced since the last one."""
+        lost = [(weight, mask) for weight, mask in self.bound(optimizer) if not mask.follow(weight)]
+        if lost:
+            others = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
+            warnings.warn(
+                f"{lost[0][1].name!r}{others} changed outside the optimizer and lost the "
+                f"{lost[0][1].pattern} pattern, so asp applies the old mask again. After loading "
+                "dense weights, call asp.prune_model to choose new masks, or asp.remove_masks to "
+                "train dense.",
+                stacklevel=2,
+            )
+        for weight, mask in lost:
+            mask.apply(weight)
+
+    def mask_weights(self, optimizer: Optimizer) -> None:
+        """After a step. Masking gradients would not do: momentum and Muon move pruned entries."""
+        for weight, mask in self.bound(optimizer):
+            if weight.grad is not None or stamp_of(weight) != mask.agreed:
+                mask.apply(weight)
+
+    def mask_gradients(self, optimizer: Optimizer) -> None:
+        for weight, mask in self.bound(optimizer):
+            if weight.grad is not None:
+                weight.grad.masked_fill_(~mask.kept_like(weight), 0)

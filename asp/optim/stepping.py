@@ -1,0 +1,103 @@
+"""What a decorated optimizer's `step` does."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import LBFGS, Optimizer
+
+from asp.optim.compiled import CompiledUpdate
+from asp.optim.dynamo import call_under, current_compiler
+from asp.optim.keeper import MaskKeeper
+
+
+class Stepper:
+    """Wraps `step`, and also hooks into it.
+
+    The wrapper sees exactly one call a step, and serves optimizers that run no hooks. The hooks
+    serve callers that took `step` before it was wrapped, and mask before the user's hooks run.
+    """
+
+    def __init__(self, optimizer: Optimizer, keeper: MaskKeeper) -> None:
+        self._keeper, self._compiled = keeper, CompiledUpdate()
+        self._previous: Callable[..., Any] | None = vars(optimizer).get("step")
+        self._is_masked = self._is_in_wrapper = self._is_compiled = False
+        if hasattr(optimizer, "_optimizer_step_post_hooks"):
+            optimizer.register_step_pre_hook(torch.compiler.disable(self._before))
+            handle = optimizer.register_step_post_hook(torch.compiler.disable(self._after))
+            optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
+        # A bound method, because a scheduler made later wraps `step.__func__`.
+        optimizer.step = types.MethodType(self._wrapper(optimizer), optimizer)  # type: ignore[method-assign]
+
+    def _wrapper(self, optimizer: Optimizer) -> Callable[..., Any]:
+        untraced = torch.compiler.disable(self._step)
+
+        def step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            return untraced(optimizer, current_compiler(), *args, **kwargs)
+
+        wrapper: Any = torch.compiler.disable(step, recursive=False)
+        # GradScaler reads the signature, and a scheduler made earlier looks for its mark.
+        wrapper.__wrapped__, wrapper.__doc__ = type(optimizer).step, type(optimizer).step.__doc__
+        if self._is_scheduled():
+            wrapper._wrapped_by_lr_sched = True
+        return wrapper
+
+    def _step(self, optimizer: Optimizer, compiler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._keeper.check_weights(optimizer)
+        self._is_in_wrapper, self._is_masked = True, False
+        try:
+            if isinstance(optimizer, LBFGS):
+                args, kwargs = self._with_masked_gradients(optimizer, *args, **kwargs)
+            if (
+                compiler
+                and (self._previous is None or self._is_scheduled())
+                and CompiledUpdate.supports(optimizer)
+            ):
+                optimizer._opt_called = True  # type: ignore[attr-defined]  # as a scheduler's wrapper does
+                update = functools.partial(self._compiled_step, compiler)
+                return Optimizer.profile_hook_step(update)(optimizer, *args, **kwargs)
+            step = self._previous or types.MethodType(type(optimizer).step, optimizer)
+            return call_under(compiler, step, *args, **kwargs)
+        finally:
+            if not self._is_masked:
+                self._keeper.mask_weights(optimizer)
+            self._is_in_wrapper = self._is_compiled = False
+
+    def _compiled_step(
+        self, compiler: Any, optimizer: Optimizer, closure: Callable[[], Any] | None = None
+    ) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else call_under(compiler, closure)
+        self._compiled.run(compiler, optimizer, self._keeper.bound(optimizer))
+        self._is_compiled = self._is_masked = True
+        return loss
+
+    def _with_masked_gradients(
+        self, optimizer: Optimizer, closure: Callable[[], Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """LBFGS steps many times in one call, and would otherwise solve the dense problem."""
+
+        def masked_closure() -> Any:
+            self._keeper.mask_weights(optimizer)  # its history may predate the pruning
+            loss = closure()
+            self._keeper.mask_gradients(optimizer)
+            return loss
+
+        return (masked_closure,), {}
+
+    def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if not self._is_in_wrapper:
+            self._keeper.check_weights(optimizer)
+
+    def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if not self._is_compiled:
+            self._keeper.mask_weights(optimizer)
+            # A subclass may go on to change the weights after `super().step()`.
+            self._is_masked = type(optimizer).__module__.startswith("torch.optim.")
+
+    def _is_scheduled(self) -> bool:
+        return hasattr(self._previous, "_wrapped_by_lr_sched")
