@@ -1,0 +1,72 @@
+"""`asp.compile`."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from asp.compiler.backend import Backend
+
+_KERNELS = ("auto", "sparse", "dense")
+
+
+def compile(
+    model_or_function: Callable[..., Any] | None = None,
+    *,
+    kernels: str = "auto",
+    **torch_compile_options: Any,
+) -> Any:
+    """`torch.compile`, with sparse weights on sparse kernels. Also a decorator.
+
+    Args:
+        model_or_function: A module, or a function such as a training step.
+        kernels: "auto" uses a sparse kernel where it beats dense on this machine. "sparse" always
+            does, and raises where a masked layer has none. "dense" never does.
+        **torch_compile_options: As for `torch.compile`. `backend` compiles the rest of the graph.
+
+    Returns:
+        What `torch.compile` returns. A model's `generate()` runs compiled too.
+    """
+    if kernels not in _KERNELS:
+        raise ValueError(
+            f"unknown kernels={kernels!r}. Choose one of {', '.join(map(repr, _KERNELS))}."
+        )
+    again = functools.partial(compile, kernels=kernels, **torch_compile_options)
+    if model_or_function is None:
+        return again
+    if not callable(model_or_function):
+        raise TypeError(f"expected a module or a function, got {type(model_or_function).__name__}.")
+    rest = torch_compile_options.pop("backend", None)
+    backend = Backend(kernels, "inductor" if rest in (None, "asp") else rest)
+    compiled = torch.compile(model_or_function, backend=backend, **torch_compile_options)
+    if (
+        compiled is not model_or_function
+        and isinstance(model_or_function, nn.Module)
+        and hasattr(model_or_function, "generate")
+    ):
+        vars(compiled)["generate"] = _CompiledGenerate(model_or_function, again)
+        # torch rebuilds a copied or pickled wrapper without its attributes.
+        vars(compiled)["__reduce_ex__"] = lambda protocol: (again, (model_or_function,))
+    return compiled
+
+
+class _CompiledGenerate:
+    """`torch.compile(model).generate()` calls the uncompiled model. This one does not."""
+
+    def __init__(self, model: nn.Module, compile: Callable[..., Any]) -> None:
+        self._model, self._compile = model, compile
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # A shallow copy takes the compiled methods, so that the user's model stays as it is.
+        model: Any = self._model
+        view = copy.copy(model)
+        view.forward = self._compile(model.forward)
+        if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+            encoder = self._compile(model.get_encoder())
+            view.get_encoder = lambda *_, **__: encoder
+        return view.generate(*args, **kwargs)

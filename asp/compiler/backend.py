@@ -1,0 +1,52 @@
+"""The `asp` backend: lowers the sparse products, and hands the rest of the graph on."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, fx
+
+from asp.compiler import dynamo
+from asp.compiler.lowering import lower
+from asp.compiler.watch import note_dense_runs, watch_weights
+
+
+@dataclass(frozen=True)
+class Backend:
+    """Equal backends share Dynamo's cache."""
+
+    kernels: str = "auto"
+    rest: str | Callable[..., Any] = "inductor"
+
+    __name__ = "asp"
+
+    def __call__(
+        self, graph: fx.GraphModule, inputs: Sequence[Any], **options: Any
+    ) -> Callable[..., Any]:
+        uses = lower(graph, inputs, self.kernels)
+        watch_weights(uses)
+        needs_cpp = self.rest == "inductor" and any(
+            isinstance(each, Tensor) and each.is_cpu for each in inputs
+        )
+        if needs_cpp and not _has_cpp_compiler():
+            warnings.warn(
+                "Inductor found no C++ compiler, so the graph runs without it. "
+                "Install one (GCC or Clang) for full speed.",
+                stacklevel=2,
+            )
+            return note_dense_runs(graph.forward, uses)
+        return note_dense_runs(dynamo.compile_with(self.rest, graph, inputs, **options), uses)
+
+
+_has_cpp_compiler = functools.cache(dynamo.inductor_finds_cpp_compiler)
+
+
+def default_backend(
+    graph: fx.GraphModule, inputs: Sequence[Any], **options: Any
+) -> Callable[..., Any]:
+    """`torch.compile(model, backend="asp")`."""
+    return Backend()(graph, inputs, **options)

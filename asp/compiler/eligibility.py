@@ -1,0 +1,40 @@
+"""What keeps a weight off the sparse kernels, whatever the shape of the product."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Container, Mapping
+
+import torch
+from torch import Tensor
+
+from asp.kernels import records
+from asp.kernels.choice import NOT_SPARSE
+from asp.layers import state
+from asp.layers.exclusions import excluded_parameters
+
+UNMASKED = "it is being trained, and asp holds no mask for it"
+
+
+@functools.lru_cache(maxsize=1)
+def _index(generation: int) -> tuple[Container[int], Mapping[int, str]]:
+    return set(state.masked_parameters()), excluded_parameters()
+
+
+def is_masked(parameter: Tensor) -> bool:
+    return id(parameter) in _index(state.generation())[0]
+
+
+def exclusion(parameter: Tensor) -> str | None:
+    return _index(state.generation())[1].get(id(parameter))
+
+
+def obstacle(parameter: Tensor, view: Tensor, dtype: torch.dtype, is_trained: bool) -> str | None:
+    """Why this weight must run dense for now. Pruning it, or loading others, may change that."""
+    if (reason := exclusion(parameter)) is not None:
+        return reason
+    if is_trained and not is_masked(parameter):
+        return UNMASKED  # a zero-initialised adapter looks sparse, but only until its first step
+    if records.record_of(view).packed(view, dtype, parameter) is None:
+        return NOT_SPARSE.reason
+    return None

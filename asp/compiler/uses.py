@@ -1,0 +1,87 @@
+"""Every use of a weight in a graph, with what rules out a sparse kernel for it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, fx
+
+from asp import _native
+from asp.compiler.dynamo import example_value
+from asp.compiler.inputs import Input, Inputs, Origin, origin_of
+from asp.compiler.sites import NoKernel, Site, site_of
+from asp.graph.products import Product, operation_name, products
+from asp.kernels.packing import DTYPES
+from asp.kernels.records import Run
+
+# They multiply by a weight, in ways that no kernel covers.
+_OTHER_PRODUCTS = (
+    *("einsum", "tensordot", "bmm", "baddbmm", "addbmm", "bilinear", "mv", "addmv", "inner"),
+    *("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "convolution", "conv_tbc"),
+)
+
+
+@dataclass
+class Use:
+    node: fx.Node
+    input: Input
+    view: Tensor | None  # None if no sparse kernel could ever serve this use
+    site: Site | None = None
+    unsupported: str | None = None  # the reason, when `view` is None
+    obstacle: str | None = None  # a reason that lies in the weight, and so may go away
+    is_watched: bool = False
+    dense_run: Run | None = None  # None once lowered
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return first_output(self.node).dtype
+
+    @property
+    def is_trained(self) -> bool:
+        return self.input.tensor.requires_grad and first_output(self.node).requires_grad
+
+
+def first_output(node: fx.Node) -> Tensor:
+    value = example_value(node)
+    return value[0] if isinstance(value, (tuple, list)) else value
+
+
+def product_uses(node: fx.Node, inputs: Inputs) -> Iterator[Use]:
+    for product in products(node):
+        origin = origin_of(product.weight, inputs)
+        is_named_weight = product.input_dim >= 0  # a matmul does not say which side is the weight
+        if origin is not None and (origin.input.is_persistent or is_named_weight):
+            yield _use(product, origin)
+    operation = operation_name(node)
+    if operation in _OTHER_PRODUCTS:
+        for origin in persistent_arguments(node, inputs):
+            yield Use(node, origin.input, None, unsupported=f"no sparse kernel for {operation}")
+
+
+def persistent_arguments(node: fx.Node, inputs: Inputs) -> list[Origin]:
+    origins = (origin_of(argument, inputs) for argument in node.all_input_nodes)
+    return [origin for origin in origins if origin is not None and origin.input.is_persistent]
+
+
+def machine_reason(node: fx.Node, weight: Tensor) -> str | None:
+    if not weight.is_cpu:
+        return f"no sparse kernel for the device {weight.device.type}"
+    dtype = first_output(node).dtype
+    if dtype not in DTYPES or weight.dtype not in (dtype, torch.float32):
+        return f"no sparse kernel for {weight.dtype}"
+    return _native.missing if weight.numel() else "the weight is empty"
+
+
+def _use(product: Product, origin: Origin) -> Use:
+    reason = machine_reason(product.node, origin.input.tensor)
+    if reason is None and origin.view is None:
+        reason = "the graph converts or changes the weight before it multiplies"
+    if reason is None and origin.view is not None:
+        try:
+            site = site_of(product, origin.view)
+            return Use(product.node, origin.input, site.weight, site)
+        except NoKernel as error:
+            reason = str(error)
+    return Use(product.node, origin.input, None, unsupported=reason)

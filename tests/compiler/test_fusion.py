@@ -1,0 +1,62 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from support import Recorder, pruned
+from torch import nn
+
+import asp
+
+
+def remaining_calls(function, x):
+    """What is left beside asp's ops and the ATen glue, having checked the result."""
+    recorder, own, reference = Recorder(), x.clone(), x.clone()
+    with torch.no_grad():
+        actual = asp.compile(function, kernels="sparse", backend=recorder)(own)
+        torch.testing.assert_close((actual, own), (function(reference), reference))
+    assert recorder.asp_ops()
+    calls = [node for node in recorder.graphs[0].graph.nodes if node.op.startswith("call")]
+    names = [getattr(node.target, "__name__", node.target) for node in calls]
+    return [name for name in names if "." not in name]
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [nn.ReLU(), nn.ReLU(inplace=True), torch.relu, nn.GELU(), nn.GELU("tanh"), nn.SiLU()],
+)
+def test_a_linear_takes_its_activation(activation):
+    layer = pruned(nn.Linear(8, 8))
+    assert remaining_calls(lambda x: activation(layer(x)), torch.randn(20, 8)) == []
+
+
+def test_a_result_that_is_used_twice_is_kept():
+    layer = pruned(nn.Linear(8, 8))
+    assert remaining_calls(lambda x: (y := layer(x), y.relu()), torch.randn(20, 8)) == ["relu"]
+
+
+@pytest.fixture
+def conv():
+    norm = nn.BatchNorm2d(8)
+    for vector in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+        vector.data.uniform_(0.5, 2)
+    return pruned(nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), norm)).eval()
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_a_residual_block_is_one_op_for_each_convolution(conv, memory_format):
+    def block(x):
+        y = conv(F.relu(conv(x), inplace=True))
+        y += conv(x)
+        return y.relu_()
+
+    assert remaining_calls(block, torch.randn(2, 8, 5, 5).to(memory_format=memory_format)) == []
+
+
+def test_what_would_change_the_result_is_not_fused(conv):
+    x = torch.randn(2, 8, 5, 5)
+    assert remaining_calls(lambda x: conv(x) + x.relu_(), x) == ["relu_", "add"]
+    assert remaining_calls(lambda x: conv(x) + F.relu(x, True), x) == ["relu", "add"]
+    assert remaining_calls(lambda x: x.add_(conv(x)), x) == ["add_"]
+    assert remaining_calls(lambda x: conv(x) + x[:1], x) == ["getitem", "add"]
+    assert remaining_calls(lambda x: torch.add(conv(x), x, alpha=2), x) == ["add"]
+    conv[1].track_running_stats = False
+    assert remaining_calls(conv.train(), x) == ["batch_norm"]
