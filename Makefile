@@ -1,0 +1,41 @@
+# Every target sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+BUILD_INPUTS := setup.cfg setup.py pyproject.toml $(wildcard asp/kernels/cpu/*)
+
+.PHONY: demo test lint check-install bench clean
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/digits.py
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest -q
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+check-install: $(VENV)/.test
+	$(BIN)/python tools/check_install.py $(WAYS)
+
+bench: $(VENV)/.bench
+	$(BIN)/python tools/bench.py $(ARGS)
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info asp/*.so
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.asp: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+# An extra's requirements alone, so that the kernels are compiled once.
+$(VENV)/.%: setup.cfg | $(VENV)/.asp
+	$(BIN)/python -c "import configparser as c; s = c.ConfigParser(); s.read('setup.cfg'); \
+		print(s['options.extras_require']['$*'])" > $@.txt
+	$(BIN)/python -m pip install --quiet --requirement $@.txt
+	mv $@.txt $@
