@@ -28,7 +28,7 @@ def version_of(tensor: Tensor) -> int:
 def readable_bytes(tensor: Tensor) -> int:
     """The tensor's size, or less if it repeats elements or its storage was released."""
     start = tensor.storage_offset() * tensor.element_size()
-    return max(0, min(tensor.nbytes, tensor.untyped_storage().nbytes() - start))
+    return int(max(0, min(tensor.nbytes, tensor.untyped_storage().nbytes() - start)))
 
 
 def stamp_of(weight: Tensor) -> Stamp:
