@@ -73,7 +73,7 @@ def test_one_extra_entry_keeps_a_weight_off_the_two_four_kernel(row, group, valu
 
 
 @given(
-    st.one_of(st.integers(0, 18), st.integers(0, 150)),
+    st.one_of(st.integers(0, 26), st.integers(0, 150)),
     st.integers(1, 70),
     st.integers(1, 300),
     structures,
@@ -95,9 +95,9 @@ def test_linear(tokens, outputs, inputs, structure, dtype, activation, has_bias,
 
 @pytest.mark.parametrize("structure", ["2:4", 0.2])
 def test_every_token_count_up_to_two_tiles(structure):
-    weight, x = sparse_weight((35, 330), structure), torch.randn(130, 330)
+    weight, x = sparse_weight((35, 330), structure), torch.randn(200, 330)
     packed, exact = pack(weight), x.double() @ weight.double().T
-    for tokens in range(1, 131):
+    for tokens in range(1, 201):
         assert_rounds_to(multiply(x[:tokens].clone(), packed), exact[:tokens])
 
 

@@ -19,9 +19,7 @@ Status convolve(const Product& product, const Image& image) {
 
 Status linear(const Product& product) {
   const int64_t tokens = product.tokens, inputs = product.weights.inputs;
-  // Picking one of 64 inputs takes several times the work of picking one of 4.
-  const int most_streamed = product.weights.format == kTwoFour ? kStreamTokens : kLanes == 16 ? 4 : 1;
-  if (tokens <= most_streamed) {
+  if (tokens <= most_streamed_tokens(product.weights.format)) {
     return with_scalar(product.weights.dtype, [&](auto scalar) { return stream<decltype(scalar)>(product); });
   }
   Image rows = {};

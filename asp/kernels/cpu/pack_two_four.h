@@ -31,6 +31,7 @@ template <class Scalar>
 Status pack_two_four(const Packed& packed, const Dense& dense) {
   const int64_t blocks = ceil_div(packed.inputs, kBlock), panels = ceil_div(packed.outputs, kPanel);
   const int64_t span = (packed.outputs - 1) * dense.row_stride + (packed.inputs - 1) * dense.column_stride + 1;
+  advise_huge_pages(packed.values, panels * blocks * kBlockLines * kPanel * sizeof(Scalar));
   bool failed = false;
   parallel_for(panels, dense.threads, [&](int64_t panel) {
     if (__atomic_load_n(&failed, __ATOMIC_RELAXED)) return;

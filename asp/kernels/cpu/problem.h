@@ -49,7 +49,7 @@ struct Product {
   void* y;
   const float* scale;
   const float* bias;
-  const void* residual;  // laid out as y
+  const void* residual;  // laid out as y; for convolutions only
   Activation activation;
   int64_t tokens;  // rows of x, or output pixels of the whole batch
   int64_t threads;

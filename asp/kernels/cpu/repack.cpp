@@ -58,6 +58,8 @@ Status count_general(const Packed& packed, const Dense& dense) {
 
 Status pack_general(const Packed& packed, const Dense& dense) {
   const int64_t slabs = ceil_div(packed.inputs, kSlab);
+  const int64_t lines = packed.starts[ceil_div(packed.outputs, kPanel) * slabs];
+  advise_huge_pages(packed.values, lines * kPanel * (packed.dtype == kFloat32 ? 4 : 2));
   return for_panels(packed, dense, [&](int64_t panel, auto word) {
     using Word = decltype(word);
     uint8_t places[kSlab];

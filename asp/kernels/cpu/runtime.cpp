@@ -1,6 +1,7 @@
 #include "runtime.h"
 
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include <atomic>
 
@@ -41,6 +42,15 @@ void run_tasks(int64_t tasks, int64_t threads, void (*run)(const void*, int64_t)
   } else {
     drain(&queue);
   }
+}
+
+void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t first = (start + kHugePage - 1) & ~(kHugePage - 1), end = (start + bytes) & ~(kHugePage - 1);
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
 }
 
 void* scratch(size_t bytes) {

@@ -20,6 +20,10 @@ void parallel_for(int64_t tasks, int64_t threads, const Task& task) {
       [](const void* context, int64_t index) { (*static_cast<const Task*>(context))(index); }, &task);
 }
 
+// Asks for huge pages under memory that is about to be filled, as the kernels jump between
+// panels. It is only advice, and only to Linux.
+void advise_huge_pages(void* data, size_t bytes);
+
 // This thread's reusable buffer, aligned to a page, or null if memory ran out.
 void* scratch(size_t bytes);
 

@@ -93,6 +93,25 @@ ASP_INLINE void load_planes(const Scalar* x, const int64_t (&offsets)[kLanes], i
   }
 }
 
+// Share `part` of `parts` of the memory that `load_tile` will read from `first_input` on. It takes
+// the tokens for evenly spaced, which at an image's edges only wastes a hint.
+template <class Scalar>
+Wanted tile_source(const Scalar* x, const Image& image, const Windows& windows, int64_t first_input, int part, int parts) {
+  const int64_t per_tap = round_up(image.channels, 4), tap = first_input / per_tap, channel = first_input % per_tap;
+  if (tap >= image.kernel_height * image.kernel_width) return {};
+  const int64_t y = windows.top[0] + tap / image.kernel_width * image.dilation_down;
+  const int64_t across = windows.left[0] + tap % image.kernel_width * image.dilation_across;
+  const int64_t first = windows.image_start[0] + y * image.row_stride + across * image.column_stride + channel * image.channel_stride;
+  const int64_t channels = lesser(tile_inputs(windows.strips), per_tap - channel);
+  const int64_t token_stride = image.step_across * image.column_stride;
+  const bool is_rows = image.channel_stride == 1;
+  const int64_t runs = is_rows ? windows.tokens : channels, stride = is_rows ? token_stride : image.channel_stride;
+  const int64_t length = is_rows ? channels : windows.tokens * lesser(token_stride, 2) + 1;
+  const int64_t from = runs * part / parts, to = runs * (part + 1) / parts;
+  return {reinterpret_cast<uintptr_t>(x) + (first + from * stride) * sizeof(Scalar), stride * int64_t{sizeof(Scalar)},
+          static_cast<int>(to - from), static_cast<int>(ceil_div(length * sizeof(Scalar), kCacheLine))};
+}
+
 // Inputs `first_input` to `end_input`; those past the last channel or tap are zero.
 template <class Scalar>
 __attribute__((noinline)) void load_tile(const Scalar* x, const Image& image, const Windows& windows,

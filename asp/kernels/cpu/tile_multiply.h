@@ -14,9 +14,9 @@
 namespace asp {
 namespace {
 
-constexpr int kMostStrips = kLanes == 16 ? 4 : 8;
+constexpr int kMostStrips = kLanes == 16 ? 6 : 8;
 
-// A tile is 16 KiB, so fewer tokens leave room for more inputs.
+// A tile is at most 24 KiB, so fewer tokens leave room for more inputs.
 constexpr int tile_inputs(int strips) {
   return strips * kLanes <= 16 ? 256 : strips * kLanes <= 32 ? 128 : 64;
 }
@@ -38,13 +38,34 @@ struct PanelPart {
   int line_bytes;
 };
 
-template <int Strips>
-ASP_INLINE void accumulate(Vec (&sums)[Strips], float weight, const char* input) {
-  // Pinning the address in a register avoids indexed loads, which Intel cores split in two.
-  asm("" : "+r"(input));
-  ASP_UNROLL for (int strip = 0; strip < Strips; strip++) {
-    sums[strip] += weight * reinterpret_cast<const Vec*>(input)[strip * strip_stride(Strips)];
+// Cache lines that a later step will need: `count` runs of `lines` each, `stride` bytes apart.
+// The multiply asks for a few between rows, which hides their latency behind its arithmetic.
+struct Wanted {
+  uintptr_t first = 0;
+  int64_t stride = 0;
+  int count = 0, lines = 0;
+
+  template <int Parts>
+  ASP_INLINE void prefetch_part(int part) const {
+    ASP_ROLLED for (int run = count * part / Parts; run < count * (part + 1) / Parts; run++) {
+      ASP_ROLLED for (int line = 0; line < lines; line++) {
+        __builtin_prefetch(reinterpret_cast<const void*>(first + run * stride + line * kCacheLine));
+      }
+    }
   }
+};
+
+// `tile` moved on by `bytes`. Pinning it in a register avoids indexed loads, which Intel cores
+// split in two.
+ASP_INLINE const Vec* moved(const Vec* tile, uint64_t bytes) {
+  const char* address = reinterpret_cast<const char*>(tile) + bytes;
+  asm("" : "+r"(address));
+  return reinterpret_cast<const Vec*>(address);
+}
+
+template <int Strips>
+ASP_INLINE void accumulate(Vec (&sums)[Strips], float weight, const Vec* input) {
+  ASP_UNROLL for (int strip = 0; strip < Strips; strip++) sums[strip] += weight * input[strip * strip_stride(Strips)];
 }
 
 template <int Strips>
@@ -61,12 +82,8 @@ ASP_INLINE void rows_two_four(const PanelPart& part, int row, const Vec* tile, V
     prefetch(part.next_indices, block * kCacheLine);
     ASP_UNROLL for (int line = 0; line < kBlockLines; line++) {
       ASP_UNROLL for (int r = 0; r < Rows; r++) {
-        const char* input = reinterpret_cast<const char*>(tile) + ((offsets[r] >> (2 * line)) & (3 * sizeof(Vec)));
-        asm("" : "+r"(input));
-        const Vec* group = reinterpret_cast<const Vec*>(input) + line / 2 * 4;
-        ASP_UNROLL for (int strip = 0; strip < Strips; strip++) {
-          sums[r][strip] += values[line * kPanel + r] * group[strip * strip_stride(Strips)];
-        }
+        const Vec* in_first_group = moved(tile, (offsets[r] >> (2 * line)) & (3 * sizeof(Vec)));
+        accumulate<Strips>(sums[r], values[line * kPanel + r], in_first_group + line / 2 * 4);
       }
     }
     values += kBlockLines * kPanel, indices += kPanel, tile += kBlock;
@@ -88,7 +105,7 @@ ASP_INLINE void rows_general(const PanelPart& part, int row, const Vec* tile, Ve
     }
     ASP_ROLLED for (int line = 0; line < lines; line++, values += kPanel, places += kPanel) {
       ASP_UNROLL for (int r = 0; r < Rows; r++) {
-        accumulate<Strips>(sums[r], values[r], reinterpret_cast<const char*>(tile + places[r]));
+        accumulate<Strips>(sums[r], values[r], moved(tile, places[r] * sizeof(Vec)));
       }
     }
   }
@@ -96,10 +113,13 @@ ASP_INLINE void rows_general(const PanelPart& part, int row, const Vec* tile, Ve
 
 // Adds to `panel_sums`, [16 rows][Strips], or with `is_first` overwrites it.
 template <int Strips, Format format>
-__attribute__((noinline)) void multiply_panel(const PanelPart& shared, const Vec* tile, Vec* panel_sums, bool is_first) {
+__attribute__((noinline)) void multiply_panel(const PanelPart& shared, const Vec* tile, Vec* panel_sums, bool is_first, const Wanted (&wanted)[2]) {
   constexpr int Rows = kRows<Strips>;
   const PanelPart part = shared;
   ASP_ROLLED for (int row = 0; row < kPanel; row += Rows, panel_sums += Rows * Strips) {
+    if (wanted[0].count) {
+      for (const Wanted& memory : wanted) memory.prefetch_part<kPanel / Rows>(row / Rows);
+    }
     Vec sums[Rows][Strips];
     ASP_UNROLL for (int i = 0; i < Rows * Strips; i++) sums[i / Strips][i % Strips] = is_first ? Vec{} : panel_sums[i];
     if constexpr (format == kTwoFour) {
@@ -111,7 +131,7 @@ __attribute__((noinline)) void multiply_panel(const PanelPart& shared, const Vec
   }
 }
 
-using PanelKernel = void (*)(const PanelPart&, const Vec*, Vec*, bool);
+using PanelKernel = void (*)(const PanelPart&, const Vec*, Vec*, bool, const Wanted (&)[2]);
 
 template <int Strips = kMostStrips>
 PanelKernel panel_kernel(int strips, Format format) {

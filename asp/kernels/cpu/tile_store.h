@@ -54,5 +54,27 @@ __attribute__((noinline)) void store_planes(const Product product, const Patch p
   }
 }
 
+template <class Scalar>
+ASP_INLINE void store_patch(const Product& product, const Image& image, const Patch& patch, const Vec* sums) {
+  if (image.planar_output) {
+    store_planes<Scalar>(product, patch, image.out_height * image.out_width, sums);
+  } else {
+    store_rows<Scalar>(product, patch, sums);
+  }
+}
+
+// A patch's memory in `array`, which is y or is laid out as y.
+template <class Scalar>
+Wanted patch_memory(const void* array, const Product& product, const Image& image, const Patch& patch) {
+  const int64_t outputs = product.weights.outputs, pixels = image.out_height * image.out_width, bytes = sizeof(Scalar);
+  const uintptr_t base = reinterpret_cast<uintptr_t>(array);
+  if (!image.planar_output) {
+    return {base + (patch.first_token * outputs + patch.first_output) * bytes, outputs * bytes, static_cast<int>(patch.tokens), 1};
+  }
+  const int64_t first = (patch.first_token / pixels * outputs + patch.first_output) * pixels + patch.first_token % pixels;
+  return {base + first * bytes, pixels * bytes, static_cast<int>(patch.outputs),
+          static_cast<int>(ceil_div(patch.tokens * bytes, kCacheLine) + (pixels * bytes % kCacheLine != 0))};
+}
+
 }  // namespace
 }  // namespace asp

@@ -1,6 +1,6 @@
 // Many tokens: cuts y into patches, and walks each patch's inputs a tile at a time.
 //
-//     for each patch (up to 64 tokens x 1024 outputs; its sums stay in L2)
+//     for each patch (up to 96 tokens x 1024 outputs; its sums stay in L2)
 //       for each tile of inputs (stays in L1)
 //         for each panel of the patch (streams past)
 #pragma once
@@ -16,7 +16,8 @@ namespace {
 
 constexpr int64_t kMostPatchPanels = 64;
 constexpr int64_t kFewestPatchPanels = 2;
-constexpr int64_t kTileBytes = 17 * 1024;
+constexpr int64_t kPrefetchingPanels = 8;  // the last ones of a tile fetch the next tile
+constexpr int64_t kTileBytes = 26 * 1024;
 constexpr int64_t kWidenedBytes = tile_inputs(1) * kPanel * sizeof(float);
 
 // Finds a panel's lines, and widens 16-bit ones.
@@ -81,24 +82,31 @@ bool compute_patch(const Product& product, const Image& image, const Patch& patc
   Vec* const sums = reinterpret_cast<Vec*>(memory + kTileBytes + kWidenedBytes);
   const Panels<Scalar> panels(product.weights, reinterpret_cast<float*>(memory + kTileBytes));
   const PanelKernel multiply = panel_kernel(strips, product.weights.format);
+  const Scalar* const x = static_cast<const Scalar*>(product.x);
   const Windows windows(image, patch.first_token, patch.tokens);
 
   const int64_t inputs = panels.padded_inputs();
   for (int64_t input = 0; input < inputs; input += tile_inputs(strips)) {
     const int64_t end = lesser(input + tile_inputs(strips), inputs);
     const int64_t piece = panels.pieces_in(input), pieces = panels.pieces_in(end - input);
-    load_tile(static_cast<const Scalar*>(product.x), image, windows, input, end, tile);
+    const int spread = lesser(panel_count, kPrefetchingPanels);
+    load_tile(x, image, windows, input, end, tile);
     for (int64_t panel = 0; panel < panel_count; panel++) {
       const int64_t next = panel + 1 < panel_count ? panels.position(first_panel + panel + 1, piece)
                                                    : panels.position(first_panel, end < inputs ? piece + pieces : 0);
-      multiply(panels.part(panels.position(first_panel + panel, piece), pieces, next), tile,
-               sums + panel * kPanel * strips, input == 0);
+      const Patch done = {patch.first_token, patch.tokens, patch.first_output + panel * kPanel,
+                          lesser(kPanel, patch.outputs - panel * kPanel)};
+      Wanted wanted[2];
+      if (end == inputs) {
+        wanted[0] = patch_memory<Scalar>(product.y, product, image, done);
+        if (product.residual) wanted[1] = patch_memory<Scalar>(product.residual, product, image, done);
+      } else if (panel >= panel_count - spread) {
+        wanted[0] = tile_source(x, image, windows, end, panel - (panel_count - spread), spread);
+      }
+      Vec* const panel_sums = sums + (inputs > tile_inputs(strips) ? panel * kPanel * strips : 0);
+      multiply(panels.part(panels.position(first_panel + panel, piece), pieces, next), tile, panel_sums, input == 0, wanted);
+      if (end == inputs) store_patch<Scalar>(product, image, done, panel_sums);
     }
-  }
-  if (image.planar_output) {
-    store_planes<Scalar>(product, patch, image.out_height * image.out_width, sums);
-  } else {
-    store_rows<Scalar>(product, patch, sums);
   }
   return true;
 }
