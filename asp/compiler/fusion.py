@@ -18,6 +18,7 @@ from asp.kernels.convolution import convolution, fused_convolution
 from asp.kernels.linear import fused_linear, linear
 
 aten = torch.ops.aten
+_RESIDUAL, _CHANNELS_LAST = 4, 8  # among the arguments of fused_convolution
 _BATCH_NORM = (
     "input",
     "running_mean",
@@ -35,6 +36,26 @@ def fuse_epilogues(graph: fx.Graph) -> None:
         output = example_value(node)
         if node.target in (linear, convolution) and output is not None and not output.requires_grad:
             (_fuse_linear if node.target is linear else _fuse_convolution)(node)
+    _pass_on_channels_last(graph)
+
+
+def has_epilogue(convolution: fx.Node) -> bool:
+    """Whether this dense convolution would take anything with it, once lowered."""
+    chain = [convolution]
+    for take in (_take_batch_norm, _take_residual, _take_activation):
+        take(chain)
+    return len(chain) > 1
+
+
+def _pass_on_channels_last(graph: fx.Graph) -> None:
+    """The kernels' faster format, for results that only other fused convolutions see."""
+    for node in graph.find_nodes(op="call_function", target=fused_convolution):
+        residual: Any = node.args[_RESIDUAL]
+        has_format = residual is None or (
+            residual.target is fused_convolution and residual.args[_CHANNELS_LAST]
+        )
+        if has_format and all(user.target is fused_convolution for user in node.users):
+            node.update_arg(_CHANNELS_LAST, True)
 
 
 def _fuse_linear(node: fx.Node) -> None:

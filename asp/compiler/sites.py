@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, fx
 
 from asp.compiler.dynamo import example_value
+from asp.compiler.fusion import has_epilogue
 from asp.graph.products import Product
 from asp.kernels.choice import Operation
-from asp.kernels.convolution import Convolution, convolution
+from asp.kernels.convolution import Convolution, convolution, split_padding
 from asp.kernels.linear import LINEAR, linear
 
 aten = torch.ops.aten
@@ -77,8 +78,8 @@ class LinearSite(Site):
 
 @dataclass
 class ConvolutionSite(Site):
-    operation: Convolution
-    extra_padding: list[int]  # at the far ends, as padding="same" needs for an even kernel
+    geometry: Convolution
+    extra_padding: list[int]
 
     def emit(self, how: str, owner: fx.Node | None) -> fx.Node:
         product, call = self.product, self._call
@@ -94,9 +95,9 @@ class ConvolutionSite(Site):
             x = call(
                 aten.constant_pad_nd.default,
                 x,
-                [0, self.extra_padding[1], 0, self.extra_padding[0]],
+                self.extra_padding,
             )
-        *steps, channels_last = self.operation
+        *steps, channels_last = self.geometry
         y = call(convolution, x, weight, product.bias, *map(list, steps), channels_last, how, owner)
         for dim in added_dims:
             y = call(aten.squeeze.dim, y, dim)
@@ -137,13 +138,12 @@ def _convolution_site(product: Product, weight: Tensor, output: Tensor) -> Site:
         return (neutral, values[0]) if rank == 1 else (values[0], values[-1])
 
     stride, dilation = pair(options.get("stride", 1), 1), pair(options.get("dilation", 1), 1)
-    padding, extra = options.get("padding", 0), [0, 0]
-    if padding == "same":
-        totals = [step * (size - 1) for step, size in zip(dilation, weight.shape[2:], strict=True)]
-        padding, extra = tuple(total // 2 for total in totals), [total % 2 for total in totals]
-    else:
-        padding = pair(0 if padding == "valid" else padding, 0)
+    asked = options.get("padding", 0)
+    padding, extra = split_padding(
+        asked if isinstance(asked, str) else pair(asked, 0), dilation, weight.shape
+    )
     channels_last = output.dim() == 4 and not output.is_contiguous()
     tokens = math.prod(output.shape) // len(weight)
     geometry = Convolution(stride, padding, dilation, channels_last)
-    return ConvolutionSite(product, geometry, weight, tokens, extra)
+    is_fused = rank == 2 and output.dim() == 4 and has_epilogue(product.node)
+    return ConvolutionSite(product, geometry.operation(is_fused), weight, tokens, geometry, extra)

@@ -26,10 +26,11 @@ TOO_SMALL = Run(DENSE, "too small: calling a kernel would cost more than it save
 
 _FEWEST_MULTIPLIES = 1 << 19
 _MEMORY_BOUND_TOKENS = 8  # fewer tokens take as long: the time goes into reading the weights
-_MOST_TOKENS = {AUTO: 512, TRAINING: 2048}  # past these the ratio no longer moves
+# Past both of these the ratio no longer moves, so a race need not be as large as the real call.
+_MOST_TOKENS, _MOST_MULTIPLIES = {AUTO: 512, TRAINING: 2048}, 1 << 29
 _MARGIN = 1.05
-_RACE_SECONDS = 0.02
-_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 25
+_RACE_SECONDS = 0.05
+_FEWEST_ROUNDS, _MOST_ROUNDS = 5, 25
 _ROTATED_TOKENS, _ROTATED_BYTES = 32, 96 << 20
 
 Contender = Callable[[Tensor], object]
@@ -89,20 +90,16 @@ def choose(
         return Run(kernel_name(packed), 'forced by kernels="sparse"')
     if torch.are_deterministic_algorithms_enabled():
         return _by_rule(packed, tokens, how)
-    key = (
-        _situation(operation, tokens, how),
-        packed.shape,
-        dtype,
-        packed.format,
-        round(packed.density, 1),
-    )
+    tokens = min(tokens, max(_MOST_TOKENS[how], _MOST_MULTIPLIES // weight.numel()))
+    layout = (packed.shape, dtype, packed.format, round(packed.density, 1))
+    key = (_situation(operation, tokens, how), layout)
     with _racing:
         if key not in _decisions:
             _decisions[key] = _by_race(
                 operation,
                 weight if owner is None else _versioned(weight, owner),
                 packed,
-                min(tokens, _MOST_TOKENS[how]),
+                tokens,
                 how,
             )
         return _decisions[key]
@@ -132,7 +129,7 @@ def _situation(operation: Operation, tokens: int, how: str) -> Hashable:
     # Token counts share a decision up to the next power of two, which bounds the races.
     return (
         operation,
-        min(tokens - 1, _MOST_TOKENS.get(how, 1) - 1).bit_length(),
+        (tokens - 1).bit_length(),
         how,
         torch.get_num_threads(),
         torch.are_deterministic_algorithms_enabled(),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -52,7 +53,7 @@ class Convolution(NamedTuple):
     def output_shape(self, x: Tensor, weight_shape: Sequence[int]) -> tuple[int, ...]:
         if x.dim() == len(weight_shape) == 4 and x.shape[1] == weight_shape[1]:
             height, width = (
-                (x.shape[2 + axis] + 2 * self.padding[axis] - self._reach(weight_shape, axis))
+                (x.shape[2 + axis] + 2 * self.padding[axis] - self.reach(weight_shape, axis))
                 // self.stride[axis]
                 + 1
                 for axis in (0, 1)
@@ -71,30 +72,62 @@ class Convolution(NamedTuple):
     def dense(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.conv2d(x, weight.to(x.dtype), None, self.stride, self.padding, self.dilation)
 
+    def operation(self, is_fused: bool) -> _Operation:
+        # Fused convolutions hand their results to each other in channels_last.
+        return _Operation(self._replace(channels_last=True) if is_fused else self, is_fused)
+
+    def reach(self, weight_shape: Sequence[int], axis: int) -> int:
+        return self.dilation[axis] * (weight_shape[2 + axis] - 1) + 1
+
+
+class _Operation(NamedTuple):
+    geometry: Convolution
+    is_fused: bool
+
     def contenders(self, weight: Tensor, dtype: torch.dtype, tokens: int) -> Sequence[Contender]:
+        geometry = self.geometry
         is_1d = weight.shape[2] == 1 and weight.shape[3] > 1
-        width = tokens if is_1d else min(_TRIAL_WIDTH, max(1, round(tokens**0.5)))
+        width = tokens if is_1d else min(_TRIAL_WIDTH, round(tokens**0.5))
+        height = min(width, -(-tokens // width))
         sizes = [
             max(
                 1,
-                (out - 1) * self.stride[axis]
-                + self._reach(weight.shape, axis)
-                - 2 * self.padding[axis],
+                (out - 1) * geometry.stride[axis]
+                + geometry.reach(weight.shape, axis)
+                - 2 * geometry.padding[axis],
             )
-            for axis, out in enumerate((-(-tokens // width), width))
+            for axis, out in enumerate((height, width))
         ]
-        x = torch.ones(1, weight.shape[1], *sizes, dtype=dtype, device="cpu")
-        own = x.contiguous(memory_format=self.memory_format)
+        batch = max(1, tokens // (height * width))
+        x = torch.ones(batch, weight.shape[1], *sizes, dtype=dtype, device="cpu")
+        own = x.contiguous(memory_format=geometry.memory_format)
         # Inductor moves dense convolutions to channels_last, so that format races too.
-        last = x.contiguous(memory_format=torch.channels_last)
+        inputs = (
+            [own]
+            if geometry.channels_last
+            else [own, x.contiguous(memory_format=torch.channels_last)]
+        )
+
+        def dense(x: Tensor, weight: Tensor) -> Tensor:
+            y = geometry.dense(x, weight)
+            return y.relu_() if self.is_fused else y  # the pass that fusing saves
+
         return [
-            lambda each: fused_convolution(own, each, None, None, None, *self, "none", TRIAL),
-            lambda each: self.dense(x, each),
-            lambda each: self.dense(last, each),
+            lambda each: fused_convolution(own, each, None, None, None, *geometry, "none", TRIAL),
+            *(functools.partial(dense, each) for each in inputs),
         ]
 
-    def _reach(self, weight_shape: Sequence[int], axis: int) -> int:
-        return self.dilation[axis] * (weight_shape[2 + axis] - 1) + 1
+
+def split_padding(
+    padding: str | tuple[int, ...], dilation: Sequence[int], weight_shape: Sequence[int]
+) -> tuple[tuple[int, ...], list[int]]:
+    """The kernels' even padding, and what "same" needs beyond it, as `F.pad` takes it."""
+    if not isinstance(padding, str):
+        return padding, [0, 0, 0, 0]
+    down, across = (
+        dilation[axis] * (weight_shape[2 + axis] - 1) if padding == "same" else 0 for axis in (0, 1)
+    )
+    return (down // 2, across // 2), [0, across % 2, 0, down % 2]
 
 
 def convolve(
@@ -165,7 +198,10 @@ def _kernel(
     geometry = Convolution.of(stride, padding, dilation, channels_last)
     batch, _, height, width = geometry.output_shape(x, weight.shape)
     if x.dtype in DTYPES and x.numel() and weight.numel() and _native.extension is not None:
-        packed = packed_if_chosen(geometry, weight, owner, x.dtype, batch * height * width, how)
+        is_fused = scale is not None or residual is not None or activation != "none"
+        packed = packed_if_chosen(
+            geometry.operation(is_fused), weight, owner, x.dtype, batch * height * width, how
+        )
         if packed is not None:
             return convolve(x, packed, geometry, scale, bias, residual, activation)
     y = geometry.dense(x, weight)

@@ -49,11 +49,11 @@ def test_layers_of_one_shape_share_a_race(races):
 def test_a_changing_token_count_costs_a_bounded_number_of_races(races):
     model = layer()
     compiled = asp.compile(model, backend="eager", dynamic=True)
-    for tokens in range(2, 1500, 7):
+    for tokens in range(2, 6000, 37):
         x = torch.randn(tokens, 512)
         torch.testing.assert_close(compiled(x), model(x))
         assert (rows(model)["weight"]["kernel"] == "dense") == (tokens <= 128)
-    assert len(races) <= 10
+    assert len(races) <= 11
 
 
 def test_a_tiny_layer_is_not_even_raced(races):

@@ -27,9 +27,12 @@ ASP_INLINE Vec times_sigmoid(Vec x, Vec of) {
 ASP_INLINE Vec gelu(Vec x) {
   const Vec z = (Vec)((Bits)x & 0x7fffffff) * 0.70710678f, t = 1.0f / (1.0f + 0.3275911f * z);
   const Vec series =
-      ((((1.061405429f * t - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f) * t + 0.254829592f) * t;
+      ((((1.061405429f * t - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f) * t +
+       0.254829592f) *
+      t;
   // Cut off early: smaller tails would be subnormal, and slow.
-  const Vec exponent = -z * z, tail = 0.5f * series * exponential(exponent < -60.0f ? splat(-60.0f) : exponent);
+  const Vec exponent = -z * z,
+            tail = 0.5f * series * exponential(exponent < -60.0f ? splat(-60.0f) : exponent);
   return x * (x < 0.0f ? (exponent < -60.0f ? Vec{} : tail) : 1.0f - tail);
 }
 
@@ -46,7 +49,8 @@ ASP_INLINE Vec activate(Vec x, Activation activation) {
 
 // Finishes `count` neighbouring elements of y, from element `at` on.
 template <class Scalar>
-ASP_INLINE void finish(const Product& product, Vec sum, Vec scale, Vec bias, int64_t at, int64_t count) {
+ASP_INLINE void finish(const Product& product, Vec sum, Vec scale, Vec bias, int64_t at,
+                       int64_t count) {
   Vec value = sum * scale + bias;
   if (product.residual) value += load(static_cast<const Scalar*>(product.residual) + at, count);
   store(static_cast<Scalar*>(product.y) + at, activate(value, product.activation), count);

@@ -14,13 +14,15 @@ Status with_scalar(Dtype dtype, const Run& run) {
 }
 
 Status convolve(const Product& product, const Image& image) {
-  return with_scalar(product.weights.dtype, [&](auto scalar) { return tiled<decltype(scalar)>(product, image); });
+  return with_scalar(product.weights.dtype,
+                     [&](auto scalar) { return tiled<decltype(scalar)>(product, image); });
 }
 
 Status linear(const Product& product) {
   const int64_t tokens = product.tokens, inputs = product.weights.inputs;
   if (tokens <= most_streamed_tokens(product.weights.format)) {
-    return with_scalar(product.weights.dtype, [&](auto scalar) { return stream<decltype(scalar)>(product); });
+    return with_scalar(product.weights.dtype,
+                       [&](auto scalar) { return stream<decltype(scalar)>(product); });
   }
   Image rows = {};
   rows.channels = rows.column_stride = inputs;
@@ -32,7 +34,8 @@ Status linear(const Product& product) {
 }
 
 Status pack(const Packed& packed, const Dense& dense) {
-  return with_scalar(packed.dtype, [&](auto scalar) { return pack_two_four<decltype(scalar)>(packed, dense); });
+  return with_scalar(packed.dtype,
+                     [&](auto scalar) { return pack_two_four<decltype(scalar)>(packed, dense); });
 }
 
 }  // namespace

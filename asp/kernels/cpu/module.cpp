@@ -28,7 +28,8 @@ const InstructionSet kInstructionSets[] = {
      }},
     {"avx2", &kernels_avx2,
      []() -> bool {
-       return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
+       return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+              __builtin_cpu_supports("bmi2");
      }},
 #endif
     {"portable", &kernels_portable, [] { return true; }},
@@ -80,7 +81,8 @@ struct Pack {
   Packed packed;
   Dense dense;
   Status run(const Kernels& kernels) const {
-    return packed.format == kTwoFour ? kernels.pack_two_four(packed, dense) : pack_general(packed, dense);
+    return packed.format == kTwoFour ? kernels.pack_two_four(packed, dense)
+                                     : pack_general(packed, dense);
   }
 };
 
@@ -112,8 +114,10 @@ PyObject* fingerprint(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   uint64_t hash = 0;
   for (int64_t window = 0; window < windows; window++) {
     // Jittered, or every window could fall on the same columns of a matrix.
-    const int64_t first = lines * window / windows, choices = lines * (window + 1) / windows - first;
-    const int64_t at = (first + (((window * 0x9e3779b9ull & 0xffffffff) * choices) >> 32)) * kCacheLine;
+    const int64_t first = lines * window / windows,
+                  choices = lines * (window + 1) / windows - first;
+    const int64_t at =
+        (first + (((window * 0x9e3779b9ull & 0xffffffff) * choices) >> 32)) * kCacheLine;
     uint64_t words[kCacheLine / 8] = {};
     if (at + kCacheLine <= sample.bytes) {
       memcpy(words, sample.data + at, kCacheLine);
@@ -159,7 +163,8 @@ PyObject* use_team_launcher(PyObject*, PyObject* address) {
 }
 
 PyMethodDef fast(const char* name, PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)), METH_FASTCALL, nullptr};
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)),
+          METH_FASTCALL, nullptr};
 }
 
 PyMethodDef methods[] = {
@@ -176,9 +181,12 @@ PyMethodDef methods[] = {
     {nullptr, nullptr, 0, nullptr},
 };
 
-PyModuleDef definition = {PyModuleDef_HEAD_INIT, "asp._C", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
+PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, "asp._C", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
 
 }  // namespace
 }  // namespace asp
 
-extern "C" __attribute__((visibility("default"))) PyObject* PyInit__C() { return PyModule_Create(&asp::definition); }
+extern "C" __attribute__((visibility("default"))) PyObject* PyInit__C() {
+  return PyModule_Create(&asp::definition);
+}

@@ -11,7 +11,7 @@ namespace {
 template <class Scalar>
 ASP_INLINE Ints pack_block(const Vec* inputs, Scalar* lines, uint32_t* indices) {
   Ints overfull = {}, places = {};
-  ASP_UNROLL for (int group = 0; group < kBlock / 4; group++) {
+  UNROLLED_FOR (int group = 0; group < kBlock / 4; group++) {
     const Vec* in = inputs + 4 * group;
     // By bits, since a comparison of floats may flush subnormals to zero.
     const Ints has0 = ((Bits)in[0] << 1) != 0, has1 = ((Bits)in[1] << 1) != 0;
@@ -30,7 +30,8 @@ ASP_INLINE Ints pack_block(const Vec* inputs, Scalar* lines, uint32_t* indices) 
 template <class Scalar>
 Status pack_two_four(const Packed& packed, const Dense& dense) {
   const int64_t blocks = ceil_div(packed.inputs, kBlock), panels = ceil_div(packed.outputs, kPanel);
-  const int64_t span = (packed.outputs - 1) * dense.row_stride + (packed.inputs - 1) * dense.column_stride + 1;
+  const int64_t span =
+      (packed.outputs - 1) * dense.row_stride + (packed.inputs - 1) * dense.column_stride + 1;
   advise_huge_pages(packed.values, panels * blocks * kBlockLines * kPanel * sizeof(Scalar));
   bool failed = false;
   parallel_for(panels, dense.threads, [&](int64_t panel) {
@@ -53,8 +54,9 @@ Status pack_two_four(const Packed& packed, const Dense& dense) {
         } else {
           load_planes(from, offsets, count, dense.column_stride, span - skipped, inputs);
         }
-        overfull |= pack_block(inputs, static_cast<Scalar*>(packed.values) + at * kBlockLines * kPanel + first_row,
-                               static_cast<uint32_t*>(packed.indices) + at * kPanel + first_row);
+        overfull |= pack_block(
+            inputs, static_cast<Scalar*>(packed.values) + at * kBlockLines * kPanel + first_row,
+            static_cast<uint32_t*>(packed.indices) + at * kPanel + first_row);
       }
     }
     for (int lane = 0; lane < kLanes; lane++) {

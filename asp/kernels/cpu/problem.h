@@ -80,7 +80,8 @@ struct Kernels {
   Status (*linear)(const Product&);
   Status (*convolve)(const Product&, const Image&);
   Status (*pack_two_four)(const Packed&, const Dense&);
-  void (*apply_mask)(void* weight, const uint8_t* kept, int64_t count, int64_t bytes, int64_t threads);
+  void (*apply_mask)(void* weight, const uint8_t* kept, int64_t count, int64_t bytes,
+                     int64_t threads);
 };
 
 extern const Kernels kernels_portable, kernels_avx2, kernels_avx512;

@@ -23,7 +23,8 @@ bool is_nonzero(Word word) {
 
 // The places and values of one row's non-zeros in one slab. Returns how many there are.
 template <class Word>
-int collect(const Packed& packed, const Dense& dense, int64_t row, int64_t slab, uint8_t* places, Word* values) {
+int collect(const Packed& packed, const Dense& dense, int64_t row, int64_t slab, uint8_t* places,
+            Word* values) {
   if (row >= packed.outputs) return 0;
   const Word* from = static_cast<const Word*>(dense.data) + row * dense.row_stride;
   int count = 0;
@@ -45,14 +46,16 @@ Status count_general(const Packed& packed, const Dense& dense) {
     for (int64_t slab = 0; slab < slabs; slab++) {
       int64_t at = panel * slabs + slab, lines = 0;
       for (int row = 0; row < kPanel; row++) {
-        packed.counts[at * kPanel + row] = collect(packed, dense, panel * kPanel + row, slab, places, values);
+        packed.counts[at * kPanel + row] =
+            collect(packed, dense, panel * kPanel + row, slab, places, values);
         lines = greater(lines, packed.counts[at * kPanel + row]);
       }
       packed.starts[at + 1] = lines;
     }
   });
   packed.starts[0] = 0;
-  for (int64_t at = 0; at < ceil_div(packed.outputs, kPanel) * slabs; at++) packed.starts[at + 1] += packed.starts[at];
+  for (int64_t at = 0; at < ceil_div(packed.outputs, kPanel) * slabs; at++)
+    packed.starts[at + 1] += packed.starts[at];
   return kDone;
 }
 
@@ -94,9 +97,12 @@ Status unpack(const Packed& packed, const Dense& zeroed) {
           const int64_t column =
               is_general ? piece * kSlab + static_cast<const uint8_t*>(packed.indices)[entry]
                          : piece * kBlock + line / 2 * 4 +
-                               ((static_cast<const uint32_t*>(packed.indices)[at * kPanel + row] >> (2 * line)) & 3);
+                               ((static_cast<const uint32_t*>(packed.indices)[at * kPanel + row] >>
+                                 (2 * line)) &
+                                3);
           if (is_nonzero(value) && column < packed.inputs) {
-            matrix[(panel * kPanel + row) * zeroed.row_stride + column * zeroed.column_stride] = value;
+            matrix[(panel * kPanel + row) * zeroed.row_stride + column * zeroed.column_stride] =
+                value;
           }
         }
       }

@@ -34,7 +34,8 @@ struct Buffer {
 
 void set_team_launcher(TeamLauncher launcher) { team_launcher = launcher; }
 
-void run_tasks(int64_t tasks, int64_t threads, void (*run)(const void*, int64_t), const void* context) {
+void run_tasks(int64_t tasks, int64_t threads, void (*run)(const void*, int64_t),
+               const void* context) {
   Queue queue{{0}, tasks, run, context};
   if (team_launcher && threads > 1 && tasks > 1) {
     // Always the whole team: OpenMP ends and restarts threads when its size changes.
@@ -48,7 +49,8 @@ void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t byte
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
   const uintptr_t start = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t first = (start + kHugePage - 1) & ~(kHugePage - 1), end = (start + bytes) & ~(kHugePage - 1);
+  const uintptr_t first = (start + kHugePage - 1) & ~(kHugePage - 1),
+                  end = (start + bytes) & ~(kHugePage - 1);
   if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
 #endif
 }

@@ -11,17 +11,19 @@ namespace asp {
 using TeamLauncher = void (*)(void (*)(void*), void*, unsigned threads, unsigned flags);
 void set_team_launcher(TeamLauncher launcher);
 
-void run_tasks(int64_t tasks, int64_t threads, void (*run)(const void*, int64_t), const void* context);
+void run_tasks(int64_t tasks, int64_t threads, void (*run)(const void*, int64_t),
+               const void* context);
 
 template <class Task>
 void parallel_for(int64_t tasks, int64_t threads, const Task& task) {
   run_tasks(
       tasks, threads,
-      [](const void* context, int64_t index) { (*static_cast<const Task*>(context))(index); }, &task);
+      [](const void* context, int64_t index) { (*static_cast<const Task*>(context))(index); },
+      &task);
 }
 
-// Asks for huge pages under memory that is about to be filled, as the kernels jump between
-// panels. It is only advice, and only to Linux.
+// Asks for huge pages under memory that is about to be filled: they fault and miss the
+// TLB far less often. It is only advice, and only to Linux.
 void advise_huge_pages(void* data, size_t bytes);
 
 // This thread's reusable buffer, aligned to a page, or null if memory ran out.

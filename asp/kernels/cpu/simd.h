@@ -13,8 +13,8 @@
 #endif
 
 #define ASP_INLINE inline __attribute__((always_inline))
-#define ASP_UNROLL _Pragma("GCC unroll 32")
-#define ASP_ROLLED _Pragma("GCC unroll 1")
+#define UNROLLED_FOR _Pragma("GCC unroll 32") for
+#define ROLLED_FOR _Pragma("GCC unroll 1") for
 
 // Internal linkage throughout: the linker must not merge one instruction set's code with another's.
 namespace asp {
@@ -135,9 +135,35 @@ ASP_INLINE Vec pick_of_four(const float* four, Bits places) {
   return (Vec)vqtbl1q_u8(load_as<uint8x16_t>(four), (uint8x16_t)bytes);
 #else
   const Ints odd = (places & 1) != 0;
-  const Vec low = odd ? splat(four[1]) : splat(four[0]), high = odd ? splat(four[3]) : splat(four[2]);
+  const Vec low = odd ? splat(four[1]) : splat(four[0]),
+            high = odd ? splat(four[3]) : splat(four[2]);
   return (places & 2) != 0 ? high : low;
 #endif
+}
+
+// Each of `Count` neighbouring floats in all lanes. One load serves them all, and shuffles do the
+// rest: the load units are the busier ones.
+template <int Count>
+ASP_INLINE void splat_each(const float* from, Vec (&to)[Count]) {
+#if defined(__AVX2__)
+  if constexpr (Count > 1) {
+#if defined(__AVX512F__)
+    __m512i all = Count == 4 ? _mm512_broadcast_i32x4(load_as<__m128i>(from))
+                             : _mm512_set1_epi64(load_as<int64_t>(from));
+#define ASP_SPLAT(lane) (Vec) _mm512_shuffle_epi32(all, _MM_PERM_ENUM(lane * 0x55))
+#else
+    __m256i all = Count == 4 ? _mm256_broadcastsi128_si256(load_as<__m128i>(from))
+                             : _mm256_set1_epi64x(load_as<int64_t>(from));
+#define ASP_SPLAT(lane) (Vec) _mm256_shuffle_epi32(all, lane * 0x55)
+#endif
+    asm("" : "+v"(all));  // or the compiler turns it back into separate loads
+    to[0] = ASP_SPLAT(0), to[1] = ASP_SPLAT(1);
+    if constexpr (Count == 4) to[2] = ASP_SPLAT(2), to[3] = ASP_SPLAT(3);
+#undef ASP_SPLAT
+    return;
+  }
+#endif
+  UNROLLED_FOR (int i = 0; i < Count; i++) to[i] = splat(from[i]);
 }
 
 // Lane i takes slab[places[i]], of 64.
@@ -149,7 +175,7 @@ ASP_INLINE Vec pick_of_slab(const float* slab, const uint8_t* places) {
   return ((Ints)wide & 32) != 0 ? high : low;
 #else
   Vec picked = {};
-  ASP_UNROLL for (int lane = 0; lane < kLanes; lane++) picked[lane] = slab[places[lane]];
+  UNROLLED_FOR (int lane = 0; lane < kLanes; lane++) picked[lane] = slab[places[lane]];
   return picked;
 #endif
 }
@@ -169,7 +195,7 @@ ASP_INLINE void swap_blocks(Vec& upper, Vec& lower, std::integer_sequence<int, L
 
 template <int Size = kLanes / 2>
 ASP_INLINE void transpose(Vec (&square)[kLanes]) {
-  ASP_UNROLL for (int row = 0; row < kLanes; row++) {
+  UNROLLED_FOR (int row = 0; row < kLanes; row++) {
     if (!(row & Size)) {
       swap_blocks<Size>(square[row], square[row | Size], std::make_integer_sequence<int, kLanes>());
     }

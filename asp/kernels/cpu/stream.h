@@ -15,49 +15,59 @@ constexpr int kLineVectors = kPanel / kLanes;
 constexpr int kStreamTokens = kLanes == 16 ? 12 : kLanes == 8 ? 4 : 2;  // as registers allow
 // Picking one of 64 inputs takes several times the work of picking one of 4.
 constexpr int kGeneralStreamTokens = kLanes == 16 ? 4 : 1;
-constexpr int64_t kRereadBytes = 1 << 17;  // weights that a second pass still finds in L2
-constexpr int64_t kStreamAhead = 2048;                                  // bytes to prefetch ahead
-constexpr int64_t kSmallestSharedStream = 1 << 15;                      // multiplies
+constexpr int64_t kRereadBytes = 1 << 17;           // weights that a second pass still finds in L2
+constexpr int64_t kStreamAhead = 2048;              // bytes to prefetch ahead
+constexpr int64_t kSmallestSharedStream = 1 << 15;  // multiplies
 
 // 2:4 panels in flight together. They share the loads of x, hide the latency of an FMA, and give
 // the memory system more streams to fetch ahead.
 template <int Tokens>
-constexpr int kPanelsTogether = kLanes == 16 ? (Tokens <= 2 ? 4 : 2) : Tokens * kLineVectors <= 4 ? 2 : 1;
+constexpr int kPanelsTogether = kLanes == 16                 ? (Tokens <= 2 ? 4 : 2)
+                                : Tokens * kLineVectors <= 4 ? 2
+                                                             : 1;
 
 // `x` is [slab][token][64], so that all tokens' inputs are at fixed distances from one pointer.
 template <class Scalar, int Tokens, int Panels>
-ASP_INLINE void stream_two_four(const Packed& weights, int64_t panel, int64_t apart, const float* x, Vec (&sums)[Panels][Tokens][kLineVectors]) {
-  const int64_t blocks = ceil_div(weights.inputs, kBlock), values_apart = apart * blocks * kBlockLines * kPanel;
-  const Scalar* lines = static_cast<const Scalar*>(weights.values) + panel * blocks * kBlockLines * kPanel;
+ASP_INLINE void stream_two_four(const Packed& weights, int64_t panel, int64_t apart, const float* x,
+                                Vec (&sums)[Panels][Tokens][kLineVectors]) {
+  const int64_t blocks = ceil_div(weights.inputs, kBlock),
+                values_apart = apart * blocks * kBlockLines * kPanel;
+  const Scalar* lines =
+      static_cast<const Scalar*>(weights.values) + panel * blocks * kBlockLines * kPanel;
   const uint32_t* indices = static_cast<const uint32_t*>(weights.indices) + panel * blocks * kPanel;
   for (int64_t block = 0; block < blocks; block++, indices += kPanel) {
     Bits places[Panels][kLineVectors];
-    ASP_UNROLL for (int p = 0; p < Panels; p++) {
+    UNROLLED_FOR (int p = 0; p < Panels; p++) {
       const uint32_t* own = indices + p * apart * blocks * kPanel;
-      ASP_UNROLL for (int v = 0; v < kLineVectors; v++) places[p][v] = load_as<Bits>(own + v * kLanes);
+      UNROLLED_FOR (int v = 0; v < kLineVectors; v++)
+        places[p][v] = load_as<Bits>(own + v * kLanes);
       prefetch(own, 4 * kCacheLine);
     }
     const float* four = x + block / 2 * Tokens * kSlab + block % 2 * kBlock;
-    ASP_ROLLED for (int line = 0; line < kBlockLines; line++, lines += kPanel) {
+    ROLLED_FOR (int line = 0; line < kBlockLines; line++, lines += kPanel) {
       Vec kept[Panels][kLineVectors];
-      ASP_UNROLL for (int p = 0; p < Panels; p++) {
+      UNROLLED_FOR (int p = 0; p < Panels; p++) {
         // With fewer tokens the loads run far enough ahead by themselves.
         if (Tokens > 2) prefetch(lines + p * values_apart, kStreamAhead);
-        ASP_UNROLL for (int v = 0; v < kLineVectors; v++) kept[p][v] = load(lines + p * values_apart + v * kLanes);
+        UNROLLED_FOR (int v = 0; v < kLineVectors; v++)
+          kept[p][v] = load(lines + p * values_apart + v * kLanes);
       }
-      ASP_UNROLL for (int token = 0; token < Tokens; token++) {
-        ASP_UNROLL for (int i = 0; i < Panels * kLineVectors; i++) {
+      UNROLLED_FOR (int token = 0; token < Tokens; token++) {
+        UNROLLED_FOR (int i = 0; i < Panels * kLineVectors; i++) {
           const int p = i / kLineVectors, v = i % kLineVectors;
-          sums[p][token][v] += kept[p][v] * pick_of_four(four + line / 2 * 4 + token * kSlab, places[p][v]);
+          sums[p][token][v] +=
+              kept[p][v] * pick_of_four(four + line / 2 * 4 + token * kSlab, places[p][v]);
         }
       }
-      ASP_UNROLL for (int i = 0; i < Panels * kLineVectors; i++) places[i / kLineVectors][i % kLineVectors] >>= 2;
+      UNROLLED_FOR (int i = 0; i < Panels * kLineVectors; i++)
+        places[i / kLineVectors][i % kLineVectors] >>= 2;
     }
   }
 }
 
 template <class Scalar, int Tokens>
-ASP_INLINE void stream_general(const Packed& weights, int64_t panel, const float* x, Vec (&sums)[Tokens][kLineVectors]) {
+ASP_INLINE void stream_general(const Packed& weights, int64_t panel, const float* x,
+                               Vec (&sums)[Tokens][kLineVectors]) {
   const int64_t slabs = ceil_div(weights.inputs, kSlab), *starts = weights.starts + panel * slabs;
   const Scalar* values = static_cast<const Scalar*>(weights.values);
   const uint8_t* places = static_cast<const uint8_t*>(weights.indices);
@@ -65,9 +75,9 @@ ASP_INLINE void stream_general(const Packed& weights, int64_t panel, const float
     for (int64_t at = starts[slab] * kPanel; at < starts[slab + 1] * kPanel; at += kPanel) {
       prefetch(values + at, kStreamAhead);
       prefetch(places + at, kStreamAhead / 2);
-      ASP_UNROLL for (int v = 0; v < kLineVectors; v++) {
+      UNROLLED_FOR (int v = 0; v < kLineVectors; v++) {
         const Vec kept = load(values + at + v * kLanes);
-        ASP_UNROLL for (int token = 0; token < Tokens; token++) {
+        UNROLLED_FOR (int token = 0; token < Tokens; token++) {
           sums[token][v] += kept * pick_of_slab(x + token * kSlab, places + at + v * kLanes);
         }
       }
@@ -79,10 +89,12 @@ ASP_INLINE void stream_general(const Packed& weights, int64_t panel, const float
 template <class Scalar>
 __attribute__((noinline)) void store_panel(const Product product, int64_t panel, const Vec* sums) {
   const int64_t outputs = product.weights.outputs;
-  for (int64_t v = 0, output = panel * kPanel; v < kLineVectors && output < outputs; v++, output += kLanes) {
+  for (int64_t v = 0, output = panel * kPanel; v < kLineVectors && output < outputs;
+       v++, output += kLanes) {
     const Affine affine(product, output, outputs - output);
     for (int64_t token = 0; token < product.tokens; token++) {
-      finish<Scalar>(product, sums[token * kLineVectors + v], affine.scale, affine.bias, token * outputs + output, outputs - output);
+      finish<Scalar>(product, sums[token * kLineVectors + v], affine.scale, affine.bias,
+                     token * outputs + output, outputs - output);
     }
   }
 }
@@ -99,8 +111,10 @@ void stream_panels(const Product& product, const float* x, int64_t panel, int64_
   // A copy, so that `sums` never needs an address and can live in registers.
   constexpr int kEach = Tokens * kLineVectors;
   Vec totals[Panels * kEach];
-  ASP_UNROLL for (int i = 0; i < Panels * kEach; i++) totals[i] = sums[i / kEach][i % kEach / kLineVectors][i % kLineVectors];
-  for (int p = 0; p < Panels; p++) store_panel<Scalar>(product, panel + p * apart, totals + p * kEach);
+  UNROLLED_FOR (int i = 0; i < Panels * kEach; i++)
+    totals[i] = sums[i / kEach][i % kEach / kLineVectors][i % kLineVectors];
+  for (int p = 0; p < Panels; p++)
+    store_panel<Scalar>(product, panel + p * apart, totals + p * kEach);
 }
 
 template <class Scalar, int Tokens = kStreamTokens>
@@ -111,10 +125,13 @@ void stream_range(const Product& product, const float* x, int64_t first, int64_t
   if (product.weights.format == kTwoFour) {
     constexpr int Panels = kPanelsTogether<Tokens>;
     const int64_t apart = (end - first) / Panels;  // so that each stream runs on without a jump
-    for (int64_t panel = first; panel < first + apart; panel++) stream_panels<Scalar, Tokens, Panels, kTwoFour>(product, x, panel, apart);
-    for (int64_t panel = first + apart * Panels; panel < end; panel++) stream_panels<Scalar, Tokens, 1, kTwoFour>(product, x, panel, 0);
+    for (int64_t panel = first; panel < first + apart; panel++)
+      stream_panels<Scalar, Tokens, Panels, kTwoFour>(product, x, panel, apart);
+    for (int64_t panel = first + apart * Panels; panel < end; panel++)
+      stream_panels<Scalar, Tokens, 1, kTwoFour>(product, x, panel, 0);
   } else if constexpr (Tokens <= kGeneralStreamTokens) {
-    for (int64_t panel = first; panel < end; panel++) stream_panels<Scalar, Tokens, 1, kGeneral>(product, x, panel, 0);
+    for (int64_t panel = first; panel < end; panel++)
+      stream_panels<Scalar, Tokens, 1, kGeneral>(product, x, panel, 0);
   }
 }
 
@@ -124,7 +141,8 @@ void copy_inputs(const Product& product, int64_t padded, float* x) {
   for (int64_t token = 0; token < tokens; token++) {
     const Scalar* row = static_cast<const Scalar*>(product.x) + token * inputs;
     for (int64_t k = 0; k < padded; k += kLanes) {
-      store(x + (k / kSlab * tokens + token) * kSlab + k % kSlab, k < inputs ? load(row + k, inputs - k) : Vec{});
+      store(x + (k / kSlab * tokens + token) * kSlab + k % kSlab,
+            k < inputs ? load(row + k, inputs - k) : Vec{});
     }
   }
 }
@@ -137,7 +155,8 @@ constexpr int most_streamed_tokens(Format format) {
 template <class Scalar>
 Status stream(const Product& product) {
   const Packed& weights = product.weights;
-  const int64_t padded = round_up(weights.inputs, kSlab), panels = ceil_div(weights.outputs, kPanel);
+  const int64_t padded = round_up(weights.inputs, kSlab),
+                panels = ceil_div(weights.outputs, kPanel);
   float* const x = static_cast<float*>(scratch(product.tokens * padded * sizeof(float)));
   if (!x) return kOutOfMemory;
   Product first = product, second = product;
@@ -151,7 +170,8 @@ Status stream(const Product& product) {
 
   const bool is_shared = panels * kPanel * padded * product.tokens >= kSmallestSharedStream;
   const int64_t tasks = is_shared ? lesser(product.threads, panels) : 1;
-  const int64_t step = second.tokens ? 2 * ceil_div(kRereadBytes, kPanel * padded * sizeof(Scalar)) : panels;
+  const int64_t step =
+      second.tokens ? 2 * ceil_div(kRereadBytes, kPanel * padded * sizeof(Scalar)) : panels;
   parallel_for(tasks, product.threads, [&](int64_t task) {
     const int64_t end = panels * (task + 1) / tasks;
     for (int64_t panel = panels * task / tasks; panel < end; panel += step) {

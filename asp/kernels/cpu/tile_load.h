@@ -17,8 +17,10 @@ struct Windows {
   int strips, tokens;
   int64_t image_start[kMostTokens], top[kMostTokens], left[kMostTokens];
 
-  Windows(const Image& image, int64_t first_token, int count) : strips(ceil_div(count, kLanes)), tokens(count) {
-    int64_t column = first_token % image.out_width, row = first_token / image.out_width % image.out_height;
+  Windows(const Image& image, int64_t first_token, int count)
+      : strips(ceil_div(count, kLanes)), tokens(count) {
+    int64_t column = first_token % image.out_width,
+            row = first_token / image.out_width % image.out_height;
     int64_t batch = first_token / image.out_width / image.out_height;
     for (int token = 0; token < count; token++) {
       image_start[token] = batch * image.batch_stride;
@@ -30,7 +32,8 @@ struct Windows {
   }
 
   // The offset of channel 0 for each token of a strip.
-  void locate(const Image& image, int strip, int64_t down, int64_t across, int64_t (&offsets)[kLanes]) const {
+  void locate(const Image& image, int strip, int64_t down, int64_t across,
+              int64_t (&offsets)[kLanes]) const {
     for (int lane = 0; lane < kLanes; lane++) {
       const int token = strip * kLanes + lane;
       offsets[lane] = kOutside;
@@ -45,19 +48,20 @@ struct Windows {
 
 // Channels are neighbours in memory: read squares and transpose them.
 template <class Scalar>
-ASP_INLINE void load_rows(const Scalar* x, const int64_t (&offsets)[kLanes], int64_t channels, Vec* to) {
+ASP_INLINE void load_rows(const Scalar* x, const int64_t (&offsets)[kLanes], int64_t channels,
+                          Vec* to) {
   for (int64_t channel = 0; channel < channels; channel += kLanes) {
     const int64_t count = channels - channel;
     Vec square[kLanes];
     if (count >= kLanes) {
-      ASP_UNROLL for (int lane = 0; lane < kLanes; lane++) {
+      UNROLLED_FOR (int lane = 0; lane < kLanes; lane++) {
         square[lane] = offsets[lane] == kOutside ? Vec{} : load(x + offsets[lane] + channel);
       }
       transpose(square);
-      ASP_UNROLL for (int lane = 0; lane < kLanes; lane++) to[channel + lane] = square[lane];
+      UNROLLED_FOR (int lane = 0; lane < kLanes; lane++) to[channel + lane] = square[lane];
     } else {
       Vec ragged[kLanes];
-      ASP_ROLLED for (int lane = 0; lane < kLanes; lane++) {
+      ROLLED_FOR (int lane = 0; lane < kLanes; lane++) {
         ragged[lane] = offsets[lane] == kOutside ? Vec{} : load(x + offsets[lane] + channel, count);
       }
       transpose(ragged);
@@ -68,8 +72,8 @@ ASP_INLINE void load_rows(const Scalar* x, const int64_t (&offsets)[kLanes], int
 
 // Each channel is a plane. `span` counts the elements that may be read from `x` on.
 template <class Scalar>
-ASP_INLINE void load_planes(const Scalar* x, const int64_t (&offsets)[kLanes], int64_t channels, int64_t stride,
-                            int64_t span, Vec* to) {
+ASP_INLINE void load_planes(const Scalar* x, const int64_t (&offsets)[kLanes], int64_t channels,
+                            int64_t stride, int64_t span, Vec* to) {
   Ints inside = {};
   int64_t lane_zero = 0, readable[kLanes];
   for (int lane = 0; lane < kLanes; lane++) {
@@ -78,7 +82,8 @@ ASP_INLINE void load_planes(const Scalar* x, const int64_t (&offsets)[kLanes], i
     if (inside[lane]) lane_zero = offsets[lane] - lane;
   }
   bool is_run = lane_zero >= 0 && lane_zero + (channels - 1) * stride + kLanes <= span;
-  for (int lane = 0; lane < kLanes; lane++) is_run &= offsets[lane] == kOutside || offsets[lane] == lane_zero + lane;
+  for (int lane = 0; lane < kLanes; lane++)
+    is_run &= offsets[lane] == kOutside || offsets[lane] == lane_zero + lane;
 
   if (is_run) {
     for (int64_t channel = 0; channel < channels; channel++) {
@@ -88,7 +93,8 @@ ASP_INLINE void load_planes(const Scalar* x, const int64_t (&offsets)[kLanes], i
   }
   for (int64_t channel = 0; channel < channels; channel++) {
     Scalar gathered[kLanes];
-    ASP_UNROLL for (int lane = 0; lane < kLanes; lane++) gathered[lane] = x[readable[lane] + channel * stride];
+    UNROLLED_FOR (int lane = 0; lane < kLanes; lane++)
+      gathered[lane] = x[readable[lane] + channel * stride];
     to[channel] = (Vec)((Ints)load(gathered) & inside);
   }
 }
@@ -96,30 +102,38 @@ ASP_INLINE void load_planes(const Scalar* x, const int64_t (&offsets)[kLanes], i
 // Share `part` of `parts` of the memory that `load_tile` will read from `first_input` on. It takes
 // the tokens for evenly spaced, which at an image's edges only wastes a hint.
 template <class Scalar>
-Wanted tile_source(const Scalar* x, const Image& image, const Windows& windows, int64_t first_input, int part, int parts) {
-  const int64_t per_tap = round_up(image.channels, 4), tap = first_input / per_tap, channel = first_input % per_tap;
+Wanted tile_source(const Scalar* x, const Image& image, const Windows& windows, int64_t first_input,
+                   int part, int parts) {
+  const int64_t per_tap = round_up(image.channels, 4), tap = first_input / per_tap,
+                channel = first_input % per_tap;
   if (tap >= image.kernel_height * image.kernel_width) return {};
   const int64_t y = windows.top[0] + tap / image.kernel_width * image.dilation_down;
   const int64_t across = windows.left[0] + tap % image.kernel_width * image.dilation_across;
-  const int64_t first = windows.image_start[0] + y * image.row_stride + across * image.column_stride + channel * image.channel_stride;
+  const int64_t first = windows.image_start[0] + y * image.row_stride +
+                        across * image.column_stride + channel * image.channel_stride;
   const int64_t channels = lesser(tile_inputs(windows.strips), per_tap - channel);
   const int64_t token_stride = image.step_across * image.column_stride;
   const bool is_rows = image.channel_stride == 1;
-  const int64_t runs = is_rows ? windows.tokens : channels, stride = is_rows ? token_stride : image.channel_stride;
+  const int64_t runs = is_rows ? windows.tokens : channels,
+                stride = is_rows ? token_stride : image.channel_stride;
   const int64_t length = is_rows ? channels : windows.tokens * lesser(token_stride, 2) + 1;
   const int64_t from = runs * part / parts, to = runs * (part + 1) / parts;
-  return {reinterpret_cast<uintptr_t>(x) + (first + from * stride) * sizeof(Scalar), stride * int64_t{sizeof(Scalar)},
-          static_cast<int>(to - from), static_cast<int>(ceil_div(length * sizeof(Scalar), kCacheLine))};
+  return {reinterpret_cast<uintptr_t>(x) + (first + from * stride) * sizeof(Scalar),
+          stride * int64_t{sizeof(Scalar)}, static_cast<int>(to - from),
+          static_cast<int>(ceil_div(length * sizeof(Scalar), kCacheLine))};
 }
 
 // Inputs `first_input` to `end_input`; those past the last channel or tap are zero.
 template <class Scalar>
-__attribute__((noinline)) void load_tile(const Scalar* x, const Image& image, const Windows& windows,
-                                         int64_t first_input, int64_t end_input, Vec* tile) {
-  const int64_t per_tap = round_up(image.channels, 4), taps = image.kernel_height * image.kernel_width;
+__attribute__((noinline)) void load_tile(const Scalar* x, const Image& image,
+                                         const Windows& windows, int64_t first_input,
+                                         int64_t end_input, Vec* tile) {
+  const int64_t per_tap = round_up(image.channels, 4),
+                taps = image.kernel_height * image.kernel_width;
   for (int64_t input = first_input; input < end_input;) {
     const int64_t tap = input / per_tap, channel = input % per_tap;
-    const int64_t length = tap < taps ? lesser(per_tap - channel, end_input - input) : end_input - input;
+    const int64_t length =
+        tap < taps ? lesser(per_tap - channel, end_input - input) : end_input - input;
     const int64_t real = tap < taps ? lesser(length, image.channels - channel) : 0;
     const int64_t down = tap / image.kernel_width * image.dilation_down;
     const int64_t across = tap % image.kernel_width * image.dilation_across;

@@ -14,9 +14,9 @@
 namespace asp {
 namespace {
 
-constexpr int kMostStrips = kLanes == 16 ? 6 : 8;
+constexpr int kMostStrips = kLanes == 16 ? 4 : 8;
 
-// A tile is at most 24 KiB, so fewer tokens leave room for more inputs.
+// A tile is 16 KiB, so fewer tokens leave room for more inputs.
 constexpr int tile_inputs(int strips) {
   return strips * kLanes <= 16 ? 256 : strips * kLanes <= 32 ? 128 : 64;
 }
@@ -24,8 +24,11 @@ constexpr int tile_inputs(int strips) {
 constexpr int strip_stride(int strips) { return tile_inputs(strips) + 1; }
 
 // Output rows in flight together, enough to hide the latency of an FMA.
-template <int Strips>
-constexpr int kRows = Strips <= 2 ? 4 : Strips <= 6 ? 2 : 1;
+// General rows all run as long as the fullest among them, so fewer go together.
+template <int Strips, Format format>
+constexpr int kRows = Strips <= (kLanes == 16 && format == kTwoFour ? 4 : 2) ? 4
+                      : Strips <= 6                                          ? 2
+                                                                             : 1;
 
 // One panel's lines for the inputs of one tile, as float32.
 struct PanelPart {
@@ -33,7 +36,7 @@ struct PanelPart {
   const void* indices;
   const uint8_t* counts;
   const int64_t* starts;
-  int pieces;  // blocks or slabs
+  int pieces;                              // blocks or slabs
   const void *next_values, *next_indices;  // to prefetch
   int line_bytes;
 };
@@ -47,8 +50,8 @@ struct Wanted {
 
   template <int Parts>
   ASP_INLINE void prefetch_part(int part) const {
-    ASP_ROLLED for (int run = count * part / Parts; run < count * (part + 1) / Parts; run++) {
-      ASP_ROLLED for (int line = 0; line < lines; line++) {
+    ROLLED_FOR (int run = count * part / Parts; run < count * (part + 1) / Parts; run++) {
+      ROLLED_FOR (int line = 0; line < lines; line++) {
         __builtin_prefetch(reinterpret_cast<const void*>(first + run * stride + line * kCacheLine));
       }
     }
@@ -64,48 +67,54 @@ ASP_INLINE const Vec* moved(const Vec* tile, uint64_t bytes) {
 }
 
 template <int Strips>
-ASP_INLINE void accumulate(Vec (&sums)[Strips], float weight, const Vec* input) {
-  ASP_UNROLL for (int strip = 0; strip < Strips; strip++) sums[strip] += weight * input[strip * strip_stride(Strips)];
+ASP_INLINE void accumulate(Vec (&sums)[Strips], Vec weight, const Vec* input) {
+  UNROLLED_FOR (int strip = 0; strip < Strips; strip++)
+    sums[strip] += weight * input[strip * strip_stride(Strips)];
 }
 
-template <int Strips>
-ASP_INLINE void rows_two_four(const PanelPart& part, int row, const Vec* tile, Vec (&sums)[kRows<Strips>][Strips]) {
-  constexpr int Rows = kRows<Strips>;
+template <int Strips, int Rows>
+ASP_INLINE void rows_two_four(const PanelPart& part, int row, const Vec* tile,
+                              Vec (&sums)[Rows][Strips]) {
   const float* values = part.values + row;
   const uint32_t* indices = static_cast<const uint32_t*>(part.indices) + row;
-  ASP_ROLLED for (int block = 0; block < part.pieces; block++) {
+  ROLLED_FOR (int block = 0; block < part.pieces; block++) {
     uint64_t offsets[Rows];
-    ASP_UNROLL for (int r = 0; r < Rows; r++) {
+    UNROLLED_FOR (int r = 0; r < Rows; r++) {
       offsets[r] = indices[r] * uint64_t{sizeof(Vec)};
       prefetch(part.next_values, (block * kBlockLines + row + r) * part.line_bytes);
     }
     prefetch(part.next_indices, block * kCacheLine);
-    ASP_UNROLL for (int line = 0; line < kBlockLines; line++) {
-      ASP_UNROLL for (int r = 0; r < Rows; r++) {
+    UNROLLED_FOR (int line = 0; line < kBlockLines; line++) {
+      Vec kept[Rows];
+      splat_each(values + line * kPanel, kept);
+      UNROLLED_FOR (int r = 0; r < Rows; r++) {
         const Vec* in_first_group = moved(tile, (offsets[r] >> (2 * line)) & (3 * sizeof(Vec)));
-        accumulate<Strips>(sums[r], values[line * kPanel + r], in_first_group + line / 2 * 4);
+        accumulate<Strips>(sums[r], kept[r], in_first_group + line / 2 * 4);
       }
     }
     values += kBlockLines * kPanel, indices += kPanel, tile += kBlock;
   }
 }
 
-template <int Strips>
-ASP_INLINE void rows_general(const PanelPart& part, int row, const Vec* tile, Vec (&sums)[kRows<Strips>][Strips]) {
-  constexpr int Rows = kRows<Strips>;
-  ASP_ROLLED for (int slab = 0; slab < part.pieces; slab++, tile += kSlab) {
+template <int Strips, int Rows>
+ASP_INLINE void rows_general(const PanelPart& part, int row, const Vec* tile,
+                             Vec (&sums)[Rows][Strips]) {
+  ROLLED_FOR (int slab = 0; slab < part.pieces; slab++, tile += kSlab) {
     const int64_t first_line = part.starts[slab] - part.starts[0];
     const float* values = part.values + first_line * kPanel + row;
     const uint8_t* places = static_cast<const uint8_t*>(part.indices) + first_line * kPanel + row;
     int lines = 0;
-    ASP_UNROLL for (int r = 0; r < Rows; r++) lines = greater(lines, part.counts[slab * kPanel + row + r]);
-    for (int64_t line = first_line + row; line < part.starts[slab + 1] - part.starts[0]; line += kPanel) {
-      ASP_UNROLL for (int r = 0; r < Rows; r++) prefetch(part.next_values, (line + r) * part.line_bytes);
+    UNROLLED_FOR (int r = 0; r < Rows; r++)
+      lines = greater(lines, part.counts[slab * kPanel + row + r]);
+    for (int64_t line = first_line + row; line < part.starts[slab + 1] - part.starts[0];
+         line += kPanel) {
+      UNROLLED_FOR (int r = 0; r < Rows; r++)
+        prefetch(part.next_values, (line + r) * part.line_bytes);
       prefetch(part.next_indices, line * kPanel);
     }
-    ASP_ROLLED for (int line = 0; line < lines; line++, values += kPanel, places += kPanel) {
-      ASP_UNROLL for (int r = 0; r < Rows; r++) {
-        accumulate<Strips>(sums[r], values[r], moved(tile, places[r] * sizeof(Vec)));
+    ROLLED_FOR (int line = 0; line < lines; line++, values += kPanel, places += kPanel) {
+      UNROLLED_FOR (int r = 0; r < Rows; r++) {
+        accumulate<Strips>(sums[r], splat(values[r]), moved(tile, places[r] * sizeof(Vec)));
       }
     }
   }
@@ -113,21 +122,24 @@ ASP_INLINE void rows_general(const PanelPart& part, int row, const Vec* tile, Ve
 
 // Adds to `panel_sums`, [16 rows][Strips], or with `is_first` overwrites it.
 template <int Strips, Format format>
-__attribute__((noinline)) void multiply_panel(const PanelPart& shared, const Vec* tile, Vec* panel_sums, bool is_first, const Wanted (&wanted)[2]) {
-  constexpr int Rows = kRows<Strips>;
+__attribute__((noinline)) void multiply_panel(const PanelPart& shared, const Vec* tile,
+                                              Vec* panel_sums, bool is_first,
+                                              const Wanted (&wanted)[2]) {
+  constexpr int Rows = kRows<Strips, format>;
   const PanelPart part = shared;
-  ASP_ROLLED for (int row = 0; row < kPanel; row += Rows, panel_sums += Rows * Strips) {
+  ROLLED_FOR (int row = 0; row < kPanel; row += Rows, panel_sums += Rows * Strips) {
     if (wanted[0].count) {
       for (const Wanted& memory : wanted) memory.prefetch_part<kPanel / Rows>(row / Rows);
     }
     Vec sums[Rows][Strips];
-    ASP_UNROLL for (int i = 0; i < Rows * Strips; i++) sums[i / Strips][i % Strips] = is_first ? Vec{} : panel_sums[i];
+    UNROLLED_FOR (int i = 0; i < Rows * Strips; i++)
+      sums[i / Strips][i % Strips] = is_first ? Vec{} : panel_sums[i];
     if constexpr (format == kTwoFour) {
       rows_two_four<Strips>(part, row, tile, sums);
     } else {
       rows_general<Strips>(part, row, tile, sums);
     }
-    ASP_UNROLL for (int i = 0; i < Rows * Strips; i++) panel_sums[i] = sums[i / Strips][i % Strips];
+    UNROLLED_FOR (int i = 0; i < Rows * Strips; i++) panel_sums[i] = sums[i / Strips][i % Strips];
   }
 }
 

@@ -14,15 +14,17 @@ struct Patch {
 
 // y is [token][output].
 template <class Scalar>
-__attribute__((noinline)) void store_rows(const Product product, const Patch patch, const Vec* sums) {
+__attribute__((noinline)) void store_rows(const Product product, const Patch patch,
+                                          const Vec* sums) {
   const int strips = patch.strips();
   for (int strip = 0; strip < strips; strip++) {
     const int64_t tokens = lesser(kLanes, patch.tokens - strip * kLanes);
     for (int64_t output = 0; output < patch.outputs; output += kLanes) {
       Vec square[kLanes], rows[kLanes];
-      ASP_UNROLL for (int lane = 0; lane < kLanes; lane++) square[lane] = sums[(output + lane) * strips + strip];
+      UNROLLED_FOR (int lane = 0; lane < kLanes; lane++)
+        square[lane] = sums[(output + lane) * strips + strip];
       transpose(square);
-      ASP_UNROLL for (int lane = 0; lane < kLanes; lane++) rows[lane] = square[lane];
+      UNROLLED_FOR (int lane = 0; lane < kLanes; lane++) rows[lane] = square[lane];
       const int64_t count = patch.outputs - output, width = product.weights.outputs;
       const Affine affine(product, patch.first_output + output, count);
       int64_t at = (patch.first_token + strip * kLanes) * width + patch.first_output + output;
@@ -35,10 +37,12 @@ __attribute__((noinline)) void store_rows(const Product product, const Patch pat
 
 // y is [batch][output][pixel].
 template <class Scalar>
-__attribute__((noinline)) void store_planes(const Product product, const Patch patch, int64_t pixels, const Vec* sums) {
+__attribute__((noinline)) void store_planes(const Product product, const Patch patch,
+                                            int64_t pixels, const Vec* sums) {
   const int strips = patch.strips();
   for (int64_t token = 0; token < patch.tokens;) {  // one image's tokens at a time
-    const int64_t batch = (patch.first_token + token) / pixels, pixel = (patch.first_token + token) % pixels;
+    const int64_t batch = (patch.first_token + token) / pixels,
+                  pixel = (patch.first_token + token) % pixels;
     const int64_t run = lesser(patch.tokens - token, pixels - pixel);
     for (int64_t row = 0; row < patch.outputs; row++) {
       const int64_t output = patch.first_output + row;
@@ -55,7 +59,8 @@ __attribute__((noinline)) void store_planes(const Product product, const Patch p
 }
 
 template <class Scalar>
-ASP_INLINE void store_patch(const Product& product, const Image& image, const Patch& patch, const Vec* sums) {
+ASP_INLINE void store_patch(const Product& product, const Image& image, const Patch& patch,
+                            const Vec* sums) {
   if (image.planar_output) {
     store_planes<Scalar>(product, patch, image.out_height * image.out_width, sums);
   } else {
@@ -65,15 +70,20 @@ ASP_INLINE void store_patch(const Product& product, const Image& image, const Pa
 
 // A patch's memory in `array`, which is y or is laid out as y.
 template <class Scalar>
-Wanted patch_memory(const void* array, const Product& product, const Image& image, const Patch& patch) {
-  const int64_t outputs = product.weights.outputs, pixels = image.out_height * image.out_width, bytes = sizeof(Scalar);
+Wanted patch_memory(const void* array, const Product& product, const Image& image,
+                    const Patch& patch) {
+  const int64_t outputs = product.weights.outputs, pixels = image.out_height * image.out_width,
+                bytes = sizeof(Scalar);
   const uintptr_t base = reinterpret_cast<uintptr_t>(array);
   if (!image.planar_output) {
-    return {base + (patch.first_token * outputs + patch.first_output) * bytes, outputs * bytes, static_cast<int>(patch.tokens), 1};
+    return {base + (patch.first_token * outputs + patch.first_output) * bytes, outputs * bytes,
+            static_cast<int>(patch.tokens), 1};
   }
-  const int64_t first = (patch.first_token / pixels * outputs + patch.first_output) * pixels + patch.first_token % pixels;
+  const int64_t first = (patch.first_token / pixels * outputs + patch.first_output) * pixels +
+                        patch.first_token % pixels;
   return {base + first * bytes, pixels * bytes, static_cast<int>(patch.outputs),
-          static_cast<int>(ceil_div(patch.tokens * bytes, kCacheLine) + (pixels * bytes % kCacheLine != 0))};
+          static_cast<int>(ceil_div(patch.tokens * bytes, kCacheLine) +
+                           (pixels * bytes % kCacheLine != 0))};
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
 // Many tokens: cuts y into patches, and walks each patch's inputs a tile at a time.
 //
-//     for each patch (up to 96 tokens x 1024 outputs; its sums stay in L2)
+//     for each patch (up to 64 tokens x 1024 outputs; its sums stay in L2)
 //       for each tile of inputs (stays in L1)
 //         for each panel of the patch (streams past)
 #pragma once
@@ -17,7 +17,7 @@ namespace {
 constexpr int64_t kMostPatchPanels = 64;
 constexpr int64_t kFewestPatchPanels = 2;
 constexpr int64_t kPrefetchingPanels = 8;  // the last ones of a tile fetch the next tile
-constexpr int64_t kTileBytes = 26 * 1024;
+constexpr int64_t kTileBytes = 17 * 1024;
 constexpr int64_t kWidenedBytes = tile_inputs(1) * kPanel * sizeof(float);
 
 // Finds a panel's lines, and widens 16-bit ones.
@@ -75,8 +75,10 @@ class Panels {
 template <class Scalar>
 bool compute_patch(const Product& product, const Image& image, const Patch& patch) {
   const int strips = patch.strips();
-  const int64_t first_panel = patch.first_output / kPanel, panel_count = ceil_div(patch.outputs, kPanel);
-  char* memory = static_cast<char*>(scratch(kTileBytes + kWidenedBytes + panel_count * kPanel * strips * sizeof(Vec)));
+  const int64_t first_panel = patch.first_output / kPanel,
+                panel_count = ceil_div(patch.outputs, kPanel);
+  char* memory = static_cast<char*>(
+      scratch(kTileBytes + kWidenedBytes + panel_count * kPanel * strips * sizeof(Vec)));
   if (!memory) return false;
   Vec* const tile = reinterpret_cast<Vec*>(memory);
   Vec* const sums = reinterpret_cast<Vec*>(memory + kTileBytes + kWidenedBytes);
@@ -92,19 +94,22 @@ bool compute_patch(const Product& product, const Image& image, const Patch& patc
     const int spread = lesser(panel_count, kPrefetchingPanels);
     load_tile(x, image, windows, input, end, tile);
     for (int64_t panel = 0; panel < panel_count; panel++) {
-      const int64_t next = panel + 1 < panel_count ? panels.position(first_panel + panel + 1, piece)
-                                                   : panels.position(first_panel, end < inputs ? piece + pieces : 0);
+      const int64_t next = panel + 1 < panel_count
+                               ? panels.position(first_panel + panel + 1, piece)
+                               : panels.position(first_panel, end < inputs ? piece + pieces : 0);
       const Patch done = {patch.first_token, patch.tokens, patch.first_output + panel * kPanel,
                           lesser(kPanel, patch.outputs - panel * kPanel)};
       Wanted wanted[2];
       if (end == inputs) {
         wanted[0] = patch_memory<Scalar>(product.y, product, image, done);
-        if (product.residual) wanted[1] = patch_memory<Scalar>(product.residual, product, image, done);
+        if (product.residual)
+          wanted[1] = patch_memory<Scalar>(product.residual, product, image, done);
       } else if (panel >= panel_count - spread) {
         wanted[0] = tile_source(x, image, windows, end, panel - (panel_count - spread), spread);
       }
       Vec* const panel_sums = sums + (inputs > tile_inputs(strips) ? panel * kPanel * strips : 0);
-      multiply(panels.part(panels.position(first_panel + panel, piece), pieces, next), tile, panel_sums, input == 0, wanted);
+      multiply(panels.part(panels.position(first_panel + panel, piece), pieces, next), tile,
+               panel_sums, input == 0, wanted);
       if (end == inputs) store_patch<Scalar>(product, image, done, panel_sums);
     }
   }
@@ -117,16 +122,19 @@ Status tiled(const Product& product, const Image& image) {
   const int64_t panels = ceil_div(product.weights.outputs, kPanel), threads = product.threads;
   // Each cut across the outputs loads the inputs again, so cut only until the threads are even.
   int64_t cuts = ceil_div(panels, kMostPatchPanels);
-  while (bands * cuts % threads != 0 && bands * cuts < 8 * threads && panels / (cuts + 1) >= kFewestPatchPanels) {
+  while (bands * cuts % threads != 0 && bands * cuts < 8 * threads &&
+         panels / (cuts + 1) >= kFewestPatchPanels) {
     cuts++;
   }
+  advise_huge_pages(product.y, product.tokens * product.weights.outputs * sizeof(Scalar));
   bool ran_out = false;
   parallel_for(bands * cuts, threads, [&](int64_t task) {
     const int64_t band = task % bands, cut = task / bands;
     const int64_t token = strips * band / bands * kLanes, output = panels * cut / cuts * kPanel;
     const int64_t end_token = lesser(strips * (band + 1) / bands * kLanes, product.tokens);
     const int64_t end_output = lesser(panels * (cut + 1) / cuts * kPanel, product.weights.outputs);
-    if (!compute_patch<Scalar>(product, image, {token, end_token - token, output, end_output - output})) {
+    if (!compute_patch<Scalar>(product, image,
+                               {token, end_token - token, output, end_output - output})) {
       __atomic_store_n(&ran_out, true, __ATOMIC_RELAXED);
     }
   });
