@@ -8,6 +8,7 @@ from asp.masks.create import create_mask
 from asp.masks.pattern import MASK_1D, MASK_2D_BEST, MASK_2D_GREEDY, MaskAlgo
 from asp.optim.decorate import decorate
 from asp.pruning.model_masks import apply_masks, get_masks, remove_masks
+from asp.pruning.pack import pack, unpack
 from asp.pruning.prune import prune_model
 from asp.pruning.summary import Summary, summary
 
@@ -25,10 +26,12 @@ __all__ = [
     "create_mask",
     "decorate",
     "get_masks",
+    "pack",
     "prune_model",
     "remove_masks",
     "remove_supported_layer",
     "reset_excluded_layers",
     "set_excluded_layers",
     "summary",
+    "unpack",
 ]

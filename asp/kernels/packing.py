@@ -6,8 +6,10 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from asp import _native
+from asp.layers.stamp import version_of
 from asp.masks.checks import calculate_density
 from asp.masks.matrix import to_matrix, write_matrix
 
@@ -19,6 +21,7 @@ _GROUP = 4
 # The 2:4 layout multiplies two entries a group, zero or not, so 1:4 runs faster as general.
 _SPARSEST_TWO_FOUR = 0.3
 _SAMPLED_ROWS = 8
+_found_sound = WeakIdKeyDictionary()
 
 
 class Packed:
@@ -68,16 +71,62 @@ def pack(weight: Tensor, densest: float = 1.0) -> Packed | None:
     return _pack_general(weight.shape, matrix) if calculate_density(weight) <= densest else None
 
 
+def checked(shape: Sequence[int], tensors: Sequence[Tensor]) -> Packed:
+    """Packed tensors that have been out of asp's hands, and could steer a kernel anywhere."""
+    if _native.missing is not None:
+        raise RuntimeError(f"a packed weight cannot be read: {_native.missing}.")
+    values = tensors[0]
+    if values.dtype not in DTYPES or not values.is_cpu:
+        raise ValueError(
+            "packed weights run on the CPU in float32, bfloat16 or float16, but these are "
+            f"{values.dtype} on {values.device}. Call asp.unpack before converting the model."
+        )
+    outputs, inputs = matrix_shape(shape)
+    is_general = len(tensors) != 2
+    pieces = _ceil_div(outputs, PANEL) * _ceil_div(inputs, SLAB if is_general else BLOCK)
+    lines = values.numel() // PANEL if is_general else pieces * BLOCK_LINES
+    expected: list[tuple[torch.dtype, tuple[int, ...]]] = [(values.dtype, (lines, PANEL))]
+    if is_general:
+        expected += [(torch.uint8, (lines, PANEL)), (torch.uint8, (pieces, PANEL))]
+        expected += [(torch.int64, (pieces + 1,))]
+    else:
+        expected += [(torch.int32, (pieces, PANEL))]
+    found = [(each.dtype, each.shape) for each in tensors if each.is_cpu and each.is_contiguous()]
+    if found != expected or min(shape) < 1 or (is_general and not _points_inside(*tensors[1:])):
+        raise ValueError(
+            f"the packed tensors are damaged, or belong to no weight of shape {list(shape)}."
+        )
+    return Packed(shape, tensors)
+
+
+def _points_inside(indices: Tensor, counts: Tensor, starts: Tensor) -> bool:
+    """Reads every index, so a verdict stands until one of the tensors is written to."""
+    stamp = [(each.data_ptr(), version_of(each)) for each in (indices, counts, starts)]
+    if _found_sound.get(starts) == stamp:
+        return True
+    lines = starts.diff()
+    is_sound = (
+        starts[0] == 0
+        and starts[-1] == len(indices)
+        and (starts >= 0).all()
+        and ((counts.amax(dim=1) <= lines) & (lines <= SLAB)).all()
+        and (len(indices) == 0 or indices.amax() < SLAB)
+    )
+    if is_sound:
+        _found_sound[starts] = stamp
+    return bool(is_sound)
+
+
 def _pack_two_four(shape: Sequence[int], matrix: Tensor) -> Packed | None:
     panels, blocks = _ceil_div(matrix.shape[0], PANEL), _ceil_div(matrix.shape[1], BLOCK)
-    values = matrix.new_empty(panels, blocks, BLOCK_LINES, PANEL)
-    packed = Packed(shape, [values, matrix.new_empty(panels, blocks, PANEL, dtype=torch.int32)])
+    values = matrix.new_empty(panels * blocks * BLOCK_LINES, PANEL)
+    packed = Packed(shape, [values, matrix.new_empty(panels * blocks, PANEL, dtype=torch.int32)])
     return packed if _native.extension.pack(*packed.words, *_dense_words(matrix)) else None
 
 
 def _pack_general(shape: Sequence[int], matrix: Tensor) -> Packed:
     panels, slabs = _ceil_div(matrix.shape[0], PANEL), _ceil_div(matrix.shape[1], SLAB)
-    counts = matrix.new_empty(panels, slabs, PANEL, dtype=torch.uint8)
+    counts = matrix.new_empty(panels * slabs, PANEL, dtype=torch.uint8)
     starts = matrix.new_empty(panels * slabs + 1, dtype=torch.int64)
 
     def with_lines(lines: int) -> Packed:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from asp.graph.capture import ExampleInputs, parameter_nodes, stand_in
 from asp.graph.products import weight_uses
+from asp.kernels.packed_layers import PackedLayer
 from asp.layers import state
 from asp.layers.registry import MaskFn, Support, support_for
 from asp.layers.weights import Place, Weight, weights_of
@@ -31,7 +32,8 @@ def find_candidates(
 ) -> list[Candidate]:
     """In the model's order. Weights that an earlier call found stay candidates."""
     uses: dict[int, list[int | None]] = {}
-    if trace:
+    # Tracing a lazy module would initialise it.
+    if trace and not any(map(nn.parameter.is_lazy, model.parameters())):
         for node, parameter in parameter_nodes(model, example_inputs).items():
             if parameter.dim() >= 2:
                 uses.setdefault(id(parameter), []).extend(weight_uses(node, parameter))
@@ -80,7 +82,10 @@ def _computed_weights(model: nn.Module) -> Iterator[Candidate]:
     """Registered weights that are not parameters, so that zeros written to them would not last."""
     for module_name, module in model.named_modules():
         support = support_for(module)
-        if support is None:
+        if isinstance(module, PackedLayer):
+            weight = Weight(module.weight, [Place(module, module_name, "weight")])
+            yield Candidate(weight, module.packing.input_dim, "registry", unprunable="it is packed")
+        if support is None or isinstance(module, PackedLayer):
             continue
         for attribute in support.weights:
             if attribute in module._parameters:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from asp.graph.capture import ExampleInputs
+from asp.kernels.packed_layers import refuse_packed
 from asp.layers import state
 from asp.layers.selection import Entries
 from asp.layers.weights import Weight, unwrap
@@ -64,9 +65,8 @@ def prune_model(
     pattern, choose = _parse_pattern(n, m, algo, sparsity), _parse_method(method)
     if not isinstance(seed, numbers.Integral):
         raise TypeError(f"seed must be an integer, got {seed!r}.")
-    # Tracing a lazy module would initialise it.
-    is_traceable = not any(map(nn.parameter.is_lazy, model.parameters()))
-    candidates = find_candidates(model, example_inputs, trace=is_traceable)
+    refuse_packed(model, "pruned")
+    candidates = find_candidates(model, example_inputs)
     mark_skipped(model, candidates, pattern, layers)
     chosen = [candidate for candidate in candidates if candidate.skipped is None]
     for candidate in chosen:

@@ -10,6 +10,8 @@ from typing import Any
 from torch import nn
 
 from asp.kernels import records
+from asp.kernels.choice import kernel_name
+from asp.kernels.packed_layers import PackedLayer
 from asp.layers import state
 from asp.layers.exclusions import excluded_parameters
 from asp.layers.weights import unwrap, weights_of
@@ -20,6 +22,7 @@ from asp.pruning.choice import mark_skipped
 
 _LOST = "lost its pattern: call asp.apply_masks(model), and asp.decorate the optimizer"
 _OTHERS_SHOWN = 4
+_ACCOUNTED_FOR = (nn.Embedding, nn.utils.parametrize.ParametrizationList, PackedLayer)
 
 
 @dataclass(frozen=True)
@@ -96,8 +99,7 @@ def summary(model: nn.Module) -> Summary:
     """
     model = unwrap(model)
     was_searched = any(state.finding_of(weight) for weight in weights_of(model))
-    is_lazy = any(map(nn.parameter.is_lazy, model.parameters()))
-    candidates = find_candidates(model, trace=not was_searched and not is_lazy)
+    candidates = find_candidates(model, trace=not was_searched)
     mark_skipped(model, candidates, NM(2, 4))
     excluded = excluded_parameters()
     for candidate in candidates:
@@ -115,15 +117,16 @@ def summarize(model: nn.Module, candidates: list[Candidate]) -> Summary:
         if id(weight.tensor) not in listed
         and not nn.parameter.is_lazy(weight.tensor)
         and sum(size > 1 for size in weight.tensor.shape) >= 2
-        and not isinstance(
-            weight.places[0].module, (nn.Embedding, nn.utils.parametrize.ParametrizationList)
-        )
+        and not isinstance(weight.places[0].module, _ACCOUNTED_FOR)
     ]
     return Summary([_describe(candidate) for candidate in candidates], others)
 
 
 def _describe(candidate: Candidate) -> _Layer:
     tensor, mask = candidate.weight.tensor, state.mask_of(candidate.weight)
+    module, run = candidate.weight.places[0].module, None
+    if isinstance(module, PackedLayer):
+        tensor, run = module.dense_weight(), records.Run(kernel_name(module.packed()), "packed")
     is_lazy = nn.parameter.is_lazy(tensor)
     has_values = not is_lazy and not tensor.is_meta
     pattern: Pattern | None = None
@@ -134,7 +137,8 @@ def _describe(candidate: Candidate) -> _Layer:
         pattern = mask.pattern
     elif has_values:
         pattern = infer_pattern(tensor, candidate.input_dim)
-    run = records.last_run(tensor) if has_values else None
+    is_in_use = run is not None or mask is not None
+    run = run or (records.last_run(tensor) if has_values else None)
     return _Layer(
         name=candidate.weight.name,
         shape=[] if is_lazy else list(tensor.shape),
@@ -143,7 +147,7 @@ def _describe(candidate: Candidate) -> _Layer:
         density=calculate_density(tensor) if has_values else None,
         valid=valid,
         masked=mask is not None,
-        skipped=candidate.skipped if mask is None else None,
+        skipped=None if is_in_use else candidate.skipped,
         found_by=candidate.found_by,
         kernel=run and run.kernel,
         kernel_reason=run and run.reason,

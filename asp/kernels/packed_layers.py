@@ -1,0 +1,202 @@
+"""Layers that hold only their packed weight. docs/inference.md describes their `state_dict`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from asp.kernels.convolution import split_padding
+from asp.kernels.packed_ops import packed_convolution, packed_linear, unpacked, untrainable
+from asp.kernels.packing import Packed, checked
+from asp.masks.pattern import Pattern
+
+VERSION = 1
+_VALUES, _LAYOUT = "weight_values", "weight_layout"
+_INDEX_NAMES = ("weight_indices", "weight_counts", "weight_starts")
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Pickled models name this class and its fields, so they must stay loadable."""
+
+    shape: tuple[int, ...]  # as the kernels see it: [outputs, inputs] or [outputs, inputs, h, w]
+    weight_shape: tuple[int, ...]
+    input_dim: int
+    pattern: Pattern | None  # of the mask that unpacking restores
+
+
+class PackedLayer(nn.Module):
+    """Mixed into a layer's own class, which keeps its attributes, hooks and other methods."""
+
+    packing: Packing
+    original: type[nn.Module]
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.is_nested:  # as torch's encoder makes from a padding mask
+            parts = [self.forward(part) for part in input.unbind()]
+            return torch.nested.as_nested_tensor(parts, layout=input.layout)
+        tensors, bias = self._tensors(), self._parameters.get("bias")
+        if input.dtype != tensors[0].dtype and torch.is_autocast_enabled("cpu"):
+            input = input.to(tensors[0].dtype)
+        if not torch.is_grad_enabled():
+            return self._product(input, tensors, bias)
+        with torch.no_grad():
+            y = self._product(input, tensors, bias)
+        sources = [
+            each for each in (input, tensors[0], bias) if each is not None and each.requires_grad
+        ]
+        return untrainable(y, sources) if sources else y
+
+    @property
+    def weight(self) -> Tensor:
+        """For parents that look at it, mostly for its dtype. Its values are unpacked on use."""
+        return self.dense_weight() if torch.compiler.is_compiling() else _UnpackedOnUse(self)
+
+    def dense_weight(self) -> Tensor:
+        values, *indices = self._tensors()
+        weight = unpacked([values.detach(), *indices], self.packing.shape)
+        if self.packing.input_dim == 0:
+            return weight.T.contiguous()
+        return weight.reshape(self.packing.weight_shape)
+
+    def packed(self) -> Packed:
+        return checked(self.packing.shape, self._tensors())
+
+    def hold(self, values: nn.Parameter, indices: Sequence[Tensor]) -> None:
+        self._parameters[_VALUES] = values
+        for name, tensor in zip(_INDEX_NAMES, [*indices, None, None], strict=False):
+            self._buffers[name] = tensor
+
+    def _tensors(self) -> list[Any]:
+        buffers = self._buffers
+        if buffers["weight_starts"] is None:
+            return [self._parameters[_VALUES], buffers["weight_indices"]]
+        return [self._parameters[_VALUES], *[buffers[name] for name in _INDEX_NAMES]]
+
+    def _product(self, x: Tensor, tensors: list[Tensor], bias: Tensor | None) -> Tensor:
+        shape = self.packing.shape
+        if len(shape) == 2:
+            return packed_linear(x, tensors, shape, bias)
+        conv: Any = self
+        padding = conv.padding
+        if conv.padding_mode != "zeros":
+            x, padding = F.pad(x, conv._reversed_padding_repeated_twice, conv.padding_mode), "valid"
+        rank = len(self.packing.weight_shape) - 2
+        stride, dilation = ((1, *conv.stride)[-2:], (1, *conv.dilation)[-2:])
+        padding, extra = split_padding(
+            padding if isinstance(padding, str) else (0, *padding)[-2:], dilation, shape
+        )
+        added_dims = [-2] * (rank == 1) + [0] * (x.dim() == rank + 1)
+        for dim in added_dims:
+            x = x.unsqueeze(dim)
+        channels_last = not added_dims and x.stride(1) == 1 and not x.is_contiguous()
+        x = F.pad(x, extra) if any(extra) else x
+        y = packed_convolution(x, tensors, shape, bias, stride, padding, dilation, channels_last)
+        for dim in added_dims:
+            y = y.squeeze(dim)
+        return y
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # Under the weight's own key, a model that is not packed fails on the shape. Under another,
+        # a lenient loader would keep its random weights.
+        destination[prefix + "weight"] = destination.pop(prefix + _VALUES)
+        destination[prefix + _LAYOUT] = torch.tensor([VERSION, *self.packing.shape], device="cpu")
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        if prefix + "weight" in state_dict:
+            try:
+                values, *indices = self._stored(state_dict, prefix).tensors
+            except ValueError as error:
+                arguments[-1].append(f"{prefix}weight: {error}")  # torch's list of errors
+                return
+            # The sizes depend on the zeros, so the tensors are replaced and not copied into.
+            own = self._tensors()[0]
+            own.data = values.detach().to(own.dtype, copy=True)
+            self.hold(own, [index.clone() for index in indices])
+            state_dict = {
+                key: value
+                for key, value in state_dict.items()
+                if key not in (prefix + "weight", prefix + _LAYOUT)
+            }
+            state_dict[prefix + _VALUES] = own
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+    def _stored(self, state_dict: Any, prefix: str) -> Packed:
+        if prefix + _LAYOUT not in state_dict:
+            raise ValueError("the model is packed and the checkpoint is not. Load it, then pack.")
+        version, *shape = state_dict[prefix + _LAYOUT].tolist()
+        if version != VERSION:
+            raise ValueError(f"its packed layout has version {version}. Upgrade asp.")
+        if tuple(shape) != self.packing.shape:
+            raise ValueError(f"it has shape {shape}, and the model {list(self.packing.shape)}.")
+        keys = [prefix + name for name in ("weight", *_INDEX_NAMES)]
+        return checked(shape, [state_dict[key].contiguous() for key in keys if key in state_dict])
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _new_packed_layer, (self.original,), self.__getstate__()
+
+
+@functools.cache
+def _packed_class(original: Any) -> Any:
+    return type(f"Packed{original.__name__}", (PackedLayer, original), {"original": original})
+
+
+def _new_packed_layer(original: Any) -> PackedLayer:
+    """Pickled models name this function, so it must stay here."""
+    return object.__new__(_packed_class(original))
+
+
+def make_packed(
+    layer: nn.Module, packing: Packing, values: nn.Parameter, indices: Sequence[Tensor]
+) -> None:
+    original: Any = type(layer)
+    layer.__class__ = _packed_class(original)
+    assert isinstance(layer, PackedLayer)
+    del layer._parameters["weight"]
+    layer.packing = packing
+    layer.hold(values, indices)
+
+
+def make_plain(layer: PackedLayer, weight: nn.Parameter) -> None:
+    del layer._parameters[_VALUES], layer.packing
+    for name in _INDEX_NAMES:
+        del layer._buffers[name]
+    others = dict(layer._parameters)
+    layer._parameters.clear()
+    layer._parameters.update(weight=weight, **others)  # first again, as optimizers go by position
+    layer.__class__ = layer.original  # type: ignore[assignment]
+
+
+def refuse_packed(model: nn.Module, action: str) -> None:
+    if any(isinstance(module, PackedLayer) for module in model.modules()):
+        raise ValueError(f"a packed model cannot be {action}. Call asp.unpack(model) first.")
+
+
+class _UnpackedOnUse(Tensor):
+    layer: PackedLayer
+
+    @staticmethod
+    def __new__(cls, layer: PackedLayer) -> _UnpackedOnUse:
+        values = layer._tensors()[0]
+        weight = Tensor._make_wrapper_subclass(
+            cls, layer.packing.weight_shape, dtype=values.dtype, device=values.device
+        )
+        weight.layer = layer
+        return weight
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if op._schema.is_mutable and isinstance(args[0], cls):
+            raise RuntimeError("a packed weight cannot be changed. Call asp.unpack(model) first.")
+        if op is torch.ops.aten.detach.default:  # so that writes through `.data` raise too
+            return cls(args[0].layer)
+        args, kwargs = tree_map_only(cls, lambda each: each.layer.dense_weight(), (args, kwargs))
+        return op(*args, **(kwargs or {}))

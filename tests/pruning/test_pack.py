@@ -1,0 +1,238 @@
+import copy
+import io
+import weakref
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from support import assert_on_masks, assert_same_state, pruned, rows, runs_sparse, snapshot
+from torch import nn
+
+import asp
+
+GOLDEN = Path(__file__).parent / "golden"
+
+
+class MyLinear(nn.Linear):
+    def describe(self):
+        return "mine"
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def network(seed=0, **options):
+    torch.manual_seed(seed)
+    layers = [MyLinear(128, 64), nn.ReLU(inplace=True), transformers.pytorch_utils.Conv1D(48, 64)]
+    return pruned(nn.Sequential(*layers), **options).eval()
+
+
+def packed_twin(model):
+    return asp.pack(copy.deepcopy(model))
+
+
+def through_file(value, weights_only=False):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=weights_only)
+
+
+@pytest.mark.parametrize("options", [{}, {"n": 4, "m": 8}, {"sparsity": 0.9}])
+@pytest.mark.parametrize("duplicate", [lambda model: model, copy.deepcopy, through_file])
+def test_outputs_stay_and_unpacking_restores_everything(options, duplicate):
+    model, x = network(**options), torch.randn(2, 20, 128)
+    packed = duplicate(packed_twin(model))
+    torch.testing.assert_close(packed(x), model(x))
+    assert packed[0].describe() == "mine"
+    assert runs_sparse(packed) == ["0.weight", "2.weight"]
+    assert [row["density"] for row in rows(packed).values()] == [
+        row["density"] for row in rows(model).values()
+    ]
+
+    assert asp.unpack(packed) is packed
+    assert list(map(type, packed)) == list(map(type, model))
+    assert list(packed.state_dict()) == list(model.state_dict())
+    assert_same_state(packed, snapshot(model))
+    assert_on_masks(model, asp.get_masks(packed))
+
+
+def test_only_the_packed_weights_are_held():
+    layer = pruned(nn.Linear(768, 768, bias=False))
+    with torch.no_grad():
+        asp.compile(layer, kernels="sparse", backend="eager")(torch.ones(768))
+    torch.compiler.reset()
+    dense_bytes, storage = layer.weight.nbytes, weakref.ref(layer.weight.untyped_storage())
+    asp.pack(asp.pack(layer))
+    assert storage() is None
+    assert asp.get_masks(layer) == {}
+    assert (
+        sum(each.nbytes for each in [*layer.parameters(), *layer.buffers()])
+        == dense_bytes * 17 / 32
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: nn.Conv2d(32, 16, 3, 2, 1), (2, 32, 7, 6)),
+        (lambda: nn.Conv2d(32, 16, (2, 3), padding="same", bias=False), (32, 7, 6)),
+        (lambda: nn.Conv2d(32, 16, 3, padding=1, padding_mode="circular"), (2, 32, 7, 6)),
+        (lambda: nn.Conv1d(32, 16, 3, 2, 2, 2), (2, 32, 20)),
+        (lambda: nn.Conv1d(32, 16, 2, padding="same"), (32, 20)),
+    ],
+)
+def test_convolutions(make, shape, is_compiled):
+    model, x = pruned(make()), torch.randn(shape)
+    packed = packed_twin(model).to(memory_format=torch.channels_last)
+    run = asp.compile(packed, backend="aot_eager", fullgraph=True) if is_compiled else packed
+    torch.testing.assert_close(run(x), model(x))
+    assert_same_state(asp.unpack(packed), snapshot(model))
+
+
+@pytest.mark.parametrize(
+    "compile", [lambda model: model, torch.compile, asp.compile(fullgraph=True)]
+)
+def test_it_runs_with_gradients_on_but_cannot_be_trained(compile):
+    model, x = network(), torch.randn(5, 128)
+    y = compile(packed_twin(model).train())(x)
+    torch.testing.assert_close(y, model(x))
+    with pytest.raises(RuntimeError, match=r"cannot be trained.*asp.unpack"):
+        y.sum().backward()
+
+
+def test_it_cannot_be_pruned_or_edited_or_run_in_other_dtypes():
+    packed = asp.pack(network())
+    with pytest.raises(ValueError, match=r"asp\.unpack"):
+        asp.prune_model(packed)
+    with pytest.raises(RuntimeError, match=r"asp\.unpack"):
+        packed[0].weight.data.mul_(2)
+    with pytest.raises(ValueError, match=r"\[\.\.\., 128\]"):
+        packed(torch.ones(2, 127))
+    with pytest.raises(ValueError, match="float64"):
+        packed.double()(torch.ones(128).double())
+
+
+def test_16_bits_and_autocast():
+    model, x = network(), torch.randn(3, 128)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(
+            packed_twin(model)(x.bfloat16()), model(x).float(), atol=0.02, rtol=0.02
+        )
+    actual = packed_twin(model).bfloat16()(x.bfloat16())
+    torch.testing.assert_close(actual, model.bfloat16()(x.bfloat16()), atol=0.01, rtol=0.02)
+
+
+@pytest.mark.parametrize("saved", [{}, {"sparsity": 0.8}])
+@pytest.mark.parametrize("loading", [{}, {"sparsity": 0.9}])
+def test_a_state_dict_loads_into_any_packed_twin(saved, loading):
+    source, target = network(1, **saved), asp.pack(network(2, **loading))
+    target.load_state_dict(through_file(packed_twin(source).state_dict(), weights_only=True))
+    x = torch.randn(30, 128)
+    torch.testing.assert_close(target(x), source(x))
+    assert all(row["valid"] for row in rows(asp.unpack(target)).values())
+
+
+def test_packed_and_plain_checkpoints_do_not_mix_in_silence():
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        network().load_state_dict(asp.pack(network()).state_dict(), strict=False)
+    with pytest.raises(RuntimeError, match="Load it, then pack"):
+        asp.pack(network()).load_state_dict(network().state_dict(), strict=False)
+
+
+@pytest.mark.parametrize(
+    ("key", "damage", "message"),
+    [
+        ("0.weight_indices", lambda tensor: tensor + 64, "damaged"),
+        ("0.weight_counts", lambda tensor: tensor + 1, "damaged"),
+        ("0.weight_starts", lambda tensor: tensor * 2, "damaged"),
+        ("0.weight", lambda tensor: tensor[1:], "damaged"),
+        ("0.weight_layout", lambda tensor: tensor + 1, "version 2"),
+    ],
+)
+def test_a_damaged_checkpoint_never_reaches_a_kernel(key, damage, message):
+    packed, x = asp.pack(network(sparsity=0.8)), torch.randn(128)
+    saved, before = snapshot(packed), packed(x)
+    saved[key] = damage(saved[key])
+    with pytest.raises(RuntimeError, match=f"0.weight: .*{message}"):
+        packed.load_state_dict(saved)
+    assert torch.equal(packed(x), before)
+
+
+def test_layout_version_1_is_what_every_instruction_set_writes_and_reads(instruction_set):
+    dense, stored = (
+        safetensors.torch.load_file(GOLDEN / f"{name}_v1.safetensors")
+        for name in ("dense", "packed")
+    )
+    model = nn.Sequential(nn.Linear(92, 30), nn.Linear(128, 16), nn.Conv2d(16, 16, 2))
+    model.load_state_dict(dense)
+    assert_same_state(asp.pack(model), stored)
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    model.load_state_dict(stored)
+    assert_same_state(asp.unpack(model), dense)
+
+
+def test_what_cannot_be_packed_stays_with_its_reason_and_ties_survive():
+    model = nn.Sequential(*(kind(64, 64) for kind in (nn.Linear, nn.Linear, Doubling, nn.Linear)))
+    model[1].weight = model[0].weight
+    asp.set_excluded_layers(pruned(model), ["3"])
+    packed, x = packed_twin(model), torch.randn(64)
+    torch.testing.assert_close(packed(x), model(x))
+    reasons = [row["kernel_reason"] for row in rows(packed).values()]
+    assert reasons[:2] == ["packed", "packed"]
+    assert "plain Linear" in reasons[2]
+    assert "excluded" in reasons[3]
+    assert asp.unpack(packed)[0].weight is packed[1].weight
+
+
+def test_a_dense_model_or_a_lost_pattern_raises_and_changes_nothing():
+    with pytest.raises(ValueError, match=r"nothing to pack.*prune_model"):
+        asp.pack(nn.Linear(64, 64))
+    model = network()
+    nn.init.normal_(model[2].weight)
+    with pytest.raises(ValueError, match=r"'2\.weight' has lost"):
+        asp.pack(model)
+    assert type(model[0]) is MyLinear
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_torchs_encoder_runs_its_packed_linears():
+    model = pruned(
+        nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 2, 64, batch_first=True), 2)
+    ).eval()
+    packed, x = packed_twin(model), torch.randn(2, 5, 64)
+    padding = torch.arange(5) >= torch.tensor([[5], [3]])
+    with torch.no_grad():
+        torch.testing.assert_close(
+            *(each(x, src_key_padding_mask=padding) for each in (packed, model))
+        )
+        with torch.profiler.profile() as profile:
+            packed(x)
+    names = [event.name for event in profile.events()]
+    assert (names.count("asp::packed_linear"), names.count("asp::unpacked")) == (4, 0)
+    assert not asp.unpack(packed).layers[0]._forward_pre_hooks
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("kind", ["gpt2", "t5"])
+def test_generate(kind, is_compiled):
+    sizes = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 32}
+    config = transformers.AutoConfig.for_model(
+        kind, **sizes, d_ff=64, num_decoder_layers=1, decoder_start_token_id=0
+    )
+    auto = transformers.AutoModelForSeq2SeqLM if kind == "t5" else transformers.AutoModelForCausalLM
+    model = pruned(auto.from_config(config)).eval()
+    packed = (
+        asp.compile(packed_twin(model), backend="aot_eager") if is_compiled else packed_twin(model)
+    )
+    options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    actual, expected = (
+        each.generate(torch.tensor([[3, 5, 7]]), **options) for each in (packed, model)
+    )
+    torch.testing.assert_close(actual.logits, expected.logits, atol=1e-4, rtol=1e-4)
