@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := setup.cfg setup.py pyproject.toml $(wildcard asp/kernels/cpu/*)
 
-.PHONY: demo test lint check-install bench clean
+.PHONY: demo test lint check-install check-native bench clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -19,6 +19,9 @@ lint: $(VENV)/.lint
 
 check-install: $(VENV)/.test
 	$(BIN)/python tools/check_install.py $(WAYS)
+
+check-native: $(VENV)/.test
+	$(BIN)/python tools/check_native.py
 
 bench: $(VENV)/.bench
 	$(BIN)/python tools/bench.py $(ARGS)

@@ -1,0 +1,66 @@
+"""Race asp against the fastest dense way to do the same work. docs/performance.md has the method.
+
+python tools/bench.py [SUITE ...] [--threads 1 2] [--data DIR] [--json FILE] [--plot FILE]
+"""
+
+import argparse
+import dataclasses
+import json
+from pathlib import Path
+
+import torch
+from benchmarks import layers, machine, models, plot, pruning
+from benchmarks.timing import Result, Settings, geometric_means
+
+SUITES = {
+    "masks": pruning.masks,
+    "step": pruning.optimizer_step,
+    "linear": layers.linear,
+    "patterns": layers.patterns,
+    "convolution": layers.convolution,
+    "small": layers.small,
+    "scaling": layers.scaling,
+    "int8": layers.int8,
+    "distilbert": models.distilbert,
+    "smollm": models.smollm,
+    "resnet": models.resnet,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; all by default")
+    parser.add_argument(
+        "--threads", type=int, nargs="+", default=sorted({1, torch.get_num_threads()})
+    )
+    parser.add_argument("--seconds", type=float, default=2, help="to time each case for, at least")
+    parser.add_argument("--data", type=Path, help="a folder with sst2/*.tsv, for real sentences")
+    parser.add_argument("--json", type=Path, help="write every result here")
+    parser.add_argument("--plot", type=Path, help="draw the linear suite here")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"unknown suite {unknown.pop()!r}; choose among {', '.join(SUITES)}")
+    if options.plot and options.suites and "linear" not in options.suites:
+        parser.error("--plot draws the linear suite, so run that too")
+    if options.data and not any(options.data.glob("sst2/*.tsv")):
+        parser.error(f"--data: no sst2/*.tsv in {options.data}")
+
+    print(machine.describe())
+    results: list[Result] = []
+    for threads in options.threads:
+        torch.set_num_threads(threads)
+        limits = machine.measure_limits()
+        print(f"\n{threads} thread(s): {limits}", flush=True)
+        for suite in options.suites or SUITES:
+            for result in SUITES[suite](Settings(options.seconds, options.data)):
+                results.append(result)
+                print(result.describe(limits), flush=True)
+                if options.json:
+                    options.json.write_text(json.dumps(list(map(dataclasses.asdict, results))))
+    print("\nGeometric means", *geometric_means(results), sep="\n")
+    if options.plot:
+        plot.draw(results, options.plot)
+
+
+if __name__ == "__main__":
+    main()

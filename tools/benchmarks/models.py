@@ -1,0 +1,108 @@
+"""Pretrained models from Hugging Face, pruned to 2:4 by magnitude."""
+
+import copy
+from collections.abc import Iterator
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+import asp
+from benchmarks import peers
+from benchmarks.timing import Result, Settings, race
+
+DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M"
+RESNET = "microsoft/resnet-50"
+_NEW_TOKENS = 32
+_WHOLE_MODEL_SECONDS = 10  # times --seconds
+
+
+class Logits(nn.Module):
+    def __init__(self, model: nn.Module, **options: object) -> None:
+        super().__init__()
+        self.model, self.options = model, options
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.model(*inputs, **self.options).logits
+
+
+def _pruned(auto: type, name: str) -> nn.Module:
+    transformers.logging.disable_progress_bar()
+    model = auto.from_pretrained(name, dtype=torch.float32)
+    asp.prune_model(model)
+    return model.eval()
+
+
+@torch.no_grad()
+def _race_forward(
+    settings: Settings,
+    name: str,
+    case: str,
+    model: Logits,
+    *inputs: Tensor,
+    tolerance: float = 1e-4,
+) -> Result:
+    runs = peers.torch_contenders(model.eval(), inputs)
+    runs["onnxruntime"] = peers.onnx_runtime(model, inputs)
+    if inputs[0].dim() == 4:
+        last = copy.deepcopy(model).to(memory_format=torch.channels_last)
+        runs["eager channels_last"] = lambda x: last(
+            x.contiguous(memory_format=torch.channels_last)
+        )
+    laps = race(peers.checked(runs, inputs, tolerance), _WHOLE_MODEL_SECONDS * settings.seconds)
+    return Result(name, case, laps, note=peers.kernels_used(model))
+
+
+def distilbert(settings: Settings) -> Iterator[Result]:
+    model = _pruned(transformers.AutoModelForSequenceClassification, DISTILBERT)
+    ids = torch.randint(1000, 30000, (8, 128))
+    if settings.data is not None:
+        lines = min(settings.data.glob("sst2/*.tsv")).read_text(encoding="utf-8").splitlines()
+        texts = [" ".join(line.partition("\t")[0] for line in lines[at:400:8]) for at in range(8)]
+        tokenizer = transformers.AutoTokenizer.from_pretrained(DISTILBERT)
+        ids = tokenizer(
+            texts, max_length=128, truncation=True, padding="max_length", return_tensors="pt"
+        ).input_ids
+    yield _race_forward(settings, "DistilBERT", "8x128 tokens", Logits(model), ids)
+
+
+def resnet(settings: Settings) -> Iterator[Result]:
+    model = _pruned(transformers.AutoModelForImageClassification, RESNET)
+    yield _race_forward(
+        settings, "ResNet-50", "8x224x224", Logits(model), torch.randn(8, 3, 224, 224)
+    )
+
+
+def smollm(settings: Settings) -> Iterator[Result]:
+    model = _pruned(transformers.AutoModelForCausalLM, SMOLLM)
+    prompt = transformers.AutoTokenizer.from_pretrained(SMOLLM)(
+        "The history of the bicycle begins", return_tensors="pt"
+    )
+    # Its logits are large: eager float32 is itself about 1e-4 from the float64 result.
+    forward, token = Logits(model, use_cache=False), prompt.input_ids[:, :1]
+    yield _race_forward(settings, "SmolLM2 forward", "1 token", forward, token, tolerance=1e-3)
+
+    torch.compiler.reset()
+    options = {
+        "max_new_tokens": _NEW_TOKENS,
+        "min_new_tokens": _NEW_TOKENS,
+        "do_sample": False,
+        "pad_token_id": 0,
+    }
+    generators = {"asp": asp.compile(model), "eager": copy.deepcopy(model)}
+    generators["asp packed, eager"] = asp.pack(copy.deepcopy(model))
+    with torch._dynamo.config.patch(recompile_limit=64):  # the contenders share one `forward`
+        for name, freezing in [("inductor", False), ("inductor frozen", True)]:
+            twin = generators[name] = copy.deepcopy(model)
+            twin.forward = torch.compile(twin.forward, options={"freezing": freezing})
+            with torch._inductor.config.patch(freezing=freezing):
+                twin.generate(**prompt, **options)
+        runs = {
+            name: lambda each=each: each.generate(**prompt, **options)
+            for name, each in generators.items()
+        }
+        laps = race(peers.checked(runs, ()), _WHOLE_MODEL_SECONDS * settings.seconds)
+    yield Result(
+        "SmolLM2 generate", f"{_NEW_TOKENS} new tokens", laps, note=peers.kernels_used(model)
+    )

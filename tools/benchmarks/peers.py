@@ -1,0 +1,81 @@
+"""The dense ways to run a module. Each gets the same weights as asp, zeros included."""
+
+import copy
+import tempfile
+import types
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+import asp
+from benchmarks.timing import Contenders
+
+Run = Callable[..., object]
+
+
+def own_entry(module: nn.Module) -> Run:
+    """A function with its own code object, so that contenders do not share Dynamo's cache."""
+
+    def call(*inputs: Tensor) -> object:
+        return module(*inputs)
+
+    return types.FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
+
+
+def inductor(module: nn.Module, inputs: tuple[Tensor, ...], freezing: bool) -> Run:
+    compiled = torch.compile(own_entry(module), dynamic=False)
+    with torch._inductor.config.patch(freezing=freezing):
+        compiled(*inputs)
+    return compiled
+
+
+def onnx_runtime(module: nn.Module, inputs: tuple[Tensor, ...]) -> Run:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # only between runs
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        path = str(Path(folder, "model.onnx"))
+        torch.onnx.export(module, inputs, path, verbose=False)
+        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    feed = {node.name: x.numpy() for node, x in zip(session.get_inputs(), inputs, strict=True)}
+    return lambda *_: torch.from_numpy(session.run(None, feed)[0])
+
+
+def torch_contenders(module: nn.Module, inputs: tuple[Tensor, ...]) -> dict[str, Run]:
+    """asp and torch's own ways. Copies keep one contender from warming the cache for another."""
+    torch.compiler.reset()
+    return {
+        "asp": asp.compile(own_entry(module), dynamic=False),
+        "eager": copy.deepcopy(module),
+        "inductor": inductor(copy.deepcopy(module), inputs, freezing=False),
+        "inductor frozen": inductor(copy.deepcopy(module), inputs, freezing=True),
+    }
+
+
+def checked(
+    runs: dict[str, Run], inputs: tuple[Tensor, ...], tolerance: float = 1e-4
+) -> Contenders:
+    expected = runs["eager"](*inputs)
+    for name, run in runs.items():
+        torch.testing.assert_close(
+            run(*inputs),
+            expected,
+            atol=tolerance,
+            rtol=tolerance,
+            msg=lambda text, name=name: f"{name}: {text}",
+        )
+    return {name: lambda run=run: run(*inputs) for name, run in runs.items()}
+
+
+def kernels_used(module: nn.Module) -> str:
+    layers = [
+        layer for layer in asp.summary(module).to_dict()["layers"] if layer["pattern"] != "dense"
+    ]
+    sparse = sum((layer["kernel"] or "").startswith("sparse") for layer in layers)
+    return f"{sparse} of {len(layers)} ran sparse"

@@ -1,0 +1,92 @@
+"""Interleaved timing, and its results."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from benchmarks.machine import Limits
+
+Contenders = dict[str, Callable[[], object]]
+_FEWEST_ROUNDS = 7
+_POOL_SETTLES = 0.02  # seconds for one runtime's spinning threads to leave the cores to another
+
+
+@dataclass
+class Settings:
+    seconds: float
+    data: Path | None
+
+
+def race(contenders: Contenders, seconds: float) -> dict[str, list[float]]:
+    """Each contender's time in every round. A round runs each once, in a new order."""
+    for run in [*contenders.values()] * 2:
+        run()
+    laps: dict[str, list[float]] = {name: [] for name in contenders}
+    order, shuffler, rounds = list(contenders), random.Random(0), 0
+    end = time.perf_counter() + seconds
+    while rounds < _FEWEST_ROUNDS or time.perf_counter() < end:
+        shuffler.shuffle(order)
+        for name in order:
+            if "onnxruntime" in contenders:
+                time.sleep(_POOL_SETTLES)
+            start = time.perf_counter()
+            contenders[name]()
+            laps[name].append(time.perf_counter() - start)
+        rounds += 1
+    return laps
+
+
+@dataclass
+class Result:
+    """Contenders whose name starts with "asp" are asp's; the first of them is the one judged."""
+
+    group: str
+    case: str
+    laps: dict[str, list[float]]
+    tokens: int = 0
+    multiplies: float = 0  # that asp really does
+    bytes_read: float = 0  # of weights, by asp
+    note: str = ""
+    is_cost: bool = False  # report asp's time as a multiple of the peer's, not as a speed-up
+    threads: int = field(default_factory=torch.get_num_threads)
+
+    @property
+    def ours(self) -> list[str]:
+        return [name for name in self.laps if name.startswith("asp")]
+
+    @property
+    def peers(self) -> list[str]:
+        """The fastest first."""
+        others = (name for name in self.laps if name not in self.ours)
+        return sorted(others, key=lambda name: statistics.median(self.laps[name]))
+
+    def ratio(self, peer: str | None = None, own: str | None = None) -> float:
+        pairs = zip(self.laps[peer or self.peers[0]], self.laps[own or self.ours[0]], strict=True)
+        speed_up = statistics.median(theirs / ours for theirs, ours in pairs)
+        return 1 / speed_up if self.is_cost else speed_up
+
+    def describe(self, limits: Limits) -> str:
+        seconds = statistics.median(self.laps[self.ours[0]])
+        parts = [f"{self.ratio(peer):.2f}x {peer}" for peer in self.peers]
+        parts += [f"[{own}: {self.ratio(own=own):.2f}x]" for own in self.ours[1:]]
+        if self.multiplies:
+            parts.append(f"{2 * self.multiplies / seconds / limits.flops:.0%} of FMA peak")
+        if self.bytes_read:
+            parts.append(f"{self.bytes_read / seconds / limits.bandwidth:.0%} of bandwidth")
+        measure = "time" if self.is_cost else "speed"
+        details = ", ".join(filter(None, [*parts, self.note]))
+        return f"{self.group}: {self.case}: {seconds * 1e3:.3g} ms, {measure} {details}"
+
+
+def geometric_means(results: list[Result]) -> Iterator[str]:
+    groups: dict[tuple[str, int], list[float]] = {}
+    for result in results:
+        groups.setdefault((result.group, result.threads), []).append(result.ratio())
+    for (group, threads), ratios in groups.items():
+        mean, spread = statistics.geometric_mean(ratios), f"{min(ratios):.2f} to {max(ratios):.2f}"
+        yield f"{group}, {threads} thread(s): {mean:.2f}x ({len(ratios)} cases, {spread})"

@@ -1,0 +1,67 @@
+"""Run the kernels' tests under AddressSanitizer, and the ARM build under emulation.
+
+Needs Debian's g++, g++-aarch64-linux-gnu and qemu-user, or their like.
+"""
+
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+KERNELS = CHECKOUT / "asp" / "kernels" / "cpu"
+ARM_COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
+
+
+def sanitized(folder: Path) -> None:
+    for name in ("asp", "tests"):
+        shutil.copytree(CHECKOUT / name, folder / name, ignore=shutil.ignore_patterns("*.so"))
+    for name in ("setup.py", "setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(CHECKOUT / name, folder)
+    flags = dict.fromkeys(("CFLAGS", "CXXFLAGS", "LDFLAGS"), "-fsanitize=address")
+    build = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
+    subprocess.run(build, cwd=folder, env={**os.environ, **flags}, check=True)
+    (extension,) = folder.glob("asp/*.so")
+    assert b"__asan_report" in extension.read_bytes(), "the build ignored the sanitizer"
+
+    libraries = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    runtime = {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
+    tests = [sys.executable, "-m", "pytest", "-q", "--capture=sys", "tests/kernels/test_native.py"]
+    subprocess.run(tests, cwd=folder, env={**os.environ, **runtime}, check=True)
+
+
+def arm(folder: Path) -> None:
+    flags = runpy.run_path(str(CHECKOUT / "setup.py"))["FLAGS"]
+    compile = [
+        ARM_COMPILER,
+        *flags,
+        "-Wall",
+        "-Werror",
+        "-DASP_KERNELS=kernels_portable",
+        f"-I{KERNELS}",
+    ]
+    binding = [f"-I{sysconfig.get_path('include')}", "-fsyntax-only", KERNELS / "module.cpp"]
+    subprocess.run([*compile, *binding], check=True)
+    sources = [KERNELS / name for name in ("kernels.cpp", "repack.cpp", "runtime.cpp")]
+    driver, program = Path(__file__).with_name("check_arm.cpp"), folder / "check_arm"
+    subprocess.run([*compile, "-static", *sources, driver, "-o", program], check=True)
+    subprocess.run([EMULATOR, program], check=True)
+
+
+def main() -> None:
+    if missing := [tool for tool in ("g++", ARM_COMPILER, EMULATOR) if not shutil.which(tool)]:
+        sys.exit(f"not found: {', '.join(missing)}.\n{__doc__}")
+    for check in (arm, sanitized):
+        with tempfile.TemporaryDirectory() as folder:
+            check(Path(folder))
+
+
+if __name__ == "__main__":
+    main()
