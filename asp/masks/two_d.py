@@ -6,8 +6,10 @@ import functools
 import itertools
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from asp import _native
 from asp.masks.flow import best_by_flow
 from asp.masks.matrix import from_tiles, to_tiles
 
@@ -38,6 +40,13 @@ def best_2d(scores: Tensor, n: int, m: int) -> Tensor:
     """Keep the highest-scoring set with n entries in each row and column of every m×m tile."""
     if scores.device.type == "mps":  # has no float64
         return best_2d(scores.cpu(), n, m).to(scores.device)
+    if (
+        (n, m) == (2, 4)
+        and scores.dtype == torch.float32
+        and _native.extension
+        and _native.is_plain_cpu(scores)
+    ):
+        return _best_two_four_natively(scores)
     tiles = _as_integers(to_tiles(scores, m))
     if m > _LARGEST_ENUMERATED_TILE:
         return from_tiles(best_by_flow(tiles.long(), n), scores.shape)
@@ -53,6 +62,16 @@ def best_2d(scores: Tensor, n: int, m: int) -> Tensor:
     ]
     winners = torch.cat(totals).long() & (2**_INDEX_BITS - 1)
     return from_tiles(patterns.index_select(0, winners).T.reshape(m, m, -1), scores.shape)
+
+
+def _best_two_four_natively(scores: Tensor) -> Tensor:
+    padding = -len(scores) % 4
+    padded = (F.pad(scores, (0, 0, 0, padding)) if padding else scores).contiguous()
+    mask = torch.empty_like(padded, dtype=torch.bool)
+    _native.extension.best_mask(
+        padded.data_ptr(), mask.data_ptr(), *padded.shape, torch.get_num_threads()
+    )
+    return mask[: len(scores)]
 
 
 def _as_integers(tiles: Tensor) -> Tensor:

@@ -14,6 +14,8 @@ from asp.kernels.convolution import Convolution, convolve
 from asp.kernels.epilogue import ACTIVATIONS
 from asp.kernels.linear import multiply
 from asp.kernels.packing import DTYPES, GENERAL, TWO_FOUR, pack
+from asp.layers.mask import Mask
+from asp.masks.pattern import NM
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 
@@ -183,6 +185,27 @@ def test_convolution(geometry, kernel, image, sizes, layout, structure, dtype, i
     assert y.is_contiguous(memory_format=geometry.memory_format)
     assert_rounds_to(y, exact)
     assert torch.equal(packed.unpack(), weight)
+
+
+@given(
+    st.integers(1, 14), st.integers(1, 90), st.sampled_from([1, 1e-3, 1e3]), st.booleans(), seeds
+)
+def test_the_best_mask_is_the_one_that_other_devices_pick(rows, columns, spread, has_ties, seed):
+    torch.manual_seed(seed)
+    weight = torch.randn(rows, columns) * spread ** torch.randn(rows, columns)
+    weight = weight.round() if has_ties else weight
+    native, by_torch = (
+        asp.create_mask(each, algo="mask_2d_best") for each in (weight, weight.double())
+    )
+    assert torch.equal(native, by_torch)
+
+
+@given(st.integers(1, 70_000), st.sampled_from([*DTYPES, torch.float64]))
+def test_masking_clears_every_bit_of_the_pruned_entries(size, dtype):
+    weight, kept = torch.full((1, size), -torch.inf, dtype=dtype), torch.rand(1, size) < 0.5
+    Mask(kept, NM(2, 4), 1, "weight").apply(weight)
+    assert torch.equal(weight.signbit(), kept)
+    assert torch.equal(weight != 0, kept)
 
 
 def test_many_python_threads_at_once():

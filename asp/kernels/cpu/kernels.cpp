@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with ASP_KERNELS naming the table that it defines.
 #include "apply_mask.h"
+#include "best_mask.h"
 #include "pack_two_four.h"
 #include "stream.h"
 #include "tiled.h"
@@ -40,6 +41,6 @@ Status pack(const Packed& packed, const Dense& dense) {
 
 }  // namespace
 
-const Kernels ASP_KERNELS = {linear, convolve, pack, apply_mask};
+const Kernels ASP_KERNELS = {linear, convolve, pack, apply_mask, best_mask};
 
 }  // namespace asp

@@ -103,6 +103,16 @@ struct ApplyMask {
   }
 };
 
+struct BestMask {
+  const float* scores;
+  uint8_t* kept;
+  int64_t rows, columns, threads;
+  Status run(const Kernels& kernels) const {
+    kernels.best_mask(scores, kept, rows, columns, threads);
+    return kDone;
+  }
+};
+
 // A hash of `windows` cache lines spread over a buffer, or of all of a small one.
 PyObject* fingerprint(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   struct {
@@ -174,6 +184,7 @@ PyMethodDef methods[] = {
     fast("count_general", released<Convert<count_general>>),
     fast("unpack", released<Convert<unpack>>),
     fast("apply_mask", released<ApplyMask>),
+    fast("best_mask", released<BestMask>),
     fast("fingerprint", fingerprint),
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
     {"use_instruction_set", use_instruction_set, METH_VARARGS, nullptr},

@@ -82,6 +82,8 @@ struct Kernels {
   Status (*pack_two_four)(const Packed&, const Dense&);
   void (*apply_mask)(void* weight, const uint8_t* kept, int64_t count, int64_t bytes,
                      int64_t threads);
+  void (*best_mask)(const float* scores, uint8_t* kept, int64_t rows, int64_t columns,
+                    int64_t threads);
 };
 
 extern const Kernels kernels_portable, kernels_avx2, kernels_avx512;
