@@ -27,12 +27,12 @@ class Backend:
     def __call__(
         self, graph: fx.GraphModule, inputs: Sequence[Any], **options: Any
     ) -> Callable[..., Any]:
-        uses = lower(graph, inputs, self.kernels)
+        is_inductor = self.rest == "inductor"
+        is_on_cpu = any(isinstance(each, Tensor) and each.is_cpu for each in inputs)
+        lacks_compiler = is_inductor and is_on_cpu and not _has_cpp_compiler()
+        uses = lower(graph, inputs, self.kernels, is_inductor and not lacks_compiler)
         watch_weights(uses)
-        needs_cpp = self.rest == "inductor" and any(
-            isinstance(each, Tensor) and each.is_cpu for each in inputs
-        )
-        if needs_cpp and not _has_cpp_compiler():
+        if lacks_compiler:
             warnings.warn(
                 "Inductor found no C++ compiler, so the graph runs without it. "
                 "Install one (GCC or Clang) for full speed.",

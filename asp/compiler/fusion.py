@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from asp.compiler.dynamo import example_value
-from asp.graph.products import mutates, operation_name
+from asp.graph.products import mutates, operation_name, replace_node
 from asp.kernels.convolution import convolution, fused_convolution
 from asp.kernels.linear import fused_linear, linear
 
@@ -172,7 +172,6 @@ def _fold(graph: fx.Graph, norm: dict[str, Any], bias: Any) -> tuple[fx.Node, fx
 
 
 def _replace(chain: list[fx.Node], fused: fx.Node) -> None:
-    fused.meta = dict(chain[-1].meta)
-    chain[-1].replace_all_uses_with(fused)
-    for node in reversed(chain):
+    replace_node(chain[-1], fused)
+    for node in reversed(chain[:-1]):
         fused.graph.erase_node(node)

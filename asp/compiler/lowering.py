@@ -11,10 +11,12 @@ from torch import fx
 from asp import _native
 from asp.compiler import eligibility
 from asp.compiler.attention import is_attention, open_attention
+from asp.compiler.dense_head import stream_if_large
 from asp.compiler.dynamo import size_hint
 from asp.compiler.fusion import fuse_epilogues
 from asp.compiler.inputs import Inputs, graph_inputs, placeholder_of
 from asp.compiler.uses import Use, machine_reason, persistent_arguments, product_uses
+from asp.graph.products import replace_node
 from asp.kernels import choice, records
 from asp.kernels.records import DENSE, Run
 from asp.layers import state
@@ -24,7 +26,9 @@ _MANY_TOKENS = 512
 _CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 
 
-def lower(module: fx.GraphModule, values: Sequence[Any], kernels: str) -> list[Use]:
+def lower(
+    module: fx.GraphModule, values: Sequence[Any], kernels: str, is_for_inductor: bool
+) -> list[Use]:
     """Change `module` in place. Returns every use of a weight, lowered or not."""
     graphs = list(_graphs(module, graph_inputs(module.graph, values)))
     uses = [use for graph, inputs in graphs for use in _uses(graph.graph, inputs, kernels)]
@@ -49,9 +53,9 @@ def lower(module: fx.GraphModule, values: Sequence[Any], kernels: str) -> list[U
                 replacement = use.site.emit(
                     _how(use, kernels), placeholder_of(use.site.product.weight)
                 )
-            replacement.meta = dict(use.node.meta)
-            use.node.replace_all_uses_with(replacement)
-            use.node.graph.erase_node(use.node)
+            replace_node(use.node, replacement)
+        elif lowered and is_for_inductor and use.node not in lowered:
+            stream_if_large(use)
     for graph, _ in graphs:
         fuse_epilogues(graph.graph)
         graph.recompile()

@@ -119,3 +119,9 @@ def weight_uses(node: fx.Node, weight: Tensor) -> Iterator[int | None]:
             for product in products(user):
                 if product.weight is node:
                     yield product.input_dim % weight.dim()
+
+
+def replace_node(old: fx.Node, new: fx.Node) -> None:
+    new.meta = dict(old.meta)
+    old.replace_all_uses_with(new)
+    old.graph.erase_node(old)

@@ -126,6 +126,17 @@ def test_one_dynamic_graph_serves_every_token_count_through_inductor(packings):
     assert len(runs_sparse(model)) == len(packings) == 3
 
 
+def test_a_large_dense_head_reads_its_weight_in_inductors_loop_for_one_token():
+    model = pruned(nn.Sequential(nn.Linear(16, 512), nn.Linear(512, 8200)), layers="0")
+    compiled, x = forced(model, "inductor"), torch.randn(1, 1, 16)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(x), model(x))
+        with torch.profiler.profile() as profile:
+            compiled(x)
+    assert not {"aten::mm", "aten::addmm"} & {event.name for event in profile.events()}
+    assert runs_sparse(model) == ["0.weight"]
+
+
 def test_the_backend_is_registered_by_name():
     model, x = mlp(), torch.randn(2, 16)
     with torch.no_grad():
