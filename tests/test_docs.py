@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -14,8 +15,8 @@ def code_of(page):
 @pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
 def test_a_pages_code_runs_and_leaves_its_model_sparse(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": "page"}
-    exec(compile(code_of(page), page.name, "exec"), names)
+    Path("page.py").write_text(code_of(page))
+    names = runpy.run_path("page.py", run_name="__main__")
     layers = names["asp"].summary(names["model"]).to_dict()["layers"]
     assert any(layer["pattern"] != "dense" for layer in layers)
     assert all(layer["valid"] for layer in layers)

@@ -25,7 +25,11 @@ class _Expectation:
         offset = view.storage_offset() - parameter.storage_offset()
         self._geometry = None if view is parameter else (view.shape, view.stride(), offset)
         self._dtype, self._is_trained = use.dtype, use.is_trained
-        self.obstacle = use.obstacle
+        self._obstacle = use.obstacle
+        # A weight that lost its race deserves another once it is pruned further.
+        self._lost_as = (
+            records.record_of(view).layout if use.dense_run and not use.obstacle else None
+        )
 
     def is_met_by(self, parameter: Tensor) -> bool:
         view = parameter
@@ -34,7 +38,13 @@ class _Expectation:
             view = parameter.detach().as_strided(
                 shape, strides, parameter.storage_offset() + offset
             )
-        return eligibility.obstacle(parameter, view, self._dtype, self._is_trained) == self.obstacle
+        if eligibility.obstacle(parameter, view, self._dtype, self._is_trained) != self._obstacle:
+            return False
+        if self._lost_as is None:
+            return True
+        record = records.record_of(view)
+        record.drop_packed()
+        return record.layout == self._lost_as
 
 
 class _Guard:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +13,7 @@ from torch import Tensor
 
 from asp import _native
 from asp.kernels.choice import TRIAL, Contender, packed_if_chosen
-from asp.kernels.epilogue import ACTIVATIONS, activation_code, address, per_output
+from asp.kernels.epilogue import ACTIVATIONS, activation_code, per_output
 from asp.kernels.library import define_composite, define_kernel
 from asp.kernels.packing import DTYPES, Packed
 
@@ -19,24 +21,50 @@ from asp.kernels.packing import DTYPES, Packed
 def multiply(
     x: Tensor, packed: Packed, bias: Tensor | None = None, activation: str = "none"
 ) -> Tensor:
-    """The kernel itself: validates, then hands over the pointers."""
-    outputs, inputs = packed.shape
-    shape = x.shape
-    if not shape or shape[-1] != inputs or x.dtype is not packed.dtype or not x.is_cpu:
+    if x.dtype is not packed.dtype or not x.is_cpu:
         raise ValueError(
-            f"expected a {packed.dtype} input of shape [..., {inputs}] on the CPU, "
-            f"got {x.dtype} {list(shape)} on {x.device}."
+            f"expected a {packed.dtype} input on the CPU, got {x.dtype} on {x.device}."
         )
-    x, bias = x.contiguous(), per_output(bias, outputs, "bias")
-    y = x.new_empty((*shape[:-1], outputs))
-    tokens = x.numel() // inputs
+    tokens, shape = _cached_sizes(x.shape, packed.dtype, packed.shape, packed.dtype)
+    return _launch(x, packed, bias, activation, tokens, shape)
+
+
+def _sizes(
+    x: Sequence[int], dtype: torch.dtype, weight: Sequence[int], weight_dtype: torch.dtype
+) -> tuple[int, tuple[int, ...]]:
+    """The token count and the output's shape, for operands that fit each other."""
+    if dtype not in DTYPES or weight_dtype not in (dtype, torch.float32):
+        raise ValueError(
+            "expected an input in float32, bfloat16 or float16, and a weight in the same dtype "
+            f"or in float32, got {dtype} and {weight_dtype}."
+        )
+    if len(weight) != 2 or not x or x[-1] != weight[1]:
+        raise ValueError(f"an input of shape {list(x)} does not fit the weight {list(weight)}.")
+    return math.prod(x[:-1]), (*x[:-1], weight[0])
+
+
+# Decoding makes hundreds of calls a token, each with the interpreter pushed out of the cache.
+_cached_sizes = functools.lru_cache(maxsize=256)(_sizes)
+
+
+def _launch(
+    x: Tensor,
+    packed: Packed,
+    bias: Tensor | None,
+    activation: str,
+    tokens: int,
+    shape: tuple[int, ...],
+) -> Tensor:
+    x, y = x.contiguous(), x.new_empty(shape)
+    if bias is not None:
+        bias = per_output(bias, shape[-1], "bias")
     if tokens:
         _native.extension.linear(
             *packed.words,
             x.data_ptr(),
             y.data_ptr(),
             0,
-            address(bias),
+            0 if bias is None else bias.data_ptr(),
             0,
             activation_code(activation),
             tokens,
@@ -65,38 +93,18 @@ def _kernel(
     how: str,
     owner: Tensor | None = None,
 ) -> Tensor:
-    _check(x, weight)
-    size = x.numel()
-    if size and weight.numel() and _native.extension is not None:
-        packed = packed_if_chosen(LINEAR, weight, owner, x.dtype, size // weight.shape[1], how)
+    dtype, weight_shape = x.dtype, weight.shape
+    tokens, shape = _cached_sizes(x.shape, dtype, weight_shape, weight.dtype)
+    if tokens and 0 not in weight_shape and _native.extension is not None:
+        packed = packed_if_chosen(LINEAR, weight, owner, dtype, tokens, how)
         if packed is not None:
-            return multiply(x, packed, bias, activation)
+            return _launch(x, packed, bias, activation, tokens, shape)
     y = F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
     return ACTIVATIONS[activation](y).contiguous()
 
 
-def _fake(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    activation: str,
-    how: str,
-    owner: Tensor | None = None,
-) -> Tensor:
-    _check(x, weight)
-    return x.new_empty((*x.shape[:-1], weight.shape[0]))
-
-
-def _check(x: Tensor, weight: Tensor) -> None:
-    if x.dtype not in DTYPES or weight.dtype not in (x.dtype, torch.float32):
-        raise ValueError(
-            "expected an input in float32, bfloat16 or float16, and a weight in the same dtype "
-            f"or in float32, got {x.dtype} and {weight.dtype}."
-        )
-    if weight.dim() != 2 or x.dim() == 0 or x.shape[-1] != weight.shape[1]:
-        raise ValueError(
-            f"an input of shape {list(x.shape)} does not fit the weight {list(weight.shape)}."
-        )
+def _fake(x: Tensor, weight: Tensor, *options: Any) -> Tensor:
+    return x.new_empty(_sizes(x.shape, x.dtype, weight.shape, weight.dtype)[1])
 
 
 # A float32 weight is cast to the input's dtype, as autocast does. `owner` is as in `Record`.

@@ -40,7 +40,7 @@ class Record:
         self.noted_at = 0
         self.choices: dict[Hashable, Run] = {}
         self._lines = SAMPLED_LINES
-        self._layout: Hashable = None
+        self.layout: Hashable = None
         # One attribute, so that another thread never sees a stamp beside older weights.
         self._cached: tuple[Hashable, Packed | None] = (None, None)
 
@@ -62,8 +62,8 @@ class Record:
         if packed is None and _fits_a_mask(weight):
             packed = pack(weight.detach().to(dtype))
         layout = packed and (packed.format, dtype, round(packed.density, 1))
-        if layout != self._layout:
-            self._layout, self.choices = layout, {}
+        if layout != self.layout:
+            self.layout, self.choices = layout, {}
         if packed is not None:
             # The sparser the weight, the more of it must be read to meet a changed entry.
             wanted = SAMPLED_LINES / max(2 * packed.density, 1e-3) ** 2
@@ -130,7 +130,7 @@ def lookalikes(weight: Tensor) -> list[Tensor]:
     others = (
         record.weight()
         for record in list(_records.values())
-        if record is not own and record._layout == own._layout
+        if record is not own and record.layout == own.layout
     )
     return [
         weight,

@@ -166,7 +166,9 @@ def test_torchs_encoder_layer(training, norm_first, mask):
     if mask in ("causal", "both"):
         options["src_mask"] = torch.ones(5, 5).triu(1).bool()
     with torch.set_grad_enabled(training):
-        compiled = forced(pruned(model.train(training)), dynamic=mask == "padding")
+        # Before 2.13, torch cannot trace its own fused layer with dynamic shapes.
+        dynamic = mask == "padding" and (training or torch.__version__ >= "2.13")
+        compiled = forced(pruned(model.train(training)), dynamic=dynamic)
         torch.testing.assert_close(compiled(x, **options), model(x, **options))
     assert len(runs_sparse(model)) == 4
 

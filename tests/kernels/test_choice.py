@@ -41,6 +41,17 @@ def test_a_node_is_lowered_only_where_sparse_wins_and_the_summary_follows(races)
     assert races == [8, 128]
 
 
+def test_a_layer_that_lost_races_again_once_it_is_pruned_further(races):
+    model = layer()
+    compiled = asp.compile(model, backend="eager")
+    for options in ({}, {}, {"sparsity": 0.9}):
+        compiled(torch.ones(8, 512))
+        asp.prune_model(model, **options)
+    assert races == [8]
+    compiled(torch.ones(8, 512))
+    assert races == [8, 8]
+
+
 def test_layers_of_one_shape_share_a_race(races):
     asp.compile(nn.Sequential(layer(), layer()), backend="eager")(torch.ones(128, 512))
     assert races == [128]

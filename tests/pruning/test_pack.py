@@ -112,7 +112,7 @@ def test_it_cannot_be_pruned_or_edited_or_run_in_other_dtypes():
         asp.prune_model(packed)
     with pytest.raises(RuntimeError, match=r"asp\.unpack"):
         packed[0].weight.data.mul_(2)
-    with pytest.raises(ValueError, match=r"\[\.\.\., 128\]"):
+    with pytest.raises(ValueError, match=r"\[2, 127\] does not fit the weight \[64, 128\]"):
         packed(torch.ones(2, 127))
     with pytest.raises(ValueError, match="float64"):
         packed.double()(torch.ones(128).double())

@@ -121,13 +121,18 @@ PyObject* fingerprint(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   } sample;
   if (!parse(arguments, count, sample)) return nullptr;
   const int64_t lines = ceil_div(sample.bytes, kCacheLine), windows = lesser(sample.windows, lines);
-  uint64_t hash = 0;
-  for (int64_t window = 0; window < windows; window++) {
+  const auto place_of = [&](int64_t window) -> int64_t {
     // Jittered, or every window could fall on the same columns of a matrix.
     const int64_t first = lines * window / windows,
                   choices = lines * (window + 1) / windows - first;
-    const int64_t at =
-        (first + (((window * 0x9e3779b9ull & 0xffffffff) * choices) >> 32)) * kCacheLine;
+    return (first + (((window * 0x9e3779b9ull & 0xffffffff) * choices) >> 32)) * kCacheLine;
+  };
+  // Nothing else reads the dense weight, so every window misses the cache: ask for all at once.
+  for (int64_t window = 0; window < windows; window++)
+    __builtin_prefetch(sample.data + place_of(window));
+  uint64_t hash = 0;
+  for (int64_t window = 0; window < windows; window++) {
+    const int64_t at = place_of(window);
     uint64_t words[kCacheLine / 8] = {};
     if (at + kCacheLine <= sample.bytes) {
       memcpy(words, sample.data + at, kCacheLine);
