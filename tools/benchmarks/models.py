@@ -8,7 +8,7 @@ import transformers
 from torch import Tensor, nn
 
 import asp
-from benchmarks import peers
+from benchmarks import onnx_decoding, peers
 from benchmarks.timing import Result, Settings, race
 
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -36,12 +36,7 @@ def _pruned(auto: type, name: str) -> nn.Module:
 
 @torch.no_grad()
 def _race_forward(
-    settings: Settings,
-    name: str,
-    case: str,
-    model: Logits,
-    *inputs: Tensor,
-    tolerance: float = 1e-4,
+    settings: Settings, name: str, case: str, model: Logits, *inputs: Tensor
 ) -> Result:
     runs = peers.torch_contenders(model.eval(), inputs)
     runs["onnxruntime"] = peers.onnx_runtime(model, inputs)
@@ -50,7 +45,7 @@ def _race_forward(
         runs["eager channels_last"] = lambda x: last(
             x.contiguous(memory_format=torch.channels_last)
         )
-    laps = race(peers.checked(runs, inputs, tolerance), _WHOLE_MODEL_SECONDS * settings.seconds)
+    laps = race(peers.checked(runs, inputs), _WHOLE_MODEL_SECONDS * settings.seconds)
     return Result(name, case, laps, note=peers.kernels_used(model))
 
 
@@ -74,14 +69,26 @@ def resnet(settings: Settings) -> Iterator[Result]:
     )
 
 
+@torch.no_grad()
+def _one_token(settings: Settings, model: Logits, token: Tensor) -> Result:
+    """Against plain `torch.compile` alone. `generate` below meets the faster peers."""
+    torch.compiler.reset()
+    runs = {
+        "asp": asp.compile(peers.own_entry(model)),
+        "eager": copy.deepcopy(model),
+        "inductor": peers.inductor(copy.deepcopy(model), (token,), freezing=False),
+    }
+    # The logits are large, and so are their rounding errors.
+    laps = race(peers.checked(runs, (token,), 1e-3), _WHOLE_MODEL_SECONDS * settings.seconds)
+    return Result("SmolLM2 forward", "1 token", laps, note=peers.kernels_used(model))
+
+
 def smollm(settings: Settings) -> Iterator[Result]:
     model = _pruned(transformers.AutoModelForCausalLM, SMOLLM)
     prompt = transformers.AutoTokenizer.from_pretrained(SMOLLM)(
         "The history of the bicycle begins", return_tensors="pt"
     )
-    # Its logits are large: eager float32 is itself about 1e-4 from the float64 result.
-    forward, token = Logits(model, use_cache=False), prompt.input_ids[:, :1]
-    yield _race_forward(settings, "SmolLM2 forward", "1 token", forward, token, tolerance=1e-3)
+    yield _one_token(settings, Logits(model, use_cache=False), prompt.input_ids[:, :1])
 
     torch.compiler.reset()
     options = {
@@ -102,6 +109,7 @@ def smollm(settings: Settings) -> Iterator[Result]:
             name: lambda each=each: each.generate(**prompt, **options)
             for name, each in generators.items()
         }
+        runs["onnxruntime"] = onnx_decoding.greedy(model, prompt.input_ids, _NEW_TOKENS)
         laps = race(peers.checked(runs, ()), _WHOLE_MODEL_SECONDS * settings.seconds)
     yield Result(
         "SmolLM2 generate", f"{_NEW_TOKENS} new tokens", laps, note=peers.kernels_used(model)

@@ -6,6 +6,7 @@ import types
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +33,7 @@ def inductor(module: nn.Module, inputs: tuple[Tensor, ...], freezing: bool) -> R
     return compiled
 
 
-def onnx_runtime(module: nn.Module, inputs: tuple[Tensor, ...]) -> Run:
+def onnx_session(module: nn.Module, inputs: tuple[Tensor, ...], **export_options: Any) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -41,8 +42,12 @@ def onnx_runtime(module: nn.Module, inputs: tuple[Tensor, ...]) -> Run:
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         path = str(Path(folder, "model.onnx"))
-        torch.onnx.export(module, inputs, path, verbose=False)
-        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        torch.onnx.export(module, inputs, path, verbose=False, **export_options)
+        return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+
+def onnx_runtime(module: nn.Module, inputs: tuple[Tensor, ...]) -> Run:
+    session = onnx_session(module, inputs)
     feed = {node.name: x.numpy() for node, x in zip(session.get_inputs(), inputs, strict=True)}
     return lambda *_: torch.from_numpy(session.run(None, feed)[0])
 
