@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,8 @@ from torch import nn
 from asp.compiler.backend import Backend
 
 _KERNELS = ("auto", "sparse", "dense")
+_RECOMPILE_LIMIT = 64
+_TAKES_RECOMPILE_LIMIT = "recompile_limit" in inspect.signature(torch.compile).parameters
 
 
 def compile(
@@ -43,6 +46,9 @@ def compile(
         raise TypeError(f"expected a module or a function, got {type(model_or_function).__name__}.")
     rest = torch_compile_options.pop("backend", None)
     backend = Backend(kernels, "inductor" if rest in (None, "asp") else rest)
+    if isinstance(model_or_function, nn.Module) and _TAKES_RECOMPILE_LIMIT:
+        # Models of one class share the limit, and past it would run dense.
+        torch_compile_options.setdefault("recompile_limit", _RECOMPILE_LIMIT)
     compiled = torch.compile(model_or_function, backend=backend, **torch_compile_options)
     if (
         compiled is not model_or_function

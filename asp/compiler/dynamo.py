@@ -42,6 +42,11 @@ def example_value(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
+def is_transformed(fake: torch.Tensor) -> bool:
+    """Whether it was computed under `torch.func.grad`, `jvp` or `vmap`."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(fake)
+
+
 def is_held_by_module(placeholder: fx.Node) -> bool:
     return "_dynamo_static_input_type" in placeholder.meta.get("tensor_dict", {})
 

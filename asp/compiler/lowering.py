@@ -15,7 +15,14 @@ from asp.compiler.dense_head import stream_if_large
 from asp.compiler.dynamo import size_hint
 from asp.compiler.fusion import fuse_epilogues
 from asp.compiler.inputs import Inputs, graph_inputs, placeholder_of
-from asp.compiler.uses import Use, machine_reason, persistent_arguments, product_uses
+from asp.compiler.uses import (
+    CHANGED_IN_GRAPH,
+    Use,
+    is_checkpoint,
+    machine_reason,
+    persistent_arguments,
+    product_uses,
+)
 from asp.graph.products import replace_node
 from asp.kernels import choice, records
 from asp.kernels.records import DENSE, Run
@@ -23,7 +30,6 @@ from asp.layers import state
 
 _TURNED_OFF = 'turned off by kernels="dense"'
 _MANY_TOKENS = 512
-_CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 
 
 def lower(
@@ -66,7 +72,7 @@ def _graphs(module: fx.GraphModule, inputs: Inputs) -> Iterator[tuple[fx.GraphMo
     """The graph, and the bodies of its activation checkpoints."""
     yield module, inputs
     for node in module.graph.nodes:
-        if getattr(node.target, "__name__", "") in _CHECKPOINTS:
+        if is_checkpoint(node):
             body = module.get_submodule(node.args[0].target)
             assert isinstance(body, fx.GraphModule)
             parameters = [each for each in body.graph.nodes if each.op == "placeholder"]
@@ -82,7 +88,7 @@ def _uses(graph: fx.Graph, inputs: Inputs, kernels: str) -> Iterator[Use]:
         for origin in persistent_arguments(node, inputs):
             reason = machine_reason(node, origin.input.tensor)
             if origin.view is None:
-                reason = reason or "the graph converts or changes the weight before it multiplies"
+                reason = reason or CHANGED_IN_GRAPH
             if origin.input.tensor.dim() == 2:
                 hidden.append(
                     Use(node, origin.input, None if reason else origin.view, unsupported=reason)

@@ -7,15 +7,18 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, fx
+from torch._ops import HigherOrderOperator
 
 from asp import _native
-from asp.compiler.dynamo import example_value
+from asp.compiler.dynamo import example_value, is_transformed
 from asp.compiler.inputs import Input, Inputs, Origin, origin_of
 from asp.compiler.sites import NoKernel, Site, site_of
 from asp.graph.products import Product, operation_name, products
 from asp.kernels.packing import DTYPES
 from asp.kernels.records import Run
 
+CHANGED_IN_GRAPH = "the graph converts or changes the weight before it multiplies"
+_CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 # They multiply by a weight, in ways that no kernel covers.
 _OTHER_PRODUCTS = (
     *("einsum", "tensordot", "bmm", "baddbmm", "addbmm", "bilinear", "mv", "addmv", "inner"),
@@ -54,10 +57,27 @@ def product_uses(node: fx.Node, inputs: Inputs) -> Iterator[Use]:
         is_named_weight = product.input_dim >= 0  # a matmul does not say which side is the weight
         if origin is not None and (origin.input.is_persistent or is_named_weight):
             yield _use(product, origin)
+        elif origin is None and is_named_weight:
+            for source in _computed_from(product.weight, inputs):
+                yield Use(node, source, None, unsupported=CHANGED_IN_GRAPH)
     operation = operation_name(node)
-    if operation in _OTHER_PRODUCTS:
+    has_hidden_body = isinstance(node.target, HigherOrderOperator) and not is_checkpoint(node)
+    if has_hidden_body or operation in _OTHER_PRODUCTS:
+        operation = getattr(node.target, "__name__", operation)
         for origin in persistent_arguments(node, inputs):
             yield Use(node, origin.input, None, unsupported=f"no sparse kernel for {operation}")
+
+
+def is_checkpoint(node: fx.Node) -> bool:
+    return getattr(node.target, "__name__", "") in _CHECKPOINTS
+
+
+def _computed_from(node: fx.Node, inputs: Inputs, depth: int = 3) -> Iterator[Input]:
+    if node in inputs and inputs[node].is_persistent:
+        yield inputs[node]
+    elif depth and not any(products(node)):
+        for argument in node.all_input_nodes:
+            yield from _computed_from(argument, inputs, depth - 1)
 
 
 def persistent_arguments(node: fx.Node, inputs: Inputs) -> list[Origin]:
@@ -68,7 +88,12 @@ def persistent_arguments(node: fx.Node, inputs: Inputs) -> list[Origin]:
 def machine_reason(node: fx.Node, weight: Tensor) -> str | None:
     if not weight.is_cpu:
         return f"no sparse kernel for the device {weight.device.type}"
-    dtype = first_output(node).dtype
+    output = first_output(node)
+    if output.is_nested or is_transformed(output):
+        return "no sparse kernel for nested tensors, or under torch.func"
+    if any(getattr(example_value(each), "is_sparse", False) for each in node.all_input_nodes):
+        return "no sparse kernel for an input in a sparse layout"
+    dtype = output.dtype
     if dtype not in DTYPES or weight.dtype not in (dtype, torch.float32):
         return f"no sparse kernel for {weight.dtype}"
     return _native.missing if weight.numel() else "the weight is empty"
@@ -77,7 +102,7 @@ def machine_reason(node: fx.Node, weight: Tensor) -> str | None:
 def _use(product: Product, origin: Origin) -> Use:
     reason = machine_reason(product.node, origin.input.tensor)
     if reason is None and origin.view is None:
-        reason = "the graph converts or changes the weight before it multiplies"
+        reason = CHANGED_IN_GRAPH
     if reason is None and origin.view is not None:
         try:
             site = site_of(product, origin.view)

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from asp.kernels.convolution import split_padding
 from asp.kernels.packed_ops import packed_convolution, packed_linear, unpacked, untrainable
 from asp.kernels.packing import Packed, checked
+from asp.kernels.read_only import ReadOnly
 from asp.masks.pattern import Pattern
 
 VERSION = 1
@@ -30,6 +30,7 @@ class Packing:
     weight_shape: tuple[int, ...]
     input_dim: int
     pattern: Pattern | None  # of the mask that unpacking restores
+    kept_zeros: Tensor | None  # flat places that the mask keeps although they hold zero
 
 
 class PackedLayer(nn.Module):
@@ -38,30 +39,39 @@ class PackedLayer(nn.Module):
     packing: Packing
     original: type[nn.Module]
 
-    def forward(self, input: Tensor) -> Tensor:
-        if input.is_nested:  # as torch's encoder makes from a padding mask
-            parts = [self.forward(part) for part in input.unbind()]
-            return torch.nested.as_nested_tensor(parts, layout=input.layout)
-        tensors, bias = self._tensors(), self._parameters.get("bias")
-        if input.dtype != tensors[0].dtype and torch.is_autocast_enabled("cpu"):
-            input = input.to(tensors[0].dtype)
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        (x,) = (*args, *kwargs.values())  # the original classes name it differently
+        if x.is_nested:  # as torch's encoder makes from a padding mask
+            parts = [self.forward(part) for part in x.unbind()]
+            return torch.nested.as_nested_tensor(parts, layout=x.layout)
+        if torch.is_autocast_enabled("cpu"):
+            return self._guarded(x.to(self._tensors()[0].dtype)).to(torch.get_autocast_dtype("cpu"))
+        return self._guarded(x)
+
+    def _guarded(self, x: Tensor) -> Tensor:
+        tensors = self._tensors()
+        bias: Any = self.bias
         if not torch.is_grad_enabled():
-            return self._product(input, tensors, bias)
+            return self._product(x, tensors, bias)
         with torch.no_grad():
-            y = self._product(input, tensors, bias)
+            y = self._product(x, tensors, bias)
         sources = [
-            each for each in (input, tensors[0], bias) if each is not None and each.requires_grad
+            each for each in (x, tensors[0], bias) if each is not None and each.requires_grad
         ]
         return untrainable(y, sources) if sources else y
 
     @property
     def weight(self) -> Tensor:
         """For parents that look at it, mostly for its dtype. Its values are unpacked on use."""
-        return self.dense_weight() if torch.compiler.is_compiling() else _UnpackedOnUse(self)
+        if torch.compiler.is_compiling():
+            return self.dense_weight()
+        return ReadOnly(self.dense_weight, self.packing.weight_shape, self._tensors()[0])
 
     def dense_weight(self) -> Tensor:
+        # By way of the CPU and float32, so that a model that was converted can still be unpacked.
         values, *indices = self._tensors()
-        weight = unpacked([values.detach(), *indices], self.packing.shape)
+        tensors = [values.detach().float(), *indices]
+        weight = unpacked([each.cpu() for each in tensors], self.packing.shape).to(values)
         if self.packing.input_dim == 0:
             return weight.T.contiguous()
         return weight.reshape(self.packing.weight_shape)
@@ -111,25 +121,27 @@ class PackedLayer(nn.Module):
         destination[prefix + _LAYOUT] = torch.tensor([VERSION, *self.packing.shape], device="cpu")
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
-        if prefix + "weight" in state_dict:
+        missing_keys, _, errors = arguments[-3:]
+        if any(prefix + name in state_dict for name in ("weight", _LAYOUT, *_INDEX_NAMES)):
             try:
                 values, *indices = self._stored(state_dict, prefix).tensors
             except ValueError as error:
-                arguments[-1].append(f"{prefix}weight: {error}")  # torch's list of errors
+                errors.append(f"{prefix}weight: {error}")
                 return
             # The sizes depend on the zeros, so the tensors are replaced and not copied into.
             own = self._tensors()[0]
             own.data = values.detach().to(own.dtype, copy=True)
             self.hold(own, [index.clone() for index in indices])
-            state_dict = {
-                key: value
-                for key, value in state_dict.items()
-                if key not in (prefix + "weight", prefix + _LAYOUT)
-            }
-            state_dict[prefix + _VALUES] = own
+            self.packing = replace(self.packing, kept_zeros=None)
+            state_dict = {**state_dict, prefix + _VALUES: own}
+            del state_dict[prefix + "weight"], state_dict[prefix + _LAYOUT]
         super()._load_from_state_dict(state_dict, prefix, *arguments)
+        if prefix + _VALUES in missing_keys:
+            missing_keys[missing_keys.index(prefix + _VALUES)] = prefix + "weight"
 
     def _stored(self, state_dict: Any, prefix: str) -> Packed:
+        if prefix + "weight" not in state_dict:
+            raise ValueError("the checkpoint holds its indices but not its values.")
         if prefix + _LAYOUT not in state_dict:
             raise ValueError("the model is packed and the checkpoint is not. Load it, then pack.")
         version, *shape = state_dict[prefix + _LAYOUT].tolist()
@@ -178,25 +190,3 @@ def make_plain(layer: PackedLayer, weight: nn.Parameter) -> None:
 def refuse_packed(model: nn.Module, action: str) -> None:
     if any(isinstance(module, PackedLayer) for module in model.modules()):
         raise ValueError(f"a packed model cannot be {action}. Call asp.unpack(model) first.")
-
-
-class _UnpackedOnUse(Tensor):
-    layer: PackedLayer
-
-    @staticmethod
-    def __new__(cls, layer: PackedLayer) -> _UnpackedOnUse:
-        values = layer._tensors()[0]
-        weight = Tensor._make_wrapper_subclass(
-            cls, layer.packing.weight_shape, dtype=values.dtype, device=values.device
-        )
-        weight.layer = layer
-        return weight
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if op._schema.is_mutable and isinstance(args[0], cls):
-            raise RuntimeError("a packed weight cannot be changed. Call asp.unpack(model) first.")
-        if op is torch.ops.aten.detach.default:  # so that writes through `.data` raise too
-            return cls(args[0].layer)
-        args, kwargs = tree_map_only(cls, lambda each: each.layer.dense_weight(), (args, kwargs))
-        return op(*args, **(kwargs or {}))

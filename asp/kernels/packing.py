@@ -79,7 +79,7 @@ def checked(shape: Sequence[int], tensors: Sequence[Tensor]) -> Packed:
     if values.dtype not in DTYPES or not values.is_cpu:
         raise ValueError(
             "packed weights run on the CPU in float32, bfloat16 or float16, but these are "
-            f"{values.dtype} on {values.device}. Call asp.unpack before converting the model."
+            f"{values.dtype} on {values.device}. Convert it back, or call asp.unpack(model)."
         )
     outputs, inputs = matrix_shape(shape)
     is_general = len(tensors) != 2

@@ -6,6 +6,7 @@ export constants, and `deepcopy` drops the attributes of a `Parameter`.
 
 from __future__ import annotations
 
+import gc
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -55,7 +56,7 @@ class ASPHelper:
 
 
 _helpers: weakref.WeakSet[ASPHelper] = weakref.WeakSet()
-# Masks that an optimizer restored for parameters whose module it cannot know.
+# Masks that an optimizer restored for parameters that it found in no module.
 _unplaced = WeakIdKeyDictionary()
 _generation = 0
 
@@ -119,11 +120,28 @@ def set_mask(weight: Weight, mask: Mask | None) -> None:
     note_change()
 
 
-def set_unplaced_mask(parameter: Tensor, mask: Mask) -> None:
-    """Hold `mask` for `parameter` until a call that is given its model moves it there."""
-    _unplaced[parameter] = mask
-    weakref.finalize(mask, note_change)
+def place_masks(masks: list[tuple[Tensor, Mask]]) -> None:
+    """Give each mask to the modules that hold its parameter, for a caller that knows no model."""
+    by_id, placed = {id(parameter): mask for parameter, mask in masks}, set()
+    # Nothing leads from a parameter to its module, so look through all of them, once.
+    for module in [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]:
+        for attribute, parameter in vars(module).get("_parameters", {}).items():
+            if id(parameter) in by_id:
+                helper_of(module).masks[attribute] = by_id[id(parameter)]
+                placed.add(id(parameter))
+    for parameter, mask in masks:
+        if id(parameter) not in placed:
+            _unplaced[parameter] = mask
+            weakref.finalize(mask, note_change)
     note_change()
+
+
+def bypassed_masks() -> Iterator[tuple[nn.Module, Mask]]:
+    """Masks whose weight has stopped being a parameter, as under a later `weight_norm`."""
+    for module, helper in live_helpers():
+        for attribute, mask in helper.masks.items():
+            if attribute not in module._parameters:
+                yield module, mask
 
 
 def masked_weights(model: nn.Module) -> list[tuple[Weight, Mask]]:

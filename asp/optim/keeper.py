@@ -26,6 +26,13 @@ class MaskKeeper:
             masked = state.masked_parameters()
             self._bound = [masked[each] for each in dict.fromkeys(ids) if each in masked]
             self._bound_for = situation
+            for module, mask in state.bypassed_masks():
+                if not set(ids).isdisjoint(map(id, module.parameters())):
+                    warnings.warn(
+                        f"{mask.name!r} is now computed by a parametrization or a hook, so its "
+                        "mask cannot be kept. Remove that, then call asp.apply_masks(model).",
+                        stacklevel=2,
+                    )
         return self._bound
 
     def check_weights(self, optimizer: Optimizer) -> None:

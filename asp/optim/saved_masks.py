@@ -73,11 +73,10 @@ class SavedMasks:
 
     def _restore(self, optimizer: Optimizer) -> None:
         current = {id(weight): mask for weight, mask in self._keeper.bound(optimizer)}
+        if new := [(weight, mask) for weight, mask in self._loading if id(weight) not in current]:
+            state.place_masks(new)
         for weight, loaded in self._loading:
-            mask = current.get(id(weight))
-            if mask is None:
-                state.set_unplaced_mask(weight, loaded)
-            else:
+            if (mask := current.get(id(weight))) is not None:
                 mask.kept, mask.pattern = loaded.kept, loaded.pattern
                 mask.input_dim, mask.agreed = loaded.input_dim, None
         self._loading = []

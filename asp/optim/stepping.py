@@ -52,11 +52,7 @@ class Stepper:
         try:
             if isinstance(optimizer, LBFGS):
                 args, kwargs = self._with_masked_gradients(optimizer, *args, **kwargs)
-            if (
-                compiler
-                and (self._previous is None or self._is_scheduled())
-                and CompiledUpdate.supports(optimizer)
-            ):
+            if compiler and self._adds_nothing(optimizer) and CompiledUpdate.supports(optimizer):
                 optimizer._opt_called = True  # type: ignore[attr-defined]  # as a scheduler's wrapper does
                 update = functools.partial(self._compiled_step, compiler)
                 return Optimizer.profile_hook_step(update)(optimizer, *args, **kwargs)
@@ -98,6 +94,11 @@ class Stepper:
             self._keeper.mask_weights(optimizer)
             # A subclass may go on to change the weights after `super().step()`.
             self._is_masked = type(optimizer).__module__.startswith("torch.optim.")
+
+    def _adds_nothing(self, optimizer: Optimizer) -> bool:
+        """Whether the `step` that was wrapped is the class's own, or a scheduler's around that."""
+        inner = getattr(self._previous, "__wrapped__", None)
+        return self._previous is None or (self._is_scheduled() and inner is type(optimizer).step)
 
     def _is_scheduled(self) -> bool:
         return hasattr(self._previous, "_wrapped_by_lr_sched")

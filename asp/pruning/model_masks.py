@@ -7,6 +7,7 @@ import dataclasses
 from torch import Tensor, nn
 
 from asp.kernels import records
+from asp.kernels.packed_layers import PackedLayer
 from asp.layers import state
 from asp.layers.mask import Mask
 from asp.layers.weights import Weight, unwrap, weights_of
@@ -54,6 +55,8 @@ def remove_masks(model: nn.Module) -> None:
         records.forget(weight.tensor)
     for module in model.modules():
         state.drop_helper(module)
+        if isinstance(module, PackedLayer):
+            module.packing = dataclasses.replace(module.packing, pattern=None, kept_zeros=None)
 
 
 def _copied_masks(model: nn.Module, source: nn.Module) -> list[tuple[Weight, Mask]]:

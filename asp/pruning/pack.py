@@ -88,6 +88,8 @@ def unpack(model: Model) -> Model:
         with torch.inference_mode(False):
             parameter = nn.Parameter(layers[0].dense_weight(), values.tensor.requires_grad)
             kept = parameter.detach().bool()
+            if description.kept_zeros is not None:
+                kept.view(-1)[description.kept_zeros] = True
         for layer in set(layers):
             make_plain(layer, parameter)
         if description.pattern is not None:
@@ -171,7 +173,9 @@ def _plan(weight: Weight) -> tuple[Packing, tuple[torch.Tensor, ...]] | None:
         packed = packing.pack(view)
     if packed is None or sum(each.nbytes for each in packed.tensors) >= tensor.nbytes:
         return None
-    mask = state.mask_of(weight)
+    mask, pattern, kept_zeros = state.mask_of(weight), None, None
+    if mask is not None:
+        pattern, kept_zeros = mask.pattern, (mask.kept & (tensor == 0)).flatten().nonzero()[:, 0]
     return Packing(
-        packed.shape, tuple(tensor.shape), input_dim, mask.pattern if mask else None
+        packed.shape, tuple(tensor.shape), input_dim, pattern, kept_zeros
     ), packed.tensors

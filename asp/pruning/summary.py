@@ -41,7 +41,7 @@ class _Layer:
 
     def cells(self) -> list[str]:
         notes = [
-            None if self.valid else _LOST,
+            None if self.valid or self.skipped else _LOST,
             self.skipped and f"skipped: {self.skipped}",
             None if self.kernel_reason == self.skipped else self.kernel_reason,
         ]
@@ -104,7 +104,7 @@ def summary(model: nn.Module) -> Summary:
     excluded = excluded_parameters()
     for candidate in candidates:
         finding = state.finding_of(candidate.weight)
-        if finding is not None:
+        if finding is not None and candidate.unprunable is None:
             candidate.skipped = excluded.get(id(candidate.weight.tensor), finding.skipped)
     return summarize(model, candidates)
 
@@ -137,7 +137,7 @@ def _describe(candidate: Candidate) -> _Layer:
         pattern = mask.pattern
     elif has_values:
         pattern = infer_pattern(tensor, candidate.input_dim)
-    is_in_use = run is not None or mask is not None
+    is_in_use = run is not None or (mask is not None and candidate.unprunable is None)
     run = run or (records.last_run(tensor) if has_values else None)
     return _Layer(
         name=candidate.weight.name,

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import asp
+from asp.compiler import api
 
 
 def forced(model, backend="aot_eager", **options):
@@ -229,6 +230,48 @@ def test_a_layer_without_a_kernel_raises_if_forced_and_is_explained_if_not(make,
     (row,) = rows(model).values()
     assert row["kernel"] == "dense"
     assert reason in row["kernel_reason"]
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        return F.linear(x, weight)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None, None
+
+
+@pytest.mark.parametrize(
+    ("use", "reason"),
+    [
+        (lambda layer, x: torch.func.grad(lambda x: layer(x).sum())(x), "torch.func"),
+        (lambda layer, x: torch.func.jvp(layer, (x,), (x,)), "torch.func"),
+        (lambda layer, x: torch.cond(x.sum() > 0, lambda x: layer(x), torch.sin, (x,)), "cond"),
+        (lambda layer, x: Product.apply(x, layer.weight), "autograd_function"),
+        (lambda layer, x: F.linear(x, layer.weight * 2), "changes the weight"),
+    ],
+)
+def test_unusual_uses_stay_dense_with_the_reason(use, reason):
+    layer, x = pruned(nn.Linear(8, 8)), torch.rand(4, 8)
+    actual = asp.compile(lambda x: use(layer, x), backend="aot_eager")(x)
+    torch.testing.assert_close(actual, use(layer, x))
+    assert reason in rows(layer)["weight"]["kernel_reason"]
+
+
+def test_a_jagged_input_stays_dense():
+    layer = pruned(nn.Linear(8, 8))
+    x = torch.nested.nested_tensor([torch.rand(2, 8), torch.rand(3, 8)], layout=torch.jagged)
+    torch.testing.assert_close(asp.compile(layer, backend="eager")(x).values(), layer(x).values())
+    assert "nested" in rows(layer)["weight"]["kernel_reason"]
+
+
+@pytest.mark.skipif(not api._TAKES_RECOMPILE_LIMIT, reason="this torch has one limit for all")
+def test_many_models_of_one_class_all_run_sparse():
+    for width in range(4, 52, 4):
+        model = pruned(mlp(width=width))
+        asp.compile(model, kernels="sparse", backend="eager")(torch.ones(16))
+        assert len(runs_sparse(model)) == 2
 
 
 def test_dense_turns_the_kernels_off():

@@ -230,6 +230,14 @@ def test_dense_weights_are_masked_with_a_warning():
     assert_on_masks(model, masks)
 
 
+def test_a_parametrization_added_after_pruning_is_reported():
+    model = pruned(mlp())
+    nn.utils.parametrizations.weight_norm(model[0])
+    with pytest.warns(UserWarning, match=r"'0\.weight' is now computed"):
+        train(model, asp.decorate(optim.Adam(model.parameters())), 1)
+    assert "remove it to prune" in str(asp.summary(model))
+
+
 def test_a_model_is_not_an_optimizer():
     with pytest.raises(TypeError, match="got Sequential"):
         asp.decorate(mlp())

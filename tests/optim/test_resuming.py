@@ -1,3 +1,4 @@
+import copy
 import io
 from pathlib import Path
 
@@ -41,6 +42,24 @@ def test_resuming_is_exact_in_any_order_with_or_without_pruning_again(kind, orde
     assert_same_state(fresh, snapshot(model))
     assert_on_masks(fresh, asp.get_masks(fresh))
     assert rows(fresh)["0.weight"]["algo"] == "mask_2d_best"
+
+
+def test_restored_masks_reach_copies_of_a_model_that_was_never_pruned():
+    model, fresh = pruned(mlp()), mlp(1)
+    saved = checkpoint(model, asp.decorate(optim.Adam(model.parameters())))
+    fresh.load_state_dict(saved["model"])
+    asp.decorate(optim.Adam(fresh.parameters())).load_state_dict(saved["optimizer"])
+    torch.testing.assert_close(asp.get_masks(copy.deepcopy(fresh)), asp.get_masks(model))
+
+
+def test_a_parameter_outside_any_module_keeps_its_restored_mask():
+    layer = pruned(torch.nn.Linear(8, 8, bias=False))
+    weight = torch.nn.Parameter(layer.weight.detach().clone())
+    optimizer = asp.decorate(optim.SGD([weight], lr=1.0))
+    optimizer.load_state_dict(asp.decorate(optim.SGD(layer.parameters(), lr=1.0)).state_dict())
+    weight.sum().backward()
+    optimizer.step()
+    assert torch.equal(weight != 0, layer.weight != 0)
 
 
 def test_a_kept_weight_that_is_zero_stays_kept():

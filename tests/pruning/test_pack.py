@@ -118,12 +118,53 @@ def test_it_cannot_be_pruned_or_edited_or_run_in_other_dtypes():
         packed.double()(torch.ones(128).double())
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: weight.__setitem__(slice(32), 0),
+        lambda weight: weight.data[3].zero_(),
+        lambda weight: weight.T.chunk(2)[0].zero_(),
+        lambda weight: setattr(weight, "data", torch.zeros(64, 128)),
+    ],
+)
+def test_no_write_to_a_packed_weight_is_lost_in_silence(write):
+    model = network()
+    weight = packed_twin(model)[0].weight
+    assert torch.equal(weight.T[3:9] + 0, model[0].weight.T[3:9])
+    with pytest.raises(RuntimeError, match=r"asp\.unpack"):
+        write(weight)
+
+
+def test_a_bias_that_is_no_parameter_and_an_input_by_keyword():
+    model, x = network(), torch.randn(3, 64)
+    del model[2].bias
+    model[2].register_buffer("bias", torch.randn(48))
+    torch.testing.assert_close(packed_twin(model)[2](x=x), model[2](x))
+
+
+def test_kept_zeros_stay_kept_unless_the_masks_were_removed():
+    model = network()
+    model[0].weight.data[:40] = 0
+    restored = asp.get_masks(asp.unpack(packed_twin(model).double()))
+    torch.testing.assert_close(restored, asp.get_masks(model))
+    asp.remove_masks(asp.pack(model))
+    assert asp.get_masks(asp.unpack(model)) == {}
+
+
+def test_part_of_a_packed_weight_is_not_loaded():
+    packed, saved = asp.pack(network()), asp.pack(network(1)).state_dict()
+    del saved["0.weight"]
+    before = snapshot(packed[0])
+    with pytest.raises(RuntimeError, match="not its values"):
+        packed.load_state_dict(saved, strict=False)
+    assert_same_state(packed[0], before)
+    assert "0.weight" in packed.load_state_dict({}, strict=False).missing_keys
+
+
 def test_16_bits_and_autocast():
     model, x = network(), torch.randn(3, 128)
     with torch.autocast("cpu"):
-        torch.testing.assert_close(
-            packed_twin(model)(x.bfloat16()), model(x).float(), atol=0.02, rtol=0.02
-        )
+        torch.testing.assert_close(packed_twin(model)(x), model(x), atol=0.02, rtol=0.02)
     actual = packed_twin(model).bfloat16()(x.bfloat16())
     torch.testing.assert_close(actual, model.bfloat16()(x.bfloat16()), atol=0.01, rtol=0.02)
 
