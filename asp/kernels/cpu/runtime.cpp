@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <atomic>
 
@@ -32,6 +33,12 @@ struct Buffer {
 
 }  // namespace
 
+#ifdef _SC_LEVEL1_DCACHE_SIZE
+const bool has_large_l1 = sysconf(_SC_LEVEL1_DCACHE_SIZE) >= 48 * 1024;
+#else
+const bool has_large_l1 = false;
+#endif
+
 void set_team_launcher(TeamLauncher launcher) { team_launcher = launcher; }
 
 void run_tasks(int64_t tasks, int64_t threads, void (*run)(const void*, int64_t),
@@ -53,6 +60,13 @@ void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t byte
                   end = (start + bytes) & ~(kHugePage - 1);
   if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
 #endif
+}
+
+void* allocate(size_t bytes) {
+  void* data = nullptr;
+  if (posix_memalign(&data, 64, bytes ? bytes : 1) != 0) return nullptr;
+  advise_huge_pages(data, bytes);
+  return data;
 }
 
 void* scratch(size_t bytes) {

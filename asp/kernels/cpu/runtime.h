@@ -3,6 +3,7 @@
 
 #include <stddef.h>
 #include <stdint.h>
+#include <stdlib.h>
 
 namespace asp {
 
@@ -22,9 +23,22 @@ void parallel_for(int64_t tasks, int64_t threads, const Task& task) {
       &task);
 }
 
+extern const bool has_large_l1;  // 48 KiB of data or more
+
 // Asks for huge pages under memory that is about to be filled: they fault and miss the
 // TLB far less often. It is only advice, and only to Linux.
 void advise_huge_pages(void* data, size_t bytes);
+
+// Aligned to a cache line, and on huge pages where it spans some. Null if memory ran out.
+void* allocate(size_t bytes);
+
+template <class Element>
+struct Memory {
+  Element* const data;
+  explicit Memory(int64_t count) : data(static_cast<Element*>(allocate(count * sizeof(Element)))) {}
+  Memory(const Memory&) = delete;
+  ~Memory() { free(data); }
+};
 
 // This thread's reusable buffer, aligned to a page, or null if memory ran out.
 void* scratch(size_t bytes);

@@ -22,9 +22,9 @@ constexpr int64_t kSmallestSharedStream = 1 << 15;  // multiplies
 // 2:4 panels in flight together. They share the loads of x, hide the latency of an FMA, and give
 // the memory system more streams to fetch ahead.
 template <int Tokens>
-constexpr int kPanelsTogether = kLanes == 16                 ? (Tokens <= 2 ? 4 : 2)
-                                : Tokens * kLineVectors <= 4 ? 2
-                                                             : 1;
+constexpr int kPanelsTogether = kLanes == 16                ? (Tokens <= 2 ? 4 : 2)
+                                : Tokens* kLineVectors <= 4 ? 2
+                                                            : 1;
 
 // `x` is [slab][token][64], so that all tokens' inputs are at fixed distances from one pointer.
 template <class Scalar, int Tokens, int Panels>
@@ -47,8 +47,7 @@ ASP_INLINE void stream_two_four(const Packed& weights, int64_t panel, int64_t ap
     ROLLED_FOR (int line = 0; line < kBlockLines; line++, lines += kPanel) {
       Vec kept[Panels][kLineVectors];
       UNROLLED_FOR (int p = 0; p < Panels; p++) {
-        // With fewer tokens the loads run far enough ahead by themselves.
-        if (Tokens > 2) prefetch(lines + p * values_apart, kStreamAhead);
+        prefetch(lines + p * values_apart, kStreamAhead);
         UNROLLED_FOR (int v = 0; v < kLineVectors; v++)
           kept[p][v] = load(lines + p * values_apart + v * kLanes);
       }

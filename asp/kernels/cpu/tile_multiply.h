@@ -9,6 +9,7 @@
 #pragma once
 
 #include "problem.h"
+#include "runtime.h"
 #include "simd.h"
 
 namespace asp {
@@ -16,12 +17,16 @@ namespace {
 
 constexpr int kMostStrips = kLanes == 16 ? 4 : 8;
 
-// A tile is 16 KiB, so fewer tokens leave room for more inputs.
-constexpr int tile_inputs(int strips) {
-  return strips * kLanes <= 16 ? 256 : strips * kLanes <= 32 ? 128 : 64;
+// A tile is 16 KiB, so fewer tokens leave room for more inputs. Where the L1 cache has room, one
+// of many tokens is twice that, which halves the sums' trips to L2.
+constexpr int most_tile_inputs(int strips) {
+  return strips * kLanes <= 16 ? 256 : strips * kLanes <= 32 || kLanes == 16 ? 128 : 64;
+}
+ASP_INLINE int tile_inputs(int strips) {
+  return strips * kLanes <= 32 || has_large_l1 ? most_tile_inputs(strips) : 64;
 }
 // One vector of slack keeps the strips out of each other's cache sets.
-constexpr int strip_stride(int strips) { return tile_inputs(strips) + 1; }
+constexpr int strip_stride(int strips) { return most_tile_inputs(strips) + 1; }
 
 // Output rows in flight together, enough to hide the latency of an FMA.
 // General rows all run as long as the fullest among them, so fewer go together.

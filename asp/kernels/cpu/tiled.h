@@ -17,8 +17,8 @@ namespace {
 constexpr int64_t kMostPatchPanels = 64;
 constexpr int64_t kFewestPatchPanels = 2;
 constexpr int64_t kPrefetchingPanels = 8;  // the last ones of a tile fetch the next tile
-constexpr int64_t kTileBytes = 17 * 1024;
-constexpr int64_t kWidenedBytes = tile_inputs(1) * kPanel * sizeof(float);
+constexpr int64_t kTileBytes = 33 * 1024;
+constexpr int64_t kWidenedBytes = most_tile_inputs(1) * kPanel * sizeof(float);
 
 // Finds a panel's lines, and widens 16-bit ones.
 template <class Scalar>
