@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := setup.cfg setup.py pyproject.toml $(wildcard asp/kernels/cpu/*)
 
-.PHONY: demo test lint check-install check-native bench clean
+.PHONY: demo test lint check-install check-native gpu-check bench clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -22,6 +22,11 @@ check-install: $(VENV)/.test
 
 check-native: $(VENV)/.test
 	$(BIN)/python tools/check_native.py
+
+# In the current environment, which needs torch, pytest and hypothesis. It installs nothing.
+gpu-check:
+	PYTHONPATH=. $(PYTHON) -m pytest -q --gpu -m cuda tests/kernels/test_cuda.py
+	PYTHONPATH=. $(PYTHON) tools/bench_gpu.py
 
 bench: $(VENV)/.bench
 	$(BIN)/python tools/bench.py $(ARGS)

@@ -1,5 +1,6 @@
 """N:M (2:4) sparsity for PyTorch. The names below are public; the subpackages are not."""
 
+from asp import training as training
 from asp.compiler.api import compile
 from asp.layers.exclusions import reset_excluded_layers, set_excluded_layers
 from asp.layers.registry import add_supported_layer, remove_supported_layer

@@ -1,9 +1,10 @@
+import cuda_doubles
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from asp import _native
-from asp.kernels import records
+from asp.kernels import contest, records
 from asp.layers import registry
 
 settings.register_profile(
@@ -46,3 +47,19 @@ def packings(monkeypatch):
 
     monkeypatch.setattr(records, "pack", counting_pack)
     return shapes
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="fail, and not skip, without a CUDA device")
+
+
+@pytest.fixture(params=["doubles", pytest.param("cuda", marks=pytest.mark.cuda)])
+def gpu(request, monkeypatch):
+    """A real GPU, or the CPU posing as one. It counts the calls that reach cuSPARSELt."""
+    monkeypatch.setattr(contest, "_decisions", {})
+    if request.param == "doubles":
+        yield from cuda_doubles.installed(monkeypatch)
+    else:
+        if not (request.config.getoption("--gpu") or torch.cuda.is_available()):
+            pytest.skip("needs a CUDA device")
+        yield cuda_doubles.counting(monkeypatch, "cuda")

@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 
 import torch
-from benchmarks import layers, machine, models, plot, pruning
+from benchmarks import layers, machine, models, plot, pruning, training
 from benchmarks.timing import Result, Settings, geometric_means
 
 SUITES = {
@@ -24,6 +24,8 @@ SUITES = {
     "distilbert": models.distilbert,
     "smollm": models.smollm,
     "resnet": models.resnet,
+    "training": training.mlp,
+    "fine-tuning": models.fine_tuning,
 }
 
 

@@ -22,6 +22,7 @@ def compile(
     model_or_function: Callable[..., Any] | None = None,
     *,
     kernels: str = "auto",
+    sparse_weight_grad: bool = False,
     **torch_compile_options: Any,
 ) -> Any:
     """`torch.compile`, with sparse weights on sparse kernels. Also a decorator.
@@ -30,6 +31,8 @@ def compile(
         model_or_function: A module, or a function such as a training step.
         kernels: "auto" uses a sparse kernel where it beats dense on this machine. "sparse" always
             does, and raises where a masked layer has none. "dense" never does.
+        sparse_weight_grad: Compute only the kept entries of a masked weight's gradient, and leave
+            the others zero. It is faster, and changes the norm that gradient clipping sees.
         **torch_compile_options: As for `torch.compile`. `backend` compiles the rest of the graph.
 
     Returns:
@@ -39,13 +42,21 @@ def compile(
         raise ValueError(
             f"unknown kernels={kernels!r}. Choose one of {', '.join(map(repr, _KERNELS))}."
         )
-    again = functools.partial(compile, kernels=kernels, **torch_compile_options)
+    if sparse_weight_grad and kernels == "dense":
+        raise ValueError(
+            'sparse_weight_grad=True needs the kernels that kernels="dense" turns off.'
+        )
+    again = functools.partial(
+        compile, kernels=kernels, sparse_weight_grad=sparse_weight_grad, **torch_compile_options
+    )
     if model_or_function is None:
         return again
     if not callable(model_or_function):
         raise TypeError(f"expected a module or a function, got {type(model_or_function).__name__}.")
     rest = torch_compile_options.pop("backend", None)
-    backend = Backend(kernels, "inductor" if rest in (None, "asp") else rest)
+    backend = Backend(
+        kernels, "inductor" if rest in (None, "asp") else rest, bool(sparse_weight_grad)
+    )
     if isinstance(model_or_function, nn.Module) and _TAKES_RECOMPILE_LIMIT:
         # Models of one class share the limit, and past it would run dense.
         torch_compile_options.setdefault("recompile_limit", _RECOMPILE_LIMIT)

@@ -21,6 +21,7 @@ class Backend:
 
     kernels: str = "auto"
     rest: str | Callable[..., Any] = "inductor"
+    sparse_weight_grad: bool = False
 
     __name__ = "asp"
 
@@ -30,7 +31,9 @@ class Backend:
         is_inductor = self.rest == "inductor"
         is_on_cpu = any(isinstance(each, Tensor) and each.is_cpu for each in inputs)
         lacks_compiler = is_inductor and is_on_cpu and not _has_cpp_compiler()
-        uses = lower(graph, inputs, self.kernels, is_inductor and not lacks_compiler)
+        uses = lower(
+            graph, inputs, self.kernels, self.sparse_weight_grad, is_inductor and not lacks_compiler
+        )
         watch_weights(uses)
         if lacks_compiler:
             warnings.warn(

@@ -24,6 +24,7 @@ def stream_if_large(use: Use) -> None:
         isinstance(use.site.tokens, int)
         and use.site.tokens == 1
         and weight.nbytes >= _FEWEST_BYTES
+        and weight.is_cpu
         and weight.is_contiguous()
         and weight.dtype == output.dtype == torch.float32
         and not output.requires_grad

@@ -10,9 +10,12 @@ from torch import Tensor
 
 from asp.kernels import records
 from asp.kernels.choice import NOT_SPARSE
+from asp.kernels.cuda import cusparselt
+from asp.kernels.cuda.weights import refresh
 from asp.layers import state
 from asp.layers.exclusions import excluded_parameters
 
+OTHER_PATTERN = "on a GPU, only 2:4 along the inputs has a kernel"
 UNMASKED = "it is being trained, and asp holds no mask for it"
 
 
@@ -35,6 +38,11 @@ def obstacle(parameter: Tensor, view: Tensor, dtype: torch.dtype, is_trained: bo
         return reason
     if is_trained and not is_masked(parameter):
         return UNMASKED  # a zero-initialised adapter looks sparse, but only until its first step
-    if records.record_of(view).packed(view, dtype, parameter) is None:
-        return NOT_SPARSE.reason
-    return None
+    if cusparselt.serves(view):
+        if refresh(view, parameter).format is not None:
+            return None
+        masked = records.record_of(view).masked_owner(view)
+        is_valid = masked is not None and masked[1].follow(parameter)
+        return OTHER_PATTERN if is_valid else NOT_SPARSE.reason
+    is_sparse = records.record_of(view).packed(view, dtype, parameter) is not None
+    return None if is_sparse else NOT_SPARSE.reason

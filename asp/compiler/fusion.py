@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from asp.compiler.dynamo import example_value
 from asp.graph.products import mutates, operation_name, replace_node
 from asp.kernels.convolution import convolution, fused_convolution
+from asp.kernels.cuda import cusparselt
 from asp.kernels.linear import fused_linear, linear
 
 aten = torch.ops.aten
@@ -34,7 +35,9 @@ _BATCH_NORM = (
 def fuse_epilogues(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         output = example_value(node)
-        if node.target in (linear, convolution) and output is not None and not output.requires_grad:
+        if node.target not in (linear, convolution) or output is None or output.requires_grad:
+            continue
+        if not cusparselt.serves(output):  # there, Inductor fuses it with what comes next
             (_fuse_linear if node.target is linear else _fuse_convolution)(node)
     _pass_on_channels_last(graph)
 
@@ -61,7 +64,7 @@ def _pass_on_channels_last(graph: fx.Graph) -> None:
 def _fuse_linear(node: fx.Node) -> None:
     chain = [node]
     activation = _take_activation(chain)
-    *operands, how, owner = node.args
+    *operands, how, owner, _ = node.args
     with node.graph.inserting_after(chain[-1]):
         _replace(chain, node.graph.call_function(fused_linear, (*operands, activation, how, owner)))
 
@@ -73,7 +76,7 @@ def _fuse_convolution(node: fx.Node) -> None:
         _take_residual(chain),
         _take_activation(chain),
     )
-    x, weight, bias, *geometry, how, owner = node.args
+    x, weight, bias, *geometry, how, owner, _ = node.args
     with node.graph.inserting_before(chain[-1]):
         scale, bias = (None, bias) if norm is None else _fold(node.graph, norm, bias)
         arguments = (x, weight, scale, bias, residual, *geometry, activation, how, owner)

@@ -60,7 +60,7 @@ def origin_of(node: fx.Node, inputs: Inputs) -> Origin | None:
     if source not in inputs:
         return None
     tensor, fake = inputs[source].tensor, example_value(node)
-    if not is_view or _is_written(source):
+    if not is_view or is_written(source):
         return Origin(inputs[source], None)
     if node is source:
         return Origin(inputs[source], tensor)
@@ -89,9 +89,9 @@ def _storage(node: fx.Node) -> object:
         return None
 
 
-def _is_written(node: fx.Node) -> bool:
+def is_written(node: fx.Node) -> bool:
     return any(
-        (mutates(user) and user.args[:1] == (node,)) or (_aliases(user, node) and _is_written(user))
+        (mutates(user) and user.args[:1] == (node,)) or (_aliases(user, node) and is_written(user))
         for user in node.users
     )
 

@@ -15,6 +15,8 @@ from asp.compiler.dense_head import stream_if_large
 from asp.compiler.dynamo import size_hint
 from asp.compiler.fusion import fuse_epilogues
 from asp.compiler.inputs import Inputs, graph_inputs, placeholder_of
+from asp.compiler.sites import Options
+from asp.compiler.sparsified import lower_sparsified
 from asp.compiler.uses import (
     CHANGED_IN_GRAPH,
     Use,
@@ -25,21 +27,29 @@ from asp.compiler.uses import (
 )
 from asp.graph.products import replace_node
 from asp.kernels import choice, records
+from asp.kernels.cuda import cusparselt
+from asp.kernels.cuda.linear import trial
 from asp.kernels.records import DENSE, Run
 from asp.layers import state
 
-_TURNED_OFF = 'turned off by kernels="dense"'
 _MANY_TOKENS = 512
 
 
 def lower(
-    module: fx.GraphModule, values: Sequence[Any], kernels: str, is_for_inductor: bool
+    module: fx.GraphModule,
+    values: Sequence[Any],
+    kernels: str,
+    sparse_weight_grad: bool,
+    is_for_inductor: bool,
 ) -> list[Use]:
     """Change `module` in place. Returns every use of a weight, lowered or not."""
     graphs = list(_graphs(module, graph_inputs(module.graph, values)))
+    for graph, inputs in graphs:
+        lower_sparsified(graph.graph, inputs, kernels)
     uses = [use for graph, inputs in graphs for use in _uses(graph.graph, inputs, kernels)]
     # Every weight is looked at before the first race, which rotates through the similar ones.
     for use in uses:
+        use.wants_kept_gradient = sparse_weight_grad and use.is_trained
         _find_obstacle(use, kernels)
     lowered: set[fx.Node] = set()
     for use in uses:
@@ -56,9 +66,9 @@ def lower(
     for use in reversed(uses):
         if use.dense_run is None and use.site is not None:
             with use.node.graph.inserting_before(use.node):
-                replacement = use.site.emit(
-                    _how(use, kernels), placeholder_of(use.site.product.weight)
-                )
+                owner = placeholder_of(use.site.product.weight)
+                options = Options(_how(use, kernels), owner, use.wants_kept_gradient)
+                replacement = use.site.emit(options)
             replace_node(use.node, replacement)
         elif lowered and is_for_inductor and use.node not in lowered:
             stream_if_large(use)
@@ -108,7 +118,8 @@ def _find_obstacle(use: Use, kernels: str) -> None:
     if (
         kernels == "auto"
         and use.site is not None
-        and all(choice.is_too_small(use.view, count) for count in _token_counts(use))
+        and not use.wants_kept_gradient
+        and all(choice.is_too_small(use.view.numel(), count) for count in _token_counts(use))
     ):
         return  # stays dense whatever it holds, so calls need not pay for watching it
     use.obstacle = eligibility.obstacle(use.input.tensor, use.view, use.dtype, use.is_trained)
@@ -117,18 +128,19 @@ def _find_obstacle(use: Use, kernels: str) -> None:
 
 def _dense_run(use: Use, kernels: str) -> Run | None:
     """Why the use stays dense; None to lower it."""
-    reason = _TURNED_OFF if kernels == "dense" else use.obstacle
+    reason = choice.TURNED_OFF.reason if kernels == "dense" else use.obstacle
     reason = reason or eligibility.exclusion(use.input.tensor) or use.unsupported
     if reason is not None:
         return Run(DENSE, reason)
     assert use.site is not None
-    runs = []
+    if use.wants_kept_gradient:
+        return None  # which entries get a gradient must not depend on a race
+    runs, weight, how = [], use.site.weight, _how(use, kernels)
     for tokens in _token_counts(use):
-        runs.append(
-            choice.choose(
-                use.site.operation, use.site.weight, None, use.dtype, tokens, _how(use, kernels)
-            )
-        )
+        if cusparselt.serves(weight):
+            runs.append(trial(weight, use.dtype, tokens, how))
+        else:
+            runs.append(choice.choose(use.site.operation, weight, None, use.dtype, tokens, how))
         if runs[-1].kernel != DENSE:
             return None
     records.record_of(use.site.weight).drop_packed()
@@ -160,7 +172,7 @@ def _report(use: Use, reason: str, kernels: str) -> None:
         return
     if reason == choice.NOT_SPARSE.reason:
         choice.warn_if_pattern_lost(parameter)
-    elif kernels == "sparse":
+    elif kernels == "sparse" and not reason.startswith("cuSPARSELt"):  # that has warned
         name = state.masked_parameters()[id(parameter)][1].name
         raise RuntimeError(
             f'kernels="sparse", but {name!r} cannot run sparse: {reason}. '

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, fx
 from torch._ops import HigherOrderOperator
 
-from asp import _native
 from asp.compiler.dynamo import example_value, is_transformed
 from asp.compiler.inputs import Input, Inputs, Origin, origin_of
 from asp.compiler.sites import NoKernel, Site, site_of
 from asp.graph.products import Product, operation_name, products
-from asp.kernels.packing import DTYPES
+from asp.kernels.contest import obstacle
 from asp.kernels.records import Run
 
 CHANGED_IN_GRAPH = "the graph converts or changes the weight before it multiplies"
@@ -35,6 +34,7 @@ class Use:
     unsupported: str | None = None  # the reason, when `view` is None
     obstacle: str | None = None  # a reason that lies in the weight, and so may go away
     is_watched: bool = False
+    wants_kept_gradient: bool = False
     dense_run: Run | None = None  # None once lowered
 
     @property
@@ -86,17 +86,14 @@ def persistent_arguments(node: fx.Node, inputs: Inputs) -> list[Origin]:
 
 
 def machine_reason(node: fx.Node, weight: Tensor) -> str | None:
-    if not weight.is_cpu:
-        return f"no sparse kernel for the device {weight.device.type}"
     output = first_output(node)
     if output.is_nested or is_transformed(output):
         return "no sparse kernel for nested tensors, or under torch.func"
     if any(getattr(example_value(each), "is_sparse", False) for each in node.all_input_nodes):
         return "no sparse kernel for an input in a sparse layout"
-    dtype = output.dtype
-    if dtype not in DTYPES or weight.dtype not in (dtype, torch.float32):
+    if weight.dtype not in (output.dtype, torch.float32):
         return f"no sparse kernel for {weight.dtype}"
-    return _native.missing if weight.numel() else "the weight is empty"
+    return obstacle(weight, output.dtype) if weight.numel() else "the weight is empty"
 
 
 def _use(product: Product, origin: Origin) -> Use:

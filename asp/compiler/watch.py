@@ -11,6 +11,7 @@ from asp.compiler import dynamo, eligibility
 from asp.compiler.uses import Use
 from asp.kernels import records
 from asp.kernels.choice import NOT_SPARSE
+from asp.kernels.cuda import cusparselt, weights
 from asp.layers import state
 
 _MOST_REMEMBERED = 1024
@@ -26,6 +27,9 @@ class _Expectation:
         self._geometry = None if view is parameter else (view.shape, view.stride(), offset)
         self._dtype, self._is_trained = use.dtype, use.is_trained
         self._obstacle = use.obstacle
+        self.is_lowered_on_gpu = use.dense_run is None and cusparselt.serves(view)
+        if self.is_lowered_on_gpu:
+            self._format = self._refreshed_format(view, parameter)
         # A weight that lost its race deserves another once it is pruned further.
         self._lost_as = (
             records.record_of(view).layout if use.dense_run and not use.obstacle else None
@@ -40,11 +44,16 @@ class _Expectation:
             )
         if eligibility.obstacle(parameter, view, self._dtype, self._is_trained) != self._obstacle:
             return False
+        if self.is_lowered_on_gpu:
+            return self._refreshed_format(view, parameter) == self._format
         if self._lost_as is None:
             return True
         record = records.record_of(view)
         record.drop_packed()
         return record.layout == self._lost_as
+
+    def _refreshed_format(self, view: Tensor, parameter: Tensor) -> str | None:
+        return weights.refresh(view, parameter, None if self._is_trained else self._dtype).format
 
 
 class _Guard:
@@ -52,15 +61,22 @@ class _Guard:
 
     def __init__(self, uses: Sequence[Use]) -> None:
         self._expectations = [_Expectation(use) for use in uses]
-        # A lowered op checks its own weight; these have nobody else to notice new zeros.
-        self._dense = [at for at, use in enumerate(uses) if use.obstacle == NOT_SPARSE.reason]
+        # On the CPU a lowered op checks its own weight. These have nobody else to look at them.
+        self._always = [
+            at
+            for at, use in enumerate(uses)
+            if use.obstacle == NOT_SPARSE.reason or self._expectations[at].is_lowered_on_gpu
+        ]
+        self._on_gpu = [at for at in self._always if cusparselt.serves(uses[at].input.tensor)]
         self._approved: set[tuple[int, ...]] = set()
 
-    def __call__(self, *weights: Tensor) -> bool:
-        key = (state.generation(), *map(id, weights))
+    def __call__(self, *parameters: Tensor) -> bool:
+        if self._on_gpu:
+            weights.notice_writes([parameters[at] for at in self._on_gpu])
+        key = (state.generation(), *map(id, parameters))
         is_known = key in self._approved
-        for at in self._dense if is_known else range(len(weights)):
-            if not self._expectations[at].is_met_by(weights[at]):
+        for at in self._always if is_known else range(len(parameters)):
+            if not self._expectations[at].is_met_by(parameters[at]):
                 return False
         if not is_known:
             if len(self._approved) >= _MOST_REMEMBERED:

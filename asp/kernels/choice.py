@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 import threading
 import warnings
@@ -14,16 +15,19 @@ from torch import Tensor
 
 from asp import _native
 from asp.kernels import records
-from asp.kernels.packing import GENERAL, Packed
+from asp.kernels.packing import GENERAL, Layout, Packed
 from asp.kernels.records import DENSE, Run
 
 # How an op chooses. TRAINING charges each call with packing, as the weights change every step.
 FORCED, AUTO, TRAINING = "forced", "auto", "training"
 TRIAL = "trial"  # sparse, and leaves no note
+NEVER = "never"
 
 NOT_SPARSE = Run(DENSE, "the weight is not sparse")
+TURNED_OFF = Run(DENSE, 'turned off by kernels="dense"')
 TOO_SMALL = Run(DENSE, "too small: calling a kernel would cost more than it saves")
 
+BY_RULE = "by rule: deterministic algorithms are on"
 _FEWEST_MULTIPLIES = 1 << 19
 _MEMORY_BOUND_TOKENS = 8  # fewer tokens take as long: the time goes into reading the weights
 # Past both of these the ratio no longer moves, so a race need not be as large as the real call.
@@ -44,7 +48,7 @@ class Operation(Hashable, Protocol):
 
 
 _decisions: dict[Hashable, Run] = {}
-_racing = threading.RLock()
+racing = threading.RLock()
 
 
 def packed_if_chosen(
@@ -57,7 +61,7 @@ def packed_if_chosen(
 ) -> Packed | None:
     """An op's choice for one call, noted for the summary: the packed weight, or None for dense."""
     record = records.record_of(weight)
-    situation = _situation(operation, tokens, how)
+    situation = situation_of(operation, tokens, how)
     run = record.choices.get(situation)
     if run is None:
         run = choose(operation, weight, owner, dtype, tokens, how)
@@ -81,19 +85,18 @@ def choose(
     tokens: int,
     how: str,
 ) -> Run:
-    if how in _MOST_TOKENS and is_too_small(weight, tokens):
+    if how in _MOST_TOKENS and is_too_small(weight.numel(), tokens):
         return TOO_SMALL
     packed = records.record_of(weight).packed(weight, dtype, owner)
     if packed is None:
         return NOT_SPARSE
     if how not in _MOST_TOKENS:
-        return Run(kernel_name(packed), 'forced by kernels="sparse"')
+        return forced(kernel_name(packed.format))
     if torch.are_deterministic_algorithms_enabled():
-        return _by_rule(packed, tokens, how)
+        return by_rule(packed.shape, packed.layout, tokens, how)
     tokens = min(tokens, max(_MOST_TOKENS[how], _MOST_MULTIPLIES // weight.numel()))
-    layout = (packed.shape, dtype, packed.format, round(packed.density, 1))
-    key = (_situation(operation, tokens, how), layout)
-    with _racing:
+    key = (situation_of(operation, tokens, how), packed.shape, packed.layout)
+    with racing:
         if key not in _decisions:
             _decisions[key] = _by_race(
                 operation,
@@ -105,14 +108,19 @@ def choose(
         return _decisions[key]
 
 
-def is_too_small(weight: Tensor, tokens: int) -> bool:
+def is_too_small(weights: int, tokens: int) -> bool:
     # By the bucket's largest count, so that all of a bucket's counts get the same answer.
     bucket_top = 1 << (tokens - 1).bit_length()
-    return weight.numel() * max(bucket_top, _MEMORY_BOUND_TOKENS) < _FEWEST_MULTIPLIES
+    return weights * max(bucket_top, _MEMORY_BOUND_TOKENS) < _FEWEST_MULTIPLIES
 
 
-def kernel_name(packed: Packed) -> str:
-    return f"sparse {packed.format} ({_native.instruction_set})"
+def kernel_name(format: str) -> str:
+    return f"sparse {format} ({_native.instruction_set})"
+
+
+@functools.cache
+def forced(kernel: str) -> Run:
+    return Run(kernel, 'forced by kernels="sparse"')
 
 
 def warn_if_pattern_lost(weight: Tensor) -> None:
@@ -125,7 +133,7 @@ def warn_if_pattern_lost(weight: Tensor) -> None:
         )
 
 
-def _situation(operation: Operation, tokens: int, how: str) -> Hashable:
+def situation_of(operation: Hashable, tokens: int, how: str) -> Hashable:
     # Token counts share a decision up to the next power of two, which bounds the races.
     return (
         operation,
@@ -141,20 +149,19 @@ def _versioned(view: Tensor, owner: Tensor) -> Tensor:
     return owner.detach().as_strided(view.shape, view.stride(), view.storage_offset())
 
 
-def _by_rule(packed: Packed, tokens: int, how: str) -> Run:
+def by_rule(shape: Sequence[int], layout: Layout, tokens: int, how: str) -> Run:
     """What races usually find. It errs towards dense."""
     tokens = 1 << (tokens - 1).bit_length()
-    weights = torch.Size(packed.shape).numel()
     wins = (
         _native.instruction_set != "portable"
-        and weights * max(tokens, _MEMORY_BOUND_TOKENS) >= 8 * _FEWEST_MULTIPLIES
-        and packed.shape[0] >= 64
-        and packed.density <= (0.4 if packed.format == GENERAL else 0.6)
+        and torch.Size(shape).numel() * max(tokens, _MEMORY_BOUND_TOKENS) >= 8 * _FEWEST_MULTIPLIES
+        and shape[0] >= 64
+        and layout.density <= (0.4 if layout.format == GENERAL else 0.6)
         # Dense 16-bit products may have hardware of their own.
-        and (packed.dtype == torch.float32 or (tokens <= 2 and len(packed.shape) == 2))
+        and (layout.dtype == torch.float32 or (tokens <= 2 and len(shape) == 2))
         and (how != TRAINING or tokens >= 512)
     )
-    return Run(kernel_name(packed) if wins else DENSE, "by rule: deterministic algorithms are on")
+    return Run(kernel_name(layout.format) if wins else DENSE, BY_RULE)
 
 
 def _by_race(operation: Operation, weight: Tensor, packed: Packed, tokens: int, how: str) -> Run:
@@ -164,24 +171,34 @@ def _by_race(operation: Operation, weight: Tensor, packed: Packed, tokens: int, 
     if tokens <= _ROTATED_TOKENS and how != TRAINING:
         weights = records.lookalikes(weight)[: max(1, _ROTATED_BYTES // weight.nbytes)]
 
-    def lap(contender: Contender) -> float:
-        start = perf_counter()
+    def lap(contender: Contender) -> None:
         for each in weights:
             if how == TRAINING:
                 records.record_of(each).drop_packed()
             contender(each)
-        return perf_counter() - start
 
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         contenders = operation.contenders(weight, packed.dtype, tokens)
-        warm_up = sum(lap(contender) for contender in contenders)
-        rounds = [[lap(contender) for contender in contenders]]
-        affordable = int(_RACE_SECONDS / min(warm_up, sum(rounds[0])))
-        for _ in range(min(max(affordable, _FEWEST_ROUNDS), _MOST_ROUNDS) - 1):
-            rounds.append([lap(contender) for contender in contenders])
+        laps = [functools.partial(lap, contender) for contender in contenders]
+        return race(laps, kernel_name(packed.format), tokens)
+
+
+def race(contenders: Sequence[Callable[[], object]], kernel: str, tokens: int) -> Run:
+    """The first contender is the sparse one."""
+
+    def seconds(contender: Callable[[], object]) -> float:
+        start = perf_counter()
+        contender()
+        return perf_counter() - start
+
+    warm_up = sum(map(seconds, contenders))
+    rounds = [list(map(seconds, contenders))]
+    affordable = int(_RACE_SECONDS / min(warm_up, sum(rounds[0])))
+    for _ in range(min(max(affordable, _FEWEST_ROUNDS), _MOST_ROUNDS) - 1):
+        rounds.append(list(map(seconds, contenders)))
     sparse, *dense = (statistics.median_low(laps) + min(laps) for laps in zip(*rounds, strict=True))
     speed_up = min(dense) / sparse
     reason = (
         f"sparse ran at {speed_up:.2f}x the speed of dense on {tokens} token{'s' * (tokens > 1)}"
     )
-    return Run(kernel_name(packed) if speed_up >= _MARGIN else DENSE, reason)
+    return Run(kernel if speed_up >= _MARGIN else DENSE, reason)

@@ -7,77 +7,22 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from asp import _native
 from asp.kernels.choice import TRIAL, Contender, packed_if_chosen
-from asp.kernels.epilogue import ACTIVATIONS, activation_code, address, per_output
+from asp.kernels.epilogue import ACTIVATIONS
+from asp.kernels.gradients import input_gradient, kept_gradient
+from asp.kernels.image import Convolution, convolve
 from asp.kernels.library import define_composite, define_kernel
-from asp.kernels.packing import DTYPES, Packed
+from asp.kernels.packing import DTYPES
 
 _TRIAL_WIDTH = 32
 
 
-class Convolution(NamedTuple):
-    """Each pair is (down, across). `channels_last` is the output's memory format."""
-
-    stride: tuple[int, ...]
-    padding: tuple[int, ...]
-    dilation: tuple[int, ...]
-    channels_last: bool
-
-    @classmethod
-    def of(
-        cls,
-        stride: Sequence[int],
-        padding: Sequence[int],
-        dilation: Sequence[int],
-        channels_last: bool,
-    ) -> Convolution:
-        if (
-            not len(stride) == len(padding) == len(dilation) == 2
-            or min(*stride, *dilation) < 1
-            or min(padding) < 0
-        ):
-            raise ValueError(
-                "expected pairs, with stride and dilation positive and padding not negative, "
-                f"got stride={stride}, padding={padding}, dilation={dilation}."
-            )
-        return cls(tuple(stride), tuple(padding), tuple(dilation), channels_last)
-
-    @property
-    def memory_format(self) -> torch.memory_format:
-        return torch.channels_last if self.channels_last else torch.contiguous_format
-
-    def output_shape(self, x: Tensor, weight_shape: Sequence[int]) -> tuple[int, ...]:
-        if x.dim() == len(weight_shape) == 4 and x.shape[1] == weight_shape[1]:
-            height, width = (
-                (x.shape[2 + axis] + 2 * self.padding[axis] - self.reach(weight_shape, axis))
-                // self.stride[axis]
-                + 1
-                for axis in (0, 1)
-            )
-            if height > 0 and width > 0:
-                return x.shape[0], weight_shape[0], height, width
-        raise ValueError(
-            f"an input of shape {list(x.shape)} does not fit the weight {list(weight_shape)} "
-            f"with padding {self.padding} and dilation {self.dilation}."
-        )
-
-    def empty_output(self, x: Tensor, weight_shape: Sequence[int]) -> Tensor:
-        shape = self.output_shape(x, weight_shape)
-        return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=self.memory_format)
-
-    def dense(self, x: Tensor, weight: Tensor) -> Tensor:
-        return F.conv2d(x, weight.to(x.dtype), None, self.stride, self.padding, self.dilation)
-
-    def operation(self, is_fused: bool) -> _Operation:
-        # Fused convolutions hand their results to each other in channels_last.
-        return _Operation(self._replace(channels_last=True) if is_fused else self, is_fused)
-
-    def reach(self, weight_shape: Sequence[int], axis: int) -> int:
-        return self.dilation[axis] * (weight_shape[2 + axis] - 1) + 1
+def operation_of(geometry: Convolution, is_fused: bool) -> _Operation:
+    # Fused convolutions hand their results to each other in channels_last.
+    return _Operation(geometry._replace(channels_last=True) if is_fused else geometry, is_fused)
 
 
 class _Operation(NamedTuple):
@@ -118,69 +63,6 @@ class _Operation(NamedTuple):
         ]
 
 
-def split_padding(
-    padding: str | tuple[int, ...], dilation: Sequence[int], weight_shape: Sequence[int]
-) -> tuple[tuple[int, ...], list[int]]:
-    """The kernels' even padding, and what "same" needs beyond it, as `F.pad` takes it."""
-    if not isinstance(padding, str):
-        return padding, [0, 0, 0, 0]
-    down, across = (
-        dilation[axis] * (weight_shape[2 + axis] - 1) if padding == "same" else 0 for axis in (0, 1)
-    )
-    return (down // 2, across // 2), [0, across % 2, 0, down % 2]
-
-
-def convolve(
-    x: Tensor,
-    packed: Packed,
-    geometry: Convolution,
-    scale: Tensor | None = None,
-    bias: Tensor | None = None,
-    residual: Tensor | None = None,
-    activation: str = "none",
-) -> Tensor:
-    """The kernel itself: `activation(scale * conv(x) + bias + residual)`."""
-    if x.dtype is not packed.dtype or not x.is_cpu:
-        raise ValueError(
-            f"expected a {packed.dtype} input on the CPU, got {x.dtype} on {x.device}."
-        )
-    y = geometry.empty_output(x, packed.shape)
-    batch, outputs, height, width = y.shape
-    scale, bias = per_output(scale, outputs, "scale"), per_output(bias, outputs, "bias")
-    if residual is not None:
-        if (residual.shape, residual.dtype, residual.device) != (y.shape, y.dtype, y.device):
-            raise ValueError(
-                f"expected a residual like the output, {y.dtype} {list(y.shape)}, "
-                f"got {residual.dtype} {list(residual.shape)}."
-            )
-        residual = residual.contiguous(memory_format=geometry.memory_format)
-    if batch and not x.numel():
-        raise ValueError(f"the input of shape {list(x.shape)} has no pixels.")
-    if batch:
-        span = 1 + sum(
-            (size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)
-        )
-        _native.extension.convolve(
-            *packed.words,
-            *map(address, (x, y, scale, bias, residual)),
-            activation_code(activation),
-            batch * height * width,
-            torch.get_num_threads(),
-            # The fields of `Image` in cpu/problem.h.
-            *x.shape[1:],
-            *x.stride(),
-            span,
-            height,
-            width,
-            *packed.shape[2:],
-            *geometry.stride,
-            *geometry.padding,
-            *geometry.dilation,
-            not geometry.channels_last,
-        )
-    return y
-
-
 def _kernel(
     x: Tensor,
     weight: Tensor,
@@ -200,7 +82,7 @@ def _kernel(
     if x.dtype in DTYPES and x.numel() and weight.numel() and _native.extension is not None:
         is_fused = scale is not None or residual is not None or activation != "none"
         packed = packed_if_chosen(
-            geometry.operation(is_fused), weight, owner, x.dtype, batch * height * width, how
+            operation_of(geometry, is_fused), weight, owner, x.dtype, batch * height * width, how
         )
         if packed is not None:
             return convolve(x, packed, geometry, scale, bias, residual, activation)
@@ -229,29 +111,36 @@ fused_convolution = define_kernel(
 )
 
 
-class _WithDenseGradients(torch.autograd.Function):
+class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
-        *geometry, how, owner = options
-        ctx.save_for_backward(x, weight)
-        ctx.steps = geometry[:3]
-        return fused_convolution(x, weight, None, bias, None, *geometry, "none", how, owner)
+        *ctx.steps, channels_last, ctx.how, owner, ctx.is_weight_grad_sparse = options
+        ctx.save_for_backward(x, weight, owner)
+        geometry = (*ctx.steps, channels_last)
+        return fused_convolution(x, weight, None, bias, None, *geometry, "none", ctx.how, owner)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        wanted = list(ctx.needs_input_grad[:3])
-        gradients = torch.ops.aten.convolution_backward(
-            grad, x, weight.to(x.dtype), [len(weight)], *ctx.steps, False, [0, 0], 1, wanted
-        )
-        return (
-            *(each if want else None for each, want in zip(gradients, wanted, strict=True)),
-            *[None] * 6,
-        )
+        x, weight, owner = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        of_x = of_weight = None
+        steps = [each for pair in ctx.steps for each in pair]
+        if needs_x and steps[:2] == [1, 1]:
+            of_x = input_gradient(grad, weight, steps, ctx.how, owner)
+        if needs_weight and ctx.is_weight_grad_sparse:
+            of_weight = kept_gradient(grad, x, weight, steps, ctx.how)
+        dense = [needs_x and of_x is None, needs_weight and of_weight is None, False]
+        if any(dense):
+            gradients = torch.ops.aten.convolution_backward(
+                grad, x, weight.to(x.dtype), None, *ctx.steps, False, [0, 0], 1, dense
+            )
+            of_x = gradients[0] if dense[0] else of_x
+            of_weight = gradients[1] if dense[1] else of_weight
+        return of_x, of_weight, grad.sum(dim=(0, 2, 3)) if needs_bias else None, *[None] * 7
 
 
 convolution = define_composite(
-    "convolution(Tensor x, Tensor weight, Tensor? bias, "
-    f"{_GEOMETRY}, str how, Tensor? owner) -> Tensor",
-    _WithDenseGradients.apply,
+    f"convolution(Tensor x, Tensor weight, Tensor? bias, {_GEOMETRY}, "
+    "str how, Tensor? owner, bool sparse_weight_grad) -> Tensor",
+    _Differentiable.apply,
 )

@@ -11,13 +11,20 @@ from typing import Any
 
 import torch
 
+ANY_DEVICE = "CompositeExplicitAutograd"
 _library = torch.library.Library("asp", "DEF")
 
 
-def define_kernel(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def define_kernel(
+    schema: str,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+    devices: str = "CPU",
+    tags: tuple[torch.Tag, ...] = (),
+) -> Any:
     """An op without gradients."""
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, kernel, "CPU")
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+    _library.impl(name, kernel, devices)
     torch.library.register_fake(f"asp::{name}", fake, lib=_library)
     return getattr(torch.ops.asp, name).default
 

@@ -13,8 +13,11 @@ from torch import Tensor
 
 from asp import _native
 from asp.kernels.choice import TRIAL, Contender, packed_if_chosen
+from asp.kernels.cuda import cusparselt
+from asp.kernels.cuda import linear as cuda_linear
 from asp.kernels.epilogue import ACTIVATIONS, activation_code, per_output
-from asp.kernels.library import define_composite, define_kernel
+from asp.kernels.gradients import input_gradient, kept_gradient
+from asp.kernels.library import ANY_DEVICE, define_composite, define_kernel
 from asp.kernels.packing import DTYPES, Packed
 
 
@@ -95,7 +98,11 @@ def _kernel(
 ) -> Tensor:
     dtype, weight_shape = x.dtype, weight.shape
     tokens, shape = _cached_sizes(x.shape, dtype, weight_shape, weight.dtype)
-    if tokens and 0 not in weight_shape and _native.extension is not None:
+    is_empty = not tokens or 0 in weight_shape
+    if cusparselt.serves(weight) and not is_empty:
+        y = cuda_linear.multiply(x.reshape(tokens, -1), weight, bias, how, owner)
+        return ACTIVATIONS[activation](y).view(shape)
+    if not is_empty and x.is_cpu and weight.is_cpu and _native.extension is not None:
         packed = packed_if_chosen(LINEAR, weight, owner, dtype, tokens, how)
         if packed is not None:
             return _launch(x, packed, bias, activation, tokens, shape)
@@ -113,33 +120,35 @@ fused_linear = define_kernel(
     "str how, Tensor? owner=None) -> Tensor",
     _kernel,
     _fake,
+    ANY_DEVICE,
 )
 
 
-class _WithDenseGradients(torch.autograd.Function):
+class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, how: str, owner: Tensor | None
-    ) -> Tensor:
-        needs_x, needs_weight = ctx.needs_input_grad[:2]
-        ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
-        return fused_linear(x, weight, bias, "none", how, owner)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+        ctx.how, owner, ctx.is_weight_grad_sparse = options
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight, owner)
+        return fused_linear(x, weight, bias, "none", ctx.how, owner)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
+        x, weight, owner = ctx.saved_tensors
         tokens = grad.numel() // grad.shape[-1]
         rows = grad.reshape(tokens, grad.shape[-1])
-        return (
-            None if weight is None else grad @ weight.to(grad.dtype),
-            None if x is None else rows.T @ x.reshape(tokens, x.shape[-1]),
-            rows.sum(dim=0) if ctx.needs_input_grad[2] else None,
-            None,
-            None,
-        )
+        of_x = of_weight = None
+        if ctx.needs_input_grad[0]:
+            of_x = input_gradient(rows, weight, [], ctx.how, owner)
+            of_x = of_x.view(*grad.shape[:-1], weight.shape[1])
+        if x is not None:
+            x = x.reshape(tokens, x.shape[-1])
+            is_sparse = ctx.is_weight_grad_sparse
+            of_weight = kept_gradient(rows, x, weight, [], ctx.how) if is_sparse else rows.T @ x
+        return of_x, of_weight, rows.sum(dim=0) if ctx.needs_input_grad[2] else None, *[None] * 3
 
 
 linear = define_composite(
-    "linear(Tensor x, Tensor weight, Tensor? bias, str how, Tensor? owner) -> Tensor",
-    _WithDenseGradients.apply,
+    "linear(Tensor x, Tensor weight, Tensor? bias, "
+    "str how, Tensor? owner, bool sparse_weight_grad) -> Tensor",
+    _Differentiable.apply,
 )

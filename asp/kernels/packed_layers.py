@@ -11,10 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asp.kernels.convolution import split_padding
+from asp.kernels.image import split_padding
 from asp.kernels.packed_ops import packed_convolution, packed_linear, unpacked, untrainable
 from asp.kernels.packing import Packed, checked
 from asp.kernels.read_only import ReadOnly
+from asp.layers.fused_path import map_nested
 from asp.masks.pattern import Pattern
 
 VERSION = 1
@@ -41,9 +42,8 @@ class PackedLayer(nn.Module):
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         (x,) = (*args, *kwargs.values())  # the original classes name it differently
-        if x.is_nested:  # as torch's encoder makes from a padding mask
-            parts = [self.forward(part) for part in x.unbind()]
-            return torch.nested.as_nested_tensor(parts, layout=x.layout)
+        if x.is_nested:
+            return map_nested(self.forward, x)
         if torch.is_autocast_enabled("cpu"):
             return self._guarded(x.to(self._tensors()[0].dtype)).to(torch.get_autocast_dtype("cpu"))
         return self._guarded(x)

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from asp.kernels.convolution import Convolution, convolve
+from asp.kernels.image import Convolution, convolve
 from asp.kernels.library import define_composite, define_kernel
 from asp.kernels.linear import multiply
 from asp.kernels.packing import checked

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +25,14 @@ _SAMPLED_ROWS = 8
 _found_sound = WeakIdKeyDictionary()
 
 
+class Layout(NamedTuple):
+    """What a kernel's speed depends on, beside the shapes."""
+
+    format: str
+    dtype: torch.dtype
+    density: float
+
+
 class Packed:
     """A weight [outputs, channels, *taps]. `tensors` are values, indices[, counts, starts]."""
 
@@ -41,14 +50,26 @@ class Packed:
         outputs, inputs = matrix_shape(self.shape)
         return self.tensors[0].numel() / (outputs * inputs)
 
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.format, self.dtype, round(self.density, 1))
+
     def unpack(self) -> Tensor:
         matrix = torch.zeros(matrix_shape(self.shape), dtype=self.dtype, device="cpu")
         _native.extension.unpack(*self.words, *_dense_words(matrix))
-        if len(self.shape) == 2:
-            return matrix
-        weight = matrix.new_empty(self.shape)
-        write_matrix(weight.movedim(1, -1), matrix)
-        return weight
+        return weight_of(matrix, self.shape)
+
+
+def matrix_of(weight: Tensor) -> Tensor:
+    return weight if weight.dim() == 2 else to_matrix(weight.movedim(1, -1), _GROUP)
+
+
+def weight_of(matrix: Tensor, shape: Sequence[int]) -> Tensor:
+    if len(shape) == 2:
+        return matrix
+    weight = matrix.new_empty(shape)
+    write_matrix(weight.movedim(1, -1), matrix)
+    return weight
 
 
 def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
@@ -62,10 +83,10 @@ def pack(weight: Tensor, densest: float = 1.0) -> Packed | None:
     if not _native.is_plain_cpu(weight) or weight.dtype not in DTYPES or weight.numel() == 0:
         raise ValueError(f"cannot pack {weight.dtype} {list(weight.shape)} on {weight.device}.")
     weight = weight.detach()
-    matrix = weight if weight.dim() == 2 else to_matrix(weight.movedim(1, -1), _GROUP)
+    matrix = matrix_of(weight)
     sample = weight[:: _ceil_div(len(weight), _SAMPLED_ROWS)]
     if calculate_density(sample) >= _SPARSEST_TWO_FOUR:
-        packed = _pack_two_four(weight.shape, matrix)
+        packed = pack_two_four(weight.shape, matrix)
         if packed is not None:
             return packed
     return _pack_general(weight.shape, matrix) if calculate_density(weight) <= densest else None
@@ -117,10 +138,15 @@ def _points_inside(indices: Tensor, counts: Tensor, starts: Tensor) -> bool:
     return bool(is_sound)
 
 
-def _pack_two_four(shape: Sequence[int], matrix: Tensor) -> Packed | None:
-    panels, blocks = _ceil_div(matrix.shape[0], PANEL), _ceil_div(matrix.shape[1], BLOCK)
-    values = matrix.new_empty(panels * blocks * BLOCK_LINES, PANEL)
-    packed = Packed(shape, [values, matrix.new_empty(panels * blocks, PANEL, dtype=torch.int32)])
+def empty_two_four(shape: Sequence[int], dtype: torch.dtype) -> Packed:
+    outputs, inputs = matrix_shape(shape)
+    blocks = _ceil_div(outputs, PANEL) * _ceil_div(inputs, BLOCK)
+    values = torch.empty(blocks * BLOCK_LINES, PANEL, dtype=dtype, device="cpu")
+    return Packed(shape, [values, values.new_empty(blocks, PANEL, dtype=torch.int32)])
+
+
+def pack_two_four(shape: Sequence[int], matrix: Tensor) -> Packed | None:
+    packed = empty_two_four(shape, matrix.dtype)
     return packed if _native.extension.pack(*packed.words, *_dense_words(matrix)) else None
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from asp import _native
-from asp.kernels.packing import Packed, pack
+from asp.kernels.packing import Layout, Packed, pack
 from asp.layers import state
 from asp.layers.stamp import SAMPLED_LINES, readable_bytes, version_of
 from asp.masks.checks import holds
@@ -40,7 +40,10 @@ class Record:
         self.noted_at = 0
         self.choices: dict[Hashable, Run] = {}
         self._lines = SAMPLED_LINES
-        self.layout: Hashable = None
+        self.layout: Layout | None = None  # when it was last packed
+        self.checked_at: int | None = None  # the version that cuda/weights.py last looked at
+        self.gradient_runs: dict[str, Run] = {}  # for "input" and "weight"
+        self._masked: tuple[int, weakref.ref[Tensor], weakref.ref[state.Mask]] | None = None
         # One attribute, so that another thread never sees a stamp beside older weights.
         self._cached: tuple[Hashable, Packed | None] = (None, None)
 
@@ -61,7 +64,7 @@ class Record:
         packed = pack(weight.detach().to(dtype), _DENSEST_UNMASKED)
         if packed is None and _fits_a_mask(weight):
             packed = pack(weight.detach().to(dtype))
-        layout = packed and (packed.format, dtype, round(packed.density, 1))
+        layout = None if packed is None else packed.layout
         if layout != self.layout:
             self.layout, self.choices = layout, {}
         if packed is not None:
@@ -77,8 +80,20 @@ class Record:
             return None
         return owner.detach().as_strided(*self._geometry)
 
+    def masked_owner(self, weight: Tensor) -> tuple[Tensor, state.Mask] | None:
+        """As the function of that name, without its search on every step."""
+        if self._masked is not None and self._masked[0] == state.generation():
+            parameter, mask = self._masked[1](), self._masked[2]()
+            if parameter is not None and mask is not None and _holds_start(parameter, weight):
+                return parameter, mask
+        found = masked_owner(weight)
+        if found is not None:
+            self._masked = (state.generation(), weakref.ref(found[0]), weakref.ref(found[1]))
+        return found
+
     def drop_packed(self) -> None:
         self._cached = (None, None)
+        self.checked_at = None
 
     def note(self, run: Run) -> None:
         global notes
@@ -112,6 +127,11 @@ def has_memory(tensor: Tensor) -> bool:
 def last_run(tensor: Tensor) -> Run | None:
     newest = max(_within(tensor).values(), key=lambda record: record.noted_at, default=None)
     return None if newest is None else newest.run
+
+
+def gradient_runs(tensor: Tensor) -> dict[str, Run]:
+    within = _within(tensor).values()
+    return {name: run for record in within for name, run in record.gradient_runs.items()}
 
 
 def mark_stale(tensor: Tensor) -> None:
@@ -154,12 +174,22 @@ def _within(tensor: Tensor) -> dict[Hashable, Record]:
 def masked_owner(weight: Tensor) -> tuple[Tensor, state.Mask] | None:
     """The masked parameter that `weight` is, or is a view of."""
     for parameter, mask in state.masked_parameters().values():
-        if (
-            has_memory(parameter)
-            and 0 <= weight.data_ptr() - parameter.data_ptr() < parameter.nbytes
-        ):
+        if _holds_start(parameter, weight):
             return parameter, mask
     return None
+
+
+def kept_in(view: Tensor, parameter: Tensor, mask: state.Mask) -> Tensor:
+    """The part of a parameter's mask that lies over `view`."""
+    kept = mask.kept_like(parameter)
+    if kept.stride() != parameter.stride():  # a parameter with gaps; its mask has none
+        kept = kept.new_empty_strided(parameter.shape, parameter.stride()).copy_(kept)
+    offset = (view.data_ptr() - parameter.data_ptr()) // view.element_size()
+    return kept.as_strided(view.shape, view.stride(), kept.storage_offset() + offset)
+
+
+def _holds_start(parameter: Tensor, view: Tensor) -> bool:
+    return has_memory(parameter) and 0 <= view.data_ptr() - parameter.data_ptr() < parameter.nbytes
 
 
 def _fits_a_mask(weight: Tensor) -> bool:

@@ -86,6 +86,15 @@ def helper_of(module: nn.Module) -> ASPHelper:
     return helper
 
 
+def copy_helper(source: nn.Module, target: nn.Module) -> None:
+    """For a module that takes over the parameters of `source`."""
+    vars(target).pop(_ATTRIBUTE, None)
+    if (helper := existing_helper(source)) is not None:
+        own = helper_of(target)
+        own.masks, own.findings = dict(helper.masks), dict(helper.findings)
+        own.exclusions = list(helper.exclusions)
+
+
 def drop_helper(module: nn.Module) -> None:
     helper = vars(module).pop(_ATTRIBUTE, None)
     if helper is not None:

@@ -10,7 +10,7 @@ from torch import nn
 from asp import _native
 from asp.kernels import packing, records
 from asp.kernels.packed_layers import PackedLayer, Packing, make_packed, make_plain
-from asp.layers import state
+from asp.layers import fused_path, state
 from asp.layers.exclusions import excluded_parameters
 from asp.layers.mask import Mask
 from asp.layers.weights import Place, Weight, unwrap, weights_of
@@ -36,7 +36,7 @@ def pack(model: Model) -> Model:
     root = unwrap(model)
     if _native.missing is not None:
         raise RuntimeError(f"cannot pack: {_native.missing}.")
-    excluded, hidden = excluded_parameters(), _read_by_attention(root)
+    excluded, hidden = excluded_parameters(), fused_path.read_by_attention(root)
     plans, left = [], {}
     for candidate in find_candidates(root, trace=False):
         weight = candidate.weight
@@ -69,8 +69,7 @@ def pack(model: Model) -> Model:
             make_packed(module, description, parameter, indices)
     for module in root.modules():
         if isinstance(module, nn.TransformerEncoderLayer):
-            _drop_marks(module)
-            module.register_forward_pre_hook(_no_fused_path)
+            fused_path.close(module)
     return model
 
 
@@ -102,18 +101,9 @@ def unpack(model: Model) -> Model:
                 pattern = infer_pattern(parameter, description.input_dim) or pattern
             state.set_mask(weight, Mask(kept, pattern, description.input_dim, weight.name))
     for module in root.modules():
-        _drop_marks(module)
+        if isinstance(module, nn.TransformerEncoderLayer):
+            fused_path.reopen(module)
     return model
-
-
-def _no_fused_path(module: nn.Module, inputs: object) -> None:
-    """With any hook, torch's encoder layer calls its linears instead of reading their weights."""
-
-
-def _drop_marks(module: nn.Module) -> None:
-    for key, hook in list(module._forward_pre_hooks.items()):
-        if hook is _no_fused_path:
-            del module._forward_pre_hooks[key]
 
 
 def _is_sparse(candidate: Candidate) -> bool:
@@ -128,11 +118,6 @@ def _is_sparse(candidate: Candidate) -> bool:
             "before packing, and train with asp.decorate(optimizer)."
         )
     return True
-
-
-def _read_by_attention(model: nn.Module) -> set[nn.Module]:
-    attentions = (module for module in model.modules() if isinstance(module, nn.MultiheadAttention))
-    return {part for attention in attentions for part in attention.modules()}
 
 
 def _obstacle(weight: Weight, hidden: set[nn.Module]) -> str | None:

@@ -38,12 +38,18 @@ class _Layer:
     found_by: str
     kernel: str | None
     kernel_reason: str | None
+    input_grad_kernel: str | None
+    input_grad_reason: str | None
+    weight_grad_kernel: str | None
+    weight_grad_reason: str | None
 
     def cells(self) -> list[str]:
         notes = [
             None if self.valid or self.skipped else _LOST,
             self.skipped and f"skipped: {self.skipped}",
             None if self.kernel_reason == self.skipped else self.kernel_reason,
+            self.input_grad_kernel and f"input gradient: {self.input_grad_kernel}",
+            self.weight_grad_kernel and f"weight gradient: {self.weight_grad_kernel}",
         ]
         return [
             self.name if self.name.isprintable() else repr(self.name),
@@ -126,7 +132,10 @@ def _describe(candidate: Candidate) -> _Layer:
     tensor, mask = candidate.weight.tensor, state.mask_of(candidate.weight)
     module, run = candidate.weight.places[0].module, None
     if isinstance(module, PackedLayer):
-        tensor, run = module.dense_weight(), records.Run(kernel_name(module.packed()), "packed")
+        tensor, run = (
+            module.dense_weight(),
+            records.Run(kernel_name(module.packed().format), "packed"),
+        )
     is_lazy = nn.parameter.is_lazy(tensor)
     has_values = not is_lazy and not tensor.is_meta
     pattern: Pattern | None = None
@@ -139,6 +148,8 @@ def _describe(candidate: Candidate) -> _Layer:
         pattern = infer_pattern(tensor, candidate.input_dim)
     is_in_use = run is not None or (mask is not None and candidate.unprunable is None)
     run = run or (records.last_run(tensor) if has_values else None)
+    gradients = records.gradient_runs(tensor) if has_values else {}
+    of_input, of_weight = gradients.get("input"), gradients.get("weight")
     return _Layer(
         name=candidate.weight.name,
         shape=[] if is_lazy else list(tensor.shape),
@@ -151,4 +162,8 @@ def _describe(candidate: Candidate) -> _Layer:
         found_by=candidate.found_by,
         kernel=run and run.kernel,
         kernel_reason=run and run.reason,
+        input_grad_kernel=of_input and of_input.kernel,
+        input_grad_reason=of_input and of_input.reason,
+        weight_grad_kernel=of_weight and of_weight.kernel,
+        weight_grad_reason=of_weight and of_weight.reason,
     )

@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 
 import asp
 from asp import _native
-from asp.kernels.convolution import Convolution, convolve
 from asp.kernels.epilogue import ACTIVATIONS
+from asp.kernels.gradients import kept_entries
+from asp.kernels.image import Convolution, convolve
 from asp.kernels.linear import multiply
 from asp.kernels.packing import DTYPES, GENERAL, TWO_FOUR, pack
+from asp.kernels.sparsify import masked, masked_and_packed
 from asp.layers.mask import Mask
 from asp.masks.pattern import NM
 
@@ -218,3 +220,48 @@ def test_many_python_threads_at_once():
 
 def test_the_kernels_borrow_torchs_threads():
     assert _native.team_launcher() != 0
+
+
+@given(st.integers(1, 140), st.integers(1, 100), dtypes, dtypes, st.booleans(), seeds)
+def test_sparsifying_is_masking_then_packing(rows, columns, source, dtype, has_ties, seed):
+    torch.manual_seed(seed)
+    matrix = torch.randn(rows, columns)
+    matrix = (matrix.round() if has_ties else matrix).to(source)
+    kept = asp.create_mask(matrix.double(), algo=asp.MASK_2D_BEST)  # float64 takes torch's path
+    expected = torch.where(kept, matrix, 0)
+    assert torch.equal(masked(matrix), expected)
+    assert not masked(matrix)[~kept].signbit().any()
+    assert torch.equal(masked_and_packed(matrix, dtype, False).unpack(), expected.to(dtype))
+    assert torch.equal(masked_and_packed(matrix, dtype, True).unpack(), expected.to(dtype).T)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_sparsifying_keeps_what_is_not_finite(value):
+    matrix = torch.randn(9, 40)
+    matrix[2, 7], matrix[4:8, 12:16] = value, value
+    result = masked(matrix)
+    assert int((~result.isfinite()).sum()) == 1 + 8
+    assert asp.check_sparsity(result, algo=asp.MASK_2D_BEST)
+
+
+@given(
+    st.integers(1, 3),
+    st.sampled_from([(1, 1), (1, 700), (7, 9), (13, 11)]),
+    st.sampled_from([1, 5, 40, 300]),
+    st.sampled_from([3, 36, 70]),
+    st.sampled_from([(1, 1, 0, 1), (3, 1, 1, 1), (3, 2, 2, 2)]),
+    structures,
+    dtypes,
+    st.sampled_from([torch.contiguous_format, torch.channels_last]),
+)
+def test_kept_entries_of_a_gradient(batch, size, outputs, inputs, steps, structure, dtype, layout):
+    torch.manual_seed(outputs + inputs)
+    kernel, *steps = steps
+    geometry = Convolution(*[(step, step) for step in steps], False)
+    kept = sparse_weight((outputs, inputs, kernel, kernel), structure) != 0
+    x = torch.randn(batch, inputs, *size).to(dtype, memory_format=layout)
+    grad = torch.randn(geometry.output_shape(x, kept.shape)).to(dtype, memory_format=layout)
+    exact = torch.nn.grad.conv2d_weight(x.double(), kept.shape, grad.double(), *geometry[:3])
+    actual = kept_entries(grad, x, kept, geometry)
+    assert_rounds_to(actual, exact * kept)
+    assert not actual[~kept].any()

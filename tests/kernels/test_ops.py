@@ -22,7 +22,7 @@ def test_opcheck_linear(shape):
     operands = (torch.randn(shape), sparse(6, 10), torch.randn(6))
     torch.library.opcheck(ops.fused_linear.default, (*operands, "gelu", FORCED))
     torch.library.opcheck(
-        ops.linear.default, (*[each.requires_grad_() for each in operands], FORCED, None)
+        ops.linear.default, (*[each.requires_grad_() for each in operands], FORCED, None, False)
     )
 
 
@@ -32,7 +32,7 @@ def test_opcheck_convolution():
         ops.fused_convolution.default, (x, weight, bias, bias, None, *GEOMETRY, "relu", FORCED)
     )
     operands = [each.requires_grad_() for each in (x, weight, bias)]
-    torch.library.opcheck(ops.convolution.default, (*operands, *GEOMETRY, FORCED, None))
+    torch.library.opcheck(ops.convolution.default, (*operands, *GEOMETRY, FORCED, None, False))
 
 
 def test_a_dense_weight_gets_the_dense_product():

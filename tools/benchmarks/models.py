@@ -8,7 +8,7 @@ import transformers
 from torch import Tensor, nn
 
 import asp
-from benchmarks import onnx_decoding, peers
+from benchmarks import onnx_decoding, peers, training
 from benchmarks.timing import Result, Settings, race
 
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -27,10 +27,10 @@ class Logits(nn.Module):
         return self.model(*inputs, **self.options).logits
 
 
-def _pruned(auto: type, name: str) -> nn.Module:
+def _pruned(auto: type, name: str, algo: asp.MaskAlgo = asp.MASK_1D) -> nn.Module:
     transformers.logging.disable_progress_bar()
     model = auto.from_pretrained(name, dtype=torch.float32)
-    asp.prune_model(model)
+    asp.prune_model(model, algo=algo)
     return model.eval()
 
 
@@ -60,6 +60,26 @@ def distilbert(settings: Settings) -> Iterator[Result]:
             texts, max_length=128, truncation=True, padding="max_length", return_tensors="pt"
         ).input_ids
     yield _race_forward(settings, "DistilBERT", "8x128 tokens", Logits(model), ids)
+
+
+def fine_tuning(settings: Settings) -> Iterator[Result]:
+    model = _pruned(transformers.AutoModelForSequenceClassification, DISTILBERT, asp.MASK_2D_BEST)
+    dense, batch = (
+        copy.deepcopy(model.train()),
+        (torch.randint(1000, 30000, (16, 128)), torch.arange(16) % 2),
+    )
+    asp.remove_masks(dense)
+    torch.compiler.reset()
+    steps = {
+        "asp": asp.compile(training.fine_tuning_step(model, *batch), sparse_weight_grad=True),
+        "eager": training.fine_tuning_step(copy.deepcopy(dense), *batch),
+        "inductor": torch.compile(training.fine_tuning_step(dense, *batch)),
+    }
+    laps = race(steps, _WHOLE_MODEL_SECONDS * settings.seconds)
+    assert all(layer["valid"] for layer in asp.summary(model).to_dict()["layers"])
+    yield Result(
+        "DistilBERT fine-tuning step", "16x128 tokens", laps, note=peers.kernels_used(model)
+    )
 
 
 def resnet(settings: Settings) -> Iterator[Result]:

@@ -17,13 +17,14 @@ from benchmarks.timing import Contenders
 Run = Callable[..., object]
 
 
+def with_own_code(function: Run) -> Run:
+    """A copy with its own code object, so that contenders do not share Dynamo's cache."""
+    code = function.__code__.replace()
+    return types.FunctionType(code, function.__globals__, closure=function.__closure__)
+
+
 def own_entry(module: nn.Module) -> Run:
-    """A function with its own code object, so that contenders do not share Dynamo's cache."""
-
-    def call(*inputs: Tensor) -> object:
-        return module(*inputs)
-
-    return types.FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
+    return with_own_code(lambda *inputs: module(*inputs))
 
 
 def inductor(module: nn.Module, inputs: tuple[Tensor, ...], freezing: bool) -> Run:
@@ -84,3 +85,8 @@ def kernels_used(module: nn.Module) -> str:
     ]
     sparse = sum((layer["kernel"] or "").startswith("sparse") for layer in layers)
     return f"{sparse} of {len(layers)} ran sparse"
+
+
+def reasons(module: nn.Module) -> str:
+    layers = asp.summary(module).to_dict()["layers"]
+    return "; ".join(f"{layer['kernel']}: {layer['kernel_reason']}" for layer in layers)

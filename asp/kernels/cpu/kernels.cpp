@@ -1,7 +1,9 @@
 // Compiled once for each instruction set, with ASP_KERNELS naming the table that it defines.
 #include "apply_mask.h"
 #include "best_mask.h"
+#include "kept_gradient.h"
 #include "pack_two_four.h"
+#include "sparsify.h"
 #include "stream.h"
 #include "tiled.h"
 
@@ -39,8 +41,20 @@ Status pack(const Packed& packed, const Dense& dense) {
                      [&](auto scalar) { return pack_two_four<decltype(scalar)>(packed, dense); });
 }
 
+Status sparsify_any(const Sparsify& job) {
+  return with_scalar(job.packed.dtype, [&](auto scalar) {
+    using Scalar = decltype(scalar);
+    return job.source_dtype == kFloat32 ? sparsify<float, Scalar>(job)
+                                        : sparsify<Scalar, Scalar>(job);
+  });
+}
+
+Status gradient(const KeptGradient& job) {
+  return with_scalar(job.dtype, [&](auto scalar) { return kept_gradient<decltype(scalar)>(job); });
+}
+
 }  // namespace
 
-const Kernels ASP_KERNELS = {linear, convolve, pack, apply_mask, best_mask};
+const Kernels ASP_KERNELS = {linear, convolve, pack, sparsify_any, gradient, apply_mask, best_mask};
 
 }  // namespace asp

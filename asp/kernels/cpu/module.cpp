@@ -66,9 +66,10 @@ PyObject* released(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   return status == kOutOfMemory ? PyErr_NoMemory() : PyBool_FromLong(status == kDone);
 }
 
-struct Linear {
-  Product product;
-  Status run(const Kernels& kernels) const { return kernels.linear(product); }
+template <class Job, Status (*Kernels::*kernel)(const Job&)>
+struct Run {
+  Job job;
+  Status run(const Kernels& kernels) const { return (kernels.*kernel)(job); }
 };
 
 struct Convolve {
@@ -183,7 +184,9 @@ PyMethodDef fast(const char* name, PyObject* (*function)(PyObject*, PyObject* co
 }
 
 PyMethodDef methods[] = {
-    fast("linear", released<Linear>),
+    fast("linear", released<Run<Product, &Kernels::linear>>),
+    fast("sparsify", released<Run<Sparsify, &Kernels::sparsify>>),
+    fast("kept_gradient", released<Run<KeptGradient, &Kernels::kept_gradient>>),
     fast("convolve", released<Convolve>),
     fast("pack", released<Pack>),
     fast("count_general", released<Convert<count_general>>),

@@ -9,7 +9,10 @@ namespace {
 
 // Packs one block of kLanes rows. Returns the lanes that have more than two non-zeros in a group.
 template <class Scalar>
-ASP_INLINE Ints pack_block(const Vec* inputs, Scalar* lines, uint32_t* indices) {
+ASP_INLINE Ints pack_block(const Vec* inputs, const Packed& packed, int64_t row, int64_t block) {
+  const int64_t at = row / kPanel * ceil_div(packed.inputs, kBlock) + block;
+  Scalar* lines = static_cast<Scalar*>(packed.values) + at * kBlockLines * kPanel + row % kPanel;
+  uint32_t* indices = static_cast<uint32_t*>(packed.indices) + at * kPanel + row % kPanel;
   Ints overfull = {}, places = {};
   UNROLLED_FOR (int group = 0; group < kBlock / 4; group++) {
     const Vec* in = inputs + 4 * group;
@@ -45,7 +48,7 @@ Status pack_two_four(const Packed& packed, const Dense& dense) {
       }
       for (int64_t block = 0; block < blocks; block++) {
         const int64_t count = lesser(kBlock, packed.inputs - block * kBlock);
-        const int64_t skipped = block * kBlock * dense.column_stride, at = panel * blocks + block;
+        const int64_t skipped = block * kBlock * dense.column_stride;
         const Scalar* from = static_cast<const Scalar*>(dense.data) + skipped;
         Vec inputs[kBlock];
         for (int64_t padding = count; padding < kBlock; padding++) inputs[padding] = Vec{};
@@ -54,9 +57,7 @@ Status pack_two_four(const Packed& packed, const Dense& dense) {
         } else {
           load_planes(from, offsets, count, dense.column_stride, span - skipped, inputs);
         }
-        overfull |= pack_block(
-            inputs, static_cast<Scalar*>(packed.values) + at * kBlockLines * kPanel + first_row,
-            static_cast<uint32_t*>(packed.indices) + at * kPanel + first_row);
+        overfull |= pack_block<Scalar>(inputs, packed, panel * kPanel + first_row, block);
       }
     }
     for (int lane = 0; lane < kLanes; lane++) {

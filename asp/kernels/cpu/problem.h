@@ -73,6 +73,27 @@ struct Dense {
   int64_t threads;
 };
 
+// A contiguous matrix to mask. It goes to `masked`, in the source's dtype, or else to `packed`.
+struct Sparsify {
+  Packed packed;
+  int64_t is_transposed;  // `packed` is the masked matrix's transpose
+  void* masked;
+  const void* source;
+  Dtype source_dtype;  // float32, or that of `packed`
+  int64_t rows, columns, threads;
+};
+
+// result = grad^T x where `kept` is set, and zero elsewhere. Both are contiguous [outputs, inputs].
+struct KeptGradient {
+  Dtype dtype;  // of x and grad
+  const void* x;
+  const void* grad;
+  const uint8_t* kept;
+  float* result;
+  int64_t outputs, inputs, tokens, threads;
+  Image x_image, grad_image;
+};
+
 enum Status { kDone, kNotTwoFour, kOutOfMemory };
 
 // One instruction set's build of kernels.cpp.
@@ -80,6 +101,8 @@ struct Kernels {
   Status (*linear)(const Product&);
   Status (*convolve)(const Product&, const Image&);
   Status (*pack_two_four)(const Packed&, const Dense&);
+  Status (*sparsify)(const Sparsify&);
+  Status (*kept_gradient)(const KeptGradient&);
   void (*apply_mask)(void* weight, const uint8_t* kept, int64_t count, int64_t bytes,
                      int64_t threads);
   void (*best_mask)(const float* scores, uint8_t* kept, int64_t rows, int64_t columns,

@@ -1,0 +1,1 @@
+"""The CUDA back end: cuSPARSELt for the products, and Triton for the masks."""

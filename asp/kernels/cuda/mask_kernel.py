@@ -1,0 +1,89 @@
+"""The best 2D 2:4 mask in Triton. It picks exactly what asp/masks/two_d.py and the CPU pick.
+
+Each thread takes one 4x4 tile. Its scores become whole numbers, whose sums are exact; the low 12
+bits of a total name the pair of columns that each row keeps, and break ties.
+"""
+
+# Triton reads annotations as its own types, so the helpers' tuples have none.
+# mypy: ignore-errors
+
+import itertools
+
+import triton
+import triton.language as tl
+
+_PAIRS = ((2, 3), (1, 3), (1, 2), (0, 3), (0, 2), (0, 1))
+_PATTERNS = tl.constexpr(
+    tuple(
+        pairs
+        for pairs in itertools.product(range(6), repeat=4)
+        if sorted(column for pair in pairs for column in _PAIRS[pair]) == [0, 0, 1, 1, 2, 2, 3, 3]
+    )
+)
+
+
+@triton.jit
+def _score(value):
+    bits = value.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    return tl.minimum(bits, 0x7F7FFFFF).to(tl.float32, bitcast=True).to(tl.float64)
+
+
+@triton.jit
+def _pair_totals(values, scale, SHIFT: tl.constexpr):
+    a = tl.ceil(_score(values[0]) * scale).to(tl.int64) << 12
+    b = tl.ceil(_score(values[1]) * scale).to(tl.int64) << 12
+    c = tl.ceil(_score(values[2]) * scale).to(tl.int64) << 12
+    d = tl.ceil(_score(values[3]) * scale).to(tl.int64) << 12
+    return (
+        c + d,
+        b + d + (1 << SHIFT),
+        b + c + (2 << SHIFT),
+        a + d + (3 << SHIFT),
+        a + c + (4 << SHIFT),
+        a + b + (5 << SHIFT),
+    )
+
+
+@triton.jit
+def _load_row(source, row, left, rows, columns):
+    start = source + row * columns + left
+    return (
+        tl.load(start, (row < rows) & (left < columns), 0.0),
+        tl.load(start + 1, (row < rows) & (left + 1 < columns), 0.0),
+        tl.load(start + 2, (row < rows) & (left + 2 < columns), 0.0),
+        tl.load(start + 3, (row < rows) & (left + 3 < columns), 0.0),
+    )
+
+
+@triton.jit
+def keep_best(source, result, rows, columns, TILES: tl.constexpr):
+    tile = tl.program_id(0).to(tl.int64) * TILES + tl.arange(0, TILES)
+    across = (columns + 3) // 4
+    top, left = tile // across * 4, tile % across * 4
+    values = (
+        _load_row(source, top, left, rows, columns),
+        _load_row(source, top + 1, left, rows, columns),
+        _load_row(source, top + 2, left, rows, columns),
+        _load_row(source, top + 3, left, rows, columns),
+    )
+    largest = _score(values[0][0])
+    for at in tl.static_range(1, 16):
+        largest = tl.maximum(largest, _score(values[at // 4][at % 4]))
+    # 2^41 over the largest score's power of two; any finite scale serves a tile of zeros.
+    exponent = tl.maximum(largest.to(tl.int64, bitcast=True) >> 52, 512)
+    scale = ((2 * 1023 + 41 - exponent) << 52).to(tl.float64, bitcast=True)
+    first = _pair_totals(values[0], scale, 9)
+    second = _pair_totals(values[1], scale, 6)
+    third = _pair_totals(values[2], scale, 3)
+    fourth = _pair_totals(values[3], scale, 0)
+    best = tl.zeros([TILES], tl.int64)
+    for at in tl.static_range(90):
+        upper = first[_PATTERNS[at][0]] + second[_PATTERNS[at][1]]
+        lower = third[_PATTERNS[at][2]] + fourth[_PATTERNS[at][3]]
+        best = tl.maximum(best, upper + lower)
+    for at in tl.static_range(16):
+        pair = (best >> (9 - at // 4 * 3) & 7).to(tl.int32)
+        is_kept = (tl.full([TILES], 0x3596AC, tl.int32) >> (4 * pair + at % 4) & 1) != 0
+        row, column, value = top + at // 4, left + at % 4, values[at // 4][at % 4]
+        kept = tl.where(is_kept, value, tl.zeros_like(value))
+        tl.store(result + row * columns + column, kept, (row < rows) & (column < columns))
