@@ -1,38 +1,33 @@
-"""N:M (2:4) sparsity for PyTorch. The names below are public; the subpackages are not."""
+"""N:M (2:4) sparsity for PyTorch. `__all__`, `asp.training` and `asp.hf` are public."""
 
-from asp import training as training
-from asp.compiler.api import compile
-from asp.layers.exclusions import reset_excluded_layers, set_excluded_layers
-from asp.layers.registry import add_supported_layer, remove_supported_layer
-from asp.masks.checks import calculate_density, check_sparsity
-from asp.masks.create import create_mask
-from asp.masks.pattern import MASK_1D, MASK_2D_BEST, MASK_2D_GREEDY, MaskAlgo
-from asp.optim.decorate import decorate
-from asp.pruning.model_masks import apply_masks, get_masks, remove_masks
-from asp.pruning.pack import pack, unpack
-from asp.pruning.prune import prune_model
-from asp.pruning.summary import Summary, summary
+import importlib as _importlib
+import sys as _sys
+import typing as _typing
 
-__all__ = [
-    "MASK_1D",
-    "MASK_2D_BEST",
-    "MASK_2D_GREEDY",
-    "MaskAlgo",
-    "Summary",
-    "add_supported_layer",
-    "apply_masks",
-    "calculate_density",
-    "check_sparsity",
-    "compile",
-    "create_mask",
-    "decorate",
-    "get_masks",
-    "pack",
-    "prune_model",
-    "remove_masks",
-    "remove_supported_layer",
-    "reset_excluded_layers",
-    "set_excluded_layers",
-    "summary",
-    "unpack",
-]
+
+def _load() -> None:
+    api = _importlib.import_module("asp._api")
+    globals().update({name: getattr(api, name) for name in [*api.__all__, "__all__"]})
+
+
+if _typing.TYPE_CHECKING:
+    from asp import hf as hf
+    from asp import training as training
+    from asp._api import *  # noqa: F403
+elif "torch" in _sys.modules:
+    _load()
+
+if not _typing.TYPE_CHECKING:
+    # Importing torch takes seconds, which `asp --help` should not. So it waits for the first use.
+    def __getattr__(name: str) -> object:
+        if name in ("hf", "training"):
+            return _importlib.import_module(f"asp.{name}")
+        if name == "__all__" or not name.startswith("_"):
+            _load()
+        if name not in globals():
+            raise AttributeError(f"module 'asp' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        _load()
+        return list(globals())

@@ -1,9 +1,11 @@
-"""Train on scikit-learn's digits, prune to 2:4, fine-tune, and run on the sparse kernels."""
+"""Train on scikit-learn's digits, prune to 2:4, fine-tune, save, reload and run sparse."""
 
 import copy
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +17,15 @@ import asp
 
 WIDTH, BATCH = 1024, 128
 Model = Callable[[Tensor], Tensor]
+
+
+def mlp() -> nn.Module:
+    return nn.Sequential(
+        *(nn.Linear(64, WIDTH), nn.ReLU()),
+        *(nn.Linear(WIDTH, WIDTH), nn.ReLU()),
+        *(nn.Linear(WIDTH, WIDTH), nn.ReLU()),
+        nn.Linear(WIDTH, 10),
+    )
 
 
 def train(model: nn.Module, x: Tensor, y: Tensor, epochs: int, lr: float, compiled: bool) -> None:
@@ -56,12 +67,7 @@ def main() -> None:
     images, labels = load_digits(return_X_y=True)
     parts = train_test_split(images.astype("float32") / 16, labels, stratify=labels, random_state=0)
     x_train, x_test, y_train, y_test = map(torch.tensor, parts)
-    model = nn.Sequential(
-        *(nn.Linear(64, WIDTH), nn.ReLU()),
-        *(nn.Linear(WIDTH, WIDTH), nn.ReLU()),
-        *(nn.Linear(WIDTH, WIDTH), nn.ReLU()),
-        nn.Linear(WIDTH, 10),
-    )
+    model = mlp()
 
     print(f"Accuracy on {len(x_test)} held-out digits")
     train(model, x_train, y_train, epochs=20, lr=1e-3, compiled=False)
@@ -73,10 +79,20 @@ def main() -> None:
     train(model, x_train, y_train, epochs=10, lr=5e-4, compiled=True)
     report_accuracy("fine-tuned (compiled step)", model, x_test, y_test)
 
+    with tempfile.TemporaryDirectory() as folder:
+        asp.save_compressed(model, folder)
+        stored = sum(file.stat().st_size for file in Path(folder).iterdir())
+        with torch.device("meta"):
+            model = mlp()
+        asp.load_compressed(model, folder)
+    report_accuracy("saved and reloaded", model, x_test, y_test)
+
     fast = asp.compile(model.eval())
     report_accuracy("lowered", fast, x_test, y_test)
     print(f"\n{asp.summary(model)}\n")
 
+    whole = sum(parameter.nbytes for parameter in dense.parameters())
+    print(f"On disk: {stored / 1e6:.2f} MB, {stored / whole:.1%} of the dense {whole / 1e6:.2f} MB")
     seconds = median_seconds(
         {"asp": fast, "eager": dense, "torch.compile": torch.compile(dense)}, x_test
     )

@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 
 import torch
-from benchmarks import layers, machine, models, plot, pruning, training
+from benchmarks import checkpoints, layers, machine, models, plot, pruning, training
 from benchmarks.timing import Result, Settings, geometric_means
 
 SUITES = {
@@ -26,6 +26,7 @@ SUITES = {
     "resnet": models.resnet,
     "training": training.mlp,
     "fine-tuning": models.fine_tuning,
+    "checkpoints": checkpoints.checkpoints,
 }
 
 

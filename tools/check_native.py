@@ -15,6 +15,7 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parent.parent
 KERNELS = CHECKOUT / "asp" / "kernels" / "cpu"
 ARM_COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
+SANITIZED_TESTS = ("tests/kernels/test_native.py", "tests/checkpoint/test_bitmask.py")
 
 
 def sanitized(folder: Path) -> None:
@@ -33,7 +34,7 @@ def sanitized(folder: Path) -> None:
         for name in ("libasan.so", "libstdc++.so")
     ]
     runtime = {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
-    tests = [sys.executable, "-m", "pytest", "-q", "--capture=sys", "tests/kernels/test_native.py"]
+    tests = [sys.executable, "-m", "pytest", "-q", "--capture=sys", *SANITIZED_TESTS]
     subprocess.run(tests, cwd=folder, env={**os.environ, **runtime}, check=True)
 
 
@@ -49,7 +50,7 @@ def arm(folder: Path) -> None:
     ]
     binding = [f"-I{sysconfig.get_path('include')}", "-fsyntax-only", KERNELS / "module.cpp"]
     subprocess.run([*compile, *binding], check=True)
-    sources = [KERNELS / name for name in ("kernels.cpp", "repack.cpp", "runtime.cpp")]
+    sources = [path for path in KERNELS.glob("*.cpp") if path.name != "module.cpp"]
     driver, program = Path(__file__).with_name("check_arm.cpp"), folder / "check_arm"
     subprocess.run([*compile, "-static", *sources, driver, "-o", program], check=True)
     subprocess.run([EMULATOR, program], check=True)

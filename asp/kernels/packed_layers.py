@@ -16,11 +16,14 @@ from asp.kernels.packed_ops import packed_convolution, packed_linear, unpacked, 
 from asp.kernels.packing import Packed, checked
 from asp.kernels.read_only import ReadOnly
 from asp.layers.fused_path import map_nested
+from asp.layers.mask import Mask
+from asp.masks.checks import holds, infer_pattern
 from asp.masks.pattern import Pattern
 
 VERSION = 1
 _VALUES, _LAYOUT = "weight_values", "weight_layout"
 _INDEX_NAMES = ("weight_indices", "weight_counts", "weight_starts")
+PACKED_KEYS = (_LAYOUT, *_INDEX_NAMES)  # in a state_dict, beside "weight"
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,18 @@ class Packing:
     input_dim: int
     pattern: Pattern | None  # of the mask that unpacking restores
     kept_zeros: Tensor | None  # flat places that the mask keeps although they hold zero
+
+    def mask_of(self, weight: Tensor, name: str) -> Mask | None:
+        """The mask of the unpacked weight, if it had one."""
+        pattern = self.pattern
+        if pattern is None:
+            return None
+        kept = weight.detach().bool()
+        if self.kept_zeros is not None:
+            kept.view(-1)[self.kept_zeros] = True
+        if not holds(weight, pattern, self.input_dim):  # other weights have been loaded since
+            pattern = infer_pattern(weight, self.input_dim) or pattern
+        return Mask(kept, pattern, self.input_dim, name)
 
 
 class PackedLayer(nn.Module):
@@ -122,7 +137,7 @@ class PackedLayer(nn.Module):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         missing_keys, _, errors = arguments[-3:]
-        if any(prefix + name in state_dict for name in ("weight", _LAYOUT, *_INDEX_NAMES)):
+        if any(prefix + name in state_dict for name in ("weight", *PACKED_KEYS)):
             try:
                 values, *indices = self._stored(state_dict, prefix).tensors
             except ValueError as error:

@@ -12,6 +12,7 @@ from torch import Tensor
 from asp import _native
 from asp.layers.stamp import Stamp, readable_bytes, stamp_of
 from asp.masks.checks import calculate_density, holds, infer_pattern
+from asp.masks.matrix import row_chunks
 from asp.masks.pattern import NM, Pattern, Unstructured
 
 # The share of kept or of pruned entries that must differ before weights count as other weights.
@@ -47,7 +48,8 @@ class Mask:
 
     def covers(self, weight: Tensor) -> bool:
         """Whether all of the weight's non-zeros are kept."""
-        return not (weight.detach().bool() & ~self.kept_like(weight)).any()
+        chunks = (row_chunks(each, 1) for each in (weight.detach(), self.kept_like(weight)))
+        return not any((part.bool() & ~kept).any() for part, kept in zip(*chunks, strict=True))
 
     def follow(self, weight: Tensor) -> bool:
         """Become the mask of `weight` if that holds other sparse weights by now.

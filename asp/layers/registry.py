@@ -17,6 +17,7 @@ class Support:
 
 
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
+_EXPERT_WEIGHTS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
 
 _registry: dict[type[nn.Module] | str, Support] = {
     nn.Linear: Support({"weight": 1}),
@@ -77,7 +78,16 @@ def support_for(module: nn.Module) -> Support | None:
         for key in (cls.__name__, f"{cls.__module__}.{cls.__qualname__}", cls):
             if key in _registry:
                 return _registry[key]
-    return None
+    return _stacked_experts(module)
+
+
+def _stacked_experts(module: nn.Module) -> Support | None:
+    """transformers stacks a mixture's experts, in a class of its own for each architecture."""
+    is_transposed = vars(module).get("is_transposed")
+    if not type(module).__name__.endswith("Experts") or not isinstance(is_transposed, bool):
+        return None
+    names = [name for name in _EXPERT_WEIGHTS if name in module._parameters]
+    return Support(dict.fromkeys(names, 1 if is_transposed else 2))
 
 
 def is_module_type(value: object) -> bool:

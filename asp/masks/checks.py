@@ -10,6 +10,8 @@ from asp.masks.pattern import MASK_1D, MASK_2D_BEST, NM, MaskAlgo, Pattern, Unst
 
 # Trained dense weights hold a few exact zeros by chance; pruned ones hold many.
 _FEWEST_DELIBERATE_ZEROS = 0.01
+# Without a mask, a weight counts as pruned from this share of zeros: dead units leave fewer.
+PRUNED_FROM = 0.1
 _GROUP_SIZES = (4, 8, 16, 32)
 _FULL_GROUPS_IN_NM = 0.9
 

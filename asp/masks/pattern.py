@@ -75,3 +75,15 @@ def parse_sparsity(sparsity: float) -> Unstructured:
             "above 0 and below 1, such as 0.6."
         )
     return Unstructured(float(sparsity))
+
+
+def parse_pattern(n: int, m: int, algo: MaskAlgo | str, sparsity: float | None) -> Pattern:
+    structured = parse_nm(n, m, algo)
+    if sparsity is None:
+        return structured
+    if structured != NM(2, 4):
+        raise ValueError(
+            f"sparsity={sparsity!r} prunes without structure, so it conflicts with n={n}, m={m}, "
+            f"algo={structured.algo.name}. Give one or the other."
+        )
+    return parse_sparsity(sparsity)

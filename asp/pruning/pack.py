@@ -12,10 +12,9 @@ from asp.kernels import packing, records
 from asp.kernels.packed_layers import PackedLayer, Packing, make_packed, make_plain
 from asp.layers import fused_path, state
 from asp.layers.exclusions import excluded_parameters
-from asp.layers.mask import Mask
 from asp.layers.weights import Place, Weight, unwrap, weights_of
-from asp.masks.checks import holds, infer_pattern
-from asp.pruning.candidates import Candidate, find_candidates
+from asp.masks.checks import infer_pattern
+from asp.pruning.candidates import find_candidates
 
 Model = TypeVar("Model", bound=nn.Module)
 _GPT2_FORWARD = "transformers.pytorch_utils.Conv1D.forward"
@@ -34,43 +33,63 @@ def pack(model: Model) -> Model:
     PackedLinear(in_features=64, out_features=16, bias=True)
     """
     root = unwrap(model)
-    if _native.missing is not None:
-        raise RuntimeError(f"cannot pack: {_native.missing}.")
-    excluded, hidden = excluded_parameters(), fused_path.read_by_attention(root)
-    plans, left = [], {}
+    packer, excluded = Packer(root), excluded_parameters()
     for candidate in find_candidates(root, trace=False):
-        weight = candidate.weight
-        if candidate.unprunable is None and _is_sparse(candidate):
-            reason = excluded.get(id(weight.tensor)) or _obstacle(weight, hidden)
-            plan = None if reason else _plan(weight)
-            if plan is None:
-                left[weight] = reason or "packing would not make it smaller"
-            else:
-                plans.append((weight, *plan))
-    if not plans and not any(isinstance(module, PackedLayer) for module in root.modules()):
-        reasons = "".join(
-            f"\n  {weight.name}: {reason}" for weight, reason in list(left.items())[:5]
-        )
-        raise ValueError(
-            f"nothing to pack in {type(root).__name__}:"
-            + (reasons or " no weight is sparse. Call asp.prune_model first.")
-        )
-
-    for weight, reason in left.items():
-        if records.has_memory(weight.tensor):
-            records.record_of(weight.tensor).note(
-                records.Run(records.DENSE, f"not packed: {reason}")
-            )
-    for weight, description, (values, *indices) in plans:
-        parameter = nn.Parameter(values, weight.tensor.requires_grad)
-        state.set_mask(weight, None)
-        records.forget(weight.tensor)
-        for module in {place.module for place in weight.places}:
-            make_packed(module, description, parameter, indices)
-    for module in root.modules():
-        if isinstance(module, nn.TransformerEncoderLayer):
-            fused_path.close(module)
+        if candidate.unprunable is None:
+            weight = candidate.weight
+            packer.plan(weight, candidate.input_dim, excluded.get(id(weight.tensor)))
+    if (complaint := packer.complaint()) is not None:
+        raise ValueError(complaint)
+    packer.carry_out()
     return model
+
+
+class Packer:
+    """Packs a model's weights, all at once or as they arrive. Planning changes nothing."""
+
+    def __init__(self, root: nn.Module) -> None:
+        if _native.missing is not None:
+            raise RuntimeError(f"cannot pack: {_native.missing}.")
+        self._root, self._hidden = root, fused_path.read_by_attention(root)
+        self._encoders = [
+            each for each in root.modules() if isinstance(each, nn.TransformerEncoderLayer)
+        ]
+        self._plans: list[tuple[Weight, Packing, tuple[torch.Tensor, ...]]] = []
+        self._left: dict[str, str] = {}
+
+    def plan(self, weight: Weight, input_dim: int, exclusion: str | None) -> None:
+        if not _is_sparse(weight, input_dim):
+            return
+        reason = exclusion or _obstacle(weight, self._hidden)
+        if reason is None and (plan := _plan(weight)) is not None:
+            self._plans.append((weight, *plan))
+            return
+        reason = self._left[weight.name] = reason or "packing would not make it smaller"
+        if records.has_memory(weight.tensor):
+            run = records.Run(records.DENSE, f"not packed: {reason}")
+            records.record_of(weight.tensor).note(run)
+
+    def carry_out(self) -> bool:
+        """Whether there was anything to pack."""
+        plans, self._plans = self._plans, []
+        for weight, description, (values, *indices) in plans:
+            parameter = nn.Parameter(values, weight.tensor.requires_grad)
+            state.set_mask(weight, None)
+            records.forget(weight.tensor)
+            for module in {place.module for place in weight.places}:
+                make_packed(module, description, parameter, indices)
+        for encoder in self._encoders if plans else ():
+            fused_path.close(encoder)
+        return bool(plans)
+
+    def complaint(self) -> str | None:
+        """Why nothing is packed or planned."""
+        if self._plans or any(isinstance(each, PackedLayer) for each in self._root.modules()):
+            return None
+        reasons = "".join(f"\n  {name}: {reason}" for name, reason in list(self._left.items())[:5])
+        return f"nothing to pack in {type(self._root).__name__}:" + (
+            reasons or " no weight is sparse. Call asp.prune_model first."
+        )
 
 
 def unpack(model: Model) -> Model:
@@ -83,35 +102,27 @@ def unpack(model: Model) -> Model:
         layers = [place.module for place in values.places if isinstance(place.module, PackedLayer)]
         if not layers:
             continue
-        description = layers[0].packing
         with torch.inference_mode(False):
             parameter = nn.Parameter(layers[0].dense_weight(), values.tensor.requires_grad)
-            kept = parameter.detach().bool()
-            if description.kept_zeros is not None:
-                kept.view(-1)[description.kept_zeros] = True
+            weight = Weight(
+                parameter, [each._replace(attribute="weight") for each in values.places]
+            )
+            mask = layers[0].packing.mask_of(parameter, weight.name)
         for layer in set(layers):
             make_plain(layer, parameter)
-        if description.pattern is not None:
-            weight = Weight(
-                parameter, [place._replace(attribute="weight") for place in values.places]
-            )
-            # A checkpoint of another pattern may have been loaded since.
-            pattern = description.pattern
-            if not holds(parameter, pattern, description.input_dim):
-                pattern = infer_pattern(parameter, description.input_dim) or pattern
-            state.set_mask(weight, Mask(kept, pattern, description.input_dim, weight.name))
+        state.set_mask(weight, mask)
     for module in root.modules():
         if isinstance(module, nn.TransformerEncoderLayer):
             fused_path.reopen(module)
     return model
 
 
-def _is_sparse(candidate: Candidate) -> bool:
-    weight, mask = candidate.weight, state.mask_of(candidate.weight)
+def _is_sparse(weight: Weight, input_dim: int) -> bool:
+    mask = state.mask_of(weight)
     if nn.parameter.is_lazy(weight.tensor) or weight.tensor.is_meta:
         return False
     if mask is None:
-        return infer_pattern(weight.tensor, candidate.input_dim) is not None
+        return infer_pattern(weight.tensor, input_dim) is not None
     if not mask.follow(weight.tensor):
         raise ValueError(
             f"{weight.name!r} has lost its {mask.pattern} pattern. Call asp.apply_masks(model) "
@@ -160,7 +171,9 @@ def _plan(weight: Weight) -> tuple[Packing, tuple[torch.Tensor, ...]] | None:
         return None
     mask, pattern, kept_zeros = state.mask_of(weight), None, None
     if mask is not None:
-        pattern, kept_zeros = mask.pattern, (mask.kept & (tensor == 0)).flatten().nonzero()[:, 0]
+        pattern = mask.pattern
+        if mask.kept.count_nonzero() != tensor.count_nonzero():
+            kept_zeros = (tensor == 0).logical_and_(mask.kept).flatten().nonzero()[:, 0]
     return Packing(
         packed.shape, tuple(tensor.shape), input_dim, pattern, kept_zeros
     ), packed.tensors

@@ -13,7 +13,7 @@ from asp.layers import state
 from asp.layers.selection import Entries
 from asp.layers.weights import Weight, unwrap
 from asp.masks.checks import require_finite
-from asp.masks.pattern import MASK_1D, NM, MaskAlgo, Pattern, parse_nm, parse_sparsity
+from asp.masks.pattern import MASK_1D, MaskAlgo, parse_pattern
 from asp.pruning.candidates import Candidate, find_candidates
 from asp.pruning.choice import NOT_SELECTED, mark_skipped
 from asp.pruning.methods import METHODS, Method
@@ -62,7 +62,7 @@ def prune_model(
     0.5
     """
     model = unwrap(model)
-    pattern, choose = _parse_pattern(n, m, algo, sparsity), _parse_method(method)
+    pattern, choose = parse_pattern(n, m, algo, sparsity), _parse_method(method)
     if not isinstance(seed, numbers.Integral):
         raise TypeError(f"seed must be an integer, got {seed!r}.")
     refuse_packed(model, "pruned")
@@ -87,18 +87,6 @@ def prune_model(
             finding = state.Finding(candidate.input_dim, candidate.found_by, candidate.skipped)
             state.set_finding(candidate.weight, finding)
     return summarize(model, candidates)
-
-
-def _parse_pattern(n: int, m: int, algo: MaskAlgo | str, sparsity: float | None) -> Pattern:
-    structured = parse_nm(n, m, algo)
-    if sparsity is None:
-        return structured
-    if structured != NM(2, 4):
-        raise ValueError(
-            f"sparsity={sparsity!r} prunes without structure, so it conflicts with n={n}, m={m}, "
-            f"algo={structured.algo.name}. Give one or the other."
-        )
-    return parse_sparsity(sparsity)
 
 
 def _parse_method(method: str | None) -> Method:

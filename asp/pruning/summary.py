@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from asp._table import table
 from asp.kernels import records
 from asp.kernels.choice import kernel_name
 from asp.kernels.packed_layers import PackedLayer
@@ -52,7 +53,7 @@ class _Layer:
             self.weight_grad_kernel and f"weight gradient: {self.weight_grad_kernel}",
         ]
         return [
-            self.name if self.name.isprintable() else repr(self.name),
+            self.name,
             "x".join(map(str, self.shape)),
             self.pattern + (" 2D" if self.algo and "2d" in self.algo else ""),
             "-" if self.density is None else f"{self.density:.1%}",
@@ -75,9 +76,7 @@ class Summary:
 
     def __repr__(self) -> str:
         header = ["layer", "shape", "pattern", "density", "valid", "found by", "kernel", "note"]
-        rows = [header, *(layer.cells() for layer in self._layers)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines = table([header, *(layer.cells() for layer in self._layers)])
 
         known = [
             (math.prod(row.shape), row.density) for row in self._layers if row.density is not None

@@ -4,6 +4,7 @@
 #include <Python.h>
 #include <string.h>
 
+#include "bitmask.h"
 #include "problem.h"
 #include "runtime.h"
 
@@ -114,6 +115,18 @@ struct BestMask {
   }
 };
 
+struct MarkNonzero {
+  Bitmasked job;
+  uint64_t significant;
+  Status run(const Kernels&) const { return mark_nonzero(job, significant); }
+};
+
+template <Status (*move)(const Bitmasked&)>
+struct MoveMarked {
+  Bitmasked job;
+  Status run(const Kernels&) const { return move(job); }
+};
+
 // A hash of `windows` cache lines spread over a buffer, or of all of a small one.
 PyObject* fingerprint(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   struct {
@@ -193,6 +206,9 @@ PyMethodDef methods[] = {
     fast("unpack", released<Convert<unpack>>),
     fast("apply_mask", released<ApplyMask>),
     fast("best_mask", released<BestMask>),
+    fast("mark_nonzero", released<MarkNonzero>),
+    fast("gather_marked", released<MoveMarked<gather_marked>>),
+    fast("scatter_marked", released<MoveMarked<scatter_marked>>),
     fast("fingerprint", fingerprint),
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
     {"use_instruction_set", use_instruction_set, METH_VARARGS, nullptr},

@@ -1,0 +1,1 @@
+"""Compressed checkpoints as files, with no knowledge of models. Private."""

@@ -1,0 +1,64 @@
+"""Compress or decompress a checkpoint, a tensor at a time and without its model."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from asp._progress import progress
+from asp.checkpoint import config as configs
+from asp.checkpoint.census import Census
+from asp.checkpoint.companions import copy_companions
+from asp.checkpoint.files import read_json, write_json
+from asp.checkpoint.format import CONFIG, INDEX, WEIGHTS
+from asp.checkpoint.reader import Checkpoint
+from asp.checkpoint.staging import staged
+from asp.checkpoint.writer import Writer
+
+
+def compress(source: Path, target: Path, shard_bytes: int) -> None:
+    source = _whole(source)
+    checkpoint, census = Checkpoint(source), Census()
+    config = read_json(source / CONFIG) if (source / CONFIG).is_file() else None
+    configs.require_unquantized(config or {})
+    with staged(target, is_compressed=True) as stage:
+        writer, masks = Writer(stage, shard_bytes, compresses=True), dict(checkpoint.notes.masks)
+        for name, stored in progress(checkpoint.tensors.items(), "Compressing"):
+            tensor, mask = stored.read(), masks.pop(name, None)
+            if config is not None:
+                census.add(tensor)
+            writer.add(name, tensor, mask, None if mask is None else stored.bitmask())
+            del tensor
+        writer.notes.masks.update(masks)
+        writer.notes.aliases, writer.notes.values = (
+            checkpoint.notes.aliases,
+            checkpoint.notes.values,
+        )
+        writer.finish()
+        if config is not None:
+            sparsity = configs.SparsityConfig.of(census)
+            write_json(stage / CONFIG, configs.with_compression(config, sparsity))
+        copy_companions(source, stage)
+
+
+def decompress(source: Path, target: Path, shard_bytes: int) -> None:
+    source = _whole(source)
+    checkpoint = Checkpoint(source)
+    config = read_json(source / CONFIG) if (source / CONFIG).is_file() else None
+    if checkpoint.notes.values:
+        raise ValueError(
+            f"{source} holds {min(checkpoint.notes.values)!r}, which is no tensor and would be "
+            "lost in a plain checkpoint. Open it with asp.load_compressed."
+        )
+    with staged(target, is_compressed=False) as stage:
+        writer = Writer(stage, shard_bytes, compresses=False)
+        for name, stored in progress(checkpoint.with_aliases().items(), "Decompressing"):
+            writer.add(name, stored.read())
+        writer.finish()
+        if config is not None:
+            write_json(stage / CONFIG, configs.without_compression(config))
+        copy_companions(source, stage)
+
+
+def _whole(source: Path) -> Path:
+    """A folder's own weights file stands for the folder, whose config describes it."""
+    return source.parent if source.name in (WEIGHTS, INDEX) and source.is_file() else source

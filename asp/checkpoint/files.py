@@ -1,0 +1,138 @@
+"""Find a folder's safetensors files, and open them."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from asp.checkpoint.format import DTYPES, INDEX, WEIGHTS
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, it detects a BOM and UTF-16
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object, and holds a {type(content).__name__}.")
+    return content
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def weight_map(index: Path) -> dict[str, str]:
+    """Each tensor's shard."""
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(each, str) for each in shards.values()):
+        raise ValueError(f'{index} has no "weight_map" from tensor names to file names.')
+    for key, name in shards.items():
+        path = PureWindowsPath(name)  # knows both kinds of slash
+        if path.anchor or ".." in path.parts:
+            raise ValueError(f"{index} puts {key!r} in {name!r}, which is outside its folder.")
+    return shards
+
+
+def with_variant(name: str, variant: str | None) -> str:
+    stem, _, extension = name.rpartition(".")
+    return f"{stem}.{variant}.{extension}" if variant else name
+
+
+def entry_file(folder: Path, variant: str | None = None) -> Path | None:
+    """The only shard or the index, in transformers' order of preference."""
+    for name in (WEIGHTS, INDEX):
+        path = folder / with_variant(name, variant)
+        if path.is_file():
+            return path
+    return None
+
+
+def find_shards(path: Path, variant: str | None = None) -> dict[Path, list[str]]:
+    """Each shard, and the tensors that an index expects in it."""
+    if not path.exists():
+        raise FileNotFoundError(f"there is no checkpoint at {path}: no such file or folder.")
+    entry = entry_file(path, variant) if path.is_dir() else path
+    if entry is None:
+        others = list(path.glob("*.safetensors"))
+        if len(others) != 1 or "-of-" in others[0].name:
+            raise FileNotFoundError(f"{path} holds neither {WEIGHTS} nor {INDEX}.")
+        entry = others[0]
+    if entry.suffix != ".json":
+        return {entry: []}
+    shards: dict[Path, list[str]] = {}
+    for key, name in weight_map(entry).items():
+        shards.setdefault(entry.parent / name, []).append(key)
+    for shard, keys in shards.items():
+        if not shard.is_file():
+            raise FileNotFoundError(f"the shard {shard}, which holds {keys[0]!r}, is missing.")
+    return shards
+
+
+@dataclass(frozen=True)
+class Part:
+    """One tensor of a safetensors file."""
+
+    file: Path
+    key: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    handle: Any
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self) -> Tensor:
+        try:
+            with torch.device("cpu"):
+                return self.handle.get_tensor(self.key)  # type: ignore[no-any-return]
+        except SafetensorError as error:
+            raise ValueError(f"{self.file}: {self.key!r} cannot be read ({error}).") from error
+
+
+def open_shard(file: Path) -> tuple[dict[str, Part], dict[str, str]]:
+    """The file's tensors, unread, and its metadata."""
+    try:
+        # Not mapped: what has been read would stay resident, and change with the file.
+        handle = safe_open(file, "pt", backend="pread")  # type: ignore[no-untyped-call]
+    except SafetensorError as error:
+        damage = _damage(file) or f"is damaged, or no safetensors file ({error})"
+        raise ValueError(f"{file} {damage}.") from error
+    parts = {}
+    for key in handle.offset_keys():  # type: ignore[no-untyped-call]
+        header = handle.get_slice(key)  # type: ignore[no-untyped-call]
+        if (dtype := DTYPES.get(header.get_dtype())) is None:
+            raise ValueError(f"{file}: {key!r} has the unsupported dtype {header.get_dtype()}.")
+        parts[key] = Part(file, key, dtype, tuple(header.get_shape()), handle)
+    return parts, handle.metadata() or {}  # type: ignore[no-untyped-call]
+
+
+def _damage(file: Path) -> str | None:
+    """safetensors does not say which tensor it stumbled on."""
+    size = file.stat().st_size
+    with file.open("rb") as stream:
+        start = 8 + int.from_bytes(stream.read(8), "little")
+        if start > size:
+            return "is truncated inside its header, or is no safetensors file"
+        try:
+            header = json.loads(stream.read(min(start - 8, 1 << 26)))
+            header.pop("__metadata__", None)
+            for key, fields in sorted(header.items(), key=lambda each: each[1]["data_offsets"]):
+                first, end = fields["data_offsets"]
+                if start + end > size:
+                    return f"is truncated: it ends inside {key!r}"
+                if math.prod(map(int, fields["shape"])) * DTYPES[fields["dtype"]].itemsize != (
+                    end - first
+                ):
+                    return f"is damaged: {key!r} declares {fields['shape']} in {end - first} bytes"
+        except (AttributeError, LookupError, TypeError, ValueError, RecursionError):
+            pass
+    return None

@@ -1,0 +1,91 @@
+"""The names and metadata of asp's format. docs/checkpoint-format.md describes it."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from asp.masks.pattern import NM, Pattern, Unstructured, parse_nm
+
+VERSION = 1
+NAME = "asp-bitmask"
+BITMASK, SHAPE = "_asp_bitmask", "_asp_shape"
+WEIGHTS, INDEX, CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
+_VERSION_KEY, _NOTES_KEY = "asp_version", "asp_notes"
+
+DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+
+
+class MaskNote(NamedTuple):
+    pattern: Pattern
+    input_dim: int
+
+
+@dataclass
+class Notes:
+    """What a checkpoint holds beside its tensors."""
+
+    masks: dict[str, MaskNote] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)  # a tied name -> the stored one
+    values: dict[str, Any] = field(default_factory=dict)  # state that is no tensor
+
+    def to_metadata(self) -> dict[str, str]:
+        masks = {name: _encode(note) for name, note in self.masks.items()}
+        notes = {"masks": masks, "aliases": self.aliases, "values": self.values}
+        return {_VERSION_KEY: str(VERSION), _NOTES_KEY: json.dumps(notes, separators=(",", ":"))}
+
+    def add_metadata(self, metadata: dict[str, str]) -> bool:
+        """Take in one shard's notes. False if asp did not write that shard."""
+        if _VERSION_KEY not in metadata:
+            return False
+        if metadata[_VERSION_KEY] != str(VERSION):
+            raise ValueError(
+                f"it has format version {metadata[_VERSION_KEY]!r}, and this asp reads version "
+                f"{VERSION}. Upgrade asp"
+            )
+        try:
+            notes = json.loads(metadata[_NOTES_KEY])
+            self.masks.update({name: _decode(each) for name, each in notes["masks"].items()})
+            self.aliases.update({name: str(key) for name, key in notes["aliases"].items()})
+            self.values.update(notes["values"])
+        except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
+            raise ValueError(f"its metadata is damaged ({error!r})") from error
+        return True
+
+
+def _encode(note: MaskNote) -> dict[str, Any]:
+    pattern = note.pattern
+    if isinstance(pattern, Unstructured):
+        return {"input_dim": note.input_dim, "sparsity": pattern.sparsity}
+    return {"input_dim": note.input_dim, "n": pattern.n, "m": pattern.m, "algo": pattern.algo.value}
+
+
+def _decode(fields: dict[str, Any]) -> MaskNote:
+    pattern: NM | Unstructured
+    if "sparsity" in fields:
+        pattern = Unstructured(float(fields["sparsity"]))
+    else:
+        pattern = parse_nm(fields["n"], fields["m"], fields["algo"])
+    return MaskNote(pattern, int(fields["input_dim"]))

@@ -1,0 +1,1 @@
+"""The `asp` command. Its options are public, and these modules private."""

@@ -1,0 +1,90 @@
+"""The command's options. Nothing here imports torch, so that `--help` answers at once."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from pathlib import Path
+from typing import Any, NoReturn
+
+_SOURCE = "a folder or a Hugging Face hub name"
+_ALGOS = ("mask_1d", "mask_2d_greedy", "mask_2d_best")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}. See {self.prog} --help.\n")
+
+
+def parser() -> argparse.ArgumentParser:
+    top = _Parser(prog="asp", description="N:M (2:4) sparsity for PyTorch models.")
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, does: str, source: str) -> Any:
+        own = commands.add_parser(name, help=does, description=f"{does[0].upper()}{does[1:]}.")
+        own.add_argument("source", metavar=source, help=_SOURCE)
+        return own
+
+    prune = command("prune", "prune a Hugging Face model, and save it compressed", "MODEL")
+    prune.add_argument("--out", type=Path, required=True, metavar="DIR")
+    _add_pruning(prune)
+    _add_shard_size(prune)
+
+    inspect = command("inspect", "list each tensor's pattern, density and size", "PATH")
+    inspect.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+    for name, does in (
+        ("compress", "store a checkpoint without its zeros"),
+        ("decompress", "write a plain checkpoint that any tool opens"),
+    ):
+        convert = command(name, does, "SRC")
+        convert.add_argument("target", metavar="DST", type=Path, help="a folder; it may be SRC")
+        _add_shard_size(convert)
+
+    bench = command("bench", "time a model dense and sparse on this machine", "MODEL")
+    _add_pruning(bench, "of a model that is still dense")
+    bench.add_argument(
+        "--tokens", type=_positive, nargs="+", help="default: 128, and for a causal model 1 too"
+    )
+    bench.add_argument("--batch", type=_positive, default=1)
+    bench.add_argument("--threads", type=_positive, help="default: torch's")
+    bench.add_argument("--seconds", type=_positive, default=5, help="to time each case for")
+    return top
+
+
+def _add_pruning(command: argparse.ArgumentParser, description: str | None = None) -> None:
+    group = command.add_argument_group("pruning", description)
+    either = group.add_mutually_exclusive_group()
+    either.add_argument(
+        "--pattern", type=_pattern, default=(2, 4), metavar="N:M", help="keep N of every M; 2:4"
+    )
+    either.add_argument("--sparsity", type=float, help="prune this fraction, without structure")
+    group.add_argument("--algo", type=str.lower, choices=_ALGOS, default=_ALGOS[0])
+    group.add_argument(
+        "--exclude",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME",
+        help="layers to leave dense, by name or glob",
+    )
+    command.add_argument(
+        "--dtype", choices=("float32", "bfloat16", "float16"), help="default: the stored one"
+    )
+
+
+def _add_shard_size(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--max-shard-size", metavar="SIZE", help="default: 512MB")
+
+
+def _pattern(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d+):(\d+)", text.strip())
+    if found is None or not 1 <= int(found[1]) < int(found[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is no N:M with 1 <= N < M, such as 2:4")
+    return int(found[1]), int(found[2])
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is no whole number above 0")
+    return int(text)

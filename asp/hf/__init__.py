@@ -1,0 +1,15 @@
+"""Hugging Face models. Importing this lets transformers' own loaders open asp's checkpoints."""
+
+from importlib.util import find_spec as _find_spec
+
+if _find_spec("transformers") is None:
+    raise ModuleNotFoundError(
+        "asp.hf needs transformers: pip install 'asp-sparsity[hf]'", name="transformers"
+    )
+
+from asp.hf import quantizer as _quantizer
+from asp.hf.auto import SparseAutoModel, SparseAutoModelForCausalLM, SparseAutoTokenizer
+
+_quantizer.register()
+
+__all__ = ["SparseAutoModel", "SparseAutoModelForCausalLM", "SparseAutoTokenizer"]

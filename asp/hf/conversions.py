@@ -1,0 +1,39 @@
+"""The private transformers calls that map a checkpoint's keys to a model's names, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from transformers import conversion_mapping, modeling_utils
+from transformers import core_model_loading as core
+
+from asp.kernels.read_only import ReadOnly
+
+
+def renamed_keys(
+    model: Any, keys: Iterable[str], key_mapping: dict[str, str] | None = None
+) -> dict[str, str]:
+    """The model's name for each key that it takes as it is: not fused, split or transposed."""
+    transforms = conversion_mapping.get_model_conversion_mapping(model, key_mapping)
+    renamings = [each for each in transforms if isinstance(each, core.WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, core.WeightConverter)]
+    entries, prefix, names = model.state_dict(), model.base_model_prefix, {}
+    for key in sorted(keys, key=core.dot_natural_key):  # some renamings depend on earlier keys
+        name, converter = core.rename_source_key(key, renamings, converters, prefix, entries)
+        if name not in entries and key in entries:
+            name, converter = key, None
+        if name in entries and converter is None:
+            names[key] = name
+    return names
+
+
+@torch.no_grad()
+def as_saved(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """The entries that `save_pretrained` would write, under its keys."""
+    ignored = model._keys_to_ignore_on_save or ()
+    packed = {name: each for name, each in state.items() if isinstance(each, ReadOnly)}
+    plain = {name: state[name] for name in state if name not in packed and name not in ignored}
+    untied = modeling_utils.remove_tied_weights_from_state_dict(plain, model)
+    return core.revert_weight_conversion(model, {**untied, **packed})

@@ -1,0 +1,62 @@
+"""From a hub name or a folder to local files."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from transformers.utils.hub import cached_file
+
+from asp.checkpoint.companions import OTHER_WEIGHTS, has_byte_order_mark
+from asp.checkpoint.files import read_json, weight_map, with_variant, write_json
+from asp.checkpoint.format import INDEX, WEIGHTS
+
+OPTIONS = (
+    *("cache_dir", "force_download", "local_files_only", "proxies"),
+    *("revision", "subfolder", "token"),
+)
+
+
+def fetch(name: str, file: str, options: dict[str, Any]) -> Path | None:
+    path = cached_file(name, file, **options, _raise_exceptions_for_missing_entries=False)
+    return None if path is None else Path(path)
+
+
+def fetch_weights(name: str, variant: str | None, options: dict[str, Any]) -> None:
+    """Bring a hub model's safetensors into the cache, beside its config."""
+    if not os.path.isdir(name) and fetch(name, with_variant(WEIGHTS, variant), options) is None:
+        index = fetch(name, with_variant(INDEX, variant), options)
+        for shard in () if index is None else sorted(set(weight_map(index).values())):
+            fetch(name, shard, options)
+
+
+def download(name: str) -> Path:
+    """A hub model's safetensors and companion files."""
+    unwanted = [*OTHER_WEIGHTS, "*.safetensors", "onnx/*", "openvino/*", "coreml/*", "runs/*"]
+    folder = Path(snapshot_download(name, ignore_patterns=unwanted))
+    fetch_weights(name, None, {})
+    return folder
+
+
+@contextlib.contextmanager
+def readable(name: str, subfolder: str) -> Iterator[str]:
+    """`name`, or a mirror of the folder without the BOMs that transformers refuses in JSON."""
+    folder = Path(name, subfolder)
+    files = list(folder.iterdir()) if folder.is_dir() else []
+    if not any(map(has_byte_order_mark, files)):
+        yield name
+        return
+    with tempfile.TemporaryDirectory() as mirror:
+        Path(mirror, subfolder).mkdir(parents=True, exist_ok=True)
+        for file in files:
+            twin = Path(mirror, subfolder, file.name)
+            if has_byte_order_mark(file):
+                write_json(twin, read_json(file))
+            else:
+                twin.symlink_to(file.absolute())
+        yield mirror

@@ -1,0 +1,94 @@
+"""Save a Hugging Face model compressed, and the methods that loaded models get for it."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers.dynamic_module_utils import custom_object_save
+
+from asp.checkpoint import config as configs
+from asp.checkpoint.census import Census
+from asp.checkpoint.companions import copy_companions
+from asp.checkpoint.files import read_json, write_json
+from asp.checkpoint.format import CONFIG, MaskNote
+from asp.checkpoint.staging import staged
+from asp.checkpoint.writer import SHARD_SIZE, Writer, parse_size
+from asp.hf.conversions import as_saved
+from asp.kernels.packed_layers import refuse_packed
+from asp.storage.saving import Snapshot, identity
+
+
+def save(model: Any, folder: Path, shard_bytes: int, companions: Path | None = None) -> None:
+    config = copy.deepcopy(model.config)
+    config.dtype, config.architectures = model.dtype, [type(model).__name__.removeprefix("FSDP")]
+    configs.require_unquantized(config.to_dict())
+    snapshot, census = Snapshot(model), Census()
+    entries = as_saved(model, snapshot.state)
+    with staged(folder, is_compressed=True) as stage:
+        writer = Writer(stage, shard_bytes, compresses=True)
+        snapshot.write(entries, writer, census)
+        whole = {identity(each) for each in entries.values() if isinstance(each, Tensor)}
+        for name, value in snapshot.state.items():
+            is_split = isinstance(value, Tensor) and identity(value) not in whole
+            if is_split and snapshot.is_masked(value) and (mask := snapshot.read(name, value)[1]):
+                writer.notes.masks.setdefault(name, MaskNote(mask.pattern, mask.input_dim))
+        writer.finish()
+
+        if model.is_remote_code():
+            custom_object_save(model, stage, config=config)
+        config.save_pretrained(stage)
+        if model.can_generate():
+            model.generation_config.save_pretrained(stage)
+        sparsity = configs.SparsityConfig.of(census)
+        write_json(stage / CONFIG, configs.with_compression(read_json(stage / CONFIG), sparsity))
+        if companions is not None:
+            copy_companions(companions, stage)
+    if "sparsity_config" in vars(model):
+        model.sparsity_config = sparsity
+
+
+def equip(model: Any, stored_format: str | None) -> None:
+    """Partials, because a copied or unpickled one is bound to the copy."""
+    model.save_compressed = functools.partial(save_compressed, model)
+    model.save_pretrained = functools.partial(save_pretrained, model)
+    model.sparsity_config = None
+    if stored_format is not None:
+        snapshot, census = Snapshot(model), Census()
+        for tensor in {
+            identity(t): t for t in snapshot.state.values() if isinstance(t, Tensor)
+        }.values():
+            if not tensor.is_meta:
+                census.add(snapshot.values(tensor))
+        model.sparsity_config = configs.SparsityConfig.of(census, stored_format)
+
+
+def save_compressed(
+    model: Any, folder: str | os.PathLike[str], *, max_shard_size: int | str = SHARD_SIZE
+) -> None:
+    """As `asp.save_compressed`. Pickled models name this function, so it must stay here."""
+    save(model, Path(folder), parse_size(max_shard_size))
+
+
+def save_pretrained(
+    model: Any, save_directory: str | os.PathLike[str], *args: Any, **options: Any
+) -> None:
+    """transformers' own, unless `save_compressed=True`. Pickled models name this function too."""
+    if not options.pop("save_compressed", False):
+        refuse_packed(model, "saved dense")
+        type(model).save_pretrained(model, save_directory, *args, **options)
+        return
+    shard_size = options.pop("max_shard_size", SHARD_SIZE)
+    is_main_process = options.pop("is_main_process", True)
+    options.pop("safe_serialization", None)
+    if args or (refused := [name for name, value in options.items() if value not in (None, False)]):
+        raise TypeError(
+            "save_pretrained(save_compressed=True) takes only max_shard_size and is_main_process, "
+            f"got {'more positional arguments' if args else ', '.join(refused)}."
+        )
+    if is_main_process:
+        save_compressed(model, save_directory, max_shard_size=shard_size)

@@ -1,0 +1,1 @@
+"""A model to and from a checkpoint. Private."""
