@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import importlib
 import os
@@ -40,6 +41,12 @@ def team_launcher() -> int:
         return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value or 0
     except (AttributeError, OSError):
         return 0
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed tensors of up to 32 MB resident when a lasting one lies behind them."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 try:

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
 
+from asp import _native
 from asp.checkpoint import config as configs
 from asp.checkpoint.census import Census
 from asp.checkpoint.companions import copy_companions
@@ -20,6 +21,7 @@ from asp.checkpoint.staging import staged
 from asp.checkpoint.writer import SHARD_SIZE, Writer, parse_size
 from asp.hf.conversions import as_saved
 from asp.kernels.packed_layers import refuse_packed
+from asp.kernels.read_only import ReadOnly
 from asp.storage.saving import Snapshot, identity
 
 
@@ -58,12 +60,13 @@ def equip(model: Any, stored_format: str | None) -> None:
     model.save_pretrained = functools.partial(save_pretrained, model)
     model.sparsity_config = None
     if stored_format is not None:
-        snapshot, census = Snapshot(model), Census()
-        for tensor in {
-            identity(t): t for t in snapshot.state.values() if isinstance(t, Tensor)
-        }.values():
+        entries, census = Snapshot(model).state.values(), Census()
+        tensors = {identity(each): each for each in entries if isinstance(each, Tensor)}
+        for tensor in tensors.values():
             if not tensor.is_meta:
-                census.add(snapshot.values(tensor))
+                census.add(Snapshot.values(tensor))
+            if isinstance(tensor, ReadOnly):
+                _native.return_freed_memory()
         model.sparsity_config = configs.SparsityConfig.of(census, stored_format)
 
 

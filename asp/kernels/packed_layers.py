@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from asp.kernels.image import split_padding
 from asp.kernels.packed_ops import packed_convolution, packed_linear, unpacked, untrainable
-from asp.kernels.packing import Packed, checked
+from asp.kernels.packing import DTYPES, Packed, checked
 from asp.kernels.read_only import ReadOnly
 from asp.layers.fused_path import map_nested
 from asp.layers.mask import Mask
@@ -83,9 +83,12 @@ class PackedLayer(nn.Module):
         return ReadOnly(self.dense_weight, self.packing.weight_shape, self._tensors()[0])
 
     def dense_weight(self) -> Tensor:
-        # By way of the CPU and float32, so that a model that was converted can still be unpacked.
+        # By way of the CPU and a kernel's dtype, so that a converted model can still be unpacked.
         values, *indices = self._tensors()
-        tensors = [values.detach().float(), *indices]
+        tensors = [
+            values.detach().to(values.dtype if values.dtype in DTYPES else torch.float32),
+            *indices,
+        ]
         weight = unpacked([each.cpu() for each in tensors], self.packing.shape).to(values)
         if self.packing.input_dim == 0:
             return weight.T.contiguous()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor, nn
 
+from asp import _native
 from asp.checkpoint.format import MaskNote
 from asp.checkpoint.reader import Checkpoint
 from asp.layers import state
@@ -53,9 +54,12 @@ class Restorer:
         state.set_mask(weight, mask)
         input_dim = self._input_dims[weight] if note is None else note.input_dim
         if self._packer is not None and input_dim is not None:
+            del mask
+            _native.return_freed_memory()
             self._packer.plan(weight, input_dim, self._exclusions[weight])
             if self._packer.carry_out():
                 weight.tensor = torch.empty(0)  # frees the dense one
+            _native.return_freed_memory()
 
     def finish(self) -> None:
         if self._packer is not None and (complaint := self._packer.complaint()) is not None:

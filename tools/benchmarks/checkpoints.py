@@ -42,7 +42,7 @@ def _case(
 
     def their_save() -> None:
         theirs.unlink(missing_ok=True)
-        parts = (peer.from_dense(each).dict(name_prefix=name) for name, each in weights.items())
+        parts = (peer.from_dense(each).dict(name_prefix=name.removesuffix(".weight")) for name, each in weights.items())
         save_file({key: tensor for each in parts for key, tensor in each.items()}, theirs)
 
     def our_read() -> dict[str, Tensor]:
@@ -53,7 +53,7 @@ def _case(
         for key, tensor in load_file(theirs).items():
             fields.setdefault(key.rpartition(".")[0], {})[key.rpartition(".")[2]] = tensor
         build = getattr(peer, "from_compressed_data", peer)
-        return {name: build(**each).decompress() for name, each in fields.items()}
+        return {f"{name}.weight": build(**each).decompress() for name, each in fields.items()}
 
     saving = race({"asp": our_save, PEER: their_save}, settings.seconds)
     for read in (our_read, their_read):
