@@ -8,16 +8,23 @@ from asp.masks.checks import calculate_density, check_sparsity
 from asp.masks.create import create_mask
 from asp.masks.pattern import MASK_1D, MASK_2D_BEST, MASK_2D_GREEDY, MaskAlgo
 from asp.optim.decorate import decorate
+from asp.policies.gmp import GMP
+from asp.policies.regrowth import SET, RigL
+from asp.policies.srste import SRSTE
 from asp.pruning.model_masks import apply_masks, get_masks, remove_masks
 from asp.pruning.pack import pack, unpack
-from asp.pruning.prune import prune_model
+from asp.pruning.prune import prepare, prune_model
 from asp.pruning.summary import Summary, summary
 
 __all__ = [
+    "GMP",
     "MASK_1D",
     "MASK_2D_BEST",
     "MASK_2D_GREEDY",
+    "SET",
+    "SRSTE",
     "MaskAlgo",
+    "RigL",
     "Summary",
     "add_supported_layer",
     "apply_masks",
@@ -29,6 +36,7 @@ __all__ = [
     "get_masks",
     "load_compressed",
     "pack",
+    "prepare",
     "prune_model",
     "remove_masks",
     "remove_supported_layer",

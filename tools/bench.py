@@ -15,6 +15,7 @@ from benchmarks.timing import Result, Settings, geometric_means
 SUITES = {
     "masks": pruning.masks,
     "step": pruning.optimizer_step,
+    "policy": pruning.idle_policy,
     "linear": layers.linear,
     "patterns": layers.patterns,
     "convolution": layers.convolution,

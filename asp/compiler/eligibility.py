@@ -12,7 +12,7 @@ from asp.kernels import records
 from asp.kernels.choice import NOT_SPARSE
 from asp.kernels.cuda import cusparselt
 from asp.kernels.cuda.weights import refresh
-from asp.layers import state
+from asp.layers import claims, state
 from asp.layers.exclusions import excluded_parameters
 
 OTHER_PATTERN = "on a GPU, only 2:4 along the inputs has a kernel"
@@ -46,3 +46,13 @@ def obstacle(parameter: Tensor, view: Tensor, dtype: torch.dtype, is_trained: bo
         return OTHER_PATTERN if is_valid else NOT_SPARSE.reason
     is_sparse = records.record_of(view).packed(view, dtype, parameter) is not None
     return None if is_sparse else NOT_SPARSE.reason
+
+
+def policy_refusal(parameter: Tensor) -> str | None:
+    """Why the parameter's gradient must stay dense."""
+    if (policy := claims.claimant(parameter)) is None or not is_masked(parameter):
+        return None
+    return (
+        f"sparse_weight_grad=True leaves out the gradients of pruned entries, which {policy} "
+        "needs. Compile without it, or use SET or GMP."
+    )

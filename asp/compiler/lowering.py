@@ -50,6 +50,8 @@ def lower(
     # Every weight is looked at before the first race, which rotates through the similar ones.
     for use in uses:
         use.wants_kept_gradient = sparse_weight_grad and use.is_trained
+        if use.wants_kept_gradient and (refusal := eligibility.policy_refusal(use.input.tensor)):
+            raise ValueError(refusal)
         _find_obstacle(use, kernels)
     lowered: set[fx.Node] = set()
     for use in uses:

@@ -26,7 +26,7 @@ class _Expectation:
         offset = view.storage_offset() - parameter.storage_offset()
         self._geometry = None if view is parameter else (view.shape, view.stride(), offset)
         self._dtype, self._is_trained = use.dtype, use.is_trained
-        self._obstacle = use.obstacle
+        self._obstacle, self._wants_kept_gradient = use.obstacle, use.wants_kept_gradient
         self.is_lowered_on_gpu = use.dense_run is None and cusparselt.serves(view)
         if self.is_lowered_on_gpu:
             self._format = self._refreshed_format(view, parameter)
@@ -36,6 +36,8 @@ class _Expectation:
         )
 
     def is_met_by(self, parameter: Tensor) -> bool:
+        if self._wants_kept_gradient and eligibility.policy_refusal(parameter):
+            return False
         view = parameter
         if self._geometry is not None:
             shape, strides, offset = self._geometry

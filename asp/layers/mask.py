@@ -30,6 +30,12 @@ class Mask:
     input_dim: int
     name: str  # for messages
     agreed: Stamp | None = field(default=None, repr=False)  # when the weight last fitted
+    target: NM | None = None  # that `prepare` set, for a policy to reach
+    changed: Tensor | float | None = None  # the share of entries that the last update flipped
+
+    @property
+    def is_dense(self) -> bool:
+        return self.pattern == Unstructured(0.0)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "agreed": None}

@@ -83,7 +83,7 @@ def parse_pattern(n: int, m: int, algo: MaskAlgo | str, sparsity: float | None) 
         return structured
     if structured != NM(2, 4):
         raise ValueError(
-            f"sparsity={sparsity!r} prunes without structure, so it conflicts with n={n}, m={m}, "
+            f"a sparsity prunes without structure, so it conflicts with n={n}, m={m}, "
             f"algo={structured.algo.name}. Give one or the other."
         )
     return parse_sparsity(sparsity)

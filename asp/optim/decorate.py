@@ -7,19 +7,27 @@ from typing import Any, TypeVar
 
 from torch.optim import Optimizer
 
+from asp.layers import claims
 from asp.optim.keeper import MaskKeeper
+from asp.optim.mover import Progress, check
 from asp.optim.saved_masks import SavedMasks
 from asp.optim.stepping import Stepper
+from asp.policies.policy import Policy
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 _ATTRIBUTE = "_asp_keeper"
 
 
-def decorate(optimizer: AnyOptimizer) -> AnyOptimizer:
+def decorate(optimizer: AnyOptimizer, policy: Policy | None = None) -> AnyOptimizer:
     """Make `optimizer` keep its parameters' masks, and return the same object.
 
     It may be called before or after `prune_model`, and more than once. The masks then travel in
     `optimizer.state_dict()`.
+
+    Args:
+        optimizer: Any `torch.optim.Optimizer`.
+        policy: `RigL`, `SET`, `GMP` or `SRSTE`, to move the masks. It replaces an earlier one and
+            starts at step 0; None changes nothing.
 
     >>> import asp, torch
     >>> layer = torch.nn.Linear(8, 4)
@@ -35,25 +43,37 @@ def decorate(optimizer: AnyOptimizer) -> AnyOptimizer:
             f"expected a torch.optim.Optimizer, got {type(optimizer).__name__}. "
             "asp.decorate takes the optimizer, and asp.prune_model the model."
         )
+    if policy is not None and not isinstance(policy, Policy):
+        raise TypeError(f"policy must be asp.RigL(...), SET, GMP or SRSTE, got {policy!r}.")
     inner = vars(optimizer).get("optimizer")
     if isinstance(inner, Optimizer) and not hasattr(optimizer, "_optimizer_step_post_hooks"):
-        decorate(inner)  # a wrapper such as Accelerate's, which passes everything on
-    elif _ATTRIBUTE not in vars(optimizer):
-        keeper = MaskKeeper()
+        decorate(inner, policy)  # a wrapper such as Accelerate's, which passes everything on
+        return optimizer
+    keeper = vars(optimizer).get(_ATTRIBUTE) or MaskKeeper()
+    if policy is not None:
+        check(policy, optimizer, keeper.bound(optimizer), is_last_chance=False)
+        keeper.mover.adopt(policy)
+    if _ATTRIBUTE not in vars(optimizer):
         SavedMasks(optimizer, keeper)
         Stepper(optimizer, keeper)
         vars(optimizer)[_ATTRIBUTE] = keeper
         # torch drops hooks from a copied or pickled optimizer, which would then train dense.
         vars(optimizer)["__reduce_ex__"] = functools.partial(_reduce, optimizer)
+    claims.register(optimizer, keeper.mover.claim)
     return optimizer
 
 
 def _reduce(optimizer: Optimizer, protocol: int) -> tuple[Any, ...]:
-    return _rebuild, (type(optimizer), optimizer.__getstate__())
+    mover = vars(optimizer)[_ATTRIBUTE].mover
+    return _rebuild, (type(optimizer), optimizer.__getstate__(), mover.policy, mover.progress)
 
 
-def _rebuild(cls: type[Optimizer], state: dict[str, Any]) -> Optimizer:
+def _rebuild(
+    cls: type[Optimizer], state: dict[str, Any], policy: Policy | None, progress: Progress
+) -> Optimizer:
     """Pickled optimizers name this function, so it must stay here."""
     optimizer = cls.__new__(cls)
     optimizer.__setstate__(state)
-    return decorate(optimizer)
+    mover = vars(decorate(optimizer))[_ATTRIBUTE].mover
+    mover.policy, mover.progress = policy, progress
+    return optimizer

@@ -11,10 +11,12 @@ from torch.optim import Optimizer
 from asp.layers import state
 from asp.layers.mask import Mask
 from asp.layers.stamp import stamp_of
+from asp.optim.mover import Mover
 
 
 class MaskKeeper:
     def __init__(self) -> None:
+        self.mover = Mover()
         self._bound: list[tuple[Tensor, Mask]] = []
         self._bound_for: Hashable = None
 

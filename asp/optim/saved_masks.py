@@ -21,9 +21,11 @@ from asp.masks.pattern import (
     parse_nm,
 )
 from asp.optim.keeper import MaskKeeper
+from asp.optim.mover import Progress
 
 VERSION = 1
 _ALGOS = (MASK_1D, MASK_2D_GREEDY, MASK_2D_BEST)  # stored by position: torch mangles strings here
+_POLICIES = ("SET", "RigL", "GMP", "SRSTE")
 _PREFIX = "asp_"
 # Adam takes any state for its own, so masks of parameters without state wait in their group.
 _WAITING = "asp_masks"
@@ -37,7 +39,7 @@ class SavedMasks:
         self._keeper = keeper
         # A checkpoint that was loaded before `decorate` left its masks in the live state.
         live = {"state": optimizer.state, "param_groups": optimizer.param_groups}
-        self._loading = list(_read(optimizer, live))
+        self._loading, self._progress = _read(optimizer, live)
         _strip(live)
         self._restore(optimizer)
         if hasattr(optimizer, "_optimizer_state_dict_post_hooks"):
@@ -47,19 +49,21 @@ class SavedMasks:
 
     def _save(self, optimizer: Optimizer, saved: StateDict) -> None:
         masks = {id(weight): mask for weight, mask in self._keeper.bound(optimizer)}
+        progress = self._keeper.mover.progress
         for group, position, key, weight in _slots(optimizer, saved):
             mask = masks.get(id(weight))
             if mask is None:
                 continue
             mask.follow(weight)
+            fields = {**_encode(mask), **_encode_progress(progress, weight, mask)}
             if saved["state"].get(key):
-                saved["state"][key] = {**saved["state"][key], **_encode(mask)}  # not the live dict
+                saved["state"][key] = {**saved["state"][key], **fields}  # not the live dict
             else:
-                group.setdefault(_WAITING, {})[str(position)] = _encode(mask)
+                group.setdefault(_WAITING, {})[str(position)] = fields
 
     def _take_out(self, optimizer: Optimizer, saved: StateDict) -> StateDict:
         """Before torch casts the masks to float. They take effect once its own checks pass."""
-        self._loading = list(_read(optimizer, saved))
+        self._loading, self._progress = _read(optimizer, saved)
         remainder = {
             **saved,
             "state": {
@@ -79,7 +83,9 @@ class SavedMasks:
             if (mask := current.get(id(weight))) is not None:
                 mask.kept, mask.pattern = loaded.kept, loaded.pattern
                 mask.input_dim, mask.agreed = loaded.input_dim, None
-        self._loading = []
+                mask.target, mask.changed = loaded.target, loaded.changed
+        self._keeper.mover.progress = self._progress
+        self._loading, self._progress = [], Progress()
 
 
 def _slots(
@@ -93,11 +99,14 @@ def _slots(
             yield group, position, key, weight
 
 
-def _read(optimizer: Optimizer, saved: StateDict) -> Iterator[tuple[Tensor, Mask]]:
+def _read(optimizer: Optimizer, saved: StateDict) -> tuple[list[tuple[Tensor, Mask]], Progress]:
+    masks, progress = [], Progress()
     for number, (group, position, key, weight) in enumerate(_slots(optimizer, saved)):
         fields = group.get(_WAITING, {}).get(str(position)) or saved["state"].get(key, {})
         if any(map(_is_ours, fields)):
-            yield weight, _decode(fields, weight, f"the optimizer's parameter {number}")
+            name = f"the optimizer's parameter {number}"
+            masks.append((weight, _decode(fields, weight, name, progress)))
+    return masks, progress
 
 
 def _strip(saved: StateDict) -> None:
@@ -123,10 +132,30 @@ def _encode(mask: Mask) -> Fields:
         "asp_m": pattern.m if isinstance(pattern, NM) else 0,
         "asp_algo": _ALGOS.index(pattern.algo) if isinstance(pattern, NM) else 0,
         "asp_sparsity": pattern.sparsity if isinstance(pattern, Unstructured) else 0.0,
+        **_encode_target(mask.target),
     }
 
 
-def _decode(fields: Fields, weight: Tensor, name: str) -> Mask:
+def _encode_target(target: NM | None) -> Fields:
+    if target is None:
+        return {}
+    algo = _ALGOS.index(target.algo)
+    return {"asp_target_n": target.n, "asp_target_m": target.m, "asp_target_algo": algo}
+
+
+def _encode_progress(progress: Progress, weight: Tensor, mask: Mask) -> Fields:
+    if progress.policy not in _POLICIES:
+        return {}
+    return {
+        "asp_policy": _POLICIES.index(progress.policy),
+        "asp_step": progress.step,
+        "asp_changed": -1.0 if mask.changed is None else float(mask.changed),
+        **({"asp_shadow": progress.shadows[weight]} if weight in progress.shadows else {}),
+    }
+
+
+def _decode(fields: Fields, weight: Tensor, name: str, progress: Progress) -> Mask:
+    """Adds the parameter's part of a policy's state to `progress`."""
     if fields.get("asp_version", VERSION) != VERSION:
         raise ValueError(
             f"the saved mask of {name} has format version {fields['asp_version']}, and this asp "
@@ -139,8 +168,19 @@ def _decode(fields: Fields, weight: Tensor, name: str) -> Mask:
             pattern = parse_nm(fields["asp_n"], fields["asp_m"], _ALGOS[fields["asp_algo"]])
         else:
             pattern = Unstructured(float(fields["asp_sparsity"]))
-        fits = kept.shape == weight.shape
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        fits, target = kept.shape == weight.shape, None
+        if "asp_target_m" in fields:
+            algo = _ALGOS[fields["asp_target_algo"]]
+            target = parse_nm(fields["asp_target_n"], fields["asp_target_m"], algo)
+        if "asp_policy" in fields:
+            progress.policy, progress.step = (
+                _POLICIES[fields["asp_policy"]],
+                int(fields["asp_step"]),
+            )
+        if fits and "asp_shadow" in fields:
+            progress.shadows[weight] = fields["asp_shadow"].to(weight, copy=True).view_as(weight)
+        changed = float(fields.get("asp_changed", -1))
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(
             f"the saved mask of {name} cannot be restored ({type(error).__name__}: {error}). "
             "The checkpoint is damaged, or belongs to another model."
@@ -150,4 +190,5 @@ def _decode(fields: Fields, weight: Tensor, name: str) -> Mask:
             f"the saved mask of {name} has shape {list(kept.shape)}, but the parameter has shape "
             f"{list(weight.shape)}. Build the optimizer with the parameters it was saved with."
         )
-    return Mask(torch.empty_like(weight, dtype=torch.bool).copy_(kept), pattern, input_dim, name)
+    kept = torch.empty_like(weight, dtype=torch.bool).copy_(kept)
+    return Mask(kept, pattern, input_dim, name, None, target, None if changed < 0 else changed)

@@ -48,27 +48,47 @@ class Stepper:
 
     def _step(self, optimizer: Optimizer, compiler: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._keeper.check_weights(optimizer)
+        args, kwargs = self._begin(optimizer, args, kwargs)
         self._is_in_wrapper, self._is_masked = True, False
         try:
-            if isinstance(optimizer, LBFGS):
-                args, kwargs = self._with_masked_gradients(optimizer, *args, **kwargs)
-            if compiler and self._adds_nothing(optimizer) and CompiledUpdate.supports(optimizer):
-                optimizer._opt_called = True  # type: ignore[attr-defined]  # as a scheduler's wrapper does
-                update = functools.partial(self._compiled_step, compiler)
-                return Optimizer.profile_hook_step(update)(optimizer, *args, **kwargs)
-            step = self._previous or types.MethodType(type(optimizer).step, optimizer)
-            return call_under(compiler, step, *args, **kwargs)
+            result = self._update(optimizer, compiler, *args, **kwargs)
+            self._keeper.mover.end(optimizer, self._keeper.bound(optimizer))
+            return result
         finally:
+            self._keeper.mover.abandon(self._keeper.bound(optimizer))
             if not self._is_masked:
                 self._keeper.mask_weights(optimizer)
             self._is_in_wrapper = self._is_compiled = False
+
+    def _begin(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        closure = args[0] if args and callable(args[0]) else kwargs.get("closure")
+        observed = self._keeper.mover.begin(optimizer, self._keeper.bound(optimizer), closure)
+        if observed is closure:
+            return args, kwargs
+        return (
+            (args, {**kwargs, "closure": observed})
+            if "closure" in kwargs
+            else ((observed, *args[1:]), kwargs)
+        )
+
+    def _update(self, optimizer: Optimizer, compiler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(optimizer, LBFGS):
+            args, kwargs = self._with_masked_gradients(optimizer, *args, **kwargs)
+        if compiler and self._adds_nothing(optimizer) and CompiledUpdate.supports(optimizer):
+            optimizer._opt_called = True  # type: ignore[attr-defined]  # as a scheduler's wrapper does
+            update = functools.partial(self._compiled_step, compiler)
+            return Optimizer.profile_hook_step(update)(optimizer, *args, **kwargs)
+        step = self._previous or types.MethodType(type(optimizer).step, optimizer)
+        return call_under(compiler, step, *args, **kwargs)
 
     def _compiled_step(
         self, compiler: Any, optimizer: Optimizer, closure: Callable[[], Any] | None = None
     ) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else call_under(compiler, closure)
-        self._compiled.run(compiler, optimizer, self._keeper.bound(optimizer))
+        # SRSTE needs the pruned entries' new values, and masks them itself.
+        bound = [] if self._keeper.mover.holds_dense_weights else self._keeper.bound(optimizer)
+        self._compiled.run(compiler, optimizer, bound)
         self._is_compiled = self._is_masked = True
         return loss
 
@@ -85,11 +105,16 @@ class Stepper:
 
         return (masked_closure,), {}
 
-    def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not self._is_in_wrapper:
+    def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        if self._is_in_wrapper:
+            return None
+        if not self._keeper.mover.holds_dense_weights:
             self._keeper.check_weights(optimizer)
+        own, kwargs = self._begin(optimizer, args[1:], kwargs)
+        return (args[0], *own), kwargs
 
     def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._keeper.mover.end(optimizer, self._keeper.bound(optimizer))
         if not self._is_compiled:
             self._keeper.mask_weights(optimizer)
             # A subclass may go on to change the weights after `super().step()`.

@@ -35,6 +35,7 @@ class _Layer:
     density: float | None
     valid: bool
     masked: bool
+    changed: float | None
     skipped: str | None
     found_by: str
     kernel: str | None
@@ -48,6 +49,7 @@ class _Layer:
         notes = [
             None if self.valid or self.skipped else _LOST,
             self.skipped and f"skipped: {self.skipped}",
+            None if self.changed is None else f"{self.changed:.2%} changed at the last update",
             None if self.kernel_reason == self.skipped else self.kernel_reason,
             self.input_grad_kernel and f"input gradient: {self.input_grad_kernel}",
             self.weight_grad_kernel and f"weight gradient: {self.weight_grad_kernel}",
@@ -142,7 +144,7 @@ def _describe(candidate: Candidate) -> _Layer:
     if mask is not None and has_values:
         mask = dataclasses.replace(mask, agreed=None)  # a copy, which looks at every entry
         valid = mask.kept.shape == tensor.shape and mask.follow(tensor)
-        pattern = mask.pattern
+        pattern = None if mask.is_dense else mask.pattern
     elif has_values:
         pattern = infer_pattern(tensor, candidate.input_dim)
     is_in_use = run is not None or (mask is not None and candidate.unprunable is None)
@@ -157,6 +159,7 @@ def _describe(candidate: Candidate) -> _Layer:
         density=calculate_density(tensor) if has_values else None,
         valid=valid,
         masked=mask is not None,
+        changed=None if mask is None or mask.changed is None else float(mask.changed),
         skipped=None if is_in_use else candidate.skipped,
         found_by=candidate.found_by,
         kernel=run and run.kernel,

@@ -222,6 +222,11 @@ def test_the_summary_reads_the_real_tensors():
         "found_by": "registry",
         "kernel": None,
         "kernel_reason": None,
+        "changed": None,
+        "input_grad_kernel": None,
+        "input_grad_reason": None,
+        "weight_grad_kernel": None,
+        "weight_grad_reason": None,
     }
     assert str(summary).splitlines()[1].split()[:5] == ["0.weight", "32x16", "2:4", "2D", "50.0%"]
     assert rows(pruned(mlp(), 4, 8, with_mask=False))["0.weight"]["pattern"] == "4:8"

@@ -42,7 +42,10 @@ def _case(
 
     def their_save() -> None:
         theirs.unlink(missing_ok=True)
-        parts = (peer.from_dense(each).dict(name_prefix=name.removesuffix(".weight")) for name, each in weights.items())
+        parts = (
+            peer.from_dense(each).dict(name_prefix=name.removesuffix(".weight"))
+            for name, each in weights.items()
+        )
         save_file({key: tensor for each in parts for key, tensor in each.items()}, theirs)
 
     def our_read() -> dict[str, Tensor]:

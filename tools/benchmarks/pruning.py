@@ -36,3 +36,16 @@ def optimizer_step(settings: Settings) -> Iterator[Result]:
         assert all(layer["valid"] for layer in asp.summary(model).to_dict()["layers"])
         group = "fused AdamW step" if fused else "AdamW step"
         yield Result(group, f"4 encoder layers of width {width}", laps, is_cost=True)
+
+
+def idle_policy(settings: Settings) -> Iterator[Result]:
+    contenders = {}
+    for name, policy in {"asp": asp.RigL(update={"steps": [10**9]}), "no policy": None}.items():
+        model = nn.Sequential(*(nn.TransformerEncoderLayer(128, 4, 512) for _ in range(4)))
+        asp.prune_model(model)
+        for parameter in model.parameters():
+            parameter.grad = torch.randn_like(parameter)
+        step = asp.decorate(torch.optim.AdamW(model.parameters()), policy).step
+        contenders[name] = lambda step=step, model=model: step()  # the masks live on the model
+    laps = race(contenders, settings.seconds)
+    yield Result("RigL between updates", "4 encoder layers of width 128", laps, is_cost=True)

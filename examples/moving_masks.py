@@ -1,0 +1,74 @@
+"""Train on Fashion-MNIST from scratch under each policy, for equal steps, and plot the accuracy."""
+
+from __future__ import annotations
+
+import statistics
+
+import fashion_mnist
+import torch
+from matplotlib.figure import Figure
+from torch import nn
+
+import asp
+
+WIDTH, SPARSITY, PLOT = 256, 0.98, "moving_masks.png"
+RUNS = ("dense", "2:4 SRSTE", "2:4 GMP", "98% GMP", "98% RigL", "98% SET", "98% static")
+
+
+def sparsify(
+    run: str, model: nn.Module, optimizer: torch.optim.Optimizer, steps: int, seed: int
+) -> None:
+    update = {"freq": 50, "stop": steps * 3 // 4}
+    drop_fraction = {"type": "cosine", "init": 0.3, "half_period": update["stop"]}
+    policy = {
+        "2:4 SRSTE": asp.SRSTE(),
+        "2:4 GMP": asp.GMP(update=update),
+        "98% GMP": asp.GMP(update=update, sparsity={"type": "cubic", "final": SPARSITY}),
+        "98% RigL": asp.RigL(update=update, drop_fraction=drop_fraction),
+        "98% SET": asp.SET(update=update, drop_fraction=drop_fraction, seed=seed),
+    }.get(run)
+    if isinstance(policy, (asp.GMP, asp.SRSTE)):
+        asp.prepare(model)
+    elif run != "dense":
+        asp.prune_model(model, sparsity=SPARSITY, method="random", distribution="erk", seed=seed)
+    asp.decorate(optimizer, policy)
+
+
+def flat_mask(model: nn.Module) -> torch.Tensor:
+    return torch.cat([torch.ones(1), *(each.flatten() for each in asp.get_masks(model).values())])
+
+
+def main() -> None:
+    options = fashion_mnist.parse_options(__doc__, epochs=10)
+    training, test = (fashion_mnist.load(options.data, part) for part in ("train", "t10k"))
+    steps = options.epochs * (len(training.labels) // fashion_mnist.BATCH)
+    figure = Figure(figsize=(7, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for run in RUNS:
+        curves, moved = [], []
+        for seed in range(options.seeds):
+            model = fashion_mnist.mlp(seed, WIDTH)
+            optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3, fused=True)
+            sparsify(run, model, optimizer, steps, seed)
+            curves.append([])
+            before = flat_mask(model)
+            for epoch in fashion_mnist.train(model, optimizer, training, options.epochs, seed):
+                curves[-1].append(100 * fashion_mnist.accuracy(model, test))
+                before, earlier = flat_mask(model), before
+                if epoch == options.epochs // 2:
+                    moved.append((before != earlier).float().mean().item())
+        mean = list(map(statistics.mean, zip(*curves, strict=True)))
+        axes.plot(range(1, options.epochs + 1), mean, label=run)
+        each = ", ".join(f"{curve[-1]:.2f}" for curve in curves)
+        share = statistics.mean(moved)
+        print(
+            f"{run:<12}{mean[-1]:.2f}% ({each}); {share:.2%} moved in the middle epoch", flush=True
+        )
+    axes.set(xlabel="epoch", ylabel=f"test accuracy in %, mean of {options.seeds} seeds")
+    axes.legend(ncols=2)
+    figure.savefig(PLOT, dpi=110)
+    print(f"Wrote {PLOT}")
+
+
+if __name__ == "__main__":
+    main()
