@@ -1,6 +1,8 @@
 """The dense ways to run a module. Each gets the same weights as asp, zeros included."""
 
 import copy
+import gc
+import sys
 import tempfile
 import types
 import warnings
@@ -53,9 +55,19 @@ def onnx_runtime(module: nn.Module, inputs: tuple[Tensor, ...]) -> Run:
     return lambda *_: torch.from_numpy(session.run(None, feed)[0])
 
 
+def _forget_earlier_cases() -> None:
+    """Inductor leaves frozen weights in its generated modules, which adds up to many gigabytes."""
+    torch.compiler.reset()
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torch._inductor.runtime.compile_tasks."):
+            for key in [key for key in vars(module) if key.startswith("_frozen_param")]:
+                setattr(module, key, None)
+    gc.collect()
+
+
 def torch_contenders(module: nn.Module, inputs: tuple[Tensor, ...]) -> dict[str, Run]:
     """asp and torch's own ways. Copies keep one contender from warming the cache for another."""
-    torch.compiler.reset()
+    _forget_earlier_cases()
     return {
         "asp": asp.compile(own_entry(module), dynamic=False),
         "eager": copy.deepcopy(module),
