@@ -11,9 +11,12 @@ from asp.optim.decorate import decorate
 from asp.policies.gmp import GMP
 from asp.policies.regrowth import SET, RigL
 from asp.policies.srste import SRSTE
+from asp.pruning.distill import distill
 from asp.pruning.model_masks import apply_masks, get_masks, remove_masks
 from asp.pruning.pack import pack, unpack
+from asp.pruning.permute import permute_channels
 from asp.pruning.prune import prepare, prune_model
+from asp.pruning.sensitivity import sensitivity
 from asp.pruning.summary import Summary, summary
 
 __all__ = [
@@ -33,15 +36,18 @@ __all__ = [
     "compile",
     "create_mask",
     "decorate",
+    "distill",
     "get_masks",
     "load_compressed",
     "pack",
+    "permute_channels",
     "prepare",
     "prune_model",
     "remove_masks",
     "remove_supported_layer",
     "reset_excluded_layers",
     "save_compressed",
+    "sensitivity",
     "set_excluded_layers",
     "summary",
     "unpack",

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 
 
 def progress(items: Iterable[Item], doing: str, unit: str = "tensor") -> Iterable[Item]:
+    return _bar(iterable=items, desc=doing, unit=unit)  # type: ignore[no-any-return]
+
+
+def counter(total: int, doing: str, unit: str) -> Any:
+    return _bar(total=total, desc=doing, unit=unit)
+
+
+def _bar(**options: Any) -> Any:
     from tqdm.auto import tqdm  # in a notebook, importing it can warn
 
-    return tqdm(items, desc=doing, unit=unit, leave=False, disable=None)  # type: ignore[no-any-return]
+    return tqdm(**options, leave=False, disable=None)

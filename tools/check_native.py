@@ -15,7 +15,11 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parent.parent
 KERNELS = CHECKOUT / "asp" / "kernels" / "cpu"
 ARM_COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
-SANITIZED_TESTS = ("tests/kernels/test_native.py", "tests/checkpoint/test_bitmask.py")
+SANITIZED_TESTS = (
+    "tests/kernels/test_native.py",
+    "tests/checkpoint/test_bitmask.py",
+    "tests/permutation/test_search.py",
+)
 
 
 def sanitized(folder: Path) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 _SOURCE = "a folder or a Hugging Face hub name"
+_METHODS = ("magnitude", "random", "from_zeros", "wanda", "sparsegpt", "admm")
 _ALGOS = ("mask_1d", "mask_2d_greedy", "mask_2d_best")
 
 
@@ -28,6 +29,7 @@ def parser() -> argparse.ArgumentParser:
     prune = command("prune", "prune a Hugging Face model, and save it compressed", "MODEL")
     prune.add_argument("--out", type=Path, required=True, metavar="DIR")
     _add_pruning(prune)
+    _add_calibration(prune)
     _add_shard_size(prune)
 
     inspect = command("inspect", "list each tensor's pattern, density and size", "PATH")
@@ -70,6 +72,20 @@ def _add_pruning(command: argparse.ArgumentParser, description: str | None = Non
     )
     command.add_argument(
         "--dtype", choices=("float32", "bfloat16", "float16"), help="default: the stored one"
+    )
+
+
+def _add_calibration(command: argparse.ArgumentParser) -> None:
+    group = command.add_argument_group("accuracy", "a FILE is text or JSON Lines")
+    group.add_argument("--calibration", type=Path, metavar="FILE", help="text to prune by")
+    group.add_argument(
+        "--method", choices=_METHODS, help="default: admm with --calibration, else magnitude"
+    )
+    group.add_argument("--distill", action="store_true", help="then fine-tune on that text")
+    group.add_argument("--eval", type=Path, metavar="FILE", help="print perplexities on this text")
+    group.add_argument("--samples", type=_positive, default=64, help="windows to read of each; 64")
+    group.add_argument(
+        "--sequence-length", type=_positive, default=256, metavar="TOKENS", help="of a window; 256"
     )
 
 

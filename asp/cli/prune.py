@@ -3,22 +3,61 @@
 from __future__ import annotations
 
 import argparse
+import copy
+import math
 from typing import Any
 
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
 import asp
+from asp._progress import progress
+from asp.cli import texts
 from asp.cli.convert import report_saved
 from asp.cli.sources import load_model, shard_bytes
 from asp.masks.pattern import parse_pattern
+from asp.pruning.calibrated import SOLVERS
+from asp.pruning.methods import METHODS
+from asp.pruning.prune import parse_method
+
+Batches = list[dict[str, Tensor]]
 
 
 def run(options: argparse.Namespace) -> None:
+    # All that can fail without the model fails before its download.
     limit = shard_bytes(options)
     n, m = options.pattern
-    parse_pattern(n, m, options.algo, options.sparsity)  # before a long download
+    parse_pattern(n, m, options.algo, options.sparsity)
+    if options.calibration is None and (options.distill or options.method in SOLVERS):
+        asked = "--distill" if options.distill else f"--method {options.method}"
+        raise ValueError(f"{asked} needs --calibration FILE.")
+    is_calibrated = options.calibration and options.method not in METHODS
+    if options.calibration and not is_calibrated and not options.distill:
+        raise ValueError(f"--method {options.method} does not read --calibration. Leave one out.")
+    method = parse_method(options.method, bool(is_calibrated))
     if options.out.is_file():
         raise NotADirectoryError(f"--out {options.out} is a file, and a checkpoint is a folder.")
+    contents = [path and texts.read_text(path) for path in (options.calibration, options.eval)]
+
     model, folder = load_model(options)
-    print(prune(model, options))
+    if options.eval and not _is_causal(model):
+        raise ValueError(f"--eval needs a causal language model, got {type(model).__name__}.")
+    calibration, held_out = (text and _batches(text, model, options) for text in contents)
+    teacher = copy.deepcopy(model) if options.distill else None
+    perplexities = {"dense": perplexity(model, held_out)} if held_out else {}
+    print(prune(model, options, method=method, calibration=calibration if is_calibrated else None))
+    if held_out:
+        perplexities["pruned"] = perplexity(model, held_out)
+    if teacher is not None:
+        asp.distill(model, teacher, calibration)
+        if held_out:
+            perplexities["distilled"] = perplexity(model, held_out)
+    if held_out:
+        print(
+            "Perplexity:",
+            ", ".join(f"{stage} {value:.2f}" for stage, value in perplexities.items()),
+        )
 
     from asp.hf.saving import save
 
@@ -26,8 +65,43 @@ def run(options: argparse.Namespace) -> None:
     report_saved(options.out, sum(each.nbytes for each in model.parameters()))
 
 
-def prune(model: Any, options: argparse.Namespace) -> asp.Summary:
+def prune(model: Any, options: argparse.Namespace, **more: Any) -> asp.Summary:
     if options.exclude:
         asp.set_excluded_layers(model, options.exclude)
     n, m = options.pattern
-    return asp.prune_model(model, n, m, options.algo, sparsity=options.sparsity)
+    return asp.prune_model(model, n, m, options.algo, sparsity=options.sparsity, **more)
+
+
+def _is_causal(model: Any) -> bool:
+    return bool(model.can_generate() and not getattr(model.config, "is_encoder_decoder", False))
+
+
+def _batches(text: str, model: Any, options: argparse.Namespace) -> Batches:
+    from asp.hf import SparseAutoTokenizer
+
+    if model.main_input_name != "input_ids":
+        raise ValueError(
+            f"{type(model).__name__} reads no text. Calibrate it with asp.prune_model."
+        )
+    tokenizer = SparseAutoTokenizer.from_pretrained(options.source, trust_remote_code=False)
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
+    length = int(min(options.sequence_length, positions, tokenizer.model_max_length))
+    split = texts.windows if _is_causal(model) else texts.sentences
+    batches = split(text, tokenizer, length, options.samples)
+    if batches[0]["input_ids"].numel() < 2:
+        raise ValueError(
+            f"the text gives fewer than two tokens with the tokenizer of {options.source}."
+        )
+    if getattr(model.config, "is_encoder_decoder", False):
+        batches = [{**each, "decoder_input_ids": each["input_ids"]} for each in batches]
+    return batches
+
+
+@torch.no_grad()
+def perplexity(model: Any, batches: Batches) -> float:
+    losses = []
+    for batch in progress(batches, "Evaluating", "window"):
+        ids = batch["input_ids"]
+        logits = model(input_ids=ids, use_cache=False).logits
+        losses.append(F.cross_entropy(logits[0, :-1].float(), ids[0, 1:]))
+    return torch.stack(losses).mean().exp().item()

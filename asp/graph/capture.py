@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
+import math
 import random
+import types
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -22,8 +25,8 @@ def parameter_nodes(
     if example_inputs is not None:
         args, kwargs = split_inputs(example_inputs)
         try:
-            with _isolated():
-                return _by_export(stand_in(model), args, kwargs)
+            tensors = exported(model, args, kwargs)[1]
+            return {node: each for node, each in tensors.items() if isinstance(each, nn.Parameter)}
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             warnings.warn(
@@ -40,7 +43,9 @@ def parameter_nodes(
         return {}
 
 
-def split_inputs(inputs: ExampleInputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def split_inputs(
+    inputs: ExampleInputs, role: str = "example_inputs"
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if isinstance(inputs, Tensor):
         return (inputs,), {}
     if isinstance(inputs, Mapping):
@@ -48,31 +53,62 @@ def split_inputs(inputs: ExampleInputs) -> tuple[tuple[Any, ...], dict[str, Any]
     if isinstance(inputs, (tuple, list)):
         return tuple(inputs), {}
     raise TypeError(
-        "example_inputs must be a tensor, a tuple of arguments or a mapping of keyword "
+        f"{role} must be a tensor, a tuple of arguments or a mapping of keyword "
         f"arguments, got {type(inputs).__name__}."
     )
 
 
-def stand_in(module: nn.Module, copies: dict[int, nn.Module] | None = None) -> nn.Module:
+def stand_in(
+    module: nn.Module, largest_cloned: float = math.inf, keeps_hooks: bool = False
+) -> nn.Module:
     """A copy that shares the parameters, but none of what a forward pass may write to."""
-    copies = {} if copies is None else copies
-    if id(module) not in copies:
-        twin = copies[id(module)] = object.__new__(type(module))
-        for name, value in vars(module).items():
-            if isinstance(value, (dict, list, set)):
-                value = copy.copy(value)
-            elif type(value) is Tensor and not value.requires_grad:
-                value = value.clone()
-            vars(twin)[name] = value
-        # Observers must not see traced values. Pre-hooks stay, as some compute the weight.
-        twin._forward_hooks.clear()
-        for name, buffer in module._buffers.items():
-            if buffer is not None and not nn.parameter.is_lazy(buffer):
-                twin._buffers[name] = buffer.clone()
-        for name, child in module._modules.items():
-            if child is not None:
-                twin._modules[name] = stand_in(child, copies)
-    return copies[id(module)]
+    twins: dict[int, Any] = {}
+
+    def own(tensor: Tensor) -> Tensor:
+        if id(tensor) not in twins:
+            is_shared = nn.parameter.is_lazy(tensor) or tensor.numel() > largest_cloned
+            twins[id(tensor)] = tensor if is_shared else tensor.clone()
+        return twins[id(tensor)]  # type: ignore[no-any-return]
+
+    def twin_of(module: nn.Module) -> nn.Module:
+        if id(module) not in twins:
+            twin = twins[id(module)] = object.__new__(type(module))
+            for name, value in vars(module).items():
+                if isinstance(value, (dict, list, set)):
+                    value = copy.copy(value)
+                elif type(value) is Tensor and not value.requires_grad:
+                    value = own(value)
+                vars(twin)[name] = value
+            vars(twin).pop("_compiled_call_impl", None)  # bound to the original
+            if not keeps_hooks:
+                # Observers must not see traced values. Pre-hooks stay, as some compute the weight.
+                twin._forward_hooks.clear()
+            for name, buffer in module._buffers.items():
+                twin._buffers[name] = None if buffer is None else own(buffer)
+            for name, child in module._modules.items():
+                twin._modules[name] = None if child is None else twin_of(child)
+        return twins[id(module)]  # type: ignore[no-any-return]
+
+    return twin_of(module)
+
+
+def exported(
+    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[fx.Graph, dict[fx.Node, Tensor]]:
+    """The model's ATen graph, and the parameters and buffers among its nodes."""
+    tensors = {
+        **dict(model.named_buffers(remove_duplicate=False)),
+        **dict(model.named_parameters(remove_duplicate=False)),
+    }
+    with _isolated():
+        program = torch.export.export(_TensorsOnly(stand_in(model)), (args, kwargs), strict=False)
+    signature = program.graph_signature
+    names = {**signature.inputs_to_buffers, **signature.inputs_to_parameters}
+    return program.graph, {
+        node: tensors[name]
+        for node in program.graph.find_nodes(op="placeholder")
+        if (name := names.get(node.name, "").removeprefix("model.")) in tensors
+    }
 
 
 @contextlib.contextmanager
@@ -86,19 +122,6 @@ def _isolated() -> Iterator[None]:
         random.setstate(python_state)
 
 
-def _by_export(
-    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> dict[fx.Node, Tensor]:
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    program = torch.export.export(_TensorsOnly(model), (args, kwargs), strict=False)
-    names = program.graph_signature.inputs_to_parameters
-    return {
-        node: parameters[names[node.name].removeprefix("model.")]
-        for node in program.graph.find_nodes(op="placeholder")
-        if node.name in names
-    }
-
-
 class _TensorsOnly(nn.Module):
     """Export rejects outputs of types it does not know, such as a language model's cache."""
 
@@ -107,8 +130,19 @@ class _TensorsOnly(nn.Module):
         self.model = model
 
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-        leaves = torch.utils._pytree.tree_leaves(self.model(*args, **kwargs))
-        return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        return tensors_in(self.model(*args, **kwargs))
+
+
+def tensors_in(output: Any) -> list[Tensor]:
+    found = []
+    for leaf in torch.utils._pytree.tree_leaves(output):
+        if isinstance(leaf, Tensor):
+            found.append(leaf)
+        elif isinstance(leaf, Mapping):
+            found += tensors_in(list(leaf.values()))
+        elif dataclasses.is_dataclass(leaf) or isinstance(leaf, types.SimpleNamespace):
+            found += tensors_in(list(vars(leaf).values()))
+    return found
 
 
 def _by_symbolic_trace(model: nn.Module) -> dict[fx.Node, Tensor]:

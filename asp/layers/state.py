@@ -29,6 +29,7 @@ class Finding:
     input_dim: int
     found_by: str
     skipped: str | None = None
+    fallback: str | None = None
 
 
 class ASPHelper:

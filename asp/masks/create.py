@@ -57,8 +57,7 @@ def choose_mask(
         solve, n, m = _SOLVERS[pattern.algo], pattern.n, pattern.m
         parts = (solve(to_matrix(scores, m), n, m) for scores in score_chunks())
     else:
-        kept = weight.numel() - round(pattern.sparsity * weight.numel())
-        parts = keep_highest(score_chunks, kept)
+        parts = keep_highest(score_chunks, pattern.kept_of(weight.numel()))
     for chunk, part in zip(row_chunks(mask, input_dim, rows_together), parts, strict=True):
         write_matrix(chunk, part)
     return mask

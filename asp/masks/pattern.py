@@ -42,6 +42,9 @@ class Unstructured:
 
     sparsity: float
 
+    def kept_of(self, entries: int) -> int:
+        return entries - round(self.sparsity * entries)
+
     def __str__(self) -> str:
         return "unstructured"
 

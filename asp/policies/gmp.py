@@ -48,7 +48,7 @@ class GMP(Policy):
         mask, entries = layer.mask, layer.weight.numel()
         scores = as_scores(layer.weight, mask.kept).masked_fill_(~mask.kept, 0)
         if self.sparsity is not None:
-            return highest(scores, entries - round(amount * entries)), Unstructured(amount)
+            return highest(scores, Unstructured(amount).kept_of(entries)), Unstructured(amount)
         if mask.target is None:
             return None
         # Only what the n:m mask would prune may go, so that the ramp can end on one.

@@ -25,6 +25,7 @@ class Candidate:
     is_looked_up: bool = False  # the graph also uses it as an embedding table
     unprunable: str | None = None  # why a weight that is no parameter cannot be pruned
     skipped: str | None = None
+    fallback: str | None = None  # why a calibrated method gave way to magnitude
 
 
 def find_candidates(

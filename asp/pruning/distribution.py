@@ -44,7 +44,7 @@ def distribute(
         return _by_mapping(model, chosen, distribution, sparsity)
     assert sparsity is not None
     sizes = [each.weight.tensor.numel() for each in chosen]
-    total = sum(sizes) - round(sparsity * sum(sizes))
+    total = Unstructured(sparsity).kept_of(sum(sizes))
     counts = (_erk if distribution == "erk" else _global)(chosen, total) if chosen else []
     if emptied := [
         each.weight.name for each, count in zip(chosen, counts, strict=True) if not count
@@ -52,7 +52,7 @@ def distribute(
         warnings.warn(
             f"distribution={distribution!r} prunes all of {emptied[0]!r}, so nothing passes "
             "through that layer. Exclude it, or lower the sparsity.",
-            stacklevel=4,
+            stacklevel=5,
         )
     return [Unstructured(1 - count / size) for count, size in zip(counts, sizes, strict=True)]
 

@@ -73,23 +73,27 @@ def _by_scores(candidate: Candidate, pattern: Pattern, scorer: Scorer) -> Mask:
 
 
 def _by_mask_fn(candidate: Candidate, pattern: NM, scorer: Scorer) -> Tensor:
-    assert candidate.mask_fn is not None
     weight, input_dim = candidate.weight.tensor.detach(), candidate.input_dim
-    culprit = f"the mask_fn for {candidate.weight.name!r}"
     kept = torch.empty_like(weight, dtype=torch.bool)
     all_scores = scorer(input_last(weight, input_dim))
     for target, scores in zip(input_last(kept, input_dim), all_scores, strict=True):
-        matrix = to_matrix(scores, pattern.m)
-        mask = candidate.mask_fn(matrix, n=pattern.n, m=pattern.m)
-        if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.shape != matrix.shape:
-            got = f"{mask.dtype} {list(mask.shape)}" if isinstance(mask, Tensor) else repr(mask)
-            raise ValueError(
-                f"{culprit} must return a boolean tensor of shape {list(matrix.shape)}, got {got}."
-            )
-        write_matrix(target, mask)
-    if not holds(kept, pattern, input_dim):
+        write_matrix(target, by_mask_fn(candidate, pattern, to_matrix(scores, pattern.m)))
+    return kept
+
+
+def by_mask_fn(candidate: Candidate, pattern: NM, scores: Tensor) -> Tensor:
+    """The registered function's mask for one matrix, validated."""
+    assert candidate.mask_fn is not None
+    culprit = f"the mask_fn for {candidate.weight.name!r}"
+    mask = candidate.mask_fn(scores, n=pattern.n, m=pattern.m)
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.shape != scores.shape:
+        got = f"{mask.dtype} {list(mask.shape)}" if isinstance(mask, Tensor) else repr(mask)
+        raise ValueError(
+            f"{culprit} must return a boolean tensor of shape {list(scores.shape)}, got {got}."
+        )
+    if not holds(mask, pattern, input_dim=1):
         raise ValueError(
             f"{culprit} returned a mask that is not {pattern} with {pattern.algo.name}. "
             f"It may keep at most {pattern.n} of every {pattern.m}."
         )
-    return kept
+    return mask

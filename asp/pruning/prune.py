@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import numbers
 from collections.abc import Mapping, Sequence
@@ -9,21 +10,21 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import nn
 
-from asp.graph.capture import ExampleInputs
-from asp.kernels.packed_layers import refuse_packed
+from asp.calibration.batches import Batch, Calibration, read_batches
+from asp.graph.capture import ExampleInputs, split_inputs
 from asp.layers import state
 from asp.layers.mask import Mask
 from asp.layers.selection import Entries
 from asp.layers.weights import Weight, unwrap
-from asp.masks.checks import require_finite
-from asp.masks.pattern import MASK_1D, MaskAlgo, Pattern, Unstructured, parse_nm, parse_pattern
-from asp.pruning.candidates import Candidate, find_candidates
-from asp.pruning.choice import NOT_SELECTED, mark_skipped
+from asp.masks.pattern import MASK_1D, NM, MaskAlgo, Pattern, Unstructured, parse_nm, parse_pattern
+from asp.pruning import permute as permutation
+from asp.pruning.calibrated import SOLVERS, input_squares, prune_calibrated
+from asp.pruning.candidates import Candidate
+from asp.pruning.choice import NOT_SELECTED, nothing_to_prune, select
 from asp.pruning.distribution import Distribution, check_distribution, distribute
-from asp.pruning.methods import METHODS, Method
+from asp.pruning.methods import METHODS
 from asp.pruning.summary import Summary, summarize
 
-_REASONS_SHOWN = 5
 _ANY_SPARSITY = 0.5
 
 
@@ -36,6 +37,8 @@ def prune_model(
     sparsity: float | None = None,
     distribution: Distribution = "uniform",
     method: str | None = None,
+    calibration: Calibration | None = None,
+    permute: bool = False,
     layers: Entries | None = None,
     example_inputs: ExampleInputs | None = None,
     with_mask: bool = True,
@@ -54,7 +57,10 @@ def prune_model(
         distribution: How layers share `sparsity`: "uniform", "erk" (small layers stay denser),
             "global" (by magnitude), or a mapping from names or globs to each one's sparsity.
         method: "magnitude" (the default), "random", or "from_zeros" to adopt the zeros of a
-            checkpoint that was pruned elsewhere.
+            checkpoint that was pruned elsewhere. With `calibration`: "admm" (the default),
+            "sparsegpt" or "wanda".
+        calibration: Batches of the model's inputs, each a tensor, a tuple or a mapping.
+        permute: First `permute_channels`, on `example_inputs` or else the first batch.
         layers: Prune only these, written as for `set_excluded_layers`. It overrides the default
             skips but not exclusions, and other layers keep their masks.
         example_inputs: A tensor, tuple or mapping to capture the model's graph with, which finds
@@ -75,24 +81,62 @@ def prune_model(
     pattern = parse_pattern(
         n, m, algo, _ANY_SPARSITY if is_mapped and sparsity is None else sparsity
     )
-    choose = _parse_method(method)
+    method = parse_method(method, calibration is not None)
     if method == "from_zeros" and distribution != "uniform":
         raise ValueError('method="from_zeros" takes each layer as it is, and no distribution.')
     if not isinstance(seed, numbers.Integral):
         raise TypeError(f"seed must be an integer, got {seed!r}.")
-    candidates = _select(model, pattern, layers, example_inputs)
+    if permute and (not isinstance(pattern, NM) or method in ("random", "from_zeros")):
+        raise ValueError("permute=True helps only n:m pruning that ranks the weights.")
+    if permute and example_inputs is None and calibration is None:
+        raise ValueError("permute=True needs example_inputs or calibration, to trace the model.")
+    batches = [] if calibration is None else read_batches(model, calibration)
+    candidates = select(model, pattern, layers, example_inputs)
+    plan = _plan(model, candidates, pattern, distribution, sparsity)
+    if not plan:
+        raise ValueError(nothing_to_prune(model, candidates))
+
+    with contextlib.ExitStack() as on_failure:
+        if permute and isinstance(pattern, NM):
+            chosen = [candidate for candidate, _ in plan]
+            squares = input_squares(model, chosen, batches) if batches else {}
+            example = (
+                batches[0] if example_inputs is None else Batch(0, *split_inputs(example_inputs))
+            )
+            on_failure.callback(permutation.permute(model, chosen, pattern, example, squares).undo)
+        masks: Sequence[Mask | None]
+        is_inference = any(candidate.weight.tensor.is_inference() for candidate, _ in plan)
+        with torch.inference_mode(is_inference and bool(batches)):
+            if batches:
+                masks = prune_calibrated(model, plan, batches, method)
+            else:
+                masks = [METHODS[method](candidate, own, seed) for candidate, own in plan]
+        on_failure.pop_all()
+    pairs = zip(plan, masks, strict=True)
+    return _commit(
+        model, candidates, [(each.weight, mask) for (each, _), mask in pairs if mask], with_mask
+    )
+
+
+def _plan(
+    model: nn.Module,
+    candidates: list[Candidate],
+    pattern: Pattern,
+    distribution: Distribution,
+    sparsity: float | None,
+) -> list[tuple[Candidate, Pattern]]:
     chosen = [candidate for candidate in candidates if candidate.skipped is None]
-    patterns: Sequence[Pattern | None] = [pattern] * len(chosen)
-    if distribution != "uniform":
-        patterns = distribute(model, chosen, distribution, sparsity)
-    masks = []
-    for candidate, own in zip(chosen, patterns, strict=True):
-        with torch.inference_mode(False):
-            if own is None:
-                candidate.skipped = "the distribution leaves it dense"
-            elif (mask := choose(candidate, own, seed)) is not None:
-                masks.append((candidate.weight, mask))
-    return _commit(model, candidates, masks, with_mask)
+    if distribution == "uniform":
+        return [(candidate, pattern) for candidate in chosen]
+    plan: list[tuple[Candidate, Pattern]] = []
+    for candidate, own in zip(
+        chosen, distribute(model, chosen, distribution, sparsity), strict=True
+    ):
+        if own is None:
+            candidate.skipped = "the distribution leaves it dense"
+        else:
+            plan.append((candidate, own))
+    return plan
 
 
 def prepare(
@@ -111,7 +155,7 @@ def prepare(
     1.0
     """
     model, target = unwrap(model), parse_nm(n, m, algo)
-    candidates, masks = _select(model, target, layers, example_inputs), []
+    candidates, masks = select(model, target, layers, example_inputs), []
     for candidate in (each for each in candidates if each.skipped is None):
         weight, mask = candidate.weight, state.mask_of(candidate.weight)
         if mask is None or not mask.follow(weight.tensor):
@@ -122,69 +166,33 @@ def prepare(
     return _commit(model, candidates, masks, with_mask=True)
 
 
-def _select(
-    model: nn.Module, pattern: Pattern, layers: Entries | None, example_inputs: ExampleInputs | None
-) -> list[Candidate]:
-    refuse_packed(model, "pruned")
-    candidates = find_candidates(model, example_inputs)
-    mark_skipped(model, candidates, pattern, layers)
-    for candidate in candidates:
-        if candidate.skipped is None:
-            _require_values(candidate.weight)
-    return candidates
-
-
 def _commit(
     model: nn.Module, candidates: list[Candidate], masks: list[tuple[Weight, Mask]], with_mask: bool
 ) -> Summary:
     if not masks:
-        raise ValueError(_nothing_to_prune(model, candidates))
+        raise ValueError(nothing_to_prune(model, candidates))
     for weight, mask in masks:
         mask.apply(weight.tensor)
         state.set_mask(weight, mask if with_mask else None)
     for candidate in candidates:
         earlier = state.finding_of(candidate.weight)
         if candidate.skipped == NOT_SELECTED and earlier is not None:
-            candidate.skipped = earlier.skipped
+            candidate.skipped, candidate.fallback = earlier.skipped, earlier.fallback
         if (with_mask or earlier is not None) and candidate.unprunable is None:
-            finding = state.Finding(candidate.input_dim, candidate.found_by, candidate.skipped)
+            finding = state.Finding(
+                candidate.input_dim, candidate.found_by, candidate.skipped, candidate.fallback
+            )
             state.set_finding(candidate.weight, finding)
     return summarize(model, candidates)
 
 
-def _parse_method(method: str | None) -> Method:
-    name = "magnitude" if method is None else method
-    if not isinstance(name, str) or name not in METHODS:
-        raise ValueError(
-            f"unknown method {method!r}. Choose one of {', '.join(map(repr, METHODS))}."
-        )
-    return METHODS[name]
-
-
-def _require_values(weight: Weight) -> None:
-    if nn.parameter.is_lazy(weight.tensor):
-        raise ValueError(
-            f"{weight.name!r} is an uninitialised lazy parameter. "
-            "Run one forward pass before pruning."
-        )
-    if weight.tensor.is_meta:
-        raise ValueError(
-            f"{weight.name!r} is on the meta device and has no values. "
-            "Load the model's weights before pruning."
-        )
-    require_finite(weight.tensor, repr(weight.name))
-
-
-def _nothing_to_prune(model: nn.Module, candidates: list[Candidate]) -> str:
-    opening = f"nothing to prune in {type(model).__name__}"
-    if not candidates:
-        return (
-            f"{opening}: it has no linear or convolution weight that asp knows. Pass "
-            "example_inputs so that asp can trace it, or use asp.add_supported_layer."
-        )
-    telling_first = sorted(candidates, key=lambda candidate: candidate.skipped == NOT_SELECTED)
-    reasons = [f"  {each.weight.name}: {each.skipped}" for each in telling_first[:_REASONS_SHOWN]]
-    if len(candidates) > _REASONS_SHOWN:
-        reasons.append(f"  and {len(candidates) - _REASONS_SHOWN} more")
-    remedy = "Choose layers with layers=, another pattern or method, or asp.reset_excluded_layers."
-    return "\n".join([f"{opening}: every layer is skipped.", *reasons, remedy])
+def parse_method(method: str | None, is_calibrated: bool) -> str:
+    name = ("admm" if is_calibrated else "magnitude") if method is None else method
+    if not isinstance(name, str) or name not in (*METHODS, *SOLVERS):
+        choices = ", ".join(map(repr, (*METHODS, *SOLVERS)))
+        raise ValueError(f"unknown method {method!r}. Choose one of {choices}.")
+    if name in SOLVERS and not is_calibrated:
+        raise ValueError(f"method={name!r} needs calibration=, some batches of the model's inputs.")
+    if name in METHODS and is_calibrated:
+        raise ValueError(f"method={name!r} reads no calibration. Leave one of them out.")
+    return name

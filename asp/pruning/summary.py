@@ -37,6 +37,7 @@ class _Layer:
     masked: bool
     changed: float | None
     skipped: str | None
+    fallback: str | None
     found_by: str
     kernel: str | None
     kernel_reason: str | None
@@ -49,6 +50,7 @@ class _Layer:
         notes = [
             None if self.valid or self.skipped else _LOST,
             self.skipped and f"skipped: {self.skipped}",
+            self.fallback and f"by magnitude: {self.fallback}",
             None if self.changed is None else f"{self.changed:.2%} changed at the last update",
             None if self.kernel_reason == self.skipped else self.kernel_reason,
             self.input_grad_kernel and f"input gradient: {self.input_grad_kernel}",
@@ -113,6 +115,7 @@ def summary(model: nn.Module) -> Summary:
         finding = state.finding_of(candidate.weight)
         if finding is not None and candidate.unprunable is None:
             candidate.skipped = excluded.get(id(candidate.weight.tensor), finding.skipped)
+            candidate.fallback = finding.fallback
     return summarize(model, candidates)
 
 
@@ -161,6 +164,7 @@ def _describe(candidate: Candidate) -> _Layer:
         masked=mask is not None,
         changed=None if mask is None or mask.changed is None else float(mask.changed),
         skipped=None if is_in_use else candidate.skipped,
+        fallback=candidate.fallback,
         found_by=candidate.found_by,
         kernel=run and run.kernel,
         kernel_reason=run and run.reason,

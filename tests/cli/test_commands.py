@@ -8,6 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from support import assert_same_state, pruned, snapshot
 from tiny_models import logits, samples, tiny
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
+from transformers import PreTrainedTokenizerFast
 
 import asp
 from asp.cli.main import main
@@ -81,6 +85,35 @@ def test_compress_and_decompress_in_place(run, dense, shard_size):
     assert (dense / "pytorch_model.bin").exists()
 
 
+@pytest.mark.parametrize("name", ["llama", "bert"])
+def test_prune_calibrates_distills_and_evaluates(run, tmp_path, name):
+    tiny(name).save_pretrained(tmp_path)
+    words = Tokenizer(WordLevel({f"w{number}": number for number in range(96)}, unk_token="w0"))
+    words.pre_tokenizer = Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0").save_pretrained(tmp_path)
+    ids, text = torch.randint(1, 96, (4, 16)), tmp_path / "text.txt"
+    text.write_text(
+        "\n".join(" ".join(map("w{}".format, row)) for row in ids.tolist()), encoding="utf-16"
+    )
+    flags = ["--calibration", text, "--method", "sparsegpt", "--sequence-length", 16]
+    run("prune", tmp_path, "--out", tmp_path / "x", *flags)
+    expected = pruned(
+        tiny(name), method="sparsegpt", calibration=ids.split(1 if name == "llama" else 4)
+    )
+    torch.testing.assert_close(
+        snapshot(SparseAutoModel.from_pretrained(tmp_path / "x")), snapshot(expected)
+    )
+
+    flags += ["--distill", "--eval", text]
+    out = run("prune", tmp_path, "--out", tmp_path / "x", *flags, fails=name == "bert")
+    if name == "bert":
+        assert "needs a causal language model" in out
+    else:
+        models = (tiny(name), expected, SparseAutoModel.from_pretrained(tmp_path / "x"))
+        figures = [f"{each(ids, labels=ids).loss.exp():.2f}" for each in models]
+        assert "dense {}, pruned {}, distilled {}".format(*figures) in out
+
+
 def test_pruning_onto_the_source_folder(run, dense):
     run("prune", dense, "--out", dense)
     assert_same_state(SparseAutoModel.from_pretrained(dense), snapshot(pruned(tiny("llama"))))
@@ -149,6 +182,8 @@ def test_damage_is_one_line(run, dense, tmp_path, command):
         (["--sparsity", "60"], "sparsity=60.0 is out of range"),
         (["--sparsity", "0.5", "--pattern", "1:4"], "not allowed with"),
         (["--exclude", "q_proj"], "Did you mean '*.q_proj'?"),
+        (["--distill"], "--distill needs --calibration"),
+        (["--calibration", "absent.txt"], "absent.txt"),
         (["--max-shard-size", "-1"], "max_shard_size"),
     ],
 )

@@ -223,6 +223,7 @@ def test_the_summary_reads_the_real_tensors():
         "kernel": None,
         "kernel_reason": None,
         "changed": None,
+        "fallback": None,
         "input_grad_kernel": None,
         "input_grad_reason": None,
         "weight_grad_kernel": None,

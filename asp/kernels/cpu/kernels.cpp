@@ -1,4 +1,5 @@
 // Compiled once for each instruction set, with ASP_KERNELS naming the table that it defines.
+#include "anneal.h"
 #include "apply_mask.h"
 #include "best_mask.h"
 #include "kept_gradient.h"
@@ -55,6 +56,7 @@ Status gradient(const KeptGradient& job) {
 
 }  // namespace
 
-const Kernels ASP_KERNELS = {linear, convolve, pack, sparsify_any, gradient, apply_mask, best_mask};
+const Kernels ASP_KERNELS = {linear,   convolve, pack,       sparsify_any,
+                             gradient, anneal,   apply_mask, best_mask};
 
 }  // namespace asp

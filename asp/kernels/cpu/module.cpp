@@ -200,6 +200,7 @@ PyMethodDef methods[] = {
     fast("linear", released<Run<Product, &Kernels::linear>>),
     fast("sparsify", released<Run<Sparsify, &Kernels::sparsify>>),
     fast("kept_gradient", released<Run<KeptGradient, &Kernels::kept_gradient>>),
+    fast("anneal", released<Run<Annealing, &Kernels::anneal>>),
     fast("convolve", released<Convolve>),
     fast("pack", released<Pack>),
     fast("count_general", released<Convert<count_general>>),

@@ -96,6 +96,16 @@ struct KeptGradient {
 
 enum Status { kDone, kNotTwoFour, kOutOfMemory };
 
+constexpr int kLargestAnnealedGroup = 64;
+
+struct Annealing {
+  const float* scores;        // [columns, rows], with rows a multiple of 16
+  int64_t* order;             // the column in each slot
+  const float* temperatures;  // one for each sweep over all pairs of a block
+  int64_t columns, rows, n, m;
+  int64_t block, sweeps, seed, threads;  // swaps stay within a block of so many slots
+};
+
 // One instruction set's build of kernels.cpp.
 struct Kernels {
   Status (*linear)(const Product&);
@@ -103,6 +113,7 @@ struct Kernels {
   Status (*pack_two_four)(const Packed&, const Dense&);
   Status (*sparsify)(const Sparsify&);
   Status (*kept_gradient)(const KeptGradient&);
+  Status (*anneal)(const Annealing&);
   void (*apply_mask)(void* weight, const uint8_t* kept, int64_t count, int64_t bytes,
                      int64_t threads);
   void (*best_mask)(const float* scores, uint8_t* kept, int64_t rows, int64_t columns,

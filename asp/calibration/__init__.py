@@ -1,0 +1,1 @@
+"""Pruning and recovery that look at data. Private."""

@@ -1,0 +1,1 @@
+"""Reordering channels so that n:m keeps more. Private."""

@@ -1,0 +1,100 @@
+import copy
+
+import pytest
+import torch
+from support import assert_on_masks, assert_same_state, mlp, pruned, snapshot
+from tiny_models import inputs_for, logits, tiny
+from torch import nn
+
+import asp
+
+
+def batches(count=8):
+    return [torch.randn(32, 16) for _ in range(count)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_feature_extractor_moves_towards_its_teacher_under_the_masks(dtype, mode):
+    teacher, x = mlp().to(dtype), torch.randn(200, 16).to(dtype)
+    model = pruned(copy.deepcopy(teacher)).requires_grad_(False)
+    masks, before = asp.get_masks(model), (model(x) - teacher(x)).float().norm()
+    with mode():
+        losses = asp.distill(model, teacher, (each.to(dtype) for each in batches()))
+    assert len(losses) == 128 and (model(x) - teacher(x)).float().norm() < 0.95 * before
+    assert_on_masks(model, masks)
+    assert_same_state(teacher, snapshot(mlp().to(dtype)))
+    assert all(not p.requires_grad and p.grad is None for p in model.parameters())
+
+
+@pytest.mark.parametrize("name", ["gpt2", "vit"])
+def test_logits_are_matched_by_kl_and_the_result_repeats(name):
+    teacher, model, again = tiny(name), pruned(tiny(name)), pruned(tiny(name))
+    theirs, ours = (logits(each).flatten(0, -2).log_softmax(1) for each in (teacher, model))
+    expected = (theirs.exp() * (theirs - ours)).sum(dim=1).mean().item()
+    data, state = [inputs_for(teacher)] * 64, torch.get_rng_state()
+    losses = asp.distill(model, teacher, data, steps=10)
+    assert losses[0] == pytest.approx(expected, rel=1e-2) and losses[-1] < losses[0]
+    assert torch.equal(torch.get_rng_state(), state)
+    assert asp.distill(again, teacher, data, steps=10) == losses
+
+
+def test_padding_does_not_count():
+    ids, real = torch.randint(2, 96, (2, 8)), (torch.arange(8) < 5).long().expand(2, 8)
+    losses = [
+        asp.distill(
+            pruned(tiny("bert")),
+            tiny("bert"),
+            [{"input_ids": each, "attention_mask": real}],
+            steps=2,
+        )
+        for each in (ids, ids * real)
+    ]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+
+
+@pytest.mark.parametrize("fault", [KeyboardInterrupt, ValueError])
+def test_a_failure_changes_nothing(fault):
+    teacher = mlp().append(nn.BatchNorm1d(8))
+    model, calls = pruned(copy.deepcopy(teacher)), iter(range(3))
+    before = snapshot(model)
+
+    def loss_fn(output, target):
+        is_due = next(calls, None) is None
+        if is_due and fault is KeyboardInterrupt:
+            raise fault
+        return (output - target).square().mean() * (torch.nan if is_due else 1)
+
+    with pytest.raises(fault, match="at step 3" if fault is ValueError else None):
+        asp.distill(model, teacher, batches(), loss_fn=loss_fn)
+    assert_same_state(model, before)
+    assert model.training and teacher[3].training and teacher[3].num_batches_tracked == 0
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda model: asp.distill(mlp(), mlp(), batches()), "has no masks"),
+        (lambda model: asp.distill(model, model, batches()), "is the model itself"),
+        (lambda model: asp.distill(model, mlp(), []), "holds no batch"),
+        (lambda model: asp.distill(model, mlp()[:1], batches()), "cannot compare"),
+        (lambda model: asp.distill(model, mlp(), batches(), steps=0), "steps must be"),
+        (lambda model: asp.sensitivity(model, [torch.full((2, 16), torch.nan)]), "'0.weight'.*NaN"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(pruned(mlp()))
+
+
+def test_sensitivity_equals_pruning_each_layer_alone():
+    model, x = mlp().append(nn.Linear(8, 8)), torch.randn(50, 16)
+    asp.prune_model(model, layers="2", with_mask=False)
+    before, expected = snapshot(model), {}
+    for name in ("0", "2", "3"):
+        error = pruned(copy.deepcopy(model), layers=name)(x) - model(x)
+        expected[f"{name}.weight"] = (error.square().sum() / model(x).square().sum()).item()
+    harms = asp.sensitivity(model, iter([x]))
+    assert harms == pytest.approx(expected)
+    assert list(harms) == sorted(expected, key=expected.get, reverse=True)
+    assert_same_state(model, before)

@@ -1,0 +1,93 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import asp
+from asp.calibration import algebra
+from asp.masks.checks import holds
+from asp.masks.pattern import NM, Unstructured
+from asp.pruning.calibrated import SOLVERS
+
+PATTERNS = [
+    NM(2, 4),
+    NM(3, 8),
+    NM(2, 4, asp.MASK_2D_BEST),
+    NM(2, 4, asp.MASK_2D_GREEDY),
+    Unstructured(0.63),
+]
+
+
+def problem(outputs=24, inputs=160):
+    x = (
+        torch.randn(400, inputs).double()
+        @ (torch.randn(inputs, inputs) * torch.rand(inputs, 1) ** 3).double()
+    )
+    return torch.randn(outputs, inputs).double(), x.T @ x
+
+
+def solved(method, weight, hessian, pattern):
+    values, kept = SOLVERS[method](
+        weight, hessian.diagonal() if method == "wanda" else hessian, pattern, 0.01
+    )
+    return values * kept, kept
+
+
+@pytest.mark.parametrize("pattern", PATTERNS, ids=repr)
+def test_each_method_holds_the_pattern_and_beats_the_one_before(pattern):
+    weight, hessian = problem()
+    errors = []
+    for method in SOLVERS:
+        values, kept = solved(method, weight, hessian, pattern)
+        assert holds(kept, pattern, 1)
+        assert isinstance(pattern, NM) or kept.sum() == pattern.kept_of(kept.numel())
+        errors.append(((values - weight) @ hessian * (values - weight)).sum())
+    assert errors[0] > errors[1] > errors[2]
+
+
+def test_wanda_by_hand():
+    weight, squares = (
+        torch.tensor([[4.0, -3, 2, 1], [1, 1, -9, 1]]),
+        torch.tensor([1.0, 4, 0.25, 25]),
+    )
+    for pattern in (NM(2, 4), Unstructured(0.5)):
+        assert SOLVERS["wanda"](weight, squares, pattern, 0)[1].int().tolist() == [
+            [0, 1, 0, 1],
+            [0, 0, 1, 1],
+        ]
+
+
+def test_sparsegpt_equals_brain_surgery_with_explicit_inverses():
+    weight, hessian = problem(outputs=6)
+    damped, expected = algebra.shifted(hessian, 0.01 * hessian.diagonal().mean()), weight.clone()
+    rows = [damped[at:, at:].inverse()[0] for at in range(160)]
+    for at, row in enumerate(rows):
+        if at % 4 == 0:
+            pivots = torch.stack([each[0] for each in rows[at : at + 4]])
+            kept = asp.create_mask(expected[:, at : at + 4] ** 2 / pivots)
+        expected[:, at:] -= torch.outer(expected[:, at] * ~kept[:, at % 4] / row[0], row)
+    torch.testing.assert_close(solved("sparsegpt", weight, hessian, NM(2, 4))[0], expected)
+
+
+def test_admm_ends_near_the_least_squares_values_of_its_mask():
+    weight, hessian = problem(outputs=4, inputs=32)
+    values, kept = solved("admm", weight, hessian, NM(2, 4))
+    damped = algebra.shifted(hessian, 0.01 * hessian.diagonal().mean())
+    for row, found, own in zip(weight, values, kept, strict=True):
+        best = torch.linalg.solve(damped[own][:, own], (damped @ row)[own])
+        assert (found[own] - best).norm() < 0.02 * best.norm()
+
+
+@given(
+    st.sampled_from([1, 7, 513, 1100]),
+    st.lists(st.sampled_from([0, 3, 4500]), min_size=1, max_size=2),
+)
+def test_moments_and_inverse(size, counts):
+    parts = [torch.randn(count if size < 100 else count // 9, size) for count in counts]
+    moments, x = algebra.second_moments(parts, torch.float32, True), torch.cat(parts)
+    if len(x) == 0:
+        assert moments is None
+        return
+    torch.testing.assert_close(moments, x.T @ x, atol=0.01, rtol=1e-4)
+    matrix = algebra.shifted(moments / len(x), 1)
+    torch.testing.assert_close(algebra.inverse(matrix) @ matrix, torch.eye(size), atol=2e-3, rtol=0)
