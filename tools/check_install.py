@@ -18,10 +18,12 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parent.parent
 WAYS = ("wheel", "sdist", "git", "no-compiler")
 CHECKS = """
-import importlib.metadata, sys
+import importlib.metadata, subprocess, sys
 assert asp.__file__.startswith(sys.prefix), asp.__file__
 assert importlib.metadata.distribution("asp-sparsity").entry_points.names >= {"asp"}
 assert asp.check_sparsity(model[0].weight)
+asp.save_compressed(model, "out")
+assert "2:4" in subprocess.check_output([f"{sys.prefix}/bin/asp", "inspect", "out"], text=True)
 with torch.no_grad():
     torch.testing.assert_close(torch.compile(model, backend="asp")(x), model(x))
 """

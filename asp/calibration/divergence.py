@@ -6,24 +6,43 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from asp.calibration.batches import Padding
 from asp.graph.capture import tensors_in
+
+_LOGITS_AT_ONCE = 1 << 19
+
+
+class _KL(torch.autograd.Function):
+    """A few rows at a time: autograd would hold a dozen tensors of tokens × vocabulary."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, wanted: Tensor) -> Tensor:
+        rows, count = max(1, _LOGITS_AT_ONCE // logits.shape[1]), max(1, len(logits))
+        total, slopes = logits.new_zeros((), dtype=torch.float32), torch.empty_like(logits)
+        for *pair, slope in zip(
+            *(each.split(rows) for each in (logits, wanted, slopes)), strict=True
+        ):
+            # A masked logit is -inf in both.
+            ours, theirs = (each.float().log_softmax(dim=1).clamp_(min=-80) for each in pair)
+            chances = theirs.exp()
+            total += theirs.sub_(ours).mul_(chances).sum()
+            slope.copy_(ours.exp_().sub_(chances))
+        ctx.save_for_backward(slopes)
+        ctx.count = count
+        return total / count
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.saved_tensors[0] * (grad / ctx.count), None
 
 
 def divergence(output: Any, target: Any, padding: Padding) -> Tensor:
     """KL per token for `logits`; otherwise the squared error, relative to the target's size."""
     logits, wanted = (_field(each, "logits") for each in (output, target))
     if isinstance(logits, Tensor) and logits.dim() in (2, 3) and logits.shape[-1] > 1:
-        ours, theirs = (
-            padding.rows(each).float().log_softmax(dim=1) for each in _paired(logits, wanted)
-        )
-        theirs = theirs.clamp(min=-1e4)  # a masked logit is -inf in both
-        return F.kl_div(ours.clamp(min=-1e4), theirs, reduction="sum", log_target=True) / max(
-            1, len(ours)
-        )
+        return _KL.apply(*map(padding.rows, _paired(logits, wanted)))  # type: ignore[no-any-return]
     ours_all, theirs_all = floats_of(output), floats_of(target)
     if not ours_all or len(ours_all) != len(theirs_all):
         raise ValueError(

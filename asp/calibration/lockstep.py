@@ -92,7 +92,7 @@ class _Lockstep:
 
     def wait_for(self, found: Iterator[Use]) -> None:
         by_weight: dict[int | None, list[Use]] = {}
-        for use in found:
+        for use in (each for each in found if each.views):
             by_weight.setdefault(self.number_of(use.views[0]), []).append(use)
         for number, own in by_weight.items():
             own = [use for use in own if _key(use) not in self._seen]
@@ -154,9 +154,8 @@ class _Interceptor(TorchFunctionMode):
         self._lockstep.wait_for(uses.projection_uses(given, self._padding))
         weight, bias = given["out_proj_weight"], given["out_proj_bias"]
         identity = torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)
-        heads, attention = uses.ATTENTION(
-            **{**given, "out_proj_weight": identity, "out_proj_bias": None}
-        )
+        given.update(out_proj_weight=identity, out_proj_bias=None)
+        heads, attention = uses.ATTENTION(**given)
         rows = self._padding.rows(heads, is_batch_first=False)
         self._lockstep.wait_for(iter([uses.product_use(weight, rows)]))
         return F.linear(heads, weight, bias), attention

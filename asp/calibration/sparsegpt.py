@@ -1,7 +1,8 @@
 """SparseGPT (Frantar and Alistarh, 2023).
 
 It prunes a column at a time, and moves each column's error into those that follow, along the rows
-of U, where U.T @ U is the inverse Hessian.
+of U, where U.T @ U is the inverse Hessian. Unlike the paper it starts with the groups of the
+strongest inputs, whose errors then have the most columns left to absorb them.
 """
 
 from __future__ import annotations
@@ -18,6 +19,16 @@ _BLOCK = 128
 
 
 def sparsegpt(
+    weight: Tensor, hessian: Tensor, pattern: Pattern, damping: float
+) -> tuple[Tensor, Tensor]:
+    group = pattern.m if isinstance(pattern, NM) else 1
+    strongest = hessian.diagonal().view(-1, group).sum(dim=1).argsort(descending=True, stable=True)
+    order = (strongest[:, None] * group + torch.arange(group, device=weight.device)).flatten()
+    values, kept = in_order(weight[:, order], hessian[order][:, order], pattern, damping)
+    return values[:, order.argsort()], kept[:, order.argsort()]
+
+
+def in_order(
     weight: Tensor, hessian: Tensor, pattern: Pattern, damping: float
 ) -> tuple[Tensor, Tensor]:
     # Factored in reverse order, H = R @ R.T with R upper, so U is R's inverse.

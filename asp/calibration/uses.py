@@ -40,7 +40,7 @@ def uses_of(
 ) -> Iterator[Use]:
     name = getattr(function, "__name__", "")
     if name in _OPERANDS:
-        given = {**dict(zip(_OPERANDS[name], args, strict=False)), **kwargs}
+        given: Any = {**dict(zip(_OPERANDS[name], args, strict=False)), **kwargs}
         left, right = (given.get(each) for each in _OPERANDS[name][name == "addmm" :][:2])
         if "grouped" in name:
             if is_wanted(right) and left.dim() == 2 and given.get("offs") is not None:
@@ -59,9 +59,8 @@ def uses_of(
 
 
 def product_use(matrix: Tensor, rows: Tensor) -> Use:
-    # For operands that do not fit there are no rows, and torch raises its own error.
-    fits = rows.shape[1] == matrix.shape[-1]
-    return Use([matrix], lambda m: iter([to_matrix(rows, m)] if fits else []))
+    fits = rows.shape[1] == matrix.shape[-1]  # or else torch is left to raise its own error
+    return Use([matrix] if fits else [], lambda m: iter([to_matrix(rows, m)]))
 
 
 def attention_arguments(args: Any, kwargs: Any) -> dict[str, Any]:

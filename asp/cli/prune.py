@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> None:
     model, folder = load_model(options)
     if options.eval and not _is_causal(model):
         raise ValueError(f"--eval needs a causal language model, got {type(model).__name__}.")
-    calibration, held_out = (text and _batches(text, model, options) for text in contents)
+    calibration, held_out = (_batches(text, model, options) if text else [] for text in contents)
     teacher = copy.deepcopy(model) if options.distill else None
     perplexities = {"dense": perplexity(model, held_out)} if held_out else {}
     print(prune(model, options, method=method, calibration=calibration if is_calibrated else None))

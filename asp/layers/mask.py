@@ -79,6 +79,10 @@ class Mask:
         return True
 
     def apply(self, weight: Tensor) -> None:
+        self.zero_pruned(weight)
+        self.agreed = stamp_of(weight)
+
+    def zero_pruned(self, weight: Tensor) -> None:
         """Set the pruned entries to +0.0, whatever they held."""
         kept = self.kept_like(weight)
         if _native.extension and _native.is_plain_cpu(weight) and _is_one_run(weight, kept):
@@ -93,7 +97,6 @@ class Mask:
         else:
             with torch.inference_mode(weight.is_inference()), torch.no_grad():
                 weight.masked_fill_(~kept, 0)
-        self.agreed = stamp_of(weight)
 
     def _pattern_of_replacement(self, weight: Tensor) -> Pattern | None:
         """None for weights that are dense, or that only drifted off this mask."""

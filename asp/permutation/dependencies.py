@@ -53,7 +53,8 @@ class Dependencies:
             return args[0][args[1]]
         if str(node.target).startswith(_ONLY_LOOK):
             return None
-        example, rule = node.meta.get("val"), rule_for(node.target)
+        example: Any = node.meta.get("val")
+        rule = rule_for(node.target)
         examples = list(example) if isinstance(example, (list, tuple)) else [example]
         operands = [each.meta.get("val") for each in node.all_input_nodes]
         if rule is not None and all(map(_is_static, [*examples, *operands])):
@@ -76,7 +77,7 @@ class Dependencies:
                 self.axes.pin(each.axes)
         return result
 
-    def _fresh(self, example: Any) -> Value | None:
+    def _fresh(self, example: Any) -> Any:
         if not isinstance(example, Tensor):
             return None
         return Value(

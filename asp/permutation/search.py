@@ -51,17 +51,20 @@ def best_order(columns: Tensor, n: int, m: int, work: float) -> Tensor | None:
     temperatures = torch.zeros(sweeps, dtype=torch.float32)
     if sweeps * block / count >= _ANNEALED_FROM:
         hot = sweeps * 9 // 10
-        temperatures[:hot] = torch.linspace(_HOT, _COLD, hot) * _spread(scores, n, m, draws)
+        start = max(_HOT, 4 / count)  # few columns leave few ways out of a local best
+        temperatures[:hot] = torch.linspace(start, _COLD, hot) * _spread(scores, n, m, draws)
 
-    order = torch.arange(count)
-    for seed, own in enumerate(temperatures.chunk(_MOST_ROUNDS)):
+    order, rounds = torch.arange(count), temperatures.chunk(_MOST_ROUNDS)
+    best, most = None, kept_total(scores, n, m) * (1 + 1e-9)
+    for seed, own in enumerate(rounds):
         order = order.view(-1, m)[torch.randperm(count // m, generator=draws)].flatten()
         addresses = (scores.data_ptr(), order.data_ptr(), own.data_ptr())
         sizes = (count, rows, n, m, block, len(own))
         _native.extension.anneal(*addresses, *sizes, seed, torch.get_num_threads())
-    return (
-        order if kept_total(scores[order], n, m) > kept_total(scores, n, m) * (1 + 1e-9) else None
-    )
+        is_judged = own is rounds[-1] or scores.numel() <= _BLOCK_ENTRIES
+        if is_judged and (total := kept_total(scores[order], n, m)) > most:
+            best, most = order, total
+    return best
 
 
 def _spread(scores: Tensor, n: int, m: int, draws: torch.Generator) -> float:

@@ -20,7 +20,9 @@ from asp.calibration.batches import (
     is_batch_first,
     read_batches,
 )
+from asp.calibration.blocks import Blocks
 from asp.calibration.divergence import divergence
+from asp.calibration.fast_products import FastProducts
 from asp.kernels.packed_layers import refuse_packed
 from asp.layers import state
 from asp.layers.weights import unwrap
@@ -54,7 +56,7 @@ def distill(
         steps: By default two passes over the data, and at least 128 steps.
         lr: The peak learning rate. By default each tensor's is relative to its own size.
         loss_fn: `loss_fn(output, teacher_output)`. By default the KL divergence of `logits`, or
-            the relative squared error of other outputs.
+            the relative squared error of other outputs; for a classifier, also that of its blocks.
         seed: For the order of the batches.
 
     Returns:
@@ -64,7 +66,13 @@ def distill(
     _check(model, teacher, steps, lr)
     batches = _split(model, read_batches(model, calibration))
     steps = steps or max(_EPOCHS * len(batches), _FEWEST_STEPS)
-    with torch.inference_mode(False), torch.enable_grad(), evaluating(model, teacher):
+    blocks = Blocks(model, teacher)
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        evaluating(model, teacher),
+        blocks.watched(),
+    ):
         student, losses = _Student(model, lr, steps), []
         order = torch.Generator().manual_seed(seed)
         epochs = (
@@ -73,14 +81,17 @@ def distill(
         )
         for number in progress(torch.cat(list(epochs))[:steps].tolist(), "Distilling", "step"):
             batch = batches[number]
-            with torch.no_grad(), blamed(batch, teacher):
+            with torch.no_grad(), blamed(batch, teacher), FastProducts():
                 args, kwargs = batch.fresh(teacher)
                 target = teacher(*args, **kwargs)
             args, kwargs = batch.fresh(model)
             padding = Padding(model, args, kwargs)
-            with blamed(batch, model):
+            with blamed(batch, model), FastProducts():
                 output = student.run(args, kwargs)
-            loss = loss_fn(output, target) if loss_fn else divergence(output, target, padding)
+            if loss_fn is None:
+                loss = divergence(output, target, padding) + blocks.error(output, padding)
+            else:
+                loss = loss_fn(output, target)
             del output, target
             losses.append(loss.item())
             if not math.isfinite(losses[-1]):
@@ -144,7 +155,7 @@ class _Student:
         (loss * self._scale).backward(inputs=list(self._trained.values()))
         for name, mask in self._masks.items():  # Adam then leaves the pruned entries at zero
             if name in self._trained and (gradient := self._trained[name].grad) is not None:
-                gradient.masked_fill_(~mask.kept_like(gradient), 0)
+                mask.zero_pruned(gradient)
         norm = nn.utils.get_total_norm(
             [e.grad for e in self._trained.values() if e.grad is not None]
         )

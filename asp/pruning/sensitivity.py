@@ -21,8 +21,8 @@ def sensitivity(
 ) -> dict[str, float]:
     """The harm of pruning each weight alone to n:m by magnitude, worst first. Changes nothing.
 
-    The harm is `distill`'s default loss against the model as it is. Each layer costs one pass over
-    the batches, so give only a few.
+    The harm is the KL divergence of `logits`, or the relative squared error of other outputs. Each
+    layer costs one pass over the batches, so give only a few.
 
     >>> list(sensitivity(nn.Linear(8, 4), [torch.randn(16, 8)]))
     ['weight']

@@ -1,12 +1,17 @@
+import contextlib
 import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import assert_on_masks, assert_same_state, mlp, pruned, snapshot
 from tiny_models import inputs_for, logits, tiny
 from torch import nn
 
 import asp
+from asp.calibration.batches import Padding
+from asp.calibration.divergence import divergence
+from asp.calibration.fast_products import FastProducts
 
 
 def batches(count=8):
@@ -32,6 +37,17 @@ def test_logits_are_matched_by_kl_and_the_result_repeats(name):
     teacher, model, again = tiny(name), pruned(tiny(name)), pruned(tiny(name))
     theirs, ours = (logits(each).flatten(0, -2).log_softmax(1) for each in (teacher, model))
     expected = (theirs.exp() * (theirs - ours)).sum(dim=1).mean().item()
+    if name == "vit":  # a classifier's blocks count too
+        states = (
+            each(**inputs_for(each), output_hidden_states=True).hidden_states[1:]
+            for each in (model, teacher)
+        )
+        expected += (
+            sum(
+                (a - b).square().sum() / b.square().sum() for a, b in zip(*states, strict=True)
+            ).item()
+            / 2
+        )
     data, state = [inputs_for(teacher)] * 64, torch.get_rng_state()
     losses = asp.distill(model, teacher, data, steps=10)
     assert losses[0] == pytest.approx(expected, rel=1e-2) and losses[-1] < losses[0]
@@ -98,3 +114,23 @@ def test_sensitivity_equals_pruning_each_layer_alone():
     assert harms == pytest.approx(expected)
     assert list(harms) == sorted(expected, key=expected.get, reverse=True)
     assert_same_state(model, before)
+
+
+@pytest.mark.parametrize("is_addmm", [False, True])
+def test_fast_products_and_the_kl_have_torchs_gradients(is_addmm):
+    x, weight, bias = (
+        torch.randn(each, requires_grad=True) for each in [(200, 96), (3000, 96), 3000]
+    )
+    wanted, results = torch.randn(200, 3000), []
+    for mode in (contextlib.nullcontext(), FastProducts()):
+        with mode:
+            y = (
+                torch.addmm(bias, x, weight.T.contiguous())
+                if is_addmm
+                else F.linear(x, weight, bias)
+            )
+        loss = F.kl_div((y / 9).log_softmax(1), wanted.softmax(1), reduction="sum") / 200
+        if results:
+            loss = divergence({"logits": y / 9}, {"logits": wanted}, Padding(nn.ReLU(), (), {}))
+        results.append([loss, *torch.autograd.grad(loss * 100, [x, weight, bias])])
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)

@@ -59,6 +59,8 @@ def test_wanda_by_hand():
 
 def test_sparsegpt_equals_brain_surgery_with_explicit_inverses():
     weight, hessian = problem(outputs=6)
+    falling = torch.linspace(3, 1, 160).double() / hessian.diagonal().sqrt()
+    hessian *= torch.outer(falling, falling)
     damped, expected = algebra.shifted(hessian, 0.01 * hessian.diagonal().mean()), weight.clone()
     rows = [damped[at:, at:].inverse()[0] for at in range(160)]
     for at, row in enumerate(rows):
@@ -66,7 +68,9 @@ def test_sparsegpt_equals_brain_surgery_with_explicit_inverses():
             pivots = torch.stack([each[0] for each in rows[at : at + 4]])
             kept = asp.create_mask(expected[:, at : at + 4] ** 2 / pivots)
         expected[:, at:] -= torch.outer(expected[:, at] * ~kept[:, at % 4] / row[0], row)
-    torch.testing.assert_close(solved("sparsegpt", weight, hessian, NM(2, 4))[0], expected)
+    shuffled = torch.arange(160).view(-1, 4)[torch.randperm(40)].flatten()
+    found, _ = solved("sparsegpt", weight[:, shuffled], hessian[shuffled][:, shuffled], NM(2, 4))
+    torch.testing.assert_close(found, expected[:, shuffled])
 
 
 def test_admm_ends_near_the_least_squares_values_of_its_mask():
