@@ -30,13 +30,13 @@ class Blocks:
                 hooks.callback(block.register_forward_hook(self._note).remove)
             yield
 
-    def error(self, output: Any, padding: Padding) -> Tensor | float:
-        """Of the last passes. Zero if `output` says more than a block does, as a vocabulary's."""
+    def error(self, output: Any, padding: Padding) -> Tensor | None:
+        """Of the last passes. None if `output` says more than a block does, as a vocabulary's."""
         seen, self._outputs = self._outputs, {}
         pairs = [(seen[a], seen[b]) for a, b in self._pairs if a in seen and b in seen]
         pairs = [(ours, theirs) for ours, theirs in pairs if ours.shape == theirs.shape]
         if not pairs or sum(each.numel() for each in floats_of(output)) >= pairs[-1][0].numel():
-            return 0.0
+            return None
         errors = [relative_error(*pair, padding) for pair in pairs]
         return torch.stack([each.to(errors[-1].device) for each in errors]).mean()
 

@@ -43,6 +43,10 @@ def divergence(output: Any, target: Any, padding: Padding) -> Tensor:
     logits, wanted = (_field(each, "logits") for each in (output, target))
     if isinstance(logits, Tensor) and logits.dim() in (2, 3) and logits.shape[-1] > 1:
         return _KL.apply(*map(padding.rows, _paired(logits, wanted)))  # type: ignore[no-any-return]
+    return output_error(output, target, padding)
+
+
+def output_error(output: Any, target: Any, padding: Padding) -> Tensor:
     ours_all, theirs_all = floats_of(output), floats_of(target)
     if not ours_all or len(ours_all) != len(theirs_all):
         raise ValueError(

@@ -21,7 +21,7 @@ from asp.calibration.batches import (
     read_batches,
 )
 from asp.calibration.blocks import Blocks
-from asp.calibration.divergence import divergence
+from asp.calibration.divergence import divergence, output_error
 from asp.calibration.fast_products import FastProducts
 from asp.kernels.packed_layers import refuse_packed
 from asp.layers import state
@@ -29,6 +29,7 @@ from asp.layers.weights import unwrap
 
 _EPOCHS, _FEWEST_STEPS = 2, 128
 _RELATIVE_RATE = 1.5e-3  # of a tensor's root mean square
+_OUTPUT_SHARE = 0.1  # beside the blocks: a confident classifier's KL is all noise and spikes
 _WARM_UP = 0.05
 _FLOAT16_SCALE = 256.0
 _SAMPLE_KEYS = ("input_ids", "input_features", "input_values", "pixel_values")
@@ -56,7 +57,7 @@ def distill(
         steps: By default two passes over the data, and at least 128 steps.
         lr: The peak learning rate. By default each tensor's is relative to its own size.
         loss_fn: `loss_fn(output, teacher_output)`. By default the KL divergence of `logits`, or
-            the relative squared error of other outputs; for a classifier, also that of its blocks.
+            the relative squared error of other outputs; for a classifier, mostly that of its blocks.
         seed: For the order of the batches.
 
     Returns:
@@ -88,10 +89,14 @@ def distill(
             padding = Padding(model, args, kwargs)
             with blamed(batch, model), FastProducts():
                 output = student.run(args, kwargs)
-            if loss_fn is None:
-                loss = divergence(output, target, padding) + blocks.error(output, padding)
-            else:
+            if loss_fn is not None:
                 loss = loss_fn(output, target)
+            elif (inner := blocks.error(output, padding)) is None:
+                loss = divergence(output, target, padding)
+            else:
+                loss = inner + _OUTPUT_SHARE * output_error(output, target, padding)
+                if lr is None and not losses:  # little is left to mend after calibrated pruning
+                    student.scale_rate(min(max(2 * math.sqrt(inner.item()), 0.25), 1))
             del output, target
             losses.append(loss.item())
             if not math.isfinite(losses[-1]):
@@ -150,6 +155,11 @@ class _Student:
             for name, each in self._parameters.items()
         }
         return torch.func.functional_call(self._model, values, args, kwargs)
+
+    def scale_rate(self, factor: float) -> None:
+        self._scheduler.base_lrs = [factor * rate for rate in self._scheduler.base_lrs]
+        for group in self._optimizer.param_groups:
+            group["lr"] *= factor
 
     def learn(self, loss: Tensor) -> None:
         (loss * self._scale).backward(inputs=list(self._trained.values()))

@@ -33,11 +33,15 @@ def test_a_feature_extractor_moves_towards_its_teacher_under_the_masks(dtype, mo
 
 
 @pytest.mark.parametrize("name", ["gpt2", "vit"])
-def test_logits_are_matched_by_kl_and_the_result_repeats(name):
+def test_the_default_loss_falls_and_the_result_repeats(name):
     teacher, model, again = tiny(name), pruned(tiny(name)), pruned(tiny(name))
     theirs, ours = (logits(each).flatten(0, -2).log_softmax(1) for each in (teacher, model))
     expected = (theirs.exp() * (theirs - ours)).sum(dim=1).mean().item()
-    if name == "vit":  # a classifier's blocks count too
+    if name == "vit":  # a classifier's blocks count most
+        expected = (
+            0.1 * (logits(model) - logits(teacher)).square().sum() / logits(teacher).square().sum()
+        )
+        expected = expected.item()
         states = (
             each(**inputs_for(each), output_hidden_states=True).hidden_states[1:]
             for each in (model, teacher)

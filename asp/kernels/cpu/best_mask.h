@@ -63,10 +63,12 @@ void best_mask(const float* scores, uint8_t* kept, int64_t rows, int64_t columns
       int64_t corners[kTiles];  // a ragged end repeats its last tile
       UNROLLED_FOR (int tile = 0; tile < kTiles; tile++)
         corners[tile] = 4 * band * columns + lesser(left + 4 * tile, columns - 4);
-      Doubles tiles[16] = {};
+      Doubles tiles[16];
       UNROLLED_FOR (int i = 0; i < 16; i++) {
+        double lanes[kTiles];
         UNROLLED_FOR (int tile = 0; tile < kTiles; tile++)
-          tiles[i][tile] = scores[corners[tile] + i / 4 * columns + i % 4];
+          lanes[tile] = scores[corners[tile] + i / 4 * columns + i % 4];
+        tiles[i] = load_as<Doubles>(lanes);
       }
       const Totals labels = best_labels(tiles);
       for (int tile = 0; tile < kTiles; tile++) {
