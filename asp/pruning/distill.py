@@ -56,8 +56,9 @@ def distill(
         calibration: Batches of inputs, as for `prune_model`. They need no labels.
         steps: By default two passes over the data, and at least 128 steps.
         lr: The peak learning rate. By default each tensor's is relative to its own size.
-        loss_fn: `loss_fn(output, teacher_output)`. By default the KL divergence of `logits`, or
-            the relative squared error of other outputs; for a classifier, mostly that of its blocks.
+        loss_fn: `loss_fn(output, teacher_output)`. By default the KL divergence of a language
+            model's `logits`, and the relative squared error of a classifier's blocks or of
+            other outputs.
         seed: For the order of the batches.
 
     Returns:
