@@ -75,7 +75,8 @@ def distill(
         evaluating(model, teacher),
         blocks.watched(),
     ):
-        student, losses = _Student(model, lr, steps), []
+        student = _Student(model, lr, steps)
+        losses: list[float] = []
         order = torch.Generator().manual_seed(seed)
         epochs = (
             torch.randperm(len(batches), generator=order, device="cpu")
