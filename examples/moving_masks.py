@@ -18,7 +18,7 @@ RUNS = ("dense", "2:4 SRSTE", "2:4 GMP", "98% GMP", "98% RigL", "98% SET", "98% 
 def sparsify(
     run: str, model: nn.Module, optimizer: torch.optim.Optimizer, steps: int, seed: int
 ) -> None:
-    update = {"freq": 50, "stop": steps * 3 // 4}
+    update = {"freq": 100, "stop": steps * 3 // 4}
     drop_fraction = {"type": "cosine", "init": 0.3, "half_period": update["stop"]}
     policy = {
         "2:4 SRSTE": asp.SRSTE(),
@@ -32,6 +32,14 @@ def sparsify(
     elif run != "dense":
         asp.prune_model(model, sparsity=SPARSITY, method="random", distribution="erk", seed=seed)
     asp.decorate(optimizer, policy)
+
+
+def optimizer_for(run: str, model: nn.Module) -> torch.optim.Optimizer:
+    if run.startswith("98%"):  # as in RigL's paper
+        return torch.optim.SGD(
+            model.parameters(), lr=0.1, momentum=0.9, weight_decay=1e-4, fused=True
+        )
+    return torch.optim.AdamW(model.parameters(), lr=2e-3, fused=True)
 
 
 def flat_mask(model: nn.Module) -> torch.Tensor:
@@ -48,7 +56,7 @@ def main() -> None:
         curves, moved = [], []
         for seed in range(options.seeds):
             model = fashion_mnist.mlp(seed, WIDTH)
-            optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3, fused=True)
+            optimizer = optimizer_for(run, model)
             sparsify(run, model, optimizer, steps, seed)
             curves.append([])
             before = flat_mask(model)
