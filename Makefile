@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := setup.cfg setup.py pyproject.toml $(wildcard asp/kernels/cpu/*)
 
-.PHONY: demo test lint check-install check-native gpu-check bench clean
+.PHONY: demo test test-models lint check-install check-native gpu-check bench clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -12,10 +12,14 @@ demo: $(VENV)/.demo
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -q
 
+test-models: $(VENV)/.test
+	$(BIN)/python -m pytest -q -m models
+
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 check-install: $(VENV)/.test
 	$(BIN)/python tools/check_install.py $(WAYS)

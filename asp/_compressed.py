@@ -14,6 +14,7 @@ from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.staging import staged
 from asp.checkpoint.writer import SHARD_SIZE, Writer, parse_size
 from asp.kernels.packed_layers import refuse_packed
+from asp.layers import fsdp
 from asp.layers.weights import unwrap
 from asp.storage import loading
 from asp.storage.saving import Snapshot
@@ -26,7 +27,8 @@ def save_compressed(
 ) -> None:
     """Write the model's `state_dict` and masks to a folder of safetensors, without the zeros.
 
-    A save that fails or is killed leaves the folder's previous checkpoint whole.
+    A save that fails or is killed leaves the folder's previous checkpoint whole. For a sharded
+    model, call it on every rank: the first gathers the weights on its CPU, and writes.
 
     Args:
         model: Any module, packed or not. A Hugging Face model gets its config.json too.
@@ -39,10 +41,14 @@ def save_compressed(
 
         return save(model, Path(path), shard_bytes)
     snapshot = Snapshot(model)
-    with staged(Path(path), is_compressed=True) as stage:
-        writer = Writer(stage, shard_bytes, compresses=True)
-        snapshot.write(snapshot.state, writer, census=None)
-        writer.finish()
+
+    def write() -> None:
+        with staged(Path(path), is_compressed=True) as stage:
+            writer = Writer(stage, shard_bytes, compresses=True)
+            snapshot.write(snapshot.state, writer, census=None)
+            writer.finish()
+
+    snapshot.save(write)
 
 
 def load_compressed(
@@ -61,6 +67,8 @@ def load_compressed(
     """
     root = unwrap(model)
     refuse_packed(root, "loaded into")
+    if packed:
+        fsdp.refuse_sharded(root, "packed")
     checkpoint = Checkpoint(Path(path))
     with torch.device("cpu"), torch.inference_mode(False):
         sources = loading.sources_of(checkpoint)

@@ -20,11 +20,12 @@ class Data(NamedTuple):
     labels: Tensor
 
 
-def parse_options(description: str, epochs: int) -> argparse.Namespace:
+def parse_options(description: str, epochs: int, has_seeds: bool = True) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--data", type=Path, default="/usr/share/datasets/fashion-mnist")
     parser.add_argument("--epochs", type=int, default=epochs)
-    parser.add_argument("--seeds", type=int, default=3)
+    if has_seeds:
+        parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     if not (options.data / "train-images-idx3-ubyte.gz").exists():
         parser.error(f"no Fashion-MNIST in {options.data}. Debian has it: dataset-fashion-mnist")

@@ -1,5 +1,9 @@
 """Models and probes that many tests share."""
 
+import os
+import subprocess
+import sys
+
 import torch
 from torch import nn
 
@@ -92,3 +96,24 @@ class Call(nn.Module):
 
     def forward(self, x):
         return self.function(x, *[getattr(self, name) for name in self.names])
+
+
+def torchrun(*arguments, cwd=None):
+    """The output of two ranks on loopback, which must succeed."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    environment = {
+        **os.environ,
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "OMP_NUM_THREADS": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    done = subprocess.run(
+        [*launcher, *loopback, *map(str, arguments)],
+        cwd=cwd,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
+    return done.stdout

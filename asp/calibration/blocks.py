@@ -15,12 +15,14 @@ from torch import Tensor, nn
 from asp.calibration.batches import Padding
 from asp.calibration.divergence import floats_of, relative_error
 from asp.layers import state
+from asp.layers.weights import named_modules, plain_key
 
 
 class Blocks:
     def __init__(self, model: nn.Module, teacher: nn.Module) -> None:
-        theirs = dict(teacher.named_modules())
-        self._pairs = [(block, theirs[name]) for name, block in _blocks(model) if name in theirs]
+        theirs = dict(named_modules(teacher))
+        blocks = [(plain_key(name), block) for name, block in _blocks(model)]
+        self._pairs = [(block, theirs[name]) for name, block in blocks if name in theirs]
         self._outputs: dict[nn.Module, Tensor] = {}
 
     @contextlib.contextmanager

@@ -38,10 +38,19 @@ class FastProducts(TorchFunctionMode):
             operands: Any = [*args, None] if function is F.linear else [args[1], args[2].T, args[0]]
             x, weight, bias = operands[:3]
             fits = weight.dim() == 2 and x.dim() > 1 and x.shape[-1] == weight.shape[1]
-            if fits and x.numel() and not torch.is_autocast_enabled("cpu"):
+            if fits and x.numel() and not (torch.is_autocast_enabled("cpu") or _is_checkpointed()):
                 y = _Product.apply(x.flatten(0, -2).contiguous(), weight)
                 return (y if bias is None else y + bias).view(*x.shape[:-1], len(weight))
         return function(*args, **(kwargs or {}))
+
+
+def _is_checkpointed() -> bool:
+    """Its second run, in the backward pass, is outside this mode and must save the same tensors."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("probe"):
+            return False
+    except RuntimeError:
+        return True
 
 
 def _is_plain(operand: Tensor | None) -> bool:

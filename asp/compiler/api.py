@@ -12,6 +12,9 @@ import torch
 from torch import nn
 
 from asp.compiler.backend import Backend
+from asp.compiler.eligibility import is_gathered
+from asp.kernels.records import has_memory
+from asp.layers import state
 
 _KERNELS = ("auto", "sparse", "dense")
 _RECOMPILE_LIMIT = 64
@@ -53,6 +56,8 @@ def compile(
         return again
     if not callable(model_or_function):
         raise TypeError(f"expected a module or a function, got {type(model_or_function).__name__}.")
+    if isinstance(model_or_function, nn.Module):
+        _warn_if_pattern_lost(model_or_function)
     rest = torch_compile_options.pop("backend", None)
     backend = Backend(
         kernels, "inductor" if rest in (None, "asp") else rest, bool(sparse_weight_grad)
@@ -70,6 +75,15 @@ def compile(
         # torch rebuilds a copied or pickled wrapper without its attributes.
         vars(compiled)["__reduce_ex__"] = lambda protocol: (again, (model_or_function,))
     return compiled
+
+
+def _warn_if_pattern_lost(model: nn.Module) -> None:
+    """The backend does too, but does not see a model whose graph is cached already."""
+    for weight, mask in state.masked_weights(model):
+        tensor = weight.tensor
+        is_here = has_memory(tensor) and not tensor.is_meta and not is_gathered(tensor)
+        if is_here and mask.warn_if_lost(tensor, "runs dense"):
+            return
 
 
 class _CompiledGenerate:

@@ -12,7 +12,7 @@ from asp.kernels import records
 from asp.kernels.choice import NOT_SPARSE
 from asp.kernels.cuda import cusparselt
 from asp.kernels.cuda.weights import refresh
-from asp.layers import claims, state
+from asp.layers import claims, fsdp, state
 from asp.layers.exclusions import excluded_parameters
 
 OTHER_PATTERN = "on a GPU, only 2:4 along the inputs has a kernel"
@@ -28,12 +28,18 @@ def is_masked(parameter: Tensor) -> bool:
     return id(parameter) in _index(state.generation())[0]
 
 
+def is_gathered(parameter: Tensor) -> bool:
+    return id(parameter) in fsdp.sharded_behind()
+
+
 def exclusion(parameter: Tensor) -> str | None:
     return _index(state.generation())[1].get(id(parameter))
 
 
 def obstacle(parameter: Tensor, view: Tensor, dtype: torch.dtype, is_trained: bool) -> str | None:
     """Why this weight must run dense for now. Pruning it, or loading others, may change that."""
+    if is_gathered(parameter):
+        return fsdp.GATHERED  # a packed copy would undo the sharding, and its memory comes and goes
     if (reason := exclusion(parameter)) is not None:
         return reason
     if is_trained and not is_masked(parameter):

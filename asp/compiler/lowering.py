@@ -30,7 +30,7 @@ from asp.kernels import choice, records
 from asp.kernels.cuda import cusparselt
 from asp.kernels.cuda.linear import trial
 from asp.kernels.records import DENSE, Run
-from asp.layers import state
+from asp.layers import fsdp, state
 
 _MANY_TOKENS = 512
 
@@ -165,7 +165,7 @@ def _how(use: Use, kernels: str) -> str:
 
 def _report(use: Use, reason: str, kernels: str) -> None:
     """A masked layer that stays dense against the user's expectation must not do so in silence."""
-    parameter = use.input.tensor
+    parameter = fsdp.sharded_behind().get(id(use.input.tensor), use.input.tensor)
     if (
         kernels == "dense"
         or not eligibility.is_masked(parameter)
@@ -174,10 +174,13 @@ def _report(use: Use, reason: str, kernels: str) -> None:
         return
     if reason == choice.NOT_SPARSE.reason:
         choice.warn_if_pattern_lost(parameter)
-    elif kernels == "sparse" and not reason.startswith("cuSPARSELt"):  # that has warned
-        name = state.masked_parameters()[id(parameter)][1].name
+        return
+    mask = state.masked_parameters()[id(parameter)][1]
+    if parameter is use.input.tensor and not use.is_watched:  # nothing has looked at it yet
+        mask.warn_if_lost(parameter, "runs dense")
+    if kernels == "sparse" and not reason.startswith("cuSPARSELt"):  # that has warned
         raise RuntimeError(
-            f'kernels="sparse", but {name!r} cannot run sparse: {reason}. '
+            f'kernels="sparse", but {mask.name!r} cannot run sparse: {reason}. '
             'Use kernels="auto" to leave such layers dense.'
         )
     elif reason == _native.missing:

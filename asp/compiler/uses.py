@@ -75,6 +75,8 @@ def is_checkpoint(node: fx.Node) -> bool:
 def _computed_from(node: fx.Node, inputs: Inputs, depth: int = 3) -> Iterator[Input]:
     if node in inputs and inputs[node].is_persistent:
         yield inputs[node]
+    elif getattr(example_value(node), "dtype", None) is torch.bool:
+        return  # a weight that only lends its pattern, as to a masked adapter
     elif depth and not any(products(node)):
         for argument in node.all_input_nodes:
             yield from _computed_from(argument, inputs, depth - 1)

@@ -100,7 +100,9 @@ def note_dense_runs(compiled: Callable[..., Any], uses: Sequence[Use]) -> Callab
     runs = {
         use.input.position: use.dense_run
         for use in uses
-        if use.dense_run and use.input.is_persistent
+        if use.dense_run
+        and use.input.is_persistent
+        and not eligibility.is_gathered(use.input.tensor)
     }
     for use in uses:
         if use.dense_run is None:

@@ -9,11 +9,14 @@ import math
 import random
 import types
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+
+from asp._sharding import is_sharded, local
+from asp.layers import fsdp
 
 ExampleInputs = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
 
@@ -22,6 +25,12 @@ def parameter_nodes(
     model: nn.Module, example_inputs: ExampleInputs | None
 ) -> dict[fx.Node, Tensor]:
     """The nodes of the model's graph that are parameters. Empty if it cannot be traced."""
+    if fsdp.any_shard(model) is not None:
+        twin = unsharded(model, _shaped_like)
+        real = dict(zip(map(id, twin.parameters()), model.parameters(), strict=True))
+        return {
+            node: real[id(each)] for node, each in parameter_nodes(twin, example_inputs).items()
+        }
     if example_inputs is not None:
         args, kwargs = split_inputs(example_inputs)
         try:
@@ -80,6 +89,7 @@ def stand_in(
                     value = own(value)
                 vars(twin)[name] = value
             vars(twin).pop("_compiled_call_impl", None)  # bound to the original
+            fsdp.release(twin)
             if not keeps_hooks:
                 # Observers must not see traced values. Pre-hooks stay, as some compute the weight.
                 twin._forward_hooks.clear()
@@ -90,6 +100,24 @@ def stand_in(
         return twins[id(module)]  # type: ignore[no-any-return]
 
     return twin_of(module)
+
+
+def unsharded(model: nn.Module, values_of: Callable[[Tensor], Tensor]) -> nn.Module:
+    """A stand-in that runs on one rank, with `values_of` each sharded parameter in its place."""
+    twin = stand_in(model)
+    plain = {
+        id(each): nn.Parameter(values_of(each), each.requires_grad)
+        for each in model.parameters()
+        if is_sharded(each)
+    }
+    for module in twin.modules():
+        for name, parameter in module._parameters.items():
+            module._parameters[name] = plain.get(id(parameter), parameter)
+    return twin
+
+
+def _shaped_like(shard: Tensor) -> Tensor:
+    return local(shard).new_empty(shard.shape)
 
 
 def exported(

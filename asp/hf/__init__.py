@@ -9,7 +9,15 @@ if _find_spec("transformers") is None:
 
 from asp.hf import quantizer as _quantizer
 from asp.hf.auto import SparseAutoModel, SparseAutoModelForCausalLM, SparseAutoTokenizer
+from asp.hf.callback import SparsityCallback
+from asp.hf.lora import mask_lora
 
 _quantizer.register()
 
-__all__ = ["SparseAutoModel", "SparseAutoModelForCausalLM", "SparseAutoTokenizer"]
+__all__ = [
+    "SparseAutoModel",
+    "SparseAutoModelForCausalLM",
+    "SparseAutoTokenizer",
+    "SparsityCallback",
+    "mask_lora",
+]

@@ -10,6 +10,7 @@ from transformers import conversion_mapping, modeling_utils
 from transformers import core_model_loading as core
 
 from asp.kernels.read_only import ReadOnly
+from asp.layers.weights import plain_state
 
 
 def renamed_keys(
@@ -19,7 +20,7 @@ def renamed_keys(
     transforms = conversion_mapping.get_model_conversion_mapping(model, key_mapping)
     renamings = [each for each in transforms if isinstance(each, core.WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, core.WeightConverter)]
-    entries, prefix, names = model.state_dict(), model.base_model_prefix, {}
+    entries, prefix, names = plain_state(model), model.base_model_prefix, {}
     for key in sorted(keys, key=core.dot_natural_key):  # some renamings depend on earlier keys
         name, converter = core.rename_source_key(key, renamings, converters, prefix, entries)
         if name not in entries and key in entries:

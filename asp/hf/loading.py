@@ -14,7 +14,7 @@ from torch import Tensor
 from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.stored import Stored
 from asp.hf.conversions import renamed_keys
-from asp.layers.weights import weights_of
+from asp.layers.weights import plain_state, weights_of
 from asp.storage import loading
 from asp.storage.loading import Source
 from asp.storage.restoring import Restorer
@@ -115,7 +115,7 @@ def restore(
 def sources_for(model: Any, checkpoint: Checkpoint) -> dict[str, Source]:
     """For `load_compressed`: the checkpoint under the model's own names."""
     tensors = checkpoint.with_aliases()
-    names, entries = renamed_keys(model, tensors), model.state_dict()
+    names, entries = renamed_keys(model, tensors), plain_state(model)
     sources = _by_name(checkpoint, names)
     for name, source in sources.items():
         loading.require_shape(name, source, entries[name])

@@ -22,15 +22,23 @@ from asp.checkpoint.writer import SHARD_SIZE, Writer, parse_size
 from asp.hf.conversions import as_saved
 from asp.kernels.packed_layers import refuse_packed
 from asp.kernels.read_only import ReadOnly
+from asp.layers import fsdp, state
+from asp.layers.weights import unwrap
 from asp.storage.saving import Snapshot, identity
 
 
 def save(model: Any, folder: Path, shard_bytes: int, companions: Path | None = None) -> None:
+    snapshot = Snapshot(unwrap(model))
+    snapshot.save(lambda: _write(model, snapshot, folder, shard_bytes, companions))
+
+
+def _write(
+    model: Any, snapshot: Snapshot, folder: Path, shard_bytes: int, companions: Path | None
+) -> None:
     config = copy.deepcopy(model.config)
     config.dtype, config.architectures = model.dtype, [type(model).__name__.removeprefix("FSDP")]
     configs.require_unquantized(config.to_dict())
-    snapshot, census = Snapshot(model), Census()
-    entries = as_saved(model, snapshot.state)
+    entries, census = as_saved(model, snapshot.state), Census()
     with staged(folder, is_compressed=True) as stage:
         writer = Writer(stage, shard_bytes, compresses=True)
         snapshot.write(entries, writer, census)
@@ -83,6 +91,10 @@ def save_pretrained(
     """transformers' own, unless `save_compressed=True`. Pickled models name this function too."""
     if not options.pop("save_compressed", False):
         refuse_packed(model, "saved dense")
+        if options.get("state_dict") is None and fsdp.any_shard(model) is None:
+            for weight, mask in state.masked_weights(model):
+                if not weight.tensor.is_meta and mask.warn_if_lost(weight.tensor, "is saved dense"):
+                    break
         type(model).save_pretrained(model, save_directory, *args, **options)
         return
     shard_size = options.pop("max_shard_size", SHARD_SIZE)
@@ -93,5 +105,5 @@ def save_pretrained(
             "save_pretrained(save_compressed=True) takes only max_shard_size and is_main_process, "
             f"got {'more positional arguments' if args else ', '.join(refused)}."
         )
-    if is_main_process:
+    if is_main_process or fsdp.any_shard(unwrap(model)) is not None:  # gathering takes every rank
         save_compressed(model, save_directory, max_shard_size=shard_size)

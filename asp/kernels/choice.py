@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import statistics
 import threading
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from time import perf_counter
 from typing import Protocol
@@ -35,6 +34,7 @@ _MOST_TOKENS, _MOST_MULTIPLIES = {AUTO: 512, TRAINING: 2048}, 1 << 29
 _MARGIN = 1.05
 _RACE_SECONDS = 0.05
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 25
+_REMATCH_LENGTH = 5  # times a first race's
 _ROTATED_TOKENS, _ROTATED_BYTES = 32, 96 << 20
 
 Contender = Callable[[Tensor], object]
@@ -126,11 +126,7 @@ def forced(kernel: str) -> Run:
 def warn_if_pattern_lost(weight: Tensor) -> None:
     owner = records.masked_owner(weight)
     if owner is not None:
-        warnings.warn(
-            f"{owner[1].name!r} has lost its {owner[1].pattern} pattern, so it runs dense. Call "
-            "asp.apply_masks(model), and train with asp.decorate(optimizer).",
-            stacklevel=2,
-        )
+        owner[1].warn_lost("runs dense")
 
 
 def situation_of(operation: Hashable, tokens: int, how: str) -> Hashable:
@@ -180,10 +176,19 @@ def _by_race(operation: Operation, weight: Tensor, packed: Packed, tokens: int, 
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         contenders = operation.contenders(weight, packed.dtype, tokens)
         laps = [functools.partial(lap, contender) for contender in contenders]
-        return race(laps, kernel_name(packed.format), tokens)
+        run = race(laps, kernel_name(packed.format), tokens)
+        # A burst of other load levels a short race, and the decision would stand for good.
+        if (
+            run.kernel == DENSE
+            and by_rule(packed.shape, packed.layout, tokens, how).kernel != DENSE
+        ):
+            run = race(laps, kernel_name(packed.format), tokens, _REMATCH_LENGTH)
+        return run
 
 
-def race(contenders: Sequence[Callable[[], object]], kernel: str, tokens: int) -> Run:
+def race(
+    contenders: Sequence[Callable[[], object]], kernel: str, tokens: int, length: int = 1
+) -> Run:
     """The first contender is the sparse one."""
 
     def seconds(contender: Callable[[], object]) -> float:
@@ -194,7 +199,7 @@ def race(contenders: Sequence[Callable[[], object]], kernel: str, tokens: int) -
     warm_up = sum(map(seconds, contenders))
     rounds = [list(map(seconds, contenders))]
     affordable = int(_RACE_SECONDS / min(warm_up, sum(rounds[0])))
-    for _ in range(min(max(affordable, _FEWEST_ROUNDS), _MOST_ROUNDS) - 1):
+    for _ in range(length * min(max(affordable, _FEWEST_ROUNDS), _MOST_ROUNDS) - 1):
         rounds.append(list(map(seconds, contenders)))
     sparse, *dense = (statistics.median_low(laps) + min(laps) for laps in zip(*rounds, strict=True))
     speed_up = min(dense) / sparse

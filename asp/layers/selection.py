@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from asp.layers.registry import is_module_type
-from asp.layers.weights import Weight, weights_of
+from asp.layers.weights import Weight, named_modules, weights_of
 
 Entry = str | type[nn.Module]
 Entries = Entry | Iterable[Entry]
@@ -20,7 +20,7 @@ class Selector:
 
     def __init__(self, model: nn.Module) -> None:
         self._model_name = type(model).__name__
-        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._modules = dict(named_modules(model))
         self._parameter_names = [p.name for weight in weights_of(model) for p in weight.places]
 
     def parse(self, entries: Entries, role: str) -> list[Entry]:

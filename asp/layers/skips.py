@@ -6,7 +6,7 @@ import re
 
 from torch import nn
 
-from asp.layers.weights import Place, Weight
+from asp.layers.weights import Place, Weight, named_modules
 from asp.masks.pattern import NM, Pattern
 
 _ROUTER_CLASS = re.compile(r"Router|Gating|Mo[eE]Gate")
@@ -29,7 +29,7 @@ class DefaultSkips:
     """Reasons that `layers=` overrides."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._modules = dict(named_modules(model))
         self._output_heads = [_output_head(module) for module in model.modules()]
 
     def reason(self, weight: Weight, input_dim: int, pattern: Pattern) -> str | None:

@@ -11,6 +11,7 @@ from collections.abc import Hashable
 from torch import Tensor
 
 from asp import _native
+from asp._sharding import is_sharded, local
 
 SAMPLED_LINES = 16
 _SAMPLED_ENTRIES = 251  # prime, so that the sample does not keep to a few columns
@@ -33,6 +34,9 @@ def readable_bytes(tensor: Tensor) -> int:
 
 def stamp_of(weight: Tensor) -> Stamp:
     """Differs after any ordinary write."""
+    if is_sharded(weight):  # a write may count on the whole or on the part
+        version, address, part = stamp_of(local(weight))
+        return version + version_of(weight), address, part
     address = weight.data_ptr()
     sample: Hashable
     if not _native.is_plain_cpu(weight):

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from asp.layers import fsdp
 from asp.layers.mask import Mask
 from asp.layers.selection import Entry
 from asp.layers.weights import Weight, weights_of
@@ -130,15 +131,23 @@ def set_mask(weight: Weight, mask: Mask | None) -> None:
     note_change()
 
 
-def place_masks(masks: list[tuple[Tensor, Mask]]) -> None:
-    """Give each mask to the modules that hold its parameter, for a caller that knows no model."""
-    by_id, placed = {id(parameter): mask for parameter, mask in masks}, set()
+def holders_of(parameters: Iterable[Tensor]) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    """Each module and attribute that holds one of the parameters, for a caller with no model."""
+    wanted, sharded = set(map(id, parameters)), fsdp.sharded_behind()
     # Nothing leads from a parameter to its module, so look through all of them, once.
     for module in [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]:
         for attribute, parameter in vars(module).get("_parameters", {}).items():
-            if id(parameter) in by_id:
-                helper_of(module).masks[attribute] = by_id[id(parameter)]
-                placed.add(id(parameter))
+            parameter = sharded.get(id(parameter), parameter)
+            if id(parameter) in wanted:
+                yield module, attribute, parameter
+
+
+def place_masks(masks: list[tuple[Tensor, Mask]]) -> None:
+    """Give each mask to the modules that hold its parameter."""
+    by_id, placed = {id(parameter): mask for parameter, mask in masks}, set()
+    for module, attribute, parameter in holders_of(parameter for parameter, _ in masks):
+        helper_of(module).masks[attribute] = by_id[id(parameter)]
+        placed.add(id(parameter))
     for parameter, mask in masks:
         if id(parameter) not in placed:
             _unplaced[parameter] = mask
@@ -161,10 +170,11 @@ def masked_weights(model: nn.Module) -> list[tuple[Weight, Mask]]:
 def masked_parameters() -> dict[int, tuple[Tensor, Mask]]:
     """Every masked parameter in the process, by `id`."""
     found = {id(parameter): (parameter, mask) for parameter, mask in _unplaced.items()}
+    sharded = fsdp.sharded_behind()
     for module, helper in live_helpers():
         for attribute, mask in helper.masks.items():
-            parameter = module._parameters.get(attribute)
-            if parameter is not None:
+            if (held := module._parameters.get(attribute)) is not None:
+                parameter = sharded.get(id(held), held)
                 found[id(parameter)] = (parameter, mask)
     return found
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from asp._sharding import whole
 from asp.masks.matrix import row_chunks, to_matrix, to_tiles
 from asp.masks.pattern import MASK_1D, MASK_2D_BEST, NM, MaskAlgo, Pattern, Unstructured, parse_nm
 
@@ -26,7 +27,7 @@ def check_sparsity(tensor: Tensor, n: int = 2, m: int = 4, algo: MaskAlgo | str 
     """
     pattern = parse_nm(n, m, algo)
     require_matrix(tensor)
-    return holds(tensor, pattern, input_dim=1)
+    return holds(whole(tensor), pattern, input_dim=1)
 
 
 def calculate_density(tensor: Tensor) -> float:
@@ -36,7 +37,7 @@ def calculate_density(tensor: Tensor) -> float:
     0.5
     """
     _require_values(tensor)
-    return int(torch.count_nonzero(tensor.detach())) / max(tensor.numel(), 1)
+    return int(torch.count_nonzero(whole(tensor).detach())) / max(tensor.numel(), 1)
 
 
 def holds(weight: Tensor, pattern: Pattern, input_dim: int) -> bool:
@@ -70,6 +71,19 @@ def infer_pattern(weight: Tensor, input_dim: int) -> Pattern | None:
     return Unstructured(sparsity)
 
 
+def evident_pattern(weight: Tensor, input_dim: int) -> Pattern | None:
+    """As `infer_pattern`, but only for a weight whose zeros are safe to adopt unasked."""
+    if not weight.is_floating_point() or weight.element_size() < 2:
+        return None
+    density = calculate_density(weight)
+    if not 0 < density <= 1 - PRUNED_FROM:
+        return None
+    pattern = infer_pattern(weight, input_dim) or Unstructured(1 - density)
+    if isinstance(pattern, Unstructured) and density <= 0.5 and holds(weight, NM(2, 4), input_dim):
+        return NM(2, 4)  # with dead rows
+    return pattern
+
+
 def _group_counts(occupied: Tensor, m: int) -> Tensor:
     places = occupied.reshape(-1, m).unbind(1)
     counts = places[0].int()
@@ -91,7 +105,7 @@ def require_matrix(tensor: Tensor) -> None:
 
 def require_finite(tensor: Tensor, name: str) -> None:
     if tensor.numel() and tensor.is_floating_point():
-        least, greatest = torch.aminmax(tensor.detach())
+        least, greatest = torch.aminmax(whole(tensor).detach())
         if not (least.isfinite() and greatest.isfinite()):
             raise ValueError(
                 f"{name} holds NaN or inf, so its entries cannot be ranked. "

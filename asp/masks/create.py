@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from asp._sharding import own_part, whole
 from asp.masks.checks import require_finite, require_matrix
 from asp.masks.matrix import row_chunks, to_matrix, write_matrix
 from asp.masks.one_d import best_1d
@@ -37,7 +38,7 @@ def create_mask(tensor: Tensor, n: int = 2, m: int = 4, algo: MaskAlgo | str = M
     pattern = parse_nm(n, m, algo)
     require_matrix(tensor)
     require_finite(tensor, "the tensor")
-    return choose_mask(tensor, pattern, input_dim=1)
+    return own_part(choose_mask(whole(tensor), pattern, input_dim=1), tensor)
 
 
 def choose_mask(

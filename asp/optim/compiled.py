@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from asp._sharding import is_sharded
 from asp.layers.mask import Mask
 from asp.layers.stamp import stamp_of
 from asp.optim.dynamo import call_under
@@ -75,7 +76,10 @@ class CompiledUpdate:
     def supports(optimizer: optim.Optimizer) -> bool:
         update = inspect.unwrap(type(optimizer).step)
         return any(update is inspect.unwrap(known.step) for known in _UNWRAPPED) and not any(
-            group.get("fused") or group.get("differentiable") for group in optimizer.param_groups
+            group.get("fused")
+            or group.get("differentiable")
+            or any(map(is_sharded, group["params"]))
+            for group in optimizer.param_groups
         )
 
     def run(

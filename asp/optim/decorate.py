@@ -43,24 +43,27 @@ def decorate(optimizer: AnyOptimizer, policy: Policy | None = None) -> AnyOptimi
             f"expected a torch.optim.Optimizer, got {type(optimizer).__name__}. "
             "asp.decorate takes the optimizer, and asp.prune_model the model."
         )
-    if policy is not None and not isinstance(policy, Policy):
-        raise TypeError(f"policy must be asp.RigL(...), SET, GMP or SRSTE, got {policy!r}.")
-    inner = vars(optimizer).get("optimizer")
-    if isinstance(inner, Optimizer) and not hasattr(optimizer, "_optimizer_step_post_hooks"):
-        decorate(inner, policy)  # a wrapper such as Accelerate's, which passes everything on
+    require_policy(policy)
+    inner = vars(optimizer).get("optimizer", vars(optimizer).get("_optimizer"))
+    if isinstance(inner, Optimizer) and "_optimizer_step_post_hooks" not in vars(optimizer):
+        decorate(inner, policy)  # Accelerate's and Lightning's wrappers pass everything on
         return optimizer
     keeper = vars(optimizer).get(_ATTRIBUTE) or MaskKeeper()
     if policy is not None:
         check(policy, optimizer, keeper.bound(optimizer), is_last_chance=False)
         keeper.mover.adopt(policy)
     if _ATTRIBUTE not in vars(optimizer):
-        SavedMasks(optimizer, keeper)
-        Stepper(optimizer, keeper)
+        Stepper(optimizer, keeper, SavedMasks(optimizer, keeper))
         vars(optimizer)[_ATTRIBUTE] = keeper
         # torch drops hooks from a copied or pickled optimizer, which would then train dense.
         vars(optimizer)["__reduce_ex__"] = functools.partial(_reduce, optimizer)
     claims.register(optimizer, keeper.mover.claim)
     return optimizer
+
+
+def require_policy(policy: object) -> None:
+    if policy is not None and not isinstance(policy, Policy):
+        raise TypeError(f"policy must be asp.RigL(...), SET, GMP or SRSTE, got {policy!r}.")
 
 
 def _reduce(optimizer: Optimizer, protocol: int) -> tuple[Any, ...]:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Hashable
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from asp.layers import state
+from asp._sharding import local, on_any_rank
+from asp.layers import replicas, state
 from asp.layers.mask import Mask
 from asp.layers.stamp import stamp_of
+from asp.optim import dcp
 from asp.optim.mover import Mover
 
 
@@ -19,10 +22,12 @@ class MaskKeeper:
         self.mover = Mover()
         self._bound: list[tuple[Tensor, Mask]] = []
         self._bound_for: Hashable = None
+        self._shared: weakref.WeakSet[Mask] | None = None  # with DDP's other ranks
+        self.was_rehearsed = self.may_have_lost_masks = False  # see `dcp`
 
     def bound(self, optimizer: Optimizer) -> list[tuple[Tensor, Mask]]:
         """The optimizer's masked parameters, whenever they were pruned or added."""
-        ids = [id(parameter) for group in optimizer.param_groups for parameter in group["params"]]
+        ids = list(map(id, _parameters(optimizer)))
         situation = (state.generation(), *ids)
         if situation != self._bound_for:
             masked = state.masked_parameters()
@@ -39,7 +44,21 @@ class MaskKeeper:
 
     def check_weights(self, optimizer: Optimizer) -> None:
         """Before a step: notice weights that were replaced since the last one."""
-        lost = [(weight, mask) for weight, mask in self.bound(optimizer) if not mask.follow(weight)]
+        if self.may_have_lost_masks and not self.bound(optimizer):
+            dcp.adopt_zeros(_parameters(optimizer))
+        self.may_have_lost_masks = False
+        if replicas.has_peers():
+            self._share_new_masks(optimizer)
+        bound = self.bound(optimizer)
+        # Following a sharded weight takes all ranks, whichever of them saw it change.
+        written = on_any_rank(
+            [stamp_of(weight) != mask.agreed for weight, mask in bound], [each for each, _ in bound]
+        )
+        lost = [
+            (weight, mask)
+            for (weight, mask), is_written in zip(bound, written, strict=True)
+            if is_written and not mask.follow(weight)
+        ]
         if lost:
             others = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
             warnings.warn(
@@ -61,4 +80,15 @@ class MaskKeeper:
     def mask_gradients(self, optimizer: Optimizer) -> None:
         for weight, mask in self.bound(optimizer):
             if weight.grad is not None:
-                weight.grad.masked_fill_(~mask.kept_like(weight), 0)
+                local(weight.grad).masked_fill_(~local(mask.kept_like(weight)), 0)
+
+    def _share_new_masks(self, optimizer: Optimizer) -> None:
+        """At the first step even with none, since the first rank alone may have loaded some."""
+        if self._shared is None or any(m not in self._shared for _, m in self.bound(optimizer)):
+            for wrapper in replicas.wrappers_of(_parameters(optimizer)):
+                replicas.share(wrapper)
+            self._shared = weakref.WeakSet(mask for _, mask in self.bound(optimizer))
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]

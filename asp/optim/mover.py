@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from asp._sharding import first_ranks_part, local, whole
+from asp.layers import replicas
 from asp.layers.mask import Mask
-from asp.masks.pattern import Pattern
 from asp.policies.policy import Layer, Policy
 
 Bound = list[tuple[Tensor, Mask]]
@@ -108,12 +109,8 @@ class Mover:
         ):
             # SRSTE makes a prepared weight n:m at once, whatever its schedule.
             if current.is_update or mask.target not in (None, mask.pattern):
-                mask.kept_like(weight)
                 seed = self._progress.step * len(bound) + index
-                with torch.no_grad():
-                    layer = Layer(weight, mask, current.gradients.get(weight), seed)
-                    if (chosen := policy._choose(layer, current.amount)) is not None:
-                        _move(optimizer, weight, mask, *chosen, resets=not current.is_dense)
+                _update_mask(optimizer, policy, weight, mask, current, seed)
             if current.is_dense:
                 self._stash(weight, mask)
         self._progress.step += 1
@@ -202,21 +199,32 @@ def check(policy: Policy, optimizer: optim.Optimizer, bound: Bound, is_last_chan
         )
 
 
-def _move(
-    optimizer: optim.Optimizer,
-    weight: Tensor,
-    mask: Mask,
-    kept: Tensor,
-    pattern: Pattern,
-    resets: bool,
+@torch.no_grad()
+def _update_mask(
+    optimizer: optim.Optimizer, policy: Policy, weight: Tensor, mask: Mask, step: _Step, seed: int
 ) -> None:
-    old = mask.kept
-    mask.changed = (old ^ kept).count_nonzero() / kept.numel()
-    if resets:
+    old = mask.kept_like(weight)
+    values, whole_mask = mask.gathered(weight)
+    gradient = step.gradients.get(weight)
+    layer = Layer(
+        values.detach().requires_grad_(weight.requires_grad),
+        whole_mask,
+        None if gradient is None else whole(gradient),
+        seed,
+    )
+    if (chosen := policy._choose(layer, step.amount)) is None:
+        return
+    kept, pattern = chosen
+    if policy._draws_at_random:  # the ranks' seeds may differ
+        kept = replicas.agreed_on(mask, kept)
+    kept = first_ranks_part(kept, weight)
+    flipped = whole_mask.kept ^ (whole(kept) if policy._draws_at_random else chosen[0])
+    mask.changed = flipped.count_nonzero() / flipped.numel()
+    if not step.is_dense:
         mask.apply(weight)  # so that grown entries start at zero
-        _reset_state(optimizer, weight, kept & ~old)
+        _reset_state(optimizer, weight, local(kept) & ~local(old))
     mask.kept, mask.pattern = kept, pattern  # not in place: a state_dict may hold the old one
-    if resets:
+    if not step.is_dense:
         mask.apply(weight)
 
 
@@ -226,4 +234,4 @@ def _reset_state(optimizer: optim.Optimizer, weight: Tensor, grown: Tensor) -> N
     starts = {"step_size": group.get("lr"), "sum": group.get("initial_accumulator_value")}
     for name, value in optimizer.state.get(weight, {}).items():
         if isinstance(value, Tensor) and value.shape == weight.shape and value.is_floating_point():
-            value.masked_fill_(grown.to(value.device), float(starts.get(name) or 0))
+            local(value).masked_fill_(grown.to(value.device), float(starts.get(name) or 0))

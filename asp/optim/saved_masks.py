@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from asp._sharding import is_sharded, own_part
 from asp.layers import state
 from asp.layers.mask import Mask
 from asp.masks.pattern import (
@@ -21,7 +23,7 @@ from asp.masks.pattern import (
     parse_nm,
 )
 from asp.optim.keeper import MaskKeeper
-from asp.optim.mover import Progress
+from asp.optim.mover import Mover, Progress
 
 VERSION = 1
 _ALGOS = (MASK_1D, MASK_2D_GREEDY, MASK_2D_BEST)  # stored by position: torch mangles strings here
@@ -36,34 +38,56 @@ Fields = dict[str, Any]
 
 class SavedMasks:
     def __init__(self, optimizer: Optimizer, keeper: MaskKeeper) -> None:
-        self._keeper = keeper
+        self._keeper, self._has_placeholders = keeper, False
         # A checkpoint that was loaded before `decorate` left its masks in the live state.
-        live = {"state": optimizer.state, "param_groups": optimizer.param_groups}
-        self._loading, self._progress = _read(optimizer, live)
-        _strip(live)
+        self._loading, self._progress = _read(optimizer, _live(optimizer))
+        _strip(_live(optimizer))
         self._restore(optimizer)
         if hasattr(optimizer, "_optimizer_state_dict_post_hooks"):
             optimizer.register_state_dict_post_hook(self._save)
             optimizer.register_load_state_dict_pre_hook(self._take_out)
             optimizer.register_load_state_dict_post_hook(self._restore)
 
+    def clear_placeholders(self, optimizer: Optimizer) -> None:
+        if self._has_placeholders:
+            _strip(_live(optimizer))
+            self._has_placeholders = False
+
     def _save(self, optimizer: Optimizer, saved: StateDict) -> None:
+        self.clear_placeholders(optimizer)
+        saved["state"] = {key: copy.copy(each) for key, each in saved["state"].items()}
+        _strip(saved)
         masks = {id(weight): mask for weight, mask in self._keeper.bound(optimizer)}
-        progress = self._keeper.mover.progress
         for group, position, key, weight in _slots(optimizer, saved):
             mask = masks.get(id(weight))
             if mask is None:
                 continue
-            mask.follow(weight)
-            fields = {**_encode(mask), **_encode_progress(progress, weight, mask)}
+            if is_sharded(weight):
+                mask.kept_like(weight)  # following takes every rank, and the next step does it
+            else:
+                mask.follow(weight)
+            fields = {**_encode(mask), **_encode_progress(self._keeper.mover, weight, mask)}
             if saved["state"].get(key):
-                saved["state"][key] = {**saved["state"][key], **fields}  # not the live dict
+                saved["state"][key].update(fields)
             else:
                 group.setdefault(_WAITING, {})[str(position)] = fields
+        if self._keeper.was_rehearsed or any(is_sharded(mask.kept) for mask in masks.values()):
+            self._leave_placeholders(optimizer, saved)
+
+    def _leave_placeholders(self, optimizer: Optimizer, saved: StateDict) -> None:
+        """Until the next step: DCP's flattened form loads only keys that the live state has."""
+        self._has_placeholders = True
+        for _, _, key, weight in _slots(optimizer, saved):
+            if names := list(filter(_is_ours, saved["state"].get(key, ()))):
+                optimizer.state[weight].update(dict.fromkeys(names))
+        for group, live_group in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+            if _WAITING in group:
+                live_group[_WAITING] = {}
 
     def _take_out(self, optimizer: Optimizer, saved: StateDict) -> StateDict:
         """Before torch casts the masks to float. They take effect once its own checks pass."""
         self._loading, self._progress = _read(optimizer, saved)
+        self._keeper.may_have_lost_masks = self._keeper.was_rehearsed and not self._loading
         remainder = {
             **saved,
             "state": {
@@ -81,11 +105,13 @@ class SavedMasks:
             state.place_masks(new)
         for weight, loaded in self._loading:
             if (mask := current.get(id(weight))) is not None:
-                mask.kept, mask.pattern = loaded.kept, loaded.pattern
-                mask.input_dim, mask.agreed = loaded.input_dim, None
-                mask.target, mask.changed = loaded.target, loaded.changed
+                mask.take_over(loaded)
         self._keeper.mover.progress = self._progress
         self._loading, self._progress = [], Progress()
+
+
+def _live(optimizer: Optimizer) -> StateDict:
+    return {"state": optimizer.state, "param_groups": optimizer.param_groups}
 
 
 def _slots(
@@ -103,7 +129,7 @@ def _read(optimizer: Optimizer, saved: StateDict) -> tuple[list[tuple[Tensor, Ma
     masks, progress = [], Progress()
     for number, (group, position, key, weight) in enumerate(_slots(optimizer, saved)):
         fields = group.get(_WAITING, {}).get(str(position)) or saved["state"].get(key, {})
-        if any(map(_is_ours, fields)):
+        if any(_is_ours(name) and fields[name] is not None for name in fields):
             name = f"the optimizer's parameter {number}"
             masks.append((weight, _decode(fields, weight, name, progress)))
     return masks, progress
@@ -143,14 +169,21 @@ def _encode_target(target: NM | None) -> Fields:
     return {"asp_target_n": target.n, "asp_target_m": target.m, "asp_target_algo": algo}
 
 
-def _encode_progress(progress: Progress, weight: Tensor, mask: Mask) -> Fields:
+def _encode_progress(mover: Mover, weight: Tensor, mask: Mask) -> Fields:
+    """With the same keys before the first step as after it, since DCP loads no others."""
+    progress, policy = mover.progress, mover.policy
+    if policy is not None and progress.policy != policy._name:
+        progress = Progress(policy._name)
     if progress.policy not in _POLICIES:
         return {}
+    shadow = progress.shadows.get(weight)
+    if shadow is None and policy is not None and policy._trains_pruned_entries:
+        shadow = torch.zeros_like(weight)
     return {
         "asp_policy": _POLICIES.index(progress.policy),
         "asp_step": progress.step,
         "asp_changed": -1.0 if mask.changed is None else float(mask.changed),
-        **({"asp_shadow": progress.shadows[weight]} if weight in progress.shadows else {}),
+        **({} if shadow is None else {"asp_shadow": shadow}),
     }
 
 
@@ -178,7 +211,7 @@ def _decode(fields: Fields, weight: Tensor, name: str, progress: Progress) -> Ma
                 int(fields["asp_step"]),
             )
         if fits and "asp_shadow" in fields:
-            progress.shadows[weight] = fields["asp_shadow"].to(weight, copy=True).view_as(weight)
+            progress.shadows[weight] = _copy_like(weight, fields["asp_shadow"], weight.dtype)
         changed = float(fields.get("asp_changed", -1))
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(
@@ -190,5 +223,11 @@ def _decode(fields: Fields, weight: Tensor, name: str, progress: Progress) -> Ma
             f"the saved mask of {name} has shape {list(kept.shape)}, but the parameter has shape "
             f"{list(weight.shape)}. Build the optimizer with the parameters it was saved with."
         )
-    kept = torch.empty_like(weight, dtype=torch.bool).copy_(kept)
+    kept = _copy_like(weight, kept, torch.bool)
     return Mask(kept, pattern, input_dim, name, None, target, None if changed < 0 else changed)
+
+
+def _copy_like(weight: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:
+    if values.shape != weight.shape:
+        raise ValueError(f"it has shape {list(values.shape)}")
+    return torch.empty_like(weight, dtype=dtype).copy_(own_part(values, weight))

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch.optim import LBFGS, Optimizer
 
+from asp.optim import dcp
 from asp.optim.compiled import CompiledUpdate
 from asp.optim.dynamo import call_under, current_compiler
 from asp.optim.keeper import MaskKeeper
+from asp.optim.saved_masks import SavedMasks
 
 
 class Stepper:
@@ -22,10 +24,10 @@ class Stepper:
     serve callers that took `step` before it was wrapped, and mask before the user's hooks run.
     """
 
-    def __init__(self, optimizer: Optimizer, keeper: MaskKeeper) -> None:
-        self._keeper, self._compiled = keeper, CompiledUpdate()
+    def __init__(self, optimizer: Optimizer, keeper: MaskKeeper, saved: SavedMasks) -> None:
+        self._keeper, self._saved, self._compiled = keeper, saved, CompiledUpdate()
         self._previous: Callable[..., Any] | None = vars(optimizer).get("step")
-        self._is_masked = self._is_in_wrapper = self._is_compiled = False
+        self._is_masked = self._is_in_wrapper = self._is_compiled = self._is_rehearsal = False
         if hasattr(optimizer, "_optimizer_step_post_hooks"):
             optimizer.register_step_pre_hook(torch.compiler.disable(self._before))
             handle = optimizer.register_step_post_hook(torch.compiler.disable(self._after))
@@ -47,6 +49,9 @@ class Stepper:
         return wrapper
 
     def _step(self, optimizer: Optimizer, compiler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if dcp.is_rehearsal(optimizer):
+            return self._rehearse(optimizer, *args, **kwargs)
+        self._saved.clear_placeholders(optimizer)
         self._keeper.check_weights(optimizer)
         args, kwargs = self._begin(optimizer, args, kwargs)
         self._is_in_wrapper, self._is_masked = True, False
@@ -59,6 +64,16 @@ class Stepper:
             if not self._is_masked:
                 self._keeper.mask_weights(optimizer)
             self._is_in_wrapper = self._is_compiled = False
+
+    def _rehearse(self, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        self._is_rehearsal = self._keeper.was_rehearsed = True
+        try:
+            return self._own_step(optimizer)(*args, **kwargs)
+        finally:
+            self._is_rehearsal = False
+
+    def _own_step(self, optimizer: Optimizer) -> Callable[..., Any]:
+        return self._previous or types.MethodType(type(optimizer).step, optimizer)
 
     def _begin(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
         closure = args[0] if args and callable(args[0]) else kwargs.get("closure")
@@ -78,8 +93,7 @@ class Stepper:
             optimizer._opt_called = True  # type: ignore[attr-defined]  # as a scheduler's wrapper does
             update = functools.partial(self._compiled_step, compiler)
             return Optimizer.profile_hook_step(update)(optimizer, *args, **kwargs)
-        step = self._previous or types.MethodType(type(optimizer).step, optimizer)
-        return call_under(compiler, step, *args, **kwargs)
+        return call_under(compiler, self._own_step(optimizer), *args, **kwargs)
 
     def _compiled_step(
         self, compiler: Any, optimizer: Optimizer, closure: Callable[[], Any] | None = None
@@ -106,7 +120,7 @@ class Stepper:
         return (masked_closure,), {}
 
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        if self._is_in_wrapper:
+        if self._is_in_wrapper or self._is_rehearsal:
             return None
         if not self._keeper.mover.holds_dense_weights:
             self._keeper.check_weights(optimizer)
@@ -114,6 +128,8 @@ class Stepper:
         return (args[0], *own), kwargs
 
     def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self._is_rehearsal:
+            return
         self._keeper.mover.end(optimizer, self._keeper.bound(optimizer))
         if not self._is_compiled:
             self._keeper.mask_weights(optimizer)

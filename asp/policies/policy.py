@@ -28,6 +28,7 @@ class Policy(abc.ABC):
     """Pickled optimizers name its subclasses and their fields, so they must stay loadable."""
 
     _grows_by_gradient: ClassVar[bool] = False
+    _draws_at_random: ClassVar[bool] = False
     _trains_pruned_entries: ClassVar[bool] = False
 
     @property

@@ -97,6 +97,8 @@ class SET(_Regrowth):
 
     seed: int = 0
 
+    _draws_at_random: ClassVar[bool] = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if not isinstance(self.seed, numbers.Integral):

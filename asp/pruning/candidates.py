@@ -13,7 +13,7 @@ from asp.graph.products import weight_uses
 from asp.kernels.packed_layers import PackedLayer
 from asp.layers import state
 from asp.layers.registry import MaskFn, Support, support_for
-from asp.layers.weights import Place, Weight, weights_of
+from asp.layers.weights import Place, Weight, named_modules, weights_of
 
 
 @dataclass
@@ -46,9 +46,7 @@ def find_candidates(
         if candidate is not None:
             candidate.is_looked_up = None in own_uses
             candidates.append(candidate)
-    order = {
-        name: index for index, (name, _) in enumerate(model.named_modules(remove_duplicate=False))
-    }
+    order = {name: index for index, (name, _) in enumerate(named_modules(model))}
     return sorted(candidates, key=lambda candidate: order[candidate.weight.places[0].module_name])
 
 
@@ -81,7 +79,8 @@ def _registered_dim(place: Place, tensor: Tensor, support: Support) -> int:
 
 def _computed_weights(model: nn.Module) -> Iterator[Candidate]:
     """Registered weights that are not parameters, so that zeros written to them would not last."""
-    for module_name, module in model.named_modules():
+    first_names = {module: name for name, module in reversed(list(named_modules(model)))}
+    for module, module_name in first_names.items():
         support = support_for(module)
         if isinstance(module, PackedLayer):
             weight = Weight(module.weight, [Place(module, module_name, "weight")])

@@ -24,8 +24,8 @@ from asp.calibration.blocks import Blocks
 from asp.calibration.divergence import divergence, output_error
 from asp.calibration.fast_products import FastProducts
 from asp.kernels.packed_layers import refuse_packed
-from asp.layers import state
-from asp.layers.weights import unwrap
+from asp.layers import fsdp, state
+from asp.layers.weights import Weight, holding, unwrap, weights_of
 
 _EPOCHS, _FEWEST_STEPS = 2, 128
 _RELATIVE_RATE = 1.5e-3  # of a tensor's root mean square
@@ -89,8 +89,9 @@ def distill(
                 target = teacher(*args, **kwargs)
             args, kwargs = batch.fresh(model)
             padding = Padding(model, args, kwargs)
-            with blamed(batch, model), FastProducts():
-                output = student.run(args, kwargs)
+            values = student.values()
+            with holding(values), blamed(batch, model), FastProducts():
+                output = model(*args, **kwargs)
             if loss_fn is not None:
                 loss = loss_fn(output, target)
             elif (inner := blocks.error(output, padding)) is None:
@@ -106,14 +107,17 @@ def distill(
                     f"the loss is {losses[-1]} at step {len(losses) - 1}, on calibration batch "
                     f"{batch.number}, so the model is left as it was. Check the data, or lower lr."
                 )
-            student.learn(loss)
+            with holding(values):  # activation checkpointing runs the layers again
+                student.learn(loss)
+            del values
         student.write_back()
     return losses
 
 
 class _Student:
     def __init__(self, model: nn.Module, lr: float | None, steps: int) -> None:
-        self._model, self._parameters = model, dict(model.named_parameters())
+        self._weights = weights_of(model)
+        self._parameters = {weight.name: weight.tensor for weight in self._weights}
         self._masks = {weight.name: mask for weight, mask in state.masked_weights(model)}
         for name, mask in self._masks.items():
             if not mask.follow(self._parameters[name]):
@@ -151,12 +155,11 @@ class _Student:
         has_float16 = any(each.dtype is torch.float16 for each in self._parameters.values())
         self._scale = _FLOAT16_SCALE if has_float16 else 1.0
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        values = {
-            name: self._trained[name].to(each.dtype) if name in self._trained else each.detach()
-            for name, each in self._parameters.items()
-        }
-        return torch.func.functional_call(self._model, values, args, kwargs)
+    def values(self) -> list[tuple[Weight, Tensor]]:
+        return [
+            (each, self._trained.get(each.name, each.tensor.detach()).to(each.tensor.dtype))
+            for each in self._weights
+        ]
 
     def scale_rate(self, factor: float) -> None:
         self._scheduler.base_lrs = [factor * rate for rate in self._scheduler.base_lrs]
@@ -232,6 +235,7 @@ def _pieces(batch: Batch, parts: int) -> Iterator[Batch]:
 
 def _check(model: nn.Module, teacher: nn.Module, steps: int | None, lr: float | None) -> None:
     refuse_packed(model, "distilled")
+    fsdp.refuse_sharded(model, "distilled")
     if not state.masked_weights(model):
         raise ValueError("the model has no masks. Prune it with asp.prune_model first.")
     if teacher is model:

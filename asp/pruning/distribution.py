@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import warnings
 from collections.abc import Iterator, Mapping
 
 from torch import Tensor, nn
 
+from asp._sharding import whole
 from asp.layers.selection import Entry, Selector, describe
 from asp.masks.matrix import row_chunks
 from asp.masks.pattern import Unstructured, parse_sparsity
@@ -71,13 +71,18 @@ def _erk(chosen: list[Candidate], total: int) -> list[int]:
 
 def _global(chosen: list[Candidate], total: int) -> list[int]:
     """How many of the model's largest magnitudes lie in each layer."""
-    chunks = [list(row_chunks(each.weight.tensor.detach(), each.input_dim)) for each in chosen]
+    owners: list[int] = []  # of each chunk
 
     def scores() -> Iterator[Tensor]:
-        return (each.float() for each in magnitudes(itertools.chain(*chunks)))
+        for at, each in enumerate(chosen):
+            for chunk in magnitudes(row_chunks(whole(each.weight.tensor).detach(), each.input_dim)):
+                owners.append(at)
+                yield chunk.float()
 
-    kept = keep_highest(scores, total)
-    return [sum(int(next(kept).count_nonzero()) for _ in own) for own in chunks]
+    counts = [0] * len(chosen)
+    for number, kept in enumerate(keep_highest(scores, total)):
+        counts[owners[number]] += int(kept.count_nonzero())
+    return counts
 
 
 def _by_mapping(

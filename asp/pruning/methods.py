@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from asp._sharding import first_ranks_part, is_sharded, whole
 from asp.layers import state
 from asp.layers.mask import Mask
 from asp.masks.checks import calculate_density, holds, infer_pattern
@@ -29,6 +30,7 @@ def magnitude(candidate: Candidate, pattern: Pattern, seed: int) -> Mask:
         and (current.pattern, current.input_dim) == (pattern, candidate.input_dim)
         and current.kept.shape == weight.shape
         and current.covers(weight)
+        and (not is_sharded(weight) or current.follow(weight))
     ):
         return current  # choosing again could only move it among tied zeros
     return _by_scores(candidate, pattern, magnitudes)
@@ -41,7 +43,7 @@ def random(candidate: Candidate, pattern: Pattern, seed: int) -> Mask:
 
 
 def from_zeros(candidate: Candidate, pattern: Pattern, seed: int) -> Mask | None:
-    weight, name = candidate.weight.tensor.detach(), candidate.weight.name
+    weight, name = whole(candidate.weight.tensor).detach(), candidate.weight.name
     found = infer_pattern(weight, candidate.input_dim)
     density = calculate_density(weight)
     if found is None or density == 0:
@@ -58,22 +60,27 @@ def from_zeros(candidate: Candidate, pattern: Pattern, seed: int) -> Mask | None
             f"{name!r} holds {1 - density:.0%} zeros, but not as {pattern} with "
             f"{pattern.algo.name}. Adopt them with {remedy}, or exclude the layer."
         )
-    return Mask(weight.bool(), pattern, candidate.input_dim, name)
+    return mask_for(candidate, weight.bool(), pattern)
 
 
 METHODS: dict[str, Method] = {"magnitude": magnitude, "random": random, "from_zeros": from_zeros}
+
+
+def mask_for(candidate: Candidate, kept: Tensor, pattern: Pattern) -> Mask:
+    kept = first_ranks_part(kept, candidate.weight.tensor)  # the ranks' seeds may differ
+    return Mask(kept, pattern, candidate.input_dim, candidate.weight.name)
 
 
 def _by_scores(candidate: Candidate, pattern: Pattern, scorer: Scorer) -> Mask:
     if candidate.mask_fn is not None and isinstance(pattern, NM):
         kept = _by_mask_fn(candidate, pattern, scorer)
     else:
-        kept = choose_mask(candidate.weight.tensor, pattern, candidate.input_dim, scorer)
-    return Mask(kept, pattern, candidate.input_dim, candidate.weight.name)
+        kept = choose_mask(whole(candidate.weight.tensor), pattern, candidate.input_dim, scorer)
+    return mask_for(candidate, kept, pattern)
 
 
 def _by_mask_fn(candidate: Candidate, pattern: NM, scorer: Scorer) -> Tensor:
-    weight, input_dim = candidate.weight.tensor.detach(), candidate.input_dim
+    weight, input_dim = whole(candidate.weight.tensor).detach(), candidate.input_dim
     kept = torch.empty_like(weight, dtype=torch.bool)
     all_scores = scorer(input_last(weight, input_dim))
     for target, scores in zip(input_last(kept, input_dim), all_scores, strict=True):

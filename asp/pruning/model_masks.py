@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 from torch import Tensor, nn
 
+from asp._sharding import own_part
 from asp.kernels import records
 from asp.kernels.packed_layers import PackedLayer
 from asp.layers import state
@@ -28,17 +30,17 @@ def apply_masks(model: nn.Module, source: nn.Module | None = None) -> None:
     A weight that was replaced by other sparse weights keeps them, and its mask follows.
 
     Args:
-        model: The model to change.
+        model: The model to change, or an EMA that holds it, such as torch's or timm's.
         source: A model with the same parameter names, whose masks `model` takes first.
     """
-    model = unwrap(model)
+    model = _module_of(model)
     if source is None:
         masked = state.masked_weights(model)
         for weight, mask in masked:
             mask.agreed = None  # single entries may have been edited unseen
             mask.follow(weight.tensor)
     else:
-        masked = _copied_masks(model, unwrap(source))
+        masked = _copied_masks(model, _module_of(source))
         for weight, mask in masked:
             state.set_mask(weight, mask)
     for weight, mask in masked:
@@ -59,11 +61,32 @@ def remove_masks(model: nn.Module) -> None:
             module.packing = dataclasses.replace(module.packing, pattern=None, kept_zeros=None)
 
 
-def _copied_masks(model: nn.Module, source: nn.Module) -> list[tuple[Weight, Mask]]:
-    from torch.optim.swa_utils import AveragedModel
+def _module_of(model: Any) -> nn.Module:
+    """timm's first `ModelEma` is no module."""
+    return unwrap(model if isinstance(model, nn.Module) else getattr(model, "ema", model))
 
-    if isinstance(model, AveragedModel) and not isinstance(source, AveragedModel):
-        model = model.module
+
+def _counterparts(model: nn.Module, source: nn.Module) -> tuple[nn.Module, nn.Module]:
+    """Either may be an EMA, which keeps its copy of the other as a child."""
+
+    def names(module: nn.Module) -> set[str]:
+        return {weight.name for weight in weights_of(module)}
+
+    pairs = [
+        (model, source),
+        *((child, source) for child in model.children()),
+        *((model, child) for child in source.children()),
+    ]
+    alike = (
+        (ours, theirs)
+        for ours, theirs in pairs
+        if unwrap(ours) is not unwrap(theirs) and names(ours) == names(theirs)
+    )
+    return next(alike, (model, source))
+
+
+def _copied_masks(model: nn.Module, source: nn.Module) -> list[tuple[Weight, Mask]]:
+    model, source = _counterparts(model, source)
     targets = {place.name: weight for weight in weights_of(model) for place in weight.places}
     copies = []
     for weight, mask in state.masked_weights(source):
@@ -74,7 +97,8 @@ def _copied_masks(model: nn.Module, source: nn.Module) -> list[tuple[Weight, Mas
                 "model has no such parameter. Pass two models of the same architecture."
             )
         mask.follow(weight.tensor)
-        copies.append((target, dataclasses.replace(mask, kept=mask.kept.clone(), agreed=None)))
+        kept = own_part(mask.kept, target.tensor).clone()
+        copies.append((target, dataclasses.replace(mask, kept=kept, agreed=None)))
     if not copies:
         raise ValueError("the source has no masks. Prune it with asp.prune_model first.")
     return copies

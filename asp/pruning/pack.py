@@ -10,7 +10,7 @@ from torch import nn
 from asp import _native
 from asp.kernels import packing, records
 from asp.kernels.packed_layers import PackedLayer, Packing, make_packed, make_plain
-from asp.layers import fused_path, state
+from asp.layers import fsdp, fused_path, state
 from asp.layers.exclusions import excluded_parameters
 from asp.layers.weights import Place, Weight, unwrap, weights_of
 from asp.masks.checks import infer_pattern
@@ -33,6 +33,7 @@ def pack(model: Model) -> Model:
     PackedLinear(in_features=64, out_features=16, bias=True)
     """
     root = unwrap(model)
+    fsdp.refuse_sharded(root, "packed")
     packer, excluded = Packer(root), excluded_parameters()
     for candidate in find_candidates(root, trace=False):
         if candidate.unprunable is None:

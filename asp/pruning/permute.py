@@ -15,7 +15,7 @@ from asp.calibration.batches import Batch, evaluating
 from asp.calibration.divergence import floats_of
 from asp.calibration.wanda import scores_of
 from asp.graph.capture import ExampleInputs, split_inputs, stand_in
-from asp.layers import state
+from asp.layers import fsdp, state
 from asp.layers.weights import unwrap
 from asp.masks.pattern import MASK_1D, NM, parse_nm
 from asp.permutation import search
@@ -51,6 +51,7 @@ def permute_channels(
     True
     """
     model, pattern = unwrap(model), parse_nm(n, m, MASK_1D)
+    fsdp.refuse_sharded(model, "permuted")
     chosen = [each for each in select(model, pattern, None, example_inputs) if each.skipped is None]
     permute(model, chosen, pattern, Batch(0, *split_inputs(example_inputs)), {})
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from asp.calibration.batches import Batch, Calibration, read_batches
 from asp.graph.capture import ExampleInputs, split_inputs
-from asp.layers import state
+from asp.layers import fsdp, replicas, state
 from asp.layers.mask import Mask
 from asp.layers.selection import Entries
 from asp.layers.weights import Weight, unwrap
@@ -23,6 +23,7 @@ from asp.pruning.candidates import Candidate
 from asp.pruning.choice import NOT_SELECTED, nothing_to_prune, select
 from asp.pruning.distribution import Distribution, check_distribution, distribute
 from asp.pruning.methods import METHODS
+from asp.pruning.sharded import prune_gathered
 from asp.pruning.summary import Summary, summarize
 
 _ANY_SPARSITY = 0.5
@@ -75,7 +76,7 @@ def prune_model(
     >>> prune_model(layer).to_dict()["layers"][0]["density"]
     0.5
     """
-    model = unwrap(model)
+    wrapped, model = model, unwrap(model)
     check_distribution(distribution, sparsity)
     is_mapped = isinstance(distribution, Mapping)
     pattern = parse_pattern(
@@ -90,6 +91,8 @@ def prune_model(
         raise ValueError("permute=True helps only n:m pruning that ranks the weights.")
     if permute and example_inputs is None and calibration is None:
         raise ValueError("permute=True needs example_inputs or calibration, to trace the model.")
+    if permute:
+        fsdp.refuse_sharded(model, "permuted")
     batches = [] if calibration is None else read_batches(model, calibration)
     candidates = select(model, pattern, layers, example_inputs)
     plan = _plan(model, candidates, pattern, distribution, sparsity)
@@ -108,14 +111,19 @@ def prune_model(
         is_inference = any(candidate.weight.tensor.is_inference() for candidate, _ in plan)
         with torch.inference_mode(is_inference and bool(batches)):
             if batches:
-                masks = prune_calibrated(model, plan, batches, method)
+                solve = prune_calibrated if fsdp.any_shard(model) is None else prune_gathered
+                masks = solve(model, plan, batches, method)
             else:
                 masks = [METHODS[method](candidate, own, seed) for candidate, own in plan]
         on_failure.pop_all()
     pairs = zip(plan, masks, strict=True)
-    return _commit(
+    _commit(
         model, candidates, [(each.weight, mask) for (each, _), mask in pairs if mask], with_mask
     )
+    if batches or permute or method == "random":  # these may differ from rank to rank
+        for wrapper in replicas.wrappers_in(wrapped):
+            replicas.share(wrapper, all_values=True)
+    return summarize(model, candidates)
 
 
 def _plan(
@@ -163,12 +171,13 @@ def prepare(
                 everything = torch.ones_like(weight.tensor, dtype=torch.bool)
             mask = Mask(everything, Unstructured(0.0), candidate.input_dim, weight.name)
         masks.append((weight, dataclasses.replace(mask, target=target)))
-    return _commit(model, candidates, masks, with_mask=True)
+    _commit(model, candidates, masks, with_mask=True)
+    return summarize(model, candidates)
 
 
 def _commit(
     model: nn.Module, candidates: list[Candidate], masks: list[tuple[Weight, Mask]], with_mask: bool
-) -> Summary:
+) -> None:
     if not masks:
         raise ValueError(nothing_to_prune(model, candidates))
     for weight, mask in masks:
@@ -183,7 +192,6 @@ def _commit(
                 candidate.input_dim, candidate.found_by, candidate.skipped, candidate.fallback
             )
             state.set_finding(candidate.weight, finding)
-    return summarize(model, candidates)
 
 
 def parse_method(method: str | None, is_calibrated: bool) -> str:

@@ -10,7 +10,8 @@ from torch import nn
 from asp._progress import counter
 from asp.calibration.batches import Calibration, Padding, blamed, evaluating, read_batches
 from asp.calibration.divergence import divergence
-from asp.layers.weights import unwrap
+from asp.layers import fsdp
+from asp.layers.weights import holding, unwrap
 from asp.masks.pattern import MASK_1D, parse_nm
 from asp.pruning.choice import nothing_to_prune, select
 from asp.pruning.methods import magnitude
@@ -28,6 +29,7 @@ def sensitivity(
     ['weight']
     """
     model, pattern = unwrap(model), parse_nm(n, m, MASK_1D)
+    fsdp.refuse_sharded(model, "probed for sensitivity")
     batches, candidates = read_batches(model, calibration), select(model, pattern, None, None)
     chosen = [each for each in candidates if each.skipped is None]
     if not chosen:
@@ -45,8 +47,9 @@ def sensitivity(
                 target = model(*args, **kwargs)
             for candidate in chosen:
                 name, kept = candidate.weight.name, magnitude(candidate, pattern, seed=0).kept
-                pruned = {name: candidate.weight.tensor.masked_fill(~kept, 0)}
-                output = torch.func.functional_call(model, pruned, *batch.fresh(model))
+                args, kwargs = batch.fresh(model)
+                with holding([(candidate.weight, candidate.weight.tensor.masked_fill(~kept, 0))]):
+                    output = model(*args, **kwargs)
                 harms[name] += divergence(output, target, padding).item() / len(batches)
                 if math.isnan(harms[name]):
                     raise ValueError(

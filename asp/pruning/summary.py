@@ -9,11 +9,12 @@ from typing import Any
 
 from torch import nn
 
+from asp._sharding import is_sharded, whole
 from asp._table import table
 from asp.kernels import records
 from asp.kernels.choice import kernel_name
 from asp.kernels.packed_layers import PackedLayer
-from asp.layers import state
+from asp.layers import fsdp, state
 from asp.layers.exclusions import excluded_parameters
 from asp.layers.weights import unwrap, weights_of
 from asp.masks.checks import calculate_density, infer_pattern
@@ -145,12 +146,15 @@ def _describe(candidate: Candidate) -> _Layer:
     pattern: Pattern | None = None
     valid = True
     if mask is not None and has_values:
-        mask = dataclasses.replace(mask, agreed=None)  # a copy, which looks at every entry
+        tensor, mask = mask.gathered(tensor)
         valid = mask.kept.shape == tensor.shape and mask.follow(tensor)
         pattern = None if mask.is_dense else mask.pattern
     elif has_values:
+        tensor = whole(tensor)
         pattern = infer_pattern(tensor, candidate.input_dim)
     is_in_use = run is not None or (mask is not None and candidate.unprunable is None)
+    if is_sharded(candidate.weight.tensor) and pattern is not None:
+        run = records.Run(records.DENSE, fsdp.GATHERED)
     run = run or (records.last_run(tensor) if has_values else None)
     gradients = records.gradient_runs(tensor) if has_values else {}
     of_input, of_weight = gradients.get("input"), gradients.get("weight")

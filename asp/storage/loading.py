@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from asp._progress import progress
+from asp._sharding import is_sharded, own_part
 from asp.checkpoint.format import MaskNote
 from asp.checkpoint.reader import Checkpoint
 from asp.kernels import records
-from asp.layers.weights import Place, Weight, weights_of
+from asp.layers.weights import Place, Weight, named_modules, plain_key, weights_of
 from asp.storage.restoring import Restorer
 
 _NAMES_SHOWN = 3
@@ -48,7 +49,9 @@ def load(
     packed: bool,
     with_mask: bool,
 ) -> None:
-    entries, held = model.state_dict(keep_vars=True), tensors_of(model)
+    state, held = model.state_dict(keep_vars=True), tensors_of(model)
+    keys = {plain_key(key): key for key in state}
+    entries = {name: state[key] for name, key in keys.items()}
     names: dict[int, list[str]] = {}
     computed: list[str] = []  # by hooks or get_extra_state: only `load_state_dict` can set them
     for name, value in entries.items():
@@ -65,12 +68,18 @@ def load(
                 f"{weight.name!r} is on the meta device and in no state_dict, so no checkpoint "
                 "can fill it. Give it its values first."
             )
-    versions = getattr(entries, "_metadata", None)
-    del entries  # or the dense weights would outlive their packing
+    for weight, _ in plan:
+        if is_sharded(weight.tensor) and weight.tensor.is_meta:
+            raise ValueError(
+                f"{weight.name!r} is sharded on the meta device. Call model.to_empty(device=...) "
+                "before loading."
+            )
+    versions = getattr(state, "_metadata", None)
+    del entries, state  # or the dense weights would outlive their packing
 
     restorer = Restorer(model, [weight for weight, _ in plan], checkpoint, packed, with_mask)
     if computed:
-        rest: Any = collections.OrderedDict((name, given[name]) for name in computed)
+        rest: Any = collections.OrderedDict((keys[name], given[name]) for name in computed)
         rest._metadata = versions
         rest.update({name: each.read() for name, each in rest.items() if isinstance(each, Source)})
         model.load_state_dict(rest, strict=False)
@@ -83,7 +92,7 @@ def load(
 def tensors_of(model: nn.Module) -> dict[int, Weight]:
     """Parameters and buffers, by `id`."""
     held = {id(weight.tensor): weight for weight in weights_of(model)}
-    for module_name, module in model.named_modules(remove_duplicate=False):
+    for module_name, module in named_modules(model):
         for attribute, buffer in module._buffers.items():
             if buffer is not None:
                 place = Place(module, module_name, attribute)
@@ -115,7 +124,7 @@ def _fill(weight: Weight, values: Tensor) -> None:
         tensor.materialize(values.shape)
     if not tensor.is_meta:
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-            tensor.copy_(values)
+            tensor.copy_(own_part(values, tensor))
         records.mark_stale(tensor)
     elif tensor.is_contiguous():
         replace(weight, values)

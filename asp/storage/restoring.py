@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from asp import _native
+from asp._sharding import whole
 from asp.checkpoint.format import MaskNote
 from asp.checkpoint.reader import Checkpoint
 from asp.layers import state
@@ -16,8 +17,7 @@ from asp.layers.exclusions import excluded_parameters
 from asp.layers.mask import Mask
 from asp.layers.stamp import stamp_of
 from asp.layers.weights import Weight
-from asp.masks.checks import PRUNED_FROM, calculate_density, holds, infer_pattern
-from asp.masks.pattern import NM, Unstructured
+from asp.masks.checks import evident_pattern
 from asp.pruning.candidates import find_candidates
 from asp.pruning.pack import Packer
 
@@ -68,24 +68,14 @@ class Restorer:
     def _mask(
         self, weight: Weight, note: MaskNote | None, kept: Callable[[], Tensor] | None
     ) -> Mask | None:
-        tensor = weight.tensor.detach()
-        if note is None and self._adopts and self._exclusions[weight] is None:
-            note, kept = _evident_mask(tensor, self._input_dims[weight]), None
+        tensor, input_dim = weight.tensor.detach(), self._input_dims[weight]
+        adopts = self._adopts and self._exclusions[weight] is None
+        if note is None and adopts and input_dim is not None:
+            pattern, kept = evident_pattern(whole(tensor), input_dim), None
+            note = None if pattern is None else MaskNote(pattern, input_dim)
         if note is None:
             return None
         mask = Mask(tensor.bool() if kept is None else kept(), *note, weight.name)
         mask.kept_like(tensor)
         mask.agreed = stamp_of(weight.tensor)
         return mask
-
-
-def _evident_mask(tensor: Tensor, input_dim: int | None) -> MaskNote | None:
-    if input_dim is None or not tensor.is_floating_point() or tensor.element_size() < 2:
-        return None
-    density = calculate_density(tensor)
-    if not 0 < density <= 1 - PRUNED_FROM:
-        return None
-    pattern = infer_pattern(tensor, input_dim) or Unstructured(1 - density)
-    if isinstance(pattern, Unstructured) and density <= 0.5 and holds(tensor, NM(2, 4), input_dim):
-        pattern = NM(2, 4)  # with dead rows
-    return MaskNote(pattern, input_dim)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
-import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from asp import _sharding
 from asp._progress import progress
 from asp.checkpoint import bitmask
 from asp.checkpoint.census import Census
@@ -20,14 +19,14 @@ from asp.kernels.packed_layers import PACKED_KEYS, PackedLayer
 from asp.kernels.read_only import ReadOnly
 from asp.layers import state
 from asp.layers.mask import Mask
-from asp.layers.weights import weights_of
+from asp.layers.weights import plain_state, weights_of
 
 
 class Snapshot:
     """A model's `state_dict` as if it were not packed, and the masks of those tensors."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.state: dict[str, Any] = dict(model.state_dict(keep_vars=True))
+        self.state = plain_state(model)
         self._masks: dict[Hashable, Mask | PackedLayer] = {
             identity(weight.tensor): mask for weight, mask in state.masked_weights(model)
         }
@@ -35,6 +34,42 @@ class Snapshot:
             layer = weight.places[0].module
             if isinstance(layer, PackedLayer) and weight.places[0].attribute == "weight_values":
                 self._unpack(layer, weight.tensor)
+
+    def save(self, write: Callable[[], object]) -> None:
+        """Call `write`; for a sharded model, on the first rank and with whole tensors."""
+        shard = next(filter(_sharding.is_sharded, self.state.values()), None)
+        if shard is None:
+            write()
+            return
+        is_writer, failure = _sharding.is_first_rank(shard), None
+        self._gather(is_writer)
+        try:
+            if is_writer:
+                write()
+        except BaseException as error:
+            failure = f"{type(error).__name__}: {error}"
+            raise
+        finally:
+            failure = _sharding.from_first_rank(failure, shard)  # the others wait here
+        if failure is not None:
+            raise RuntimeError(f"the first rank could not save ({failure})")
+
+    def _gather(self, keeps: bool) -> None:
+        shards = {id(each): each for each in self.state.values() if _sharding.is_sharded(each)}
+        for shard in shards.values():
+            if shard.is_meta:
+                continue  # for `read` to report
+            mask = self._masks.pop(identity(shard), None)
+            if isinstance(mask, Mask):
+                values, mask = mask.gathered(shard)
+            else:
+                values = _sharding.whole(shard)
+            if keeps:
+                values = values.cpu()
+                self.state.update({key: values for key, e in self.state.items() if e is shard})
+                if isinstance(mask, Mask):
+                    mask.kept = mask.kept.cpu()
+                    self._masks[identity(values)] = mask
 
     def _unpack(self, layer: PackedLayer, values: Tensor) -> None:
         dense = layer.weight  # unpacked only when it is read
@@ -60,13 +95,8 @@ class Snapshot:
         if isinstance(mask, PackedLayer):
             return tensor, mask.packing.mask_of(tensor, name)
         if mask is not None:
-            mask = dataclasses.replace(mask, agreed=None)  # a copy, which looks at every entry
-            if not mask.follow(tensor):
-                warnings.warn(
-                    f"{name!r} has lost its {mask.pattern} pattern, and is saved as it is, with no "
-                    "mask. Call asp.apply_masks(model), and asp.decorate the optimizer.",
-                    stacklevel=2,
-                )
+            tensor, mask = mask.gathered(tensor)
+            if mask.warn_if_lost(tensor, "is saved as it is, with no mask"):
                 mask = None
         return tensor, mask
 

@@ -10,7 +10,7 @@ from torch import nn
 from asp.layers import fused_path
 from asp.layers.exclusions import excluded_parameters
 from asp.layers.skips import DefaultSkips, impossible
-from asp.layers.weights import unwrap, weights_of
+from asp.layers.weights import named_modules, unwrap, weights_of
 from asp.masks.pattern import NM
 from asp.training.layers import SemiSparseLinear, SparsifyingLinear, obstacle
 
@@ -79,7 +79,7 @@ def _named(
 ) -> dict[nn.Module, type[SparsifyingLinear]]:
     if not isinstance(config, Mapping):
         raise TypeError(f"config must map names to layer classes, got {type(config).__name__}.")
-    modules = dict(model.named_modules(prefix=current, remove_duplicate=False))
+    modules = dict(named_modules(model, current))
     hidden, chosen = fused_path.read_by_attention(model), {}
     for name, cls in config.items():
         if not (isinstance(cls, type) and issubclass(cls, SparsifyingLinear)):

@@ -94,3 +94,19 @@ def test_real_races_leave_results_and_the_random_state_alone(training):
         torch.testing.assert_close(asp.compile(model, backend="eager")(x), model(x))
     assert all("the speed of dense" in row["kernel_reason"] for row in rows(model).values())
     assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_a_surprising_loss_gets_a_longer_rematch(races, monkeypatch):
+    clock, busy_until = [0.0], 12.0  # other load levels the laps of the first race
+
+    def lap(cost):
+        clock[0] += 1.0 if clock[0] < busy_until else cost
+
+    monkeypatch.setattr(choice, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(choice, "by_rule", lambda *_: choice.Run("sparse", "by rule"))
+    monkeypatch.setattr(
+        linear._Linear, "contenders", lambda *_: [lambda _: lap(0.25), lambda _: lap(0.5)]
+    )
+    model = layer()
+    asp.compile(model, backend="eager")(torch.ones(128, 512))
+    assert "2.00x" in rows(model)["weight"]["kernel_reason"]

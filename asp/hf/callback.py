@@ -1,0 +1,44 @@
+"""Keep masks under transformers' `Trainer`, which builds its own optimizer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from transformers import TrainerCallback
+
+from asp.layers.state import masked_weights
+from asp.layers.weights import unwrap
+from asp.optim.decorate import decorate, require_policy
+from asp.policies.policy import Policy
+
+
+class SparsityCallback(TrainerCallback):
+    """Decorates the `Trainer`'s optimizer. Masks and the policy's state resume with it.
+
+    Args:
+        policy: As for `asp.decorate`. It counts optimizer steps, as `global_step` does.
+    """
+
+    def __init__(self, policy: Policy | None = None) -> None:
+        require_policy(policy)
+        self._policy = policy
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        if args.deepspeed:
+            raise ValueError(
+                "DeepSpeed trains flattened copies of the weights, which asp cannot mask. Use DDP "
+                "or FSDP2."
+            )
+        decorate(objects["optimizer"], self._policy)  # first: a resumed run's masks come with it
+        model = unwrap(objects["model"])
+        if any(type(each).__name__ == "FlatParameter" for each in _optimized(objects["optimizer"])):
+            raise ValueError("FSDP1 flattens the weights, so asp cannot mask them. Use FSDP2.")
+        if not masked_weights(model):
+            raise ValueError(
+                "SparsityCallback has no masks to keep. Call asp.prune_model or asp.prepare before "
+                'train(); for weights pruned elsewhere, with method="from_zeros".'
+            )
+
+
+def _optimized(optimizer: Any) -> list[Any]:
+    return [each for group in optimizer.param_groups for each in group["params"]]

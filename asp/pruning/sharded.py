@@ -1,0 +1,50 @@
+"""Calibrated pruning of a model that `fully_shard` has spread over ranks."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from asp._sharding import first_ranks_part, on_any_rank, whole
+from asp.calibration.batches import Batch
+from asp.graph.capture import unsharded
+from asp.layers import fsdp
+from asp.layers.mask import Mask
+from asp.layers.weights import Weight, weights_of
+from asp.masks.pattern import Pattern
+from asp.pruning.calibrated import prune_calibrated
+from asp.pruning.candidates import Candidate
+from asp.pruning.methods import mask_for
+
+
+def prune_gathered(
+    model: nn.Module,
+    plan: Sequence[tuple[Candidate, Pattern]],
+    batches: Sequence[Batch],
+    method: str,
+) -> list[Mask]:
+    """Each rank prunes a whole copy, and all take their shards from the first one's. Collective."""
+    twin = unsharded(model, lambda shard: whole(shard).clone())
+    copies: dict[str, Weight] = {weight.name: weight for weight in weights_of(twin)}
+    twin_plan = [
+        (dataclasses.replace(candidate, weight=copies[candidate.weight.name]), pattern)
+        for candidate, pattern in plan
+    ]
+    masks = None
+    try:
+        masks = prune_calibrated(twin, twin_plan, batches, method)
+    finally:  # a rank that left alone would leave the others waiting
+        (has_failed,) = on_any_rank([masks is None], [fsdp.any_shard(model)])
+    if has_failed:
+        raise RuntimeError("calibration failed on another rank, so nothing was pruned.")
+    for (candidate, _), (solved, _) in zip(plan, twin_plan, strict=True):
+        weight, candidate.fallback = candidate.weight.tensor, solved.fallback
+        with torch.no_grad():
+            weight.copy_(first_ranks_part(solved.weight.tensor, weight))
+    return [
+        mask_for(candidate, mask.kept, mask.pattern)
+        for (candidate, _), mask in zip(plan, masks, strict=True)
+    ]
