@@ -23,6 +23,11 @@ def is_plain_cpu(tensor: Tensor) -> bool:
     )
 
 
+def takes_scores(scores: Tensor) -> bool:
+    """Whether the mask kernels can read them."""
+    return extension is not None and scores.dtype is torch.float32 and is_plain_cpu(scores)
+
+
 def use_instruction_set(name: str) -> None:
     global instruction_set
     available = extension.instruction_sets()

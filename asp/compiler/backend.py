@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from asp.compiler import dynamo
+from asp import _native
+from asp.compiler import direct_call, dynamo
 from asp.compiler.lowering import lower
 from asp.compiler.watch import note_dense_runs, watch_weights
 
@@ -42,6 +43,8 @@ class Backend:
                 stacklevel=2,
             )
             return note_dense_runs(graph.forward, uses)
+        if is_inductor and _native.extension is not None:
+            direct_call.register()
         return note_dense_runs(dynamo.compile_with(self.rest, graph, inputs, **options), uses)
 
 

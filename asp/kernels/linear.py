@@ -29,7 +29,7 @@ def multiply(
             f"expected a {packed.dtype} input on the CPU, got {x.dtype} on {x.device}."
         )
     tokens, shape = _cached_sizes(x.shape, packed.dtype, packed.shape, packed.dtype)
-    return _launch(x, packed, bias, activation, tokens, shape)
+    return _launch(x, packed, bias, activation, tokens, x.new_empty(shape))
 
 
 def _sizes(
@@ -51,16 +51,11 @@ _cached_sizes = functools.lru_cache(maxsize=256)(_sizes)
 
 
 def _launch(
-    x: Tensor,
-    packed: Packed,
-    bias: Tensor | None,
-    activation: str,
-    tokens: int,
-    shape: tuple[int, ...],
+    x: Tensor, packed: Packed, bias: Tensor | None, activation: str, tokens: int, y: Tensor
 ) -> Tensor:
-    x, y = x.contiguous(), x.new_empty(shape)
+    x = x.contiguous()
     if bias is not None:
-        bias = per_output(bias, shape[-1], "bias")
+        bias = per_output(bias, packed.shape[0], "bias")
     if tokens:
         _native.extension.linear(
             *packed.words,
@@ -105,9 +100,30 @@ def _kernel(
     if not is_empty and x.is_cpu and weight.is_cpu and _native.extension is not None:
         packed = packed_if_chosen(LINEAR, weight, owner, dtype, tokens, how)
         if packed is not None:
-            return _launch(x, packed, bias, activation, tokens, shape)
+            return _launch(x, packed, bias, activation, tokens, x.new_empty(shape))
     y = F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
     return ACTIVATIONS[activation](y).contiguous()
+
+
+def multiply_into(
+    x: Tensor,
+    weight: Tensor,
+    owner: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str,
+    how: str,
+    out: Tensor,
+) -> None:
+    """The op below for Inductor's code, which has checked the operands and made `out`."""
+    entries = out.numel()
+    if entries and x.numel() and not cusparselt.serves(weight) and out.is_contiguous():
+        tokens = entries // weight.shape[0]
+        packed = packed_if_chosen(LINEAR, weight, owner, x.dtype, tokens, how)
+        if packed is not None:
+            _launch(x, packed, bias, activation, tokens, out)
+            return
+    out.copy_(_kernel(x, weight, bias, activation, how, owner))
 
 
 def _fake(x: Tensor, weight: Tensor, *options: Any) -> Tensor:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from asp import _native
+
 # Ranking compares m² pairs; past this size, sorting is cheaper.
 _LARGEST_RANKED_GROUP = 32
 
@@ -12,6 +14,12 @@ _LARGEST_RANKED_GROUP = 32
 def best_1d(scores: Tensor, n: int, m: int) -> Tensor:
     """Keep the n highest scores of every m in a row. Of equal scores, the first wins."""
     groups = scores.reshape(-1, m)
+    if (n, m) == (2, 4) and _native.takes_scores(groups):
+        groups, mask = groups.contiguous(), scores.new_empty(scores.shape, dtype=torch.bool)
+        _native.extension.best_row_mask(
+            groups.data_ptr(), mask.data_ptr(), len(groups), torch.get_num_threads()
+        )
+        return mask
     if m > _LARGEST_RANKED_GROUP:
         winners = groups.argsort(dim=1, descending=True, stable=True)[:, :n]
         mask = torch.zeros_like(groups, dtype=torch.bool).scatter_(1, winners, True)

@@ -60,3 +60,29 @@ def test_what_would_change_the_result_is_not_fused(conv):
     assert remaining_calls(lambda x: torch.add(conv(x), x, alpha=2), x) == ["add"]
     conv[1].track_running_stats = False
     assert remaining_calls(conv.train(), x) == ["batch_norm"]
+
+
+def test_inductor_calls_the_kernel_directly_for_any_token_count():
+    from torch._inductor.utils import run_and_get_code
+
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(32, 48), nn.Linear(48, 16, bias=False)
+            self.table = nn.Parameter(torch.randn(16, 24))
+
+        def forward(self, x):
+            return self.second(self.first(x.mT).relu()) @ self.table
+
+    model = pruned(Mixed())
+    compiled = asp.compile(model, kernels="sparse", dynamic=True)
+    with torch.no_grad():
+        _, (code,) = run_and_get_code(compiled, torch.randn(3, 32, 5))
+        is_tested = torch.__version__ < "2.17"
+        assert code.count("extern_kernels.asp_linear_into(") == 3 * is_tested
+        for tokens in (5, 70):
+            x = torch.randn(3, 32, tokens)
+            torch.testing.assert_close(compiled(x), model(x))
+        model.first.weight.add_(1)
+        with pytest.warns(UserWarning, match="lost its 2:4 pattern"):
+            torch.testing.assert_close(compiled(x), model(x), rtol=1e-4, atol=1e-4)

@@ -196,10 +196,9 @@ def test_the_best_mask_is_the_one_that_other_devices_pick(rows, columns, spread,
     torch.manual_seed(seed)
     weight = torch.randn(rows, columns) * spread ** torch.randn(rows, columns)
     weight = weight.round() if has_ties else weight
-    native, by_torch = (
-        asp.create_mask(each, algo="mask_2d_best") for each in (weight, weight.double())
-    )
-    assert torch.equal(native, by_torch)
+    for algo in (asp.MASK_1D, asp.MASK_2D_BEST):
+        native, by_torch = (asp.create_mask(each, algo=algo) for each in (weight, weight.double()))
+        assert torch.equal(native, by_torch)
 
 
 @given(st.integers(1, 70_000), st.sampled_from([*DTYPES, torch.float64]))

@@ -1,7 +1,7 @@
-// The best 2D 2:4 mask. It picks exactly what asp/masks/two_d.py picks on other devices.
+// The best 2:4 masks. They are exactly what asp/masks picks on other devices.
 //
-// A row keeps one of 6 pairs of columns. For each way that the lower two rows of a tile can fill
-// the columns, only their best choice matters, which leaves 36 totals to compare and not 90.
+// In 2D, a row keeps one of 6 pairs of columns. For each way that the lower two rows of a tile can
+// fill the columns, only their best choice matters, which leaves 36 totals to compare and not 90.
 #pragma once
 
 #include "problem.h"
@@ -77,6 +77,24 @@ void best_mask(const float* scores, uint8_t* kept, int64_t rows, int64_t columns
                  kKept[labels[tile] >> (3 - row) * kLabelBits & 7], 4);
         }
       }
+    }
+  });
+}
+
+constexpr int64_t kGroupsPerTask = 1 << 13;
+
+// Along rows only. Of equal scores, the first wins.
+void best_row_mask(const float* scores, uint8_t* kept, int64_t groups, int64_t threads) {
+  parallel_for(ceil_div(groups, kGroupsPerTask), threads, [&](int64_t task) {
+    const int64_t first = task * kGroupsPerTask, count = lesser(kGroupsPerTask, groups - first);
+    const float* __restrict own = scores + 4 * first;
+    uint8_t* __restrict flags = kept + 4 * first;
+    for (int64_t at = 0; at < 4 * count; at += 4) {
+      const float a = own[at], b = own[at + 1], c = own[at + 2], d = own[at + 3];
+      const int ab = b > a, ac = c > a, ad = d > a, bc = c > b, bd = d > b, cd = d > c;
+      const uint32_t word = (ab + ac + ad < 2) | (bc + bd - ab < 1) << 8 |
+                            (cd - ac - bc < 0) << 16 | (ad + bd + cd > 1) << 24;
+      memcpy(flags + at, &word, 4);
     }
   });
 }

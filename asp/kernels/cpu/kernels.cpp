@@ -56,7 +56,7 @@ Status gradient(const KeptGradient& job) {
 
 }  // namespace
 
-const Kernels ASP_KERNELS = {linear,   convolve, pack,       sparsify_any,
-                             gradient, anneal,   apply_mask, best_mask};
+const Kernels ASP_KERNELS = {linear, convolve,   pack,      sparsify_any, gradient,
+                             anneal, apply_mask, best_mask, best_row_mask};
 
 }  // namespace asp

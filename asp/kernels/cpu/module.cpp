@@ -115,6 +115,16 @@ struct BestMask {
   }
 };
 
+struct BestRowMask {
+  const float* scores;
+  uint8_t* kept;
+  int64_t groups, threads;
+  Status run(const Kernels& kernels) const {
+    kernels.best_row_mask(scores, kept, groups, threads);
+    return kDone;
+  }
+};
+
 struct MarkNonzero {
   Bitmasked job;
   uint64_t significant;
@@ -207,6 +217,7 @@ PyMethodDef methods[] = {
     fast("unpack", released<Convert<unpack>>),
     fast("apply_mask", released<ApplyMask>),
     fast("best_mask", released<BestMask>),
+    fast("best_row_mask", released<BestRowMask>),
     fast("mark_nonzero", released<MarkNonzero>),
     fast("gather_marked", released<MoveMarked<gather_marked>>),
     fast("scatter_marked", released<MoveMarked<scatter_marked>>),

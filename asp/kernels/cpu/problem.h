@@ -118,6 +118,7 @@ struct Kernels {
                      int64_t threads);
   void (*best_mask)(const float* scores, uint8_t* kept, int64_t rows, int64_t columns,
                     int64_t threads);
+  void (*best_row_mask)(const float* scores, uint8_t* kept, int64_t groups, int64_t threads);
 };
 
 extern const Kernels kernels_portable, kernels_avx2, kernels_avx512;
