@@ -9,8 +9,9 @@ BUILD_INPUTS := setup.cfg setup.py pyproject.toml $(wildcard asp/kernels/cpu/*)
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
+# Threads that spin while they wait would take the cores from the other workers.
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
 
 test-models: $(VENV)/.test
 	$(BIN)/python -m pytest -q -m models

@@ -69,6 +69,24 @@ def from_first_rank(value: Any, like: Any) -> Any:
     return box[0]
 
 
+def copy_to_replicas(tensor: Any) -> None:
+    """Ranks that hold the same part, as in hybrid sharding, take the first one's. Collective."""
+    for dim, placement in enumerate(tensor.placements if is_sharded(tensor) else ()):
+        if placement.is_replicate():
+            mesh = tensor.device_mesh
+            broadcast(local(tensor), mesh.get_group(dim), mesh.device_type)
+
+
+@torch.no_grad()
+def broadcast(tensor: Tensor, group: Any, device: str | None = None) -> Tensor:
+    """In place, from the group's first rank. Collective."""
+    # Through a copy: changing a weight's version would spoil a backward pass that is still to come.
+    received = tensor.detach().to(device, copy=True).contiguous()
+    torch.distributed.broadcast(received, group=group, group_src=0)
+    received = received.to(tensor.device)
+    return tensor if torch.equal(tensor, received) else tensor.copy_(received)
+
+
 def is_first_rank(like: Any) -> bool:
     return not any(like.device_mesh.get_coordinate())
 

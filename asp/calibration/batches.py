@@ -88,12 +88,13 @@ def is_batch_first(model: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def evaluating(*models: nn.Module) -> Iterator[None]:
-    """No dropout, and no change to batch norm statistics."""
+    """No dropout, no change to batch norm statistics, and no compiling of compiled blocks."""
     modes = {each: each.training for each in itertools.chain(*(m.modules() for m in models))}
     try:
         for module in modes:
             module.training = False
-        yield
+        with torch.compiler.set_stance("force_eager"):
+            yield
     finally:
         for module, mode in modes.items():
             module.training = mode

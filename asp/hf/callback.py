@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 from transformers import TrainerCallback
 
+from asp.hf.lora import unmasked_adapter
 from asp.layers.state import masked_weights
 from asp.layers.weights import unwrap
 from asp.optim.decorate import decorate, require_policy
@@ -37,6 +39,12 @@ class SparsityCallback(TrainerCallback):
             raise ValueError(
                 "SparsityCallback has no masks to keep. Call asp.prune_model or asp.prepare before "
                 'train(); for weights pruned elsewhere, with method="from_zeros".'
+            )
+        if (name := unmasked_adapter(model)) is not None:
+            warnings.warn(
+                f"the LoRA adapter of {name!r} is dense, so merging it will fill the zeros. Call "
+                "asp.hf.mask_lora(model) before training.",
+                stacklevel=2,
             )
 
 

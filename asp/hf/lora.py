@@ -50,6 +50,15 @@ def mask_lora(model: Model) -> Model:
     return model
 
 
+def unmasked_adapter(model: nn.Module) -> str | None:
+    """A layer whose plain adapter lies on a masked weight."""
+    for name, layer in named_modules(model):
+        adapters, variants = getattr(layer, "lora_A", ()), getattr(layer, "lora_variant", None)
+        if variants is not None and set(adapters) - set(variants) and state.masked_weights(layer):
+            return name
+    return None
+
+
 def _has_sparse_base(name: str, layer: Any) -> bool:
     weights = [each for each in weights_of(layer.get_base_layer()) if each.tensor.dim() > 1]
     return any(_is_sparse(name, weight) for weight in weights)

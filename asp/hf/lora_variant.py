@@ -10,6 +10,9 @@ from peft.tuners.lora import layer as lora
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from asp._sharding import whole
+from asp.layers import fsdp
+
 _CONVOLUTIONS = (lora.Conv1d, lora.Conv2d, lora.Conv3d)
 
 
@@ -33,11 +36,15 @@ class MaskedLora(lora.LoraVariant):
         self, module: Any, active_adapter: str, x: Tensor, result: Tensor, **kwargs: Any
     ) -> Tensor:
         x = module.lora_dropout[active_adapter](x)
+        a, _ = fsdp.own_parameters(module.lora_A[active_adapter], x)
+        b, bias = fsdp.own_parameters(module.lora_B[active_adapter], x)
+        scaling = module.scaling[active_adapter]
+        operands = (module, x, a, b * scaling, None if bias is None else bias * scaling)
         if not torch.is_grad_enabled():
-            return result + _adapted(module, active_adapter, x)
+            return result + _adapted(*operands)
         # Or each layer would hold a change as large as its weight until the backward pass.
         return result + checkpoint(  # type: ignore[no-any-return]
-            _adapted, module, active_adapter, x, use_reentrant=False, preserve_rng_state=False
+            _adapted, *operands, use_reentrant=False, preserve_rng_state=False
         )
 
     def merge_safe(self, module: Any, active_adapter: str, orig_weight: Tensor) -> Tensor:  # type: ignore[override]
@@ -72,11 +79,9 @@ def _change(module: Any, adapter: str, kept: Tensor) -> Tensor:
     return module.get_delta_weight(adapter).masked_fill(~kept, 0)  # type: ignore[no-any-return]
 
 
-def _adapted(module: Any, adapter: str, x: Tensor) -> Tensor:
+def _adapted(module: Any, x: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     base = module.get_base_layer()
-    change = _change(module, adapter, base.weight != 0)
-    bias = module.lora_B[adapter].bias
-    bias = None if bias is None else bias * module.scaling[adapter]
+    change, pruned = (b.flatten(1) @ a.flatten(1)).view(-1, *a.shape[1:]), whole(base.weight) == 0
     if isinstance(module, _CONVOLUTIONS):
-        return base._conv_forward(x, change, bias)  # type: ignore[no-any-return]
-    return F.linear(x, change.T if module.fan_in_fan_out else change, bias)
+        return base._conv_forward(x, change.masked_fill(pruned, 0), bias)  # type: ignore[no-any-return]
+    return F.linear(x, change.masked_fill(pruned.T if module.fan_in_fan_out else pruned, 0), bias)

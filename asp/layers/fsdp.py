@@ -46,6 +46,20 @@ def refuse_sharded(model: nn.Module, action: str) -> None:
         )
 
 
+def own_parameters(layer: nn.Module, like: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The weight and bias of a linear or convolution, for a product that does not call it."""
+    own: Any = layer
+    if (mixin := _mixin()) is None or not isinstance(layer, mixin):
+        return own.weight, own.bias
+
+    def give(*_: object) -> tuple[Tensor, Tensor | None]:
+        return own.weight.clone(), None if own.bias is None else own.bias.clone()
+
+    # Only a call gathers a unit's parameters, and has their gradients reduced.
+    with layer.register_forward_hook(give, prepend=True):
+        return layer(like.new_empty(0, *own.weight.shape[1:]))  # type: ignore[no-any-return]
+
+
 def release(twin: nn.Module) -> None:
     """Make a shallow copy of a module plain, so that running it leaves FSDP's state alone."""
     if (mixin := _mixin()) is None or not isinstance(twin, mixin):

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from asp._sharding import is_sharded
+from asp._sharding import broadcast, is_sharded
 from asp.layers import state
 from asp.layers.mask import Mask
 
@@ -40,15 +40,21 @@ def wrappers_of(parameters: Iterable[Tensor]) -> list[DistributedDataParallel]:
     """In the order of `parameters`, which is the same on every rank."""
     if not has_peers():
         return []
-    gc.collect()  # a discarded wrapper may linger on some ranks only
     # Nothing leads from a parameter to its wrapper, so look through all of them.
-    found = [each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)]
+    found = weakref.WeakSet(
+        each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)
+    )
+    if found:
+        gc.collect()  # a discarded wrapper may linger on some ranks only
     owners = {id(each): wrapper for wrapper in found for each in _replicated(wrapper)}
     return list(dict.fromkeys(owners[id(each)] for each in parameters if id(each) in owners))
 
 
-def share(wrapper: DistributedDataParallel, *, all_values: bool = False) -> None:
-    """Every rank takes the first one's masks and masked weights, or all values. Collective."""
+def share(wrapper: DistributedDataParallel, *, even_unmasked: bool = False) -> None:
+    """Every rank takes the first one's masks, and its values. Collective.
+
+    All values, since a rank may have permuted or distilled by data of its own.
+    """
     group, parameters = wrapper.process_group, _replicated(wrapper)
     masks = {key: mask for key, (_, mask) in state.masked_parameters().items()}
     outlines: list[Any] = [_outline(masks.get(id(each)), each) for each in parameters]
@@ -62,12 +68,10 @@ def share(wrapper: DistributedDataParallel, *, all_values: bool = False) -> None
                 f"{own.name!r} has a mask on this rank and none on the first. Prune the same "
                 "layers on every rank."
             )
-        if all_values or outline is not None:
-            _broadcast(parameter, group)
         if outline is None:
             continue
         kept = torch.empty_like(parameter, dtype=torch.bool)
-        outline.kept = _broadcast(kept if own is None else own.kept_like(parameter).clone(), group)
+        outline.kept = broadcast(kept if own is None else own.kept_like(parameter).clone(), group)
         if own is None:
             new.append((parameter, outline))
         else:
@@ -75,14 +79,15 @@ def share(wrapper: DistributedDataParallel, *, all_values: bool = False) -> None
         _groups[own or outline] = weakref.ref(group)
     if new:
         state.place_masks(new)
-    for buffer in wrapper.module.buffers() if all_values else ():
-        _broadcast(buffer, group)
+    if even_unmasked or any(outlines):
+        for tensor in (*parameters, *_replicated(wrapper, "named_buffers")):
+            broadcast(tensor, group)
 
 
 def agreed_on(mask: Mask, kept: Tensor) -> Tensor:
     """The first replica's choice of a mask's next value. Collective."""
     group = _groups[mask]() if mask in _groups else None
-    return kept if group is None else _broadcast(kept, group)
+    return kept if group is None else broadcast(kept, group)
 
 
 def _outline(mask: Mask | None, parameter: Tensor) -> Mask | None:
@@ -93,15 +98,7 @@ def _outline(mask: Mask | None, parameter: Tensor) -> Mask | None:
     return dataclasses.replace(mask, kept=torch.empty(0, device="cpu"), changed=changed)
 
 
-def _replicated(wrapper: DistributedDataParallel) -> list[nn.Parameter]:
+def _replicated(wrapper: DistributedDataParallel, kind: str = "named_parameters") -> list[Tensor]:
     ignored = getattr(wrapper, "parameters_to_ignore", ())
-    named = wrapper.module.named_parameters() if "module" in wrapper._modules else ()
+    named = getattr(wrapper.module, kind)() if "module" in wrapper._modules else ()
     return [each for name, each in named if name not in ignored and not is_sharded(each)]
-
-
-@torch.no_grad()
-def _broadcast(tensor: Tensor, group: Any) -> Tensor:
-    # Through a copy: changing a weight's version would spoil a backward pass that is still to come.
-    received = tensor.detach().clone(memory_format=torch.contiguous_format)
-    torch.distributed.broadcast(received, group=group, group_src=0)
-    return tensor if torch.equal(tensor, received) else tensor.copy_(received)

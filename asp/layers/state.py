@@ -155,6 +155,13 @@ def place_masks(masks: list[tuple[Tensor, Mask]]) -> None:
     note_change()
 
 
+def forget_masks(parameters: Iterable[Tensor]) -> None:
+    for module, attribute, _ in holders_of(parameters):
+        if (helper := existing_helper(module)) is not None:
+            helper.masks.pop(attribute, None)
+    note_change()
+
+
 def bypassed_masks() -> Iterator[tuple[nn.Module, Mask]]:
     """Masks whose weight has stopped being a parameter, as under a later `weight_norm`."""
     for module, helper in live_helpers():

@@ -6,32 +6,37 @@ loads only the keys that the new optimizer's `state_dict` already has.
 
 from __future__ import annotations
 
+import itertools
 import sys
+import traceback
 import warnings
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from asp._sharding import local, on_any_rank, whole
+from asp._sharding import on_any_rank, whole
 from asp.layers import state
 from asp.layers.exclusions import excluded_parameters
 from asp.layers.mask import Mask
 from asp.layers.registry import support_for
 from asp.masks.checks import evident_pattern
 
-
-def is_imported() -> bool:
-    return "torch.distributed.checkpoint.state_dict" in sys.modules
+_MODULE = "torch.distributed.checkpoint.state_dict"
+_DEEPEST_CALLER = 16  # schedulers and trainers wrap `step`
 
 
 def is_rehearsal(optimizer: Optimizer) -> bool:
     """Whether the step about to be taken is that one, which must neither count nor mask."""
-    groups = optimizer.param_groups
-    if optimizer.state or not is_imported() or any(group.get("lr", 1) != 0 for group in groups):
+    if optimizer.state or _MODULE not in sys.modules:
         return False
-    gradients = [each.grad for group in groups for each in group["params"] if each.grad is not None]
-    moving = [each.is_sparse or bool(local(each).any()) for each in gradients]
-    return bool(gradients) and not any(on_any_rank(moving, gradients))
+    # By its caller: a real step may have no rate and zero gradients too.
+    callers = itertools.islice(traceback.walk_stack(sys._getframe()), _DEEPEST_CALLER)
+    return any(frame.f_globals.get("__name__") == _MODULE for frame, _ in callers)
+
+
+def lacks_masks(parameters: list[Tensor], bound: list[tuple[Tensor, Mask]]) -> bool:
+    """On any rank: a broadcast leaves the keys that the others lack on the first rank alone."""
+    return any(on_any_rank([not bound] * len(parameters), parameters))
 
 
 def adopt_zeros(parameters: list[Tensor]) -> None:
@@ -41,7 +46,8 @@ def adopt_zeros(parameters: list[Tensor]) -> None:
         support = support_for(module)
         if support is not None and attribute in support.weights and parameter.dim() > 1:
             input_dims[id(parameter)] = support.weights[attribute] % parameter.dim()
-    masks = []
+    masks: list[tuple[Tensor, Mask]] = []
+    state.forget_masks(parameters)
     for number, parameter in enumerate(parameters):
         if id(parameter) in input_dims and id(parameter) not in excluded:
             input_dim, name = input_dims[id(parameter)], f"the optimizer's parameter {number}"

@@ -9,12 +9,12 @@ from collections.abc import Hashable
 from torch import Tensor
 from torch.optim import Optimizer
 
-from asp._sharding import local, on_any_rank
+from asp._sharding import copy_to_replicas, local, on_any_rank
 from asp.layers import replicas, state
 from asp.layers.mask import Mask
 from asp.layers.stamp import stamp_of
 from asp.optim import dcp
-from asp.optim.mover import Mover
+from asp.optim.mover import Mover, Progress
 
 
 class MaskKeeper:
@@ -23,7 +23,7 @@ class MaskKeeper:
         self._bound: list[tuple[Tensor, Mask]] = []
         self._bound_for: Hashable = None
         self._shared: weakref.WeakSet[Mask] | None = None  # with DDP's other ranks
-        self.was_rehearsed = self.may_have_lost_masks = False  # see `dcp`
+        self.was_rehearsed = self.was_resumed = False  # by torch.distributed.checkpoint
 
     def bound(self, optimizer: Optimizer) -> list[tuple[Tensor, Mask]]:
         """The optimizer's masked parameters, whenever they were pruned or added."""
@@ -44,9 +44,11 @@ class MaskKeeper:
 
     def check_weights(self, optimizer: Optimizer) -> None:
         """Before a step: notice weights that were replaced since the last one."""
-        if self.may_have_lost_masks and not self.bound(optimizer):
-            dcp.adopt_zeros(_parameters(optimizer))
-        self.may_have_lost_masks = False
+        if self.was_resumed:
+            self.was_resumed = False
+            if dcp.lacks_masks(_parameters(optimizer), self.bound(optimizer)):
+                dcp.adopt_zeros(_parameters(optimizer))
+                self.mover.progress = Progress()
         if replicas.has_peers():
             self._share_new_masks(optimizer)
         bound = self.bound(optimizer)
@@ -87,6 +89,9 @@ class MaskKeeper:
         if self._shared is None or any(m not in self._shared for _, m in self.bound(optimizer)):
             for wrapper in replicas.wrappers_of(_parameters(optimizer)):
                 replicas.share(wrapper)
+            for weight, mask in self.bound(optimizer):
+                for each in (weight, mask.kept_like(weight)):
+                    copy_to_replicas(each)
             self._shared = weakref.WeakSet(mask for _, mask in self.bound(optimizer))
 
 

@@ -87,7 +87,7 @@ class SavedMasks:
     def _take_out(self, optimizer: Optimizer, saved: StateDict) -> StateDict:
         """Before torch casts the masks to float. They take effect once its own checks pass."""
         self._loading, self._progress = _read(optimizer, saved)
-        self._keeper.may_have_lost_masks = self._keeper.was_rehearsed and not self._loading
+        self._keeper.was_resumed = self._keeper.was_rehearsed
         remainder = {
             **saved,
             "state": {

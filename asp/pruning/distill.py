@@ -24,7 +24,7 @@ from asp.calibration.blocks import Blocks
 from asp.calibration.divergence import divergence, output_error
 from asp.calibration.fast_products import FastProducts
 from asp.kernels.packed_layers import refuse_packed
-from asp.layers import fsdp, state
+from asp.layers import fsdp, replicas, state
 from asp.layers.weights import Weight, holding, unwrap, weights_of
 
 _EPOCHS, _FEWEST_STEPS = 2, 128
@@ -64,7 +64,7 @@ def distill(
     Returns:
         Each step's loss.
     """
-    model, teacher = unwrap(model), unwrap(teacher)
+    wrapped, model, teacher = model, unwrap(model), unwrap(teacher)
     _check(model, teacher, steps, lr)
     batches = _split(model, read_batches(model, calibration))
     steps = steps or max(_EPOCHS * len(batches), _FEWEST_STEPS)
@@ -111,6 +111,8 @@ def distill(
                 student.learn(loss)
             del values
         student.write_back()
+    for wrapper in replicas.wrappers_in(wrapped):
+        replicas.share(wrapper)
     return losses
 
 

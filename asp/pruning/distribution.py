@@ -71,17 +71,17 @@ def _erk(chosen: list[Candidate], total: int) -> list[int]:
 
 def _global(chosen: list[Candidate], total: int) -> list[int]:
     """How many of the model's largest magnitudes lie in each layer."""
-    owners: list[int] = []  # of each chunk
+    owner = 0  # of the latest chunk
 
     def scores() -> Iterator[Tensor]:
+        nonlocal owner
         for at, each in enumerate(chosen):
-            for chunk in magnitudes(row_chunks(whole(each.weight.tensor).detach(), each.input_dim)):
-                owners.append(at)
-                yield chunk.float()
+            owner, weight = at, whole(each.weight.tensor).detach()
+            yield from (chunk.float() for chunk in magnitudes(row_chunks(weight, each.input_dim)))
 
     counts = [0] * len(chosen)
-    for number, kept in enumerate(keep_highest(scores, total)):
-        counts[owners[number]] += int(kept.count_nonzero())
+    for kept in keep_highest(scores, total):
+        counts[owner] += int(kept.count_nonzero())
     return counts
 
 

@@ -122,7 +122,7 @@ def prune_model(
     )
     if batches or permute or method == "random":  # these may differ from rank to rank
         for wrapper in replicas.wrappers_in(wrapped):
-            replicas.share(wrapper, all_values=True)
+            replicas.share(wrapper, even_unmasked=True)
     return summarize(model, candidates)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import warnings
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -98,6 +99,12 @@ class Snapshot:
             tensor, mask = mask.gathered(tensor)
             if mask.warn_if_lost(tensor, "is saved as it is, with no mask"):
                 mask = None
+            elif mask.is_dense and mask.target is not None:
+                warnings.warn(
+                    f"{name!r} was prepared for {mask.target}, and is saved unpruned. For an "
+                    "average of weights, call asp.apply_masks(ema, source=model) first.",
+                    stacklevel=2,
+                )
         return tensor, mask
 
     def is_masked(self, tensor: Tensor) -> bool:

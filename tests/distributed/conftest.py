@@ -8,7 +8,7 @@ import torch.distributed as dist
 @pytest.fixture(scope="session", autouse=True)
 def process_group():
     if "LOCAL_RANK" in os.environ:
-        dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
+        dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=90))
     yield
     if "LOCAL_RANK" in os.environ:
         dist.destroy_process_group()

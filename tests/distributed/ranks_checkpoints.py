@@ -9,6 +9,8 @@ from tiny_models import inputs_for, logits, tiny
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
     set_state_dict,
 )
 from two_ranks import POLICIES, WRAPPERS, Uneven, assert_sparse, fsdp, full, start, train
@@ -91,12 +93,21 @@ def test_a_full_state_dict_resumes_sharded():
     assert_equal(first[0], second[0])
 
 
-def test_resuming_into_a_model_that_was_not_pruned_keeps_the_zeros_and_warns(folder):
+@pytest.mark.parametrize("is_broadcast", [False, True])
+def test_a_model_that_was_not_pruned_keeps_the_loaded_zeros_and_warns(is_broadcast, folder):
     first, model = job(fsdp, "fixed"), fsdp(Uneven(seed=1))
     train(*first, 2)
-    save(*first, folder)
     optimizer = asp.decorate(OPTIMIZERS["adam"](model.parameters()))
-    load(model, optimizer, folder)
+    if is_broadcast:
+        options = StateDictOptions(
+            full_state_dict=True, cpu_offload=True, broadcast_from_rank0=True
+        )
+        weights, moments = get_state_dict(*first, options=options)
+        set_model_state_dict(model, weights, options=options)
+        set_optimizer_state_dict(model, optimizer, moments, options=options)
+    else:
+        save(*first, folder)
+        load(model, optimizer, folder)
     with pytest.warns(UserWarning, match="prune or prepare the model as before"):
         train(model, optimizer, 2)
     assert asp.check_sparsity(model.first.weight) and asp.check_sparsity(model.odd.weight)

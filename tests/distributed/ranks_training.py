@@ -1,9 +1,13 @@
 import copy
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
 from support import Recorder, pruned, rows
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from two_ranks import (
@@ -19,6 +23,7 @@ from two_ranks import (
 )
 
 import asp
+from asp.hf import mask_lora
 
 each_wrapper = pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
 
@@ -202,3 +207,39 @@ def test_calibration_that_fails_on_one_rank_raises_on_both_and_changes_nothing()
         asp.prune_model(model, calibration=[batch])
     assert_same(model, Uneven(), rtol=0, atol=0)
     assert_ranks_agree(model.state_dict())
+
+
+@pytest.mark.parametrize("is_wrapper_given", [True, False])
+def test_ddp_replicas_stay_one_model_when_each_permutes_and_distills(is_wrapper_given):
+    model = DistributedDataParallel(Uneven())
+    given = model if is_wrapper_given else model.module
+    torch.manual_seed(dist.get_rank())
+    batches = [torch.randn(8, 16) * torch.rand(16) ** 4]
+    asp.prune_model(given, calibration=batches, permute=True)
+    asp.distill(given, Uneven(), batches, steps=3)
+    if not is_wrapper_given:
+        train(model, sgd(model), 1)
+    assert_sparse(model)
+
+
+def test_hybrid_shardings_replicas_take_the_first_ones_masks():
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicas", "shards"))
+    model = fully_shard(pruned(Uneven(), method="random", seed=dist.get_rank()), mesh=mesh)
+    train(model, sgd(model), 2)
+    assert_sparse(model)
+
+
+@pytest.mark.parametrize("units", ["model", "lora_", "base_layer"])
+def test_masked_adapters_train_under_fsdp_as_in_one_process(units):
+    def adapted():
+        config = peft.LoraConfig(r=4, target_modules=["first", "odd"], init_lora_weights=False)
+        return mask_lora(peft.get_peft_model(pruned(Uneven()), config))
+
+    alone, model = adapted(), adapted()
+    layers = [
+        each for name, each in model.named_modules() if units in name and type(each) is nn.Linear
+    ]
+    fsdp(model, [] if units == "model" else layers)
+    train(alone, sgd(alone), 3, alone=True)
+    train(model, sgd(model), 3)
+    assert_same(model, alone)

@@ -53,3 +53,12 @@ def test_an_average_takes_the_models_masks(average, is_early):
     asp.apply_masks(ema, source=torch.compile(model))
     assert_on_masks(inner(ema), asp.get_masks(model))
     assert all(row["valid"] and row["masked"] for row in rows(inner(ema)).values())
+
+
+def test_saving_an_average_of_a_prepared_model_warns(tmp_path):
+    model = mlp()
+    asp.prepare(model)
+    ema = AveragedModel(model)
+    follow(ema, model, asp.SRSTE())
+    with pytest.warns(UserWarning, match=r"saved unpruned.*apply_masks\(ema, source=model\)"):
+        asp.save_compressed(ema.module, tmp_path)

@@ -1,4 +1,5 @@
 import lightning
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -8,7 +9,7 @@ from support import assert_on_masks, assert_same_state, batch, loss_of, mlp, pru
 from tiny_models import inputs_for, tiny
 
 import asp
-from asp.hf import SparsityCallback
+from asp.hf import SparsityCallback, mask_lora
 
 POLICIES = {
     "fixed": lambda: None,
@@ -62,6 +63,14 @@ def test_the_trainer_keeps_masks_and_resumes_exactly(policy, prepare, tmp_path):
     trainer(resumed, tmp_path / "again", policy()).train(str(tmp_path / "checkpoint-3"))
     assert_same_state(resumed, snapshot(model))
     torch.testing.assert_close(asp.get_masks(resumed), asp.get_masks(model))
+
+
+def test_the_callback_warns_of_adapters_that_are_not_masked(tmp_path):
+    model = peft.get_peft_model(pruned(tiny("llama")), peft.LoraConfig(task_type="CAUSAL_LM"))
+    with pytest.warns(UserWarning, match="mask_lora"):
+        trainer(model, tmp_path).train()
+    trainer(mask_lora(model), tmp_path).train()
+    assert_valid(model.merge_and_unload())
 
 
 def test_the_callback_refuses_a_dense_model_and_a_wrong_policy(tmp_path):
