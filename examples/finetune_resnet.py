@@ -1,4 +1,4 @@
-"""Fine-tune a pretrained ResNet-18 on Fashion-MNIST, dense and 2:4, and save the sparse one.
+"""Fine-tune a pretrained ResNet-18 on Fashion-MNIST, prune it to 2:4, and fine-tune it again.
 
 It needs timm, and downloads the model.
 """
@@ -39,13 +39,12 @@ def main() -> None:
     train = as_pictures(fashion_mnist.load(options.data, "train"), SAMPLES)
     test = as_pictures(fashion_mnist.load(options.data, "t10k"), 2000)
 
-    dense = resnet(is_pretrained=True)
-    fine_tune(dense, train, options.epochs)
-    print(f"dense: {fashion_mnist.accuracy(dense, test):.1%}")
-
     model = resnet(is_pretrained=True)
-    asp.set_excluded_layers(model, ["fc"])  # new, so its magnitudes say nothing yet
+    fine_tune(model, train, options.epochs)
+    print(f"dense: {fashion_mnist.accuracy(model, test):.1%}")
+
     asp.prune_model(model, permute=True, example_inputs=train.images[:2])
+    print(f"pruned: {fashion_mnist.accuracy(model, test):.1%}")
     fine_tune(model, train, options.epochs)
     with tempfile.TemporaryDirectory() as folder:
         asp.save_compressed(model, folder)
@@ -53,8 +52,8 @@ def main() -> None:
         model = asp.load_compressed(resnet(is_pretrained=False), folder).eval()
     accuracy = fashion_mnist.accuracy(asp.compile(model), test)
     print(asp.summary(model))
-    share = size / sum(each.nbytes for each in dense.state_dict().values())
-    print(f"2:4, reloaded and compiled: {accuracy:.1%}, in {share:.0%} of the dense size")
+    share = size / sum(each.nbytes for each in model.state_dict().values())
+    print(f"fine-tuned again, reloaded and compiled: {accuracy:.1%}, in {share:.0%} of the dense size")
 
 
 if __name__ == "__main__":

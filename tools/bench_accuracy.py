@@ -63,7 +63,7 @@ def sst2(options: argparse.Namespace) -> None:
         batches = [tokenizer(each, padding=True, return_tensors="pt") for each in groups]
         return batches, torch.tensor(list(map(int, labels)))
 
-    (calibration, _), (dev, labels) = read("train.tsv", 512), read("dev.tsv")
+    (calibration, _), (dev, labels) = read("train.tsv", options.sentences), read("dev.tsv")
 
     @torch.no_grad()
     def accuracy(model: nn.Module) -> str:
@@ -136,6 +136,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a folder with wikitext-2/ and sst2/")
     parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; all by default")
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
+    parser.add_argument("--sentences", type=int, default=512, help="to calibrate sst2 on")
     options = parser.parse_args()
     if not set(options.suites) <= set(SUITES):
         parser.error(f"choose among {', '.join(SUITES)}")
