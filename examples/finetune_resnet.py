@@ -53,7 +53,7 @@ def main() -> None:
     accuracy = fashion_mnist.accuracy(asp.compile(model), test)
     print(asp.summary(model))
     share = size / sum(each.nbytes for each in model.state_dict().values())
-    print(f"fine-tuned again, reloaded and compiled: {accuracy:.1%}, in {share:.0%} of the dense size")
+    print(f"fine-tuned, reloaded and compiled: {accuracy:.1%}, in {share:.0%} of the dense size")
 
 
 if __name__ == "__main__":
