@@ -101,6 +101,8 @@ def _text_of(record: Any, path: Path, line: int) -> str:
     named = [strings[key] for key in _TEXT_FIELDS if key in strings]
     if named or (len(strings) == 1 and not any(key in fields for key in _TEXT_FIELDS)):
         return (named or list(strings.values()))[0]
+    if wrong := [key for key in _TEXT_FIELDS if key in fields]:
+        raise ValueError(f'{path}: "{wrong[0]}" is not a string in the record at line {line}.')
     raise ValueError(
         f'{path} has no "text" in the record at line {line}'
         + (f", only {', '.join(map(repr, fields))}." if fields else ".")

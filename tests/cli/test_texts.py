@@ -42,7 +42,7 @@ def test_other_shapes_of_record(tmp_path, content):
             b'{"text": "a"}\n{"q": "b", "a": "c"}',
             "no \"text\" in the record at line 2, only 'q', 'a'",
         ),
-        (b'{"text": null, "id": "x"}', 'no "text"'),
+        (b'{"text": null, "id": "x"}', '"text" is not a string in the record at line 1'),
         (b'"a"\n"caf\xe9"', "not utf-8 text at line 2"),
         (b"\xef\xbb\xbf \r\n", "holds no text"),
     ],
