@@ -1,4 +1,5 @@
 import copy
+import gc
 import io
 import weakref
 from pathlib import Path
@@ -65,6 +66,7 @@ def test_only_the_packed_weights_are_held():
     with torch.no_grad():
         asp.compile(layer, kernels="sparse", backend="eager")(torch.ones(768))
     torch.compiler.reset()
+    gc.collect()  # compiling can leave cycles that hold the weight; packing itself must leave none
     dense_bytes, storage = layer.weight.nbytes, weakref.ref(layer.weight.untyped_storage())
     asp.pack(asp.pack(layer))
     assert storage() is None
