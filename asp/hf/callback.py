@@ -11,6 +11,7 @@ from asp.hf.lora import unmasked_adapter
 from asp.layers.state import masked_weights
 from asp.layers.weights import unwrap
 from asp.optim.decorate import decorate, require_policy
+from asp.optim.keeper import parameters_of
 from asp.policies.policy import Policy
 
 
@@ -33,7 +34,8 @@ class SparsityCallback(TrainerCallback):
             )
         decorate(objects["optimizer"], self._policy)  # first: a resumed run's masks come with it
         model = unwrap(objects["model"])
-        if any(type(each).__name__ == "FlatParameter" for each in _optimized(objects["optimizer"])):
+        optimized = parameters_of(objects["optimizer"])
+        if any(type(each).__name__ == "FlatParameter" for each in optimized):
             raise ValueError("FSDP1 flattens the weights, so asp cannot mask them. Use FSDP2.")
         if not masked_weights(model):
             raise ValueError(
@@ -46,7 +48,3 @@ class SparsityCallback(TrainerCallback):
                 "asp.hf.mask_lora(model) before training.",
                 stacklevel=2,
             )
-
-
-def _optimized(optimizer: Any) -> list[Any]:
-    return [each for group in optimizer.param_groups for each in group["params"]]

@@ -139,7 +139,6 @@ class Mask:
                 weight.masked_fill_(~kept, 0)
 
     def _follow_shards(self, weight: Tensor) -> bool:
-        self.kept_like(weight)
         values, twin = self.gathered(weight)
         fits = twin.follow(values)
         with torch.inference_mode(False):

@@ -27,7 +27,7 @@ class MaskKeeper:
 
     def bound(self, optimizer: Optimizer) -> list[tuple[Tensor, Mask]]:
         """The optimizer's masked parameters, whenever they were pruned or added."""
-        ids = list(map(id, _parameters(optimizer)))
+        ids = list(map(id, parameters_of(optimizer)))
         situation = (state.generation(), *ids)
         if situation != self._bound_for:
             masked = state.masked_parameters()
@@ -46,8 +46,8 @@ class MaskKeeper:
         """Before a step: notice weights that were replaced since the last one."""
         if self.was_resumed:
             self.was_resumed = False
-            if dcp.lacks_masks(_parameters(optimizer), self.bound(optimizer)):
-                dcp.adopt_zeros(_parameters(optimizer))
+            if dcp.lacks_masks(parameters_of(optimizer), self.bound(optimizer)):
+                dcp.adopt_zeros(parameters_of(optimizer))
                 self.mover.progress = Progress()
         if replicas.has_peers():
             self._share_new_masks(optimizer)
@@ -87,7 +87,7 @@ class MaskKeeper:
     def _share_new_masks(self, optimizer: Optimizer) -> None:
         """At the first step even with none, since the first rank alone may have loaded some."""
         if self._shared is None or any(m not in self._shared for _, m in self.bound(optimizer)):
-            for wrapper in replicas.wrappers_of(_parameters(optimizer)):
+            for wrapper in replicas.wrappers_of(parameters_of(optimizer)):
                 replicas.share(wrapper)
             for weight, mask in self.bound(optimizer):
                 for each in (weight, mask.kept_like(weight)):
@@ -95,5 +95,5 @@ class MaskKeeper:
             self._shared = weakref.WeakSet(mask for _, mask in self.bound(optimizer))
 
 
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [each for group in optimizer.param_groups for each in group["params"]]
