@@ -1,0 +1,88 @@
+"""Pickles that released versions wrote. Each holds `value`, and what that gave at the time."""
+
+import io
+import pickletools
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from support import assert_on_masks, assert_same_state, rows, runs_sparse
+
+import asp
+import asp.hf
+
+GOLDEN = Path(__file__).parent / "golden"
+NAMES = ["pruned", "packed", "swapped", "training", "attachments"]
+
+
+def golden(name):
+    return torch.load(GOLDEN / f"{name}_v1.pt", weights_only=False)
+
+
+def own_paths(file):
+    """The names in asp that a pickle refers to."""
+    with zipfile.ZipFile(file) as archive:
+        (data,) = (archive.read(each) for each in archive.namelist() if each.endswith("data.pkl"))
+    found = (argument for op, argument, _ in pickletools.genops(data) if op.name == "GLOBAL")
+    return {path for path in found if path.startswith("asp.")}
+
+
+@pytest.mark.parametrize("name", ["pruned", "swapped"])
+def test_a_model_keeps_its_outputs(name):
+    saved = golden(name)
+    model = saved["value"]
+    torch.testing.assert_close(model(saved["input"]), saved["output"], atol=1e-4, rtol=1e-4)
+
+
+def test_a_pruned_model_keeps_its_masks_and_exclusions():
+    saved = golden("pruned")
+    model = saved["value"]
+    torch.testing.assert_close(asp.get_masks(model), saved["masks"])
+    assert "excluded" in rows(model)["6.weight"]["skipped"]
+    optimizer = asp.decorate(torch.optim.SGD(model.parameters(), lr=0.01))
+    model(saved["input"]).square().mean().backward()
+    optimizer.step()
+    assert_on_masks(model, {"0.weight": saved["masks"]["0.weight"]})
+
+
+def test_a_packed_model_runs_and_unpacks_to_its_weights():
+    saved = golden("packed")
+    model = saved["value"]
+    torch.testing.assert_close(model(saved["input"]), saved["output"], atol=1e-4, rtol=1e-4)
+    assert runs_sparse(model) == ["0.weight", "2.weight", "3.linear2.weight", "5.weight"]
+    assert_same_state(asp.unpack(model), saved["state"])
+    torch.testing.assert_close(asp.get_masks(model), saved["masks"])
+
+
+@pytest.mark.skipif(torch.__version__[:4] != "2.14", reason="it names Dynamo's internals in 2.14")
+def test_a_compiled_model_still_runs_sparse():
+    saved = golden("compiled")
+    torch.testing.assert_close(saved["value"](saved["input"]), saved["output"])
+    assert runs_sparse(saved["value"]) == ["0.weight"]
+
+
+def test_optimizers_carry_on_with_their_policies():
+    saved = golden("training")
+    for model, optimizer, expected in saved["value"]:
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(saved["input"]).square().sum().backward()
+            optimizer.step()
+        torch.testing.assert_close(next(model.parameters()), expected)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_new_pickles_name_the_paths_that_the_first_release_did(name):
+    file = io.BytesIO()
+    torch.save(golden(name), file)
+    assert own_paths(file) == own_paths(GOLDEN / f"{name}_v1.pt") != set()
+
+
+@pytest.mark.parametrize("first", ["import sys", "import sys, asp"])
+def test_a_process_that_has_imported_nothing_else_opens_them(first):
+    code = f"{first}, torch; [torch.load(f, weights_only=False) for f in sys.argv[1:]]"
+    files = [GOLDEN / f"{name}_v1.pt" for name in reversed(NAMES)]
+    subprocess.run([sys.executable, "-c", code, *files], check=True)
