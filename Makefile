@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-BUILD_INPUTS := setup.cfg setup.py pyproject.toml $(wildcard asp/kernels/cpu/*)
+BUILD_INPUTS := setup.cfg setup.py pyproject.toml $(wildcard csrc/*/*)
 
 .PHONY: demo test test-models lint check-install check-native gpu-check bench clean
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-SOURCES = Path("asp/kernels/cpu")
-KERNELS = SOURCES / "kernels.cpp"
-FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden"]
+SOURCES = Path("csrc")
+KERNELS = SOURCES / "core" / "kernels.cpp"
+FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", f"-I{SOURCES}"]
 FLAGS += ["-fno-exceptions", "-fno-rtti", "-fno-strict-aliasing", "-fno-wrapv"]
 FLAGS += ["-Wno-uninitialized"]  # GCC 12 warns about its own intrinsics
 IS_X86 = sysconfig.get_platform().endswith(("x86_64", "amd64"))
@@ -40,8 +40,8 @@ if __name__ == "__main__":
         ext_modules=[
             Extension(
                 "asp._C",
-                sources=sorted(str(path) for path in SOURCES.glob("*.cpp") if path != KERNELS),
-                depends=sorted(map(str, [KERNELS, *SOURCES.glob("*.h")])),
+                sources=sorted(str(path) for path in SOURCES.rglob("*.cpp") if path != KERNELS),
+                depends=sorted(map(str, [KERNELS, *SOURCES.rglob("*.h")])),
                 define_macros=[("ASP_X86", "1")] if IS_X86 else [],
                 extra_compile_args=FLAGS,
                 language="c++",

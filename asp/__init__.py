@@ -4,6 +4,10 @@ import importlib as _importlib
 import sys as _sys
 import typing as _typing
 
+from asp._compat import pickles as _pickles
+
+_pickles.register_paths()
+
 
 def _load() -> None:
     api = _importlib.import_module("asp._api")

@@ -1,23 +1,23 @@
 """The public names, which `asp` hands out."""
 
-from asp._compressed import load_compressed, save_compressed
+from asp._summary import Summary, summary
+from asp.checkpoint.api import load_compressed, save_compressed
 from asp.compiler.api import compile
-from asp.layers.exclusions import reset_excluded_layers, set_excluded_layers
-from asp.layers.registry import add_supported_layer, remove_supported_layer
+from asp.inference.pack import pack, unpack
 from asp.masks.checks import calculate_density, check_sparsity
 from asp.masks.create import create_mask
 from asp.masks.pattern import MASK_1D, MASK_2D_BEST, MASK_2D_GREEDY, MaskAlgo
+from asp.model.exclusions import reset_excluded_layers, set_excluded_layers
+from asp.model.registry import add_supported_layer, remove_supported_layer
 from asp.optim.decorate import decorate
-from asp.policies.gmp import GMP
-from asp.policies.regrowth import SET, RigL
-from asp.policies.srste import SRSTE
-from asp.pruning.distill import distill
+from asp.optim.policies.gmp import GMP
+from asp.optim.policies.regrowth import SET, RigL
+from asp.optim.policies.srste import SRSTE
 from asp.pruning.model_masks import apply_masks, get_masks, remove_masks
-from asp.pruning.pack import pack, unpack
 from asp.pruning.permute import permute_channels
 from asp.pruning.prune import prepare, prune_model
-from asp.pruning.sensitivity import sensitivity
-from asp.pruning.summary import Summary, summary
+from asp.recovery.distill import distill
+from asp.recovery.sensitivity import sensitivity
 
 __all__ = [
     "GMP",

@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, settings
 
 from asp import _native
 from asp.kernels import contest, records
-from asp.layers import registry
+from asp.model import registry
 
 settings.register_profile(
     "quick",

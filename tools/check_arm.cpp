@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "problem.h"
+#include "core/problem.h"
 
 using namespace asp;
 

@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parent.parent
-KERNELS = CHECKOUT / "asp" / "kernels" / "cpu"
+KERNELS = CHECKOUT / "csrc"
 ARM_COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 SANITIZED_TESTS = (
     "tests/kernels/test_native.py",
@@ -23,7 +23,7 @@ SANITIZED_TESTS = (
 
 
 def sanitized(folder: Path) -> None:
-    for name in ("asp", "tests"):
+    for name in ("asp", "csrc", "tests"):
         shutil.copytree(CHECKOUT / name, folder / name, ignore=shutil.ignore_patterns("*.so"))
     for name in ("setup.py", "setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(CHECKOUT / name, folder)
@@ -52,9 +52,13 @@ def arm(folder: Path) -> None:
         "-DASP_KERNELS=kernels_portable",
         f"-I{KERNELS}",
     ]
-    binding = [f"-I{sysconfig.get_path('include')}", "-fsyntax-only", KERNELS / "module.cpp"]
+    binding = [
+        f"-I{sysconfig.get_path('include')}",
+        "-fsyntax-only",
+        KERNELS / "bindings" / "python.cpp",
+    ]
     subprocess.run([*compile, *binding], check=True)
-    sources = [path for path in KERNELS.glob("*.cpp") if path.name != "module.cpp"]
+    sources = [path for path in KERNELS.rglob("*.cpp") if path.parent.name != "bindings"]
     driver, program = Path(__file__).with_name("check_arm.cpp"), folder / "check_arm"
     subprocess.run([*compile, "-static", *sources, driver, "-o", program], check=True)
     subprocess.run([EMULATOR, program], check=True)

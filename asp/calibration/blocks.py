@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from asp.calibration.batches import Padding
 from asp.calibration.divergence import floats_of, relative_error
-from asp.layers import state
-from asp.layers.weights import named_modules, plain_key
+from asp.model import state
+from asp.model.weights import named_modules, plain_key
 
 
 class Blocks:

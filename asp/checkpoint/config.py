@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from asp.checkpoint.census import Census
 from asp.checkpoint.format import NAME
+from asp.checkpoint.zero_counts import ZeroCounts
 
 METHOD = "asp"
 _QUANTIZATION, _SPARSITY = "quantization_config", "sparsity_config"
@@ -21,9 +21,11 @@ class SparsityConfig(dict[str, Any]):
     """
 
     @classmethod
-    def of(cls, census: Census, format: str = NAME) -> SparsityConfig:
+    def of(cls, zero_counts: ZeroCounts, format: str = NAME) -> SparsityConfig:
         return cls(
-            format=format, global_sparsity=census.percent, sparsity_structure=census.structure
+            format=format,
+            global_sparsity=zero_counts.percent,
+            sparsity_structure=zero_counts.structure,
         )
 
     def __getattr__(self, name: str) -> Any:

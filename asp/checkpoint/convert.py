@@ -6,18 +6,18 @@ from pathlib import Path
 
 from asp._progress import progress
 from asp.checkpoint import config as configs
-from asp.checkpoint.census import Census
-from asp.checkpoint.companions import copy_companions
 from asp.checkpoint.files import read_json, write_json
 from asp.checkpoint.format import CONFIG, INDEX, WEIGHTS
 from asp.checkpoint.reader import Checkpoint
+from asp.checkpoint.side_files import copy_side_files
 from asp.checkpoint.staging import staged
 from asp.checkpoint.writer import Writer
+from asp.checkpoint.zero_counts import ZeroCounts
 
 
 def compress(source: Path, target: Path, shard_bytes: int) -> None:
     source = _whole(source)
-    checkpoint, census = Checkpoint(source), Census()
+    checkpoint, zero_counts = Checkpoint(source), ZeroCounts()
     config = read_json(source / CONFIG) if (source / CONFIG).is_file() else None
     configs.require_unquantized(config or {})
     with staged(target, is_compressed=True) as stage:
@@ -25,7 +25,7 @@ def compress(source: Path, target: Path, shard_bytes: int) -> None:
         for name, stored in progress(checkpoint.tensors.items(), "Compressing"):
             tensor, mask = stored.read(), masks.pop(name, None)
             if config is not None:
-                census.add(tensor)
+                zero_counts.add(tensor)
             writer.add(name, tensor, mask, None if mask is None else stored.bitmask())
             del tensor
         writer.notes.masks.update(masks)
@@ -35,9 +35,9 @@ def compress(source: Path, target: Path, shard_bytes: int) -> None:
         )
         writer.finish()
         if config is not None:
-            sparsity = configs.SparsityConfig.of(census)
+            sparsity = configs.SparsityConfig.of(zero_counts)
             write_json(stage / CONFIG, configs.with_compression(config, sparsity))
-        copy_companions(source, stage)
+        copy_side_files(source, stage)
 
 
 def decompress(source: Path, target: Path, shard_bytes: int) -> None:
@@ -56,7 +56,7 @@ def decompress(source: Path, target: Path, shard_bytes: int) -> None:
         writer.finish()
         if config is not None:
             write_json(stage / CONFIG, configs.without_compression(config))
-        copy_companions(source, stage)
+        copy_side_files(source, stage)
 
 
 def _whole(source: Path) -> Path:

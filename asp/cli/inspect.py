@@ -9,10 +9,10 @@ from typing import Any
 
 from asp._progress import progress
 from asp._table import table
-from asp.checkpoint.census import count_nonzero, pattern_of
 from asp.checkpoint.format import MaskNote
 from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.stored import Stored
+from asp.checkpoint.zero_counts import count_nonzero, pattern_of
 from asp.cli.sources import locate
 from asp.cli.text import size
 from asp.masks.checks import holds

@@ -61,7 +61,7 @@ def run(options: argparse.Namespace) -> None:
 
     from asp.hf.saving import save
 
-    save(model, options.out, limit, companions=folder)
+    save(model, options.out, limit, side_files=folder)
     report_saved(options.out, sum(each.nbytes for each in model.parameters()))
 
 

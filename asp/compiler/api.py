@@ -14,7 +14,7 @@ from torch import nn
 from asp.compiler.backend import Backend
 from asp.compiler.eligibility import is_gathered
 from asp.kernels.records import has_memory
-from asp.layers import state
+from asp.model import state
 
 _KERNELS = ("auto", "sparse", "dense")
 _RECOMPILE_LIMIT = 64

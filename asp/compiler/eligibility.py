@@ -8,12 +8,13 @@ from collections.abc import Container, Mapping
 import torch
 from torch import Tensor
 
+from asp.distributed import fsdp
 from asp.kernels import records
 from asp.kernels.choice import NOT_SPARSE
 from asp.kernels.cuda import cusparselt
 from asp.kernels.cuda.weights import refresh
-from asp.layers import claims, fsdp, state
-from asp.layers.exclusions import excluded_parameters
+from asp.model import gradient_readers, state
+from asp.model.exclusions import excluded_parameters
 
 OTHER_PATTERN = "on a GPU, only 2:4 along the inputs has a kernel"
 UNMASKED = "it is being trained, and asp holds no mask for it"
@@ -56,7 +57,7 @@ def obstacle(parameter: Tensor, view: Tensor, dtype: torch.dtype, is_trained: bo
 
 def policy_refusal(parameter: Tensor) -> str | None:
     """Why the parameter's gradient must stay dense."""
-    if (policy := claims.claimant(parameter)) is None or not is_masked(parameter):
+    if (policy := gradient_readers.reader_of(parameter)) is None or not is_masked(parameter):
         return None
     return (
         f"sparse_weight_grad=True leaves out the gradients of pruned entries, which {policy} "

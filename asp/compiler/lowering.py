@@ -25,12 +25,13 @@ from asp.compiler.uses import (
     persistent_arguments,
     product_uses,
 )
+from asp.distributed import fsdp
 from asp.graph.products import replace_node
 from asp.kernels import choice, records
 from asp.kernels.cuda import cusparselt
 from asp.kernels.cuda.linear import trial
 from asp.kernels.records import DENSE, Run
-from asp.layers import fsdp, state
+from asp.model import state
 
 _MANY_TOKENS = 512
 

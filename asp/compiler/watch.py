@@ -12,7 +12,7 @@ from asp.compiler.uses import Use
 from asp.kernels import records
 from asp.kernels.choice import NOT_SPARSE
 from asp.kernels.cuda import cusparselt, weights
-from asp.layers import state
+from asp.model import state
 
 _MOST_REMEMBERED = 1024
 

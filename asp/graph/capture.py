@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from asp._sharding import is_sharded, local
-from asp.layers import fsdp
+from asp.distributed import fsdp
+from asp.distributed.sharding import is_sharded, local
 
 ExampleInputs = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
 

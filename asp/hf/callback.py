@@ -8,11 +8,11 @@ from typing import Any
 from transformers import TrainerCallback
 
 from asp.hf.lora import unmasked_adapter
-from asp.layers.state import masked_weights
-from asp.layers.weights import unwrap
+from asp.model.state import masked_weights
+from asp.model.weights import unwrap
 from asp.optim.decorate import decorate, require_policy
-from asp.optim.keeper import parameters_of
-from asp.policies.policy import Policy
+from asp.optim.mask_applier import parameters_of
+from asp.optim.policies.policy import Policy
 
 
 class SparsityCallback(TrainerCallback):

@@ -9,8 +9,8 @@ import torch
 from transformers import conversion_mapping, modeling_utils
 from transformers import core_model_loading as core
 
-from asp.kernels.read_only import ReadOnly
-from asp.layers.weights import plain_state
+from asp.inference.read_only import ReadOnly
+from asp.model.weights import plain_state
 
 
 def renamed_keys(

@@ -12,9 +12,9 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from transformers.utils.hub import cached_file
 
-from asp.checkpoint.companions import OTHER_WEIGHTS, has_byte_order_mark
 from asp.checkpoint.files import read_json, weight_map, with_variant, write_json
 from asp.checkpoint.format import INDEX, WEIGHTS
+from asp.checkpoint.side_files import OTHER_WEIGHTS, has_byte_order_mark
 
 OPTIONS = (
     *("cache_dir", "force_download", "local_files_only", "proxies"),

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from asp.checkpoint import loading
+from asp.checkpoint.loading import Source
 from asp.checkpoint.reader import Checkpoint
+from asp.checkpoint.restoring import Restorer
 from asp.checkpoint.stored import Stored
 from asp.hf.conversions import renamed_keys
-from asp.layers.weights import plain_state, weights_of
-from asp.storage import loading
-from asp.storage.loading import Source
-from asp.storage.restoring import Restorer
+from asp.model.weights import plain_state, weights_of
 
 
 class _Unread:

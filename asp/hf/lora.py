@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from asp._sharding import whole
-from asp.kernels.packed_layers import refuse_packed
-from asp.layers import state
-from asp.layers.weights import Weight, named_modules, unwrap, weights_of
+from asp.distributed.sharding import whole
+from asp.inference.packed_layers import refuse_packed
 from asp.masks.checks import evident_pattern
+from asp.model import state
+from asp.model.weights import Weight, named_modules, unwrap, weights_of
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -10,8 +10,8 @@ from peft.tuners.lora import layer as lora
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from asp._sharding import whole
-from asp.layers import fsdp
+from asp.distributed import fsdp
+from asp.distributed.sharding import whole
 
 _CONVOLUTIONS = (lora.Conv1d, lora.Conv2d, lora.Conv3d)
 

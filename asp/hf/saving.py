@@ -13,35 +13,36 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from asp import _native
 from asp.checkpoint import config as configs
-from asp.checkpoint.census import Census
-from asp.checkpoint.companions import copy_companions
 from asp.checkpoint.files import read_json, write_json
 from asp.checkpoint.format import CONFIG, MaskNote
+from asp.checkpoint.saving import Snapshot, identity
+from asp.checkpoint.side_files import copy_side_files
 from asp.checkpoint.staging import staged
 from asp.checkpoint.writer import SHARD_SIZE, Writer, parse_size
+from asp.checkpoint.zero_counts import ZeroCounts
+from asp.distributed import fsdp
 from asp.hf.conversions import as_saved
-from asp.kernels.packed_layers import refuse_packed
-from asp.kernels.read_only import ReadOnly
-from asp.layers import fsdp, state
-from asp.layers.weights import unwrap
-from asp.storage.saving import Snapshot, identity
+from asp.inference.packed_layers import refuse_packed
+from asp.inference.read_only import ReadOnly
+from asp.model import state
+from asp.model.weights import unwrap
 
 
-def save(model: Any, folder: Path, shard_bytes: int, companions: Path | None = None) -> None:
+def save(model: Any, folder: Path, shard_bytes: int, side_files: Path | None = None) -> None:
     snapshot = Snapshot(unwrap(model))
-    snapshot.save(lambda: _write(model, snapshot, folder, shard_bytes, companions))
+    snapshot.save(lambda: _write(model, snapshot, folder, shard_bytes, side_files))
 
 
 def _write(
-    model: Any, snapshot: Snapshot, folder: Path, shard_bytes: int, companions: Path | None
+    model: Any, snapshot: Snapshot, folder: Path, shard_bytes: int, side_files: Path | None
 ) -> None:
     config = copy.deepcopy(model.config)
     config.dtype, config.architectures = model.dtype, [type(model).__name__.removeprefix("FSDP")]
     configs.require_unquantized(config.to_dict())
-    entries, census = as_saved(model, snapshot.state), Census()
+    entries, zero_counts = as_saved(model, snapshot.state), ZeroCounts()
     with staged(folder, is_compressed=True) as stage:
         writer = Writer(stage, shard_bytes, compresses=True)
-        snapshot.write(entries, writer, census)
+        snapshot.write(entries, writer, zero_counts)
         whole = {identity(each) for each in entries.values() if isinstance(each, Tensor)}
         for name, value in snapshot.state.items():
             is_split = isinstance(value, Tensor) and identity(value) not in whole
@@ -54,10 +55,10 @@ def _write(
         config.save_pretrained(stage)
         if model.can_generate():
             model.generation_config.save_pretrained(stage)
-        sparsity = configs.SparsityConfig.of(census)
+        sparsity = configs.SparsityConfig.of(zero_counts)
         write_json(stage / CONFIG, configs.with_compression(read_json(stage / CONFIG), sparsity))
-        if companions is not None:
-            copy_companions(companions, stage)
+        if side_files is not None:
+            copy_side_files(side_files, stage)
     if "sparsity_config" in vars(model):
         model.sparsity_config = sparsity
 
@@ -68,14 +69,14 @@ def equip(model: Any, stored_format: str | None) -> None:
     model.save_pretrained = functools.partial(save_pretrained, model)
     model.sparsity_config = None
     if stored_format is not None:
-        entries, census = Snapshot(model).state.values(), Census()
+        entries, zero_counts = Snapshot(model).state.values(), ZeroCounts()
         tensors = {identity(each): each for each in entries if isinstance(each, Tensor)}
         for tensor in tensors.values():
             if not tensor.is_meta:
-                census.add(Snapshot.values(tensor))
+                zero_counts.add(Snapshot.values(tensor))
             if isinstance(tensor, ReadOnly):
                 _native.return_freed_memory()
-        model.sparsity_config = configs.SparsityConfig.of(census, stored_format)
+        model.sparsity_config = configs.SparsityConfig.of(zero_counts, stored_format)
 
 
 def save_compressed(

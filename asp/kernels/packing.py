@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from asp import _native
-from asp.layers.stamp import version_of
 from asp.masks.checks import calculate_density
 from asp.masks.matrix import to_matrix, write_matrix
+from asp.model.versions import version_of
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 TWO_FOUR, GENERAL = "2:4", "general"

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from asp import _native
 from asp.kernels.packing import Layout, Packed, pack
-from asp.layers import state
-from asp.layers.stamp import SAMPLED_LINES, readable_bytes, version_of
 from asp.masks.checks import holds
+from asp.model import state
+from asp.model.versions import SAMPLED_LINES, readable_bytes, version_of
 
 DENSE = "dense"
 # With fewer zeros no kernel could win, so only a mask makes such a weight count as sparse.

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from asp._sharding import own_part, whole
+from asp.distributed.sharding import own_part, whole
 from asp.masks.checks import require_finite, require_matrix
 from asp.masks.matrix import row_chunks, to_matrix, write_matrix
 from asp.masks.one_d import best_1d

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from asp._sharding import is_sharded
-from asp.layers.mask import Mask
-from asp.layers.stamp import stamp_of
+from asp.distributed.sharding import is_sharded
+from asp.model.mask import Mask
+from asp.model.versions import stamp_of
 from asp.optim.dynamo import call_under
 
 _UNWRAPPED = (

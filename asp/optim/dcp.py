@@ -14,12 +14,12 @@ import warnings
 from torch import Tensor
 from torch.optim import Optimizer
 
-from asp._sharding import on_any_rank, whole
-from asp.layers import state
-from asp.layers.exclusions import excluded_parameters
-from asp.layers.mask import Mask
-from asp.layers.registry import support_for
+from asp.distributed.sharding import on_any_rank, whole
 from asp.masks.checks import evident_pattern
+from asp.model import state
+from asp.model.exclusions import excluded_parameters
+from asp.model.mask import Mask
+from asp.model.registry import support_for
 
 _MODULE = "torch.distributed.checkpoint.state_dict"
 _DEEPEST_CALLER = 16  # schedulers and trainers wrap `step`

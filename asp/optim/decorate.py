@@ -7,15 +7,15 @@ from typing import Any, TypeVar
 
 from torch.optim import Optimizer
 
-from asp.layers import claims
-from asp.optim.keeper import MaskKeeper
-from asp.optim.mover import Progress, check
+from asp.model import gradient_readers
+from asp.optim.mask_applier import MaskApplier
+from asp.optim.mask_updater import Progress, check
+from asp.optim.policies.policy import Policy
 from asp.optim.saved_masks import SavedMasks
 from asp.optim.stepping import Stepper
-from asp.policies.policy import Policy
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
-_ATTRIBUTE = "_asp_keeper"
+_ATTRIBUTE = "_asp_applier"
 
 
 def decorate(optimizer: AnyOptimizer, policy: Policy | None = None) -> AnyOptimizer:
@@ -48,16 +48,16 @@ def decorate(optimizer: AnyOptimizer, policy: Policy | None = None) -> AnyOptimi
     if isinstance(inner, Optimizer) and "_optimizer_step_post_hooks" not in vars(optimizer):
         decorate(inner, policy)  # Accelerate's and Lightning's wrappers pass everything on
         return optimizer
-    keeper = vars(optimizer).get(_ATTRIBUTE) or MaskKeeper()
+    applier = vars(optimizer).get(_ATTRIBUTE) or MaskApplier()
     if policy is not None:
-        check(policy, optimizer, keeper.bound(optimizer), is_last_chance=False)
-        keeper.mover.adopt(policy)
+        check(policy, optimizer, applier.bound(optimizer), is_last_chance=False)
+        applier.updater.adopt(policy)
     if _ATTRIBUTE not in vars(optimizer):
-        Stepper(optimizer, keeper, SavedMasks(optimizer, keeper))
-        vars(optimizer)[_ATTRIBUTE] = keeper
+        Stepper(optimizer, applier, SavedMasks(optimizer, applier))
+        vars(optimizer)[_ATTRIBUTE] = applier
         # torch drops hooks from a copied or pickled optimizer, which would then train dense.
         vars(optimizer)["__reduce_ex__"] = functools.partial(_reduce, optimizer)
-    claims.register(optimizer, keeper.mover.claim)
+    gradient_readers.register(optimizer, applier.updater.claim)
     return optimizer
 
 
@@ -67,8 +67,8 @@ def require_policy(policy: object) -> None:
 
 
 def _reduce(optimizer: Optimizer, protocol: int) -> tuple[Any, ...]:
-    mover = vars(optimizer)[_ATTRIBUTE].mover
-    return _rebuild, (type(optimizer), optimizer.__getstate__(), mover.policy, mover.progress)
+    updater = vars(optimizer)[_ATTRIBUTE].updater
+    return _rebuild, (type(optimizer), optimizer.__getstate__(), updater.policy, updater.progress)
 
 
 def _rebuild(
@@ -77,6 +77,6 @@ def _rebuild(
     """Pickled optimizers name this function, so it must stay here."""
     optimizer = cls.__new__(cls)
     optimizer.__setstate__(state)
-    mover = vars(decorate(optimizer))[_ATTRIBUTE].mover
-    mover.policy, mover.progress = policy, progress
+    updater = vars(decorate(optimizer))[_ATTRIBUTE].updater
+    updater.policy, updater.progress = policy, progress
     return optimizer

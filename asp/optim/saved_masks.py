@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from asp._sharding import is_sharded, own_part
-from asp.layers import state
-from asp.layers.mask import Mask
+from asp.distributed.sharding import is_sharded, own_part
 from asp.masks.pattern import (
     MASK_1D,
     MASK_2D_BEST,
@@ -22,8 +20,10 @@ from asp.masks.pattern import (
     Unstructured,
     parse_nm,
 )
-from asp.optim.keeper import MaskKeeper
-from asp.optim.mover import Mover, Progress
+from asp.model import state
+from asp.model.mask import Mask
+from asp.optim.mask_applier import MaskApplier
+from asp.optim.mask_updater import MaskUpdater, Progress
 
 VERSION = 1
 _ALGOS = (MASK_1D, MASK_2D_GREEDY, MASK_2D_BEST)  # stored by position: torch mangles strings here
@@ -37,8 +37,8 @@ Fields = dict[str, Any]
 
 
 class SavedMasks:
-    def __init__(self, optimizer: Optimizer, keeper: MaskKeeper) -> None:
-        self._keeper, self._has_placeholders = keeper, False
+    def __init__(self, optimizer: Optimizer, applier: MaskApplier) -> None:
+        self._applier, self._has_placeholders = applier, False
         # A checkpoint that was loaded before `decorate` left its masks in the live state.
         self._loading, self._progress = _read(optimizer, _live(optimizer))
         _strip(_live(optimizer))
@@ -57,7 +57,7 @@ class SavedMasks:
         self.clear_placeholders(optimizer)
         saved["state"] = {key: copy.copy(each) for key, each in saved["state"].items()}
         _strip(saved)
-        masks = {id(weight): mask for weight, mask in self._keeper.bound(optimizer)}
+        masks = {id(weight): mask for weight, mask in self._applier.bound(optimizer)}
         for group, position, key, weight in _slots(optimizer, saved):
             mask = masks.get(id(weight))
             if mask is None:
@@ -66,12 +66,12 @@ class SavedMasks:
                 mask.kept_like(weight)  # following takes every rank, and the next step does it
             else:
                 mask.follow(weight)
-            fields = {**_encode(mask), **_encode_progress(self._keeper.mover, weight, mask)}
+            fields = {**_encode(mask), **_encode_progress(self._applier.updater, weight, mask)}
             if saved["state"].get(key):
                 saved["state"][key].update(fields)
             else:
                 group.setdefault(_WAITING, {})[str(position)] = fields
-        if self._keeper.was_rehearsed or any(is_sharded(mask.kept) for mask in masks.values()):
+        if self._applier.was_rehearsed or any(is_sharded(mask.kept) for mask in masks.values()):
             self._leave_placeholders(optimizer, saved)
 
     def _leave_placeholders(self, optimizer: Optimizer, saved: StateDict) -> None:
@@ -87,7 +87,7 @@ class SavedMasks:
     def _take_out(self, optimizer: Optimizer, saved: StateDict) -> StateDict:
         """Before torch casts the masks to float. They take effect once its own checks pass."""
         self._loading, self._progress = _read(optimizer, saved)
-        self._keeper.was_resumed = self._keeper.was_rehearsed
+        self._applier.was_resumed = self._applier.was_rehearsed
         remainder = {
             **saved,
             "state": {
@@ -100,13 +100,13 @@ class SavedMasks:
         return remainder
 
     def _restore(self, optimizer: Optimizer) -> None:
-        current = {id(weight): mask for weight, mask in self._keeper.bound(optimizer)}
+        current = {id(weight): mask for weight, mask in self._applier.bound(optimizer)}
         if new := [(weight, mask) for weight, mask in self._loading if id(weight) not in current]:
             state.place_masks(new)
         for weight, loaded in self._loading:
             if (mask := current.get(id(weight))) is not None:
                 mask.take_over(loaded)
-        self._keeper.mover.progress = self._progress
+        self._applier.updater.progress = self._progress
         self._loading, self._progress = [], Progress()
 
 
@@ -169,9 +169,9 @@ def _encode_target(target: NM | None) -> Fields:
     return {"asp_target_n": target.n, "asp_target_m": target.m, "asp_target_algo": algo}
 
 
-def _encode_progress(mover: Mover, weight: Tensor, mask: Mask) -> Fields:
+def _encode_progress(updater: MaskUpdater, weight: Tensor, mask: Mask) -> Fields:
     """With the same keys before the first step as after it, since DCP loads no others."""
-    progress, policy = mover.progress, mover.policy
+    progress, policy = updater.progress, updater.policy
     if policy is not None and progress.policy != policy._name:
         progress = Progress(policy._name)
     if progress.policy not in _POLICIES:

@@ -13,7 +13,7 @@ from torch.optim import LBFGS, Optimizer
 from asp.optim import dcp
 from asp.optim.compiled import CompiledUpdate
 from asp.optim.dynamo import call_under, current_compiler
-from asp.optim.keeper import MaskKeeper
+from asp.optim.mask_applier import MaskApplier
 from asp.optim.saved_masks import SavedMasks
 
 
@@ -24,8 +24,8 @@ class Stepper:
     serve callers that took `step` before it was wrapped, and mask before the user's hooks run.
     """
 
-    def __init__(self, optimizer: Optimizer, keeper: MaskKeeper, saved: SavedMasks) -> None:
-        self._keeper, self._saved, self._compiled = keeper, saved, CompiledUpdate()
+    def __init__(self, optimizer: Optimizer, applier: MaskApplier, saved: SavedMasks) -> None:
+        self._applier, self._saved, self._compiled = applier, saved, CompiledUpdate()
         self._previous: Callable[..., Any] | None = vars(optimizer).get("step")
         self._is_masked = self._is_in_wrapper = self._is_compiled = self._is_rehearsal = False
         if hasattr(optimizer, "_optimizer_step_post_hooks"):
@@ -52,21 +52,21 @@ class Stepper:
         if dcp.is_rehearsal(optimizer):
             return self._rehearse(optimizer, *args, **kwargs)
         self._saved.clear_placeholders(optimizer)
-        self._keeper.check_weights(optimizer)
+        self._applier.check_weights(optimizer)
         args, kwargs = self._begin(optimizer, args, kwargs)
         self._is_in_wrapper, self._is_masked = True, False
         try:
             result = self._update(optimizer, compiler, *args, **kwargs)
-            self._keeper.mover.end(optimizer, self._keeper.bound(optimizer))
+            self._applier.updater.end(optimizer, self._applier.bound(optimizer))
             return result
         finally:
-            self._keeper.mover.abandon(self._keeper.bound(optimizer))
+            self._applier.updater.abandon(self._applier.bound(optimizer))
             if not self._is_masked:
-                self._keeper.mask_weights(optimizer)
+                self._applier.mask_weights(optimizer)
             self._is_in_wrapper = self._is_compiled = False
 
     def _rehearse(self, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
-        self._is_rehearsal = self._keeper.was_rehearsed = True
+        self._is_rehearsal = self._applier.was_rehearsed = True
         try:
             return self._own_step(optimizer)(*args, **kwargs)
         finally:
@@ -77,7 +77,7 @@ class Stepper:
 
     def _begin(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
         closure = args[0] if args and callable(args[0]) else kwargs.get("closure")
-        observed = self._keeper.mover.begin(optimizer, self._keeper.bound(optimizer), closure)
+        observed = self._applier.updater.begin(optimizer, self._applier.bound(optimizer), closure)
         if observed is closure:
             return args, kwargs
         return (
@@ -101,7 +101,7 @@ class Stepper:
         with torch.enable_grad():
             loss = None if closure is None else call_under(compiler, closure)
         # SRSTE needs the pruned entries' new values, and masks them itself.
-        bound = [] if self._keeper.mover.holds_dense_weights else self._keeper.bound(optimizer)
+        bound = [] if self._applier.updater.holds_dense_weights else self._applier.bound(optimizer)
         self._compiled.run(compiler, optimizer, bound)
         self._is_compiled = self._is_masked = True
         return loss
@@ -112,9 +112,9 @@ class Stepper:
         """LBFGS steps many times in one call, and would otherwise solve the dense problem."""
 
         def masked_closure() -> Any:
-            self._keeper.mask_weights(optimizer)  # its history may predate the pruning
+            self._applier.mask_weights(optimizer)  # its history may predate the pruning
             loss = closure()
-            self._keeper.mask_gradients(optimizer)
+            self._applier.mask_gradients(optimizer)
             return loss
 
         return (masked_closure,), {}
@@ -122,17 +122,17 @@ class Stepper:
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         if self._is_in_wrapper or self._is_rehearsal:
             return None
-        if not self._keeper.mover.holds_dense_weights:
-            self._keeper.check_weights(optimizer)
+        if not self._applier.updater.holds_dense_weights:
+            self._applier.check_weights(optimizer)
         own, kwargs = self._begin(optimizer, args[1:], kwargs)
         return (args[0], *own), kwargs
 
     def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self._is_rehearsal:
             return
-        self._keeper.mover.end(optimizer, self._keeper.bound(optimizer))
+        self._applier.updater.end(optimizer, self._applier.bound(optimizer))
         if not self._is_compiled:
-            self._keeper.mask_weights(optimizer)
+            self._applier.mask_weights(optimizer)
             # A subclass may go on to change the weights after `super().step()`.
             self._is_masked = type(optimizer).__module__.startswith("torch.optim.")
 

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from asp._progress import counter
-from asp.calibration import admm, algebra, lockstep, sparsegpt, wanda
+from asp.calibration import admm, algebra, layer_by_layer, sparsegpt, wanda
 from asp.calibration.batches import Batch
 from asp.calibration.uses import Use
-from asp.layers.mask import Mask
 from asp.masks.checks import calculate_density, holds
 from asp.masks.create import choose_mask
 from asp.masks.matrix import to_matrix, write_matrix
 from asp.masks.pattern import NM, Pattern, Unstructured
-from asp.pruning.candidates import Candidate
+from asp.model.candidates import Candidate
+from asp.model.mask import Mask
 from asp.pruning.methods import by_mask_fn, magnitude
 
 SOLVERS = {"wanda": wanda.wanda, "sparsegpt": sparsegpt.sparsegpt, "admm": admm.admm}
@@ -50,7 +50,7 @@ def prune_calibrated(
     jobs = [_Job(*each) for each in plan]
     try:
         with (
-            lockstep.stops(model, batches, [job.weight for job in jobs]) as stops,
+            layer_by_layer.stops(model, batches, [job.weight for job in jobs]) as stops,
             counter(len(jobs), f"Pruning by {method}", "layer") as bar,
         ):
             for number, parts in stops:
@@ -80,7 +80,7 @@ def input_squares(
 ) -> dict[int, Tensor]:
     """The mean square of each input channel, by the weight's `id`, where it is used whole."""
     squares, weights = {}, [each.weight.tensor for each in candidates]
-    with lockstep.stops(model, batches, weights) as stops:
+    with layer_by_layer.stops(model, batches, weights) as stops:
         for number, (uses, *others) in stops:
             view = uses[0].views[0]
             if not others and view.numel() == weights[number].numel():

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 
 from torch import Tensor, nn
 
-from asp._sharding import whole
-from asp.layers.selection import Entry, Selector, describe
+from asp.distributed.sharding import whole
 from asp.masks.matrix import row_chunks
 from asp.masks.pattern import Unstructured, parse_sparsity
 from asp.masks.scores import magnitudes
 from asp.masks.unstructured import keep_highest
-from asp.pruning.candidates import Candidate
+from asp.model.candidates import Candidate
+from asp.model.selection import Entry, Selector, describe
 
 Distribution = str | Mapping[Entry, float]
 _NAMES = ("uniform", "erk", "global")

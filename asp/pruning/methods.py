@@ -8,15 +8,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from asp._sharding import first_ranks_part, is_sharded, whole
-from asp.layers import state
-from asp.layers.mask import Mask
+from asp.distributed.sharding import first_ranks_part, is_sharded, whole
 from asp.masks.checks import calculate_density, holds, infer_pattern
 from asp.masks.create import choose_mask
 from asp.masks.matrix import input_last, to_matrix, write_matrix
 from asp.masks.pattern import NM, Pattern, Unstructured
 from asp.masks.scores import Scorer, magnitudes, random_scores
-from asp.pruning.candidates import Candidate
+from asp.model import state
+from asp.model.candidates import Candidate
+from asp.model.mask import Mask
 
 # Returns None for a layer that it leaves dense, having set the candidate's reason.
 Method = Callable[[Candidate, Pattern, int], Mask | None]

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from asp._sharding import own_part
+from asp.distributed.sharding import own_part
+from asp.inference.packed_layers import PackedLayer
 from asp.kernels import records
-from asp.kernels.packed_layers import PackedLayer
-from asp.layers import state
-from asp.layers.mask import Mask
-from asp.layers.weights import Weight, unwrap, weights_of
+from asp.model import state
+from asp.model.mask import Mask
+from asp.model.weights import Weight, unwrap, weights_of
 
 
 def get_masks(model: nn.Module) -> dict[str, Tensor]:

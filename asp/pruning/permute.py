@@ -14,16 +14,17 @@ from asp._progress import progress
 from asp.calibration.batches import Batch, evaluating
 from asp.calibration.divergence import floats_of
 from asp.calibration.wanda import scores_of
+from asp.distributed import fsdp
 from asp.graph.capture import ExampleInputs, split_inputs, stand_in
-from asp.layers import fsdp, state
-from asp.layers.weights import unwrap
 from asp.masks.pattern import MASK_1D, NM, parse_nm
+from asp.model import state
+from asp.model.candidates import Candidate
+from asp.model.prunable import select
+from asp.model.weights import unwrap
 from asp.permutation import search
 from asp.permutation.axes import Axis
 from asp.permutation.dependencies import Dependencies
 from asp.permutation.folding import Folding
-from asp.pruning.candidates import Candidate
-from asp.pruning.choice import select
 
 _WORK_PER_ENTRY, _LEAST_WORK = 1500, 6e9
 _TOLERANCE = 100  # times the rounding of the outputs' dtype, and at least:

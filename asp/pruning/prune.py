@@ -10,21 +10,22 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import nn
 
+from asp._summary import Summary, summarize
 from asp.calibration.batches import Batch, Calibration, read_batches
+from asp.distributed import fsdp
 from asp.graph.capture import ExampleInputs, split_inputs
-from asp.layers import fsdp, replicas, state
-from asp.layers.mask import Mask
-from asp.layers.selection import Entries
-from asp.layers.weights import Weight, unwrap
 from asp.masks.pattern import MASK_1D, NM, MaskAlgo, Pattern, Unstructured, parse_nm, parse_pattern
+from asp.model import replicas, state
+from asp.model.candidates import Candidate
+from asp.model.mask import Mask
+from asp.model.prunable import NOT_SELECTED, nothing_to_prune, select
+from asp.model.selection import Entries
+from asp.model.weights import Weight, unwrap
 from asp.pruning import permute as permutation
 from asp.pruning.calibrated import SOLVERS, input_squares, prune_calibrated
-from asp.pruning.candidates import Candidate
-from asp.pruning.choice import NOT_SELECTED, nothing_to_prune, select
 from asp.pruning.distribution import Distribution, check_distribution, distribute
 from asp.pruning.methods import METHODS
 from asp.pruning.sharded import prune_gathered
-from asp.pruning.summary import Summary, summarize
 
 _ANY_SPARSITY = 0.5
 

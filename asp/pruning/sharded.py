@@ -8,15 +8,15 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from asp._sharding import first_ranks_part, on_any_rank, whole
 from asp.calibration.batches import Batch
+from asp.distributed import fsdp
+from asp.distributed.sharding import first_ranks_part, on_any_rank, whole
 from asp.graph.capture import unsharded
-from asp.layers import fsdp
-from asp.layers.mask import Mask
-from asp.layers.weights import Weight, weights_of
 from asp.masks.pattern import Pattern
+from asp.model.candidates import Candidate
+from asp.model.mask import Mask
+from asp.model.weights import Weight, weights_of
 from asp.pruning.calibrated import prune_calibrated
-from asp.pruning.candidates import Candidate
 from asp.pruning.methods import mask_for
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from asp.kernels.choice import TRAINING
-from asp.layers import fused_path, state
+from asp.model import fused_path, state
 from asp.training import ops
 
 Layer = TypeVar("Layer", bound=nn.Linear)

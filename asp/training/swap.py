@@ -7,11 +7,11 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from asp.layers import fused_path
-from asp.layers.exclusions import excluded_parameters
-from asp.layers.skips import DefaultSkips, impossible
-from asp.layers.weights import named_modules, unwrap, weights_of
 from asp.masks.pattern import NM
+from asp.model import fused_path
+from asp.model.exclusions import excluded_parameters
+from asp.model.skips import DefaultSkips, impossible
+from asp.model.weights import named_modules, unwrap, weights_of
 from asp.training.layers import SemiSparseLinear, SparsifyingLinear, obstacle
 
 _READ_BY_ATTENTION = "MultiheadAttention reads its weight and never calls it"

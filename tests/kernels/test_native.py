@@ -16,8 +16,8 @@ from asp.kernels.image import Convolution, convolve
 from asp.kernels.linear import multiply
 from asp.kernels.packing import DTYPES, GENERAL, TWO_FOUR, pack
 from asp.kernels.sparsify import masked, masked_and_packed
-from asp.layers.mask import Mask
 from asp.masks.pattern import NM
+from asp.model.mask import Mask
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 

@@ -17,9 +17,9 @@ from torch import Tensor
 from asp.kernels import records
 from asp.kernels.cuda import cusparselt
 from asp.kernels.packing import TWO_FOUR
-from asp.layers.stamp import readable_bytes, stamp_of, version_of
 from asp.masks.checks import holds
 from asp.masks.pattern import NM
+from asp.model.versions import readable_bytes, stamp_of, version_of
 
 TRANSPOSABLE = "2:4 2D"
 _SAMPLED_ENTRIES = 61

@@ -1,0 +1,81 @@
+"""Give weights their masks back, and pack them, as each is loaded."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor, nn
+
+from asp import _native
+from asp.checkpoint.format import MaskNote
+from asp.checkpoint.reader import Checkpoint
+from asp.distributed.sharding import whole
+from asp.inference.pack import Packer
+from asp.masks.checks import evident_pattern
+from asp.model import state
+from asp.model.candidates import find_candidates
+from asp.model.exclusions import excluded_parameters
+from asp.model.mask import Mask
+from asp.model.versions import stamp_of
+from asp.model.weights import Weight
+
+
+class Restorer:
+    """A checkpoint that records masks gives exactly those. Any other gives its layers' zeros."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        weights: Iterable[Weight],
+        checkpoint: Checkpoint | None,
+        packed: bool,
+        with_mask: bool,
+    ) -> None:
+        dims = {
+            id(each.weight.tensor): each.input_dim for each in find_candidates(model, trace=False)
+        }
+        excluded = excluded_parameters()
+        # By `Weight`, as its tensor is replaced on the way.
+        self._input_dims = {each: dims.get(id(each.tensor)) for each in weights}
+        self._exclusions = {each: excluded.get(id(each.tensor)) for each in self._input_dims}
+        self._adopts = checkpoint is None or not checkpoint.notes.masks
+        self._packer = Packer(model) if packed else None
+        self._with_mask = with_mask
+
+    def restore(
+        self, weight: Weight, note: MaskNote | None, kept: Callable[[], Tensor] | None
+    ) -> None:
+        if not isinstance(weight.tensor, nn.Parameter) or weight.tensor.is_meta:
+            return
+        with torch.inference_mode(False):
+            mask = self._mask(weight, note, kept) if self._with_mask else None
+        state.set_mask(weight, mask)
+        input_dim = self._input_dims[weight] if note is None else note.input_dim
+        if self._packer is not None and input_dim is not None:
+            del mask
+            _native.return_freed_memory()
+            self._packer.plan(weight, input_dim, self._exclusions[weight])
+            if self._packer.carry_out():
+                weight.tensor = torch.empty(0)  # frees the dense one
+            _native.return_freed_memory()
+
+    def finish(self) -> None:
+        if self._packer is not None and (complaint := self._packer.complaint()) is not None:
+            warnings.warn(complaint, stacklevel=2)
+
+    def _mask(
+        self, weight: Weight, note: MaskNote | None, kept: Callable[[], Tensor] | None
+    ) -> Mask | None:
+        tensor, input_dim = weight.tensor.detach(), self._input_dims[weight]
+        adopts = self._adopts and self._exclusions[weight] is None
+        if note is None and adopts and input_dim is not None:
+            pattern, kept = evident_pattern(whole(tensor), input_dim), None
+            note = None if pattern is None else MaskNote(pattern, input_dim)
+        if note is None:
+            return None
+        mask = Mask(tensor.bool() if kept is None else kept(), *note, weight.name)
+        mask.kept_like(tensor)
+        mask.agreed = stamp_of(weight.tensor)
+        return mask

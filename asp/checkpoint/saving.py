@@ -1,0 +1,151 @@
+"""Write a model's state."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from asp._progress import progress
+from asp.checkpoint import bitmask
+from asp.checkpoint.format import MaskNote
+from asp.checkpoint.writer import Writer
+from asp.checkpoint.zero_counts import ZeroCounts
+from asp.distributed import sharding
+from asp.inference.packed_layers import PACKED_KEYS, PackedLayer
+from asp.inference.read_only import ReadOnly
+from asp.model import state
+from asp.model.mask import Mask
+from asp.model.weights import plain_state, weights_of
+
+
+class Snapshot:
+    """A model's `state_dict` as if it were not packed, and the masks of those tensors."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.state = plain_state(model)
+        self._masks: dict[Hashable, Mask | PackedLayer] = {
+            identity(weight.tensor): mask for weight, mask in state.masked_weights(model)
+        }
+        for weight in weights_of(model):
+            layer = weight.places[0].module
+            if isinstance(layer, PackedLayer) and weight.places[0].attribute == "weight_values":
+                self._unpack(layer, weight.tensor)
+
+    def save(self, write: Callable[[], object]) -> None:
+        """Call `write`; for a sharded model, on the first rank and with whole tensors."""
+        shard = next(filter(sharding.is_sharded, self.state.values()), None)
+        if shard is None:
+            write()
+            return
+        is_writer, failure = sharding.is_first_rank(shard), None
+        self._gather(is_writer)
+        try:
+            if is_writer:
+                write()
+        except BaseException as error:
+            failure = f"{type(error).__name__}: {error}"
+            raise
+        finally:
+            failure = sharding.from_first_rank(failure, shard)  # the others wait here
+        if failure is not None:
+            raise RuntimeError(f"the first rank could not save ({failure})")
+
+    def _gather(self, keeps: bool) -> None:
+        shards = {id(each): each for each in self.state.values() if sharding.is_sharded(each)}
+        for shard in shards.values():
+            if shard.is_meta:
+                continue  # for `read` to report
+            mask = self._masks.pop(identity(shard), None)
+            if isinstance(mask, Mask):
+                values, mask = mask.gathered(shard)
+            else:
+                values = sharding.whole(shard)
+            if keeps:
+                values = values.cpu()
+                self.state.update({key: values for key, e in self.state.items() if e is shard})
+                if isinstance(mask, Mask):
+                    mask.kept = mask.kept.cpu()
+                    self._masks[identity(values)] = mask
+
+    def _unpack(self, layer: PackedLayer, values: Tensor) -> None:
+        dense = layer.weight  # unpacked only when it is read
+        for key in [key for key, each in self.state.items() if each is values]:
+            self.state[key] = dense
+            for suffix in PACKED_KEYS:
+                self.state.pop(key.removesuffix("weight") + suffix, None)
+        self._masks[identity(dense)] = layer
+
+    @staticmethod
+    def values(tensor: Tensor) -> Tensor:
+        return tensor.make() if isinstance(tensor, ReadOnly) else tensor.detach()
+
+    def read(self, name: str, tensor: Tensor) -> tuple[Tensor, Mask | None]:
+        """The values of one of the state's tensors, and its mask if it still fits."""
+        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            raise ValueError(
+                f"{name!r} has no values: it is lazy, offloaded or on the meta device. "
+                "Give it values before saving."
+            )
+        mask = self._masks.get(identity(tensor))
+        tensor = self.values(tensor)
+        if isinstance(mask, PackedLayer):
+            return tensor, mask.packing.mask_of(tensor, name)
+        if mask is not None:
+            tensor, mask = mask.gathered(tensor)
+            if mask.warn_if_lost(tensor, "is saved as it is, with no mask"):
+                mask = None
+            elif mask.is_dense and mask.target is not None:
+                warnings.warn(
+                    f"{name!r} was prepared for {mask.target}, and is saved unpruned. For an "
+                    "average of weights, call asp.apply_masks(ema, source=model) first.",
+                    stacklevel=2,
+                )
+        return tensor, mask
+
+    def is_masked(self, tensor: Tensor) -> bool:
+        return identity(tensor) in self._masks
+
+    def write(
+        self, entries: Mapping[str, Any], writer: Writer, zero_counts: ZeroCounts | None
+    ) -> None:
+        """`entries` are the state's own, under any names. Tied ones are stored once."""
+        first_names: dict[Hashable, str] = {}
+        for name, value in progress(entries.items(), "Saving"):
+            if not isinstance(value, Tensor):
+                writer.notes.values[name] = _as_json(name, value)
+            elif (first := first_names.setdefault(identity(value), name)) != name:
+                writer.notes.aliases[name] = first
+            else:
+                tensor, mask = self.read(name, value)
+                if mask is None:
+                    writer.add(name, tensor)
+                else:
+                    note = MaskNote(mask.pattern, mask.input_dim)
+                    writer.add(name, tensor, note, bitmask.of_mask(mask.kept))
+                if zero_counts is not None:
+                    zero_counts.add(tensor)
+
+
+def identity(tensor: Tensor) -> Hashable:
+    """Equal for two tensors that are the same view of the same memory."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    if not is_plain or tensor.is_meta or tensor.numel() == 0:
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _as_json(name: str, value: object) -> object:
+    try:
+        if json.loads(json.dumps(value)) == value:
+            return value
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(
+        f"{name!r} is a {type(value).__name__} that JSON cannot hold exactly, and asp never "
+        "pickles. Return a tensor or plain lists, dicts, strings and numbers from get_extra_state."
+    )

@@ -1,0 +1,1 @@
+"""Tensors and models that are spread over ranks. Private."""

@@ -1,0 +1,1 @@
+"""Models that hold only packed weights. Private."""

@@ -1,0 +1,181 @@
+"""`pack` and `unpack`."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from asp import _native
+from asp.distributed import fsdp
+from asp.inference.packed_layers import PackedLayer, Packing, make_packed, make_plain
+from asp.kernels import packing, records
+from asp.masks.checks import infer_pattern
+from asp.model import fused_path, state
+from asp.model.candidates import find_candidates
+from asp.model.exclusions import excluded_parameters
+from asp.model.weights import Place, Weight, unwrap, weights_of
+
+Model = TypeVar("Model", bound=nn.Module)
+_GPT2_FORWARD = "transformers.pytorch_utils.Conv1D.forward"
+
+
+def pack(model: Model) -> Model:
+    """For inference: replace the sparse weights by packed ones, in place, so that memory falls.
+
+    The packed layers always run on the sparse kernels, compiled or not. `summary` gives the reason
+    for each sparse weight that stays as it was. Returns `model`.
+
+    >>> import asp
+    >>> layer = nn.Linear(64, 16)
+    >>> _ = asp.prune_model(layer)
+    >>> pack(layer)
+    PackedLinear(in_features=64, out_features=16, bias=True)
+    """
+    root = unwrap(model)
+    fsdp.refuse_sharded(root, "packed")
+    packer, excluded = Packer(root), excluded_parameters()
+    for candidate in find_candidates(root, trace=False):
+        if candidate.unprunable is None:
+            weight = candidate.weight
+            packer.plan(weight, candidate.input_dim, excluded.get(id(weight.tensor)))
+    if (complaint := packer.complaint()) is not None:
+        raise ValueError(complaint)
+    packer.carry_out()
+    return model
+
+
+class Packer:
+    """Packs a model's weights, all at once or as they arrive. Planning changes nothing."""
+
+    def __init__(self, root: nn.Module) -> None:
+        if _native.missing is not None:
+            raise RuntimeError(f"cannot pack: {_native.missing}.")
+        self._root, self._hidden = root, fused_path.read_by_attention(root)
+        self._encoders = [
+            each for each in root.modules() if isinstance(each, nn.TransformerEncoderLayer)
+        ]
+        self._plans: list[tuple[Weight, Packing, tuple[torch.Tensor, ...]]] = []
+        self._left: dict[str, str] = {}
+
+    def plan(self, weight: Weight, input_dim: int, exclusion: str | None) -> None:
+        if not _is_sparse(weight, input_dim):
+            return
+        reason = exclusion or _obstacle(weight, self._hidden)
+        if reason is None and (plan := _plan(weight)) is not None:
+            self._plans.append((weight, *plan))
+            return
+        reason = self._left[weight.name] = reason or "packing would not make it smaller"
+        if records.has_memory(weight.tensor):
+            run = records.Run(records.DENSE, f"not packed: {reason}")
+            records.record_of(weight.tensor).note(run)
+
+    def carry_out(self) -> bool:
+        """Whether there was anything to pack."""
+        plans, self._plans = self._plans, []
+        for weight, description, (values, *indices) in plans:
+            parameter = nn.Parameter(values, weight.tensor.requires_grad)
+            state.set_mask(weight, None)
+            records.forget(weight.tensor)
+            for module in {place.module for place in weight.places}:
+                make_packed(module, description, parameter, indices)
+        for encoder in self._encoders if plans else ():
+            fused_path.close(encoder)
+        return bool(plans)
+
+    def complaint(self) -> str | None:
+        """Why nothing is packed or planned."""
+        if self._plans or any(isinstance(each, PackedLayer) for each in self._root.modules()):
+            return None
+        reasons = "".join(f"\n  {name}: {reason}" for name, reason in list(self._left.items())[:5])
+        return f"nothing to pack in {type(self._root).__name__}:" + (
+            reasons or " no weight is sparse. Call asp.prune_model first."
+        )
+
+
+def unpack(model: Model) -> Model:
+    """Undo `pack`: the layers get their classes, weights and masks back. Returns `model`."""
+    root = unwrap(model)
+    shared = [
+        weight for weight in weights_of(root) if weight.places[0].attribute == "weight_values"
+    ]
+    for values in shared:
+        layers = [place.module for place in values.places if isinstance(place.module, PackedLayer)]
+        if not layers:
+            continue
+        with torch.inference_mode(False):
+            parameter = nn.Parameter(layers[0].dense_weight(), values.tensor.requires_grad)
+            weight = Weight(
+                parameter, [each._replace(attribute="weight") for each in values.places]
+            )
+            mask = layers[0].packing.mask_of(parameter, weight.name)
+        for layer in set(layers):
+            make_plain(layer, parameter)
+        state.set_mask(weight, mask)
+    for module in root.modules():
+        if isinstance(module, nn.TransformerEncoderLayer):
+            fused_path.reopen(module)
+    return model
+
+
+def _is_sparse(weight: Weight, input_dim: int) -> bool:
+    mask = state.mask_of(weight)
+    if nn.parameter.is_lazy(weight.tensor) or weight.tensor.is_meta:
+        return False
+    if mask is None:
+        return infer_pattern(weight.tensor, input_dim) is not None
+    if not mask.follow(weight.tensor):
+        raise ValueError(
+            f"{weight.name!r} has lost its {mask.pattern} pattern. Call asp.apply_masks(model) "
+            "before packing, and train with asp.decorate(optimizer)."
+        )
+    return True
+
+
+def _obstacle(weight: Weight, hidden: set[nn.Module]) -> str | None:
+    tensor = weight.tensor
+    if not _native.is_plain_cpu(tensor) or tensor.dtype not in packing.DTYPES:
+        return f"no sparse kernel for {tensor.dtype} on {tensor.device.type}"
+    input_dims = {None if place.module in hidden else _input_dim(place) for place in weight.places}
+    if None in input_dims or len(input_dims) > 1:
+        return "it is not used by a plain Linear, Conv1D or ungrouped Conv1d or Conv2d alone"
+    return None
+
+
+def _input_dim(place: Place) -> int | None:
+    """None unless the module's forward is one that `PackedLayer` reproduces."""
+    module, forward = place.module, type(place.module).forward
+    if (
+        place.attribute != "weight"
+        or "forward" in vars(module)
+        or nn.utils.parametrize.is_parametrized(module)
+    ):
+        return None
+    if f"{forward.__module__}.{forward.__qualname__}" == _GPT2_FORWARD:
+        return 0
+    for plain in (nn.Conv1d, nn.Conv2d):
+        if isinstance(module, plain) and forward is plain.forward:
+            return (
+                1
+                if module.groups == 1 and type(module)._conv_forward is plain._conv_forward
+                else None
+            )
+    return 1 if forward is nn.Linear.forward else None
+
+
+def _plan(weight: Weight) -> tuple[Packing, tuple[torch.Tensor, ...]] | None:
+    tensor, input_dim = weight.tensor.detach(), _input_dim(weight.places[0]) or 0
+    view = tensor.T if input_dim == 0 else tensor.unsqueeze(2) if tensor.dim() == 3 else tensor
+    with torch.inference_mode(False):
+        packed = packing.pack(view)
+    if packed is None or sum(each.nbytes for each in packed.tensors) >= tensor.nbytes:
+        return None
+    mask, pattern, kept_zeros = state.mask_of(weight), None, None
+    if mask is not None:
+        pattern = mask.pattern
+        if mask.kept.count_nonzero() != tensor.count_nonzero():
+            kept_zeros = (tensor == 0).logical_and_(mask.kept).flatten().nonzero()[:, 0]
+    return Packing(
+        packed.shape, tuple(tensor.shape), input_dim, pattern, kept_zeros
+    ), packed.tensors

@@ -1,0 +1,200 @@
+"""The state that asp keeps on a model, and the weak index that finds it from a parameter.
+
+It lives in a plain attribute of each module. Buffers would break `AveragedModel` and become
+export constants, and `deepcopy` drops the attributes of a `Parameter`.
+"""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from asp._compat.pickles import pinned
+from asp.distributed import fsdp
+from asp.model.mask import Mask
+from asp.model.selection import Entry
+from asp.model.weights import Weight, weights_of
+
+_ATTRIBUTE = "_asp"
+
+
+@pinned
+@dataclass(frozen=True)
+class Finding:
+    """What the search for layers concluded about one weight."""
+
+    input_dim: int
+    found_by: str
+    skipped: str | None = None
+    fallback: str | None = None
+
+
+@pinned
+class ASPHelper:
+    """One module's state: its own weights' masks and findings, and the exclusions set on it.
+
+    Pickled models name this class and its fields, so they must stay loadable.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.__setstate__({"module": module, "masks": {}, "findings": {}, "exclusions": []})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "module": self.module()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Weak, so that a deleted model is freed at once and not by the cycle collector.
+        owner = state["module"]
+        self.module: weakref.ref[nn.Module] = weakref.ref(nn.Module() if owner is None else owner)
+        self.masks: dict[str, Mask] = state["masks"]
+        self.findings: dict[str, Finding] = state["findings"]
+        self.exclusions: list[Entry] = state["exclusions"]
+        _helpers.add(self)
+        weakref.finalize(self, note_change)  # other parameters may take over the freed ids
+        note_change()
+
+
+_helpers: weakref.WeakSet[ASPHelper] = weakref.WeakSet()
+# Masks that an optimizer restored for parameters that it found in no module.
+_unplaced = WeakIdKeyDictionary()
+_generation = 0
+
+
+def generation() -> int:
+    """Moves whenever a mask or an exclusion comes or goes, so that look-ups can be cached."""
+    return _generation
+
+
+def note_change() -> None:
+    global _generation
+    _generation += 1
+
+
+def existing_helper(module: nn.Module) -> ASPHelper | None:
+    helper: ASPHelper | None = vars(module).get(_ATTRIBUTE)
+    if helper is not None and helper.module() is None:  # a shallow copy outlived its original
+        helper.module = weakref.ref(module)
+        note_change()
+    return helper
+
+
+def helper_of(module: nn.Module) -> ASPHelper:
+    helper = existing_helper(module)
+    if helper is None:
+        helper = vars(module)[_ATTRIBUTE] = ASPHelper(module)
+    return helper
+
+
+def copy_helper(source: nn.Module, target: nn.Module) -> None:
+    """For a module that takes over the parameters of `source`."""
+    vars(target).pop(_ATTRIBUTE, None)
+    if (helper := existing_helper(source)) is not None:
+        own = helper_of(target)
+        own.masks, own.findings = dict(helper.masks), dict(helper.findings)
+        own.exclusions = list(helper.exclusions)
+
+
+def drop_helper(module: nn.Module) -> None:
+    helper = vars(module).pop(_ATTRIBUTE, None)
+    if helper is not None:
+        _helpers.discard(helper)
+        note_change()
+
+
+def live_helpers() -> Iterator[tuple[nn.Module, ASPHelper]]:
+    for helper in list(_helpers):
+        module = helper.module()
+        if module is not None:
+            yield module, helper
+
+
+def mask_of(weight: Weight) -> Mask | None:
+    if weight.tensor in _unplaced:
+        set_mask(weight, _unplaced[weight.tensor])
+    for place in weight.places:
+        helper = existing_helper(place.module)
+        if helper is not None and place.attribute in helper.masks:
+            return helper.masks[place.attribute]
+    return None
+
+
+def set_mask(weight: Weight, mask: Mask | None) -> None:
+    _unplaced.pop(weight.tensor, None)
+    for place in weight.places:
+        if mask is not None:
+            helper_of(place.module).masks[place.attribute] = mask
+        elif (helper := existing_helper(place.module)) is not None:
+            helper.masks.pop(place.attribute, None)
+    note_change()
+
+
+def holders_of(parameters: Iterable[Tensor]) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    """Each module and attribute that holds one of the parameters, for a caller with no model."""
+    wanted, sharded = set(map(id, parameters)), fsdp.sharded_behind()
+    # Nothing leads from a parameter to its module, so look through all of them, once.
+    for module in [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]:
+        for attribute, parameter in vars(module).get("_parameters", {}).items():
+            parameter = sharded.get(id(parameter), parameter)
+            if id(parameter) in wanted:
+                yield module, attribute, parameter
+
+
+def place_masks(masks: list[tuple[Tensor, Mask]]) -> None:
+    """Give each mask to the modules that hold its parameter."""
+    by_id, placed = {id(parameter): mask for parameter, mask in masks}, set()
+    for module, attribute, parameter in holders_of(parameter for parameter, _ in masks):
+        helper_of(module).masks[attribute] = by_id[id(parameter)]
+        placed.add(id(parameter))
+    for parameter, mask in masks:
+        if id(parameter) not in placed:
+            _unplaced[parameter] = mask
+            weakref.finalize(mask, note_change)
+    note_change()
+
+
+def forget_masks(parameters: Iterable[Tensor]) -> None:
+    for module, attribute, _ in holders_of(parameters):
+        if (helper := existing_helper(module)) is not None:
+            helper.masks.pop(attribute, None)
+    note_change()
+
+
+def bypassed_masks() -> Iterator[tuple[nn.Module, Mask]]:
+    """Masks whose weight has stopped being a parameter, as under a later `weight_norm`."""
+    for module, helper in live_helpers():
+        for attribute, mask in helper.masks.items():
+            if attribute not in module._parameters:
+                yield module, mask
+
+
+def masked_weights(model: nn.Module) -> list[tuple[Weight, Mask]]:
+    return [(weight, mask) for weight in weights_of(model) if (mask := mask_of(weight)) is not None]
+
+
+def masked_parameters() -> dict[int, tuple[Tensor, Mask]]:
+    """Every masked parameter in the process, by `id`."""
+    found = {id(parameter): (parameter, mask) for parameter, mask in _unplaced.items()}
+    sharded = fsdp.sharded_behind()
+    for module, helper in live_helpers():
+        for attribute, mask in helper.masks.items():
+            if (held := module._parameters.get(attribute)) is not None:
+                parameter = sharded.get(id(held), held)
+                found[id(parameter)] = (parameter, mask)
+    return found
+
+
+def finding_of(weight: Weight) -> Finding | None:
+    place = weight.places[0]
+    helper = existing_helper(place.module)
+    return None if helper is None else helper.findings.get(place.attribute)
+
+
+def set_finding(weight: Weight, finding: Finding) -> None:
+    for place in weight.places:
+        helper_of(place.module).findings[place.attribute] = finding

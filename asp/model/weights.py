@@ -1,0 +1,96 @@
+"""A model's weights by name, with every place that holds each."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from asp.distributed import fsdp
+
+# The attributes under which `torch.compile` and `checkpoint_wrapper` keep the module they wrap.
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+class Place(NamedTuple):
+    """One attribute that holds a weight. A shared weight has several."""
+
+    module: nn.Module
+    module_name: str
+    attribute: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.module_name}.{self.attribute}" if self.module_name else self.attribute
+
+
+@dataclass(eq=False)
+class Weight:
+    tensor: Tensor
+    places: list[Place] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        """The name that `named_parameters()` gives it where nothing is wrapped."""
+        return self.places[0].name
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The user's module inside torch's wrappers, holding its own parameters and not FSDP's."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}.")
+    fsdp.reshard(model)
+    return _inside(model)
+
+
+def named_modules(model: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Every module under each of its names, which mean the same with and without wrappers."""
+    model = _inside(model)
+    yield name, model
+    for own, child in model._modules.items():
+        if child is not None:
+            yield from named_modules(child, f"{name}.{own}" if name else own)
+
+
+def plain_key(key: str) -> str:
+    """A `state_dict` key without the marks of `torch.compile`."""
+    return ".".join(part for part in key.split(".") if part not in _WRAPPED)
+
+
+def plain_state(model: nn.Module) -> dict[str, Any]:
+    return {plain_key(key): each for key, each in model.state_dict(keep_vars=True).items()}
+
+
+def _inside(module: nn.Module) -> nn.Module:
+    if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        return _inside(module.module)
+    inner = next((module._modules[key] for key in _WRAPPED if key in module._modules), None)
+    return module if inner is None else _inside(inner)
+
+
+def weights_of(model: nn.Module) -> list[Weight]:
+    """Every parameter once, in the model's order."""
+    weights: dict[int, Weight] = {}
+    for module_name, module in named_modules(model):
+        for attribute, parameter in module._parameters.items():
+            if parameter is not None:
+                weight = weights.setdefault(id(parameter), Weight(parameter))
+                weight.places.append(Place(module, module_name, attribute))
+    return list(weights.values())
+
+
+@contextlib.contextmanager
+def holding(swaps: Sequence[tuple[Weight, Tensor]]) -> Iterator[None]:
+    """Other values in the weights' places. Unlike `functional_call`, it can span `backward`."""
+    try:
+        for weight, values in swaps:
+            for place in weight.places:
+                place.module._parameters[place.attribute] = values  # type: ignore[assignment]
+        yield
+    finally:
+        for weight, _ in swaps:
+            for place in weight.places:
+                place.module._parameters[place.attribute] = weight.tensor  # type: ignore[assignment]

@@ -1,0 +1,63 @@
+"""Gradual magnitude pruning."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from asp._compat.pickles import pinned
+from asp.masks.create import choose_mask
+from asp.masks.pattern import Pattern, Unstructured
+from asp.masks.ranking import as_scores, highest, with_priority
+from asp.model.mask import Mask
+from asp.optim.policies.policy import Layer, Policy
+from asp.optim.policies.schedules import ScheduleSpec
+from asp.optim.policies.updates import UpdateSpec
+
+_WHOLE_WAY = {"type": "cubic", "final": 1.0}
+
+
+@pinned
+@dataclass(frozen=True, kw_only=True)
+class GMP(Policy):
+    """Gradual magnitude pruning (Zhu and Gupta, 2017), from a model that `prepare` left dense.
+
+    Args:
+        sparsity: Each layer's pruned fraction, as a schedule such as `{"type": "cubic", "final":
+            0.9}`. Without it, a cubic ramp ends on the prepared n:m at the last update.
+        update: When: `{"freq", "start", "stop"}`, `{"steps": [...]}`, or None for every step.
+
+    >>> GMP(update={"freq": 100})
+    Traceback (most recent call last):
+    ValueError: the ramp of sparsity needs an end: give update a 'stop' or 'steps'.
+    """
+
+    sparsity: ScheduleSpec | None = None
+    update: UpdateSpec = None
+
+    def __post_init__(self) -> None:
+        self._parse(self.update, "sparsity", _WHOLE_WAY if self.sparsity is None else self.sparsity)
+
+    def _check(self, masks: list[Mask]) -> None:
+        if self.sparsity is None and not any(mask.target for mask in masks):
+            raise ValueError(
+                "GMP without a sparsity ramps to the n:m that asp.prepare sets, and this model was "
+                "not prepared. Call asp.prepare(model) instead of asp.prune_model."
+            )
+
+    def _choose(self, layer: Layer, amount: float) -> tuple[Tensor, Pattern] | None:
+        mask, entries = layer.mask, layer.weight.numel()
+        scores = as_scores(layer.weight, mask.kept).masked_fill_(~mask.kept, 0)
+        if self.sparsity is not None:
+            return highest(scores, Unstructured(amount).kept_of(entries)), Unstructured(amount)
+        if mask.target is None:
+            return None
+        # Only what the n:m mask would prune may go, so that the ramp can end on one.
+        ranking = with_priority(scores, mask.kept, mask.target.m)
+        final = choose_mask(ranking, mask.target, mask.input_dim) & mask.kept
+        if amount == 1:
+            return final, mask.target
+        pruned = round(amount * (entries - int(final.count_nonzero())))
+        pruned = max(pruned, entries - int(mask.kept.count_nonzero()))
+        return highest(scores, entries - pruned, final), Unstructured(pruned / entries)

@@ -1,0 +1,1 @@
+"""Measuring what pruning cost, and winning it back. Private."""

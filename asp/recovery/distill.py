@@ -1,0 +1,251 @@
+"""`distill`."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from asp._progress import progress
+from asp.calibration.batches import (
+    Batch,
+    Calibration,
+    Padding,
+    blamed,
+    evaluating,
+    is_batch_first,
+    read_batches,
+)
+from asp.calibration.blocks import Blocks
+from asp.calibration.divergence import divergence, output_error
+from asp.calibration.fast_products import FastProducts
+from asp.distributed import fsdp
+from asp.inference.packed_layers import refuse_packed
+from asp.model import replicas, state
+from asp.model.weights import Weight, holding, unwrap, weights_of
+
+_EPOCHS, _FEWEST_STEPS = 2, 128
+_RELATIVE_RATE = 1.5e-3  # of a tensor's root mean square
+_OUTPUT_SHARE = 0.1  # beside the blocks: a confident classifier's KL is all noise and spikes
+_WARM_UP = 0.05
+_FLOAT16_SCALE = 256.0
+_SAMPLE_KEYS = ("input_ids", "input_features", "input_values", "pixel_values")
+
+
+def distill(
+    model: nn.Module,
+    teacher: nn.Module,
+    calibration: Calibration,
+    *,
+    steps: int | None = None,
+    lr: float | None = None,
+    loss_fn: Callable[[Any, Any], Tensor] | None = None,
+    seed: int = 0,
+) -> list[float]:
+    """Fine-tune a pruned model towards its dense teacher's outputs, under its masks.
+
+    It trains float32 copies of the masked weights, biases and norms with Adam, in eval mode, and
+    writes them back at the end. So a call that raises or is interrupted changes nothing.
+
+    Args:
+        model: The pruned model.
+        teacher: A copy of it from before pruning.
+        calibration: Batches of inputs, as for `prune_model`. They need no labels.
+        steps: By default two passes over the data, and at least 128 steps.
+        lr: The peak learning rate. By default each tensor's is relative to its own size.
+        loss_fn: `loss_fn(output, teacher_output)`. By default the KL divergence of a language
+            model's `logits`, and the relative squared error of a classifier's blocks or of
+            other outputs.
+        seed: For the order of the batches.
+
+    Returns:
+        Each step's loss.
+    """
+    wrapped, model, teacher = model, unwrap(model), unwrap(teacher)
+    _check(model, teacher, steps, lr)
+    batches = _split(model, read_batches(model, calibration))
+    steps = steps or max(_EPOCHS * len(batches), _FEWEST_STEPS)
+    blocks = Blocks(model, teacher)
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        evaluating(model, teacher),
+        blocks.watched(),
+    ):
+        student = _Student(model, lr, steps)
+        losses: list[float] = []
+        order = torch.Generator().manual_seed(seed)
+        epochs = (
+            torch.randperm(len(batches), generator=order, device="cpu")
+            for _ in range(math.ceil(steps / len(batches)))
+        )
+        for number in progress(torch.cat(list(epochs))[:steps].tolist(), "Distilling", "step"):
+            batch = batches[number]
+            with torch.no_grad(), blamed(batch, teacher), FastProducts():
+                args, kwargs = batch.fresh(teacher)
+                target = teacher(*args, **kwargs)
+            args, kwargs = batch.fresh(model)
+            padding = Padding(model, args, kwargs)
+            values = student.values()
+            with holding(values), blamed(batch, model), FastProducts():
+                output = model(*args, **kwargs)
+            if loss_fn is not None:
+                loss = loss_fn(output, target)
+            elif (inner := blocks.error(output, padding)) is None:
+                loss = divergence(output, target, padding)
+            else:
+                loss = inner + _OUTPUT_SHARE * output_error(output, target, padding)
+                if lr is None and not losses:  # little is left to mend after calibrated pruning
+                    student.scale_rate(min(max(2 * math.sqrt(inner.item()), 0.25), 1))
+            del output, target
+            losses.append(loss.item())
+            if not math.isfinite(losses[-1]):
+                raise ValueError(
+                    f"the loss is {losses[-1]} at step {len(losses) - 1}, on calibration batch "
+                    f"{batch.number}, so the model is left as it was. Check the data, or lower lr."
+                )
+            with holding(values):  # activation checkpointing runs the layers again
+                student.learn(loss)
+            del values
+        student.write_back()
+    for wrapper in replicas.wrappers_in(wrapped):
+        replicas.share(wrapper)
+    return losses
+
+
+class _Student:
+    def __init__(self, model: nn.Module, lr: float | None, steps: int) -> None:
+        self._weights = weights_of(model)
+        self._parameters = {weight.name: weight.tensor for weight in self._weights}
+        self._masks = {weight.name: mask for weight, mask in state.masked_weights(model)}
+        for name, mask in self._masks.items():
+            if not mask.follow(self._parameters[name]):
+                raise ValueError(
+                    f"{name!r} has lost its pattern. Call asp.apply_masks(model) first."
+                )
+        # Embeddings and heads are not what pruning harmed, and would only learn the data by heart.
+        is_frozen = not any(self._parameters[name].requires_grad for name in self._masks)
+        self._trained = {
+            name: each.detach()
+            .to(torch.promote_types(each.dtype, torch.float32), copy=True)
+            .requires_grad_()
+            for name, each in self._parameters.items()
+            if (name in self._masks or (each.dim() == 1 and each.is_floating_point()))
+            and (each.requires_grad or is_frozen)
+        }
+        sizes = {
+            name: each.detach().square().mean().sqrt().item()
+            for name, each in self._trained.items()
+        }
+        usual = torch.tensor([sizes[name] for name in sizes if name in self._masks]).median().item()
+        groups = [
+            {
+                "params": [each],
+                "lr": lr or _RELATIVE_RATE * (sizes[name] if name in self._masks else usual),
+            }
+            for name, each in self._trained.items()
+        ]
+        is_fusable = all(each.device.type in ("cpu", "cuda") for each in self._trained.values())
+        self._optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=is_fusable)
+        rise = math.ceil(_WARM_UP * steps)
+        self._scheduler = torch.optim.lr_scheduler.LambdaLR(
+            self._optimizer, lambda t: min((t + 1) / rise, (steps - t) / max(1, steps - rise))
+        )
+        has_float16 = any(each.dtype is torch.float16 for each in self._parameters.values())
+        self._scale = _FLOAT16_SCALE if has_float16 else 1.0
+
+    def values(self) -> list[tuple[Weight, Tensor]]:
+        return [
+            (each, self._trained.get(each.name, each.tensor.detach()).to(each.tensor.dtype))
+            for each in self._weights
+        ]
+
+    def scale_rate(self, factor: float) -> None:
+        self._scheduler.base_lrs = [factor * rate for rate in self._scheduler.base_lrs]
+        for group in self._optimizer.param_groups:
+            group["lr"] *= factor
+
+    def learn(self, loss: Tensor) -> None:
+        (loss * self._scale).backward(inputs=list(self._trained.values()))
+        for name, mask in self._masks.items():  # Adam then leaves the pruned entries at zero
+            if name in self._trained and (gradient := self._trained[name].grad) is not None:
+                mask.zero_pruned(gradient)
+        norm = nn.utils.get_total_norm(
+            [e.grad for e in self._trained.values() if e.grad is not None]
+        )
+        if norm.isfinite():
+            self._optimizer.step()
+            self._scheduler.step()
+        elif self._scale > 1:
+            self._scale /= 4
+        else:
+            name = next(
+                name
+                for name, each in self._trained.items()
+                if each.grad is not None and not each.grad.norm().isfinite()
+            )
+            raise ValueError(
+                f"the gradient of {name!r} is not finite, so the model is left as it was."
+            )
+        self._optimizer.zero_grad()
+
+    def write_back(self) -> None:
+        for name, values in self._trained.items():
+            parameter = self._parameters[name]
+            with torch.inference_mode(parameter.is_inference()), torch.no_grad():
+                parameter.copy_(values)
+            if name in self._masks:
+                self._masks[name].apply(parameter)
+
+
+def _split(model: nn.Module, batches: list[Batch]) -> list[Batch]:
+    """For the same work, more and smaller steps learn more. Only plain samples are split."""
+    parts = math.ceil(_FEWEST_STEPS / _EPOCHS / len(batches))
+    if parts == 1 or not is_batch_first(model):
+        return batches
+    return [piece for batch in batches for piece in _pieces(batch, parts)]
+
+
+def _pieces(batch: Batch, parts: int) -> Iterator[Batch]:
+    tensors = {
+        key: each for key, each in batch.kwargs.items() if not isinstance(each, (bool, type(None)))
+    }
+    sizes = {
+        len(each) if isinstance(each, Tensor) and each.dim() > 1 else 0
+        for each in (*batch.args, *tensors.values())
+    }
+    is_text = (
+        len(batch.args) == 1
+        and not tensors
+        and 0 not in sizes
+        and not batch.args[0].is_floating_point()
+    )
+    is_named = not batch.args and any(key in tensors for key in _SAMPLE_KEYS)
+    if len(sizes) != 1 or 0 in sizes or not (is_named or is_text):
+        yield batch
+        return
+    (size,) = sizes
+    step = math.ceil(size / parts)
+    for start in range(0, size, step):
+        own = slice(start, start + step)
+        kwargs = {**batch.kwargs, **{key: each[own] for key, each in tensors.items()}}
+        yield Batch(batch.number, tuple(each[own] for each in batch.args), kwargs)
+
+
+def _check(model: nn.Module, teacher: nn.Module, steps: int | None, lr: float | None) -> None:
+    refuse_packed(model, "distilled")
+    fsdp.refuse_sharded(model, "distilled")
+    if not state.masked_weights(model):
+        raise ValueError("the model has no masks. Prune it with asp.prune_model first.")
+    if teacher is model:
+        raise ValueError(
+            "the teacher is the model itself. Keep a copy.deepcopy from before pruning."
+        )
+    if steps is not None and (not isinstance(steps, numbers.Integral) or steps < 1):
+        raise ValueError(f"steps must be a whole number from 1, got {steps!r}.")
+    if lr is not None and not (isinstance(lr, numbers.Real) and 0 < lr < math.inf):
+        raise ValueError(f"lr must be a number above 0, got {lr!r}.")

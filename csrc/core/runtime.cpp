@@ -1,0 +1,87 @@
+#include "core/runtime.h"
+
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <atomic>
+
+namespace asp {
+namespace {
+
+TeamLauncher team_launcher = nullptr;
+
+struct Queue {
+  std::atomic<int64_t> next;
+  int64_t tasks;
+  void (*run)(const void*, int64_t);
+  const void* context;
+};
+
+void drain(void* shared) {
+  Queue& queue = *static_cast<Queue*>(shared);
+  for (int64_t task; (task = queue.next.fetch_add(1, std::memory_order_relaxed)) < queue.tasks;) {
+    queue.run(queue.context, task);
+  }
+}
+
+struct Buffer {
+  void* data = nullptr;
+  size_t bytes = 0;
+  ~Buffer() { free(data); }
+};
+
+}  // namespace
+
+#ifdef _SC_LEVEL1_DCACHE_SIZE
+const bool has_large_l1 = sysconf(_SC_LEVEL1_DCACHE_SIZE) >= 48 * 1024;
+#else
+const bool has_large_l1 = false;
+#endif
+
+void set_team_launcher(TeamLauncher launcher) { team_launcher = launcher; }
+
+void run_tasks(int64_t tasks, int64_t threads, void (*run)(const void*, int64_t),
+               const void* context) {
+  Queue queue{{0}, tasks, run, context};
+  if (team_launcher && threads > 1 && tasks > 1) {
+    // Always the whole team: OpenMP ends and restarts threads when its size changes.
+    team_launcher(drain, &queue, static_cast<unsigned>(threads), 0);
+  } else {
+    drain(&queue);
+  }
+}
+
+void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t first = (start + kHugePage - 1) & ~(kHugePage - 1),
+                  end = (start + bytes) & ~(kHugePage - 1);
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
+
+void* allocate(size_t bytes) {
+  void* data = nullptr;
+  if (posix_memalign(&data, 64, bytes ? bytes : 1) != 0) return nullptr;
+  advise_huge_pages(data, bytes);
+  return data;
+}
+
+void* scratch(size_t bytes) {
+  thread_local Buffer buffer;
+#ifdef __SANITIZE_ADDRESS__
+  const bool fits = bytes == buffer.bytes;  // slack would hide overruns
+#else
+  const bool fits = bytes <= buffer.bytes;
+#endif
+  if (!fits) {
+    free(buffer.data);
+    if (posix_memalign(&buffer.data, 4096, bytes) != 0) buffer.data = nullptr;
+    buffer.bytes = buffer.data ? bytes : 0;
+  }
+  return buffer.data;
+}
+
+}  // namespace asp

@@ -1,0 +1,71 @@
+// Dense 2:4 weights to the layout in problem.h. A vector spans rows, so no lane ever branches.
+#pragma once
+
+#include "core/runtime.h"
+#include "cpu/tile_load.h"
+
+namespace asp {
+namespace {
+
+// Packs one block of kLanes rows. Returns the lanes that have more than two non-zeros in a group.
+template <class Scalar>
+ASP_INLINE Ints pack_block(const Vec* inputs, const Packed& packed, int64_t row, int64_t block) {
+  const int64_t at = row / kPanel * ceil_div(packed.inputs, kBlock) + block;
+  Scalar* lines = static_cast<Scalar*>(packed.values) + at * kBlockLines * kPanel + row % kPanel;
+  uint32_t* indices = static_cast<uint32_t*>(packed.indices) + at * kPanel + row % kPanel;
+  Ints overfull = {}, places = {};
+  UNROLLED_FOR (int group = 0; group < kBlock / 4; group++) {
+    const Vec* in = inputs + 4 * group;
+    // By bits, since a comparison of floats may flush subnormals to zero.
+    const Ints has0 = ((Bits)in[0] << 1) != 0, has1 = ((Bits)in[1] << 1) != 0;
+    const Ints has2 = ((Bits)in[2] << 1) != 0, has3 = ((Bits)in[3] << 1) != 0;
+    overfull |= (has0 + has1 + has2 + has3) < -2;
+    const Ints first_is_2 = has2 & has3, first_is_1 = has1 & (has2 | has3);
+    store(lines + 2 * group * kPanel, first_is_2 ? in[2] : first_is_1 ? in[1] : in[0]);
+    store(lines + (2 * group + 1) * kPanel, has3 ? in[3] : has2 ? in[2] : in[1]);
+    const Ints first = (first_is_2 & 2) | (first_is_1 & 1), second = 1 - (has2 | has3) - has3;
+    places |= (Ints)((Bits)(first | second << 2) << (4 * group));
+  }
+  memcpy(indices, &places, sizeof places);
+  return overfull;
+}
+
+template <class Scalar>
+Status pack_two_four(const Packed& packed, const Dense& dense) {
+  const int64_t blocks = ceil_div(packed.inputs, kBlock), panels = ceil_div(packed.outputs, kPanel);
+  const int64_t span =
+      (packed.outputs - 1) * dense.row_stride + (packed.inputs - 1) * dense.column_stride + 1;
+  advise_huge_pages(packed.values, panels * blocks * kBlockLines * kPanel * sizeof(Scalar));
+  bool failed = false;
+  parallel_for(panels, dense.threads, [&](int64_t panel) {
+    if (__atomic_load_n(&failed, __ATOMIC_RELAXED)) return;
+    Ints overfull = {};
+    for (int first_row = 0; first_row < kPanel; first_row += kLanes) {
+      int64_t offsets[kLanes];
+      for (int lane = 0; lane < kLanes; lane++) {
+        const int64_t row = panel * kPanel + first_row + lane;
+        offsets[lane] = row < packed.outputs ? row * dense.row_stride : kOutside;
+      }
+      for (int64_t block = 0; block < blocks; block++) {
+        const int64_t count = lesser(kBlock, packed.inputs - block * kBlock);
+        const int64_t skipped = block * kBlock * dense.column_stride;
+        const Scalar* from = static_cast<const Scalar*>(dense.data) + skipped;
+        Vec inputs[kBlock];
+        for (int64_t padding = count; padding < kBlock; padding++) inputs[padding] = Vec{};
+        if (dense.column_stride == 1) {
+          load_rows(from, offsets, count, inputs);
+        } else {
+          load_planes(from, offsets, count, dense.column_stride, span - skipped, inputs);
+        }
+        overfull |= pack_block<Scalar>(inputs, packed, panel * kPanel + first_row, block);
+      }
+    }
+    for (int lane = 0; lane < kLanes; lane++) {
+      if (overfull[lane]) __atomic_store_n(&failed, true, __ATOMIC_RELAXED);
+    }
+  });
+  return failed ? kNotTwoFour : kDone;
+}
+
+}  // namespace
+}  // namespace asp

@@ -1,0 +1,96 @@
+// One round of simulated annealing on the order of a matrix's columns, so that n:m keeps more.
+//
+// A group keeps its n - 1 best other entries and the larger of two: the slot's own entry, and the
+// n-th best of the others, its `rival`. So a swap's gain needs only the two slots' rivals.
+#pragma once
+
+#include <math.h>
+
+#include "core/problem.h"
+#include "core/runtime.h"
+#include "core/simd.h"
+
+namespace asp {
+namespace {
+
+ASP_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+
+struct Draws {
+  uint64_t state;
+  uint32_t next() {
+    state = state * 6364136223846793005ull + 1442695040888963407ull;
+    return state >> 33;
+  }
+};
+
+void find_rivals(const Annealing& job, const int64_t* group, float* rivals) {
+  for (int64_t row = 0; row < job.rows; row += kLanes) {
+    Vec best[kLargestAnnealedGroup];
+    for (int64_t rank = 0; rank <= job.n; rank++) best[rank] = Vec{};
+    for (int64_t slot = 0; slot < job.m; slot++) {
+      Vec entry = load(job.scores + group[slot] * job.rows + row);
+      for (int64_t rank = 0; rank <= job.n; rank++) {
+        const Vec held = best[rank];
+        best[rank] = larger(held, entry);
+        entry = held < entry ? held : entry;
+      }
+    }
+    for (int64_t slot = 0; slot < job.m; slot++) {
+      const Vec entry = load(job.scores + group[slot] * job.rows + row);
+      store(rivals + slot * job.rows + row,
+            entry >= best[job.n - 1] ? best[job.n] : best[job.n - 1]);
+    }
+  }
+}
+
+float swap_gain(const float* a, const float* b, const float* of_a, const float* of_b,
+                int64_t rows) {
+  Vec total = {};
+  for (int64_t row = 0; row < rows; row += kLanes) {
+    const Vec x = load(a + row), y = load(b + row), s = load(of_a + row), t = load(of_b + row);
+    total += (larger(s, y) - larger(s, x)) + (larger(t, x) - larger(t, y));
+  }
+  float lanes[kLanes];
+  store(lanes, total);
+  UNROLLED_FOR (int half = kLanes / 2; half > 0; half /= 2) {
+    UNROLLED_FOR (int lane = 0; lane < half; lane++) lanes[lane] += lanes[lane + half];
+  }
+  return lanes[0];
+}
+
+Status anneal(const Annealing& job) {
+  const int64_t m = job.m, rows = job.rows;
+  const Memory<float> all_rivals(job.columns * rows);
+  if (!all_rivals.data) return kOutOfMemory;
+  parallel_for(ceil_div(job.columns, job.block), job.threads, [&](int64_t block) {
+    const int64_t first = block * job.block, slots = lesser(job.block, job.columns - first);
+    int64_t* const order = job.order + first;
+    float* const rivals = all_rivals.data + first * rows;
+    const auto renew = [&](int64_t slot) {
+      find_rivals(job, order + slot / m * m, rivals + slot / m * m * rows);
+    };
+    for (int64_t slot = 0; slot < slots; slot += m) renew(slot);
+    Draws draws = {(job.seed * 0x10001ull + block + 1) * 0x9e3779b97f4a7c15ull};
+    for (int64_t sweep = 0; sweep < job.sweeps; sweep++) {
+      const float temperature = job.temperatures[sweep];
+      for (int64_t i = 0; i < slots; i++) {
+        for (int64_t j = (i / m + 1) * m; j < slots; j++) {
+          const float gain = swap_gain(job.scores + order[i] * rows, job.scores + order[j] * rows,
+                                       rivals + i * rows, rivals + j * rows, rows);
+          if (gain > 0 ||
+              (gain > -12 * temperature && draws.next() * 0x1p-31f < expf(gain / temperature))) {
+            const int64_t column = order[i];
+            order[i] = order[j];
+            order[j] = column;
+            renew(i);
+            renew(j);
+          }
+        }
+      }
+    }
+  });
+  return kDone;
+}
+
+}  // namespace
+}  // namespace asp

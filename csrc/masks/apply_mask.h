@@ -1,0 +1,28 @@
+// Zeroes pruned weights by their bits: a float multiply would keep NaN and make -0.0.
+#pragma once
+
+#include "core/problem.h"
+#include "core/runtime.h"
+
+namespace asp {
+namespace {
+
+constexpr int64_t kSmallestSharedMask = 1 << 15;  // as in torch's own pointwise ops
+
+template <class Word>
+void mask_words(Word* __restrict weight, const uint8_t* __restrict kept, int64_t count) {
+  for (int64_t i = 0; i < count; i++) weight[i] &= -static_cast<Word>(kept[i] != 0);
+}
+
+void apply_mask(void* weight, const uint8_t* kept, int64_t count, int64_t bytes, int64_t threads) {
+  const int64_t tasks = count < kSmallestSharedMask ? 1 : threads;
+  parallel_for(tasks, threads, [&](int64_t task) {
+    const int64_t first = count * task / tasks, length = count * (task + 1) / tasks - first;
+    if (bytes == 2) mask_words(static_cast<uint16_t*>(weight) + first, kept + first, length);
+    if (bytes == 4) mask_words(static_cast<uint32_t*>(weight) + first, kept + first, length);
+    if (bytes == 8) mask_words(static_cast<uint64_t*>(weight) + first, kept + first, length);
+  });
+}
+
+}  // namespace
+}  // namespace asp
