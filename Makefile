@@ -30,7 +30,7 @@ check-native: $(VENV)/.test
 
 # In the current environment, which needs torch, pytest and hypothesis. It installs nothing.
 gpu-check:
-	PYTHONPATH=. $(PYTHON) -m pytest -q --gpu -m cuda tests/kernels/test_cuda.py
+	PYTHONPATH=. $(PYTHON) -m pytest -q --gpu -m cuda tests/backends/test_cuda.py
 	PYTHONPATH=. $(PYTHON) tools/bench_gpu.py
 
 bench: $(VENV)/.bench

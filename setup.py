@@ -9,7 +9,7 @@ from setuptools.command.build_ext import build_ext
 SOURCES = Path("csrc")
 KERNELS = SOURCES / "core" / "kernels.cpp"
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", f"-I{SOURCES}"]
-FLAGS += ["-fno-exceptions", "-fno-rtti", "-fno-strict-aliasing", "-fno-wrapv"]
+FLAGS += ["-fno-strict-aliasing", "-fno-wrapv"]
 FLAGS += ["-Wno-uninitialized"]  # GCC 12 warns about its own intrinsics
 IS_X86 = sysconfig.get_platform().endswith(("x86_64", "amd64"))
 AVX2 = ["-mavx2", "-mfma", "-mbmi2", "-mf16c"]
@@ -28,7 +28,7 @@ class BuildKernels(build_ext):
                 [str(KERNELS)],
                 output_dir=str(Path(self.build_temp, name)),
                 macros=[("ASP_KERNELS", f"kernels_{name}")],
-                extra_postargs=[*FLAGS, *flags],
+                extra_postargs=[*FLAGS, "-fno-exceptions", "-fno-rtti", *flags],
             )[0]
             for name, flags in INSTRUCTION_SETS.items()
         ]
@@ -44,6 +44,7 @@ if __name__ == "__main__":
                 depends=sorted(map(str, [KERNELS, *SOURCES.rglob("*.h")])),
                 define_macros=[("ASP_X86", "1")] if IS_X86 else [],
                 extra_compile_args=FLAGS,
+                libraries=["dl"],
                 language="c++",
                 py_limited_api=True,
                 optional=True,

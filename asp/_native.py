@@ -1,4 +1,4 @@
-"""Loads the C++ extension, if it was built, and picks its instruction set."""
+"""Loads the C++ extension, if it was built: its torch ops, and its instruction set."""
 
 from __future__ import annotations
 
@@ -6,26 +6,40 @@ import contextlib
 import ctypes
 import importlib
 import os
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from asp._compat.library import libtorch, out_tag
+
 extension: Any = None
 missing: str | None = None  # why there is no extension
 instruction_set = ""
+shares_torchs_threads = False
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Whether its storage and strides describe its values."""
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
 
 
 def is_plain_cpu(tensor: Tensor) -> bool:
-    """Whether `data_ptr()` and the strides describe real memory of this process."""
-    return (
-        type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.layout is torch.strided
-    )
+    return has_memory(tensor) and tensor.is_cpu
 
 
 def takes_scores(scores: Tensor) -> bool:
     """Whether the mask kernels can read them."""
     return extension is not None and scores.dtype is torch.float32 and is_plain_cpu(scores)
+
+
+def op(name: str, overload: str = "default") -> Any:
+    """One of the ops in csrc/bindings/torch_ops.cpp."""
+    return _refuse if extension is None else getattr(getattr(torch.ops.asp, name), overload)
+
+
+def _refuse(*arguments: object) -> NoReturn:
+    raise RuntimeError(f"a packed weight cannot be read: {missing}.")
 
 
 def use_instruction_set(name: str) -> None:
@@ -36,16 +50,8 @@ def use_instruction_set(name: str) -> None:
             f"ASP_ISA={name!r} is not an instruction set of this CPU. "
             f"Choose one of {', '.join(available)}, or unset it."
         )
-    extension.use_instruction_set(name)
+    extension.use_instruction_set(available.index(name))
     instruction_set = name
-
-
-def team_launcher() -> int:
-    """The address of GOMP_parallel in torch's OpenMP runtime; 0, for one thread, without one."""
-    try:
-        return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value or 0
-    except (AttributeError, OSError):
-        return 0
 
 
 def return_freed_memory() -> None:
@@ -55,12 +61,15 @@ def return_freed_memory() -> None:
 
 
 try:
-    extension = importlib.import_module("asp._C")
+    _module = importlib.import_module("asp._C")
+    shares_torchs_threads = _module.register_ops(
+        libtorch(), torch.Tag.pt2_compliant_tag.value, out_tag()
+    )
 except ImportError as error:
     missing = (
         f"asp's CPU kernels are not built ({error}). "
         "Install a C++ compiler (GCC or Clang), then reinstall asp"
     )
 else:
-    extension.use_team_launcher(team_launcher())
+    extension = _module
     use_instruction_set(os.environ.get("ASP_ISA") or extension.instruction_sets()[0])

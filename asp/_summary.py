@@ -13,20 +13,19 @@ from asp._compat.pickles import pinned
 from asp._table import table
 from asp.distributed import fsdp
 from asp.distributed.sharding import is_sharded, whole
-from asp.inference.packed_layers import PackedLayer
-from asp.kernels import records
-from asp.kernels.choice import kernel_name
 from asp.masks.checks import calculate_density, infer_pattern
 from asp.masks.pattern import NM, Pattern
-from asp.model import state
+from asp.model import runs, state
 from asp.model.candidates import Candidate, find_candidates
 from asp.model.exclusions import excluded_parameters
+from asp.model.packed import Packed
 from asp.model.prunable import mark_skipped
+from asp.model.runs import DENSE, Run
 from asp.model.weights import unwrap, weights_of
 
 _LOST = "lost its pattern: call asp.apply_masks(model), and asp.decorate the optimizer"
 _OTHERS_SHOWN = 4
-_ACCOUNTED_FOR = (nn.Embedding, nn.utils.parametrize.ParametrizationList, PackedLayer)
+_ACCOUNTED_FOR = (nn.Embedding, nn.utils.parametrize.ParametrizationList, Packed)
 
 
 @pinned
@@ -134,17 +133,15 @@ def summarize(model: nn.Module, candidates: list[Candidate]) -> Summary:
         and sum(size > 1 for size in weight.tensor.shape) >= 2
         and not isinstance(weight.places[0].module, _ACCOUNTED_FOR)
     ]
-    return Summary([_describe(candidate) for candidate in candidates], others)
+    is_compiled = runs.has_run_compiled(model)
+    return Summary([_describe(candidate, is_compiled) for candidate in candidates], others)
 
 
-def _describe(candidate: Candidate) -> _Layer:
+def _describe(candidate: Candidate, is_compiled: bool) -> _Layer:
     tensor, mask = candidate.weight.tensor, state.mask_of(candidate.weight)
     module, run = candidate.weight.places[0].module, None
-    if isinstance(module, PackedLayer):
-        tensor, run = (
-            module.dense_weight(),
-            records.Run(kernel_name(module.packed().format), "packed"),
-        )
+    if isinstance(module, Packed):
+        tensor, run = module.dense_weight(), Run(module.kernel_name(), "packed")
     is_lazy = nn.parameter.is_lazy(tensor)
     has_values = not is_lazy and not tensor.is_meta
     pattern: Pattern | None = None
@@ -158,10 +155,13 @@ def _describe(candidate: Candidate) -> _Layer:
         pattern = infer_pattern(tensor, candidate.input_dim)
     is_in_use = run is not None or (mask is not None and candidate.unprunable is None)
     if is_sharded(candidate.weight.tensor) and pattern is not None:
-        run = records.Run(records.DENSE, fsdp.GATHERED)
-    run = run or (records.last_run(tensor) if has_values else None)
-    gradients = records.gradient_runs(tensor) if has_values else {}
-    of_input, of_weight = gradients.get("input"), gradients.get("weight")
+        run = Run(DENSE, fsdp.GATHERED)
+    parameter = candidate.weight.tensor
+    run = run or runs.last_run(parameter)
+    if run is None and mask is not None and is_compiled:
+        run = runs.unseen_run(module, parameter)
+    of_input = runs.last_run(parameter, runs.INPUT_GRADIENT)
+    of_weight = runs.last_run(parameter, runs.WEIGHT_GRADIENT)
     return _Layer(
         name=candidate.weight.name,
         shape=[] if is_lazy else list(tensor.shape),

@@ -4,7 +4,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from asp import _native
-from asp.kernels import contest, records
+from asp.backends import autotune
+from asp.formats import table
 from asp.model import registry
 
 settings.register_profile(
@@ -18,8 +19,24 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+@pytest.fixture(scope="session")
+def tuning_folder(tmp_path_factory):
+    """Tests neither read nor write the user's own decisions."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ASP_CACHE_DIR", str(tmp_path_factory.mktemp("tuning")))
+        yield
+
+
+@pytest.fixture
+def untuned(monkeypatch, tmp_path):
+    """No decision has been made yet. Gives the folder that they go to."""
+    monkeypatch.setattr(autotune, "_decisions", {})
+    monkeypatch.setenv("ASP_CACHE_DIR", str(tmp_path / "tuning"))
+    return tmp_path / "tuning"
+
+
 @pytest.fixture(autouse=True)
-def fresh_process_state(monkeypatch):
+def fresh_process_state(monkeypatch, tuning_folder):
     torch.manual_seed(0)
     torch.compiler.reset()
     monkeypatch.setattr(registry, "_registry", dict(registry._registry))
@@ -39,13 +56,13 @@ def instruction_set(request):
 @pytest.fixture
 def packings(monkeypatch):
     """The shape of each weight that gets packed, as it happens."""
-    shapes, pack = [], records.pack
+    shapes, pack = [], table.pack
 
     def counting_pack(weight, *args):
         shapes.append(tuple(weight.shape))
         return pack(weight, *args)
 
-    monkeypatch.setattr(records, "pack", counting_pack)
+    monkeypatch.setattr(table, "pack", counting_pack)
     return shapes
 
 
@@ -54,9 +71,8 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture(params=["doubles", pytest.param("cuda", marks=pytest.mark.cuda)])
-def gpu(request, monkeypatch):
+def gpu(request, monkeypatch, untuned):
     """A real GPU, or the CPU posing as one. It counts the calls that reach cuSPARSELt."""
-    monkeypatch.setattr(contest, "_decisions", {})
     if request.param == "doubles":
         yield from cuda_doubles.installed(monkeypatch)
     else:

@@ -1,4 +1,7 @@
-"""Strict CPU doubles of torch's cuSPARSELt ops. They test asp's side of the rules, not a GPU."""
+"""Strict CPU doubles of torch's cuSPARSELt ops. They test asp's side of the rules, not a GPU.
+
+A test sets `gpu.refuses(m, k, n)` to have them refuse shapes, as the library may.
+"""
 
 import types
 import warnings
@@ -6,7 +9,8 @@ import warnings
 import torch
 
 import asp
-from asp.kernels.cuda import cusparselt, mask
+from asp.backends import devices
+from asp.backends.cusparselt import CuSparseLt
 
 
 def _require_operand(tensor):
@@ -57,19 +61,26 @@ def counting(monkeypatch, device):
 def installed(monkeypatch):
     gpu = counting(monkeypatch, "cpu")
 
-    def wait_for(device):
+    def wait():
         assert not gpu.is_capturing
 
-    monkeypatch.setattr(cusparselt, "serves", lambda tensor: True)
-    monkeypatch.setattr(cusparselt, "is_capturing", lambda: gpu.is_capturing)
-    monkeypatch.setattr(cusparselt, "wait_for", wait_for)
-    monkeypatch.setattr(mask, "is_available", lambda: False)
+    def multiply(compressed, b, *args, **kwargs):
+        if gpu.refuses(*compressed.shape, b.shape[1]):
+            raise RuntimeError("CUDA error: operation not supported when calling cusparseLtMatmul")
+        return _multiply(compressed, b, *args, **kwargs)
+
+    gpu.refuses = lambda m, k, n: False
+    monkeypatch.setitem(devices._BY_DEVICE_TYPE, "cpu", CuSparseLt)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: gpu.is_capturing)
+    monkeypatch.setattr(CuSparseLt, "wait", lambda self: wait())
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a double")
+    monkeypatch.setattr(torch.backends.cusparselt, "version", lambda: 0)
     monkeypatch.setattr(torch.backends.cusparselt, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         library.impl("_cslt_compress", _compress, "CPU")
-        library.impl("_cslt_sparse_mm", _multiply, "CPU")
+        library.impl("_cslt_sparse_mm", multiply, "CPU")
     yield gpu
     library._destroy()

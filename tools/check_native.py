@@ -16,8 +16,9 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 KERNELS = CHECKOUT / "csrc"
 ARM_COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 SANITIZED_TESTS = (
-    "tests/kernels/test_native.py",
-    "tests/checkpoint/test_bitmask.py",
+    "tests/ops/test_kernels.py",
+    "tests/ops/test_ops.py",
+    "tests/formats/test_bitmask.py",
     "tests/permutation/test_search.py",
 )
 
@@ -55,7 +56,7 @@ def arm(folder: Path) -> None:
     binding = [
         f"-I{sysconfig.get_path('include')}",
         "-fsyntax-only",
-        KERNELS / "bindings" / "python.cpp",
+        *KERNELS.glob("bindings/*.cpp"),
     ]
     subprocess.run([*compile, *binding], check=True)
     sources = [path for path in KERNELS.rglob("*.cpp") if path.parent.name != "bindings"]

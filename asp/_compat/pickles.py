@@ -26,7 +26,7 @@ _MOVED = {
     "asp.policies.updates": "asp.optim.policies.updates",
     "asp.pruning.summary": "asp._summary",
 }
-_REMOVED_PACKAGES = ("asp.layers", "asp.policies")
+_REMOVED_PACKAGES = ("asp.kernels", "asp.layers", "asp.policies")
 
 
 def pinned(definition: Pickled) -> Pickled:

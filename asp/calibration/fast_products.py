@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from asp._native import has_memory
 from asp.calibration.algebra import times_transposed
-from asp.kernels.records import has_memory
 
 
 class _Product(torch.autograd.Function):

@@ -17,11 +17,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from asp._native import has_memory
 from asp.calibration import uses
 from asp.calibration.batches import Batch, Padding, blamed, evaluating
 from asp.calibration.uses import Use
 from asp.graph.capture import stand_in
-from asp.kernels.records import has_memory
 
 # A weight's number, and for each of its parts the uses of it in all the batches.
 Stop = tuple[int, list[list[Use]]]

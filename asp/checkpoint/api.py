@@ -16,7 +16,7 @@ from asp.checkpoint.saving import Snapshot
 from asp.checkpoint.staging import staged
 from asp.checkpoint.writer import SHARD_SIZE, Writer, parse_size
 from asp.distributed import fsdp
-from asp.inference.packed_layers import refuse_packed
+from asp.model.packed import refuse_packed
 from asp.model.weights import unwrap
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -16,7 +16,6 @@ from asp.checkpoint.format import MaskNote
 from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.restoring import Restorer
 from asp.distributed.sharding import is_sharded, own_part
-from asp.kernels import records
 from asp.model.weights import Place, Weight, named_modules, plain_key, weights_of
 
 _NAMES_SHOWN = 3
@@ -125,7 +124,6 @@ def _fill(weight: Weight, values: Tensor) -> None:
     if not tensor.is_meta:
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             tensor.copy_(own_part(values, tensor))
-        records.mark_stale(tensor)
     elif tensor.is_contiguous():
         replace(weight, values)
     else:

@@ -18,7 +18,6 @@ from asp.model import state
 from asp.model.candidates import find_candidates
 from asp.model.exclusions import excluded_parameters
 from asp.model.mask import Mask
-from asp.model.versions import stamp_of
 from asp.model.weights import Weight
 
 
@@ -77,5 +76,4 @@ class Restorer:
             return None
         mask = Mask(tensor.bool() if kept is None else kept(), *note, weight.name)
         mask.kept_like(tensor)
-        mask.agreed = stamp_of(weight.tensor)
         return mask

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from asp._progress import progress
-from asp.checkpoint import bitmask
 from asp.checkpoint.format import MaskNote
 from asp.checkpoint.writer import Writer
 from asp.checkpoint.zero_counts import ZeroCounts
 from asp.distributed import sharding
+from asp.formats import bitmask
 from asp.inference.packed_layers import PACKED_KEYS, PackedLayer
 from asp.inference.read_only import ReadOnly
 from asp.model import state

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from asp.checkpoint import bitmask
 from asp.checkpoint.files import Part
+from asp.formats import bitmask, table
+from asp.formats.weight import SparseWeight
 
 _MOST_DIMENSIONS = 64
 
@@ -47,7 +48,7 @@ class Stored:
                     f"{bits.bytes} bytes"
                 )
             stored = cls(name, sizes, values, bits, has_padded_rows, size)
-            bitmask.require_agreement(math.prod(values.shape), stored.bitmask(), sizes)
+            table.check(stored._with_values(torch.empty(values.shape, device="meta")))
         except ValueError as error:
             raise ValueError(f"{values.file}: {name!r} is damaged: {error}.") from error
         return stored
@@ -63,7 +64,7 @@ class Stored:
     def read(self) -> Tensor:
         if self.bits is None:
             return self.values.read()
-        return bitmask.scatter(self.values.read(), self.bitmask(), self.shape)
+        return table.unpack(self._with_values(self.values.read()))
 
     def bitmask(self) -> Tensor:
         if self.bits is None:
@@ -75,3 +76,6 @@ class Stored:
     def kept(self) -> Tensor:
         """True for the stored entries, which may include zeros."""
         return bitmask.to_mask(self.bitmask(), self.shape)
+
+    def _with_values(self, values: Tensor) -> SparseWeight:
+        return SparseWeight(table.BITMASK.name, (values, self.bitmask()), self.shape)

@@ -11,10 +11,10 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from asp.checkpoint import bitmask
 from asp.checkpoint.files import write_json
 from asp.checkpoint.format import BITMASK, DTYPES, INDEX, SHAPE, MaskNote, Notes
 from asp.checkpoint.staging import free_shard_names
+from asp.formats import bitmask, table
 
 SHARD_SIZE = "512MB"
 _HEADER_BYTES = 160  # for the two further keys of a compressed tensor, beside their names
@@ -87,7 +87,8 @@ class Writer:
             if saved <= bits.nbytes + 8 * dense.dim() + 2 * len(name) + _HEADER_BYTES:
                 return None
         shape = torch.tensor(dense.shape, dtype=torch.int64, device="cpu")
-        return {name: bitmask.gather(dense, bits), name + BITMASK: bits, name + SHAPE: shape}
+        values, bits = table.BITMASK.pack(dense, bits).tensors
+        return {name: values, name + BITMASK: bits, name + SHAPE: shape}
 
     def _flush(self) -> None:
         file = self._unnamed(len(self._written))

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import copy
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
+from asp._compat.dynamo import TAKES_RECOMPILE_LIMIT
+from asp._native import has_memory
 from asp.compiler.backend import Backend
-from asp.compiler.eligibility import is_gathered
-from asp.kernels.records import has_memory
-from asp.model import state
+from asp.distributed import fsdp
+from asp.model import runs, state
 
 _KERNELS = ("auto", "sparse", "dense")
 _RECOMPILE_LIMIT = 64
-_TAKES_RECOMPILE_LIMIT = "recompile_limit" in inspect.signature(torch.compile).parameters
 
 
 def compile(
@@ -62,15 +61,16 @@ def compile(
     backend = Backend(
         kernels, "inductor" if rest in (None, "asp") else rest, bool(sparse_weight_grad)
     )
-    if isinstance(model_or_function, nn.Module) and _TAKES_RECOMPILE_LIMIT:
+    if isinstance(model_or_function, nn.Module) and TAKES_RECOMPILE_LIMIT:
         # Models of one class share the limit, and past it would run dense.
         torch_compile_options.setdefault("recompile_limit", _RECOMPILE_LIMIT)
-    compiled = torch.compile(model_or_function, backend=backend, **torch_compile_options)
-    if (
-        compiled is not model_or_function
-        and isinstance(model_or_function, nn.Module)
-        and hasattr(model_or_function, "generate")
-    ):
+    compiled: Any = torch.compile(model_or_function, backend=backend, **torch_compile_options)
+    if compiled is model_or_function:  # compiling is turned off
+        return compiled
+    if not isinstance(model_or_function, nn.Module):
+        return runs.timed(compiled, getattr(model_or_function, "__self__", model_or_function))
+    vars(compiled)["forward"] = runs.timed(compiled.forward, model_or_function)
+    if hasattr(model_or_function, "generate"):
         vars(compiled)["generate"] = _CompiledGenerate(model_or_function, again)
         # torch rebuilds a copied or pickled wrapper without its attributes.
         vars(compiled)["__reduce_ex__"] = lambda protocol: (again, (model_or_function,))
@@ -79,9 +79,10 @@ def compile(
 
 def _warn_if_pattern_lost(model: nn.Module) -> None:
     """The backend does too, but does not see a model whose graph is cached already."""
+    gathered = fsdp.sharded_behind()
     for weight, mask in state.masked_weights(model):
         tensor = weight.tensor
-        is_here = has_memory(tensor) and not tensor.is_meta and not is_gathered(tensor)
+        is_here = has_memory(tensor) and not tensor.is_meta and id(tensor) not in gathered
         if is_here and mask.warn_if_lost(tensor, "runs dense"):
             return
 

@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from asp.compiler.dynamo import example_value
-from asp.compiler.uses import first_output
+from asp._compat.dynamo import example_value
 from asp.graph.products import operation_name
 
 _PADDING_MASK = 1  # torch's mask_type for [batch, keys]
@@ -78,6 +77,11 @@ _OPENED: dict[str, Callable[..., Any]] = {
     "_native_multi_head_attention": _attention,
     "_transformer_encoder_layer_fwd": _encoder_layer,
 }
+
+
+def first_output(node: fx.Node) -> Tensor:
+    value = example_value(node)
+    return value[0] if isinstance(value, (tuple, list)) else value
 
 
 def is_attention(node: fx.Node) -> bool:

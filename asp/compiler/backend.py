@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from asp import _native
-from asp.compiler import direct_call, dynamo
+from asp._compat import dynamo
+from asp.compiler.guard import Guard
 from asp.compiler.lowering import lower
-from asp.compiler.watch import note_dense_runs, watch_weights
+from asp.compiler.plan import Options
 
 
 @dataclass(frozen=True)
@@ -32,20 +32,19 @@ class Backend:
         is_inductor = self.rest == "inductor"
         is_on_cpu = any(isinstance(each, Tensor) and each.is_cpu for each in inputs)
         lacks_compiler = is_inductor and is_on_cpu and not _has_cpp_compiler()
-        uses = lower(
-            graph, inputs, self.kernels, self.sparse_weight_grad, is_inductor and not lacks_compiler
-        )
-        watch_weights(uses)
+        dynamo.detach_graph(graph)
+        passes = Options(self.kernels, self.sparse_weight_grad)
+        plans, supplies = lower(graph, inputs, passes, is_inductor and not lacks_compiler)
+        guard = Guard(graph.graph, plans, supplies)
         if lacks_compiler:
             warnings.warn(
                 "Inductor found no C++ compiler, so the graph runs without it. "
                 "Install one (GCC or Clang) for full speed.",
                 stacklevel=2,
             )
-            return note_dense_runs(graph.forward, uses)
-        if is_inductor and _native.extension is not None:
-            direct_call.register()
-        return note_dense_runs(dynamo.compile_with(self.rest, graph, inputs, **options), uses)
+            return guard.wrap(graph.forward)
+        inputs = [*inputs, *(tensor for supply in supplies for tensor in supply.tensors)]
+        return guard.wrap(dynamo.compile_with(self.rest, graph, inputs, **options))
 
 
 _has_cpp_compiler = functools.cache(dynamo.inductor_finds_cpp_compiler)

@@ -6,34 +6,34 @@ read memory, and Inductor's own loop does that at full bandwidth where a BLAS ma
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
-from asp.compiler.dynamo import example_value
-from asp.compiler.uses import Use
-from asp.graph.products import replace_node
+from asp.compiler.match import Match
+from asp.compiler.rewrite import replace_linear
+from asp.graph.products import products
 
 aten = torch.ops.aten
 _FEWEST_BYTES = 16 << 20
 
 
-def stream_if_large(use: Use) -> None:
-    if use.site is None or use.site.product.operation != "linear":
+def sum_rows_if_large(match: Match) -> None:
+    if match.view is None or match.product is None or match.product.operation != "linear":
         return
-    product, weight, output = use.site.product, use.site.weight, example_value(use.node)
-    if not (
-        isinstance(use.site.tokens, int)
-        and use.site.tokens == 1
+    weight, output = match.view.of(match.weight.parameter), match.output
+    if (
+        isinstance(match.tokens, int)
+        and match.tokens == 1
         and weight.nbytes >= _FEWEST_BYTES
         and weight.is_cpu
         and weight.is_contiguous()
         and weight.dtype == output.dtype == torch.float32
         and not output.requires_grad
     ):
-        return
-    call = use.node.graph.call_function
-    with use.node.graph.inserting_before(use.node):
-        x = call(aten.unsqueeze.default, (product.input, -2))
-        y = call(aten.sum.dim_IntList, (call(aten.mul.Tensor, (x, product.weight)), [-1]))
-        if product.bias is not None:
-            y = call(aten.add.Tensor, (y, product.bias))
-    replace_node(use.node, y)
+        replace_linear(next(products(match.node)), _sum_rows)  # its input may have been replaced
+
+
+def _sum_rows(x: Any, weight: Any, bias: Any) -> Any:
+    y = aten.sum.dim_IntList(aten.mul.Tensor(aten.unsqueeze.default(x, -2), weight), [-1])
+    return y if bias is None else aten.add.Tensor(y, bias)

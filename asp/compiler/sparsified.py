@@ -2,72 +2,63 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from asp.compiler import eligibility
-from asp.compiler.dynamo import example_value, is_transformed
-from asp.compiler.inputs import Inputs, is_written, origin_of
-from asp.compiler.sites import LinearSite, NoKernel, Options, check_linear
-from asp.graph.products import CASTS, Product, is_transpose, operation_name, products, replace_node
-from asp.kernels import choice
-from asp.kernels.cuda import cusparselt
-from asp.kernels.linear import LINEAR
+from asp._compat.dynamo import example_value, is_transformed
+from asp._native import has_memory
+from asp.backends.cpu import CPU
+from asp.backends.devices import backend_for
+from asp.compiler import standing
+from asp.compiler.match import Unsupported, require_linear
+from asp.compiler.rewrite import replace_linear
+from asp.compiler.weights import Scope, is_written, origin_of
+from asp.graph.products import CASTS, Product, is_transpose, operation_name, products
 from asp.masks.checks import calculate_density, holds
 from asp.masks.pattern import MASK_2D_BEST, NM
 from asp.training import ops
 
-_HOW = {"auto": choice.TRAINING, "sparse": choice.FORCED, "dense": choice.NEVER}
+Inputs = Mapping[fx.Node, Any]  # the graph's, with their values
 _KEEPS_ZEROS = (*CASTS, "relu", "gelu", "silu", "tanh", "abs", "neg", "square", "detach", "dropout")
 _SCALINGS = ("mul", "imul", "truediv", "itruediv", "div")
 _RESHAPES = ("view", "reshape", "flatten", "unsqueeze", "squeeze")
 
 
-@dataclass
-class _SparsifiedSite(LinearSite):
-    is_weight: bool
-
-    def _linear(self, x: fx.Node, weight: fx.Node, bias: Any, options: Options) -> fx.Node:
-        dtype = example_value(self.product.node).dtype
-        arguments = (x, weight, bias, dtype, self.is_weight, True, options.how)
-        return self._call(ops.sparsifying_linear, *arguments)
-
-
-def lower_sparsified(graph: fx.Graph, inputs: Inputs, kernels: str) -> None:
-    for node in list(graph.nodes):
+def lower_sparsified(scope: Scope, inputs: Inputs, kernels: str) -> None:
+    for node in list(scope.module.graph.nodes):
         if node.target is ops.sparsifying_linear:
-            node.update_arg(len(node.args) - 1, _HOW[kernels])
+            node.update_arg(len(node.args) - 1, kernels)
         # Of a matmul's two readings, the first has the weight on the right, as a linear does.
         product = next(products(node), None)
-        site = None if product is None or kernels == "dense" else _site(product, inputs)
-        if site is not None:
-            with graph.inserting_before(node):
-                replacement = site.emit(Options(_HOW[kernels], None, False))
-            replace_node(node, replacement)
+        if product is not None and kernels != "dense" and _takes_sparsified(product, scope, inputs):
+            options = (
+                example_value(node).dtype,
+                _is_sparsified(product.weight, inputs),
+                True,
+                kernels,
+            )
+            replace_linear(
+                product, lambda *operands, rest=options: ops.sparsifying_linear(*operands, *rest)
+            )
 
 
-def _site(product: Product, inputs: Inputs) -> _SparsifiedSite | None:
-    weight, output = example_value(product.weight), example_value(product.node)
+def _takes_sparsified(product: Product, scope: Scope, inputs: Inputs) -> bool:
+    output = example_value(product.node)
     if product.operation.startswith("conv") or not isinstance(output, Tensor):
-        return None
-    is_weight = _is_sparsified(product.weight, inputs)
-    if not (is_weight or _is_sparsified(product.input, inputs)):
-        return None
-    origin = origin_of(product.weight, inputs)
-    if origin is not None and eligibility.is_masked(origin.input.tensor):
-        return None  # a pruned weight need not be packed on every call
-    if output.is_nested or is_transformed(output):
-        return None
+        return False
+    if not any(_is_sparsified(each, inputs) for each in (product.weight, product.input)):
+        return False
+    origin = origin_of(product.weight, scope)
+    if origin is not None and standing.mask_of(origin[0].parameter):
+        return False  # a pruned weight need not be packed on every call
     try:
-        check_linear(product, weight)
-    except NoKernel:
-        return None
-    return _SparsifiedSite(
-        product, LINEAR, weight.t() if product.input_dim == -2 else weight, 0, is_weight
-    )
+        require_linear(product)
+    except Unsupported:
+        return False
+    return not (output.is_nested or is_transformed(output))
 
 
 def _is_sparsified(node: Any, inputs: Inputs) -> bool:
@@ -78,7 +69,7 @@ def _is_sparsified(node: Any, inputs: Inputs) -> bool:
     value = example_value(node) if isinstance(node, fx.Node) else None
     if not isinstance(value, Tensor) or value.dim() == 0 or not value.is_floating_point():
         return False
-    may_guess = not cusparselt.serves(value)
+    may_guess = value.is_cpu and backend_for(value) is CPU
     if not may_guess and is_written(node):
         return False
     if node.target is ops.sparsify:
@@ -86,7 +77,7 @@ def _is_sparsified(node: Any, inputs: Inputs) -> bool:
     if node.target is ops.sparsify_like:
         return may_guess or _is_sparsified(node.args[1], inputs)
     if node in inputs:  # sparsified outside this graph
-        return may_guess and not inputs[node].is_persistent and _has_pattern(inputs[node].tensor)
+        return may_guess and _has_pattern(inputs[node])
     operation = operation_name(node).removesuffix("_")
     if operation in _SCALINGS and may_guess:  # zero times inf is not zero
         operands = node.args[:2]
@@ -105,5 +96,7 @@ def _has_rows_of(node: Any, value: Tensor) -> bool:
 
 
 def _has_pattern(tensor: Tensor) -> bool:
+    if isinstance(tensor, nn.Parameter) or tensor.dim() < 2 or not has_memory(tensor):
+        return False
     rows = tensor.flatten(0, -2)
     return 0.25 < calculate_density(rows) <= 0.5 and holds(rows, NM(2, 4, MASK_2D_BEST), 1)

@@ -9,6 +9,9 @@ from typing import Any
 
 from torch import Tensor, fx
 
+from asp._compat.library import is_op, written_arguments
+from asp._compat.tensors import tree_leaves
+
 _TORCH_MODULES = ("torch", "_operator", "operator", "builtins")
 _CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _TRANSPOSED_CONVOLUTION = ("input", "weight", "bias")
@@ -53,15 +56,16 @@ def operation_name(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", "")).partition(".")[0]
 
 
-def mutates(node: fx.Node) -> bool:
-    """Whether `node` writes to one of its arguments."""
+def written_nodes(node: fx.Node) -> list[fx.Node]:
+    """The arguments that `node` writes to."""
     operation = operation_name(node)
-    return (
-        operation.endswith("_")
-        or operation in _IN_PLACE_OPERATORS
-        or _asks_for_in_place(node)
-        or node.kwargs.get("out") is not None
-    )
+    if is_op(node.target):
+        written = list(written_arguments(node.target, node.args, node.kwargs))
+    elif operation.endswith("_") or operation in _IN_PLACE_OPERATORS or _asks_for_in_place(node):
+        written = [node.args[:1] or next(iter(node.kwargs.values()), None)]
+    else:
+        written = [node.kwargs.get("out")]
+    return [each for each in tree_leaves(written) if isinstance(each, fx.Node)]
 
 
 def _asks_for_in_place(node: fx.Node) -> bool:

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 from torch import nn
 
 from asp.distributed.sharding import whole
-from asp.inference.packed_layers import refuse_packed
 from asp.masks.checks import evident_pattern
 from asp.model import state
+from asp.model.packed import refuse_packed
 from asp.model.weights import Weight, named_modules, unwrap, weights_of
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -14,10 +14,11 @@ from transformers.quantizers import auto
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from asp.checkpoint import bitmask
 from asp.checkpoint.config import METHOD
 from asp.checkpoint.format import BITMASK, NAME, SHAPE
 from asp.checkpoint.reader import FOREIGN, Checkpoint
+from asp.formats import table
+from asp.formats.weight import SparseWeight
 from asp.hf import loading
 from asp.hf.saving import equip
 
@@ -51,7 +52,8 @@ class _Expand(ConversionOps):
 
 
 def _expand(values: Tensor, bits: Tensor, shape: Tensor) -> Tensor:
-    return bitmask.scatter(values.cpu(), bits.cpu(), shape.tolist()).to(values.device)
+    weight = SparseWeight(table.BITMASK.name, (values.cpu(), bits.cpu()), tuple(shape.tolist()))
+    return table.unpack(weight).to(values.device)
 
 
 class AspQuantizer(HfQuantizer):

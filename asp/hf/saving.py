@@ -22,9 +22,9 @@ from asp.checkpoint.writer import SHARD_SIZE, Writer, parse_size
 from asp.checkpoint.zero_counts import ZeroCounts
 from asp.distributed import fsdp
 from asp.hf.conversions import as_saved
-from asp.inference.packed_layers import refuse_packed
 from asp.inference.read_only import ReadOnly
 from asp.model import state
+from asp.model.packed import refuse_packed
 from asp.model.weights import unwrap
 
 

@@ -9,10 +9,12 @@ from torch import nn
 
 from asp import _native
 from asp.distributed import fsdp
+from asp.formats import table
+from asp.formats.panels import DTYPES
+from asp.formats.weight import SparseWeight
 from asp.inference.packed_layers import PackedLayer, Packing, make_packed, make_plain
-from asp.kernels import packing, records
 from asp.masks.checks import infer_pattern
-from asp.model import fused_path, state
+from asp.model import fused_path, runs, state
 from asp.model.candidates import find_candidates
 from asp.model.exclusions import excluded_parameters
 from asp.model.weights import Place, Weight, unwrap, weights_of
@@ -56,7 +58,7 @@ class Packer:
         self._encoders = [
             each for each in root.modules() if isinstance(each, nn.TransformerEncoderLayer)
         ]
-        self._plans: list[tuple[Weight, Packing, tuple[torch.Tensor, ...]]] = []
+        self._plans: list[tuple[Weight, Packing, SparseWeight]] = []
         self._left: dict[str, str] = {}
 
     def plan(self, weight: Weight, input_dim: int, exclusion: str | None) -> None:
@@ -67,19 +69,18 @@ class Packer:
             self._plans.append((weight, *plan))
             return
         reason = self._left[weight.name] = reason or "packing would not make it smaller"
-        if records.has_memory(weight.tensor):
-            run = records.Run(records.DENSE, f"not packed: {reason}")
-            records.record_of(weight.tensor).note(run)
+        runs.note(weight.tensor, runs.OUTPUT, runs.Run(runs.DENSE, f"not packed: {reason}"))
 
     def carry_out(self) -> bool:
         """Whether there was anything to pack."""
         plans, self._plans = self._plans, []
-        for weight, description, (values, *indices) in plans:
+        for weight, description, packed in plans:
+            values, *others = packed.tensors
             parameter = nn.Parameter(values, weight.tensor.requires_grad)
             state.set_mask(weight, None)
-            records.forget(weight.tensor)
+            state.note_replaced(weight.tensor, by="asp.pack")
             for module in {place.module for place in weight.places}:
-                make_packed(module, description, parameter, indices)
+                make_packed(module, description, packed._replace(tensors=(parameter, *others)))
         for encoder in self._encoders if plans else ():
             fused_path.close(encoder)
         return bool(plans)
@@ -113,6 +114,7 @@ def unpack(model: Model) -> Model:
         for layer in set(layers):
             make_plain(layer, parameter)
         state.set_mask(weight, mask)
+        state.note_replaced(values.tensor, by="asp.unpack")
     for module in root.modules():
         if isinstance(module, nn.TransformerEncoderLayer):
             fused_path.reopen(module)
@@ -135,7 +137,7 @@ def _is_sparse(weight: Weight, input_dim: int) -> bool:
 
 def _obstacle(weight: Weight, hidden: set[nn.Module]) -> str | None:
     tensor = weight.tensor
-    if not _native.is_plain_cpu(tensor) or tensor.dtype not in packing.DTYPES:
+    if not _native.is_plain_cpu(tensor) or tensor.dtype not in DTYPES:
         return f"no sparse kernel for {tensor.dtype} on {tensor.device.type}"
     input_dims = {None if place.module in hidden else _input_dim(place) for place in weight.places}
     if None in input_dims or len(input_dims) > 1:
@@ -164,18 +166,17 @@ def _input_dim(place: Place) -> int | None:
     return 1 if forward is nn.Linear.forward else None
 
 
-def _plan(weight: Weight) -> tuple[Packing, tuple[torch.Tensor, ...]] | None:
+def _plan(weight: Weight) -> tuple[Packing, SparseWeight] | None:
     tensor, input_dim = weight.tensor.detach(), _input_dim(weight.places[0]) or 0
     view = tensor.T if input_dim == 0 else tensor.unsqueeze(2) if tensor.dim() == 3 else tensor
     with torch.inference_mode(False):
-        packed = packing.pack(view)
-    if packed is None or sum(each.nbytes for each in packed.tensors) >= tensor.nbytes:
+        packed = table.pack(view)
+        packed = table.WITH_KERNELS[packed.format].trimmed(packed)
+    if sum(each.nbytes for each in packed.tensors) >= tensor.nbytes:
         return None
     mask, pattern, kept_zeros = state.mask_of(weight), None, None
     if mask is not None:
         pattern = mask.pattern
         if mask.kept.count_nonzero() != tensor.count_nonzero():
             kept_zeros = (tensor == 0).logical_and_(mask.kept).flatten().nonzero()[:, 0]
-    return Packing(
-        packed.shape, tuple(tensor.shape), input_dim, pattern, kept_zeros
-    ), packed.tensors
+    return Packing(packed.shape, tuple(tensor.shape), input_dim, pattern, kept_zeros), packed

@@ -1,30 +1,43 @@
-"""Layers that hold only their packed weight. docs/inference.md describes their `state_dict`."""
+"""Layers that hold only their packed weight. docs/formats.md describes their `state_dict`."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from asp._compat.modules import own_padding
 from asp._compat.pickles import pinned
-from asp.inference.read_only import ReadOnly
-from asp.kernels.image import split_padding
-from asp.kernels.packed_ops import packed_convolution, packed_linear, unpacked, untrainable
-from asp.kernels.packing import DTYPES, Packed, checked
+from asp.backends.cpu import CPU
+from asp.backends.product import Epilogue, Geometry, split_padding
+from asp.formats import table
+from asp.formats.panels import DTYPES
+from asp.formats.table import WITH_KERNELS
+from asp.formats.weight import SparseWeight
+from asp.inference.read_only import REFUSAL, ReadOnly, read_only
 from asp.masks.checks import holds, infer_pattern
 from asp.masks.pattern import Pattern
 from asp.model.fused_path import map_nested
 from asp.model.mask import Mask
+from asp.model.packed import Packed
+from asp.ops.gradients import refuse_training, untrainable
 
 VERSION = 1
 _VALUES, _LAYOUT = "weight_values", "weight_layout"
-_INDEX_NAMES = ("weight_indices", "weight_counts", "weight_starts")
-PACKED_KEYS = (_LAYOUT, *_INDEX_NAMES)  # in a state_dict, beside "weight"
+# The values are a parameter, and the format's other tensors buffers. Their names tell the format.
+_BUFFERS = {
+    name: tuple(f"weight_{each}" for each in format.tensor_names[1:])
+    for name, format in WITH_KERNELS.items()
+}
+PACKED_KEYS = (
+    _LAYOUT,
+    *{key: None for keys in _BUFFERS.values() for key in keys},
+)  # beside "weight"
 
 
 @pinned
@@ -51,84 +64,105 @@ class Packing:
         return Mask(kept, pattern, self.input_dim, name)
 
 
-class PackedLayer(nn.Module):
+class PackedLayer(Packed):
     """Mixed into a layer's own class, which keeps its attributes, hooks and other methods."""
 
     packing: Packing
     original: type[nn.Module]
+    weight_format: str
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        (x,) = (*args, *kwargs.values())  # the original classes name it differently
+        (x,) = (*args, *kwargs.values()) if kwargs else args  # each class has its own name for it
         if x.is_nested:
             return map_nested(self.forward, x)
-        if torch.is_autocast_enabled("cpu"):
-            return self._guarded(x.to(self._tensors()[0].dtype)).to(torch.get_autocast_dtype("cpu"))
-        return self._guarded(x)
-
-    def _guarded(self, x: Tensor) -> Tensor:
-        tensors = self._tensors()
-        bias: Any = self.bias
-        if not torch.is_grad_enabled():
-            return self._product(x, tensors, bias)
-        with torch.no_grad():
-            y = self._product(x, tensors, bias)
+        tensors, shape = self._tensors(), self.packing.shape
+        bias: Any = self._parameters.get("bias")
+        bias = self.bias if bias is None else bias  # `nn.Module.__getattr__` is slow
+        if (
+            len(shape) == 2
+            and not torch.is_autocast_enabled("cpu")
+            and not (torch.is_grad_enabled() and torch.compiler.is_compiling())
+        ):
+            # The usual case. For a small layer, a few more Python calls cost as much as the kernel.
+            y = WITH_KERNELS[self.weight_format].linear(x, *tensors, bias, *shape, "none")
+            if y.requires_grad:  # torch gives an op without a gradient a node that only warns
+                y.grad_fn.register_prehook(refuse_training)
+            return y
         sources = [
             each for each in (x, tensors[0], bias) if each is not None and each.requires_grad
         ]
-        return untrainable(y, sources) if sources else y
+        with torch.no_grad():
+            y = self._product(x, bias)
+        return untrainable(y, sources) if sources and torch.is_grad_enabled() else y
 
     @property
     def weight(self) -> Tensor:
         """For parents that look at it, mostly for its dtype. Its values are unpacked on use."""
         if torch.compiler.is_compiling():
-            return self.dense_weight()
+            return read_only(self.dense_weight())
         return ReadOnly(self.dense_weight, self.packing.weight_shape, self._tensors()[0])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise RuntimeError(REFUSAL)
+        super().__setattr__(name, value)
+
+    @property
+    def input_dim(self) -> int:
+        return self.packing.input_dim
+
+    def sparse_weight(self) -> SparseWeight:
+        return SparseWeight(self.weight_format, self._tensors(), self.packing.shape)
 
     def dense_weight(self) -> Tensor:
         # By way of the CPU and a kernel's dtype, so that a converted model can still be unpacked.
-        values, *indices = self._tensors()
-        tensors = [
-            values.detach().to(values.dtype if values.dtype in DTYPES else torch.float32),
-            *indices,
-        ]
-        weight = unpacked([each.cpu() for each in tensors], self.packing.shape).to(values)
-        if self.packing.input_dim == 0:
-            return weight.T.contiguous()
-        return weight.reshape(self.packing.weight_shape)
+        values, *others = self._tensors()
+        readable = values.detach().to(values.dtype if values.dtype in DTYPES else torch.float32)
+        tensors = [each.cpu() for each in (readable, *others)]
+        weight = table.unpack(SparseWeight(self.weight_format, tensors, self.packing.shape))
+        weight = weight.to(values)
+        return (
+            weight.T.contiguous()
+            if self.input_dim == 0
+            else weight.reshape(self.packing.weight_shape)
+        )
 
-    def packed(self) -> Packed:
-        return checked(self.packing.shape, self._tensors())
+    def kernel_name(self) -> str:
+        return CPU.kernel_name(self.weight_format)
 
-    def hold(self, values: nn.Parameter, indices: Sequence[Tensor]) -> None:
-        self._parameters[_VALUES] = values
-        for name, tensor in zip(_INDEX_NAMES, [*indices, None, None], strict=False):
-            self._buffers[name] = tensor
+    def forget_mask(self) -> None:
+        self.packing = replace(self.packing, pattern=None, kept_zeros=None)
+
+    def hold(self, weight: SparseWeight) -> None:
+        """Its values must be a Parameter."""
+        for name in PACKED_KEYS:
+            self._buffers.pop(name, None)
+        self.weight_format, self._parameters[_VALUES] = weight.format, weight.tensors[0]  # type: ignore[assignment]
+        self._buffers.update(zip(_BUFFERS[weight.format], weight.tensors[1:], strict=True))
 
     def _tensors(self) -> list[Any]:
-        buffers = self._buffers
-        if buffers["weight_starts"] is None:
-            return [self._parameters[_VALUES], buffers["weight_indices"]]
-        return [self._parameters[_VALUES], *[buffers[name] for name in _INDEX_NAMES]]
+        tensors = [self._parameters[_VALUES]]
+        for name in _BUFFERS[self.weight_format]:
+            tensors.append(self._buffers[name])  # type: ignore[arg-type]
+        return tensors
 
-    def _product(self, x: Tensor, tensors: list[Tensor], bias: Tensor | None) -> Tensor:
-        shape = self.packing.shape
-        if len(shape) == 2:
-            return packed_linear(x, tensors, shape, bias)
-        conv: Any = self
-        padding = conv.padding
+    def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        weight, conv = self.sparse_weight(), cast(Any, self)
+        if len(weight.shape) == 2:
+            return _run(x, weight, Geometry(), bias)
+        padding, rank = conv.padding, len(self.packing.weight_shape) - 2
         if conv.padding_mode != "zeros":
-            x, padding = F.pad(x, conv._reversed_padding_repeated_twice, conv.padding_mode), "valid"
-        rank = len(self.packing.weight_shape) - 2
+            x, padding = F.pad(x, own_padding(conv), conv.padding_mode), "valid"
         stride, dilation = ((1, *conv.stride)[-2:], (1, *conv.dilation)[-2:])
         padding, extra = split_padding(
-            padding if isinstance(padding, str) else (0, *padding)[-2:], dilation, shape
+            padding if isinstance(padding, str) else (0, *padding)[-2:], dilation, weight.shape
         )
         added_dims = [-2] * (rank == 1) + [0] * (x.dim() == rank + 1)
         for dim in added_dims:
             x = x.unsqueeze(dim)
         channels_last = not added_dims and x.stride(1) == 1 and not x.is_contiguous()
         x = F.pad(x, extra) if any(extra) else x
-        y = packed_convolution(x, tensors, shape, bias, stride, padding, dilation, channels_last)
+        y = _run(x, weight, Geometry(stride, padding, dilation, channels_last), bias)
         for dim in added_dims:
             y = y.squeeze(dim)
         return y
@@ -144,14 +178,15 @@ class PackedLayer(nn.Module):
         missing_keys, _, errors = arguments[-3:]
         if any(prefix + name in state_dict for name in ("weight", *PACKED_KEYS)):
             try:
-                values, *indices = self._stored(state_dict, prefix).tensors
+                stored = self._stored(state_dict, prefix)
             except ValueError as error:
                 errors.append(f"{prefix}weight: {error}")
                 return
             # The sizes depend on the zeros, so the tensors are replaced and not copied into.
             own = self._tensors()[0]
+            values, *others = stored.tensors
             own.data = values.detach().to(own.dtype, copy=True)
-            self.hold(own, [index.clone() for index in indices])
+            self.hold(stored._replace(tensors=[own, *(each.clone() for each in others)]))
             self.packing = replace(self.packing, kept_zeros=None)
             state_dict = {**state_dict, prefix + _VALUES: own}
             del state_dict[prefix + "weight"], state_dict[prefix + _LAYOUT]
@@ -159,7 +194,7 @@ class PackedLayer(nn.Module):
         if prefix + _VALUES in missing_keys:
             missing_keys[missing_keys.index(prefix + _VALUES)] = prefix + "weight"
 
-    def _stored(self, state_dict: Any, prefix: str) -> Packed:
+    def _stored(self, state_dict: Any, prefix: str) -> SparseWeight:
         if prefix + "weight" not in state_dict:
             raise ValueError("the checkpoint holds its indices but not its values.")
         if prefix + _LAYOUT not in state_dict:
@@ -169,11 +204,31 @@ class PackedLayer(nn.Module):
             raise ValueError(f"its packed layout has version {version}. Upgrade asp.")
         if tuple(shape) != self.packing.shape:
             raise ValueError(f"it has shape {shape}, and the model {list(self.packing.shape)}.")
-        keys = [prefix + name for name in ("weight", *_INDEX_NAMES)]
-        return checked(shape, [state_dict[key].contiguous() for key in keys if key in state_dict])
+        format = _format_with([name for name in PACKED_KEYS[1:] if prefix + name in state_dict])
+        tensors = [state_dict[prefix + name].contiguous() for name in ("weight", *_BUFFERS[format])]
+        table.check(weight := SparseWeight(format, tensors, tuple(shape)))
+        return weight
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        held = [name for name in PACKED_KEYS if state["_buffers"].get(name) is not None]
+        super().__setstate__({"weight_format": _format_with(held), **state})
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _new_packed_layer, (self.original,), self.__getstate__()
+
+
+def _run(x: Tensor, weight: SparseWeight, geometry: Geometry, bias: Tensor | None) -> Tensor:
+    if not torch.is_autocast_enabled("cpu"):
+        return CPU.run(x, weight, geometry, Epilogue(bias=bias))
+    y = CPU.run(x.to(weight.tensors[0].dtype), weight, geometry, Epilogue(bias=bias))
+    return y.to(torch.get_autocast_dtype("cpu"))
+
+
+def _format_with(buffers: Sequence[str]) -> str:
+    for format, own in _BUFFERS.items():
+        if set(own) == set(buffers):
+            return format
+    raise ValueError(f"the packed tensors are damaged: no format has only {list(buffers)}.")
 
 
 @functools.cache
@@ -186,27 +241,20 @@ def _new_packed_layer(original: Any) -> PackedLayer:
     return object.__new__(_packed_class(original))
 
 
-def make_packed(
-    layer: nn.Module, packing: Packing, values: nn.Parameter, indices: Sequence[Tensor]
-) -> None:
+def make_packed(layer: nn.Module, packing: Packing, weight: SparseWeight) -> None:
     original: Any = type(layer)
     layer.__class__ = _packed_class(original)
     assert isinstance(layer, PackedLayer)
     del layer._parameters["weight"]
     layer.packing = packing
-    layer.hold(values, indices)
+    layer.hold(weight)
 
 
 def make_plain(layer: PackedLayer, weight: nn.Parameter) -> None:
-    del layer._parameters[_VALUES], layer.packing
-    for name in _INDEX_NAMES:
-        del layer._buffers[name]
+    del layer._parameters[_VALUES], layer.packing, layer.weight_format
+    for name in PACKED_KEYS:
+        layer._buffers.pop(name, None)
     others = dict(layer._parameters)
     layer._parameters.clear()
     layer._parameters.update(weight=weight, **others)  # first again, as optimizers go by position
     layer.__class__ = layer.original  # type: ignore[assignment]
-
-
-def refuse_packed(model: nn.Module, action: str) -> None:
-    if any(isinstance(module, PackedLayer) for module in model.modules()):
-        raise ValueError(f"a packed model cannot be {action}. Call asp.unpack(model) first.")

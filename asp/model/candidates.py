@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from asp.graph.capture import ExampleInputs, parameter_nodes, stand_in
 from asp.graph.products import weight_uses
-from asp.inference.packed_layers import PackedLayer
 from asp.model import state
+from asp.model.packed import Packed
 from asp.model.registry import MaskFn, Support, support_for
 from asp.model.weights import Place, Weight, named_modules, weights_of
 
@@ -82,10 +82,10 @@ def _computed_weights(model: nn.Module) -> Iterator[Candidate]:
     first_names = {module: name for name, module in reversed(list(named_modules(model)))}
     for module, module_name in first_names.items():
         support = support_for(module)
-        if isinstance(module, PackedLayer):
+        if isinstance(module, Packed):
             weight = Weight(module.weight, [Place(module, module_name, "weight")])
-            yield Candidate(weight, module.packing.input_dim, "registry", unprunable="it is packed")
-        if support is None or isinstance(module, PackedLayer):
+            yield Candidate(weight, module.input_dim, "registry", unprunable="it is packed")
+        if support is None or isinstance(module, Packed):
             continue
         for attribute in support.weights:
             if attribute in module._parameters:

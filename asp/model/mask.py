@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +18,7 @@ from asp.masks.checks import calculate_density, holds, infer_pattern
 from asp.masks.create import choose_mask
 from asp.masks.matrix import row_chunks
 from asp.masks.pattern import NM, Pattern, Unstructured
-from asp.model.versions import Stamp, readable_bytes, stamp_of
+from asp.model.versions import version_of
 
 # The share of kept or of pruned entries that must differ before weights count as other weights.
 _REAL_SHARE = 0.05
@@ -34,7 +35,7 @@ class Mask:
     pattern: Pattern
     input_dim: int
     name: str  # for messages
-    agreed: Stamp | None = field(default=None, repr=False)  # when the weight last fitted
+    agreed: Hashable = field(default=None, repr=False)  # the weight's version when it last fitted
     target: NM | None = None  # that `prepare` set, for a policy to reach
     changed: Tensor | float | None = None  # the share of entries that the last update flipped
 
@@ -66,6 +67,13 @@ class Mask:
                 local(self.kept).copy_(kept)
         return self.kept
 
+    def kept_with_strides(self, weight: Tensor) -> Tensor:
+        """`kept_like`, with gaps where the weight has some."""
+        kept = self.kept_like(weight)
+        if kept.stride() == weight.stride():
+            return kept
+        return kept.new_empty_strided(weight.shape, weight.stride()).copy_(kept)
+
     def gathered(self, weight: Tensor) -> tuple[Tensor, Mask]:
         """The whole weight, and a copy of the mask that looks at every entry of it. Collective."""
         twin, values = copy.copy(self), whole(weight)
@@ -90,8 +98,7 @@ class Mask:
         """
         if is_sharded(weight):
             return self._follow_shards(weight)
-        stamp = stamp_of(weight)
-        if stamp != self.agreed and not self.covers(weight):
+        if not self.covers(weight):
             pattern = self._pattern_of_replacement(weight.detach())
             if pattern is None:
                 return False
@@ -103,8 +110,14 @@ class Mask:
                 )
             with torch.inference_mode(False):
                 self.kept, self.pattern = weight.detach().bool(), pattern
-        self.agreed = stamp
         return True
+
+    def follow_writes(self, weight: Tensor) -> bool:
+        """`follow`, if the weight has been written to since it last fitted."""
+        version = version_of(weight)
+        fits = version == self.agreed or self.follow(weight)
+        self.agreed = version if fits else None
+        return fits
 
     def warn_if_lost(self, weight: Tensor, consequence: str) -> bool:
         """Whether the weight has lost its pattern, as under an optimizer that is not decorated."""
@@ -121,8 +134,9 @@ class Mask:
         )
 
     def apply(self, weight: Tensor) -> None:
+        """`zero_pruned`, for an optimizer: from here on, writes to the weight are watched for."""
         self.zero_pruned(weight)
-        self.agreed = stamp_of(weight)
+        self.agreed = version_of(weight)
 
     def zero_pruned(self, weight: Tensor) -> None:
         """Set the pruned entries to +0.0, whatever they held."""
@@ -145,7 +159,6 @@ class Mask:
         fits = twin.follow(values)
         with torch.inference_mode(False):
             self.kept, self.pattern = own_part(twin.kept, weight), twin.pattern
-        self.agreed = stamp_of(weight) if fits else None
         return fits
 
     def _pattern_of_replacement(self, weight: Tensor) -> Pattern | None:
@@ -174,5 +187,6 @@ def _is_one_run(weight: Tensor, kept: Tensor) -> bool:
     return (
         weight.stride() == kept.stride()
         and weight.element_size() in (2, 4, 8)
-        and readable_bytes(weight) == weight.nbytes
+        and weight.untyped_storage().nbytes()
+        >= (weight.storage_offset() + weight.numel()) * weight.element_size()
     )

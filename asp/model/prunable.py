@@ -5,11 +5,11 @@ from __future__ import annotations
 from torch import nn
 
 from asp.graph.capture import ExampleInputs
-from asp.inference.packed_layers import refuse_packed
 from asp.masks.checks import require_finite
 from asp.masks.pattern import Pattern
 from asp.model.candidates import Candidate, find_candidates
 from asp.model.exclusions import excluded_parameters
+from asp.model.packed import refuse_packed
 from asp.model.selection import Entries, Selector, describe
 from asp.model.skips import TIED_TO_EMBEDDING, DefaultSkips, impossible
 from asp.model.weights import Weight

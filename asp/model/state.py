@@ -63,6 +63,7 @@ class ASPHelper:
 _helpers: weakref.WeakSet[ASPHelper] = weakref.WeakSet()
 # Masks that an optimizer restored for parameters that it found in no module.
 _unplaced = WeakIdKeyDictionary()
+_replaced = WeakIdKeyDictionary()
 _generation = 0
 
 
@@ -187,6 +188,16 @@ def masked_parameters() -> dict[int, tuple[Tensor, Mask]]:
                 parameter = sharded.get(id(held), held)
                 found[id(parameter)] = (parameter, mask)
     return found
+
+
+def note_replaced(parameter: Tensor, by: str) -> None:
+    """It has left its model, though an optimizer may still hold it."""
+    _replaced[parameter] = by
+    note_change()
+
+
+def replaced_by(parameter: Tensor) -> str | None:
+    return _replaced.get(parameter)  # type: ignore[no-any-return]
 
 
 def finding_of(weight: Weight) -> Finding | None:

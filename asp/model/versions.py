@@ -1,49 +1,95 @@
-"""A cheap way to notice that a weight was written to.
+"""Noticing every write to a weight, also to one entry through `.data`.
 
-Writes through `.data`, and fused optimizers, leave a tensor's version as it was. So on the CPU a
-sample of its memory counts too. On an accelerator, reading one would stall every step.
+A watched weight's storage is marked copy-on-write, and torch clears that mark at the next write.
+Each time asp finds it cleared, the storage enters a new epoch. Code that reads through
+`data_ptr()` clears it too, which errs on the safe side.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from asp import _native
+from asp._compat.tensors import has_aliases, is_marked, mark, write_count
 from asp.distributed.sharding import is_sharded, local
 
-SAMPLED_LINES = 16
-_SAMPLED_ENTRIES = 251  # prime, so that the sample does not keep to a few columns
-
-Stamp = tuple[int, int, Hashable]
-
-
-def version_of(tensor: Tensor) -> int:
-    try:
-        return tensor._version  # type: ignore[return-value]
-    except RuntimeError:  # made under inference_mode
-        return -1
+UNWATCHABLE = (
+    "its memory is shared with NumPy, a file or another process, whose writes asp cannot see"
+)
+_MEMORY_MAP = Path("/proc/self/maps")
+_epochs = itertools.count(1)
 
 
-def readable_bytes(tensor: Tensor) -> int:
-    """The tensor's size, or less if it repeats elements or its storage was released."""
-    start = tensor.storage_offset() * tensor.element_size()
-    return int(max(0, min(tensor.nbytes, tensor.untyped_storage().nbytes() - start)))
+def version_of(weight: Tensor) -> Hashable:
+    """Differs after every write. Where writes cannot be seen, it differs every time.
 
-
-def stamp_of(weight: Tensor) -> Stamp:
-    """Differs after any ordinary write."""
+    On an accelerator, only a weight that was passed to `watch` gets more than autograd's counter.
+    """
     if is_sharded(weight):  # a write may count on the whole or on the part
-        version, address, part = stamp_of(local(weight))
-        return version + version_of(weight), address, part
-    address = weight.data_ptr()
-    sample: Hashable
+        return write_count(weight), version_of(local(weight))
+    if not _native.has_memory(weight):
+        return write_count(weight)
+    storage: Any = weight.untyped_storage()
+    if not hasattr(storage, "asp_epoch") and not weight.is_cpu:
+        return write_count(weight), id(storage)
+    if not is_marked(weight) or not hasattr(storage, "asp_epoch"):
+        storage.asp_epoch = next(_epochs)
+        _mark(weight)
+    return write_count(weight), storage.asp_epoch, weight.storage_offset()
+
+
+def watch(weight: Tensor) -> None:
+    """Make `version_of` exact for this weight, if its memory allows."""
+    leave_file(weight)
+    vars(weight.untyped_storage()).setdefault("asp_epoch", next(_epochs))
+
+
+def is_watched(weight: Tensor) -> bool:
+    version_of(weight)
+    return bool(is_marked(weight))
+
+
+def forgive_reads(weight: Tensor) -> None:
+    """After code that is known only to have read the weight, since `version_of` was last taken."""
+    if not is_marked(weight):
+        _mark(weight)
+
+
+def leave_file(weight: Tensor) -> None:
+    """Copy a weight out of a private mapping of its checkpoint, where transformers leaves it.
+
+    That memory cannot be marked. Nobody else can write to it, so the move changes nothing.
+    """
     if not _native.is_plain_cpu(weight):
-        sample = None
-    elif _native.extension is not None:
-        sample = _native.extension.fingerprint(address, readable_bytes(weight), SAMPLED_LINES)
+        return
+    storage: Any = weight.untyped_storage()
+    if storage.resizable() or hasattr(storage, "asp_stays") or has_aliases(weight):
+        return
+    if _is_private_mapping(storage.data_ptr()):
+        with torch.inference_mode(weight.is_inference()):
+            weight.data = weight.detach().clone()
     else:
-        entries = weight.detach().reshape(-1)
-        sample = tuple(entries[:: len(entries) // _SAMPLED_ENTRIES | 1].tolist())
-    return version_of(weight), address, sample
+        storage.asp_stays = True
+
+
+def _mark(weight: Tensor) -> None:
+    storage: Any = weight.untyped_storage()
+    # `numpy()` pins a storage's size, and the array then writes without asking torch.
+    has_array = not storage.resizable() and has_aliases(weight)
+    if not has_array and not hasattr(storage, "asp_is_foreign") and not mark(weight):
+        storage.asp_is_foreign = True  # trying costs an exception
+
+
+def _is_private_mapping(address: int) -> bool:
+    lines = _MEMORY_MAP.read_bytes().splitlines() if _MEMORY_MAP.exists() else []
+    for span, permissions, _, _, inode, *_ in map(bytes.split, lines):
+        start, end = (int(each, 16) for each in span.split(b"-"))
+        if start <= address < end:
+            return permissions.endswith(b"p") and inode != b"0"
+    return False

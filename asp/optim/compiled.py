@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from asp._compat.dynamo import call_under
 from asp.distributed.sharding import is_sharded
 from asp.model.mask import Mask
-from asp.model.versions import stamp_of
-from asp.optim.dynamo import call_under
+from asp.model.versions import version_of
 
 _UNWRAPPED = (
     optim.SGD,
@@ -94,7 +94,7 @@ class CompiledUpdate:
             call_under(compiler, self._function, update, optimizer, weights, masks)
         torch.autograd.graph.increment_version(weights)
         for weight, mask in updated:
-            mask.agreed = stamp_of(weight)
+            mask.agreed = version_of(weight)
 
     @contextlib.contextmanager
     def _traceable_groups(self, optimizer: optim.Optimizer) -> Iterator[None]:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from asp.distributed.sharding import copy_to_replicas, local, on_any_rank
 from asp.model import replicas, state
 from asp.model.mask import Mask
-from asp.model.versions import stamp_of
+from asp.model.versions import leave_file, version_of
 from asp.optim import dcp
 from asp.optim.mask_updater import MaskUpdater, Progress
 
@@ -22,6 +22,7 @@ class MaskApplier:
         self.updater = MaskUpdater()
         self._bound: list[tuple[Tensor, Mask]] = []
         self._bound_for: Hashable = None
+        self._replacement: str | None = None  # the call that took one of them out of its model
         self._shared: weakref.WeakSet[Mask] | None = None  # with DDP's other ranks
         self.was_rehearsed = self.was_resumed = False  # by torch.distributed.checkpoint
 
@@ -33,6 +34,11 @@ class MaskApplier:
             masked = state.masked_parameters()
             self._bound = [masked[each] for each in dict.fromkeys(ids) if each in masked]
             self._bound_for = situation
+            self._replacement = next(
+                filter(None, map(state.replaced_by, parameters_of(optimizer))), None
+            )
+            for weight, _ in self._bound:
+                leave_file(weight)
             for module, mask in state.bypassed_masks():
                 if not set(ids).isdisjoint(map(id, module.parameters())):
                     warnings.warn(
@@ -52,9 +58,15 @@ class MaskApplier:
         if replicas.has_peers():
             self._share_new_masks(optimizer)
         bound = self.bound(optimizer)
+        if self._replacement is not None:
+            raise RuntimeError(
+                f"{self._replacement} has replaced parameters of this optimizer, so a step would "
+                "not change the model. Make a new optimizer after asp.unpack(model)."
+            )
         # Following a sharded weight takes all ranks, whichever of them saw it change.
         written = on_any_rank(
-            [stamp_of(weight) != mask.agreed for weight, mask in bound], [each for each, _ in bound]
+            [version_of(weight) != mask.agreed for weight, mask in bound],
+            [each for each, _ in bound],
         )
         lost = [
             (weight, mask)
@@ -76,7 +88,7 @@ class MaskApplier:
     def mask_weights(self, optimizer: Optimizer) -> None:
         """After a step. Masking gradients would not do: momentum and Muon move pruned entries."""
         for weight, mask in self.bound(optimizer):
-            if weight.grad is not None or stamp_of(weight) != mask.agreed:
+            if weight.grad is not None or version_of(weight) != mask.agreed:
                 mask.apply(weight)
 
     def mask_gradients(self, optimizer: Optimizer) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.optim import LBFGS, Optimizer
 
+from asp._compat.dynamo import call_under, current_compiler
 from asp.optim import dcp
 from asp.optim.compiled import CompiledUpdate
-from asp.optim.dynamo import call_under, current_compiler
 from asp.optim.mask_applier import MaskApplier
 from asp.optim.saved_masks import SavedMasks
 

@@ -8,10 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from asp.distributed.sharding import own_part
-from asp.inference.packed_layers import PackedLayer
-from asp.kernels import records
-from asp.model import state
+from asp.model import runs, state
 from asp.model.mask import Mask
+from asp.model.packed import Packed
 from asp.model.weights import Weight, unwrap, weights_of
 
 
@@ -25,7 +24,7 @@ def get_masks(model: nn.Module) -> dict[str, Tensor]:
 
 
 def apply_masks(model: nn.Module, source: nn.Module | None = None) -> None:
-    """Zero the pruned entries again, and drop the packed copies of the model's weights.
+    """Zero the pruned entries again.
 
     A weight that was replaced by other sparse weights keeps them, and its mask follows.
 
@@ -37,16 +36,13 @@ def apply_masks(model: nn.Module, source: nn.Module | None = None) -> None:
     if source is None:
         masked = state.masked_weights(model)
         for weight, mask in masked:
-            mask.agreed = None  # single entries may have been edited unseen
             mask.follow(weight.tensor)
     else:
         masked = _copied_masks(model, _module_of(source))
         for weight, mask in masked:
             state.set_mask(weight, mask)
     for weight, mask in masked:
-        mask.apply(weight.tensor)
-    for tensor in (*model.parameters(), *model.buffers()):
-        records.mark_stale(tensor)
+        mask.zero_pruned(weight.tensor)
 
 
 def remove_masks(model: nn.Module) -> None:
@@ -54,11 +50,11 @@ def remove_masks(model: nn.Module) -> None:
     model = unwrap(model)
     for weight in weights_of(model):
         state.set_mask(weight, None)
-        records.forget(weight.tensor)
+        runs.forget(weight.tensor)
     for module in model.modules():
         state.drop_helper(module)
-        if isinstance(module, PackedLayer):
-            module.packing = dataclasses.replace(module.packing, pattern=None, kept_zeros=None)
+        if isinstance(module, Packed):
+            module.forget_mask()
 
 
 def _module_of(model: Any) -> nn.Module:

@@ -20,6 +20,7 @@ from asp.model.candidates import Candidate
 from asp.model.mask import Mask
 from asp.model.prunable import NOT_SELECTED, nothing_to_prune, select
 from asp.model.selection import Entries
+from asp.model.versions import leave_file
 from asp.model.weights import Weight, unwrap
 from asp.pruning import permute as permutation
 from asp.pruning.calibrated import SOLVERS, input_squares, prune_calibrated
@@ -99,6 +100,8 @@ def prune_model(
     plan = _plan(model, candidates, pattern, distribution, sparsity)
     if not plan:
         raise ValueError(nothing_to_prune(model, candidates))
+    for candidate, _ in plan:
+        leave_file(candidate.weight.tensor)  # later, its changed pages would stay behind
 
     with contextlib.ExitStack() as on_failure:
         if permute and isinstance(pattern, NM):
@@ -182,7 +185,7 @@ def _commit(
     if not masks:
         raise ValueError(nothing_to_prune(model, candidates))
     for weight, mask in masks:
-        mask.apply(weight.tensor)
+        mask.zero_pruned(weight.tensor)
         state.set_mask(weight, mask if with_mask else None)
     for candidate in candidates:
         earlier = state.finding_of(candidate.weight)

@@ -24,8 +24,8 @@ from asp.calibration.blocks import Blocks
 from asp.calibration.divergence import divergence, output_error
 from asp.calibration.fast_products import FastProducts
 from asp.distributed import fsdp
-from asp.inference.packed_layers import refuse_packed
 from asp.model import replicas, state
+from asp.model.packed import refuse_packed
 from asp.model.weights import Weight, holding, unwrap, weights_of
 
 _EPOCHS, _FEWEST_STEPS = 2, 128
@@ -199,7 +199,7 @@ class _Student:
             with torch.inference_mode(parameter.is_inference()), torch.no_grad():
                 parameter.copy_(values)
             if name in self._masks:
-                self._masks[name].apply(parameter)
+                self._masks[name].zero_pruned(parameter)
 
 
 def _split(model: nn.Module, batches: list[Batch]) -> list[Batch]:

@@ -8,11 +8,11 @@ from typing import ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from asp.kernels.choice import TRAINING
 from asp.model import fused_path, state
 from asp.training import ops
 
 Layer = TypeVar("Layer", bound=nn.Linear)
+_KERNELS = "auto"  # `asp.compile` puts its own option in the graph
 
 
 class SparsifyingLinear(nn.Linear):
@@ -31,7 +31,7 @@ class SparsifyingLinear(nn.Linear):
             raise ValueError(
                 f"an input of shape {list(x.shape)} does not fit the weight {list(weight.shape)}."
             )
-        options = (dtype, self._sparsifies_weight, False, TRAINING)
+        options = (dtype, self._sparsifies_weight, False, _KERNELS)
         return ops.sparsifying_linear(x, weight, self.bias, *options)
 
     @classmethod

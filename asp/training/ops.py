@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asp.kernels.library import ANY_DEVICE, define_composite, define_kernel
-from asp.kernels.sparsify import masked_matrix, masked_product
 from asp.masks.checks import holds
 from asp.masks.pattern import NM
+from asp.ops.library import define_composite, define_kernel
+from asp.ops.sparsify import masked_matrix, masked_product
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -51,7 +51,6 @@ _mask_of_pattern = define_kernel(
     "mask_of_pattern(Tensor pattern) -> Tensor",
     _mask_of,
     lambda pattern: pattern.new_empty(pattern.shape, dtype=torch.bool),
-    ANY_DEVICE,
 )
 
 
@@ -91,7 +90,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         sparse, dense = ctx.saved_tensors
-        dtype, is_weight, is_transposed, is_masked, how = ctx.options
+        dtype, is_weight, is_transposed, is_masked, kernels = ctx.options
         of_bias = grad.sum(dim=0) if ctx.needs_input_grad[2] else None
         grad = grad if is_weight or is_transposed else grad.T  # as for dense @ S.T
         of_sparse = of_dense = None
@@ -99,22 +98,22 @@ class _Product(torch.autograd.Function):
             dense = dense.to(dtype)
             of_sparse = dense.T @ grad if is_transposed else grad.T @ dense
         if sparse is not None:
-            options = (dtype, is_weight, not is_transposed, is_masked, how)
+            options = (dtype, is_weight, not is_transposed, is_masked, kernels)
             of_dense = _Product.apply(sparse, grad, None, *options)
             of_dense = of_dense.T if is_transposed and not is_weight else of_dense
         return of_sparse, of_dense, of_bias, *[None] * 5
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
-    dtype, is_weight, is_masked, how = options
+    dtype, is_weight, is_masked, kernels = options
     operands = (weight, _rows(x).to(dtype)) if is_weight else (_rows(x), weight)
-    y = _Product.apply(*operands, bias, dtype, is_weight, False, is_masked, how)
+    y = _Product.apply(*operands, bias, dtype, is_weight, False, is_masked, kernels)
     return y.view(*x.shape[:-1], weight.shape[0])
 
 
 # A linear in `dtype` that sparsifies its weight or else its input, unless that `is_masked` already.
 sparsifying_linear = define_composite(
     "sparsifying_linear(Tensor x, Tensor weight, Tensor? bias, ScalarType dtype, "
-    "bool is_weight, bool is_masked, str how) -> Tensor",
+    "bool is_weight, bool is_masked, str kernels) -> Tensor",
     _linear,
 )

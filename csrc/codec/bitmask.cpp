@@ -38,7 +38,7 @@ template <bool kGathers>
 Status move_marked(const Bitmasked& job) {
   const int64_t pieces = ceil_div(job.count, kPiece);
   const Memory<int64_t> starts(pieces + 1);
-  if (!starts.data) return kOutOfMemory;
+  if (!starts.data) return ASP_OUT_OF_MEMORY;
   for_pieces(job, [&](int64_t piece, int64_t first, int64_t end, auto) {
     int64_t marked = 0;
     for (int64_t at = first; at < end; at += kRun) marked += __builtin_popcountll(bits_at(job, at));
@@ -60,7 +60,7 @@ Status move_marked(const Bitmasked& job) {
       }
     }
   });
-  return kDone;
+  return ASP_DONE;
 }
 
 }  // namespace
@@ -81,7 +81,7 @@ Status mark_nonzero(const Bitmasked& job, uint64_t significant) {
       }
     }
   });
-  return kDone;
+  return ASP_DONE;
 }
 
 Status gather_marked(const Bitmasked& job) { return move_marked<true>(job); }

@@ -1,12 +1,12 @@
 // Compiled once for each instruction set, with ASP_KERNELS naming the table that it defines.
-#include "masks/anneal.h"
-#include "masks/apply_mask.h"
-#include "masks/best_mask.h"
+#include "cpu/gemm.h"
+#include "cpu/gemv.h"
 #include "cpu/kept_gradient.h"
 #include "cpu/pack_two_four.h"
 #include "cpu/sparsify.h"
-#include "cpu/gemv.h"
-#include "cpu/gemm.h"
+#include "masks/anneal.h"
+#include "masks/apply_mask.h"
+#include "masks/best_mask.h"
 
 namespace asp {
 namespace {
@@ -14,10 +14,13 @@ namespace {
 // Calls `run` with a value of the dtype's C++ type.
 template <class Run>
 Status with_scalar(Dtype dtype, const Run& run) {
-  return dtype == kFloat32 ? run(float{}) : dtype == kBFloat16 ? run(BFloat16{}) : run(Float16{});
+  return dtype == ASP_FLOAT32    ? run(float{})
+         : dtype == ASP_BFLOAT16 ? run(BFloat16{})
+                                 : run(Float16{});
 }
 
 Status convolve(const Product& product, const Image& image) {
+  if (asp_check(&product.weights, product.threads) != ASP_DONE) return ASP_DAMAGED;
   return with_scalar(product.weights.dtype,
                      [&](auto scalar) { return gemm<decltype(scalar)>(product, image); });
 }
@@ -45,8 +48,8 @@ Status pack(const Packed& packed, const Dense& dense) {
 Status sparsify_any(const Sparsify& job) {
   return with_scalar(job.packed.dtype, [&](auto scalar) {
     using Scalar = decltype(scalar);
-    return job.source_dtype == kFloat32 ? sparsify<float, Scalar>(job)
-                                        : sparsify<Scalar, Scalar>(job);
+    return job.source_dtype == ASP_FLOAT32 ? sparsify<float, Scalar>(job)
+                                           : sparsify<Scalar, Scalar>(job);
   });
 }
 

@@ -38,11 +38,11 @@ ASP_INLINE Vec gelu(Vec x) {
 
 ASP_INLINE Vec activate(Vec x, Activation activation) {
   switch (activation) {
-    case kIdentity: return x;
-    case kRelu: return x < 0.0f ? Vec{} : x;
-    case kGelu: return gelu(x);
-    case kGeluTanh: return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x));
-    case kSilu: return times_sigmoid(x, x);
+    case ASP_IDENTITY: return x;
+    case ASP_RELU: return x < 0.0f ? Vec{} : x;
+    case ASP_GELU: return gelu(x);
+    case ASP_GELU_TANH: return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x));
+    case ASP_SILU: return times_sigmoid(x, x);
   }
   return x;
 }

@@ -27,7 +27,7 @@ class Panels {
   Panels(const Packed& weights, float* widened)
       : weights_(weights),
         widened_(widened),
-        piece_(weights.format == kTwoFour ? kBlock : kSlab),
+        piece_(weights.format == ASP_TWO_FOUR ? kBlock : kSlab),
         pieces_(ceil_div(weights.inputs, piece_)) {}
 
   int64_t padded_inputs() const { return pieces_ * piece_; }
@@ -36,7 +36,7 @@ class Panels {
 
   // `at` and `next` are positions; the lines at `next` get prefetched.
   ASP_INLINE PanelPart part(int64_t at, int pieces, int64_t next) const {
-    const bool is_general = weights_.format == kGeneral;
+    const bool is_general = weights_.format == ASP_GENERAL;
     return {widen(values(at), first_line(at + pieces) - first_line(at)),
             indices(at),
             is_general ? weights_.counts + at * kPanel : nullptr,
@@ -49,13 +49,14 @@ class Panels {
 
  private:
   int64_t first_line(int64_t at) const {
-    return weights_.format == kTwoFour ? at * kBlockLines : weights_.starts[at];
+    return weights_.format == ASP_TWO_FOUR ? at * kBlockLines : weights_.starts[at];
   }
   const Scalar* values(int64_t at) const {
     return static_cast<const Scalar*>(weights_.values) + first_line(at) * kPanel;
   }
   const void* indices(int64_t at) const {
-    const int64_t bytes = weights_.format == kTwoFour ? at * kPanel * 4 : first_line(at) * kPanel;
+    const int64_t bytes =
+        weights_.format == ASP_TWO_FOUR ? at * kPanel * 4 : first_line(at) * kPanel;
     return static_cast<const char*>(weights_.indices) + bytes;
   }
   const float* widen(const Scalar* from, int64_t lines) const {
@@ -138,7 +139,7 @@ Status gemm(const Product& product, const Image& image) {
       __atomic_store_n(&ran_out, true, __ATOMIC_RELAXED);
     }
   });
-  return ran_out ? kOutOfMemory : kDone;
+  return ran_out ? ASP_OUT_OF_MEMORY : ASP_DONE;
 }
 
 }  // namespace

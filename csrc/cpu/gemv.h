@@ -5,8 +5,8 @@
 //     sums   += line * picked
 #pragma once
 
-#include "cpu/epilogue.h"
 #include "core/runtime.h"
+#include "cpu/epilogue.h"
 
 namespace asp {
 namespace {
@@ -15,8 +15,8 @@ constexpr int kLineVectors = kPanel / kLanes;
 constexpr int kGemvTokens = kLanes == 16 ? 12 : kLanes == 8 ? 4 : 2;  // as registers allow
 // Picking one of 64 inputs takes several times the work of picking one of 4.
 constexpr int kGeneralGemvTokens = kLanes == 16 ? 4 : 1;
-constexpr int64_t kRereadBytes = 1 << 17;           // weights that a second pass still finds in L2
-constexpr int64_t kPrefetchAhead = 2048;              // bytes to prefetch ahead
+constexpr int64_t kRereadBytes = 1 << 17;         // weights that a second pass still finds in L2
+constexpr int64_t kPrefetchAhead = 2048;          // bytes to prefetch ahead
 constexpr int64_t kSmallestSharedGemv = 1 << 15;  // multiplies
 
 // 2:4 panels in flight together. They share the loads of x, hide the latency of an FMA, and give
@@ -29,7 +29,7 @@ constexpr int kPanelsTogether = kLanes == 16                ? (Tokens <= 2 ? 4 :
 // `x` is [slab][token][64], so that all tokens' inputs are at fixed distances from one pointer.
 template <class Scalar, int Tokens, int Panels>
 ASP_INLINE void gemv_two_four(const Packed& weights, int64_t panel, int64_t apart, const float* x,
-                                Vec (&sums)[Panels][Tokens][kLineVectors]) {
+                              Vec (&sums)[Panels][Tokens][kLineVectors]) {
   const int64_t blocks = ceil_div(weights.inputs, kBlock),
                 values_apart = apart * blocks * kBlockLines * kPanel;
   const Scalar* lines =
@@ -64,14 +64,17 @@ ASP_INLINE void gemv_two_four(const Packed& weights, int64_t panel, int64_t apar
   }
 }
 
+// False for damaged indices. A pass of its own over them would cost a fifth of the product.
 template <class Scalar, int Tokens>
-ASP_INLINE void gemv_general(const Packed& weights, int64_t panel, const float* x,
-                               Vec (&sums)[Tokens][kLineVectors]) {
+ASP_INLINE bool gemv_general(const Packed& weights, int64_t panel, const float* x,
+                             Vec (&sums)[Tokens][kLineVectors]) {
   const int64_t slabs = ceil_div(weights.inputs, kSlab), *starts = weights.starts + panel * slabs;
   const Scalar* values = static_cast<const Scalar*>(weights.values);
   const uint8_t* places = static_cast<const uint8_t*>(weights.indices);
   for (int64_t slab = 0; slab < slabs; slab++, x += Tokens * kSlab) {
+    if (!has_lines(weights, starts[slab], starts[slab + 1])) return false;
     for (int64_t at = starts[slab] * kPanel; at < starts[slab + 1] * kPanel; at += kPanel) {
+      if (!has_places(places + at)) return false;
       prefetch(values + at, kPrefetchAhead);
       prefetch(places + at, kPrefetchAhead / 2);
       UNROLLED_FOR (int v = 0; v < kLineVectors; v++) {
@@ -82,6 +85,7 @@ ASP_INLINE void gemv_general(const Packed& weights, int64_t panel, const float* 
       }
     }
   }
+  return true;
 }
 
 // `sums` is [token][kLineVectors].
@@ -100,12 +104,12 @@ __attribute__((noinline)) void store_panel(const Product product, int64_t panel,
 
 // Computes `Panels` panels that lie `apart` from each other.
 template <class Scalar, int Tokens, int Panels, Format format>
-void gemv_panels(const Product& product, const float* x, int64_t panel, int64_t apart) {
+bool gemv_panels(const Product& product, const float* x, int64_t panel, int64_t apart) {
   Vec sums[Panels][Tokens][kLineVectors] = {};
-  if constexpr (format == kTwoFour) {
+  if constexpr (format == ASP_TWO_FOUR) {
     gemv_two_four<Scalar>(product.weights, panel, apart, x, sums);
   } else {
-    gemv_general<Scalar>(product.weights, panel, x, sums[0]);
+    if (!gemv_general<Scalar>(product.weights, panel, x, sums[0])) return false;
   }
   // A copy, so that `sums` never needs an address and can live in registers.
   constexpr int kEach = Tokens * kLineVectors;
@@ -114,24 +118,27 @@ void gemv_panels(const Product& product, const float* x, int64_t panel, int64_t 
     totals[i] = sums[i / kEach][i % kEach / kLineVectors][i % kLineVectors];
   for (int p = 0; p < Panels; p++)
     store_panel<Scalar>(product, panel + p * apart, totals + p * kEach);
+  return true;
 }
 
 template <class Scalar, int Tokens = kGemvTokens>
-void gemv_range(const Product& product, const float* x, int64_t first, int64_t end) {
+bool gemv_range(const Product& product, const float* x, int64_t first, int64_t end) {
   if constexpr (Tokens > 1) {
     if (product.tokens < Tokens) return gemv_range<Scalar, Tokens - 1>(product, x, first, end);
   }
-  if (product.weights.format == kTwoFour) {
+  if (product.weights.format == ASP_TWO_FOUR) {
     constexpr int Panels = kPanelsTogether<Tokens>;
     const int64_t apart = (end - first) / Panels;  // so that each stream runs on without a jump
     for (int64_t panel = first; panel < first + apart; panel++)
-      gemv_panels<Scalar, Tokens, Panels, kTwoFour>(product, x, panel, apart);
+      gemv_panels<Scalar, Tokens, Panels, ASP_TWO_FOUR>(product, x, panel, apart);
     for (int64_t panel = first + apart * Panels; panel < end; panel++)
-      gemv_panels<Scalar, Tokens, 1, kTwoFour>(product, x, panel, 0);
+      gemv_panels<Scalar, Tokens, 1, ASP_TWO_FOUR>(product, x, panel, 0);
   } else if constexpr (Tokens <= kGeneralGemvTokens) {
-    for (int64_t panel = first; panel < end; panel++)
-      gemv_panels<Scalar, Tokens, 1, kGeneral>(product, x, panel, 0);
+    for (int64_t panel = first; panel < end; panel++) {
+      if (!gemv_panels<Scalar, Tokens, 1, ASP_GENERAL>(product, x, panel, 0)) return false;
+    }
   }
+  return true;
 }
 
 template <class Scalar>
@@ -147,7 +154,7 @@ void copy_inputs(const Product& product, int64_t padded, float* x) {
 }
 
 constexpr int most_gemv_tokens(Format format) {
-  return format == kTwoFour ? 2 * kGemvTokens : kGeneralGemvTokens;
+  return format == ASP_TWO_FOUR ? 2 * kGemvTokens : kGeneralGemvTokens;
 }
 
 // Tokens that do not fit the registers take a second pass.
@@ -157,7 +164,7 @@ Status gemv(const Product& product) {
   const int64_t padded = round_up(weights.inputs, kSlab),
                 panels = ceil_div(weights.outputs, kPanel);
   float* const x = static_cast<float*>(scratch(product.tokens * padded * sizeof(float)));
-  if (!x) return kOutOfMemory;
+  if (!x) return ASP_OUT_OF_MEMORY;
   Product first = product, second = product;
   if (product.tokens > kGemvTokens) first.tokens = ceil_div(product.tokens, 2);
   second.tokens -= first.tokens;
@@ -171,14 +178,16 @@ Status gemv(const Product& product) {
   const int64_t tasks = is_shared ? lesser(product.threads, panels) : 1;
   const int64_t step =
       second.tokens ? 2 * ceil_div(kRereadBytes, kPanel * padded * sizeof(Scalar)) : panels;
+  bool is_damaged = false;
   parallel_for(tasks, product.threads, [&](int64_t task) {
     const int64_t end = panels * (task + 1) / tasks;
     for (int64_t panel = panels * task / tasks; panel < end; panel += step) {
-      gemv_range<Scalar>(first, x, panel, lesser(panel + step, end));
+      if (!gemv_range<Scalar>(first, x, panel, lesser(panel + step, end)))
+        __atomic_store_n(&is_damaged, true, __ATOMIC_RELAXED);
       if (second.tokens) gemv_range<Scalar>(second, second_x, panel, lesser(panel + step, end));
     }
   });
-  return kDone;
+  return is_damaged ? ASP_DAMAGED : ASP_DONE;
 }
 
 }  // namespace

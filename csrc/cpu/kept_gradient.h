@@ -131,14 +131,14 @@ template <class Scalar>
 Status kept_gradient(const KeptGradient& job) {
   const int64_t blocks = ceil_div(job.inputs, kBlock), outputs = job.outputs;
   const Memory<uint32_t> bits(blocks * outputs);
-  if (!bits.data) return kOutOfMemory;
+  if (!bits.data) return ASP_OUT_OF_MEMORY;
   const int64_t slots = read_mask(job, bits.data);
   const int64_t chunk_steps = kMostChunkSteps - !has_large_l1;  // a tile of 32 or 24 KiB
   const int64_t most_vectors = chunk_steps * kChunkStep;
   const Memory<float> sums(blocks * outputs * slots);
   const Memory<Vec> x(blocks * kBlock * most_vectors);
   const Memory<Vec> grad(round_up(outputs, kBlock) * most_vectors);
-  if (!sums.data || !x.data || !grad.data) return kOutOfMemory;
+  if (!sums.data || !x.data || !grad.data) return ASP_OUT_OF_MEMORY;
 
   const int64_t patches = ceil_div(outputs, kMostPatchOutputs);
   const int64_t cuts = lesser(blocks, ceil_div(kTasksPerThread * job.threads, patches));
@@ -158,7 +158,7 @@ Status kept_gradient(const KeptGradient& job) {
     });
   }
   spread(job, bits.data, sums.data, slots);
-  return kDone;
+  return ASP_DONE;
 }
 
 }  // namespace

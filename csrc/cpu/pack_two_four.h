@@ -1,4 +1,4 @@
-// Dense 2:4 weights to the layout in problem.h. A vector spans rows, so no lane ever branches.
+// Dense 2:4 weights to the layout in asp.h. A vector spans rows, so no lane ever branches.
 #pragma once
 
 #include "core/runtime.h"
@@ -64,7 +64,7 @@ Status pack_two_four(const Packed& packed, const Dense& dense) {
       if (overfull[lane]) __atomic_store_n(&failed, true, __ATOMIC_RELAXED);
     }
   });
-  return failed ? kNotTwoFour : kDone;
+  return failed ? ASP_DOES_NOT_FIT : ASP_DONE;
 }
 
 }  // namespace

@@ -9,11 +9,11 @@ namespace {
 
 // Calls `visit(panel, a value of the dtype's width)` for every panel.
 template <class Visit>
-Status for_panels(const Packed& packed, const Dense& dense, const Visit& visit) {
-  parallel_for(ceil_div(packed.outputs, kPanel), dense.threads, [&](int64_t panel) {
-    packed.dtype == kFloat32 ? visit(panel, uint32_t{}) : visit(panel, uint16_t{});
+Status for_panels(const Packed& packed, int64_t threads, const Visit& visit) {
+  parallel_for(ceil_div(packed.outputs, kPanel), threads, [&](int64_t panel) {
+    packed.dtype == ASP_FLOAT32 ? visit(panel, uint32_t{}) : visit(panel, uint16_t{});
   });
-  return kDone;
+  return ASP_DONE;
 }
 
 template <class Word>
@@ -36,11 +36,10 @@ int collect(const Packed& packed, const Dense& dense, int64_t row, int64_t slab,
   return count;
 }
 
-}  // namespace
-
-Status count_general(const Packed& packed, const Dense& dense) {
+// Fills counts and starts.
+void count_general(const Packed& packed, const Dense& dense) {
   const int64_t slabs = ceil_div(packed.inputs, kSlab);
-  for_panels(packed, dense, [&](int64_t panel, auto word) {
+  for_panels(packed, dense.threads, [&](int64_t panel, auto word) {
     uint8_t places[kSlab];
     decltype(word) values[kSlab];
     for (int64_t slab = 0; slab < slabs; slab++) {
@@ -56,14 +55,38 @@ Status count_general(const Packed& packed, const Dense& dense) {
   packed.starts[0] = 0;
   for (int64_t at = 0; at < ceil_div(packed.outputs, kPanel) * slabs; at++)
     packed.starts[at + 1] += packed.starts[at];
-  return kDone;
+}
+
+}  // namespace
+
+Status check_general(const Packed& packed, int64_t threads) {
+  const int64_t slabs = ceil_div(packed.inputs, kSlab);
+  bool is_damaged = packed.starts[0] != 0;
+  parallel_for(ceil_div(packed.outputs, kPanel), threads, [&](int64_t panel) {
+    bool is_sound = true;
+    for (int64_t at = panel * slabs; is_sound && at < (panel + 1) * slabs; at++) {
+      const int64_t first = packed.starts[at], end = packed.starts[at + 1];
+      uint8_t fullest = 0;
+      for (int row = 0; row < kPanel; row++) {
+        const uint8_t count = packed.counts[at * kPanel + row];
+        fullest = count > fullest ? count : fullest;
+      }
+      is_sound = has_lines(packed, first, end) && fullest <= end - first;
+      for (int64_t line = first; is_sound && line < end; line++)
+        is_sound = has_places(static_cast<const uint8_t*>(packed.indices) + line * kPanel);
+    }
+    if (!is_sound) __atomic_store_n(&is_damaged, true, __ATOMIC_RELAXED);
+  });
+  return is_damaged ? ASP_DAMAGED : ASP_DONE;
 }
 
 Status pack_general(const Packed& packed, const Dense& dense) {
+  count_general(packed, dense);
   const int64_t slabs = ceil_div(packed.inputs, kSlab);
   const int64_t lines = packed.starts[ceil_div(packed.outputs, kPanel) * slabs];
-  advise_huge_pages(packed.values, lines * kPanel * (packed.dtype == kFloat32 ? 4 : 2));
-  return for_panels(packed, dense, [&](int64_t panel, auto word) {
+  if (lines > packed.lines) return ASP_DOES_NOT_FIT;
+  advise_huge_pages(packed.values, lines * kPanel * (packed.dtype == ASP_FLOAT32 ? 4 : 2));
+  return for_panels(packed, dense.threads, [&](int64_t panel, auto word) {
     using Word = decltype(word);
     uint8_t places[kSlab];
     Word values[kSlab];
@@ -81,17 +104,19 @@ Status pack_general(const Packed& packed, const Dense& dense) {
   });
 }
 
-Status unpack(const Packed& packed, const Dense& zeroed) {
-  const bool is_general = packed.format == kGeneral;
+Status unpack(const Packed& packed, void* dense, int64_t threads) {
+  const bool is_general = packed.format == ASP_GENERAL;
   const int64_t pieces = ceil_div(packed.inputs, is_general ? kSlab : kBlock);
-  return for_panels(packed, zeroed, [&](int64_t panel, auto word) {
+  return for_panels(packed, threads, [&](int64_t panel, auto word) {
     using Word = decltype(word);
-    Word* matrix = static_cast<Word*>(const_cast<void*>(zeroed.data));
+    Word* const matrix = static_cast<Word*>(dense) + panel * kPanel * packed.inputs;
+    const int64_t rows = lesser(kPanel, packed.outputs - panel * kPanel);
+    memset(matrix, 0, rows * packed.inputs * sizeof(Word));
     for (int64_t piece = 0, at = panel * pieces; piece < pieces; piece++, at++) {
       const int64_t first = is_general ? packed.starts[at] : at * kBlockLines;
       const int64_t lines = is_general ? packed.starts[at + 1] - first : kBlockLines;
       for (int64_t line = 0; line < lines; line++) {
-        for (int64_t row = 0; row < lesser(kPanel, packed.outputs - panel * kPanel); row++) {
+        for (int64_t row = 0; row < rows; row++) {
           const int64_t entry = (first + line) * kPanel + row;
           const Word value = static_cast<const Word*>(packed.values)[entry];
           const int64_t column =
@@ -101,8 +126,7 @@ Status unpack(const Packed& packed, const Dense& zeroed) {
                                  (2 * line)) &
                                 3);
           if (is_nonzero(value) && column < packed.inputs) {
-            matrix[(panel * kPanel + row) * zeroed.row_stride + column * zeroed.column_stride] =
-                value;
+            matrix[row * packed.inputs + column] = value;
           }
         }
       }

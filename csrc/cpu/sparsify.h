@@ -7,8 +7,8 @@
 // A masked block stays in the L1 cache, and leaves it packed, packed transposed, or as it is.
 #pragma once
 
-#include "masks/best_mask.h"
 #include "cpu/pack_two_four.h"
+#include "masks/best_mask.h"
 
 namespace asp {
 namespace {
@@ -120,7 +120,7 @@ Status sparsify(const Sparsify& job) {
       (job.masked ? write_masked<Source> : write_packed<Scalar>)(job, band * kBand, left, masked);
     }
   });
-  return kDone;
+  return ASP_DONE;
 }
 
 }  // namespace

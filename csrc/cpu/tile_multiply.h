@@ -31,9 +31,9 @@ constexpr int strip_stride(int strips) { return most_tile_inputs(strips) + 1; }
 // Output rows in flight together, enough to hide the latency of an FMA.
 // General rows all run as long as the fullest among them, so fewer go together.
 template <int Strips, Format format>
-constexpr int kRows = Strips <= (kLanes == 16 && format == kTwoFour ? 4 : 2) ? 4
-                      : Strips <= 6                                          ? 2
-                                                                             : 1;
+constexpr int kRows = Strips <= (kLanes == 16 && format == ASP_TWO_FOUR ? 4 : 2) ? 4
+                      : Strips <= 6                                              ? 2
+                                                                                 : 1;
 
 // One panel's lines for the inputs of one tile, as float32.
 struct PanelPart {
@@ -139,7 +139,7 @@ __attribute__((noinline)) void multiply_panel(const PanelPart& shared, const Vec
     Vec sums[Rows][Strips];
     UNROLLED_FOR (int i = 0; i < Rows * Strips; i++)
       sums[i / Strips][i % Strips] = is_first ? Vec{} : panel_sums[i];
-    if constexpr (format == kTwoFour) {
+    if constexpr (format == ASP_TWO_FOUR) {
       rows_two_four<Strips>(part, row, tile, sums);
     } else {
       rows_general<Strips>(part, row, tile, sums);
@@ -155,7 +155,8 @@ PanelKernel panel_kernel(int strips, Format format) {
   if constexpr (Strips > 1) {
     if (strips < Strips) return panel_kernel<Strips - 1>(strips, format);
   }
-  return format == kTwoFour ? multiply_panel<Strips, kTwoFour> : multiply_panel<Strips, kGeneral>;
+  return format == ASP_TWO_FOUR ? multiply_panel<Strips, ASP_TWO_FOUR>
+                                : multiply_panel<Strips, ASP_GENERAL>;
 }
 
 }  // namespace

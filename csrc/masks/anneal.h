@@ -61,7 +61,7 @@ float swap_gain(const float* a, const float* b, const float* of_a, const float* 
 Status anneal(const Annealing& job) {
   const int64_t m = job.m, rows = job.rows;
   const Memory<float> all_rivals(job.columns * rows);
-  if (!all_rivals.data) return kOutOfMemory;
+  if (!all_rivals.data) return ASP_OUT_OF_MEMORY;
   parallel_for(ceil_div(job.columns, job.block), job.threads, [&](int64_t block) {
     const int64_t first = block * job.block, slots = lesser(job.block, job.columns - first);
     int64_t* const order = job.order + first;
@@ -89,7 +89,7 @@ Status anneal(const Annealing& job) {
       }
     }
   });
-  return kDone;
+  return ASP_DONE;
 }
 
 }  // namespace

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import asp
-from asp.kernels import choice, contest
+from asp.backends import autotune
 
 LAYERS = {
     "linear": (lambda: nn.Linear(36, 21), (3, 11, 36)),
@@ -122,17 +122,16 @@ def test_a_whole_step_trains_as_the_eager_one_does():
     assert "weight gradient: sparse 2:4" in str(asp.summary(models[1]))
 
 
-def test_each_gradient_races_once(monkeypatch):
-    races, race = [], choice.race
-    monkeypatch.setattr(choice, "race", lambda *args: races.append(1) or race(*args))
-    monkeypatch.setattr(contest, "_decisions", {})
+def test_each_gradient_is_tuned_once(monkeypatch, untuned):
+    timings, measure = [], autotune._measure
+    monkeypatch.setattr(autotune, "_measure", lambda *args: timings.append(1) or measure(*args))
     model = pruned(nn.Linear(128, 128), algo=asp.MASK_2D_BEST)
     compiled, x = sparsely(model, kernels="auto"), torch.randn(64, 128, requires_grad=True)
     for _ in range(3):
         torch.testing.assert_close(gradients(compiled, model, x), kept_gradients(model, x))
     row = rows(model)["weight"]
     assert all("the speed of dense" in row[f"{name}_grad_reason"] for name in ("input", "weight"))
-    assert 2 <= len(races) <= 3  # the forward pass's may be known already
+    assert 2 <= len(timings) <= 3  # a square weight and its transpose may be one problem
 
 
 def test_no_tokens():

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import asp
-from asp.compiler import api
+from asp._compat.dynamo import TAKES_RECOMPILE_LIMIT
 
 
 def forced(model, backend="aot_eager", **options):
@@ -266,7 +266,7 @@ def test_a_jagged_input_stays_dense():
     assert "nested" in rows(layer)["weight"]["kernel_reason"]
 
 
-@pytest.mark.skipif(not api._TAKES_RECOMPILE_LIMIT, reason="this torch has one limit for all")
+@pytest.mark.skipif(not TAKES_RECOMPILE_LIMIT, reason="this torch has one limit for all")
 def test_many_models_of_one_class_all_run_sparse():
     for width in range(4, 52, 4):
         model = pruned(mlp(width=width))

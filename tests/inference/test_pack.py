@@ -127,6 +127,9 @@ def test_it_cannot_be_pruned_or_edited_or_run_in_other_dtypes():
         lambda weight: weight.data[3].zero_(),
         lambda weight: weight.T.chunk(2)[0].zero_(),
         lambda weight: setattr(weight, "data", torch.zeros(64, 128)),
+        lambda weight: torch.mul(torch.ones(64, 128), 2, out=weight),
+        lambda weight: torch._foreach_mul_([torch.ones(3), weight], 2),
+        lambda weight: nn.init.kaiming_uniform_(weight),
     ],
 )
 def test_no_write_to_a_packed_weight_is_lost_in_silence(write):
@@ -135,6 +138,40 @@ def test_no_write_to_a_packed_weight_is_lost_in_silence(write):
     assert torch.equal(weight.T[3:9] + 0, model[0].weight.T[3:9])
     with pytest.raises(RuntimeError, match=r"asp\.unpack"):
         write(weight)
+
+
+@pytest.mark.parametrize("value", [torch.zeros(64, 128), nn.Parameter(torch.zeros(64, 128))])
+def test_nor_is_a_new_weight(value):
+    with pytest.raises(RuntimeError, match=r"asp\.unpack"):
+        packed_twin(network())[0].weight = value
+
+
+@torch.no_grad()
+def test_nor_is_a_write_in_compiled_code():
+    model, layer = network(), packed_twin(network())[0]
+    read = asp.compile(lambda: layer.weight * 2, backend="aot_eager", fullgraph=True)
+    assert torch.equal(read(), model[0].weight * 2)
+    with pytest.raises(RuntimeError, match=r"asp\.unpack"):
+        asp.compile(lambda: layer.weight[3].mul_(2), backend="aot_eager")()
+
+
+@pytest.mark.parametrize("calls", ["pack", "pack unpack", "made_late unpack"])
+def test_an_optimizer_whose_parameters_were_replaced_refuses_to_step(calls):
+    model = asp.pack(network()) if "made_late" in calls else network()
+    optimizer = asp.decorate(torch.optim.SGD(model.parameters(), lr=0.1))
+    for call in calls.removeprefix("made_late").split():
+        getattr(asp, call)(model)
+    with pytest.raises(RuntimeError, match="replaced parameters of this optimizer"):
+        optimizer.step()
+    asp.decorate(torch.optim.SGD(asp.unpack(model).parameters(), lr=0.1)).step()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_reflect_padding_under_autocast(dtype):
+    model = pruned(nn.Conv2d(32, 16, 3, padding=1, padding_mode="reflect").to(dtype))
+    x = torch.randn(1, 32, 8, 8).to(dtype)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(packed_twin(model)(x), model(x), atol=0.05, rtol=0.05)
 
 
 def test_a_bias_that_is_no_parameter_and_an_input_by_keyword():

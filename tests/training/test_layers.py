@@ -9,7 +9,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import asp
-from asp.kernels import choice
 from asp.training import SemiSparseActivationLinear, SemiSparseLinear, layers
 from asp.training import swap_linear_with_semi_sparse_linear as swap
 from asp.training import swap_semi_sparse_linear_with_linear as swap_back
@@ -34,14 +33,14 @@ def assert_matches_reference(run, layer, x, tolerance=1e-4):
 
 
 @both
-@pytest.mark.parametrize("how", [choice.FORCED, choice.NEVER])
+@pytest.mark.parametrize("kernels", ["sparse", "dense"])
 @pytest.mark.parametrize("shape", [(38,), (1, 38), (3, 23, 38), (0, 38)])
-def test_outputs_and_gradients_on_either_kernel(monkeypatch, cls, how, shape):
-    monkeypatch.setattr(layers, "TRAINING", how)
+def test_outputs_and_gradients_on_either_kernel(monkeypatch, cls, kernels, shape):
+    monkeypatch.setattr(layers, "_KERNELS", kernels)
     layer, x = cls(38, 21, bias=len(shape) > 1), torch.randn(shape, requires_grad=True)
     assert_matches_reference(layer, layer, x)
     assert rows(layer)["weight"]["kernel"].startswith("sparse") == (
-        how == choice.FORCED and 0 not in shape
+        kernels == "sparse" and 0 not in shape
     )
 
 

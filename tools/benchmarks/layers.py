@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 import asp
-from asp.kernels.packing import pack
 from benchmarks import peers
 from benchmarks.timing import Result, Settings, race
 
@@ -66,7 +65,8 @@ def _linear_case(
     except (AttributeError, RuntimeError):
         warnings.warn(f"oneDNN cannot prepack {dtype} here, so it does not race", stacklevel=1)
     contenders = peers.checked(runs, inputs, 1e-4 if dtype is torch.float32 else 0.05)
-    packed_bytes = sum(tensor.nbytes for tensor in pack(layer.weight).tensors)
+    packed_state = asp.pack(copy.deepcopy(layer)).state_dict()
+    packed_bytes = sum(each.nbytes for name, each in packed_state.items() if name != "bias")
     return Result(
         group,
         f"{shape[0]}->{shape[1]}, {tokens} tokens",

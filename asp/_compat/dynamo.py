@@ -1,0 +1,134 @@
+"""Dynamo, Inductor and their fake tensors. They are slow to import, so that waits for a use."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._C._dynamo import eval_frame
+
+TAKES_RECOMPILE_LIMIT = "recompile_limit" in inspect.signature(torch.compile).parameters
+
+# What compiles new frames in this thread: None outside `torch.compile`. It is a C function, as
+# Dynamo would step into a Python one.
+current_compiler = eval_frame.get_eval_frame_callback
+
+
+def call_under(compiler: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call `function` as the enclosing `torch.compile` would, with its backend and options."""
+    previous = eval_frame.set_eval_frame(compiler)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        eval_frame.set_eval_frame(previous)
+
+
+def compile_with(
+    backend: str | Callable[..., Any], graph: fx.GraphModule, inputs: Sequence[Any], **options: Any
+) -> Callable[..., Any]:
+    """Compile `graph` as `torch.compile(backend=backend, mode=..., options=...)` would."""
+    if backend != "inductor":
+        from torch._dynamo.backends.registry import lookup_backend
+
+        return lookup_backend(backend)(graph, list(inputs), **options)  # type: ignore[arg-type]
+    from torch._inductor import list_mode_options
+    from torch._inductor.compile_fx import compile_fx
+
+    settings = dict(list_mode_options(options["mode"])) if "mode" in options else {}
+    settings.update(
+        {key.replace("-", "_"): value for key, value in options.get("options", {}).items()}
+    )
+    return compile_fx(graph, inputs, config_patches=settings)  # type: ignore[return-value]
+
+
+def inductor_finds_cpp_compiler() -> bool:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        get_cpp_compiler()
+    except (RuntimeError, OSError):
+        return False
+    return True
+
+
+def recompile_limit_hits() -> int:
+    """How often Dynamo has given up on a function in this process."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    reasons = {} if utils is None else utils.counters.get("unimplemented", {})
+    return sum(count for reason, count in reasons.items() if "recompile limit" in reason)
+
+
+def example_value(node: fx.Node) -> Any:
+    """The fake tensor that the node gave while Dynamo or `torch.export` traced it."""
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def is_transformed(fake: Tensor) -> bool:
+    """Whether it was computed under `torch.func.grad`, `jvp` or `vmap`."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(fake)
+
+
+def size_hint(size: int | torch.SymInt) -> int | None:
+    """The size in the call being compiled, without fixing the graph to it; None if data sets it."""
+    hint = size if isinstance(size, int) else size.node.hint
+    return None if hint is None else int(hint)
+
+
+def size_formula(size: Any, symbols: Sequence[torch.SymInt]) -> Callable[[Sequence[int]], int]:
+    """`size` from the values of `symbols`. It keeps nothing of the trace alive."""
+    formula, hint = size.node.expr, size_hint(size) or 1
+    names = [symbol.node.expr for symbol in symbols]
+
+    def evaluate(values: Sequence[int]) -> int:
+        known: Mapping[Any, int] = dict(zip(names, values, strict=True))
+        result = formula.xreplace(known)
+        return hint if getattr(result, "free_symbols", None) else int(result)
+
+    return evaluate
+
+
+def detach_graph(module: fx.GraphModule) -> None:
+    """Give the module a copy of its graph: Dynamo goes on to read the inputs of the original."""
+    originals = module.graph.find_nodes(op="placeholder")
+    module.graph = copy.deepcopy(module.graph)
+    for original, own in zip(originals, module.graph.find_nodes(op="placeholder"), strict=True):
+        own._dynamo_source = getattr(original, "_dynamo_source", None)
+
+
+def describe_input(placeholder: fx.Node, tensor: Tensor, is_static: bool) -> None:
+    """For an input that Dynamo did not see. CUDA graphs do not copy one that `is_static`."""
+    from torch._guards import TracingContext
+
+    placeholder._dynamo_source = None  # type: ignore[attr-defined]
+    if is_static:
+        placeholder.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
+    context = TracingContext.try_get()
+    if context is not None and context.fake_mode is not None:
+        fake = context.fake_mode.from_tensor(tensor, static_shapes=True)
+        placeholder.meta["example_value"] = fake
+
+
+def add_guard(
+    placeholders: Sequence[fx.Node], check: Callable[..., bool], description: str
+) -> None:
+    """Have Dynamo compile again whenever `check(*the placeholders' tensors)` is false."""
+    from torch._dynamo.guards import _get_closure_vars, install_guard
+    from torch._guards import TracingContext
+
+    sources: list[Any] = [getattr(node, "_dynamo_source", None) for node in placeholders]
+    if TracingContext.try_get() is None or not all(sources):
+        return  # the graph did not come from Dynamo
+
+    def ASP_WEIGHTS(builder: Any, guard: Any) -> None:  # named like Dynamo's own in its logs
+        arguments = ", ".join(builder.arg_ref(source.name) for source in sources)
+        scope = {**_get_closure_vars(), "___asp_check": check}
+        builder.add_python_lambda_leaf_guard_to_root(
+            [f"___asp_check({arguments})"], [description], scope
+        )
+
+    install_guard(sources[0].make_guard(ASP_WEIGHTS))

@@ -1,0 +1,43 @@
+"""What torch knows about a tensor's writes and its storage, and tensors without a storage."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["tree_leaves", "tree_map_only"]
+
+# True from `mark` until the next write to the storage, by any route that asks for its address.
+is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+
+
+def mark(tensor: Tensor) -> bool:
+    """Make the storage copy-on-write. With the clone dropped, nothing is ever copied or moved.
+
+    False for memory that torch's allocator does not own.
+    """
+    try:
+        torch._lazy_clone(tensor.detach())
+    except RuntimeError:
+        return False
+    return True
+
+
+def write_count(tensor: Tensor) -> int:
+    """Autograd's counter. It misses `.data` and fused optimizers; inference tensors have none."""
+    return -1 if tensor.is_inference() else tensor._version  # type: ignore[return-value]
+
+
+def has_aliases(tensor: Tensor) -> bool:
+    """Whether another tensor, or a NumPy array, uses its storage."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # `tensor`, and `storage` itself
+
+
+def without_storage(cls: type[Any], shape: Sequence[int], like: Tensor) -> Any:
+    """An instance of a subclass whose `__torch_dispatch__` supplies the values."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)

@@ -1,0 +1,98 @@
+"""The CPU backend: the ops of csrc/bindings/torch_ops.cpp."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import platform
+import re
+from collections.abc import Hashable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from asp import _native
+from asp.backends.backend import Backend, Problem
+from asp.backends.product import NO_EPILOGUE, Epilogue, Geometry
+from asp.formats import table
+from asp.formats.panels import DTYPES, matrix_of, matrix_shape, weight_of
+from asp.formats.table import GENERAL, TWO_FOUR, WITH_KERNELS
+from asp.formats.weight import SparseWeight
+
+_POINTWISE = Geometry((1, 1), (0, 0), (1, 1), channels_last=False)
+_kept_entries = _native.op("kept_entries")
+
+
+class Cpu(Backend):
+    has_convolutions = has_kept_gradient = True
+    needs_checking = replays_addresses = False
+    saturating_tokens = 512
+
+    def unsupported_reason(self, dtype: torch.dtype) -> str | None:
+        return _native.missing if dtype in DTYPES else f"no sparse kernel for {dtype}"
+
+    def pack(self, dense: Tensor, is_two_four: bool = False) -> SparseWeight | None:
+        return table.pack(dense)  # packing reads every entry anyway
+
+    def run(
+        self, x: Tensor, weight: SparseWeight, geometry: Geometry, epilogue: Epilogue
+    ) -> Tensor:
+        format, tensors, shape = WITH_KERNELS[weight.format], weight.tensors, weight.shape
+        scale, bias, residual, activation = epilogue
+        if geometry.is_linear:
+            return format.linear(x, *tensors, bias, *shape, activation)
+        return format.convolution(x, *tensors, scale, bias, residual, shape, *geometry, activation)
+
+    def run_flipped(self, x: Tensor, weight: SparseWeight) -> Tensor:
+        pointwise = weight._replace(shape=(*weight.shape, 1, 1))
+        return self.run(_as_image(x), pointwise, _POINTWISE, NO_EPILOGUE)[0, :, 0]
+
+    def kept_gradient(self, grad: Tensor, x: Tensor, kept: Tensor, geometry: Geometry) -> Tensor:
+        """The weight's gradient in float32, and zero where it is not kept."""
+        shape = tuple(kept.shape)
+        if geometry.is_linear:
+            grad, x, shape, geometry = _as_image(grad), _as_image(x), (*shape, 1, 1), _POINTWISE
+        if shape[2:] == (1, 1):  # its channels need no padding
+            return _kept_entries(grad, x, kept.flatten(1), shape, *geometry[:3]).view(kept.shape)
+        return weight_of(_kept_entries(grad, x, matrix_of(kept), shape, *geometry[:3]), shape)
+
+    def density(self, weight: SparseWeight) -> float:
+        stored = WITH_KERNELS[weight.format].stored_values(weight)
+        return stored / math.prod(matrix_shape(weight.shape))
+
+    def kernel_name(self, format: str) -> str:
+        return f"sparse {format} ({_native.instruction_set})"
+
+    def wins_by_rule(self, problem: Problem) -> bool:
+        _, shape, (format, dtype, density), tokens, repacks = problem
+        return (
+            _native.instruction_set != "portable"
+            and math.prod(shape) * max(tokens, 8) >= 1 << 22
+            and shape[0] >= 64
+            and density <= {GENERAL.name: 0.4, TWO_FOUR.name: 0.6}.get(format, 0)
+            # Dense 16-bit products may have hardware of their own.
+            and (dtype == torch.float32 or (tokens <= 2 and len(shape) == 2))
+            and (not repacks or tokens >= 512)
+        )
+
+    def machine(self) -> Hashable:
+        return _processor(), _native.instruction_set, torch.get_num_threads()
+
+
+CPU = Cpu()
+
+
+def _as_image(matrix: Tensor) -> Tensor:
+    """[tokens, features] as one row of pixels."""
+    return matrix.T[None, :, None, :]
+
+
+@functools.cache
+def _processor() -> str:
+    """Virtual machines give many processors one name, so the model's numbers count too."""
+    info = Path("/proc/cpuinfo")
+    first = info.read_text().partition("\n\n")[0] if info.exists() else ""
+    fields = re.findall(r"^(?:model|cpu family|cache size|CPU part)[^:]*: (.*)", first, re.M)
+    return " ".join([platform.machine(), *fields, f"x{os.cpu_count()}"])

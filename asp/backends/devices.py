@@ -1,0 +1,24 @@
+"""Which backend serves a tensor."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from asp.backends.backend import Backend
+from asp.backends.cpu import CPU
+from asp.backends.cusparselt import CuSparseLt
+
+_BY_DEVICE_TYPE = {"cpu": lambda device: CPU, "cuda": CuSparseLt}
+
+
+def unsupported_reason(tensor: Tensor, dtype: torch.dtype) -> str | None:
+    """Why no sparse kernel multiplies `dtype` on the tensor's device."""
+    if tensor.device.type not in _BY_DEVICE_TYPE:
+        return f"no sparse kernel for the device {tensor.device.type}"
+    return backend_for(tensor).unsupported_reason(dtype)
+
+
+def backend_for(tensor: Tensor) -> Backend:
+    device = tensor.device
+    return _BY_DEVICE_TYPE[device.type](device)  # type: ignore[operator]

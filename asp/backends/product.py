@@ -1,0 +1,120 @@
+"""What a product with a weight is, beside its operands: its geometry and its epilogue."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
+
+
+class Epilogue(NamedTuple):
+    """`activation(scale * product + bias + residual)`. A linear has no scale and no residual."""
+
+    scale: Tensor | None = None
+    bias: Tensor | None = None
+    residual: Tensor | None = None
+    activation: str = "none"
+
+
+class Geometry(NamedTuple):
+    """A 2D convolution's steps, each down and across; a linear has none."""
+
+    stride: tuple[int, ...] = ()
+    padding: tuple[int, ...] = ()
+    dilation: tuple[int, ...] = ()
+    channels_last: bool = True  # the output's memory format
+
+    @classmethod
+    def of(cls, *arguments: Any) -> Geometry:
+        """From an op's arguments, which are lists."""
+        stride, padding, dilation, channels_last = arguments
+        return cls(tuple(stride), tuple(padding), tuple(dilation), channels_last)
+
+    @property
+    def is_linear(self) -> bool:
+        return not self.stride
+
+    @property
+    def memory_format(self) -> torch.memory_format:
+        is_last = self.channels_last and not self.is_linear
+        return torch.channels_last if is_last else torch.contiguous_format
+
+    @property
+    def backwards(self) -> Geometry:
+        """At stride 1, the input's gradient walks the taps the other way, from the other side."""
+        padding, dilation = (tuple(-each for each in pair) for pair in self[1:3])
+        return self._replace(padding=padding, dilation=dilation)
+
+    def reach(self, weight_shape: Sequence[int], axis: int) -> int:
+        return self.dilation[axis] * (weight_shape[2 + axis] - 1) + 1 - 2 * self.padding[axis]
+
+    def output_shape(self, x: Tensor, weight_shape: Sequence[int]) -> tuple[int, ...]:
+        outputs, inputs = weight_shape[:2]
+        if self.is_linear and x.dim() and x.shape[-1] == inputs:
+            return *x.shape[:-1], outputs
+        if not self.is_linear and x.dim() == 4 and x.shape[1] == inputs:
+            rooms = (x.shape[2 + axis] - self.reach(weight_shape, axis) for axis in (0, 1))
+            height, width = (
+                room // step + 1 for room, step in zip(rooms, self.stride, strict=True)
+            )
+            if height > 0 and width > 0:
+                return x.shape[0], outputs, height, width
+        raise ValueError(
+            f"an input of shape {list(x.shape)} does not fit the weight {list(weight_shape)}."
+        )
+
+    def count_tokens(self, x: Tensor, weight_shape: Sequence[int]) -> int:
+        """A convolution's tokens are its output pixels."""
+        return math.prod(self.output_shape(x, weight_shape)) // weight_shape[0]
+
+    def empty_output(self, x: Tensor, weight_shape: Sequence[int]) -> Tensor:
+        shape = self.output_shape(x, weight_shape)
+        return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=self.memory_format)
+
+    def dense(self, x: Tensor, weight: Tensor, epilogue: Epilogue) -> Tensor:
+        """What a sparse kernel stands for. A float32 weight is cast, as autocast does."""
+        scale, bias, residual, activation = epilogue
+        weight = weight.to(x.dtype)
+        if self.is_linear:
+            y = F.linear(x, weight, None if bias is None else bias.to(x.dtype))
+            return ACTIVATIONS[activation](y)
+        if self.dilation[0] > 0:
+            y = F.conv2d(x, weight, None, *self[:3])
+        else:
+            _, padding, dilation, _ = self.backwards
+            y = F.conv_transpose2d(x, weight.transpose(0, 1), padding=padding, dilation=dilation)
+        if scale is not None:
+            y *= scale[:, None, None]
+        if bias is not None:
+            y += bias[:, None, None]
+        if residual is not None:
+            y += residual
+        return ACTIVATIONS[activation](y)
+
+
+LINEAR, NO_EPILOGUE = Geometry(), Epilogue()
+
+
+def split_padding(
+    padding: str | tuple[int, ...], dilation: Sequence[int], weight_shape: Sequence[int]
+) -> tuple[tuple[int, ...], list[int]]:
+    """The kernels' even padding, and what "same" needs beyond it, as `F.pad` takes it."""
+    if not isinstance(padding, str):
+        return padding, [0, 0, 0, 0]
+    down, across = (
+        dilation[axis] * (weight_shape[2 + axis] - 1) if padding == "same" else 0 for axis in (0, 1)
+    )
+    return (down // 2, across // 2), [0, across % 2, 0, down % 2]

@@ -1,0 +1,31 @@
+"""Launches the Triton mask kernel. Triton is imported on first use, and may be absent."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.util
+
+import torch
+from torch import Tensor
+
+TILES_PER_PROGRAM = 128
+
+
+@functools.cache
+def is_available() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def masked(matrix: Tensor) -> Tensor:
+    """A contiguous matrix under its best 2D 2:4 mask."""
+    from asp.backends.triton_mask_kernel import keep_best
+
+    rows, columns = matrix.shape
+    result = matrix.new_empty(rows, columns)
+    tiles = -(-rows // 4) * -(-columns // 4)
+    with torch.cuda.device(matrix.device) if matrix.is_cuda else contextlib.nullcontext():
+        keep_best[(-(-tiles // TILES_PER_PROGRAM),)](
+            matrix, result, rows, columns, TILES=TILES_PER_PROGRAM
+        )
+    return result

@@ -1,0 +1,63 @@
+"""The autotuner's decisions on disk, so that the next process starts at once.
+
+Each has a file of its own, so processes never overwrite each other's. One that is damaged, or
+cannot be read or written, only costs the timing again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Hashable
+from pathlib import Path
+
+import torch
+
+from asp import _native
+from asp.model.runs import Run
+
+VERSION = 1
+_LARGEST_FILE = 1 << 16
+
+
+def load(key: Hashable) -> Run | None:
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RuntimeError):
+        with _path(key).open("rb") as file:
+            stored = json.loads(file.read(_LARGEST_FILE))
+        run = Run(stored["kernel"], stored["reason"])
+        if stored == _content(key, run):
+            return run
+    return None
+
+
+def store(key: Hashable, run: Run) -> None:
+    with contextlib.suppress(OSError, RuntimeError):  # the second for a user without a home
+        path = _path(key)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+            json.dump(_content(key, run), file)
+        os.replace(file.name, path)
+
+
+def _content(key: Hashable, run: Run) -> dict[str, str]:
+    return {"problem": repr(key), **run._asdict(), "digest": _digest(key, run)}
+
+
+def _path(key: Hashable) -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    folder = os.environ.get("ASP_CACHE_DIR") or Path(caches, "asp")
+    return Path(folder, "autotune", f"{_digest(key)}.json")
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr((_software(), parts)).encode()).hexdigest()[:32]
+
+
+@functools.cache
+def _software() -> tuple[object, ...]:
+    kernels = b"" if _native.extension is None else Path(_native.extension.__file__).read_bytes()
+    return VERSION, str(torch.__version__), hashlib.sha256(kernels).hexdigest()

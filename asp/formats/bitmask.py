@@ -1,0 +1,125 @@
+"""A tensor as its kept values and one bit for each entry; csrc/codec/bitmask.h draws it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asp import _native
+from asp.formats.weight import Format, SparseWeight
+
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SIGNED_ZEROS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_BYTES_AT_ONCE = 1 << 16
+
+
+class Bitmask(Format):
+    """Any shape, dtype and pattern, for checkpoints. No kernel multiplies by it."""
+
+    name, tensor_names = "bitmask", ("values", "bitmask")
+
+    def pack(self, dense: Tensor, bitmask: Tensor | None = None) -> SparseWeight:
+        """`bitmask` may keep zeros too."""
+        bitmask = of_nonzeros(dense) if bitmask is None else bitmask
+        return SparseWeight(self.name, (_gather(dense, bitmask), bitmask), tuple(dense.shape))
+
+    def unpack(self, weight: SparseWeight) -> Tensor:
+        self.check(weight)
+        return _scatter(weight.tensors[0], weight.tensors[1], weight.shape)
+
+    def check(self, weight: SparseWeight) -> None:
+        values, bitmask = weight.tensors
+        if (kept := _checked_count(bitmask, math.prod(weight.shape))) != values.numel():
+            raise ValueError(
+                f"its bitmask keeps {kept} entries, but {values.numel()} values are stored"
+            )
+
+
+def of_nonzeros(dense: Tensor) -> Tensor:
+    """By the entries' bits, so that denormals count even where the CPU flushes them."""
+    is_float = dense.dtype in _SIGNED_ZEROS
+    significant = 2 ** (8 * dense.element_size() - 1) - 1 if is_float else -1
+    words = _words(dense)
+    if _native.extension is None:
+        return of_mask((words & significant if is_float else words).bool())
+    bitmask = words.new_empty(bytes_for(len(words)), dtype=torch.uint8)
+    addresses = (words.data_ptr(), bitmask.data_ptr())
+    _native.extension.mark_nonzero(*addresses, *_sizes(words), significant)
+    return bitmask
+
+
+def of_mask(kept: Tensor) -> Tensor:
+    return torch.from_numpy(np.packbits(kept.cpu().numpy(), bitorder="little"))
+
+
+def to_mask(bitmask: Tensor, shape: Sequence[int]) -> Tensor:
+    bits = np.unpackbits(bitmask.numpy(), count=math.prod(shape), bitorder="little")
+    return torch.from_numpy(bits.view(bool)).view(tuple(shape))
+
+
+def without_row_padding(rows: Tensor, columns: int) -> Tensor:
+    """From a bitmask whose rows each start on a new byte."""
+    if columns % 8 == 0:
+        return rows.flatten()
+    bits = np.unpackbits(rows.numpy(), axis=-1, count=columns, bitorder="little")
+    return of_mask(torch.from_numpy(bits))
+
+
+def bytes_for(entries: int) -> int:
+    return -(-entries // 8)
+
+
+def count(bitmask: Tensor, entries: int) -> int:
+    """How many of the first `entries` bits are set."""
+    return sum(
+        int(np.count_nonzero(to_mask(part, [min(8 * len(part), entries - 8 * start)]).numpy()))
+        for start in range(0, len(bitmask), _BYTES_AT_ONCE)
+        for part in [bitmask[start : start + _BYTES_AT_ONCE]]
+    )
+
+
+def _gather(dense: Tensor, bitmask: Tensor) -> Tensor:
+    words = _words(dense)
+    kept = _checked_count(bitmask, len(words))
+    if _native.extension is None:
+        return words[to_mask(bitmask, words.shape)].view(dense.dtype)
+    values = words.new_empty(kept)
+    _native.extension.gather_marked(*_job(words, bitmask, values))
+    return values.view(dense.dtype)
+
+
+def _scatter(values: Tensor, bitmask: Tensor, shape: Sequence[int]) -> Tensor:
+    dense = values.new_empty(tuple(shape))
+    words, kept = _words(dense), _words(values)
+    if _native.extension is None:
+        words.zero_().masked_scatter_(to_mask(bitmask, words.shape), kept)
+    else:
+        _native.extension.scatter_marked(*_job(words, bitmask, kept))
+    return dense
+
+
+def _checked_count(bitmask: Tensor, entries: int) -> int:
+    is_bytes = bitmask.dtype == torch.uint8 and bitmask.is_cpu and bitmask.is_contiguous()
+    if not is_bytes or bitmask.shape != (bytes_for(entries),):
+        raise ValueError(
+            f"its shape declares {entries} entries, but its bitmask is "
+            f"{bitmask.dtype} {list(bitmask.shape)}"
+        )
+    return count(bitmask, entries)
+
+
+def _words(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().cpu().contiguous().view(-1)
+    return flat.as_strided(flat.shape, [1]).view(_WORDS[tensor.element_size()])
+
+
+def _job(words: Tensor, bitmask: Tensor, values: Tensor) -> tuple[int, ...]:
+    return words.data_ptr(), bitmask.data_ptr(), values.data_ptr(), *_sizes(words)
+
+
+def _sizes(words: Tensor) -> tuple[int, ...]:
+    return len(words), words.element_size(), torch.get_num_threads()

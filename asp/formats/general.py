@@ -1,0 +1,33 @@
+"""Any pattern: each row's non-zeros in each slab of 64 inputs, and a byte for the place of each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from asp.formats.panels import PANEL, PanelFormat, count_pieces, empty_lines
+from asp.formats.weight import SparseWeight
+
+_SLAB = 64
+
+
+class General(PanelFormat):
+    name = overload = "general"
+    tensor_names = ("values", "indices", "counts", "starts")
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> SparseWeight:
+        # Lines that are never written take address space, and no memory.
+        slabs = count_pieces(shape, _SLAB)
+        values, indices = (empty_lines(slabs * _SLAB, each) for each in (dtype, torch.uint8))
+        starts = torch.empty(slabs + 1, dtype=torch.int64, device="cpu")
+        tensors = values, indices, empty_lines(slabs, torch.uint8), starts
+        return SparseWeight(self.name, tensors, tuple(shape))
+
+    def trimmed(self, weight: SparseWeight) -> SparseWeight:
+        values, indices, counts, starts = weight.tensors
+        used = (each[: int(starts[-1])].clone() for each in (values, indices))
+        return weight._replace(tensors=(*used, counts, starts))
+
+    def stored_values(self, weight: SparseWeight) -> int:
+        return int(weight.tensors[-1][-1]) * PANEL

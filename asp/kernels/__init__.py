@@ -1,1 +1,0 @@
-"""The sparse kernels as torch ops, their packed weights, and the choice among them. Private."""

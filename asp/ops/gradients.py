@@ -1,0 +1,126 @@
+"""A product with a packed weight where gradients are needed. They go to the dense weight."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.nn.grad import conv2d_weight
+
+from asp.backends.cpu import CPU
+from asp.backends.product import Geometry
+from asp.formats.weight import SparseWeight
+from asp.ops.library import define_composite, define_kernel
+from asp.ops.products import GEOMETRY, decision_for, multiply
+
+
+def _kept_gradient(grad: Tensor, x: Tensor, kept: Tensor, *rest: Any) -> Tensor:
+    geometry, is_sparse = Geometry.of(*rest[:4]), rest[4]
+    tokens = geometry.count_tokens(x, kept.shape)
+    if tokens and decision_for(tokens, is_sparse):
+        return CPU.kept_gradient(grad, x, kept, geometry)
+    whole = grad.T @ x if geometry.is_linear else conv2d_weight(x, kept.shape, grad, *geometry[:3])
+    is_ready = geometry.is_linear and whole.dtype is torch.float32
+    return (whole if is_ready else _like_kept(grad, x, kept).copy_(whole)).masked_fill_(~kept, 0)
+
+
+def _like_kept(grad: Tensor, x: Tensor, kept: Tensor, *_: object) -> Tensor:
+    return x.new_empty(kept.shape, dtype=torch.float32)
+
+
+# The weight's gradient in float32, and zero where it is not kept. A linear's operands are matrices.
+weight_gradient = define_kernel(
+    f"weight_gradient(Tensor grad, Tensor x, Tensor kept, {GEOMETRY}, bool[] is_sparse) -> Tensor",
+    _kept_gradient,
+    _like_kept,
+)
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dense: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+        packed, format, is_sparse, transposed, ctx.format, ctx.is_input_sparse = rest[:6]
+        kept, ctx.is_weight_sparse, ctx.geometry = rest[6], rest[7], Geometry.of(*rest[8:])
+        needs_x = ctx.needs_input_grad[1] or not ctx.geometry.is_linear
+        ctx.save_for_backward(x if needs_x else None, dense, kept, *transposed)
+        weight = SparseWeight(format, packed, tuple(dense.shape))
+        return multiply(x, dense, weight, ctx.geometry, bias, is_sparse)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, dense, kept, *packed), geometry = ctx.saved_tensors, ctx.geometry
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        leading, of_x, of_weight = grad.shape[:-1], None, None
+        if geometry.is_linear:
+            grad, x = _rows(grad), None if x is None else _rows(x)
+        if needs_x and packed:
+            flipped = dense.detach().transpose(0, 1)
+            weight = SparseWeight(ctx.format, packed, tuple(flipped.shape))
+            of_x = multiply(grad, flipped, weight, geometry.backwards, None, ctx.is_input_sparse)
+        if needs_weight and kept is not None:
+            of_weight = weight_gradient(grad, x, kept, *geometry, ctx.is_weight_sparse)
+        wanted = [needs_x and of_x is None, needs_weight and of_weight is None, False]
+        if any(wanted):
+            gradients = _dense_gradients(grad, x, dense.to(grad.dtype), geometry, wanted)
+            of_x = gradients[0] if wanted[0] else of_x
+            of_weight = gradients[1] if wanted[1] else of_weight
+        if of_x is not None and geometry.is_linear:
+            of_x = of_x.view(*leading, dense.shape[1])
+        of_bias = grad.sum(dim=0 if geometry.is_linear else (0, 2, 3)) if needs_bias else None
+        return of_x, of_weight, of_bias, *[None] * 12
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(tensor.numel() // tensor.shape[-1], tensor.shape[-1])
+
+
+def _dense_gradients(
+    grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, wanted: list[bool]
+) -> Sequence[Tensor | None]:
+    if geometry.is_linear:
+        return grad @ weight if wanted[0] else None, grad.T @ x if wanted[1] else None
+    return torch.ops.aten.convolution_backward(
+        grad, x, weight, None, *geometry[:3], False, [0, 0], 1, wanted
+    )
+
+
+# Without `transposed` the input's gradient is dense, and without `kept` the weight's is whole.
+differentiable_product = define_composite(
+    "differentiable_product(Tensor x, Tensor dense, Tensor? bias, "
+    "Tensor[] packed, str format, bool[] is_sparse, "
+    "Tensor[] transposed, str transposed_format, bool[] is_input_gradient_sparse, "
+    f"Tensor? kept, bool[] is_weight_gradient_sparse, {GEOMETRY}) -> Tensor",
+    _Differentiable.apply,
+)
+
+
+def refuse_training(*arguments: object) -> NoReturn:
+    raise RuntimeError("a packed model cannot be trained. Call asp.unpack(model) first.")
+
+
+# An op, because a compiler traces the backward pass even if it never runs.
+_refused_gradient = define_kernel(
+    "refused_gradient(Tensor grad, SymInt[] shape) -> Tensor",
+    refuse_training,
+    lambda grad, shape: grad.new_empty(shape),
+)
+
+
+class _Untrainable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, *sources: Tensor) -> Tensor:
+        ctx.shapes = [source.shape for source in sources]
+        return y.clone()  # so that the caller may write to it
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(_refused_gradient(grad, shape) for shape in ctx.shapes)
+
+
+# `y`, tied to the sources that it came from so that a backward pass through it raises.
+untrainable = define_composite(
+    "untrainable(Tensor y, Tensor[] sources) -> Tensor",
+    lambda y, sources: _Untrainable.apply(y, *sources),
+)

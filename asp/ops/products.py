@@ -1,0 +1,64 @@
+"""A product with a packed weight, as the compiler puts it into a graph.
+
+The autotuner has run by then. `is_sparse` holds its decision for each bucket of token counts; the
+last one serves all larger counts, so a graph with static shapes has only one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from asp.backends.autotune import bucket_of
+from asp.backends.cpu import CPU
+from asp.backends.devices import backend_for
+from asp.backends.product import Epilogue, Geometry
+from asp.formats.table import WITH_KERNELS
+from asp.formats.weight import SparseWeight
+from asp.ops.library import define_kernel
+
+Decision = TypeVar("Decision")
+GEOMETRY = "int[] stride, int[] padding, int[] dilation, bool channels_last"
+
+
+def decision_for(tokens: int, by_bucket: Sequence[Decision]) -> Decision:
+    return by_bucket[min(bucket_of(tokens), len(by_bucket) - 1)]
+
+
+def multiply(
+    x: Tensor,
+    dense: Tensor,
+    packed: SparseWeight,
+    geometry: Geometry,
+    bias: Tensor | None,
+    is_sparse: Sequence[bool],
+) -> Tensor:
+    """The native op, wherever no choice is left to make."""
+    if not any(is_sparse):
+        return geometry.dense(x, dense, Epilogue(bias=bias))
+    if all(is_sparse) and packed.format in WITH_KERNELS:
+        return CPU.run(x, packed, geometry, Epilogue(bias=bias))
+    weight = (dense, list(packed.tensors), packed.format)
+    return product_by_size(x, *weight, None, bias, None, "none", *geometry, list(is_sparse))
+
+
+def _by_size(x: Tensor, dense: Tensor, packed: Sequence[Tensor], format: str, *rest: Any) -> Tensor:
+    epilogue, geometry, is_sparse = Epilogue(*rest[:4]), Geometry.of(*rest[4:8]), rest[8]
+    tokens = geometry.count_tokens(x, dense.shape)
+    if tokens and decision_for(tokens, is_sparse):
+        return backend_for(x).run(x, SparseWeight(format, packed, dense.shape), geometry, epilogue)
+    y = geometry.dense(x, dense, epilogue)
+    if geometry.is_linear:
+        return y.contiguous()
+    expected = geometry.empty_output(x, dense.shape)
+    return y if y.stride() == expected.stride() else expected.copy_(y)
+
+
+product_by_size = define_kernel(
+    "product_by_size(Tensor x, Tensor dense, Tensor[] packed, str format, Tensor? scale, "
+    f"Tensor? bias, Tensor? residual, str activation, {GEOMETRY}, bool[] is_sparse) -> Tensor",
+    _by_size,
+    lambda x, dense, *rest: Geometry.of(*rest[6:10]).empty_output(x, dense.shape),
+)

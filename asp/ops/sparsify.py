@@ -1,0 +1,144 @@
+"""Choosing a transposable 2:4 mask anew on every call, and multiplying under it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from asp import _native
+from asp.backends import triton_mask
+from asp.backends.autotune import autotune
+from asp.backends.backend import Layout, Problem
+from asp.backends.cpu import CPU
+from asp.backends.devices import backend_for, unsupported_reason
+from asp.backends.product import LINEAR, Epilogue
+from asp.formats.panels import DTYPES
+from asp.formats.table import TWO_FOUR
+from asp.formats.weight import SparseWeight
+from asp.masks.create import choose_mask
+from asp.masks.pattern import MASK_2D_BEST, NM
+from asp.model import runs
+from asp.model.runs import DENSE, INPUT_GRADIENT, NOT_SPARSE, OUTPUT, Run
+from asp.ops.library import define_kernel
+
+_best_two_four, _sparsify_into = _native.op("best_two_four"), _native.op("sparsify_into")
+
+
+class _NotTwoFour(Exception):
+    pass
+
+
+def masked(matrix: Tensor) -> Tensor:
+    """`matrix` under its best 2D 2:4 mask. NaN and inf rank highest, so they are not hidden."""
+    if matrix.dim() != 2 or not matrix.is_floating_point():
+        raise ValueError(f"expected a matrix of floats, got {matrix.dtype} {list(matrix.shape)}.")
+    matrix = matrix.contiguous()
+    if matrix.numel() and matrix.dtype in DTYPES:
+        if matrix.is_cuda and triton_mask.is_available():
+            return triton_mask.masked(matrix)
+        if _native.extension is not None and _native.is_plain_cpu(matrix):
+            return _best_two_four(matrix)
+    wide = torch.promote_types(matrix.dtype, torch.float32)
+    scores = matrix.to(wide).abs().nan_to_num_(torch.finfo(wide).max)
+    return torch.where(choose_mask(scores, NM(2, 4, MASK_2D_BEST), 1), matrix, 0)
+
+
+def masked_and_packed(matrix: Tensor, dtype: torch.dtype, is_transposed: bool) -> SparseWeight:
+    """`masked(matrix).to(dtype)` or its transpose, packed without the matrix in between."""
+    packed = TWO_FOUR.empty(matrix.shape[::-1] if is_transposed else matrix.shape, dtype)
+    _sparsify_into(matrix, *packed.tensors, is_transposed)
+    return packed
+
+
+masked_matrix = define_kernel(
+    "masked_matrix(Tensor matrix) -> Tensor", masked, lambda matrix: matrix.new_empty(matrix.shape)
+)
+
+
+def _product_shape(
+    sparse: Tensor, dense: Tensor, is_weight: bool, is_transposed: bool
+) -> tuple[int, int]:
+    if not (
+        sparse.dim() == dense.dim() == 2
+        and sparse.shape[not is_transposed] == dense.shape[1]
+        and sparse.device == dense.device
+    ):
+        x, weight = (dense, sparse) if is_weight else (sparse, dense)
+        raise ValueError(
+            f"an input of shape {list(x.shape)} on {x.device} does not fit the weight "
+            f"{list(weight.shape)} on {weight.device}."
+        )
+    shape = (dense.shape[0], sparse.shape[is_transposed])
+    return shape if is_weight or is_transposed else shape[::-1]
+
+
+def _fake(
+    sparse: Tensor, dense: Tensor, bias: Tensor | None, dtype: torch.dtype, *options: Any
+) -> Tensor:
+    return dense.new_empty(_product_shape(sparse, dense, *options[:2]), dtype=dtype)
+
+
+def _product(sparse: Tensor, dense: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    dtype, is_weight, is_transposed, is_masked, kernels = options
+    device = sparse.device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        with torch.autocast(device, enabled=False):  # the op's output dtype is already fixed
+            return _product(sparse, dense, bias, *options)
+    _product_shape(sparse, dense, is_weight, is_transposed)
+    is_flipped = not (is_weight or is_transposed)
+    other, bias = dense.to(dtype), None if bias is None else bias.to(dtype)
+
+    def matrix() -> Tensor:
+        result = (sparse if is_masked else masked(sparse)).to(dtype)
+        return result.T if is_transposed else result
+
+    def by_dense() -> Tensor:
+        return F.linear(*((matrix(), other) if is_flipped else (other, matrix())), bias)
+
+    def by_sparse() -> Tensor:
+        if backend is not CPU:
+            packed = backend.pack(matrix(), is_two_four=True)
+        elif is_masked:  # that was a guess, which packing checks
+            packed = TWO_FOUR.pack(matrix())
+        else:
+            packed = masked_and_packed(sparse, dtype, is_transposed)
+        if packed is None:
+            raise _NotTwoFour
+        if not is_flipped:
+            return backend.run(other, packed, LINEAR, Epilogue(bias=bias))
+        y = backend.run_flipped(other, packed)
+        return y if bias is None else y.add_(bias)
+
+    weight, x = (sparse, dense) if is_weight else (dense, sparse)
+    if (reason := unsupported_reason(sparse, dtype)) is not None:
+        result, run = by_dense(), Run(DENSE, reason)
+    else:
+        backend, shape = backend_for(sparse), (len(weight), sparse.shape[1])
+        kind, layout = ("sparsifying", *options[1:4]), Layout(TWO_FOUR.name, dtype, 0.5)
+        problem = Problem(kind, shape, layout, len(x) if 0 not in shape else 0, repacks=True)
+        try:  # nothing knows this op's shapes before it runs, so it is tuned on its operands
+            run = autotune(backend, problem, kernels, lambda: (by_sparse, by_dense))
+            result = by_dense() if run.kernel == DENSE else by_sparse()
+        except _NotTwoFour:
+            result, run = by_dense(), NOT_SPARSE
+    if type(weight) is nn.Parameter:
+        runs.note(weight, INPUT_GRADIENT if is_transposed else OUTPUT, run)
+    return result
+
+
+# With S = masked(sparse), or `sparse` itself if it `is_masked`:
+#
+#                    not is_transposed      is_transposed
+#     is_weight      dense @ S.T + bias     dense @ S        the output; the input's gradient
+#     an input       S @ dense.T + bias     dense @ S        the output; the weight's gradient
+#
+# The backward pass chooses the mask again. That costs little, and saves holding it.
+masked_product = define_kernel(
+    "masked_product(Tensor sparse, Tensor dense, Tensor? bias, ScalarType dtype, "
+    "bool is_weight, bool is_transposed, bool is_masked, str kernels) -> Tensor",
+    _product,
+    _fake,
+)

@@ -1,0 +1,184 @@
+// From an op's tensors to the C API's structs. Whatever would lead a kernel astray throws here.
+#pragma once
+
+#include <algorithm>
+#include <initializer_list>
+
+#include "bindings/torch_abi.h"
+#include "core/problem.h"
+
+namespace asp {
+
+using torch::Sizes;
+using torch::Tensor;
+using torch::text;
+
+constexpr int64_t kLargestSize = int64_t{1} << 30;  // so that a product of two cannot overflow
+
+// It arrives in Python as a ValueError.
+[[noreturn]] inline void refuse(const std::string& cause) { throw std::invalid_argument(cause); }
+
+inline void describe(std::initializer_list<Tensor*> tensors) {
+  for (Tensor* tensor : tensors) tensor->describe();
+}
+
+inline void require_done(Status status) {
+  if (status == ASP_OUT_OF_MEMORY) throw std::bad_alloc();
+  if (status != ASP_DONE) refuse("the packed tensors are damaged: an index points outside them.");
+}
+
+inline Dtype dtype_of(const Tensor& tensor) {
+  switch (tensor.dtype) {
+    case torch::kFloat32: return ASP_FLOAT32;
+    case torch::kBFloat16: return ASP_BFLOAT16;
+    case torch::kFloat16: return ASP_FLOAT16;
+    default:
+      refuse("asp's kernels take float32, bfloat16 or float16, got " + text(tensor.dtype) +
+             ". Convert it back, or call asp.unpack(model).");
+  }
+}
+
+inline Activation activation_of(const std::string& name) {
+  static const char* const names[] = {"none", "relu", "gelu", "gelu_tanh", "silu"};
+  for (int code = ASP_IDENTITY; code <= ASP_SILU; code++) {
+    if (name == names[code]) return Activation(code);
+  }
+  refuse("unknown activation '" + name + "'. Choose one of none, relu, gelu, gelu_tanh, silu.");
+}
+
+// A bias or a scale, as the kernels read it.
+inline const float* per_output(Tensor& vector, int64_t outputs, const char* name) {
+  if (!vector) return nullptr;
+  if (vector.dim != 1 || vector.numel != outputs) {
+    refuse(std::string("expected a ") + name + " of shape " + text(Sizes{outputs}) + ", got " +
+           text(vector.shape()) + ".");
+  }
+  vector.convert(torch::kFloat32);
+  return vector.data<float>();
+}
+
+// Makes `out`, unless the caller gave one. Without `strides` it is contiguous.
+inline void* prepare(Tensor& out, torch::Scalar dtype, const Sizes& sizes, const int64_t* strides,
+                     std::initializer_list<const Tensor*> inputs) {
+  if (!out) return (out = Tensor::empty(dtype, sizes, strides)).writable();
+  out.describe();
+  if (out.dtype != dtype || out.shape() != sizes || !out.is_laid_out(strides)) {
+    refuse("expected an `out` of " + text(dtype) + " " + text(sizes) +
+           " in the result's memory format, got " + out.text() + ".");
+  }
+  for (const Tensor* input : inputs) {
+    if (out.overlaps(*input)) refuse("`out` shares memory with an input.");
+  }
+  return out.writable();
+}
+
+// A sparse weight's tensors, in the order of its format's row in torch_ops.cpp.
+struct SparseWeight {
+  const Format format;
+  Tensor values, indices, counts, starts;
+
+  SparseWeight(Format format, torch::Arguments& arguments)
+      : format(format), values(arguments.tensor()), indices(arguments.tensor()) {
+    if (format == ASP_GENERAL) counts = arguments.tensor(), starts = arguments.tensor();
+  }
+
+  Packed checked(int64_t outputs, int64_t inputs) {
+    describe({&values, &indices, &counts, &starts});
+    const Dtype dtype = dtype_of(values);
+    const bool is_general = format == ASP_GENERAL;
+    bool fits = lesser(outputs, inputs) > 0 && greater(outputs, inputs) <= kLargestSize;
+    const int64_t pieces =
+        fits ? ceil_div(outputs, kPanel) * ceil_div(inputs, is_general ? kSlab : kBlock) : 0;
+    const int64_t lines = is_general ? values.numel / kPanel : pieces * kBlockLines;
+    fits = fits && holds(values, values.dtype, lines);
+    if (is_general) {
+      fits = fits && holds(indices, torch::kUInt8, lines) && holds(counts, torch::kUInt8, pieces) &&
+             starts.dtype == torch::kInt64 && starts.dim == 1 && starts.numel == pieces + 1 &&
+             starts.is_laid_out();
+    } else {
+      fits = fits && holds(indices, torch::kInt32, pieces);
+    }
+    if (!fits) {
+      refuse("the packed tensors are damaged, or belong to no weight of shape " +
+             text({outputs, inputs}) + ".");
+    }
+    return {format,
+            dtype,
+            outputs,
+            inputs,
+            lines,
+            const_cast<void*>(values.data()),
+            const_cast<void*>(indices.data()),
+            const_cast<uint8_t*>(counts.data<uint8_t>()),
+            const_cast<int64_t*>(starts.data<int64_t>())};
+  }
+
+  // For filling them from `source`.
+  Packed writable(int64_t outputs, int64_t inputs, const Tensor& source) {
+    Packed packed = checked(outputs, inputs);
+    const Tensor* const all[] = {&source, &values, &indices, &counts, &starts};
+    for (int at = 1; at < 5 && *all[at]; at++) {
+      for (int earlier = 0; earlier < at; earlier++) {
+        if (all[at]->overlaps(*all[earlier])) refuse("the tensors to fill share memory.");
+      }
+    }
+    packed.values = values.writable(), packed.indices = indices.writable();
+    if (counts) {
+      packed.counts = static_cast<uint8_t*>(counts.writable());
+      packed.starts = static_cast<int64_t*>(starts.writable());
+    }
+    return packed;
+  }
+
+  void require_dtype_of(const Tensor& x) const {
+    if (x.dtype != values.dtype)
+      refuse("expected a " + text(values.dtype) + " input, got " + text(x.dtype) + ".");
+  }
+
+ private:
+  static bool holds(const Tensor& lines, torch::Scalar dtype, int64_t count) {
+    return lines.dtype == dtype && lines.dim == 2 && lines.sizes[0] == count &&
+           lines.sizes[1] == kPanel && lines.is_laid_out();
+  }
+};
+
+// Each pair is (down, across). Negative paddings and dilations give a convolution's transpose.
+struct Steps {
+  Sizes stride{1, 1}, padding{0, 0}, dilation{1, 1};
+
+  // `weight` is [outputs, channels, height, width].
+  Image over(const Tensor& x, const Sizes& weight) const {
+    const auto are = [](const Sizes& sizes, size_t count, int64_t least) {
+      const auto is_in_range = [&](int64_t size) { return least <= size && size <= kLargestSize; };
+      return sizes.size() == count && std::all_of(sizes.begin(), sizes.end(), is_in_range);
+    };
+    if (!are(stride, 2, 1) || !are(padding, 2, -kLargestSize) || !are(dilation, 2, -kLargestSize)) {
+      refuse("expected pairs, and a positive stride, got stride=" + text(stride) +
+             ", padding=" + text(padding) + ", dilation=" + text(dilation) + ".");
+    }
+    int64_t out[2] = {};
+    if (x.dim == 4 && are(weight, 4, 1) && x.sizes[1] == weight[1] &&
+        weight[2] * weight[3] <= kLargestSize) {
+      for (const int axis : {0, 1}) {
+        const int64_t size = x.sizes[2 + axis],
+                      room = size + 2 * padding[axis] - dilation[axis] * (weight[2 + axis] - 1);
+        if (size > 0 && room > 0) out[axis] = ceil_div(room, stride[axis]);
+      }
+    }
+    if (!out[0] || !out[1] || greater(out[0], out[1]) > kLargestSize) {
+      refuse("an input of shape " + text(x.shape()) + " does not fit the weight " + text(weight) +
+             " with padding " + text(padding) + " and dilation " + text(dilation) + ".");
+    }
+    return {x.sizes[1],   x.sizes[2],   x.sizes[3],  x.strides[0], x.strides[1],
+            x.strides[2], x.strides[3], x.span,      out[0],       out[1],
+            weight[2],    weight[3],    stride[0],   stride[1],    padding[0],
+            padding[1],   dilation[0],  dilation[1], false};
+  }
+};
+
+// A convolution's weight as a matrix holds each tap's channels in turn, padded to whole groups.
+inline int64_t matrix_inputs(const Image& image) {
+  return round_up(image.channels, 4) * image.kernel_height * image.kernel_width;
+}
+
+}  // namespace asp

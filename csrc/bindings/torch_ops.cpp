@@ -1,0 +1,300 @@
+// `torch.ops.asp`: stateless ops over the C API. Their fake kernels are in asp/ops/native.py.
+//
+// An op on a sparse weight has one overload for each format, such as `packed_linear.two_four`, and
+// each op that returns a tensor has an `out` variant, such as `packed_linear.two_four_out`.
+#include "bindings/torch_ops.h"
+
+#include "bindings/operands.h"
+
+namespace asp {
+namespace {
+
+using torch::Arguments;
+
+// An op takes its arguments, and last `out` if it `has_out`.
+struct Call : Arguments {
+  Format format;
+  bool has_out;
+  SparseWeight weight() { return SparseWeight(format, *this); }
+  Tensor out() { return has_out ? tensor() : Tensor(); }
+  Steps steps() { return {integers(), integers(), integers()}; }
+};
+
+constexpr int64_t kMostCopiedTokens = 32;
+
+Tensor packed_linear(Call call) {
+  Tensor x = call.tensor();
+  SparseWeight weight = call.weight();
+  Tensor bias = call.optional_tensor();
+  const int64_t outputs = call.integer(), inputs = call.integer();
+  const std::string activation = call.text();
+  Tensor y = call.out();
+
+  describe({&x, &bias});
+  Product product = {weight.checked(outputs, inputs)};
+  weight.require_dtype_of(x);
+  if (!x.dim || x.sizes[x.dim - 1] != inputs) {
+    refuse("an input of shape " + text(x.shape()) + " does not fit the weight " +
+           text({outputs, inputs}) + ".");
+  }
+  product.tokens = x.numel / inputs, product.threads = torch::threads();
+  product.activation = activation_of(activation), product.bias = per_output(bias, outputs, "bias");
+  const bool is_read_in_place = x.dim == 2 && product.tokens > kMostCopiedTokens;
+  if (!is_read_in_place) x.convert(x.dtype);
+  Sizes shape = x.shape();
+  shape.back() = outputs;
+  product.y = prepare(y, x.dtype, shape, nullptr,
+                      {&x, &bias, &weight.values, &weight.indices, &weight.counts, &weight.starts});
+  product.x = x.data();
+  if (x.is_laid_out()) {
+    require_done(asp_linear(&product));
+    return y;
+  }
+
+  Image rows = {inputs, 1, product.tokens, 0, x.strides[1], 0, x.strides[0], x.span};
+  rows.out_width = product.tokens;
+  rows.out_height = rows.kernel_height = rows.kernel_width = rows.step_across = 1;
+  require_done(asp_convolve(&product, &rows));
+  return y;
+}
+
+Tensor packed_convolution(Call call) {
+  Tensor x = call.tensor();
+  SparseWeight weight = call.weight();
+  Tensor scale = call.optional_tensor(), bias = call.optional_tensor();
+  Tensor residual = call.optional_tensor();
+  const Sizes weight_shape = call.integers();
+  const Steps steps = call.steps();
+  const bool channels_last = call.flag();
+  const std::string activation = call.text();
+  Tensor y = call.out();
+
+  describe({&x, &scale, &bias, &residual});
+  Image image = steps.over(x, weight_shape);
+  image.planar_output = !channels_last;
+  const int64_t outputs = weight_shape[0], pixels = image.out_height * image.out_width;
+  Product product = {weight.checked(outputs, matrix_inputs(image))};
+  weight.require_dtype_of(x);
+  const Sizes shape = {x.sizes[0], outputs, image.out_height, image.out_width};
+  const uint64_t image_stride = uint64_t(pixels) * outputs;  // torch refuses one that overflowed
+  const int64_t interleaved[] = {int64_t(image_stride), 1, image.out_width * outputs, outputs};
+  const int64_t* strides = channels_last ? interleaved : nullptr;
+  if (residual && (residual.dtype != x.dtype || residual.shape() != shape)) {
+    refuse("expected a residual like the output, " + text(x.dtype) + " " + text(shape) + ", got " +
+           residual.text() + ".");
+  }
+  if (residual) residual.convert(x.dtype, strides);
+  product.scale = per_output(scale, outputs, "scale");
+  product.bias = per_output(bias, outputs, "bias");
+  product.activation = activation_of(activation);
+  product.y = prepare(y, x.dtype, shape, strides,
+                      {&x, &scale, &bias, &residual, &weight.values, &weight.indices,
+                       &weight.counts, &weight.starts});
+  product.x = x.data(), product.residual = residual.data();
+  product.tokens = y.numel / outputs, product.threads = torch::threads();
+  require_done(asp_convolve(&product, &image));
+  return y;
+}
+
+Tensor unpacked(Call call) {
+  SparseWeight weight = call.weight();
+  const int64_t outputs = call.integer(), inputs = call.integer();
+  Tensor matrix = call.out();
+
+  const Packed packed = weight.checked(outputs, inputs);
+  void* data = prepare(matrix, weight.values.dtype, {outputs, inputs}, nullptr,
+                       {&weight.values, &weight.indices, &weight.counts, &weight.starts});
+  require_done(asp_unpack(&packed, data, torch::threads()));
+  return matrix;
+}
+
+Tensor check_packed(Call call) {
+  SparseWeight weight = call.weight();
+  const int64_t outputs = call.integer(), inputs = call.integer();
+
+  const Packed packed = weight.checked(outputs, inputs);
+  require_done(asp_check(&packed, torch::threads()));
+  return Tensor();
+}
+
+void require_matrix(Tensor& matrix) {
+  matrix.describe();
+  dtype_of(matrix);
+  if (matrix.dim != 2) refuse("expected a matrix, got " + matrix.text() + ".");
+}
+
+// Returns whether the matrix fitted the format.
+Tensor pack_into(Call call) {
+  Tensor matrix = call.tensor();
+  SparseWeight weight = call.weight();
+
+  require_matrix(matrix);
+  const Packed packed = weight.writable(matrix.sizes[0], matrix.sizes[1], matrix);
+  weight.require_dtype_of(matrix);
+  const Dense dense = {matrix.data(), matrix.strides[0], matrix.strides[1], torch::threads()};
+  Tensor fits = Tensor::empty(torch::kBool, {});
+  *static_cast<bool*>(fits.writable()) = asp_pack(&packed, &dense) == ASP_DONE;
+  return fits;
+}
+
+Sparsify sparsifying(Tensor& matrix) {
+  matrix.convert(matrix.dtype);
+  Sparsify job = {};
+  job.source = matrix.data(), job.packed.dtype = job.source_dtype = dtype_of(matrix);
+  job.rows = matrix.sizes[0], job.columns = matrix.sizes[1], job.threads = torch::threads();
+  return job;
+}
+
+Tensor best_two_four(Call call) {
+  Tensor matrix = call.tensor(), masked = call.out();
+
+  require_matrix(matrix);
+  Sparsify job = sparsifying(matrix);
+  job.masked = prepare(masked, matrix.dtype, matrix.shape(), nullptr, {&matrix});
+  if (matrix.numel) require_done(asp_sparsify(&job));
+  return masked;
+}
+
+// Packs `best_two_four(matrix)`, or its transpose, without the matrix in between.
+Tensor sparsify_into(Call call) {
+  Tensor matrix = call.tensor();
+  SparseWeight weight = call.weight();
+  const bool flips = call.flag();
+
+  require_matrix(matrix);
+  const Packed packed = weight.writable(matrix.sizes[flips], matrix.sizes[!flips], matrix);
+  if (matrix.dtype != weight.values.dtype) matrix.convert(torch::kFloat32);
+  Sparsify job = sparsifying(matrix);
+  job.packed = packed, job.is_transposed = flips;
+  require_done(asp_sparsify(&job));
+  return Tensor();
+}
+
+// A weight's gradient in float32, as a matrix like `kept`, and zero where that is false.
+Tensor kept_entries(Call call) {
+  Tensor grad = call.tensor(), x = call.tensor(), kept = call.tensor();
+  const Sizes weight_shape = call.integers();
+  const Steps steps = call.steps();
+  Tensor result = call.out();
+
+  describe({&grad, &x, &kept});
+  KeptGradient job = {dtype_of(x)};
+  const Image& image = job.x_image = steps.over(x, weight_shape);
+  const bool is_pointwise = image.kernel_height * image.kernel_width == 1;
+  job.outputs = weight_shape[0], job.inputs = is_pointwise ? image.channels : matrix_inputs(image);
+  if (grad.dtype != x.dtype || !x.numel || kept.dtype != torch::kBool ||
+      grad.shape() != Sizes{x.sizes[0], job.outputs, image.out_height, image.out_width} ||
+      kept.shape() != Sizes{job.outputs, job.inputs}) {
+    refuse("a gradient of " + grad.text() + " does not fit the input " + x.text() +
+           " and the mask " + kept.text() + ".");
+  }
+  kept.convert(torch::kBool);
+  job.grad_image = Steps().over(grad, {1, job.outputs, 1, 1});
+  job.result = static_cast<float*>(
+      prepare(result, torch::kFloat32, kept.shape(), nullptr, {&grad, &x, &kept}));
+  job.x = x.data(), job.grad = grad.data(), job.kept = kept.data<uint8_t>();
+  job.tokens = grad.numel / job.outputs, job.threads = torch::threads();
+  require_done(asp_kept_gradient(&job));
+  return result;
+}
+
+template <Tensor (*op)(Call), Format format, bool has_out>
+void boxed(torch::Value* stack, uint64_t, uint64_t results) {
+  Tensor result = op({Arguments(stack), format, has_out});
+  if (results) stack[0] = result.release();
+}
+
+class Library {
+ public:
+  explicit Library(Tags tags) : tags_(tags) {
+    torch::succeed(torch::aoti_torch_library_init_fragment("asp", __FILE__, 0, &schemas_));
+    torch::succeed(torch::aoti_torch_library_init_impl("asp", "CPU", __FILE__, 0, &kernels_[0]));
+    // So that a GPU's tensor gets asp's message, and not the dispatcher's.
+    torch::succeed(torch::aoti_torch_library_init_impl("asp", "CUDA", __FILE__, 0, &kernels_[1]));
+  }
+
+  template <Tensor (*op)(Call), Format format = ASP_TWO_FOUR>
+  void define(const std::string& name, const std::string& signature) {
+    define(name, signature, boxed<op, format, false>, false);
+  }
+
+  // Inductor plans the result's memory if the `out` variant is tagged. It passes all tensors first
+  // and flattens lists, so only an op whose arguments are like that `is_flat`.
+  template <Tensor (*op)(Call), Format format = ASP_TWO_FOUR>
+  void define_with_out(const std::string& name, const std::string& arguments, bool is_flat) {
+    define<op, format>(name, "(" + arguments + ") -> Tensor");
+    // torch wants a tagged one to return `out`, and can trace no other that does.
+    const bool is_tagged = is_flat && tags_.out >= 0;
+    define(name + (name.find('.') == name.npos ? ".out" : "_out"),
+           "(" + arguments + ", *, Tensor(a!) out) -> " + (is_tagged ? "Tensor(a!)" : "()"),
+           boxed<op, format, true>, is_tagged);
+  }
+
+ private:
+  void define(const std::string& name, const std::string& signature, torch::BoxedKernel kernel,
+              bool is_tagged_out) {
+    const std::string schema = name + signature;
+    std::vector<int32_t> tags;
+    if (tags_.compliant >= 0) tags.push_back(tags_.compliant);
+    if (is_tagged_out) tags.push_back(tags_.out);
+    torch::succeed(
+        torch::torch_library_def_with_tags
+            ? torch::torch_library_def_with_tags(schemas_, schema.c_str(), tags.data(), tags.size())
+            : torch::aoti_torch_library_def(schemas_, schema.c_str()));
+    for (const torch::Handle device : kernels_)
+      torch::succeed(torch::torch_library_impl(device, name.c_str(), kernel, torch::kAbiVersion));
+  }
+
+  const Tags tags_;
+  torch::Handle schemas_, kernels_[2];  // never freed: the ops last as long as the process
+};
+
+const std::string kSteps = "int[] shape, int[] stride, int[] padding, int[] dilation";
+
+template <Format format>
+void define_format(Library& library, const std::string& overload,
+                   std::initializer_list<std::string> names) {
+  std::string read, written;
+  char alias = 'a';
+  for (const std::string& name : names) {
+    read += "Tensor " + name + ", ";
+    written += std::string(", Tensor(") + alias++ + "!) " + name;
+  }
+  const std::string size = "int outputs, int inputs";
+  library.define_with_out<packed_linear, format>(
+      "packed_linear." + overload,
+      "Tensor x, " + read + "Tensor? bias, " + size + ", str activation", true);
+  library.define_with_out<packed_convolution, format>(
+      "packed_convolution." + overload,
+      "Tensor x, " + read + "Tensor? scale, Tensor? bias, Tensor? residual, " + kSteps +
+          ", bool channels_last, str activation",
+      false);
+  library.define_with_out<unpacked, format>("unpacked." + overload, read + size, true);
+  library.define<check_packed, format>("check_packed." + overload, "(" + read + size + ") -> ()");
+  library.define<pack_into, format>("pack_into." + overload,
+                                    "(Tensor matrix" + written + ") -> Tensor");
+}
+
+}  // namespace
+
+bool register_ops(void* libtorch, Tags tags) {
+  void* const launcher = dlsym(libtorch, "GOMP_parallel");
+  static bool is_registered = false;
+  if (is_registered) return launcher;
+  torch::resolve(libtorch);
+  asp_use_team_launcher(launcher);
+
+  Library library(tags);
+  define_format<ASP_TWO_FOUR>(library, "two_four", {"values", "indices"});
+  define_format<ASP_GENERAL>(library, "general", {"values", "indices", "counts", "starts"});
+  library.define_with_out<best_two_four>("best_two_four", "Tensor matrix", true);
+  library.define<sparsify_into>(
+      "sparsify_into",
+      "(Tensor matrix, Tensor(a!) values, Tensor(b!) indices, bool is_transposed) -> ()");
+  library.define_with_out<kept_entries>("kept_entries",
+                                        "Tensor grad, Tensor x, Tensor kept, " + kSteps, false);
+  is_registered = true;
+  return launcher;
+}
+
+}  // namespace asp

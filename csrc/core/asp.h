@@ -1,0 +1,133 @@
+/* asp's CPU kernels as a C API, with no Python and no torch. Any thread may call it.
+ *
+ * The caller vouches for sizes and pointers. Indices may hold anything: the calls check them.
+ *
+ * Weights are packed in panels of 16 output rows. A line holds one kept value of each row:
+ *
+ *              row 0  row 1  ...  row 15
+ *     line 0 [  v      v           v    ]     each row's first kept value
+ *     line 1 [  v      v           v    ]     its second, and so on
+ *
+ * 2:4      values  [panel][block][16 lines][16]   a block is 32 inputs, so 2 lines a group
+ *          indices [panel][block][16] uint32      bits 2j, 2j+1: line j's place in its group
+ *
+ * general  values  [line][16]                     a slab is 64 inputs, and has as many lines as
+ *          indices [line][16] uint8               its fullest row needs; place within the slab
+ *          counts  [panel][slab][16] uint8        how many of the lines each row uses
+ *          starts  [panel][slab] + 1, int64       each slab's first line
+ *
+ * Padding is zeros. No instruction set changes this layout.
+ */
+#pragma once
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+typedef enum { ASP_DONE, ASP_DOES_NOT_FIT, ASP_DAMAGED, ASP_OUT_OF_MEMORY } AspStatus;
+typedef enum { ASP_FLOAT32, ASP_BFLOAT16, ASP_FLOAT16 } AspDtype;
+typedef enum { ASP_TWO_FOUR, ASP_GENERAL } AspFormat;
+typedef enum { ASP_IDENTITY, ASP_RELU, ASP_GELU, ASP_GELU_TANH, ASP_SILU } AspActivation;
+
+typedef struct {
+  AspFormat format;
+  AspDtype dtype; /* of the values, and of x, y and the residual */
+  int64_t outputs, inputs;
+  int64_t lines; /* that `values` has room for */
+  void* values;
+  void* indices;
+  uint8_t* counts;
+  int64_t* starts;
+} AspWeight;
+
+/* y = activation(scale * (x times the weights) + bias + residual); null parts are left out. */
+typedef struct {
+  AspWeight weights;
+  const void* x;
+  void* y;
+  const float* scale;
+  const float* bias;
+  const void* residual; /* laid out as y; for convolutions only */
+  AspActivation activation;
+  int64_t tokens; /* rows of x, or output pixels of the whole batch */
+  int64_t threads;
+} AspProduct;
+
+/* Where a convolution's inputs lie. A matrix is an image one pixel high, with a 1x1 kernel. */
+typedef struct {
+  int64_t channels, height, width;
+  int64_t batch_stride, channel_stride, row_stride, column_stride;
+  int64_t span; /* elements from the first input to the last, inclusive */
+  int64_t out_height, out_width;
+  int64_t kernel_height, kernel_width;
+  int64_t step_down, step_across, pad_top, pad_left, dilation_down, dilation_across;
+  int64_t planar_output; /* y is [batch][output][pixel] and not [batch][pixel][output] */
+} AspImage;
+
+/* A dense [outputs, inputs] matrix, with strides in elements. */
+typedef struct {
+  const void* data;
+  int64_t row_stride, column_stride;
+  int64_t threads;
+} AspDense;
+
+/* A contiguous matrix to mask. It goes to `masked`, in the source's dtype, or else to `packed`. */
+typedef struct {
+  AspWeight packed;
+  int64_t is_transposed; /* `packed` is the masked matrix's transpose */
+  void* masked;
+  const void* source;
+  AspDtype source_dtype; /* float32, or that of `packed` */
+  int64_t rows, columns, threads;
+} AspSparsify;
+
+/* result = grad^T x where `kept` is set, and zero elsewhere; both contiguous [outputs, inputs]. */
+typedef struct {
+  AspDtype dtype; /* of x and grad */
+  const void* x;
+  const void* grad;
+  const uint8_t* kept;
+  float* result;
+  int64_t outputs, inputs, tokens, threads;
+  AspImage x_image, grad_image;
+} AspKeptGradient;
+
+/* The instruction sets of this CPU, the fastest first, and then null. The first is the default. */
+const char* asp_instruction_set(int64_t index);
+AspStatus asp_use_instruction_set(int64_t index);
+/* GOMP_parallel of the host's OpenMP runtime. Without it, the kernels run on one thread. */
+void asp_use_team_launcher(void* launcher);
+
+AspStatus asp_check(const AspWeight* weight, int64_t threads);
+AspStatus asp_pack(const AspWeight* weight, const AspDense* dense);
+AspStatus asp_unpack(const AspWeight* weight, void* matrix, int64_t threads);
+AspStatus asp_linear(const AspProduct* product);
+AspStatus asp_convolve(const AspProduct* product, const AspImage* image);
+AspStatus asp_sparsify(const AspSparsify* job);
+AspStatus asp_kept_gradient(const AspKeptGradient* job);
+
+/* Masks, a byte for each entry. `bytes` is the width of a weight: 2, 4 or 8. See masks/. */
+AspStatus asp_apply_mask(void* weight, const uint8_t* kept, int64_t count, int64_t bytes,
+                         int64_t threads);
+AspStatus asp_best_mask(const float* scores, uint8_t* kept, int64_t rows, int64_t columns,
+                        int64_t threads);
+AspStatus asp_best_row_mask(const float* scores, uint8_t* kept, int64_t groups, int64_t threads);
+AspStatus asp_anneal(const float* scores, int64_t* order, const float* temperatures,
+                     int64_t columns, int64_t rows, int64_t n, int64_t m, int64_t block,
+                     int64_t sweeps, int64_t seed, int64_t threads);
+
+/* Bitmasks over `count` words of `bytes` each. See codec/. `significant` leaves out a sign bit. */
+AspStatus asp_mark_nonzero(void* dense, uint8_t* bitmask, int64_t count, int64_t bytes,
+                           int64_t threads, uint64_t significant);
+AspStatus asp_gather_marked(void* dense, uint8_t* bitmask, void* values, int64_t count,
+                            int64_t bytes, int64_t threads);
+AspStatus asp_scatter_marked(void* dense, uint8_t* bitmask, void* values, int64_t count,
+                             int64_t bytes, int64_t threads);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
