@@ -18,8 +18,8 @@ from asp.cli.convert import report_saved
 from asp.cli.sources import load_model, shard_bytes
 from asp.masks.pattern import parse_pattern
 from asp.pruning.calibrated import SOLVERS
-from asp.pruning.methods import METHODS
 from asp.pruning.prune import parse_method
+from asp.pruning.scored_masks import METHODS
 
 Batches = list[dict[str, Tensor]]
 

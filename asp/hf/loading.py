@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from asp._compat.transformers import renamed_keys
 from asp.checkpoint import loading
 from asp.checkpoint.loading import Source
 from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.restoring import Restorer
 from asp.checkpoint.stored import Stored
-from asp.hf.conversions import renamed_keys
 from asp.model.weights import plain_state, weights_of
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
 
 from asp import _native
+from asp._compat.transformers import as_saved
 from asp.checkpoint import config as configs
 from asp.checkpoint.files import read_json, write_json
 from asp.checkpoint.format import CONFIG, MaskNote
@@ -21,7 +22,6 @@ from asp.checkpoint.staging import staged
 from asp.checkpoint.writer import SHARD_SIZE, Writer, parse_size
 from asp.checkpoint.zero_counts import ZeroCounts
 from asp.distributed import fsdp
-from asp.hf.conversions import as_saved
 from asp.inference.read_only import ReadOnly
 from asp.model import state
 from asp.model.packed import refuse_packed

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from asp._progress import counter
-from asp.calibration import admm, algebra, layer_by_layer, sparsegpt, wanda
+from asp.calibration import algebra, layer_by_layer
 from asp.calibration.batches import Batch
 from asp.calibration.uses import Use
 from asp.masks.checks import calculate_density, holds
@@ -20,7 +20,8 @@ from asp.masks.matrix import to_matrix, write_matrix
 from asp.masks.pattern import NM, Pattern, Unstructured
 from asp.model.candidates import Candidate
 from asp.model.mask import Mask
-from asp.pruning.methods import by_mask_fn, magnitude
+from asp.pruning.methods import admm, sparsegpt, wanda
+from asp.pruning.scored_masks import by_mask_fn, magnitude
 
 SOLVERS = {"wanda": wanda.wanda, "sparsegpt": sparsegpt.sparsegpt, "admm": admm.admm}
 _DAMPINGS = (0.01, 0.1, 1.0)  # of the Hessian's mean diagonal; the later ones if it is singular

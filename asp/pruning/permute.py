@@ -13,7 +13,6 @@ from asp import _native
 from asp._progress import progress
 from asp.calibration.batches import Batch, evaluating
 from asp.calibration.divergence import floats_of
-from asp.calibration.wanda import scores_of
 from asp.distributed import fsdp
 from asp.graph.capture import ExampleInputs, split_inputs, stand_in
 from asp.masks.pattern import MASK_1D, NM, parse_nm
@@ -25,6 +24,7 @@ from asp.permutation import search
 from asp.permutation.axes import Axis
 from asp.permutation.dependencies import Dependencies
 from asp.permutation.folding import Folding
+from asp.pruning.methods.wanda import scores_of
 
 _WORK_PER_ENTRY, _LEAST_WORK = 1500, 6e9
 _TOLERANCE = 100  # times the rounding of the outputs' dtype, and at least:

@@ -25,7 +25,7 @@ from asp.model.weights import Weight, unwrap
 from asp.pruning import permute as permutation
 from asp.pruning.calibrated import SOLVERS, input_squares, prune_calibrated
 from asp.pruning.distribution import Distribution, check_distribution, distribute
-from asp.pruning.methods import METHODS
+from asp.pruning.scored_masks import METHODS
 from asp.pruning.sharded import prune_gathered
 
 _ANY_SPARSITY = 0.5

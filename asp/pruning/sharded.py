@@ -17,7 +17,7 @@ from asp.model.candidates import Candidate
 from asp.model.mask import Mask
 from asp.model.weights import Weight, weights_of
 from asp.pruning.calibrated import prune_calibrated
-from asp.pruning.methods import mask_for
+from asp.pruning.scored_masks import mask_for
 
 
 def prune_gathered(
