@@ -1,4 +1,4 @@
-"""torch's shared libraries, and the schemas of its ops."""
+"""torch's shared libraries, the schemas of its ops, and one op that it keeps to itself."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 
 def libtorch() -> int:
@@ -23,6 +24,14 @@ def is_op(target: object) -> bool:
     return isinstance(target, torch._ops.OpOverload)
 
 
+def op_namespace(target: object) -> str | None:
+    """ "aten" for `torch.ops.aten.add` and its overloads; None for what is no op."""
+    module = getattr(target, "__module__", None) or ""
+    return (
+        module.removeprefix("torch._ops").lstrip(".") if module.startswith("torch._ops") else None
+    )
+
+
 def is_higher_order(target: object) -> bool:
     return isinstance(target, torch._ops.HigherOrderOperator)
 
@@ -35,8 +44,18 @@ def has_result(op: Any) -> bool:
     return bool(op._schema.returns)
 
 
+def bound_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """By name, with the defaults filled in."""
+    given = {each.name: kwargs.get(each.name, each.default_value) for each in op._schema.arguments}
+    given.update(zip(given, args, strict=False))
+    return given
+
+
 def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Any]:
-    given = {**dict(zip(argument_names(op), args, strict=False)), **kwargs}
     for argument in op._schema.arguments:
         if argument.alias_info is not None and argument.alias_info.is_write:
-            yield given.get(argument.name)
+            yield bound_arguments(op, args, kwargs)[argument.name]
+
+
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")  # type: ignore[no-any-return]

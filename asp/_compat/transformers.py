@@ -1,26 +1,27 @@
-"""The private transformers calls that map a checkpoint's keys to a model's names, and back."""
+"""The private transformers calls for files, configs and the keys of a checkpoint."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 from transformers import conversion_mapping, modeling_utils
 from transformers import core_model_loading as core
-
-from asp.inference.read_only import ReadOnly
-from asp.model.weights import plain_state
+from transformers.utils.hub import cached_file
 
 
 def renamed_keys(
-    model: Any, keys: Iterable[str], key_mapping: dict[str, str] | None = None
+    model: Any,
+    entries: dict[str, Any],
+    keys: Iterable[str],
+    key_mapping: dict[str, str] | None = None,
 ) -> dict[str, str]:
     """The model's name for each key that it takes as it is: not fused, split or transposed."""
     transforms = conversion_mapping.get_model_conversion_mapping(model, key_mapping)
     renamings = [each for each in transforms if isinstance(each, core.WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, core.WeightConverter)]
-    entries, prefix, names = plain_state(model), model.base_model_prefix, {}
+    prefix, names = model.base_model_prefix, {}
     for key in sorted(keys, key=core.dot_natural_key):  # some renamings depend on earlier keys
         name, converter = core.rename_source_key(key, renamings, converters, prefix, entries)
         if name not in entries and key in entries:
@@ -31,10 +32,25 @@ def renamed_keys(
 
 
 @torch.no_grad()
-def as_saved(model: Any, state: dict[str, Any]) -> dict[str, Any]:
-    """The entries that `save_pretrained` would write, under its keys."""
-    ignored = model._keys_to_ignore_on_save or ()
-    packed = {name: each for name, each in state.items() if isinstance(each, ReadOnly)}
+def as_saved(model: Any, state: dict[str, Any], storageless: type[Any]) -> dict[str, Any]:
+    """The entries that `save_pretrained` would write, under its keys.
+
+    Instances of `storageless` are not looked through for ties.
+    """
+    ignored = unsaved_keys(model)
+    packed = {name: each for name, each in state.items() if isinstance(each, storageless)}
     plain = {name: state[name] for name in state if name not in packed and name not in ignored}
     untied = modeling_utils.remove_tied_weights_from_state_dict(plain, model)
     return core.revert_weight_conversion(model, {**untied, **packed})
+
+
+def unsaved_keys(model: Any) -> Collection[str]:
+    return model._keys_to_ignore_on_save or ()
+
+
+def from_config(model_class: Any, config: Any) -> Any:
+    return model_class._from_config(config)
+
+
+def cached_file_or_none(name: str, file: str, options: dict[str, Any]) -> str | None:
+    return cached_file(name, file, **options, _raise_exceptions_for_missing_entries=False)

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from asp._compat.library import onednn_linear
+
 _ROWS_AT_ONCE = 4096
 _STRIPE = 512
 _FEWEST_ONEDNN_MULTIPLIES = 1 << 24
@@ -28,7 +30,7 @@ def times_transposed(left: Tensor, right: Tensor) -> Tensor:
         and torch.backends.mkldnn.is_available()
         and torch.backends.mkl.is_available()
     ):
-        return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")  # type: ignore[no-any-return]
+        return onednn_linear(left, right)
     return left @ right.T
 
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from asp._compat.tensors import tree_map_only
 from asp.graph.capture import ExampleInputs, split_inputs
 
 Calibration = Iterable[ExampleInputs]

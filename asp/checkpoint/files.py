@@ -104,8 +104,12 @@ def open_shard(file: Path) -> tuple[dict[str, Part], dict[str, str]]:
         # Not mapped: what has been read would stay resident, and change with the file.
         handle = safe_open(file, "pt", backend="pread")  # type: ignore[no-untyped-call]
     except SafetensorError as error:
-        damage = _damage(file) or f"is damaged, or no safetensors file ({error})"
-        raise ValueError(f"{file} {damage}.") from error
+        # It finds that only in a header that it has read and checked.
+        if "not fully covered" in str(error) and (key := _cut_tensor(file)) is not None:
+            raise ValueError(f"{file} is truncated: it ends inside {key!r}.") from error
+        raise ValueError(
+            f"{file} is truncated, damaged, or no safetensors file ({error})."
+        ) from error
     parts = {}
     for key in handle.offset_keys():  # type: ignore[no-untyped-call]
         header = handle.get_slice(key)  # type: ignore[no-untyped-call]
@@ -115,24 +119,10 @@ def open_shard(file: Path) -> tuple[dict[str, Part], dict[str, str]]:
     return parts, handle.metadata() or {}  # type: ignore[no-untyped-call]
 
 
-def _damage(file: Path) -> str | None:
-    """safetensors does not say which tensor it stumbled on."""
-    size = file.stat().st_size
+def _cut_tensor(file: Path) -> str | None:
+    """safetensors says that a file is too short, and not in which tensor it ends."""
     with file.open("rb") as stream:
-        start = 8 + int.from_bytes(stream.read(8), "little")
-        if start > size:
-            return "is truncated inside its header, or is no safetensors file"
-        try:
-            header = json.loads(stream.read(min(start - 8, 1 << 26)))
-            header.pop("__metadata__", None)
-            for key, fields in sorted(header.items(), key=lambda each: each[1]["data_offsets"]):
-                first, end = fields["data_offsets"]
-                if start + end > size:
-                    return f"is truncated: it ends inside {key!r}"
-                if math.prod(map(int, fields["shape"])) * DTYPES[fields["dtype"]].itemsize != (
-                    end - first
-                ):
-                    return f"is damaged: {key!r} declares {fields['shape']} in {end - first} bytes"
-        except (AttributeError, LookupError, TypeError, ValueError, RecursionError):
-            pass
-    return None
+        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        room = file.stat().st_size - stream.tell()
+    ends = [(each["data_offsets"][1], key) for key, each in header.items() if key != "__metadata__"]
+    return min((each for each in ends if each[0] > room), default=(0, None))[1]

@@ -1,4 +1,4 @@
-"""The names and metadata of asp's format. docs/checkpoint-format.md describes it."""
+"""The names and metadata of asp's format. docs/formats.md describes it."""
 
 from __future__ import annotations
 

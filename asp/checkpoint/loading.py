@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from asp._compat.modules import buffers_in, copy_versions
 from asp._progress import progress
 from asp.checkpoint.format import MaskNote
 from asp.checkpoint.reader import Checkpoint
@@ -73,13 +74,12 @@ def load(
                 f"{weight.name!r} is sharded on the meta device. Call model.to_empty(device=...) "
                 "before loading."
             )
-    versions = getattr(state, "_metadata", None)
+    rest: Any = collections.OrderedDict((keys[name], given[name]) for name in computed)
+    copy_versions(state, rest)
     del entries, state  # or the dense weights would outlive their packing
 
     restorer = Restorer(model, [weight for weight, _ in plan], checkpoint, packed, with_mask)
     if computed:
-        rest: Any = collections.OrderedDict((keys[name], given[name]) for name in computed)
-        rest._metadata = versions
         rest.update({name: each.read() for name, each in rest.items() if isinstance(each, Source)})
         model.load_state_dict(rest, strict=False)
     for weight, source in progress(plan, "Loading"):
@@ -92,7 +92,7 @@ def tensors_of(model: nn.Module) -> dict[int, Weight]:
     """Parameters and buffers, by `id`."""
     held = {id(weight.tensor): weight for weight in weights_of(model)}
     for module_name, module in named_modules(model):
-        for attribute, buffer in module._buffers.items():
+        for attribute, buffer in buffers_in(module).items():
             if buffer is not None:
                 place = Place(module, module_name, attribute)
                 held.setdefault(id(buffer), Weight(buffer)).places.append(place)

@@ -7,8 +7,10 @@ import re
 from pathlib import Path
 from typing import Any, NoReturn
 
+from asp.pruning import methods
+
 _SOURCE = "a folder or a Hugging Face hub name"
-_METHODS = ("magnitude", "random", "from_zeros", "wanda", "sparsegpt", "admm")
+
 _ALGOS = ("mask_1d", "mask_2d_greedy", "mask_2d_best")
 
 
@@ -79,7 +81,7 @@ def _add_calibration(command: argparse.ArgumentParser) -> None:
     group = command.add_argument_group("accuracy", "a FILE is text or JSON Lines")
     group.add_argument("--calibration", type=Path, metavar="FILE", help="text to prune by")
     group.add_argument(
-        "--method", choices=_METHODS, help="default: admm with --calibration, else magnitude"
+        "--method", choices=methods.names(), help="default: admm with --calibration, else magnitude"
     )
     group.add_argument("--distill", action="store_true", help="then fine-tune on that text")
     group.add_argument("--eval", type=Path, metavar="FILE", help="print perplexities on this text")

@@ -17,9 +17,7 @@ from asp.cli import texts
 from asp.cli.convert import report_saved
 from asp.cli.sources import load_model, shard_bytes
 from asp.masks.pattern import parse_pattern
-from asp.pruning.calibrated import SOLVERS
-from asp.pruning.prune import parse_method
-from asp.pruning.scored_masks import METHODS
+from asp.pruning.method import Chooser, Solver, all_methods, parse_method
 
 Batches = list[dict[str, Tensor]]
 
@@ -29,13 +27,14 @@ def run(options: argparse.Namespace) -> None:
     limit = shard_bytes(options)
     n, m = options.pattern
     parse_pattern(n, m, options.algo, options.sparsity)
-    if options.calibration is None and (options.distill or options.method in SOLVERS):
+    named = all_methods().get(options.method)
+    if options.calibration is None and (options.distill or isinstance(named, Solver)):
         asked = "--distill" if options.distill else f"--method {options.method}"
         raise ValueError(f"{asked} needs --calibration FILE.")
-    is_calibrated = options.calibration and options.method not in METHODS
+    is_calibrated = options.calibration and not isinstance(named, Chooser)
     if options.calibration and not is_calibrated and not options.distill:
         raise ValueError(f"--method {options.method} does not read --calibration. Leave one out.")
-    method = parse_method(options.method, bool(is_calibrated))
+    method = parse_method(options.method, bool(is_calibrated)).name
     if options.out.is_file():
         raise NotADirectoryError(f"--out {options.out} is a file, and a checkpoint is a folder.")
     contents = [path and texts.read_text(path) for path in (options.calibration, options.eval)]

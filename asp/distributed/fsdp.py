@@ -1,4 +1,4 @@
-"""What asp must know of `fully_shard`, and the private calls that tell it.
+"""What asp must know of `fully_shard`.
 
 During and after a forward pass, a module holds gathered stand-ins instead of the sharded
 parameters that the optimizer updates.
@@ -7,11 +7,12 @@ parameters that the optimizer updates.
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
+from asp._compat.distributed import gathered_parameters
+from asp._compat.modules import forward_hooks, forward_pre_hooks
 from asp.distributed.sharding import is_sharded
 
 GATHERED = "FSDP gathers it anew for every pass"
@@ -27,11 +28,8 @@ def reshard(model: nn.Module) -> None:
 
 def sharded_behind() -> dict[int, Tensor]:
     """The sharded parameter that each gathered one in the process stands for, by its `id`."""
-    return {
-        id(each._unsharded_param): each.sharded_param
-        for each in _managed_parameters()
-        if hasattr(each, "_unsharded_param")
-    }
+    pairs = () if (mixin := _mixin()) is None else gathered_parameters(mixin)
+    return {id(gathered): sharded for gathered, sharded in pairs}
 
 
 def any_shard(model: nn.Module) -> Tensor | None:
@@ -65,7 +63,7 @@ def release(twin: nn.Module) -> None:
     if (mixin := _mixin()) is None or not isinstance(twin, mixin):
         return
     twin.__class__ = next(each for each in type(twin).__mro__ if not issubclass(each, mixin))
-    for hooks in (twin._forward_pre_hooks, twin._forward_hooks):
+    for hooks in (forward_pre_hooks(twin), forward_hooks(twin)):
         for key, hook in list(hooks.items()):
             if _is_fsdps(hook):
                 del hooks[key]
@@ -78,16 +76,3 @@ def _is_fsdps(hook: Any) -> bool:
 
 def _mixin() -> Any:
     return getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
-
-
-def _managed_parameters() -> Iterator[Any]:
-    if (mixin := _mixin()) is None:
-        return
-    from torch.distributed._composable_state import _module_state_mapping
-
-    for module in list(_module_state_mapping):
-        if isinstance(module, mixin):
-            state = module._get_fsdp_state()
-            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-            for group in filter(None, groups):
-                yield from group.fsdp_params

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from asp._compat.distributed import local_part
+
 
 def is_sharded(tensor: object) -> bool:
     kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
@@ -20,7 +22,7 @@ def is_sharded(tensor: object) -> bool:
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part, sharing its memory and version."""
-    return tensor._local_tensor if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+    return local_part(tensor) if is_sharded(tensor) else tensor
 
 
 def whole(tensor: Any) -> Tensor:

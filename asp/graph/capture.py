@@ -15,6 +15,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from asp._compat.modules import (
+    buffers_in,
+    children_in,
+    drop_compiled_call,
+    forward_hooks,
+    forward_pre_hooks,
+    parameters_in,
+)
+from asp._compat.tensors import tree_leaves
 from asp.distributed import fsdp
 from asp.distributed.sharding import is_sharded, local
 
@@ -88,15 +97,15 @@ def stand_in(
                 elif type(value) is Tensor and not value.requires_grad:
                     value = own(value)
                 vars(twin)[name] = value
-            vars(twin).pop("_compiled_call_impl", None)  # bound to the original
+            drop_compiled_call(twin)
             fsdp.release(twin)
             if not keeps_hooks:
                 # Observers must not see traced values. Pre-hooks stay, as some compute the weight.
-                twin._forward_hooks.clear()
-            for name, buffer in module._buffers.items():
-                twin._buffers[name] = None if buffer is None else own(buffer)
-            for name, child in module._modules.items():
-                twin._modules[name] = None if child is None else twin_of(child)
+                forward_hooks(twin).clear()
+            for name, buffer in buffers_in(module).items():
+                buffers_in(twin)[name] = None if buffer is None else own(buffer)
+            for name, child in children_in(module).items():
+                children_in(twin)[name] = None if child is None else twin_of(child)
         return twins[id(module)]  # type: ignore[no-any-return]
 
     return twin_of(module)
@@ -111,8 +120,8 @@ def unsharded(model: nn.Module, values_of: Callable[[Tensor], Tensor]) -> nn.Mod
         if is_sharded(each)
     }
     for module in twin.modules():
-        for name, parameter in module._parameters.items():
-            module._parameters[name] = plain.get(id(parameter), parameter)
+        for name, parameter in parameters_in(module).items():
+            parameters_in(module)[name] = plain.get(id(parameter), parameter)
     return twin
 
 
@@ -163,7 +172,7 @@ class _TensorsOnly(nn.Module):
 
 def tensors_in(output: Any) -> list[Tensor]:
     found = []
-    for leaf in torch.utils._pytree.tree_leaves(output):
+    for leaf in tree_leaves(output):
         if isinstance(leaf, Tensor):
             found.append(leaf)
         elif isinstance(leaf, Mapping):
@@ -175,7 +184,7 @@ def tensors_in(output: Any) -> list[Tensor]:
 
 def _by_symbolic_trace(model: nn.Module) -> dict[fx.Node, Tensor]:
     for module in model.modules():
-        module._forward_pre_hooks.clear()
+        forward_pre_hooks(module).clear()
     parameters = dict(model.named_parameters(remove_duplicate=False))
     graph = fx.Tracer().trace(model)
     return {

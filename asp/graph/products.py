@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from asp._compat.library import is_op, written_arguments
+from asp._compat.library import is_op, op_namespace, written_arguments
 from asp._compat.tensors import tree_leaves
 
 _TORCH_MODULES = ("torch", "_operator", "operator", "builtins")
@@ -51,7 +51,7 @@ def operation_name(node: fx.Node) -> str:
     module = getattr(node.target, "__module__", None) or "torch"
     if module.partition(".")[0] not in _TORCH_MODULES:
         return ""
-    if module.startswith("torch._ops") and module != "torch._ops.aten":
+    if op_namespace(node.target) not in (None, "aten"):
         return ""
     return str(getattr(node.target, "__name__", "")).partition(".")[0]
 

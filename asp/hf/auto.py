@@ -10,10 +10,12 @@ from typing import Any
 import torch
 import transformers
 
+from asp._compat.transformers import from_config
 from asp.checkpoint import config as configs
 from asp.checkpoint.files import entry_file, find_shards, read_json
 from asp.checkpoint.format import CONFIG
 from asp.checkpoint.reader import DENSE, FOREIGN, Checkpoint
+from asp.checkpoint.side_files import has_byte_order_mark
 from asp.hf import hub, loading
 from asp.hf.saving import equip
 
@@ -44,11 +46,18 @@ class SparseAutoModel:
         hub_options = {key: options.pop(key) for key in hub.OPTIONS if key in options}
         wants_info = options.pop("output_loading_info", False)
         checkpoint, stored_format = _open(name, options.get("variant"), hub_options)
-        with hub.readable(name, hub_options.get("subfolder") or "") as readable:
+        with hub.side_files(name, hub_options.get("subfolder") or "") as readable:
             if checkpoint is None:
                 loader = cls._dense_loader(readable, hub_options, options)
+                if readable != name:  # hand it the configs, which it could not read itself
+                    config, options = _config(readable, hub_options, options)
+                    generation = _generation_config(readable, hub_options)
+                    generation = generation or transformers.GenerationConfig.from_model_config(
+                        config
+                    )
+                    options = {"generation_config": generation, **options, "config": config}
                 model, info = loader.from_pretrained(
-                    readable, *model_args, output_loading_info=True, **hub_options, **options
+                    name, *model_args, output_loading_info=True, **hub_options, **options
                 )
                 loading.restore(model, None, packed, with_mask)
             else:
@@ -59,7 +68,8 @@ class SparseAutoModel:
                     skeleton, checkpoint, model_args, options, packed, with_mask
                 )
                 if model.can_generate() and options.get("generation_config") is None:
-                    _load_generation_config(model, readable, hub_options)
+                    stored = _generation_config(readable, hub_options)
+                    model.generation_config = stored or model.generation_config
         model.name_or_path = model.config.name_or_path = name
         equip(model, stored_format)
         return (model, info) if wants_info else model
@@ -89,7 +99,7 @@ class SparseAutoModel:
         loader = cls._loader(config)
         with torch.device("meta"):
             if issubclass(loader, transformers.PreTrainedModel):
-                return loader._from_config(config), unused
+                return from_config(loader, config), unused
             return loader.from_config(config, **_trust(options)), unused
 
 
@@ -113,7 +123,7 @@ class SparseAutoTokenizer:
         cls, pretrained_model_name_or_path: str | os.PathLike[str], *inputs: Any, **options: Any
     ) -> Any:
         name = os.fspath(pretrained_model_name_or_path)
-        with hub.readable(name, options.get("subfolder") or "") as readable:
+        with hub.side_files(name, options.get("subfolder") or "") as readable:
             tokenizer = transformers.AutoTokenizer.from_pretrained(readable, *inputs, **options)
         tokenizer.name_or_path = name
         return tokenizer
@@ -139,7 +149,7 @@ def _open(
         return None, None
     checkpoint = Checkpoint(config_file.parent, find_shards(entry))
     if checkpoint.format == DENSE:
-        return None if stated is None else checkpoint, None
+        return None if stated is None and not has_byte_order_mark(entry) else checkpoint, None
     return checkpoint, stated if checkpoint.format == FOREIGN and stated else checkpoint.format
 
 
@@ -167,6 +177,8 @@ def _trust(options: dict[str, Any]) -> dict[str, Any]:
     return {key: options[key] for key in ("trust_remote_code",) if key in options}
 
 
-def _load_generation_config(model: Any, name: str, hub_options: dict[str, Any]) -> None:
-    with contextlib.suppress(OSError):  # without the file, the model's config gave the defaults
-        model.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub_options)
+def _generation_config(name: str, hub_options: dict[str, Any]) -> Any:
+    """None without the file: the model's config then gives the defaults."""
+    with contextlib.suppress(OSError):
+        return transformers.GenerationConfig.from_pretrained(name, **hub_options)
+    return None

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
-from transformers.utils.hub import cached_file
 
-from asp.checkpoint.files import read_json, weight_map, with_variant, write_json
+from asp._compat.transformers import cached_file_or_none
+from asp.checkpoint.files import weight_map, with_variant
 from asp.checkpoint.format import INDEX, WEIGHTS
-from asp.checkpoint.side_files import OTHER_WEIGHTS, has_byte_order_mark
+from asp.checkpoint.side_files import OTHER_WEIGHTS, copy_side_files, has_byte_order_mark
 
 OPTIONS = (
     *("cache_dir", "force_download", "local_files_only", "proxies"),
@@ -23,7 +23,7 @@ OPTIONS = (
 
 
 def fetch(name: str, file: str, options: dict[str, Any]) -> Path | None:
-    path = cached_file(name, file, **options, _raise_exceptions_for_missing_entries=False)
+    path = cached_file_or_none(name, file, options)
     return None if path is None else Path(path)
 
 
@@ -44,19 +44,12 @@ def download(name: str) -> Path:
 
 
 @contextlib.contextmanager
-def readable(name: str, subfolder: str) -> Iterator[str]:
-    """`name`, or a mirror of the folder without the BOMs that transformers refuses in JSON."""
+def side_files(name: str, subfolder: str) -> Iterator[str]:
+    """`name`, or a copy of its small files without the BOMs that transformers refuses in JSON."""
     folder = Path(name, subfolder)
-    files = list(folder.iterdir()) if folder.is_dir() else []
-    if not any(map(has_byte_order_mark, files)):
+    if not any(map(has_byte_order_mark, folder.glob("*.json"))):
         yield name
         return
-    with tempfile.TemporaryDirectory() as mirror:
-        Path(mirror, subfolder).mkdir(parents=True, exist_ok=True)
-        for file in files:
-            twin = Path(mirror, subfolder, file.name)
-            if has_byte_order_mark(file):
-                write_json(twin, read_json(file))
-            else:
-                twin.symlink_to(file.absolute())
-        yield mirror
+    with tempfile.TemporaryDirectory() as scratch:
+        copy_side_files(folder, Path(scratch, "model", subfolder))
+        yield str(Path(scratch, "model"))

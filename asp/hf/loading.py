@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asp._compat.transformers import renamed_keys
+from asp._compat.transformers import renamed_keys, unsaved_keys
 from asp.checkpoint import loading
 from asp.checkpoint.loading import Source
 from asp.checkpoint.reader import Checkpoint
@@ -64,7 +64,7 @@ def from_checkpoint(
 ) -> tuple[Any, dict[str, Any]]:
     """A model like `skeleton`, which is on the meta device, and transformers' loading info."""
     tensors, entries = checkpoint.with_aliases(), skeleton.state_dict()
-    names = renamed_keys(skeleton, tensors, options.get("key_mapping"))
+    names = renamed_keys(skeleton, plain_state(skeleton), tensors, options.get("key_mapping"))
     sources = _by_name(checkpoint, names)
     if options.get("ignore_mismatched_sizes"):
         sources = {
@@ -95,7 +95,9 @@ def restore(
 ) -> None:
     """After transformers has loaded a model: read what was deferred, and mask and pack it."""
     if sources is None and checkpoint is not None:
-        sources = _by_name(checkpoint, renamed_keys(model, checkpoint.with_aliases()))
+        sources = _by_name(
+            checkpoint, renamed_keys(model, plain_state(model), checkpoint.with_aliases())
+        )
     sources, weights = sources or {}, weights_of(model)
     restorer = Restorer(model, weights, checkpoint, packed, with_mask)
     for weight in weights:
@@ -115,7 +117,8 @@ def restore(
 def sources_for(model: Any, checkpoint: Checkpoint) -> dict[str, Source]:
     """For `load_compressed`: the checkpoint under the model's own names."""
     tensors = checkpoint.with_aliases()
-    names, entries = renamed_keys(model, tensors), plain_state(model)
+    entries = plain_state(model)
+    names = renamed_keys(model, entries, tensors)
     sources = _by_name(checkpoint, names)
     for name, source in sources.items():
         loading.require_shape(name, source, entries[name])
@@ -124,7 +127,7 @@ def sources_for(model: Any, checkpoint: Checkpoint) -> dict[str, Source]:
         for each in loading.tensors_of(model).values()
         if each.tensor.is_meta and each.name not in entries
     ]
-    if len(names) == len(tensors) and not unfilled and not model._keys_to_ignore_on_save:
+    if len(names) == len(tensors) and not unfilled and not unsaved_keys(model):
         return sources
 
     # A twin, of placeholders but for what transformers has to fuse or compute.

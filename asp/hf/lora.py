@@ -26,6 +26,7 @@ def mask_lora(model: Model) -> Model:
         raise ModuleNotFoundError("asp.hf.mask_lora needs PEFT: pip install peft", name="peft")
     from peft.tuners.lora import LoraLayer
 
+    from asp._compat.peft import variants_of
     from asp.hf.lora_variant import MaskedLora, obstacle
 
     root = unwrap(model)
@@ -46,7 +47,7 @@ def mask_lora(model: Model) -> Model:
             raise ValueError(f"the adapter of {name!r} cannot be masked: {reason}.")
     for layer in sparse.values():
         for adapter in layer.lora_A:
-            layer.lora_variant.setdefault(adapter, MaskedLora())
+            variants_of(layer).setdefault(adapter, MaskedLora())
     return model
 
 

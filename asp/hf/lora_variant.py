@@ -1,4 +1,4 @@
-"""The masked adapter, as a variant of LoRA. PEFT counts that interface as private."""
+"""The masked adapter, as a variant of LoRA."""
 
 from __future__ import annotations
 
@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from peft.tuners.lora import layer as lora
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from asp._compat import peft as lora
+from asp._compat.modules import convolve_with
 from asp.distributed import fsdp
 from asp.distributed.sharding import whole
-
-_CONVOLUTIONS = (lora.Conv1d, lora.Conv2d, lora.Conv3d)
 
 
 class MaskedLora(lora.LoraVariant):
@@ -62,12 +61,12 @@ class MaskedLora(lora.LoraVariant):
 
 
 def obstacle(layer: Any) -> str | None:
-    if type(layer) not in (lora.Linear, *_CONVOLUTIONS):
+    if type(layer) not in (lora.Linear, *lora.CONVOLUTIONS):
         return f"it is a {type(layer).__name__}, and only linears and convolutions are supported"
     if getattr(layer.get_base_layer(), "groups", 1) != 1:
         return "PEFT cannot merge into a grouped convolution"
     for adapter in layer.lora_A:
-        variant = layer.lora_variant.get(adapter)
+        variant = lora.variants_of(layer).get(adapter)
         if variant is not None and not isinstance(variant, MaskedLora):
             return f"it is not plain LoRA, but {type(variant).__name__}"
         if variant is None and adapter in layer.merged_adapters:
@@ -82,6 +81,6 @@ def _change(module: Any, adapter: str, kept: Tensor) -> Tensor:
 def _adapted(module: Any, x: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     base = module.get_base_layer()
     change, pruned = (b.flatten(1) @ a.flatten(1)).view(-1, *a.shape[1:]), whole(base.weight) == 0
-    if isinstance(module, _CONVOLUTIONS):
-        return base._conv_forward(x, change.masked_fill(pruned, 0), bias)  # type: ignore[no-any-return]
+    if isinstance(module, lora.CONVOLUTIONS):
+        return convolve_with(base, x, change.masked_fill(pruned, 0), bias)
     return F.linear(x, change.masked_fill(pruned.T if module.fan_in_fan_out else pruned, 0), bias)

@@ -39,7 +39,7 @@ def _write(
     config = copy.deepcopy(model.config)
     config.dtype, config.architectures = model.dtype, [type(model).__name__.removeprefix("FSDP")]
     configs.require_unquantized(config.to_dict())
-    entries, zero_counts = as_saved(model, snapshot.state), ZeroCounts()
+    entries, zero_counts = as_saved(model, snapshot.state, ReadOnly), ZeroCounts()
     with staged(folder, is_compressed=True) as stage:
         writer = Writer(stage, shard_bytes, compresses=True)
         snapshot.write(entries, writer, zero_counts)

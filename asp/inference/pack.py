@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from asp import _native
+from asp._compat.modules import convolves_like
 from asp.distributed import fsdp
 from asp.formats import table
 from asp.formats.panels import DTYPES
@@ -158,11 +159,7 @@ def _input_dim(place: Place) -> int | None:
         return 0
     for plain in (nn.Conv1d, nn.Conv2d):
         if isinstance(module, plain) and forward is plain.forward:
-            return (
-                1
-                if module.groups == 1 and type(module)._conv_forward is plain._conv_forward
-                else None
-            )
+            return 1 if module.groups == 1 and convolves_like(module, plain) else None
     return 1 if forward is nn.Linear.forward else None
 
 

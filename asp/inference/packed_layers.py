@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asp._compat.modules import own_padding
+from asp._compat.modules import buffers_in, own_padding, parameters_in
 from asp._compat.pickles import pinned
 from asp.backends.cpu import CPU
 from asp.backends.product import Epilogue, Geometry, split_padding
@@ -245,16 +245,18 @@ def make_packed(layer: nn.Module, packing: Packing, weight: SparseWeight) -> Non
     original: Any = type(layer)
     layer.__class__ = _packed_class(original)
     assert isinstance(layer, PackedLayer)
-    del layer._parameters["weight"]
+    del parameters_in(layer)["weight"]
     layer.packing = packing
     layer.hold(weight)
 
 
 def make_plain(layer: PackedLayer, weight: nn.Parameter) -> None:
-    del layer._parameters[_VALUES], layer.packing, layer.weight_format
+    del parameters_in(layer)[_VALUES], layer.packing, layer.weight_format
     for name in PACKED_KEYS:
-        layer._buffers.pop(name, None)
-    others = dict(layer._parameters)
-    layer._parameters.clear()
-    layer._parameters.update(weight=weight, **others)  # first again, as optimizers go by position
+        buffers_in(layer).pop(name, None)
+    others = dict(parameters_in(layer))
+    parameters_in(layer).clear()
+    parameters_in(layer).update(
+        weight=weight, **others
+    )  # first again, as optimizers go by position
     layer.__class__ = layer.original  # type: ignore[assignment]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from asp._compat.modules import parameters_in
 from asp.graph.capture import ExampleInputs, parameter_nodes, stand_in
 from asp.graph.products import weight_uses
 from asp.model import state
@@ -88,7 +89,7 @@ def _computed_weights(model: nn.Module) -> Iterator[Candidate]:
         if support is None or isinstance(module, Packed):
             continue
         for attribute in support.weights:
-            if attribute in module._parameters:
+            if attribute in parameters_in(module):
                 continue
             place = Place(module, module_name, attribute)
             if nn.utils.parametrize.is_parametrized(module, attribute):

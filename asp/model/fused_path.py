@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from asp._compat.modules import forward_pre_hooks
 from asp._compat.pickles import pinned
 
 
@@ -22,9 +23,9 @@ def close(module: nn.Module) -> None:
 
 
 def reopen(module: nn.Module) -> None:
-    for key, hook in list(module._forward_pre_hooks.items()):
+    for key, hook in list(forward_pre_hooks(module).items()):
         if hook is _do_nothing:
-            del module._forward_pre_hooks[key]
+            del forward_pre_hooks(module)[key]
 
 
 def map_nested(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

@@ -16,15 +16,15 @@ _readers: weakref.WeakKeyDictionary[Optimizer, Callable[[], str | None]] = (
 )
 
 
-def register(optimizer: Optimizer, claim: Callable[[], str | None]) -> None:
+def register(optimizer: Optimizer, name: Callable[[], str | None]) -> None:
     _readers.pop(optimizer, None)
-    _readers[optimizer] = claim
+    _readers[optimizer] = name
     state.note_change()
 
 
 def reader_of(parameter: Tensor) -> str | None:
     """The newest optimizer speaks, since one that was replaced may not be collected yet."""
-    for optimizer, claim in reversed(list(_readers.items())):
+    for optimizer, name in reversed(list(_readers.items())):
         if any(each is parameter for group in optimizer.param_groups for each in group["params"]):
-            return claim()
+            return name()
     return None

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from asp._compat.modules import parameters_in
+
 MaskFn = Callable[..., Tensor]
 
 
@@ -86,7 +88,7 @@ def _stacked_experts(module: nn.Module) -> Support | None:
     is_transposed = vars(module).get("is_transposed")
     if not type(module).__name__.endswith("Experts") or not isinstance(is_transposed, bool):
         return None
-    names = [name for name in _EXPERT_WEIGHTS if name in module._parameters]
+    names = [name for name in _EXPERT_WEIGHTS if name in parameters_in(module)]
     return Support(dict.fromkeys(names, 1 if is_transposed else 2))
 
 

@@ -7,7 +7,6 @@ drift apart in silence.
 from __future__ import annotations
 
 import dataclasses
-import gc
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -16,8 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from asp._compat.modules import children_in
 from asp.distributed.sharding import broadcast, is_sharded
 from asp.model import state
+from asp.model.holders import live_instances
 from asp.model.mask import Mask
 
 _groups: weakref.WeakKeyDictionary[Mask, weakref.ref[Any]] = weakref.WeakKeyDictionary()
@@ -40,12 +41,7 @@ def wrappers_of(parameters: Iterable[Tensor]) -> list[DistributedDataParallel]:
     """In the order of `parameters`, which is the same on every rank."""
     if not has_peers():
         return []
-    # Nothing leads from a parameter to its wrapper, so look through all of them.
-    found = weakref.WeakSet(
-        each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)
-    )
-    if found:
-        gc.collect()  # a discarded wrapper may linger on some ranks only
+    found = live_instances(DistributedDataParallel)
     owners = {id(each): wrapper for wrapper in found for each in _replicated(wrapper)}
     return list(dict.fromkeys(owners[id(each)] for each in parameters if id(each) in owners))
 
@@ -78,7 +74,7 @@ def share(wrapper: DistributedDataParallel, *, even_unmasked: bool = False) -> N
             own.take_over(outline)
         _groups[own or outline] = weakref.ref(group)
     if new:
-        state.place_masks(new)
+        state.place_masks(new, wrapper)
     if even_unmasked or any(outlines):
         for tensor in (*parameters, *_replicated(wrapper, "named_buffers")):
             broadcast(tensor, group)
@@ -100,5 +96,5 @@ def _outline(mask: Mask | None, parameter: Tensor) -> Mask | None:
 
 def _replicated(wrapper: DistributedDataParallel, kind: str = "named_parameters") -> list[Tensor]:
     ignored = getattr(wrapper, "parameters_to_ignore", ())
-    named = getattr(wrapper.module, kind)() if "module" in wrapper._modules else ()
+    named = getattr(wrapper.module, kind)() if "module" in children_in(wrapper) else ()
     return [each for name, each in named if name not in ignored and not is_sharded(each)]

@@ -6,7 +6,6 @@ export constants, and `deepcopy` drops the attributes of a `Parameter`.
 
 from __future__ import annotations
 
-import gc
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -15,8 +14,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from asp._compat.modules import parameters_in
 from asp._compat.pickles import pinned
 from asp.distributed import fsdp
+from asp.model.holders import live_instances
 from asp.model.mask import Mask
 from asp.model.selection import Entry
 from asp.model.weights import Weight, weights_of
@@ -135,21 +136,22 @@ def set_mask(weight: Weight, mask: Mask | None) -> None:
     note_change()
 
 
-def holders_of(parameters: Iterable[Tensor]) -> Iterator[tuple[nn.Module, str, Tensor]]:
-    """Each module and attribute that holds one of the parameters, for a caller with no model."""
+def holders_of(
+    parameters: Iterable[Tensor], model: nn.Module | None = None
+) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    """Each module and attribute that holds one of the parameters, in `model` or else anywhere."""
     wanted, sharded = set(map(id, parameters)), fsdp.sharded_behind()
-    # Nothing leads from a parameter to its module, so look through all of them, once.
-    for module in [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]:
-        for attribute, parameter in vars(module).get("_parameters", {}).items():
+    for module in live_instances(nn.Module) if model is None else model.modules():
+        for attribute, parameter in parameters_in(module).items():
             parameter = sharded.get(id(parameter), parameter)
             if id(parameter) in wanted:
                 yield module, attribute, parameter
 
 
-def place_masks(masks: list[tuple[Tensor, Mask]]) -> None:
+def place_masks(masks: list[tuple[Tensor, Mask]], model: nn.Module | None = None) -> None:
     """Give each mask to the modules that hold its parameter."""
     by_id, placed = {id(parameter): mask for parameter, mask in masks}, set()
-    for module, attribute, parameter in holders_of(parameter for parameter, _ in masks):
+    for module, attribute, parameter in holders_of((parameter for parameter, _ in masks), model):
         helper_of(module).masks[attribute] = by_id[id(parameter)]
         placed.add(id(parameter))
     for parameter, mask in masks:
@@ -160,9 +162,10 @@ def place_masks(masks: list[tuple[Tensor, Mask]]) -> None:
 
 
 def forget_masks(parameters: Iterable[Tensor]) -> None:
-    for module, attribute, _ in holders_of(parameters):
-        if (helper := existing_helper(module)) is not None:
-            helper.masks.pop(attribute, None)
+    wanted = set(map(id, parameters))
+    gone = {id(mask) for key, (_, mask) in masked_parameters().items() if key in wanted}
+    for _, helper in live_helpers():
+        helper.masks = {name: mask for name, mask in helper.masks.items() if id(mask) not in gone}
     note_change()
 
 
@@ -170,7 +173,7 @@ def bypassed_masks() -> Iterator[tuple[nn.Module, Mask]]:
     """Masks whose weight has stopped being a parameter, as under a later `weight_norm`."""
     for module, helper in live_helpers():
         for attribute, mask in helper.masks.items():
-            if attribute not in module._parameters:
+            if attribute not in parameters_in(module):
                 yield module, mask
 
 
@@ -184,7 +187,7 @@ def masked_parameters() -> dict[int, tuple[Tensor, Mask]]:
     sharded = fsdp.sharded_behind()
     for module, helper in live_helpers():
         for attribute, mask in helper.masks.items():
-            if (held := module._parameters.get(attribute)) is not None:
+            if (held := parameters_in(module).get(attribute)) is not None:
                 parameter = sharded.get(id(held), held)
                 found[id(parameter)] = (parameter, mask)
     return found

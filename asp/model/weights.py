@@ -9,10 +9,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from asp._compat.modules import WRAPPED, children_in, parameters_in
 from asp.distributed import fsdp
-
-# The attributes under which `torch.compile` and `checkpoint_wrapper` keep the module they wrap.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 class Place(NamedTuple):
@@ -50,14 +48,14 @@ def named_modules(model: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Mo
     """Every module under each of its names, which mean the same with and without wrappers."""
     model = _inside(model)
     yield name, model
-    for own, child in model._modules.items():
+    for own, child in children_in(model).items():
         if child is not None:
             yield from named_modules(child, f"{name}.{own}" if name else own)
 
 
 def plain_key(key: str) -> str:
     """A `state_dict` key without the marks of `torch.compile`."""
-    return ".".join(part for part in key.split(".") if part not in _WRAPPED)
+    return ".".join(part for part in key.split(".") if part not in WRAPPED)
 
 
 def plain_state(model: nn.Module) -> dict[str, Any]:
@@ -67,7 +65,7 @@ def plain_state(model: nn.Module) -> dict[str, Any]:
 def _inside(module: nn.Module) -> nn.Module:
     if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return _inside(module.module)
-    inner = next((module._modules[key] for key in _WRAPPED if key in module._modules), None)
+    inner = next((children_in(module)[key] for key in WRAPPED if key in children_in(module)), None)
     return module if inner is None else _inside(inner)
 
 
@@ -75,7 +73,7 @@ def weights_of(model: nn.Module) -> list[Weight]:
     """Every parameter once, in the model's order."""
     weights: dict[int, Weight] = {}
     for module_name, module in named_modules(model):
-        for attribute, parameter in module._parameters.items():
+        for attribute, parameter in parameters_in(module).items():
             if parameter is not None:
                 weight = weights.setdefault(id(parameter), Weight(parameter))
                 weight.places.append(Place(module, module_name, attribute))
@@ -88,9 +86,9 @@ def holding(swaps: Sequence[tuple[Weight, Tensor]]) -> Iterator[None]:
     try:
         for weight, values in swaps:
             for place in weight.places:
-                place.module._parameters[place.attribute] = values  # type: ignore[assignment]
+                parameters_in(place.module)[place.attribute] = values
         yield
     finally:
         for weight, _ in swaps:
             for place in weight.places:
-                place.module._parameters[place.attribute] = weight.tensor  # type: ignore[assignment]
+                parameters_in(place.module)[place.attribute] = weight.tensor

@@ -6,14 +6,12 @@ loads only the keys that the new optimizer's `state_dict` already has.
 
 from __future__ import annotations
 
-import itertools
-import sys
-import traceback
 import warnings
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from asp._compat.optimizers import is_called_by_distributed_checkpoint
 from asp.distributed.sharding import on_any_rank, whole
 from asp.masks.checks import evident_pattern
 from asp.model import state
@@ -21,17 +19,11 @@ from asp.model.exclusions import excluded_parameters
 from asp.model.mask import Mask
 from asp.model.registry import support_for
 
-_MODULE = "torch.distributed.checkpoint.state_dict"
-_DEEPEST_CALLER = 16  # schedulers and trainers wrap `step`
-
 
 def is_rehearsal(optimizer: Optimizer) -> bool:
     """Whether the step about to be taken is that one, which must neither count nor mask."""
-    if optimizer.state or _MODULE not in sys.modules:
-        return False
     # By its caller: a real step may have no rate and zero gradients too.
-    callers = itertools.islice(traceback.walk_stack(sys._getframe()), _DEEPEST_CALLER)
-    return any(frame.f_globals.get("__name__") == _MODULE for frame, _ in callers)
+    return not optimizer.state and is_called_by_distributed_checkpoint()
 
 
 def lacks_masks(parameters: list[Tensor], bound: list[tuple[Tensor, Mask]]) -> bool:

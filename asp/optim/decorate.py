@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from torch.optim import Optimizer
 
+from asp._compat.optimizers import wrapped_optimizer
 from asp.model import gradient_readers
 from asp.optim.mask_applier import MaskApplier
 from asp.optim.mask_updater import Progress, check
@@ -44,9 +45,8 @@ def decorate(optimizer: AnyOptimizer, policy: Policy | None = None) -> AnyOptimi
             "asp.decorate takes the optimizer, and asp.prune_model the model."
         )
     require_policy(policy)
-    inner = vars(optimizer).get("optimizer", vars(optimizer).get("_optimizer"))
-    if isinstance(inner, Optimizer) and "_optimizer_step_post_hooks" not in vars(optimizer):
-        decorate(inner, policy)  # Accelerate's and Lightning's wrappers pass everything on
+    if (inner := wrapped_optimizer(optimizer)) is not None:
+        decorate(inner, policy)
         return optimizer
     applier = vars(optimizer).get(_ATTRIBUTE) or MaskApplier()
     if policy is not None:
@@ -57,7 +57,7 @@ def decorate(optimizer: AnyOptimizer, policy: Policy | None = None) -> AnyOptimi
         vars(optimizer)[_ATTRIBUTE] = applier
         # torch drops hooks from a copied or pickled optimizer, which would then train dense.
         vars(optimizer)["__reduce_ex__"] = functools.partial(_reduce, optimizer)
-    gradient_readers.register(optimizer, applier.updater.claim)
+    gradient_readers.register(optimizer, applier.updater.gradient_reader)
     return optimizer
 
 

@@ -13,7 +13,7 @@ from asp._compat.pickles import pinned
 from asp.distributed.sharding import first_ranks_part, local, whole
 from asp.model import replicas
 from asp.model.mask import Mask
-from asp.optim.policies.policy import Layer, Policy
+from asp.optim.policies.policy import Layer, Policy, State
 
 Bound = list[tuple[Tensor, Mask]]
 _MOST_UNSETTLED = 256
@@ -26,7 +26,13 @@ class Progress:
 
     policy: str | None = None  # the name of its class
     step: int = 0
-    shadows: dict[Tensor, Tensor] = field(default_factory=dict)  # the pruned entries' values
+    states: dict[Tensor, State] = field(default_factory=dict)  # by weight
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        shadows = fields.pop("shadows", {})  # the first release's only state, which was SRSTE's
+        vars(self).update(
+            {"states": {key: {"shadow": each} for key, each in shadows.items()}, **fields}
+        )
 
 
 @dataclass
@@ -34,7 +40,7 @@ class _Step:
     amount: float
     is_update: bool
     gradients: dict[Tensor, Tensor] = field(default_factory=dict)
-    is_dense: bool = False  # the shadows are in the weights
+    is_dense: bool = False  # the policy has filled the pruned entries
 
 
 class MaskUpdater:
@@ -59,7 +65,7 @@ class MaskUpdater:
     def holds_dense_weights(self) -> bool:
         return self._current is not None and self._current.is_dense
 
-    def claim(self) -> str | None:
+    def gradient_reader(self) -> str | None:
         """The policy's name, while it reads the gradients of pruned entries."""
         policy = self.policy
         if policy is None:
@@ -114,14 +120,14 @@ class MaskUpdater:
                 seed = self._progress.step * len(bound) + index
                 _update_mask(optimizer, policy, weight, mask, current, seed)
             if current.is_dense:
-                self._stash(weight, mask)
+                self._finish(weight, mask)
         self._progress.step += 1
 
     def abandon(self, bound: Bound) -> None:
         """After an update that raised."""
         if self.holds_dense_weights:
             for weight, mask in bound:
-                self._stash(weight, mask)
+                self._finish(weight, mask)
         self._current = None
 
     def _is_set_aside(self, policy: Policy, overflow: Tensor | None) -> bool:
@@ -148,7 +154,7 @@ class MaskUpdater:
         def observed() -> Any:
             if current.is_dense:  # an optimizer may evaluate it more than once
                 for weight, mask in bound:
-                    self._stash(weight, mask)
+                    self._finish(weight, mask)
                 current.is_dense = False
             loss = closure()
             take_gradients(optimizer, bound, current)
@@ -175,16 +181,12 @@ class MaskUpdater:
             scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales by itself
             current.is_dense = True
             for weight, mask in bound:
-                if (shadow := self._progress.shadows.get(weight)) is not None:
-                    shadow = shadow.to(weight).masked_fill(mask.kept_like(weight), 0)
-                    weight.add_(shadow)
-                    if weight.grad is not None:
-                        weight.grad.add_(
-                            shadow if scale is None else shadow * scale, alpha=current.amount
-                        )
+                state = self._progress.states.setdefault(weight, {})
+                self.policy._before_step(weight, mask, state, current.amount, scale)
 
-    def _stash(self, weight: Tensor, mask: Mask) -> None:
-        self._progress.shadows[weight] = weight.detach().masked_fill(mask.kept_like(weight), 0)
+    def _finish(self, weight: Tensor, mask: Mask) -> None:
+        assert self.policy is not None
+        self.policy._after_step(weight, mask, self._progress.states.setdefault(weight, {}))
         mask.apply(weight)
 
 

@@ -1,4 +1,4 @@
-"""Masks in an optimizer's `state_dict`. docs/training.md describes the format."""
+"""Masks in an optimizer's `state_dict`. docs/formats.md describes the format."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from asp._compat.optimizers import takes_hooks
 from asp.distributed.sharding import is_sharded, own_part
 from asp.masks.pattern import (
     MASK_1D,
@@ -24,10 +25,10 @@ from asp.model import state
 from asp.model.mask import Mask
 from asp.optim.mask_applier import MaskApplier
 from asp.optim.mask_updater import MaskUpdater, Progress
+from asp.optim.policies.policy import BY_NUMBER
 
 VERSION = 1
 _ALGOS = (MASK_1D, MASK_2D_GREEDY, MASK_2D_BEST)  # stored by position: torch mangles strings here
-_POLICIES = ("SET", "RigL", "GMP", "SRSTE")
 _PREFIX = "asp_"
 # Adam takes any state for its own, so masks of parameters without state wait in their group.
 _WAITING = "asp_masks"
@@ -43,7 +44,7 @@ class SavedMasks:
         self._loading, self._progress = _read(optimizer, _live(optimizer))
         _strip(_live(optimizer))
         self._restore(optimizer)
-        if hasattr(optimizer, "_optimizer_state_dict_post_hooks"):
+        if takes_hooks(optimizer):
             optimizer.register_state_dict_post_hook(self._save)
             optimizer.register_load_state_dict_pre_hook(self._take_out)
             optimizer.register_load_state_dict_post_hook(self._restore)
@@ -174,16 +175,18 @@ def _encode_progress(updater: MaskUpdater, weight: Tensor, mask: Mask) -> Fields
     progress, policy = updater.progress, updater.policy
     if policy is not None and progress.policy != policy._name:
         progress = Progress(policy._name)
-    if progress.policy not in _POLICIES:
+    kind = next((each for each in BY_NUMBER.values() if each._name == progress.policy), None)
+    if kind is None:
         return {}
-    shadow = progress.shadows.get(weight)
-    if shadow is None and policy is not None and policy._trains_pruned_entries:
-        shadow = torch.zeros_like(weight)
+    state = dict(progress.states.get(weight, {}))
+    for name in kind._state_names if policy is not None else ():
+        if name not in state:
+            state[name] = torch.zeros_like(weight)
     return {
-        "asp_policy": _POLICIES.index(progress.policy),
+        "asp_policy": kind._number,
         "asp_step": progress.step,
         "asp_changed": -1.0 if mask.changed is None else float(mask.changed),
-        **({} if shadow is None else {"asp_shadow": shadow}),
+        **{_PREFIX + name: each for name, each in state.items()},
     }
 
 
@@ -206,12 +209,13 @@ def _decode(fields: Fields, weight: Tensor, name: str, progress: Progress) -> Ma
             algo = _ALGOS[fields["asp_target_algo"]]
             target = parse_nm(fields["asp_target_n"], fields["asp_target_m"], algo)
         if "asp_policy" in fields:
-            progress.policy, progress.step = (
-                _POLICIES[fields["asp_policy"]],
-                int(fields["asp_step"]),
-            )
-        if fits and "asp_shadow" in fields:
-            progress.shadows[weight] = _copy_like(weight, fields["asp_shadow"], weight.dtype)
+            kind = BY_NUMBER[int(fields["asp_policy"])]
+            progress.policy, progress.step = kind._name, int(fields["asp_step"])
+            progress.states[weight] = {
+                each: _copy_like(weight, fields[_PREFIX + each], weight.dtype)
+                for each in kind._state_names
+                if fits and _PREFIX + each in fields
+            }
         changed = float(fields.get("asp_changed", -1))
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(

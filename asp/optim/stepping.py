@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.optim import LBFGS, Optimizer
 
+from asp._compat import optimizers
 from asp._compat.dynamo import call_under, current_compiler
 from asp.optim import dcp
 from asp.optim.compiled import CompiledUpdate
@@ -28,10 +29,9 @@ class Stepper:
         self._applier, self._saved, self._compiled = applier, saved, CompiledUpdate()
         self._previous: Callable[..., Any] | None = vars(optimizer).get("step")
         self._is_masked = self._is_in_wrapper = self._is_compiled = self._is_rehearsal = False
-        if hasattr(optimizer, "_optimizer_step_post_hooks"):
+        if optimizers.takes_hooks(optimizer):
             optimizer.register_step_pre_hook(torch.compiler.disable(self._before))
-            handle = optimizer.register_step_post_hook(torch.compiler.disable(self._after))
-            optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
+            optimizers.prepend_step_post_hook(optimizer, torch.compiler.disable(self._after))
         # A bound method, because a scheduler made later wraps `step.__func__`.
         optimizer.step = types.MethodType(self._wrapper(optimizer), optimizer)  # type: ignore[method-assign]
 
@@ -45,7 +45,7 @@ class Stepper:
         # GradScaler reads the signature, and a scheduler made earlier looks for its mark.
         wrapper.__wrapped__, wrapper.__doc__ = type(optimizer).step, type(optimizer).step.__doc__
         if self._is_scheduled():
-            wrapper._wrapped_by_lr_sched = True
+            optimizers.mark_as_schedulers_step(wrapper)
         return wrapper
 
     def _step(self, optimizer: Optimizer, compiler: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -90,7 +90,7 @@ class Stepper:
         if isinstance(optimizer, LBFGS):
             args, kwargs = self._with_masked_gradients(optimizer, *args, **kwargs)
         if compiler and self._adds_nothing(optimizer) and CompiledUpdate.supports(optimizer):
-            optimizer._opt_called = True  # type: ignore[attr-defined]  # as a scheduler's wrapper does
+            optimizers.tell_scheduler_of_step(optimizer)
             update = functools.partial(self._compiled_step, compiler)
             return Optimizer.profile_hook_step(update)(optimizer, *args, **kwargs)
         return call_under(compiler, self._own_step(optimizer), *args, **kwargs)
@@ -142,4 +142,4 @@ class Stepper:
         return self._previous is None or (self._is_scheduled() and inner is type(optimizer).step)
 
     def _is_scheduled(self) -> bool:
-        return hasattr(self._previous, "_wrapped_by_lr_sched")
+        return optimizers.is_schedulers_step(self._previous)

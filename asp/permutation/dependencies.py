@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, fx, nn
-from torch.utils._pytree import tree_leaves
 
+from asp._compat.library import bound_arguments
+from asp._compat.tensors import tree_leaves
 from asp.calibration.batches import Batch
 from asp.graph.capture import exported
 from asp.permutation.axes import Axes, Axis
@@ -58,9 +59,7 @@ class Dependencies:
         examples = list(example) if isinstance(example, (list, tuple)) else [example]
         operands = [each.meta.get("val") for each in node.all_input_nodes]
         if rule is not None and all(map(_is_static, [*examples, *operands])):
-            schema = node.target._schema.arguments  # type: ignore[union-attr]
-            given = {each.name: kwargs.get(each.name, each.default_value) for each in schema}
-            given.update(zip(given, args, strict=False))
+            given = bound_arguments(node.target, args, kwargs)
             is_single = isinstance(example, Tensor)
             found = rule(
                 self.axes, given, example.shape if is_single else [each.shape for each in examples]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from asp.model.holders import live_instances
 from asp.permutation.axes import Axis
 from asp.permutation.dependencies import Dependencies
 
@@ -17,8 +17,7 @@ class Folding:
     """Making one changes nothing, and raises for optimizer state that cannot follow."""
 
     def __init__(self, dependencies: Dependencies, orders: Mapping[Axis, Tensor]) -> None:
-        # Nothing leads from a parameter to its optimizer, so look through all of them, once.
-        optimizers = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
+        optimizers = live_instances(Optimizer)
         self._moves: dict[tuple[int, int], tuple[Tensor, int, Tensor]] = {}
         for tensor, own in dependencies.tensors():
             for dim, axis in enumerate(own):

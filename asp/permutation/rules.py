@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from asp._compat.library import is_op
 from asp.permutation.axes import UNIT, Axes, Axis
 
 
@@ -27,7 +28,7 @@ _RULES: dict[str, Rule] = {}
 
 
 def rule_for(op: Any) -> Rule | None:
-    if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten":
+    if not is_op(op) or op.namespace != "aten":
         return None
     name = op.overloadpacket.__name__
     found = _RULES.get(name) or _RULES.get(name.removesuffix("_"))

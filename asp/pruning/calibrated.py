@@ -20,10 +20,11 @@ from asp.masks.matrix import to_matrix, write_matrix
 from asp.masks.pattern import NM, Pattern, Unstructured
 from asp.model.candidates import Candidate
 from asp.model.mask import Mask
-from asp.pruning.methods import admm, sparsegpt, wanda
-from asp.pruning.scored_masks import by_mask_fn, magnitude
+from asp.pruning.method import Solver
+from asp.pruning.methods import admm, wanda
+from asp.pruning.methods.magnitude import magnitude
+from asp.pruning.scored_masks import by_mask_fn
 
-SOLVERS = {"wanda": wanda.wanda, "sparsegpt": sparsegpt.sparsegpt, "admm": admm.admm}
 _DAMPINGS = (0.01, 0.1, 1.0)  # of the Hessian's mean diagonal; the later ones if it is singular
 _UNREACHED = "no calibration batch reached it in a linear or convolution"
 
@@ -45,14 +46,14 @@ def prune_calibrated(
     model: nn.Module,
     plan: Sequence[tuple[Candidate, Pattern]],
     batches: Sequence[Batch],
-    method: str,
+    method: Solver,
 ) -> list[Mask]:
     """Changes the weights, unless it raises. Sets `fallback` on the candidates that needed one."""
     jobs = [_Job(*each) for each in plan]
     try:
         with (
             layer_by_layer.stops(model, batches, [job.weight for job in jobs]) as stops,
-            counter(len(jobs), f"Pruning by {method}", "layer") as bar,
+            counter(len(jobs), f"Pruning by {method.name}", "layer") as bar,
         ):
             for number, parts in stops:
                 bar.update(jobs[number].kept is None)
@@ -106,11 +107,11 @@ def _moments(candidate: Candidate, uses: list[Use], m: int, is_full: bool) -> Te
     return moments.div_(squares.max()) if squares.any() else moments
 
 
-def _solve_part(job: _Job, uses: list[Use], method: str) -> None:
+def _solve_part(job: _Job, uses: list[Use], method: Solver) -> None:
     weight, pattern, candidate = job.weight, job.pattern, job.candidate
     views = list(_fitting(job, uses[0].views))
     m = pattern.m if isinstance(pattern, NM) else 1
-    moments = _moments(candidate, uses, m, is_full=method != "wanda") if views else None
+    moments = _moments(candidate, uses, m, is_full=method.changes_weights) if views else None
     if moments is None:
         return
     if not moments.any():
@@ -119,7 +120,7 @@ def _solve_part(job: _Job, uses: list[Use], method: str) -> None:
     for view in views:
         solution = _solution(job, to_matrix(view, m).to(moments.dtype), moments, method)
         if solution is None:
-            candidate.fallback = f"{method} found no finite solution, even with more damping"
+            candidate.fallback = f"{method.name} found no finite solution, even with more damping"
             continue
         if job.kept is None:
             job.original = weight.to("cpu", copy=True)
@@ -157,16 +158,18 @@ def _fitting(job: _Job, views: Sequence[Tensor]) -> Iterator[Tensor]:
 
 
 def _solution(
-    job: _Job, matrix: Tensor, moments: Tensor, method: str
+    job: _Job, matrix: Tensor, moments: Tensor, method: Solver
 ) -> tuple[Tensor, Tensor] | None:
     for damping in _DAMPINGS:
         try:
             if job.candidate.mask_fn is not None and isinstance(job.pattern, NM):
-                squares = moments if method == "wanda" else moments.diagonal()
+                squares = moments.diagonal() if method.changes_weights else moments
                 kept = by_mask_fn(job.candidate, job.pattern, wanda.scores_of(matrix, squares))
-                values = matrix if method == "wanda" else admm.refit(matrix, moments, kept, damping)
+                values = (
+                    admm.refit(matrix, moments, kept, damping) if method.changes_weights else matrix
+                )
             else:
-                values, kept = SOLVERS[method](matrix, moments, job.pattern, damping)
+                values, kept = method.solve(matrix, moments, job.pattern, damping)
         except algebra.Singular:
             continue
         values = values.masked_fill(~kept, 0).to(job.weight.dtype)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import warnings
 from collections.abc import Mapping, Sequence
 
@@ -76,7 +75,6 @@ def permute(
                 dependencies.axes.pin(dependencies.axes_of(weight.tensor))
         with torch.device("cpu"):
             orders = _search(dependencies, chosen, pattern, squares)
-            gc.collect()  # an optimizer that was deleted has no say
             folding = Folding(dependencies, orders)
         if not orders:
             warnings.warn(

@@ -23,9 +23,9 @@ from asp.model.selection import Entries
 from asp.model.versions import leave_file
 from asp.model.weights import Weight, unwrap
 from asp.pruning import permute as permutation
-from asp.pruning.calibrated import SOLVERS, input_squares, prune_calibrated
+from asp.pruning.calibrated import input_squares, prune_calibrated
 from asp.pruning.distribution import Distribution, check_distribution, distribute
-from asp.pruning.scored_masks import METHODS
+from asp.pruning.method import Chooser, parse_method
 from asp.pruning.sharded import prune_gathered
 
 _ANY_SPARSITY = 0.5
@@ -84,12 +84,12 @@ def prune_model(
     pattern = parse_pattern(
         n, m, algo, _ANY_SPARSITY if is_mapped and sparsity is None else sparsity
     )
-    method = parse_method(method, calibration is not None)
-    if method == "from_zeros" and distribution != "uniform":
-        raise ValueError('method="from_zeros" takes each layer as it is, and no distribution.')
+    way = parse_method(method, calibration is not None)
+    if not way.takes_distribution and distribution != "uniform":
+        raise ValueError(f'method="{way.name}" takes each layer as it is, and no distribution.')
     if not isinstance(seed, numbers.Integral):
         raise TypeError(f"seed must be an integer, got {seed!r}.")
-    if permute and (not isinstance(pattern, NM) or method in ("random", "from_zeros")):
+    if permute and (not isinstance(pattern, NM) or not way.ranks_weights):
         raise ValueError("permute=True helps only n:m pruning that ranks the weights.")
     if permute and example_inputs is None and calibration is None:
         raise ValueError("permute=True needs example_inputs or calibration, to trace the model.")
@@ -114,17 +114,17 @@ def prune_model(
         masks: Sequence[Mask | None]
         is_inference = any(candidate.weight.tensor.is_inference() for candidate, _ in plan)
         with torch.inference_mode(is_inference and bool(batches)):
-            if batches:
-                solve = prune_calibrated if fsdp.any_shard(model) is None else prune_gathered
-                masks = solve(model, plan, batches, method)
+            if isinstance(way, Chooser):
+                masks = [way.choose(candidate, own, seed) for candidate, own in plan]
             else:
-                masks = [METHODS[method](candidate, own, seed) for candidate, own in plan]
+                solve = prune_calibrated if fsdp.any_shard(model) is None else prune_gathered
+                masks = solve(model, plan, batches, way)
         on_failure.pop_all()
     pairs = zip(plan, masks, strict=True)
     _commit(
         model, candidates, [(each.weight, mask) for (each, _), mask in pairs if mask], with_mask
     )
-    if batches or permute or method == "random":  # these may differ from rank to rank
+    if permute or way.differs_by_rank:
         for wrapper in replicas.wrappers_in(wrapped):
             replicas.share(wrapper, even_unmasked=True)
     return summarize(model, candidates)
@@ -196,15 +196,3 @@ def _commit(
                 candidate.input_dim, candidate.found_by, candidate.skipped, candidate.fallback
             )
             state.set_finding(candidate.weight, finding)
-
-
-def parse_method(method: str | None, is_calibrated: bool) -> str:
-    name = ("admm" if is_calibrated else "magnitude") if method is None else method
-    if not isinstance(name, str) or name not in (*METHODS, *SOLVERS):
-        choices = ", ".join(map(repr, (*METHODS, *SOLVERS)))
-        raise ValueError(f"unknown method {method!r}. Choose one of {choices}.")
-    if name in SOLVERS and not is_calibrated:
-        raise ValueError(f"method={name!r} needs calibration=, some batches of the model's inputs.")
-    if name in METHODS and is_calibrated:
-        raise ValueError(f"method={name!r} reads no calibration. Leave one of them out.")
-    return name

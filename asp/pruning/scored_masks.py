@@ -1,69 +1,18 @@
-"""The pruning methods: each gives one candidate its mask, and changes nothing."""
+"""From scores to a candidate's mask, by asp's algorithms or by its registered `mask_fn`."""
 
 from __future__ import annotations
-
-import zlib
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from asp.distributed.sharding import first_ranks_part, is_sharded, whole
-from asp.masks.checks import calculate_density, holds, infer_pattern
+from asp.distributed.sharding import first_ranks_part, whole
+from asp.masks.checks import holds
 from asp.masks.create import choose_mask
 from asp.masks.matrix import input_last, to_matrix, write_matrix
-from asp.masks.pattern import NM, Pattern, Unstructured
-from asp.masks.scores import Scorer, magnitudes, random_scores
-from asp.model import state
+from asp.masks.pattern import NM, Pattern
+from asp.masks.scores import Scorer
 from asp.model.candidates import Candidate
 from asp.model.mask import Mask
-
-# Returns None for a layer that it leaves dense, having set the candidate's reason.
-Method = Callable[[Candidate, Pattern, int], Mask | None]
-
-
-def magnitude(candidate: Candidate, pattern: Pattern, seed: int) -> Mask:
-    current, weight = state.mask_of(candidate.weight), candidate.weight.tensor
-    if (
-        current is not None
-        and candidate.mask_fn is None
-        and (current.pattern, current.input_dim) == (pattern, candidate.input_dim)
-        and current.kept.shape == weight.shape
-        and current.covers(weight)
-        and (not is_sharded(weight) or current.follow(weight))
-    ):
-        return current  # choosing again could only move it among tied zeros
-    return _by_scores(candidate, pattern, magnitudes)
-
-
-def random(candidate: Candidate, pattern: Pattern, seed: int) -> Mask:
-    # Seeded by name, so that a layer's mask does not depend on which others are pruned.
-    layer_seed = zlib.crc32(f"{seed}/{candidate.weight.name}".encode())
-    return _by_scores(candidate, pattern, random_scores(layer_seed))
-
-
-def from_zeros(candidate: Candidate, pattern: Pattern, seed: int) -> Mask | None:
-    weight, name = whole(candidate.weight.tensor).detach(), candidate.weight.name
-    found = infer_pattern(weight, candidate.input_dim)
-    density = calculate_density(weight)
-    if found is None or density == 0:
-        # Adopting a zero-initialised layer's zeros would freeze it for good.
-        candidate.skipped = "it is dense: no zeros to adopt" if density else "it is all zeros"
-        return None
-    if isinstance(pattern, Unstructured):
-        pattern = Unstructured(1 - density)
-    elif not holds(weight, pattern, candidate.input_dim):
-        remedy = (
-            f"n={found.n}, m={found.m}" if isinstance(found, NM) else f"sparsity={1 - density:.2g}"
-        )
-        raise ValueError(
-            f"{name!r} holds {1 - density:.0%} zeros, but not as {pattern} with "
-            f"{pattern.algo.name}. Adopt them with {remedy}, or exclude the layer."
-        )
-    return mask_for(candidate, weight.bool(), pattern)
-
-
-METHODS: dict[str, Method] = {"magnitude": magnitude, "random": random, "from_zeros": from_zeros}
 
 
 def mask_for(candidate: Candidate, kept: Tensor, pattern: Pattern) -> Mask:
@@ -71,7 +20,7 @@ def mask_for(candidate: Candidate, kept: Tensor, pattern: Pattern) -> Mask:
     return Mask(kept, pattern, candidate.input_dim, candidate.weight.name)
 
 
-def _by_scores(candidate: Candidate, pattern: Pattern, scorer: Scorer) -> Mask:
+def by_scores(candidate: Candidate, pattern: Pattern, scorer: Scorer) -> Mask:
     if candidate.mask_fn is not None and isinstance(pattern, NM):
         kept = _by_mask_fn(candidate, pattern, scorer)
     else:

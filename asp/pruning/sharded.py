@@ -17,6 +17,7 @@ from asp.model.candidates import Candidate
 from asp.model.mask import Mask
 from asp.model.weights import Weight, weights_of
 from asp.pruning.calibrated import prune_calibrated
+from asp.pruning.method import Solver
 from asp.pruning.scored_masks import mask_for
 
 
@@ -24,7 +25,7 @@ def prune_gathered(
     model: nn.Module,
     plan: Sequence[tuple[Candidate, Pattern]],
     batches: Sequence[Batch],
-    method: str,
+    method: Solver,
 ) -> list[Mask]:
     """Each rank prunes a whole copy, and all take their shards from the first one's. Collective."""
     twin = unsharded(model, lambda shard: whole(shard).clone())

@@ -14,7 +14,7 @@ from asp.distributed import fsdp
 from asp.masks.pattern import MASK_1D, parse_nm
 from asp.model.prunable import nothing_to_prune, select
 from asp.model.weights import holding, unwrap
-from asp.pruning.scored_masks import magnitude
+from asp.pruning.methods.magnitude import magnitude
 
 
 def sensitivity(

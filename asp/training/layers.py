@@ -8,6 +8,7 @@ from typing import ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
+from asp._compat.modules import drop_compiled_call
 from asp.model import fused_path, state
 from asp.training import ops
 
@@ -88,6 +89,6 @@ def _recast(layer: nn.Module, cls: type[Layer]) -> Layer:
     recast = cls.__new__(cls)  # __init__ would draw random weights
     for name, value in vars(layer).items():
         vars(recast)[name] = copy.copy(value) if isinstance(value, (dict, set)) else value
-    vars(recast).pop("_compiled_call_impl", None)
+    drop_compiled_call(recast)
     state.copy_helper(layer, recast)
     return recast

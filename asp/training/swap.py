@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
+from asp._compat.modules import children_in
 from asp.masks.pattern import NM
 from asp.model import fused_path
 from asp.model.exclusions import excluded_parameters
@@ -103,8 +104,8 @@ def _named(
 
 def _replace(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:
     for parent in list(model.modules()):
-        for name, child in list(parent._modules.items()):
+        for name, child in list(children_in(parent).items()):
             if child is not None and child in replacements:
-                new = parent._modules[name] = replacements[child]
+                new = children_in(parent)[name] = replacements[child]
                 if isinstance(parent, nn.TransformerEncoderLayer) and type(new) is not nn.Linear:
                     fused_path.close(new)

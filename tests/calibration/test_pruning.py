@@ -13,7 +13,7 @@ from asp.calibration.uses import uses_of
 from asp.masks.matrix import to_matrix
 from asp.pruning import calibrated
 
-METHODS = list(calibrated.SOLVERS)
+METHODS = ["wanda", "sparsegpt", "admm"]
 
 
 def data(*shape, count=4):

@@ -23,6 +23,7 @@ from two_ranks import (
 )
 
 import asp
+from asp._compat.distributed import gathered_parameters, local_part
 from asp.hf import mask_lora
 
 each_wrapper = pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
@@ -243,3 +244,12 @@ def test_masked_adapters_train_under_fsdp_as_in_one_process(units):
     train(alone, sgd(alone), 3, alone=True)
     train(model, sgd(model), 3)
     assert_same(model, alone)
+
+
+def test_the_insides_of_dtensor_and_fsdp_are_where_asp_looks():
+    model = fully_shard(Uneven(), reshard_after_forward=False)
+    sharded = model.table
+    assert local_part(sharded).data_ptr() == sharded.to_local().data_ptr()
+    model(torch.ones(2, 16))
+    pairs = {id(gathered): behind for gathered, behind in gathered_parameters(type(model))}
+    assert pairs[id(model.table)] is sharded is not model.table

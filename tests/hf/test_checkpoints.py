@@ -176,11 +176,16 @@ def test_a_copy_saves_its_own_weights(tmp_path, duplicate):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("is_compressed", [False, True])
-def test_a_config_saved_by_a_windows_editor(tmp_path, encoding, is_compressed):
-    model = saved("llama", tmp_path)
-    if not is_compressed:
-        model.save_pretrained(tmp_path)
+@pytest.mark.parametrize("kind", ["compressed", "dense", "sharded", "bare", "pickled"])
+def test_a_config_saved_by_a_windows_editor(tmp_path, encoding, kind):
+    model = saved("llama", tmp_path / "first" if kind != "compressed" else tmp_path)
+    if kind != "compressed":
+        model.save_pretrained(tmp_path, max_shard_size="20KB" if kind == "sharded" else "1GB")
+    if kind == "bare":
+        (tmp_path / "generation_config.json").unlink()
+    if kind == "pickled":
+        (tmp_path / "model.safetensors").unlink()
+        torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
     for file in tmp_path.glob("*.json"):
         file.write_text(file.read_text(), encoding=encoding, newline="\r\n")
     loaded = SparseAutoModelForCausalLM.from_pretrained(tmp_path)

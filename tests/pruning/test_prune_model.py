@@ -9,6 +9,8 @@ from support import assert_on_masks, assert_same_state, mlp, pruned, rows, snaps
 from torch import nn
 
 import asp
+from asp.pruning import method
+from asp.pruning.scored_masks import by_scores
 
 
 def same_masks(first, second):
@@ -231,3 +233,16 @@ def test_the_summary_reads_the_real_tensors():
     }
     assert str(summary).splitlines()[1].split()[:5] == ["0.weight", "32x16", "2:4", "2D", "50.0%"]
     assert rows(pruned(mlp(), 4, 8, with_mask=False))["0.weight"]["pattern"] == "4:8"
+
+
+def test_a_method_needs_only_to_register(monkeypatch):
+    monkeypatch.setitem(method.all_methods(), "smallest", None)  # so that it is taken out again
+
+    @method.register(method.Chooser)
+    def smallest(candidate, pattern, seed):
+        return by_scores(candidate, pattern, lambda views: (1 / each.abs() for each in views))
+
+    model = mlp()
+    largest = asp.create_mask(model[0].weight)
+    asp.prune_model(model, method="smallest")
+    assert torch.equal(asp.get_masks(model)["0.weight"], ~largest)

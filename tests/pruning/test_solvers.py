@@ -7,8 +7,9 @@ import asp
 from asp.calibration import algebra
 from asp.masks.checks import holds
 from asp.masks.pattern import NM, Unstructured
-from asp.pruning.calibrated import SOLVERS
+from asp.pruning.method import all_methods
 
+SOLVERS = {name: all_methods()[name].solve for name in ("wanda", "sparsegpt", "admm")}
 PATTERNS = [
     NM(2, 4),
     NM(3, 8),

@@ -20,7 +20,7 @@ _WHOLE_WAY = {"type": "cubic", "final": 1.0}
 
 @pinned
 @dataclass(frozen=True, kw_only=True)
-class GMP(Policy):
+class GMP(Policy, number=2):
     """Gradual magnitude pruning (Zhu and Gupta, 2017), from a model that `prepare` left dense.
 
     Args:

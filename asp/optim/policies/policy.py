@@ -1,4 +1,8 @@
-"""What an optimizer asks of a policy. A policy holds no state, so optimizers may share one."""
+"""What an optimizer asks of a policy.
+
+A policy says what state it needs and how that changes. The optimizer holds it, so optimizers may
+share one policy.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,9 @@ from asp.masks.pattern import Pattern
 from asp.model.mask import Mask
 from asp.optim.policies.schedules import ScheduleSpec, parse_schedule
 from asp.optim.policies.updates import Updates, UpdateSpec, parse_updates
+
+State = dict[str, Tensor]  # of one weight, by the policy's `_state_names`
+BY_NUMBER: dict[int, type[Policy]] = {}
 
 
 class Layer(NamedTuple):
@@ -29,12 +36,17 @@ class Policy(abc.ABC):
 
     _grows_by_gradient: ClassVar[bool] = False
     _draws_at_random: ClassVar[bool] = False
-    _trains_pruned_entries: ClassVar[bool] = False
+    _trains_pruned_entries: ClassVar[bool] = False  # then `_before_step` and `_after_step` run
+    _state_names: ClassVar[tuple[str, ...]] = ()  # tensors like the weight, which start as zeros
+    _number: ClassVar[int]
+    _name: ClassVar[str]
 
-    @property
-    def _name(self) -> str:
-        """Of asp's own class, also for a user's subclass."""
-        return next(c.__name__ for c in type(self).__mro__ if c.__module__.startswith("asp."))
+    def __init_subclass__(cls, number: int | None = None) -> None:
+        """`number` stands for the policy in saved optimizers. A user's subclass inherits one."""
+        if number is not None:
+            if BY_NUMBER.setdefault(number, cls) is not cls:
+                raise TypeError(f"{cls.__name__} takes {BY_NUMBER[number].__name__}'s number.")
+            cls._number, cls._name = number, cls.__name__
 
     @property
     def _updates(self) -> Updates:
@@ -49,6 +61,14 @@ class Policy(abc.ABC):
         vars(self).update(
             _parsed_updates=updates, _schedule=parse_schedule(name, spec, updates, most)
         )
+
+    def _before_step(  # noqa: B027
+        self, weight: Tensor, mask: Mask, state: State, amount: float, grad_scale: Tensor | None
+    ) -> None:
+        """With the gradients ready. It may fill the pruned entries."""
+
+    def _after_step(self, weight: Tensor, mask: Mask, state: State) -> None:  # noqa: B027
+        """With the next mask chosen, and just before it is applied."""
 
     @abc.abstractmethod
     def _check(self, masks: list[Mask]) -> None:

@@ -91,7 +91,7 @@ class _Regrowth(Policy):
 
 @pinned
 @dataclass(frozen=True, kw_only=True)
-class SET(_Regrowth):
+class SET(_Regrowth, number=0):
     """Sparse evolutionary training (Mocanu et al., 2018): as `RigL`, but it grows at random.
 
     `seed` and the step fix the draws, which leave torch's own generator alone.
@@ -117,7 +117,7 @@ class SET(_Regrowth):
 
 @pinned
 @dataclass(frozen=True, kw_only=True)
-class RigL(_Regrowth):
+class RigL(_Regrowth, number=1):
     """Rigging the lottery (Evci et al., 2020), for a pruned model. An n:m mask stays n:m.
 
     An update keeps the largest `int((1 - drop_fraction) * kept)` weights of each layer, and grows

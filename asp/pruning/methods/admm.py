@@ -13,12 +13,14 @@ from torch import Tensor
 from asp.calibration.algebra import inverse, shifted, times_transposed
 from asp.masks.create import choose_mask
 from asp.masks.pattern import Pattern
+from asp.pruning.method import Solver, register
 
 _PENALTIES = (0.05, 0.1, 0.2, 0.4, 0.8)
 _ITERATIONS = 7  # at each penalty
 _GRADIENT_STEPS = 10
 
 
+@register(Solver)
 def admm(
     weight: Tensor, hessian: Tensor, pattern: Pattern, damping: float
 ) -> tuple[Tensor, Tensor]:

@@ -14,10 +14,12 @@ from asp.calibration.algebra import cholesky, shifted, times_transposed
 from asp.masks.create import choose_mask
 from asp.masks.pattern import NM, Pattern
 from asp.masks.ranking import highest
+from asp.pruning.method import Solver, register
 
 _BLOCK = 128
 
 
+@register(Solver)
 def sparsegpt(
     weight: Tensor, hessian: Tensor, pattern: Pattern, damping: float
 ) -> tuple[Tensor, Tensor]:

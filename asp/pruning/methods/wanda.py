@@ -8,6 +8,7 @@ from torch import Tensor
 from asp.masks.create import choose_mask
 from asp.masks.pattern import NM, Pattern
 from asp.masks.ranking import highest
+from asp.pruning.method import Solver, register
 
 _DEAD = 1e-6  # of the largest norm, so that the weights of dead inputs still rank by magnitude
 
@@ -17,6 +18,7 @@ def scores_of(weight: Tensor, squares: Tensor) -> Tensor:
     return weight.abs() * norms.clamp(min=_DEAD * norms.max())
 
 
+@register(Solver, changes_weights=False)
 def wanda(
     weight: Tensor, squares: Tensor, pattern: Pattern, damping: float
 ) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,33 @@
+"""Adopt the zeros of a checkpoint that was pruned elsewhere."""
+
+from __future__ import annotations
+
+from asp.distributed.sharding import whole
+from asp.masks.checks import calculate_density, holds, infer_pattern
+from asp.masks.pattern import NM, Pattern, Unstructured
+from asp.model.candidates import Candidate
+from asp.model.mask import Mask
+from asp.pruning.method import Chooser, register
+from asp.pruning.scored_masks import mask_for
+
+
+@register(Chooser, ranks_weights=False, takes_distribution=False)
+def from_zeros(candidate: Candidate, pattern: Pattern, seed: int) -> Mask | None:
+    weight, name = whole(candidate.weight.tensor).detach(), candidate.weight.name
+    found = infer_pattern(weight, candidate.input_dim)
+    density = calculate_density(weight)
+    if found is None or density == 0:
+        # Adopting a zero-initialised layer's zeros would freeze it for good.
+        candidate.skipped = "it is dense: no zeros to adopt" if density else "it is all zeros"
+        return None
+    if isinstance(pattern, Unstructured):
+        pattern = Unstructured(1 - density)
+    elif not holds(weight, pattern, candidate.input_dim):
+        remedy = (
+            f"n={found.n}, m={found.m}" if isinstance(found, NM) else f"sparsity={1 - density:.2g}"
+        )
+        raise ValueError(
+            f"{name!r} holds {1 - density:.0%} zeros, but not as {pattern} with "
+            f"{pattern.algo.name}. Adopt them with {remedy}, or exclude the layer."
+        )
+    return mask_for(candidate, weight.bool(), pattern)

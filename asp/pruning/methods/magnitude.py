@@ -1,0 +1,27 @@
+"""Keep the largest weights."""
+
+from __future__ import annotations
+
+from asp.distributed.sharding import is_sharded
+from asp.masks.pattern import Pattern
+from asp.masks.scores import magnitudes
+from asp.model import state
+from asp.model.candidates import Candidate
+from asp.model.mask import Mask
+from asp.pruning.method import Chooser, register
+from asp.pruning.scored_masks import by_scores
+
+
+@register(Chooser)
+def magnitude(candidate: Candidate, pattern: Pattern, seed: int) -> Mask:
+    current, weight = state.mask_of(candidate.weight), candidate.weight.tensor
+    if (
+        current is not None
+        and candidate.mask_fn is None
+        and (current.pattern, current.input_dim) == (pattern, candidate.input_dim)
+        and current.kept.shape == weight.shape
+        and current.covers(weight)
+        and (not is_sharded(weight) or current.follow(weight))
+    ):
+        return current  # choosing again could only move it among tied zeros
+    return by_scores(candidate, pattern, magnitudes)

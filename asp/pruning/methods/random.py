@@ -1,0 +1,19 @@
+"""Keep weights at random."""
+
+from __future__ import annotations
+
+import zlib
+
+from asp.masks.pattern import Pattern
+from asp.masks.scores import random_scores
+from asp.model.candidates import Candidate
+from asp.model.mask import Mask
+from asp.pruning.method import Chooser, register
+from asp.pruning.scored_masks import by_scores
+
+
+@register(Chooser, ranks_weights=False, differs_by_rank=True)
+def random(candidate: Candidate, pattern: Pattern, seed: int) -> Mask:
+    # Seeded by name, so that a layer's mask does not depend on which others are pruned.
+    layer_seed = zlib.crc32(f"{seed}/{candidate.weight.name}".encode())
+    return by_scores(candidate, pattern, random_scores(layer_seed))
