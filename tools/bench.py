@@ -1,4 +1,4 @@
-"""Race asp against the fastest dense way to do the same work. docs/performance.md has the method.
+"""Time asp against the fastest dense way to do the same work. docs/performance.md has the method.
 
 python tools/bench.py [SUITE ...] [--threads 1 2] [--data DIR] [--json FILE] [--plot FILE]
 """
@@ -9,8 +9,8 @@ import json
 from pathlib import Path
 
 import torch
-from benchmarks import checkpoints, layers, machine, models, plot, pruning, training
-from benchmarks.timing import Result, Settings, geometric_means
+from benchmarks import checkpoints, layers, machine, models, overheads, plot, pruning, training
+from benchmarks.timing import Result, Settings, geometric_means, untuned
 
 SUITES = {
     "masks": pruning.masks,
@@ -21,6 +21,8 @@ SUITES = {
     "convolution": layers.convolution,
     "small": layers.small,
     "scaling": layers.scaling,
+    "call": overheads.call,
+    "bookkeeping": overheads.bookkeeping,
     "int8": layers.int8,
     "distilbert": models.distilbert,
     "smollm": models.smollm,
@@ -67,4 +69,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with untuned():
+        main()

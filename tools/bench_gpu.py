@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import torch
 from benchmarks import peers, training
 from benchmarks.machine import Limits
-from benchmarks.timing import Result, Settings, race
+from benchmarks.timing import Result, Settings, race, untuned
 from torch import nn
 
 import asp
@@ -60,4 +60,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with untuned():
+        main()

@@ -30,7 +30,7 @@ class DefaultSkips:
 
     def __init__(self, model: nn.Module) -> None:
         self._modules = dict(named_modules(model))
-        self._output_heads = [_output_head(module) for module in model.modules()]
+        self._output_heads = {id(_output_head(module)) for module in model.modules()}
 
     def reason(self, weight: Weight, input_dim: int, pattern: Pattern) -> str | None:
         for place in weight.places:
@@ -48,7 +48,7 @@ class DefaultSkips:
         if isinstance(place.module, (nn.Embedding, nn.EmbeddingBag)):
             return TIED_TO_EMBEDDING
         parent_name, _, own_name = place.module_name.rpartition(".")
-        if own_name == "lm_head" or any(place.module is head for head in self._output_heads):
+        if own_name == "lm_head" or id(place.module) in self._output_heads:
             return "a language model's output head"
         if any(part.startswith("lora_") for part in place.name.split(".")):
             return "a LoRA adapter"

@@ -1,5 +1,6 @@
 """Single kinds of layer, through `asp.compile` with its default `kernels="auto"`."""
 
+import contextlib
 import copy
 import itertools
 import statistics
@@ -65,8 +66,9 @@ def _linear_case(
     except (AttributeError, RuntimeError):
         warnings.warn(f"oneDNN cannot prepack {dtype} here, so it does not race", stacklevel=1)
     contenders = peers.checked(runs, inputs, 1e-4 if dtype is torch.float32 else 0.05)
-    packed_state = asp.pack(copy.deepcopy(layer)).state_dict()
-    packed_bytes = sum(each.nbytes for name, each in packed_state.items() if name != "bias")
+    with contextlib.suppress(ValueError):  # packing would not make a tiny one smaller
+        layer = asp.pack(copy.deepcopy(layer))
+    packed_bytes = sum(each.nbytes for name, each in layer.state_dict().items() if name != "bias")
     return Result(
         group,
         f"{shape[0]}->{shape[1]}, {tokens} tokens",

@@ -1,11 +1,15 @@
 """Interleaved timing, and its results."""
 
+import contextlib
+import os
 import random
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -20,6 +24,13 @@ _POOL_SETTLES = 0.02  # seconds for one runtime's spinning threads to leave the 
 class Settings:
     seconds: float
     data: Path | None
+
+
+@contextlib.contextmanager
+def untuned() -> Iterator[None]:
+    """So that a figure never rests on what the autotuner decided in an earlier run."""
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, ASP_CACHE_DIR=folder):
+        yield
 
 
 def race(contenders: Contenders, seconds: float) -> dict[str, list[float]]:
