@@ -7,8 +7,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from asp._compat.dynamo import recompile_limit_hits
 from asp._compat.pickles import pinned
 from asp._table import table
 from asp.distributed import fsdp
@@ -159,7 +160,7 @@ def _describe(candidate: Candidate, is_compiled: bool) -> _Layer:
     parameter = candidate.weight.tensor
     run = run or runs.last_run(parameter)
     if run is None and mask is not None and is_compiled:
-        run = runs.unseen_run(module, parameter)
+        run = _unseen_run(module, parameter)
     of_input = runs.last_run(parameter, runs.INPUT_GRADIENT)
     of_weight = runs.last_run(parameter, runs.WEIGHT_GRADIENT)
     return _Layer(
@@ -181,3 +182,13 @@ def _describe(candidate: Candidate, is_compiled: bool) -> _Layer:
         weight_grad_kernel=of_weight and of_weight.kernel,
         weight_grad_reason=of_weight and of_weight.reason,
     )
+
+
+def _unseen_run(module: nn.Module, weight: Tensor) -> Run:
+    """For a masked weight of a compiled model that no graph has multiplied by."""
+    if isinstance(module, nn.RNNBase):
+        return Run(DENSE, "no sparse kernel for recurrent layers, which torch.compile skips")
+    if weight.dim() == 3 and not isinstance(module, (nn.Conv1d, nn.ConvTranspose1d)):
+        return Run(DENSE, runs.STACKED_EXPERTS)
+    reason = "in no compiled graph: it was not called, or torch.compile skipped the code around it"
+    return Run(DENSE, f"{reason}; {runs.LIMIT}" if recompile_limit_hits() else reason)

@@ -28,6 +28,7 @@ def _burst(run: object) -> float:
 
 
 def _work(checkout: Path, suites: list[str], pipe: Connection) -> None:
+    pipe.recv()
     sys.path.insert(0, str(checkout))
     import torch
     from benchmarks import timing
@@ -51,7 +52,16 @@ def _work(checkout: Path, suites: list[str], pipe: Connection) -> None:
         for suite in suites or bench.SUITES:
             for result in bench.SUITES[suite](timing.Settings(0, None)):
                 pipe.send((result.group, result.case))
+                pipe.recv()
     pipe.send(None)
+
+
+def _advance(pipes: list[Connection]) -> object:
+    """One after the other: an autotuner that times beside a compiler decides at random."""
+    for pipe in pipes:
+        pipe.send(None)
+        message = pipe.recv()
+    return message
 
 
 def _take_turns(pipes: list[Connection], name: str, seconds: float) -> float:
@@ -81,11 +91,9 @@ def main() -> None:
         pipes.append(ours)
 
     groups, timed = collections.defaultdict(list), collections.deque()
-    while (message := [pipe.recv() for pipe in pipes][0]) is not None:  # noqa: RUF015
+    while (message := _advance(pipes)) is not None:
         if isinstance(message, list):
             timed.append({name: _take_turns(pipes, name, options.seconds) for name in message})
-            for pipe in pipes:
-                pipe.send(None)
             continue
         for name, ratio in timed.popleft().items():
             groups[f"{message[0]} ({name})"].append(ratio)

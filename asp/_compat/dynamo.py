@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -81,12 +81,12 @@ def size_hint(size: int | torch.SymInt) -> int | None:
 
 def size_formula(size: Any, symbols: Sequence[torch.SymInt]) -> Callable[[Sequence[int]], int]:
     """`size` from the values of `symbols`. It keeps nothing of the trace alive."""
-    formula, hint = size.node.expr, size_hint(size) or 1
+    formula, hint = size if isinstance(size, int) else size.node.expr, size_hint(size) or 1
     names = [symbol.node.expr for symbol in symbols]
 
     def evaluate(values: Sequence[int]) -> int:
-        known: Mapping[Any, int] = dict(zip(names, values, strict=True))
-        result = formula.xreplace(known)
+        known = dict(zip(names, values, strict=True))
+        result = formula if isinstance(formula, int) else formula.xreplace(known)
         return hint if getattr(result, "free_symbols", None) else int(result)
 
     return evaluate

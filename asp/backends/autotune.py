@@ -14,7 +14,7 @@ from torch import Tensor
 
 from asp.backends import tuning_cache
 from asp.backends.backend import Backend, Problem
-from asp.model.runs import DENSE, Run
+from asp.model.runs import DENSE, Run, bucket_of
 
 TURNED_OFF = Run(DENSE, 'turned off by kernels="dense"')
 TOO_SMALL = Run(DENSE, "too small: calling a kernel would cost more than it saves")
@@ -23,7 +23,6 @@ FAILED = "the sparse kernel failed"
 
 _FEWEST_MULTIPLIES = 1 << 19
 _MEMORY_BOUND_TOKENS = 8  # fewer tokens take as long: the time goes into reading the weights
-_SATURATING_MULTIPLIES = 1 << 29
 _MARGIN = 1.05
 _SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 0.05, 5, 25
 _REMATCH_LENGTH = 5  # times the first timing's
@@ -35,20 +34,9 @@ _decisions: dict[Hashable, Run] = {}
 _lock = threading.RLock()
 
 
-def bucket_of(tokens: int) -> int:
-    """Token counts share a decision up to the next power of two, which bounds the timings."""
-    return max(tokens - 1, 0).bit_length()
-
-
 def is_too_small(shape: Sequence[int], tokens: int) -> bool:
     most = max(1 << bucket_of(tokens), _MEMORY_BOUND_TOKENS)
     return math.prod(shape) * most < _FEWEST_MULTIPLIES
-
-
-def most_tokens(backend: Backend, shape: Sequence[int], repacks: bool) -> int:
-    """More would give the same answer, so a timing need not be as large as the real call."""
-    tokens = backend.saturating_tokens * (4 if repacks else 1)
-    return max(tokens, _SATURATING_MULTIPLIES // math.prod(shape))
 
 
 def autotune(

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import abc
 from collections.abc import Hashable
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -31,46 +30,39 @@ class Problem(NamedTuple):
     repacks: bool  # the weight changes between calls, so each pays for packing it
 
 
-class Backend(abc.ABC):
+class Backend(Protocol):
     has_convolutions: ClassVar[bool]
     has_kept_gradient: ClassVar[bool]
     needs_checking: ClassVar[bool]  # each shape is compared with dense before it is used
     replays_addresses: ClassVar[bool]  # so a packed weight is only ever rewritten in place
     saturating_tokens: ClassVar[int]  # past so many, its speed beside dense no longer moves
 
-    @abc.abstractmethod
     def unsupported_reason(self, dtype: torch.dtype) -> str | None: ...
 
-    @abc.abstractmethod
     def pack(self, dense: Tensor, is_two_four: bool = False) -> SparseWeight | None:
         """None if no kernel takes its pattern. `is_two_four` vouches for that, to save a look."""
 
-    @abc.abstractmethod
     def run(
         self, x: Tensor, weight: SparseWeight, geometry: Geometry, epilogue: Epilogue
     ) -> Tensor:
         """`geometry.dense` of the unpacked weight."""
 
-    @abc.abstractmethod
     def run_flipped(self, x: Tensor, weight: SparseWeight) -> Tensor:
         """`weight @ x.T`, contiguous."""
 
-    @abc.abstractmethod
     def density(self, weight: SparseWeight) -> float: ...
 
-    @abc.abstractmethod
     def kernel_name(self, format: str) -> str: ...
 
-    @abc.abstractmethod
     def wins_by_rule(self, problem: Problem) -> bool:
         """What timing usually finds. It errs towards dense."""
 
-    @abc.abstractmethod
     def machine(self) -> Hashable:
         """All about the hardware and its settings that a timing holds for."""
 
-    def wait(self) -> None:  # noqa: B027
+    def wait(self) -> None:
         """Until the work that was started is done."""
+        return None
 
     def is_capturing(self) -> bool:
         """Whether work is only being recorded, so that no result can be read."""

@@ -118,3 +118,14 @@ def split_padding(
         dilation[axis] * (weight_shape[2 + axis] - 1) if padding == "same" else 0 for axis in (0, 1)
     )
     return (down // 2, across // 2), [0, across % 2, 0, down % 2]
+
+
+def as_images(x: Any, is_1d: bool, is_batched: bool, padding: Sequence[int], convolve: Any) -> Any:
+    """`convolve`, which takes a batch of 2D images, on any convolution's input."""
+    aten, added_dims = torch.ops.aten, [-2] * is_1d + [0] * (not is_batched)
+    for dim in added_dims:
+        x = aten.unsqueeze.default(x, dim)
+    y = convolve(aten.constant_pad_nd.default(x, padding) if any(padding) else x)
+    for dim in added_dims:
+        y = aten.squeeze.dim(y, dim)
+    return y

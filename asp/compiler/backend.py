@@ -43,7 +43,8 @@ class Backend:
                 stacklevel=2,
             )
             return guard.wrap(graph.forward)
-        inputs = [*inputs, *(tensor for supply in supplies for tensor in supply.tensors)]
+        new = (each for supply in supplies.values() for each in supply.items())
+        inputs = [*inputs, *(tensor for node, tensor in new if node.op == "placeholder")]
         return guard.wrap(dynamo.compile_with(self.rest, graph, inputs, **options))
 
 

@@ -6,6 +6,7 @@ activation; a convolution takes a batch norm, a residual and an activation, in t
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import torch
@@ -20,16 +21,7 @@ from asp.graph.products import operation_name, replace_node, written_nodes
 
 aten = torch.ops.aten
 _PRODUCTS = ("asp.packed_linear.", "asp.packed_convolution.", "asp.product_by_size.")
-_BATCH_NORM = (
-    "input",
-    "running_mean",
-    "running_var",
-    "weight",
-    "bias",
-    "training",
-    "momentum",
-    "eps",
-)
+_BATCH_NORM = list(inspect.signature(torch.nn.functional.batch_norm).parameters)
 
 
 def fuse(graph: fx.Graph) -> None:

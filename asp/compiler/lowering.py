@@ -10,10 +10,10 @@ from torch import fx
 from asp.compiler.attention import is_attention, open_attention
 from asp.compiler.dense_head import sum_rows_if_large
 from asp.compiler.fuse import fuse, is_sparse_product
-from asp.compiler.match import match, match_node
+from asp.compiler.match import Match, match, match_node
 from asp.compiler.packed_copies import track
 from asp.compiler.plan import Options, Plan, examine, plan
-from asp.compiler.rewrite import Supply, rewrite
+from asp.compiler.rewrite import Supplies, rewrite
 from asp.compiler.sparsified import lower_sparsified
 from asp.compiler.weights import Scope, is_written, scopes_of
 from asp.inference.read_only import REFUSAL, read_only
@@ -21,8 +21,8 @@ from asp.inference.read_only import REFUSAL, read_only
 
 def lower(
     module: fx.GraphModule, inputs: Sequence[Any], options: Options, is_for_inductor: bool
-) -> tuple[list[Plan], list[Supply]]:
-    """Change `module` in place. Returns a plan for each product with a weight, and the new inputs.
+) -> tuple[dict[Match, Plan], Supplies]:
+    """Change `module` in place. Returns a plan for each product with a weight, and the new tensors.
 
     `inputs` are the placeholders' values; the graph of an `ExportedProgram.module()` needs none.
     """
@@ -35,12 +35,12 @@ def lower(
         _open_sparse_attention(scope, options)
 
     plans = plan([each for scope in scopes for each in match(scope)], options)
-    lowered = {each.match.node for each in plans if each.is_lowered}
+    lowered = {each.node for each in plans if plans[each].is_lowered}
     supplies = rewrite(scopes[0], plans)
     if is_for_inductor and any(map(is_sparse_product, module.graph.nodes)):
         for each in plans:
-            if each.match.node not in lowered:
-                sum_rows_if_large(each.match)
+            if each.node not in lowered:
+                sum_rows_if_large(each)
     for scope in scopes:
         fuse(scope.module.graph)
         scope.module.recompile()

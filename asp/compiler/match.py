@@ -48,12 +48,11 @@ class Match:
 
     @property
     def tokens(self) -> int | torch.SymInt:
-        assert self.view is not None
-        return self.output.numel() // self.view.shape[0]
+        return 0 if self.view is None else self.output.numel() // self.view.shape[0]
 
     @property
     def is_trained(self) -> bool:
-        return self.weight.parameter.requires_grad and self.output.requires_grad
+        return self.weight.parameter.requires_grad and getattr(self.output, "requires_grad", False)
 
 
 def match(scope: Scope) -> list[Match]:

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from asp._compat.tensors import write_count
 from asp.backends.autotune import fall_back
-from asp.backends.backend import Backend, Layout
+from asp.backends.backend import Layout
 from asp.backends.devices import backend_for
 from asp.compiler import standing
 from asp.compiler.weights import View
@@ -24,47 +24,57 @@ from asp.formats.weight import SparseWeight
 from asp.masks.checks import calculate_density
 from asp.masks.pattern import NM
 from asp.model import state
+from asp.model.mask import Mask
 from asp.model.runs import NOT_SPARSE
-from asp.model.versions import is_watched, version_of, watch
+from asp.model.versions import version_of, watch
 
 _OTHER_PATTERN = "on a GPU, only 2:4 along the inputs has a kernel"
 # With fewer zeros no kernel could win, so only a mask makes such a weight count as sparse.
 _DENSEST_UNMASKED = 0.75
 
 
+class Recipe(NamedTuple):
+    """Which copy of a parameter."""
+
+    view: View
+    dtype: torch.dtype
+    device: torch.device
+    format: str | None = None  # or else the one that suits the weight at the time
+
+
 class Contents(NamedTuple):
-    """What a weight held at one version: a layout, or else the reason why it has none."""
+    """What a weight held at one version."""
 
     read_version: Callable[[Tensor], Hashable]
     version: Hashable
-    reason: str | None = None
-    layout: Layout | None = None
+    layout: Layout | str  # or the reason why it has none
     weight: SparseWeight | None = None  # None too once it is released
 
 
 class PackedCopy:
-    def __init__(
-        self, view: View, dtype: torch.dtype, backend: Backend, format: str | None
-    ) -> None:
-        """Without a `format`, it takes the one that suits the weight at the time."""
-        self.view, self._dtype, self._backend, self.format = view, dtype, backend, format
-        self.is_needed = False  # by a graph
-        self.is_watched = True  # else writes cannot be seen, and every call packs again
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, self.is_needed = recipe, False  # by a graph
         # One attribute, so that another thread never sees a version beside older values.
         self._contents: Contents | None = None
-        self._replayed: SparseWeight | None = None
+        self._replayed: SparseWeight | None = None  # at the address that CUDA graphs know
 
-    def current(self, parameter: Tensor) -> Contents:
+    def current(self, parameter: Tensor, keeps_tensors: bool = True) -> Contents:
         contents = self._contents
-        if contents is not None and contents.version == contents.read_version(parameter):
+        if (
+            contents is not None
+            and contents.version == contents.read_version(parameter)
+            and (contents.weight or not keeps_tensors or isinstance(contents.layout, str))
             # A CUDA graph that also updates the weight must record its packing.
-            is_recorded = (
-                self._replayed and parameter.requires_grad and self._backend.is_capturing()
+            and not (
+                self._replayed and parameter.requires_grad and backend_for(parameter).is_capturing()
             )
-            if (contents.weight or contents.reason) and not is_recorded:
-                return contents
+        ):
+            return contents
         del contents  # so that the new copy can take its memory
-        return self.renewed(parameter)
+        renewed = self.renewed(parameter)
+        if not keeps_tensors:
+            self.release()
+        return renewed
 
     def renewed(self, parameter: Tensor) -> Contents:
         self._contents = None
@@ -72,60 +82,48 @@ class PackedCopy:
             self._contents = contents = self._examine(parameter)
         return contents
 
-    def layout(self, parameter: Tensor) -> Layout | None:
-        """For a weight that runs dense: it keeps no packed tensors for this."""
-        contents = self._contents
-        if contents is None or contents.version != contents.read_version(parameter):
-            contents = self.renewed(parameter)
-            self.release()
-        return contents.layout
-
     def release(self) -> None:
         if not self.is_needed:
             self._contents = self._contents and self._contents._replace(weight=None)
             self._replayed = None
 
     def _examine(self, parameter: Tensor) -> Contents:
+        (view, dtype, _, format), backend = self.recipe, backend_for(parameter)
         mask = standing.mask_of(parameter)
-        if mask is not None:
-            watch(parameter)
-        if mask is None or not mask.follow_writes(parameter):
-            if calculate_density(self.view.of(parameter)) > _DENSEST_UNMASKED:
-                if mask is None:
-                    return Contents(_rough_version, _rough_version(parameter), NOT_SPARSE.reason)
-                mask.warn_lost("runs dense")
-                return Contents(version_of, version_of(parameter), NOT_SPARSE.reason)
-            mask = None
+        if mask is None and calculate_density(view.of(parameter)) > _DENSEST_UNMASKED:
+            return Contents(_rough_version, _rough_version(parameter), NOT_SPARSE.reason)
         watch(parameter)
-        self.is_watched = is_watched(parameter)
-        version, dense = version_of(parameter), self.view.of(parameter)
-        # Looking at a GPU's values would stall every training step.
-        is_two_four = (
-            mask is not None
-            and isinstance(mask.pattern, NM)
-            and (mask.pattern.n, mask.pattern.m, dense.numel()) == (2, 4, parameter.numel())
-            and sorted(dense.shape) == sorted(parameter.shape[:2])
-            and (mask.pattern.is_2d or dense.stride(1) == parameter.stride(mask.input_dim))
-        )
+        version, dense = version_of(parameter), view.of(parameter)
+        fits = mask is not None and mask.follow_writes(parameter)
+        if mask is not None and not fits and calculate_density(dense) > _DENSEST_UNMASKED:
+            mask.warn_lost("runs dense")
+            return Contents(version_of, version, NOT_SPARSE.reason)
+        is_two_four = mask is not None and fits and _vouches(mask, parameter, view)
         try:
-            dense = dense.to(self._dtype)
-            weight = (
-                FORMATS[self.format].pack(dense)
-                if self.format
-                else self._backend.pack(dense, is_two_four)
-            )
+            cast = dense.to(dtype)
+            weight = FORMATS[format].pack(cast) if format else backend.pack(cast, is_two_four)
         except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError) or not self._backend.needs_checking:
+            if isinstance(error, torch.OutOfMemoryError) or not backend.needs_checking:
                 raise
             return Contents(version_of, version, fall_back(error).reason)
         if weight is None:
             return Contents(version_of, version, _OTHER_PATTERN)
-        if self._backend.replays_addresses:
-            if self._replayed is not None:
-                self._replayed.tensors[0].copy_(weight.tensors[0])
-            weight = self._replayed = self._replayed or weight
-        layout = Layout(weight.format, self._dtype, self._backend.density(weight))
-        return Contents(version_of, version, None, layout, weight)
+        if backend.replays_addresses:
+            self._replayed = self._replayed or weight
+            self._replayed.tensors[0].copy_(weight.tensors[0])
+        layout = Layout(weight.format, dtype, backend.density(weight))
+        return Contents(version_of, version, layout, self._replayed or weight)
+
+
+def _vouches(mask: Mask, parameter: Tensor, view: View) -> bool:
+    """Whether the mask makes this view 2:4. Looking at a GPU's values would stall every step."""
+    pattern = mask.pattern
+    return (
+        isinstance(pattern, NM)
+        and (pattern.n, pattern.m) == (2, 4)
+        and sorted(view.shape) == sorted(parameter.shape[:2])
+        and (pattern.is_2d or view.strides[1] == parameter.stride(mask.input_dim))
+    )
 
 
 def _rough_version(parameter: Tensor) -> Hashable:
@@ -134,7 +132,7 @@ def _rough_version(parameter: Tensor) -> Hashable:
     return write_count(parameter), id(parameter.untyped_storage()), is_masked
 
 
-_copies = WeakIdKeyDictionary()  # parameter -> (view, dtype, backend, format) -> PackedCopy
+_copies = WeakIdKeyDictionary()  # parameter -> recipe -> copy
 
 
 def track(parameters: Iterable[Tensor]) -> None:
@@ -145,18 +143,16 @@ def track(parameters: Iterable[Tensor]) -> None:
             state.note_change()
 
 
-def copy_of(
-    parameter: Tensor, view: View, dtype: torch.dtype, format: str | None = None
-) -> PackedCopy:
-    key, own = (view, dtype, backend_for(parameter), format), _copies[parameter]
-    for other in [each for each in own if each[2] != key[2]]:  # the model has moved
-        _free({other: own.pop(other)})
-    return own.get(key) or own.setdefault(key, PackedCopy(*key))
+def copy_of(parameter: Tensor, recipe: Recipe) -> PackedCopy:
+    own = _copies[parameter]
+    if any(each.device != recipe.device for each in own):  # the model has moved
+        _free(own)
+    return own.setdefault(recipe, PackedCopy(recipe))  # type: ignore[no-any-return]
 
 
-def _free(copies: dict[Hashable, PackedCopy]) -> None:
-    """Graphs refer to the copies until they next run."""
-    for copy in copies.values():
+def _free(copies: dict[Recipe, PackedCopy]) -> None:
+    while copies:  # graphs refer to them until they next run
+        copy = copies.popitem()[1]
         copy.is_needed = False
         copy.release()
     state.note_change()

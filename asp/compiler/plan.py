@@ -9,24 +9,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch import Tensor
 
 from asp import _native
-from asp._compat.dynamo import example_value, size_hint
-from asp.backends.autotune import (
-    FAILED,
-    TOO_SMALL,
-    TURNED_OFF,
-    bucket_of,
-    is_too_small,
-    most_tokens,
-)
+from asp._compat.dynamo import example_value
+from asp.backends.autotune import FAILED, TOO_SMALL, TURNED_OFF, is_too_small
 from asp.backends.backend import Layout
 from asp.backends.devices import backend_for
-from asp.compiler import standing, trials
-from asp.compiler.fuse import has_epilogue
+from asp.compiler import standing
 from asp.compiler.match import Match
-from asp.compiler.packed_copies import Contents, PackedCopy, copy_of
+from asp.compiler.needs import Need, is_as_fast
+from asp.compiler.packed_copies import Recipe, copy_of
+from asp.compiler.trials import Trial, most_expected_tokens
 from asp.formats.table import GENERAL
 from asp.model.runs import DENSE, INPUT_GRADIENT, NOT_SPARSE, OUTPUT, WEIGHT_GRADIENT, Run
 
@@ -42,166 +36,145 @@ class Options(NamedTuple):
     sparse_weight_grad: bool = False
 
 
-@dataclass(eq=False)
+@dataclass
 class Plan:
-    match: Match
+    """For one match. Each role is one of OUTPUT, INPUT_GRADIENT and WEIGHT_GRADIENT."""
+
     runs: dict[str, list[Run]] = field(default_factory=dict)  # by role, then by token bucket
-    # What the decision rests on. A graph is compiled again once that has changed.
-    is_guarded: bool = False
-    standing_reason: str | None = None
-    contents: Contents | None = None
-    keeps_gradient: bool = False
-    layouts: dict[str, Layout] = field(default_factory=dict)  # of the copies that the graph takes
+    needs: dict[str, Need] = field(default_factory=dict)  # by role: what its op takes
+    dense_need: Need | None = None  # that a weight without a kernel stays so
+    still_holds: Callable[[Tensor], bool] | None = None  # for a weight; None if it does for any
+
+    @property
+    def is_lowered(self) -> bool:
+        return bool(self.needs)
 
     def is_sparse(self, role: str) -> list[bool]:
         by_bucket = [run.kernel != DENSE for run in self.runs.get(role, ())]
         return by_bucket if len(set(by_bucket)) > 1 else [any(by_bucket)]
 
-    @property
-    def is_lowered(self) -> bool:
-        return any(self.is_sparse(OUTPUT)) or WEIGHT_GRADIENT in self.runs
 
-    def copy(self, role: str = OUTPUT) -> PackedCopy:
-        view = self.match.view
-        assert view is not None
-        view = view.transposed if role == INPUT_GRADIENT else view
-        # A policy may move a mask in and out of 2:4. The general format holds it all the way.
-        is_general = role in self.layouts and self.layouts[role].format == GENERAL.name
-        format = GENERAL.name if is_general and self.match.is_trained else None
-        return copy_of(self.match.weight.parameter, view, self.match.output.dtype, format)
-
-
-def plan(matches: Sequence[Match], options: Options) -> list[Plan]:
+def plan(matches: Sequence[Match], options: Options) -> dict[Match, Plan]:
     # Every weight is packed before the first timing, which takes turns among the similar ones.
-    plans, similar = [examine(each, options) for each in matches], collections.defaultdict(list)
-    for each in plans:
-        if not each.runs:
-            similar[_likeness(each)].append((each.match.weight.parameter, each.copy()))
+    plans = {match: examine(match, options) for match in matches}
+    undecided, similar = [m for m in matches if not plans[m].runs], collections.defaultdict(list)
+    for match in undecided:
+        similar[_likeness(match)].append((match.weight.parameter, _recipe(match)))
     lowered = set()
-    for each in plans:
-        if each.match.node in lowered:
-            each.runs[OUTPUT] = [_OTHER_OPERAND]
+    for match, own in plans.items():
+        if match.node in lowered:
+            own.runs[OUTPUT] = [_OTHER_OPERAND]
             continue
-        if not each.runs:
-            _tune(each, similar[_likeness(each)], options.kernels)
-        if each.is_lowered:
-            lowered.add(each.match.node)
+        if not own.runs:
+            _tune(match, own, similar[_likeness(match)], options)
+        if own.is_lowered:
+            lowered.add(match.node)
         else:
-            _report(each, options.kernels)
-    _settle_copies([each for each in plans if each.contents], options.kernels)
+            _report(match, own, options.kernels)
+    for match in undecided:  # the copies that were only timed
+        for recipe in (_recipe(match), _transposed(_recipe(match))):
+            copy_of(match.weight.parameter, recipe).release()
     return plans
-
-
-def _settle_copies(plans: Sequence[Plan], kernels: str) -> None:
-    """Keep the packed copies that the graph takes, and free those that were only timed."""
-    timed = [(each, role, each.copy(role)) for each in plans for role in (OUTPUT, INPUT_GRADIENT)]
-    for each, role, copy in timed:
-        if any(each.is_sparse(role)) and (layout := copy.layout(each.match.weight.parameter)):
-            # A forced kernel is right for any density.
-            each.layouts[role] = (
-                layout._replace(density=math.inf) if kernels == "sparse" else layout
-            )
-            each.copy(role).is_needed = True
-    for *_, copy in timed:
-        copy.release()
 
 
 def examine(match: Match, options: Options) -> Plan:
     """All that can be said without timing. It has no `runs` yet if a sparse kernel could serve."""
-    parameter, result = match.weight.parameter, Plan(match)
-    result.keeps_gradient = options.sparse_weight_grad and match.is_trained
-    if result.keeps_gradient and (refusal := standing.policy_refusal(parameter)):
+    parameter, is_trained, result = match.weight.parameter, match.is_trained, Plan()
+    keeps_gradient = options.sparse_weight_grad and is_trained
+    if keeps_gradient and (refusal := standing.policy_refusal(parameter)):
         raise ValueError(refusal)
     reason: str | None
     if options.kernels == "dense":
         reason = TURNED_OFF.reason
     elif match.view is None:
         reason = standing.exclusion(parameter) or match.unsupported_reason
-    elif options.kernels == "auto" and not result.keeps_gradient and _is_always_small(match):
+    elif options.kernels == "auto" and not keeps_gradient and _is_always_small(match):
         # It stays dense whatever it holds, so calls need not pay for guarding it.
         reason = standing.exclusion(parameter) or TOO_SMALL.reason
     else:
-        result.is_guarded = True
-        reason = result.standing_reason = standing.dense_reason(parameter, match.is_trained)
-        if reason is None:
-            contents = result.copy().current(parameter)
-            result.contents, reason = contents._replace(weight=None), contents.reason
+        reason = known = standing.dense_reason(parameter, is_trained)
+        result.still_holds = lambda weight: (
+            standing.dense_reason(weight, is_trained) == known
+            and not (keeps_gradient and standing.policy_refusal(weight))
+        )
+        if known is None and isinstance(found := _layout(parameter, _recipe(match)), str):
+            reason, result.dense_need = found, Need(_recipe(match), found)
     if reason is not None:
         result.runs[OUTPUT] = [Run(DENSE, reason)]
     return result
 
 
-def _likeness(plan: Plan) -> object:
-    assert plan.match.view is not None and plan.contents and plan.contents.layout
-    return plan.match.view.shape, plan.contents.layout[:2]
+def _tune(
+    match: Match, plan: Plan, similar: Sequence[tuple[Tensor, Recipe]], options: Options
+) -> None:
+    parameter, recipe, holds = match.weight.parameter, _recipe(match), plan.still_holds
+    assert match.product is not None and holds is not None
 
+    def decide(role: str, trial: Trial) -> None:
+        plan.runs[role] = trial.tune(options.kernels)
+        if any(plan.is_sparse(role)):
+            # A policy may move a mask in and out of 2:4. The general format holds it all the way.
+            is_pinned = match.is_trained and trial.layout.format == GENERAL.name
+            density = math.inf if options.kernels == "sparse" else trial.layout.density
+            pinned = trial.recipe._replace(format=GENERAL.name if is_pinned else None)
+            plan.needs[role] = Need(pinned, trial.layout._replace(density=density))
+            copy_of(parameter, pinned).is_needed = True
 
-def _tune(plan: Plan, similar: Sequence[trials.Operand], kernels: str) -> None:
-    match, parameter, product = plan.match, plan.match.weight.parameter, plan.match.product
-    assert product is not None and plan.contents and plan.contents.layout
-    geometry, layout = match.geometry, plan.contents.layout
-    repacks = match.is_trained or not plan.copy().is_watched
-    is_fused = match.output.dim() == 4 and not geometry.is_linear and has_epilogue(match.node)
-
-    def by_bucket(trial: trials.Trial) -> list[Run]:
-        return _by_bucket(match, repacks, lambda tokens: trial.tune(tokens, kernels))
-
-    own = (parameter, plan.copy())
-    operands = [own, *(each for each in similar if each[1] is not own[1])]
-    plan.runs[OUTPUT] = by_bucket(
-        trials.ProductTrial(operands, layout, geometry, repacks, is_fused)
-    )
-    if plan.keeps_gradient:  # which entries get a gradient must not depend on a timing
-        plan.runs[WEIGHT_GRADIENT] = [_NO_KEPT_GRADIENT]
+    decide(OUTPUT, output := Trial(match, OUTPUT, recipe, similar))
+    if not plan.is_lowered:  # it deserves another timing once it is pruned further
+        lost_as = output.layout
+        plan.still_holds = lambda weight: (
+            holds(weight)
+            and is_as_fast(
+                lost_as, copy_of(weight, recipe).current(weight, keeps_tensors=False).layout
+            )
+        )
+    if options.sparse_weight_grad and match.is_trained:
+        # Lowered either way: which entries get a gradient must not depend on a timing.
+        plan.needs[WEIGHT_GRADIENT], plan.runs[WEIGHT_GRADIENT] = (
+            Need(recipe, None),
+            [_NO_KEPT_GRADIENT],
+        )
         if backend_for(parameter).has_kept_gradient:
-            plan.runs[WEIGHT_GRADIENT] = by_bucket(
-                trials.KeptGradientTrial([own], layout, geometry)
-            )
-    needs_input_gradient = match.output.requires_grad and example_value(product.input).requires_grad
-    if plan.is_lowered and needs_input_gradient and set(geometry.stride) <= {1}:
-        copy = plan.copy(INPUT_GRADIENT)
-        transposed: Layout | None = copy.current(parameter).layout
+            plan.runs[WEIGHT_GRADIENT] = Trial(match, WEIGHT_GRADIENT, recipe).tune(options.kernels)
+    is_wanted = match.output.requires_grad and example_value(match.product.input).requires_grad
+    if plan.is_lowered and is_wanted and set(match.geometry.stride) <= {1}:
         plan.runs[INPUT_GRADIENT] = [_NOT_TRANSPOSABLE]
-        if transposed is not None:
-            trial = trials.ProductTrial(
-                [(parameter, copy)], transposed, geometry.backwards, repacks
-            )
-            plan.runs[INPUT_GRADIENT] = by_bucket(trial)
+        if isinstance(_layout(parameter, _transposed(recipe)), Layout):
+            decide(INPUT_GRADIENT, Trial(match, INPUT_GRADIENT, _transposed(recipe)))
 
 
-def _by_bucket(match: Match, repacks: bool, tune: Callable[[int], Run]) -> list[Run]:
-    """With dynamic shapes, every token count that the graph may meet is decided now."""
+def _recipe(match: Match) -> Recipe:
     assert match.view is not None
-    tokens, backend = match.tokens, backend_for(match.weight.parameter)
-    most = min(_most_expected(match), most_tokens(backend, match.view.shape, repacks))
-    if isinstance(tokens, int) or size_hint(tokens) is None:
-        return [tune(most)]
-    runs = [tune(max(1, 3 << bucket_of(most) >> 2))]
-    for bucket in reversed(range(bucket_of(most))):
-        is_met = bucket and not statically_known_true(tokens > 1 << bucket)
-        run = tune(max(2, 3 << bucket >> 2)) if is_met else TOO_SMALL
-        # Where it makes no odds, agreeing with the next saves choosing at run time.
-        runs.insert(0, runs[0] if run is TOO_SMALL else run)
-    return runs
+    return Recipe(match.view, match.output.dtype, match.weight.parameter.device)
 
 
-def _most_expected(match: Match) -> int:
-    tokens, many = match.tokens, backend_for(match.weight.parameter).saturating_tokens
-    return max(tokens, 1) if isinstance(tokens, int) else max(size_hint(tokens) or 0, many)
+def _likeness(match: Match) -> object:
+    recipe = _recipe(match)
+    return recipe.view.shape, recipe.device, _layout(match.weight.parameter, recipe)[:2]
+
+
+def _transposed(recipe: Recipe) -> Recipe:
+    return recipe._replace(view=recipe.view.transposed)
+
+
+def _layout(parameter: Tensor, recipe: Recipe) -> Layout | str:
+    return copy_of(parameter, recipe).current(parameter).layout
 
 
 def _is_always_small(match: Match) -> bool:
-    assert match.view is not None
-    return match.product is not None and is_too_small(match.view.shape, _most_expected(match))
+    return bool(match.product) and is_too_small(
+        _recipe(match).view.shape, most_expected_tokens(match)
+    )
 
 
-def _report(plan: Plan, kernels: str) -> None:
+def _report(match: Match, plan: Plan, kernels: str) -> None:
     """A masked layer that stays dense against the user's expectation must not do so in silence."""
-    parameter, reason = plan.match.weight.parameter, plan.runs[OUTPUT][-1].reason
+    parameter, reason = match.weight.parameter, plan.runs[OUTPUT][-1].reason
     mask = standing.mask_of(parameter)
     if kernels == "dense" or mask is None or standing.exclusion(parameter):
         return
-    if not plan.is_guarded and not standing.is_gathered(parameter):  # nothing has looked at it yet
+    if plan.still_holds is None and not standing.is_gathered(parameter):  # nothing looked at it yet
         mask.warn_if_lost(parameter, "runs dense")
     has_warned = reason == NOT_SPARSE.reason or reason.startswith(FAILED)
     if kernels == "sparse" and not has_warned:

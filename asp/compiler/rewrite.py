@@ -7,8 +7,8 @@ weight that is an input, they become inputs too, which the caller supplies on ea
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -16,10 +16,11 @@ from torch.fx.proxy import GraphAppendingTracer
 
 from asp._compat.dynamo import describe_input, example_value
 from asp.backends.backend import Layout
-from asp.compiler import standing
+from asp.backends.product import as_images
 from asp.compiler.match import Match, steps_of
+from asp.compiler.needs import Need
 from asp.compiler.plan import Plan
-from asp.compiler.weights import GraphWeight, Scope, View, aliases
+from asp.compiler.weights import GraphWeight, Scope, aliases
 from asp.formats.table import WITH_KERNELS
 from asp.formats.weight import SparseWeight
 from asp.graph.products import Product, replace_node
@@ -31,92 +32,69 @@ aten = torch.ops.aten
 Multiply = Callable[[Any, Any, Any], Any]  # (x, the dense weight, bias) -> y, all as proxies
 
 
-class Supply(NamedTuple):
-    """A run of new inputs: the tensors of a packed copy or, without a layout, the mask."""
-
-    weight: GraphWeight
-    view: View
-    format: str | None  # if the copy keeps to one
-    layout: Layout | None
-    tensors: Sequence[Tensor]  # as they are now
-    nodes: Sequence[fx.Node]
+# The new tensors of the outermost graph, in the order of its inputs.
+Supplies = dict[tuple[GraphWeight, Need], dict[fx.Node, Tensor]]
 
 
-def rewrite(outermost: Scope, plans: Sequence[Plan]) -> list[Supply]:
-    """Returns the new inputs, in their order."""
-    supplies: dict[object, Supply] = {}
-
-    def supply(plan: Plan, role: str) -> list[fx.Node]:
-        key = (plan.match.weight, plan.copy(role), role in plan.layouts)
-        if key not in supplies:
-            supplies[key] = _new_supply(outermost, plan, role, f"asp_{len(supplies)}")
-        return [plan.match.scope.reach(node) for node in supplies[key].nodes]
-
+def rewrite(outermost: Scope, plans: dict[Match, Plan]) -> Supplies:
+    supplies: Supplies = {}
     # Last to first, so that each product's operands are still in the graph when it is replaced.
-    for plan in reversed([each for each in plans if each.is_lowered]):
-        match, product = plan.match, plan.match.product
-        assert product is not None
-        emit: Callable[..., Any] = _linear
-        if product.operation.startswith("conv"):
-            emit = (
-                _pointwise if match.geometry.is_linear else functools.partial(_convolution, match)
-            )
-        _replace(product, emit, _multiply_for(plan, functools.partial(supply, plan)))
-    return [each for each in supplies.values() if each.weight.node.op == "placeholder"]
+    for match, plan in reversed(plans.items()):
+        if match.product is None or not plan.is_lowered:
+            continue
+        nodes = {}
+        for role, need in plan.needs.items():
+            if (key := (match.weight, need)) not in supplies:
+                supplies[key] = _supply(outermost, *key, name=f"asp_{len(supplies)}")
+            nodes[role] = list(map(match.scope.reach, supplies[key]))
+        call = functools.partial(_multiply, match, plan, nodes)
+        if not match.product.operation.startswith("conv"):
+            replace_linear(match.product, call)
+        elif match.geometry.is_linear:
+            _replace(match.product, _pointwise, call)
+        else:
+            _replace(match.product, functools.partial(_convolution, match), call)
+    return supplies
 
 
 def replace_linear(product: Product, multiply: Multiply) -> None:
     _replace(product, _linear, multiply)
 
 
-def _multiply_for(plan: Plan, supply: Callable[[str], list[Any]]) -> Multiply:
-    match, geometry = plan.match, plan.match.geometry
-    shape = plan.copy().view.shape
-
-    def packed(role: str) -> tuple[list[Any], str, list[bool]]:
-        if role not in plan.layouts:
-            return [], "", [False]
-        return supply(role), plan.layouts[role].format, plan.is_sparse(role)
-
-    nodes, format, is_sparse = packed(OUTPUT)
-    kept = supply(WEIGHT_GRADIENT)[0] if WEIGHT_GRADIENT in plan.runs else None
-    gradients = (*packed(INPUT_GRADIENT), kept, plan.is_sparse(WEIGHT_GRADIENT))
-
-    def call(x: Any, dense: Any, bias: Any) -> Any:
-        tensors, rest = fx.map_arg((nodes, gradients), x.tracer.proxy)
-        if match.output.requires_grad:
-            return differentiable_product(
-                x, dense, bias, tensors, format, is_sparse, *rest, *geometry
-            )
-        return multiply(x, dense, SparseWeight(format, tensors, shape), geometry, bias, is_sparse)
-
-    return call
-
-
-def _new_supply(outermost: Scope, plan: Plan, role: str, name: str) -> Supply:
-    weight, copy, layout = plan.match.weight, plan.copy(role), plan.layouts.get(role)
-    is_input = weight.node.op == "placeholder"
-    tensors: Sequence[Tensor]
-    if role == WEIGHT_GRADIENT:
-        mask = standing.mask_of(weight.parameter)
-        assert mask is not None
-        tensors = [copy.view.of(mask.kept_with_strides(weight.parameter))]
-    else:
-        packed = copy.current(weight.parameter).weight
-        assert packed is not None
-        if not is_input and packed.format in WITH_KERNELS:
-            packed = WITH_KERNELS[packed.format].trimmed(packed)
-        tensors = packed.tensors
-    nodes = []
+def _supply(outermost: Scope, weight: GraphWeight, need: Need, name: str) -> dict[fx.Node, Tensor]:
+    module, nodes = outermost.module, {}
+    tensors = need.fetcher(weight.parameter)(weight.parameter) or ()
+    if weight.node.op == "get_attr" and (format := WITH_KERNELS.get(_format(need))):
+        tensors = format.trimmed(SparseWeight(format.name, tensors, ())).tensors
     for at, tensor in enumerate(tensors):
-        if is_input:
-            nodes.append(outermost.add_input(f"{name}_{at}"))
-            describe_input(nodes[-1], tensor, is_static=layout is not None)
+        if weight.node.op == "get_attr":
+            module.register_buffer(f"{name}_{at}", tensor)
+            with module.graph.inserting_before(weight.node):
+                node = module.graph.get_attr(f"{name}_{at}")
         else:
-            outermost.module.register_buffer(f"{name}_{at}", tensor)
-            with outermost.module.graph.inserting_before(weight.node):
-                nodes.append(outermost.module.graph.get_attr(f"{name}_{at}"))
-    return Supply(weight, copy.view, copy.format, layout, tensors, nodes)
+            node = outermost.add_input(f"{name}_{at}")
+            describe_input(node, tensor, is_static=need.layout is not None)
+        nodes[node] = tensor
+    return nodes
+
+
+def _format(need: Need | None) -> str:
+    return need.layout.format if need is not None and isinstance(need.layout, Layout) else ""
+
+
+def _multiply(match: Match, plan: Plan, nodes: Any, x: Any, dense: Any, bias: Any) -> Any:
+    assert match.view is not None
+    proxies = fx.map_arg(nodes, x.tracer.proxy)
+    (tensors, format, is_sparse), transposed = (
+        (proxies.get(role, []), _format(plan.needs.get(role)), plan.is_sparse(role))
+        for role in (OUTPUT, INPUT_GRADIENT)
+    )
+    if not match.output.requires_grad:
+        packed = SparseWeight(format, tensors, match.view.shape)
+        return multiply(x, dense, packed, match.geometry, bias, is_sparse)
+    (kept,) = proxies.get(WEIGHT_GRADIENT, [None])
+    gradients = (*transposed, kept, plan.is_sparse(WEIGHT_GRADIENT), *match.geometry)
+    return differentiable_product(x, dense, bias, tensors, format, is_sparse, *gradients)
 
 
 def _replace(product: Product, emit: Callable[..., Any], multiply: Multiply) -> None:
@@ -180,15 +158,7 @@ def _pointwise(product: Product, x: Any, weight: Any, bias: Any, multiply: Multi
 def _convolution(
     match: Match, product: Product, x: Any, weight: Any, bias: Any, multiply: Multiply
 ) -> Any:
-    added_dims = [-2] if product.operation == "conv1d" else []
-    weight = aten.unsqueeze.default(weight, -2) if added_dims else weight
-    if example_value(product.input).dim() < example_value(product.weight).dim():
-        added_dims.append(0)
-    for dim in added_dims:
-        x = aten.unsqueeze.default(x, dim)
-    if any(match.extra_padding):
-        x = aten.constant_pad_nd.default(x, match.extra_padding)
-    y = multiply(x, weight, bias)
-    for dim in added_dims:
-        y = aten.squeeze.dim(y, dim)
-    return y
+    is_1d = product.operation == "conv1d"
+    is_batched = example_value(product.input).dim() == example_value(product.weight).dim()
+    weight = aten.unsqueeze.default(weight, -2) if is_1d else weight
+    return as_images(x, is_1d, is_batched, match.extra_padding, lambda x: multiply(x, weight, bias))

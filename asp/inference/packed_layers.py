@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from asp._compat.modules import buffers_in, own_padding, parameters_in
 from asp._compat.pickles import pinned
 from asp.backends.cpu import CPU
-from asp.backends.product import Epilogue, Geometry, split_padding
+from asp.backends.product import Epilogue, Geometry, as_images, split_padding
 from asp.formats import table
 from asp.formats.panels import DTYPES
 from asp.formats.table import WITH_KERNELS
@@ -157,15 +157,11 @@ class PackedLayer(Packed):
         padding, extra = split_padding(
             padding if isinstance(padding, str) else (0, *padding)[-2:], dilation, weight.shape
         )
-        added_dims = [-2] * (rank == 1) + [0] * (x.dim() == rank + 1)
-        for dim in added_dims:
-            x = x.unsqueeze(dim)
-        channels_last = not added_dims and x.stride(1) == 1 and not x.is_contiguous()
-        x = F.pad(x, extra) if any(extra) else x
-        y = _run(x, weight, Geometry(stride, padding, dilation, channels_last), bias)
-        for dim in added_dims:
-            y = y.squeeze(dim)
-        return y
+        channels_last = x.dim() == 4 and x.stride(1) == 1 and not x.is_contiguous()
+        geometry = Geometry(stride, padding, dilation, channels_last)
+        return as_images(
+            x, rank == 1, x.dim() > rank + 1, extra, lambda x: _run(x, weight, geometry, bias)
+        )
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -11,17 +11,19 @@ import itertools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from asp._compat.dynamo import recompile_limit_hits
+from asp.model.versions import UNWATCHABLE, is_unwatchable
 
 DENSE = "dense"
 OUTPUT, INPUT_GRADIENT, WEIGHT_GRADIENT = "output", "input gradient", "weight gradient"
 STACKED_EXPERTS = "no sparse kernel for stacked experts"
-_LIMIT = "torch's recompile limit is exceeded"
+LIMIT = "torch's recompile limit is exceeded"
+Decision = TypeVar("Decision")
 clock = itertools.count(1)
 
 
@@ -50,19 +52,33 @@ class Call:
     limit_hits: int | None = None  # when the graph was compiled; None outside a graph
 
 
+class Entry(NamedTuple):
+    call: Call
+    runs: Sequence[Run]  # by token bucket
+    count_tokens: Callable[[Sequence[int]], int] = lambda sizes: 1
+
+
 current_caller: Caller | None = None
 _callers: weakref.WeakKeyDictionary[Any, Caller] = weakref.WeakKeyDictionary()
-_entries = WeakIdKeyDictionary()  # weight -> (role, source) -> (Call, its sizes -> Run)
+_entries = WeakIdKeyDictionary()  # weight -> (role, source) -> Entry
 
 
-def enter(
-    weight: Tensor, role: str, source: Hashable, call: Call, run: Callable[[Sequence[int]], Run]
-) -> None:
-    _entries.setdefault(weight, {})[role, source] = (call, run)
+def bucket_of(tokens: int) -> int:
+    """Token counts share a decision up to the next power of two, which bounds the timings."""
+    return max(tokens - 1, 0).bit_length()
+
+
+def decision_for(tokens: int, by_bucket: Sequence[Decision]) -> Decision:
+    """The last one serves all larger counts, so a graph with static shapes has only one."""
+    return by_bucket[min(bucket_of(tokens), len(by_bucket) - 1)]
+
+
+def enter(weight: Tensor, role: str, source: Hashable, entry: Entry) -> None:
+    _entries.setdefault(weight, {})[role, source] = entry
 
 
 def note(weight: Tensor, role: str, run: Run) -> None:
-    enter(weight, role, None, Call(next(clock)), lambda sizes: run)
+    enter(weight, role, None, Entry(Call(next(clock)), [run]))
 
 
 def forget(weight: Tensor) -> None:
@@ -70,17 +86,21 @@ def forget(weight: Tensor) -> None:
 
 
 def last_run(weight: Tensor, role: str = OUTPUT) -> Run | None:
-    own = [entry for key, entry in _entries.get(weight, {}).items() if key[0] == role]
-    call, run_for = max(own, key=lambda entry: entry[0].at, default=(Call(), None))
-    if run_for is None or not call.at:
+    own = [
+        each for key, each in _entries.get(weight, {}).items() if key[0] == role and each.call.at
+    ]
+    if not own:
         return None
-    run = run_for(call.sizes)
+    call, by_bucket, count_tokens = max(own, key=lambda entry: entry.call.at)
+    run = decision_for(count_tokens(call.sizes), by_bucket)
+    if run.kernel != DENSE and call.limit_hits is not None and is_unwatchable(weight):
+        run = run._replace(reason=f"{run.reason}; packed anew for every call, as {UNWATCHABLE}")
     if call.limit_hits is None or call.limit_hits >= recompile_limit_hits():
         return run
     if call.caller is None:
-        return run._replace(reason=f"{run.reason}; {_LIMIT} since, so calls may run uncompiled")
+        return run._replace(reason=f"{run.reason}; {LIMIT} since, so calls may run uncompiled")
     if call.caller.started_at > call.at:
-        return Run(DENSE, f"its last call was not compiled: {_LIMIT}")
+        return Run(DENSE, f"its last call was not compiled: {LIMIT}")
     return run
 
 
@@ -105,17 +125,7 @@ def timed(function: Callable[..., Any], owner: object) -> Callable[..., Any]:
 
 def has_run_compiled(model: nn.Module) -> bool:
     """Or a part of it."""
-    calls = (call for each in model.parameters() for call, _ in _entries.get(each, {}).values())
+    calls = (call for each in model.parameters() for call, *_ in _entries.get(each, {}).values())
     return any(call.at and call.limit_hits is not None for call in calls) or any(
         _callers.get(module, Caller()).started_at for module in model.modules()
     )
-
-
-def unseen_run(module: nn.Module, weight: Tensor) -> Run:
-    """For a masked weight of a compiled model that no graph has multiplied by."""
-    if isinstance(module, nn.RNNBase):
-        return Run(DENSE, "no sparse kernel for recurrent layers, which torch.compile skips")
-    if weight.dim() == 3 and not isinstance(module, (nn.Conv1d, nn.ConvTranspose1d)):
-        return Run(DENSE, STACKED_EXPERTS)
-    reason = "in no compiled graph: it was not called, or torch.compile skipped the code around it"
-    return Run(DENSE, f"{reason}; {_LIMIT}" if recompile_limit_hits() else reason)

@@ -31,17 +31,16 @@ def version_of(weight: Tensor) -> Hashable:
 
     On an accelerator, only a weight that was passed to `watch` gets more than autograd's counter.
     """
-    if is_sharded(weight):  # a write may count on the whole or on the part
-        return write_count(weight), version_of(local(weight))
-    if not _native.has_memory(weight):
-        return write_count(weight)
+    if not _native.has_memory(weight):  # a write to a shard may count on the whole or on the part
+        return write_count(weight), is_sharded(weight) and version_of(local(weight))
     storage: Any = weight.untyped_storage()
-    if not hasattr(storage, "asp_epoch") and not weight.is_cpu:
+    epoch = getattr(storage, "asp_epoch", None)
+    if epoch is None and not weight.is_cpu:
         return write_count(weight), id(storage)
-    if not is_marked(weight) or not hasattr(storage, "asp_epoch"):
-        storage.asp_epoch = next(_epochs)
+    if epoch is None or not is_marked(weight):
+        epoch = storage.asp_epoch = next(_epochs)
         _mark(weight)
-    return write_count(weight), storage.asp_epoch, weight.storage_offset()
+    return write_count(weight), epoch, weight.storage_offset()
 
 
 def watch(weight: Tensor) -> None:
@@ -50,9 +49,11 @@ def watch(weight: Tensor) -> None:
     vars(weight.untyped_storage()).setdefault("asp_epoch", next(_epochs))
 
 
-def is_watched(weight: Tensor) -> bool:
-    version_of(weight)
-    return bool(is_marked(weight))
+def is_unwatchable(weight: Tensor) -> bool:
+    storage = weight.untyped_storage()
+    # `numpy()` pins a storage's size, and the array then writes without asking torch.
+    has_array = not storage.resizable() and has_aliases(weight)
+    return hasattr(storage, "asp_is_foreign") or (has_array and not is_marked(weight))
 
 
 def forgive_reads(weight: Tensor) -> None:
@@ -79,11 +80,8 @@ def leave_file(weight: Tensor) -> None:
 
 
 def _mark(weight: Tensor) -> None:
-    storage: Any = weight.untyped_storage()
-    # `numpy()` pins a storage's size, and the array then writes without asking torch.
-    has_array = not storage.resizable() and has_aliases(weight)
-    if not has_array and not hasattr(storage, "asp_is_foreign") and not mark(weight):
-        storage.asp_is_foreign = True  # trying costs an exception
+    if not is_unwatchable(weight) and not mark(weight):
+        vars(weight.untyped_storage())["asp_is_foreign"] = True  # trying costs an exception
 
 
 def _is_private_mapping(address: int) -> bool:

@@ -12,8 +12,9 @@ from torch.nn.grad import conv2d_weight
 from asp.backends.cpu import CPU
 from asp.backends.product import Geometry
 from asp.formats.weight import SparseWeight
+from asp.model.runs import decision_for
 from asp.ops.library import define_composite, define_kernel
-from asp.ops.products import GEOMETRY, decision_for, multiply
+from asp.ops.products import GEOMETRY, multiply
 
 
 def _kept_gradient(grad: Tensor, x: Tensor, kept: Tensor, *rest: Any) -> Tensor:

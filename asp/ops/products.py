@@ -1,30 +1,24 @@
 """A product with a packed weight, as the compiler puts it into a graph.
 
-The autotuner has run by then. `is_sparse` holds its decision for each bucket of token counts; the
-last one serves all larger counts, so a graph with static shapes has only one.
+The autotuner has run by then. `is_sparse` holds its decision for each bucket of token counts.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
-from asp.backends.autotune import bucket_of
 from asp.backends.cpu import CPU
 from asp.backends.devices import backend_for
 from asp.backends.product import Epilogue, Geometry
 from asp.formats.table import WITH_KERNELS
 from asp.formats.weight import SparseWeight
+from asp.model.runs import decision_for
 from asp.ops.library import define_kernel
 
-Decision = TypeVar("Decision")
 GEOMETRY = "int[] stride, int[] padding, int[] dilation, bool channels_last"
-
-
-def decision_for(tokens: int, by_bucket: Sequence[Decision]) -> Decision:
-    return by_bucket[min(bucket_of(tokens), len(by_bucket) - 1)]
 
 
 def multiply(

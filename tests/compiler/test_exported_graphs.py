@@ -14,8 +14,7 @@ from asp.compiler.plan import Options
 def lowered(model, *example, **options):
     with torch.no_grad():
         module = torch.export.export(model.eval(), example, **options).module()
-    _, new_inputs = lower(module, [], Options("sparse"), is_for_inductor=False)
-    assert new_inputs == []
+    lower(module, [], Options("sparse"), is_for_inductor=False)
     module.graph.lint()
     calls = [str(node.target) for node in module.graph.nodes if node.op == "call_function"]
     return module, calls
