@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := setup.cfg setup.py pyproject.toml $(wildcard csrc/*/*)
 
-.PHONY: demo test test-models lint check-install check-native gpu-check bench clean
+.PHONY: demo test test-models lint check-install check-native gpu-check bench bench-int8 clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -35,6 +35,9 @@ gpu-check:
 
 bench: $(VENV)/.bench
 	$(BIN)/python tools/bench.py $(ARGS)
+
+bench-int8: $(VENV)/.bench $(VENV)/.int8-peers
+	$(BIN)/python tools/bench.py $(or $(ARGS),int8 int8-distilbert int8-resnet int8-scaling)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info asp/*.so

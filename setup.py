@@ -1,37 +1,51 @@
 """Builds asp._C, the CPU kernels. Where that fails, asp still installs and runs dense."""
 
+import os
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("csrc")
-KERNELS = SOURCES / "core" / "kernels.cpp"
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", f"-I{SOURCES}"]
 FLAGS += ["-fno-strict-aliasing", "-fno-wrapv"]
 FLAGS += ["-Wno-uninitialized"]  # GCC 12 warns about its own intrinsics
-IS_X86 = sysconfig.get_platform().endswith(("x86_64", "amd64"))
 AVX2 = ["-mavx2", "-mfma", "-mbmi2", "-mf16c"]
-INSTRUCTION_SETS = {"portable": []}
-if IS_X86:
-    INSTRUCTION_SETS["avx2"] = AVX2
-    INSTRUCTION_SETS["avx512"] = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+KERNELS, DOT_KERNELS = (SOURCES / "core" / f"{name}.cpp" for name in ("kernels", "dot_kernels"))
+# By architecture: (a file, the instruction set to compile it for, the flags for that).
+PORTABLE = [(KERNELS, "portable", []), (DOT_KERNELS, "portable", [])]
+BUILDS = {
+    "ASP_X86": [
+        (source, name, flags)
+        for source in (KERNELS, DOT_KERNELS)
+        for name, flags in (("avx2", AVX2), ("avx512", AVX512))
+    ],
+    "ASP_ARM": [(DOT_KERNELS, "neon", ["-march=armv8.2-a+dotprod"])],
+}
+MACHINES = {"x86_64": "ASP_X86", "amd64": "ASP_X86", "aarch64": "ASP_ARM", "arm64": "ASP_ARM"}
+ARCHITECTURE = MACHINES.get(sysconfig.get_platform().rpartition("-")[2], "ASP_PORTABLE")
 
 
 class BuildKernels(build_ext):
     """Compiles the kernels once for each instruction set; asp picks one at run time."""
 
     def build_extension(self, extension: Extension) -> None:
-        extension.extra_objects = [
-            self.compiler.compile(
-                [str(KERNELS)],
-                output_dir=str(Path(self.build_temp, name)),
-                macros=[("ASP_KERNELS", f"kernels_{name}")],
+        def compile(build: tuple[Path, str, list[str]]) -> str:
+            source, name, flags = build
+            return self.compiler.compile(
+                [str(source)],
+                output_dir=str(Path(self.build_temp, f"{source.stem}_{name}")),
+                macros=[("ASP_KERNELS", f"{source.stem}_{name}")],
                 extra_postargs=[*FLAGS, "-fno-exceptions", "-fno-rtti", *flags],
             )[0]
-            for name, flags in INSTRUCTION_SETS.items()
-        ]
+
+        Path(self.build_temp).mkdir(parents=True, exist_ok=True)
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            builds = [*BUILDS.get(ARCHITECTURE, ()), *PORTABLE]
+            extension.extra_objects = list(pool.map(compile, builds))
         super().build_extension(extension)
 
 
@@ -40,9 +54,9 @@ if __name__ == "__main__":
         ext_modules=[
             Extension(
                 "asp._C",
-                sources=sorted(str(path) for path in SOURCES.rglob("*.cpp") if path != KERNELS),
-                depends=sorted(map(str, [KERNELS, *SOURCES.rglob("*.h")])),
-                define_macros=[("ASP_X86", "1")] if IS_X86 else [],
+                sources=sorted(map(str, set(SOURCES.rglob("*.cpp")) - {KERNELS, DOT_KERNELS})),
+                depends=sorted(map(str, [KERNELS, DOT_KERNELS, *SOURCES.rglob("*.h")])),
+                define_macros=[(ARCHITECTURE, "1")],
                 extra_compile_args=FLAGS,
                 libraries=["dl"],
                 language="c++",

@@ -4,6 +4,7 @@ from asp._summary import Summary, summary
 from asp.checkpoint.api import load_compressed, save_compressed
 from asp.compiler.api import compile
 from asp.inference.pack import pack, unpack
+from asp.inference.quantize import quantize
 from asp.masks.checks import calculate_density, check_sparsity
 from asp.masks.create import create_mask
 from asp.masks.pattern import MASK_1D, MASK_2D_BEST, MASK_2D_GREEDY, MaskAlgo
@@ -43,6 +44,7 @@ __all__ = [
     "permute_channels",
     "prepare",
     "prune_model",
+    "quantize",
     "remove_masks",
     "remove_supported_layer",
     "reset_excluded_layers",

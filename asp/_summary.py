@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from asp._compat.dynamo import recompile_limit_hits
 from asp._compat.pickles import pinned
+from asp._compat.tensors import quantized_dtype
 from asp._table import table
 from asp.distributed import fsdp
 from asp.distributed.sharding import is_sharded, whole
@@ -49,6 +50,7 @@ class _Layer:
     input_grad_reason: str | None
     weight_grad_kernel: str | None
     weight_grad_reason: str | None
+    dtype: str | None = None  # pickles from before this field lack it
 
     def cells(self) -> list[str]:
         notes = [
@@ -140,9 +142,11 @@ def summarize(model: nn.Module, candidates: list[Candidate]) -> Summary:
 
 def _describe(candidate: Candidate, is_compiled: bool) -> _Layer:
     tensor, mask = candidate.weight.tensor, state.mask_of(candidate.weight)
-    module, run = candidate.weight.places[0].module, None
+    module, run, dtype = candidate.weight.places[0].module, None, tensor.dtype
     if isinstance(module, Packed):
-        tensor, run = module.dense_weight(), Run(module.kernel_name(), "packed")
+        tensor, dtype, run = module.contents()
+    elif (foreign := quantized_dtype(tensor)) is not None:
+        tensor, dtype, run = tensor.detach().dequantize(), foreign, Run(DENSE, runs.FOREIGN)
     is_lazy = nn.parameter.is_lazy(tensor)
     has_values = not is_lazy and not tensor.is_meta
     pattern: Pattern | None = None
@@ -181,6 +185,7 @@ def _describe(candidate: Candidate, is_compiled: bool) -> _Layer:
         input_grad_reason=of_input and of_input.reason,
         weight_grad_kernel=of_weight and of_weight.kernel,
         weight_grad_reason=of_weight and of_weight.reason,
+        dtype=str(dtype).removeprefix("torch."),
     )
 
 

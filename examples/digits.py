@@ -1,4 +1,4 @@
-"""Train on scikit-learn's digits, prune to 2:4, fine-tune, save, reload and run sparse."""
+"""Train on scikit-learn's digits, prune to 2:4, fine-tune, save, reload, run and quantize."""
 
 import copy
 import statistics
@@ -89,15 +89,22 @@ def main() -> None:
 
     fast = asp.compile(model.eval())
     report_accuracy("lowered", fast, x_test, y_test)
-    print(f"\n{asp.summary(model)}\n")
+    small = asp.quantize(copy.deepcopy(model))
+    fastest = asp.compile(small)
+    report_accuracy("quantized to int8", fastest, x_test, y_test)
+    print(f"\n{asp.summary(model)}\n\n{asp.summary(small)}\n")
 
     whole = sum(parameter.nbytes for parameter in dense.parameters())
+    held = sum(tensor.nbytes for tensor in small.state_dict().values())
     print(f"On disk: {stored / 1e6:.2f} MB, {stored / whole:.1%} of the dense {whole / 1e6:.2f} MB")
     seconds = median_seconds(
-        {"asp": fast, "eager": dense, "torch.compile": torch.compile(dense)}, x_test
+        {"asp": fast, "int8": fastest, "eager": dense, "torch.compile": torch.compile(dense)},
+        x_test,
     )
     for peer in ("eager", "torch.compile"):
         print(f"Speed-up over the dense model, {peer}: {seconds[peer] / seconds['asp']:.2f}x")
+    speed_up = min(seconds["eager"], seconds["torch.compile"]) / seconds["int8"]
+    print(f"In int8: {held / whole:.1%} of the dense size, and {speed_up:.2f}x its speed")
 
 
 if __name__ == "__main__":

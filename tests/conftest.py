@@ -42,7 +42,9 @@ def fresh_process_state(monkeypatch, tuning_folder):
     monkeypatch.setattr(registry, "_registry", dict(registry._registry))
 
 
-@pytest.fixture(params=["avx512", "avx2", "portable"])
+@pytest.fixture(
+    params=["avx512_vnni_bf16", "avx512_vnni", "avx512", "avx2", "neon_dot", "portable"]
+)
 def instruction_set(request):
     assert _native.missing is None, _native.missing
     if request.param not in _native.extension.instruction_sets():

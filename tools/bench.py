@@ -9,7 +9,17 @@ import json
 from pathlib import Path
 
 import torch
-from benchmarks import checkpoints, layers, machine, models, overheads, plot, pruning, training
+from benchmarks import (
+    checkpoints,
+    int8,
+    layers,
+    machine,
+    models,
+    overheads,
+    plot,
+    pruning,
+    training,
+)
 from benchmarks.timing import Result, Settings, geometric_means, untuned
 
 SUITES = {
@@ -23,7 +33,6 @@ SUITES = {
     "scaling": layers.scaling,
     "call": overheads.call,
     "bookkeeping": overheads.bookkeeping,
-    "int8": layers.int8,
     "distilbert": models.distilbert,
     "smollm": models.smollm,
     "resnet": models.resnet,
@@ -31,11 +40,21 @@ SUITES = {
     "fine-tuning": models.fine_tuning,
     "checkpoints": checkpoints.checkpoints,
 }
+# These race other libraries' int8, which `make bench-int8` installs.
+INT8_SUITES = {
+    "int8": int8.linear,
+    "int8-distilbert": int8.distilbert,
+    "int8-resnet": int8.resnet,
+    "int8-scaling": int8.scaling,
+}
+ALL_SUITES = SUITES | INT8_SUITES
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; all by default")
+    parser.add_argument(
+        "suites", nargs="*", help=f"of {', '.join(ALL_SUITES)}; by default, all but int8's"
+    )
     parser.add_argument(
         "--threads", type=int, nargs="+", default=sorted({1, torch.get_num_threads()})
     )
@@ -44,8 +63,8 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="write every result here")
     parser.add_argument("--plot", type=Path, help="draw the linear suite here")
     options = parser.parse_args()
-    if unknown := set(options.suites) - set(SUITES):
-        parser.error(f"unknown suite {unknown.pop()!r}; choose among {', '.join(SUITES)}")
+    if unknown := set(options.suites) - set(ALL_SUITES):
+        parser.error(f"unknown suite {unknown.pop()!r}; choose among {', '.join(ALL_SUITES)}")
     if options.plot and options.suites and "linear" not in options.suites:
         parser.error("--plot draws the linear suite, so run that too")
     if options.data and not any(options.data.glob("sst2/*.tsv")):
@@ -58,7 +77,7 @@ def main() -> None:
         limits = machine.measure_limits()
         print(f"\n{threads} thread(s): {limits}", flush=True)
         for suite in options.suites or SUITES:
-            for result in SUITES[suite](Settings(options.seconds, options.data)):
+            for result in ALL_SUITES[suite](Settings(options.seconds, options.data)):
                 results.append(result)
                 print(result.describe(limits), flush=True)
                 if options.json:

@@ -20,24 +20,28 @@ import asp
 from asp.cli.prune import perplexity
 from asp.cli.texts import windows
 
-STAGES = ("dense", "magnitude", "wanda", "sparsegpt", "admm", "distill")
+STAGES = ("dense", "magnitude", "wanda", "sparsegpt", "admm", "distill", "int8", "int8-calibrated")
 
 
 def stages(
     dense: nn.Module, batches: list, score: Callable[[nn.Module], str], wanted: list[str]
 ) -> None:
-    model = dense
+    """`distill` and the int8 stages start from the last stage before them that is in floats."""
+    floats = dense
     for stage in wanted:
-        model = model if stage == "distill" else copy.deepcopy(dense)
+        model = copy.deepcopy(floats if stage.startswith(("distill", "int8")) else dense)
         start = time.perf_counter()
-        if stage == "distill":
-            asp.distill(model, dense, batches)
-        elif stage != "dense":
-            asp.prune_model(
-                model, method=stage, calibration=None if stage == "magnitude" else batches
-            )
+        if stage.startswith("int8"):
+            asp.quantize(model, calibration=None if stage == "int8" else batches)
+        elif stage == "distill":
+            asp.distill(floats := model, dense, batches)
+        elif stage == "dense":
+            floats = model
+        else:
+            calibration = None if stage == "magnitude" else batches
+            asp.prune_model(floats := model, method=stage, calibration=calibration)
         seconds = time.perf_counter() - start
-        print(f"  {stage:<10}{score(model)}  {seconds:.0f} s", flush=True)
+        print(f"  {stage:<17}{score(model)}  {seconds:.0f} s", flush=True)
 
 
 def language_model(name: str, options: argparse.Namespace) -> None:

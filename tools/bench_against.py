@@ -15,16 +15,7 @@ import time
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-_BURST, _PAUSE, _FEWEST_ROUNDS = 0.03, 0.02, 9  # the pause lets the other's threads stop spinning
-
-
-def _burst(run: object) -> float:
-    laps, end = [], time.perf_counter() + _BURST
-    while time.perf_counter() < end:
-        start = time.perf_counter()
-        run()
-        laps.append(time.perf_counter() - start)
-    return statistics.median(laps)
+_PAUSE, _FEWEST_ROUNDS = 0.02, 9  # the pause lets the other's threads stop spinning
 
 
 def _work(checkout: Path, suites: list[str], pipe: Connection) -> None:
@@ -33,13 +24,13 @@ def _work(checkout: Path, suites: list[str], pipe: Connection) -> None:
     import torch
     from benchmarks import timing
 
-    def race(contenders: timing.Contenders, seconds: float) -> dict[str, list[float]]:
+    def race(contenders: timing.Contenders, seconds: float, **_: bool) -> dict[str, list[float]]:
         own = {name: run for name, run in contenders.items() if name.startswith("asp")}
         for run in [*own.values()] * 2:
             run()
         pipe.send(list(own))
         while name := pipe.recv():
-            pipe.send(_burst(own[name]))
+            pipe.send(timing.burst(own[name]))
         return {name: [1.0] for name in contenders}
 
     timing.race, compile = race, torch.compile

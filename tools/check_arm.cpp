@@ -15,7 +15,10 @@ std::vector<char> encoded(const std::vector<float>& values, AspDtype dtype) {
   std::vector<char> bytes(values.size() * width);
   for (size_t i = 0; i < values.size(); i++) {
     const __fp16 half = values[i];
-    const char* whole = reinterpret_cast<const char*>(&values[i]);
+    uint32_t bits;
+    memcpy(&bits, &values[i], 4);
+    if (dtype == ASP_BFLOAT16) bits += 0x7fff + (bits >> 16 & 1);  // to the nearest even
+    const char* whole = reinterpret_cast<const char*>(&bits);
     memcpy(&bytes[i * width],
            dtype == ASP_FLOAT16 ? reinterpret_cast<const char*>(&half) : whole + 4 - width, width);
   }
@@ -46,17 +49,64 @@ bool is_right(AspFormat format, AspDtype dtype, int64_t tokens) {
   std::vector<char> y = encoded(std::vector<float>(expected.size(), 999), dtype);
   const AspProduct product = {packed,  x_bytes.data(), y.data(), nullptr, nullptr,
                               nullptr, ASP_IDENTITY,   tokens,   1};
-  return asp_linear(&product) == ASP_DONE && y == encoded(expected, dtype);
+  return asp_linear(&product, 1) == ASP_DONE && y == encoded(expected, dtype);
+}
+
+// Random codes and indices, read as asp.h draws them. With ranges of 127, nothing is rounded.
+bool is_int8_right(AspFormat format, AspDtype dtype, int64_t tokens, bool is_extreme) {
+  constexpr int64_t kWide = 300, kBlocks = 10;
+  std::mt19937 random(tokens);
+  const auto code = [&] { return is_extreme ? tokens % 2 * 254 - 127 : int(random() % 255) - 127; };
+  const int64_t lines = format == ASP_DENSE_INT8 ? 8 : 4;
+  std::vector<int8_t> codes(2 * kBlocks * lines * 64);
+  std::vector<uint8_t> indices(2 * kBlocks * 2 * 64);
+  std::vector<float> x(tokens * kWide), expected(tokens * kOutputs);
+  for (int8_t& each : codes) each = code();
+  for (uint8_t& each : indices) each = random();
+  for (size_t at = 0; at < x.size(); at++) x[at] = at % kWide % 32 ? code() : -127;
+
+  for (size_t at = 0; at < codes.size(); at++) {
+    const int64_t byte = at % 64, line = at / 64 % lines, block = at / 64 / lines;
+    const int64_t row = block / kBlocks * 16 + byte / 4;
+    int64_t input = block % kBlocks * 32;
+    if (format == ASP_DENSE_INT8) {
+      input += 4 * line + byte % 4;
+    } else if (format == ASP_TWO_FOUR_INT8) {
+      input += 8 * line + byte % 4 / 2 * 4 + (indices[block * 64 + byte] >> 2 * line & 3);
+    } else {
+      input += line / 2 * 16 + (indices[(2 * block + line / 2) * 64 + byte] >> line % 2 * 4 & 15);
+    }
+    for (int64_t token = 0; token < tokens && row < kOutputs && input < kWide; token++)
+      expected[token * kOutputs + row] += codes[at] * x[token * kWide + input];
+  }
+  for (float& each : x) each /= 256;  // so that float16 holds the sums
+  for (float& each : expected) each /= 256;
+  const std::vector<char> x_bytes = encoded(x, dtype);
+  const std::vector<char> ranges = encoded(std::vector<float>(kOutputs, 127), dtype);
+  std::vector<char> y = encoded(std::vector<float>(expected.size(), 999), dtype);
+  const AspWeight packed = {format,       dtype,          kOutputs, kWide,   0,
+                            codes.data(), indices.data(), nullptr,  nullptr, ranges.data()};
+  const AspProduct product = {packed,  x_bytes.data(), y.data(), nullptr, nullptr,
+                              nullptr, ASP_IDENTITY,   tokens,   1};
+  return asp_linear(&product, 1) == ASP_DONE && y == encoded(expected, dtype);
 }
 
 int main() {
-  int right = 0, wrong = 0;
-  for (const AspFormat format : {ASP_TWO_FOUR, ASP_GENERAL}) {
-    for (const AspDtype dtype : {ASP_FLOAT32, ASP_BFLOAT16, ASP_FLOAT16}) {
-      for (int64_t tokens = 1; tokens <= 70; tokens++)
-        (is_right(format, dtype, tokens) ? right : wrong)++;
+  int wrong = 0;
+  for (int64_t set = 0; asp_use_instruction_set(set) == ASP_DONE; set++) {
+    int right = 0;
+    for (int64_t tokens = 1; tokens <= 70; tokens++) {
+      for (const AspDtype dtype : {ASP_FLOAT32, ASP_BFLOAT16, ASP_FLOAT16}) {
+        for (const AspFormat format : {ASP_TWO_FOUR, ASP_GENERAL})
+          (is_right(format, dtype, tokens) ? right : wrong)++;
+        for (const AspFormat format : {ASP_TWO_FOUR_INT8, ASP_EIGHT_SIXTEEN_INT8, ASP_DENSE_INT8}) {
+          for (const bool is_extreme : {false, true})
+            (is_int8_right(format, dtype, tokens, is_extreme) ? right : wrong)++;
+        }
+      }
     }
+    printf("ARM, emulated, %s: %d products right\n", asp_instruction_set(set), right);
   }
-  printf("ARM, emulated: %d products right, %d wrong\n", right, wrong);
-  return wrong != 0;
+  printf("%d wrong\n", wrong);
+  return wrong != 0 || strcmp(asp_instruction_set(0), "neon_dot") != 0;
 }

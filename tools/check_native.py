@@ -17,6 +17,7 @@ KERNELS = CHECKOUT / "csrc"
 ARM_COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 SANITIZED_TESTS = (
     "tests/ops/test_kernels.py",
+    "tests/ops/test_int8_kernels.py",
     "tests/ops/test_ops.py",
     "tests/formats/test_bitmask.py",
     "tests/permutation/test_search.py",
@@ -44,25 +45,23 @@ def sanitized(folder: Path) -> None:
 
 
 def arm(folder: Path) -> None:
-    flags = runpy.run_path(str(CHECKOUT / "setup.py"))["FLAGS"]
-    compile = [
-        ARM_COMPILER,
-        *flags,
-        "-Wall",
-        "-Werror",
-        "-DASP_KERNELS=kernels_portable",
-        f"-I{KERNELS}",
-    ]
+    setup = runpy.run_path(str(CHECKOUT / "setup.py"))
+    compile = [ARM_COMPILER, *setup["FLAGS"], "-Wall", "-Werror", "-DASP_ARM", f"-I{KERNELS}"]
     binding = [
         f"-I{sysconfig.get_path('include')}",
         "-fsyntax-only",
         *KERNELS.glob("bindings/*.cpp"),
     ]
     subprocess.run([*compile, *binding], check=True)
-    sources = [path for path in KERNELS.rglob("*.cpp") if path.parent.name != "bindings"]
+    builds = [*setup["PORTABLE"], *setup["BUILDS"]["ASP_ARM"]]
+    sources = set(KERNELS.rglob("*.cpp")) - set(KERNELS.glob("bindings/*"))
+    for source, name, flags in builds:
+        table, built = f"-DASP_KERNELS={source.stem}_{name}", folder / f"{source.stem}_{name}.o"
+        subprocess.run([*compile, *flags, table, "-c", CHECKOUT / source, "-o", built], check=True)
+        sources = sources - {CHECKOUT / source} | {built}
     driver, program = Path(__file__).with_name("check_arm.cpp"), folder / "check_arm"
     subprocess.run([*compile, "-static", *sources, driver, "-o", program], check=True)
-    subprocess.run([EMULATOR, program], check=True)
+    subprocess.run([EMULATOR, "-cpu", "max", program], check=True)
 
 
 def main() -> None:

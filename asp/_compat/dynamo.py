@@ -85,7 +85,7 @@ def size_formula(size: Any, symbols: Sequence[torch.SymInt]) -> Callable[[Sequen
     names = [symbol.node.expr for symbol in symbols]
 
     def evaluate(values: Sequence[int]) -> int:
-        known = dict(zip(names, values, strict=True))
+        known = dict(zip(names, values, strict=False))  # a graph that is all dense notes none
         result = formula if isinstance(formula, int) else formula.xreplace(known)
         return hint if getattr(result, "free_symbols", None) else int(result)
 

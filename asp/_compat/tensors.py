@@ -41,3 +41,11 @@ def has_aliases(tensor: Tensor) -> bool:
 def without_storage(cls: type[Any], shape: Sequence[int], like: Tensor) -> Any:
     """An instance of a subclass whose `__torch_dispatch__` supplies the values."""
     return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+
+
+def quantized_dtype(tensor: Tensor) -> torch.dtype | None:
+    """What a subclass such as torchao's really holds, while it poses as floats."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return None
+    inner = getattr(tensor, tensor.__tensor_flatten__()[0][0])
+    return quantized_dtype(inner) or (inner.dtype if inner.dtype != tensor.dtype else None)

@@ -35,11 +35,14 @@ def renamed_keys(
 def as_saved(model: Any, state: dict[str, Any], storageless: type[Any]) -> dict[str, Any]:
     """The entries that `save_pretrained` would write, under its keys.
 
-    Instances of `storageless` are not looked through for ties.
+    Instances of `storageless` are tied only where they are one object.
     """
     ignored = unsaved_keys(model)
     packed = {name: each for name, each in state.items() if isinstance(each, storageless)}
     plain = {name: state[name] for name in state if name not in packed and name not in ignored}
+    for tied, source in model.all_tied_weights_keys.items():
+        if tied in packed and packed[tied] is packed.get(source):
+            del packed[tied]
     untied = modeling_utils.remove_tied_weights_from_state_dict(plain, model)
     return core.revert_weight_conversion(model, {**untied, **packed})
 

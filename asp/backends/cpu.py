@@ -18,7 +18,7 @@ from asp.backends.backend import Backend, Problem
 from asp.backends.product import NO_EPILOGUE, Epilogue, Geometry
 from asp.formats import table
 from asp.formats.panels import DTYPES, matrix_of, matrix_shape, weight_of
-from asp.formats.table import GENERAL, TWO_FOUR, WITH_KERNELS
+from asp.formats.table import DENSE_INT8, FLOAT, GENERAL, TWO_FOUR, WITH_KERNELS
 from asp.formats.weight import SparseWeight
 
 _POINTWISE = Geometry((1, 1), (0, 0), (1, 1), channels_last=False)
@@ -59,11 +59,12 @@ class Cpu(Backend):
         return weight_of(_kept_entries(grad, x, matrix_of(kept), shape, *geometry[:3]), shape)
 
     def density(self, weight: SparseWeight) -> float:
-        stored = WITH_KERNELS[weight.format].stored_values(weight)
+        stored = FLOAT[weight.format].stored_values(weight)
         return stored / math.prod(matrix_shape(weight.shape))
 
     def kernel_name(self, format: str) -> str:
-        return f"sparse {format} ({_native.instruction_set})"
+        name = format if format == DENSE_INT8.name else f"sparse {format}"
+        return f"{name} ({_native.instruction_set})"
 
     def wins_by_rule(self, problem: Problem) -> bool:
         _, shape, (format, dtype, density), tokens, repacks = problem

@@ -8,6 +8,7 @@ from asp._progress import progress
 from asp.checkpoint import config as configs
 from asp.checkpoint.files import read_json, write_json
 from asp.checkpoint.format import CONFIG, INDEX, WEIGHTS
+from asp.checkpoint.quantized import Quantized
 from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.side_files import copy_side_files
 from asp.checkpoint.staging import staged
@@ -26,7 +27,10 @@ def compress(source: Path, target: Path, shard_bytes: int) -> None:
             tensor, mask = stored.read(), masks.pop(name, None)
             if config is not None:
                 zero_counts.add(tensor)
-            writer.add(name, tensor, mask, None if mask is None else stored.bitmask())
+            if isinstance(stored, Quantized):
+                writer.add_int8(name, stored.packing, stored.weight())
+            else:
+                writer.add(name, tensor, mask, None if mask is None else stored.bitmask())
             del tensor
         writer.notes.masks.update(masks)
         writer.notes.aliases, writer.notes.values = (

@@ -8,11 +8,18 @@ from typing import Any, NamedTuple
 
 import torch
 
+from asp.formats.table import INT8
 from asp.masks.pattern import NM, Pattern, Unstructured, parse_nm
 
-VERSION = 1
+_VERSIONS = (
+    "1",
+    "2",
+)  # a shard has the second only if it holds int8, so that older asps open the rest
 NAME = "asp-bitmask"
-BITMASK, SHAPE = "_asp_bitmask", "_asp_shape"
+BITMASK, SHAPE, KEPT_ZEROS = "_asp_bitmask", "_asp_shape", "_asp_kept_zeros"
+# An int8 weight's tensors after the first, which stands under the weight's own key.
+INT8_PARTS = {name: f"_asp_{name}" for each in INT8.values() for name in each.tensor_names[1:]}
+SUFFIXES = (BITMASK, SHAPE, KEPT_ZEROS, *INT8_PARTS.values())
 WEIGHTS, INDEX, CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
 _VERSION_KEY, _NOTES_KEY = "asp_version", "asp_notes"
 
@@ -50,26 +57,29 @@ class Notes:
     masks: dict[str, MaskNote] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)  # a tied name -> the stored one
     values: dict[str, Any] = field(default_factory=dict)  # state that is no tensor
+    int8: dict[str, int] = field(default_factory=dict)  # a quantized weight -> its input dimension
 
     def to_metadata(self) -> dict[str, str]:
         masks = {name: _encode(note) for name, note in self.masks.items()}
         notes = {"masks": masks, "aliases": self.aliases, "values": self.values}
-        return {_VERSION_KEY: str(VERSION), _NOTES_KEY: json.dumps(notes, separators=(",", ":"))}
+        text = json.dumps(notes | ({"int8": self.int8} if self.int8 else {}), separators=(",", ":"))
+        return {_VERSION_KEY: _VERSIONS[bool(self.int8)], _NOTES_KEY: text}
 
     def add_metadata(self, metadata: dict[str, str]) -> bool:
         """Take in one shard's notes. False if asp did not write that shard."""
         if _VERSION_KEY not in metadata:
             return False
-        if metadata[_VERSION_KEY] != str(VERSION):
+        if metadata[_VERSION_KEY] not in _VERSIONS:
             raise ValueError(
-                f"it has format version {metadata[_VERSION_KEY]!r}, and this asp reads version "
-                f"{VERSION}. Upgrade asp"
+                f"it has format version {metadata[_VERSION_KEY]!r}, and this asp reads up to "
+                f"version {_VERSIONS[-1]}. Upgrade asp"
             )
         try:
             notes = json.loads(metadata[_NOTES_KEY])
             self.masks.update({name: _decode(each) for name, each in notes["masks"].items()})
             self.aliases.update({name: str(key) for name, key in notes["aliases"].items()})
             self.values.update(notes["values"])
+            self.int8.update({name: int(dim) for name, dim in notes.get("int8", {}).items()})
         except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"its metadata is damaged ({error!r})") from error
         return True

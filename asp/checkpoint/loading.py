@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from asp._compat.modules import buffers_in, copy_versions
 from asp._progress import progress
 from asp.checkpoint.format import MaskNote
+from asp.checkpoint.quantized import Quantized
 from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.restoring import Restorer
 from asp.distributed.sharding import is_sharded, own_part
@@ -31,12 +32,20 @@ class Source:
     origin: Path
     mask: MaskNote | None = None
     kept: Callable[[], Tensor] | None = None  # without it, a mask keeps the non-zeros
+    int8: Quantized | None = None
 
 
 def sources_of(checkpoint: Checkpoint) -> dict[str, Source]:
     masks = checkpoint.notes.masks
     sources = {
-        name: Source(stored.shape, stored.read, stored.values.file, masks.get(name), stored.kept)
+        name: Source(
+            stored.shape,
+            stored.read,
+            stored.values.file,
+            masks.get(name),
+            stored.kept,
+            stored if isinstance(stored, Quantized) else None,
+        )
         for name, stored in checkpoint.tensors.items()
     }
     return {**sources, **{name: sources[key] for name, key in checkpoint.notes.aliases.items()}}
@@ -83,8 +92,9 @@ def load(
         rest.update({name: each.read() for name, each in rest.items() if isinstance(each, Source)})
         model.load_state_dict(rest, strict=False)
     for weight, source in progress(plan, "Loading"):
-        _fill(weight, source.read())
-        restorer.restore(weight, source.mask, source.kept)
+        if not restorer.restore_int8(weight, source.int8):
+            _fill(weight, source.read())
+            restorer.restore(weight, source.mask, source.kept)
     restorer.finish()
 
 

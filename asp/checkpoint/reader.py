@@ -8,6 +8,7 @@ from pathlib import Path
 from asp.checkpoint import layouts
 from asp.checkpoint.files import Part, find_shards, open_shard
 from asp.checkpoint.format import BITMASK, NAME, Notes
+from asp.checkpoint.quantized import take_quantized
 from asp.checkpoint.stored import Stored
 
 DENSE, FOREIGN = "dense", "sparse-bitmask"
@@ -23,7 +24,7 @@ class Checkpoint:
             parts.update(self._open(file, expected))
         order = {key: place for place, key in enumerate(parts)}
 
-        compressed = list(layouts.take_own(parts))
+        compressed = [*take_quantized(parts, self.notes), *layouts.take_own(parts)]
         if self.format == DENSE and (compressed := list(layouts.take_foreign(parts))):
             self.format = FOREIGN
         tensors = [*map(Stored.dense, parts.values()), *compressed]

@@ -1,15 +1,17 @@
-"""Give weights their masks back, and pack them, as each is loaded."""
+"""Give weights their masks or their int8 form back, and pack them, as each is loaded."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from asp import _native
 from asp.checkpoint.format import MaskNote
+from asp.checkpoint.quantized import Quantized
 from asp.checkpoint.reader import Checkpoint
 from asp.distributed.sharding import whole
 from asp.inference.pack import Packer
@@ -41,7 +43,29 @@ class Restorer:
         self._exclusions = {each: excluded.get(id(each.tensor)) for each in self._input_dims}
         self._adopts = checkpoint is None or not checkpoint.notes.masks
         self._packer = Packer(model) if packed else None
-        self._with_mask = with_mask
+        can_quantize = checkpoint is not None and checkpoint.notes.int8 and not _native.missing
+        self._quantizer = Packer(model, "quantize") if can_quantize else None
+        self._with_mask, self._in_float = with_mask, dict[str, str]()
+
+    def restore_int8(self, weight: Weight, stored: Quantized | None) -> bool:
+        """False if the weight is still to be filled with floats."""
+        if stored is None:
+            return False
+        quantizer, tensor = self._quantizer, weight.tensor
+        reason = _native.missing if quantizer is None else quantizer.obstacle(weight, looks_up=True)
+        if reason is None and Packer.input_dim(weight) != stored.packing.input_dim:
+            reason = "it was saved from another kind of layer"
+        if quantizer is None or (reason := self._exclusions[weight] or reason) is not None:
+            self._in_float[weight.name] = str(reason)
+            return False
+        packing, packed = stored.packing, stored.weight()
+        ranges, *others = packed.tensors
+        ranges = ranges.to(ranges.dtype if tensor.is_meta else tensor.dtype)
+        packing = packing if self._with_mask else replace(packing, pattern=None, kept_zeros=None)
+        quantizer.add(weight, packing, packed._replace(tensors=(ranges, *others)))
+        quantizer.carry_out()
+        weight.tensor = torch.empty(0)  # frees the dense one
+        return True
 
     def restore(
         self, weight: Weight, note: MaskNote | None, kept: Callable[[], Tensor] | None
@@ -61,6 +85,11 @@ class Restorer:
             _native.return_freed_memory()
 
     def finish(self) -> None:
+        for name, reason in list(self._in_float.items())[:1]:
+            warnings.warn(
+                f"{len(self._in_float)} int8 weights are loaded as floats. {name!r}: {reason}.",
+                stacklevel=2,
+            )
         if self._packer is not None and (complaint := self._packer.complaint()) is not None:
             warnings.warn(complaint, stacklevel=2)
 

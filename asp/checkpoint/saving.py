@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import warnings
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +17,11 @@ from asp.checkpoint.writer import Writer
 from asp.checkpoint.zero_counts import ZeroCounts
 from asp.distributed import sharding
 from asp.formats import bitmask
-from asp.inference.packed_layers import PACKED_KEYS, PackedLayer
+from asp.inference.packed_layers import PACKED_KEYS, PackedLayer, packed_weights
 from asp.inference.read_only import ReadOnly
 from asp.model import state
 from asp.model.mask import Mask
-from asp.model.weights import plain_state, weights_of
+from asp.model.weights import plain_state
 
 
 class Snapshot:
@@ -31,10 +32,8 @@ class Snapshot:
         self._masks: dict[Hashable, Mask | PackedLayer] = {
             identity(weight.tensor): mask for weight, mask in state.masked_weights(model)
         }
-        for weight in weights_of(model):
-            layer = weight.places[0].module
-            if isinstance(layer, PackedLayer) and weight.places[0].attribute == "weight_values":
-                self._unpack(layer, weight.tensor)
+        for weight in packed_weights(model):
+            self._unpack(cast(PackedLayer, weight.places[0].module), weight.tensor)
 
     def save(self, write: Callable[[], object]) -> None:
         """Call `write`; for a sharded model, on the first rank and with whole tensors."""
@@ -94,7 +93,7 @@ class Snapshot:
         mask = self._masks.get(identity(tensor))
         tensor = self.values(tensor)
         if isinstance(mask, PackedLayer):
-            return tensor, mask.packing.mask_of(tensor, name)
+            return tensor, mask.mask(name)
         if mask is not None:
             tensor, mask = mask.gathered(tensor)
             if mask.warn_if_lost(tensor, "is saved as it is, with no mask"):
@@ -110,6 +109,10 @@ class Snapshot:
     def is_masked(self, tensor: Tensor) -> bool:
         return identity(tensor) in self._masks
 
+    def quantized_layer(self, tensor: Tensor) -> PackedLayer | None:
+        layer = self._masks.get(identity(tensor))
+        return layer if isinstance(layer, PackedLayer) and layer.is_quantized else None
+
     def write(
         self, entries: Mapping[str, Any], writer: Writer, zero_counts: ZeroCounts | None
     ) -> None:
@@ -122,7 +125,10 @@ class Snapshot:
                 writer.notes.aliases[name] = first
             else:
                 tensor, mask = self.read(name, value)
-                if mask is None:
+                if (layer := self.quantized_layer(value)) is not None:
+                    packing = replace(layer.packing, pattern=mask and mask.pattern)
+                    writer.add_int8(name, packing, layer.readable_weight())
+                elif mask is None:
                     writer.add(name, tensor)
                 else:
                     note = MaskNote(mask.pattern, mask.input_dim)

@@ -12,9 +12,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from asp.checkpoint.files import write_json
-from asp.checkpoint.format import BITMASK, DTYPES, INDEX, SHAPE, MaskNote, Notes
+from asp.checkpoint.format import BITMASK, DTYPES, INDEX, SHAPE, SUFFIXES, MaskNote, Notes
+from asp.checkpoint.quantized import parts_of
 from asp.checkpoint.staging import free_shard_names
 from asp.formats import bitmask, table
+from asp.formats.weight import SparseWeight
+from asp.inference.packed_layers import Packing
 
 SHARD_SIZE = "512MB"
 _HEADER_BYTES = 160  # for the two further keys of a compressed tensor, beside their names
@@ -47,7 +50,7 @@ class Writer:
                 f"{name!r} is a {tensor.layout} tensor of {tensor.dtype}, which safetensors cannot "
                 "hold. Convert it before saving."
             )
-        if name.endswith((BITMASK, SHAPE)):
+        if name.endswith(SUFFIXES):
             raise ValueError(f"{name!r} ends as the format's own keys do. Rename it.")
         tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
         parts = self._compressed(name, tensor, kept) if self._compresses else None
@@ -55,6 +58,14 @@ class Writer:
             storage = tensor.untyped_storage()
             is_shared = storage.data_ptr() in self._storages or storage.nbytes() != tensor.nbytes
             parts = {name: tensor.clone() if is_shared else tensor}  # safetensors refuses views
+        self._put(name, parts, mask)
+
+    def add_int8(self, name: str, packing: Packing, weight: SparseWeight) -> None:
+        pattern, input_dim = packing.pattern, packing.input_dim
+        self._put(name, parts_of(name, packing, weight), pattern and MaskNote(pattern, input_dim))
+        self.notes.int8[name] = input_dim
+
+    def _put(self, name: str, parts: dict[str, Tensor], mask: MaskNote | None) -> None:
         size = sum(part.nbytes for part in parts.values())
         if self._shard and self._bytes + size > self._shard_bytes:
             self._flush()

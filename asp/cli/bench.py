@@ -26,18 +26,22 @@ def run(options: argparse.Namespace) -> None:
     if options.threads:
         torch.set_num_threads(options.threads)
     model, _ = load_model(options)
-    if not asp.get_masks(model):
-        prune(model, options)
-        print("The model was dense, so it is pruned by magnitude for this run.")
     if hasattr(model.config, "use_cache"):
         model.config.use_cache = False
-    dense = copy.deepcopy(model)
+    is_stored_int8 = "int8" in {each["dtype"] for each in asp.summary(model).to_dict()["layers"]}
+    if not is_stored_int8 and not asp.get_masks(model):
+        prune(model, options)
+        print("The model was dense, so it is pruned by magnitude for this run.")
+    dense = asp.unpack(copy.deepcopy(model))
     asp.remove_masks(dense)
+    if options.quantize:
+        asp.quantize(model, options.quantize)
     runs = {"dense": dense, "asp": asp.compile(model, dynamic=False)}
     if _native.missing is None:  # Inductor needs the same compiler
         runs["dense, torch.compile"] = torch.compile(copy.deepcopy(dense), dynamic=False)
 
     dtype = str(model.dtype).removeprefix("torch.")
+    dtype += ", and asp in int8" if is_stored_int8 or options.quantize else ""
     print(f"{type(model).__name__} in {dtype}, {torch.get_num_threads()} thread(s). Compiling.")
     for case, inputs in _cases(model, options):
         outputs = {name: each(**inputs)[0].float() for name, each in runs.items()}

@@ -10,6 +10,7 @@ from typing import Any
 from asp._progress import progress
 from asp._table import table
 from asp.checkpoint.format import MaskNote
+from asp.checkpoint.quantized import Quantized
 from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.stored import Stored
 from asp.checkpoint.zero_counts import count_nonzero, pattern_of
@@ -38,13 +39,14 @@ def run(options: argparse.Namespace) -> None:
 
 def _describe(stored: Stored, mask: MaskNote | None) -> dict[str, Any]:
     tensor = stored.read()
+    is_int8 = isinstance(stored, Quantized)
     nonzeros = count_nonzero(tensor)
     is_masked = mask is not None and holds(stored.kept(), *mask)
     pattern = mask.pattern if mask and is_masked else pattern_of(tensor, nonzeros)
     return {
         "name": stored.name,
         "shape": list(stored.shape),
-        "dtype": str(stored.dtype).removeprefix("torch."),
+        "dtype": "int8" if is_int8 else str(stored.dtype).removeprefix("torch."),
         "pattern": "dense" if pattern is None else str(pattern),
         "density": nonzeros / max(1, math.prod(stored.shape)),
         "masked": is_masked,

@@ -73,6 +73,9 @@ def _add_pruning(command: argparse.ArgumentParser, description: str | None = Non
         help="layers to leave dense, by name or glob",
     )
     command.add_argument(
+        "--quantize", type=str.lower, choices=("int8",), help="then quantize the weights, for a CPU"
+    )
+    command.add_argument(
         "--dtype", choices=("float32", "bfloat16", "float16"), help="default: the stored one"
     )
 

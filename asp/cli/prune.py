@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> None:
         asked = "--distill" if options.distill else f"--method {options.method}"
         raise ValueError(f"{asked} needs --calibration FILE.")
     is_calibrated = options.calibration and not isinstance(named, Chooser)
-    if options.calibration and not is_calibrated and not options.distill:
+    if options.calibration and not (is_calibrated or options.distill or options.quantize):
         raise ValueError(f"--method {options.method} does not read --calibration. Leave one out.")
     method = parse_method(options.method, bool(is_calibrated)).name
     if options.out.is_file():
@@ -43,15 +43,26 @@ def run(options: argparse.Namespace) -> None:
     if options.eval and not _is_causal(model):
         raise ValueError(f"--eval needs a causal language model, got {type(model).__name__}.")
     calibration, held_out = (_batches(text, model, options) if text else [] for text in contents)
+    asp.unpack(model)  # a checkpoint in int8 loads as that
     teacher = copy.deepcopy(model) if options.distill else None
     perplexities = {"dense": perplexity(model, held_out)} if held_out else {}
-    print(prune(model, options, method=method, calibration=calibration if is_calibrated else None))
+    summary = prune(
+        model, options, method=method, calibration=calibration if is_calibrated else None
+    )
+    before = sum(each.nbytes for each in model.parameters())
     if held_out:
         perplexities["pruned"] = perplexity(model, held_out)
     if teacher is not None:
         asp.distill(model, teacher, calibration)
         if held_out:
             perplexities["distilled"] = perplexity(model, held_out)
+    if options.quantize:
+        summary = asp.summary(
+            asp.quantize(model, options.quantize, calibration=calibration or None)
+        )
+        if held_out:
+            perplexities[options.quantize] = perplexity(model, held_out)
+    print(summary)
     if held_out:
         print(
             "Perplexity:",
@@ -61,7 +72,7 @@ def run(options: argparse.Namespace) -> None:
     from asp.hf.saving import save
 
     save(model, options.out, limit, side_files=folder)
-    report_saved(options.out, sum(each.nbytes for each in model.parameters()))
+    report_saved(options.out, before)
 
 
 def prune(model: Any, options: argparse.Namespace, **more: Any) -> asp.Summary:

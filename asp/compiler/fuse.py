@@ -1,7 +1,8 @@
 """The last pass: fold what follows a sparse product into its kernel, saving a trip through memory.
 
-It serves lowered products and packed layers alike, where no gradient is needed. A linear takes an
-activation; a convolution takes a batch norm, a residual and an activation, in that order.
+It serves lowered products and packed layers alike, where no gradient is needed. A convolution takes
+a batch norm, a residual and an activation, in that order. A linear takes an activation, and in int8
+a residual before it.
 """
 
 from __future__ import annotations
@@ -17,6 +18,8 @@ from asp._compat.dynamo import example_value
 from asp._compat.library import argument_names, is_op
 from asp.backends.cpu import CPU
 from asp.backends.devices import backend_for
+from asp.formats.int8 import Int8
+from asp.formats.table import INT8
 from asp.graph.products import operation_name, replace_node, written_nodes
 
 aten = torch.ops.aten
@@ -38,6 +41,11 @@ def fuse(graph: fx.Graph) -> None:
         ):
             _take_epilogue(node, is_convolution=node in convolutions)
     for node in convolutions:
+        if int8_format(node) and node.args[0] not in convolutions:
+            # The kernel needs this format. Asked for here, the copy fuses into what computes x.
+            with graph.inserting_before(node):
+                last = {"memory_format": torch.channels_last}
+                _update(node, x=graph.call_function(aten.contiguous.default, node.args[:1], last))
         # The kernels' faster format, for results that only other convolutions of theirs see.
         residual = _arguments(node)["residual"]
         has_format = residual is None or (
@@ -49,6 +57,23 @@ def fuse(graph: fx.Graph) -> None:
 
 def is_sparse_product(node: fx.Node) -> bool:
     return is_op(node.target) and str(node.target).startswith(_PRODUCTS) and not node.kwargs
+
+
+def int8_format(node: fx.Node) -> Int8 | None:
+    """Of a linear or a convolution that has taken no residual as a linear."""
+    return next(
+        (each for each in INT8.values() if node.target in (each.linear, each.convolution)), None
+    )
+
+
+def can_pass(between: fx.Node) -> bool:
+    """Whether a product may move past this node."""
+    # A write could change the product's input. So could a node that is no plain tensor op.
+    is_known = operation_name(between) or str(between.target).startswith("asp.")
+    is_mode_switch = operation_name(between).startswith("_")
+    return between.op in ("placeholder", "get_attr") or (
+        bool(is_known) and not is_mode_switch and not written_nodes(between)
+    )
 
 
 def has_epilogue(convolution: fx.Node) -> bool:
@@ -68,14 +93,17 @@ def _update(node: fx.Node, **arguments: Any) -> None:
 
 
 def _take_epilogue(node: fx.Node, is_convolution: bool) -> None:
-    chain = [node]
+    chain, int8 = [node], int8_format(node)
     norm = _take_batch_norm(chain) if is_convolution else None
-    residual = _take_residual(chain) if is_convolution else None
+    _take_idle_dropout(chain)
+    residual = _take_residual(chain) if is_convolution or int8 else None
     _update(node, activation=_take_activation(chain))
     if len(chain) == 1:
         return
     chain[-1].prepend(node)  # the residual may be computed in between
-    if residual is not None:
+    if residual is not None and int8 and not is_convolution:
+        node.target, node.args = int8.linear_add, (*node.args[:-4], residual, *node.args[-4:])
+    elif residual is not None:
         _update(node, residual=residual)
     if norm is not None:
         with node.graph.inserting_before(node):
@@ -96,12 +124,7 @@ def _next(chain: list[fx.Node]) -> fx.Node | None:
         return None
     between = chain[-1].next
     while between is not user:
-        # A write could change the product's input. So could a node that is no plain tensor op.
-        is_known = operation_name(between) or str(between.target).startswith("asp.")
-        is_mode_switch = operation_name(between).startswith("_")
-        if between.op not in ("placeholder", "get_attr") and (
-            written_nodes(between) or is_mode_switch or not is_known
-        ):
+        if not can_pass(between):
             return None
         between = between.next
     return user
@@ -124,6 +147,14 @@ def _take_activation(chain: list[fx.Node]) -> str:
         return "none"
     chain.append(user)
     return "gelu_tanh" if user.kwargs.get("approximate") == "tanh" else name
+
+
+def _take_idle_dropout(chain: list[fx.Node]) -> None:
+    user = _next(chain)
+    if user is not None and operation_name(user) == "dropout":
+        given = {**dict(zip(("input", "p", "training"), user.args, strict=False)), **user.kwargs}
+        if given.get("training") is False:
+            chain.append(user)
 
 
 def _take_batch_norm(chain: list[fx.Node]) -> dict[str, Any] | None:

@@ -14,6 +14,7 @@ from asp.compiler.match import Match, match, match_node
 from asp.compiler.packed_copies import track
 from asp.compiler.plan import Options, Plan, examine, plan
 from asp.compiler.rewrite import Supplies, rewrite
+from asp.compiler.shared_inputs import join_linears
 from asp.compiler.sparsified import lower_sparsified
 from asp.compiler.weights import Scope, is_written, scopes_of
 from asp.inference.read_only import REFUSAL, read_only
@@ -43,6 +44,7 @@ def lower(
                 sum_rows_if_large(each)
     for scope in scopes:
         fuse(scope.module.graph)
+        join_linears(scope.module.graph)
         scope.module.recompile()
     return plans, supplies
 

@@ -21,7 +21,7 @@ from asp.compiler.match import Match, steps_of
 from asp.compiler.needs import Need
 from asp.compiler.plan import Plan
 from asp.compiler.weights import GraphWeight, Scope, aliases
-from asp.formats.table import WITH_KERNELS
+from asp.formats.table import FLOAT
 from asp.formats.weight import SparseWeight
 from asp.graph.products import Product, replace_node
 from asp.model.runs import INPUT_GRADIENT, OUTPUT, WEIGHT_GRADIENT
@@ -64,7 +64,7 @@ def replace_linear(product: Product, multiply: Multiply) -> None:
 def _supply(outermost: Scope, weight: GraphWeight, need: Need, name: str) -> dict[fx.Node, Tensor]:
     module, nodes = outermost.module, {}
     tensors = need.fetcher(weight.parameter)(weight.parameter) or ()
-    if weight.node.op == "get_attr" and (format := WITH_KERNELS.get(_format(need))):
+    if weight.node.op == "get_attr" and (format := FLOAT.get(_format(need))):
         tensors = format.trimmed(SparseWeight(format.name, tensors, ())).tensors
     for at, tensor in enumerate(tensors):
         if weight.node.op == "get_attr":

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 import torch
 
-from asp.formats.panels import PANEL, PanelFormat, count_pieces, empty_lines
+from asp.formats.floats import FloatFormat, empty_lines
+from asp.formats.panels import PANEL, count_pieces
 from asp.formats.weight import SparseWeight
 
 _SLAB = 64
 
 
-class General(PanelFormat):
+class General(FloatFormat):
     name = overload = "general"
     tensor_names = ("values", "indices", "counts", "starts")
 

@@ -2,23 +2,44 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from torch import Tensor
 
 from asp.formats.bitmask import Bitmask
+from asp.formats.floats import FloatFormat
 from asp.formats.general import General
+from asp.formats.int8 import EightSixteenInt8, Int8, TwoFourInt8
 from asp.formats.panels import PanelFormat
 from asp.formats.two_four import TwoFour
 from asp.formats.weight import Format, SparseWeight
 
-TWO_FOUR, GENERAL, BITMASK = TwoFour(), General(), Bitmask()
-FORMATS: dict[str, Format] = {each.name: each for each in (TWO_FOUR, GENERAL, BITMASK)}
+TWO_FOUR, GENERAL, DENSE_INT8, BITMASK = TwoFour(), General(), Int8(), Bitmask()
+FORMATS: dict[str, Format] = {
+    each.name: each
+    for each in (TWO_FOUR, GENERAL, TwoFourInt8(), EightSixteenInt8(), DENSE_INT8, BITMASK)
+}
 WITH_KERNELS = {name: each for name, each in FORMATS.items() if isinstance(each, PanelFormat)}
+FLOAT = {name: each for name, each in FORMATS.items() if isinstance(each, FloatFormat)}
+INT8 = {name: each for name, each in FORMATS.items() if isinstance(each, Int8)}
 
 
 def pack(dense: Tensor) -> SparseWeight:
-    """In the first format with kernels that suits the weight. The general one holds any."""
-    tried = (each.pack(dense) for each in WITH_KERNELS.values() if each.suits(dense))
-    return next(filter(None, tried))
+    """In the first float format that suits the weight. The general one holds any."""
+    return next(filter(None, (each.pack(dense) for each in FLOAT.values() if each.suits(dense))))
+
+
+def quantize(dense: Tensor, kept: Tensor | None, shifts: Tensor | None) -> SparseWeight:
+    """In the first int8 format that holds the pattern. The dense one holds any."""
+    return next(filter(None, (each.pack(dense, kept, shifts) for each in INT8.values())))
+
+
+def named_by(tensor_names: Collection[str]) -> str:
+    """The format with kernels that has these tensors after its first."""
+    for name, each in WITH_KERNELS.items():
+        if set(each.tensor_names[1:]) == set(tensor_names):
+            return name
+    raise ValueError(f"the packed tensors are damaged: no format has only {list(tensor_names)}")
 
 
 def unpack(weight: SparseWeight) -> Tensor:

@@ -7,21 +7,22 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from asp.formats.panels import PanelFormat, ceil_div, count_pieces, empty_lines
+from asp.formats.floats import FloatFormat, empty_lines
+from asp.formats.panels import BLOCK, ceil_div, count_pieces
 from asp.formats.weight import SparseWeight
 from asp.masks.checks import calculate_density
 
-_BLOCK, _BLOCK_LINES = 32, 16
+_BLOCK_LINES = 16
 _SPARSEST = 0.3  # it multiplies two entries a group, zero or not, so 1:4 runs faster as general
 _SAMPLED_ROWS = 8
 
 
-class TwoFour(PanelFormat):
+class TwoFour(FloatFormat):
     name, overload = "2:4", "two_four"
     tensor_names = ("values", "indices")
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> SparseWeight:
-        blocks = count_pieces(shape, _BLOCK)
+        blocks = count_pieces(shape, BLOCK)
         tensors = empty_lines(blocks * _BLOCK_LINES, dtype), empty_lines(blocks, torch.int32)
         return SparseWeight(self.name, tensors, tuple(shape))
 

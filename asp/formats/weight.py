@@ -17,7 +17,7 @@ class SparseWeight(NamedTuple):
 
 class Format(abc.ABC):
     name: ClassVar[str]
-    tensor_names: ClassVar[tuple[str, ...]]  # "values" comes first
+    tensor_names: ClassVar[tuple[str, ...]]  # only the first has the weight's dtype
 
     @abc.abstractmethod
     def pack(self, dense: Tensor) -> SparseWeight | None:

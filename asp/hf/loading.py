@@ -75,10 +75,14 @@ def from_checkpoint(
             loading.require_shape(name, source, entries[name])
 
     deferred: set[str] = set()
-    if packed and str(options.get("device_map") or "cpu") == "cpu":
+    if str(options.get("device_map") or "cpu") == "cpu":
         ties = skeleton.all_tied_weights_keys
         own = set(dict(skeleton.named_parameters())) - {*ties, *ties.values()}
-        deferred = {name for name in own & set(sources) if len(sources[name].shape) > 1}
+        deferred = {
+            name
+            for name in own & set(sources)
+            if sources[name].int8 or (packed and len(sources[name].shape) > 1)
+        }
     keys = {key for key, name in names.items() if name in deferred}
     model, info = _build(skeleton, checkpoint, keys, arguments, options)
     restore(model, checkpoint, packed, with_mask, sources, deferred)
@@ -103,8 +107,13 @@ def restore(
     for weight in weights:
         source = next((sources[p.name] for p in weight.places if p.name in sources), None)
         if source is not None:
+            # An offloaded weight has no place to hold int8 in.
+            if restorer.restore_int8(weight, None if weight.tensor.is_meta else source.int8):
+                continue
             if weight.name in deferred:
                 loading.replace(weight, source.read().to(weight.tensor.dtype))
+            elif source.int8 is not None and not weight.tensor.is_meta:
+                weight.tensor.detach().copy_(source.read())  # asp's hook left zeros there
             restorer.restore(weight, source.mask, source.kept)
         else:
             restorer.restore(weight, _converted_mask(model, checkpoint, weight.name), None)

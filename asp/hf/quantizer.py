@@ -15,7 +15,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from asp.checkpoint.config import METHOD
-from asp.checkpoint.format import BITMASK, NAME, SHAPE
+from asp.checkpoint.format import BITMASK, INT8_PARTS, NAME, SHAPE, SUFFIXES
 from asp.checkpoint.reader import FOREIGN, Checkpoint
 from asp.formats import table
 from asp.formats.weight import SparseWeight
@@ -37,7 +37,10 @@ class _Expand(ConversionOps):
     def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
         expanded = {}
         for pattern, tensors in input_dict.items():
-            if not pattern.endswith((BITMASK, SHAPE)):
+            if input_dict.get(pattern + INT8_PARTS["codes"]):  # read once the model is whole
+                shapes = zip(tensors, input_dict[pattern + SHAPE], strict=True)
+                expanded[pattern] = [each.new_zeros(shape.tolist()) for each, shape in shapes]
+            elif not pattern.endswith(SUFFIXES):
                 parts = zip(
                     *(input_dict.get(pattern + end, ()) for end in (BITMASK, SHAPE)), strict=True
                 )
@@ -70,8 +73,9 @@ class AspQuantizer(HfQuantizer):
                 key for key, each in self._checkpoint.tensors.items() if each.is_compressed
             ]
             leaves = {key.rpartition(".")[2] for key in compressed}
+            suffixes = SUFFIXES if self._checkpoint.notes.int8 else (BITMASK, SHAPE)
             self.serialized_names = {
-                leaf: [leaf, leaf + BITMASK, leaf + SHAPE]
+                leaf: [leaf, *(leaf + suffix for suffix in suffixes)]
                 for leaf in sorted(leaves, key=lambda leaf: (-len(leaf), leaf))
             }
 

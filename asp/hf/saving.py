@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,12 @@ def _write(
             is_split = isinstance(value, Tensor) and identity(value) not in whole
             if is_split and snapshot.is_masked(value) and (mask := snapshot.read(name, value)[1]):
                 writer.notes.masks.setdefault(name, MaskNote(mask.pattern, mask.input_dim))
+            if is_split and snapshot.quantized_layer(value):
+                warnings.warn(
+                    f"transformers stores {name!r} rearranged, so it is saved as floats. "
+                    "Call asp.quantize again after loading.",
+                    stacklevel=2,
+                )
         writer.finish()
 
         if model.is_remote_code():

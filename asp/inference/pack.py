@@ -5,20 +5,28 @@ from __future__ import annotations
 from typing import TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from asp import _native
 from asp._compat.modules import convolves_like
+from asp._compat.tensors import quantized_dtype
 from asp.distributed import fsdp
 from asp.formats import table
 from asp.formats.panels import DTYPES
 from asp.formats.weight import SparseWeight
-from asp.inference.packed_layers import PackedLayer, Packing, make_packed, make_plain
+from asp.inference.packed_layers import (
+    PackedLayer,
+    Packing,
+    make_packed,
+    make_plain,
+    packed_weights,
+)
 from asp.masks.checks import infer_pattern
 from asp.model import fused_path, runs, state
 from asp.model.candidates import find_candidates
 from asp.model.exclusions import excluded_parameters
-from asp.model.weights import Place, Weight, unwrap, weights_of
+from asp.model.mask import Mask
+from asp.model.weights import Place, Weight, unwrap
 
 Model = TypeVar("Model", bound=nn.Module)
 _GPT2_FORWARD = "transformers.pytorch_utils.Conv1D.forward"
@@ -52,10 +60,10 @@ def pack(model: Model) -> Model:
 class Packer:
     """Packs a model's weights, all at once or as they arrive. Planning changes nothing."""
 
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, verb: str = "pack") -> None:
         if _native.missing is not None:
-            raise RuntimeError(f"cannot pack: {_native.missing}.")
-        self._root, self._hidden = root, fused_path.read_by_attention(root)
+            raise RuntimeError(f"cannot {verb}: {_native.missing}.")
+        self._root, self._verb, self._hidden = root, verb, fused_path.read_by_attention(root)
         self._encoders = [
             each for each in root.modules() if isinstance(each, nn.TransformerEncoderLayer)
         ]
@@ -63,14 +71,44 @@ class Packer:
         self._left: dict[str, str] = {}
 
     def plan(self, weight: Weight, input_dim: int, exclusion: str | None) -> None:
-        if not _is_sparse(weight, input_dim):
+        """In a float format, if it is sparse."""
+        if quantized_dtype(weight.tensor) is None and not _is_sparse(weight, input_dim):
             return
-        reason = exclusion or _obstacle(weight, self._hidden)
-        if reason is None and (plan := _plan(weight)) is not None:
-            self._plans.append((weight, *plan))
-            return
-        reason = self._left[weight.name] = reason or "packing would not make it smaller"
-        runs.note(weight.tensor, runs.OUTPUT, runs.Run(runs.DENSE, f"not packed: {reason}"))
+        reason = exclusion or self.obstacle(weight)
+        if reason is None and (plan := _plan(weight, self.input_dim(weight))) is not None:
+            self.add(weight, *plan)
+        else:
+            self.leave(weight, reason or "packing would not make it smaller")
+
+    def add(self, weight: Weight, packing: Packing, packed: SparseWeight) -> None:
+        self._plans.append((weight, packing, packed))
+
+    def leave(self, weight: Weight, reason: str) -> None:
+        self._left[weight.name] = reason
+        done = self._verb.removesuffix("e") + "ed"
+        runs.note(weight.tensor, runs.OUTPUT, runs.Run(runs.DENSE, f"not {done}: {reason}"))
+
+    def obstacle(self, weight: Weight, looks_up: bool = False) -> str | None:
+        """`looks_up` allows an embedding among its layers."""
+        tensor = weight.tensor
+        if quantized_dtype(tensor) is not None:
+            return runs.FOREIGN
+        if not _native.has_memory(tensor):
+            return f"no kernel for a {type(tensor).__name__} in layout {tensor.layout}"
+        if not (tensor.is_cpu or tensor.is_meta) or tensor.dtype not in DTYPES:
+            return f"no sparse kernel for {tensor.dtype} on {tensor.device.type}"
+        input_dims = {
+            None if place.module in self._hidden else _input_dim(place, looks_up)
+            for place in weight.places
+        }
+        if None in input_dims or len(input_dims) > 1:
+            return "it is not used by a plain Linear, Conv1D or ungrouped Conv1d or Conv2d alone"
+        return None
+
+    @staticmethod
+    def input_dim(weight: Weight) -> int:
+        """Of a weight without an obstacle."""
+        return _input_dim(weight.places[0], looks_up=True) or 0
 
     def carry_out(self) -> bool:
         """Whether there was anything to pack."""
@@ -79,7 +117,7 @@ class Packer:
             values, *others = packed.tensors
             parameter = nn.Parameter(values, weight.tensor.requires_grad)
             state.set_mask(weight, None)
-            state.note_replaced(weight.tensor, by="asp.pack")
+            state.note_replaced(weight.tensor, by=f"asp.{self._verb}")
             for module in {place.module for place in weight.places}:
                 make_packed(module, description, packed._replace(tensors=(parameter, *others)))
         for encoder in self._encoders if plans else ():
@@ -90,28 +128,29 @@ class Packer:
         """Why nothing is packed or planned."""
         if self._plans or any(isinstance(each, PackedLayer) for each in self._root.modules()):
             return None
+        return self.reasons("no weight is sparse. Call asp.prune_model first.")
+
+    def reasons(self, otherwise: str) -> str:
         reasons = "".join(f"\n  {name}: {reason}" for name, reason in list(self._left.items())[:5])
-        return f"nothing to pack in {type(self._root).__name__}:" + (
-            reasons or " no weight is sparse. Call asp.prune_model first."
+        return (
+            f"nothing to {self._verb} in {type(self._root).__name__}:{reasons or ' ' + otherwise}"
         )
 
 
 def unpack(model: Model) -> Model:
-    """Undo `pack`: the layers get their classes, weights and masks back. Returns `model`."""
+    """Undo `pack` or `quantize`: the layers get their classes, float weights and masks back.
+
+    Returns `model`. What `quantize` rounded stays rounded.
+    """
     root = unwrap(model)
-    shared = [
-        weight for weight in weights_of(root) if weight.places[0].attribute == "weight_values"
-    ]
-    for values in shared:
+    for values in packed_weights(root):
         layers = [place.module for place in values.places if isinstance(place.module, PackedLayer)]
-        if not layers:
-            continue
         with torch.inference_mode(False):
             parameter = nn.Parameter(layers[0].dense_weight(), values.tensor.requires_grad)
             weight = Weight(
                 parameter, [each._replace(attribute="weight") for each in values.places]
             )
-            mask = layers[0].packing.mask_of(parameter, weight.name)
+            mask = layers[0].mask(weight.name)
         for layer in set(layers):
             make_plain(layer, parameter)
         state.set_mask(weight, mask)
@@ -122,33 +161,34 @@ def unpack(model: Model) -> Model:
     return model
 
 
+def kernel_view(weight: Tensor, input_dim: int) -> Tensor:
+    """[outputs, inputs] or [outputs, channels, height, width]"""
+    return weight.T if input_dim == 0 else weight.unsqueeze(2) if weight.dim() == 3 else weight
+
+
+def require_pattern(mask: Mask, weight: Tensor, action: str) -> None:
+    if not mask.follow(weight):
+        raise ValueError(
+            f"{mask.name!r} has lost its {mask.pattern} pattern. Call asp.apply_masks(model) "
+            f"before {action}, and train with asp.decorate(optimizer)."
+        )
+
+
 def _is_sparse(weight: Weight, input_dim: int) -> bool:
     mask = state.mask_of(weight)
     if nn.parameter.is_lazy(weight.tensor) or weight.tensor.is_meta:
         return False
     if mask is None:
         return infer_pattern(weight.tensor, input_dim) is not None
-    if not mask.follow(weight.tensor):
-        raise ValueError(
-            f"{weight.name!r} has lost its {mask.pattern} pattern. Call asp.apply_masks(model) "
-            "before packing, and train with asp.decorate(optimizer)."
-        )
+    require_pattern(mask, weight.tensor, "packing")
     return True
 
 
-def _obstacle(weight: Weight, hidden: set[nn.Module]) -> str | None:
-    tensor = weight.tensor
-    if not _native.is_plain_cpu(tensor) or tensor.dtype not in DTYPES:
-        return f"no sparse kernel for {tensor.dtype} on {tensor.device.type}"
-    input_dims = {None if place.module in hidden else _input_dim(place) for place in weight.places}
-    if None in input_dims or len(input_dims) > 1:
-        return "it is not used by a plain Linear, Conv1D or ungrouped Conv1d or Conv2d alone"
-    return None
-
-
-def _input_dim(place: Place) -> int | None:
+def _input_dim(place: Place, looks_up: bool) -> int | None:
     """None unless the module's forward is one that `PackedLayer` reproduces."""
     module, forward = place.module, type(place.module).forward
+    if isinstance(module, PackedLayer):
+        return module.input_dim
     if (
         place.attribute != "weight"
         or "forward" in vars(module)
@@ -157,23 +197,19 @@ def _input_dim(place: Place) -> int | None:
         return None
     if f"{forward.__module__}.{forward.__qualname__}" == _GPT2_FORWARD:
         return 0
+    if isinstance(module, nn.Embedding):
+        return 1 if looks_up and module.max_norm is None else None
     for plain in (nn.Conv1d, nn.Conv2d):
         if isinstance(module, plain) and forward is plain.forward:
             return 1 if module.groups == 1 and convolves_like(module, plain) else None
     return 1 if forward is nn.Linear.forward else None
 
 
-def _plan(weight: Weight) -> tuple[Packing, SparseWeight] | None:
-    tensor, input_dim = weight.tensor.detach(), _input_dim(weight.places[0]) or 0
-    view = tensor.T if input_dim == 0 else tensor.unsqueeze(2) if tensor.dim() == 3 else tensor
+def _plan(weight: Weight, input_dim: int) -> tuple[Packing, SparseWeight] | None:
+    tensor = weight.tensor.detach()
     with torch.inference_mode(False):
-        packed = table.pack(view)
-        packed = table.WITH_KERNELS[packed.format].trimmed(packed)
+        packed = table.pack(kernel_view(tensor, input_dim))
+        packed = table.FLOAT[packed.format].trimmed(packed)
     if sum(each.nbytes for each in packed.tensors) >= tensor.nbytes:
         return None
-    mask, pattern, kept_zeros = state.mask_of(weight), None, None
-    if mask is not None:
-        pattern = mask.pattern
-        if mask.kept.count_nonzero() != tensor.count_nonzero():
-            kept_zeros = (tensor == 0).logical_and_(mask.kept).flatten().nonzero()[:, 0]
-    return Packing(packed.shape, tuple(tensor.shape), input_dim, pattern, kept_zeros), packed
+    return Packing.of(packed, tensor, input_dim, state.mask_of(weight)), packed

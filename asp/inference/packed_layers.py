@@ -17,27 +17,27 @@ from asp.backends.cpu import CPU
 from asp.backends.product import Epilogue, Geometry, as_images, split_padding
 from asp.formats import table
 from asp.formats.panels import DTYPES
-from asp.formats.table import WITH_KERNELS
+from asp.formats.table import DENSE_INT8, INT8, WITH_KERNELS
 from asp.formats.weight import SparseWeight
 from asp.inference.read_only import REFUSAL, ReadOnly, read_only
-from asp.masks.checks import holds, infer_pattern
+from asp.masks.checks import evident_pattern, holds, infer_pattern
 from asp.masks.pattern import Pattern
 from asp.model.fused_path import map_nested
 from asp.model.mask import Mask
-from asp.model.packed import Packed
+from asp.model.packed import Contents, Packed
+from asp.model.runs import Run
+from asp.model.weights import Weight, weights_of
 from asp.ops.gradients import refuse_training, untrainable
 
-VERSION = 1
 _VALUES, _LAYOUT = "weight_values", "weight_layout"
-# The values are a parameter, and the format's other tensors buffers. Their names tell the format.
+# A format's first tensor is a parameter, and its others are buffers. Their names tell the format.
 _BUFFERS = {
     name: tuple(f"weight_{each}" for each in format.tensor_names[1:])
     for name, format in WITH_KERNELS.items()
 }
-PACKED_KEYS = (
-    _LAYOUT,
-    *{key: None for keys in _BUFFERS.values() for key in keys},
-)  # beside "weight"
+_VERSIONS = {name: 2 if name in INT8 else 1 for name in WITH_KERNELS}  # of the packed layout
+# Beside "weight".
+PACKED_KEYS = (_LAYOUT, *dict.fromkeys(key for keys in _BUFFERS.values() for key in keys))
 
 
 @pinned
@@ -49,19 +49,39 @@ class Packing:
     weight_shape: tuple[int, ...]
     input_dim: int
     pattern: Pattern | None  # of the mask that unpacking restores
-    kept_zeros: Tensor | None  # flat places that the mask keeps although they hold zero
+    kept_zeros: Tensor | None  # flat places that the mask keeps, and the format does not tell
 
-    def mask_of(self, weight: Tensor, name: str) -> Mask | None:
-        """The mask of the unpacked weight, if it had one."""
-        pattern = self.pattern
-        if pattern is None:
-            return None
-        kept = weight.detach().bool()
+    @classmethod
+    def of(cls, packed: SparseWeight, dense: Tensor, input_dim: int, mask: Mask | None) -> Packing:
+        packing = cls(packed.shape, tuple(dense.shape), input_dim, mask and mask.pattern, None)
+        if mask is None:
+            return packing
+        told = packing.kept(packed) if packed.format in INT8 else dense
+        if mask.kept.count_nonzero() == told.count_nonzero():
+            return packing
+        return replace(packing, kept_zeros=(mask.kept & (told == 0)).flatten().nonzero()[:, 0])
+
+    def dense(self, packed: SparseWeight) -> Tensor:
+        return self._in_own_shape(table.unpack(packed))
+
+    def kept(self, packed: SparseWeight) -> Tensor:
+        int8 = INT8.get(packed.format)
+        kept = self._in_own_shape(int8.kept(packed) if int8 else table.unpack(packed).bool())
         if self.kept_zeros is not None:
             kept.view(-1)[self.kept_zeros] = True
-        if not holds(weight, pattern, self.input_dim):  # other weights have been loaded since
-            pattern = infer_pattern(weight, self.input_dim) or pattern
+        return kept
+
+    def mask(self, packed: SparseWeight, name: str) -> Mask | None:
+        """The mask of the unpacked weight, if it had one."""
+        if (pattern := self.pattern) is None:
+            return None
+        kept = self.kept(packed)
+        if not holds(kept, pattern, self.input_dim):  # other weights have been loaded since
+            pattern = infer_pattern(kept, self.input_dim) or pattern
         return Mask(kept, pattern, self.input_dim, name)
+
+    def _in_own_shape(self, weight: Tensor) -> Tensor:
+        return weight.T.contiguous() if self.input_dim == 0 else weight.reshape(self.weight_shape)
 
 
 class PackedLayer(Packed):
@@ -114,21 +134,34 @@ class PackedLayer(Packed):
     def sparse_weight(self) -> SparseWeight:
         return SparseWeight(self.weight_format, self._tensors(), self.packing.shape)
 
+    @property
+    def is_quantized(self) -> bool:
+        return self.weight_format in INT8
+
     def dense_weight(self) -> Tensor:
-        # By way of the CPU and a kernel's dtype, so that a converted model can still be unpacked.
+        return self.packing.dense(self.readable_weight()).to(self._tensors()[0])
+
+    def readable_weight(self) -> SparseWeight:
+        """On the CPU and in a kernel's dtype, so that a converted model can still be unpacked."""
         values, *others = self._tensors()
         readable = values.detach().to(values.dtype if values.dtype in DTYPES else torch.float32)
         tensors = [each.cpu() for each in (readable, *others)]
-        weight = table.unpack(SparseWeight(self.weight_format, tensors, self.packing.shape))
-        weight = weight.to(values)
-        return (
-            weight.T.contiguous()
-            if self.input_dim == 0
-            else weight.reshape(self.packing.weight_shape)
-        )
+        return SparseWeight(self.weight_format, tensors, self.packing.shape)
 
-    def kernel_name(self) -> str:
-        return CPU.kernel_name(self.weight_format)
+    def mask(self, name: str) -> Mask | None:
+        return self.packing.mask(self.readable_weight(), name)
+
+    def contents(self) -> Contents:
+        kept, pattern = self.packing.kept(self.readable_weight()), self.packing.pattern
+        reason = "quantized" if self.is_quantized else "packed"
+        if self.weight_format == DENSE_INT8.name:
+            pattern = pattern or evident_pattern(kept.half(), self.input_dim)
+            if pattern is None:
+                kept.fill_(True)  # its zeros come from rounding
+            else:
+                reason += f"; only 2:4, 4:8 and 8:16 have sparse int8 kernels, and it is {pattern}"
+        dtype = torch.int8 if self.is_quantized else self._tensors()[0].dtype
+        return Contents(kept, dtype, Run(CPU.kernel_name(self.weight_format), reason))
 
     def forget_mask(self) -> None:
         self.packing = replace(self.packing, pattern=None, kept_zeros=None)
@@ -168,7 +201,8 @@ class PackedLayer(Packed):
         # Under the weight's own key, a model that is not packed fails on the shape. Under another,
         # a lenient loader would keep its random weights.
         destination[prefix + "weight"] = destination.pop(prefix + _VALUES)
-        destination[prefix + _LAYOUT] = torch.tensor([VERSION, *self.packing.shape], device="cpu")
+        layout = [_VERSIONS[self.weight_format], *self.packing.shape]
+        destination[prefix + _LAYOUT] = torch.tensor(layout, device="cpu")
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         missing_keys, _, errors = arguments[-3:]
@@ -178,11 +212,15 @@ class PackedLayer(Packed):
             except ValueError as error:
                 errors.append(f"{prefix}weight: {error}")
                 return
-            # The sizes depend on the zeros, so the tensors are replaced and not copied into.
-            own = self._tensors()[0]
+            own, *held = self._tensors()
             values, *others = stored.tensors
             own.data = values.detach().to(own.dtype, copy=True)
-            self.hold(stored._replace(tensors=[own, *(each.clone() for each in others)]))
+            # Sizes may depend on the zeros. Copying into the others keeps tied layers tied.
+            if stored.format != self.weight_format or any(
+                mine.shape != each.shape or mine.is_meta or mine.is_inference()
+                for mine, each in zip(held, others, strict=True)
+            ):
+                self.hold(stored._replace(tensors=[own, *(each.clone() for each in others)]))
             self.packing = replace(self.packing, kept_zeros=None)
             state_dict = {**state_dict, prefix + _VALUES: own}
             del state_dict[prefix + "weight"], state_dict[prefix + _LAYOUT]
@@ -196,11 +234,13 @@ class PackedLayer(Packed):
         if prefix + _LAYOUT not in state_dict:
             raise ValueError("the model is packed and the checkpoint is not. Load it, then pack.")
         version, *shape = state_dict[prefix + _LAYOUT].tolist()
-        if version != VERSION:
+        if version not in _VERSIONS.values():
             raise ValueError(f"its packed layout has version {version}. Upgrade asp.")
         if tuple(shape) != self.packing.shape:
             raise ValueError(f"it has shape {shape}, and the model {list(self.packing.shape)}.")
         format = _format_with([name for name in PACKED_KEYS[1:] if prefix + name in state_dict])
+        if isinstance(self, nn.Embedding) and format not in INT8:
+            raise ValueError("the model is quantized and the checkpoint is not.")
         tensors = [state_dict[prefix + name].contiguous() for name in ("weight", *_BUFFERS[format])]
         table.check(weight := SparseWeight(format, tensors, tuple(shape)))
         return weight
@@ -221,15 +261,27 @@ def _run(x: Tensor, weight: SparseWeight, geometry: Geometry, bias: Tensor | Non
 
 
 def _format_with(buffers: Sequence[str]) -> str:
-    for format, own in _BUFFERS.items():
-        if set(own) == set(buffers):
-            return format
-    raise ValueError(f"the packed tensors are damaged: no format has only {list(buffers)}.")
+    return table.named_by([each.removeprefix("weight_") for each in buffers])
+
+
+class _LookUp(nn.Embedding):
+    """Stands below a subclass of `nn.Embedding`, so that one which scales its rows still does."""
+
+    def forward(self: Any, input: Tensor) -> Tensor:
+        weight = self.sparse_weight()
+        rows, ranges = INT8[weight.format].rows(weight, input), weight.tensors[0]
+        is_trained = ranges.requires_grad and torch.is_grad_enabled()
+        return untrainable(rows, [ranges]) if is_trained else rows
 
 
 @functools.cache
 def _packed_class(original: Any) -> Any:
-    return type(f"Packed{original.__name__}", (PackedLayer, original), {"original": original})
+    bases, members = (PackedLayer, original), {"original": original}
+    if issubclass(original, nn.Embedding):
+        bases = (PackedLayer, *[original] * (original is not nn.Embedding), _LookUp)  # type: ignore[assignment]
+        is_plain = original.forward is nn.Embedding.forward
+        members["forward"] = (_LookUp if is_plain else original).forward
+    return type(f"Packed{original.__name__}", bases, members)
 
 
 @pinned
@@ -237,11 +289,22 @@ def _new_packed_layer(original: Any) -> PackedLayer:
     return object.__new__(_packed_class(original))
 
 
+def packed_weights(model: nn.Module) -> list[Weight]:
+    """Each packed weight's parameter, and the layers that share it."""
+    return [
+        weight
+        for weight in weights_of(model)
+        if isinstance(weight.places[0].module, PackedLayer)
+        and weight.places[0].attribute == _VALUES
+    ]
+
+
 def make_packed(layer: nn.Module, packing: Packing, weight: SparseWeight) -> None:
-    original: Any = type(layer)
-    layer.__class__ = _packed_class(original)
+    if not isinstance(layer, PackedLayer):
+        original: Any = type(layer)
+        layer.__class__ = _packed_class(original)
+        del parameters_in(layer)["weight"]
     assert isinstance(layer, PackedLayer)
-    del parameters_in(layer)["weight"]
     layer.packing = packing
     layer.hold(weight)
 
@@ -252,7 +315,5 @@ def make_plain(layer: PackedLayer, weight: nn.Parameter) -> None:
         buffers_in(layer).pop(name, None)
     others = dict(parameters_in(layer))
     parameters_in(layer).clear()
-    parameters_in(layer).update(
-        weight=weight, **others
-    )  # first again, as optimizers go by position
+    parameters_in(layer).update(weight=weight, **others)  # first again: optimizers go by position
     layer.__class__ = layer.original  # type: ignore[assignment]

@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
+import torch
 from torch import Tensor, nn
+
+from asp.model.runs import Run
+
+
+class Contents(NamedTuple):
+    kept: Tensor  # boolean, in the weight's shape
+    dtype: torch.dtype
+    run: Run
 
 
 class Packed(nn.Module):
-    """A layer that holds its weight only in a sparse format."""
+    """A layer that holds its weight only in a format of the kernels."""
 
     @property
     def weight(self) -> Tensor:
@@ -16,10 +27,7 @@ class Packed(nn.Module):
     def input_dim(self) -> int:
         raise NotImplementedError
 
-    def dense_weight(self) -> Tensor:
-        raise NotImplementedError
-
-    def kernel_name(self) -> str:
+    def contents(self) -> Contents:
         raise NotImplementedError
 
     def forget_mask(self) -> None:

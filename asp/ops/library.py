@@ -18,6 +18,11 @@ def register_fake(op: Any, fake: Callable[..., Any]) -> None:
     torch.library.register_fake(op, fake, lib=_library)
 
 
+def skip_autograd(op: Any) -> None:
+    """For an `out` variant, which only compiled code calls: autograd's fallback costs each call."""
+    _library.impl(op, torch.library.fallthrough_kernel, "Autograd")
+
+
 def define_kernel(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """An op without gradients."""
     op = _define(schema, kernel, "CompositeExplicitAutograd")

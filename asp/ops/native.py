@@ -12,16 +12,24 @@ from torch import Tensor
 from asp import _native
 from asp._compat.library import has_result
 from asp.backends.product import LINEAR, Geometry
-from asp.ops.library import register_fake
+from asp.ops.library import register_fake, skip_autograd
 
 
 def _like(matrix: Tensor) -> Tensor:
     return matrix.new_empty(matrix.shape)
 
 
+def _linears(count: int, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    ends = range(len(rest) // count, len(rest) + 1, len(rest) // count)
+    return tuple(LINEAR.empty_output(x, rest[end - 3 : end - 1]) for end in ends)
+
+
 # By op, whatever the format: its tensors come first, so the others are counted from the end.
 _FAKES: dict[str, Callable[..., Any]] = {
     "packed_linear": lambda x, *rest: LINEAR.empty_output(x, rest[-3:-1]),
+    "packed_linear_add": lambda x, *rest: LINEAR.empty_output(x, rest[-3:-1]),
+    "packed_linear_pair": functools.partial(_linears, 2),
+    "packed_linear_triple": functools.partial(_linears, 3),
     "packed_convolution": lambda x, *rest: Geometry.of(*rest[-5:-1]).empty_output(x, rest[-6]),
     "unpacked": lambda values, *rest: values.new_empty(rest[-2:]),
     "check_packed": lambda *_: None,
@@ -44,3 +52,5 @@ for _name in _FAKES if _native.extension is not None else ():
     for _overload in getattr(torch.ops.asp, _name).overloads():
         _op = _native.op(_name, _overload)
         register_fake(_op, functools.partial(_fake, _name, has_result(_op)))
+        if _overload.endswith("out"):
+            skip_autograd(_op)

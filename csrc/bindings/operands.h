@@ -57,48 +57,24 @@ inline const float* per_output(Tensor& vector, int64_t outputs, const char* name
   return vector.data<float>();
 }
 
-// Makes `out`, unless the caller gave one. Without `strides` it is contiguous.
-inline void* prepare(Tensor& out, torch::Scalar dtype, const Sizes& sizes, const int64_t* strides,
-                     std::initializer_list<const Tensor*> inputs) {
-  if (!out) return (out = Tensor::empty(dtype, sizes, strides)).writable();
-  out.describe();
-  if (out.dtype != dtype || out.shape() != sizes || !out.is_laid_out(strides)) {
-    refuse("expected an `out` of " + text(dtype) + " " + text(sizes) +
-           " in the result's memory format, got " + out.text() + ".");
-  }
-  for (const Tensor* input : inputs) {
-    if (out.overlaps(*input)) refuse("`out` shares memory with an input.");
-  }
-  return out.writable();
-}
-
 // A sparse weight's tensors, in the order of its format's row in torch_ops.cpp.
 struct SparseWeight {
   const Format format;
-  Tensor values, indices, counts, starts;
+  Tensor values, indices, counts, starts, ranges, shifts;
 
-  SparseWeight(Format format, torch::Arguments& arguments)
-      : format(format), values(arguments.tensor()), indices(arguments.tensor()) {
+  SparseWeight(Format format, torch::Arguments& arguments) : format(format) {
+    if (is_int8(format)) ranges = arguments.tensor();
+    values = arguments.tensor();
+    if (format != ASP_DENSE_INT8) indices = arguments.tensor();
     if (format == ASP_GENERAL) counts = arguments.tensor(), starts = arguments.tensor();
+    if (is_int8(format)) shifts = arguments.tensor();
   }
 
   Packed checked(int64_t outputs, int64_t inputs) {
-    describe({&values, &indices, &counts, &starts});
-    const Dtype dtype = dtype_of(values);
-    const bool is_general = format == ASP_GENERAL;
-    bool fits = lesser(outputs, inputs) > 0 && greater(outputs, inputs) <= kLargestSize;
-    const int64_t pieces =
-        fits ? ceil_div(outputs, kPanel) * ceil_div(inputs, is_general ? kSlab : kBlock) : 0;
-    const int64_t lines = is_general ? values.numel / kPanel : pieces * kBlockLines;
-    fits = fits && holds(values, values.dtype, lines);
-    if (is_general) {
-      fits = fits && holds(indices, torch::kUInt8, lines) && holds(counts, torch::kUInt8, pieces) &&
-             starts.dtype == torch::kInt64 && starts.dim == 1 && starts.numel == pieces + 1 &&
-             starts.is_laid_out();
-    } else {
-      fits = fits && holds(indices, torch::kInt32, pieces);
-    }
-    if (!fits) {
+    describe({&values, &indices, &counts, &starts, &ranges, &shifts});
+    const Dtype dtype = dtype_of(floats());
+    if (lesser(outputs, inputs) <= 0 || greater(outputs, inputs) > kLargestSize ||
+        !fits(outputs, inputs)) {
       refuse("the packed tensors are damaged, or belong to no weight of shape " +
              text({outputs, inputs}) + ".");
     }
@@ -106,11 +82,20 @@ struct SparseWeight {
             dtype,
             outputs,
             inputs,
-            lines,
+            values.numel / kPanel,
             const_cast<void*>(values.data()),
             const_cast<void*>(indices.data()),
             const_cast<uint8_t*>(counts.data<uint8_t>()),
-            const_cast<int64_t*>(starts.data<int64_t>())};
+            const_cast<int64_t*>(starts.data<int64_t>()),
+            ranges.data(),
+            shifts.numel ? shifts.data<int8_t>() : nullptr};
+  }
+
+  bool overlaps(const Tensor& other) const {
+    for (const Tensor* own : {&values, &indices, &counts, &starts, &ranges, &shifts}) {
+      if (other.overlaps(*own)) return true;
+    }
+    return false;
   }
 
   // For filling them from `source`.
@@ -131,16 +116,60 @@ struct SparseWeight {
   }
 
   void require_dtype_of(const Tensor& x) const {
-    if (x.dtype != values.dtype)
-      refuse("expected a " + text(values.dtype) + " input, got " + text(x.dtype) + ".");
+    if (x.dtype != floats().dtype)
+      refuse("expected a " + text(floats().dtype) + " input, got " + text(x.dtype) + ".");
   }
 
  private:
-  static bool holds(const Tensor& lines, torch::Scalar dtype, int64_t count) {
-    return lines.dtype == dtype && lines.dim == 2 && lines.sizes[0] == count &&
-           lines.sizes[1] == kPanel && lines.is_laid_out();
+  const Tensor& floats() const { return ranges ? ranges : values; }
+
+  bool fits(int64_t outputs, int64_t inputs) const {
+    const int64_t panels = ceil_div(outputs, kPanel), blocks = panels * ceil_div(inputs, kBlock);
+    if (format == ASP_GENERAL) {
+      const int64_t lines = values.numel / kPanel, slabs = panels * ceil_div(inputs, kSlab);
+      return is(values, values.dtype, {lines, kPanel}) &&
+             is(indices, torch::kUInt8, {lines, kPanel}) &&
+             is(counts, torch::kUInt8, {slabs, kPanel}) && is(starts, torch::kInt64, {slabs + 1});
+    }
+    if (format == ASP_TWO_FOUR) {
+      return is(values, values.dtype, {blocks * kBlockLines, kPanel}) &&
+             is(indices, torch::kInt32, {blocks, kPanel});
+    }
+    return is(ranges, ranges.dtype, {outputs}) &&
+           is(values, torch::kInt8, {blocks * int8_lines(format), kPanel, 4}) &&
+           (!indices ||
+            is(indices, torch::kUInt8, {blocks * int8_index_lines(format), kPanel, 4})) &&
+           is(shifts, torch::kInt8, {shifts.numel ? round_up(inputs, kBlock) : 0});
+  }
+
+  static bool is(const Tensor& tensor, torch::Scalar dtype, std::initializer_list<int64_t> sizes) {
+    return tensor.dtype == dtype && tensor.is_laid_out() &&
+           std::equal(sizes.begin(), sizes.end(), tensor.sizes, tensor.sizes + tensor.dim);
   }
 };
+
+// Makes `out`, unless the caller gave one. Without `strides` it is contiguous.
+inline void* prepare(Tensor& out, torch::Scalar dtype, const Sizes& sizes, const int64_t* strides,
+                     std::initializer_list<const Tensor*> inputs,
+                     const SparseWeight* weight = nullptr) {
+  if (!out) return (out = Tensor::empty(dtype, sizes, strides)).writable();
+  out.describe();
+  if (out.dtype != dtype || !out.has_shape(sizes) || !out.is_laid_out(strides)) {
+    refuse("expected an `out` of " + text(dtype) + " " + text(sizes) +
+           " in the result's memory format, got " + out.text() + ".");
+  }
+  const auto overlaps = [&](const Tensor* input) { return out.overlaps(*input); };
+  if (std::any_of(inputs.begin(), inputs.end(), overlaps) || (weight && weight->overlaps(out)))
+    refuse("`out` shares memory with an input.");
+  return out.writable();
+}
+
+inline void require_residual(const Tensor& residual, torch::Scalar dtype, const Sizes& shape) {
+  if (residual && (residual.dtype != dtype || !residual.has_shape(shape))) {
+    refuse("expected a residual like the output, " + text(dtype) + " " + text(shape) + ", got " +
+           residual.text() + ".");
+  }
+}
 
 // Each pair is (down, across). Negative paddings and dilations give a convolution's transpose.
 struct Steps {

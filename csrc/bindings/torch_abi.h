@@ -22,6 +22,7 @@ constexpr uint64_t kAbiVersion = uint64_t{2} << 56 | uint64_t{10} << 48;
 constexpr int32_t kCpu = 0;
 enum Scalar : int32_t {
   kUInt8 = 0,
+  kInt8 = 1,
   kInt32 = 3,
   kInt64 = 4,
   kFloat16 = 5,
@@ -113,6 +114,9 @@ class Tensor {
   explicit Tensor(Handle handle = nullptr) : handle_(handle) {}
   explicit operator bool() const { return handle_ != nullptr; }
   Sizes shape() const { return Sizes(sizes, sizes + dim); }
+  bool has_shape(const Sizes& wanted) const {
+    return std::equal(wanted.begin(), wanted.end(), sizes, sizes + dim);
+  }
   std::string text() const { return torch::text(dtype) + " " + torch::text(shape()); }
   Value release() { return reinterpret_cast<Value>(handle_.release()); }
 
@@ -146,6 +150,7 @@ class Tensor {
     for (int64_t at = 0; at < dim; at++) numel *= sizes[at], span += (sizes[at] - 1) * strides[at];
     if (numel && (offset + span) * bytes_of(dtype) > room)
       throw std::invalid_argument("the memory of a tensor, " + text() + ", was released.");
+    succeed(torch_get_const_data_ptr(get(), &address_));
   }
 
   // Whether it has these strides, or by default is contiguous.
@@ -160,21 +165,22 @@ class Tensor {
   void convert(Scalar to, const int64_t* wanted = nullptr) {
     if (dtype == to && is_laid_out(wanted)) return;
     Tensor copy = empty(to, shape(), wanted);
-    succeed(aoti_torch_copy_(copy.get(), get(), false));
+    copy.fill(*this);
     *this = std::move(copy);
   }
+
+  void fill(const Tensor& source) { succeed(aoti_torch_copy_(get(), source.get(), false)); }
 
   // Null for an absent tensor. Unlike `writable`, it does not count as a write.
   template <class Element = void>
   const Element* data() const {
-    const void* address = nullptr;
-    if (handle_) succeed(torch_get_const_data_ptr(get(), &address));
-    return static_cast<const Element*>(address);
+    return static_cast<const Element*>(address_);
   }
 
-  void* writable() const {
+  void* writable() {
     void* address;
     succeed(torch_get_mutable_data_ptr(get(), &address));
+    address_ = address;
     return address;
   }
 
@@ -192,6 +198,7 @@ class Tensor {
   };
   Handle get() const { return handle_.get(); }
   std::unique_ptr<void, Delete> handle_;
+  const void* address_ = nullptr;
 };
 
 // A boxed kernel owns its arguments. It takes all of them, in order, before anything can throw.

@@ -1,100 +1,13 @@
 // `torch.ops.asp`: stateless ops over the C API. Their fake kernels are in asp/ops/native.py.
 //
 // An op on a sparse weight has one overload for each format, such as `packed_linear.two_four`, and
-// each op that returns a tensor has an `out` variant, such as `packed_linear.two_four_out`.
+// each op that returns one tensor has an `out` variant, such as `packed_linear.two_four_out`.
 #include "bindings/torch_ops.h"
 
-#include "bindings/operands.h"
+#include "bindings/products.h"
 
 namespace asp {
 namespace {
-
-using torch::Arguments;
-
-// An op takes its arguments, and last `out` if it `has_out`.
-struct Call : Arguments {
-  Format format;
-  bool has_out;
-  SparseWeight weight() { return SparseWeight(format, *this); }
-  Tensor out() { return has_out ? tensor() : Tensor(); }
-  Steps steps() { return {integers(), integers(), integers()}; }
-};
-
-constexpr int64_t kMostCopiedTokens = 32;
-
-Tensor packed_linear(Call call) {
-  Tensor x = call.tensor();
-  SparseWeight weight = call.weight();
-  Tensor bias = call.optional_tensor();
-  const int64_t outputs = call.integer(), inputs = call.integer();
-  const std::string activation = call.text();
-  Tensor y = call.out();
-
-  describe({&x, &bias});
-  Product product = {weight.checked(outputs, inputs)};
-  weight.require_dtype_of(x);
-  if (!x.dim || x.sizes[x.dim - 1] != inputs) {
-    refuse("an input of shape " + text(x.shape()) + " does not fit the weight " +
-           text({outputs, inputs}) + ".");
-  }
-  product.tokens = x.numel / inputs, product.threads = torch::threads();
-  product.activation = activation_of(activation), product.bias = per_output(bias, outputs, "bias");
-  const bool is_read_in_place = x.dim == 2 && product.tokens > kMostCopiedTokens;
-  if (!is_read_in_place) x.convert(x.dtype);
-  Sizes shape = x.shape();
-  shape.back() = outputs;
-  product.y = prepare(y, x.dtype, shape, nullptr,
-                      {&x, &bias, &weight.values, &weight.indices, &weight.counts, &weight.starts});
-  product.x = x.data();
-  if (x.is_laid_out()) {
-    require_done(asp_linear(&product));
-    return y;
-  }
-
-  Image rows = {inputs, 1, product.tokens, 0, x.strides[1], 0, x.strides[0], x.span};
-  rows.out_width = product.tokens;
-  rows.out_height = rows.kernel_height = rows.kernel_width = rows.step_across = 1;
-  require_done(asp_convolve(&product, &rows));
-  return y;
-}
-
-Tensor packed_convolution(Call call) {
-  Tensor x = call.tensor();
-  SparseWeight weight = call.weight();
-  Tensor scale = call.optional_tensor(), bias = call.optional_tensor();
-  Tensor residual = call.optional_tensor();
-  const Sizes weight_shape = call.integers();
-  const Steps steps = call.steps();
-  const bool channels_last = call.flag();
-  const std::string activation = call.text();
-  Tensor y = call.out();
-
-  describe({&x, &scale, &bias, &residual});
-  Image image = steps.over(x, weight_shape);
-  image.planar_output = !channels_last;
-  const int64_t outputs = weight_shape[0], pixels = image.out_height * image.out_width;
-  Product product = {weight.checked(outputs, matrix_inputs(image))};
-  weight.require_dtype_of(x);
-  const Sizes shape = {x.sizes[0], outputs, image.out_height, image.out_width};
-  const uint64_t image_stride = uint64_t(pixels) * outputs;  // torch refuses one that overflowed
-  const int64_t interleaved[] = {int64_t(image_stride), 1, image.out_width * outputs, outputs};
-  const int64_t* strides = channels_last ? interleaved : nullptr;
-  if (residual && (residual.dtype != x.dtype || residual.shape() != shape)) {
-    refuse("expected a residual like the output, " + text(x.dtype) + " " + text(shape) + ", got " +
-           residual.text() + ".");
-  }
-  if (residual) residual.convert(x.dtype, strides);
-  product.scale = per_output(scale, outputs, "scale");
-  product.bias = per_output(bias, outputs, "bias");
-  product.activation = activation_of(activation);
-  product.y = prepare(y, x.dtype, shape, strides,
-                      {&x, &scale, &bias, &residual, &weight.values, &weight.indices,
-                       &weight.counts, &weight.starts});
-  product.x = x.data(), product.residual = residual.data();
-  product.tokens = y.numel / outputs, product.threads = torch::threads();
-  require_done(asp_convolve(&product, &image));
-  return y;
-}
 
 Tensor unpacked(Call call) {
   SparseWeight weight = call.weight();
@@ -102,8 +15,7 @@ Tensor unpacked(Call call) {
   Tensor matrix = call.out();
 
   const Packed packed = weight.checked(outputs, inputs);
-  void* data = prepare(matrix, weight.values.dtype, {outputs, inputs}, nullptr,
-                       {&weight.values, &weight.indices, &weight.counts, &weight.starts});
+  void* data = prepare(matrix, weight.values.dtype, {outputs, inputs}, nullptr, {}, &weight);
   require_done(asp_unpack(&packed, data, torch::threads()));
   return matrix;
 }
@@ -215,7 +127,7 @@ class Library {
 
   template <Tensor (*op)(Call), Format format = ASP_TWO_FOUR>
   void define(const std::string& name, const std::string& signature) {
-    define(name, signature, boxed<op, format, false>, false);
+    define(name, signature, boxed<op, format, false>);
   }
 
   // Inductor plans the result's memory if the `out` variant is tagged. It passes all tensors first
@@ -230,9 +142,8 @@ class Library {
            boxed<op, format, true>, is_tagged);
   }
 
- private:
   void define(const std::string& name, const std::string& signature, torch::BoxedKernel kernel,
-              bool is_tagged_out) {
+              bool is_tagged_out = false) {
     const std::string schema = name + signature;
     std::vector<int32_t> tags;
     if (tags_.compliant >= 0) tags.push_back(tags_.compliant);
@@ -245,34 +156,66 @@ class Library {
       torch::succeed(torch::torch_library_impl(device, name.c_str(), kernel, torch::kAbiVersion));
   }
 
+ private:
   const Tags tags_;
   torch::Handle schemas_, kernels_[2];  // never freed: the ops last as long as the process
 };
 
 const std::string kSteps = "int[] shape, int[] stride, int[] padding, int[] dilation";
 
+using Names = std::initializer_list<std::string>;
+
+std::string tensors(Names names, const std::string& suffix = "") {
+  std::string all;
+  for (const std::string& name : names) all += "Tensor " + name + suffix + ", ";
+  return all;
+}
+
+std::string linear_options(const std::string& suffix = "") {
+  return "Tensor? bias" + suffix + ", int outputs" + suffix + ", int inputs" + suffix +
+         ", str activation" + suffix;
+}
+
 template <Format format>
-void define_format(Library& library, const std::string& overload,
-                   std::initializer_list<std::string> names) {
-  std::string read, written;
-  char alias = 'a';
-  for (const std::string& name : names) {
-    read += "Tensor " + name + ", ";
-    written += std::string(", Tensor(") + alias++ + "!) " + name;
-  }
-  const std::string size = "int outputs, int inputs";
-  library.define_with_out<packed_linear, format>(
-      "packed_linear." + overload,
-      "Tensor x, " + read + "Tensor? bias, " + size + ", str activation", true);
+void define_products(Library& library, const std::string& overload, Names names) {
+  library.define_with_out<packed_linear<false>, format>(
+      "packed_linear." + overload, "Tensor x, " + tensors(names) + linear_options(), true);
   library.define_with_out<packed_convolution, format>(
       "packed_convolution." + overload,
-      "Tensor x, " + read + "Tensor? scale, Tensor? bias, Tensor? residual, " + kSteps +
+      "Tensor x, " + tensors(names) + "Tensor? scale, Tensor? bias, Tensor? residual, " + kSteps +
           ", bool channels_last, str activation",
       false);
-  library.define_with_out<unpacked, format>("unpacked." + overload, read + size, true);
-  library.define<check_packed, format>("check_packed." + overload, "(" + read + size + ") -> ()");
+}
+
+template <Format format>
+void define_float_format(Library& library, const std::string& overload, Names names) {
+  define_products<format>(library, overload, names);
+  std::string written;
+  char alias = 'a';
+  for (const std::string& name : names)
+    written += std::string(", Tensor(") + alias++ + "!) " + name;
+  const std::string weight = tensors(names) + "int outputs, int inputs";
+  library.define_with_out<unpacked, format>("unpacked." + overload, weight, true);
+  library.define<check_packed, format>("check_packed." + overload, "(" + weight + ") -> ()");
   library.define<pack_into, format>("pack_into." + overload,
                                     "(Tensor matrix" + written + ") -> Tensor");
+}
+
+template <Format format>
+void define_int8_format(Library& library, const std::string& overload, Names names) {
+  define_products<format>(library, overload, names);
+  library.define_with_out<packed_linear<true>, format>(
+      "packed_linear_add." + overload,
+      "Tensor x, " + tensors(names) + "Tensor residual, " + linear_options(), true);
+  const auto linear = [&](const char* at) {
+    return ", " + tensors(names, at) + linear_options(at);
+  };
+  const std::string two = "(Tensor x" + linear("0") + linear("1");
+  library.define("packed_linear_pair." + overload, two + ") -> (Tensor, Tensor)",
+                 packed_linears<format, 0, 1>);
+  library.define("packed_linear_triple." + overload,
+                 two + linear("2") + ") -> (Tensor, Tensor, Tensor)",
+                 packed_linears<format, 0, 1, 2>);
 }
 
 }  // namespace
@@ -285,8 +228,14 @@ bool register_ops(void* libtorch, Tags tags) {
   asp_use_team_launcher(launcher);
 
   Library library(tags);
-  define_format<ASP_TWO_FOUR>(library, "two_four", {"values", "indices"});
-  define_format<ASP_GENERAL>(library, "general", {"values", "indices", "counts", "starts"});
+  define_float_format<ASP_TWO_FOUR>(library, "two_four", {"values", "indices"});
+  define_float_format<ASP_GENERAL>(library, "general", {"values", "indices", "counts", "starts"});
+  // Inductor finds an `out` variant by its arguments' names, so no two formats may share theirs.
+  define_int8_format<ASP_TWO_FOUR_INT8>(library, "two_four_int8",
+                                        {"ranges", "codes", "indices_2bit", "shifts"});
+  define_int8_format<ASP_EIGHT_SIXTEEN_INT8>(library, "eight_sixteen_int8",
+                                             {"ranges", "codes", "indices_4bit", "shifts"});
+  define_int8_format<ASP_DENSE_INT8>(library, "dense_int8", {"ranges", "codes", "shifts"});
   library.define_with_out<best_two_four>("best_two_four", "Tensor matrix", true);
   library.define<sparsify_into>(
       "sparsify_into",

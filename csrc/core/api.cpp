@@ -1,5 +1,12 @@
 // The C API: picks an instruction set's kernels, and passes each call on.
+#include <string.h>
+
 #include <atomic>
+#if defined(ASP_ARM) && defined(__linux__)
+#include <sys/auxv.h>
+#elif defined(ASP_X86)
+#include <cpuid.h>
+#endif
 
 #include "codec/bitmask.h"
 #include "core/problem.h"
@@ -14,24 +21,45 @@ namespace {
 struct InstructionSet {
   const char* name;
   const Kernels* kernels;
+  const DotKernels* dot_kernels;
   bool (*is_supported)();
 };
+
+#ifdef ASP_X86
+bool has_avx2() {
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+         __builtin_cpu_supports("bmi2");
+}
+
+bool has_avx512() {
+  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+
+bool has_vnni() { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
+
+bool has_bf16() {
+  unsigned a, b, c, d;  // older compilers have no name for this feature
+  return has_vnni() && __builtin_cpu_supports("avx512vbmi") &&
+         __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 5 & 1;
+}
+#elif defined(ASP_ARM) && defined(__linux__)
+bool has_neon_dot() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+#elif defined(ASP_ARM)
+bool has_neon_dot() { return true; }  // all of Apple's processors
+#endif
 
 // The fastest first.
 const InstructionSet kInstructionSets[] = {
 #ifdef ASP_X86
-    {"avx512", &kernels_avx512,
-     []() -> bool {
-       return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-              __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-     }},
-    {"avx2", &kernels_avx2,
-     []() -> bool {
-       return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-              __builtin_cpu_supports("bmi2");
-     }},
+    {"avx512_vnni_bf16", &kernels_avx512, &dot_kernels_bf16, has_bf16},
+    {"avx512_vnni", &kernels_avx512, &dot_kernels_avx512, has_vnni},
+    {"avx512", &kernels_avx512, &dot_kernels_avx2, has_avx512},
+    {"avx2", &kernels_avx2, &dot_kernels_avx2, has_avx2},
+#elif defined(ASP_ARM)
+    {"neon_dot", &kernels_portable, &dot_kernels_neon, has_neon_dot},
 #endif
-    {"portable", &kernels_portable, [] { return true; }},
+    {"portable", &kernels_portable, &dot_kernels_portable, [] { return true; }},
 };
 
 const InstructionSet* supported(int64_t index) {
@@ -41,11 +69,26 @@ const InstructionSet* supported(int64_t index) {
   return nullptr;
 }
 
-std::atomic<const Kernels*> chosen{nullptr};
+std::atomic<const InstructionSet*> chosen{nullptr};
 
-const Kernels& active() {
+const InstructionSet& active_set() {
   if (!chosen) asp_use_instruction_set(0);
   return *chosen;
+}
+
+const Kernels& active() { return *active_set().kernels; }
+
+// Null for a product that the float kernels take.
+DotKernels::Kernel dot_kernel(const Product& product, const Image* image) {
+  const Packed& weights = product.weights;
+  if (is_int8(weights.format)) return active_set().dot_kernels->int8;
+  const bool fits = weights.format == ASP_TWO_FOUR && weights.dtype == ASP_BFLOAT16 &&
+                    (!image || (image->channel_stride == 1 && !image->planar_output));
+  return fits ? active_set().dot_kernels->two_four_bfloat16 : nullptr;
+}
+
+bool have_equal_shifts(const Packed& a, const Packed& b) {
+  return a.shifts && b.shifts ? !memcmp(a.shifts, b.shifts, a.inputs) : a.shifts == b.shifts;
 }
 
 }  // namespace
@@ -56,7 +99,7 @@ const char* asp_instruction_set(int64_t index) {
 
 AspStatus asp_use_instruction_set(int64_t index) {
   if (!supported(index)) return ASP_DOES_NOT_FIT;
-  chosen = supported(index)->kernels;
+  chosen = supported(index);
   return ASP_DONE;
 }
 
@@ -76,12 +119,21 @@ AspStatus asp_unpack(const AspWeight* weight, void* matrix, int64_t threads) {
   return asp_check(weight, threads) == ASP_DONE ? unpack(*weight, matrix, threads) : ASP_DAMAGED;
 }
 
-AspStatus asp_linear(const AspProduct* product) {
-  return product->tokens ? active().linear(*product) : ASP_DONE;
+AspStatus asp_linear(const AspProduct* products, int64_t count) {
+  for (int64_t first = 0, end = 1; first < count && products->tokens; first = end++) {
+    const Product& product = products[first];
+    const DotKernels::Kernel dot = dot_kernel(product, nullptr);
+    while (dot && end < count && have_equal_shifts(product.weights, products[end].weights)) end++;
+    const Status status = dot ? dot(&product, end - first, nullptr) : active().linear(product);
+    if (status != ASP_DONE) return status;
+  }
+  return ASP_DONE;
 }
 
 AspStatus asp_convolve(const AspProduct* product, const AspImage* image) {
-  return product->tokens ? active().convolve(*product, *image) : ASP_DONE;
+  if (!product->tokens) return ASP_DONE;
+  const DotKernels::Kernel dot = dot_kernel(*product, image);
+  return dot ? dot(product, 1, image) : active().convolve(*product, *image);
 }
 
 AspStatus asp_sparsify(const AspSparsify* job) { return active().sparsify(*job); }

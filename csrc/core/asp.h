@@ -16,6 +16,17 @@
  *          counts  [panel][slab][16] uint8        how many of the lines each row uses
  *          starts  [panel][slab] + 1, int64       each slab's first line
  *
+ * The int8 formats hold codes from -127 to 127, and a line holds four of each row. A weight is
+ * code / 127 * its row's range / 2^(its input's shift).
+ *
+ * 2:4 int8    values  [panel][block][4 lines][16][4] int8    a line covers two groups
+ *             indices [panel][block][16][4] uint8            bits 2j, 2j+1: line j's places
+ *
+ * 8:16 int8   values  [panel][block][4 lines][16][4] int8    two lines cover a group
+ *             indices [panel][block][2][16][4] uint8         a group's first line in the low bits
+ *
+ * dense int8  values  [panel][block][8 lines][16][4] int8
+ *
  * Padding is zeros. No instruction set changes this layout.
  */
 #pragma once
@@ -29,18 +40,26 @@ extern "C" {
 
 typedef enum { ASP_DONE, ASP_DOES_NOT_FIT, ASP_DAMAGED, ASP_OUT_OF_MEMORY } AspStatus;
 typedef enum { ASP_FLOAT32, ASP_BFLOAT16, ASP_FLOAT16 } AspDtype;
-typedef enum { ASP_TWO_FOUR, ASP_GENERAL } AspFormat;
+typedef enum {
+  ASP_TWO_FOUR,
+  ASP_GENERAL,
+  ASP_TWO_FOUR_INT8,
+  ASP_EIGHT_SIXTEEN_INT8,
+  ASP_DENSE_INT8
+} AspFormat;
 typedef enum { ASP_IDENTITY, ASP_RELU, ASP_GELU, ASP_GELU_TANH, ASP_SILU } AspActivation;
 
 typedef struct {
   AspFormat format;
-  AspDtype dtype; /* of the values, and of x, y and the residual */
+  AspDtype dtype; /* of x, y, the residual, and the values or else the ranges */
   int64_t outputs, inputs;
   int64_t lines; /* that `values` has room for */
   void* values;
   void* indices;
   uint8_t* counts;
   int64_t* starts;
+  const void* ranges;   /* [outputs] */
+  const int8_t* shifts; /* one for each input of whole blocks, or null */
 } AspWeight;
 
 /* y = activation(scale * (x times the weights) + bias + residual); null parts are left out. */
@@ -50,7 +69,7 @@ typedef struct {
   void* y;
   const float* scale;
   const float* bias;
-  const void* residual; /* laid out as y; for convolutions only */
+  const void* residual; /* laid out as y; a linear takes one only in int8 */
   AspActivation activation;
   int64_t tokens; /* rows of x, or output pixels of the whole batch */
   int64_t threads;
@@ -102,9 +121,12 @@ AspStatus asp_use_instruction_set(int64_t index);
 void asp_use_team_launcher(void* launcher);
 
 AspStatus asp_check(const AspWeight* weight, int64_t threads);
+/* For the float formats. asp/formats/int8.py does the same for the others. */
 AspStatus asp_pack(const AspWeight* weight, const AspDense* dense);
 AspStatus asp_unpack(const AspWeight* weight, void* matrix, int64_t threads);
-AspStatus asp_linear(const AspProduct* product);
+/* The products have one x and one format. In int8, x is rounded once if their shifts are equal. */
+AspStatus asp_linear(const AspProduct* products, int64_t count);
+/* In int8, the channels must be neighbours in x and in y. */
 AspStatus asp_convolve(const AspProduct* product, const AspImage* image);
 AspStatus asp_sparsify(const AspSparsify* job);
 AspStatus asp_kept_gradient(const AspKeptGradient* job);

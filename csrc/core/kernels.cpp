@@ -11,14 +11,6 @@
 namespace asp {
 namespace {
 
-// Calls `run` with a value of the dtype's C++ type.
-template <class Run>
-Status with_scalar(Dtype dtype, const Run& run) {
-  return dtype == ASP_FLOAT32    ? run(float{})
-         : dtype == ASP_BFLOAT16 ? run(BFloat16{})
-                                 : run(Float16{});
-}
-
 Status convolve(const Product& product, const Image& image) {
   if (asp_check(&product.weights, product.threads) != ASP_DONE) return ASP_DAMAGED;
   return with_scalar(product.weights.dtype,

@@ -6,6 +6,8 @@
 
 #include <utility>
 
+#include "core/asp.h"
+
 #if defined(__AVX2__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
@@ -39,6 +41,14 @@ struct BFloat16 {
 struct Float16 {
   uint16_t bits;
 };
+
+// Calls `run` with a value of the dtype's C++ type.
+template <class Run>
+AspStatus with_scalar(AspDtype dtype, const Run& run) {
+  return dtype == ASP_FLOAT32    ? run(float{})
+         : dtype == ASP_BFLOAT16 ? run(BFloat16{})
+                                 : run(Float16{});
+}
 
 template <class Vector>
 ASP_INLINE Vector load_as(const void* from) {

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 import asp
 import asp.training
 from asp.formats import table
-from asp.formats.table import GENERAL, TWO_FOUR, WITH_KERNELS
+from asp.formats.table import GENERAL, INT8, TWO_FOUR, WITH_KERNELS
 from asp.ops.sparsify import masked
 
 ops = torch.ops.asp
 STEPS, LINEAR = ([2, 1], [1, 0], [1, 1]), ([], [], [], True)
-formats = pytest.mark.parametrize("format", [TWO_FOUR, GENERAL], ids=lambda each: each.name)
+formats = pytest.mark.parametrize("format", WITH_KERNELS.values(), ids=WITH_KERNELS)
 
 
 def sparse(*shape):
@@ -23,6 +23,8 @@ def sparse(*shape):
 
 
 def packed(format, weight):
+    if format.name in INT8:
+        return list(format.pack(weight, shifts=torch.arange(weight.shape[1]) % 3).tensors)
     return list(format.trimmed(format.pack(weight)).tensors)
 
 
@@ -43,6 +45,12 @@ def samples():
                 format.convolution,
                 (image, *taps, bias, bias, grad, [6, 8, 3, 3], *STEPS, last, "relu"),
             )
+        if format.name in INT8:
+            linear = (*own, bias, 6, 10, "silu")
+            yield format.linear_add, (x, *own, x[:, :6], None, 6, 10, "relu")
+            yield format.linear_pair, (x, *linear * 2)
+            yield format.linear_triple, (x, *linear * 3)
+            continue
         yield getattr(ops.unpacked, format.overload), (*own, 6, 10)
         yield getattr(ops.check_packed, format.overload), (*own, 6, 10)
         yield getattr(ops.pack_into, format.overload), (w, *map(torch.zeros_like, own))
@@ -203,8 +211,13 @@ def test_packed_tensors_of_another_shape_or_dtype_raise(format, damage):
 @formats
 @pytest.mark.parametrize("size", [(0, 72), (-40, 72), (49, 72), (40, 200), (2**62, 2**62)])
 def test_a_size_that_the_tensors_do_not_hold_raises(format, size):
-    with pytest.raises(ValueError, match="no weight of shape"):
-        table.unpack(format.pack(sparse(40, 72))._replace(shape=size))
+    weight = format.pack(sparse(40, 72))._replace(shape=size)
+    for read in (
+        table.check if format.name in INT8 else table.unpack,
+        lambda weight: format.linear(torch.ones(72), *weight.tensors, None, *size, "none"),
+    ):
+        with pytest.raises(ValueError, match="no weight of shape"):
+            read(weight)
 
 
 @pytest.mark.usefixtures("instruction_set")

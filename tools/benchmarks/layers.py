@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import itertools
-import statistics
 import warnings
 from collections.abc import Callable, Iterator
 
@@ -140,38 +139,16 @@ def convolution(settings: Settings) -> Iterator[Result]:
 def scaling(settings: Settings) -> Iterator[Result]:
     layer = nn.Linear(768, 768)
     asp.prune_model(layer)
-    compiled = asp.compile(layer, kernels="sparse", dynamic=True)
+    yield tenfold(settings, "scaling", asp.compile(layer, kernels="sparse", dynamic=True))
+
+
+def tenfold(settings: Settings, group: str, layer: Callable[[Tensor], Tensor]) -> Result:
     inputs = {"asp": torch.randn(10240, 768), "a tenth of the tokens": torch.randn(1024, 768)}
-    laps = race({name: lambda x=x: compiled(x) for name, x in inputs.items()}, settings.seconds)
+    laps = race({name: lambda x=x: layer(x) for name, x in inputs.items()}, settings.seconds)
     allocated = []
     for x in inputs.values():
         with torch.profiler.profile(profile_memory=True) as profile:
-            compiled(x)
+            layer(x)
         allocated.append(sum(max(0, event.self_cpu_memory_usage) for event in profile.events()))
     note = f"memory {allocated[0] / allocated[1]:.2f}x"
-    yield Result("scaling", "768->768, 10240 tokens", laps, note=note, is_cost=True)
-
-
-@torch.no_grad()
-def int8(settings: Settings) -> Iterator[Result]:
-    """Not the same work, as it rounds weights and inputs; but it is the alternative users have."""
-    for tokens, copies in [(1, 16), (512, 1)]:
-        layer = nn.Linear(*SHAPES[1])
-        asp.prune_model(layer, with_mask=False)
-        model, x = Copies(layer, copies).eval(), torch.randn(tokens, layer.in_features)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            quantized = torch.ao.quantization.quantize_dynamic(model)
-        runs = {"asp": asp.compile(peers.own_entry(model)), "dynamic int8": quantized}
-        laps = race(
-            {name: lambda run=run, x=x: run(x) for name, run in runs.items()}, settings.seconds
-        )
-        error = statistics.mean(
-            float((a - b).norm() / b.norm()) for a, b in zip(quantized(x), model(x), strict=True)
-        )
-        yield Result(
-            f"against int8, {tokens} token(s)",
-            "768->3072",
-            laps,
-            note=f"int8 is off by {error:.1%}",
-        )
+    return Result(group, "768->768, 10240 tokens", laps, note=note, is_cost=True)

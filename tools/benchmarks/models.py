@@ -27,7 +27,7 @@ class Logits(nn.Module):
         return self.model(*inputs, **self.options).logits
 
 
-def _pruned(auto: type, name: str, algo: asp.MaskAlgo = asp.MASK_1D) -> nn.Module:
+def pruned(auto: type, name: str, algo: asp.MaskAlgo = asp.MASK_1D) -> nn.Module:
     transformers.logging.disable_progress_bar()
     model = auto.from_pretrained(name, dtype=torch.float32)
     asp.prune_model(model, algo=algo)
@@ -49,21 +49,24 @@ def _race_forward(
     return Result(name, case, laps, note=peers.kernels_used(model))
 
 
+def sentences(settings: Settings) -> Tensor:
+    """8x128 tokens."""
+    if settings.data is None:
+        return torch.randint(1000, 30000, (8, 128))
+    lines = min(settings.data.glob("sst2/*.tsv")).read_text(encoding="utf-8").splitlines()
+    texts = [" ".join(line.partition("\t")[0] for line in lines[at:400:8]) for at in range(8)]
+    return transformers.AutoTokenizer.from_pretrained(DISTILBERT)(
+        texts, max_length=128, truncation=True, padding="max_length", return_tensors="pt"
+    ).input_ids
+
+
 def distilbert(settings: Settings) -> Iterator[Result]:
-    model = _pruned(transformers.AutoModelForSequenceClassification, DISTILBERT)
-    ids = torch.randint(1000, 30000, (8, 128))
-    if settings.data is not None:
-        lines = min(settings.data.glob("sst2/*.tsv")).read_text(encoding="utf-8").splitlines()
-        texts = [" ".join(line.partition("\t")[0] for line in lines[at:400:8]) for at in range(8)]
-        tokenizer = transformers.AutoTokenizer.from_pretrained(DISTILBERT)
-        ids = tokenizer(
-            texts, max_length=128, truncation=True, padding="max_length", return_tensors="pt"
-        ).input_ids
-    yield _race_forward(settings, "DistilBERT", "8x128 tokens", Logits(model), ids)
+    model = pruned(transformers.AutoModelForSequenceClassification, DISTILBERT)
+    yield _race_forward(settings, "DistilBERT", "8x128 tokens", Logits(model), sentences(settings))
 
 
 def fine_tuning(settings: Settings) -> Iterator[Result]:
-    model = _pruned(transformers.AutoModelForSequenceClassification, DISTILBERT, asp.MASK_2D_BEST)
+    model = pruned(transformers.AutoModelForSequenceClassification, DISTILBERT, asp.MASK_2D_BEST)
     dense, batch = (
         copy.deepcopy(model.train()),
         (torch.randint(1000, 30000, (16, 128)), torch.arange(16) % 2),
@@ -83,7 +86,7 @@ def fine_tuning(settings: Settings) -> Iterator[Result]:
 
 
 def resnet(settings: Settings) -> Iterator[Result]:
-    model = _pruned(transformers.AutoModelForImageClassification, RESNET)
+    model = pruned(transformers.AutoModelForImageClassification, RESNET)
     yield _race_forward(
         settings, "ResNet-50", "8x224x224", Logits(model), torch.randn(8, 3, 224, 224)
     )
@@ -104,7 +107,7 @@ def _one_token(settings: Settings, model: Logits, token: Tensor) -> Result:
 
 
 def smollm(settings: Settings) -> Iterator[Result]:
-    model = _pruned(transformers.AutoModelForCausalLM, SMOLLM)
+    model = pruned(transformers.AutoModelForCausalLM, SMOLLM)
     prompt = transformers.AutoTokenizer.from_pretrained(SMOLLM)(
         "The history of the bicycle begins", return_tensors="pt"
     )

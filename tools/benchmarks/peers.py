@@ -36,17 +36,21 @@ def inductor(module: nn.Module, inputs: tuple[Tensor, ...], freezing: bool) -> R
     return compiled
 
 
-def onnx_session(module: nn.Module, inputs: tuple[Tensor, ...], **export_options: Any) -> Any:
+def open_session(path: Path) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.force_spinning_stop", "1")  # only between runs
+    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+
+def onnx_session(module: nn.Module, inputs: tuple[Tensor, ...], **export_options: Any) -> Any:
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        path = str(Path(folder, "model.onnx"))
+        path = Path(folder, "model.onnx")
         torch.onnx.export(module, inputs, path, verbose=False, **export_options)
-        return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        return open_session(path)
 
 
 def onnx_runtime(module: nn.Module, inputs: tuple[Tensor, ...]) -> Run:

@@ -16,7 +16,7 @@ import torch
 from benchmarks.machine import Limits
 
 Contenders = dict[str, Callable[[], object]]
-_FEWEST_ROUNDS = 7
+_FEWEST_ROUNDS, _BURST = 7, 0.03
 _POOL_SETTLES = 0.02  # seconds for one runtime's spinning threads to leave the cores to another
 
 
@@ -33,8 +33,21 @@ def untuned() -> Iterator[None]:
         yield
 
 
-def race(contenders: Contenders, seconds: float) -> dict[str, list[float]]:
-    """Each contender's time in every round. A round runs each once, in a new order."""
+def burst(run: Callable[[], object], seconds: float = _BURST) -> float:
+    """The median time of as many calls as fit, and of one at least."""
+    laps, end = [], time.perf_counter() + seconds
+    while not laps or time.perf_counter() < end:
+        start = time.perf_counter()
+        run()
+        laps.append(time.perf_counter() - start)
+    return statistics.median(laps)
+
+
+def race(contenders: Contenders, seconds: float, in_bursts: bool = False) -> dict[str, list[float]]:
+    """Each contender's time in every round. A round runs each in a new order.
+
+    Bursts are for short calls of runtimes with thread pools of their own, which wake slowly.
+    """
     for run in [*contenders.values()] * 2:
         run()
     laps: dict[str, list[float]] = {name: [] for name in contenders}
@@ -45,9 +58,7 @@ def race(contenders: Contenders, seconds: float) -> dict[str, list[float]]:
         for name in order:
             if "onnxruntime" in contenders:
                 time.sleep(_POOL_SETTLES)
-            start = time.perf_counter()
-            contenders[name]()
-            laps[name].append(time.perf_counter() - start)
+            laps[name].append(burst(contenders[name], _BURST if in_bursts else 0))
         rounds += 1
     return laps
 

@@ -1,0 +1,175 @@
+"""`quantize`."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from asp import _native
+from asp.calibration.batches import Calibration
+from asp.calibration.input_ranges import input_ranges
+from asp.distributed import fsdp
+from asp.formats import table
+from asp.formats.panels import BLOCK, PANEL, count_pieces
+from asp.formats.weight import SparseWeight
+from asp.inference.pack import Packer, kernel_view, require_pattern
+from asp.inference.packed_layers import PackedLayer, Packing, packed_weights
+from asp.model import state
+from asp.model.candidates import find_candidates
+from asp.model.exclusions import excluded_parameters
+from asp.model.mask import Mask
+from asp.model.prunable import NOT_SELECTED
+from asp.model.selection import Entries, Selector, describe
+from asp.model.weights import Weight, unwrap
+
+Model = TypeVar("Model", bound=nn.Module)
+_FEWEST_CHANNELS = 8  # with fewer, gathering a pixel's taps costs more than int8 saves
+_SMOOTHING, _LARGEST_SHIFT = 0.5, 7  # SmoothQuant's alpha (Xiao et al., arXiv 2211.10438)
+
+
+def quantize(
+    model: Model,
+    weights: str = "int8",
+    *,
+    calibration: Calibration | None = None,
+    layers: Entries | None = None,
+) -> Model:
+    """For inference on a CPU: replace the linears' and convolutions' weights by int8, in place.
+
+    2:4, 4:8 and 8:16 weights run on sparse int8 kernels, and all others on a dense one. The layers
+    take and give floats. `summary` says why a layer stays as it was, and `unpack` gives float
+    weights and the masks again.
+
+    Args:
+        model: Pruned, packed or dense.
+        weights: "int8".
+        calibration: Batches, as for `prune_model`. They show which inputs hold outliers, and part
+            of those inputs' size moves into the weights.
+        layers: Names, globs or module types to quantize; all by default.
+
+    Returns:
+        `model`. If the call fails, it is unchanged.
+
+    >>> import asp
+    >>> layer = nn.Linear(64, 16)
+    >>> _ = asp.prune_model(layer)
+    >>> asp.summary(quantize(layer)).to_dict()["layers"][0]["dtype"]
+    'int8'
+    """
+    if weights != "int8":
+        raise ValueError(f"unknown weights={weights!r}. asp quantizes to 'int8'.")
+    root = unwrap(model)
+    fsdp.refuse_sharded(root, "quantized")
+    packer = Packer(root, "quantize")
+    chosen, left = _choose(root, packer, layers)
+    ranges = {}
+    if calibration is not None and chosen:
+        # A shift would coarsen the table of a tied embedding.
+        alone = [each for each in chosen if len({place.module for place in each.places}) == 1]
+        ranges = input_ranges(root, [each.places[0].module for each in alone], calibration)
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        for weight in chosen:
+            packer.add(weight, *_quantized(weight, packer, ranges.get(weight.places[0].module)))
+    for weight, reason in left.items():
+        packer.leave(weight, reason)
+    if not packer.carry_out() and not any(map(_is_quantized, root.modules())):
+        warnings.warn(packer.reasons("it has no linear or convolution."), stacklevel=2)
+    del chosen
+    _native.return_freed_memory()
+    return model
+
+
+def _choose(
+    root: nn.Module, packer: Packer, layers: Entries | None
+) -> tuple[list[Weight], dict[Weight, str]]:
+    """The weights to quantize, and the reason for each of the others."""
+    candidates = find_candidates(root, trace=False)
+    weights = [each.weight for each in candidates if each.unprunable is None] + packed_weights(root)
+    selected = set(weights) if layers is None else _selected(root, weights, layers)
+    excluded, chosen, left = excluded_parameters(), [], {}
+    for weight in weights:
+        reason = excluded.get(id(weight.tensor)) or (None if weight in selected else NOT_SELECTED)
+        if reason is None:
+            _require_on_cpu(weight)
+        if _is_quantized(weight.places[0].module):
+            continue
+        reason = reason or packer.obstacle(weight, looks_up=True) or _too_small(weight, packer)
+        if reason is None:
+            chosen.append(weight)
+        else:
+            left[weight] = reason
+    return chosen, left
+
+
+def _selected(root: nn.Module, weights: list[Weight], layers: Entries) -> set[Weight]:
+    selector, selected = Selector(root), set()
+    for entry in selector.parse(layers, "selected layer"):
+        if not (covered := [each for each in weights if selector.covers(entry, each)]):
+            raise ValueError(f"selected layer {describe(entry)} holds no linear or convolution.")
+        selected.update(covered)
+    return selected
+
+
+def _is_quantized(module: nn.Module) -> bool:
+    return isinstance(module, PackedLayer) and module.is_quantized
+
+
+def _require_on_cpu(weight: Weight) -> None:
+    if nn.parameter.is_lazy(weight.tensor):
+        raise ValueError(f"{weight.name!r} is lazy. Run the model once before quantizing it.")
+    if not weight.tensor.is_cpu:
+        raise ValueError(
+            f"{weight.name!r} is on the device {weight.tensor.device}, and int8 runs on the CPU. "
+            "Move the model there, with all its weights loaded, before quantizing it."
+        )
+
+
+def _too_small(weight: Weight, packer: Packer) -> str | None:
+    layer, tensor = weight.places[0].module, weight.tensor
+    if isinstance(layer, PackedLayer):
+        shape = layer.packing.shape
+    else:
+        shape = kernel_view(tensor, packer.input_dim(weight)).shape
+    if len(shape) > 2 and shape[1] < _FEWEST_CHANNELS:
+        return f"too small to gain: it has {shape[1]} input channels"
+    if count_pieces(shape, BLOCK) * BLOCK * PANEL >= math.prod(shape) * tensor.element_size():
+        return "too small to gain: padded for the kernels, it would be no smaller"
+    return None
+
+
+def _quantized(
+    weight: Weight, packer: Packer, input_ranges: Tensor | None
+) -> tuple[Packing, SparseWeight]:
+    layer, input_dim = weight.places[0].module, packer.input_dim(weight)
+    mask: Mask | None
+    if isinstance(layer, PackedLayer):
+        tensor = layer.dense_weight()
+        mask = layer.mask(weight.name)
+    else:
+        tensor, mask = weight.tensor.detach(), state.mask_of(weight)
+    if not all(each.isfinite() for each in tensor.aminmax()):
+        raise ValueError(
+            f"{weight.name!r} holds NaN or inf, which int8 cannot. Reload it from a good "
+            "checkpoint, or repair it with torch.nan_to_num."
+        )
+    if mask is not None:
+        require_pattern(mask, tensor, "quantizing")
+    view, shifts = kernel_view(tensor, input_dim), None
+    if input_ranges is not None:
+        shifts = _shifts(input_ranges, tensor)
+    kept = None if mask is None else kernel_view(mask.kept, input_dim)
+    packed = table.quantize(view, kept, shifts)
+    return Packing.of(packed, tensor, input_dim, mask), packed
+
+
+def _shifts(input_ranges: Tensor, weight: Tensor) -> Tensor | None:
+    """By the activations alone, so that layers of one input still round it only once."""
+    usual = input_ranges[input_ranges > 0].median()
+    shifts = (_SMOOTHING * (input_ranges / usual).log2()).nan_to_num(0).round()
+    shifts = shifts.clamp(0, _LARGEST_SHIFT)
+    overflows = weight.abs().amax() * 2.0 ** float(shifts.amax()) == torch.inf
+    return shifts if shifts.any() and not overflows else None

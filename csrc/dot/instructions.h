@@ -1,0 +1,118 @@
+// Byte shuffles and dot products, as each instruction set has them.
+#pragma once
+
+#include "core/simd.h"
+
+namespace asp {
+namespace {
+
+typedef int8_t Bytes __attribute__((vector_size(kLanes * 4)));
+
+// VNNI multiplies unsigned bytes by signed ones, so it gets the activations plus 128.
+// AVX2 does too, but adds pairs in 16 bits, which 255 * 127 * 2 would saturate. So it gets the
+// weights' magnitudes as the unsigned side, and their signs move to the activations.
+#if defined(__AVX512F__)
+constexpr int kZeroPoint = 128;
+constexpr bool kMovesSigns = false;
+#elif defined(__AVX2__)
+constexpr int kZeroPoint = 0;
+constexpr bool kMovesSigns = true;
+#else
+constexpr int kZeroPoint = 0;
+constexpr bool kMovesSigns = false;
+#endif
+
+// `Count` bytes, over and over.
+template <int Count>
+ASP_INLINE Bytes repeat(const char* from) {
+  typedef int64_t Longs __attribute__((vector_size(kLanes * 4)));
+  if constexpr (Count == 4) return (Bytes)(Ints{} + load_as<int32_t>(from));
+  if constexpr (Count == 8) return (Bytes)(Longs{} + load_as<int64_t>(from));
+#if defined(__AVX512F__)
+  return (Bytes)_mm512_broadcast_i32x4(load_as<__m128i>(from));
+#elif defined(__AVX2__)
+  return (Bytes)_mm256_broadcastsi128_si256(load_as<__m128i>(from));
+#else
+  return load_as<Bytes>(from);
+#endif
+}
+
+// Byte i takes window[places[i]], of 16.
+ASP_INLINE Bytes pick(Bytes window, Bytes places) {
+#if defined(__AVX512F__)
+  return (Bytes)_mm512_shuffle_epi8((__m512i)window, (__m512i)places);
+#elif defined(__AVX2__)
+  return (Bytes)_mm256_shuffle_epi8((__m256i)window, (__m256i)places);
+#elif defined(__aarch64__)
+  return (Bytes)vqtbl1q_s8((int8x16_t)window, (uint8x16_t)places);
+#else
+  int8_t from[16], at[16], picked[16];
+  memcpy(from, &window, 16), memcpy(at, &places, 16);
+  for (int i = 0; i < 16; i++) picked[i] = from[at[i]];
+  return load_as<Bytes>(picked);
+#endif
+}
+
+ASP_INLINE Bytes with_signs(Bytes x, [[maybe_unused]] Bytes signs) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return (Bytes)_mm256_sign_epi8((__m256i)x, (__m256i)signs);
+#else
+  return x;
+#endif
+}
+
+// Each lane gains the dot product of its four bytes. Assembly spares the build a newer compiler,
+// and keeps GCC from copying the sums between registers.
+ASP_INLINE Ints add_dots(Ints sums, Bytes x, Bytes weights) {
+#if defined(__AVX512F__)
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(x), "v"(weights));
+  return sums;
+#elif defined(__AVX2__)
+  const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)x);
+  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+  return sums;
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)x, (int8x16_t)weights);
+#else
+  typedef int16_t Shorts __attribute__((vector_size(16)));
+  typedef uint16_t Words __attribute__((vector_size(16)));
+  const auto even = [](Bytes bytes) { return (Shorts)((Words)bytes << 8) >> 8; };
+  const Shorts pairs = even(x) * even(weights) + ((Shorts)x >> 8) * ((Shorts)weights >> 8);
+  return sums + ((Ints)((Bits)pairs << 16) >> 16) + ((Ints)pairs >> 16);
+#endif
+}
+
+ASP_INLINE void store_low_bytes(char* to, Ints lanes) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const Bytes firsts = pick((Bytes)lanes, (Bytes)(Ints{} + 0x0c080400));
+  const __m128i bytes = _mm_unpacklo_epi32(_mm256_castsi256_si128((__m256i)firsts),
+                                           _mm256_extracti128_si256((__m256i)firsts, 1));
+#else
+  typedef int8_t Narrow __attribute__((vector_size(kLanes)));
+  const Narrow bytes = __builtin_convertvector(lanes, Narrow);
+#endif
+  memcpy(to, &bytes, kLanes);
+}
+
+ASP_INLINE Ints load_signed_bytes(const int8_t* from) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_cvtepi8_epi32(load_as<__m128i>(from));
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load_as<int64_t>(from)));
+#else
+  return Ints{from[0], from[1], from[2], from[3]};
+#endif
+}
+
+// The largest lane, in all of them.
+template <int Size = kLanes / 2>
+ASP_INLINE Ints largest_lane(Ints lanes) {
+  Vec upper = (Vec)lanes, lower = upper;
+  swap_blocks<Size>(upper, lower, std::make_integer_sequence<int, kLanes>());
+  lanes = (Ints)upper > (Ints)lower ? (Ints)upper : (Ints)lower;
+  if constexpr (Size > 1) return largest_lane<Size / 2>(lanes);
+  return lanes;
+}
+
+}  // namespace
+}  // namespace asp

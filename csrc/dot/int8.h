@@ -1,0 +1,102 @@
+// The int8 formats, for tile.h. A lane holds four weights of one row:
+//
+//     window   [ x0 x1 x2 x3 x4 x5 x6 x7 | the same again ...  ]    one token's activations
+//     places   [ 0  2  5  7 | 1  2  4  5 | ...                 ]
+//     codes    [ row 0      | row 1      | ...                 ]
+//
+// One shuffle gathers each row's activations, and one dot product then stands for two dense ones.
+#pragma once
+
+#include "core/problem.h"
+#include "dot/instructions.h"
+
+namespace asp {
+namespace {
+
+template <Format format>
+struct Int8 {
+  static constexpr bool kIsSparse = format != ASP_DENSE_INT8, kIsScaled = true;
+  static constexpr int kLines = int8_lines(format), kIndexLines = int8_index_lines(format);
+  // A window of 8 leaves room for their negations, so a place can carry the weight's sign.
+  static constexpr bool kNegates = kMovesSigns && format == ASP_TWO_FOUR_INT8;
+  static constexpr bool kKeepsSigns = kMovesSigns && !kNegates;
+  static constexpr int kBlockBytes = kNegates ? 2 * kBlock : kBlock;  // of one token
+
+  // The totals are kept smaller by this, so that they overflow no sooner than floats would.
+  static constexpr float kHeadroom = 128;
+
+  using Sums = Ints;
+  struct Line {
+    Bytes parts[1 + kIsSparse + kKeepsSigns];  // codes, places, signs
+  };
+
+  static ASP_INLINE Line expand(const char* values, const char* indices, int line) {
+    const Bytes codes = load_as<Bytes>(values + line * kCacheLine);
+    Line result = {kMovesSigns ? with_signs(codes, codes) : codes};
+    if constexpr (format == ASP_TWO_FOUR_INT8) {
+      result.parts[1] = (Bytes)((load_as<Bits>(indices) >> 2 * line & 0x03030303) | 0x04040000);
+      if constexpr (kNegates) result.parts[1] |= (codes < 0) & 8;
+    } else if constexpr (kIsSparse) {
+      const Bits both = load_as<Bits>(indices + line / 2 * kCacheLine);
+      result.parts[1] = (Bytes)(both >> line % 2 * 4 & 0x0f0f0f0f);
+    }
+    if constexpr (kKeepsSigns) result.parts[1 + kIsSparse] = codes;
+    return result;
+  }
+
+  static ASP_INLINE Bytes window(const char* block, int line) {
+    if constexpr (format == ASP_EIGHT_SIXTEEN_INT8) return repeat<16>(block + line / 2 * 16);
+    return repeat<kBlockBytes / kLines>(block + line * kBlockBytes / kLines);
+  }
+
+  static ASP_INLINE Sums add(Sums sums, const Line& line, Bytes x) {
+    if constexpr (kIsSparse) x = pick(x, line.parts[1]);
+    if constexpr (kKeepsSigns) x = with_signs(x, line.parts[1 + kIsSparse]);
+    return add_dots(sums, x, line.parts[0]);
+  }
+
+  // What the zero point adds to every token's sums.
+  static constexpr bool kHasExcess = kZeroPoint != 0;
+  static ASP_INLINE Sums add_excess(Sums sums, const Line& line) {
+    return add_dots(sums, Bytes{} + int8_t(kZeroPoint), line.parts[0]);
+  }
+
+  // Rounds `count` inputs, up to a group, to bytes. Returns their scale, over kHeadroom.
+  template <class Scalar>
+  static ASP_INLINE float prepare(const Scalar* x, const int8_t* shifts, int64_t count, char* to) {
+    Vec values[kScaleGroup / kLanes];
+    Ints sizes = (Ints)splat(0x1p-112f);  // so that no scale is zero or subnormal
+    UNROLLED_FOR (int at = 0; at < kScaleGroup; at += kLanes) {
+      Vec& value = values[at / kLanes] = load(x + at, count - at);
+      if (shifts && at < count) value *= (Vec)((Bits)(127 - load_signed_bytes(shifts + at)) << 23);
+      const Ints size = (Ints)value & 0x7fffffff;  // as integers, NaN and inf are the largest
+      sizes = size > sizes ? size : sizes;
+    }
+    const float largest = ((Vec)largest_lane(sizes))[0], factor = 127 / largest;
+    UNROLLED_FOR (int at = 0; at < kScaleGroup; at += kLanes) {
+      // Adding this leaves the nearest integer in the low bits.
+      const Ints codes = (Ints)(values[at / kLanes] * factor + (0x1.8p23f + kZeroPoint));
+      store_low_bytes(to + (kNegates ? 2 : 1) * at, codes);
+      if constexpr (kNegates) store_low_bytes(to + 2 * at + kLanes, 0x4b400000 - codes);
+    }
+    // NaN for inf too: an activation could turn -inf into a plausible zero.
+    return largest / (127 * kHeadroom) + (largest - largest);
+  }
+};
+
+#if defined(__AVX512F__)
+// On Zen 4, repeating 16 bytes takes a shuffle's turn. VBMI reaches them from every lane.
+struct EightSixteenVbmi : Int8<ASP_EIGHT_SIXTEEN_INT8> {
+  static ASP_INLINE Bytes window(const char* block, int line) {
+    return (Bytes)_mm512_castsi128_si512(load_as<__m128i>(block + line / 2 * 16));
+  }
+
+  static ASP_INLINE Sums add(Sums sums, const Line& line, Bytes x) {
+    asm("vpermb %1, %2, %0" : "=v"(x) : "v"(x), "v"(line.parts[1]));
+    return add_dots(sums, x, line.parts[0]);
+  }
+};
+#endif
+
+}  // namespace
+}  // namespace asp

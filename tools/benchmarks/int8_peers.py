@@ -1,0 +1,129 @@
+"""Dense int8 as CPU users run it: ONNX Runtime, OpenVINO with NNCF, and torch.ao.
+
+They need the `int8-peers` extra. Each takes and gives floats, so rounding the activations counts.
+"""
+
+import contextlib
+import copy
+import io
+import logging
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks import peers
+
+Inputs = tuple[Tensor, ...]
+Run = Callable[..., Any]  # gives a sequence of outputs, as tensors or arrays
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+class Peers:
+    """Quantizes a module once. Its first dimension stays free until `runs` fixes it."""
+
+    def __init__(self, module: nn.Module, calibration: Sequence[Inputs], kind: str = "") -> None:
+        """`kind` is "transformer" or "convolutions", for the recipe that each library advises."""
+        self._names = [f"input{at}" for at in range(len(calibration[0]))]
+        feeds = [self._feed(inputs) for inputs in calibration]
+        self._folder = tempfile.TemporaryDirectory()
+        source, self._onnx = (Path(self._folder.name, f"{n}.onnx") for n in ("float", "int8"))
+        with _quiet():
+            torch.onnx.export(
+                module,
+                calibration[0],
+                source,
+                input_names=self._names,
+                dynamic_axes={name: {0: "batch"} for name in self._names},
+                dynamo=False,
+            )
+            self._openvino = _quantize_openvino(source, feeds, kind)
+            _quantize_onnx(source, self._onnx, feeds, kind)
+            self._torch = None
+            if kind != "convolutions":  # which its dynamic quantization leaves in float
+                self._torch = torch.ao.quantization.quantize_dynamic(copy.deepcopy(module))
+
+    def runs(self, inputs: Inputs) -> dict[str, Run]:
+        """For inputs of these shapes."""
+        session, model = peers.open_session(self._onnx), self._openvino.clone()
+        model.reshape({name: list(x.shape) for name, x in self._feed(inputs).items()})
+        options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+        # By default it keeps what lies between int8 layers in bfloat16, where the CPU has that.
+        precisions = {"openvino": {}, "openvino float32": {"INFERENCE_PRECISION_HINT": "f32"}}
+        runs: dict[str, Run] = {"onnxruntime": lambda *x: session.run(None, self._feed(x))}
+        for name, precision in precisions.items():
+            compiled = _import_openvino().compile_model(model, "CPU", options | precision)
+            request = compiled.create_infer_request()
+            runs[name] = lambda *x, request=request: request.infer(
+                self._feed(x), share_inputs=True, share_outputs=True
+            )
+        if self._torch is not None:
+            runs["torch.ao"] = lambda *x: as_outputs(self._torch(*x))
+        return runs
+
+    def _feed(self, inputs: Inputs) -> dict[str, Any]:
+        return {name: x.numpy() for name, x in zip(self._names, inputs, strict=True)}
+
+
+def as_outputs(result: Any) -> Sequence[Tensor]:
+    return [result] if isinstance(result, Tensor) else result
+
+
+def _import_openvino() -> Any:
+    sys.modules["openvino_telemetry"], os.environ["NNCF_CI"] = None, "1"  # both would report use
+    import openvino
+
+    return openvino
+
+
+def _quantize_openvino(source: Path, feeds: list[dict[str, Any]], kind: str) -> Any:
+    model = _import_openvino().Core().read_model(source)
+    import nncf
+
+    return nncf.quantize(
+        model,
+        nncf.Dataset(feeds),
+        subset_size=len(feeds),
+        model_type=nncf.ModelType.TRANSFORMER if kind == "transformer" else None,
+        fast_bias_correction=True,
+        advanced_parameters=nncf.AdvancedQuantizationParameters(disable_bias_correction=not kind),
+    )
+
+
+def _quantize_onnx(source: Path, target: Path, feeds: list[dict[str, Any]], kind: str) -> None:
+    from onnxruntime import quantization
+
+    if kind == "transformer":
+        from onnxruntime.transformers.optimizer import optimize_model
+
+        optimize_model(str(source), "bert", opt_level=0).save_model_to_file(str(source))
+    if kind != "convolutions":
+        floats = {"DefaultTensorType": 1}  # for the outputs of its own fused ops
+        quantization.quantize_dynamic(source, target, per_channel=True, extra_options=floats)
+        return
+
+    class Reader(quantization.CalibrationDataReader):
+        remaining = iter(feeds)
+
+        def get_next(self) -> dict[str, Any] | None:
+            return next(self.remaining, None)
+
+    quantization.quantize_static(
+        source, target, Reader(), per_channel=True, activation_type=quantization.QuantType.QUInt8
+    )
