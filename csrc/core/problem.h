@@ -20,10 +20,7 @@ constexpr int kPanel = 16;
 constexpr int kBlock = 32;
 constexpr int kBlockLines = 16;
 constexpr int kSlab = 64;
-#ifndef GR
-#define GR 128
-#endif
-constexpr int kScaleGroup = GR;  // inputs of a token that share a scale in int8
+constexpr int kScaleGroup = 128;  // inputs of a token that share a scale in int8
 constexpr int kCacheLine = 64;
 constexpr int kLargestAnnealedGroup = 64;
 

@@ -213,9 +213,12 @@ ASP_INLINE void transpose(Vec (&square)[kLanes]) {
   if constexpr (Size > 1) transpose<Size / 2>(square);
 }
 
+constexpr int kToL1 = 3, kToL2 = 1;
+
 // A hint may point outside every array, so its address is computed as an integer.
+template <int kLocality = kToL1>
 ASP_INLINE void prefetch(const void* base, int64_t bytes_ahead) {
-  __builtin_prefetch((const void*)((uintptr_t)base + bytes_ahead));
+  __builtin_prefetch((const void*)((uintptr_t)base + bytes_ahead), 0, kLocality);
 }
 
 }  // namespace

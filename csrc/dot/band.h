@@ -11,8 +11,8 @@ namespace {
 // The tokens are spread evenly over the fewest tiles: the first `longer` have one more.
 struct Band {
   int64_t first_token, tiles, shortest, longer, groups;
-  char* activations;
-  float* scales;
+  char* activations = nullptr;
+  float* scales = nullptr;
 
   Band(int64_t first, int64_t tokens, int64_t inputs)
       : first_token(first),
@@ -22,6 +22,16 @@ struct Band {
         groups(ceil_div(inputs, kScaleGroup)) {}
   int64_t start(int64_t tile) const { return tile * shortest + lesser(tile, longer); }
   int tokens_in(int64_t tile) const { return shortest + (tile < longer); }
+  int64_t slots() const { return start(tiles) * groups; }
+
+  template <class Kind>
+  int64_t bytes() const {
+    return round_up(slots() * (kGroupBytes<Kind> + sizeof(float)), kCacheLine);
+  }
+  template <class Kind>
+  void place(char* memory) {
+    activations = memory, scales = reinterpret_cast<float*>(memory + slots() * kGroupBytes<Kind>);
+  }
 };
 
 // A token's inputs: in place for a linear, or else the channels of each tap, gathered in `room`.
@@ -52,23 +62,21 @@ ASP_INLINE const Scalar* inputs_of(int64_t token, const Product& product, const 
 }
 
 template <class Kind, class Scalar>
-__attribute__((noinline)) void fill_band(const Band& band, const Product& product,
+__attribute__((noinline)) void fill_tile(const Band& band, int64_t tile, const Product& product,
                                          const Image* image, Scalar* room) {
-  constexpr int kGroupBytes = kGroupBlocks * Kind::kBlockBytes;
-  const int64_t inputs = product.weights.inputs;
+  const int64_t inputs = product.weights.inputs, start = band.start(tile),
+                tokens = band.tokens_in(tile);
   const int8_t* const shifts = product.weights.shifts;
-  for (int64_t tile = 0; tile < band.tiles; tile++) {
-    const int64_t start = band.start(tile), tokens = band.tokens_in(tile);
-    for (int token = 0; token < tokens; token++) {
-      const Scalar* x = inputs_of(band.first_token + start + token, product, image, room);
-      int64_t slot = start * band.groups + token;
-      for (int64_t at = 0; at < inputs; at += kScaleGroup, slot += tokens) {
-        char* const to = band.activations + slot * kGroupBytes;
-        const int8_t* const own = shifts ? shifts + at : nullptr;
-        band.scales[slot] = at + kScaleGroup <= inputs
-                                ? Kind::prepare(x + at, own, kScaleGroup, to)
-                                : Kind::prepare(x + at, own, inputs - at, to);
-      }
+  for (int token = 0; token < tokens; token++) {
+    const Scalar* x = inputs_of(band.first_token + start + token, product, image, room);
+    char* to = band.activations + (start * band.groups + token) * kGroupBytes<Kind>;
+    float* scale = band.scales + start * band.groups + token;
+    for (int64_t at = 0; at < inputs; at += kScaleGroup) {
+      // The first call has the usual case's constants.
+      *scale = at + kScaleGroup <= inputs && !shifts
+                   ? Kind::prepare(x + at, nullptr, kScaleGroup, to)
+                   : Kind::prepare(x + at, shifts ? shifts + at : nullptr, inputs - at, to);
+      to += tokens * kGroupBytes<Kind>, scale += tokens;
     }
   }
 }

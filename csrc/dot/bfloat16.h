@@ -14,8 +14,9 @@ struct TwoFourBFloat16 {
   static constexpr int kLines = kBlockLines / 2, kIndexLines = 1, kBlockBytes = 2 * kBlock;
 
   using Sums = Vec;
+  static constexpr int kStashed = 2, kParts = 2;  // the weights and the places
   struct Line {
-    Bytes weights, places;
+    Bytes parts[kParts];
   };
 
   static ASP_INLINE Line expand(const char* values, const char* indices, int line) {
@@ -33,7 +34,7 @@ struct TwoFourBFloat16 {
   }
 
   static ASP_INLINE Sums add(Sums sums, const Line& line, Bytes x) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(pick(x, line.places)), "v"(line.weights));
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(pick(x, line.parts[1])), "v"(line.parts[0]));
     return sums;
   }
 

@@ -8,6 +8,8 @@ namespace {
 
 typedef int8_t Bytes __attribute__((vector_size(kLanes * 4)));
 
+constexpr int kPrefetchBytes = 2048;
+
 // VNNI multiplies unsigned bytes by signed ones, so it gets the activations plus 128.
 // AVX2 does too, but adds pairs in 16 bits, which 255 * 127 * 2 would saturate. So it gets the
 // weights' magnitudes as the unsigned side, and their signs move to the activations.
@@ -83,10 +85,14 @@ ASP_INLINE Ints add_dots(Ints sums, Bytes x, Bytes weights) {
 }
 
 ASP_INLINE void store_low_bytes(char* to, Ints lanes) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  const __m128i bytes = _mm512_cvtepi32_epi8((__m512i)lanes);
+#elif defined(__AVX2__)
   const Bytes firsts = pick((Bytes)lanes, (Bytes)(Ints{} + 0x0c080400));
   const __m128i bytes = _mm_unpacklo_epi32(_mm256_castsi256_si128((__m256i)firsts),
                                            _mm256_extracti128_si256((__m256i)firsts, 1));
+#elif defined(__aarch64__)
+  const Bytes bytes = pick((Bytes)lanes, (Bytes)(Ints{} + 0x0c080400));
 #else
   typedef int8_t Narrow __attribute__((vector_size(kLanes)));
   const Narrow bytes = __builtin_convertvector(lanes, Narrow);

@@ -19,28 +19,30 @@ struct Int8 {
   static constexpr int kLines = int8_lines(format), kIndexLines = int8_index_lines(format);
   // A window of 8 leaves room for their negations, so a place can carry the weight's sign.
   static constexpr bool kNegates = kMovesSigns && format == ASP_TWO_FOUR_INT8;
-  static constexpr bool kKeepsSigns = kMovesSigns && !kNegates;
   static constexpr int kBlockBytes = kNegates ? 2 * kBlock : kBlock;  // of one token
 
   // The totals are kept smaller by this, so that they overflow no sooner than floats would.
   static constexpr float kHeadroom = 128;
 
   using Sums = Ints;
+  // The places, the magnitudes and the codes, as far as it needs them. The codes need no stash.
+  static constexpr int kStashed = kIsSparse + kMovesSigns, kParts = kStashed + !kNegates;
   struct Line {
-    Bytes parts[1 + kIsSparse + kKeepsSigns];  // codes, places, signs
+    Bytes parts[kParts];
   };
 
   static ASP_INLINE Line expand(const char* values, const char* indices, int line) {
     const Bytes codes = load_as<Bytes>(values + line * kCacheLine);
-    Line result = {kMovesSigns ? with_signs(codes, codes) : codes};
+    Line result;
     if constexpr (format == ASP_TWO_FOUR_INT8) {
-      result.parts[1] = (Bytes)((load_as<Bits>(indices) >> 2 * line & 0x03030303) | 0x04040000);
-      if constexpr (kNegates) result.parts[1] |= (codes < 0) & 8;
+      result.parts[0] = (Bytes)((load_as<Bits>(indices) >> 2 * line & 0x03030303) | 0x04040000);
+      if constexpr (kNegates) result.parts[0] |= (codes < 0) & 8;
     } else if constexpr (kIsSparse) {
       const Bits both = load_as<Bits>(indices + line / 2 * kCacheLine);
-      result.parts[1] = (Bytes)(both >> line % 2 * 4 & 0x0f0f0f0f);
+      result.parts[0] = (Bytes)(both >> line % 2 * 4 & 0x0f0f0f0f);
     }
-    if constexpr (kKeepsSigns) result.parts[1 + kIsSparse] = codes;
+    if constexpr (kMovesSigns) result.parts[kIsSparse] = with_signs(codes, codes);
+    if constexpr (!kNegates) result.parts[kStashed] = codes;
     return result;
   }
 
@@ -50,15 +52,15 @@ struct Int8 {
   }
 
   static ASP_INLINE Sums add(Sums sums, const Line& line, Bytes x) {
-    if constexpr (kIsSparse) x = pick(x, line.parts[1]);
-    if constexpr (kKeepsSigns) x = with_signs(x, line.parts[1 + kIsSparse]);
-    return add_dots(sums, x, line.parts[0]);
+    if constexpr (kIsSparse) x = pick(x, line.parts[0]);
+    if constexpr (kMovesSigns && !kNegates) x = with_signs(x, line.parts[kStashed]);
+    return add_dots(sums, x, line.parts[kIsSparse]);
   }
 
   // What the zero point adds to every token's sums.
   static constexpr bool kHasExcess = kZeroPoint != 0;
   static ASP_INLINE Sums add_excess(Sums sums, const Line& line) {
-    return add_dots(sums, Bytes{} + int8_t(kZeroPoint), line.parts[0]);
+    return add_dots(sums, Bytes{} + int8_t(kZeroPoint), line.parts[kIsSparse]);
   }
 
   // Rounds `count` inputs, up to a group, to bytes. Returns their scale, over kHeadroom.
@@ -69,6 +71,7 @@ struct Int8 {
     UNROLLED_FOR (int at = 0; at < kScaleGroup; at += kLanes) {
       Vec& value = values[at / kLanes] = load(x + at, count - at);
       if (shifts && at < count) value *= (Vec)((Bits)(127 - load_signed_bytes(shifts + at)) << 23);
+      prefetch(x + at, kPrefetchBytes);
       const Ints size = (Ints)value & 0x7fffffff;  // as integers, NaN and inf are the largest
       sizes = size > sizes ? size : sizes;
     }
@@ -92,8 +95,8 @@ struct EightSixteenVbmi : Int8<ASP_EIGHT_SIXTEEN_INT8> {
   }
 
   static ASP_INLINE Sums add(Sums sums, const Line& line, Bytes x) {
-    asm("vpermb %1, %2, %0" : "=v"(x) : "v"(x), "v"(line.parts[1]));
-    return add_dots(sums, x, line.parts[0]);
+    asm("vpermb %1, %2, %0" : "=v"(x) : "v"(x), "v"(line.parts[0]));
+    return add_dots(sums, x, line.parts[1]);
   }
 };
 #endif

@@ -8,19 +8,10 @@
 #include "core/runtime.h"
 #include "cpu/epilogue.h"
 #include "dot/band.h"
+#include "dot/schedule.h"
 
 namespace asp {
 namespace {
-
-#ifndef BT
-#define BT 192
-#endif
-#ifndef BB
-#define BB 384
-#endif
-constexpr int kTilePanels = kTileVectors * kLanes / kPanel;
-constexpr int64_t kBandBytes = BB << 10, kFewestBandTokens = 48, kMostBandTokens = BT;
-constexpr int64_t kFewestSharedMultiplies = 1 << 18;
 
 // Where a tile's sums go.
 struct Outputs {
@@ -61,18 +52,14 @@ void multiply_panels(const Product& product, const Band& band, int64_t first, in
                      Bytes* stash) {
   const Packed& weights = product.weights;
   Tile tile = {};
-  tile.blocks = ceil_div(weights.inputs, kBlock), tile.stash = band.tiles > 1 ? stash : nullptr;
+  tile.blocks = ceil_div(weights.inputs, kBlock), tile.stash = stash,
+  tile.is_followed = band.tiles > 1;
   // A tile's panels lie apart, so that each one's stream runs on into the next without a jump.
   const int64_t apart = ceil_div(end - first, kTilePanels);
   for (int64_t step = 0; step < apart; step++) {
     Outputs outputs;
     for (int v = 0; v < kTileVectors; v++) {
-#ifdef ADJ
-      const int64_t panel = first + step * kTilePanels + v * kLanes / kPanel,
-                    row = v * kLanes % kPanel;
-#else
       const int64_t panel = first + step + v * kLanes / kPanel * apart, row = v * kLanes % kPanel;
-#endif
       const int64_t lines = lesser(panel, end - 1) * tile.blocks * kCacheLine;
       tile.values[v] = static_cast<const char*>(weights.values) + lines * Kind::kLines + row * 4;
       if constexpr (Kind::kIndexLines > 0)
@@ -90,7 +77,7 @@ void multiply_panels(const Product& product, const Band& band, int64_t first, in
     for (int64_t index = 0; index < band.tiles; index++) {
       const int64_t start = band.start(index), tokens = band.tokens_in(index);
       Vec totals[kTileTokens * kTileVectors];
-      tile.activations = band.activations + start * band.groups * kGroupBlocks * Kind::kBlockBytes;
+      tile.activations = band.activations + start * band.groups * kGroupBytes<Kind>;
       tile.scales = band.scales + start * band.groups;
       prefetch_tile<Scalar>(product, outputs, band.first_token + start, tokens);
       tile_kernel<Kind>(tokens, index == 0)(tile, totals);
@@ -107,15 +94,16 @@ ASP_INLINE int64_t count_steps(const Product& product) {
 template <class Kind, class Scalar>
 bool compute_task(const Product* products, const Image* image, Band band, int64_t first,
                   int64_t end) {
-  const int64_t inputs = products->weights.inputs, slots = band.start(band.tiles) * band.groups;
-  const int64_t stashed = band.tiles > 1 ? stash_bytes<Kind>(ceil_div(inputs, kBlock)) : 0;
-  const int64_t prepared = slots * kGroupBlocks * Kind::kBlockBytes;
-  char* const memory = static_cast<char*>(
-      scratch(stashed + prepared + slots * sizeof(float) + (image ? inputs * sizeof(Scalar) : 0)));
+  const int64_t inputs = products->weights.inputs;
+  const int64_t stashed = stash_bytes<Kind>(ceil_div(inputs, kBlock));
+  const int64_t own = band.activations ? 0 : band.bytes<Kind>();
+  char* const memory =
+      static_cast<char*>(scratch(stashed + own + (image ? inputs * sizeof(Scalar) : 0)));
   if (!memory) return false;
-  band.activations = memory + stashed;
-  band.scales = reinterpret_cast<float*>(band.activations + prepared);
-  fill_band<Kind>(band, *products, image, reinterpret_cast<Scalar*>(band.scales + slots));
+  if (own) band.place<Kind>(memory + stashed);
+  for (int64_t tile = 0; own && tile < band.tiles; tile++)
+    fill_tile<Kind>(band, tile, *products, image,
+                    reinterpret_cast<Scalar*>(memory + stashed + own));
   for (const Product* product = products; end > 0; product++) {
     const int64_t steps = count_steps(*product);
     if (first < steps) {
@@ -138,23 +126,36 @@ Status dot_products(const Product* products, int64_t count, const Image* image) 
     steps += count_steps(*product);
     advise_huge_pages(product->y, tokens * product->weights.outputs * sizeof(Scalar));
   }
-  const bool is_shared =
-      double(steps) * kTilePanels * kPanel * inputs * tokens >= kFewestSharedMultiplies;
-  const int64_t threads = is_shared ? products->threads : 1, tiles = ceil_div(tokens, kTileTokens);
-  const int64_t fitting = kBandBytes / (ceil_div(inputs, kBlock) * Kind::kBlockBytes);
-  int64_t bands = ceil_div(tokens, greater(lesser(fitting, kMostBandTokens), kFewestBandTokens));
-  // A further band reads the weights again, and a further cut prepares the tokens again.
-  if (tokens >= threads * kFewestBandTokens) bands = round_up(bands, threads);
-  bands = lesser(bands, tiles);
-  int64_t cuts = 1;
-  while (bands * cuts % threads != 0 && bands * cuts < 8 * threads && cuts < steps) cuts++;
+  const Schedule schedule(tokens, ceil_div(inputs, kBlock) * Kind::kBlockBytes, steps,
+                          products->threads);
+  const auto band_at = [&](int64_t index) {
+    return Band(schedule.first_token(index), schedule.tokens_in(index), inputs);
+  };
+  const int64_t band_bytes = Band(0, schedule.most_tokens(), inputs).bytes<Kind>();
+  const Memory<char> shared(schedule.shares_bands ? schedule.bands * band_bytes : 0);
+  if (!shared.data) return ASP_OUT_OF_MEMORY;
+  const auto placed = [&](int64_t index) {
+    Band band = band_at(index);
+    if (schedule.shares_bands) band.place<Kind>(shared.data + index * band_bytes);
+    return band;
+  };
 
   bool ran_out = false;
-  parallel_for(bands * cuts, threads, [&](int64_t task) {
-    const int64_t band = task / cuts, cut = task % cuts, first = tiles * band / bands * kTileTokens;
-    const int64_t end = lesser(tiles * (band + 1) / bands * kTileTokens, tokens);
-    if (!compute_task<Kind, Scalar>(products, image, Band(first, end - first, inputs),
-                                    steps * cut / cuts, steps * (cut + 1) / cuts)) {
+  const int64_t tiles = ceil_div(schedule.most_tokens(), kTileTokens);
+  parallel_for(schedule.shares_bands ? schedule.bands * tiles : 0, schedule.threads,
+               [&](int64_t task) {
+                 const Band band = placed(task / tiles);
+                 Scalar* const room =
+                     image ? static_cast<Scalar*>(scratch(inputs * sizeof(Scalar))) : nullptr;
+                 if (image && !room) return __atomic_store_n(&ran_out, true, __ATOMIC_RELAXED);
+                 if (task % tiles < band.tiles)
+                   fill_tile<Kind>(band, task % tiles, *products, image, room);
+               });
+  parallel_for(ran_out ? 0 : schedule.bands * schedule.cuts, schedule.threads, [&](int64_t task) {
+    const int64_t cut = task % schedule.cuts;
+    if (!compute_task<Kind, Scalar>(products, image, placed(task / schedule.cuts),
+                                    steps * cut / schedule.cuts,
+                                    steps * (cut + 1) / schedule.cuts)) {
       __atomic_store_n(&ran_out, true, __ATOMIC_RELAXED);
     }
   });

@@ -13,77 +13,82 @@
 namespace asp {
 namespace {
 
-#ifndef TV
-#define TV 2
-#endif
-#ifndef TT
-#define TT 8
-#endif
-#ifndef PF
-#define PF 1024
-#endif
-constexpr int kTileVectors = kLanes == 4 ? 4 : kLanes == 8 ? 2 : TV;
-constexpr int kTileTokens = kLanes == 16 ? TT : 4;
+constexpr int kTileVectors = kLanes == 4 ? 4 : 2;
+constexpr int kTileTokens = kLanes == 16 ? 8 : 4;
 constexpr int kGroupBlocks = kScaleGroup / kBlock;
-constexpr int kPrefetchBytes = PF;
+template <class Kind>
+constexpr int kGroupBytes = kGroupBlocks* Kind::kBlockBytes;
 
 struct Tile {
   const char *values[kTileVectors], *indices[kTileVectors];
   const char* activations;
   const float* scales;
   int64_t blocks;
-  Bytes* stash;  // null if no tile follows
+  Bytes* stash;
+  bool is_followed;  // by a tile that reads the stash
 };
 
 template <class Kind>
 constexpr int64_t stash_bytes(int64_t blocks) {
-  return kTileVectors * (blocks * Kind::kLines * sizeof(typename Kind::Line) +
-                         ceil_div(blocks, kGroupBlocks) * sizeof(Bytes));
+  return (blocks * Kind::kLines * Kind::kStashed + ceil_div(blocks, kGroupBlocks)) * kTileVectors *
+         sizeof(Bytes);
+}
+
+// One line of each vector. The first tile expands them, and the others find them expanded.
+template <class Kind, bool kIsFirst>
+ASP_INLINE void read_lines(Tile& tile, int line, typename Kind::Line (&lines)[kTileVectors]) {
+  UNROLLED_FOR (int v = 0; v < kTileVectors; v++) {
+    if constexpr (kIsFirst) {
+      lines[v] = Kind::expand(tile.values[v], tile.indices[v], line);
+      if (v * kLanes % kPanel) continue;
+      prefetch<kToL2>(tile.values[v], line * kCacheLine + kPrefetchBytes);
+      if (line < Kind::kIndexLines)
+        prefetch<kToL2>(tile.indices[v], line * kCacheLine + kPrefetchBytes / 4);
+    } else {
+      UNROLLED_FOR (int part = 0; part < Kind::kParts; part++) {
+        lines[v].parts[part] = part < Kind::kStashed
+                                   ? *tile.stash++
+                                   : load_as<Bytes>(tile.values[v] + line * kCacheLine);
+      }
+    }
+  }
+  if constexpr (kIsFirst && Kind::kStashed > 0) {
+    if (!tile.is_followed) return;
+    UNROLLED_FOR (int i = 0; i < kTileVectors * Kind::kStashed; i++)
+      tile.stash[i] = lines[i / Kind::kStashed].parts[i % Kind::kStashed];
+    tile.stash += kTileVectors * Kind::kStashed;
+  }
 }
 
 template <class Kind, int Tokens, bool kIsFirst>
-__attribute__((noinline)) void multiply_tile(const Tile& shared, Vec* __restrict totals) {
+__attribute__((noinline)) void multiply_tile(const Tile& shared, Vec* __restrict result) {
   using Sums = typename Kind::Sums;
-  using Line = typename Kind::Line;
-  constexpr int kVectors = kTileVectors, kGroupBytes = kGroupBlocks * Kind::kBlockBytes;
+  constexpr int kVectors = kTileVectors;
   Tile tile = shared;
-  const bool is_stashed = tile.stash;
-  Sums sums[Tokens][kVectors] = {};
-  UNROLLED_FOR (int i = 0; i < Tokens * kVectors; i++) totals[i] = Vec{};
+  Sums sums[Tokens * kVectors] = {};
+  Vec totals[Tokens * kVectors] = {};
 
   ROLLED_FOR (int64_t left = tile.blocks; left > 0; left -= kGroupBlocks) {
     Sums *const starts = reinterpret_cast<Sums*>(tile.stash), excess[kVectors] = {};
-    if (Kind::kHasExcess && (!kIsFirst || is_stashed)) tile.stash += kVectors;
+    if constexpr (Kind::kHasExcess) tile.stash += kVectors;
     if constexpr (Kind::kIsScaled) {
       UNROLLED_FOR (int i = 0; i < Tokens * kVectors; i++)
-        sums[i / kVectors][i % kVectors] =
-            Kind::kHasExcess && !kIsFirst ? starts[i % kVectors] : Sums{};
+        sums[i] = Kind::kHasExcess && !kIsFirst ? starts[i % kVectors] : Sums{};
     }
     const char* x = tile.activations;
-    ROLLED_FOR (int64_t block = lesser(left, kGroupBlocks); block > 0; block--) {
+    int64_t blocks = lesser(left, kGroupBlocks);
+    do {
       UNROLLED_FOR (int line = 0; line < Kind::kLines; line++) {
-        Line lines[kVectors];
-        UNROLLED_FOR (int v = 0; v < kVectors; v++) {
-          if constexpr (kIsFirst) {
-            lines[v] = Kind::expand(tile.values[v], tile.indices[v], line);
-            if constexpr (Kind::kHasExcess) excess[v] = Kind::add_excess(excess[v], lines[v]);
-            if (v * kLanes % kPanel) continue;
-            prefetch(tile.values[v], line * kCacheLine + kPrefetchBytes);
-            if (line < Kind::kIndexLines)
-              prefetch(tile.indices[v], line * kCacheLine + kPrefetchBytes / 2);
-          } else {
-            lines[v] = reinterpret_cast<const Line*>(tile.stash)[v];
-          }
-        }
-        if (!kIsFirst || is_stashed) {
-          UNROLLED_FOR (int v = 0; v < kVectors && kIsFirst; v++)
-            reinterpret_cast<Line*>(tile.stash)[v] = lines[v];
-          tile.stash += kVectors * sizeof(Line) / sizeof(Bytes);
+        typename Kind::Line lines[kVectors];
+        read_lines<Kind, kIsFirst>(tile, line, lines);
+        if constexpr (Kind::kHasExcess && kIsFirst) {
+          UNROLLED_FOR (int v = 0; v < kVectors; v++)
+            excess[v] = Kind::add_excess(excess[v], lines[v]);
         }
         UNROLLED_FOR (int token = 0; token < Tokens; token++) {
-          const Bytes window = Kind::window(x + token * kGroupBytes, line);
+          const Bytes window = Kind::window(x + token * kGroupBytes<Kind>, line);
           UNROLLED_FOR (int v = 0; v < kVectors; v++)
-            sums[token][v] = Kind::add(sums[token][v], lines[v], window);
+            sums[token * kVectors + v] = Kind::add(sums[token * kVectors + v], lines[v], window);
         }
         asm("" : "+r"(x));  // or the compiler holds windows for the next line, and spills sums
       }
@@ -92,22 +97,19 @@ __attribute__((noinline)) void multiply_tile(const Tile& shared, Vec* __restrict
         tile.values[v] += Kind::kLines * kCacheLine;
         tile.indices[v] += Kind::kIndexLines * kCacheLine;
       }
-    }
+    } while (--blocks);
     if constexpr (Kind::kIsScaled) {
-      UNROLLED_FOR (int v = 0; v < kVectors; v++)
-        if (Kind::kHasExcess && kIsFirst && is_stashed) starts[v] = -excess[v];
+      UNROLLED_FOR (int v = 0; v < kVectors && Kind::kHasExcess && kIsFirst; v++)
+        starts[v] = -excess[v];
       UNROLLED_FOR (int i = 0; i < Tokens * kVectors; i++) {
-        const Sums exact = sums[i / kVectors][i % kVectors] - excess[i % kVectors];
-        totals[i] += __builtin_convertvector(exact, Vec) * tile.scales[i / kVectors];
+        const Vec exact = __builtin_convertvector(sums[i] - excess[i % kVectors], Vec);
+        totals[i] += exact * tile.scales[i / kVectors];
       }
-      asm("" ::: "memory");  // the totals stay there: the registers are for the sums
     }
-    tile.activations += Tokens * kGroupBytes, tile.scales += Tokens;
+    tile.activations += Tokens * kGroupBytes<Kind>, tile.scales += Tokens;
   }
-  if constexpr (!Kind::kIsScaled) {
-    UNROLLED_FOR (int i = 0; i < Tokens * kVectors; i++)
-      totals[i] = sums[i / kVectors][i % kVectors];
-  }
+  UNROLLED_FOR (int i = 0; i < Tokens * kVectors; i++)
+    result[i] = Kind::kIsScaled ? totals[i] : (Vec)sums[i];
 }
 
 using TileKernel = void (*)(const Tile&, Vec*);
