@@ -63,7 +63,8 @@ bool is_int8_right(AspFormat format, AspDtype dtype, int64_t tokens, bool is_ext
   std::vector<float> x(tokens * kWide), expected(tokens * kOutputs);
   for (int8_t& each : codes) each = code();
   for (uint8_t& each : indices) each = random();
-  for (size_t at = 0; at < x.size(); at++) x[at] = at % kWide % 32 ? code() : -127;
+  for (size_t at = 0; at < x.size(); at++)
+    x[at] = at % kWide % 32 > 1 ? code() : at % 2 * 254.f - 127;
 
   for (size_t at = 0; at < codes.size(); at++) {
     const int64_t byte = at % 64, line = at / 64 % lines, block = at / 64 / lines;

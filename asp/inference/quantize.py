@@ -28,7 +28,9 @@ from asp.model.weights import Weight, unwrap
 
 Model = TypeVar("Model", bound=nn.Module)
 _FEWEST_CHANNELS = 8  # with fewer, gathering a pixel's taps costs more than int8 saves
-_SMOOTHING, _LARGEST_SHIFT = 0.5, 7  # SmoothQuant's alpha (Xiao et al., arXiv 2211.10438)
+# The power of an input's excess that moves into the weights, as in SmoothQuant. More would coarsen
+# the weights, and a tied embedding most.
+_SMOOTHING, _LARGEST_SHIFT = 1 / 3, 7
 
 
 def quantize(
@@ -68,12 +70,17 @@ def quantize(
     chosen, left = _choose(root, packer, layers)
     ranges = {}
     if calibration is not None and chosen:
-        # A shift would coarsen the table of a tied embedding.
-        alone = [each for each in chosen if len({place.module for place in each.places}) == 1]
-        ranges = input_ranges(root, [each.places[0].module for each in alone], calibration)
+        modules = {place.module for each in chosen for place in each.places}
+        ranges = input_ranges(
+            root,
+            modules - {each for each in modules if isinstance(each, nn.Embedding)},
+            calibration,
+        )
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         for weight in chosen:
-            packer.add(weight, *_quantized(weight, packer, ranges.get(weight.places[0].module)))
+            seen = [ranges[place.module] for place in weight.places if place.module in ranges]
+            largest = torch.stack(seen).amax(dim=0) if seen else None
+            packer.add(weight, *_quantized(weight, packer, largest))
     for weight, reason in left.items():
         packer.leave(weight, reason)
     if not packer.carry_out() and not any(map(_is_quantized, root.modules())):

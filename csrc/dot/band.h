@@ -12,7 +12,7 @@ namespace {
 struct Band {
   int64_t first_token, tiles, shortest, longer, groups;
   char* activations = nullptr;
-  float* scales = nullptr;
+  Scale* scales = nullptr;
 
   Band(int64_t first, int64_t tokens, int64_t inputs)
       : first_token(first),
@@ -26,11 +26,11 @@ struct Band {
 
   template <class Kind>
   int64_t bytes() const {
-    return round_up(slots() * (kGroupBytes<Kind> + sizeof(float)), kCacheLine);
+    return round_up(slots() * (kGroupBytes<Kind> + sizeof(Scale)), kCacheLine);
   }
   template <class Kind>
   void place(char* memory) {
-    activations = memory, scales = reinterpret_cast<float*>(memory + slots() * kGroupBytes<Kind>);
+    activations = memory, scales = reinterpret_cast<Scale*>(memory + slots() * kGroupBytes<Kind>);
   }
 };
 
@@ -70,7 +70,7 @@ __attribute__((noinline)) void fill_tile(const Band& band, int64_t tile, const P
   for (int token = 0; token < tokens; token++) {
     const Scalar* x = inputs_of(band.first_token + start + token, product, image, room);
     char* to = band.activations + (start * band.groups + token) * kGroupBytes<Kind>;
-    float* scale = band.scales + start * band.groups + token;
+    Scale* scale = band.scales + start * band.groups + token;
     for (int64_t at = 0; at < inputs; at += kScaleGroup) {
       // The first call has the usual case's constants.
       *scale = at + kScaleGroup <= inputs && !shifts

@@ -10,7 +10,7 @@ namespace {
 
 #if defined(__AVX512F__)
 struct TwoFourBFloat16 {
-  static constexpr bool kIsScaled = false, kHasExcess = false;
+  static constexpr bool kIsScaled = false;
   static constexpr int kLines = kBlockLines / 2, kIndexLines = 1, kBlockBytes = 2 * kBlock;
 
   using Sums = Vec;
@@ -38,10 +38,10 @@ struct TwoFourBFloat16 {
     return sums;
   }
 
-  static ASP_INLINE float prepare(const BFloat16* x, const int8_t*, int64_t count, char* to) {
+  static ASP_INLINE Scale prepare(const BFloat16* x, const int8_t*, int64_t count, char* to) {
     if (count < kScaleGroup) memset(to, 0, 2 * kScaleGroup);
     count < kScaleGroup ? memcpy(to, x, 2 * count) : memcpy(to, x, 2 * kScaleGroup);
-    return 1;
+    return {};
   }
 };
 #endif

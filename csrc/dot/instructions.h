@@ -14,13 +14,13 @@ constexpr int kPrefetchBytes = 2048;
 // AVX2 does too, but adds pairs in 16 bits, which 255 * 127 * 2 would saturate. So it gets the
 // weights' magnitudes as the unsigned side, and their signs move to the activations.
 #if defined(__AVX512F__)
-constexpr int kZeroPoint = 128;
+constexpr int kByteOffset = 128;
 constexpr bool kMovesSigns = false;
 #elif defined(__AVX2__)
-constexpr int kZeroPoint = 0;
+constexpr int kByteOffset = 0;
 constexpr bool kMovesSigns = true;
 #else
-constexpr int kZeroPoint = 0;
+constexpr int kByteOffset = 0;
 constexpr bool kMovesSigns = false;
 #endif
 
@@ -110,15 +110,31 @@ ASP_INLINE Ints load_signed_bytes(const int8_t* from) {
 #endif
 }
 
-// The largest lane, in all of them.
+// Of lanes that fit 16 bits, and a factor in the low half of `factor`.
+ASP_INLINE Ints times_short(Ints lanes, const int32_t& factor) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_madd_epi16((__m512i)lanes, _mm512_set1_epi32(factor));
+#elif defined(__AVX2__)
+  return (Ints)_mm256_madd_epi16((__m256i)lanes, _mm256_set1_epi32(factor));
+#else
+  return lanes * int16_t(factor);
+#endif
+}
+
+// The largest lane of `upper` in the first half of the result, and that of `lower` in the second.
 template <int Size = kLanes / 2>
-ASP_INLINE Ints largest_lane(Ints lanes) {
-  Vec upper = (Vec)lanes, lower = upper;
+ASP_INLINE Ints largest_lanes(Vec upper, Vec lower) {
   swap_blocks<Size>(upper, lower, std::make_integer_sequence<int, kLanes>());
-  lanes = (Ints)upper > (Ints)lower ? (Ints)upper : (Ints)lower;
-  if constexpr (Size > 1) return largest_lane<Size / 2>(lanes);
+  const Ints lanes = (Ints)upper > (Ints)lower ? (Ints)upper : (Ints)lower;
+  if constexpr (Size > 1) return largest_lanes<Size / 2>((Vec)lanes, (Vec)lanes);
   return lanes;
 }
+
+// How one group of a token's inputs was rounded: input = step * (byte + minus_zero).
+struct Scale {
+  float step;
+  int32_t minus_zero;  // 16 bits
+};
 
 }  // namespace
 }  // namespace asp

@@ -57,33 +57,45 @@ struct Int8 {
     return add_dots(sums, x, line.parts[kIsSparse]);
   }
 
-  // What the zero point adds to every token's sums.
-  static constexpr bool kHasExcess = kZeroPoint != 0;
-  static ASP_INLINE Sums add_excess(Sums sums, const Line& line) {
-    return add_dots(sums, Bytes{} + int8_t(kZeroPoint), line.parts[kIsSparse]);
+  // For each row's sum of codes, by which the activations' zero point counts.
+  static ASP_INLINE Sums add_codes(Sums sums, const Line& line) {
+    if constexpr (kNegates)
+      return add(sums, line, repeat<16>("\1\1\1\1\1\1\1\1\377\377\377\377\377\377\377\377"));
+    const Bytes ones = Bytes{} + 1;
+    return add_dots(sums, with_signs(ones, line.parts[kParts - 1]), line.parts[kIsSparse]);
   }
 
-  // Rounds `count` inputs, up to a group, to bytes. Returns their scale, over kHeadroom.
+  // Rounds `count` inputs, up to a group, to 255 levels from the least to the greatest. One of the
+  // levels is zero. Outliers mostly lie on one side, so this is as fine as half the group would be.
   template <class Scalar>
-  static ASP_INLINE float prepare(const Scalar* x, const int8_t* shifts, int64_t count, char* to) {
+  static ASP_INLINE Scale prepare(const Scalar* x, const int8_t* shifts, int64_t count, char* to) {
+    constexpr uint32_t kSign = 0x80000000;
+    constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+    constexpr int32_t kRounderBits = 0x4b400000;
     Vec values[kScaleGroup / kLanes];
-    Ints sizes = (Ints)splat(0x1p-112f);  // so that no scale is zero or subnormal
+    Ints greatest = {};  // as integers, NaN and inf lie farthest out
+    Bits least = Bits{} + kSign;
     UNROLLED_FOR (int at = 0; at < kScaleGroup; at += kLanes) {
       Vec& value = values[at / kLanes] = load(x + at, count - at);
-      if (shifts && at < count) value *= (Vec)((Bits)(127 - load_signed_bytes(shifts + at)) << 23);
       prefetch(x + at, kPrefetchBytes);
-      const Ints size = (Ints)value & 0x7fffffff;  // as integers, NaN and inf are the largest
-      sizes = size > sizes ? size : sizes;
+      if (shifts && at < count) value *= (Vec)((Bits)(127 - load_signed_bytes(shifts + at)) << 23);
+      greatest = (Ints)value > greatest ? (Ints)value : greatest;
+      least = (Bits)value > least ? (Bits)value : least;
     }
-    const float largest = ((Vec)largest_lane(sizes))[0], factor = 127 / largest;
+    const Vec ends = (Vec)largest_lanes((Vec)greatest, (Vec)(least ^ kSign));
+    const float below = ends[kLanes / 2], span = (0.5f * ends[0] + 0.5f * below) / 127;
+    const float step = span < 0x1p-119f ? 0x1p-119f : span, factor = 1 / step;  // never subnormal
+    // Leaning upwards keeps the least input above -128, so only the greatest needs a limit.
+    const Vec zero = splat(below * factor + 0.01f + (kRounder - 127 + kByteOffset));
     UNROLLED_FOR (int at = 0; at < kScaleGroup; at += kLanes) {
-      // Adding this leaves the nearest integer in the low bits.
-      const Ints codes = (Ints)(values[at / kLanes] * factor + (0x1.8p23f + kZeroPoint));
+      const Ints rounded = (Ints)(values[at / kLanes] * factor + zero);
+      const Ints limit = Ints{} + (kRounderBits + 127 + kByteOffset);
+      const Ints codes = rounded < limit ? rounded : limit;
       store_low_bytes(to + (kNegates ? 2 : 1) * at, codes);
-      if constexpr (kNegates) store_low_bytes(to + 2 * at + kLanes, 0x4b400000 - codes);
+      if constexpr (kNegates) store_low_bytes(to + 2 * at + kLanes, (Ints) - (Bits)codes);
     }
     // NaN for inf too: an activation could turn -inf into a plausible zero.
-    return largest / (127 * kHeadroom) + (largest - largest);
+    return {step / kHeadroom + (step - step), int32_t(-((Bits)zero)[0] & 0xffff)};
   }
 };
 

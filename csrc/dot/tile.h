@@ -22,7 +22,7 @@ constexpr int kGroupBytes = kGroupBlocks* Kind::kBlockBytes;
 struct Tile {
   const char *values[kTileVectors], *indices[kTileVectors];
   const char* activations;
-  const float* scales;
+  const Scale* scales;
   int64_t blocks;
   Bytes* stash;
   bool is_followed;  // by a tile that reads the stash
@@ -69,11 +69,15 @@ __attribute__((noinline)) void multiply_tile(const Tile& shared, Vec* __restrict
   Vec totals[Tokens * kVectors] = {};
 
   ROLLED_FOR (int64_t left = tile.blocks; left > 0; left -= kGroupBlocks) {
-    Sums *const starts = reinterpret_cast<Sums*>(tile.stash), excess[kVectors] = {};
-    if constexpr (Kind::kHasExcess) tile.stash += kVectors;
+    // The first tile learns each row's sum of codes on its way, and the others start from it.
+    Sums *const stashed = reinterpret_cast<Sums*>(tile.stash), code_sums[kVectors] = {};
     if constexpr (Kind::kIsScaled) {
-      UNROLLED_FOR (int i = 0; i < Tokens * kVectors; i++)
-        sums[i] = Kind::kHasExcess && !kIsFirst ? starts[i % kVectors] : Sums{};
+      tile.stash += kVectors;
+      UNROLLED_FOR (int i = 0; i < Tokens * kVectors; i++) {
+        sums[i] = kIsFirst
+                      ? Sums{}
+                      : times_short(stashed[i % kVectors], tile.scales[i / kVectors].minus_zero);
+      }
     }
     const char* x = tile.activations;
     int64_t blocks = lesser(left, kGroupBlocks);
@@ -81,9 +85,9 @@ __attribute__((noinline)) void multiply_tile(const Tile& shared, Vec* __restrict
       UNROLLED_FOR (int line = 0; line < Kind::kLines; line++) {
         typename Kind::Line lines[kVectors];
         read_lines<Kind, kIsFirst>(tile, line, lines);
-        if constexpr (Kind::kHasExcess && kIsFirst) {
+        if constexpr (Kind::kIsScaled && kIsFirst) {
           UNROLLED_FOR (int v = 0; v < kVectors; v++)
-            excess[v] = Kind::add_excess(excess[v], lines[v]);
+            code_sums[v] = Kind::add_codes(code_sums[v], lines[v]);
         }
         UNROLLED_FOR (int token = 0; token < Tokens; token++) {
           const Bytes window = Kind::window(x + token * kGroupBytes<Kind>, line);
@@ -99,11 +103,11 @@ __attribute__((noinline)) void multiply_tile(const Tile& shared, Vec* __restrict
       }
     } while (--blocks);
     if constexpr (Kind::kIsScaled) {
-      UNROLLED_FOR (int v = 0; v < kVectors && Kind::kHasExcess && kIsFirst; v++)
-        starts[v] = -excess[v];
+      UNROLLED_FOR (int v = 0; v < kVectors && kIsFirst; v++) stashed[v] = code_sums[v];
       UNROLLED_FOR (int i = 0; i < Tokens * kVectors; i++) {
-        const Vec exact = __builtin_convertvector(sums[i] - excess[i % kVectors], Vec);
-        totals[i] += exact * tile.scales[i / kVectors];
+        const Scale& scale = tile.scales[i / kVectors];
+        if constexpr (kIsFirst) sums[i] += times_short(code_sums[i % kVectors], scale.minus_zero);
+        totals[i] += __builtin_convertvector(sums[i], Vec) * scale.step;
       }
     }
     tile.activations += Tokens * kGroupBytes<Kind>, tile.scales += Tokens;

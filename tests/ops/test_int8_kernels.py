@@ -1,7 +1,7 @@
 """The int8 kernels of every instruction set, against integer arithmetic.
 
-Whole numbers whose largest magnitude is 127 in each row and in each group of inputs have a scale
-of 1, so nothing is rounded.
+Whole numbers are not rounded where each row's largest magnitude is 127, and each group of inputs
+spans 254.
 """
 
 import pytest
@@ -29,7 +29,7 @@ def whole_weight(format, *shape):
 
 def whole_input(tokens, inputs):
     x = torch.randint(-127, 128, (tokens, inputs)).float()
-    x[:, ::SCALE_GROUP] = -127
+    x[:, ::SCALE_GROUP], x[:, 1::SCALE_GROUP] = -127, 127
     return x
 
 
@@ -73,6 +73,25 @@ def test_extreme_values_do_not_saturate(format, tokens, of_x, of_weight):
 
 
 @formats
+def test_inputs_off_centre_are_exact(format):
+    x, weight = (
+        whole_input(255, 200) + torch.arange(-127, 128)[:, None],
+        whole_weight(format, 20, 200),
+    )
+    assert torch.equal(linear(format, x, weight), exact(x, weight))
+
+
+@formats
+def test_ends_that_fall_between_two_levels_do_not_wrap_around(format):
+    offsets = torch.arange(-126.5, 127)[:, None] + torch.tensor(
+        [-0.011, -0.01, -1e-5, 0, 1e-5, 0.01]
+    )
+    x, weight = torch.zeros(offsets.numel(), 16), torch.eye(16)[:2]
+    x[:, :2] = offsets.view(-1, 1) + torch.tensor([-127, 127])
+    torch.testing.assert_close(linear(format, x, weight), x[:, :2], atol=0.52, rtol=0)
+
+
+@formats
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_16_bit_results_are_rounded_once(format, dtype):
     x, weight = whole_input(19, 150), whole_weight(format, 21, 150)
@@ -107,7 +126,7 @@ def test_a_token_does_not_depend_on_its_batch(format):
 
 @formats
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("bad", [torch.nan, -torch.nan, torch.inf, -torch.inf])
 def test_a_nan_or_inf_spoils_its_own_token_alone(format, activation, bad):
     x, weight = whole_input(12, 200), whole_weight(format, 20, 200)
     expected = linear(format, x, weight, activation=activation)
@@ -163,8 +182,8 @@ def test_convolutions_are_exact(format, channels, sizes, padding, is_last, gives
     kernel, stride, dilation = sizes[:2], sizes[2:4], sizes[4:]
     channels = max(channels, 16) if format.name == "8:16 int8" else channels  # groups within a tap
     weight = whole_weight(format, 19, channels, *kernel)
-    x = torch.randint(-127, 128, (2, channels, 8, 9)).float()
-    x[:, ::4] = 127
+    x = torch.randint(255, (2, channels, 8, 9)).float()
+    x[:, ::4] = 254
     x = x.contiguous(memory_format=torch.channels_last) if is_last else x
     expected = F.conv2d(x.double(), weight.double(), None, stride, padding, dilation).float()
     residual, scale, bias = expected.flip(0), torch.full((19,), 2.0), torch.arange(19.0)
