@@ -28,19 +28,19 @@ _BATCH_NORM = list(inspect.signature(torch.nn.functional.batch_norm).parameters)
 
 
 def fuse(graph: fx.Graph) -> None:
-    convolutions: dict[fx.Node, None] = {}  # in the graph's order
+    convolutions: set[fx.Node] = set()
     for node in list(filter(is_sparse_product, graph.nodes)):
         output, arguments = example_value(node), _arguments(node)
         # On a GPU, Inductor fuses the epilogue with what comes next.
         if output is None or output.requires_grad or backend_for(output) is not CPU:
             continue
         if arguments.get("stride"):
-            convolutions[node] = None
+            convolutions.add(node)
         if arguments["activation"] == "none" and not (
             arguments.get("scale") or arguments.get("residual")
         ):
             _take_epilogue(node, is_convolution=node in convolutions)
-    for node in convolutions:
+    for node in sorted(convolutions):  # some have moved behind their residual
         if int8_format(node) and node.args[0] not in convolutions:
             # The kernel needs this format. Asked for here, the copy fuses into what computes x.
             with graph.inserting_before(node):

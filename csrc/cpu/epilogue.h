@@ -7,54 +7,74 @@
 namespace asp {
 namespace {
 
-// 2^k e^r with |r| <= ln(2)/2, and e^r by its Taylor series. Saturates at e^-87 and e^88.
-ASP_INLINE Vec exponential(Vec x) {
-  x = x < -87.0f ? splat(-87.0f) : x;
-  x = x > 88.0f ? splat(88.0f) : x;
-  const float rounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-  const Vec shifted = x * 1.44269504f + rounder, k = shifted - rounder;
-  const Vec r = x - k * 0.693359375f + k * 2.12194440e-4f;  // ln(2) in two parts
-  Vec series = r * (1.0f / 720) + 1.0f / 120;
-  series = ((((series * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f) * r + 1.0f) * r + 1.0f;
-  return series * (Vec)(((Bits)shifted + 127) << 23);
+// These take `Count` vectors in step: one alone is a long chain of latencies.
+#define ASP_EACH UNROLLED_FOR (int i = 0; i < Count; i++)
+
+template <int Count, int Terms>
+ASP_INLINE void polynomial(const float (&terms)[Terms], Vec (&x)[Count]) {
+  Vec sums[Count];
+  ASP_EACH sums[i] = splat(terms[0]);
+  UNROLLED_FOR (int term = 1; term < Terms; term++) ASP_EACH sums[i] = sums[i] * x[i] + terms[term];
+  ASP_EACH x[i] = sums[i];
 }
 
-ASP_INLINE Vec times_sigmoid(Vec x, Vec of) {
-  return of < -88.0f ? x * 0.0f : x / (1.0f + exponential(-of));
+// For x from -126 to 127. The fraction's polynomial is a minimax fit, within 8e-8 of its value.
+template <int Count>
+ASP_INLINE void power_of_two(Vec (&x)[Count]) {
+  const float rounder = 0x1.8p23f + 127;  // adding it leaves the exponent field in the low bits
+  Vec whole[Count];
+  ASP_EACH whole[i] = x[i] + rounder;
+  ASP_EACH x[i] -= whole[i] - rounder;
+  polynomial({0.00132764914f, 0.00967554814f, 0.0555071328f, 0.240221196f, 0.693146967f, 1.00000007f}, x);
+  ASP_EACH x[i] *= (Vec)((Bits)whole[i] << 23);
 }
 
-// erfc by Abramowitz and Stegun 7.1.26, within 1.5e-7.
-ASP_INLINE Vec gelu(Vec x) {
-  const Vec z = (Vec)((Bits)x & 0x7fffffff) * 0.70710678f, t = 1.0f / (1.0f + 0.3275911f * z);
-  const Vec series =
-      ((((1.061405429f * t - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f) * t +
-       0.254829592f) *
-      t;
-  // Cut off early: smaller tails would be subnormal, and slow.
-  const Vec exponent = -z * z,
-            tail = 0.5f * series * exponential(exponent < -60.0f ? splat(-60.0f) : exponent);
-  return x * (x < 0.0f ? (exponent < -60.0f ? Vec{} : tail) : 1.0f - tail);
+// x * sigmoid(x * (linear + cubic * x^2))
+template <int Count>
+ASP_INLINE void times_sigmoid(Vec (&x)[Count], float linear, float cubic) {
+  Vec of[Count], powers[Count];
+  ASP_EACH of[i] = x[i] * -1.44269504f * (cubic ? linear + cubic * x[i] * x[i] : splat(linear));
+  ASP_EACH powers[i] = of[i] < -126.0f ? splat(-126) : of[i];
+  power_of_two(powers);
+  ASP_EACH x[i] = of[i] > 127.0f ? x[i] * 0.0f : x[i] / (1.0f + powers[i]);
 }
 
-ASP_INLINE Vec activate(Vec x, Activation activation) {
+// The polynomial is a minimax fit of the normal tail's log2 up to 6, within 1.1e-7 of the tail.
+template <int Count>
+ASP_INLINE void gelu(Vec (&x)[Count]) {
+  Vec tails[Count];
+  ASP_EACH tails[i] = (Vec)((Bits)x[i] & 0x7fffffff);
+  ASP_EACH tails[i] = tails[i] < 6.0f ? tails[i] : splat(6);
+  polynomial({1.91995359e-5f, -6.58752882e-4f, 0.00775472109f, -0.052965674f, -0.45906015f, -1.15112206f, -0.999999694f}, tails);
+  power_of_two(tails);
+  ASP_EACH x[i] *= x[i] < 0.0f ? (x[i] > -6.0f ? tails[i] : Vec{}) : 1.0f - tails[i];
+}
+
+template <int Count>
+ASP_INLINE void activate(Vec (&x)[Count], Activation activation) {
   switch (activation) {
-    case ASP_IDENTITY: return x;
-    case ASP_RELU: return x < 0.0f ? Vec{} : x;
+    case ASP_IDENTITY: return;
+    case ASP_RELU: ASP_EACH x[i] = x[i] < 0.0f ? Vec{} : x[i]; return;
     case ASP_GELU: return gelu(x);
-    case ASP_GELU_TANH: return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x));
-    case ASP_SILU: return times_sigmoid(x, x);
+    case ASP_GELU_TANH: return times_sigmoid(x, 1.59576912f, 1.59576912f * 0.044715f);
+    case ASP_SILU: return times_sigmoid(x, 1, 0);
   }
-  return x;
 }
 
-// Finishes `count` neighbouring elements of y, from element `at` on.
-template <class Scalar>
-ASP_INLINE void finish(const Product& product, Vec sum, Vec scale, Vec bias, int64_t at,
+// Finishes `count` neighbouring elements of y from element `at` on, in each of `Count` rows.
+template <class Scalar, int Count = 1>
+ASP_INLINE void finish(const Product& product, const Vec* sums, Vec scale, Vec bias, int64_t at,
                        int64_t count) {
-  Vec value = sum * scale + bias;
-  if (product.residual) value += load(static_cast<const Scalar*>(product.residual) + at, count);
-  store(static_cast<Scalar*>(product.y) + at, activate(value, product.activation), count);
+  const int64_t width = product.weights.outputs;
+  Vec values[Count];
+  ASP_EACH values[i] = sums[i] * scale + bias;
+  if (const Scalar* residual = static_cast<const Scalar*>(product.residual))
+    ASP_EACH values[i] += load(residual + at + i * width, count);
+  activate(values, product.activation);
+  ASP_EACH store(static_cast<Scalar*>(product.y) + at + i * width, values[i], count);
 }
+
+#undef ASP_EACH
 
 // The scales and biases of neighbouring outputs.
 struct Affine {

@@ -96,7 +96,7 @@ __attribute__((noinline)) void store_panel(const Product product, int64_t panel,
        v++, output += kLanes) {
     const Affine affine(product, output, outputs - output);
     for (int64_t token = 0; token < product.tokens; token++) {
-      finish<Scalar>(product, sums[token * kLineVectors + v], affine.scale, affine.bias,
+      finish<Scalar>(product, &sums[token * kLineVectors + v], affine.scale, affine.bias,
                      token * outputs + output, outputs - output);
     }
   }

@@ -29,7 +29,7 @@ __attribute__((noinline)) void store_rows(const Product product, const Patch pat
       const Affine affine(product, patch.first_output + output, count);
       int64_t at = (patch.first_token + strip * kLanes) * width + patch.first_output + output;
       for (int token = 0; token < tokens; token++, at += width) {
-        finish<Scalar>(product, rows[token], affine.scale, affine.bias, at, count);
+        finish<Scalar>(product, &rows[token], affine.scale, affine.bias, at, count);
       }
     }
   }
@@ -51,7 +51,8 @@ __attribute__((noinline)) void store_planes(const Product product, const Patch p
       const float* from = reinterpret_cast<const float*>(sums + row * strips) + token;
       const int64_t at = (batch * product.weights.outputs + output) * pixels + pixel;
       for (int64_t done = 0; done < run; done += kLanes) {
-        finish<Scalar>(product, load(from + done, run - done), scale, bias, at + done, run - done);
+        const Vec sum = load(from + done, run - done);
+        finish<Scalar>(product, &sum, scale, bias, at + done, run - done);
       }
     }
     token += run;

@@ -1,6 +1,6 @@
-// Cuts products that share their input into tasks: a band of tokens by a range of rows.
+// Products that share their input.
 //
-//     for each task, prepare its band (stays in L2)
+//     for each band of tokens (prepared once, and stays in L2)
 //       for each few panels (stream past once, then stay in the stash)
 //         for each tile of tokens
 #pragma once
@@ -26,11 +26,14 @@ __attribute__((noinline)) void store_tile(const Product& shared, const Outputs& 
   const int64_t width = product.weights.outputs;
   for (int v = 0; v < kTileVectors; v++) {
     const int64_t count = width - outputs.first[v];
-    int64_t at = first_token * width + outputs.first[v];
-    for (int token = 0; token < tokens && count > 0; token++, at += width) {
-      finish<Scalar>(product, totals[token * kTileVectors + v], outputs.scales[v],
-                     outputs.biases[v], at, count);
+    const int64_t at = first_token * width + outputs.first[v];
+    const Vec scale = outputs.scales[v], bias = outputs.biases[v], *sums = totals + v * kTileTokens;
+    if (count >= kLanes && tokens == kTileTokens) {
+      finish<Scalar, kTileTokens>(product, sums, scale, bias, at, kLanes);
+      continue;
     }
+    for (int token = 0; token < tokens && count > 0; token++)
+      finish<Scalar>(product, sums + token, scale, bias, at + token * width, count);
   }
 }
 
@@ -90,29 +93,30 @@ ASP_INLINE int64_t count_steps(const Product& product) {
   return ceil_div(product.weights.outputs, kTilePanels * kPanel);
 }
 
-// `first` and `end` count steps through all the products in turn.
+// Prepares a band, and takes steps from its queue. They count through all the products in turn.
 template <class Kind, class Scalar>
-bool compute_task(const Product* products, const Image* image, Band band, int64_t first,
-                  int64_t end) {
+bool work_on(const Product* products, const Image* image, Schedule& schedule, int64_t index) {
   const int64_t inputs = products->weights.inputs;
-  const int64_t stashed = stash_bytes<Kind>(ceil_div(inputs, kBlock));
-  const int64_t own = band.activations ? 0 : band.bytes<Kind>();
+  Band band(schedule.first_token(index), schedule.tokens_in(index), inputs);
+  const int64_t stashed = stash_bytes<Kind>(ceil_div(inputs, kBlock)), own = band.bytes<Kind>();
   char* const memory =
       static_cast<char*>(scratch(stashed + own + (image ? inputs * sizeof(Scalar) : 0)));
   if (!memory) return false;
-  if (own) band.place<Kind>(memory + stashed);
-  for (int64_t tile = 0; own && tile < band.tiles; tile++)
-    fill_tile<Kind>(band, tile, *products, image,
-                    reinterpret_cast<Scalar*>(memory + stashed + own));
-  for (const Product* product = products; end > 0; product++) {
-    const int64_t steps = count_steps(*product);
-    if (first < steps) {
-      multiply_panels<Kind, Scalar>(
-          *product, band, greater(first, 0) * kTilePanels,
-          lesser(end * kTilePanels, ceil_div(product->weights.outputs, kPanel)),
-          reinterpret_cast<Bytes*>(memory));
+  band.place<Kind>(memory + stashed);
+  for (int64_t tile = 0; tile < band.tiles; tile++)
+    fill_tile<Kind>(band, tile, *products, image, reinterpret_cast<Scalar*>(memory + stashed + own));
+
+  for (int64_t first, end; schedule.take(index, first, end);) {
+    for (const Product* product = products; end > 0; product++) {
+      const int64_t steps = count_steps(*product);
+      if (first < steps) {
+        multiply_panels<Kind, Scalar>(
+            *product, band, greater(first, 0) * kTilePanels,
+            lesser(end * kTilePanels, ceil_div(product->weights.outputs, kPanel)),
+            reinterpret_cast<Bytes*>(memory));
+      }
+      first -= steps, end -= steps;
     }
-    first -= steps, end -= steps;
   }
   return true;
 }
@@ -126,40 +130,11 @@ Status dot_products(const Product* products, int64_t count, const Image* image) 
     steps += count_steps(*product);
     advise_huge_pages(product->y, tokens * product->weights.outputs * sizeof(Scalar));
   }
-  const Schedule schedule(tokens, ceil_div(inputs, kBlock) * Kind::kBlockBytes, steps,
-                          products->threads);
-  const auto band_at = [&](int64_t index) {
-    return Band(schedule.first_token(index), schedule.tokens_in(index), inputs);
+  Schedule schedule(tokens, ceil_div(inputs, kBlock) * Kind::kBlockBytes, steps, products->threads);
+  const auto work = [&](int64_t band) {
+    return work_on<Kind, Scalar>(products, image, schedule, band);
   };
-  const int64_t band_bytes = Band(0, schedule.most_tokens(), inputs).bytes<Kind>();
-  const Memory<char> shared(schedule.shares_bands ? schedule.bands * band_bytes : 0);
-  if (!shared.data) return ASP_OUT_OF_MEMORY;
-  const auto placed = [&](int64_t index) {
-    Band band = band_at(index);
-    if (schedule.shares_bands) band.place<Kind>(shared.data + index * band_bytes);
-    return band;
-  };
-
-  bool ran_out = false;
-  const int64_t tiles = ceil_div(schedule.most_tokens(), kTileTokens);
-  parallel_for(schedule.shares_bands ? schedule.bands * tiles : 0, schedule.threads,
-               [&](int64_t task) {
-                 const Band band = placed(task / tiles);
-                 Scalar* const room =
-                     image ? static_cast<Scalar*>(scratch(inputs * sizeof(Scalar))) : nullptr;
-                 if (image && !room) return __atomic_store_n(&ran_out, true, __ATOMIC_RELAXED);
-                 if (task % tiles < band.tiles)
-                   fill_tile<Kind>(band, task % tiles, *products, image, room);
-               });
-  parallel_for(ran_out ? 0 : schedule.bands * schedule.cuts, schedule.threads, [&](int64_t task) {
-    const int64_t cut = task % schedule.cuts;
-    if (!compute_task<Kind, Scalar>(products, image, placed(task / schedule.cuts),
-                                    steps * cut / schedule.cuts,
-                                    steps * (cut + 1) / schedule.cuts)) {
-      __atomic_store_n(&ran_out, true, __ATOMIC_RELAXED);
-    }
-  });
-  return ran_out ? ASP_OUT_OF_MEMORY : ASP_DONE;
+  return schedule.run(work) ? ASP_DONE : ASP_OUT_OF_MEMORY;
 }
 
 }  // namespace

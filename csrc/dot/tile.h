@@ -60,6 +60,7 @@ ASP_INLINE void read_lines(Tile& tile, int line, typename Kind::Line (&lines)[kT
   }
 }
 
+// `result` is [vector][kTileTokens].
 template <class Kind, int Tokens, bool kIsFirst>
 __attribute__((noinline)) void multiply_tile(const Tile& shared, Vec* __restrict result) {
   using Sums = typename Kind::Sums;
@@ -113,7 +114,7 @@ __attribute__((noinline)) void multiply_tile(const Tile& shared, Vec* __restrict
     tile.activations += Tokens * kGroupBytes<Kind>, tile.scales += Tokens;
   }
   UNROLLED_FOR (int i = 0; i < Tokens * kVectors; i++)
-    result[i] = Kind::kIsScaled ? totals[i] : (Vec)sums[i];
+    result[i % kVectors * kTileTokens + i / kVectors] = Kind::kIsScaled ? totals[i] : (Vec)sums[i];
 }
 
 using TileKernel = void (*)(const Tile&, Vec*);
