@@ -9,8 +9,9 @@ from torch import fx
 
 from asp.compiler.attention import is_attention, open_attention
 from asp.compiler.dense_head import sum_rows_if_large
-from asp.compiler.fuse import fuse, is_sparse_product
+from asp.compiler.fuse import fuse, int8_format, is_sparse_product
 from asp.compiler.match import Match, match, match_node
+from asp.compiler.own_attention import lower_attention
 from asp.compiler.packed_copies import track
 from asp.compiler.plan import Options, Plan, examine, plan
 from asp.compiler.rewrite import Supplies, rewrite
@@ -43,6 +44,8 @@ def lower(
             if each.node not in lowered:
                 sum_rows_if_large(each)
     for scope in scopes:
+        if any(map(int8_format, scope.module.graph.nodes)):
+            lower_attention(scope.module.graph, options.kernels)
         fuse(scope.module.graph)
         join_linears(scope.module.graph)
         scope.module.recompile()

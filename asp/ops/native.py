@@ -34,6 +34,7 @@ _FAKES: dict[str, Callable[..., Any]] = {
     "unpacked": lambda values, *rest: values.new_empty(rest[-2:]),
     "check_packed": lambda *_: None,
     "pack_into": lambda matrix, *_: matrix.new_empty((), dtype=torch.bool),
+    "attention": lambda q, *_: _like(q.transpose(1, 2)),
     "best_two_four": _like,
     "sparsify_into": lambda *_: None,
     "kept_entries": lambda grad, x, kept, *_: x.new_empty(kept.shape, dtype=torch.float32),

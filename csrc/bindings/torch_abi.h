@@ -4,6 +4,7 @@
 
 #include <dlfcn.h>
 #include <stdint.h>
+#include <string.h>
 
 #include <algorithm>
 #include <memory>
@@ -164,7 +165,12 @@ class Tensor {
   // Becomes a copy, unless it has this dtype and these strides.
   void convert(Scalar to, const int64_t* wanted = nullptr) {
     if (dtype == to && is_laid_out(wanted)) return;
-    Tensor copy = empty(to, shape(), wanted);
+    spread(to, shape(), wanted);
+  }
+
+  // Becomes a copy, broadcast to these sizes.
+  void spread(Scalar to, const Sizes& sizes, const int64_t* strides = nullptr) {
+    Tensor copy = empty(to, sizes, strides);
     copy.fill(*this);
     *this = std::move(copy);
   }
@@ -207,6 +213,11 @@ class Arguments {
   explicit Arguments(const Value* stack) : next_(stack) {}
 
   int64_t integer() { return *next_++; }
+  double real() {
+    double value;
+    memcpy(&value, next_++, sizeof value);
+    return value;
+  }
   bool flag() { return *next_++ & 0xff; }
   Tensor tensor() { return Tensor(handle()); }
 

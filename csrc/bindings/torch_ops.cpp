@@ -110,6 +110,48 @@ Tensor kept_entries(Call call) {
   return result;
 }
 
+// A size of 1 serves all.
+AspHeads heads_of(Tensor& tensor) {
+  if (tensor.sizes[3] > 1 && tensor.strides[3] != 1) tensor.convert(tensor.dtype);
+  const auto stride = [&](int dim) { return tensor.sizes[dim] == 1 ? 0 : tensor.strides[dim]; };
+  return {tensor.data<float>(), stride(0), stride(1), stride(2)};
+}
+
+// Operands are [batch, head, row, width], and the mask [batch, head, key, query].
+Tensor attention(Call call) {
+  Tensor q = call.tensor(), k = call.tensor(), v = call.tensor(), mask = call.optional_tensor();
+  AspAttention job = {};
+  job.scale = call.real(), job.is_causal = call.flag();
+  Tensor y = call.out();
+
+  describe({&q, &k, &v, &mask});
+  const auto is_heads = [](const Tensor& each) {
+    return each.dim == 4 && each.dtype == torch::kFloat32;
+  };
+  bool fits = is_heads(q) && is_heads(k) && is_heads(v) && v.has_shape(k.shape()) &&
+              (!mask || is_heads(mask)) && q.sizes[0] == k.sizes[0] && q.sizes[3] == k.sizes[3] &&
+              k.sizes[1] && q.sizes[1] % k.sizes[1] == 0;
+  const Sizes scores = fits ? Sizes{q.sizes[0], q.sizes[1], k.sizes[2], q.sizes[2]} : Sizes{};
+  for (int dim = 0; fits && mask && dim < 4; dim++)
+    fits = mask.sizes[dim] == 1 || mask.sizes[dim] == scores[dim];
+  if (!fits) {
+    refuse("no attention takes the queries " + q.text() + ", keys " + k.text() + ", values " +
+           v.text() + (mask ? " and mask " + mask.text() : "") + ".");
+  }
+  job.batches = scores[0], job.heads = scores[1], job.key_count = scores[2],
+  job.query_count = scores[3];
+  job.width = q.sizes[3], job.shared_heads = job.heads / k.sizes[1], job.threads = torch::threads();
+  if (mask && mask.sizes[3] != job.query_count)
+    mask.spread(mask.dtype, {mask.sizes[0], mask.sizes[1], mask.sizes[2], job.query_count});
+  job.queries = heads_of(q), job.keys = heads_of(k), job.values = heads_of(v);
+  if (mask) job.mask = heads_of(mask);
+  job.y =
+      static_cast<float*>(prepare(y, q.dtype, {job.batches, job.query_count, job.heads, job.width},
+                                  nullptr, {&q, &k, &v, &mask}));
+  if (y.numel) require_done(asp_attend(&job));
+  return y;
+}
+
 template <Tensor (*op)(Call), Format format, bool has_out>
 void boxed(torch::Value* stack, uint64_t, uint64_t results) {
   Tensor result = op({Arguments(stack), format, has_out});
@@ -236,6 +278,8 @@ bool register_ops(void* libtorch, Tags tags) {
   define_int8_format<ASP_EIGHT_SIXTEEN_INT8>(library, "eight_sixteen_int8",
                                              {"ranges", "codes", "indices_4bit", "shifts"});
   define_int8_format<ASP_DENSE_INT8>(library, "dense_int8", {"ranges", "codes", "shifts"});
+  library.define_with_out<attention>(
+      "attention", "Tensor q, Tensor k, Tensor v, Tensor? mask, float scale, bool is_causal", true);
   library.define_with_out<best_two_four>("best_two_four", "Tensor matrix", true);
   library.define<sparsify_into>(
       "sparsify_into",

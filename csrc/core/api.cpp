@@ -136,6 +136,7 @@ AspStatus asp_convolve(const AspProduct* product, const AspImage* image) {
   return dot ? dot(product, 1, image) : active().convolve(*product, *image);
 }
 
+AspStatus asp_attend(const AspAttention* job) { return active().attend(*job); }
 AspStatus asp_sparsify(const AspSparsify* job) { return active().sparsify(*job); }
 AspStatus asp_kept_gradient(const AspKeptGradient* job) { return active().kept_gradient(*job); }
 

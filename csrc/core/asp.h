@@ -114,6 +114,23 @@ typedef struct {
   AspImage x_image, grad_image;
 } AspKeptGradient;
 
+/* [batch][head][row][neighbours in memory], with strides in elements. */
+typedef struct {
+  const float* data;
+  int64_t batch_stride, head_stride, row_stride;
+} AspHeads;
+
+/* y = softmax(scale * queries keys^T + mask) values, contiguous [batch][query][head][width]. */
+typedef struct {
+  AspHeads queries, keys, values;
+  AspHeads mask; /* a row for each key, across the queries; its data may be null */
+  float* y;
+  int64_t batches, heads, query_count, key_count, width;
+  int64_t shared_heads; /* of queries, for each head of keys and values */
+  int64_t is_causal, threads;
+  float scale;
+} AspAttention;
+
 /* The instruction sets of this CPU, the fastest first, and then null. The first is the default. */
 const char* asp_instruction_set(int64_t index);
 AspStatus asp_use_instruction_set(int64_t index);
@@ -128,6 +145,7 @@ AspStatus asp_unpack(const AspWeight* weight, void* matrix, int64_t threads);
 AspStatus asp_linear(const AspProduct* products, int64_t count);
 /* In int8, the channels must be neighbours in x and in y. */
 AspStatus asp_convolve(const AspProduct* product, const AspImage* image);
+AspStatus asp_attend(const AspAttention* job);
 AspStatus asp_sparsify(const AspSparsify* job);
 AspStatus asp_kept_gradient(const AspKeptGradient* job);
 

@@ -1,4 +1,5 @@
 // Compiled once for each instruction set, with ASP_KERNELS naming the table that it defines.
+#include "cpu/attention.h"
 #include "cpu/gemm.h"
 #include "cpu/gemv.h"
 #include "cpu/kept_gradient.h"
@@ -51,7 +52,7 @@ Status gradient(const KeptGradient& job) {
 
 }  // namespace
 
-const Kernels ASP_KERNELS = {linear, convolve,   pack,      sparsify_any, gradient,
-                             anneal, apply_mask, best_mask, best_row_mask};
+const Kernels ASP_KERNELS = {linear,   convolve, attend,     pack,      sparsify_any,
+                             gradient, anneal,   apply_mask, best_mask, best_row_mask};
 
 }  // namespace asp

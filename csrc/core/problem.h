@@ -36,6 +36,7 @@ struct Annealing {
 struct Kernels {
   Status (*linear)(const Product&);
   Status (*convolve)(const Product&, const Image&);
+  Status (*attend)(const AspAttention&);
   Status (*pack_two_four)(const Packed&, const Dense&);
   Status (*sparsify)(const Sparsify&);
   Status (*kept_gradient)(const KeptGradient&);

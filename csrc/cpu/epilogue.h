@@ -25,7 +25,8 @@ ASP_INLINE void power_of_two(Vec (&x)[Count]) {
   Vec whole[Count];
   ASP_EACH whole[i] = x[i] + rounder;
   ASP_EACH x[i] -= whole[i] - rounder;
-  polynomial({0.00132764914f, 0.00967554814f, 0.0555071328f, 0.240221196f, 0.693146967f, 1.00000007f}, x);
+  polynomial(
+      {0.00132764914f, 0.00967554814f, 0.0555071328f, 0.240221196f, 0.693146967f, 1.00000007f}, x);
   ASP_EACH x[i] *= (Vec)((Bits)whole[i] << 23);
 }
 
@@ -45,7 +46,9 @@ ASP_INLINE void gelu(Vec (&x)[Count]) {
   Vec tails[Count];
   ASP_EACH tails[i] = (Vec)((Bits)x[i] & 0x7fffffff);
   ASP_EACH tails[i] = tails[i] < 6.0f ? tails[i] : splat(6);
-  polynomial({1.91995359e-5f, -6.58752882e-4f, 0.00775472109f, -0.052965674f, -0.45906015f, -1.15112206f, -0.999999694f}, tails);
+  polynomial({1.91995359e-5f, -6.58752882e-4f, 0.00775472109f, -0.052965674f, -0.45906015f,
+              -1.15112206f, -0.999999694f},
+             tails);
   power_of_two(tails);
   ASP_EACH x[i] *= x[i] < 0.0f ? (x[i] > -6.0f ? tails[i] : Vec{}) : 1.0f - tails[i];
 }

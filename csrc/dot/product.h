@@ -104,7 +104,8 @@ bool work_on(const Product* products, const Image* image, Schedule& schedule, in
   if (!memory) return false;
   band.place<Kind>(memory + stashed);
   for (int64_t tile = 0; tile < band.tiles; tile++)
-    fill_tile<Kind>(band, tile, *products, image, reinterpret_cast<Scalar*>(memory + stashed + own));
+    fill_tile<Kind>(band, tile, *products, image,
+                    reinterpret_cast<Scalar*>(memory + stashed + own));
 
   for (int64_t first, end; schedule.take(index, first, end);) {
     for (const Product* product = products; end > 0; product++) {

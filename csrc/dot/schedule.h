@@ -1,5 +1,6 @@
 // How threads share a product. Each takes a band of tokens, and works through its rows in steps of
-// one tile's panels. With no band left, a thread joins another's, so that a slow core holds up none.
+// one tile's panels. With no band left, a thread joins another's, so that a slow core holds up
+// none.
 #pragma once
 
 #include "core/runtime.h"

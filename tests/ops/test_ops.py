@@ -55,6 +55,7 @@ def samples():
         yield getattr(ops.check_packed, format.overload), (*own, 6, 10)
         yield getattr(ops.pack_into, format.overload), (w, *map(torch.zeros_like, own))
     own, taps, flipped = packed(TWO_FOUR, w), packed(TWO_FOUR, kernel), packed(GENERAL, w.T)
+    yield ops.attention.default, (image, image, image, torch.randn(2, 1, 6, 1), 0.5, True)
     yield ops.best_two_four.default, (x,)
     yield ops.sparsify_into.default, (w, *map(torch.zeros_like, own), False)
     yield ops.kept_entries.default, (grad, image, torch.rand(6, 72) < 0.5, [6, 8, 3, 3], *STEPS)
