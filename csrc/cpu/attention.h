@@ -58,9 +58,11 @@ bool attend_queries(const AspAttention& job, int64_t batch, int64_t head, int64_
   }
   using Row = Vec[Vectors];
   const int64_t width = job.width, padded = round_up(width, kLanes);
-  Row* const queries = static_cast<Row*>(scratch((2 * padded + kKeyBlock) * sizeof(Row)));
+  Row* const queries = static_cast<Row*>(
+      scratch((2 * padded + kKeyBlock) * sizeof(Row) + kKeyBlock * padded * sizeof(float)));
   if (!queries) return false;
   Row *const sums = queries + padded, *const scores = sums + padded;
+  float* const near_values = reinterpret_cast<float*>(scores + kKeyBlock);
   const float* const keys = head_of(job.keys, batch, head / job.shared_heads);
   const float* const values = head_of(job.values, batch, head / job.shared_heads);
 
@@ -86,6 +88,10 @@ bool attend_queries(const AspAttention& job, int64_t batch, int64_t head, int64_
     Row kept_share;
     memcpy(kept_share, largest, sizeof largest);
     for (int64_t key = 0; key < block; key++) {
+      for (int64_t at = 0; at < width * 4; at += kCacheLine) {
+        prefetch<kToL2>(values, (start + key) * job.values.row_stride * 4 + at);
+        prefetch<kToL2>(keys, (start + block + key) * job.keys.row_stride * 4 + at);
+      }
       UNROLLED_FOR (int v = 0; v < Vectors; v++) {
         Vec& score = scores[key][v];
         if (job.mask.data) {
@@ -100,11 +106,14 @@ bool attend_queries(const AspAttention& job, int64_t batch, int64_t head, int64_
     relative_powers(kept_share, largest);
     UNROLLED_FOR (int v = 0; v < Vectors; v++) totals[v] *= kept_share[v];
     for (int64_t key = 0; key < block; key++) {
+      // In place, the rows of all heads lie between them, and they would share few cache sets.
+      const float* const value = values + (start + key) * job.values.row_stride;
+      for (int64_t at = 0; at < width; at += kLanes)
+        store(near_values + key * padded + at, load(value + at, width - at));
       relative_powers(scores[key], largest);
       UNROLLED_FOR (int v = 0; v < Vectors; v++) totals[v] += scores[key][v];
     }
-    add_rows<Vectors>(values + start * job.values.row_stride, 1, job.values.row_stride, width,
-                      block, scores, sums, kept_share);
+    add_rows<Vectors>(near_values, 1, padded, width, block, scores, sums, kept_share);
   }
 
   for (int v = 0; v < Vectors; v++) {
