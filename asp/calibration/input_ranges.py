@@ -18,7 +18,7 @@ def input_ranges(
     """The largest magnitudes, for the linears and convolutions that the batches reach."""
     ranges: dict[nn.Module, Tensor] = {}
 
-    def record(layer: nn.Module, args: Any, kwargs: Any) -> None:
+    def record(layer: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
         (x,) = (*args, *kwargs.values())
         for part in x.unbind() if x.is_nested else [x]:
             if isinstance(layer, (nn.Conv1d, nn.Conv2d)):

@@ -126,7 +126,7 @@ class Snapshot:
             else:
                 tensor, mask = self.read(name, value)
                 if (layer := self.quantized_layer(value)) is not None:
-                    packing = replace(layer.packing, pattern=mask and mask.pattern)
+                    packing = replace(layer.packing, pattern=mask.pattern if mask else None)
                     writer.add_int8(name, packing, layer.readable_weight())
                 elif mask is None:
                     writer.add(name, tensor)

@@ -62,7 +62,8 @@ class Writer:
 
     def add_int8(self, name: str, packing: Packing, weight: SparseWeight) -> None:
         pattern, input_dim = packing.pattern, packing.input_dim
-        self._put(name, parts_of(name, packing, weight), pattern and MaskNote(pattern, input_dim))
+        mask = None if pattern is None else MaskNote(pattern, input_dim)
+        self._put(name, parts_of(name, packing, weight), mask)
         self.notes.int8[name] = input_dim
 
     def _put(self, name: str, parts: dict[str, Tensor], mask: MaskNote | None) -> None:

@@ -44,7 +44,7 @@ def fuse(graph: fx.Graph) -> None:
         if int8_format(node) and node.args[0] not in convolutions:
             # The kernel needs this format. Asked for here, the copy fuses into what computes x.
             with graph.inserting_before(node):
-                last = {"memory_format": torch.channels_last}
+                last: Any = {"memory_format": torch.channels_last}
                 _update(node, x=graph.call_function(aten.contiguous.default, node.args[:1], last))
         # The kernels' faster format, for results that only other convolutions of theirs see.
         residual = _arguments(node)["residual"]

@@ -53,7 +53,7 @@ class Packing:
 
     @classmethod
     def of(cls, packed: SparseWeight, dense: Tensor, input_dim: int, mask: Mask | None) -> Packing:
-        packing = cls(packed.shape, tuple(dense.shape), input_dim, mask and mask.pattern, None)
+        packing = cls(packed.shape, tuple(dense.shape), input_dim, mask.pattern if mask else None, None)
         if mask is None:
             return packing
         told = packing.kept(packed) if packed.format in INT8 else dense
@@ -236,9 +236,11 @@ class PackedLayer(Packed):
         version, *shape = state_dict[prefix + _LAYOUT].tolist()
         if version not in _VERSIONS.values():
             raise ValueError(f"its packed layout has version {version}. Upgrade asp.")
+        format = _format_with([name for name in PACKED_KEYS[1:] if prefix + name in state_dict])
+        if version != _VERSIONS[format]:
+            raise ValueError(f"its packed layout has version {version}, and other tensors than that.")
         if tuple(shape) != self.packing.shape:
             raise ValueError(f"it has shape {shape}, and the model {list(self.packing.shape)}.")
-        format = _format_with([name for name in PACKED_KEYS[1:] if prefix + name in state_dict])
         if isinstance(self, nn.Embedding) and format not in INT8:
             raise ValueError("the model is quantized and the checkpoint is not.")
         tensors = [state_dict[prefix + name].contiguous() for name in ("weight", *_BUFFERS[format])]

@@ -40,14 +40,14 @@ def find_candidates(
             if parameter.dim() >= 2:
                 uses.setdefault(id(parameter), []).extend(weight_uses(node, parameter))
 
-    order = {name: index for index, (name, _) in enumerate(named_modules(model))}
-    candidates = list(_computed_weights(model, order))
+    candidates = list(_computed_weights(model))
     for weight in weights_of(model):
         own_uses = uses.get(id(weight.tensor), [])
         candidate = _candidate(weight, [dim for dim in own_uses if dim is not None])
         if candidate is not None:
             candidate.is_looked_up = None in own_uses
             candidates.append(candidate)
+    order = {name: index for index, (name, _) in enumerate(named_modules(model))}
     return sorted(candidates, key=lambda candidate: order[candidate.weight.places[0].module_name])
 
 
@@ -78,14 +78,12 @@ def _registered_dim(place: Place, tensor: Tensor, support: Support) -> int:
     return dim % tensor.dim()
 
 
-def _computed_weights(model: nn.Module, order: dict[str, int]) -> Iterator[Candidate]:
+def _computed_weights(model: nn.Module) -> Iterator[Candidate]:
     """Registered weights that are not parameters, so that zeros written to them would not last."""
     first_names = {module: name for name, module in reversed(list(named_modules(model)))}
-    listed = set()
-    for module, module_name in sorted(first_names.items(), key=lambda each: order[each[1]]):
+    for module, module_name in first_names.items():
         support = support_for(module)
-        if isinstance(module, Packed) and id(module.weight_values) not in listed:
-            listed.add(id(module.weight_values))
+        if isinstance(module, Packed) and not isinstance(module, nn.Embedding):  # its head tells
             weight = Weight(module.weight, [Place(module, module_name, "weight")])
             yield Candidate(weight, module.input_dim, "registry", unprunable="it is packed")
         if support is None or isinstance(module, Packed):
