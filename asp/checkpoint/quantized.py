@@ -48,7 +48,7 @@ def parts_of(name: str, packing: Packing, weight: SparseWeight) -> dict[str, Ten
     parts = dict(zip(suffixes, weight.tensors, strict=True))
     parts[SHAPE] = torch.tensor(packing.weight_shape, dtype=torch.int64, device="cpu")
     if packing.kept_zeros is not None:
-        parts[KEPT_ZEROS] = packing.kept_zeros
+        parts[KEPT_ZEROS] = packing.kept_zeros.clone()  # layers may share it
     return {name + suffix: each for suffix, each in parts.items()}
 
 

@@ -1,4 +1,4 @@
-"""The last pass: fold what follows a sparse product into its kernel, saving a trip through memory.
+"""The fourth pass: fold what follows a sparse product into its kernel, to save a trip to memory.
 
 It serves lowered products and packed layers alike, where no gradient is needed. A convolution takes
 a batch norm, a residual and an activation, in that order. A linear takes an activation, and in int8

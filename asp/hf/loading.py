@@ -96,17 +96,23 @@ def restore(
     with_mask: bool,
     sources: Mapping[str, Source] | None = None,
     deferred: Collection[str] = (),
-) -> None:
-    """After transformers has loaded a model: read what was deferred, and mask and pack it."""
+) -> int:
+    """After transformers has loaded a model: read what was deferred, and mask and pack it.
+
+    Returns how many int8 weights it saw to.
+    """
     if sources is None and checkpoint is not None:
         sources = _by_name(
             checkpoint, renamed_keys(model, plain_state(model), checkpoint.with_aliases())
         )
     sources, weights = sources or {}, weights_of(model)
-    restorer = Restorer(model, weights, checkpoint, packed, with_mask)
+    restorer, in_int8 = Restorer(model, weights, checkpoint, packed, with_mask), 0
     for weight in weights:
         source = next((sources[p.name] for p in weight.places if p.name in sources), None)
         if source is not None:
+            in_int8 += source.int8 is not None and not weight.tensor.is_meta
+            if source.int8 is not None and source.shape != weight.tensor.shape:
+                continue  # under `ignore_mismatched_sizes`, transformers has made a new one
             # An offloaded weight has no place to hold int8 in.
             if restorer.restore_int8(weight, None if weight.tensor.is_meta else source.int8):
                 continue
@@ -121,6 +127,7 @@ def restore(
     offloaded = [sources.get(each.name) for each in weights if each.tensor.is_meta]
     if with_mask and any(source and source.mask for source in offloaded):
         warnings.warn("weights that device_map offloads get no masks.", stacklevel=2)
+    return in_int8
 
 
 def sources_for(model: Any, checkpoint: Checkpoint) -> dict[str, Source]:

@@ -32,7 +32,7 @@ class AspConfig(QuantizationConfigMixin):
 
 class _Expand(ConversionOps):
     def __init__(self, quantizer: AspQuantizer) -> None:
-        pass
+        self._placeholders = quantizer.placeholders
 
     def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
         expanded = {}
@@ -40,6 +40,7 @@ class _Expand(ConversionOps):
             if input_dict.get(pattern + INT8_PARTS["codes"]):  # read once the model is whole
                 shapes = zip(tensors, input_dict[pattern + SHAPE], strict=True)
                 expanded[pattern] = [each.new_zeros(shape.tolist()) for each, shape in shapes]
+                self._placeholders.extend([pattern] * len(tensors))
             elif not pattern.endswith(SUFFIXES):
                 parts = zip(
                     *(input_dict.get(pattern + end, ()) for end in (BITMASK, SHAPE)), strict=True
@@ -62,6 +63,10 @@ def _expand(values: Tensor, bits: Tensor, shape: Tensor) -> Tensor:
 class AspQuantizer(HfQuantizer):
     requires_calibration = True  # it only loads
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.placeholders: list[str] = []  # for the int8 weights that loaded as zeros
+
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         files = [Path(each) for each in kwargs.get("checkpoint_files") or ()]
         self._checkpoint = None
@@ -81,7 +86,13 @@ class AspQuantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         checkpoint, self._checkpoint = self._checkpoint, None
-        loading.restore(model, checkpoint, packed=False, with_mask=True)
+        if loading.restore(model, checkpoint, packed=False, with_mask=True) < len(
+            self.placeholders
+        ):
+            raise ValueError(
+                "transformers' own from_pretrained cannot offload or rename int8 weights. "
+                "Open the checkpoint with asp.hf.SparseAutoModel."
+            )
         equip(model, NAME if checkpoint is not None and checkpoint.format == NAME else None)
         return model
 

@@ -31,6 +31,7 @@ from asp.ops.gradients import refuse_training, untrainable
 
 _VALUES, _LAYOUT = "weight_values", "weight_layout"
 # A format's first tensor is a parameter, and its others are buffers. Their names tell the format.
+# In int8 that parameter is the ranges, so it has the model's dtype in every format.
 _BUFFERS = {
     name: tuple(f"weight_{each}" for each in format.tensor_names[1:])
     for name, format in WITH_KERNELS.items()
@@ -53,7 +54,9 @@ class Packing:
 
     @classmethod
     def of(cls, packed: SparseWeight, dense: Tensor, input_dim: int, mask: Mask | None) -> Packing:
-        packing = cls(packed.shape, tuple(dense.shape), input_dim, mask.pattern if mask else None, None)
+        packing = cls(
+            packed.shape, tuple(dense.shape), input_dim, mask.pattern if mask else None, None
+        )
         if mask is None:
             return packing
         told = packing.kept(packed) if packed.format in INT8 else dense
@@ -212,15 +215,10 @@ class PackedLayer(Packed):
             except ValueError as error:
                 errors.append(f"{prefix}weight: {error}")
                 return
-            own, *held = self._tensors()
-            values, *others = stored.tensors
+            own, (values, *others) = self._tensors()[0], stored.tensors
             own.data = values.detach().to(own.dtype, copy=True)
-            # Sizes may depend on the zeros. Copying into the others keeps tied layers tied.
-            if stored.format != self.weight_format or any(
-                mine.shape != each.shape or mine.is_meta or mine.is_inference()
-                for mine, each in zip(held, others, strict=True)
-            ):
-                self.hold(stored._replace(tensors=[own, *(each.clone() for each in others)]))
+            held = (self._buffers.get(name) for name in _BUFFERS[stored.format])
+            self.hold(stored._replace(tensors=[own, *map(_room_for, others, held)]))
             self.packing = replace(self.packing, kept_zeros=None)
             state_dict = {**state_dict, prefix + _VALUES: own}
             del state_dict[prefix + "weight"], state_dict[prefix + _LAYOUT]
@@ -238,7 +236,9 @@ class PackedLayer(Packed):
             raise ValueError(f"its packed layout has version {version}. Upgrade asp.")
         format = _format_with([name for name in PACKED_KEYS[1:] if prefix + name in state_dict])
         if version != _VERSIONS[format]:
-            raise ValueError(f"its packed layout has version {version}, and other tensors than that.")
+            raise ValueError(
+                f"its packed layout has version {version}, and other tensors than that."
+            )
         if tuple(shape) != self.packing.shape:
             raise ValueError(f"it has shape {shape}, and the model {list(self.packing.shape)}.")
         if isinstance(self, nn.Embedding) and format not in INT8:
@@ -260,6 +260,13 @@ def _run(x: Tensor, weight: SparseWeight, geometry: Geometry, bias: Tensor | Non
         return CPU.run(x, weight, geometry, Epilogue(bias=bias))
     y = CPU.run(x.to(weight.tensors[0].dtype), weight, geometry, Epilogue(bias=bias))
     return y.to(torch.get_autocast_dtype("cpu"))
+
+
+def _room_for(loaded: Tensor, held: Tensor | None) -> Tensor:
+    """Sizes may depend on the zeros. Where they agree, copying keeps tied layers tied."""
+    if held is None or held.is_meta or held.is_inference():
+        return loaded.clone()
+    return held if (held.shape, held.dtype) == (loaded.shape, loaded.dtype) else loaded.clone()
 
 
 def _format_with(buffers: Sequence[str]) -> str:

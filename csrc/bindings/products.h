@@ -70,7 +70,7 @@ Tensor packed_linear(Call call) {
   const Product product = linear.of(x);
   if (x.is_laid_out()) {
     require_done(asp_linear(&product, 1));
-  } else {
+  } else {  // a strided x is read in place, as an image of one row
     Image rows = {linear.inputs, 1, product.tokens, 0, x.strides[1], 0, x.strides[0], x.span};
     rows.out_width = product.tokens;
     rows.out_height = rows.kernel_height = rows.kernel_width = rows.step_across = 1;

@@ -151,6 +151,29 @@ def test_hugging_face_models_reload_as_they_were(tmp_path, name, way):
     assert torch.equal(loaded(x).logits, model(x).logits)
 
 
+@torch.no_grad()
+def test_offloading_gives_the_weights_or_an_error(tmp_path):
+    model, ids = asp.quantize(BUILDERS["llama"]().eval()), torch.randint(96, (2, 7))
+    asp.save_compressed(model, tmp_path)
+    on_cpu = ("model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head")
+    device_map = {**dict.fromkeys(on_cpu, "cpu"), "model.layers": "disk"}
+    options = {"device_map": device_map, "offload_folder": tmp_path / "offloaded"}
+    with pytest.warns(UserWarning, match="loaded as floats"):
+        with pytest.raises(ValueError, match="cannot offload or rename int8"):
+            type(model).from_pretrained(tmp_path, **options)
+        loaded = asp.hf.SparseAutoModel.from_pretrained(tmp_path, **options)
+    torch.testing.assert_close(loaded(ids).logits, model(ids).logits, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("loader", [hf.ViTForImageClassification, asp.hf.SparseAutoModel])
+def test_a_head_of_another_size_stays_new(tmp_path, loader):
+    config = BUILDERS["vit"]().config
+    config.num_labels = 40
+    asp.save_compressed(asp.quantize(hf.ViTForImageClassification(config)), tmp_path)
+    loaded = loader.from_pretrained(tmp_path, num_labels=10, ignore_mismatched_sizes=True)
+    assert loaded(torch.randn(1, 3, 16, 16)).logits.shape == (1, 10)
+
+
 def test_the_commands(tmp_path, capsys):
     dense, small, again, plain = (str(tmp_path / name) for name in "abcd")
     BUILDERS["gpt2"]().save_pretrained(dense)

@@ -199,8 +199,12 @@ def through_state_dict(model):
 @pytest.mark.parametrize("twin_of", [copy.deepcopy, reloaded, through_state_dict])
 def test_a_tied_embedding_shares_the_heads_table(name, twin_of):
     model, ids = pruned(BUILDERS[name]().eval()), torch.randint(96, (2, 9))
-    expected, names = model(ids).logits, rows(model)
-    twin = twin_of(asp.quantize(model, calibration=[ids]))
+    names = rows(model)
+    for norm in model.modules():  # outliers, so that calibration gives the head shifts
+        if "Norm" in type(norm).__name__:
+            norm.weight[0] = 9
+    expected, twin = model(ids).logits, twin_of(asp.quantize(model, calibration=[ids]))
+    assert twin.get_output_embeddings().weight_shifts.any()
     assert torch.equal(twin(ids).logits, model(ids).logits) and len(rows(twin)) == len(names)
     assert error(twin(ids).logits, expected) < 0.03 and twin.dtype is torch.float32
     table, head = twin.get_input_embeddings(), twin.get_output_embeddings()
