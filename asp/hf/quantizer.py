@@ -34,6 +34,9 @@ class _Expand(ConversionOps):
     def __init__(self, quantizer: AspQuantizer) -> None:
         self._placeholders = quantizer.placeholders
 
+    def __deepcopy__(self, memo: Any) -> _Expand:
+        return self  # transformers copies it for each weight, and all must count in one list
+
     def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
         expanded = {}
         for pattern, tensors in input_dict.items():
