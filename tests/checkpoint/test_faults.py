@@ -120,7 +120,7 @@ FAULTS = {
     "too many bits": (lambda f: rewrite(f, {"_asp_bitmask": lambda b: b | 15}), "bitmask keeps"),
     "huge shape": (lambda f: rewrite(f, shape(2**31, 2**31)), "declares the shape"),
     "negative shape": (lambda f: rewrite(f, shape(-8, -128)), "declares the shape"),
-    "newer version": (lambda f: rewrite(f, asp_version="2"), "version '2'.*Upgrade asp"),
+    "newer version": (lambda f: rewrite(f, asp_version="3"), "version '3'.*Upgrade asp"),
     "no version": (lambda f: rewrite(f, asp_version=None), "version, is missing"),
     "damaged notes": (lambda f: rewrite(f, asp_notes="[]"), "metadata is damaged"),
     "parent folder": (lambda f: redirect(f, "../x.safetensors"), "outside its folder"),

@@ -230,6 +230,7 @@ def test_the_summary_reads_the_real_tensors():
         "input_grad_reason": None,
         "weight_grad_kernel": None,
         "weight_grad_reason": None,
+        "dtype": "float32",
     }
     assert str(summary).splitlines()[1].split()[:5] == ["0.weight", "32x16", "2:4", "2D", "50.0%"]
     assert rows(pruned(mlp(), 4, 8, with_mask=False))["0.weight"]["pattern"] == "4:8"
