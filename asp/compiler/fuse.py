@@ -60,7 +60,7 @@ def is_sparse_product(node: fx.Node) -> bool:
 
 
 def int8_format(node: fx.Node) -> Int8 | None:
-    """Of a linear or a convolution that has taken no residual as a linear."""
+    """None for any other node, a linear that has taken a residual among them."""
     return next(
         (each for each in INT8.values() if node.target in (each.linear, each.convolution)), None
     )

@@ -71,11 +71,8 @@ def quantize(
     ranges = {}
     if calibration is not None and chosen:
         modules = {place.module for each in chosen for place in each.places}
-        ranges = input_ranges(
-            root,
-            modules - {each for each in modules if isinstance(each, nn.Embedding)},
-            calibration,
-        )
+        products = (each for each in modules if not isinstance(each, nn.Embedding))
+        ranges = input_ranges(root, products, calibration)
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         for weight in chosen:
             seen = [ranges[place.module] for place in weight.places if place.module in ranges]
