@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := setup.cfg setup.py pyproject.toml $(wildcard csrc/*/*)
 
-.PHONY: demo test test-models lint check-install check-native gpu-check bench bench-int8 clean
+.PHONY: demo test test-models lint check-install check-native gpu-check bench bench-int8 bench-export clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -38,6 +38,10 @@ bench: $(VENV)/.bench
 
 bench-int8: $(VENV)/.bench $(VENV)/.int8-peers
 	$(BIN)/python tools/bench.py $(or $(ARGS),int8 int8-distilbert int8-resnet int8-scaling)
+
+# pip builds llama.cpp for this processor.
+bench-export: $(VENV)/.bench $(VENV)/.int8-peers $(VENV)/.llama-cpp
+	$(BIN)/python tools/bench.py export-generate export-float export-request export-start $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info asp/*.so

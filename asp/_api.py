@@ -19,6 +19,8 @@ from asp.pruning.permute import permute_channels
 from asp.pruning.prune import prepare, prune_model
 from asp.recovery.distill import distill
 from asp.recovery.sensitivity import sensitivity
+from asp.serving.export import export
+from asp.serving.loading import load_exported
 
 __all__ = [
     "GMP",
@@ -38,8 +40,10 @@ __all__ = [
     "create_mask",
     "decorate",
     "distill",
+    "export",
     "get_masks",
     "load_compressed",
+    "load_exported",
     "pack",
     "permute_channels",
     "prepare",

@@ -54,6 +54,11 @@ def use_instruction_set(name: str) -> None:
     instruction_set = name
 
 
+def share_symbols() -> None:
+    """An exported model's code calls the extension's C functions by name."""
+    ctypes.CDLL(extension.__file__, ctypes.RTLD_GLOBAL)
+
+
 def return_freed_memory() -> None:
     """glibc keeps freed tensors of up to 32 MB resident when a lasting one lies behind them."""
     with contextlib.suppress(AttributeError, OSError, TypeError):

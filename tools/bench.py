@@ -18,6 +18,7 @@ from benchmarks import (
     overheads,
     plot,
     pruning,
+    serving,
     training,
 )
 from benchmarks.timing import Result, Settings, geometric_means, untuned
@@ -40,12 +41,16 @@ SUITES = {
     "fine-tuning": models.fine_tuning,
     "checkpoints": checkpoints.checkpoints,
 }
-# These race other libraries' int8, which `make bench-int8` installs.
+# These race other libraries, which `make bench-int8` and `make bench-export` install.
 INT8_SUITES = {
     "int8": int8.linear,
     "int8-distilbert": int8.distilbert,
     "int8-resnet": int8.resnet,
     "int8-scaling": int8.scaling,
+    "export-generate": serving.generate,
+    "export-float": serving.generate_float,
+    "export-request": serving.request,
+    "export-start": serving.start_up,
 }
 ALL_SUITES = SUITES | INT8_SUITES
 
@@ -53,13 +58,18 @@ ALL_SUITES = SUITES | INT8_SUITES
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument(
-        "suites", nargs="*", help=f"of {', '.join(ALL_SUITES)}; by default, all but int8's"
+        "suites",
+        nargs="*",
+        help=f"of {', '.join(ALL_SUITES)}; by default, all but int8's and export's",
     )
     parser.add_argument(
         "--threads", type=int, nargs="+", default=sorted({1, torch.get_num_threads()})
     )
     parser.add_argument("--seconds", type=float, default=2, help="to time each case for, at least")
-    parser.add_argument("--data", type=Path, help="a folder with sst2/*.tsv, for real sentences")
+    parser.add_argument(
+        "--data", type=Path, help="a folder with sst2/ and wikitext-2/, for real text"
+    )
+    parser.add_argument("--keep", type=Path, help="a folder to keep calibrated models in")
     parser.add_argument("--json", type=Path, help="write every result here")
     parser.add_argument("--plot", type=Path, help="draw the linear suite here")
     options = parser.parse_args()
@@ -69,6 +79,8 @@ def main() -> None:
         parser.error("--plot draws the linear suite, so run that too")
     if options.data and not any(options.data.glob("sst2/*.tsv")):
         parser.error(f"--data: no sst2/*.tsv in {options.data}")
+    if "export-generate" in options.suites and not options.data:
+        parser.error("export-generate gives perplexities beside its speeds, so it needs --data")
 
     print(machine.describe())
     results: list[Result] = []
@@ -77,7 +89,7 @@ def main() -> None:
         limits = machine.measure_limits()
         print(f"\n{threads} thread(s): {limits}", flush=True)
         for suite in options.suites or SUITES:
-            for result in ALL_SUITES[suite](Settings(options.seconds, options.data)):
+            for result in ALL_SUITES[suite](Settings(options.seconds, options.data, options.keep)):
                 results.append(result)
                 print(result.describe(limits), flush=True)
                 if options.json:

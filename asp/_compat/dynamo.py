@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
 import sys
@@ -54,6 +55,15 @@ def inductor_finds_cpp_compiler() -> bool:
     except (RuntimeError, OSError):
         return False
     return True
+
+
+def recompile_limit_of(least: int) -> contextlib.AbstractContextManager[Any]:
+    """For the versions whose `torch.compile` takes no limit of its own."""
+    if TAKES_RECOMPILE_LIMIT:
+        return contextlib.nullcontext()
+    from torch._dynamo import config
+
+    return config.patch(recompile_limit=max(least, config.recompile_limit))  # type: ignore[no-any-return]
 
 
 def recompile_limit_hits() -> int:

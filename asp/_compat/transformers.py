@@ -57,3 +57,10 @@ def from_config(model_class: Any, config: Any) -> Any:
 
 def cached_file_or_none(name: str, file: str, options: dict[str, Any]) -> str | None:
     return cached_file(name, file, **options, _raise_exceptions_for_missing_entries=False)
+
+
+def use_attention(model: Any, name: str) -> None:
+    """`set_attn_implementation` reads the model's source, and only warns where it declines."""
+    for module in model.modules():
+        if hasattr(config := getattr(module, "config", None), "_attn_implementation"):
+            config._attn_implementation = name  # type: ignore[union-attr]

@@ -15,8 +15,10 @@ from torch import Tensor
 import asp
 from asp import _native
 from asp._table import table
+from asp.cli.inputs import count_positions, made_up_inputs
 from asp.cli.prune import prune
 from asp.cli.sources import load_model
+from asp.serving.export import is_causal
 
 _FEWEST_ROUNDS = 5
 
@@ -64,34 +66,16 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _cases(model: Any, options: argparse.Namespace) -> Iterator[tuple[str, dict[str, Tensor]]]:
-    config, name, batch = model.config, model.main_input_name, options.batch
-    draws = torch.Generator().manual_seed(0)
-    extra = {"decoder_input_ids": torch.zeros(batch, 1, dtype=torch.long)}
-    extra = extra if getattr(config, "is_encoder_decoder", False) and model.can_generate() else {}
-    if name == "input_ids":
-        text = config.get_text_config()
-        longest = getattr(text, "max_position_embeddings", None) or torch.inf
-        usual = [int(min(128, longest)), *[1] * (model.can_generate() and not extra)]
-        for tokens in options.tokens or usual:
-            if tokens > longest:
-                raise ValueError(f"--tokens {tokens} is more than the model's {longest} positions.")
-            ids = torch.randint(text.vocab_size, (batch, tokens), generator=draws)
-            yield f"{batch}x{tokens} tokens", {name: ids, **extra}
+    name, batch = model.main_input_name, options.batch
+    if name != "input_ids":
+        inputs = made_up_inputs(model, batch)
+        yield f"{name} of {'x'.join(map(str, inputs[name].shape))}", inputs
         return
-    if name == "pixel_values":
-        side = getattr(config, "image_size", None) or 224
-        sides = (side, side) if isinstance(side, int) else side
-        shape = (batch, getattr(config, "num_channels", 3), *sides)
-    elif name == "input_features" and hasattr(config, "num_mel_bins"):
-        shape = (batch, config.num_mel_bins, 2 * getattr(config, "max_source_positions", 500))
-    elif name == "input_values":
-        shape = (batch, 16000)
-    else:
-        raise ValueError(
-            f"asp bench cannot make up the {name!r} that {type(model).__name__} takes."
-        )
-    inputs = torch.randn(shape, generator=draws).to(model.dtype)
-    yield f"{name} of {'x'.join(map(str, shape))}", {name: inputs, **extra}
+    longest = count_positions(model) or torch.inf
+    for tokens in options.tokens or [int(min(128, longest)), *[1] * is_causal(model)]:
+        if tokens > longest:
+            raise ValueError(f"--tokens {tokens} is more than the model's {longest} positions.")
+        yield f"{batch}x{tokens} tokens", made_up_inputs(model, batch, tokens)
 
 
 def _race(

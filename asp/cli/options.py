@@ -23,9 +23,9 @@ def parser() -> argparse.ArgumentParser:
     top = _Parser(prog="asp", description="N:M (2:4) sparsity for PyTorch models.")
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, does: str, source: str) -> Any:
+    def command(name: str, does: str, source: str, which: str = _SOURCE) -> Any:
         own = commands.add_parser(name, help=does, description=f"{does[0].upper()}{does[1:]}.")
-        own.add_argument("source", metavar=source, help=_SOURCE)
+        own.add_argument("source", metavar=source, help=which)
         return own
 
     prune = command("prune", "prune a Hugging Face model, and save it compressed", "MODEL")
@@ -53,7 +53,43 @@ def parser() -> argparse.ArgumentParser:
     bench.add_argument("--batch", type=_positive, default=1)
     bench.add_argument("--threads", type=_positive, help="default: torch's")
     bench.add_argument("--seconds", type=_positive, default=5, help="to time each case for")
+
+    export = command("export", "compile a model for this machine, into one file", "MODEL")
+    export.add_argument("--out", type=Path, required=True, metavar="FILE")
+    export.add_argument(
+        "--max-length",
+        type=_positive,
+        metavar="TOKENS",
+        help="of an input, with a causal model's answer; default: the model's own limit",
+    )
+    _add_precision(export)
+
+    _add_generating(
+        command("generate", "answer a prompt, or chat", "FILE", "a causal model from asp export")
+    )
     return top
+
+
+def _add_generating(command: argparse.ArgumentParser) -> None:
+    either = command.add_mutually_exclusive_group()
+    either.add_argument(
+        "prompt",
+        nargs="?",
+        metavar="PROMPT",
+        help="default: all of standard input; in a terminal, each line is a turn",
+    )
+    either.add_argument("--prompt", dest="named_prompt", metavar="PROMPT", help="the same")
+    either = command.add_mutually_exclusive_group()
+    either.add_argument("--system", metavar="TEXT", help="a chat's system message")
+    either.add_argument("--raw", action="store_true", help="skip the chat template")
+    command.add_argument("--max-new-tokens", type=_positive, default=256, metavar="N", help="256")
+    command.add_argument("--threads", type=_positive, help="default: torch's")
+    group = command.add_argument_group("sampling", "the defaults are the model's")
+    group.add_argument("--temperature", type=float, help="0 always takes the likeliest token")
+    group.add_argument("--top-k", type=int, metavar="K")
+    group.add_argument("--top-p", type=float, metavar="P")
+    group.add_argument("--repetition-penalty", type=float, metavar="FACTOR")
+    group.add_argument("--seed", type=int, help="default: a new one for each run")
 
 
 def _add_pruning(command: argparse.ArgumentParser, description: str | None = None) -> None:
@@ -72,6 +108,10 @@ def _add_pruning(command: argparse.ArgumentParser, description: str | None = Non
         metavar="NAME",
         help="layers to leave dense, by name or glob",
     )
+    _add_precision(command)
+
+
+def _add_precision(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--quantize", type=str.lower, choices=("int8",), help="then quantize the weights, for a CPU"
     )

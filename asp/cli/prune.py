@@ -15,9 +15,11 @@ import asp
 from asp._progress import progress
 from asp.cli import texts
 from asp.cli.convert import report_saved
+from asp.cli.inputs import count_positions
 from asp.cli.sources import load_model, shard_bytes
 from asp.masks.pattern import parse_pattern
 from asp.pruning.method import Chooser, Solver, all_methods, parse_method
+from asp.serving.export import is_causal
 
 Batches = list[dict[str, Tensor]]
 
@@ -40,7 +42,7 @@ def run(options: argparse.Namespace) -> None:
     contents = [path and texts.read_text(path) for path in (options.calibration, options.eval)]
 
     model, folder = load_model(options)
-    if options.eval and not _is_causal(model):
+    if options.eval and not is_causal(model):
         raise ValueError(f"--eval needs a causal language model, got {type(model).__name__}.")
     calibration, held_out = (_batches(text, model, options) if text else [] for text in contents)
     asp.unpack(model)  # a checkpoint in int8 loads as that
@@ -82,10 +84,6 @@ def prune(model: Any, options: argparse.Namespace, **more: Any) -> asp.Summary:
     return asp.prune_model(model, n, m, options.algo, sparsity=options.sparsity, **more)
 
 
-def _is_causal(model: Any) -> bool:
-    return bool(model.can_generate() and not getattr(model.config, "is_encoder_decoder", False))
-
-
 def _batches(text: str, model: Any, options: argparse.Namespace) -> Batches:
     from asp.hf import SparseAutoTokenizer
 
@@ -94,9 +92,9 @@ def _batches(text: str, model: Any, options: argparse.Namespace) -> Batches:
             f"{type(model).__name__} reads no text. Calibrate it with asp.prune_model."
         )
     tokenizer = SparseAutoTokenizer.from_pretrained(options.source, trust_remote_code=False)
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
+    positions = count_positions(model) or math.inf
     length = int(min(options.sequence_length, positions, tokenizer.model_max_length))
-    split = texts.windows if _is_causal(model) else texts.sentences
+    split = texts.windows if is_causal(model) else texts.sentences
     batches = split(text, tokenizer, length, options.samples)
     if batches[0]["input_ids"].numel() < 2:
         raise ValueError(

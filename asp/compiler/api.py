@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -13,11 +13,11 @@ from torch import nn
 from asp._compat.dynamo import TAKES_RECOMPILE_LIMIT
 from asp._native import has_memory
 from asp.compiler.backend import Backend
+from asp.compiler.methods import RECOMPILE_LIMIT, CompiledGenerate, around_text
 from asp.distributed import fsdp
 from asp.model import runs, state
 
 _KERNELS = ("auto", "sparse", "dense")
-_RECOMPILE_LIMIT = 64
 
 
 def compile(
@@ -38,7 +38,8 @@ def compile(
         **torch_compile_options: As for `torch.compile`. `backend` compiles the rest of the graph.
 
     Returns:
-        What `torch.compile` returns. A model's `generate()` runs compiled too.
+        What `torch.compile` returns. A model's `generate()` runs compiled too. Of a method that
+        takes text, such as `model.encode`, only the model's forward pass is compiled.
     """
     if kernels not in _KERNELS:
         raise ValueError(
@@ -61,17 +62,23 @@ def compile(
     backend = Backend(
         kernels, "inductor" if rest in (None, "asp") else rest, bool(sparse_weight_grad)
     )
-    if isinstance(model_or_function, nn.Module) and TAKES_RECOMPILE_LIMIT:
-        # Models of one class share the limit, and past it would run dense.
-        torch_compile_options.setdefault("recompile_limit", _RECOMPILE_LIMIT)
+    owner: Any = getattr(model_or_function, "__self__", model_or_function)
+    if isinstance(owner, nn.Module) and TAKES_RECOMPILE_LIMIT:
+        torch_compile_options.setdefault("recompile_limit", RECOMPILE_LIMIT)
     compiled: Any = torch.compile(model_or_function, backend=backend, **torch_compile_options)
     if compiled is model_or_function:  # compiling is turned off
         return compiled
     if not isinstance(model_or_function, nn.Module):
-        return runs.timed(compiled, getattr(model_or_function, "__self__", model_or_function))
+        compiled = runs.timed(compiled, owner)
+        if not (isinstance(owner, nn.Module) and inspect.ismethod(model_or_function)):
+            return compiled
+        if model_or_function == getattr(owner, "generate", None) and hasattr(owner, "can_generate"):
+            return CompiledGenerate(owner, again)
+        is_forward = model_or_function in (owner.forward, owner.__call__)
+        return compiled if is_forward else around_text(model_or_function, compiled, again)
     vars(compiled)["forward"] = runs.timed(compiled.forward, model_or_function)
     if hasattr(model_or_function, "generate"):
-        vars(compiled)["generate"] = _CompiledGenerate(model_or_function, again)
+        vars(compiled)["generate"] = CompiledGenerate(model_or_function, again)
         # torch rebuilds a copied or pickled wrapper without its attributes.
         vars(compiled)["__reduce_ex__"] = lambda protocol: (again, (model_or_function,))
     return compiled
@@ -85,20 +92,3 @@ def _warn_if_pattern_lost(model: nn.Module) -> None:
         is_here = has_memory(tensor) and not tensor.is_meta and id(tensor) not in gathered
         if is_here and mask.warn_if_lost(tensor, "runs dense"):
             return
-
-
-class _CompiledGenerate:
-    """`torch.compile(model).generate()` calls the uncompiled model. This one does not."""
-
-    def __init__(self, model: nn.Module, compile: Callable[..., Any]) -> None:
-        self._model, self._compile = model, compile
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # A shallow copy takes the compiled methods, so that the user's model stays as it is.
-        model: Any = self._model
-        view = copy.copy(model)
-        view.forward = self._compile(model.forward)
-        if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
-            encoder = self._compile(model.get_encoder())
-            view.get_encoder = lambda *_, **__: encoder
-        return view.generate(*args, **kwargs)

@@ -33,7 +33,7 @@ def lower(
     values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False))
     for scope in scopes:
         _refuse_writes_to_packed(scope.module.graph)
-        lower_sparsified(scope, values, options.kernels)
+        lower_sparsified(scope, values, options.tuning)
         _open_sparse_attention(scope, options)
 
     plans = plan([each for scope in scopes for each in match(scope)], options)
@@ -45,7 +45,7 @@ def lower(
                 sum_rows_if_large(each)
     for scope in scopes:
         if any(map(int8_format, scope.module.graph.nodes)):
-            lower_attention(scope.module.graph, options.kernels)
+            lower_attention(scope.module.graph, options.tuning)
         fuse(scope.module.graph)
         join_linears(scope.module.graph)
         scope.module.recompile()

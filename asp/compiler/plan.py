@@ -7,7 +7,7 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -27,6 +27,9 @@ from asp.model.runs import DENSE, INPUT_GRADIENT, NOT_SPARSE, OUTPUT, WEIGHT_GRA
 _OTHER_OPERAND = Run(DENSE, "the product's other operand is the sparse one")
 _NOT_TRANSPOSABLE = Run(DENSE, "the weight's transpose is not 2:4: prune with MASK_2D_BEST")
 _NO_KEPT_GRADIENT = Run(DENSE, "no sparse kernel on a GPU: it is masked afterwards")
+_NO_SMALLER = "packing would not make it smaller"
+# The `kernels` of an export: sparse wherever packing saves space, as its file holds no dense copy.
+PACKED = "packed"
 
 
 class Options(NamedTuple):
@@ -34,6 +37,11 @@ class Options(NamedTuple):
 
     kernels: str = "auto"
     sparse_weight_grad: bool = False
+
+    @property
+    def tuning(self) -> str:
+        """`kernels`, as the autotuner knows it."""
+        return "sparse" if self.kernels == PACKED else self.kernels
 
 
 @dataclass
@@ -99,6 +107,8 @@ def examine(match: Match, options: Options) -> Plan:
         )
         if known is None and isinstance(found := _layout(parameter, _recipe(match)), str):
             reason, result.dense_need = found, Need(_recipe(match), found)
+        elif known is None and options.kernels == PACKED and not _saves_space(found):
+            reason = _NO_SMALLER
     if reason is not None:
         result.runs[OUTPUT] = [Run(DENSE, reason)]
     return result
@@ -109,13 +119,14 @@ def _tune(
 ) -> None:
     parameter, recipe, holds = match.weight.parameter, _recipe(match), plan.still_holds
     assert match.product is not None and holds is not None
+    kernels = options.tuning
 
     def decide(role: str, trial: Trial) -> None:
-        plan.runs[role] = trial.tune(options.kernels)
+        plan.runs[role] = trial.tune(kernels)
         if any(plan.is_sparse(role)):
             # A policy may move a mask in and out of 2:4. The general format holds it all the way.
             is_pinned = match.is_trained and trial.layout.format == GENERAL.name
-            density = math.inf if options.kernels == "sparse" else trial.layout.density
+            density = math.inf if kernels == "sparse" else trial.layout.density
             pinned = trial.recipe._replace(format=GENERAL.name if is_pinned else None)
             plan.needs[role] = Need(pinned, trial.layout._replace(density=density))
             copy_of(parameter, pinned).is_needed = True
@@ -136,7 +147,7 @@ def _tune(
             [_NO_KEPT_GRADIENT],
         )
         if backend_for(parameter).has_kept_gradient:
-            plan.runs[WEIGHT_GRADIENT] = Trial(match, WEIGHT_GRADIENT, recipe).tune(options.kernels)
+            plan.runs[WEIGHT_GRADIENT] = Trial(match, WEIGHT_GRADIENT, recipe).tune(kernels)
     is_wanted = match.output.requires_grad and example_value(match.product.input).requires_grad
     if plan.is_lowered and is_wanted and set(match.geometry.stride) <= {1}:
         plan.runs[INPUT_GRADIENT] = [_NOT_TRANSPOSABLE]
@@ -160,6 +171,12 @@ def _transposed(recipe: Recipe) -> Recipe:
 
 def _layout(parameter: Tensor, recipe: Recipe) -> Layout | str:
     return copy_of(parameter, recipe).current(parameter).layout
+
+
+def _saves_space(layout: Any) -> bool:
+    """The general format has a byte for each value's place."""
+    size = layout.dtype.itemsize
+    return layout.format != GENERAL.name or layout.density * (size + 1) < size  # type: ignore[no-any-return]
 
 
 def _is_always_small(match: Match) -> bool:

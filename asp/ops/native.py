@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from asp import _native
-from asp._compat.library import has_result
+from asp._compat.library import has_result, op_namespace
 from asp.backends.product import LINEAR, Geometry
 from asp.ops.library import register_fake, skip_autograd
 
@@ -35,10 +35,16 @@ _FAKES: dict[str, Callable[..., Any]] = {
     "check_packed": lambda *_: None,
     "pack_into": lambda matrix, *_: matrix.new_empty((), dtype=torch.bool),
     "attention": lambda q, *_: _like(q.transpose(1, 2)),
+    "cached_attention": lambda q, k, v, *_: q.new_empty(1, q.shape[2], q.shape[1], v.shape[3]),
+    "checked_indices": lambda indices, *_: indices.new_empty(indices.shape, dtype=torch.int64),
     "best_two_four": _like,
     "sparsify_into": lambda *_: None,
     "kept_entries": lambda grad, x, kept, *_: x.new_empty(kept.shape, dtype=torch.float32),
 }
+
+
+def is_native(target: object) -> bool:
+    return op_namespace(target) == "asp" and str(target).split(".")[1] in _FAKES
 
 
 def _fake(name: str, returns: bool, *arguments: Any, out: Tensor | None = None) -> Any:

@@ -127,24 +127,19 @@ struct SparseWeight {
     const int64_t panels = ceil_div(outputs, kPanel), blocks = panels * ceil_div(inputs, kBlock);
     if (format == ASP_GENERAL) {
       const int64_t lines = values.numel / kPanel, slabs = panels * ceil_div(inputs, kSlab);
-      return is(values, values.dtype, {lines, kPanel}) &&
-             is(indices, torch::kUInt8, {lines, kPanel}) &&
-             is(counts, torch::kUInt8, {slabs, kPanel}) && is(starts, torch::kInt64, {slabs + 1});
+      return values.is(values.dtype, {lines, kPanel}) &&
+             indices.is(torch::kUInt8, {lines, kPanel}) &&
+             counts.is(torch::kUInt8, {slabs, kPanel}) && starts.is(torch::kInt64, {slabs + 1});
     }
     if (format == ASP_TWO_FOUR) {
-      return is(values, values.dtype, {blocks * kBlockLines, kPanel}) &&
-             is(indices, torch::kInt32, {blocks, kPanel});
+      return values.is(values.dtype, {blocks * kBlockLines, kPanel}) &&
+             indices.is(torch::kInt32, {blocks, kPanel});
     }
-    return is(ranges, ranges.dtype, {outputs}) &&
-           is(values, torch::kInt8, {blocks * int8_lines(format), kPanel, 4}) &&
+    return ranges.is(ranges.dtype, {outputs}) &&
+           values.is(torch::kInt8, {blocks * int8_lines(format), kPanel, 4}) &&
            (!indices ||
-            is(indices, torch::kUInt8, {blocks * int8_index_lines(format), kPanel, 4})) &&
-           is(shifts, torch::kInt8, {shifts.numel ? round_up(inputs, kBlock) : 0});
-  }
-
-  static bool is(const Tensor& tensor, torch::Scalar dtype, std::initializer_list<int64_t> sizes) {
-    return tensor.dtype == dtype && tensor.is_laid_out() &&
-           std::equal(sizes.begin(), sizes.end(), tensor.sizes, tensor.sizes + tensor.dim);
+            indices.is(torch::kUInt8, {blocks * int8_index_lines(format), kPanel, 4})) &&
+           shifts.is(torch::kInt8, {shifts.numel ? round_up(inputs, kBlock) : 0});
   }
 };
 

@@ -81,15 +81,15 @@ Tensor packed_linear(Call call) {
 
 // Several int8 linears of one input, such as a query, a key and a value.
 template <Format format, int... Index>
-void packed_linears(torch::Value* stack, uint64_t, uint64_t) {
-  Call call = {Arguments(stack), format, false};
+void packed_linears(Arguments arguments, torch::Value* results) {
+  Call call = {arguments, format, false};
   Tensor x = call.tensor();
   Linear linears[] = {(void(Index), Linear(call, false))...};
 
   x.describe();
   const Product products[] = {linears[Index].of(x)...};
   require_done(asp_linear(products, sizeof...(Index)));
-  ((stack[Index] = linears[Index].y.release()), ...);
+  ((results[Index] = linears[Index].y.release()), ...);
 }
 
 inline std::array<int64_t, 4> channels_last_strides(const Sizes& shape) {

@@ -9,6 +9,26 @@
 #include "bindings/torch_ops.h"
 #include "core/asp.h"
 
+#ifdef __ELF__
+// So that a program without Python can link this same library, to run an exported model.
+#pragma weak PyArg_ParseTuple
+#pragma weak PyBool_FromLong
+#pragma weak PyErr_Format
+#pragma weak PyErr_NoMemory
+#pragma weak PyErr_Occurred
+#pragma weak PyEval_RestoreThread
+#pragma weak PyEval_SaveThread
+#pragma weak PyExc_ImportError
+#pragma weak PyExc_TypeError
+#pragma weak PyList_Append
+#pragma weak PyList_New
+#pragma weak PyLong_AsLongLong
+#pragma weak PyLong_FromLongLong
+#pragma weak PyModule_Create2
+#pragma weak PyUnicode_FromString
+#pragma weak Py_DecRef
+#endif
+
 namespace {
 
 template <class... Parameters, size_t... At>
@@ -48,10 +68,14 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
   PyObject* names = PyList_New(0);
   for (int64_t index = 0; names && asp_instruction_set(index); index++) {
     PyObject* name = PyUnicode_FromString(asp_instruction_set(index));
-    if (!name || PyList_Append(names, name) != 0) Py_CLEAR(names);
-    Py_XDECREF(name);
+    if (!name || PyList_Append(names, name) != 0) Py_DecRef(std::exchange(names, nullptr));
+    Py_DecRef(name);
   }
   return names;
+}
+
+PyObject* kernel_interface(PyObject*, PyObject*) {
+  return PyLong_FromLongLong(asp::kKernelInterface);
 }
 
 PyObject* register_ops(PyObject*, PyObject* arguments) {
@@ -75,6 +99,7 @@ PyMethodDef methods[] = {
     method<asp_gather_marked>("gather_marked"),
     method<asp_scatter_marked>("scatter_marked"),
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
+    {"kernel_interface", kernel_interface, METH_NOARGS, nullptr},
     {"register_ops", register_ops, METH_VARARGS, nullptr},
     {nullptr, nullptr, 0, nullptr},
 };

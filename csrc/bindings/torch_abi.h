@@ -103,8 +103,8 @@ inline int64_t bytes_of(Scalar dtype) {
   return dtype == kFloat16 || dtype == kBFloat16 ? 2 : 1;
 }
 
-// Owns its handle. Only `describe` fills the fields, since nothing may throw while a call's
-// arguments are still being taken off the stack.
+// Owns its handle, unless that `is_lent`. Only `describe` fills the fields, since nothing may throw
+// while a call's arguments are still being taken off the stack.
 class Tensor {
  public:
   Scalar dtype = kUInt8;
@@ -112,7 +112,7 @@ class Tensor {
   int64_t span = 1;  // elements from the first to the last, inclusive
   const int64_t *sizes = nullptr, *strides = nullptr;
 
-  explicit Tensor(Handle handle = nullptr) : handle_(handle) {}
+  explicit Tensor(Handle handle = nullptr, bool is_lent = false) : handle_(handle, {is_lent}) {}
   explicit operator bool() const { return handle_ != nullptr; }
   Sizes shape() const { return Sizes(sizes, sizes + dim); }
   bool has_shape(const Sizes& wanted) const {
@@ -162,6 +162,12 @@ class Tensor {
     return true;
   }
 
+  // And contiguous.
+  bool is(Scalar wanted, std::initializer_list<int64_t> shape) const {
+    return dtype == wanted && is_laid_out() &&
+           std::equal(shape.begin(), shape.end(), sizes, sizes + dim);
+  }
+
   // Becomes a copy, unless it has this dtype and these strides.
   void convert(Scalar to, const int64_t* wanted = nullptr) {
     if (dtype == to && is_laid_out(wanted)) return;
@@ -200,17 +206,21 @@ class Tensor {
 
  private:
   struct Delete {
-    void operator()(Handle handle) const { aoti_torch_delete_tensor_object(handle); }
+    bool is_lent;
+    void operator()(Handle handle) const {
+      if (!is_lent) aoti_torch_delete_tensor_object(handle);
+    }
   };
   Handle get() const { return handle_.get(); }
   std::unique_ptr<void, Delete> handle_;
   const void* address_ = nullptr;
 };
 
-// A boxed kernel owns its arguments. It takes all of them, in order, before anything can throw.
+// The dispatcher gives a kernel its arguments to own, so it takes all of them, in order, before
+// anything can throw. An exported model lends them, as plain C values: see `asp_call_op`.
 class Arguments {
  public:
-  explicit Arguments(const Value* stack) : next_(stack) {}
+  Arguments(const Value* stack, bool are_lent) : next_(stack), are_lent_(are_lent) {}
 
   int64_t integer() { return *next_++; }
   double real() {
@@ -219,15 +229,18 @@ class Arguments {
     return value;
   }
   bool flag() { return *next_++ & 0xff; }
-  Tensor tensor() { return Tensor(handle()); }
+  Tensor tensor() { return Tensor(handle(), are_lent_); }
 
   Tensor optional_tensor() {
+    if (are_lent_) return tensor();
     const std::unique_ptr<Value> box(static_cast<Value*>(handle()));
     return Tensor(box ? reinterpret_cast<Handle>(*box) : nullptr);
   }
 
   Sizes integers() {
     const Handle list = handle();
+    if (are_lent_)
+      return Sizes(static_cast<int64_t*>(list), static_cast<int64_t*>(list) + integer());
     size_t count = 0;
     torch_list_size(list, &count);
     Sizes all(count);
@@ -239,6 +252,7 @@ class Arguments {
 
   std::string text() {
     const Handle string = handle();
+    if (are_lent_) return static_cast<const char*>(string);
     const char* characters = "";
     torch_string_c_str(string, &characters);
     std::string copy(characters);
@@ -249,6 +263,7 @@ class Arguments {
  private:
   Handle handle() { return reinterpret_cast<Handle>(*next_++); }
   const Value* next_;
+  bool are_lent_;
 };
 
 }  // namespace asp::torch

@@ -4,6 +4,9 @@
 // each op that returns one tensor has an `out` variant, such as `packed_linear.two_four_out`.
 #include "bindings/torch_ops.h"
 
+#include <map>
+
+#include "bindings/attention.h"
 #include "bindings/products.h"
 
 namespace asp {
@@ -110,66 +113,51 @@ Tensor kept_entries(Call call) {
   return result;
 }
 
-// A size of 1 serves all.
-AspHeads heads_of(Tensor& tensor) {
-  if (tensor.sizes[3] > 1 && tensor.strides[3] != 1) tensor.convert(tensor.dtype);
-  const auto stride = [&](int dim) { return tensor.sizes[dim] == 1 ? 0 : tensor.strides[dim]; };
-  return {tensor.data<float>(), stride(0), stride(1), stride(2)};
-}
+// Compiled loops check their indices too, but a failure on their threads ends the process.
+Tensor checked_indices(Call call) {
+  Tensor indices = call.tensor();
+  const int64_t size = call.integer();
+  const bool wraps = call.flag();
 
-// Operands are [batch, head, row, width], and the mask [batch, head, key, query].
-Tensor attention(Call call) {
-  Tensor q = call.tensor(), k = call.tensor(), v = call.tensor(), mask = call.optional_tensor();
-  AspAttention job = {};
-  job.scale = call.real(), job.is_causal = call.flag();
-  Tensor y = call.out();
-
-  describe({&q, &k, &v, &mask});
-  const auto is_heads = [](const Tensor& each) {
-    return each.dim == 4 && each.dtype == torch::kFloat32;
-  };
-  bool fits = is_heads(q) && is_heads(k) && is_heads(v) && v.has_shape(k.shape()) &&
-              (!mask || is_heads(mask)) && q.sizes[0] == k.sizes[0] && q.sizes[3] == k.sizes[3] &&
-              k.sizes[1] && q.sizes[1] % k.sizes[1] == 0;
-  const Sizes scores = fits ? Sizes{q.sizes[0], q.sizes[1], k.sizes[2], q.sizes[2]} : Sizes{};
-  for (int dim = 0; fits && mask && dim < 4; dim++)
-    fits = mask.sizes[dim] == 1 || mask.sizes[dim] == scores[dim];
-  if (!fits) {
-    refuse("no attention takes the queries " + q.text() + ", keys " + k.text() + ", values " +
-           v.text() + (mask ? " and mask " + mask.text() : "") + ".");
+  indices.describe();
+  indices.spread(torch::kInt64, indices.shape());
+  for (int64_t at = 0; at < indices.numel; at++) {
+    const int64_t index = indices.data<int64_t>()[at];
+    if (index >= size || index < (wraps ? -size : 0)) {
+      refuse("index " + std::to_string(index) + " is out of range for " + std::to_string(size) +
+             " entries, such as a vocabulary's tokens or a model's positions.");
+    }
   }
-  job.batches = scores[0], job.heads = scores[1], job.key_count = scores[2],
-  job.query_count = scores[3];
-  job.width = q.sizes[3], job.shared_heads = job.heads / k.sizes[1], job.threads = torch::threads();
-  if (mask && mask.sizes[3] != job.query_count)
-    mask.spread(mask.dtype, {mask.sizes[0], mask.sizes[1], mask.sizes[2], job.query_count});
-  job.queries = heads_of(q), job.keys = heads_of(k), job.values = heads_of(v);
-  if (mask) job.mask = heads_of(mask);
-  job.y =
-      static_cast<float*>(prepare(y, q.dtype, {job.batches, job.query_count, job.heads, job.width},
-                                  nullptr, {&q, &k, &v, &mask}));
-  if (y.numel) require_done(asp_attend(&job));
-  return y;
+  return indices;
 }
+
+using Kernel = void (*)(Arguments, torch::Value* results);
 
 template <Tensor (*op)(Call), Format format, bool has_out>
-void boxed(torch::Value* stack, uint64_t, uint64_t results) {
-  Tensor result = op({Arguments(stack), format, has_out});
-  if (results) stack[0] = result.release();
+void one_result(Arguments arguments, torch::Value* results) {
+  Tensor result = op({arguments, format, has_out});
+  if (results) *results = result.release();
 }
+
+template <Kernel kernel>
+void boxed(torch::Value* stack, uint64_t, uint64_t results) {
+  kernel(Arguments(stack, false), results ? stack : nullptr);
+}
+
+struct Op {
+  std::string signature;
+  Kernel kernel;
+  torch::BoxedKernel boxed;
+  bool is_flat_out;
+};
 
 class Library {
  public:
-  explicit Library(Tags tags) : tags_(tags) {
-    torch::succeed(torch::aoti_torch_library_init_fragment("asp", __FILE__, 0, &schemas_));
-    torch::succeed(torch::aoti_torch_library_init_impl("asp", "CPU", __FILE__, 0, &kernels_[0]));
-    // So that a GPU's tensor gets asp's message, and not the dispatcher's.
-    torch::succeed(torch::aoti_torch_library_init_impl("asp", "CUDA", __FILE__, 0, &kernels_[1]));
-  }
+  std::map<std::string, Op, std::less<>> ops;
 
   template <Tensor (*op)(Call), Format format = ASP_TWO_FOUR>
   void define(const std::string& name, const std::string& signature) {
-    define(name, signature, boxed<op, format, false>);
+    define_kernel<one_result<op, format, false>>(name, signature);
   }
 
   // Inductor plans the result's memory if the `out` variant is tagged. It passes all tensors first
@@ -177,30 +165,16 @@ class Library {
   template <Tensor (*op)(Call), Format format = ASP_TWO_FOUR>
   void define_with_out(const std::string& name, const std::string& arguments, bool is_flat) {
     define<op, format>(name, "(" + arguments + ") -> Tensor");
-    // torch wants a tagged one to return `out`, and can trace no other that does.
-    const bool is_tagged = is_flat && tags_.out >= 0;
-    define(name + (name.find('.') == name.npos ? ".out" : "_out"),
-           "(" + arguments + ", *, Tensor(a!) out) -> " + (is_tagged ? "Tensor(a!)" : "()"),
-           boxed<op, format, true>, is_tagged);
+    define_kernel<one_result<op, format, true>>(
+        name + (name.find('.') == name.npos ? ".out" : "_out"),
+        "(" + arguments + ", *, Tensor(a!) out) -> ()", is_flat);
   }
 
-  void define(const std::string& name, const std::string& signature, torch::BoxedKernel kernel,
-              bool is_tagged_out = false) {
-    const std::string schema = name + signature;
-    std::vector<int32_t> tags;
-    if (tags_.compliant >= 0) tags.push_back(tags_.compliant);
-    if (is_tagged_out) tags.push_back(tags_.out);
-    torch::succeed(
-        torch::torch_library_def_with_tags
-            ? torch::torch_library_def_with_tags(schemas_, schema.c_str(), tags.data(), tags.size())
-            : torch::aoti_torch_library_def(schemas_, schema.c_str()));
-    for (const torch::Handle device : kernels_)
-      torch::succeed(torch::torch_library_impl(device, name.c_str(), kernel, torch::kAbiVersion));
+  template <Kernel kernel>
+  void define_kernel(const std::string& name, const std::string& signature,
+                     bool is_flat_out = false) {
+    ops[name] = {signature, kernel, boxed<kernel>, is_flat_out};
   }
-
- private:
-  const Tags tags_;
-  torch::Handle schemas_, kernels_[2];  // never freed: the ops last as long as the process
 };
 
 const std::string kSteps = "int[] shape, int[] stride, int[] padding, int[] dilation";
@@ -253,23 +227,14 @@ void define_int8_format(Library& library, const std::string& overload, Names nam
     return ", " + tensors(names, at) + linear_options(at);
   };
   const std::string two = "(Tensor x" + linear("0") + linear("1");
-  library.define("packed_linear_pair." + overload, two + ") -> (Tensor, Tensor)",
-                 packed_linears<format, 0, 1>);
-  library.define("packed_linear_triple." + overload,
-                 two + linear("2") + ") -> (Tensor, Tensor, Tensor)",
-                 packed_linears<format, 0, 1, 2>);
+  library.define_kernel<packed_linears<format, 0, 1>>("packed_linear_pair." + overload,
+                                                      two + ") -> (Tensor, Tensor)");
+  library.define_kernel<packed_linears<format, 0, 1, 2>>(
+      "packed_linear_triple." + overload, two + linear("2") + ") -> (Tensor, Tensor, Tensor)");
 }
 
-}  // namespace
-
-bool register_ops(void* libtorch, Tags tags) {
-  void* const launcher = dlsym(libtorch, "GOMP_parallel");
-  static bool is_registered = false;
-  if (is_registered) return launcher;
-  torch::resolve(libtorch);
-  asp_use_team_launcher(launcher);
-
-  Library library(tags);
+Library all_ops() {
+  Library library;
   define_float_format<ASP_TWO_FOUR>(library, "two_four", {"values", "indices"});
   define_float_format<ASP_GENERAL>(library, "general", {"values", "indices", "counts", "starts"});
   // Inductor finds an `out` variant by its arguments' names, so no two formats may share theirs.
@@ -286,8 +251,78 @@ bool register_ops(void* libtorch, Tags tags) {
       "(Tensor matrix, Tensor(a!) values, Tensor(b!) indices, bool is_transposed) -> ()");
   library.define_with_out<kept_entries>("kept_entries",
                                         "Tensor grad, Tensor x, Tensor kept, " + kSteps, false);
+  library.define<cached_attention>(
+      "cached_attention",
+      "(Tensor q, Tensor k, Tensor v, Tensor(a!) keys, Tensor(b!) values, Tensor slots, "
+      "Tensor firsts, float scale, float softcap) -> Tensor");
+  library.define<checked_indices>("checked_indices",
+                                  "(Tensor indices, SymInt size, bool wraps) -> Tensor");
+  return library;
+}
+
+struct Host {
+  Library library;
+  bool has_threads;
+};
+
+// The first call finds torch, through `libtorch`.
+const Host& host(void* libtorch) {
+  static const Host found = [&] {
+    torch::resolve(libtorch);
+    void* const launcher = dlsym(libtorch, "GOMP_parallel");
+    asp_use_team_launcher(launcher);
+    return Host{all_ops(), launcher != nullptr};
+  }();
+  return found;
+}
+
+// Its handles are never freed: the ops last as long as the process.
+void tell_dispatcher(const Library& library, Tags tags) {
+  torch::Handle schemas, kernels[2];
+  torch::succeed(torch::aoti_torch_library_init_fragment("asp", __FILE__, 0, &schemas));
+  torch::succeed(torch::aoti_torch_library_init_impl("asp", "CPU", __FILE__, 0, &kernels[0]));
+  // So that a GPU's tensor gets asp's message, and not the dispatcher's.
+  torch::succeed(torch::aoti_torch_library_init_impl("asp", "CUDA", __FILE__, 0, &kernels[1]));
+  for (const auto& [name, op] : library.ops) {
+    std::string schema = name + op.signature;
+    std::vector<int32_t> own;
+    if (tags.compliant >= 0) own.push_back(tags.compliant);
+    if (op.is_flat_out && tags.out >= 0) {
+      // torch wants a tagged one to return `out`, and can trace no other that does.
+      own.push_back(tags.out);
+      schema.replace(schema.rfind("()"), 2, "Tensor(a!)");
+    }
+    torch::succeed(
+        torch::torch_library_def_with_tags
+            ? torch::torch_library_def_with_tags(schemas, schema.c_str(), own.data(), own.size())
+            : torch::aoti_torch_library_def(schemas, schema.c_str()));
+    for (const torch::Handle device : kernels)
+      torch::succeed(torch::torch_library_impl(device, name.c_str(), op.boxed, torch::kAbiVersion));
+  }
+}
+
+}  // namespace
+
+bool register_ops(void* libtorch, Tags tags) {
+  static bool is_registered = false;
+  if (!is_registered) tell_dispatcher(host(libtorch).library, tags);
   is_registered = true;
-  return launcher;
+  return host(libtorch).has_threads;
 }
 
 }  // namespace asp
+
+const char* asp_call_op(int64_t interface, const char* name, const uint64_t* arguments,
+                        uint64_t* results) {
+  thread_local std::string failure;
+  try {
+    const auto& ops = asp::host(RTLD_DEFAULT).library.ops;
+    const auto found = ops.find(std::string_view(name));
+    if (interface != asp::kKernelInterface || found == ops.end())
+      return "the model was exported for another version of asp's kernels. Export it again.";
+    found->second.kernel(asp::Arguments(arguments, true), results);
+    return nullptr;
+  } catch (const std::exception& error) {
+    return (failure = error.what()).c_str();
+  }
+}

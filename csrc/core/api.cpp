@@ -137,6 +137,7 @@ AspStatus asp_convolve(const AspProduct* product, const AspImage* image) {
 }
 
 AspStatus asp_attend(const AspAttention* job) { return active().attend(*job); }
+AspStatus asp_attend_cached(const AspCachedAttention* job) { return active().attend_cached(*job); }
 AspStatus asp_sparsify(const AspSparsify* job) { return active().sparsify(*job); }
 AspStatus asp_kept_gradient(const AspKeptGradient* job) { return active().kept_gradient(*job); }
 

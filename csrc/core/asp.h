@@ -131,6 +131,20 @@ typedef struct {
   float scale;
 } AspAttention;
 
+enum { ASP_PAGE = 16 }; /* slots of a key-value cache; cpu/cached_attention.h draws it */
+
+/* Each token's key and value go to its slot. Its queries then attend from its first slot to that
+ * one, and give y, contiguous [token][head][value_width]. The operands have one batch. */
+typedef struct {
+  AspHeads queries, keys, values;
+  void *cached_keys, *cached_values;
+  AspDtype cache_dtype;
+  const int64_t *slots, *firsts;
+  float* y;
+  int64_t tokens, heads, shared_heads, key_width, value_width, pages, threads;
+  float scale, softcap; /* a score becomes softcap * tanh(score / softcap), unless that is 0 */
+} AspCachedAttention;
+
 /* The instruction sets of this CPU, the fastest first, and then null. The first is the default. */
 const char* asp_instruction_set(int64_t index);
 AspStatus asp_use_instruction_set(int64_t index);
@@ -146,6 +160,7 @@ AspStatus asp_linear(const AspProduct* products, int64_t count);
 /* In int8, the channels must be neighbours in x and in y. */
 AspStatus asp_convolve(const AspProduct* product, const AspImage* image);
 AspStatus asp_attend(const AspAttention* job);
+AspStatus asp_attend_cached(const AspCachedAttention* job);
 AspStatus asp_sparsify(const AspSparsify* job);
 AspStatus asp_kept_gradient(const AspKeptGradient* job);
 

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with ASP_KERNELS naming the table that it defines.
 #include "cpu/attention.h"
+#include "cpu/cached_attention.h"
 #include "cpu/gemm.h"
 #include "cpu/gemv.h"
 #include "cpu/kept_gradient.h"
@@ -52,7 +53,8 @@ Status gradient(const KeptGradient& job) {
 
 }  // namespace
 
-const Kernels ASP_KERNELS = {linear,   convolve, attend,     pack,      sparsify_any,
-                             gradient, anneal,   apply_mask, best_mask, best_row_mask};
+const Kernels ASP_KERNELS = {linear,     convolve,     attend,       attend_cached,
+                             pack,       sparsify_any, gradient,     anneal,
+                             apply_mask, best_mask,    best_row_mask};
 
 }  // namespace asp

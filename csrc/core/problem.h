@@ -37,6 +37,7 @@ struct Kernels {
   Status (*linear)(const Product&);
   Status (*convolve)(const Product&, const Image&);
   Status (*attend)(const AspAttention&);
+  Status (*attend_cached)(const AspCachedAttention&);
   Status (*pack_two_four)(const Packed&, const Dense&);
   Status (*sparsify)(const Sparsify&);
   Status (*kept_gradient)(const KeptGradient&);

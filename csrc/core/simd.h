@@ -213,6 +213,15 @@ ASP_INLINE void transpose(Vec (&square)[kLanes]) {
   if constexpr (Size > 1) transpose<Size / 2>(square);
 }
 
+// All lanes folded into one value.
+template <int Size = kLanes / 2, class Fold>
+ASP_INLINE float across(Vec lanes, const Fold& fold) {
+  Vec others = lanes;
+  swap_blocks<Size>(lanes, others, std::make_integer_sequence<int, kLanes>());
+  if constexpr (Size > 1) return across<Size / 2>(fold(lanes, others), fold);
+  return fold(lanes, others)[0];
+}
+
 constexpr int kToL1 = 3, kToL2 = 1;
 
 // A hint may point outside every array, so its address is computed as an integer.

@@ -17,6 +17,7 @@ from benchmarks.machine import Limits
 
 Contenders = dict[str, Callable[[], object]]
 _FEWEST_ROUNDS, _BURST = 7, 0.03
+_OWN_POOLS = ("onnxruntime", "llama.cpp")
 _POOL_SETTLES = 0.02  # seconds for one runtime's spinning threads to leave the cores to another
 
 
@@ -24,6 +25,7 @@ _POOL_SETTLES = 0.02  # seconds for one runtime's spinning threads to leave the 
 class Settings:
     seconds: float
     data: Path | None
+    kept: Path | None = None  # a folder for models that take minutes to prune
 
 
 @contextlib.contextmanager
@@ -56,7 +58,7 @@ def race(contenders: Contenders, seconds: float, in_bursts: bool = False) -> dic
     while rounds < _FEWEST_ROUNDS or time.perf_counter() < end:
         shuffler.shuffle(order)
         for name in order:
-            if "onnxruntime" in contenders:
+            if any(each.startswith(_OWN_POOLS) for each in contenders):
                 time.sleep(_POOL_SETTLES)
             laps[name].append(burst(contenders[name], _BURST if in_bursts else 0))
         rounds += 1

@@ -1,0 +1,76 @@
+"""`asp export`."""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+import logging
+import sys
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import asp
+from asp.cli.inputs import count_positions, made_up_inputs
+from asp.cli.sources import load_model
+from asp.cli.text import size
+from asp.serving.archive import refuse_folder
+from asp.serving.export import is_causal
+
+_EXAMPLE_TOKENS, _USUAL_LENGTH = 32, 2048
+_TOKENIZER_FILES = ("tokenizer*", "vocab.*")
+
+
+def run(options: argparse.Namespace) -> None:
+    refuse_folder(options.out)
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it misses a GPU
+    model, folder = load_model(options)
+    if options.max_length and model.main_input_name != "input_ids":
+        raise ValueError(f"--max-length counts tokens, and {type(model).__name__} reads no text.")
+    if options.quantize:
+        asp.quantize(model, options.quantize)
+    tokenizer = _tokenizer(options.source, folder) if is_causal(model) else None
+    print(f"Compiling {type(model).__name__}. It takes a minute or more.", file=sys.stderr)
+    start = time.perf_counter()
+    if is_causal(model):
+        length = options.max_length or count_positions(model) or _USUAL_LENGTH
+        asp.export(model, options.out, max_length=length, tokenizer=tokenizer)
+    else:
+        inputs, shapes = _example(model, options.max_length)
+        asp.export(model, options.out, inputs, dynamic_shapes=shapes)
+    seconds, written = time.perf_counter() - start, size(options.out.stat().st_size)
+    print(f"Wrote {written} to {options.out} in {seconds:.0f} s: {asp.load_exported(options.out)}")
+
+
+def _tokenizer(source: str, folder: Path) -> Any:
+    from asp.hf import SparseAutoTokenizer
+
+    if not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
+        warnings.warn(f"{source} has no tokenizer, which asp generate needs.", stacklevel=2)
+        return None
+    return SparseAutoTokenizer.from_pretrained(source, trust_remote_code=False)
+
+
+def _example(model: Any, max_length: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Any batch size, and for text and sound any length."""
+    positions, dim = count_positions(model), torch.export.Dim
+    if max_length and positions and max_length > positions:
+        raise ValueError(f"--max-length {max_length} is more than the {positions} positions.")
+    inputs = made_up_inputs(model, 2, min(_EXAMPLE_TOKENS, max_length or positions or sys.maxsize))
+    if "decoder_input_ids" in inputs:
+        inputs["decoder_input_ids"] = inputs["decoder_input_ids"].repeat(1, 3)
+    if "input_ids" in inputs:
+        taken = inspect.signature(model.forward).parameters
+        if "attention_mask" in taken:
+            inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        # Its tokenizer then gives them too.
+        if "token_type_ids" in taken and getattr(model.config, "type_vocab_size", 0) > 1:
+            inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
+    length = dim.DYNAMIC(max=max_length) if max_length else dim.AUTO
+    return inputs, {
+        name: {0: dim.AUTO, **({1: length} if each.dim() == 2 else {})}
+        for name, each in inputs.items()
+    }

@@ -1,0 +1,93 @@
+"""`asp generate`."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from asp.serving import archive
+from asp.serving.generation import ExportedLanguageModel
+from asp.serving.text import Text
+
+_SAMPLING = ("temperature", "top_k", "top_p")
+_CONTROLS = re.compile("[\0-\b\v-\x1f\x7f-\x9f]")  # a terminal would obey them
+
+
+def run(options: argparse.Namespace) -> None:
+    contents = archive.read(Path(options.source))
+    if "language_model" not in contents.manifest:
+        raise ValueError(
+            f"{options.source} holds {contents.manifest['model']}, which was not exported to "
+            "generate. Call it through asp.load_exported."
+        )
+    model, text, settings = (
+        ExportedLanguageModel(contents),
+        Text(contents.extras),
+        _settings(options),
+    )
+    is_chat = text.has_chat_template and not options.raw
+    if options.system is not None and not is_chat:
+        raise ValueError("--system needs a chat template, and this model has none.")
+    if options.threads:
+        torch.set_num_threads(options.threads)
+    torch.manual_seed(torch.seed() if options.seed is None else options.seed)
+
+    messages = [] if options.system is None else [{"role": "system", "content": options.system}]
+    for prompt in _prompts(options):
+        messages.append({"role": "user", "content": prompt})
+        tokens = text.encode_chat(messages) if is_chat else text.encode(prompt)
+        printer = _Printer(text, "" if is_chat else prompt)
+        model.generate(
+            ids := torch.tensor([tokens]), torch.ones_like(ids), streamer=printer, **settings
+        )
+        messages.append({"role": "assistant", "content": printer.answer})
+
+
+def _settings(options: argparse.Namespace) -> dict[str, Any]:
+    names = ("max_new_tokens", "repetition_penalty", *_SAMPLING)
+    given = {name: value for name in names if (value := getattr(options, name)) is not None}
+    if any(name in given for name in _SAMPLING):
+        given["do_sample"] = options.temperature != 0
+    return given
+
+
+def _prompts(options: argparse.Namespace) -> Iterator[str]:
+    given = options.named_prompt if options.prompt is None else options.prompt
+    if given is None and sys.stdin.isatty():
+        while print("> ", end="", file=sys.stderr, flush=True) or (line := sys.stdin.readline()):
+            if line.strip():
+                yield line.rstrip("\n")
+        return
+    prompt = sys.stdin.buffer.read().decode("utf-8-sig").rstrip("\r\n") if given is None else given
+    if not prompt.strip():
+        raise ValueError("the prompt is empty.")
+    yield prompt
+
+
+class _Printer:
+    """A streamer. A model without a chat template continues its prompt, so that is shown too."""
+
+    def __init__(self, text: Text, opening: str) -> None:
+        self._decode, self._opening, self.answer = text.decoder(), opening, ""
+
+    def put(self, tokens: Tensor) -> None:
+        if tokens.dim() == 1:
+            self.answer += (piece := self._decode(int(tokens)))
+            self._show(piece)
+        elif self._opening:
+            for token in tokens[0].tolist():  # whether a space follows depends on them
+                self._decode(token)
+            self._show(self._opening)
+
+    def end(self) -> None:
+        self._show("\n")
+
+    def _show(self, piece: str) -> None:
+        print(_CONTROLS.sub("", piece) if sys.stdout.isatty() else piece, end="", flush=True)

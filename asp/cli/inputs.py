@@ -1,0 +1,33 @@
+"""Inputs for a Hugging Face model, to time it or to trace it with."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def count_positions(model: Any) -> int | None:
+    count = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return count if count and count > 0 else None
+
+
+def made_up_inputs(model: Any, batch: int, tokens: int = 1) -> dict[str, Tensor]:
+    config, name, draws = model.config, model.main_input_name, torch.Generator().manual_seed(0)
+    extra = {"decoder_input_ids": torch.zeros(batch, 1, dtype=torch.long)}
+    extra = extra if getattr(config, "is_encoder_decoder", False) and model.can_generate() else {}
+    if name == "input_ids":
+        vocabulary = config.get_text_config().vocab_size
+        return {name: torch.randint(vocabulary, (batch, tokens), generator=draws), **extra}
+    if name == "pixel_values":
+        side = getattr(config, "image_size", None) or 224
+        sides = (side, side) if isinstance(side, int) else side
+        shape = (batch, getattr(config, "num_channels", 3), *sides)
+    elif name == "input_features" and hasattr(config, "num_mel_bins"):
+        shape = (batch, config.num_mel_bins, 2 * getattr(config, "max_source_positions", 500))
+    elif name == "input_values":
+        shape = (batch, 16000)
+    else:
+        raise ValueError(f"asp cannot make up the {name!r} that {type(model).__name__} takes.")
+    return {name: torch.randn(shape, generator=draws).to(model.dtype), **extra}

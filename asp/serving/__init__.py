@@ -1,0 +1,1 @@
+"""Models that are compiled ahead of time into one file, and the generation loop over them."""

@@ -1,0 +1,154 @@
+"""`export`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from asp import _native
+from asp._compat.ahead_of_time import compile_ahead, unspecialized_ones
+from asp._compat.dynamo import inductor_finds_cpp_compiler
+from asp._progress import stages
+from asp.distributed import fsdp
+from asp.model.weights import unwrap
+from asp.serving import archive, shims
+from asp.serving.capture import Captured, capture_call, capture_step, graphs_of
+from asp.serving.example import Example, stand_in
+from asp.serving.index_checks import check_indices
+from asp.serving.shapes import describe_shapes
+from asp.serving.text import tokenizer_files
+
+_INSTEAD = "asp.compile and asp.pack run any model, and asp.save_compressed stores it."
+# The file may be served with another number of threads than it was made with.
+_SETTINGS: dict[str, Any] = {"cpp.dynamic_threads": True}
+# Or each layer would compute the rotary sines again, and rotate through a buffer of its own.
+_STEP_SETTINGS = {"realize_reads_threshold": 0, "force_pointwise_cat": True}
+_one_at_a_time = threading.Lock()  # torch's tracer and Inductor keep their state in globals
+
+
+def export(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    example_inputs: Any = None,
+    *,
+    dynamic_shapes: Any = None,
+    max_length: int | None = None,
+    tokenizer: Any = None,
+) -> None:
+    """Compile a model ahead of time, for this CPU and torch, into a file for `load_exported`.
+
+    Sparse weights are stored packed, and always run on the sparse kernels. The model is exported in
+    eval mode, and stays as it is. If the call fails, so does an earlier file at `path`.
+
+    Args:
+        model: Pruned, packed, quantized or dense.
+        path: The file to write, by custom a `.pt2`.
+        example_inputs: A tensor, a tuple of positional arguments, or a dict of named ones.
+        dynamic_shapes: As for `torch.export.export`. Without it, only the example's shapes run.
+        max_length: Instead of both, for a transformers causal model: the most tokens that a prompt
+            and its answer may have together. The loaded model then has `generate`.
+        tokenizer: A transformers tokenizer to store, for the `asp generate` command.
+    """
+    root = unwrap(model)
+    fsdp.refuse_sharded(root, "exported")
+    _require_arguments(root, example_inputs, dynamic_shapes, max_length)
+    if _native.missing is not None:
+        raise RuntimeError(f"cannot export: {_native.missing}.")
+    if not inductor_finds_cpp_compiler():
+        raise RuntimeError("exporting needs a C++ compiler (GCC or Clang). asp.pack needs none.")
+    extras = {} if tokenizer is None else tokenizer_files(tokenizer)
+    with (
+        _one_at_a_time,
+        archive.replacing(Path(path)) as draft,
+        tempfile.TemporaryDirectory(prefix="asp-") as folder,
+        stages("Exporting", ("tracing", "compiling", "writing")) as begin,
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.random.fork_rng(devices=[]),
+    ):
+        begin("tracing")
+        captured = _capture(stand_in(root), example_inputs, dynamic_shapes, max_length)
+        begin("compiling")
+        with _explained(root, "AOTInductor cannot compile"):
+            code = _compile(captured, Path(folder))
+        begin("writing")
+        manifest = {"model": type(root).__name__, **captured.signature}
+        if max_length is None:
+            manifest["shapes"] = describe_shapes(captured.fakes, captured.proven)
+        archive.write(draft, code, manifest, extras)
+
+
+def _require_arguments(model: Any, example: Any, dynamic_shapes: Any, max_length: Any) -> None:
+    name = type(model).__name__
+    if max_length is None and example is None:
+        needed = "max_length" if is_causal(model) else "example_inputs"
+        raise ValueError(f"exporting {name} needs {needed}.")
+    if max_length is None:
+        return
+    if isinstance(max_length, bool) or not isinstance(max_length, int) or max_length < 2:
+        raise ValueError(f"max_length must be a whole number from 2 on, got {max_length!r}.")
+    if not is_causal(model):
+        raise ValueError(
+            f"max_length is for transformers' causal language models, and {name} is none. "
+            "Pass example_inputs to export its forward pass, or generate through asp.compile."
+        )
+    if example is not None or dynamic_shapes is not None:
+        raise ValueError("with max_length, leave out example_inputs and dynamic_shapes.")
+
+
+def is_causal(model: Any) -> bool:
+    can_generate = getattr(model, "can_generate", bool)()
+    return bool(can_generate and not getattr(model.config, "is_encoder_decoder", False))
+
+
+def _capture(
+    model: nn.Module, inputs: Any, dynamic_shapes: Any, max_length: int | None
+) -> Captured:
+    if max_length is None:
+        example = Example.of(model, inputs)
+        with _explained(model, "torch.export cannot capture"):
+            return capture_call(model, example, dynamic_shapes)
+    from asp.hf.decoding_step import DecodingStep
+
+    with _explained(model, "asp cannot keep a key-value cache for"):
+        step = DecodingStep(model, max_length)
+    with _explained(model, "torch.export cannot capture"):
+        return capture_step(step)
+
+
+def _compile(captured: Captured, folder: Path) -> list[Path]:
+    for graph in graphs_of(captured.module):
+        shims.use_twins(graph)
+        graph.owning_module.recompile()  # type: ignore[union-attr]
+    checks = functools.partial(
+        check_indices, checked_indices=shims.twin(_native.op("checked_indices"))
+    )
+    is_step = "language_model" in captured.signature
+    settings = _SETTINGS | (_STEP_SETTINGS if is_step else {})
+    with unspecialized_ones() if is_step else contextlib.nullcontext():
+        return compile_ahead(
+            captured.module, captured.inputs, folder, shims.shims(), checks, settings
+        )
+
+
+@contextlib.contextmanager
+def _explained(model: nn.Module, failure: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, MemoryError, Warning):
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).strip().split("\n\n")[0].split())[:600] or type(error).__name__
+        raise ValueError(
+            f"{failure} {type(model).__name__}: {cause.rstrip('.')}. {_INSTEAD}"
+        ) from error

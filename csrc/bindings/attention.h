@@ -1,0 +1,95 @@
+// The attention ops.
+#pragma once
+
+#include "bindings/products.h"
+
+namespace asp {
+
+inline bool is_heads(const Tensor& each) { return each.dim == 4 && each.dtype == torch::kFloat32; }
+
+// A size of 1 serves all.
+inline AspHeads heads_of(Tensor& tensor) {
+  if (tensor.sizes[3] > 1 && tensor.strides[3] != 1) tensor.convert(tensor.dtype);
+  const auto stride = [&](int dim) { return tensor.sizes[dim] == 1 ? 0 : tensor.strides[dim]; };
+  return {tensor.data<float>(), stride(0), stride(1), stride(2)};
+}
+
+// Operands are [batch, head, row, width], and the mask [batch, head, key, query].
+inline Tensor attention(Call call) {
+  Tensor q = call.tensor(), k = call.tensor(), v = call.tensor(), mask = call.optional_tensor();
+  AspAttention job = {};
+  job.scale = call.real(), job.is_causal = call.flag();
+  Tensor y = call.out();
+
+  describe({&q, &k, &v, &mask});
+  bool fits = is_heads(q) && is_heads(k) && is_heads(v) && v.has_shape(k.shape()) &&
+              (!mask || is_heads(mask)) && q.sizes[0] == k.sizes[0] && q.sizes[3] == k.sizes[3] &&
+              k.sizes[1] && q.sizes[1] % k.sizes[1] == 0;
+  const Sizes scores = fits ? Sizes{q.sizes[0], q.sizes[1], k.sizes[2], q.sizes[2]} : Sizes{};
+  for (int dim = 0; fits && mask && dim < 4; dim++)
+    fits = mask.sizes[dim] == 1 || mask.sizes[dim] == scores[dim];
+  if (!fits) {
+    refuse("no attention takes the queries " + q.text() + ", keys " + k.text() + ", values " +
+           v.text() + (mask ? " and mask " + mask.text() : "") + ".");
+  }
+  job.batches = scores[0], job.heads = scores[1], job.key_count = scores[2],
+  job.query_count = scores[3];
+  job.width = q.sizes[3], job.shared_heads = job.heads / k.sizes[1], job.threads = torch::threads();
+  if (mask && mask.sizes[3] != job.query_count)
+    mask.spread(mask.dtype, {mask.sizes[0], mask.sizes[1], mask.sizes[2], job.query_count});
+  job.queries = heads_of(q), job.keys = heads_of(k), job.values = heads_of(v);
+  if (mask) job.mask = heads_of(mask);
+  job.y =
+      static_cast<float*>(prepare(y, q.dtype, {job.batches, job.query_count, job.heads, job.width},
+                                  nullptr, {&q, &k, &v, &mask}));
+  if (y.numel) require_done(asp_attend(&job));
+  return y;
+}
+
+// Operands are [1, head, token, width]. cpu/cached_attention.h draws the cache.
+inline Tensor cached_attention(Call call) {
+  Tensor q = call.tensor(), k = call.tensor(), v = call.tensor();
+  Tensor keys = call.tensor(), values = call.tensor(), slots = call.tensor(),
+         firsts = call.tensor();
+  AspCachedAttention job = {};
+  job.scale = call.real(), job.softcap = call.real();
+
+  describe({&q, &k, &v, &keys, &values, &slots, &firsts});
+  bool fits = is_heads(q) && is_heads(k) && is_heads(v) && keys.dim == 4 && q.sizes[0] == 1 &&
+              k.sizes[1] && q.sizes[1] && q.sizes[1] % k.sizes[1] == 0 && q.sizes[3] && v.sizes[3];
+  if (fits) {
+    const int64_t heads = k.sizes[1];
+    job.heads = q.sizes[1], job.shared_heads = job.heads / heads, job.tokens = q.sizes[2];
+    job.key_width = q.sizes[3], job.value_width = v.sizes[3], job.pages = keys.sizes[1];
+    fits = k.has_shape({1, heads, job.tokens, job.key_width}) &&
+           v.has_shape({1, heads, job.tokens, job.value_width}) &&
+           keys.is(keys.dtype, {heads, job.pages, job.key_width, ASP_PAGE}) &&
+           values.is(keys.dtype, {heads, job.pages, ASP_PAGE, round_up(job.value_width, ASP_PAGE)});
+  }
+  if (!fits) {
+    refuse("no attention takes the queries " + q.text() + ", keys " + k.text() + " and values " +
+           v.text() + " with a cache of " + keys.text() + " and " + values.text() + ".");
+  }
+  if (!slots.is(torch::kInt64, {job.tokens}) || !firsts.is(torch::kInt64, {job.tokens}))
+    refuse("expected a slot for each token, got " + slots.text() + " and " + firsts.text() + ".");
+  job.slots = slots.data<int64_t>(), job.firsts = firsts.data<int64_t>();
+  for (int64_t token = 0; token < job.tokens; token++) {
+    const int64_t first = job.firsts[token], slot = job.slots[token];
+    if (first < 0 || first > slot || slot >= job.pages * ASP_PAGE) {
+      refuse("the slots " + text(Sizes{first, slot}) + " are no range in a cache of " +
+             std::to_string(job.pages * ASP_PAGE) + ".");
+    }
+  }
+  for (const Tensor* other : {&slots, &firsts}) {
+    if (keys.overlaps(*other) || values.overlaps(*other)) refuse("the cache holds its own slots.");
+  }
+  job.cache_dtype = dtype_of(keys), job.threads = torch::threads();
+  job.queries = heads_of(q), job.keys = heads_of(k), job.values = heads_of(v);
+  job.cached_keys = keys.writable(), job.cached_values = values.writable();
+  Tensor y = Tensor::empty(q.dtype, {1, job.tokens, job.heads, job.value_width});
+  job.y = static_cast<float*>(y.writable());
+  if (job.tokens) require_done(asp_attend_cached(&job));
+  return y;
+}
+
+}  // namespace asp

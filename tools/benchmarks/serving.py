@@ -1,0 +1,185 @@
+"""`asp.export` against llama.cpp and the other runtimes, with each model's accuracy."""
+
+import copy
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import types
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers as hf
+from torch import Tensor, nn
+
+import asp
+from asp.cli.prune import perplexity
+from asp.cli.texts import windows
+from asp.hf import SparseAutoModel
+from benchmarks import llama_cpp_peer, models, onnx_decoding
+from benchmarks.int8_peers import Peers
+from benchmarks.timing import Result, Settings, race
+
+_MAX_LENGTH = 1280
+# Prompt tokens, and new ones.
+_WORK = {"decoding": (8, 128), "prompt": (256, 1), "long prompt": (1024, 128)}
+_PATTERNS = {"2:4": (2, 4), "8:16": (8, 16), "dense": None}
+_REQUEST_TOKENS, _SECONDS = 24, 10  # times --seconds
+_scratch = tempfile.TemporaryDirectory()
+
+
+def _exported(model: nn.Module, name: str, *example: Any, **options: Any) -> Any:
+    path, start = Path(_scratch.name, name.replace(" ", "-") + ".pt2"), time.perf_counter()
+    asp.export(model, path, *example, **options)
+    seconds, held = time.perf_counter() - start, {*model.parameters(), *model.buffers()}
+    weights = sum(each.nbytes for each in held)
+    print(
+        f"  {name}: exported in {seconds:.0f} s, {path.stat().st_size / 1e6:.1f} MB for "
+        f"{weights / 1e6:.1f} MB of weights",
+        flush=True,
+    )
+    return asp.load_exported(path)
+
+
+def _wikitext(settings: Settings, file: str) -> list[dict[str, Tensor]]:
+    text = (settings.data / "wikitext-2" / file).read_text(encoding="utf-8")
+    return windows(text, hf.AutoTokenizer.from_pretrained(models.SMOLLM), 256, 64)
+
+
+def _smollm(settings: Settings, pattern: tuple[int, int] | None) -> nn.Module:
+    """Pruned as in docs/accuracy.md."""
+    hf.logging.disable_progress_bar()
+    folder = pattern and Path(settings.kept or _scratch.name, "smollm-{}-{}".format(*pattern))
+    if folder and folder.exists():
+        return SparseAutoModel.from_pretrained(folder, dtype=torch.float32)
+    model = hf.AutoModelForCausalLM.from_pretrained(models.SMOLLM, dtype=torch.float32)
+    if folder:
+        asp.prune_model(model, *pattern, calibration=_wikitext(settings, "valid.txt"))
+        asp.save_compressed(model, folder)
+    return model
+
+
+def _greedy(served: Any, ids: Tensor, count: int) -> Tensor:
+    return served.generate(ids, max_new_tokens=count, min_new_tokens=count, do_sample=False)
+
+
+def _on_new_prompts(generate: Callable[..., Any], prompt: int, new: int) -> Callable[[], Any]:
+    """So that no cache of an earlier one helps."""
+    return lambda: generate(torch.randint(100, 40000, (1, prompt)), new)
+
+
+def _perplexity(logits: Callable[[Tensor], Tensor], test: list[dict[str, Tensor]]) -> float:
+    return perplexity(lambda input_ids, **_: types.SimpleNamespace(logits=logits(input_ids)), test)
+
+
+def generate(settings: Settings) -> Iterator[Result]:
+    calibration, test = _wikitext(settings, "valid.txt"), _wikitext(settings, "test.txt")
+    runs, logits = {}, {}
+    for name, pattern in _PATTERNS.items():
+        model = asp.quantize(_smollm(settings, pattern), calibration=calibration[:16])
+        served = _exported(model, f"{name} int8", max_length=_MAX_LENGTH)
+        runs[f"asp {name} int8"] = functools.partial(_greedy, served)
+        logits[f"asp {name} int8"] = lambda ids, served=served: served(ids).logits
+    llama_cpp_peer.write_gguf(_smollm(settings, None), floats := Path(_scratch.name, "dense.gguf"))
+    for kind in ("Q8_0", "Q4_0"):
+        for flash, suffix in ((True, ""), (False, " without flash attention")):
+            peer = llama_cpp_peer.LlamaCpp(floats, kind, _MAX_LENGTH, flash)
+            runs[f"llama.cpp {kind}{suffix}"] = peer.generate
+            logits.setdefault(f"llama.cpp {kind}", peer.logits)
+        print(f"  {kind}: {peer.path.stat().st_size / 1e6:.1f} MB")
+    for name, each in logits.items():
+        print(f"  {name}: perplexity {_perplexity(each, test):.2f}", flush=True)
+    for work, (prompt, new) in _WORK.items():
+        contenders = {name: _on_new_prompts(run, prompt, new) for name, run in runs.items()}
+        laps = race(contenders, _SECONDS * settings.seconds)
+        for own in (name for name in laps if name.startswith("asp")):
+            shown = {name: laps[name] for name in laps if name == own or "asp" not in name}
+            yield Result(f"SmolLM2, {own}", f"{work}, {prompt}+{new} tokens", shown)
+
+
+def generate_float(settings: Settings) -> Iterator[Result]:
+    model = models.pruned(hf.AutoModelForCausalLM, models.SMOLLM)
+    (length, new), served = _WORK["decoding"], _exported(model, "float32", max_length=_MAX_LENGTH)
+    prompt = torch.randint(100, 40000, (1, length))
+    with torch.no_grad():
+        onnx = onnx_decoding.greedy(model, prompt, new)
+    assert torch.equal(_greedy(served, prompt, new), _greedy(model, prompt, new))
+    runs = {"asp": _on_new_prompts(functools.partial(_greedy, served), length, new)}
+    laps = race(runs | {"onnxruntime": onnx}, _SECONDS * settings.seconds)
+    yield Result("SmolLM2, 2:4 float32", f"decoding, {length}+{new} tokens", laps)
+
+
+@torch.no_grad()
+def request(settings: Settings) -> Iterator[Result]:
+    """asp's file takes any batch and length; OpenVINO's model is fixed to this one."""
+    floats = models.Logits(models.pruned(hf.AutoModelForSequenceClassification, models.DISTILBERT))
+    texts = models.sentences(settings)[:, :_REQUEST_TOKENS].contiguous()
+    ids, shapes = texts[:1], (({0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO},),)
+    served = _exported(
+        asp.quantize(copy.deepcopy(floats)), "DistilBERT", ids, dynamic_shapes=shapes
+    )
+    runs = {"asp": lambda x: [served(x)]}
+    runs |= Peers(floats.eval(), [(each[None],) for each in texts], "transformer").runs((ids,))
+    exact, errors = floats(texts), []
+    for name, run in runs.items():
+        got = torch.cat([torch.as_tensor(run(each[None])[0]).clone() for each in texts])
+        errors.append(f"{(got - exact).norm() / exact.norm():.1%} {name}")
+    contenders = {name: functools.partial(run, ids) for name, run in runs.items()}
+    laps = race(contenders, _SECONDS * settings.seconds, in_bursts=True)
+    note = f"errors {', '.join(errors)}"
+    yield Result("DistilBERT, 2:4 int8", f"1x{_REQUEST_TOKENS} tokens", laps, note=note)
+
+
+_START = """
+import sys, time
+start = time.perf_counter()
+import torch
+imported = time.perf_counter()
+import asp
+path, ids = sys.argv[1], torch.arange(100, 108)[None]
+model = {load}
+loaded = time.perf_counter()
+model.generate(ids, max_new_tokens=4, min_new_tokens=4)
+answered = time.perf_counter()
+model.generate(ids + 1, max_new_tokens=128, min_new_tokens=128)
+speed = 128 / (time.perf_counter() - answered)
+print(f"import torch {{imported - start:.1f}} s, then loaded in {{loaded - imported:.1f}} s "
+      f"and answered after {{answered - imported:.1f}} s; {{speed:.0f}} tokens/s")
+"""
+_MEMORY = """
+import resource, sys, torch, asp
+served = asp.load_exported(sys.argv[1])
+for request in range(1, 101):
+    ids = torch.randint(100, 40000, (1, 8 + request * 37 % 200))
+    served.generate(ids, max_new_tokens=100, min_new_tokens=100)
+    pages = int(open("/proc/self/statm").read().split()[1])
+    if request in (10, 50, 100):
+        print(f"{pages * resource.getpagesize() / 1e6:.0f} MB after {request}00 tokens", end="; ")
+"""
+
+
+def start_up(settings: Settings) -> Iterator[Result]:
+    """Each way to serve, in a new process. These are single runs, so it prints no ratio."""
+    model = asp.quantize(models.pruned(hf.AutoModelForCausalLM, models.SMOLLM))
+    asp.save_compressed(model, folder := Path(_scratch.name, "int8"))
+    _exported(model, "int8", max_length=_MAX_LENGTH)
+    file, packed = folder.with_suffix(".pt2"), "asp.hf.SparseAutoModel.from_pretrained(path)"
+    caches = {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "PYTHONWARNINGS": "ignore"}
+    for name, program, path in [
+        ("packed", _START.format(load=packed), folder),
+        ("compiled, first start", _START.format(load=f"asp.compile({packed})"), folder),
+        ("compiled, later starts", _START.format(load=f"asp.compile({packed})"), folder),
+        ("exported", _START.format(load="asp.load_exported(path)"), file),
+        ("exported", _MEMORY, file),
+    ]:
+        environment = os.environ | caches | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+        done = subprocess.run(
+            [sys.executable, "-c", program, path], env=environment, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        print(f"  {name}: {done.stdout.strip()}", flush=True)
+    yield from ()
