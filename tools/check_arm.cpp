@@ -1,5 +1,6 @@
 // Checks the linear kernels without Python, which an emulator cannot easily run with torch.
 // Small whole numbers keep every dtype exact.
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -92,11 +93,51 @@ bool is_int8_right(AspFormat format, AspDtype dtype, int64_t tokens, bool is_ext
   return asp_linear(&product, 1) == ASP_DONE && y == encoded(expected, dtype);
 }
 
+// Both attention kernels against the formula, with two heads of queries on one of keys and values.
+static bool is_attention_right(int64_t tokens) {
+  constexpr int64_t kHeads = 2, kWidth = 20, kPages = 5;
+  std::vector<float> q(kHeads * tokens * kWidth), k(tokens * kWidth), v(k.size());
+  std::vector<float> keys(kPages * kWidth * ASP_PAGE), values(kPages * ASP_PAGE * 32);
+  std::vector<float> plain(q.size()), cached(q.size());
+  std::vector<int64_t> slots(tokens), firsts(tokens);
+  for (std::vector<float>* operand : {&q, &k, &v}) {
+    for (size_t at = 0; at < operand->size(); at++)
+      (*operand)[at] = sinf(at * (1 + (operand == &k)));
+  }
+  for (int64_t token = 0; token < tokens; token++) slots[token] = token;
+  const auto heads = [&](const auto& x) { return AspHeads{x.data(), 0, tokens * kWidth, kWidth}; };
+  const AspAttention job = {heads(q), heads(k), heads(v), {},     plain.data(),
+                            1,        kHeads,   tokens,   tokens, kWidth,
+                            kHeads,   1,        1,        0.5f};
+  const AspCachedAttention step = {
+      heads(q),     heads(k),      heads(v),      keys.data(), values.data(), ASP_FLOAT32,
+      slots.data(), firsts.data(), cached.data(), tokens,      kHeads,        kHeads,
+      kWidth,       kWidth,        kPages,        1,           0.5f,          0};
+  if (asp_attend(&job) != ASP_DONE || asp_attend_cached(&step) != ASP_DONE) return false;
+  for (int64_t row = 0; row < tokens * kHeads; row++) {
+    const int64_t token = row / kHeads, query = (row % kHeads * tokens + token) * kWidth;
+    double total = 0, sums[kWidth] = {};
+    for (int64_t key = 0; key <= token; key++) {
+      double score = 0;
+      for (int64_t at = 0; at < kWidth; at++) score += q[query + at] * k[key * kWidth + at];
+      total += exp(score / 2);
+      for (int64_t at = 0; at < kWidth; at++) sums[at] += exp(score / 2) * v[key * kWidth + at];
+    }
+    for (int64_t at = 0; at < kWidth; at++) {
+      for (const float y : {plain[row * kWidth + at], cached[row * kWidth + at]}) {
+        if (!(fabs(y - sums[at] / total) < 1e-5)) return false;
+      }
+    }
+  }
+  return true;
+}
+
 int main() {
   int wrong = 0;
   for (int64_t set = 0; asp_use_instruction_set(set) == ASP_DONE; set++) {
     int right = 0;
     for (int64_t tokens = 1; tokens <= 70; tokens++) {
+      (is_attention_right(tokens) ? right : wrong)++;
       for (const AspDtype dtype : {ASP_FLOAT32, ASP_BFLOAT16, ASP_FLOAT16}) {
         for (const AspFormat format : {ASP_TWO_FOUR, ASP_GENERAL})
           (is_right(format, dtype, tokens) ? right : wrong)++;

@@ -19,6 +19,7 @@ SANITIZED_TESTS = (
     "tests/ops/test_kernels.py",
     "tests/ops/test_int8_kernels.py",
     "tests/ops/test_attention.py",
+    "tests/ops/test_cached_attention.py",
     "tests/ops/test_ops.py",
     "tests/formats/test_bitmask.py",
     "tests/permutation/test_search.py",

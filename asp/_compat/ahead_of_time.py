@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -71,9 +72,17 @@ def compile_ahead(
     ]
 
 
-def open_library(path: Path, instances: int) -> Run:
-    """Its files may be deleted afterwards. So many calls can run at once; others wait."""
-    return torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), instances).run  # type: ignore[attr-defined, no-any-return]
+def open_library(path: Path) -> Run:
+    """Its files may be deleted afterwards. Calls take turns, as torch keeps the GIL during each."""
+    runner = torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1)  # type: ignore[attr-defined]
+    # torch's own wait would keep the GIL from a call that is inside an op written in Python.
+    turn = threading.Lock()
+
+    def run(inputs: list[Tensor]) -> list[Tensor]:
+        with turn:
+            return runner.run(inputs)  # type: ignore[no-any-return]
+
+    return run
 
 
 def argument_types(op: Any) -> list[tuple[str, str]]:

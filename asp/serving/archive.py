@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import sys
 import tempfile
 import uuid
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
@@ -24,7 +24,6 @@ _CODE, _EXTRA = "model/data/aotinductor/model/", "model/extra/"
 _MANIFEST = "asp.json"
 _PACKAGE_FILES = {"model/archive_format": "pt2", "model/archive_version": "0", "model/version": "1"}
 _AGAIN = "Export the model again."
-_MOST_INSTANCES = 8
 
 
 class Contents(NamedTuple):
@@ -61,6 +60,7 @@ def replacing(path: Path) -> Iterator[Path]:
 def write(
     path: Path, code: Sequence[Path], manifest: Mapping[str, Any], extras: Mapping[str, str]
 ) -> None:
+    # The manifest comes last, so that a list of members which has it has them all.
     extras = {**extras, _MANIFEST: json.dumps({**_machine(), **manifest})}
     with zipfile.ZipFile(path, "w") as archive:
         for name, text in _PACKAGE_FILES.items():
@@ -78,35 +78,30 @@ def read(path: Path) -> Contents:
     refuse_folder(path)
     with path.open("rb") as file, tempfile.TemporaryDirectory(prefix="asp-") as folder:
         try:
-            with zipfile.ZipFile(file) as archive:
-                names = archive.namelist()
-                if _EXTRA + _MANIFEST not in names:
-                    raise _Refusal("was not written by asp.export")
-                extras = {
-                    name.removeprefix(_EXTRA): archive.read(name).decode()
-                    for name in names
-                    if name.startswith(_EXTRA)
-                }
-                _require_this_machine(manifest := json.loads(extras.pop(_MANIFEST)))
-                # Extracting checks each file's CRC.
-                code = [archive.extract(name, folder) for name in names if name.startswith(_CODE)]
-                (library,) = (Path(each) for each in code if each.endswith(".so"))
+            manifest = _extract(file, folder)
         except _Refusal as refusal:
             raise ValueError(f"{path} {refusal}. {_AGAIN}") from None
-        except (
-            zipfile.BadZipFile,
-            zlib.error,
-            EOFError,
-            KeyError,
-            ValueError,
-            RuntimeError,
-        ) as error:
+        except Exception as error:  # zipfile has a dozen kinds for a broken file
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+                raise
             raise ValueError(
                 f"{path} is cut short, damaged or no export ({error}). {_AGAIN}"
             ) from error
         _require_ops(manifest["ops"])
         _native.share_symbols()
-        return Contents(manifest, extras, open_library(library, _MOST_INSTANCES))
+        extras = {each.name: each.read_text("utf-8") for each in Path(folder, _EXTRA).iterdir()}
+        (library,) = Path(folder, _CODE).glob("*.so")
+        return Contents(manifest, extras, open_library(library))
+
+
+def _extract(file: BinaryIO, folder: str) -> Any:
+    """Gives the manifest."""
+    with zipfile.ZipFile(file) as archive:
+        if _EXTRA + _MANIFEST not in archive.namelist():
+            raise _Refusal("was not written by asp.export")
+        _require_this_machine(manifest := json.loads(archive.read(_EXTRA + _MANIFEST)))
+        archive.extractall(folder)  # which checks each member's CRC
+    return manifest
 
 
 class _Refusal(Exception):
@@ -119,7 +114,7 @@ def _machine() -> dict[str, Any]:
     return {
         "version": _VERSION,
         "kernel_interface": _native.extension.kernel_interface(),
-        "torch": torch.__version__.partition("+")[0],  # its CPU and CUDA builds share their ABI
+        "torch": str(torch.__version__),
         "platform": f"{sys.platform} {processor['architecture']}",
         "instructions": sorted(name for name, has in processor.items() if has is True),
     }

@@ -85,6 +85,8 @@ class ExportedLanguageModel:
                 defaults are the model's.
         """
         chosen = GenerationOptions.of(self._own["defaults"], options)
+        if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
+            raise TypeError(f"a streamer has the methods put and end, got {_kind(streamer)}.")
         ends, padding = chosen.end_tokens, chosen.pad_token_id
         if attention_mask is None and padding not in (None, *ends) and torch.is_tensor(input_ids):
             attention_mask = input_ids != int(padding or 0)

@@ -10,11 +10,11 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import torch
 from torch import fx
 
 from asp import _native
 from asp._compat.ahead_of_time import argument_types, count_results, signature_of
-from asp.ops.library import define_kernel
 from asp.ops.native import is_native
 
 # By an argument's type: its C parameters, and the words that stand for it.
@@ -37,6 +37,8 @@ static __attribute__((noinline)) AOTITorchError aoti_torch_cpu_{twin}({parameter
   {stores}
   return 0;
 }}"""
+_library = torch.library.Library("asp_exported", "FRAGMENT")
+_functions: dict[Any, str] = {}
 
 
 def use_twins(graph: fx.Graph) -> None:
@@ -50,14 +52,14 @@ def shims() -> dict[Any, str]:
     return dict(_functions)
 
 
-_functions: dict[Any, str] = {}
-
-
 @functools.cache
 def twin(op: Any) -> Any:
     name = str(op).removeprefix("asp.").removesuffix(".default")
-    own_name = f"exported_{name.replace('.', '_')}"
-    own_op = define_kernel(own_name + signature_of(op), op, op)
+    own_name = f"asp_{name.replace('.', '_')}"
+    _library.define(own_name + signature_of(op))
+    own_op = getattr(torch.ops.asp_exported, own_name).default
+    _library.impl(own_op, op, "CompositeExplicitAutograd")
+    torch.library.register_fake(own_op, op, lib=_library)
     passed = [[each.format(own) for each in _PASSED[type]] for own, type in argument_types(op)]
     parameters, words = zip(*passed, strict=True)
     results = range(count_results(op))

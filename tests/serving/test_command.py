@@ -1,0 +1,139 @@
+"""`asp export` and `asp generate`, and the C++ example on a file from the command."""
+
+import io
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as hf
+from support import pruned
+from tiny_models import tiny
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+import asp
+from asp.cli.main import main
+from asp.serving.text import Text, tokenizer_files
+
+TEMPLATE = """{% for message in messages %}
+  {% if message.role == "system" and not loop.first %}{{ raise_exception("late") }}{% endif %}
+{{ bos_token }}{{ message.role | tojson }}{% generation %}{{ message.content }}{% endgeneration %}
+{% endfor %}{% if add_generation_prompt %}{{ bos_token }}{% endif %}"""
+
+
+def byte_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({each: at for at, each in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", chat_template=TEMPLATE
+    )
+
+
+@pytest.fixture(scope="module")
+def chat(tmp_path_factory):
+    torch.manual_seed(0)
+    folder, tokenizer = tmp_path_factory.mktemp("chat"), byte_tokenizer()
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 257}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "sliding_window": 24}
+    config = hf.MistralConfig(**sizes, **heads, initializer_range=0.3, eos_token_id=None)
+    model = pruned(hf.MistralForCausalLM(config).eval())
+    # ASCII only, so that no character is left half written.
+    model.lm_head.weight.data[94:] = 0
+    asp.save_compressed(model, folder)
+    tokenizer.save_pretrained(folder)
+    assert main(["export", str(folder), "--out", str(folder / "x.pt2"), "--max-length", "700"]) == 0
+    return model, tokenizer, str(folder / "x.pt2")
+
+
+def answer(model, tokenizer, messages):
+    inputs = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_tensors="pt"
+    )
+    output = model.generate(**inputs, max_new_tokens=9)
+    return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :])
+
+
+@pytest.mark.parametrize(("batch", "length"), [(1, 1), (1, 690), (3, 17)])
+def test_the_compiled_step_generates_what_transformers_does(chat, batch, length):
+    model, served, ids = chat[0], asp.load_exported(chat[2]), torch.randint(257, (batch, length))
+    mask = (torch.arange(length) >= 5 * torch.arange(batch)[:, None]).long()
+    options = {"attention_mask": mask, "max_new_tokens": 10}
+    assert torch.equal(served.generate(ids, **options), model.generate(ids, **options))
+
+
+def test_generate_applies_the_template_without_transformers(chat):
+    program = (
+        "import sys; sys.modules['transformers'] = None; from asp.cli.main import main; main()"
+    )
+    command = [sys.executable, "-c", program, "generate", chat[2], "--max-new-tokens", "9"]
+    text = "\ufeffCafé {{ 1 }}\r\n".encode()
+    output = subprocess.run([*command, "--system", "Hi"], input=text, capture_output=True)
+    messages = [{"role": "system", "content": "Hi"}, {"role": "user", "content": "Café {{ 1 }}"}]
+    assert (output.stdout.decode(), output.stderr) == (answer(*chat[:2], messages) + "\n", b"")
+
+
+def test_a_terminal_chats(chat, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("One\n\nTwo\n"))
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
+    assert main(["generate", chat[2], "--max-new-tokens", "9"]) == 0
+    messages = []
+    for turn in ("One", "Two"):
+        messages.append({"role": "user", "content": turn})
+        messages.append({"role": "assistant", "content": answer(*chat[:2], messages)})
+    assert capsys.readouterr().out.splitlines() == [each["content"] for each in messages[1::2]]
+
+
+def test_raw_text_is_continued_and_a_seed_repeats_it(chat, capsys):
+    def sample(seed):
+        flags = ["--raw", "--temperature", "1.5", "--seed", seed, "--max-new-tokens", "9"]
+        assert main(["generate", chat[2], "Once", *flags]) == 0
+        return capsys.readouterr().out
+
+    assert sample("1") == sample("1") != sample("2") and sample("1").startswith("Once")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [([" "], "empty"), (["x" * 800], "max_length is 700"), (["x", "--top-p", "2"], "top_p")],
+)
+def test_bad_input_is_one_line(chat, arguments, cause, capsys):
+    assert main(["generate", chat[2], *arguments]) == 1
+    out, err = capsys.readouterr()
+    assert not out and cause in err and err.count("\n") == 1
+
+
+def test_a_character_of_several_tokens_streams_whole_and_a_template_may_refuse():
+    text = Text(tokenizer_files(byte_tokenizer()))
+    assert list(map(text.decoder(), text.encode("a€"))) == ["a", "", "", "€"]
+    with pytest.raises(ValueError, match="late"):
+        text.encode_chat([{"role": role, "content": ""} for role in ("user", "system")])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the example links as on Linux")
+def test_an_encoder_runs_in_python_and_without_it(tmp_path, capsys):
+    config = tiny("bert").config
+    config.type_vocab_size = 1
+    model, file = pruned(hf.BertForSequenceClassification(config).eval()), tmp_path / "x.pt2"
+    asp.save_compressed(model, tmp_path / "model")
+    assert main(["export", str(tmp_path / "model"), "--out", str(file), "--quantize", "int8"]) == 0
+    asp.quantize(model)
+    for shape in ((3, 64), (1, 1), (1, 11)):
+        inputs = {"input_ids": torch.randint(96, shape), "attention_mask": torch.ones(shape).long()}
+        output = asp.load_exported(file)(**inputs)
+        assert output.logits is output["logits"] is output[0] and list(output) == ["logits"]
+        torch.testing.assert_close(output.logits, model(**inputs).logits, atol=2e-3, rtol=0)
+    assert main(["generate", str(file), "x"]) == 1
+    assert "not exported to generate" in capsys.readouterr().err
+
+    source = Path(__file__).parents[2] / "examples" / "without_python"
+    folder = shutil.copytree(source, tmp_path / "example", ignore=shutil.ignore_patterns("encode"))
+    subprocess.run(["make", "-C", folder, f"PYTHON={sys.executable}"], check=True)
+    assert "python" not in subprocess.getoutput(f"ldd {folder}/encode | cut -d= -f1").lower()
+    run = [folder / "encode", file, *map(str, inputs["input_ids"][0].tolist())]
+    printed = torch.tensor([list(map(float, subprocess.check_output(run, env={}).split()))])
+    torch.testing.assert_close(printed, output.logits, atol=1e-5, rtol=1e-4)
+    assert subprocess.run([*run, "96"], capture_output=True).returncode == 1
