@@ -59,7 +59,7 @@ def _settings(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _prompts(options: argparse.Namespace) -> Iterator[str]:
-    given = options.named_prompt if options.prompt is None else options.prompt
+    given = options.prompt
     if given is None and sys.stdin.isatty():
         while print("> ", end="", file=sys.stderr, flush=True) or (line := sys.stdin.readline()):
             if line.strip():

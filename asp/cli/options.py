@@ -71,14 +71,13 @@ def parser() -> argparse.ArgumentParser:
 
 
 def _add_generating(command: argparse.ArgumentParser) -> None:
-    either = command.add_mutually_exclusive_group()
-    either.add_argument(
+    prompt = command.add_argument(
         "prompt",
-        nargs="?",
-        metavar="PROMPT",
+        metavar="[PROMPT]",
         help="default: all of standard input; in a terminal, each line is a turn",
     )
-    either.add_argument("--prompt", dest="named_prompt", metavar="PROMPT", help="the same")
+    prompt.required = False  # with nargs="?", Python before 3.12 misses one that follows a flag
+    command.add_argument("--prompt", metavar="PROMPT", help="the same")
     either = command.add_mutually_exclusive_group()
     either.add_argument("--system", metavar="TEXT", help="a chat's system message")
     either.add_argument("--raw", action="store_true", help="skip the chat template")

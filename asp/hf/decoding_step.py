@@ -122,6 +122,10 @@ class DecodingStep(nn.Module):
         self(zero, zero, zero, zero, [])
         if not self._layers:
             raise ValueError("it does not attend through transformers' AttentionInterface")
+
+    def require_positions(self) -> None:
+        """A table of positions ends, while rotary ones go on."""
+        zero = torch.zeros(1, dtype=torch.int64)
         limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
         if limit and self._max_length > limit:
             excess = f"max_length is {self._max_length}, and the model has {limit} positions"

@@ -122,6 +122,7 @@ def _capture(
 
     with _explained(model, "asp cannot keep a key-value cache for"):
         step = DecodingStep(model, max_length)
+    step.require_positions()
     with _explained(model, "torch.export cannot capture"):
         return capture_step(step)
 

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from asp import _native
 from asp.serving import archive
 from asp.serving.generation import ExportedLanguageModel
 from asp.serving.shapes import Shapes
@@ -53,7 +54,7 @@ class ExportedModel:
         ]
         try:
             return build(self._manifest["output"], self._run(self._shapes.checked(tensors)))
-        except RuntimeError as error:  # AOTInductor's kind for all of them
-            if "is out of range" in str(error):
-                raise IndexError(*error.args) from None
-            raise
+        except RuntimeError:  # AOTInductor's kind for every failure
+            if not (cause := _native.extension.take_failure()):
+                raise
+            raise (IndexError if cause.startswith("index") else RuntimeError)(cause) from None

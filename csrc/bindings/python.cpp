@@ -78,6 +78,10 @@ PyObject* kernel_interface(PyObject*, PyObject*) {
   return PyLong_FromLongLong(asp::kKernelInterface);
 }
 
+PyObject* take_failure(PyObject*, PyObject*) {
+  return PyUnicode_FromString(std::exchange(asp::last_failure(), "").c_str());
+}
+
 PyObject* register_ops(PyObject*, PyObject* arguments) {
   unsigned long long libtorch;
   asp::Tags tags;
@@ -100,6 +104,7 @@ PyMethodDef methods[] = {
     method<asp_scatter_marked>("scatter_marked"),
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
     {"kernel_interface", kernel_interface, METH_NOARGS, nullptr},
+    {"take_failure", take_failure, METH_NOARGS, nullptr},
     {"register_ops", register_ops, METH_VARARGS, nullptr},
     {nullptr, nullptr, 0, nullptr},
 };

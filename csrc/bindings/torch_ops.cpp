@@ -303,6 +303,11 @@ void tell_dispatcher(const Library& library, Tags tags) {
 
 }  // namespace
 
+std::string& last_failure() {
+  thread_local std::string failure;
+  return failure;
+}
+
 bool register_ops(void* libtorch, Tags tags) {
   static bool is_registered = false;
   if (!is_registered) tell_dispatcher(host(libtorch).library, tags);
@@ -314,7 +319,6 @@ bool register_ops(void* libtorch, Tags tags) {
 
 const char* asp_call_op(int64_t interface, const char* name, const uint64_t* arguments,
                         uint64_t* results) {
-  thread_local std::string failure;
   try {
     const auto& ops = asp::host(RTLD_DEFAULT).library.ops;
     const auto found = ops.find(std::string_view(name));
@@ -323,6 +327,6 @@ const char* asp_call_op(int64_t interface, const char* name, const uint64_t* arg
     found->second.kernel(asp::Arguments(arguments, true), results);
     return nullptr;
   } catch (const std::exception& error) {
-    return (failure = error.what()).c_str();
+    return (asp::last_failure() = error.what()).c_str();
   }
 }

@@ -2,6 +2,8 @@
 
 #include <stdint.h>
 
+#include <string>
+
 namespace asp {
 
 // Exported models name it. Raise it when an op's arguments or meaning, or a layout, changes.
@@ -15,6 +17,9 @@ struct Tags {
 // Defines `torch.ops.asp.*`, once for the process. `libtorch` is a handle from dlopen. Returns
 // whether the kernels found torch's thread pool, and throws if this torch is too old.
 bool register_ops(void* libtorch, Tags tags);
+
+// Why this thread's last `asp_call_op` failed. torch 2.11 does not pass that on.
+std::string& last_failure();
 
 }  // namespace asp
 

@@ -90,7 +90,7 @@ def test_a_terminal_chats(chat, capsys, monkeypatch):
 def test_raw_text_is_continued_and_a_seed_repeats_it(chat, capsys):
     def sample(seed):
         flags = ["--raw", "--temperature", "1.5", "--seed", seed, "--max-new-tokens", "9"]
-        assert main(["generate", chat[2], "Once", *flags]) == 0
+        assert main(["generate", chat[2], *flags, "Once"]) == 0
         return capsys.readouterr().out
 
     assert sample("1") == sample("1") != sample("2") and sample("1").startswith("Once")
@@ -98,7 +98,11 @@ def test_raw_text_is_continued_and_a_seed_repeats_it(chat, capsys):
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [([" "], "empty"), (["x" * 800], "max_length is 700"), (["x", "--top-p", "2"], "top_p")],
+    [
+        (["--prompt", " "], "empty"),
+        (["x" * 800], "max_length is 700"),
+        (["x", "--top-p", "2"], "top_p"),
+    ],
 )
 def test_bad_input_is_one_line(chat, arguments, cause, capsys):
     assert main(["generate", chat[2], *arguments]) == 1

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import os
 import subprocess
 import sys
 import zipfile
@@ -176,7 +177,7 @@ given, expected = torch.load("case.pt")
 torch.testing.assert_close(asp.load_exported({str(exported[1])!r})(*given)["y"], expected)
 assert not {{"transformers", "torch._inductor"}} & set(sys.modules)
 """
-    environment = {"PATH": "", "TMPDIR": str(tmp_path)}
+    environment = {**os.environ, "PATH": "", "TMPDIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=environment, check=True)
     assert [each.name for each in tmp_path.iterdir()] == ["case.pt"]
 
