@@ -65,11 +65,10 @@ def compile_ahead(
     if hasattr(config.aot_inductor, "enable_line_tables"):
         options["aot_inductor.enable_line_tables"] = False
     files: Any = aot_compile(module, tuple(inputs), options=options)
-    return [
-        path
-        for path in map(Path, files)
-        if path.suffix != ".cpp" and not path.name.endswith("_flags.json")
-    ]
+    paths = [path for path in map(Path, files) if not path.name.endswith("_flags.json")]
+    for source in (path for path in paths if path.suffix == ".cpp"):
+        source.write_bytes(b"")  # torch 2.11's loader needs only its name
+    return paths
 
 
 def open_library(path: Path) -> Run:

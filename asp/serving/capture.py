@@ -17,7 +17,6 @@ from asp._compat.tensors import tree_leaves
 from asp.compiler import standing
 from asp.compiler.lowering import lower
 from asp.compiler.plan import PACKED, Options
-from asp.inference.packed_layers import PACKED_KEYS
 from asp.model.runs import OUTPUT
 from asp.ops.native import is_native
 from asp.serving.example import Example, own_copy
@@ -90,11 +89,7 @@ def _lowered(
 
 def _run_without_writes(module: fx.GraphModule, inputs: list[Tensor]) -> Any:
     """Its buffers go into the file as they are now."""
-    copies = {
-        name: each.clone()
-        for name, each in module.named_buffers()
-        if name.rpartition(".")[2] not in PACKED_KEYS
-    }
+    copies = {name: each.clone() for name, each in module.named_buffers()}
     return torch.func.functional_call(module, copies, tuple(map(torch.clone, inputs)))
 
 

@@ -5,41 +5,34 @@ from __future__ import annotations
 import copy
 import inspect
 import itertools
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from asp._compat.modules import drop_compiled_call
 from asp._compat.tensors import tree_map_only
-from asp.inference.packed_layers import PACKED_KEYS
+from asp.graph.capture import split_inputs, stand_in
 from asp.model import state
 
 
-def stand_in(model: nn.Module) -> nn.Module:
-    """A copy in eval mode that shares the weights' memory, so tracing cannot change the model."""
-    shared: dict[int, Any] = {id(mask.kept): mask.kept for _, mask in state.masked_weights(model)}
+def for_inference(model: nn.Module) -> nn.Module:
+    """A stand-in in eval mode. Its Parameters are its own, so their packed copies go with it."""
     for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
         if nn.parameter.is_lazy(tensor) or not tensor.is_cpu:
             raise ValueError(
                 f"an export runs on the CPU, and {name!r} is not loaded there. Move the model to "
                 "the CPU, with all its weights."
             )
-        if isinstance(tensor, nn.Parameter):
-            shared[id(tensor)] = nn.Parameter(tensor.detach(), requires_grad=False)
-        elif name.rpartition(".")[2] in PACKED_KEYS:  # a model may write to its other buffers
-            shared[id(tensor)] = tensor
-    for module in model.modules():
-        for value in vars(module).values():
-            if isinstance(value, Tensor) and not value.is_leaf:  # which deepcopy refuses
-                shared[id(value)] = value.detach()
-    twin = copy.deepcopy(model, shared).eval()
-    for module in twin.modules():
-        drop_compiled_call(module)
-        config: Any = getattr(module, "config", None)
-        if getattr(config, "use_cache", False):  # transformers' cache cannot leave a graph
-            config.use_cache = False
+    twin, configs = stand_in(model, keeps_hooks=True).eval(), dict[int, Any]()
+    own = {each: nn.Parameter(each.detach(), requires_grad=False) for each in model.parameters()}
+    for original, module in zip(model.modules(), twin.modules(), strict=True):
+        state.copy_helper(original, module)
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(module, name, own[parameter])
+        if hasattr(config := vars(module).get("config"), "to_diff_dict"):  # transformers'
+            vars(module)["config"] = config = copy.deepcopy(config, configs)
+            if getattr(config, "use_cache", False):  # its cache object cannot leave a graph
+                config.use_cache = False  # type: ignore[union-attr]
     return twin
 
 
@@ -52,12 +45,9 @@ class Example(NamedTuple):
     def of(cls, model: nn.Module, given: Any) -> Example:
         parameters = inspect.signature(model.forward).parameters.values()
         names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-        if isinstance(given, Mapping):
-            example = cls(names, dict(given), 0)
-        else:
-            args = given if isinstance(given, (tuple, list)) else (given,)
-            names += [f"args[{at}]" for at in range(len(names), len(args))]
-            example = cls(names, dict(zip(names, args, strict=False)), len(args))
+        args, kwargs = split_inputs(given)
+        names += [f"args[{at}]" for at in range(len(names), len(args))]
+        example = cls(names, dict(zip(names, args, strict=False)) | kwargs, len(args))
         try:
             example.run(model)
         except Exception as error:
@@ -71,7 +61,7 @@ class Example(NamedTuple):
 
     def run(self, model: nn.Module) -> Any:
         args, kwargs = self.split()
-        return stand_in(model)(*args, **kwargs)
+        return stand_in(model, keeps_hooks=True)(*args, **kwargs)
 
 
 def own_copy(tensor: Tensor) -> Tensor:

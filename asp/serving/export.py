@@ -22,7 +22,7 @@ from asp.distributed import fsdp
 from asp.model.weights import unwrap
 from asp.serving import archive, shims
 from asp.serving.capture import Captured, capture_call, capture_step, graphs_of
-from asp.serving.example import Example, stand_in
+from asp.serving.example import Example, for_inference
 from asp.serving.index_checks import check_indices
 from asp.serving.shapes import describe_shapes
 from asp.serving.text import tokenizer_files
@@ -77,7 +77,7 @@ def export(
         torch.random.fork_rng(devices=[]),
     ):
         begin("tracing")
-        captured = _capture(stand_in(root), example_inputs, dynamic_shapes, max_length)
+        captured = _capture(for_inference(root), example_inputs, dynamic_shapes, max_length)
         begin("compiling")
         with _explained(root, "AOTInductor cannot compile"):
             code = _compile(captured, Path(folder))

@@ -14,7 +14,7 @@ from asp.hf.decoding_step import DecodingStep
 from asp.serving import generation
 from asp.serving.archive import Contents
 from asp.serving.capture import capture_step
-from asp.serving.example import stand_in
+from asp.serving.example import for_inference
 from asp.serving.options import GenerationOptions
 from asp.serving.sampling import next_token
 
@@ -35,7 +35,7 @@ def causal(kind, **more):
 @torch.no_grad()
 def lowered(model, max_length=48):
     """The model to serve, and the number of tokens in each of its steps."""
-    captured, steps = capture_step(DecodingStep(stand_in(model), max_length)), []
+    captured, steps = capture_step(DecodingStep(for_inference(model), max_length)), []
 
     def run(inputs):
         steps.append(len(inputs[0]))
