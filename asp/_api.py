@@ -1,6 +1,7 @@
 """The public names, which `asp` hands out."""
 
 from asp._summary import Summary, summary
+from asp.calibration.comparison import Comparison, compare
 from asp.checkpoint.api import load_compressed, save_compressed
 from asp.compiler.api import compile
 from asp.inference.pack import pack, unpack
@@ -29,6 +30,7 @@ __all__ = [
     "MASK_2D_GREEDY",
     "SET",
     "SRSTE",
+    "Comparison",
     "MaskAlgo",
     "RigL",
     "Summary",
@@ -36,6 +38,7 @@ __all__ = [
     "apply_masks",
     "calculate_density",
     "check_sparsity",
+    "compare",
     "compile",
     "create_mask",
     "decorate",

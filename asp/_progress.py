@@ -15,7 +15,7 @@ def progress(items: Iterable[Item], doing: str, unit: str = "tensor") -> Iterabl
 
 
 def counter(total: int, doing: str, unit: str) -> Any:
-    return _bar(total=total, desc=doing, unit=unit)
+    return _bar(total=total, desc=doing, unit=unit, unit_scale=total > 9999)
 
 
 @contextlib.contextmanager

@@ -50,12 +50,14 @@ class _Layer:
     input_grad_reason: str | None
     weight_grad_kernel: str | None
     weight_grad_reason: str | None
-    dtype: str | None = None  # pickles from before this field lack it
+    dtype: str | None = None  # pickles from before these fields lack them
+    choice: str | None = None
 
     def cells(self) -> list[str]:
         notes = [
             None if self.valid or self.skipped else _LOST,
             self.skipped and f"skipped: {self.skipped}",
+            self.choice,
             self.fallback and f"by magnitude: {self.fallback}",
             None if self.changed is None else f"{self.changed:.2%} changed at the last update",
             None if self.kernel_reason == self.skipped else self.kernel_reason,
@@ -122,7 +124,7 @@ def summary(model: nn.Module) -> Summary:
         finding = state.finding_of(candidate.weight)
         if finding is not None and candidate.unprunable is None:
             candidate.skipped = excluded.get(id(candidate.weight.tensor), finding.skipped)
-            candidate.fallback = finding.fallback
+            candidate.fallback, candidate.choice = finding.fallback, finding.choice
     return summarize(model, candidates)
 
 
@@ -178,6 +180,7 @@ def _describe(candidate: Candidate, is_compiled: bool) -> _Layer:
         changed=None if mask is None or mask.changed is None else float(mask.changed),
         skipped=None if is_in_use else candidate.skipped,
         fallback=candidate.fallback,
+        choice=candidate.choice,
         found_by=candidate.found_by,
         kernel=run and run.kernel,
         kernel_reason=run and run.reason,

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as hf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SAMPLES = Path(os.environ.get("ASP_DATA", Path(__file__).parents[2] / "shared/data"), "checkpoints")
 _SIZES = {
@@ -55,3 +56,19 @@ def samples():
     ]
     absent = pytest.param(None, None, marks=pytest.mark.skip(reason="no samples; set ASP_DATA"))
     return [pytest.param(*pair, id="/".join(pair[0].parts[-2:])) for pair in pairs] or [absent]
+
+
+TEMPLATE = """{% for message in messages %}
+  {% if message.role == "system" and not loop.first %}{{ raise_exception("late") }}{% endif %}
+{{ bos_token }}{{ message.role | tojson }}{% generation %}{{ message.content }}{% endgeneration %}
+{% endfor %}{% if add_generation_prompt %}{{ bos_token }}{% endif %}"""
+
+
+def byte_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({each: at for at, each in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", chat_template=TEMPLATE
+    )

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,9 +11,8 @@ from torch import Tensor
 
 from asp._compat.library import onednn_linear
 
-_ROWS_AT_ONCE = 4096
-_STRIPE = 512
-_FEWEST_ONEDNN_MULTIPLIES = 1 << 24
+_LEAST_SHARE = 0.1  # of the usual input, so that a nearly dead one gets no huge weights
+FEWEST_ONEDNN_MULTIPLIES = 1 << 24
 
 
 class Singular(ArithmeticError):
@@ -26,44 +24,12 @@ def times_transposed(left: Tensor, right: Tensor) -> Tensor:
     if (
         left.is_cpu
         and left.dtype is torch.float32
-        and left.numel() * len(right) >= _FEWEST_ONEDNN_MULTIPLIES
+        and left.numel() * len(right) >= FEWEST_ONEDNN_MULTIPLIES
         and torch.backends.mkldnn.is_available()
         and torch.backends.mkl.is_available()
     ):
         return onednn_linear(left, right)
     return left @ right.T
-
-
-def second_moments(inputs: Iterable[Tensor], dtype: torch.dtype, is_full: bool) -> Tensor | None:
-    """The sum of `x.T @ x` over the rows of `inputs`, or only its diagonal. None without rows."""
-    total = None
-    for rows in _regrouped(inputs):
-        columns = rows.to(dtype).T.contiguous()
-        size = len(columns)
-        if total is None:
-            total = columns.new_zeros((size, size) if is_full else size)
-        if not is_full:
-            total += columns.square().sum(dim=1)
-            continue
-        for start in range(0, size, _STRIPE):  # the upper half is enough
-            stripe = slice(start, start + _STRIPE)
-            total[stripe, start:] += times_transposed(columns[stripe], columns[start:])
-    if total is not None and is_full:
-        total = total.triu_().add_(total.triu(1).T)
-    return total
-
-
-def _regrouped(inputs: Iterable[Tensor]) -> Iterator[Tensor]:
-    held: list[Tensor] = []
-    count = 0
-    for part in (part for rows in inputs for part in rows.split(_ROWS_AT_ONCE) if len(part)):
-        held.append(part)
-        count += len(part)
-        if count >= _ROWS_AT_ONCE:
-            yield torch.cat(held)
-            held, count = [], 0
-    if held:
-        yield torch.cat(held)
 
 
 def shifted(matrix: Tensor, shift: float | Tensor) -> Tensor:
@@ -79,18 +45,27 @@ def cholesky(matrix: Tensor) -> Tensor:
     return factor  # type: ignore[no-any-return]
 
 
-def inverse(matrix: Tensor) -> Tensor:
-    """Of a positive definite matrix, by halves, so that nearly all the work is large products."""
-    if len(matrix) <= _STRIPE:
-        return torch.cholesky_inverse(cholesky(matrix)).contiguous()
-    half = math.ceil(len(matrix) / 2)
-    first, below = inverse(matrix[:half, :half]), matrix[half:, :half].contiguous()
-    solved = times_transposed(below, first)
-    second = inverse(matrix[half:, half:] - times_transposed(solved, below))
-    solved = solved.T.contiguous()
-    corner = times_transposed(solved, second)
-    top = torch.cat([first + times_transposed(corner, solved), -corner], dim=1)
-    return torch.cat([top, torch.cat([-corner.T, second], dim=1)])
+def damped_diagonal(hessian: Tensor, damping: float) -> Tensor:
+    """What to add to it. A share of its mean would swamp all but a few outlying inputs."""
+    squares = hessian.diagonal()
+    return damping * (squares + _LEAST_SHARE * squares[squares > 0].median())
+
+
+def solved(hessian: Tensor, shift: Tensor, right: Tensor) -> Tensor:
+    """`right @ inverse(hessian + shift)`"""
+    return torch.cholesky_solve(right.T, cholesky(shifted(hessian, shift))).T
+
+
+def eigen(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Of a symmetric matrix, whose memory then holds the vectors as rows."""
+    values = matrix.new_empty(len(matrix))
+    try:
+        torch.linalg.eigh(matrix.T, out=(values, matrix.T))
+    except torch.linalg.LinAlgError as error:  # type: ignore[attr-defined]
+        raise Singular from error
+    if not values[0] > 0:
+        raise Singular
+    return values, matrix
 
 
 @contextlib.contextmanager

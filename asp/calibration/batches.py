@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import dataclasses
 import inspect
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+import types
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from asp._compat.tensors import tree_map_only
-from asp.graph.capture import ExampleInputs, split_inputs
+from asp._compat.tensors import tree_map
+from asp._native import has_memory
+from asp.calibration.spool import Spool
+from asp.graph.capture import ExampleInputs, split_inputs, tensors_in
 
 Calibration = Iterable[ExampleInputs]
 _MARKS_TOKENS = ("attention_mask", "decoder_attention_mask")
@@ -29,42 +34,102 @@ class Batch:
     def fresh(self, model: nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Copies on the model's device, as a forward pass may write to its inputs."""
         device = next(model.parameters(), torch.empty(0)).device
-        return tree_map_only(  # type: ignore[no-any-return]
-            Tensor, lambda each: each.detach().to(device, copy=True), (self.args, self.kwargs)
-        )
+        device = next(model.parameters(), torch.empty(0)).device
+        return _copied((self.args, self.kwargs), device)  # type: ignore[no-any-return]
 
 
-def read_batches(model: nn.Module, calibration: Calibration) -> list[Batch]:
-    """All of them, so that a generator can be read more than once."""
-    if isinstance(calibration, (Tensor, Mapping)):
-        calibration = [calibration]
-    is_iterable = isinstance(calibration, Iterable) or hasattr(calibration, "__getitem__")
-    if isinstance(calibration, (str, bytes)) or not is_iterable:
-        raise TypeError(
-            f"calibration must be an iterable of batches, got {type(calibration).__name__}."
-        )
-    caches = {"use_cache": False} if "use_cache" in _argument_names(model) else {}
-    batches = []
-    for number, inputs in enumerate(calibration):
-        args, kwargs = split_inputs(inputs, f"calibration batch {number}")
-        is_positional = "use_cache" in _argument_names(model)[: len(args)]
-        batches.append(Batch(number, args, kwargs if is_positional else {**kwargs, **caches}))
-    if not batches:
+def _copied(value: Any, device: torch.device) -> Any:
+    """Its containers too: some models put their results into the mapping that they were given."""
+
+    def copy_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.detach().to(device, copy=True)
+        if isinstance(leaf, type) or _fields(leaf) is None:
+            return leaf
+        fields: Any = _fields(twin := copy.copy(leaf))
+        if isinstance(fields, MutableMapping):
+            fields.update({key: _copied(each, device) for key, each in fields.items()})
+        return twin
+
+    return tree_map(copy_leaf, value)
+
+
+def _fields(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    is_record = dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace)
+    return getattr(value, "__dict__", None) if is_record else None
+
+
+def named_tensors(model: nn.Module, args: Any, kwargs: Any) -> Iterator[tuple[Any, Tensor]]:
+    """Each tensor of a batch that an argument or a key names, at any depth."""
+
+    def walk(name: Any, value: Any) -> Iterator[tuple[Any, Tensor]]:
+        if isinstance(value, Tensor):
+            yield name, value
+        elif isinstance(value, (tuple, list)):
+            for pair in itertools.zip_longest(getattr(value, "_fields", ()), value):
+                yield from walk(*pair)
+        else:
+            for pair in (_fields(value) or {}).items():
+                yield from walk(*pair)
+
+    names = itertools.chain(_argument_names(model), itertools.repeat(None))
+    for pair in (*zip(names, args, strict=False), *kwargs.items()):
+        yield from walk(*pair)
+
+
+def each_batch(model: nn.Module, inputs: Calibration, role: str = "calibration") -> Iterator[Batch]:
+    if isinstance(inputs, (Tensor, Mapping)):
+        inputs = [inputs]
+    is_iterable = isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")
+    if isinstance(inputs, (str, bytes)) or not is_iterable:
+        raise TypeError(f"{role} must be an iterable of batches, got {type(inputs).__name__}.")
+    names, number = _argument_names(model), -1
+    for number, given in enumerate(inputs):
+        args, kwargs = split_inputs(given, f"{role} batch {number}")
+        if kwargs and _takes_one_mapping(model, kwargs):
+            args, kwargs = (given,), {}
+        if "use_cache" in names[len(args) :]:
+            kwargs["use_cache"] = False
+        yield Batch(number, args, kwargs)
+    if number < 0:
         raise ValueError(
-            "calibration holds no batch. If it is a generator, it may have been used up already."
+            f"{role} holds no batch. If it is a generator, it may have been used up already."
         )
-    return batches
+
+
+def _takes_one_mapping(model: nn.Module, given: Mapping[str, Any]) -> bool:
+    """As a SentenceTransformer does."""
+    with contextlib.suppress(TypeError, ValueError, StopIteration):
+        first = next(iter(inspect.signature(model.forward).parameters.values()))
+        is_required = first.default is first.empty and first.kind <= first.POSITIONAL_OR_KEYWORD
+        return is_required and not set(given) & set(_argument_names(model))
+    return False
+
+
+def read_batches(
+    model: nn.Module, calibration: Calibration, most: int | None = None
+) -> Sequence[Batch]:
+    """So that a generator can be read more than once. Of one, it takes at most so many."""
+    batches = each_batch(model, calibration)
+    if isinstance(calibration, (list, tuple)):
+        return list(batches)
+    return Spool(itertools.islice(batches, None if isinstance(calibration, Sized) else most), _size)
+
+
+def _size(batch: Batch) -> int:
+    return sum(each.nbytes for each in tensors_in((batch.args, batch.kwargs)) if has_memory(each))
 
 
 class Padding:
     """Drops a batch's padding from any tensor whose leading dimensions are its tokens."""
 
     def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        named = {**dict(zip(_argument_names(model), args, strict=False)), **kwargs}
         self._real = [
             mask != 0 if name in _MARKS_TOKENS else mask == 0
-            for name in (*_MARKS_TOKENS, *_MARKS_PADDING)
-            if isinstance(mask := named.get(name), Tensor) and mask.dim() == 2
+            for name, mask in named_tensors(model, args, kwargs)
+            if name in (*_MARKS_TOKENS, *_MARKS_PADDING) and mask.dim() == 2
         ]
         self._real = [real for real in self._real if not real.all()]
         self._is_batch_first = not self._real or is_batch_first(model)
@@ -104,13 +169,30 @@ def evaluating(*models: nn.Module) -> Iterator[None]:
 def blamed(batch: Batch, model: nn.Module) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise ValueError(
             f"{type(model).__name__} fails on calibration batch {batch.number} "
             f"({type(error).__name__}: {error}). A batch holds the model's arguments alone, as a "
             "tensor, a tuple or a mapping: no labels beside them."
+        ) from error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    is_cpus = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    return is_cpus or isinstance(error, (torch.OutOfMemoryError, MemoryError))
+
+
+@contextlib.contextmanager
+def memory_advice(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise torch.OutOfMemoryError(
+            f"memory ran out, and the model is as it was. {advice}"
         ) from error
 
 

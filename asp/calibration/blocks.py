@@ -9,11 +9,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from asp.calibration.batches import Padding
-from asp.calibration.divergence import floats_of, relative_error
+from asp.calibration.divergence import error_term, floats_of, logits_of, mean_ratio
 from asp.model import state
 from asp.model.weights import named_modules, plain_key
 
@@ -33,14 +32,13 @@ class Blocks:
             yield
 
     def error(self, output: Any, padding: Padding) -> Tensor | None:
-        """Of the last passes. None if `output` says more than a block does, as a vocabulary's."""
-        seen, self._outputs = self._outputs, {}
+        """Of the last passes. None if logits say more than a block does, as a vocabulary's."""
+        seen, self._outputs, logits = self._outputs, {}, logits_of(output)
         pairs = [(seen[a], seen[b]) for a, b in self._pairs if a in seen and b in seen]
         pairs = [(ours, theirs) for ours, theirs in pairs if ours.shape == theirs.shape]
-        if not pairs or sum(each.numel() for each in floats_of(output)) >= pairs[-1][0].numel():
+        if not pairs or (logits is not None and logits.numel() >= pairs[-1][0].numel()):
             return None
-        errors = [relative_error(*pair, padding) for pair in pairs]
-        return torch.stack([each.to(errors[-1].device) for each in errors]).mean()
+        return mean_ratio([error_term(*pair, padding) for pair in pairs])
 
     def _note(self, block: nn.Module, inputs: Any, output: Any) -> None:
         if floats := floats_of(output):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -38,39 +38,61 @@ class _KL(torch.autograd.Function):
         return ctx.saved_tensors[0] * (grad / ctx.count), None
 
 
+Term = tuple[Tensor, Tensor | int]  # a numerator and a denominator, which add up over batches
+
+
 def divergence(output: Any, target: Any, padding: Padding) -> Tensor:
     """KL per token for `logits`; otherwise the squared error, relative to the target's size."""
-    logits, wanted = (_field(each, "logits") for each in (output, target))
-    if isinstance(logits, Tensor) and logits.dim() in (2, 3) and logits.shape[-1] > 1:
-        return _KL.apply(*map(padding.rows, _paired(logits, wanted)))  # type: ignore[no-any-return]
-    return output_error(output, target, padding)
+    return mean_ratio(divergence_terms(output, target, padding))
+
+
+def divergence_terms(output: Any, target: Any, padding: Padding) -> list[Term]:
+    if (logits := logits_of(output)) is None:
+        return _error_terms(output, target, padding)
+    ours, theirs = map(padding.rows, _paired(logits, field_of(target, "logits")))
+    return [(_KL.apply(ours, theirs) * len(ours), len(ours))]
+
+
+def mean_ratio(terms: Sequence[Term]) -> Tensor:
+    ratios = [above / torch.as_tensor(below).clamp(min=1e-12).to(above) for above, below in terms]
+    return torch.stack([each.to(ratios[0].device) for each in ratios]).mean()
+
+
+def logits_of(output: Any) -> Tensor | None:
+    logits = field_of(output, "logits")
+    is_choice = isinstance(logits, Tensor) and logits.dim() in (2, 3) and logits.shape[-1] > 1
+    return logits if is_choice else None
 
 
 def output_error(output: Any, target: Any, padding: Padding) -> Tensor:
-    ours_all, theirs_all = floats_of(output), floats_of(target)
-    if not ours_all or len(ours_all) != len(theirs_all):
+    return mean_ratio(_error_terms(output, target, padding))
+
+
+def _error_terms(output: Any, target: Any, padding: Padding) -> list[Term]:
+    ours, theirs = floats_of(output), floats_of(target)
+    if not ours or len(ours) != len(theirs):
         raise ValueError(
-            f"the model returns {len(ours_all)} floating-point tensors and the teacher "
-            f"{len(theirs_all)}, so asp cannot compare them. distill takes a loss_fn."
+            f"the model returns {len(ours)} floating-point tensors and its reference "
+            f"{len(theirs)}, so asp cannot compare them. distill takes a loss_fn."
         )
-    errors = [relative_error(*pair, padding) for pair in zip(ours_all, theirs_all, strict=True)]
-    return torch.stack([each.to(errors[0].device) for each in errors]).mean()
+    return [error_term(*pair, padding) for pair in zip(ours, theirs, strict=True)]
 
 
-def relative_error(output: Tensor, target: Tensor, padding: Padding) -> Tensor:
+def error_term(output: Tensor, target: Tensor, padding: Padding) -> Term:
     ours, theirs = (
         padding.rows(torch.atleast_1d(each)).float() for each in _paired(output, target)
     )
-    return (ours - theirs).square().sum() / theirs.square().sum().clamp(min=1e-12)
+    return (ours - theirs).square().sum(), theirs.square().sum()
 
 
 def floats_of(output: Any) -> list[Tensor]:
     if isinstance(output, Mapping):
-        output = [value for key, value in output.items() if key != "loss"]
+        # Some models return their inputs too, a mask among them.
+        output = [each for key, each in output.items() if key not in ("loss", "attention_mask")]
     return [each for each in tensors_in(output) if each.is_floating_point()]
 
 
-def _field(output: Any, name: str) -> Any:
+def field_of(output: Any, name: str) -> Any:
     return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
 
 
@@ -78,7 +100,7 @@ def _paired(output: Tensor, target: Any) -> tuple[Tensor, Tensor]:
     if not isinstance(target, Tensor) or target.shape != output.shape:
         theirs = list(target.shape) if isinstance(target, Tensor) else "no such output"
         raise ValueError(
-            f"the model's output has shape {list(output.shape)} and the teacher's {theirs}, so "
+            f"the model's output has shape {list(output.shape)} and its reference's {theirs}, so "
             "asp cannot compare them. distill takes a loss_fn."
         )
     return output, target.to(output.device)

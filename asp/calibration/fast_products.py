@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from asp._native import has_memory
-from asp.calibration.algebra import times_transposed
+from asp.calibration.algebra import FEWEST_ONEDNN_MULTIPLIES, times_transposed
 
 
 class _Product(torch.autograd.Function):
@@ -34,14 +34,19 @@ class FastProducts(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function in (F.linear, torch.addmm) and not kwargs and all(map(_is_plain, args)):
-            operands: Any = [*args, None] if function is F.linear else [args[1], args[2].T, args[0]]
-            x, weight, bias = operands[:3]
-            fits = weight.dim() == 2 and x.dim() > 1 and x.shape[-1] == weight.shape[1]
-            if fits and x.numel() and not (torch.is_autocast_enabled("cpu") or _is_checkpointed()):
-                y = _Product.apply(x.flatten(0, -2).contiguous(), weight)
-                return (y if bias is None else y + bias).view(*x.shape[:-1], len(weight))
-        return function(*args, **(kwargs or {}))
+        return call_fast(function, args, kwargs or {})
+
+
+def call_fast(function: Any, args: Any, kwargs: Any) -> Any:
+    if function in (F.linear, torch.addmm) and not kwargs and all(map(_is_plain, args)):
+        operands: Any = [*args, None] if function is F.linear else [args[1], args[2].T, args[0]]
+        x, weight, bias = operands[:3]
+        fits = weight.dim() == 2 and x.dim() > 1 and x.shape[-1] == weight.shape[1]
+        gains = fits and x.numel() * len(weight) >= FEWEST_ONEDNN_MULTIPLIES
+        if gains and not (torch.is_autocast_enabled("cpu") or _is_checkpointed()):
+            y = _Product.apply(x.flatten(0, -2).contiguous(), weight)
+            return (y if bias is None else y + bias).view(*x.shape[:-1], len(weight))
+    return function(*args, **kwargs)
 
 
 def _is_checkpointed() -> bool:

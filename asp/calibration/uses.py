@@ -33,12 +33,25 @@ class Use(NamedTuple):
 
     views: Sequence[Tensor]
     inputs: Callable[[int], Iterator[Tensor]]  # m -> rows, as `to_matrix(view, m)` orders them
+    # Of a linear alone: its input, and what turns a tensor of its tokens into rows.
+    source: Tensor | None = None
+    rows_of: Callable[[Tensor], Tensor] | None = None
+
+    def kept(self) -> Use:
+        """With inputs that the rest of the pass cannot write to."""
+        if self.source is None:
+            return self
+        return self._replace(inputs=product_use(self.views[0], next(self.inputs(1)).clone()).inputs)
+
+
+def is_product(name: str) -> bool:
+    return name in _OPERANDS or (name.startswith("conv") and name.endswith(("1d", "2d", "3d")))
 
 
 def uses_of(
-    function: Any, args: Any, kwargs: Any, is_wanted: Callable[[Any], bool], padding: Padding
+    name: str, args: Any, kwargs: Any, is_wanted: Callable[[Any], bool], padding: Padding
 ) -> Iterator[Use]:
-    name = getattr(function, "__name__", "")
+    """`name` is that of a torch function which `is_product`."""
     if name in _OPERANDS:
         given: Any = {**dict(zip(_OPERANDS[name], args, strict=False)), **kwargs}
         left, right = (given.get(each) for each in _OPERANDS[name][name == "addmm" :][:2])
@@ -48,10 +61,10 @@ def uses_of(
                 for matrix, start, end in zip(right, [0, *ends], ends, strict=False):
                     yield product_use(matrix.T, left[start:end])
         elif is_wanted(right) and right.dim() == 2:
-            yield product_use(right if name == "linear" else right.T, padding.rows(left))
+            yield linear_use(right if name == "linear" else right.T, left, padding.rows)
         elif is_wanted(left) and left.dim() == 2 and name != "linear":
             yield product_use(left, padding.rows(right.mT if right.dim() > 1 else right))
-    elif name.startswith("conv") and name.endswith(("1d", "2d", "3d")):
+    else:
         names = _TRANSPOSED if "transpose" in name else _CONVOLUTION
         given = {**dict(zip(names, args, strict=False)), **kwargs}
         if is_wanted(given.get("weight")):
@@ -61,6 +74,10 @@ def uses_of(
 def product_use(matrix: Tensor, rows: Tensor) -> Use:
     fits = rows.shape[1] == matrix.shape[-1]  # or else torch is left to raise its own error
     return Use([matrix] if fits else [], lambda m: iter([to_matrix(rows, m)]))
+
+
+def linear_use(matrix: Tensor, x: Tensor, rows_of: Callable[[Tensor], Tensor]) -> Use:
+    return product_use(matrix, rows_of(x))._replace(source=x, rows_of=rows_of)
 
 
 def attention_arguments(args: Any, kwargs: Any) -> dict[str, Any]:

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 
 import asp
+from asp.calibration.comparison import is_causal
 from asp.cli.inputs import count_positions, made_up_inputs
 from asp.cli.sources import load_model
 from asp.cli.text import size
 from asp.serving.archive import refuse_folder
-from asp.serving.export import is_causal
 
 _EXAMPLE_TOKENS, _USUAL_LENGTH = 32, 2048
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*")

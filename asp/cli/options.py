@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import re
 from pathlib import Path
 from typing import Any, NoReturn
@@ -33,6 +34,15 @@ def parser() -> argparse.ArgumentParser:
     _add_pruning(prune)
     _add_calibration(prune)
     _add_shard_size(prune)
+
+    compare = command("compare", "measure how far a model lies from a reference", "MODEL")
+    compare.add_argument("reference", metavar="REFERENCE", help="such as the dense model")
+    compare.add_argument(
+        "--eval", type=Path, metavar="FILE", help="default: text that a causal reference writes"
+    )
+    _add_windows(compare)
+    _add_dtype(compare)
+    compare.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
     inspect = command("inspect", "list each tensor's pattern, density and size", "PATH")
     inspect.add_argument("--json", action="store_true", help="print JSON instead of a table")
@@ -114,6 +124,10 @@ def _add_precision(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--quantize", type=str.lower, choices=("int8",), help="then quantize the weights, for a CPU"
     )
+    _add_dtype(command)
+
+
+def _add_dtype(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--dtype", choices=("float32", "bfloat16", "float16"), help="default: the stored one"
     )
@@ -121,12 +135,26 @@ def _add_precision(command: argparse.ArgumentParser) -> None:
 
 def _add_calibration(command: argparse.ArgumentParser) -> None:
     group = command.add_argument_group("accuracy", "a FILE is text or JSON Lines")
-    group.add_argument("--calibration", type=Path, metavar="FILE", help="text to prune by")
+    either = group.add_mutually_exclusive_group()
+    either.add_argument("--calibration", type=Path, metavar="FILE", help="text to prune by")
+    either.add_argument(
+        "--self-calibrate", action="store_true", help="prune a causal model by text that it writes"
+    )
+    group.add_argument(
+        "--max-divergence",
+        type=_budget,
+        metavar="D",
+        help="leave layers 8:16 or dense, so that the divergence stays under this",
+    )
     group.add_argument(
         "--method", choices=methods.names(), help="default: admm with --calibration, else magnitude"
     )
     group.add_argument("--distill", action="store_true", help="then fine-tune on that text")
     group.add_argument("--eval", type=Path, metavar="FILE", help="print perplexities on this text")
+    _add_windows(group)
+
+
+def _add_windows(group: Any) -> None:
     group.add_argument("--samples", type=_positive, default=64, help="windows to read of each; 64")
     group.add_argument(
         "--sequence-length", type=_positive, default=256, metavar="TOKENS", help="of a window; 256"
@@ -142,6 +170,13 @@ def _pattern(text: str) -> tuple[int, int]:
     if found is None or not 1 <= int(found[1]) < int(found[2]):
         raise argparse.ArgumentTypeError(f"{text!r} is no N:M with 1 <= N < M, such as 2:4")
     return int(found[1]), int(found[2])
+
+
+def _budget(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is no number from 0 on")
 
 
 def _positive(text: str) -> int:

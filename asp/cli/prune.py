@@ -4,24 +4,20 @@ from __future__ import annotations
 
 import argparse
 import copy
-import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 import asp
 from asp._progress import progress
+from asp.calibration.comparison import is_causal
 from asp.cli import texts
+from asp.cli.batches import Batches, own_text, text_batches
 from asp.cli.convert import report_saved
-from asp.cli.inputs import count_positions
 from asp.cli.sources import load_model, shard_bytes
 from asp.masks.pattern import parse_pattern
 from asp.pruning.method import Chooser, Solver, all_methods, parse_method
-from asp.serving.export import is_causal
-
-Batches = list[dict[str, Tensor]]
 
 
 def run(options: argparse.Namespace) -> None:
@@ -30,11 +26,18 @@ def run(options: argparse.Namespace) -> None:
     n, m = options.pattern
     parse_pattern(n, m, options.algo, options.sparsity)
     named = all_methods().get(options.method)
-    if options.calibration is None and (options.distill or isinstance(named, Solver)):
-        asked = "--distill" if options.distill else f"--method {options.method}"
-        raise ValueError(f"{asked} needs --calibration FILE.")
-    is_calibrated = options.calibration and not isinstance(named, Chooser)
-    if options.calibration and not (is_calibrated or options.distill or options.quantize):
+    has_data = options.calibration or options.self_calibrate
+    needing = {
+        "--distill": options.distill,
+        "--max-divergence": options.max_divergence is not None,
+        f"--method {options.method}": isinstance(named, Solver),
+    }
+    if not has_data and (asked := [flag for flag, is_given in needing.items() if is_given]):
+        raise ValueError(f"{asked[0]} needs --calibration FILE or --self-calibrate.")
+    is_calibrated = has_data and not isinstance(named, Chooser)
+    if needing["--max-divergence"] and not is_calibrated:
+        raise ValueError(f"--max-divergence needs a calibrated method, not {options.method}.")
+    if has_data and not (is_calibrated or options.distill or options.quantize):
         raise ValueError(f"--method {options.method} does not read --calibration. Leave one out.")
     method = parse_method(options.method, bool(is_calibrated)).name
     if options.out.is_file():
@@ -44,12 +47,20 @@ def run(options: argparse.Namespace) -> None:
     model, folder = load_model(options)
     if options.eval and not is_causal(model):
         raise ValueError(f"--eval needs a causal language model, got {type(model).__name__}.")
-    calibration, held_out = (_batches(text, model, options) if text else [] for text in contents)
+    calibration, held_out = (
+        text_batches(text, model, options) if text else [] for text in contents
+    )
     asp.unpack(model)  # a checkpoint in int8 loads as that
+    if options.self_calibrate:
+        calibration = own_text(model, options, "Give it --calibration FILE.")
     teacher = copy.deepcopy(model) if options.distill else None
     perplexities = {"dense": perplexity(model, held_out)} if held_out else {}
     summary = prune(
-        model, options, method=method, calibration=calibration if is_calibrated else None
+        model,
+        options,
+        method=method,
+        calibration=calibration if is_calibrated else None,
+        max_divergence=options.max_divergence,
     )
     before = sum(each.nbytes for each in model.parameters())
     if held_out:
@@ -82,27 +93,6 @@ def prune(model: Any, options: argparse.Namespace, **more: Any) -> asp.Summary:
         asp.set_excluded_layers(model, options.exclude)
     n, m = options.pattern
     return asp.prune_model(model, n, m, options.algo, sparsity=options.sparsity, **more)
-
-
-def _batches(text: str, model: Any, options: argparse.Namespace) -> Batches:
-    from asp.hf import SparseAutoTokenizer
-
-    if model.main_input_name != "input_ids":
-        raise ValueError(
-            f"{type(model).__name__} reads no text. Calibrate it with asp.prune_model."
-        )
-    tokenizer = SparseAutoTokenizer.from_pretrained(options.source, trust_remote_code=False)
-    positions = count_positions(model) or math.inf
-    length = int(min(options.sequence_length, positions, tokenizer.model_max_length))
-    split = texts.windows if is_causal(model) else texts.sentences
-    batches = split(text, tokenizer, length, options.samples)
-    if batches[0]["input_ids"].numel() < 2:
-        raise ValueError(
-            f"the text gives fewer than two tokens with the tokenizer of {options.source}."
-        )
-    if getattr(model.config, "is_encoder_decoder", False):
-        batches = [{**each, "decoder_input_ids": each["input_ids"]} for each in batches]
-    return batches
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ from asp.hf import quantizer as _quantizer
 from asp.hf.auto import SparseAutoModel, SparseAutoModelForCausalLM, SparseAutoTokenizer
 from asp.hf.callback import SparsityCallback
 from asp.hf.lora import mask_lora
+from asp.hf.self_calibration import generate_calibration
 
 _quantizer.register()
 
@@ -19,5 +20,6 @@ __all__ = [
     "SparseAutoModelForCausalLM",
     "SparseAutoTokenizer",
     "SparsityCallback",
+    "generate_calibration",
     "mask_lora",
 ]

@@ -27,6 +27,7 @@ class Candidate:
     unprunable: str | None = None  # why a weight that is no parameter cannot be pruned
     skipped: str | None = None
     fallback: str | None = None  # why a calibrated method gave way to magnitude
+    choice: str | None = None  # why `max_divergence` gave it its pattern
 
 
 def find_candidates(

@@ -34,6 +34,7 @@ class Finding:
     found_by: str
     skipped: str | None = None
     fallback: str | None = None
+    choice: str | None = None  # pickles from before this field lack it
 
 
 @pinned

@@ -2,79 +2,127 @@
 
 from __future__ import annotations
 
-import itertools
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
 from asp._progress import counter
 from asp.calibration import algebra, layer_by_layer
-from asp.calibration.batches import Batch
-from asp.calibration.uses import Use
+from asp.calibration.batches import Batch, memory_advice
+from asp.calibration.fisher import OutputFactor, output_factors
+from asp.calibration.interception import same_view
+from asp.calibration.layer_by_layer import Reading, Stop
 from asp.masks.checks import calculate_density, holds
 from asp.masks.create import choose_mask
 from asp.masks.matrix import to_matrix, write_matrix
 from asp.masks.pattern import NM, Pattern, Unstructured
 from asp.model.candidates import Candidate
 from asp.model.mask import Mask
-from asp.pruning.method import Solver
+from asp.pruning.method import Solver, entries_in_use
 from asp.pruning.methods import admm, wanda
 from asp.pruning.methods.magnitude import magnitude
 from asp.pruning.scored_masks import by_mask_fn
 
-_DAMPINGS = (0.01, 0.1, 1.0)  # of the Hessian's mean diagonal; the later ones if it is singular
+Plan = Sequence[tuple[Candidate, Pattern]]
+_DAMPINGS = (0.01, 0.1, 1.0)  # of the Hessian's diagonal; the later ones if it is singular
+_FEW_TOKENS_DAMPING = 0.1  # times inputs / tokens, more for the drift, which would fit their noise
 _UNREACHED = "no calibration batch reached it in a linear or convolution"
+ADVICE = (
+    "Use smaller or fewer batches or shorter sequences, or method='wanda', which needs no matrix "
+    "of a layer's inputs squared."
+)
 
 
 @dataclass
-class _Job:
+class Job:
     candidate: Candidate
     pattern: Pattern
+    factor: OutputFactor = field(default_factory=OutputFactor)
     original: Tensor | None = None  # on the CPU, from its first change until all have succeeded
     kept: Tensor | None = None
     solved: Tensor | None = None  # the entries that have their mask; None once all do
+    multiplies: int = 0  # on the calibration data
+    harm: float | None = None  # its share of the divergence, up to a factor; None if not asked
+    tokens_short: tuple[int, int] | None = None  # those that it saw, and its width
 
     @property
     def weight(self) -> Tensor:
         return self.candidate.weight.tensor.data
 
+    @property
+    def group_size(self) -> int:
+        return self.pattern.m if isinstance(self.pattern, NM) else 1
+
 
 def prune_calibrated(
-    model: nn.Module,
-    plan: Sequence[tuple[Candidate, Pattern]],
-    batches: Sequence[Batch],
-    method: Solver,
+    model: nn.Module, plan: Plan, batches: Sequence[Batch], method: Solver, stacklevel: int = 4
 ) -> list[Mask]:
     """Changes the weights, unless it raises. Sets `fallback` on the candidates that needed one."""
-    jobs = [_Job(*each) for each in plan]
-    try:
-        with (
-            layer_by_layer.stops(model, batches, [job.weight for job in jobs]) as stops,
-            counter(len(jobs), f"Pruning by {method.name}", "layer") as bar,
-        ):
-            for number, parts in stops:
-                bar.update(jobs[number].kept is None)
-                with algebra.exact(jobs[number].weight.device):
-                    for uses in parts:
-                        _solve_part(jobs[number], uses, method)
-                        uses.clear()  # they hold the layer's inputs
-        masks = [_finish(job) for job in jobs]
-        if fallen := [job.candidate for job in jobs if job.candidate.fallback]:
-            more = f" So are {len(fallen) - 1} more; see the summary." if len(fallen) > 1 else ""
-            warnings.warn(
-                f"{fallen[0].weight.name!r} is pruned by magnitude, wholly or in part: "
-                f"{fallen[0].fallback}.{more}",
-                stacklevel=3,
-            )
-    except BaseException:
-        for job in jobs:
-            if job.original is not None:
-                job.weight.copy_(job.original)
-        raise
+    jobs = [Job(*each) for each in plan]
+    with memory_advice(ADVICE):
+        if method.fits_dense_model and any(job.weight.dim() == 2 for job in jobs):
+            factors = output_factors(model, batches, [job.weight for job in jobs])
+            jobs = [Job(*each, factor) for each, factor in zip(plan, factors, strict=True)]
+        try:
+            masks = solve(model, jobs, batches, method)
+            warn_of_shortfalls(jobs, stacklevel)
+        except BaseException:
+            undo(jobs)
+            raise
     return masks
+
+
+def solve(
+    model: nn.Module, jobs: Sequence[Job], batches: Sequence[Batch], method: Solver
+) -> list[Mask]:
+    """The caller calls `undo` if it raises."""
+    reading = Reading(
+        group_size=lambda number: jobs[number].group_size,
+        takes=lambda number, views: next(_fitting(jobs[number], views), None) is not None,
+        is_full=method.changes_weights,
+        is_paired=method.fits_dense_model,
+        original=lambda number: jobs[number].original,
+    )
+    weights = [job.weight for job in jobs]
+    with (
+        layer_by_layer.stops(model, batches, weights, reading) as stops,
+        counter(sum(map(torch.numel, weights)), f"Pruning by {method.name}", "weights") as bar,
+    ):
+        for stop in stops:
+            with algebra.exact(weights[stop.parts[0][0]].device):
+                _solve_stop(jobs, stop, method)
+            bar.update(sum(view.numel() for _, views in stop.parts for view in views))
+            del stop
+    return [_finish(job) for job in jobs]
+
+
+def undo(jobs: Sequence[Job]) -> None:
+    for job in jobs:
+        if job.original is not None:
+            job.weight.copy_(job.original)
+
+
+def warn_of_shortfalls(jobs: Sequence[Job], level: int = 4) -> None:
+    """`level` is that of `prune_model`'s caller."""
+    if fallen := [job.candidate for job in jobs if job.candidate.fallback]:
+        more = f" So are {len(fallen) - 1} more; see the summary." if len(fallen) > 1 else ""
+        warnings.warn(
+            f"{fallen[0].weight.name!r} is pruned by magnitude, wholly or in part: "
+            f"{fallen[0].fallback}.{more}",
+            stacklevel=level,
+        )
+    if short := [
+        (*job.tokens_short, job.candidate.weight.name) for job in jobs if job.tokens_short
+    ]:
+        tokens, width, name = min(short, key=lambda each: each[0] / each[1])
+        warnings.warn(
+            f"calibration gave {name!r} only {tokens} tokens, and its {width} inputs need at least "
+            f"{width}. The model may fit these batches alone: give it several times that.",
+            stacklevel=level,
+        )
 
 
 def input_squares(
@@ -82,66 +130,79 @@ def input_squares(
 ) -> dict[int, Tensor]:
     """The mean square of each input channel, by the weight's `id`, where it is used whole."""
     squares, weights = {}, [each.weight.tensor for each in candidates]
-    with layer_by_layer.stops(model, batches, weights) as stops:
-        for number, (uses, *others) in stops:
-            view = uses[0].views[0]
-            if not others and view.numel() == weights[number].numel():
-                total = _moments(candidates[number], uses, 1, is_full=False)
-                if total is not None:
-                    squares[id(weights[number])] = total.view(-1, view.shape[-1]).mean(dim=0)
+    reading = Reading(takes=lambda number, views: views[0].numel() == weights[number].numel())
+    with layer_by_layer.stops(model, batches, weights, reading) as stops:
+        for stop in stops:
+            total = _checked_squares(candidates[stop.parts[0][0]], stop)
+            for number, (view, *_) in stop.parts if total is not None and total.any() else ():
+                assert total is not None
+                squares[id(weights[number])] = total.view(-1, view.shape[-1]).mean(dim=0)
     return squares
 
 
-def _moments(candidate: Candidate, uses: list[Use], m: int, is_full: bool) -> Tensor | None:
-    dtype = torch.promote_types(candidate.weight.tensor.dtype, torch.float32)
-    rows = itertools.chain.from_iterable(use.inputs(m) for use in uses)
-    moments = algebra.second_moments(rows, dtype, is_full)
-    if moments is None:
-        return None
-    squares = moments.diagonal() if is_full else moments
-    if not squares.isfinite().all():
+def _checked_squares(candidate: Candidate, stop: Stop) -> Tensor | None:
+    if not stop.moments.are_finite():
         raise ValueError(
             f"the calibration data gives {candidate.weight.name!r} NaN, inf or overflowing inputs, "
             "so nothing was pruned. Check the batches, and the model's dtype."
         )
-    return moments.div_(squares.max()) if squares.any() else moments
+    return stop.moments.squares()
 
 
-def _solve_part(job: _Job, uses: list[Use], method: Solver) -> None:
-    weight, pattern, candidate = job.weight, job.pattern, job.candidate
-    views = list(_fitting(job, uses[0].views))
-    m = pattern.m if isinstance(pattern, NM) else 1
-    moments = _moments(candidate, uses, m, is_full=method.changes_weights) if views else None
+def _solve_stop(jobs: Sequence[Job], stop: Stop, method: Solver) -> None:
+    moments, tokens = _checked_squares(jobs[stop.parts[0][0]].candidate, stop), stop.moments.count
     if moments is None:
         return
-    if not moments.any():
-        candidate.fallback = "all its calibration inputs are zero"
-        return
-    for view in views:
-        solution = _solution(job, to_matrix(view, m).to(moments.dtype), moments, method)
-        if solution is None:
-            candidate.fallback = f"{method.name} found no finite solution, even with more damping"
+    parts = [(jobs[at], view) for at, views in stop.parts for view in _fitting(jobs[at], views)]
+    drifts = [stop.moments.drift(_matrix(job, view, moments)) for job, view in parts]
+    stop.moments.forget_gaps()
+    scale = float((moments.diagonal() if moments.dim() == 2 else moments).max())
+    moments /= scale or 1
+    for (job, view), drift in zip(parts, drifts, strict=True):
+        job.multiplies += tokens * view.numel()
+        if not scale:
+            job.candidate.fallback = "all its calibration inputs are zero"
             continue
-        if job.kept is None:
-            job.original = weight.to("cpu", copy=True)
-            job.kept = torch.ones_like(weight, dtype=torch.bool)
-            job.solved = torch.zeros_like(job.kept)
-        assert job.solved is not None
-        write_matrix(view.data, solution[0])
-        write_matrix(_same_view(job.kept, weight, view), solution[1])
-        _same_view(job.solved, weight, view).fill_(True)
-    if job.solved is not None and job.solved.all():
+        if method.changes_weights and tokens < len(moments) and view.numel() == job.weight.numel():
+            job.tokens_short = tokens, len(moments)
+        matrix, drift = _matrix(job, view, moments), None if drift is None else drift.div_(scale)
+        if (solution := _solution(job, matrix, moments, drift, tokens, method)) is None:
+            job.candidate.fallback = (
+                f"{method.name} found no finite solution, even with more damping"
+            )
+            continue
+        values, kept, target = solution
+        if job.harm is not None:
+            job.harm += scale * job.factor.harm(values - target, moments)
+        _write(job, view, values, kept)
+
+
+def _matrix(job: Job, view: Tensor, like: Tensor) -> Tensor:
+    return to_matrix(view.data, job.group_size).to(like.dtype)
+
+
+def _write(job: Job, view: Tensor, values: Tensor, kept: Tensor) -> None:
+    weight = job.weight
+    if job.kept is None:
+        job.original = weight.to("cpu", copy=True)
+        job.kept = torch.ones_like(weight, dtype=torch.bool)
+        job.solved = torch.zeros_like(job.kept)
+    assert job.solved is not None
+    write_matrix(view.data, values)
+    write_matrix(same_view(job.kept, weight, view), kept)
+    same_view(job.solved, weight, view).fill_(True)
+    if job.solved.all():
         job.solved = None
 
 
-def _fitting(job: _Job, views: Sequence[Tensor]) -> Iterator[Tensor]:
+def _fitting(job: Job, views: Sequence[Tensor]) -> Iterator[Tensor]:
     """The views whose groups and tiles are the weight's own."""
     weight, pattern, dim = job.weight, job.pattern, job.candidate.input_dim
     if torch.empty_like(weight, device="meta").stride() != weight.stride():
         return  # it has gaps, so its mask is laid out differently
     for view in views:
         is_whole = view.numel() == weight.numel()
-        m = pattern.m if isinstance(pattern, NM) else 1
+        m = job.group_size
         runs_along = view.stride(-1) == weight.stride(dim) or weight.shape[dim] == 1
         has_whole_groups = view.shape[-1] == weight.shape[dim] or view.shape[-1] % m == 0
         splits_tiles = isinstance(pattern, NM) and pattern.is_2d and len(view) % m and not is_whole
@@ -152,39 +213,43 @@ def _fitting(job: _Job, views: Sequence[Tensor]) -> Iterator[Tensor]:
                 "the model multiplies by parts of it that cut across its groups"
             )
         elif job.kept is None or (
-            job.solved is not None and not _same_view(job.solved, weight, view).any()
+            job.solved is not None and not same_view(job.solved, weight, view).any()
         ):
             yield view
 
 
 def _solution(
-    job: _Job, matrix: Tensor, moments: Tensor, method: Solver
-) -> tuple[Tensor, Tensor] | None:
+    job: Job, matrix: Tensor, moments: Tensor, drift: Tensor | None, tokens: int, method: Solver
+) -> tuple[Tensor, Tensor, Tensor] | None:
+    """The values, the mask, and the dense weight that the values stand for."""
+    in_use, target = entries_in_use(matrix), matrix
     for damping in _DAMPINGS:
         try:
+            if drift is not None and drift.any():
+                firmer = damping + _FEW_TOKENS_DAMPING * len(moments) / tokens
+                shift = algebra.damped_diagonal(moments, firmer)
+                target = matrix + algebra.solved(moments, shift, drift)
             if job.candidate.mask_fn is not None and isinstance(job.pattern, NM):
                 squares = moments.diagonal() if method.changes_weights else moments
                 kept = by_mask_fn(job.candidate, job.pattern, wanda.scores_of(matrix, squares))
+                support = kept if in_use is None else kept & in_use
                 values = (
-                    admm.refit(matrix, moments, kept, damping) if method.changes_weights else matrix
+                    admm.refit(target, moments, support, damping)
+                    if method.changes_weights
+                    else matrix
                 )
             else:
-                values, kept = method.solve(matrix, moments, job.pattern, damping)
+                more = (in_use, job.factor.shrunk()) if method.fits_dense_model else ()
+                values, kept = method.solve(target, moments, job.pattern, damping, *more)
         except algebra.Singular:
             continue
         values = values.masked_fill(~kept, 0).to(job.weight.dtype)
         if values.isfinite().all():
-            return values, kept
+            return values, kept, target
     return None
 
 
-def _same_view(tensor: Tensor, weight: Tensor, view: Tensor) -> Tensor:
-    return tensor.as_strided(
-        view.shape, view.stride(), view.storage_offset() - weight.storage_offset()
-    )
-
-
-def _finish(job: _Job) -> Mask:
+def _finish(job: Job) -> Mask:
     candidate, pattern, dim = job.candidate, job.pattern, job.candidate.input_dim
     if job.kept is None or job.solved is not None:
         candidate.fallback = candidate.fallback or _UNREACHED

@@ -15,6 +15,7 @@ from asp.model.candidates import Candidate
 from asp.model.mask import Mask
 from asp.pruning import methods
 
+_DENSEST_PRUNED = 0.99  # a few zeros are chance
 Function = TypeVar("Function", bound=Callable[..., object])
 
 
@@ -38,12 +39,21 @@ class Chooser(_Traits):
 class Solver(_Traits):
     """Gives a matrix its new values and its mask, from the second moments of its inputs."""
 
-    solve: Callable[[Tensor, Tensor, Pattern, float], tuple[Tensor, Tensor]]  # and the damping
+    solve: Callable[..., tuple[Tensor, Tensor]]  # (weight, moments, pattern, damping)
     changes_weights: bool = True  # or else it only needs the moments' diagonal
+    # It gets the weight that best gives the dense model's outputs, and then two more arguments:
+    # the entries that it may use, or None for all; and the Fisher factor's diagonal blocks.
+    fits_dense_model: bool = False
 
 
 Method = Chooser | Solver
 _registered: dict[str, Method] = {}
+
+
+def entries_in_use(matrix: Tensor) -> Tensor | None:
+    """Of a weight that was pruned before, whose zeros must stay. None for a dense one."""
+    in_use = matrix != 0
+    return in_use if in_use.count_nonzero() <= _DENSEST_PRUNED * matrix.numel() else None
 
 
 def register(kind: type[Method], **traits: bool) -> Callable[[Function], Function]:

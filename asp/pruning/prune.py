@@ -23,6 +23,7 @@ from asp.model.selection import Entries
 from asp.model.versions import leave_file
 from asp.model.weights import Weight, unwrap
 from asp.pruning import permute as permutation
+from asp.pruning.budget import prune_within
 from asp.pruning.calibrated import input_squares, prune_calibrated
 from asp.pruning.distribution import Distribution, check_distribution, distribute
 from asp.pruning.method import Chooser, parse_method
@@ -41,6 +42,7 @@ def prune_model(
     distribution: Distribution = "uniform",
     method: str | None = None,
     calibration: Calibration | None = None,
+    max_divergence: float | None = None,
     permute: bool = False,
     layers: Entries | None = None,
     example_inputs: ExampleInputs | None = None,
@@ -63,6 +65,8 @@ def prune_model(
             checkpoint that was pruned elsewhere. With `calibration`: "admm" (the default),
             "sparsegpt" or "wanda".
         calibration: Batches of the model's inputs, each a tensor, a tuple or a mapping.
+        max_divergence: With `calibration`: give each layer the asked pattern, 8:16 or none, so as
+            to save the most time while `compare`'s divergence stays under this on held-out batches.
         permute: First `permute_channels`, on `example_inputs` or else the first batch.
         layers: Prune only these, written as for `set_excluded_layers`. It overrides the default
             skips but not exclusions, and other layers keep their masks.
@@ -93,9 +97,11 @@ def prune_model(
         raise ValueError("permute=True helps only n:m pruning that ranks the weights.")
     if permute and example_inputs is None and calibration is None:
         raise ValueError("permute=True needs example_inputs or calibration, to trace the model.")
+    if max_divergence is not None:
+        _check_budget(model, max_divergence, calibration)
     if permute:
         fsdp.refuse_sharded(model, "permuted")
-    batches = [] if calibration is None else read_batches(model, calibration)
+    batches: Sequence[Batch] = [] if calibration is None else read_batches(model, calibration)
     candidates = select(model, pattern, layers, example_inputs)
     plan = _plan(model, candidates, pattern, distribution, sparsity)
     if not plan:
@@ -116,6 +122,8 @@ def prune_model(
         with torch.inference_mode(is_inference and bool(batches)):
             if isinstance(way, Chooser):
                 masks = [way.choose(candidate, own, seed) for candidate, own in plan]
+            elif max_divergence is not None:
+                masks = prune_within(model, plan, batches, way, float(max_divergence))
             else:
                 solve = prune_calibrated if fsdp.any_shard(model) is None else prune_gathered
                 masks = solve(model, plan, batches, way)
@@ -128,6 +136,14 @@ def prune_model(
         for wrapper in replicas.wrappers_in(wrapped):
             replicas.share(wrapper, even_unmasked=True)
     return summarize(model, candidates)
+
+
+def _check_budget(model: nn.Module, budget: float, calibration: Calibration | None) -> None:
+    if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not budget >= 0:
+        raise ValueError(f"max_divergence must be a number from 0 on, got {budget!r}.")
+    if calibration is None:
+        raise ValueError("max_divergence needs calibration=, some batches to measure it on.")
+    fsdp.refuse_sharded(model, "pruned within a budget")
 
 
 def _plan(
@@ -191,8 +207,13 @@ def _commit(
         earlier = state.finding_of(candidate.weight)
         if candidate.skipped == NOT_SELECTED and earlier is not None:
             candidate.skipped, candidate.fallback = earlier.skipped, earlier.fallback
+            candidate.choice = earlier.choice
         if (with_mask or earlier is not None) and candidate.unprunable is None:
             finding = state.Finding(
-                candidate.input_dim, candidate.found_by, candidate.skipped, candidate.fallback
+                candidate.input_dim,
+                candidate.found_by,
+                candidate.skipped,
+                candidate.fallback,
+                candidate.choice,
             )
             state.set_finding(candidate.weight, finding)

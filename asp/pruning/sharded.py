@@ -36,7 +36,7 @@ def prune_gathered(
     ]
     masks = None
     try:
-        masks = prune_calibrated(twin, twin_plan, batches, method)
+        masks = prune_calibrated(twin, twin_plan, batches, method, stacklevel=5)
     finally:  # a rank that left alone would leave the others waiting
         (has_failed,) = on_any_rank([masks is None], [fsdp.any_shard(model)])
     if has_failed:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,12 +18,14 @@ from asp.calibration.batches import (
     Padding,
     blamed,
     evaluating,
-    is_batch_first,
+    memory_advice,
     read_batches,
 )
 from asp.calibration.blocks import Blocks
-from asp.calibration.divergence import divergence, output_error
+from asp.calibration.comparison import Totals, output_of
+from asp.calibration.divergence import divergence, logits_of, output_error
 from asp.calibration.fast_products import FastProducts
+from asp.calibration.holding_out import hold_out, split
 from asp.distributed import fsdp
 from asp.model import replicas, state
 from asp.model.packed import refuse_packed
@@ -33,7 +36,8 @@ _RELATIVE_RATE = 1.5e-3  # of a tensor's root mean square
 _OUTPUT_SHARE = 0.1  # beside the blocks: a confident classifier's KL is all noise and spikes
 _WARM_UP = 0.05
 _FLOAT16_SCALE = 256.0
-_SAMPLE_KEYS = ("input_ids", "input_features", "input_values", "pixel_values")
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 16, 32  # one batch in so many, and at most
+_ADVICE = "Use smaller batches or shorter sequences. Each trained weight also takes 16 bytes."
 
 
 def distill(
@@ -49,17 +53,19 @@ def distill(
     """Fine-tune a pruned model towards its dense teacher's outputs, under its masks.
 
     It trains float32 copies of the masked weights, biases and norms with Adam, in eval mode, and
-    writes them back at the end. So a call that raises or is interrupted changes nothing.
+    writes them back at the end. So a call that raises or is interrupted changes nothing. If the
+    result is worse on a few batches that it held out, the model stays as it was, with a warning.
 
     Args:
         model: The pruned model.
         teacher: A copy of it from before pruning.
-        calibration: Batches of inputs, as for `prune_model`. They need no labels.
+        calibration: Batches of inputs, as for `prune_model`. They need no labels, and what a
+            generator gives past 256 MB waits on disk. With `steps`, it may be endless.
         steps: By default two passes over the data, and at least 128 steps.
         lr: The peak learning rate. By default each tensor's is relative to its own size.
         loss_fn: `loss_fn(output, teacher_output)`. By default the KL divergence of a language
-            model's `logits`, and the relative squared error of a classifier's blocks or of
-            other outputs.
+            model's `logits`, and the relative squared error of any other's blocks and
+            outputs.
         seed: For the order of the batches.
 
     Returns:
@@ -67,14 +73,19 @@ def distill(
     """
     wrapped, model, teacher = model, unwrap(model), unwrap(teacher)
     _check(model, teacher, steps, lr)
-    batches = _split(model, read_batches(model, calibration))
+    given = read_batches(model, calibration, most=steps and steps + _MOST_HELD_OUT)
+    batches = held_out = split(model, given, _FEWEST_STEPS // _EPOCHS)
     steps = steps or max(_EPOCHS * len(batches), _FEWEST_STEPS)
+    if len(batches) > 1:
+        count = min(math.ceil(len(batches) / _HELD_OUT_SHARE), _MOST_HELD_OUT)
+        batches, held_out = hold_out(batches, count)
     blocks = Blocks(model, teacher)
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
         evaluating(model, teacher),
         blocks.watched(),
+        memory_advice(_ADVICE),
     ):
         student = _Student(model, lr, steps)
         losses: list[float] = []
@@ -85,9 +96,7 @@ def distill(
         )
         for number in progress(torch.cat(list(epochs))[:steps].tolist(), "Distilling", "step"):
             batch = batches[number]
-            with torch.no_grad(), blamed(batch, teacher), FastProducts():
-                args, kwargs = batch.fresh(teacher)
-                target = teacher(*args, **kwargs)
+            target = output_of(teacher, batch)
             args, kwargs = batch.fresh(model)
             padding = Padding(model, args, kwargs)
             values = student.values()
@@ -98,7 +107,8 @@ def distill(
             elif (inner := blocks.error(output, padding)) is None:
                 loss = divergence(output, target, padding)
             else:
-                loss = inner + _OUTPUT_SHARE * output_error(output, target, padding)
+                share = 1 if logits_of(output) is None else _OUTPUT_SHARE
+                loss = inner + share * output_error(output, target, padding)
                 if lr is None and not losses:  # little is left to mend after calibrated pruning
                     student.scale_rate(min(max(2 * math.sqrt(inner.item()), 0.25), 1))
             del output, target
@@ -111,10 +121,40 @@ def distill(
             with holding(values):  # activation checkpointing runs the layers again
                 student.learn(loss)
             del values
-        student.write_back()
+        before, after = _held_out_losses(model, teacher, student, held_out, loss_fn)
+        if after <= before:
+            student.write_back()
+        else:
+            warnings.warn(
+                f"distilling raised the held-out loss from {before:.4g} to {after:.4g}, so the "
+                "model is left as it was. Give it more data, or lower lr.",
+                stacklevel=2,
+            )
     for wrapper in replicas.wrappers_in(wrapped):
         replicas.share(wrapper)
     return losses
+
+
+@torch.no_grad()
+def _held_out_losses(
+    model: nn.Module,
+    teacher: nn.Module,
+    student: _Student,
+    batches: Sequence[Batch],
+    loss_fn: Callable[[Any, Any], Tensor] | None,
+) -> list[float]:
+    """The model's and the student's: `compare`'s divergence, or else the user's own loss."""
+    totals, losses = [Totals(model), Totals(model)], [0.0, 0.0]
+    for batch in batches:
+        target = output_of(teacher, batch)
+        for at, swaps in enumerate(([], student.values())):
+            with holding(swaps):
+                output = output_of(model, batch)
+            if loss_fn is None:
+                totals[at].add(batch, output, target)
+            else:
+                losses[at] += float(loss_fn(output, target)) / len(batches)
+    return [each.divergence() for each in totals] if loss_fn is None else losses
 
 
 class _Student:
@@ -200,40 +240,6 @@ class _Student:
                 parameter.copy_(values)
             if name in self._masks:
                 self._masks[name].zero_pruned(parameter)
-
-
-def _split(model: nn.Module, batches: list[Batch]) -> list[Batch]:
-    """For the same work, more and smaller steps learn more. Only plain samples are split."""
-    parts = math.ceil(_FEWEST_STEPS / _EPOCHS / len(batches))
-    if parts == 1 or not is_batch_first(model):
-        return batches
-    return [piece for batch in batches for piece in _pieces(batch, parts)]
-
-
-def _pieces(batch: Batch, parts: int) -> Iterator[Batch]:
-    tensors = {
-        key: each for key, each in batch.kwargs.items() if not isinstance(each, (bool, type(None)))
-    }
-    sizes = {
-        len(each) if isinstance(each, Tensor) and each.dim() > 1 else 0
-        for each in (*batch.args, *tensors.values())
-    }
-    is_text = (
-        len(batch.args) == 1
-        and not tensors
-        and 0 not in sizes
-        and not batch.args[0].is_floating_point()
-    )
-    is_named = not batch.args and any(key in tensors for key in _SAMPLE_KEYS)
-    if len(sizes) != 1 or 0 in sizes or not (is_named or is_text):
-        yield batch
-        return
-    (size,) = sizes
-    step = math.ceil(size / parts)
-    for start in range(0, size, step):
-        own = slice(start, start + step)
-        kwargs = {**batch.kwargs, **{key: each[own] for key, each in tensors.items()}}
-        yield Batch(batch.number, tuple(each[own] for each in batch.args), kwargs)
 
 
 def _check(model: nn.Module, teacher: nn.Module, steps: int | None, lr: float | None) -> None:

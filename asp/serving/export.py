@@ -18,6 +18,7 @@ from asp import _native
 from asp._compat.ahead_of_time import compile_ahead, unspecialized_ones
 from asp._compat.dynamo import inductor_finds_cpp_compiler
 from asp._progress import stages
+from asp.calibration.comparison import is_causal
 from asp.distributed import fsdp
 from asp.model.weights import unwrap
 from asp.serving import archive, shims
@@ -104,11 +105,6 @@ def _require_arguments(model: Any, example: Any, dynamic_shapes: Any, max_length
         )
     if example is not None or dynamic_shapes is not None:
         raise ValueError("with max_length, leave out example_inputs and dynamic_shapes.")
-
-
-def is_causal(model: Any) -> bool:
-    can_generate = getattr(model, "can_generate", bool)()
-    return bool(can_generate and not getattr(model.config, "is_encoder_decoder", False))
 
 
 def _capture(

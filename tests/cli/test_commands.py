@@ -91,14 +91,14 @@ def test_prune_calibrates_distills_and_evaluates(run, tmp_path, name):
     words = Tokenizer(WordLevel({f"w{number}": number for number in range(96)}, unk_token="w0"))
     words.pre_tokenizer = Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0").save_pretrained(tmp_path)
-    ids, text = torch.randint(1, 96, (4, 16)), tmp_path / "text.txt"
+    ids, text = torch.randint(1, 96, (8, 16)), tmp_path / "text.txt"
     text.write_text(
         "\n".join(" ".join(map("w{}".format, row)) for row in ids.tolist()), encoding="utf-16"
     )
     flags = ["--calibration", text, "--method", "sparsegpt", "--sequence-length", 16]
     run("prune", tmp_path, "--out", tmp_path / "x", *flags)
     expected = pruned(
-        tiny(name), method="sparsegpt", calibration=ids.split(1 if name == "llama" else 4)
+        tiny(name), method="sparsegpt", calibration=ids.split(1 if name == "llama" else 8)
     )
     torch.testing.assert_close(
         snapshot(SparseAutoModel.from_pretrained(tmp_path / "x")), snapshot(expected)

@@ -226,6 +226,7 @@ def test_the_summary_reads_the_real_tensors():
         "kernel_reason": None,
         "changed": None,
         "fallback": None,
+        "choice": None,
         "input_grad_kernel": None,
         "input_grad_reason": None,
         "weight_grad_kernel": None,

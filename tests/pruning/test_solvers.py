@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from hypothesis import given
@@ -5,6 +7,7 @@ from hypothesis import strategies as st
 
 import asp
 from asp.calibration import algebra
+from asp.calibration.moments import Moments
 from asp.masks.checks import holds
 from asp.masks.pattern import NM, Unstructured
 from asp.pruning.method import all_methods
@@ -77,7 +80,7 @@ def test_sparsegpt_equals_brain_surgery_with_explicit_inverses():
 def test_admm_ends_near_the_least_squares_values_of_its_mask():
     weight, hessian = problem(outputs=4, inputs=32)
     values, kept = solved("admm", weight, hessian, NM(2, 4))
-    damped = algebra.shifted(hessian, 0.01 * hessian.diagonal().mean())
+    damped = algebra.shifted(hessian, algebra.damped_diagonal(hessian, 0.01))
     for row, found, own in zip(weight, values, kept, strict=True):
         best = torch.linalg.solve(damped[own][:, own], (damped @ row)[own])
         assert (found[own] - best).norm() < 0.02 * best.norm()
@@ -87,12 +90,30 @@ def test_admm_ends_near_the_least_squares_values_of_its_mask():
     st.sampled_from([1, 7, 513, 1100]),
     st.lists(st.sampled_from([0, 3, 4500]), min_size=1, max_size=2),
 )
-def test_moments_and_inverse(size, counts):
-    parts = [torch.randn(count if size < 100 else count // 9, size) for count in counts]
-    moments, x = algebra.second_moments(parts, torch.float32, True), torch.cat(parts)
+def test_moments_and_their_factors(size, counts):
+    parts = [torch.randn(3, count if size < 100 else count // 9, size) for count in counts]
+    sums, (x, gap, residual) = Moments(torch.float32, True), torch.cat(parts, dim=1)
+    for rows, *gaps in parts:
+        sums.add(rows, gaps[0] / 2, gaps[1][:, :1])
     if len(x) == 0:
-        assert moments is None
+        assert sums.squares() is None
         return
-    torch.testing.assert_close(moments, x.T @ x, atol=0.01, rtol=1e-4)
+    close = functools.partial(torch.testing.assert_close, atol=0.01, rtol=1e-4)
+    close(moments := sums.squares(), x.T @ x)
+    weight = torch.randn(1, size) / size**0.5
+    if gap.norm() < 2 * x.norm():
+        close(sums.drift(weight), (gap / 2 @ weight.T + residual[:, :1]).T @ x)
     matrix = algebra.shifted(moments / len(x), 1)
-    torch.testing.assert_close(algebra.inverse(matrix) @ matrix, torch.eye(size), atol=2e-3, rtol=0)
+    close(algebra.solved(moments / len(x), torch.ones(size), weight) @ matrix, weight)
+    values, vectors = algebra.eigen(matrix.clone())
+    close(vectors.T * values @ vectors, matrix)
+
+
+def test_weighing_the_outputs_lowers_the_error_that_it_weighs():
+    (weight, hessian), (_, factor) = problem(), problem(inputs=24)
+    factor = algebra.shifted(factor / factor.diagonal().mean(), 0.05)
+    errors = []
+    for blocks in ([], [factor[:12, :12], factor[12:, 12:]], [factor]):
+        error = SOLVERS["admm"](weight, hessian, NM(2, 4), 0.01, None, blocks)[0] - weight
+        errors.append((factor @ error @ hessian * error).sum())
+    assert errors[0] > errors[1] > errors[2]

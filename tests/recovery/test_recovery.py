@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import itertools
 
 import pytest
 import torch
@@ -138,3 +139,42 @@ def test_fast_products_and_the_kl_have_torchs_gradients(is_addmm):
             loss = divergence({"logits": y / 9}, {"logits": wanted}, Padding(nn.ReLU(), (), {}))
         results.append([loss, *torch.autograd.grad(loss * 100, [x, weight, bias])])
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+
+
+def test_a_result_that_is_worse_on_held_out_batches_is_not_kept():
+    model = pruned(mlp())
+    before = snapshot(model)
+    with pytest.warns(UserWarning, match="raised the held-out loss"):
+        asp.distill(model, mlp(), batches(), steps=5, lr=3)
+    assert_same_state(model, before)
+
+
+def test_an_endless_generator_is_read_as_far_as_the_steps_need():
+    endless = (torch.randn(32, 16) for _ in itertools.count())
+    assert len(asp.distill(pruned(mlp()), mlp(), endless, steps=7)) == 7
+
+
+@torch.no_grad()
+def test_an_encoders_hidden_states_count():
+    teacher, model = tiny("bert").bert, pruned(tiny("bert").bert)
+    ours, theirs = (
+        m(**inputs_for(m), output_hidden_states=True).hidden_states for m in (model, teacher)
+    )
+    first, last = (
+        (a - b).square().sum() / b.square().sum() for a, b in zip(ours[1:], theirs[1:], strict=True)
+    )
+    (loss,) = asp.distill(model, teacher, [inputs_for(model)] * 64, steps=1)
+    assert loss == pytest.approx(float((first + last) / 2 + last), rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["llama", "vit"])
+def test_many_layers_sensitivity_is_estimated_in_one_pass(name):
+    model, calls = tiny(name), []
+    data = [inputs_for(model, seed) for seed in range(16)]
+    hook = model.register_forward_pre_hook(lambda *_: calls.append(1))
+    harms = asp.sensitivity(model, data)
+    hook.remove()
+    assert len(calls) == len(data) and all(each.grad is None for each in model.parameters())
+    for layer, harm in harms.items():
+        exact = asp.compare(pruned(tiny(name), layers=layer), model, data).divergence
+        assert exact / 2 - 3e-7 < harm < 2 * exact + 3e-7, layer  # it is of second order

@@ -10,27 +10,11 @@ import pytest
 import torch
 import transformers as hf
 from support import pruned
-from tiny_models import tiny
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tiny_models import byte_tokenizer, tiny
 
 import asp
 from asp.cli.main import main
 from asp.serving.text import Text, tokenizer_files
-
-TEMPLATE = """{% for message in messages %}
-  {% if message.role == "system" and not loop.first %}{{ raise_exception("late") }}{% endif %}
-{{ bos_token }}{{ message.role | tojson }}{% generation %}{{ message.content }}{% endgeneration %}
-{% endfor %}{% if add_generation_prompt %}{{ bos_token }}{% endif %}"""
-
-
-def byte_tokenizer():
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    backend = Tokenizer(models.BPE({each: at for at, each in enumerate(alphabet)}, []))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    return hf.PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token="<s>", chat_template=TEMPLATE
-    )
 
 
 @pytest.fixture(scope="module")

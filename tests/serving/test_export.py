@@ -215,7 +215,9 @@ def test_sizes_at_which_the_model_takes_another_branch_are_refused(function, tak
 
 @torch.no_grad()
 def test_a_pruned_layer_without_a_kernel_warns():
-    model = for_inference(pruned(nn.Sequential(nn.Conv2d(16, 16, 1, groups=2), nn.Conv2d(16, 16, 1))))
+    model = for_inference(
+        pruned(nn.Sequential(nn.Conv2d(16, 16, 1, groups=2), nn.Conv2d(16, 16, 1)))
+    )
     with pytest.warns(UserWarning, match="1 pruned weight.*0.weight.*grouped"):
         captured = capture_call(model, Example.of(model, torch.ones(1, 16, 2, 2)), None)
     assert [name for name in captured.module.state_dict() if "weight" in name] == ["0.weight"]

@@ -1,72 +1,124 @@
 """Operator splitting on a layer's reconstruction error, as in ALPS (Meng et al., 2024).
 
-With each input scaled to unit norm, it minimises (W − W₀) H (W − W₀)ᵀ subject to W = Z, where Z
-has the pattern. The penalty p rises until the mask settles. Conjugate gradients then solve for the
-kept values.
+It minimises tr G (W − W₀) H (W − W₀)ᵀ subject to W = Z, where Z has the pattern. H is the inputs'
+second moment and G weighs the outputs; both are scaled to a unit diagonal. The penalty p rises
+until the mask settles. Conjugate gradients then solve for the kept values.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from asp.calibration.algebra import inverse, shifted, times_transposed
+from asp.calibration.algebra import damped_diagonal, eigen, shifted, times_transposed
 from asp.masks.create import choose_mask
 from asp.masks.pattern import Pattern
 from asp.pruning.method import Solver, register
 
-_PENALTIES = (0.05, 0.1, 0.2, 0.4, 0.8)
-_ITERATIONS = 7  # at each penalty
-_GRADIENT_STEPS = 10
+_FIRST_PENALTY, _LAST_PENALTY, _ITERATIONS = 0.08, 0.55, 20
+_GRADIENT_STEPS, _COUPLED_STEPS = 10, 4  # with G, each costs up to four times as much
 
 
-@register(Solver)
+@register(Solver, fits_dense_model=True)
 def admm(
-    weight: Tensor, hessian: Tensor, pattern: Pattern, damping: float
+    weight: Tensor,
+    hessian: Tensor,
+    pattern: Pattern,
+    damping: float,
+    in_use: Tensor | None = None,
+    output_blocks: Sequence[Tensor] = (),
 ) -> tuple[Tensor, Tensor]:
-    norms, hessian = _normalised(hessian, damping)
-    dense = weight * norms
-    kept = choose_mask(dense, pattern, input_dim=1)
-    sparse, dual, previous = dense * kept, torch.zeros_like(dense), _PENALTIES[0]
-    for penalty in _PENALTIES:
-        dual *= previous / penalty
-        previous, pull = penalty, inverse(shifted(hessian, penalty)).mul_(penalty)
-        for _ in range(_ITERATIONS):
-            # W = W₀ + p (Z − U − W₀) (H + p)⁻¹, and Z is the sparse matrix nearest to W + U.
-            dual += times_transposed(sparse.sub_(dual).sub_(dense), pull).add_(dense)
-            kept = choose_mask(dual, pattern, input_dim=1)
-            sparse = dual * kept
-            dual -= sparse
-    return _refined(sparse, kept, dense, hessian) / norms, kept
+    def nearest(values: Tensor) -> tuple[Tensor, Tensor]:
+        values = values if in_use is None else values * in_use
+        kept = choose_mask(values, pattern, input_dim=1)
+        return values * kept, kept
+
+    metric = _Metric(hessian, damping, output_blocks)
+    dense = metric.scaled(weight)
+    (sparse, kept), dual = nearest(dense), torch.zeros_like(dense)
+    growth = (_LAST_PENALTY / _FIRST_PENALTY) ** (1 / (_ITERATIONS - 1))
+    for step in range(_ITERATIONS):
+        # W = W₀ + p (G ⊗ H + p)⁻¹ (Z − U − W₀), and Z is the sparse matrix nearest to W + U.
+        dual /= growth
+        pulled = metric.pull(sparse.sub_(dual).sub_(dense), _FIRST_PENALTY * growth**step)
+        sparse, kept = nearest(dual.add_(pulled).add_(dense))
+        dual -= sparse
+    del dual, pulled
+    support = kept if in_use is None else kept & in_use
+    return metric.unscaled(_refined(sparse, support, dense, metric)), kept
 
 
 def refit(weight: Tensor, hessian: Tensor, kept: Tensor, damping: float) -> Tensor:
     """The kept values, for a mask that was chosen elsewhere."""
-    norms, hessian = _normalised(hessian, damping)
-    return _refined(weight * norms * kept, kept, weight * norms, hessian) / norms
+    metric = _Metric(hessian, damping, ())
+    dense = metric.scaled(weight)
+    return metric.unscaled(_refined(dense * kept, kept, dense, metric))
 
 
-def _normalised(hessian: Tensor, damping: float) -> tuple[Tensor, Tensor]:
-    hessian = shifted(hessian, damping * hessian.diagonal().mean())
-    norms = hessian.diagonal().sqrt()
-    return norms, hessian.div_(norms).div_(norms[:, None])
+class _Metric:
+    """G ⊗ H in its eigenbasis, where every penalty's inverse is a division."""
+
+    def __init__(self, hessian: Tensor, damping: float, output_blocks: Sequence[Tensor]) -> None:
+        self._norms, self._values, self._basis = _factored(
+            shifted(hessian, damped_diagonal(hessian, damping))
+        )
+        self.couples_rows = bool(output_blocks)
+        self._row_norms, self._row_values = hessian.new_ones(2, 1, 1)
+        self._row_bases: Sequence[Tensor] = ()
+        if output_blocks:
+            blocks = (_factored(each.to(hessian, copy=True)) for each in output_blocks)
+            norms, values, self._row_bases = zip(*blocks, strict=True)
+            self._row_norms, self._row_values = (torch.cat(x)[:, None] for x in (norms, values))
+
+    def scaled(self, weight: Tensor) -> Tensor:
+        return (weight * self._norms).mul_(self._row_norms).contiguous()
+
+    def unscaled(self, weight: Tensor) -> Tensor:
+        return weight.div_(self._norms).div_(self._row_norms)
+
+    def times(self, matrix: Tensor) -> Tensor:
+        return self._back(self._forth(matrix).mul_(self._values).mul_(self._row_values))
+
+    def pull(self, matrix: Tensor, penalty: float) -> Tensor:
+        return self._back(self._forth(matrix).div_(self._row_values / penalty * self._values + 1))
+
+    def _forth(self, matrix: Tensor) -> Tensor:
+        return self._turn_rows(times_transposed(matrix, self._basis), self._row_bases)
+
+    def _back(self, matrix: Tensor) -> Tensor:
+        turned = self._turn_rows(matrix, [each.T for each in self._row_bases])
+        return times_transposed(turned, self._basis.T)
+
+    @staticmethod
+    def _turn_rows(matrix: Tensor, bases: Sequence[Tensor]) -> Tensor:
+        parts = matrix.split([len(each) for each in bases]) if bases else ()
+        for part, basis in zip(parts, bases, strict=True):
+            part.copy_(times_transposed(basis, part.T))
+        return matrix
 
 
-def _refined(sparse: Tensor, kept: Tensor, dense: Tensor, hessian: Tensor) -> Tensor:
-    """Conjugate gradients on the support. Each output is a system of its own."""
-    support, tiny = kept.to(dense.dtype), torch.finfo(dense.dtype).tiny
-    residual = times_transposed(dense - sparse, hessian).mul_(support)
-    direction, size = residual.clone(), _dots(residual, residual)
-    for _ in range(_GRADIENT_STEPS):
-        bent = times_transposed(direction, hessian).mul_(support)
-        curvature = _dots(direction, bent)
+def _factored(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Its diagonal's roots, and the eigenvalues and vectors of what is left. It is overwritten."""
+    norms = matrix.diagonal().sqrt()
+    return norms, *eigen(matrix.div_(norms).div_(norms[:, None]))
+
+
+def _refined(sparse: Tensor, kept: Tensor, dense: Tensor, metric: _Metric) -> Tensor:
+    """Conjugate gradients on the support. Without G, each output is a system of its own."""
+
+    def dot(left: Tensor, right: Tensor) -> Tensor:
+        return (left * right).sum(dim=None if metric.couples_rows else 1, keepdim=True)
+
+    tiny, residual = torch.finfo(dense.dtype).tiny, metric.times(dense - sparse).mul_(kept)
+    direction, size = residual.clone(), dot(residual, residual)
+    for _ in range(_COUPLED_STEPS if metric.couples_rows else _GRADIENT_STEPS):
+        bent = metric.times(direction).mul_(kept)
+        curvature = dot(direction, bent)
         step = torch.where(curvature > tiny, size / curvature, 0)
         sparse.addcmul_(step, direction)
         residual.addcmul_(step, bent, value=-1)
-        size, previous = _dots(residual, residual), size
+        size, previous = dot(residual, residual), size
         direction.mul_(size / previous.clamp(min=tiny)).add_(residual)
     return sparse
-
-
-def _dots(left: Tensor, right: Tensor) -> Tensor:
-    return (left * right).sum(dim=1, keepdim=True)

@@ -14,7 +14,7 @@ from asp.calibration.algebra import cholesky, shifted, times_transposed
 from asp.masks.create import choose_mask
 from asp.masks.pattern import NM, Pattern
 from asp.masks.ranking import highest
-from asp.pruning.method import Solver, register
+from asp.pruning.method import Solver, entries_in_use, register
 
 _BLOCK = 128
 
@@ -42,6 +42,7 @@ def in_order(
 
     columns = weight.T.clone(memory_format=torch.contiguous_format)
     kept = torch.empty_like(columns, dtype=torch.bool)
+    unpruned = entries_in_use(columns)
     group = pattern.m if isinstance(pattern, NM) else _BLOCK
     block = max(1, _BLOCK // group) * group
     for start in range(0, len(columns), block):
@@ -51,14 +52,16 @@ def in_order(
             if at % group == 0:
                 ahead = slice(at, min(at + group, end))
                 scores = columns[ahead].abs() / scales[ahead, None]
+                scores = scores if unpruned is None else scores * unpruned[ahead]
                 kept[ahead] = _choose(scores, pattern, at * len(weight))
-            error = errors[at - start].copy_(columns[at]).masked_fill_(kept[at], 0)
+            stays = kept[at] if unpruned is None else kept[at] & unpruned[at]
+            error = errors[at - start].copy_(columns[at]).masked_fill_(stays, 0)
             columns[at + 1 : end].addr_(upper[at, at + 1 : end], error, alpha=-1)
         if end < len(columns):
             columns[end:] -= times_transposed(
                 upper[start:end, end:].T.contiguous(), errors.T.contiguous()
             )
-    return columns.T, kept.T
+    return (columns if unpruned is None else columns * unpruned).T, kept.T
 
 
 def _choose(scores: Tensor, pattern: Pattern, entries_before: int) -> Tensor:

@@ -1,0 +1,84 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from support import assert_on_masks, assert_same_state, pruned, rows, snapshot
+from torch import nn
+
+import asp
+from asp.pruning import budget
+
+
+class Branches(nn.Module):
+    """Each layer counts for less than the last."""
+
+    def __init__(self, count=8, decay=0.7):
+        super().__init__()
+        self.decay = decay
+        torch.manual_seed(0)
+        self.layers = nn.ModuleList(nn.Linear(32, 32, bias=False) for _ in range(count))
+
+    def forward(self, x):
+        return sum(layer(x.roll(at, 1)) * self.decay**at for at, layer in enumerate(self.layers))
+
+
+def batches(count=16):
+    return list(torch.randn(count, 128, 32))
+
+
+@pytest.mark.parametrize("method", ["admm", "wanda"])
+def test_the_layers_that_matter_least_are_pruned_most_and_new_data_stays_in_budget(method):
+    dense, data, densities = Branches(), batches(), []
+    for limit in (0.004, 0.03, 1):
+        model = pruned(Branches(), method=method, calibration=data, max_divergence=limit)
+        found = asp.compare(model, dense, batches()).divergence
+        assert found <= 1.2 * limit and (limit == 1 or found > 0.4 * limit)
+        layers = list(rows(pickle.loads(pickle.dumps(model))).values())
+        ranks = [["dense", "8:16", "2:4"].index(each["pattern"]) for each in layers]
+        assert ranks == sorted(ranks)
+        assert all(f"max_divergence={limit}" in (e["choice"] or e["skipped"]) for e in layers)
+        densities.append(sum(each["density"] for each in layers))
+    assert densities[0] > densities[1] > densities[2] == 4 and set(ranks) == {2}
+
+
+def test_mixed_patterns_train_save_and_quantize(tmp_path):
+    model = pruned(Branches(decay=0.9), calibration=batches(), max_divergence=0.055)
+    patterns, masks = [each["pattern"] for each in rows(model).values()], asp.get_masks(model)
+    assert set(patterns) == {"dense", "8:16", "2:4"}
+    optimizer = asp.decorate(torch.optim.AdamW(model.parameters()))
+    model(torch.randn(4, 32)).sum().backward()
+    optimizer.step()
+    assert_on_masks(model, masks)
+    asp.save_compressed(model, tmp_path)
+    loaded = asp.quantize(asp.load_compressed(Branches(decay=0.9), tmp_path))
+    assert [each["pattern"] for each in rows(loaded).values()] == patterns
+    assert asp.compare(loaded, model, batches(1)).divergence < 1e-3
+
+
+def test_the_number_of_trials_does_not_grow_with_depth(monkeypatch):
+    trials, trial = [], budget._Search.trial
+    monkeypatch.setattr(budget._Search, "trial", lambda *a: trials.append(1) or trial(*a))
+    pruned(Branches(30), method="wanda", calibration=batches(4), max_divergence=0.01)
+    assert 1 < len(trials) <= 5
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"max_divergence": 1e-9}, r"smallest divergence found is 0\.01"),
+        ({"max_divergence": 0}, "no pruning fits"),
+        ({"max_divergence": -1}, "from 0 on"),
+        ({"max_divergence": float("nan")}, "from 0 on"),
+        ({"max_divergence": "0.1"}, "from 0 on"),
+        ({"max_divergence": 0.1, "calibration": None}, "needs calibration"),
+        ({"max_divergence": 0.1, "calibration": batches(1)}, "two or more"),
+    ],
+)
+def test_a_budget_that_cannot_be_met_changes_nothing(options, cause):
+    model = Branches(4)
+    before = copy.deepcopy(snapshot(model))
+    with pytest.raises(ValueError, match=cause):
+        asp.prune_model(model, **{"calibration": batches(4), **options})
+    assert_same_state(model, before)
+    assert not asp.get_masks(model)
