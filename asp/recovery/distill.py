@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from torch import Tensor, nn
 
 from asp._progress import progress
 from asp.calibration.batches import (
-    Batch,
     Calibration,
     Padding,
     blamed,
@@ -22,10 +20,10 @@ from asp.calibration.batches import (
     read_batches,
 )
 from asp.calibration.blocks import Blocks
-from asp.calibration.comparison import Totals, output_of
+from asp.calibration.comparison import output_of
 from asp.calibration.divergence import divergence, logits_of, output_error
 from asp.calibration.fast_products import FastProducts
-from asp.calibration.holding_out import hold_out, split
+from asp.calibration.holding_out import split
 from asp.distributed import fsdp
 from asp.model import replicas, state
 from asp.model.packed import refuse_packed
@@ -36,7 +34,6 @@ _RELATIVE_RATE = 1.5e-3  # of a tensor's root mean square
 _OUTPUT_SHARE = 0.1  # beside the blocks: a confident classifier's KL is all noise and spikes
 _WARM_UP = 0.05
 _FLOAT16_SCALE = 256.0
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 16, 32  # one batch in so many, and at most
 _ADVICE = "Use smaller batches or shorter sequences. Each trained weight also takes 16 bytes."
 
 
@@ -53,8 +50,7 @@ def distill(
     """Fine-tune a pruned model towards its dense teacher's outputs, under its masks.
 
     It trains float32 copies of the masked weights, biases and norms with Adam, in eval mode, and
-    writes them back at the end. So a call that raises or is interrupted changes nothing. If the
-    result is worse on a few batches that it held out, the model stays as it was, with a warning.
+    writes them back at the end. So a call that raises or is interrupted changes nothing.
 
     Args:
         model: The pruned model.
@@ -73,12 +69,8 @@ def distill(
     """
     wrapped, model, teacher = model, unwrap(model), unwrap(teacher)
     _check(model, teacher, steps, lr)
-    given = read_batches(model, calibration, most=steps and steps + _MOST_HELD_OUT)
-    batches = held_out = split(model, given, _FEWEST_STEPS // _EPOCHS)
+    batches = split(model, read_batches(model, calibration, most=steps), _FEWEST_STEPS // _EPOCHS)
     steps = steps or max(_EPOCHS * len(batches), _FEWEST_STEPS)
-    if len(batches) > 1:
-        count = min(math.ceil(len(batches) / _HELD_OUT_SHARE), _MOST_HELD_OUT)
-        batches, held_out = hold_out(batches, count)
     blocks = Blocks(model, teacher)
     with (
         torch.inference_mode(False),
@@ -121,40 +113,10 @@ def distill(
             with holding(values):  # activation checkpointing runs the layers again
                 student.learn(loss)
             del values
-        before, after = _held_out_losses(model, teacher, student, held_out, loss_fn)
-        if after <= before:
-            student.write_back()
-        else:
-            warnings.warn(
-                f"distilling raised the held-out loss from {before:.4g} to {after:.4g}, so the "
-                "model is left as it was. Give it more data, or lower lr.",
-                stacklevel=2,
-            )
+        student.write_back()
     for wrapper in replicas.wrappers_in(wrapped):
         replicas.share(wrapper)
     return losses
-
-
-@torch.no_grad()
-def _held_out_losses(
-    model: nn.Module,
-    teacher: nn.Module,
-    student: _Student,
-    batches: Sequence[Batch],
-    loss_fn: Callable[[Any, Any], Tensor] | None,
-) -> list[float]:
-    """The model's and the student's: `compare`'s divergence, or else the user's own loss."""
-    totals, losses = [Totals(model), Totals(model)], [0.0, 0.0]
-    for batch in batches:
-        target = output_of(teacher, batch)
-        for at, swaps in enumerate(([], student.values())):
-            with holding(swaps):
-                output = output_of(model, batch)
-            if loss_fn is None:
-                totals[at].add(batch, output, target)
-            else:
-                losses[at] += float(loss_fn(output, target)) / len(batches)
-    return [each.divergence() for each in totals] if loss_fn is None else losses
 
 
 class _Student:

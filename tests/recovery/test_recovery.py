@@ -141,14 +141,6 @@ def test_fast_products_and_the_kl_have_torchs_gradients(is_addmm):
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
 
 
-def test_a_result_that_is_worse_on_held_out_batches_is_not_kept():
-    model = pruned(mlp())
-    before = snapshot(model)
-    with pytest.warns(UserWarning, match="raised the held-out loss"):
-        asp.distill(model, mlp(), batches(), steps=5, lr=3)
-    assert_same_state(model, before)
-
-
 def test_an_endless_generator_is_read_as_far_as_the_steps_need():
     endless = (torch.randn(32, 16) for _ in itertools.count())
     assert len(asp.distill(pruned(mlp()), mlp(), endless, steps=7)) == 7
