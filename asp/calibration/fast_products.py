@@ -43,13 +43,13 @@ def call_fast(function: Any, args: Any, kwargs: Any) -> Any:
         x, weight, bias = operands[:3]
         fits = weight.dim() == 2 and x.dim() > 1 and x.shape[-1] == weight.shape[1]
         gains = fits and x.numel() * len(weight) >= FEWEST_ONEDNN_MULTIPLIES
-        if gains and not (torch.is_autocast_enabled("cpu") or _is_checkpointed()):
+        if gains and not (torch.is_autocast_enabled("cpu") or is_checkpointed()):
             y = _Product.apply(x.flatten(0, -2).contiguous(), weight)
             return (y if bias is None else y + bias).view(*x.shape[:-1], len(weight))
     return function(*args, **kwargs)
 
 
-def _is_checkpointed() -> bool:
+def is_checkpointed() -> bool:
     """Its second run, in the backward pass, is outside this mode and must save the same tensors."""
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks("probe"):

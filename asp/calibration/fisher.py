@@ -19,6 +19,7 @@ from asp._progress import progress
 from asp.calibration.algebra import exact, times_transposed
 from asp.calibration.batches import Batch, Padding, blamed, evaluating, is_out_of_memory
 from asp.calibration.divergence import floats_of, logits_of
+from asp.calibration.fast_products import is_checkpointed
 from asp.calibration.interception import Interceptor, Multiply, WeightIndex
 from asp.calibration.module_state import ModuleState
 from asp.calibration.uses import Use
@@ -148,6 +149,12 @@ class _Tap(Interceptor):
         super().__init__(index, padding)
         self._visit = visit
         self.anchor = torch.zeros((), device="cpu", requires_grad=True)  # every product needs it
+
+    def __torch_function__(self, *call: Any, **named: Any) -> Any:
+        # A checkpoint would run its block again without the anchor. So it gets nothing to drop.
+        keep = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+        with keep if is_checkpointed() else contextlib.nullcontext():
+            return super().__torch_function__(*call, **named)
 
     def product(self, found: list[tuple[int, Use]], multiply: Multiply) -> Any:
         result = multiply(_constant)
