@@ -24,6 +24,7 @@ from asp.calibration.batches import (
 )
 from asp.calibration.divergence import divergence_terms, field_of, floats_of, logits_of, mean_ratio
 from asp.calibration.fast_products import FastProducts
+from asp.model.language import is_causal
 from asp.model.weights import unwrap
 
 # An embedding model's answer, beside which it may return its tokens' vectors.
@@ -152,12 +153,6 @@ class Totals:
             [values.double().sum(), values.numel()], dtype=torch.float64, device="cpu"
         )
         self._means[name] = own + self._means.get(name, 0)
-
-
-def is_causal(model: Any) -> bool:
-    """Whether it is one of transformers' causal language models."""
-    can_generate = getattr(model, "can_generate", bool)()
-    return bool(can_generate and not getattr(model.config, "is_encoder_decoder", False))
 
 
 def _embeddings(output: Any) -> Tensor:

@@ -8,9 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from asp.calibration.comparison import is_causal
 from asp.cli import texts
-from asp.cli.inputs import count_positions
+from asp.model.language import count_positions, is_causal
 
 Batches = list[dict[str, Tensor]]
 

@@ -15,10 +15,10 @@ from torch import Tensor
 import asp
 from asp import _native
 from asp._table import table
-from asp.calibration.comparison import is_causal
-from asp.cli.inputs import count_positions, made_up_inputs
+from asp.cli.inputs import made_up_inputs
 from asp.cli.prune import prune
 from asp.cli.sources import load_model
+from asp.model.language import count_positions, is_causal
 
 _FEWEST_ROUNDS = 5
 

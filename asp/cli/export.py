@@ -14,10 +14,10 @@ from typing import Any
 import torch
 
 import asp
-from asp.calibration.comparison import is_causal
-from asp.cli.inputs import count_positions, made_up_inputs
+from asp.cli.inputs import made_up_inputs
 from asp.cli.sources import load_model
 from asp.cli.text import size
+from asp.model.language import count_positions, is_causal
 from asp.serving.archive import refuse_folder
 
 _EXAMPLE_TOKENS, _USUAL_LENGTH = 32, 2048

@@ -8,11 +8,6 @@ import torch
 from torch import Tensor
 
 
-def count_positions(model: Any) -> int | None:
-    count = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return count if count and count > 0 else None
-
-
 def made_up_inputs(model: Any, batch: int, tokens: int = 1) -> dict[str, Tensor]:
     config, name, draws = model.config, model.main_input_name, torch.Generator().manual_seed(0)
     extra = {"decoder_input_ids": torch.zeros(batch, 1, dtype=torch.long)}

@@ -11,12 +11,12 @@ import torch.nn.functional as F
 
 import asp
 from asp._progress import progress
-from asp.calibration.comparison import is_causal
 from asp.cli import texts
 from asp.cli.batches import Batches, own_text, text_batches
 from asp.cli.convert import report_saved
 from asp.cli.sources import load_model, shard_bytes
 from asp.masks.pattern import parse_pattern
+from asp.model.language import is_causal
 from asp.pruning.method import Chooser, Solver, all_methods, parse_method
 
 

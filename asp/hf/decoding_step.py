@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from asp import _native
 from asp._compat.transformers import use_attention
 from asp.inference.packed_layers import PackedLayer
+from asp.model.language import count_positions
 from asp.serving.kv_cache import PAGE, empty_cache
 from asp.serving.options import NAMES, GenerationOptions
 
@@ -126,7 +127,7 @@ class DecodingStep(nn.Module):
     def require_positions(self) -> None:
         """A table of positions ends, while rotary ones go on."""
         zero = torch.zeros(1, dtype=torch.int64)
-        limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        limit = count_positions(self.model)
         if limit and self._max_length > limit:
             excess = f"max_length is {self._max_length}, and the model has {limit} positions"
             try:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from asp._progress import progress
 from asp.calibration.batches import evaluating
-from asp.calibration.comparison import is_causal
 from asp.calibration.fast_products import FastProducts
+from asp.model.language import count_positions, is_causal
 from asp.model.weights import unwrap
 
 _AT_ONCE = 32
@@ -44,7 +44,7 @@ def generate_calibration(
     for name, value in (("samples", samples), ("length", length)):
         if not isinstance(value, numbers.Integral) or value < 1:
             raise ValueError(f"{name} must be a whole number from 1, got {value!r}.")
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    positions = count_positions(model)
     if positions and length > positions:
         raise ValueError(f"length is {length}, and the model has {positions} positions.")
     if len(opening := _opening(model, tokenizer)) >= length:

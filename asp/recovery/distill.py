@@ -69,6 +69,7 @@ def distill(
     """
     wrapped, model, teacher = model, unwrap(model), unwrap(teacher)
     _check(model, teacher, steps, lr)
+    # For the same work, more and smaller steps learn more.
     batches = split(model, read_batches(model, calibration, most=steps), _FEWEST_STEPS // _EPOCHS)
     steps = steps or max(_EPOCHS * len(batches), _FEWEST_STEPS)
     blocks = Blocks(model, teacher)

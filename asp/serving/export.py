@@ -18,8 +18,8 @@ from asp import _native
 from asp._compat.ahead_of_time import compile_ahead, unspecialized_ones
 from asp._compat.dynamo import inductor_finds_cpp_compiler
 from asp._progress import stages
-from asp.calibration.comparison import is_causal
 from asp.distributed import fsdp
+from asp.model.language import is_causal
 from asp.model.weights import unwrap
 from asp.serving import archive, shims
 from asp.serving.capture import Captured, capture_call, capture_step, graphs_of
@@ -48,7 +48,7 @@ def export(
     """Compile a model ahead of time, for this CPU and torch, into a file for `load_exported`.
 
     Sparse weights are stored packed, and always run on the sparse kernels. The model is exported in
-    eval mode, and stays as it is. If the call fails, so does an earlier file at `path`.
+    eval mode, and stays as it is. A call that fails leaves an earlier file at `path` whole.
 
     Args:
         model: Pruned, packed, quantized or dense.
