@@ -27,7 +27,7 @@ from asp.calibration.uses import Use
 # Meets a product with a weight as it runs, and gives what is to get its output's gradient.
 Visit = Callable[[int, Use, Tensor, Multiply], Callable[[Tensor], None]]
 _ENOUGH_ROWS, _MOST_ENTRIES, _LARGEST_BLOCK = 8192, 1 << 28, 2048
-_TRUST = 0.9  # in the correlations: the next layers will change, and so may the data
+_TRUST = 0.75  # in the correlations: the next layers will change, and so may the data
 
 
 @dataclass

@@ -11,13 +11,32 @@ from asp.calibration.batches import Batch, is_batch_first
 from asp.calibration.spool import Selection
 
 _SAMPLE_KEYS = ("input_ids", "input_features", "input_values", "pixel_values")
+_SET_ASIDE_SHARE, _MOST_SET_ASIDE = 32, 32  # one batch in so many, and at most
+FEWEST_TO_SPARE = 16  # batches, for pruning to do without one
 
 
 def hold_out(batches: Sequence[Batch], count: int) -> tuple[Sequence[Batch], Sequence[Batch]]:
-    """The rest, and so many from all over: data is often sorted."""
-    held = {(2 * at + 1) * len(batches) // (2 * count) for at in range(count)}
+    """The rest, and so many from all over, as data is often sorted. More always include fewer."""
+    bits = len(batches).bit_length()
+    # A half, a quarter, three quarters, an eighth and so on.
+    shares = (int(f"{at:0{bits}b}"[::-1], 2) for at in range(1, 1 << bits))
+    held = set(list(dict.fromkeys(share * len(batches) >> bits for share in shares))[:count])
     rest = [at for at in range(len(batches)) if at not in held]
     return Selection(batches, rest), Selection(batches, sorted(held))
+
+
+def set_aside(batches: Sequence[Batch]) -> tuple[Sequence[Batch], Sequence[Batch]]:
+    """The rest, and those that `distill` checks its result on.
+
+    `admm` leaves them out too. On a batch that it has fitted, a language model is several times
+    nearer to its teacher than on any other, and even useful training would seem to do harm.
+    """
+    return hold_out(batches, min(math.ceil(len(batches) / _SET_ASIDE_SHARE), _MOST_SET_ASIDE))
+
+
+def with_set_aside(count: int) -> int:
+    """How many batches leave at least so many."""
+    return count + min(math.ceil(count / (_SET_ASIDE_SHARE - 1)), _MOST_SET_ASIDE)
 
 
 def split(model: nn.Module, batches: Sequence[Batch], wanted: int) -> Sequence[Batch]:

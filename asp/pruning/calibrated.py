@@ -13,6 +13,7 @@ from asp._progress import counter
 from asp.calibration import algebra, layer_by_layer
 from asp.calibration.batches import Batch, memory_advice
 from asp.calibration.fisher import OutputFactor, output_factors
+from asp.calibration.holding_out import FEWEST_TO_SPARE, set_aside
 from asp.calibration.interception import same_view
 from asp.calibration.layer_by_layer import Reading, Stop
 from asp.masks.checks import calculate_density, holds
@@ -21,6 +22,7 @@ from asp.masks.matrix import to_matrix, write_matrix
 from asp.masks.pattern import NM, Pattern, Unstructured
 from asp.model.candidates import Candidate
 from asp.model.mask import Mask
+from asp.model.offloaded import stored_like
 from asp.pruning.method import Solver, entries_in_use
 from asp.pruning.methods import admm, wanda
 from asp.pruning.methods.magnitude import magnitude
@@ -28,7 +30,8 @@ from asp.pruning.scored_masks import by_mask_fn
 
 Plan = Sequence[tuple[Candidate, Pattern]]
 _DAMPINGS = (0.01, 0.1, 1.0)  # of the Hessian's diagonal; the later ones if it is singular
-_FEW_TOKENS_DAMPING = 0.1  # times inputs / tokens, more for the drift, which would fit their noise
+# Times inputs / tokens. Without it, a fit to the dense model learns these tokens' noise.
+_SAMPLING_DAMPING, _MOST_SAMPLING_DAMPING = 2, 0.5
 _UNREACHED = "no calibration batch reached it in a linear or convolution"
 ADVICE = (
     "Use smaller or fewer batches or shorter sequences, or method='wanda', which needs no matrix "
@@ -62,6 +65,8 @@ def prune_calibrated(
 ) -> list[Mask]:
     """Changes the weights, unless it raises. Sets `fallback` on the candidates that needed one."""
     jobs = [Job(*each) for each in plan]
+    if method.fits_dense_model and len(batches) >= FEWEST_TO_SPARE:
+        batches = set_aside(batches)[0]
     with memory_advice(ADVICE):
         if method.fits_dense_model and any(job.weight.dim() == 2 for job in jobs):
             factors = output_factors(model, batches, [job.weight for job in jobs])
@@ -184,8 +189,8 @@ def _matrix(job: Job, view: Tensor, like: Tensor) -> Tensor:
 def _write(job: Job, view: Tensor, values: Tensor, kept: Tensor) -> None:
     weight = job.weight
     if job.kept is None:
-        job.original = weight.to("cpu", copy=True)
-        job.kept = torch.ones_like(weight, dtype=torch.bool)
+        job.original = stored_like(weight, weight.to("cpu", copy=True))
+        job.kept = stored_like(weight, torch.ones_like(weight, dtype=torch.bool))
         job.solved = torch.zeros_like(job.kept)
     assert job.solved is not None
     write_matrix(view.data, values)
@@ -223,11 +228,12 @@ def _solution(
 ) -> tuple[Tensor, Tensor, Tensor] | None:
     """The values, the mask, and the dense weight that the values stand for."""
     in_use, target = entries_in_use(matrix), matrix
-    for damping in _DAMPINGS:
+    noise = _SAMPLING_DAMPING * len(moments) / tokens if method.fits_dense_model else 0
+    for least in _DAMPINGS:
+        damping = least + min(noise, _MOST_SAMPLING_DAMPING)  # more would only rank by magnitude
         try:
             if drift is not None and drift.any():
-                firmer = damping + _FEW_TOKENS_DAMPING * len(moments) / tokens
-                shift = algebra.damped_diagonal(moments, firmer)
+                shift = algebra.damped_diagonal(moments, least + noise)
                 target = matrix + algebra.solved(moments, shift, drift)
             if job.candidate.mask_fn is not None and isinstance(job.pattern, NM):
                 squares = moments.diagonal() if method.changes_weights else moments

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from asp._progress import progress
 from asp.calibration.batches import (
+    Batch,
     Calibration,
     Padding,
     blamed,
@@ -20,16 +22,17 @@ from asp.calibration.batches import (
     read_batches,
 )
 from asp.calibration.blocks import Blocks
-from asp.calibration.comparison import output_of
+from asp.calibration.comparison import Totals, output_of
 from asp.calibration.divergence import divergence, logits_of, output_error
 from asp.calibration.fast_products import FastProducts
-from asp.calibration.holding_out import split
+from asp.calibration.holding_out import FEWEST_TO_SPARE, set_aside, split, with_set_aside
 from asp.distributed import fsdp
 from asp.model import replicas, state
 from asp.model.packed import refuse_packed
 from asp.model.weights import Weight, holding, unwrap, weights_of
 
 _EPOCHS, _FEWEST_STEPS = 2, 128
+_FEWEST_PIECES = 60  # of the data: for the same work, more and smaller steps learn more
 _RELATIVE_RATE = 1.5e-3  # of a tensor's root mean square
 _OUTPUT_SHARE = 0.1  # beside the blocks: a confident classifier's KL is all noise and spikes
 _WARM_UP = 0.05
@@ -50,7 +53,8 @@ def distill(
     """Fine-tune a pruned model towards its dense teacher's outputs, under its masks.
 
     It trains float32 copies of the masked weights, biases and norms with Adam, in eval mode, and
-    writes them back at the end. So a call that raises or is interrupted changes nothing.
+    writes them back at the end. So a call that raises or is interrupted changes nothing. If the
+    result is worse on a few batches that it held out, the model stays as it was, with a warning.
 
     Args:
         model: The pruned model.
@@ -69,8 +73,11 @@ def distill(
     """
     wrapped, model, teacher = model, unwrap(model), unwrap(teacher)
     _check(model, teacher, steps, lr)
-    # For the same work, more and smaller steps learn more.
-    batches = split(model, read_batches(model, calibration, most=steps), _FEWEST_STEPS // _EPOCHS)
+    batches = read_batches(model, calibration, most=steps and with_set_aside(steps))
+    batches = held_out = split(model, batches, FEWEST_TO_SPARE)
+    if len(batches) > 1:
+        batches, held_out = set_aside(batches)
+    batches = split(model, batches, _FEWEST_PIECES)
     steps = steps or max(_EPOCHS * len(batches), _FEWEST_STEPS)
     blocks = Blocks(model, teacher)
     with (
@@ -114,10 +121,41 @@ def distill(
             with holding(values):  # activation checkpointing runs the layers again
                 student.learn(loss)
             del values
-        student.write_back()
+        before, after = _held_out_losses(model, teacher, student, held_out, loss_fn)
+        if after <= before:
+            student.write_back()
+        else:
+            warnings.warn(
+                f"distilling raised the held-out loss from {before:.4g} to {after:.4g}, so the "
+                "model is left as it was. Lower lr, or give it more data, with batches that "
+                "pruning has not seen.",
+                stacklevel=2,
+            )
     for wrapper in replicas.wrappers_in(wrapped):
         replicas.share(wrapper)
     return losses
+
+
+@torch.no_grad()
+def _held_out_losses(
+    model: nn.Module,
+    teacher: nn.Module,
+    student: _Student,
+    batches: Sequence[Batch],
+    loss_fn: Callable[[Any, Any], Tensor] | None,
+) -> list[float]:
+    """The model's and the student's: `compare`'s divergence, or else the user's own loss."""
+    totals, losses = [Totals(model), Totals(model)], [0.0, 0.0]
+    for batch in batches:
+        target = output_of(teacher, batch)
+        for at, swaps in enumerate(([], student.values())):
+            with holding(swaps):
+                output = output_of(model, batch)
+            if loss_fn is None:
+                totals[at].add(batch, output, target)
+            else:
+                losses[at] += float(loss_fn(output, target)) / len(batches)
+    return [each.divergence() for each in totals] if loss_fn is None else losses
 
 
 class _Student:

@@ -141,6 +141,33 @@ def test_fast_products_and_the_kl_have_torchs_gradients(is_addmm):
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("loss_fn", [None, F.mse_loss])
+def test_a_result_that_is_worse_on_held_out_batches_is_not_kept(loss_fn):
+    model = pruned(mlp())
+    before = snapshot(model)
+    with pytest.warns(UserWarning, match="raised the held-out loss"):
+        asp.distill(model, mlp(), batches(), steps=5, lr=3, loss_fn=loss_fn)
+    assert_same_state(model, before)
+
+
+@pytest.mark.parametrize(("count", "budget"), [(16, None), (70, None), (45, 9.0)])
+def test_the_held_out_batches_are_new_to_the_pruner_and_to_training(count, budget):
+    data, model = batches(count), mlp()
+    seen, checked = set(), set()
+
+    def note(module, args):
+        number = next(at for at, each in enumerate(data) if torch.equal(each, args[0]))
+        (seen if torch.is_grad_enabled() else checked).add(number)
+
+    asp.prune_model(model, calibration=data, max_divergence=budget)
+    model.register_forward_pre_hook(note)
+    fitted = snapshot(model)
+    asp.distill(model, mlp(), data, steps=2 * count, lr=1e-4)
+    assert checked and not checked & seen and len(checked | seen) == count
+    other = [each * 2 if at in checked else each for at, each in enumerate(data)]
+    assert_same_state(pruned(mlp(), calibration=other, max_divergence=budget), fitted)
+
+
 def test_an_endless_generator_is_read_as_far_as_the_steps_need():
     endless = (torch.randn(32, 16) for _ in itertools.count())
     assert len(asp.distill(pruned(mlp()), mlp(), endless, steps=7)) == 7

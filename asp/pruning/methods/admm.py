@@ -17,8 +17,8 @@ from asp.masks.create import choose_mask
 from asp.masks.pattern import Pattern
 from asp.pruning.method import Solver, register
 
-_FIRST_PENALTY, _LAST_PENALTY, _ITERATIONS = 0.08, 0.55, 20
-_GRADIENT_STEPS, _COUPLED_STEPS = 10, 4  # with G, each costs up to four times as much
+_FIRST_PENALTY, _LAST_PENALTY, _ITERATIONS = 0.08, 0.55, 14
+_GRADIENT_STEPS, _COUPLED_STEPS = 16, 3  # with G, each costs up to four times as much
 
 
 @register(Solver, fits_dense_model=True)
