@@ -33,8 +33,8 @@ class Batch:
 
     def fresh(self, model: nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Copies on the model's device, as a forward pass may write to its inputs."""
-        device = next(model.parameters(), torch.empty(0)).device
-        device = next(model.parameters(), torch.empty(0)).device
+        loaded = (each.device for each in model.parameters() if not each.is_meta)
+        device = next(loaded, torch.device("cpu"))  # accelerate moves them on for the others
         return _copied((self.args, self.kwargs), device)  # type: ignore[no-any-return]
 
 

@@ -23,6 +23,7 @@ from asp.calibration.fisher import output_factors
 from asp.calibration.holding_out import hold_out, split
 from asp.masks.pattern import NM, Pattern
 from asp.model.mask import Mask
+from asp.model.offloaded import stored_like
 from asp.model.skips import impossible
 from asp.model.weights import holding
 from asp.pruning.calibrated import ADVICE, Job, Plan, solve, undo, warn_of_shortfalls
@@ -113,7 +114,7 @@ class _Search:
         try:
             masks = solve(self._model, list(jobs.values()), self._batches, self._method)
             values = [
-                job.weight.masked_fill(~mask.kept, 0).cpu()
+                stored_like(job.weight, job.weight.masked_fill(~mask.kept, 0).cpu())
                 for job, mask in zip(jobs.values(), masks, strict=True)
             ]
         finally:

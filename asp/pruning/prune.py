@@ -15,7 +15,7 @@ from asp.calibration.batches import Batch, Calibration, read_batches
 from asp.distributed import fsdp
 from asp.graph.capture import ExampleInputs, split_inputs
 from asp.masks.pattern import MASK_1D, NM, MaskAlgo, Pattern, Unstructured, parse_nm, parse_pattern
-from asp.model import replicas, state
+from asp.model import offloaded, replicas, state
 from asp.model.candidates import Candidate
 from asp.model.mask import Mask
 from asp.model.prunable import NOT_SELECTED, nothing_to_prune, select
@@ -102,14 +102,14 @@ def prune_model(
     if permute:
         fsdp.refuse_sharded(model, "permuted")
     batches: Sequence[Batch] = [] if calibration is None else read_batches(model, calibration)
-    candidates = select(model, pattern, layers, example_inputs)
-    plan = _plan(model, candidates, pattern, distribution, sparsity)
-    if not plan:
-        raise ValueError(nothing_to_prune(model, candidates))
-    for candidate, _ in plan:
-        leave_file(candidate.weight.tensor)  # later, its changed pages would stay behind
-
     with contextlib.ExitStack() as on_failure:
+        offloaded.map_weights(model, on_failure)
+        candidates = select(model, pattern, layers, example_inputs)
+        plan = _plan(model, candidates, pattern, distribution, sparsity)
+        if not plan:
+            raise ValueError(nothing_to_prune(model, candidates))
+        for candidate, _ in plan:
+            leave_file(candidate.weight.tensor)  # later, its changed pages would stay behind
         if permute and isinstance(pattern, NM):
             chosen = [candidate for candidate, _ in plan]
             squares = input_squares(model, chosen, batches) if batches else {}
@@ -201,6 +201,7 @@ def _commit(
     if not masks:
         raise ValueError(nothing_to_prune(model, candidates))
     for weight, mask in masks:
+        mask.kept = offloaded.stored_like(weight.tensor, mask.kept)
         mask.zero_pruned(weight.tensor)
         state.set_mask(weight, mask if with_mask else None)
     for candidate in candidates:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,6 +27,7 @@ from asp.calibration.uses import Use
 from asp.distributed import fsdp
 from asp.graph.capture import tensors_in
 from asp.masks.pattern import MASK_1D, NM, parse_nm
+from asp.model import offloaded
 from asp.model.candidates import Candidate
 from asp.model.prunable import nothing_to_prune, select
 from asp.model.weights import holding, unwrap
@@ -48,7 +50,21 @@ def sensitivity(
     """
     model, pattern = unwrap(model), parse_nm(n, m, MASK_1D)
     fsdp.refuse_sharded(model, "probed for sensitivity")
-    batches, candidates = read_batches(model, calibration), select(model, pattern, None, None)
+    batches = read_batches(model, calibration)
+    with contextlib.ExitStack() as undo:
+        offloaded.map_weights(model, undo)
+        harms = _harms(model, batches, pattern)
+    for name, harm in harms.items():
+        if not math.isfinite(harm):
+            raise ValueError(
+                f"with {name!r} pruned, the outputs for the calibration batches hold NaN or inf. "
+                "Check the batches, and the model's dtype."
+            )
+    return dict(sorted(harms.items(), key=lambda each: -each[1]))
+
+
+def _harms(model: nn.Module, batches: Sequence[Batch], pattern: NM) -> dict[str, float]:
+    candidates = select(model, pattern, None, None)
     chosen = [each for each in candidates if each.skipped is None]
     if not chosen:
         raise ValueError(nothing_to_prune(model, candidates))
@@ -57,13 +73,7 @@ def sensitivity(
     if left := [each for each in chosen if each.weight.name not in harms]:
         count = math.ceil(len(batches) * min(1, _MOST_MEASURED / len(left)))
         harms |= _measured(model, [batches[at] for at in range(count)], left, pattern)
-    for name, harm in harms.items():
-        if not math.isfinite(harm):
-            raise ValueError(
-                f"with {name!r} pruned, the outputs for the calibration batches hold NaN or inf. "
-                "Check the batches, and the model's dtype."
-            )
-    return dict(sorted(harms.items(), key=lambda each: -each[1]))
+    return harms
 
 
 def _pruned(candidate: Candidate, kept: Tensor) -> Tensor:
