@@ -50,9 +50,12 @@ INT8_SUITES = {
     "export-generate": serving.generate,
     "export-float": serving.generate_float,
     "export-request": serving.request,
+    "export-embed": serving.embed,
     "export-start": serving.start_up,
 }
 ALL_SUITES = SUITES | INT8_SUITES
+_SCORED = ("export-generate", "export-embed")
+_DRAWN = ("linear", *_SCORED)
 
 
 def main() -> None:
@@ -71,16 +74,16 @@ def main() -> None:
     )
     parser.add_argument("--keep", type=Path, help="a folder to keep calibrated models in")
     parser.add_argument("--json", type=Path, help="write every result here")
-    parser.add_argument("--plot", type=Path, help="draw the linear suite here")
+    parser.add_argument("--plot", type=Path, help=f"draw {' or '.join(_DRAWN)} here")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(ALL_SUITES):
         parser.error(f"unknown suite {unknown.pop()!r}; choose among {', '.join(ALL_SUITES)}")
-    if options.plot and options.suites and "linear" not in options.suites:
-        parser.error("--plot draws the linear suite, so run that too")
+    if options.plot and options.suites and not set(_DRAWN) & set(options.suites):
+        parser.error(f"--plot draws {' or '.join(_DRAWN)}, so run that too")
     if options.data and not any(options.data.glob("sst2/*.tsv")):
         parser.error(f"--data: no sst2/*.tsv in {options.data}")
-    if "export-generate" in options.suites and not options.data:
-        parser.error("export-generate gives perplexities beside its speeds, so it needs --data")
+    if not options.data and (scored := set(_SCORED) & set(options.suites)):
+        parser.error(f"{min(scored)} gives the quality beside its speeds, so it needs --data")
 
     print(machine.describe())
     results: list[Result] = []

@@ -6,7 +6,6 @@ python tools/bench_accuracy.py DATA [SUITE ...]
 import argparse
 import collections
 import copy
-import re
 import statistics
 import time
 from collections.abc import Callable
@@ -15,15 +14,16 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers as hf
-from benchmarks.models import DISTILBERT, RESNET, SMOLLM
-from torch import Tensor, nn
+from benchmarks.models import DISTILBERT, MINILM, RESNET, SMOLLM, SentenceEmbeddings
+from benchmarks.recipes import Recipe
+from benchmarks.texts import batched, encyclopedia, reviews, wikitext
+from torch import nn
 
 import asp
 from asp.calibration.fast_products import FastProducts
 from asp.cli.prune import perplexity
 from asp.cli.texts import windows
 
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 STAGES = ("dense", "magnitude", "wanda", "sparsegpt", "admm", "distill", "int8", "int8-calibrated")
 
 
@@ -31,7 +31,7 @@ def stages(
     dense: nn.Module, batches: list, score: Callable[[nn.Module], str], options: argparse.Namespace
 ) -> None:
     """`distill` and the int8 stages start from the last stage before them that is in floats."""
-    floats = dense
+    floats, recipe = dense, Recipe(*options.pattern, options.max_divergence)
     for stage in options.stages:
         model = copy.deepcopy(floats if stage.startswith(("distill", "int8")) else dense)
         start = time.perf_counter()
@@ -41,6 +41,8 @@ def stages(
             asp.distill(floats := model, dense, batches)
         elif stage == "dense":
             floats = model
+        elif stage == "admm":
+            recipe.apply(floats := model, batches, options.keep, options.suite)
         else:
             calibration = None if stage == "magnitude" else batches
             asp.prune_model(
@@ -55,66 +57,32 @@ def stages(
         if options.max_divergence and stage != "dense":
             patterns = [each["pattern"] for each in asp.summary(model).to_dict()["layers"]]
             print(f"    {dict(collections.Counter(patterns))}")
-        if options.keep and stage in ("admm", "distill"):
-            asp.save_compressed(model, options.keep / f"{type(model).__name__}-{stage}")
 
 
 def language_model(name: str, options: argparse.Namespace) -> None:
-    model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    dense = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer = hf.AutoTokenizer.from_pretrained(name)
-    calibration, test = (
-        windows(
-            (options.data / "wikitext-2" / file).read_text(encoding="utf-8"), tokenizer, 256, 64
-        )
-        for file in ("valid.txt", "test.txt")
-    )
-    reviews = windows("\n".join(sentences(options, "dev.tsv")[0]), tokenizer, 256, 32)
+    calibration, test = (wikitext(options.data, f, tokenizer) for f in ("valid.txt", "test.txt"))
+    other = windows("\n".join(reviews(options.data, "dev.tsv")[0]), tokenizer, 256, 32)
     if options.self_calibrate:
-        calibration = asp.hf.generate_calibration(model, tokenizer)
+        calibration = asp.hf.generate_calibration(dense, tokenizer)
 
-    def score(each: nn.Module) -> str:
+    def score(model: nn.Module, batches: list) -> str:
         with FastProducts():
-            return f"{perplexity(each, test):.2f}, reviews {perplexity(each, reviews):.2f}"
+            if options.max_divergence is None:
+                return f"{perplexity(model, batches):.2f}"
+            found = asp.compare(model, dense, batches)
+        return f"{found.perplexity:.2f} (divergence {found.divergence:.4f})"
 
-    stages(model, calibration, score, options)
-
-
-def sentences(options: argparse.Namespace, file: str) -> tuple[list[str], list[int]]:
-    lines = (options.data / "sst2" / file).read_text(encoding="utf-8").splitlines()
-    texts, labels = zip(*(line.rsplit("\t", 1) for line in lines), strict=True)
-    return list(texts), list(map(int, labels))
-
-
-def batched(texts: list[str], tokenizer: Callable) -> list:
-    groups = (texts[at : at + 8] for at in range(0, len(texts), 8))
-    return [tokenizer(each, padding=True, return_tensors="pt") for each in groups]
-
-
-def encyclopedia(options: argparse.Namespace) -> list[str]:
-    """The second domain of a model that is calibrated on reviews."""
-    text = (options.data / "wikitext-2" / "test.txt").read_text(encoding="utf-8")
-    return [each for each in re.split(r" \. |\n", text) if 8 <= len(each.split()) <= 40][:512]
-
-
-class SentenceEmbeddings(nn.Module):
-    """The mean of the tokens' vectors, as sentence-transformers takes it for this model."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.encoder = hf.AutoModel.from_pretrained(MINILM, add_pooling_layer=False)
-
-    def forward(self, input_ids: Tensor, attention_mask: Tensor, **_: Tensor) -> dict[str, Tensor]:
-        tokens = self.encoder(input_ids, attention_mask).last_hidden_state
-        sums = (tokens * attention_mask[..., None]).sum(dim=1)
-        return {"token_embeddings": tokens, "sentence_embedding": nn.functional.normalize(sums)}
+    stages(dense, calibration, lambda m: f"{score(m, test)}, reviews {score(m, other)}", options)
 
 
 def minilm(options: argparse.Namespace) -> None:
     dense, tokenizer = SentenceEmbeddings().eval(), hf.AutoTokenizer.from_pretrained(MINILM)
-    train = batched(sentences(options, "train.tsv")[0][: options.sentences], tokenizer)
+    train = batched(reviews(options.data, "train.tsv")[0][: options.sentences], tokenizer)
     tests = [
         batched(each, tokenizer)
-        for each in (sentences(options, "dev.tsv")[0], encyclopedia(options))
+        for each in (reviews(options.data, "dev.tsv")[0], encyclopedia(options.data))
     ]
 
     def score(model: nn.Module) -> str:
@@ -130,9 +98,9 @@ def sst2(options: argparse.Namespace) -> None:
     model = hf.AutoModelForSequenceClassification.from_pretrained(DISTILBERT)
     tokenizer = hf.AutoTokenizer.from_pretrained(DISTILBERT)
 
-    calibration = batched(sentences(options, "train.tsv")[0][: options.sentences], tokenizer)
-    (texts, labels), dense = sentences(options, "dev.tsv"), model
-    dev, other = batched(texts, tokenizer), batched(encyclopedia(options), tokenizer)
+    calibration = batched(reviews(options.data, "train.tsv")[0][: options.sentences], tokenizer)
+    (texts, labels), dense = reviews(options.data, "dev.tsv"), model
+    dev, other = batched(texts, tokenizer), batched(encyclopedia(options.data), tokenizer)
 
     @torch.no_grad()
     def accuracy(model: nn.Module) -> str:
@@ -212,7 +180,7 @@ def main() -> None:
     parser.add_argument("--pattern", type=int, nargs=2, default=(2, 4), metavar=("N", "M"))
     parser.add_argument("--max-divergence", type=float)
     parser.add_argument("--self-calibrate", action="store_true", help="for the language models")
-    parser.add_argument("--keep", type=Path, help="a folder to save the calibrated models in")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps admm's models")
     options = parser.parse_args()
     if not set(options.suites) <= set(SUITES):
         parser.error(f"choose among {', '.join(SUITES)}")
@@ -220,6 +188,7 @@ def main() -> None:
     for suite in options.suites or SUITES:
         print(suite, flush=True)
         torch.manual_seed(0)
+        options.suite = f"{suite}-self" if options.self_calibrate else suite
         SUITES[suite](options)
 
 

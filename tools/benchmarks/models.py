@@ -13,6 +13,7 @@ from benchmarks.timing import Result, Settings, race
 
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 RESNET = "microsoft/resnet-50"
 _NEW_TOKENS = 32
 _WHOLE_MODEL_SECONDS = 10  # times --seconds
@@ -25,6 +26,19 @@ class Logits(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return self.model(*inputs, **self.options).logits
+
+
+class SentenceEmbeddings(nn.Module):
+    """The mean of the tokens' vectors, as sentence-transformers takes it for this model."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.encoder = transformers.AutoModel.from_pretrained(MINILM, add_pooling_layer=False)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, **_: Tensor) -> dict[str, Tensor]:
+        tokens = self.encoder(input_ids, attention_mask).last_hidden_state
+        sums = (tokens * attention_mask[..., None]).sum(dim=1)
+        return {"token_embeddings": tokens, "sentence_embedding": nn.functional.normalize(sums)}
 
 
 def pruned(auto: type, name: str, algo: asp.MaskAlgo = asp.MASK_1D) -> nn.Module:

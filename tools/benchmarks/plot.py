@@ -1,18 +1,51 @@
-"""The linear suite as a picture."""
+"""Results as pictures."""
 
 import statistics
 from pathlib import Path
+from typing import Any
 
 from benchmarks.timing import Result
 
+_QUALITIES = {"SmolLM2": "perplexity", "MiniLM": "cosine to the float model's embeddings"}
+
 
 def draw(results: list[Result], path: Path) -> None:
+    """Quality against speed if any result was scored, and else the linear suite."""
     from matplotlib.figure import Figure
 
+    figure = Figure(figsize=(7, 3.4), layout="constrained")
+    if scored := [result for result in results if result.quality]:
+        figure.set_size_inches(10, 4)
+        models = dict.fromkeys(result.group.partition(",")[0] for result in scored)
+        for at, model in enumerate(models, 1):
+            own = [result for result in scored if result.group.startswith(model)]
+            _trade_off(figure.add_subplot(1, len(models), at), model, own)
+    else:
+        _linear(figure.subplots(), results)
+    figure.savefig(path, dpi=110)
+
+
+def _trade_off(axes: Any, model: str, results: list[Result]) -> None:
+    """Its first case, over the fastest of the dense int8 peers."""
+    first = results[0]
+    same = [each for each in results if (each.case, each.threads) == (first.case, first.threads)]
+    joined = Result(model, first.case, {k: v for each in same for k, v in each.laps.items()})
+    reference = next(peer for peer in joined.peers if "Q4" not in peer)
+    for name, quality in first.quality.items():
+        point, is_ours = (joined.ratio(reference, name), quality), name in joined.ours
+        axes.plot(*point, "o" if is_ours else "s", color="C0" if is_ours else "C1")
+        label = name.removeprefix("asp ").removesuffix(" int8")
+        axes.annotate(label, point, xytext=(5, 3), textcoords="offset points", fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.margins(0.18, 0.08)
+    axes.yaxis.set_inverted(_QUALITIES[model] == "perplexity")  # so that up is better
+    axes.set(xlabel=f"speed over {reference}", ylabel=_QUALITIES[model])
+    axes.set_title(f"{model}, {first.case}: asp in int8 (blue)", fontsize=10)
+
+
+def _linear(axes: Any, results: list[Result]) -> None:
     linear = [result for result in results if result.group.startswith("2:4 linear")]
     counts = sorted({result.tokens for result in linear})
-    figure = Figure(figsize=(7, 3.4), layout="constrained")
-    axes = figure.subplots()
     for threads in sorted({result.threads for result in linear}):
         ratios = [
             [each.ratio() for each in linear if (each.threads, each.tokens) == (threads, count)]
@@ -28,4 +61,3 @@ def draw(results: list[Result], path: Path) -> None:
     axes.set(xlabel="tokens", ylabel="speed-up over the fastest dense peer", ylim=(0, None))
     axes.set_title("2:4 linear in float32: geometric mean and range over the shapes")
     axes.legend()
-    figure.savefig(path, dpi=110)

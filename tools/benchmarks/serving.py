@@ -18,22 +18,26 @@ from torch import Tensor, nn
 
 import asp
 from asp.cli.prune import perplexity
-from asp.cli.texts import windows
-from asp.hf import SparseAutoModel
 from benchmarks import llama_cpp_peer, models, onnx_decoding
 from benchmarks.int8_peers import Peers
+from benchmarks.recipes import Recipe
+from benchmarks.texts import batched, reviews, wikitext
 from benchmarks.timing import Result, Settings, race
 
 _MAX_LENGTH = 1280
 # Prompt tokens, and new ones.
 _WORK = {"decoding": (8, 128), "prompt": (256, 1), "long prompt": (1024, 128)}
-_PATTERNS = {"2:4": (2, 4), "8:16": (8, 16), "dense": None}
+_BUDGETS = {"smollm": (0.25, 0.1), "minilm": (0.06, 0.03, 0.015)}
+_ANY_SHAPE = (({0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO},),)
 _REQUEST_TOKENS, _SECONDS = 24, 10  # times --seconds
 _scratch = tempfile.TemporaryDirectory()
 
 
 def _exported(model: nn.Module, name: str, *example: Any, **options: Any) -> Any:
-    path, start = Path(_scratch.name, name.replace(" ", "-") + ".pt2"), time.perf_counter()
+    path, start = (
+        Path(_scratch.name, name.replace(" ", "-") + ".pt2"),
+        time.perf_counter(),
+    )
     asp.export(model, path, *example, **options)
     seconds, held = time.perf_counter() - start, {*model.parameters(), *model.buffers()}
     weights = sum(each.nbytes for each in held)
@@ -45,22 +49,27 @@ def _exported(model: nn.Module, name: str, *example: Any, **options: Any) -> Any
     return asp.load_exported(path)
 
 
-def _wikitext(settings: Settings, file: str) -> list[dict[str, Tensor]]:
-    text = (settings.data / "wikitext-2" / file).read_text(encoding="utf-8")
-    return windows(text, hf.AutoTokenizer.from_pretrained(models.SMOLLM), 256, 64)
-
-
-def _smollm(settings: Settings, pattern: tuple[int, int] | None) -> nn.Module:
-    """Pruned as in docs/accuracy.md."""
+def _smollm() -> nn.Module:
     hf.logging.disable_progress_bar()
-    folder = pattern and Path(settings.kept or _scratch.name, "smollm-{}-{}".format(*pattern))
-    if folder and folder.exists():
-        return SparseAutoModel.from_pretrained(folder, dtype=torch.float32)
-    model = hf.AutoModelForCausalLM.from_pretrained(models.SMOLLM, dtype=torch.float32)
-    if folder:
-        asp.prune_model(model, *pattern, calibration=_wikitext(settings, "valid.txt"))
-        asp.save_compressed(model, folder)
-    return model
+    return hf.AutoModelForCausalLM.from_pretrained(models.SMOLLM, dtype=torch.float32)
+
+
+def _variants(
+    settings: Settings, suite: str, dense: nn.Module, batches: list
+) -> Iterator[tuple[str, nn.Module]]:
+    """Pruned in one shot as in docs/accuracy.md, and quantized."""
+    budgets = [Recipe(budget=each) for each in _BUDGETS[suite]]
+    for recipe in (Recipe(2, 4), Recipe(8, 16), *budgets, None):
+        model = copy.deepcopy(dense)
+        if recipe:
+            recipe.apply(model, batches, settings.kept, suite)
+        yield f"asp {recipe or 'dense'} int8", asp.quantize(model, calibration=batches[:16])
+
+
+def _each_of_ours(model: str, case: str, laps: dict, quality: dict) -> Iterator[Result]:
+    for own in (name for name in laps if name.startswith("asp")):
+        shown = {name: laps[name] for name in laps if name == own or "asp" not in name}
+        yield Result(f"{model}, {own}", case, shown, quality=quality)
 
 
 def _greedy(served: Any, ids: Tensor, count: int) -> Tensor:
@@ -77,28 +86,26 @@ def _perplexity(logits: Callable[[Tensor], Tensor], test: list[dict[str, Tensor]
 
 
 def generate(settings: Settings) -> Iterator[Result]:
-    calibration, test = _wikitext(settings, "valid.txt"), _wikitext(settings, "test.txt")
+    dense, tokenizer = _smollm(), hf.AutoTokenizer.from_pretrained(models.SMOLLM)
+    calibration, test = (wikitext(settings.data, f, tokenizer) for f in ("valid.txt", "test.txt"))
     runs, logits = {}, {}
-    for name, pattern in _PATTERNS.items():
-        model = asp.quantize(_smollm(settings, pattern), calibration=calibration[:16])
-        served = _exported(model, f"{name} int8", max_length=_MAX_LENGTH)
-        runs[f"asp {name} int8"] = functools.partial(_greedy, served)
-        logits[f"asp {name} int8"] = lambda ids, served=served: served(ids).logits
-    llama_cpp_peer.write_gguf(_smollm(settings, None), floats := Path(_scratch.name, "dense.gguf"))
+    for name, model in _variants(settings, "smollm", dense, calibration):
+        served = _exported(model, name, max_length=_MAX_LENGTH)
+        runs[name] = functools.partial(_greedy, served)
+        logits[name] = lambda ids, served=served: served(ids).logits
+    llama_cpp_peer.write_gguf(dense, floats := Path(_scratch.name, "dense.gguf"))
     for kind in ("Q8_0", "Q4_0"):
         for flash, suffix in ((True, ""), (False, " without flash attention")):
             peer = llama_cpp_peer.LlamaCpp(floats, kind, _MAX_LENGTH, flash)
             runs[f"llama.cpp {kind}{suffix}"] = peer.generate
             logits.setdefault(f"llama.cpp {kind}", peer.logits)
         print(f"  {kind}: {peer.path.stat().st_size / 1e6:.1f} MB")
-    for name, each in logits.items():
-        print(f"  {name}: perplexity {_perplexity(each, test):.2f}", flush=True)
+    quality = {name: _perplexity(each, test) for name, each in logits.items()}
+    print(*(f"  {name}: perplexity {each:.2f}" for name, each in quality.items()), sep="\n")
     for work, (prompt, new) in _WORK.items():
         contenders = {name: _on_new_prompts(run, prompt, new) for name, run in runs.items()}
         laps = race(contenders, _SECONDS * settings.seconds)
-        for own in (name for name in laps if name.startswith("asp")):
-            shown = {name: laps[name] for name in laps if name == own or "asp" not in name}
-            yield Result(f"SmolLM2, {own}", f"{work}, {prompt}+{new} tokens", shown)
+        yield from _each_of_ours("SmolLM2", f"{work}, {prompt}+{new} tokens", laps, quality)
 
 
 def generate_float(settings: Settings) -> Iterator[Result]:
@@ -118,10 +125,8 @@ def request(settings: Settings) -> Iterator[Result]:
     """asp's file takes any batch and length; OpenVINO's model is fixed to this one."""
     floats = models.Logits(models.pruned(hf.AutoModelForSequenceClassification, models.DISTILBERT))
     texts = models.sentences(settings)[:, :_REQUEST_TOKENS].contiguous()
-    ids, shapes = texts[:1], (({0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO},),)
-    served = _exported(
-        asp.quantize(copy.deepcopy(floats)), "DistilBERT", ids, dynamic_shapes=shapes
-    )
+    ids, quantized = texts[:1], asp.quantize(copy.deepcopy(floats))
+    served = _exported(quantized, "DistilBERT", ids, dynamic_shapes=_ANY_SHAPE)
     runs = {"asp": lambda x: [served(x)]}
     runs |= Peers(floats.eval(), [(each[None],) for each in texts], "transformer").runs((ids,))
     exact, errors = floats(texts), []
@@ -132,6 +137,45 @@ def request(settings: Settings) -> Iterator[Result]:
     laps = race(contenders, _SECONDS * settings.seconds, in_bursts=True)
     note = f"errors {', '.join(errors)}"
     yield Result("DistilBERT, 2:4 int8", f"1x{_REQUEST_TOKENS} tokens", laps, note=note)
+
+
+class _Embedding(nn.Module):
+    """Of sentences without padding."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return nn.functional.normalize(self.model.encoder(ids).last_hidden_state.sum(dim=1))
+
+
+@torch.no_grad()
+def embed(settings: Settings) -> Iterator[Result]:
+    """Each runtime is timed and scored on the development sentences that are long enough."""
+    dense, tokenizer = models.SentenceEmbeddings(), hf.AutoTokenizer.from_pretrained(models.MINILM)
+    train, dev = (reviews(settings.data, file)[0] for file in ("train.tsv", "dev.tsv"))
+    calibration, test = (
+        [
+            (torch.tensor([ids[: _REQUEST_TOKENS - 1] + ids[-1:]]),)
+            for ids in tokenizer(texts).input_ids
+            if len(ids) >= _REQUEST_TOKENS
+        ]
+        for texts in (train[:512], dev)
+    )
+    floats, runs = _Embedding(dense).eval(), {}
+    for name, model in _variants(settings, "minilm", dense, batched(train[:512], tokenizer)):
+        served = _exported(_Embedding(model), name, test[0], dynamic_shapes=_ANY_SHAPE)
+        runs[name] = lambda ids, served=served: [served(ids)]
+    runs |= Peers(floats, calibration, "transformer").runs(test[0])
+    exact, quality = torch.cat([floats(*each) for each in test]), {}
+    for name, run in runs.items():
+        got = torch.cat([torch.as_tensor(run(*each)[0]).clone() for each in test])
+        quality[name] = float(torch.cosine_similarity(got, exact).mean())
+        print(f"  {name}: cosine {quality[name]:.4f}", flush=True)
+    contenders = {name: functools.partial(run, *test[0]) for name, run in runs.items()}
+    laps = race(contenders, _SECONDS * settings.seconds, in_bursts=True)
+    yield from _each_of_ours("MiniLM", f"1x{_REQUEST_TOKENS} tokens", laps, quality)
 
 
 _START = """
