@@ -37,6 +37,9 @@ _RELATIVE_RATE = 1.5e-3  # of a tensor's root mean square
 _OUTPUT_SHARE = 0.1  # beside the blocks: a confident classifier's KL is all noise and spikes
 _WARM_UP = 0.05
 _FLOAT16_SCALE = 256.0
+# Of the way from the start to the trained weights. With little data, the last of it only learns
+# that data by heart.
+_SHARES = (1.0, 0.7, 0.5, 0.3, 0.1, 0.0)
 _ADVICE = "Use smaller batches or shorter sequences. Each trained weight also takes 16 bytes."
 
 
@@ -53,8 +56,9 @@ def distill(
     """Fine-tune a pruned model towards its dense teacher's outputs, under its masks.
 
     It trains float32 copies of the masked weights, biases and norms with Adam, in eval mode, and
-    writes them back at the end. So a call that raises or is interrupted changes nothing. If the
-    result is worse on a few batches that it held out, the model stays as it was, with a warning.
+    writes them back at the end. So a call that raises or is interrupted changes nothing. The
+    model goes as far towards them as is best on a few batches that it held out. If every step is
+    for the worse, it stays as it was, with a warning.
 
     Args:
         model: The pruned model.
@@ -121,9 +125,10 @@ def distill(
             with holding(values):  # activation checkpointing runs the layers again
                 student.learn(loss)
             del values
-        before, after = _held_out_losses(model, teacher, student, held_out, loss_fn)
-        if after <= before:
-            student.write_back()
+        found = _held_out_losses(model, teacher, student, held_out, loss_fn)
+        before, after = found[0.0], found[1.0]
+        if best := min(_SHARES, key=lambda each: (math.isnan(found[each]), found[each])):
+            student.write_back(best)
         else:
             warnings.warn(
                 f"distilling raised the held-out loss from {before:.4g} to {after:.4g}, so the "
@@ -143,19 +148,19 @@ def _held_out_losses(
     student: _Student,
     batches: Sequence[Batch],
     loss_fn: Callable[[Any, Any], Tensor] | None,
-) -> list[float]:
-    """The model's and the student's: `compare`'s divergence, or else the user's own loss."""
-    totals, losses = [Totals(model), Totals(model)], [0.0, 0.0]
+) -> dict[float, float]:
+    """By share of the way: `compare`'s divergence, or else the user's own loss."""
+    totals, losses = {each: Totals(model) for each in _SHARES}, dict.fromkeys(_SHARES, 0.0)
     for batch in batches:
         target = output_of(teacher, batch)
-        for at, swaps in enumerate(([], student.values())):
-            with holding(swaps):
+        for share in _SHARES:
+            with holding(student.values(share) if share else []):
                 output = output_of(model, batch)
             if loss_fn is None:
-                totals[at].add(batch, output, target)
+                totals[share].add(batch, output, target)
             else:
-                losses[at] += float(loss_fn(output, target)) / len(batches)
-    return [each.divergence() for each in totals] if loss_fn is None else losses
+                losses[share] += float(loss_fn(output, target)) / len(batches)
+    return {each: totals[each].divergence() for each in _SHARES} if loss_fn is None else losses
 
 
 class _Student:
@@ -199,11 +204,16 @@ class _Student:
         has_float16 = any(each.dtype is torch.float16 for each in self._parameters.values())
         self._scale = _FLOAT16_SCALE if has_float16 else 1.0
 
-    def values(self) -> list[tuple[Weight, Tensor]]:
+    def values(self, share: float = 1.0) -> list[tuple[Weight, Tensor]]:
         return [
-            (each, self._trained.get(each.name, each.tensor.detach()).to(each.tensor.dtype))
-            for each in self._weights
+            (each, self._value(each.name, share).to(each.tensor.dtype)) for each in self._weights
         ]
+
+    def _value(self, name: str, share: float) -> Tensor:
+        start = self._parameters[name].detach()
+        if (trained := self._trained.get(name)) is None:
+            return start
+        return trained if share == 1 else start.to(trained.dtype).lerp(trained, share)
 
     def scale_rate(self, factor: float) -> None:
         self._scheduler.base_lrs = [factor * rate for rate in self._scheduler.base_lrs]
@@ -234,11 +244,11 @@ class _Student:
             )
         self._optimizer.zero_grad()
 
-    def write_back(self) -> None:
-        for name, values in self._trained.items():
+    def write_back(self, share: float) -> None:
+        for name in self._trained:
             parameter = self._parameters[name]
             with torch.inference_mode(parameter.is_inference()), torch.no_grad():
-                parameter.copy_(values)
+                parameter.copy_(self._value(name, share))
             if name in self._masks:
                 self._masks[name].zero_pruned(parameter)
 

@@ -150,6 +150,16 @@ def test_a_result_that_is_worse_on_held_out_batches_is_not_kept(loss_fn):
     assert_same_state(model, before)
 
 
+def test_training_that_overshoots_is_kept_as_far_as_it_helps():
+    def shifted(output, target):  # training aims twice as far as the held-out batches want
+        return F.mse_loss(output, target + (2 if torch.is_grad_enabled() else 1))
+
+    model, teacher, data = pruned(mlp()), mlp(), batches()
+    asp.distill(model, teacher, data, lr=0.02, loss_fn=shifted)
+    x = torch.cat(data)
+    assert (model(x) - teacher(x)).mean().item() == pytest.approx(1, abs=0.3)
+
+
 @pytest.mark.parametrize(("count", "budget"), [(16, None), (70, None), (45, 9.0)])
 def test_the_held_out_batches_are_new_to_the_pruner_and_to_training(count, budget):
     data, model = batches(count), mlp()
