@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor, nn
 
 from asp.calibration.batches import Batch, is_batch_first
@@ -16,13 +18,26 @@ FEWEST_TO_SPARE = 16  # batches, for pruning to do without one
 
 
 def hold_out(batches: Sequence[Batch], count: int) -> tuple[Sequence[Batch], Sequence[Batch]]:
-    """The rest, and so many from all over, as data is often sorted. More always include fewer."""
-    bits = len(batches).bit_length()
-    # A half, a quarter, three quarters, an eighth and so on.
-    shares = (int(f"{at:0{bits}b}"[::-1], 2) for at in range(1, 1 << bits))
-    held = set(list(dict.fromkeys(share * len(batches) >> bits for share in shares))[:count])
-    rest = [at for at in range(len(batches)) if at not in held]
-    return Selection(batches, rest), Selection(batches, sorted(held))
+    """The rest, and about so many that stand for new data. They include those of `set_aside`.
+
+    Windows of one document share its words, and a model that is fitted to some is twice as near to
+    its teacher on the others as on a new document. So of text, it takes the run of batches whose
+    tokens the rest lacks most.
+    """
+    counts = [collections.Counter(_token_ids(batch)) for batch in batches]
+    held = _spread(len(batches), count)
+    if all(counts):
+        total = _summed(counts)
+
+        def novelty(start: int) -> float:
+            own = _summed(counts[start : start + count])
+            return sum(times for token, times in own.items() if times == total[token]) / own.total()
+
+        first = max(range(0, len(batches) - count + 1, math.ceil(count / 2)), key=novelty)
+        held = set(range(first, first + count))
+    if len(batches) >= FEWEST_TO_SPARE:
+        held |= _spread(len(batches), _count_set_aside(len(batches)))
+    return _parted(batches, held)
 
 
 def set_aside(batches: Sequence[Batch]) -> tuple[Sequence[Batch], Sequence[Batch]]:
@@ -31,12 +46,42 @@ def set_aside(batches: Sequence[Batch]) -> tuple[Sequence[Batch], Sequence[Batch
     `admm` leaves them out too. On a batch that it has fitted, a language model is several times
     nearer to its teacher than on any other, and even useful training would seem to do harm.
     """
-    return hold_out(batches, min(math.ceil(len(batches) / _SET_ASIDE_SHARE), _MOST_SET_ASIDE))
+    return _parted(batches, _spread(len(batches), _count_set_aside(len(batches))))
 
 
 def with_set_aside(count: int) -> int:
     """How many batches leave at least so many."""
     return count + min(math.ceil(count / (_SET_ASIDE_SHARE - 1)), _MOST_SET_ASIDE)
+
+
+def _count_set_aside(count: int) -> int:
+    return min(math.ceil(count / _SET_ASIDE_SHARE), _MOST_SET_ASIDE)
+
+
+def _spread(total: int, count: int) -> set[int]:
+    """Places from all over, as data is often sorted. More always include fewer."""
+    bits = total.bit_length()
+    # A half, a quarter, three quarters, an eighth and so on.
+    shares = (int(f"{at:0{bits}b}"[::-1], 2) for at in range(1, 1 << bits))
+    return set(list(dict.fromkeys(share * total >> bits for share in shares))[:count])
+
+
+def _parted(batches: Sequence[Batch], held: set[int]) -> tuple[Sequence[Batch], Sequence[Batch]]:
+    rest = [at for at in range(len(batches)) if at not in held]
+    return Selection(batches, rest), Selection(batches, sorted(held))
+
+
+def _token_ids(batch: Batch) -> list[int]:
+    ids = batch.kwargs.get("input_ids", batch.args[0] if batch.args else None)
+    is_text = isinstance(ids, Tensor) and ids.dtype in (torch.int32, torch.int64)
+    return ids.flatten().tolist() if is_text else []
+
+
+def _summed(counts: Sequence[collections.Counter[int]]) -> collections.Counter[int]:
+    total: collections.Counter[int] = collections.Counter()
+    for each in counts:
+        total.update(each)
+    return total
 
 
 def split(model: nn.Module, batches: Sequence[Batch], wanted: int) -> Sequence[Batch]:

@@ -42,6 +42,22 @@ def test_the_layers_that_matter_least_are_pruned_most_and_new_data_stays_in_budg
     assert densities[0] > densities[1] > densities[2] == 4 and set(ranks) == {2}
 
 
+def test_the_budget_holds_on_new_documents():
+    def build():
+        return nn.Sequential(nn.Embedding(4000, 32), Branches())
+
+    def document(number, windows):  # each has a dozen words of its own
+        return list(torch.randint(12, (windows, 1, 64)) + 12 * number)
+
+    model = build()
+    dense, data = copy.deepcopy(model), []
+    for number, windows in enumerate([8, 2, 2, 2, 2, 16]):
+        data += document(number, windows)
+    asp.prune_model(model, calibration=data, max_divergence=0.02)
+    new = [each for number in range(10, 40) for each in document(number, 1)]
+    assert asp.compare(model, dense, new).divergence <= 1.2 * 0.02
+
+
 def test_mixed_patterns_train_save_and_quantize(tmp_path):
     model = pruned(Branches(decay=0.9), calibration=batches(), max_divergence=0.055)
     patterns, masks = [each["pattern"] for each in rows(model).values()], asp.get_masks(model)
