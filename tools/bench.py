@@ -50,11 +50,12 @@ INT8_SUITES = {
     "export-generate": serving.generate,
     "export-float": serving.generate_float,
     "export-request": serving.request,
+    "export-budgets": serving.generate_in_budget,
     "export-embed": serving.embed,
     "export-start": serving.start_up,
 }
 ALL_SUITES = SUITES | INT8_SUITES
-_SCORED = ("export-generate", "export-embed")
+_SCORED = ("export-generate", "export-budgets", "export-embed")
 _DRAWN = ("linear", *_SCORED)
 
 

@@ -14,6 +14,7 @@ from benchmarks.timing import Result, Settings, race
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+DISTILGPT2 = "distilbert/distilgpt2"
 RESNET = "microsoft/resnet-50"
 _NEW_TOKENS = 32
 _WHOLE_MODEL_SECONDS = 10  # times --seconds

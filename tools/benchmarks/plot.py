@@ -6,8 +6,6 @@ from typing import Any
 
 from benchmarks.timing import Result
 
-_QUALITIES = {"SmolLM2": "perplexity", "MiniLM": "cosine to the float model's embeddings"}
-
 
 def draw(results: list[Result], path: Path) -> None:
     """Quality against speed if any result was scored, and else the linear suite."""
@@ -15,7 +13,7 @@ def draw(results: list[Result], path: Path) -> None:
 
     figure = Figure(figsize=(7, 3.4), layout="constrained")
     if scored := [result for result in results if result.quality]:
-        figure.set_size_inches(10, 4)
+        figure.set_size_inches(13, 4)
         models = dict.fromkeys(result.group.partition(",")[0] for result in scored)
         for at, model in enumerate(models, 1):
             own = [result for result in scored if result.group.startswith(model)]
@@ -38,9 +36,9 @@ def _trade_off(axes: Any, model: str, results: list[Result]) -> None:
         axes.annotate(label, point, xytext=(5, 3), textcoords="offset points", fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.margins(0.18, 0.08)
-    axes.yaxis.set_inverted(_QUALITIES[model] == "perplexity")  # so that up is better
-    axes.set(xlabel=f"speed over {reference}", ylabel=_QUALITIES[model])
-    axes.set_title(f"{model}, {first.case}: asp in int8 (blue)", fontsize=10)
+    axes.yaxis.set_inverted(first.measure == "perplexity")  # so that up is better
+    axes.set(xlabel=f"speed over {reference}", ylabel=first.measure)
+    axes.set_title(f"{model}, {first.case}", fontsize=10)
 
 
 def _linear(axes: Any, results: list[Result]) -> None:

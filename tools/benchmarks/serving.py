@@ -27,7 +27,11 @@ from benchmarks.timing import Result, Settings, race
 _MAX_LENGTH = 1280
 # Prompt tokens, and new ones.
 _WORK = {"decoding": (8, 128), "prompt": (256, 1), "long prompt": (1024, 128)}
-_BUDGETS = {"smollm": (0.25, 0.1), "minilm": (0.06, 0.03, 0.015)}
+_RECIPES = {
+    "smollm": [Recipe(2, 4), Recipe(8, 16)],
+    "distilgpt2": [Recipe(), *(Recipe(budget=each) for each in (0.1, 0.04))],
+    "minilm": [Recipe(), *(Recipe(budget=each) for each in (0.06, 0.03, 0.015))],
+}
 _ANY_SHAPE = (({0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO},),)
 _REQUEST_TOKENS, _SECONDS = 24, 10  # times --seconds
 _scratch = tempfile.TemporaryDirectory()
@@ -49,27 +53,26 @@ def _exported(model: nn.Module, name: str, *example: Any, **options: Any) -> Any
     return asp.load_exported(path)
 
 
-def _smollm() -> nn.Module:
+def _language_model(name: str) -> nn.Module:
     hf.logging.disable_progress_bar()
-    return hf.AutoModelForCausalLM.from_pretrained(models.SMOLLM, dtype=torch.float32)
+    return hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
 
 def _variants(
     settings: Settings, suite: str, dense: nn.Module, batches: list
 ) -> Iterator[tuple[str, nn.Module]]:
     """Pruned in one shot as in docs/accuracy.md, and quantized."""
-    budgets = [Recipe(budget=each) for each in _BUDGETS[suite]]
-    for recipe in (Recipe(2, 4), Recipe(8, 16), *budgets, None):
+    for recipe in (*_RECIPES[suite], None):
         model = copy.deepcopy(dense)
         if recipe:
             recipe.apply(model, batches, settings.kept, suite)
         yield f"asp {recipe or 'dense'} int8", asp.quantize(model, calibration=batches[:16])
 
 
-def _each_of_ours(model: str, case: str, laps: dict, quality: dict) -> Iterator[Result]:
+def _each_of_ours(model: str, case: str, laps: dict, **scores: Any) -> Iterator[Result]:
     for own in (name for name in laps if name.startswith("asp")):
         shown = {name: laps[name] for name in laps if name == own or "asp" not in name}
-        yield Result(f"{model}, {own}", case, shown, quality=quality)
+        yield Result(f"{model}, {own}", case, shown, **scores)
 
 
 def _greedy(served: Any, ids: Tensor, count: int) -> Tensor:
@@ -81,31 +84,55 @@ def _on_new_prompts(generate: Callable[..., Any], prompt: int, new: int) -> Call
     return lambda: generate(torch.randint(100, 40000, (1, prompt)), new)
 
 
-def _perplexity(logits: Callable[[Tensor], Tensor], test: list[dict[str, Tensor]]) -> float:
-    return perplexity(lambda input_ids, **_: types.SimpleNamespace(logits=logits(input_ids)), test)
+def _perplexity(name: str, logits: Callable[[Tensor], Tensor], test: list) -> float:
+    found = perplexity(lambda input_ids, **_: types.SimpleNamespace(logits=logits(input_ids)), test)
+    print(f"  {name}: perplexity {found:.2f}", flush=True)
+    return found
+
+
+def _served_variants(settings: Settings, suite: str, name: str, length: int) -> tuple[dict, dict]:
+    """How each generates, and its perplexity."""
+    tokenizer, runs, quality = hf.AutoTokenizer.from_pretrained(name), {}, {}
+    calibration, test = (wikitext(settings.data, f, tokenizer) for f in ("valid.txt", "test.txt"))
+    for own, model in _variants(settings, suite, _language_model(name), calibration):
+        served = _exported(model, own, max_length=length)
+        runs[own] = functools.partial(_greedy, served)
+        quality[own] = _perplexity(own, lambda ids, served=served: served(ids).logits, test)
+    return runs, quality
+
+
+def _race_work(settings: Settings, model: str, work: str, runs: dict, quality: dict) -> Iterator:
+    prompt, new = _WORK[work]
+    contenders = {name: _on_new_prompts(run, prompt, new) for name, run in runs.items()}
+    laps = race(contenders, _SECONDS * settings.seconds)
+    return _each_of_ours(
+        model, f"{work}, {prompt}+{new} tokens", laps, quality=quality, measure="perplexity"
+    )
 
 
 def generate(settings: Settings) -> Iterator[Result]:
-    dense, tokenizer = _smollm(), hf.AutoTokenizer.from_pretrained(models.SMOLLM)
-    calibration, test = (wikitext(settings.data, f, tokenizer) for f in ("valid.txt", "test.txt"))
-    runs, logits = {}, {}
-    for name, model in _variants(settings, "smollm", dense, calibration):
-        served = _exported(model, name, max_length=_MAX_LENGTH)
-        runs[name] = functools.partial(_greedy, served)
-        logits[name] = lambda ids, served=served: served(ids).logits
-    llama_cpp_peer.write_gguf(dense, floats := Path(_scratch.name, "dense.gguf"))
+    runs, quality = _served_variants(settings, "smollm", models.SMOLLM, _MAX_LENGTH)
+    test = wikitext(settings.data, "test.txt", hf.AutoTokenizer.from_pretrained(models.SMOLLM))
+    floats = Path(_scratch.name, "dense.gguf")
+    llama_cpp_peer.write_gguf(_language_model(models.SMOLLM), floats)
     for kind in ("Q8_0", "Q4_0"):
-        for flash, suffix in ((True, ""), (False, " without flash attention")):
-            peer = llama_cpp_peer.LlamaCpp(floats, kind, _MAX_LENGTH, flash)
-            runs[f"llama.cpp {kind}{suffix}"] = peer.generate
-            logits.setdefault(f"llama.cpp {kind}", peer.logits)
-        print(f"  {kind}: {peer.path.stat().st_size / 1e6:.1f} MB")
-    quality = {name: _perplexity(each, test) for name, each in logits.items()}
-    print(*(f"  {name}: perplexity {each:.2f}" for name, each in quality.items()), sep="\n")
-    for work, (prompt, new) in _WORK.items():
-        contenders = {name: _on_new_prompts(run, prompt, new) for name, run in runs.items()}
-        laps = race(contenders, _SECONDS * settings.seconds)
-        yield from _each_of_ours("SmolLM2", f"{work}, {prompt}+{new} tokens", laps, quality)
+        name = f"llama.cpp {kind}"
+        peer, plain = (llama_cpp_peer.LlamaCpp(floats, kind, _MAX_LENGTH, f) for f in (True, False))
+        runs |= {name: peer.generate, f"{name} without flash attention": plain.generate}
+        print(f"  {name}: {peer.path.stat().st_size / 1e6:.1f} MB")
+        quality[name] = _perplexity(name, peer.logits, test)
+    for work in _WORK:
+        yield from _race_work(settings, "SmolLM2", work, runs, quality)
+
+
+def generate_in_budget(settings: Settings) -> Iterator[Result]:
+    """The peer is asp's own dense int8."""
+    found = _served_variants(settings, "distilgpt2", models.DISTILGPT2, 1024)
+    runs, quality = (
+        {name.replace("asp dense", "dense"): each for name, each in own.items()} for own in found
+    )
+    for work in ("decoding", "prompt"):
+        yield from _race_work(settings, "distilgpt2", work, runs, quality)
 
 
 def generate_float(settings: Settings) -> Iterator[Result]:
@@ -175,7 +202,9 @@ def embed(settings: Settings) -> Iterator[Result]:
         print(f"  {name}: cosine {quality[name]:.4f}", flush=True)
     contenders = {name: functools.partial(run, *test[0]) for name, run in runs.items()}
     laps = race(contenders, _SECONDS * settings.seconds, in_bursts=True)
-    yield from _each_of_ours("MiniLM", f"1x{_REQUEST_TOKENS} tokens", laps, quality)
+    yield from _each_of_ours(
+        "MiniLM", f"1x{_REQUEST_TOKENS} tokens", laps, quality=quality, measure="cosine"
+    )
 
 
 _START = """

@@ -77,6 +77,7 @@ class Result:
     bytes_read: float = 0  # of weights, by asp
     note: str = ""
     quality: dict[str, float] = field(default_factory=dict)  # by contender, where it was scored
+    measure: str = ""  # of that quality
     is_cost: bool = False  # report asp's time as a multiple of the peer's, not as a speed-up
     threads: int = field(default_factory=torch.get_num_threads)
 
