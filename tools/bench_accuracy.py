@@ -14,7 +14,15 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers as hf
-from benchmarks.models import DISTILBERT, DISTILGPT2, MINILM, RESNET, SMOLLM, SentenceEmbeddings
+from benchmarks.models import (
+    DISTILBERT,
+    DISTILGPT2,
+    MINILM,
+    PYTHIA,
+    RESNET,
+    SMOLLM,
+    SentenceEmbeddings,
+)
 from benchmarks.recipes import Recipe
 from benchmarks.texts import batched, encyclopedia, reviews, wikitext
 from torch import nn
@@ -163,6 +171,7 @@ def apex(options: argparse.Namespace) -> None:
 
 SUITES = {
     "distilgpt2": lambda options: language_model(DISTILGPT2, options),
+    "pythia": lambda options: language_model(PYTHIA, options),
     "smollm": lambda options: language_model(SMOLLM, options),
     "sst2": sst2,
     "minilm": minilm,

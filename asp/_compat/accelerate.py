@@ -15,7 +15,7 @@ def placing_hook(module: nn.Module) -> Any:
 
 
 def remove_hook(module: nn.Module) -> None:
-    from accelerate.hooks import remove_hook_from_module
+    from accelerate.hooks import remove_hook_from_module  # type: ignore[import-untyped]
 
     remove_hook_from_module(module)
     vars(module).pop("hf_device_map", None)

@@ -73,8 +73,9 @@ def _parted(batches: Sequence[Batch], held: set[int]) -> tuple[Sequence[Batch], 
 
 def _token_ids(batch: Batch) -> list[int]:
     ids = batch.kwargs.get("input_ids", batch.args[0] if batch.args else None)
-    is_text = isinstance(ids, Tensor) and ids.dtype in (torch.int32, torch.int64)
-    return ids.flatten().tolist() if is_text else []
+    if isinstance(ids, Tensor) and ids.dtype in (torch.int32, torch.int64):
+        return ids.flatten().tolist()
+    return []
 
 
 def _summed(counts: Sequence[collections.Counter[int]]) -> collections.Counter[int]:

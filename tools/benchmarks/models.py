@@ -15,6 +15,7 @@ DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 DISTILGPT2 = "distilbert/distilgpt2"
+PYTHIA = "EleutherAI/pythia-70m"
 RESNET = "microsoft/resnet-50"
 _NEW_TOKENS = 32
 _WHOLE_MODEL_SECONDS = 10  # times --seconds

@@ -29,7 +29,7 @@ _MAX_LENGTH = 1280
 _WORK = {"decoding": (8, 128), "prompt": (256, 1), "long prompt": (1024, 128)}
 _RECIPES = {
     "smollm": [Recipe(2, 4), Recipe(8, 16)],
-    "distilgpt2": [Recipe(), *(Recipe(budget=each) for each in (0.1, 0.04))],
+    "pythia": [Recipe(), *(Recipe(budget=each) for each in (0.3, 0.1))],
     "minilm": [Recipe(), *(Recipe(budget=each) for each in (0.06, 0.03, 0.015))],
 }
 _ANY_SHAPE = (({0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO},),)
@@ -127,12 +127,12 @@ def generate(settings: Settings) -> Iterator[Result]:
 
 def generate_in_budget(settings: Settings) -> Iterator[Result]:
     """The peer is asp's own dense int8."""
-    found = _served_variants(settings, "distilgpt2", models.DISTILGPT2, 1024)
+    found = _served_variants(settings, "pythia", models.PYTHIA, 1024)
     runs, quality = (
         {name.replace("asp dense", "dense"): each for name, each in own.items()} for own in found
     )
     for work in ("decoding", "prompt"):
-        yield from _race_work(settings, "distilgpt2", work, runs, quality)
+        yield from _race_work(settings, "Pythia-70M", work, runs, quality)
 
 
 def generate_float(settings: Settings) -> Iterator[Result]:
