@@ -125,10 +125,10 @@ def distill(
             with holding(values):  # activation checkpointing runs the layers again
                 student.learn(loss)
             del values
-        found = _held_out_losses(model, teacher, student, held_out, loss_fn)
-        before, after = found[0.0], found[1.0]
-        if best := min(_SHARES, key=lambda each: (math.isnan(found[each]), found[each])):
-            student.write_back(best)
+        losses_by_share, perplexities = _held_out(model, teacher, student, held_out, loss_fn)
+        before, after = losses_by_share.pop(0.0), losses_by_share[1.0]
+        if no_worse := [share for share, each in losses_by_share.items() if each <= before]:
+            student.write_back(min(no_worse, key=(perplexities or losses_by_share).__getitem__))
         else:
             warnings.warn(
                 f"distilling raised the held-out loss from {before:.4g} to {after:.4g}, so the "
@@ -142,14 +142,14 @@ def distill(
 
 
 @torch.no_grad()
-def _held_out_losses(
+def _held_out(
     model: nn.Module,
     teacher: nn.Module,
     student: _Student,
     batches: Sequence[Batch],
     loss_fn: Callable[[Any, Any], Tensor] | None,
-) -> dict[float, float]:
-    """By share of the way: `compare`'s divergence, or else the user's own loss."""
+) -> tuple[dict[float, float], dict[float, float]]:
+    """By share of the way: `compare`'s divergence and any perplexity, or the user's own loss."""
     totals, losses = {each: Totals(model) for each in _SHARES}, dict.fromkeys(_SHARES, 0.0)
     for batch in batches:
         target = output_of(teacher, batch)
@@ -160,7 +160,13 @@ def _held_out_losses(
                 totals[share].add(batch, output, target)
             else:
                 losses[share] += float(loss_fn(output, target)) / len(batches)
-    return {each: totals[each].divergence() for each in _SHARES} if loss_fn is None else losses
+    if loss_fn is not None:
+        return losses, {}
+    found = {share: each.comparison() for share, each in totals.items()}
+    return (
+        {share: each.divergence for share, each in found.items()},
+        {share: each.perplexity for share, each in found.items() if each.perplexity},
+    )
 
 
 class _Student:

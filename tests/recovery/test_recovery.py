@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import importlib
 import itertools
 
 import pytest
@@ -207,3 +208,13 @@ def test_many_layers_sensitivity_is_estimated_in_one_pass(name):
     for layer, harm in harms.items():
         exact = asp.compare(pruned(tiny(name), layers=layer), model, data).divergence
         assert exact / 2 - 3e-7 < harm < 2 * exact + 3e-7, layer  # it is of second order
+
+
+def test_a_language_model_goes_to_the_lowest_perplexity_that_diverges_no_more(monkeypatch):
+    divergences = {1.0: 0.122, 0.7: 0.117, 0.3: 0.114, 0.0: 0.119}
+    perplexities, shares = {1.0: 49.5, 0.7: 50.1, 0.3: 51.5, 0.0: 53.4}, []
+    source = importlib.import_module("asp.recovery.distill")
+    monkeypatch.setattr(source, "_held_out", lambda *_: (divergences, perplexities))
+    monkeypatch.setattr(source._Student, "write_back", lambda _, share: shares.append(share))
+    asp.distill(pruned(mlp()), mlp(), batches(), steps=1)
+    assert shares == [0.7]
