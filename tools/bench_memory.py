@@ -1,5 +1,7 @@
 """Peak memory of `asp compress` and of packed loads, on a random 2:4 Llama of 2.2 GB. Linux only.
 
+With the argument `admm`, that of pruning one wide layer instead.
+
 Each job runs in its own process. Its figure is the peak resident size above that after imports.
 """
 
@@ -8,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import torch
@@ -60,7 +63,25 @@ def measure(job: str, folder: Path) -> None:
     print(f"{job}: {peak:.0f} MB = {held:.0f} MB + {(peak - held) / largest:.1f} largest tensors")
 
 
+def measure_admm(inputs: int = 4096) -> None:
+    """Its inputs come from a pruned layer, so the dense model's differ, as in a real one."""
+    warnings.filterwarnings("ignore", "calibration gave")  # few tokens, so that they do not count
+
+    def prune(width: int) -> None:
+        layers = torch.nn.Linear(64, width), torch.nn.GELU(), torch.nn.Linear(width, 64)
+        batches = [torch.randn(32, 64) for _ in range(4)]
+        asp.prune_model(torch.nn.Sequential(*layers), calibration=batches)
+
+    prune(256)  # loads the libraries
+    start = megabytes("VmRSS")
+    prune(inputs)
+    peak = megabytes("VmHWM") - start
+    print(f"admm, {inputs} inputs: {peak:.0f} MB = {peak / (4e-6 * inputs**2):.1f} Hessians")
+
+
 def main() -> None:
+    if sys.argv[1:] == ["admm"]:
+        return measure_admm()
     transformers.logging.disable_progress_bar()
     if len(sys.argv) == 3:
         return measure(sys.argv[1], Path(sys.argv[2]))
