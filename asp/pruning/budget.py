@@ -34,6 +34,9 @@ _MILDER = NM(8, 16)
 # adds about this share to the log of the perplexity.
 _MILDER_SAVING, _MILDER_HARM = 2 / 3, 0.6
 _TRIALS, _CLOSE_ENOUGH, _AIM = 4, 0.85, 0.95  # shares of the budget
+# Of the way to the aim. With less the estimates mislead, as where attention saturates, and a
+# step's size is the better guide.
+_LEAST_PROGRESS = 1 / 3
 _MOST_ON_NEW_DATA = 1.2  # times the budget, two standard errors out
 _FEWEST_BATCHES, _MOST_HELD_OUT = 16, 64
 
@@ -139,21 +142,24 @@ class _Search:
     def narrow(self, steps: list[_Step], full_load: float, smallest: float) -> _Trial:
         """Interpolates between the most steps that fit and the fewest that do not."""
         harms = [0.0, *itertools.accumulate(step.harm for step in steps)]
+        savings = [0.0, *itertools.accumulate(step.saving for step in steps)]
         # One place more stands for the first trial, which also pruned what has no estimate.
-        low, high, best = (0, 0.0), (len(steps) + 1, full_load), None
-        harms.append(harms[-1])
+        low, high, best, scale = (0, 0.0), (len(steps) + 1, full_load), None, [*harms, harms[-1]]
         for tried in itertools.count():
             is_settled = best is not None and (tried >= _TRIALS or best.load >= _CLOSE_ENOUGH)
             if is_settled or high[0] - low[0] <= 1:
                 break
             share = (_AIM - low[1]) / (high[1] - low[1])
-            aimed = harms[low[0]] + share * (harms[high[0]] - harms[low[0]])
-            count = bisect.bisect_right(harms, aimed) - 1
-            if best is None and tried > 1:  # the estimates mislead, so close in faster
-                count = min(count, high[0] >> tried - 1)
+            aimed = scale[low[0]] + share * (scale[high[0]] - scale[low[0]])
+            count = bisect.bisect_right(scale, aimed) - 1
+            if best is None and tried > 2:  # little may fit, so close in faster
+                count = min(count, high[0] >> tried - 2)
             count = min(max(count, low[0] + 1), high[0] - 1)
             trial = self.trial({step.layer: step.pattern for step in steps[:count]})
             smallest = min(smallest, trial.divergence)
+            passed = low[1] if trial.load <= 1 else high[1]
+            if abs(trial.load - passed) < _LEAST_PROGRESS * abs(_AIM - passed):
+                scale = [*savings, savings[-1]]
             if trial.load <= 1:
                 low, best = (count, trial.load), trial
             else:

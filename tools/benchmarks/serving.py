@@ -29,7 +29,7 @@ _MAX_LENGTH = 1280
 _WORK = {"decoding": (8, 128), "prompt": (256, 1), "long prompt": (1024, 128)}
 _RECIPES = {
     "smollm": [Recipe(2, 4), Recipe(8, 16)],
-    "pythia": [Recipe(), *(Recipe(budget=each) for each in (0.2, 0.1))],
+    "pythia": [Recipe(), *(Recipe(budget=each) for each in (0.3, 0.2))],
     "minilm": [Recipe(), *(Recipe(budget=each) for each in (0.06, 0.03))],
 }
 _ANY_SHAPE = (({0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO},),)
