@@ -100,12 +100,13 @@ def test_a_budget_that_cannot_be_met_changes_nothing(options, cause):
     assert not asp.get_masks(model)
 
 
-def test_the_budget_is_used_also_where_the_estimates_mislead(monkeypatch):
+@pytest.mark.parametrize("share", [0.3, 0.5, 0.8])
+def test_the_budget_is_used_also_where_the_estimates_mislead(monkeypatch, share):
     steps = budget._steps
     skewed = [1.0] * 20 + [1e2, 1e3, 1e4, 1e5]  # in truth all do the same harm
     monkeypatch.setattr(budget, "_steps", lambda plan, _, jobs: steps(plan, skewed, jobs))
     dense, data = Branches(24, decay=1), batches()
     whole = asp.compare(pruned(copy.deepcopy(dense), method="wanda", calibration=data), dense, data)
-    limit = 0.7 * whole.divergence
+    limit = share * whole.divergence
     model = pruned(copy.deepcopy(dense), method="wanda", calibration=data, max_divergence=limit)
     assert 0.8 * limit < asp.compare(model, dense, batches()).divergence < 1.2 * limit
