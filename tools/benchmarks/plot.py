@@ -30,6 +30,8 @@ def _trade_off(axes: Any, model: str, results: list[Result]) -> None:
     joined = Result(model, first.case, {k: v for each in same for k, v in each.laps.items()})
     reference = next(peer for peer in joined.peers if "Q4" not in peer)
     for name, quality in first.quality.items():
+        if name.endswith(" float32"):  # a variant, whose label would cover the other's
+            continue
         point, is_ours = (joined.ratio(reference, name), quality), name in joined.ours
         axes.plot(*point, "o" if is_ours else "s", color="C0" if is_ours else "C1")
         label = name.removeprefix("asp ").removesuffix(" int8")

@@ -192,7 +192,7 @@ def embed(settings: Settings) -> Iterator[Result]:
     )
     floats, runs = _Embedding(dense).eval(), {}
     for name, model in _variants(settings, "minilm", dense, batched(train[:512], tokenizer)):
-        served = _exported(_Embedding(model), name, test[0], dynamic_shapes=_ANY_SHAPE)
+        served = _exported(_Embedding(model), name, test[0], dynamic_shapes=_ANY_SHAPE[0])
         runs[name] = lambda ids, served=served: [served(ids)]
     runs |= Peers(floats, calibration, "transformer").runs(test[0])
     exact, quality = torch.cat([floats(*each) for each in test]), {}
