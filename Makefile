@@ -1,10 +1,12 @@
 # Every target sets up what it needs in $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
+OLDEST_PYTHON ?= 3.10
+OLDEST_TORCH := 2.11
 BIN := $(VENV)/bin
 BUILD_INPUTS := setup.cfg setup.py pyproject.toml $(wildcard csrc/*/*)
 
-.PHONY: demo test test-models lint check-install check-native gpu-check bench bench-int8 bench-export clean
+.PHONY: demo test test-models test-oldest check-architectures lint check-install check-native gpu-check bench bench-int8 bench-export clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -15,6 +17,16 @@ test: $(VENV)/.test
 
 test-models: $(VENV)/.test
 	$(BIN)/python -m pytest -q -m models
+
+# The oldest Python and torch that asp claims. uv fetches that Python if it is not installed.
+test-oldest: $(VENV)/.asp
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv venv --allow-existing --seed --python $(OLDEST_PYTHON) $(VENV)/oldest
+	echo 'torch==$(OLDEST_TORCH).*' > $(VENV)/oldest/constraints.txt
+	PIP_CONSTRAINT=$(abspath $(VENV))/oldest/constraints.txt $(MAKE) test VENV=$(VENV)/oldest
+
+check-architectures: $(VENV)/.test
+	$(BIN)/python tools/check_architectures.py $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -49,21 +49,24 @@ class BuildKernels(build_ext):
         super().build_extension(extension)
 
 
+EXTENSION = Extension(
+    "asp._C",
+    sources=sorted(map(str, set(SOURCES.rglob("*.cpp")) - {KERNELS, DOT_KERNELS})),
+    depends=sorted(map(str, [KERNELS, DOT_KERNELS, *SOURCES.rglob("*.h")])),
+    define_macros=[(ARCHITECTURE, "1")],
+    extra_compile_args=FLAGS,
+    libraries=["dl"],
+    language="c++",
+    py_limited_api=True,
+    optional=True,
+)
+
 if __name__ == "__main__":
-    setup(
-        ext_modules=[
-            Extension(
-                "asp._C",
-                sources=sorted(map(str, set(SOURCES.rglob("*.cpp")) - {KERNELS, DOT_KERNELS})),
-                depends=sorted(map(str, [KERNELS, DOT_KERNELS, *SOURCES.rglob("*.h")])),
-                define_macros=[(ARCHITECTURE, "1")],
-                extra_compile_args=FLAGS,
-                libraries=["dl"],
-                language="c++",
-                py_limited_api=True,
-                optional=True,
-            )
-        ],
-        cmdclass={"build_ext": BuildKernels},
-        options={"bdist_wheel": {"py_limited_api": "cp310"}},
-    )
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):  # it has no stable ABI to build for
+        setup()
+    else:
+        setup(
+            ext_modules=[EXTENSION],
+            cmdclass={"build_ext": BuildKernels},
+            options={"bdist_wheel": {"py_limited_api": "cp310"}},
+        )

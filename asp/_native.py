@@ -6,6 +6,9 @@ import contextlib
 import ctypes
 import importlib
 import os
+import sys
+import sysconfig
+import warnings
 from typing import Any, NoReturn
 
 import torch
@@ -31,6 +34,11 @@ def is_plain_cpu(tensor: Tensor) -> bool:
 def takes_scores(scores: Tensor) -> bool:
     """Whether the mask kernels can read them."""
     return extension is not None and scores.dtype is torch.float32 and is_plain_cpu(scores)
+
+
+def require(verb: str) -> None:
+    if missing is not None:
+        raise RuntimeError(f"cannot {verb}: {missing}.")
 
 
 def op(name: str, overload: str = "default") -> Any:
@@ -65,16 +73,27 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def _remedy() -> str:
+    if sys.platform == "win32":
+        return "They do not build on Windows: use WSL for them"
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        return "They use the stable ABI, which free-threaded Python lacks: use the usual build"
+    return "Install a C++ compiler (GCC or Clang), then reinstall asp"
+
+
 try:
     _module = importlib.import_module("asp._C")
     shares_torchs_threads = _module.register_ops(
         libtorch(), torch.Tag.pt2_compliant_tag.value, out_tag()
     )
 except ImportError as error:
-    missing = (
-        f"asp's CPU kernels are not built ({error}). "
-        "Install a C++ compiler (GCC or Clang), then reinstall asp"
-    )
+    missing = f"asp's CPU kernels are not built ({error}). {_remedy()}"
 else:
     extension = _module
     use_instruction_set(os.environ.get("ASP_ISA") or extension.instruction_sets()[0])
+    if not shares_torchs_threads and torch.get_num_threads() > 1:
+        warnings.warn(
+            "this build of torch has no OpenMP pool for asp's kernels to share, so they run on one "
+            "thread. A torch from PyPI has one.",
+            stacklevel=1,
+        )

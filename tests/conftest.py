@@ -31,6 +31,7 @@ def tuning_folder(tmp_path_factory):
 def untuned(monkeypatch, tmp_path):
     """No decision has been made yet. Gives the folder that they go to."""
     monkeypatch.setattr(autotune, "_decisions", {})
+    monkeypatch.setattr(autotune, "_failures", {})
     monkeypatch.setenv("ASP_CACHE_DIR", str(tmp_path / "tuning"))
     return tmp_path / "tuning"
 

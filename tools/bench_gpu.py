@@ -1,4 +1,4 @@
-"""Race asp against dense on a CUDA device, in float16. docs/performance.md has the method."""
+"""Race asp against dense on a CUDA device, in bfloat16. docs/performance.md has the method."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _repeated(run: Callable, x: torch.Tensor) -> Callable[[], torch.Tensor]:
 
 
 def inference(settings: Settings, width: int) -> Iterator[Result]:
-    layer = nn.Linear(width, width, device="cuda", dtype=torch.float16)
+    layer = nn.Linear(width, width, device="cuda", dtype=torch.bfloat16)
     dense, x = copy.deepcopy(layer), torch.randn_like(layer.weight)
     asp.prune_model(layer)
     dense.load_state_dict(layer.state_dict())
@@ -55,7 +55,7 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     settings = Settings(seconds=1, data=None)
     suites = [inference(settings, width) for width in (4096, 8192)]
-    for result in itertools.chain(*suites, training.mlp(settings, 44160, "cuda", torch.float16)):
+    for result in itertools.chain(*suites, training.mlp(settings, 44160, "cuda", torch.bfloat16)):
         print(result.describe(Limits(flops=1, bandwidth=1)), flush=True)
 
 

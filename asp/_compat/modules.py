@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor, nn
@@ -39,6 +40,30 @@ def drop_compiled_call(twin: nn.Module) -> None:
 def copy_versions(source: Any, target: Any) -> None:
     """The modules' versions, which a `state_dict` carries for `load_state_dict`."""
     target._metadata = getattr(source, "_metadata", None)
+
+
+def unsaved_keys(module: nn.Module) -> Collection[str]:
+    """Those of its `state_dict` that a transformers model leaves out of its checkpoints."""
+    return getattr(module, "_keys_to_ignore_on_save", None) or ()
+
+
+def rescaled_linears(model: nn.Module) -> dict[nn.Module, int]:
+    """The layers that RWKV divides in place for inference, and by what each is divided now."""
+    factors: dict[nn.Module, int] = {}
+    rwkv: Any
+    for rwkv in model.modules():
+        if hasattr(type(rwkv), "_rescale_layers") and (every := rwkv.config.rescale_every) > 0:
+            for at, block in enumerate(rwkv.blocks):
+                factor = 2 ** (at // every) if rwkv.layers_are_rescaled else 1
+                factors |= dict.fromkeys((block.attention.output, block.feed_forward.value), factor)
+    return factors
+
+
+def note_unscaled(model: nn.Module) -> None:
+    """Its weights are a checkpoint's again, so an RWKV divides them before its next inference."""
+    for module in model.modules():
+        if hasattr(type(module), "_rescale_layers"):
+            vars(module)["layers_are_rescaled"] = False
 
 
 def own_padding(convolution: Any) -> list[int]:

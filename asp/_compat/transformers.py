@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from transformers import conversion_mapping, modeling_utils
 from transformers import core_model_loading as core
 from transformers.utils.hub import cached_file
+
+from asp._compat.modules import unsaved_keys
 
 
 def renamed_keys(
@@ -18,17 +20,33 @@ def renamed_keys(
     key_mapping: dict[str, str] | None = None,
 ) -> dict[str, str]:
     """The model's name for each key that it takes as it is: not fused, split or transposed."""
+    found = _conversions(model, entries, keys, key_mapping)
+    return {key: name for key, name, is_converted in found if name in entries and not is_converted}
+
+
+def converts_any(model: Any, keys: Iterable[str]) -> bool:
+    """Whether one is fused, split, transposed, or renamed in more than its prefix."""
+    return any(
+        is_converted or not (name.endswith(key) or key.endswith(name))
+        for key, name, is_converted in _conversions(model, model.state_dict(), keys)
+    )
+
+
+def _conversions(
+    model: Any,
+    entries: dict[str, Any],
+    keys: Iterable[str],
+    key_mapping: dict[str, str] | None = None,
+) -> Iterator[tuple[str, str, bool]]:
     transforms = conversion_mapping.get_model_conversion_mapping(model, key_mapping)
     renamings = [each for each in transforms if isinstance(each, core.WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, core.WeightConverter)]
-    prefix, names = model.base_model_prefix, {}
+    prefix = model.base_model_prefix
     for key in sorted(keys, key=core.dot_natural_key):  # some renamings depend on earlier keys
         name, converter = core.rename_source_key(key, renamings, converters, prefix, entries)
         if name not in entries and key in entries:
             name, converter = key, None
-        if name in entries and converter is None:
-            names[key] = name
-    return names
+        yield key, name, converter is not None
 
 
 @torch.no_grad()
@@ -45,10 +63,6 @@ def as_saved(model: Any, state: dict[str, Any], storageless: type[Any]) -> dict[
             del packed[tied]
     untied = modeling_utils.remove_tied_weights_from_state_dict(plain, model)
     return core.revert_weight_conversion(model, {**untied, **packed})
-
-
-def unsaved_keys(model: Any) -> Collection[str]:
-    return model._keys_to_ignore_on_save or ()
 
 
 def from_config(model_class: Any, config: Any) -> Any:

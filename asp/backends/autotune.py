@@ -31,6 +31,7 @@ _TOLERANCE = 0.03  # of the largest result: several roundings in bfloat16
 
 Candidates = Sequence[Callable[[], Tensor]]  # the sparse way to a result, then dense ones
 _decisions: dict[Hashable, Run] = {}
+_failures: dict[Hashable, Run] = {}
 _lock = threading.RLock()
 
 
@@ -125,6 +126,20 @@ def _compare(sparse: Callable[[], Tensor], dense: Callable[[], Tensor]) -> Run |
     if (actual - expected).abs_().amax().item() <= _TOLERANCE * largest:
         return None
     return fall_back("its result differs from the dense one")
+
+
+def or_dense(
+    backend: Backend, problem: Hashable, sparse: Callable[[], Tensor], dense: Callable[[], Tensor]
+) -> tuple[Tensor, Run | None]:
+    """The result, and why if it is dense. Shapes share a decision, and a library may refuse one."""
+    if (failure := _failures.get(problem)) is None:
+        try:
+            return sparse(), None
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError) or not backend.needs_checking:
+                raise
+            failure = _failures[problem] = fall_back(error)
+    return dense(), failure
 
 
 def fall_back(cause: object) -> Run:

@@ -86,7 +86,8 @@ class CuSparseLt(Backend):
 
 def compress(matrix: Tensor) -> Tensor:
     matrix = _padded(matrix, _WEIGHT_MULTIPLE, _WEIGHT_MULTIPLE)
-    return calls.compress(_aligned(matrix.contiguous()))
+    with torch.cuda.device_of(matrix):  # the library plans for the current device
+        return calls.compress(_aligned(matrix.contiguous()))
 
 
 def multiply(
@@ -100,7 +101,8 @@ def multiply(
         if bias.shape != (outputs,):
             raise ValueError(f"expected a bias of shape [{outputs}], got {list(bias.shape)}.")
         bias = _aligned(_padded(bias.to(x.dtype)[None], 1, _WEIGHT_MULTIPLE)[0].contiguous())
-    y = calls.sparse_mm(compressed, x.T, bias, transposes=not is_flipped)
+    with torch.cuda.device_of(x):
+        y = calls.sparse_mm(compressed, x.T, bias, transposes=not is_flipped)
     rows, columns = (outputs, tokens) if is_flipped else (tokens, outputs)
     if y.shape == (rows, columns):
         return y

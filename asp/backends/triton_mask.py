@@ -5,16 +5,36 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
+import warnings
 
 import torch
 from torch import Tensor
 
 TILES_PER_PROGRAM = 128
+_has_failed = False
 
 
 @functools.cache
 def is_available() -> bool:
     return importlib.util.find_spec("triton") is not None
+
+
+def masked_if_possible(matrix: Tensor) -> Tensor | None:
+    """Triton's first launch needs a C compiler, which slim images lack."""
+    global _has_failed
+    if _has_failed or not is_available():
+        return None
+    try:
+        return masked(matrix)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a failed build raises errors of many kinds
+        _has_failed = True
+        warnings.warn(
+            f"masks are chosen by torch's ops, which is slower, as Triton failed: {error}",
+            stacklevel=2,
+        )
+        return None
 
 
 def masked(matrix: Tensor) -> Tensor:

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
+from collections.abc import Collection
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 
 from asp.checkpoint import loading
+from asp.checkpoint.files import entry_file, find_shards, open_shard, read_json
+from asp.checkpoint.format import CONFIG
 from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.saving import Snapshot
 from asp.checkpoint.staging import staged
 from asp.checkpoint.writer import SHARD_SIZE, Writer, parse_size
 from asp.distributed import fsdp
+from asp.model.change import Change
 from asp.model.packed import refuse_packed
-from asp.model.weights import unwrap
+from asp.model.weights import named_modules, unwrap
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -41,6 +46,10 @@ def save_compressed(
 
         return save(model, Path(path), shard_bytes)
     snapshot = Snapshot(model)
+    if (inner := _described_by(Path(path), model, snapshot.state)) is not None:
+        from asp.hf import wrapping
+
+        return wrapping.save(model, inner, Path(path), shard_bytes)
 
     def write() -> None:
         with staged(Path(path), is_compressed=True) as stage:
@@ -56,7 +65,8 @@ def load_compressed(
 ) -> Model:
     """Fill `model` from a safetensors checkpoint, compressed or not, and return it.
 
-    The files are checked first, so a damaged or mismatched checkpoint changes nothing.
+    The files are checked first, so a damaged or mismatched checkpoint changes nothing. An
+    interrupt that comes once weights are being overwritten is raised when all are loaded.
 
     Args:
         model: A module with the checkpoint's names and shapes. It keeps its devices and dtypes;
@@ -70,14 +80,44 @@ def load_compressed(
     if packed:
         fsdp.refuse_sharded(root, "packed")
     checkpoint = Checkpoint(Path(path))
-    with torch.device("cpu"), torch.inference_mode(False):
+    with torch.device("cpu"), torch.inference_mode(False), Change(root) as change:
         sources = loading.sources_of(checkpoint)
         if _is_pretrained(root):
             from asp.hf.loading import sources_for
 
             sources = sources_for(root, checkpoint)
-        loading.load(root, checkpoint, sources, packed, with_mask)
+        else:
+            names, notes = checkpoint.notes.names, checkpoint.notes
+            sources = {names.get(key, key): each for key, each in sources.items()}
+            notes.values = {names.get(key, key): each for key, each in notes.values.items()}
+        loading.load(root, checkpoint, sources, packed, with_mask, change)
     return model
+
+
+def _described_by(folder: Path, model: nn.Module, keys: Collection[str]) -> str | None:
+    """The name of the transformers model inside `model` whose config the folder holds."""
+    config = {}
+    with contextlib.suppress(OSError, ValueError):
+        config = read_json(folder / CONFIG)
+    entry, has_pickles = entry_file(folder), any(folder.glob("pytorch_model*.bin"))
+    if "transformers_version" not in config or not (entry or has_pickles):
+        return None
+    inner = [
+        name
+        for name, each in named_modules(model)
+        if _is_pretrained(each) and cast(Any, each.config).model_type == config.get("model_type")
+    ]
+    if inner and all(f"{name}.".startswith(f"{inner[0]}.") for name in inner):
+        return inner[0]
+    stored = (
+        key for shard in (find_shards(entry) if entry else ()) for key in open_shard(shard)[0]
+    )
+    if not any(key in keys for key in stored):
+        raise ValueError(
+            f"{folder} holds a {config.get('model_type')} model, which transformers would load "
+            f"with random weights once {type(model).__name__}'s replace them. Use another folder."
+        )
+    return None
 
 
 def _is_pretrained(model: nn.Module) -> bool:

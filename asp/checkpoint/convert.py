@@ -23,6 +23,7 @@ def compress(source: Path, target: Path, shard_bytes: int) -> None:
     configs.require_unquantized(config or {})
     with staged(target, is_compressed=True) as stage:
         writer, masks = Writer(stage, shard_bytes, compresses=True), dict(checkpoint.notes.masks)
+        writer.metadata |= checkpoint.metadata
         for name, stored in progress(checkpoint.tensors.items(), "Compressing"):
             tensor, mask = stored.read(), masks.pop(name, None)
             if config is not None:
@@ -33,6 +34,7 @@ def compress(source: Path, target: Path, shard_bytes: int) -> None:
                 writer.add(name, tensor, mask, None if mask is None else stored.bitmask())
             del tensor
         writer.notes.masks.update(masks)
+        writer.notes.names = checkpoint.notes.names
         writer.notes.aliases, writer.notes.values = (
             checkpoint.notes.aliases,
             checkpoint.notes.values,
@@ -55,6 +57,7 @@ def decompress(source: Path, target: Path, shard_bytes: int) -> None:
         )
     with staged(target, is_compressed=False) as stage:
         writer = Writer(stage, shard_bytes, compresses=False)
+        writer.metadata |= checkpoint.metadata
         for name, stored in progress(checkpoint.with_aliases().items(), "Decompressing"):
             writer.add(name, stored.read())
         writer.finish()

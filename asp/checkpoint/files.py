@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from asp.checkpoint.format import DTYPES, INDEX, WEIGHTS
+
+Result = TypeVar("Result")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -55,16 +59,42 @@ def entry_file(folder: Path, variant: str | None = None) -> Path | None:
     return None
 
 
-def find_shards(path: Path, variant: str | None = None) -> dict[Path, list[str]]:
-    """Each shard, and the tensors that an index expects in it."""
+def stamp_of(folder: Path) -> list[object]:
+    """It changes when a save switches the folder to other files."""
+    found: list[object] = []
+    for name in (WEIGHTS, INDEX):
+        with contextlib.suppress(OSError):
+            stat = (folder / name).stat()
+            found.append((name, stat.st_ino, stat.st_ctime_ns))
+    return found
+
+
+def despite_saves(folder: Path, read: Callable[[], Result]) -> Result:
+    """`read` again if it fails during a save."""
+    while True:
+        before = stamp_of(folder)
+        try:
+            return read()
+        except (OSError, ValueError, RuntimeError):
+            if stamp_of(folder) == before:
+                raise
+
+
+def entry_of(path: Path, variant: str | None = None) -> Path:
     if not path.exists():
         raise FileNotFoundError(f"there is no checkpoint at {path}: no such file or folder.")
     entry = entry_file(path, variant) if path.is_dir() else path
-    if entry is None:
-        others = list(path.glob("*.safetensors"))
-        if len(others) != 1 or "-of-" in others[0].name:
-            raise FileNotFoundError(f"{path} holds neither {WEIGHTS} nor {INDEX}.")
-        entry = others[0]
+    if entry is not None:
+        return entry
+    others = list(path.glob("*.safetensors"))
+    if len(others) != 1 or "-of-" in others[0].name:
+        raise FileNotFoundError(f"{path} holds neither {WEIGHTS} nor {INDEX}.")
+    return others[0]
+
+
+def find_shards(path: Path) -> dict[Path, list[str]]:
+    """Each shard, and the tensors that an index expects in it."""
+    entry = entry_of(path)
     if entry.suffix != ".json":
         return {entry: []}
     shards: dict[Path, list[str]] = {}
@@ -110,12 +140,17 @@ def open_shard(file: Path) -> tuple[dict[str, Part], dict[str, str]]:
         raise ValueError(
             f"{file} is truncated, damaged, or no safetensors file ({error})."
         ) from error
-    parts = {}
+    parts, mapped = {}, None
     for key in handle.offset_keys():  # type: ignore[no-untyped-call]
         header = handle.get_slice(key)  # type: ignore[no-untyped-call]
         if (dtype := DTYPES.get(header.get_dtype())) is None:
             raise ValueError(f"{file}: {key!r} has the unsupported dtype {header.get_dtype()}.")
-        parts[key] = Part(file, key, dtype, tuple(header.get_shape()), handle)
+        shape, own = header.get_shape(), handle
+        if dtype is torch.float4_e2m1fn_x2 and shape:
+            # The header counts values and torch pairs, which only the mapping reader knows.
+            shape[-1] //= 2
+            own = mapped = mapped or safe_open(file, "pt")  # type: ignore[no-untyped-call]
+        parts[key] = Part(file, key, dtype, tuple(shape), own)
     return parts, handle.metadata() or {}  # type: ignore[no-untyped-call]
 
 

@@ -11,10 +11,7 @@ import torch
 from asp.formats.table import INT8
 from asp.masks.pattern import NM, Pattern, Unstructured, parse_nm
 
-_VERSIONS = (
-    "1",
-    "2",
-)  # a shard has the second only if it holds int8, so that older asps open the rest
+_VERSIONS = ("1", "2", "3")
 NAME = "asp-bitmask"
 BITMASK, SHAPE, KEPT_ZEROS = "_asp_bitmask", "_asp_shape", "_asp_kept_zeros"
 # An int8 weight's tensors after the first, which stands under the weight's own key.
@@ -22,6 +19,8 @@ INT8_PARTS = {name: f"_asp_{name}" for each in INT8.values() for name in each.te
 SUFFIXES = (BITMASK, SHAPE, KEPT_ZEROS, *INT8_PARTS.values())
 WEIGHTS, INDEX, CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
 _VERSION_KEY, _NOTES_KEY = "asp_version", "asp_notes"
+OWN_METADATA = "asp_"  # what its keys start with
+NO_VERSION = "its metadata, with the format version, is missing"
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -42,7 +41,11 @@ DTYPES = {
     "F32": torch.float32,
     "F64": torch.float64,
     "C64": torch.complex64,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F4": torch.float4_e2m1fn_x2,
 }
+# They are stored as they are: the first has no zero, and the second two values in an entry.
+OPAQUE = (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)
 
 
 class MaskNote(NamedTuple):
@@ -58,16 +61,18 @@ class Notes:
     aliases: dict[str, str] = field(default_factory=dict)  # a tied name -> the stored one
     values: dict[str, Any] = field(default_factory=dict)  # state that is no tensor
     int8: dict[str, int] = field(default_factory=dict)  # a quantized weight -> its input dimension
+    names: dict[str, str] = field(default_factory=dict)  # a key -> its name in a wrapping model
 
     def to_metadata(self) -> dict[str, str]:
         masks = {name: _encode(note) for name, note in self.masks.items()}
-        notes = {"masks": masks, "aliases": self.aliases, "values": self.values}
-        text = json.dumps(notes | ({"int8": self.int8} if self.int8 else {}), separators=(",", ":"))
-        return {_VERSION_KEY: _VERSIONS[bool(self.int8)], _NOTES_KEY: text}
+        text = json.dumps(vars(self) | {"masks": masks}, separators=(",", ":"))
+        return {_VERSION_KEY: _VERSIONS[-1], _NOTES_KEY: text}
 
     def add_metadata(self, metadata: dict[str, str]) -> bool:
         """Take in one shard's notes. False if asp did not write that shard."""
         if _VERSION_KEY not in metadata:
+            if _NOTES_KEY in metadata:
+                raise ValueError(NO_VERSION)
             return False
         if metadata[_VERSION_KEY] not in _VERSIONS:
             raise ValueError(
@@ -80,9 +85,14 @@ class Notes:
             self.aliases.update({name: str(key) for name, key in notes["aliases"].items()})
             self.values.update(notes["values"])
             self.int8.update({name: int(dim) for name, dim in notes.get("int8", {}).items()})
+            self.names.update({key: str(name) for key, name in notes.get("names", {}).items()})
         except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"its metadata is damaged ({error!r})") from error
         return True
+
+
+def has_checksums(metadata: dict[str, str]) -> bool:
+    return metadata.get(_VERSION_KEY) in _VERSIONS[2:]
 
 
 def _encode(note: MaskNote) -> dict[str, Any]:

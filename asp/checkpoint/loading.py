@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from asp._compat.modules import buffers_in, copy_versions
+from asp import _native
+from asp._compat.modules import buffers_in, copy_versions, note_unscaled
 from asp._progress import progress
 from asp.checkpoint.format import MaskNote
 from asp.checkpoint.quantized import Quantized
 from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.restoring import Restorer
 from asp.distributed.sharding import is_sharded, own_part
+from asp.model.change import Change, overwrite
 from asp.model.weights import Place, Weight, named_modules, plain_key, weights_of
 
 _NAMES_SHOWN = 3
@@ -57,6 +60,7 @@ def load(
     sources: Mapping[str, Source],
     packed: bool,
     with_mask: bool,
+    change: Change,
 ) -> None:
     state, held = model.state_dict(keep_vars=True), tensors_of(model)
     keys = {plain_key(key): key for key in state}
@@ -85,17 +89,32 @@ def load(
             )
     rest: Any = collections.OrderedDict((keys[name], given[name]) for name in computed)
     copy_versions(state, rest)
-    del entries, state  # or the dense weights would outlive their packing
+    rest.update({name: each.read() for name, each in rest.items() if isinstance(each, Source)})
 
-    restorer = Restorer(model, [weight for weight, _ in plan], checkpoint, packed, with_mask)
+    def fill() -> None:
+        own = [(Weight(weight.tensor, weight.places), source) for weight, source in plan]
+        restorer = Restorer(model, [weight for weight, _ in own], checkpoint, packed, with_mask)
+        for weight, source in progress(own, "Loading"):
+            if not restorer.restore_int8(weight, source.int8):
+                _fill(weight, source.read())
+                restorer.restore(weight, source.mask, source.kept)
+        note_unscaled(model)
+        restorer.finish()
+
+    if packed:
+        _native.require("pack")
     if computed:
-        rest.update({name: each.read() for name, each in rest.items() if isinstance(each, Source)})
+        before = copy.deepcopy({keys[name]: _detached(entries[name]) for name in computed})
+        change.on_failure(lambda: model.load_state_dict(before, strict=False))
         model.load_state_dict(rest, strict=False)
-    for weight, source in progress(plan, "Loading"):
-        if not restorer.restore_int8(weight, source.int8):
-            _fill(weight, source.read())
-            restorer.restore(weight, source.mask, source.kept)
-    restorer.finish()
+    if all(weight.tensor.is_meta for weight, _ in plan):
+        fill()  # it overwrites nothing, so an interrupt need not wait for it
+    else:
+        change.finish(fill)
+
+
+def _detached(entry: object) -> object:
+    return entry.detach() if isinstance(entry, Tensor) else entry
 
 
 def tensors_of(model: nn.Module) -> dict[int, Weight]:
@@ -132,8 +151,7 @@ def _fill(weight: Weight, values: Tensor) -> None:
     if nn.parameter.is_lazy(tensor):
         tensor.materialize(values.shape)
     if not tensor.is_meta:
-        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-            tensor.copy_(own_part(values, tensor))
+        overwrite(tensor, own_part(values, tensor))
     elif tensor.is_contiguous():
         replace(weight, values)
     else:

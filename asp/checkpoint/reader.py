@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from asp.checkpoint import layouts
-from asp.checkpoint.files import Part, find_shards, open_shard
-from asp.checkpoint.format import BITMASK, NAME, Notes
+from asp.checkpoint import checksums, layouts
+from asp.checkpoint.files import Part, despite_saves, entry_of, find_shards, open_shard
+from asp.checkpoint.format import BITMASK, NAME, NO_VERSION, OWN_METADATA, Notes
 from asp.checkpoint.quantized import take_quantized
 from asp.checkpoint.stored import Stored
 
@@ -15,13 +15,19 @@ DENSE, FOREIGN = "dense", "sparse-bitmask"
 
 
 class Checkpoint:
-    """`tensors` are read on demand. `format` is NAME, FOREIGN or DENSE."""
+    """`tensors` are read on demand. `format` is NAME, FOREIGN or DENSE. `metadata` is others'."""
 
-    def __init__(self, path: Path, shards: Mapping[Path, Sequence[str]] | None = None) -> None:
-        self.path, self.notes, self.format = path, Notes(), DENSE
+    def __init__(self, path: Path, entry: Path | None = None) -> None:
+        """`entry` is the index or the only shard, where that is not the folder's usual one."""
+        self.path = path
+        despite_saves(path if path.is_dir() else path.parent, lambda: self._read(entry or path))
+
+    def _read(self, entry: Path) -> None:
+        self.notes, self.format, self.metadata = Notes(), DENSE, dict[str, str]()
         parts: dict[str, Part] = {}
-        for file, expected in (find_shards(path) if shards is None else shards).items():
-            parts.update(self._open(file, expected))
+        shards = [self._open(file, expected) for file, expected in find_shards(entry).items()]
+        for shard in shards:
+            parts.update(shard.parts)
         order = {key: place for place, key in enumerate(parts)}
 
         compressed = [*take_quantized(parts, self.notes), *layouts.take_own(parts)]
@@ -31,12 +37,13 @@ class Checkpoint:
         tensors.sort(key=lambda stored: order[stored.values.key])
         self.tensors = {stored.name: stored for stored in tensors}
         self._check_notes()
+        checksums.verify(shards, entry_of(entry))
 
     def with_aliases(self) -> dict[str, Stored]:
         aliases = {name: self.tensors[key] for name, key in self.notes.aliases.items()}
         return {**self.tensors, **aliases}
 
-    def _open(self, file: Path, expected: Sequence[str]) -> dict[str, Part]:
+    def _open(self, file: Path, expected: Sequence[str]) -> checksums.Shard:
         parts, metadata = open_shard(file)
         if absent := [key for key in expected if key not in parts]:
             raise ValueError(f"{file} lacks {absent[0]!r}, which the index puts there.")
@@ -46,10 +53,11 @@ class Checkpoint:
             if self.notes.add_metadata(metadata):
                 self.format = NAME
             elif compressed:
-                raise ValueError("its metadata, with the format version, is missing")
+                raise ValueError(NO_VERSION)
         except ValueError as error:
             raise ValueError(f"{culprit} cannot be read: {error}.") from error
-        return parts
+        self.metadata |= {k: v for k, v in metadata.items() if not k.startswith(OWN_METADATA)}
+        return checksums.Shard(file, parts, metadata)
 
     def _check_notes(self) -> None:
         for name, key in self.notes.aliases.items():

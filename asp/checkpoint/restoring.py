@@ -62,6 +62,8 @@ class Restorer:
         ranges, *others = packed.tensors
         ranges = ranges.to(ranges.dtype if tensor.is_meta else tensor.dtype)
         packing = packing if self._with_mask else replace(packing, pattern=None, kept_zeros=None)
+        if old := state.mask_of(weight):
+            old.warn_if_flattened(packing.pattern)
         quantizer.add(weight, packing, packed._replace(tensors=(ranges, *others)))
         quantizer.carry_out()
         weight.tensor = torch.empty(0)  # frees the dense one
@@ -74,6 +76,8 @@ class Restorer:
             return
         with torch.inference_mode(False):
             mask = self._mask(weight, note, kept) if self._with_mask else None
+        if mask and (old := state.mask_of(weight)):
+            old.warn_if_flattened(mask.pattern)
         state.set_mask(weight, mask)
         input_dim = self._input_dims[weight] if note is None else note.input_dim
         if self._packer is not None and input_dim is not None:

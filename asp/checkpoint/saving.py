@@ -11,6 +11,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from asp._compat.modules import rescaled_linears
 from asp._progress import progress
 from asp.checkpoint.format import MaskNote
 from asp.checkpoint.writer import Writer
@@ -34,6 +35,9 @@ class Snapshot:
         }
         for weight in packed_weights(model):
             self._unpack(cast(PackedLayer, weight.places[0].module), weight.tensor)
+        for linear, factor in rescaled_linears(model).items():
+            if factor != 1:  # a loaded RWKV divides it again
+                self._scale(cast(Tensor, linear.weight), factor)
 
     def save(self, write: Callable[[], object]) -> None:
         """Call `write`; for a sharded model, on the first rank and with whole tensors."""
@@ -78,6 +82,12 @@ class Snapshot:
             for suffix in PACKED_KEYS:
                 self.state.pop(key.removesuffix("weight") + suffix, None)
         self._masks[identity(dense)] = layer
+
+    def _scale(self, weight: Tensor, factor: int) -> None:
+        scaled = weight.detach() * factor
+        self.state.update({key: scaled for key, each in self.state.items() if each is weight})
+        if identity(weight) in self._masks:
+            self._masks[identity(scaled)] = self._masks[identity(weight)]
 
     @staticmethod
     def values(tensor: Tensor) -> Tensor:

@@ -61,6 +61,11 @@ def _commit(stage: Path, folder: Path, is_compressed: bool) -> None:
         for name in names:
             with (stage / name).open("rb+") as file:
                 os.fsync(file.fileno())
+    for name in names:
+        is_weights = str(name) in (WEIGHTS, INDEX) or _SHARD.fullmatch(str(name))
+        forerunners = (folder / each for each in (name, *(sorted(stale) if is_weights else ())))
+        if (forerunner := next(filter(Path.is_file, forerunners), None)) is not None:
+            shutil.copymode(forerunner, stage / name)
 
     def move_in(name: str | Path) -> None:
         if (stage / name).exists():

@@ -11,8 +11,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from asp.checkpoint import checksums
 from asp.checkpoint.files import write_json
-from asp.checkpoint.format import BITMASK, DTYPES, INDEX, SHAPE, SUFFIXES, MaskNote, Notes
+from asp.checkpoint.format import BITMASK, DTYPES, INDEX, OPAQUE, SHAPE, SUFFIXES, MaskNote, Notes
 from asp.checkpoint.quantized import parts_of
 from asp.checkpoint.staging import free_shard_names
 from asp.formats import bitmask, table
@@ -34,6 +35,8 @@ class Writer:
     """Fills a folder that `staged` made. Without `compresses` it writes a plain checkpoint."""
 
     def __init__(self, stage: Path, shard_bytes: int, *, compresses: bool) -> None:
+        self.metadata = {"format": "pt"}  # of every shard, beside asp's own
+        self._last_id = ""
         self.notes = Notes()  # of the shard being filled
         self._stage, self._shard_bytes, self._compresses = stage, shard_bytes, compresses
         self._shard: dict[str, Tensor] = {}
@@ -83,13 +86,15 @@ class Writer:
         for number, (name, keys) in enumerate(zip(names, self._written, strict=True)):
             self._unnamed(number).rename(self._stage / name)
             index["weight_map"].update(dict.fromkeys(keys, name))
+        if self._compresses:
+            index["metadata"][checksums.ID] = self._last_id
         if len(names) > 1:
             write_json(self._stage / INDEX, index)
 
     def _compressed(
         self, name: str, dense: Tensor, kept: Tensor | None
     ) -> dict[str, Tensor] | None:
-        if dense.dim() < 2 or dense.numel() == 0:
+        if dense.dim() < 2 or dense.numel() == 0 or dense.dtype in OPAQUE:
             return None
         bits = bitmask.of_nonzeros(dense)
         if kept is not None and not torch.equal(bits, kept):
@@ -104,7 +109,11 @@ class Writer:
 
     def _flush(self) -> None:
         file = self._unnamed(len(self._written))
-        metadata = {"format": "pt", **(self.notes.to_metadata() if self._compresses else {})}
+        metadata = self.metadata
+        if self._compresses:
+            notes = metadata | self.notes.to_metadata()
+            metadata = checksums.sealed(self._shard, notes, self._last_id)
+            self._last_id = metadata[checksums.ID]
         file.touch()
         mode = file.stat().st_mode  # safetensors ignores the umask
         try:

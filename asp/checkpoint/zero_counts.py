@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from asp.checkpoint.format import OPAQUE
 from asp.formats import bitmask
 from asp.masks.checks import PRUNED_FROM, holds, infer_pattern
 from asp.masks.pattern import NM, Pattern, Unstructured
@@ -56,7 +57,7 @@ class ZeroCounts:
         self._structures: set[str] = set()
 
     def add(self, tensor: Tensor) -> None:
-        if tensor.is_floating_point():
+        if tensor.is_floating_point() and tensor.dtype not in OPAQUE:
             nonzeros = count_nonzero(tensor)
             self._entries += tensor.numel()
             self._nonzeros += nonzeros

@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
-import math
 import random
 import types
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
-from asp._compat.modules import (
-    buffers_in,
-    children_in,
-    drop_compiled_call,
-    forward_hooks,
-    forward_pre_hooks,
-    parameters_in,
-)
-from asp._compat.tensors import tree_leaves
+from asp._compat.tensors import tree_leaves, tree_map_only
+from asp._native import has_memory
 from asp.distributed import fsdp
-from asp.distributed.sharding import is_sharded, local
+from asp.distributed.sharding import local
+from asp.graph import symbolic
+from asp.graph.recording import Recorder, Unfused
+from asp.graph.stand_ins import stand_in, unsharded, with_parameters
 
 ExampleInputs = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
 
@@ -43,7 +37,7 @@ def parameter_nodes(
     if example_inputs is not None:
         args, kwargs = split_inputs(example_inputs)
         try:
-            tensors = exported(model, args, kwargs)[1]
+            tensors = recorded(model, args, kwargs, keeps_hooks=False).tensors
             return {node: each for node, each in tensors.items() if isinstance(each, nn.Parameter)}
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
@@ -54,8 +48,8 @@ def parameter_nodes(
                 stacklevel=4,
             )
     try:
-        with _isolated():
-            return _by_symbolic_trace(stand_in(model))
+        with _same_draws(model):
+            return symbolic.parameter_nodes(model)
     except Exception:
         # Most real models branch on their inputs. The registry covers those.
         return {}
@@ -76,98 +70,53 @@ def split_inputs(
     )
 
 
-def stand_in(
-    module: nn.Module, largest_cloned: float = math.inf, keeps_hooks: bool = False
-) -> nn.Module:
-    """A copy that shares the parameters, but none of what a forward pass may write to."""
-    twins: dict[int, Any] = {}
-
-    def own(tensor: Tensor) -> Tensor:
-        if id(tensor) not in twins:
-            is_shared = nn.parameter.is_lazy(tensor) or tensor.numel() > largest_cloned
-            twins[id(tensor)] = tensor if is_shared else tensor.clone()
-        return twins[id(tensor)]  # type: ignore[no-any-return]
-
-    def twin_of(module: nn.Module) -> nn.Module:
-        if id(module) not in twins:
-            twin = twins[id(module)] = object.__new__(type(module))
-            for name, value in vars(module).items():
-                if isinstance(value, (dict, list, set)):
-                    value = copy.copy(value)
-                elif type(value) is Tensor and not value.requires_grad:
-                    value = own(value)
-                vars(twin)[name] = value
-            drop_compiled_call(twin)
-            fsdp.release(twin)
-            if not keeps_hooks:
-                # Observers must not see traced values. Pre-hooks stay, as some compute the weight.
-                forward_hooks(twin).clear()
-            for name, buffer in buffers_in(module).items():
-                buffers_in(twin)[name] = None if buffer is None else own(buffer)
-            for name, child in children_in(module).items():
-                children_in(twin)[name] = None if child is None else twin_of(child)
-        return twins[id(module)]  # type: ignore[no-any-return]
-
-    return twin_of(module)
-
-
-def unsharded(model: nn.Module, values_of: Callable[[Tensor], Tensor]) -> nn.Module:
-    """A stand-in that runs on one rank, with `values_of` each sharded parameter in its place."""
-    twin = stand_in(model)
-    plain = {
-        id(each): nn.Parameter(values_of(each), each.requires_grad)
-        for each in model.parameters()
-        if is_sharded(each)
-    }
-    for module in twin.modules():
-        for name, parameter in parameters_in(module).items():
-            parameters_in(module)[name] = plain.get(id(parameter), parameter)
-    return twin
-
-
 def _shaped_like(shard: Tensor) -> Tensor:
     return local(shard).new_empty(shard.shape)
 
 
-def exported(
-    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[fx.Graph, dict[fx.Node, Tensor]]:
-    """The model's ATen graph, and the parameters and buffers among its nodes."""
-    tensors = {
-        **dict(model.named_buffers(remove_duplicate=False)),
-        **dict(model.named_parameters(remove_duplicate=False)),
+class Recording(NamedTuple):
+    graph: fx.Graph  # of ATen ops
+    tensors: dict[fx.Node, Tensor]  # the model's own among its nodes
+    output: Any
+
+
+def recorded(
+    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], keeps_hooks: bool = True
+) -> Recording:
+    """One forward pass of a stand-in. It draws the same random numbers each time."""
+    own = {
+        id(each): nn.Parameter(each.detach(), requires_grad=False)  # for a `weight.data = ...`
+        for each in model.parameters()
+        if has_memory(each)
     }
-    with _isolated():
-        program = torch.export.export(_TensorsOnly(stand_in(model)), (args, kwargs), strict=False)
-    signature = program.graph_signature
-    names = {**signature.inputs_to_buffers, **signature.inputs_to_parameters}
-    return program.graph, {
-        node: tensors[name]
-        for node in program.graph.find_nodes(op="placeholder")
-        if (name := names.get(node.name, "").removeprefix("model.")) in tensors
-    }
+    twin = with_parameters(stand_in(model, keeps_hooks), own)
+    args, kwargs = tree_map_only(Tensor, torch.clone, (args, kwargs))
+    recorder = Recorder(twin)
+    pairs = zip(all_tensors(twin), all_tensors(model), strict=True)
+    tensors = {recorder.node_of(copy): original for copy, original in pairs}
+    with _same_draws(model), torch.inference_mode(), Unfused(recorder), recorder:
+        output = twin(*args, **kwargs)
+    recorder.graph.output(list(map(recorder.node_of, tensors_in(output))))
+    return Recording(recorder.graph, tensors, output)
+
+
+def all_tensors(model: nn.Module) -> list[Tensor]:
+    """Its parameters, its buffers and the plain attributes that are tensors."""
+    attributes = (each for module in model.modules() for each in vars(module).values())
+    plain = [each for each in attributes if type(each) is Tensor]
+    return [*model.parameters(), *model.buffers(), *plain]
 
 
 @contextlib.contextmanager
-def _isolated() -> Iterator[None]:
-    python_state = random.getstate()
+def _same_draws(model: nn.Module) -> Iterator[None]:
+    """The generators that it draws from are rewound afterwards."""
+    devices = {each.device for each in model.parameters() if not (each.is_cpu or each.is_meta)}
+    kind, python_state = min((each.type for each in devices), default="cuda"), random.getstate()
     try:
-        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with torch.random.fork_rng(devices, device_type=kind):
             yield
     finally:
         random.setstate(python_state)
-
-
-class _TensorsOnly(nn.Module):
-    """Export rejects outputs of types it does not know, such as a language model's cache."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-        return tensors_in(self.model(*args, **kwargs))
 
 
 def tensors_in(output: Any) -> list[Tensor]:
@@ -180,15 +129,3 @@ def tensors_in(output: Any) -> list[Tensor]:
         elif dataclasses.is_dataclass(leaf) or isinstance(leaf, types.SimpleNamespace):
             found += tensors_in(list(vars(leaf).values()))
     return found
-
-
-def _by_symbolic_trace(model: nn.Module) -> dict[fx.Node, Tensor]:
-    for module in model.modules():
-        forward_pre_hooks(module).clear()
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    graph = fx.Tracer().trace(model)
-    return {
-        node: parameters[node.target]
-        for node in graph.nodes
-        if node.op == "get_attr" and node.target in parameters
-    }

@@ -1,10 +1,16 @@
 """Hugging Face models. Importing this lets transformers' own loaders open asp's checkpoints."""
 
+from importlib.metadata import version as _version
 from importlib.util import find_spec as _find_spec
 
 if _find_spec("transformers") is None:
     raise ModuleNotFoundError(
         "asp.hf needs transformers: pip install 'asp-sparsity[hf]'", name="transformers"
+    )
+if tuple(map(int, _version("transformers").split(".")[:2])) < (5, 17):
+    raise ImportError(
+        f"asp needs transformers 5.17 or later for its models, and {_version('transformers')} is "
+        "installed: pip install --upgrade transformers"
     )
 
 from asp.hf import quantizer as _quantizer

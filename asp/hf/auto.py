@@ -12,7 +12,7 @@ import transformers
 
 from asp._compat.transformers import from_config
 from asp.checkpoint import config as configs
-from asp.checkpoint.files import entry_file, find_shards, read_json
+from asp.checkpoint.files import despite_saves, entry_file, entry_of, read_json
 from asp.checkpoint.format import CONFIG
 from asp.checkpoint.reader import DENSE, FOREIGN, Checkpoint
 from asp.checkpoint.side_files import has_byte_order_mark
@@ -142,14 +142,18 @@ def _open(
         hub.fetch_weights(name, variant, hub_options)
     elif config.get("quantization_config") or not os.path.isdir(name):
         return None, None
-    entry = entry_file(config_file.parent, variant)
-    if entry is None:
-        if stated is not None and not stated.startswith("dense"):
-            find_shards(config_file.parent, variant)
+    folder = config_file.parent
+
+    def read() -> Checkpoint | None:
+        is_plain = stated is None or stated.startswith("dense")
+        entry = entry_file(folder, variant) if is_plain else entry_of(folder, variant)
+        return None if entry is None else Checkpoint(folder, entry)
+
+    if (checkpoint := despite_saves(folder, read)) is None:
         return None, None
-    checkpoint = Checkpoint(config_file.parent, find_shards(entry))
     if checkpoint.format == DENSE:
-        return None if stated is None and not has_byte_order_mark(entry) else checkpoint, None
+        is_marked = has_byte_order_mark(entry_of(folder, variant))
+        return None if stated is None and not is_marked else checkpoint, None
     return checkpoint, stated if checkpoint.format == FOREIGN and stated else checkpoint.format
 
 

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asp._compat.transformers import renamed_keys, unsaved_keys
+from asp._compat.modules import unsaved_keys
+from asp._compat.transformers import renamed_keys
 from asp.checkpoint import loading
 from asp.checkpoint.loading import Source
 from asp.checkpoint.reader import Checkpoint

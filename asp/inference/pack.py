@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from asp import _native
-from asp._compat.modules import convolves_like
+from asp._compat.modules import convolves_like, rescaled_linears
 from asp._compat.tensors import quantized_dtype
 from asp.distributed import fsdp
 from asp.formats import table
 from asp.formats.panels import DTYPES
 from asp.formats.weight import SparseWeight
+from asp.inference import foreign_saves
 from asp.inference.packed_layers import (
     PackedLayer,
     Packing,
@@ -24,6 +25,7 @@ from asp.inference.packed_layers import (
 from asp.masks.checks import infer_pattern
 from asp.model import fused_path, runs, state
 from asp.model.candidates import find_candidates
+from asp.model.change import Change
 from asp.model.exclusions import excluded_parameters
 from asp.model.mask import Mask
 from asp.model.weights import Place, Weight, unwrap
@@ -53,7 +55,8 @@ def pack(model: Model) -> Model:
             packer.plan(weight, candidate.input_dim, excluded.get(id(weight.tensor)))
     if (complaint := packer.complaint()) is not None:
         raise ValueError(complaint)
-    packer.carry_out()
+    with Change(root):
+        packer.carry_out()
     return model
 
 
@@ -61,12 +64,13 @@ class Packer:
     """Packs a model's weights, all at once or as they arrive. Planning changes nothing."""
 
     def __init__(self, root: nn.Module, verb: str = "pack") -> None:
-        if _native.missing is not None:
-            raise RuntimeError(f"cannot {verb}: {_native.missing}.")
+        _native.require(verb)
         self._root, self._verb, self._hidden = root, verb, fused_path.read_by_attention(root)
         self._encoders = [
             each for each in root.modules() if isinstance(each, nn.TransformerEncoderLayer)
         ]
+        self._rescaled = rescaled_linears(root)
+        self._savers = list(filter(foreign_saves.methods_of, root.modules()))
         self._plans: list[tuple[Weight, Packing, SparseWeight]] = []
         self._left: dict[str, str] = {}
 
@@ -97,6 +101,8 @@ class Packer:
             return f"no kernel for a {type(tensor).__name__} in layout {tensor.layout}"
         if not (tensor.is_cpu or tensor.is_meta) or tensor.dtype not in DTYPES:
             return f"no sparse kernel for {tensor.dtype} on {tensor.device.type}"
+        if any(place.module in self._rescaled for place in weight.places):
+            return "the model rescales it in place"
         input_dims = {
             None if place.module in self._hidden else _input_dim(place, looks_up)
             for place in weight.places
@@ -122,6 +128,8 @@ class Packer:
                 make_packed(module, description, packed._replace(tensors=(parameter, *others)))
         for encoder in self._encoders if plans else ():
             fused_path.close(encoder)
+        for saver in self._savers if plans else ():
+            foreign_saves.guard(saver)
         return bool(plans)
 
     def complaint(self) -> str | None:
@@ -142,7 +150,12 @@ def unpack(model: Model) -> Model:
 
     Returns `model`. What `quantize` rounded stays rounded.
     """
-    root = unwrap(model)
+    with Change(root := unwrap(model)):
+        _unpack(root)
+    return model
+
+
+def _unpack(root: nn.Module) -> None:
     for values in packed_weights(root):
         layers = [place.module for place in values.places if isinstance(place.module, PackedLayer)]
         with torch.inference_mode(False):
@@ -158,7 +171,7 @@ def unpack(model: Model) -> Model:
     for module in root.modules():
         if isinstance(module, nn.TransformerEncoderLayer):
             fused_path.reopen(module)
-    return model
+        foreign_saves.allow(module)
 
 
 def kernel_view(weight: Tensor, input_dim: int) -> Tensor:

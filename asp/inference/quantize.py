@@ -20,6 +20,7 @@ from asp.inference.pack import Packer, kernel_view, require_pattern
 from asp.inference.packed_layers import PackedLayer, Packing, packed_weights
 from asp.model import state
 from asp.model.candidates import find_candidates
+from asp.model.change import Change
 from asp.model.exclusions import excluded_parameters
 from asp.model.mask import Mask
 from asp.model.prunable import NOT_SELECTED
@@ -54,7 +55,7 @@ def quantize(
         layers: Names, globs or module types to quantize; all by default.
 
     Returns:
-        `model`. If the call fails, it is unchanged.
+        `model`. If the call fails or is interrupted, it is unchanged or wholly quantized.
 
     >>> import asp
     >>> layer = nn.Linear(64, 16)
@@ -66,6 +67,13 @@ def quantize(
         raise ValueError(f"unknown weights={weights!r}. asp quantizes to 'int8'.")
     root = unwrap(model)
     fsdp.refuse_sharded(root, "quantized")
+    with Change(root):
+        _quantize(root, calibration, layers)
+    _native.return_freed_memory()
+    return model
+
+
+def _quantize(root: nn.Module, calibration: Calibration | None, layers: Entries | None) -> None:
     packer = Packer(root, "quantize")
     chosen, left = _choose(root, packer, layers)
     ranges = {}
@@ -81,10 +89,7 @@ def quantize(
     for weight, reason in left.items():
         packer.leave(weight, reason)
     if not packer.carry_out() and not any(map(_is_quantized, root.modules())):
-        warnings.warn(packer.reasons("it has no linear or convolution."), stacklevel=2)
-    del chosen
-    _native.return_freed_memory()
-    return model
+        warnings.warn(packer.reasons("it has no linear or convolution."), stacklevel=3)
 
 
 def _choose(

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from asp._compat.modules import parameters_in
-from asp.graph.capture import ExampleInputs, parameter_nodes, stand_in
+from asp.graph.capture import ExampleInputs, parameter_nodes
 from asp.graph.products import weight_uses
+from asp.graph.stand_ins import stand_in
 from asp.model import state
 from asp.model.packed import Packed
 from asp.model.registry import MaskFn, Support, support_for

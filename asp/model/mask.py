@@ -102,15 +102,24 @@ class Mask:
             pattern = self._pattern_of_replacement(weight.detach())
             if pattern is None:
                 return False
-            if str(pattern) != str(self.pattern):
-                warnings.warn(
-                    f"{self.name!r} was pruned {self.pattern}, but the weights loaded into it are "
-                    f"{pattern}. asp keeps their zeros from here on.",
-                    stacklevel=2,
-                )
+            self.warn_if_other(pattern)
             with torch.inference_mode(False):
                 self.kept, self.pattern = weight.detach().bool(), pattern
         return True
+
+    def warn_if_other(self, pattern: Pattern) -> None:
+        """Of weights that are being loaded."""
+        if _with_axes(pattern) != _with_axes(self.pattern):
+            warnings.warn(
+                f"{self.name!r} was pruned {_with_axes(self.pattern)}, but the weights loaded into "
+                f"it are {_with_axes(pattern)}. asp keeps their zeros from here on.",
+                stacklevel=3,
+            )
+
+    def warn_if_flattened(self, pattern: Pattern | None) -> None:
+        """Before another mask takes its place."""
+        if pattern is not None and isinstance(self.pattern, NM) and self.pattern.is_2d:
+            self.warn_if_other(pattern)
 
     def follow_writes(self, weight: Tensor) -> bool:
         """`follow`, if the weight has been written to since it last fitted."""
@@ -179,6 +188,10 @@ class Mask:
             # An earlier checkpoint of a gradual pruning run keeps a superset of the entries.
             return inferred if inferred.sparsity >= _CLEARLY_SPARSE else None
         return None
+
+
+def _with_axes(pattern: Pattern) -> str:
+    return f"{pattern} 2D" if isinstance(pattern, NM) and pattern.is_2d else str(pattern)
 
 
 def _is_one_run(weight: Tensor, kept: Tensor) -> bool:

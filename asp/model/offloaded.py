@@ -7,9 +7,10 @@ for.
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import os
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,18 +21,18 @@ from asp._compat.modules import buffers_in, parameters_in
 from asp._native import has_memory
 
 
-def map_weights(model: nn.Module, undo: contextlib.ExitStack) -> None:
-    """Closing `undo` offloads them again, as they were."""
+def map_weights(model: nn.Module, on_failure: Callable[[Callable[[], object]], None]) -> None:
+    """`on_failure` is a `Change`'s, and undoing that offloads them again."""
     hooks = {each: hook for each in model.modules() if (hook := placing_hook(each)) is not None}
     if not any(hook.offload for hook in hooks.values()):
         return
     made: dict[int, Tensor] = {}  # by the placeholder, which tied weights share
     is_on_cpu = all(str(hook.execution_device) in ("cpu", "None") for hook in hooks.values())
     for module, hook in hooks.items():
-        undo.callback(vars(module).update, dict(vars(module)))
         if hook.offload:
+            on_failure(functools.partial(vars(hook).update, dict(vars(hook))))
             with torch.inference_mode(False):
-                _map_module(module, hook, made, undo)
+                _map_module(module, hook, made)
         if is_on_cpu:  # it has nothing left to move, and would keep the layer from being packed
             remove_hook(module)
 
@@ -46,12 +47,9 @@ def _folder_of(tensor: Tensor) -> str | None:
     return getattr(tensor.untyped_storage(), "asp_folder", None) if has_memory(tensor) else None
 
 
-def _map_module(
-    module: nn.Module, hook: Any, made: dict[int, Tensor], undo: contextlib.ExitStack
-) -> None:
+def _map_module(module: nn.Module, hook: Any, made: dict[int, Tensor]) -> None:
     for prefix, own in module.named_modules() if hook.place_submodules else [("", module)]:
         for held in (parameters_in(own), buffers_in(own)):
-            undo.callback(held.update, dict(held))
             for name, old in [(name, each) for name, each in held.items() if each is not None]:
                 if id(old) not in made and old.is_meta:
                     values = hook.weights_map[f"{prefix}.{name}".lstrip(".")].to(old.dtype)
@@ -59,7 +57,6 @@ def _map_module(
                     is_parameter = isinstance(old, nn.Parameter)
                     made[id(old)] = nn.Parameter(new, old.requires_grad) if is_parameter else new
                 held[name] = made[id(old)] if old.is_meta else old.cpu()
-    undo.callback(vars(hook).update, dict(vars(hook)))
     hook.offload, hook.execution_device, hook.io_same_device = False, "cpu", True
 
 

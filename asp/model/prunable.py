@@ -9,6 +9,7 @@ from asp.masks.checks import require_finite
 from asp.masks.pattern import Pattern
 from asp.model.candidates import Candidate, find_candidates
 from asp.model.exclusions import excluded_parameters
+from asp.model.negligible import skip_negligible
 from asp.model.packed import refuse_packed
 from asp.model.selection import Entries, Selector, describe
 from asp.model.skips import TIED_TO_EMBEDDING, DefaultSkips, impossible
@@ -19,7 +20,11 @@ _REASONS_SHOWN = 5
 
 
 def mark_skipped(
-    model: nn.Module, candidates: list[Candidate], pattern: Pattern, layers: Entries | None = None
+    model: nn.Module,
+    candidates: list[Candidate],
+    pattern: Pattern,
+    layers: Entries | None = None,
+    takes_negligible: bool = False,
 ) -> None:
     """Set `skipped` on every candidate that stays as it is."""
     excluded, defaults = excluded_parameters(), DefaultSkips(model)
@@ -35,6 +40,8 @@ def mark_skipped(
                 reason = defaults.reason(weight, input_dim, pattern)
                 reason = reason or (TIED_TO_EMBEDDING if candidate.is_looked_up else None)
         candidate.skipped = reason
+    if selected is None and not takes_negligible:
+        skip_negligible([each for each in candidates if each.skipped is None])
 
 
 def _selected(model: nn.Module, candidates: list[Candidate], layers: Entries) -> set[int]:
@@ -51,11 +58,15 @@ def _selected(model: nn.Module, candidates: list[Candidate], layers: Entries) ->
 
 
 def select(
-    model: nn.Module, pattern: Pattern, layers: Entries | None, example_inputs: ExampleInputs | None
+    model: nn.Module,
+    pattern: Pattern,
+    layers: Entries | None,
+    example_inputs: ExampleInputs | None,
+    takes_negligible: bool = False,
 ) -> list[Candidate]:
     refuse_packed(model, "pruned")
     candidates = find_candidates(model, example_inputs)
-    mark_skipped(model, candidates, pattern, layers)
+    mark_skipped(model, candidates, pattern, layers, takes_negligible)
     for candidate in candidates:
         if candidate.skipped is None:
             _require_values(candidate.weight)

@@ -1,13 +1,15 @@
 """The state that asp keeps on a model, and the weak index that finds it from a parameter.
 
 It lives in a plain attribute of each module. Buffers would break `AveragedModel` and become
-export constants, and `deepcopy` drops the attributes of a `Parameter`.
+export constants, and `deepcopy` drops the attributes of a `Parameter`. No weak reference leads to a
+masked parameter, as `torch.utils.swap_tensors` refuses those.
 """
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +60,7 @@ class ASPHelper:
         self.findings: dict[str, Finding] = state["findings"]
         self.exclusions: list[Entry] = state["exclusions"]
         _helpers.add(self)
+        _watch_registrations()
         weakref.finalize(self, note_change)  # other parameters may take over the freed ids
         note_change()
 
@@ -66,7 +69,49 @@ _helpers: weakref.WeakSet[ASPHelper] = weakref.WeakSet()
 # Masks that an optimizer restored for parameters that it found in no module.
 _unplaced = WeakIdKeyDictionary()
 _replaced = WeakIdKeyDictionary()
+_handed_over: weakref.WeakSet[Mask] = weakref.WeakSet()  # a module outside the model may have them
 _generation = 0
+
+
+@functools.cache
+def _watch_registrations() -> None:
+    nn.modules.module.register_module_parameter_registration_hook(_Handover())
+
+
+class _Handover:
+    """Gives a parameter's mask to a module that takes it over, as a swapping tool's does."""
+
+    def __init__(self) -> None:
+        self._places: dict[int, tuple[weakref.ref[nn.Module], str]] = {}  # by the parameter's id
+        self._generation = -1
+
+    def __call__(self, module: nn.Module, attribute: str, parameter: Tensor) -> None:
+        if self._generation != _generation:
+            self._places = {
+                id(parameters_in(holder).get(name)): (helper.module, name)
+                for holder, helper in live_helpers()
+                for name in helper.masks
+            }
+        if _mask_at(module, attribute) is None and (mask := self._mask_of(parameter)) is not None:
+            helper_of(module).masks[attribute] = mask
+            _handed_over.add(mask)
+            note_change()
+        if _mask_at(module, attribute) is not None:
+            self._places[id(parameter)] = weakref.ref(module), attribute
+        self._generation = _generation
+
+    def _mask_of(self, parameter: Tensor) -> Mask | None:
+        if id(parameter) not in self._places:
+            return None
+        reference, name = self._places[id(parameter)]
+        if (holder := reference()) is None or parameters_in(holder).get(name) is not parameter:
+            return None
+        return _mask_at(holder, name)
+
+
+def _mask_at(module: nn.Module, attribute: str) -> Mask | None:
+    helper = existing_helper(module)
+    return None if helper is None else helper.masks.get(attribute)
 
 
 def generation() -> int:
@@ -113,7 +158,7 @@ def drop_helper(module: nn.Module) -> None:
 def live_helpers() -> Iterator[tuple[nn.Module, ASPHelper]]:
     for helper in list(_helpers):
         module = helper.module()
-        if module is not None:
+        if module is not None and vars(module).get(_ATTRIBUTE) is helper:
             yield module, helper
 
 
@@ -121,14 +166,15 @@ def mask_of(weight: Weight) -> Mask | None:
     if weight.tensor in _unplaced:
         set_mask(weight, _unplaced[weight.tensor])
     for place in weight.places:
-        helper = existing_helper(place.module)
-        if helper is not None and place.attribute in helper.masks:
-            return helper.masks[place.attribute]
+        if (mask := _mask_at(place.module, place.attribute)) is not None:
+            return mask
     return None
 
 
 def set_mask(weight: Weight, mask: Mask | None) -> None:
     _unplaced.pop(weight.tensor, None)
+    if (old := mask_of(weight)) is not None and old is not mask and old in _handed_over:
+        forget_masks([weight.tensor])
     for place in weight.places:
         if mask is not None:
             helper_of(place.module).masks[place.attribute] = mask
@@ -163,11 +209,32 @@ def place_masks(masks: list[tuple[Tensor, Mask]], model: nn.Module | None = None
 
 
 def forget_masks(parameters: Iterable[Tensor]) -> None:
-    wanted = set(map(id, parameters))
-    gone = {id(mask) for key, (_, mask) in masked_parameters().items() if key in wanted}
-    for _, helper in live_helpers():
-        helper.masks = {name: mask for name, mask in helper.masks.items() if id(mask) not in gone}
+    """In every module, also one that was swapped out."""
+    sharded, wanted = fsdp.sharded_behind(), {id(each): each for each in parameters}
+    for module, helper in live_helpers():
+        for attribute in list(helper.masks):
+            held = parameters_in(module).get(attribute)
+            if id(sharded.get(id(held), held)) in wanted:
+                del helper.masks[attribute]
+    for parameter in wanted.values():
+        _unplaced.pop(parameter, None)
     note_change()
+
+
+def index_restorer(parameters: list[Tensor]) -> Callable[[], None]:
+    """What puts back all that is now known of these parameters."""
+    known = [
+        (index, each, index.get(each)) for index in (_unplaced, _replaced) for each in parameters
+    ]
+
+    def restore() -> None:
+        for index, parameter, entry in known:
+            index.pop(parameter, None)
+            if entry is not None:
+                index[parameter] = entry
+        note_change()
+
+    return restore
 
 
 def bypassed_masks() -> Iterator[tuple[nn.Module, Mask]]:

@@ -10,11 +10,13 @@ from typing import Any
 
 from torch import Tensor
 
+from asp.backends.autotune import or_dense
 from asp.backends.cpu import CPU
 from asp.backends.devices import backend_for
 from asp.backends.product import Epilogue, Geometry
 from asp.formats.table import WITH_KERNELS
 from asp.formats.weight import SparseWeight
+from asp.model import runs
 from asp.model.runs import decision_for
 from asp.ops.library import define_kernel
 
@@ -41,8 +43,21 @@ def multiply(
 def _by_size(x: Tensor, dense: Tensor, packed: Sequence[Tensor], format: str, *rest: Any) -> Tensor:
     epilogue, geometry, is_sparse = Epilogue(*rest[:4]), Geometry.of(*rest[4:8]), rest[8]
     tokens = geometry.count_tokens(x, dense.shape)
-    if tokens and decision_for(tokens, is_sparse):
-        return backend_for(x).run(x, SparseWeight(format, packed, dense.shape), geometry, epilogue)
+    if not (tokens and decision_for(tokens, is_sparse)):
+        return _by_dense(x, dense, geometry, epilogue)
+    backend, weight = backend_for(x), SparseWeight(format, packed, dense.shape)
+    y, failure = or_dense(
+        backend,
+        (x.device, x.dtype, dense.shape, tokens),
+        lambda: backend.run(x, weight, geometry, epilogue),
+        lambda: _by_dense(x, dense, geometry, epilogue),
+    )
+    if failure is not None:
+        runs.note(dense, runs.OUTPUT, failure)
+    return y
+
+
+def _by_dense(x: Tensor, dense: Tensor, geometry: Geometry, epilogue: Epilogue) -> Tensor:
     y = geometry.dense(x, dense, epilogue)
     if geometry.is_linear:
         return y.contiguous()

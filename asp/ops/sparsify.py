@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from asp import _native
 from asp.backends import triton_mask
-from asp.backends.autotune import autotune
+from asp.backends.autotune import autotune, or_dense
 from asp.backends.backend import Layout, Problem
 from asp.backends.cpu import CPU
 from asp.backends.devices import backend_for, unsupported_reason
@@ -37,8 +37,8 @@ def masked(matrix: Tensor) -> Tensor:
         raise ValueError(f"expected a matrix of floats, got {matrix.dtype} {list(matrix.shape)}.")
     matrix = matrix.contiguous()
     if matrix.numel() and matrix.dtype in DTYPES:
-        if matrix.is_cuda and triton_mask.is_available():
-            return triton_mask.masked(matrix)
+        if matrix.is_cuda and (result := triton_mask.masked_if_possible(matrix)) is not None:
+            return result
         if _native.extension is not None and _native.is_plain_cpu(matrix):
             return _best_two_four(matrix)
     wide = torch.promote_types(matrix.dtype, torch.float32)
@@ -121,7 +121,11 @@ def _product(sparse: Tensor, dense: Tensor, bias: Tensor | None, *options: Any) 
         problem = Problem(kind, shape, layout, len(x) if 0 not in shape else 0, repacks=True)
         try:  # nothing knows this op's shapes before it runs, so it is tuned on its operands
             run = autotune(backend, problem, kernels, lambda: (by_sparse, by_dense))
-            result = by_dense() if run.kernel == DENSE else by_sparse()
+            if run.kernel == DENSE:
+                result = by_dense()
+            else:
+                result, failure = or_dense(backend, (sparse.device, problem), by_sparse, by_dense)
+                run = failure or run
         except _NotTwoFour:
             result, run = by_dense(), NOT_SPARSE
     if type(weight) is nn.Parameter:

@@ -106,8 +106,7 @@ class CompiledUpdate:
                 if isinstance(optimizer, optim.SGD):
                     keys += [key for key in _SCHEDULED_IN_SGD if group[key] != 0]
                 changes = {key: self._as_tensor(group[key], (index, key, 0)) for key in keys}
-                if all(parameter.is_cpu for parameter in group["params"]):
-                    changes["foreach"] = False  # gains nothing once compiled, and rejects tensors
+                changes["foreach"] = False  # a GPU's default, which rejects these tensors
                 originals.append((group, {key: group[key] for key in changes}))
                 group.update(changes)
             yield

@@ -106,6 +106,7 @@ class SavedMasks:
             state.place_masks(new)
         for weight, loaded in self._loading:
             if (mask := current.get(id(weight))) is not None:
+                mask.warn_if_flattened(loaded.pattern)
                 mask.take_over(loaded)
         self._applier.updater.progress = self._progress
         self._loading, self._progress = [], Progress()

@@ -9,9 +9,10 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from asp._compat.library import bound_arguments
+from asp._compat.modules import unsaved_keys
 from asp._compat.tensors import tree_leaves
 from asp.calibration.batches import Batch
-from asp.graph.capture import exported
+from asp.graph.capture import all_tensors, recorded
 from asp.permutation.axes import Axes, Axis
 from asp.permutation.rules import Value, rule_for
 
@@ -23,12 +24,12 @@ class Dependencies:
         self.axes = Axes()
         self._held: dict[int, tuple[Tensor, Value]] = {}
         try:
-            graph, tensors = exported(model, *batch.fresh(model))
+            graph, tensors, _ = recorded(model, *batch.fresh(model))
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             raise ValueError(
-                f"permutation needs the graph of {type(model).__name__}, and torch.export cannot "
-                f"capture it with these inputs ({type(error).__name__}: {cause})."
+                f"permutation needs the graph of {type(model).__name__}, and it cannot be "
+                f"captured with these inputs ({type(error).__name__}: {cause})."
             ) from error
         values: dict[fx.Node, Any] = {}
         for node in graph.nodes:
@@ -40,7 +41,11 @@ class Dependencies:
                 values[node] = self._result(
                     node, *fx.node.map_arg((node.args, node.kwargs), values.get)
                 )
-        self._pin_lookalikes([*model.parameters(), *model.buffers()])
+        self._pin_lookalikes(all_tensors(model))
+        saved = _saved_tensors(model)
+        for tensor, own in self.tensors():
+            if id(tensor) not in saved:  # a new model would make it in the old order
+                self.axes.pin(own)
 
     def tensors(self) -> Iterator[tuple[Tensor, list[Axis]]]:
         return ((tensor, list(value.axes)) for tensor, value in self._held.values())
@@ -97,6 +102,17 @@ class Dependencies:
         for tensor, own in self.tensors():
             is_aliased = len(storages[tensor.data_ptr()]) > 1  # it would be reordered twice
             self.axes.pin(axis for axis in own if is_aliased or self.axes.size(axis) in sizes)
+
+
+def _saved_tensors(model: nn.Module) -> set[int]:
+    """The ids of those that a checkpoint holds."""
+    unsaved = {
+        f"{name}.{key}".lstrip(".")
+        for name, module in model.named_modules()
+        for key in unsaved_keys(module)
+    }
+    state = model.state_dict(keep_vars=True)
+    return {id(each) for key, each in state.items() if key not in unsaved}
 
 
 def _is_static(example: Any) -> bool:

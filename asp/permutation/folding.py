@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from asp.model.change import overwrite
 from asp.model.holders import live_instances
 from asp.permutation.axes import Axis
 from asp.permutation.dependencies import Dependencies
@@ -26,22 +27,26 @@ class Folding:
                     for each in (tensor, tensor.grad, *_states(tensor, optimizers)):
                         if each is not None:
                             self._moves[id(each), dim] = (each, dim, index)
-        self._done: list[tuple[Tensor, int, Tensor]] = []
+        self._done = 0
+        self._under_way: tuple[int, Tensor, Tensor] | None = None  # the count, a tensor, its values
 
     def apply(self) -> None:
-        for move in self._moves.values():
-            _reorder(*move)
-            self._done.append(move)
+        for tensor, dim, index in self._moves.values():
+            self._reorder(tensor, dim, index, +1)
+        self._under_way = None
 
     def undo(self) -> None:
-        while self._done:
-            tensor, dim, index = self._done.pop()
-            _reorder(tensor, dim, index.argsort())
+        if self._under_way is not None and self._under_way[0] == self._done:
+            overwrite(*self._under_way[1:])
+        self._under_way = None
+        for tensor, dim, index in reversed(list(self._moves.values())[: self._done]):
+            self._reorder(tensor, dim, index.argsort(), -1)
 
-
-def _reorder(tensor: Tensor, dim: int, index: Tensor) -> None:
-    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        tensor.copy_(tensor.index_select(dim, index.to(tensor.device)))
+    def _reorder(self, tensor: Tensor, dim: int, index: Tensor, step: int) -> None:
+        old = tensor.detach().clone()
+        self._under_way = self._done, tensor, old
+        overwrite(tensor, old.index_select(dim, index.to(tensor.device)))
+        self._done += step
 
 
 def _states(parameter: Tensor, optimizers: list[Optimizer]) -> Iterator[Tensor]:

@@ -22,6 +22,8 @@ from asp.calibration.comparison import Totals, output_of
 from asp.calibration.fisher import output_factors
 from asp.calibration.holding_out import hold_out, split
 from asp.masks.pattern import NM, Pattern
+from asp.model import state
+from asp.model.change import Change
 from asp.model.mask import Mask
 from asp.model.offloaded import stored_like
 from asp.model.skips import impossible
@@ -57,11 +59,17 @@ class _Trial(NamedTuple):
 
 
 def prune_within(
-    model: nn.Module, plan: Plan, batches: Sequence[Batch], method: Solver, budget: float
+    model: nn.Module,
+    plan: Plan,
+    batches: Sequence[Batch],
+    method: Solver,
+    budget: float,
+    change: Change,
 ) -> list[Mask | None]:
     """As `prune_calibrated`. Each candidate gets its `choice`, or else `skipped`."""
     with memory_advice(ADVICE):
         search = _Search(model, plan, batches, method, budget)
+        change.on_failure(lambda: undo(search.under_way))
         best = search.trial({at: pattern for at, (_, pattern) in enumerate(plan)})
         harms = [
             max(job.harm or 0, 0) if job.kept is not None else math.inf
@@ -83,11 +91,16 @@ def prune_within(
         reason = f"at {asked} it causes {share} divergence"
         if at not in best.jobs:
             candidate.skipped = f"dense for max_divergence={budget:g}: {reason}"
+            if (earlier := state.mask_of(candidate.weight)) is not None:
+                candidate.choice = (
+                    f"stays {earlier.pattern} for max_divergence={budget:g}: {reason}"
+                )
         elif (pattern := best.jobs[at].pattern) != asked:
             candidate.choice = f"{pattern} for max_divergence={budget:g}: {reason}"
         else:
             candidate.choice = f"fits max_divergence={budget:g}: {reason}"
     for job, values in zip(best.jobs.values(), best.values, strict=True):
+        change.keep(job.weight)
         job.weight.copy_(values)
     masks = dict(zip(best.jobs, best.masks, strict=True))
     return [masks.get(at) for at in range(len(plan))]
@@ -98,6 +111,7 @@ class _Search:
         self, model: nn.Module, plan: Plan, batches: Sequence[Batch], method: Solver, budget: float
     ) -> None:
         self._model, self._plan, self._method, self._budget = model, plan, method, budget
+        self.under_way: list[Job] = []
         if len(batches := split(model, batches, _FEWEST_BATCHES)) < 2:
             raise ValueError(
                 "max_divergence checks its result on batches that it holds out, so it needs two "
@@ -109,19 +123,19 @@ class _Search:
         self._factors = output_factors(model, self._batches, weights)
 
     def trial(self, patterns: dict[int, Pattern]) -> _Trial:
-        """It leaves the model as it was."""
+        """Unless it raises, it leaves the model as it was."""
         jobs = {
             at: Job(dataclasses.replace(self._plan[at][0]), pattern, self._factors[at], harm=0)
             for at, pattern in sorted(patterns.items())
         }
-        try:
-            masks = solve(self._model, list(jobs.values()), self._batches, self._method)
-            values = [
-                stored_like(job.weight, job.weight.masked_fill(~mask.kept, 0).cpu())
-                for job, mask in zip(jobs.values(), masks, strict=True)
-            ]
-        finally:
-            undo(list(jobs.values()))
+        self.under_way = list(jobs.values())
+        masks = solve(self._model, self.under_way, self._batches, self._method)
+        values = [
+            stored_like(job.weight, job.weight.masked_fill(~mask.kept, 0).cpu())
+            for job, mask in zip(jobs.values(), masks, strict=True)
+        ]
+        undo(self.under_way)
+        self.under_way = []
         for job in jobs.values():
             job.original = None
         swaps = [

@@ -21,6 +21,7 @@ from asp.masks.create import choose_mask
 from asp.masks.matrix import to_matrix, write_matrix
 from asp.masks.pattern import NM, Pattern, Unstructured
 from asp.model.candidates import Candidate
+from asp.model.change import Change, overwrite
 from asp.model.mask import Mask
 from asp.model.offloaded import stored_like
 from asp.pruning.method import Solver, entries_in_use
@@ -61,9 +62,14 @@ class Job:
 
 
 def prune_calibrated(
-    model: nn.Module, plan: Plan, batches: Sequence[Batch], method: Solver, stacklevel: int = 4
+    model: nn.Module,
+    plan: Plan,
+    batches: Sequence[Batch],
+    method: Solver,
+    change: Change,
+    stacklevel: int = 4,
 ) -> list[Mask]:
-    """Changes the weights, unless it raises. Sets `fallback` on the candidates that needed one."""
+    """Changes the weights. Sets `fallback` on the candidates that needed one."""
     jobs = [Job(*each) for each in plan]
     if method.fits_dense_model and len(batches) >= FEWEST_TO_SPARE:
         batches = set_aside(batches)[0]
@@ -71,12 +77,9 @@ def prune_calibrated(
         if method.fits_dense_model and any(job.weight.dim() == 2 for job in jobs):
             factors = output_factors(model, batches, [job.weight for job in jobs])
             jobs = [Job(*each, factor) for each, factor in zip(plan, factors, strict=True)]
-        try:
-            masks = solve(model, jobs, batches, method)
-            warn_of_shortfalls(jobs, stacklevel)
-        except BaseException:
-            undo(jobs)
-            raise
+        change.on_failure(lambda: undo(jobs))
+        masks = solve(model, jobs, batches, method)
+        warn_of_shortfalls(jobs, stacklevel)
     return masks
 
 
@@ -107,7 +110,7 @@ def solve(
 def undo(jobs: Sequence[Job]) -> None:
     for job in jobs:
         if job.original is not None:
-            job.weight.copy_(job.original)
+            overwrite(job.weight, job.original)
 
 
 def warn_of_shortfalls(jobs: Sequence[Job], level: int = 4) -> None:

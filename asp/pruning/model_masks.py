@@ -40,6 +40,8 @@ def apply_masks(model: nn.Module, source: nn.Module | None = None) -> None:
     else:
         masked = _copied_masks(model, _module_of(source))
         for weight, mask in masked:
+            if old := state.mask_of(weight):
+                old.warn_if_flattened(mask.pattern)
             state.set_mask(weight, mask)
     for weight, mask in masked:
         mask.zero_pruned(weight.tensor)
@@ -48,9 +50,9 @@ def apply_masks(model: nn.Module, source: nn.Module | None = None) -> None:
 def remove_masks(model: nn.Module) -> None:
     """Leave the zeros, and no trace of asp: no masks and no exclusions."""
     model = unwrap(model)
-    for weight in weights_of(model):
-        state.set_mask(weight, None)
-        runs.forget(weight.tensor)
+    state.forget_masks(model.parameters())
+    for parameter in model.parameters():
+        runs.forget(parameter)
     for module in model.modules():
         state.drop_helper(module)
         if isinstance(module, Packed):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +14,11 @@ from asp._progress import progress
 from asp.calibration.batches import Batch, evaluating
 from asp.calibration.divergence import floats_of
 from asp.distributed import fsdp
-from asp.graph.capture import ExampleInputs, split_inputs, stand_in
+from asp.graph.capture import ExampleInputs, recorded, split_inputs
 from asp.masks.pattern import MASK_1D, NM, parse_nm
 from asp.model import state
 from asp.model.candidates import Candidate
+from asp.model.change import Change
 from asp.model.prunable import select
 from asp.model.weights import unwrap
 from asp.permutation import search
@@ -28,6 +30,7 @@ from asp.pruning.methods.wanda import scores_of
 _WORK_PER_ENTRY, _LEAST_WORK = 1500, 6e9
 _TOLERANCE = 100  # times the rounding of the outputs' dtype, and at least:
 _LEAST_TOLERANCE = 1e-3
+_SHORTER = {"tf32": torch.float16, "bf16": torch.bfloat16}  # TF32 has float16's digits
 
 
 def permute_channels(
@@ -39,8 +42,8 @@ def permute_channels(
     optimizers follow their weights. A call that raises changes nothing.
 
     Args:
-        model: A module that `torch.export` can capture.
-        example_inputs: A tensor, tuple or mapping to capture it with, and to check the result on.
+        model: Any module.
+        example_inputs: A tensor, tuple or mapping to trace it with, and to check the result on.
         n: The number kept of every `m`.
         m: The size of a group.
 
@@ -53,7 +56,8 @@ def permute_channels(
     model, pattern = unwrap(model), parse_nm(n, m, MASK_1D)
     fsdp.refuse_sharded(model, "permuted")
     chosen = [each for each in select(model, pattern, None, example_inputs) if each.skipped is None]
-    permute(model, chosen, pattern, Batch(0, *split_inputs(example_inputs)), {})
+    with Change(model) as change:
+        permute(model, chosen, pattern, Batch(0, *split_inputs(example_inputs)), {}, change)
 
 
 def permute(
@@ -62,10 +66,10 @@ def permute(
     pattern: NM,
     batch: Batch,
     squares: Mapping[int, Tensor],
-) -> Folding:
-    """`squares` weighs the inputs of the weights with those ids. Returns what undoes it."""
-    if _native.missing is not None:
-        raise RuntimeError(f"cannot search for a permutation: {_native.missing}.")
+    change: Change,
+) -> None:
+    """`squares` weighs the inputs of the weights with those ids."""
+    _native.require("search for a permutation")
     if pattern.m > search.LARGEST_GROUP:
         raise ValueError(f"permutation takes m up to {search.LARGEST_GROUP}, got m={pattern.m}.")
     with evaluating(model):
@@ -82,15 +86,11 @@ def permute(
                 "inputs, outputs, masks or an op that asp does not know, or no order keeps more.",
                 stacklevel=3,
             )
-            return folding
+            return
         before = _outputs(model, batch)
-        try:
-            folding.apply()
-            _require_same(model, before, _outputs(model, batch))
-        except BaseException:
-            folding.undo()
-            raise
-    return folding
+        change.on_failure(folding.undo)
+        folding.apply()
+        _require_same(model, before, _outputs(model, batch))
 
 
 def _search(
@@ -131,14 +131,22 @@ def _columns(candidate: Candidate, start: int, size: int, squares: Mapping[int, 
 
 
 def _outputs(model: nn.Module, batch: Batch) -> list[Tensor]:
-    args, kwargs = batch.fresh(model)
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        return floats_of(stand_in(model)(*args, **kwargs))
+    return floats_of(recorded(model, *batch.fresh(model)).output)
+
+
+def _rounding(output: Tensor) -> float:
+    """float32 products may run in fewer bits, as a GPU's convolutions do by default."""
+    backends: Any = torch.backends
+    kinds = (backends.mkldnn.matmul, backends.mkldnn.conv)
+    if not output.is_cpu:
+        kinds = (backends.cuda.matmul, backends.cudnn.conv)
+    used = (_SHORTER.get(each.fp32_precision, output.dtype) for each in kinds)
+    return max(torch.finfo(each).eps for each in (output.dtype, *used))
 
 
 def _require_same(model: nn.Module, before: list[Tensor], after: list[Tensor]) -> None:
     for old, new in zip(before, after, strict=True):
-        tolerance = min(max(_TOLERANCE * torch.finfo(old.dtype).eps, _LEAST_TOLERANCE), 0.1)
+        tolerance = min(max(_TOLERANCE * _rounding(old), _LEAST_TOLERANCE), 0.1)
         old, new = (each.double().nan_to_num(0, 0, 0) for each in (old.cpu(), new.cpu()))
         if (error := (new - old).norm() / old.norm().clamp(min=1e-30)) > tolerance:
             raise RuntimeError(

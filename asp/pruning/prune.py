@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import numbers
 from collections.abc import Mapping, Sequence
@@ -17,6 +16,7 @@ from asp.graph.capture import ExampleInputs, split_inputs
 from asp.masks.pattern import MASK_1D, NM, MaskAlgo, Pattern, Unstructured, parse_nm, parse_pattern
 from asp.model import offloaded, replicas, state
 from asp.model.candidates import Candidate
+from asp.model.change import Change
 from asp.model.mask import Mask
 from asp.model.prunable import NOT_SELECTED, nothing_to_prune, select
 from asp.model.selection import Entries
@@ -51,7 +51,7 @@ def prune_model(
 ) -> Summary:
     """Prune `model` in place, keeping `n` of every `m` weights along each layer's inputs.
 
-    A call that raises leaves the model as it was.
+    A call that raises or is interrupted leaves the model as it was, or else wholly pruned.
 
     Args:
         model: Any module. Its classes, `Parameter` objects and `state_dict` keys stay the same.
@@ -102,9 +102,10 @@ def prune_model(
     if permute:
         fsdp.refuse_sharded(model, "permuted")
     batches: Sequence[Batch] = [] if calibration is None else read_batches(model, calibration)
-    with contextlib.ExitStack() as on_failure:
-        offloaded.map_weights(model, on_failure)
-        candidates = select(model, pattern, layers, example_inputs)
+    with Change(model) as change:
+        offloaded.map_weights(model, change.on_failure)
+        is_by_layer = is_mapped or not way.takes_distribution
+        candidates = select(model, pattern, layers, example_inputs, takes_negligible=is_by_layer)
         plan = _plan(model, candidates, pattern, distribution, sparsity)
         if not plan:
             raise ValueError(nothing_to_prune(model, candidates))
@@ -116,22 +117,20 @@ def prune_model(
             example = (
                 batches[0] if example_inputs is None else Batch(0, *split_inputs(example_inputs))
             )
-            on_failure.callback(permutation.permute(model, chosen, pattern, example, squares).undo)
+            permutation.permute(model, chosen, pattern, example, squares, change)
         masks: Sequence[Mask | None]
         is_inference = any(candidate.weight.tensor.is_inference() for candidate, _ in plan)
         with torch.inference_mode(is_inference and bool(batches)):
             if isinstance(way, Chooser):
                 masks = [way.choose(candidate, own, seed) for candidate, own in plan]
             elif max_divergence is not None:
-                masks = prune_within(model, plan, batches, way, float(max_divergence))
+                masks = prune_within(model, plan, batches, way, float(max_divergence), change)
             else:
                 solve = prune_calibrated if fsdp.any_shard(model) is None else prune_gathered
-                masks = solve(model, plan, batches, way)
-        on_failure.pop_all()
-    pairs = zip(plan, masks, strict=True)
-    _commit(
-        model, candidates, [(each.weight, mask) for (each, _), mask in pairs if mask], with_mask
-    )
+                masks = solve(model, plan, batches, way, change)
+        pairs = zip(plan, masks, strict=True)
+        made = [(each.weight, mask) for (each, _), mask in pairs if mask]
+        _commit(model, candidates, made, with_mask, change)
     if permute or way.differs_by_rank:
         for wrapper in replicas.wrappers_in(wrapped):
             replicas.share(wrapper, even_unmasked=True)
@@ -191,19 +190,33 @@ def prepare(
                 everything = torch.ones_like(weight.tensor, dtype=torch.bool)
             mask = Mask(everything, Unstructured(0.0), candidate.input_dim, weight.name)
         masks.append((weight, dataclasses.replace(mask, target=target)))
-    _commit(model, candidates, masks, with_mask=True)
+    with Change(model) as change:
+        _commit(model, candidates, masks, True, change)
     return summarize(model, candidates)
 
 
 def _commit(
-    model: nn.Module, candidates: list[Candidate], masks: list[tuple[Weight, Mask]], with_mask: bool
+    model: nn.Module,
+    candidates: list[Candidate],
+    masks: list[tuple[Weight, Mask]],
+    with_mask: bool,
+    change: Change,
 ) -> None:
     if not masks:
         raise ValueError(nothing_to_prune(model, candidates))
     for weight, mask in masks:
-        mask.kept = offloaded.stored_like(weight.tensor, mask.kept)
-        mask.zero_pruned(weight.tensor)
+        mask.kept = offloaded.stored_like(weight.tensor, mask.kept_like(weight.tensor))
         state.set_mask(weight, mask if with_mask else None)
+    _note_findings(candidates, with_mask)
+
+    def zero_pruned() -> None:
+        for weight, mask in masks:
+            mask.zero_pruned(weight.tensor)
+
+    change.finish(zero_pruned)
+
+
+def _note_findings(candidates: list[Candidate], with_mask: bool) -> None:
     for candidate in candidates:
         earlier = state.finding_of(candidate.weight)
         if candidate.skipped == NOT_SELECTED and earlier is not None:

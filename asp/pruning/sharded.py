@@ -5,15 +5,15 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-import torch
 from torch import nn
 
 from asp.calibration.batches import Batch
 from asp.distributed import fsdp
-from asp.distributed.sharding import first_ranks_part, on_any_rank, whole
-from asp.graph.capture import unsharded
+from asp.distributed.sharding import first_ranks_part, local, on_any_rank, whole
+from asp.graph.stand_ins import unsharded
 from asp.masks.pattern import Pattern
 from asp.model.candidates import Candidate
+from asp.model.change import Change, overwrite
 from asp.model.mask import Mask
 from asp.model.weights import Weight, weights_of
 from asp.pruning.calibrated import prune_calibrated
@@ -26,6 +26,7 @@ def prune_gathered(
     plan: Sequence[tuple[Candidate, Pattern]],
     batches: Sequence[Batch],
     method: Solver,
+    change: Change,
 ) -> list[Mask]:
     """Each rank prunes a whole copy, and all take their shards from the first one's. Collective."""
     twin = unsharded(model, lambda shard: whole(shard).clone())
@@ -36,15 +37,15 @@ def prune_gathered(
     ]
     masks = None
     try:
-        masks = prune_calibrated(twin, twin_plan, batches, method, stacklevel=5)
+        masks = prune_calibrated(twin, twin_plan, batches, method, change, stacklevel=5)
     finally:  # a rank that left alone would leave the others waiting
         (has_failed,) = on_any_rank([masks is None], [fsdp.any_shard(model)])
     if has_failed:
         raise RuntimeError("calibration failed on another rank, so nothing was pruned.")
     for (candidate, _), (solved, _) in zip(plan, twin_plan, strict=True):
         weight, candidate.fallback = candidate.weight.tensor, solved.fallback
-        with torch.no_grad():
-            weight.copy_(first_ranks_part(solved.weight.tensor, weight))
+        change.keep(local(weight.detach()))
+        overwrite(weight, first_ranks_part(solved.weight.tensor, weight))
     return [
         mask_for(candidate, mask.kept, mask.pattern)
         for (candidate, _), mask in zip(plan, masks, strict=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,6 +28,7 @@ from asp.graph.capture import tensors_in
 from asp.masks.pattern import MASK_1D, NM, parse_nm
 from asp.model import offloaded
 from asp.model.candidates import Candidate
+from asp.model.change import Change
 from asp.model.prunable import nothing_to_prune, select
 from asp.model.weights import holding, unwrap
 from asp.pruning.methods.magnitude import magnitude
@@ -51,9 +51,10 @@ def sensitivity(
     model, pattern = unwrap(model), parse_nm(n, m, MASK_1D)
     fsdp.refuse_sharded(model, "probed for sensitivity")
     batches = read_batches(model, calibration)
-    with contextlib.ExitStack() as undo:
-        offloaded.map_weights(model, undo)
+    with Change(model) as change:
+        offloaded.map_weights(model, change.on_failure)
         harms = _harms(model, batches, pattern)
+        change.undo()
     for name, harm in harms.items():
         if not math.isfinite(harm):
             raise ValueError(

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from asp._compat.tensors import tree_map_only
-from asp.graph.capture import split_inputs, stand_in
+from asp.graph.capture import split_inputs
+from asp.graph.stand_ins import stand_in
 from asp.model import state
 
 

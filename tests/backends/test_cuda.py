@@ -1,9 +1,11 @@
 """Each test runs on the doubles in cuda_doubles.py, and on a GPU where there is one."""
 
 import copy
+import gc
 import os
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -278,6 +280,47 @@ def test_a_replay_finds_the_new_weights_at_the_old_address(gpu, monkeypatch):
     model.load_state_dict(linear(gpu).state_dict())
     assert_near(compiled(x), model(x))
     assert len(calls) == recorded
+
+
+@on_doubles
+@torch.no_grad()
+def test_a_captured_weight_outlives_its_mask_and_a_second_model(gpu, monkeypatch):
+    model, x, used = linear(gpu), randn(gpu, 8, 64), []
+    multiply = cusparselt.multiply
+    monkeypatch.setattr(
+        cusparselt, "multiply", lambda *args: used.append(weakref.ref(args[1])) or multiply(*args)
+    )
+    compiled = sparsely(model)
+    compiled(x)
+    captured = used[-1]
+    for change in (lambda: sparsely(linear(gpu))(x), lambda: asp.remove_masks(model)):
+        change()
+        gc.collect()
+        assert_near(compiled(x), model(x))
+        assert used[-1]() is captured() is not None
+
+
+@on_doubles
+@pytest.mark.parametrize("is_compiled", [False, True])
+@torch.no_grad()
+def test_a_failure_at_a_later_shape_falls_back(gpu, is_compiled):
+    gpu.refuses = lambda m, k, n: n == 104
+    layer = linear(gpu, 256, 256) if is_compiled else SemiSparseLinear(256, 256).half()
+    run = sparsely(layer, dynamic=True)
+    weight = layer.weight if is_compiled else masked(layer.weight)
+    run(randn(gpu, 128, 256))
+    with pytest.warns(UserWarning, match="operation not supported"):
+        assert_near(run(x := randn(gpu, 104, 256)), F.linear(x, weight, layer.bias))
+    assert "not supported" in rows(layer)["weight"]["kernel_reason"]
+
+
+def test_triton_without_a_c_compiler_gives_way_once(monkeypatch):
+    monkeypatch.setattr(mask, "_has_failed", False)
+    monkeypatch.setattr(mask, "is_available", lambda: True)
+    monkeypatch.setattr(mask, "masked", _fail)
+    with pytest.warns(UserWarning, match="Triton failed") as caught:
+        assert [mask.masked_if_possible(torch.ones(4, 4)) for _ in range(2)] == [None, None]
+    assert len(caught) == 1
 
 
 @on_cuda

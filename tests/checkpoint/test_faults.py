@@ -1,9 +1,11 @@
 import itertools
 import json
 import os
+import random
 import resource
 import shutil
 import signal
+import threading
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from support import assert_same_state, mlp, pruned, snapshot
 
 import asp
+from asp.checkpoint import convert
 
 ONE, MANY = "1GB", 3000
 
@@ -118,9 +121,10 @@ FAULTS = {
     "missing shard": (lambda f: rewrite(f).unlink(), "is missing"),
     "too few values": (lambda f: rewrite(f, {"": lambda v: v[1:].clone()}), "keeps 512.*511"),
     "too many bits": (lambda f: rewrite(f, {"_asp_bitmask": lambda b: b | 15}), "bitmask keeps"),
+    "other values": (lambda f: rewrite(f, {"": torch.neg}), "fails its checksum"),
     "huge shape": (lambda f: rewrite(f, shape(2**31, 2**31)), "declares the shape"),
     "negative shape": (lambda f: rewrite(f, shape(-8, -128)), "declares the shape"),
-    "newer version": (lambda f: rewrite(f, asp_version="3"), "version '3'.*Upgrade asp"),
+    "newer version": (lambda f: rewrite(f, asp_version="4"), "version '4'.*Upgrade asp"),
     "no version": (lambda f: rewrite(f, asp_version=None), "version, is missing"),
     "damaged notes": (lambda f: rewrite(f, asp_notes="[]"), "metadata is damaged"),
     "parent folder": (lambda f: redirect(f, "../x.safetensors"), "outside its folder"),
@@ -154,3 +158,65 @@ def test_files_follow_the_umask(tmp_path):
     asp.save_compressed(model(0), tmp_path)
     (tmp_path / "plain").touch()
     assert (tmp_path / "model.safetensors").stat().st_mode == (tmp_path / "plain").stat().st_mode
+
+
+@pytest.mark.parametrize("size", [ONE, MANY])
+def test_a_changed_byte_is_refused_or_harmless(tmp_path, size):
+    saved, chance, refused = model(0), random.Random(0), 0
+    asp.save_compressed(saved, tmp_path, max_shard_size=size)
+    target = model(0)
+    for _ in range(500):
+        file = chance.choice(sorted(tmp_path.iterdir()))
+        damaged = bytearray(whole := file.read_bytes())
+        reach = chance.choice([len(whole), min(len(whole), 700)])  # the header is the harder part
+        damaged[chance.randrange(reach)] ^= chance.choice([1, 2, 32, chance.randrange(1, 256)])
+        file.write_bytes(damaged)
+        try:
+            asp.load_compressed(target, tmp_path)
+        except (ValueError, FileNotFoundError):
+            refused += 1
+        assert_same_state(target, snapshot(saved))
+        torch.testing.assert_close(asp.get_masks(target), asp.get_masks(saved))
+        file.write_bytes(whole)
+    assert refused > 400
+
+
+@pytest.mark.parametrize("shard", [0, -1])
+def test_a_shard_of_another_save_is_refused(tmp_path, shard):
+    for seed in (0, 1):
+        asp.save_compressed(model(seed), tmp_path / str(seed), max_shard_size=MANY)
+    shutil.copy(sorted((tmp_path / "0").glob("*.safetensors"))[shard], tmp_path / "1")
+    with pytest.raises(ValueError, match="not from the same save"):
+        loaded_seed(tmp_path / "1")
+
+
+def test_a_load_during_saves_gets_one_of_the_models(tmp_path):
+    models, target, loads = [model(0), model(1)], model(2), 0
+    asp.save_compressed(models[0], tmp_path)
+
+    def save():
+        for at in range(90):
+            asp.save_compressed(models[at % 2], tmp_path, max_shard_size=[ONE, MANY, MANY][at % 3])
+
+    (saver := threading.Thread(target=save)).start()
+    while saver.is_alive():
+        state, loads = snapshot(asp.load_compressed(target, tmp_path)).values(), loads + 1
+        assert any(all(map(torch.equal, state, snapshot(each).values())) for each in models)
+    assert loads
+
+
+def test_converting_in_place_keeps_metadata_mode_and_foreign_dtypes(tmp_path):
+    file, raw = tmp_path / "model.safetensors", torch.arange(512).view(8, 64).byte()
+    odd = (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)
+    tensors = snapshot(model(0)) | {str(each): (raw * (raw < 9)).view(each) for each in odd}
+    save_file(tensors, file, {"licence": "MIT"})
+    file.chmod(0o600)
+    for step, size in ((convert.compress, 3000), (convert.decompress, 10**9)):
+        step(tmp_path, tmp_path, size)
+        for shard in tmp_path.glob("*.safetensors"):
+            with safe_open(shard, "pt") as handle:
+                assert handle.metadata()["licence"] == "MIT"
+            assert shard.stat().st_mode & 0o777 == 0o600
+    for key, each in load_file(file).items():
+        assert each.dtype == tensors[key].dtype
+        assert torch.equal(each.view(torch.uint8), tensors[key].view(torch.uint8))

@@ -123,7 +123,7 @@ def test_damage_is_named_and_changes_nothing(tmp_path, key, damage):
     asp.save_compressed(quantized(), tmp_path)
     with safe_open(file := tmp_path / "model.safetensors", "pt") as opened:
         metadata, tensors = opened.metadata(), {k: v.clone() for k, v in load_file(file).items()}
-    assert metadata["asp_version"] == "2"
+    assert metadata["asp_version"] == "3"
     part = tensors.pop(key)
     save_file(tensors | ({key: damage(part)} if damage else {}), file, metadata)
     before = snapshot(fresh := tied())

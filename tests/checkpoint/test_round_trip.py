@@ -10,7 +10,7 @@ from torch import nn
 
 import asp
 
-GOLDEN = Path(__file__).parent / "golden" / "checkpoint_v1"
+GOLDEN = Path(__file__).parent / "golden"
 
 
 class Varied(nn.Module):
@@ -69,9 +69,10 @@ def test_everything_comes_back(tmp_path, device, shard_size):
     assert rows(loaded) == rows(model) | {"table.weight": rows(loaded)["table.weight"]}
 
 
-def test_the_golden_checkpoint_opens_whole():
-    loaded = asp.load_compressed(Varied(seed=1), GOLDEN)
-    expected = load_file(GOLDEN.parent / "expected_v1.safetensors")
+@pytest.mark.parametrize("version", [1, 3])
+def test_the_golden_checkpoint_opens_whole(version):
+    loaded = asp.load_compressed(Varied(seed=1), GOLDEN / f"checkpoint_v{version}")
+    expected = load_file(GOLDEN / "expected_v1.safetensors")
     masks = {key[5:]: expected.pop(key) for key in list(expected) if key.startswith("mask ")}
     torch.testing.assert_close(tensors(loaded), expected, rtol=0, atol=0)
     torch.testing.assert_close(asp.get_masks(loaded), masks)

@@ -15,6 +15,8 @@ ONE_GRAPH = {
     "adamax": lambda p: optim.Adamax(p),
     "nadam": lambda p: optim.NAdam(p),
     "radam": lambda p: optim.RAdam(p),
+    "nadam as on a GPU": lambda p: optim.NAdam(p, foreach=True),
+    "radam as on a GPU": lambda p: optim.RAdam(p, foreach=True),
     "rmsprop": lambda p: optim.RMSprop(p, lr=0.001, momentum=0.9, centered=True),
 }
 OTHERS = {

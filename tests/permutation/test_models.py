@@ -1,11 +1,14 @@
 import copy
+import types
 
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from support import Call, assert_same_state, batch, mlp, pruned, snapshot, train
 from tiny_models import inputs_for, logits, tiny
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 import asp
 from asp.pruning import permute
@@ -171,11 +174,11 @@ def test_state_that_cannot_follow_is_refused(cls):
 
 
 def test_a_dependency_that_the_graph_hides_is_caught_and_undone():
-    model = Call(
-        lambda x, a, b: (h := x @ a) @ b + (0 if torch.compiler.is_compiling() else h),
-        SQUARE,
-        SQUARE,
-    )
+    def unseen(h):
+        with _disable_current_modes():
+            return h.clone()
+
+    model = Call(lambda x, a, b: (h := x @ a) @ b + unseen(h), SQUARE, SQUARE)
     before = snapshot(model)
     with pytest.raises(RuntimeError, match="so it was undone"):
         asp.permute_channels(model, torch.randn(ROWS))
@@ -200,3 +203,76 @@ def test_prune_model_permutes_by_magnitude_or_by_calibrated_score():
         for each in (False, True)
     ]
     assert errors[1] < 0.5 * errors[0]
+
+
+@pytest.mark.parametrize("kind", ["buffer", "attribute", "unsaved"])
+def test_what_no_checkpoint_holds_keeps_its_order(kind):
+    def build():
+        model = Call(None, *[SQUARE] * 3)
+        if kind == "attribute":
+            model.table = torch.arange(16.0).sin()
+        else:
+            model.register_buffer("table", torch.arange(16.0).sin(), persistent=kind == "unsaved")
+            model._keys_to_ignore_on_save = ["table"]
+        model.forward = types.MethodType(
+            lambda self, x: ((x @ self.a + self.table) @ self.b).relu() @ self.c, model
+        )
+        return model
+
+    assert reordered(model := build(), torch.randn(ROWS)) == "bc"
+    assert torch.equal(model.table, build().table)
+
+
+def test_a_vision_language_model_takes_its_images():
+    text = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(
+        vision_config={**text, "num_hidden_layers": 1, "image_size": 8, "patch_size": 4},
+        text_config={**text, "num_hidden_layers": 1, "vocab_size": 32},
+        image_token_index=1,
+        vision_feature_layer=-1,
+    )
+    model = transformers.LlavaForConditionalGeneration(config).eval()
+    ids = torch.tensor([[5, 1, 1, 1, 1, 7, 9]])
+    traced, other = ({"input_ids": ids, "pixel_values": torch.randn(1, 3, 8, 8)} for _ in "ab")
+    expected, before = model(**other).logits, magnitude_kept(model)
+    asp.permute_channels(model, traced)
+    torch.testing.assert_close(model(**other).logits, expected)
+    assert magnitude_kept(model) > before
+
+
+def test_the_check_allows_for_shorter_products(monkeypatch):
+    before = [torch.randn(99)]
+    after = [before[0] * 1.004]
+    with pytest.raises(RuntimeError, match="undone"):
+        permute._require_same(mlp(), before, after)
+    monkeypatch.setattr(torch.backends.mkldnn, "conv", types.SimpleNamespace(fp32_precision="tf32"))
+    permute._require_same(mlp(), before, after)
+
+
+def test_a_hook_that_changes_an_output_is_part_of_the_model():
+    model, x, scale = (
+        Call(lambda x, a, b: x @ a @ b, SQUARE, SQUARE),
+        torch.randn(ROWS),
+        torch.rand(16),
+    )
+    model = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), model)
+    model[1].register_forward_hook(lambda module, args, output: output * scale)
+    expected = model(x)
+    asp.permute_channels(model, x)
+    torch.testing.assert_close(model(x), expected, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:no channel")
+def test_a_plain_tensor_on_a_branch_not_taken_keeps_its_channels():
+    model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 16))
+    model.table = torch.randn(32)
+    assert reordered(model, torch.randn(ROWS)) == ""
+
+
+@pytest.mark.filterwarnings("ignore:Call could not be captured")
+def test_a_branch_on_listed_values_is_refused():
+    model = nn.Sequential(
+        nn.Linear(16, 16), Call(lambda x: x.roll(int(x.max().tolist() > 50), 1)), nn.Linear(16, 16)
+    )
+    with pytest.raises(ValueError, match="depends on the values"):
+        asp.permute_channels(model, torch.randn(ROWS))

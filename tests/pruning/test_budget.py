@@ -110,3 +110,8 @@ def test_the_budget_is_used_also_where_the_estimates_mislead(monkeypatch, share)
     limit = share * whole.divergence
     model = pruned(copy.deepcopy(dense), method="wanda", calibration=data, max_divergence=limit)
     assert 0.8 * limit < asp.compare(model, dense, batches()).divergence < 1.2 * limit
+
+
+def test_a_layer_that_keeps_an_earlier_pattern_says_so():
+    model = pruned(pruned(Branches(), 8, 16), calibration=batches(), max_divergence=0.004)
+    assert rows(model)["layers.0.weight"]["choice"].startswith("stays 8:16 for max_divergence")

@@ -21,10 +21,12 @@ def counts(model):
 def test_erk_by_hand():
     # 600 are kept in proportion to 140 : 42, but the second layer holds only 80.
     model = stack(100, 40, 2)
-    asp.prune_model(model, sparsity=1 - 600 / 4080, distribution="erk")
+    asp.prune_model(model, sparsity=1 - 600 / 4080, distribution="erk", layers=nn.Linear)
     assert counts(model) == [520, 80]
     model = stack(100, 40, 2)
-    asp.prune_model(model, sparsity=1 - 182 / 4080, distribution="erk", method="random")
+    asp.prune_model(
+        model, sparsity=1 - 182 / 4080, distribution="erk", method="random", layers=nn.Linear
+    )
     assert counts(model) == [140, 42]
 
 

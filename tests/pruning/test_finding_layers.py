@@ -1,3 +1,10 @@
+import collections
+import dataclasses
+import functools
+import math
+import threading
+import types
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -178,3 +185,101 @@ def test_transformers_blocks_are_pruned_and_their_heads_are_not(kind, count, wit
     inputs = {"input_ids": torch.ones(1, 4, dtype=torch.long)} if with_inputs else None
     assert len(asp.get_masks(pruned(model, example_inputs=inputs))) == count
     assert not asp.check_sparsity(model.get_output_embeddings().weight)
+
+
+@pytest.mark.parametrize("example_inputs", [None, torch.ones(3, 8)])
+def test_tracing_leaves_nested_state_and_weights_alone(example_inputs):
+    class Memory:
+        last = None
+
+    class Streaming(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.w, self.gain = nn.Parameter(torch.randn(8, 8)), nn.Parameter(torch.ones(8))
+            self.state = types.SimpleNamespace(last=0, slots=({"all": []}, Memory()))
+
+        def forward(self, x):
+            self.gain.data.mul_(2)
+            self.state.last = self.state.slots[1].last = x @ self.w / math.sqrt(x.size(-1))
+            self.state.slots[0]["all"].append(x)
+            return self.state.last
+
+    model = pruned(Streaming(), example_inputs=example_inputs)
+    assert list(asp.get_masks(model)) == ["w"] and (model.gain == 1).all()
+    assert (model.state.last, model.state.slots[0], model.state.slots[1].last) == (
+        0,
+        {"all": []},
+        None,
+    )
+
+
+@pytest.mark.parametrize("example_inputs", [None, torch.ones(3, 8)])
+def test_other_threads_run_their_models_during_a_trace(example_inputs):
+    other, x, seen = nn.Sequential(nn.Linear(8, 8)), torch.ones(8), []
+
+    def meanwhile():
+        seen.append((other(x).tolist(), torch.compiler.is_compiling(), nn.Module.__call__))
+
+    def forward(x, w):
+        (thread := threading.Thread(target=meanwhile)).start()
+        thread.join()
+        return x @ w
+
+    pruned(Call(forward, (8, 8)), example_inputs=example_inputs)
+    meanwhile()
+    assert len(seen) == 2 and seen[0] == seen[1]
+
+
+def test_fixed_formulas_and_tiny_heads_are_skipped_unless_they_are_all():
+    def build():
+        sizes = {"body": 256, "head": 2, "classes": 3, "digits": 10}
+        layers = nn.ModuleDict({name: nn.Linear(512, size) for name, size in sizes.items()})
+        layers["bins"], layers["cosines"] = nn.Conv2d(16, 1, 1), nn.Linear(64, 64)
+        places = torch.arange(64.0).double()
+        layers.bins.weight.data.copy_(places[:16].view(1, 16, 1, 1))
+        layers.cosines.weight.data.copy_((places[:, None] * (places + 0.5) * math.pi / 64).cos())
+        layers.cosines.requires_grad_(False)
+        layers["more"] = nn.Linear(512, 256)
+        return layers
+
+    for model in (build(), build().requires_grad_(False)):
+        assert list(asp.get_masks(pruned(model))) == ["body.weight", "digits.weight", "more.weight"]
+        assert rows(model)["cosines.weight"]["skipped"].startswith("a fixed formula")
+        assert rows(model)["head.weight"]["skipped"].startswith("a tiny head")
+    assert "head.weight" in asp.get_masks(pruned(model, layers="head"))
+    assert rows(pruned(model))["head.weight"]["skipped"] is None
+    assert asp.get_masks(pruned(build().head))
+
+
+def test_a_tiny_head_that_is_named_or_pruned_already_gets_its_mask():
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 2))
+    assert len(asp.get_masks(pruned(model, distribution={"0": 0.5, "1": 0.5}))) == 2
+    asp.remove_masks(model)
+    assert len(asp.get_masks(pruned(model, sparsity=0.5, method="from_zeros"))) == 2
+
+
+def test_frozen_weights_that_were_int8_are_no_formula():
+    model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 512)).requires_grad_(False)
+    model[0].weight.copy_(torch.randint(-127, 128, (256, 256)) * 0.003)
+    assert len(asp.get_masks(pruned(model))) == 2
+
+
+def test_tracing_leaves_slots_named_tuples_and_a_decorated_forward_alone():
+    class Streaming(nn.Linear):
+        def forward(self, x):
+            self.slots.last = self.named.held[0] = self.last = x @ self.weight
+            return self.last
+
+    model = Streaming(8, 8)
+    model.last, model.named = 0, collections.namedtuple("Named", "held")([0])
+    model.slots = dataclasses.make_dataclass("Slots", ["last"], slots=True)(0)
+    model.forward = torch.autocast("cpu")(model.forward)
+    asp.prune_model(nn.Sequential(model))
+    assert (model.last, model.named.held, model.slots.last) == (0, [0], 0)
+
+
+def test_a_table_that_a_trace_cached_serves_training():
+    table = functools.cache(lambda: torch.arange(8.0).sin()[None])
+    model = pruned(Call(lambda x, w: x @ w * table(), (8, 8)), example_inputs=torch.ones(3, 8))
+    model(torch.ones(3, 8)).sum().backward()
+    torch.testing.assert_close(next(model.parameters()).grad, 3 * table().expand(8, 8))
