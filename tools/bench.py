@@ -40,6 +40,7 @@ SUITES = {
     "training": training.mlp,
     "fine-tuning": models.fine_tuning,
     "checkpoints": checkpoints.checkpoints,
+    "checksums": checkpoints.checksums,
 }
 # These race other libraries, which `make bench-int8` and `make bench-export` install.
 INT8_SUITES = {

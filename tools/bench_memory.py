@@ -1,6 +1,7 @@
 """Peak memory of `asp compress` and of packed loads, on a random 2:4 Llama of 2.2 GB. Linux only.
 
-With the argument `admm`, that of pruning one wide layer instead.
+With the argument `admm`, that of pruning one wide layer instead. With `offload`, that of
+calibrating a Llama whose blocks are on disk, less the mapped files, which the system can drop.
 
 Each job runs in its own process. Its figure is the peak resident size above that after imports.
 """
@@ -10,13 +11,17 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import accelerate
 import torch
 import transformers
 
 import asp
+from asp import _native
 from asp.cli.main import main as command
 from asp.hf import SparseAutoModel
 
@@ -79,7 +84,28 @@ def measure_admm(inputs: int = 4096) -> None:
     print(f"admm, {inputs} inputs: {peak:.0f} MB = {peak / (4e-6 * inputs**2):.1f} Hessians")
 
 
+def measure_offload(blocks: int) -> None:
+    config = transformers.LlamaConfig(
+        hidden_size=512, intermediate_size=1024, num_hidden_layers=blocks, vocab_size=512
+    )
+    model, batches = transformers.LlamaForCausalLM(config), torch.randint(512, (4, 1, 64))
+    size = sum(each.nbytes for each in model.parameters()) / 1e6
+    warnings.filterwarnings("ignore", "calibration gave")
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as thread:
+        accelerate.disk_offload(model, folder, "cpu")
+        _native.return_freed_memory()
+        peak = start = megabytes("RssAnon")
+        job = thread.submit(asp.prune_model, model, method="wanda", calibration=list(batches))
+        while not job.done():
+            peak = max(peak, megabytes("RssAnon"))
+            time.sleep(0.002)
+        job.result()
+    print(f"wanda, {size:.0f} MB on disk: {peak - start:.0f} MB")
+
+
 def main() -> None:
+    if sys.argv[1:] == ["offload"]:
+        return measure_offload(96)
     if sys.argv[1:] == ["admm"]:
         return measure_admm()
     transformers.logging.disable_progress_bar()

@@ -1,20 +1,25 @@
-"""Compressing and decompressing, files included, against compressed-tensors."""
+"""Compressing and decompressing, files included, and what the checksums add to a load."""
 
 from __future__ import annotations
 
+import functools
 import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
 import torch
+import transformers as hf
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 import asp
 from asp.checkpoint.reader import Checkpoint
+from asp.hf import SparseAutoModel
+from benchmarks import models
 from benchmarks.layers import SHAPES
 from benchmarks.timing import Result, Settings, race
 
@@ -82,3 +87,17 @@ def checkpoints(settings: Settings) -> Iterator[Result]:
             model = nn.ModuleList(nn.Linear(*shape, bias=False) for shape in SHAPES[:5]).to(dtype)
             asp.prune_model(model, **pattern)
             yield from _case(settings, peer, model, name, Path(scratch))
+
+
+def checksums(settings: Settings) -> Iterator[Result]:
+    """The file is in the page cache, where reading it twice shows most."""
+    model = models.pruned(hf.AutoModelForCausalLM, models.SMOLLM)
+    unchecked = mock.patch("asp.checkpoint.checksums.verify")
+    with tempfile.TemporaryDirectory() as folder:
+        asp.save_compressed(model, folder)
+        for name, load in [
+            ("load_compressed", functools.partial(asp.load_compressed, model, folder)),
+            ("SparseAutoModel", functools.partial(SparseAutoModel.from_pretrained, folder)),
+        ]:
+            runs = {"asp": load, "without checksums": unchecked(lambda _, load=load: load())}
+            yield Result("SmolLM2, 2:4 float32", name, race(runs, settings.seconds), is_cost=True)
