@@ -7,8 +7,9 @@ import copy
 import dataclasses
 import inspect
 import itertools
+import operator
 import types
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,10 @@ from asp.graph.capture import ExampleInputs, split_inputs, tensors_in
 Calibration = Iterable[ExampleInputs]
 _MARKS_TOKENS = ("attention_mask", "decoder_attention_mask")
 _MARKS_PADDING = ("key_padding_mask", "src_key_padding_mask", "tgt_key_padding_mask")
+_NO_LABELS = (
+    "A batch holds the model's arguments alone, as a tensor, a tuple or a mapping: no labels "
+    "beside them."
+)
 
 
 @dataclass(frozen=True)
@@ -33,18 +38,24 @@ class Batch:
 
     def fresh(self, model: nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Copies on the model's device, as a forward pass may write to its inputs."""
-        loaded = (each.device for each in model.parameters() if not each.is_meta)
-        device = next(loaded, torch.device("cpu"))  # accelerate moves them on for the others
-        return _copied((self.args, self.kwargs), device)  # type: ignore[no-any-return]
+        return _copied((self.args, self.kwargs), input_device(model))  # type: ignore[no-any-return]
 
 
-def _copied(value: Any, device: torch.device) -> Any:
+def input_device(model: nn.Module) -> torch.device:
+    loaded = (each.device for each in model.parameters() if not each.is_meta)
+    return next(loaded, torch.device("cpu"))  # accelerate moves inputs on for the others
+
+
+def _copied(value: Any, device: torch.device | None = None) -> Any:
     """Its containers too: some models put their results into the mapping that they were given."""
 
     def copy_leaf(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return leaf.detach().to(device, copy=True)
+            return leaf.detach().to(device or leaf.device, copy=True)
         if isinstance(leaf, type) or _fields(leaf) is None:
+            if not callable(leaf) and tensors_in(getattr(leaf, "__dict__", {})):
+                with contextlib.suppress(TypeError, RuntimeError):  # it holds a lock, or a graph
+                    return copy.deepcopy(leaf)
             return leaf
         fields: Any = _fields(twin := copy.copy(leaf))
         if isinstance(fields, MutableMapping):
@@ -90,6 +101,10 @@ def each_batch(model: nn.Module, inputs: Calibration, role: str = "calibration")
         args, kwargs = split_inputs(given, f"{role} batch {number}")
         if kwargs and _takes_one_mapping(model, kwargs):
             args, kwargs = (given,), {}
+        if len(args) == 2 and names[1:2] == ["attention_mask"] and _are_labels(args[1]):
+            raise ValueError(
+                f"{role} batch {number} would give labels as the attention_mask. {_NO_LABELS}"
+            )
         if "use_cache" in names[len(args) :]:
             kwargs["use_cache"] = False
         yield Batch(number, args, kwargs)
@@ -97,6 +112,12 @@ def each_batch(model: nn.Module, inputs: Calibration, role: str = "calibration")
         raise ValueError(
             f"{role} holds no batch. If it is a generator, it may have been used up already."
         )
+
+
+def _are_labels(value: Any) -> bool:
+    """Longformer's masks go up to 2."""
+    is_whole = isinstance(value, Tensor) and value.dtype in (torch.int32, torch.int64)
+    return is_whole and value.dim() <= 2 and bool(((value < 0) | (value > 2)).any())
 
 
 def _takes_one_mapping(model: nn.Module, given: Mapping[str, Any]) -> bool:
@@ -115,7 +136,9 @@ def read_batches(
     batches = each_batch(model, calibration)
     if isinstance(calibration, (list, tuple)):
         return list(batches)
-    return Spool(itertools.islice(batches, None if isinstance(calibration, Sized) else most), _size)
+    taken = itertools.islice(batches, None if operator.length_hint(calibration) else most)
+    # A loader may fill the same tensors again.
+    return Spool((Batch(each.number, *_copied((each.args, each.kwargs))) for each in taken), _size)
 
 
 def _size(batch: Batch) -> int:
@@ -126,19 +149,38 @@ class Padding:
     """Drops a batch's padding from any tensor whose leading dimensions are its tokens."""
 
     def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._real = [
-            mask != 0 if name in _MARKS_TOKENS else mask == 0
-            for name, mask in named_tensors(model, args, kwargs)
+        named = list(named_tensors(model, args, kwargs))
+        masks = [
+            (name, mask != 0 if name in _MARKS_TOKENS else mask == 0)
+            for name, mask in named
             if name in (*_MARKS_TOKENS, *_MARKS_PADDING) and mask.dim() == 2
         ]
-        self._real = [real for real in self._real if not real.all()]
-        self._is_batch_first = not self._real or is_batch_first(model)
+        masks = [(name, real) for name, real in masks if not real.all()]
+        self._real = self._of_logits = [real for _, real in masks]
+        if any(name == "decoder_input_ids" for name, _ in named):
+            self._of_logits = [real for name, real in masks if name != "attention_mask"]
+        self._is_batch_first = not masks or is_batch_first(model)
+
+    def logit_rows(self, logits: Tensor) -> Tensor:
+        """They are a decoder's, also where the encoder has as many tokens."""
+        return self._rows(logits, self._of_logits, self._is_batch_first)
+
+    def output_rows(self, output: Tensor) -> Tensor:
+        """Of an output with one number for each token, the padding's become zeros."""
+        for real in self._real:
+            if output.shape == real.shape:
+                output = output.masked_fill(~real.to(output.device), 0)
+        return self.rows(torch.atleast_1d(output))
 
     def rows(self, x: Tensor, is_batch_first: bool | None = None) -> Tensor:
         """[tokens, features]. Where two masks fit `x`, a token must be real in both."""
         is_batch_first = self._is_batch_first if is_batch_first is None else is_batch_first
+        return self._rows(x, self._real, is_batch_first)
+
+    @staticmethod
+    def _rows(x: Tensor, masks: list[Tensor], is_batch_first: bool) -> Tensor:
         matrix, kept = x.reshape(-1, x.shape[-1]), None
-        for real in self._real:
+        for real in masks:
             layouts = (real, real.T) if is_batch_first else (real.T, real)
             fitting = [each for each in layouts if x.shape[:-1] in (each.shape, (each.numel(),))]
             if fitting:
@@ -174,8 +216,7 @@ def blamed(batch: Batch, model: nn.Module) -> Iterator[None]:
             raise
         raise ValueError(
             f"{type(model).__name__} fails on calibration batch {batch.number} "
-            f"({type(error).__name__}: {error}). A batch holds the model's arguments alone, as a "
-            "tensor, a tuple or a mapping: no labels beside them."
+            f"({type(error).__name__}: {error}). {_NO_LABELS}"
         ) from error
 
 

@@ -105,14 +105,16 @@ class Totals:
         self._terms.append(sums)
         if (logits := logits_of(output)) is None:
             ours, theirs = (
-                padding.rows(_embeddings(each)).float().cpu() for each in (output, target)
+                padding.output_rows(_embeddings(each)).float().cpu() for each in (output, target)
             )
             if ours.shape[1] > 1:
                 cosines = F.cosine_similarity(ours, theirs, eps=1e-30)
                 self._count("cosine", cosines.masked_fill((ours == theirs).all(dim=1), 1))
             return
         wanted = field_of(target, "logits")
-        best = (padding.rows(each.argmax(dim=-1, keepdim=True)).cpu() for each in (logits, wanted))
+        best = (
+            padding.logit_rows(each.argmax(dim=-1, keepdim=True)).cpu() for each in (logits, wanted)
+        )
         self._count("top1_agreement", torch.eq(*best))
         given = dict(named_tensors(self._model, batch.args, batch.kwargs))
         ids = given.get("input_ids")

@@ -49,7 +49,7 @@ def divergence(output: Any, target: Any, padding: Padding) -> Tensor:
 def divergence_terms(output: Any, target: Any, padding: Padding) -> list[Term]:
     if (logits := logits_of(output)) is None:
         return _error_terms(output, target, padding)
-    ours, theirs = map(padding.rows, _paired(logits, field_of(target, "logits")))
+    ours, theirs = map(padding.logit_rows, _paired(logits, field_of(target, "logits")))
     return [(_KL.apply(ours, theirs) * len(ours), len(ours))]
 
 
@@ -79,9 +79,7 @@ def _error_terms(output: Any, target: Any, padding: Padding) -> list[Term]:
 
 
 def error_term(output: Tensor, target: Tensor, padding: Padding) -> Term:
-    ours, theirs = (
-        padding.rows(torch.atleast_1d(each)).float() for each in _paired(output, target)
-    )
+    ours, theirs = (padding.output_rows(each).float() for each in _paired(output, target))
     return (ours - theirs).square().sum(), theirs.square().sum()
 
 

@@ -179,7 +179,7 @@ def _directions(
     logits, outputs, cotangents = logits_of(output), [], []
     floats = floats_of(output) if logits is None else [logits]
     for each in (each for each in floats if each.requires_grad):
-        rows = padding.rows(torch.atleast_1d(each))
+        rows = padding.output_rows(each) if logits is None else padding.logit_rows(each)
         noise, values = _signs(rows.shape, draws).to(rows.device), rows.detach().float()
         if logits is None:
             noise /= (len(floats) * values.square().sum()).sqrt().clamp(min=1e-6)

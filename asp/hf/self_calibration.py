@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 
 from asp._progress import progress
-from asp.calibration.batches import evaluating
+from asp.calibration.batches import evaluating, input_device
 from asp.calibration.fast_products import FastProducts
 from asp.model.language import count_positions, is_causal
 from asp.model.weights import unwrap
@@ -52,7 +52,9 @@ def generate_calibration(
     draws, texts = torch.Generator().manual_seed(seed), []
     with evaluating(model), torch.no_grad(), FastProducts():
         for start in progress(range(0, samples, _AT_ONCE), "Writing calibration", "batch"):
-            ids = torch.tensor([opening] * min(_AT_ONCE, samples - start), device=model.device)
+            ids = torch.tensor(
+                [opening] * min(_AT_ONCE, samples - start), device=input_device(model)
+            )
             texts += _continued(model, ids, length, len(tokenizer), draws).cpu().split(1)
     return [{"input_ids": each.clone()} for each in texts]
 

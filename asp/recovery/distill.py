@@ -79,7 +79,7 @@ def distill(
     _check(model, teacher, steps, lr)
     batches = read_batches(model, calibration, most=steps and with_set_aside(steps))
     batches = held_out = split(model, batches, FEWEST_TO_SPARE)
-    if len(batches) > 1:
+    if is_checked := len(batches) > 1:
         batches, held_out = set_aside(batches)
     batches = split(model, batches, _FEWEST_PIECES)
     steps = steps or max(_EPOCHS * len(batches), _FEWEST_STEPS)
@@ -129,6 +129,12 @@ def distill(
         before, after = losses_by_share.pop(0.0), losses_by_share[1.0]
         if no_worse := [share for share, each in losses_by_share.items() if each <= before]:
             student.write_back(min(no_worse, key=(perplexities or losses_by_share).__getitem__))
+            if not is_checked:
+                warnings.warn(
+                    "with one batch, distilling holds none out, and may have made the model worse "
+                    "on other inputs. Give it two or more.",
+                    stacklevel=2,
+                )
         else:
             warnings.warn(
                 f"distilling raised the held-out loss from {before:.4g} to {after:.4g}, so the "

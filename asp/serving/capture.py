@@ -111,9 +111,14 @@ def graphs_of(module: nn.Module) -> list[fx.Graph]:
 def _keep_tensor_inputs(
     graph: fx.Graph, arguments: Mapping[str, Any]
 ) -> tuple[list[Tensor], dict[str, Description]]:
+    for node in graph.find_nodes(op="placeholder"):
+        if node.meta.get("val", node) is None:  # torch has none for a dataclass's None
+            graph.erase_node(node)
     placeholders, tensors = iter(graph.find_nodes(op="placeholder")), []
 
     def leaf(value: Any) -> Description:
+        if value is None:
+            return {"constant": None}
         node = next(placeholders)
         if isinstance(value, Tensor):
             tensors.append(own_copy(value))
@@ -128,9 +133,11 @@ def _keep_tensor_inputs(
 
 def _keep_computed_outputs(graph: fx.Graph, output: Any) -> Description:
     last = graph.output_node()
-    traced, nodes = iter(tree_leaves(last.args)), []
+    traced, nodes = (each for each in tree_leaves(last.args) if each is not None), []
 
     def leaf(value: Any) -> Description:
+        if value is None:
+            return {"constant": None}
         if not isinstance(node := next(traced), fx.Node):
             return {"constant": node}
         if not isinstance(value, Tensor):

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers as hf
 from support import assert_same_state, mlp, pruned, snapshot
 from tiny_models import tiny
 from torch import nn
@@ -64,7 +65,7 @@ def test_a_model_that_writes_into_its_batch_with_the_mask_inside(mapping, wrap):
     ours, theirs = (each(dict(batch))["sentence_embedding"] for each in (model, dense))
     assert results[0]["cosine"] == pytest.approx(F.cosine_similarity(ours, theirs).mean().item())
     assert min(asp.sensitivity(dense, [wrap(batch)]).values()) > 0
-    assert asp.distill(model, dense, [wrap(batch)], steps=1)[0] > 0
+    assert asp.distill(model, dense, [wrap(batch)] * 2, steps=1)[0] > 0
 
 
 def test_the_batch_size_does_not_matter_and_a_quantized_model_is_unchanged():
@@ -92,3 +93,46 @@ def test_the_batch_size_does_not_matter_and_a_quantized_model_is_unchanged():
 def test_bad_input(reference, inputs, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         asp.compare(mlp(), reference, inputs)
+
+
+def with_dense(model):
+    return pruned(copy.deepcopy(model.eval())), model
+
+
+def padded_to(length):
+    ids = F.pad(torch.arange(2, 14).view(2, 6), (0, length - 6))
+    return {"input_ids": ids, "attention_mask": ids > 0}
+
+
+def test_padding_does_not_count_in_an_output_of_one_number_for_each_token():
+    pair = with_dense(hf.BertForQuestionAnswering(tiny("bert").config))
+    short, long = (asp.compare(*pair, [padded_to(length)]).to_dict() for length in (6, 40))
+    assert short == pytest.approx(long, rel=1e-3)
+
+
+def test_an_encoders_padding_hides_none_of_as_many_decoder_tokens():
+    config = hf.T5Config(vocab_size=96, d_model=32, d_kv=8, d_ff=64, num_layers=1, num_heads=4)
+    pair, ids = with_dense(hf.T5ForConditionalGeneration(config)), torch.randint(96, (2, 12))
+    found = [asp.compare(*pair, [padded_to(n) | {"decoder_input_ids": ids}]) for n in (11, 12)]
+    assert found[0].to_dict() == pytest.approx(found[1].to_dict(), rel=1e-3)
+
+
+def test_labels_are_not_taken_for_an_attention_mask():
+    ids = torch.randint(2, 96, (2, 9))
+    with pytest.raises(ValueError, match="labels as the attention_mask"):
+        asp.prune_model(tiny("llama"), calibration=[(ids, ids.roll(-1, 1))])
+
+
+def test_a_batch_of_the_users_own_class_is_copied():
+    class Graph:
+        def __init__(self):
+            self.x, self.whole = torch.ones(4, 8), self
+
+    class Writer(nn.Linear):
+        def forward(self, graph):
+            graph.x = super().forward(graph.x)
+            return graph.x
+
+    model, graph = Writer(8, 8), Graph()
+    assert asp.compare(model, copy.deepcopy(model), [(graph,)]).divergence == 0
+    assert torch.equal(graph.x, torch.ones(4, 8))

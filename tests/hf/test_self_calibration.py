@@ -1,5 +1,6 @@
 import json
 
+import accelerate
 import pytest
 import torch
 from tiny_models import byte_tokenizer, tiny
@@ -66,3 +67,9 @@ def test_the_command_prunes_within_a_budget_on_its_own_text_and_compares(model, 
     assert 0 < divergences[1] < 0.6 * divergences[0]
     assert main(["prune", dense, "--out", out, "--max-divergence", "1"]) == 1
     assert "--self-calibrate" in capsys.readouterr().err
+
+
+def test_an_offloaded_model_writes_the_same(model, tmp_path):
+    expected = written(model, byte_tokenizer(), samples=2, length=16)
+    accelerate.disk_offload(model, tmp_path, "cpu")
+    assert torch.equal(written(model, byte_tokenizer(), samples=2, length=16), expected)

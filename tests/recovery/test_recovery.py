@@ -179,9 +179,27 @@ def test_the_held_out_batches_are_new_to_the_pruner_and_to_training(count, budge
     assert_same_state(pruned(mlp(), calibration=other, max_divergence=budget), fitted)
 
 
-def test_an_endless_generator_is_read_as_far_as_the_steps_need():
-    endless = (torch.randn(32, 16) for _ in itertools.count())
-    assert len(asp.distill(pruned(mlp()), mlp(), endless, steps=7)) == 7
+class Endless(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        for at in itertools.count():
+            assert at < 100
+            yield torch.randn(32, 16)
+
+
+@pytest.mark.parametrize("wrap", [iter, lambda each: torch.utils.data.DataLoader(each, None)])
+def test_endless_data_is_read_as_far_as_the_steps_need(wrap):
+    assert len(asp.distill(pruned(mlp()), mlp(), wrap(Endless()), steps=7)) == 7
+
+
+def test_a_generator_may_fill_one_tensor_again():
+    data, room = batches(), torch.empty(32, 16)
+    refilled = pruned(mlp(), calibration=(room.copy_(each) for each in data))
+    assert_same_state(refilled, snapshot(pruned(mlp(), calibration=data)))
+
+
+def test_one_batch_leaves_nothing_to_check_on():
+    with pytest.warns(UserWarning, match="holds none out"):
+        asp.distill(pruned(mlp()), mlp(), batches(1), steps=3)
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """`asp.export` and `asp.load_exported`. Each export compiles for some seconds, so few are made."""
 
 import collections
+import dataclasses
 import json
 import os
 import subprocess
@@ -19,6 +20,7 @@ from asp.serving import archive
 from asp.serving.capture import capture_call
 from asp.serving.example import Example, for_inference
 from asp.serving.shapes import Shapes, describe_shapes
+from asp.serving.structure import build
 
 Pair = collections.namedtuple("Pair", "first second")
 MANIFEST = "model/extra/asp.json"
@@ -255,3 +257,21 @@ def test_an_interrupt_while_writing_keeps_the_earlier_file(tmp_path):
         assert path.read_text() == "earlier"  # as a kill would leave it
         raise KeyboardInterrupt
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "earlier"
+
+
+@dataclasses.dataclass
+class Optional:
+    before: object
+    value: torch.Tensor
+
+
+torch.export.register_dataclass(Optional, serialized_type_name="test_export.Optional")
+
+
+@torch.no_grad()
+def test_none_may_stand_in_a_dataclass_or_beside_it():
+    model = Function(lambda x: (None, Optional(None, x[1].value + 1)))
+    given = ((None, Optional(None, torch.ones(2))),)
+    captured = capture_call(model, Example.of(model, given), None)
+    nothing, result = build(captured.signature["output"], captured.module(torch.zeros(2)))
+    assert nothing is None and result.before is None and result.value.tolist() == [1, 1]
