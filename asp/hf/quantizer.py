@@ -102,13 +102,17 @@ class AspQuantizer(HfQuantizer):
         self._stamp = stamp_of(Path(files[0]).parent)
         checkpoint = self._checkpoint = _checkpoint_of([Path(each) for each in files])
         compressed = [key for key, each in checkpoint.tensors.items() if each.is_compressed]
+        leaves = {key.rpartition(".")[2] for key in compressed}
         can_expand = checkpoint.format != FOREIGN and hasattr(HfQuantizer, "get_load_operations")
+        # transformers looks for a leaf anywhere in a key, and `down_proj` may name a module too.
+        can_expand &= not any(
+            leaf in key.rpartition(".")[0] for leaf in leaves for key in checkpoint.tensors
+        )
         if checkpoint.notes.aliases or not can_expand or converts_any(model, compressed):
             folder = tempfile.TemporaryDirectory(prefix="asp-expanded-")
             weakref.finalize(model, folder.cleanup)  # offloaded weights are read from it later
             files[:] = _expanded_files(checkpoint, Path(folder.name))
             return
-        leaves = {key.rpartition(".")[2] for key in compressed}
         suffixes = SUFFIXES if checkpoint.notes.int8 else (BITMASK, SHAPE)
         self.serialized_names = {
             leaf: [leaf, *(leaf + suffix for suffix in suffixes)]

@@ -17,8 +17,12 @@ from asp.hf import SparseAutoModel, quantizer
 SWEEP = runpy.run_path(str(Path(__file__).parents[2] / "tools/check_architectures.py"))
 
 
-@pytest.mark.parametrize("kind", ["granitemoe", "rwkv", "gpt_neox", "t5", "dinov2"])
+@pytest.mark.parametrize(
+    "kind", ["granitemoe", "minimax_m3_vl_text", "rwkv", "gpt_neox", "t5", "dinov2"]
+)
 def test_it_reloads_by_every_loader(kind):
+    if kind not in hf.CONFIG_MAPPING:
+        pytest.skip("this transformers lacks it")
     SWEEP["check"](next(auto for auto, kinds in SWEEP["FAMILIES"].items() if kind in kinds), kind)
 
 
