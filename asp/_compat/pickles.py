@@ -26,12 +26,15 @@ _MOVED = {
     "asp.policies.updates": "asp.optim.policies.updates",
     "asp.pruning.summary": "asp._summary",
 }
+# A module that was cut out of one of those, which still imports its names.
+_SPLIT_OFF = {"asp.inference.packing": "asp.kernels.packed_layers"}
 _REMOVED_PACKAGES = ("asp.kernels", "asp.layers", "asp.policies")
 
 
 def pinned(definition: Pickled) -> Pickled:
-    (released,) = (old for old, new in _MOVED.items() if new == definition.__module__)
-    sys.modules[released] = sys.modules[definition.__module__]
+    if (released := _SPLIT_OFF.get(definition.__module__)) is None:
+        (released,) = (old for old, new in _MOVED.items() if new == definition.__module__)
+        sys.modules[released] = sys.modules[definition.__module__]
     definition.__module__ = released
     return definition
 

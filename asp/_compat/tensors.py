@@ -57,3 +57,8 @@ def quantized_dtype(tensor: Tensor) -> torch.dtype | None:
         return None
     inner = getattr(tensor, tensor.__tensor_flatten__()[0][0])
     return quantized_dtype(inner) or (inner.dtype if inner.dtype != tensor.dtype else None)
+
+
+def without_subclass_functions() -> Any:
+    """A context in which tensor subclasses' `__torch_function__` is not called."""
+    return torch._C.DisableTorchFunctionSubclass()

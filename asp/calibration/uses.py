@@ -22,6 +22,7 @@ _OPERANDS = {
     "matmul": ("input", "other"),
     "__matmul__": ("input", "other"),
     "mm": ("input", "mat2"),
+    "bmm": ("input", "mat2"),
     "_grouped_mm": ("input", "mat2", "offs"),
     "grouped_mm": ("input", "mat2", "offs"),
 }
@@ -60,6 +61,10 @@ def uses_of(
                 ends = given["offs"].tolist()
                 for matrix, start, end in zip(right, [0, *ends], ends, strict=False):
                     yield product_use(matrix.T, left[start:end])
+        elif is_wanted(right) and right.dim() == left.dim() == 3 and len(right) == len(left):
+            for matrix, rows in zip(right, left, strict=True):
+                # Llama 4 gives each expert every token, as zeros if it is routed elsewhere.
+                yield product_use(matrix.T, rows[rows.any(dim=1)])
         elif is_wanted(right) and right.dim() == 2:
             yield linear_use(right if name == "linear" else right.T, left, padding.rows)
         elif is_wanted(left) and left.dim() == 2 and name != "linear":

@@ -61,6 +61,7 @@ class Notes:
     aliases: dict[str, str] = field(default_factory=dict)  # a tied name -> the stored one
     values: dict[str, Any] = field(default_factory=dict)  # state that is no tensor
     int8: dict[str, int] = field(default_factory=dict)  # a quantized weight -> its input dimension
+    experts: dict[str, int] = field(default_factory=dict)  # a quantized stack -> how many it has
     names: dict[str, str] = field(default_factory=dict)  # a key -> its name in a wrapping model
 
     def to_metadata(self) -> dict[str, str]:
@@ -85,6 +86,7 @@ class Notes:
             self.aliases.update({name: str(key) for name, key in notes["aliases"].items()})
             self.values.update(notes["values"])
             self.int8.update({name: int(dim) for name, dim in notes.get("int8", {}).items()})
+            self.experts.update({name: int(n) for name, n in notes.get("experts", {}).items()})
             self.names.update({key: str(name) for key, name in notes.get("names", {}).items()})
         except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"its metadata is damaged ({error!r})") from error

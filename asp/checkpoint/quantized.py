@@ -14,8 +14,7 @@ from asp.checkpoint.format import INT8_PARTS, KEPT_ZEROS, SHAPE, Notes
 from asp.checkpoint.stored import Stored
 from asp.formats import bitmask, table
 from asp.formats.weight import SparseWeight
-from asp.inference.pack import kernel_view
-from asp.inference.packed_layers import Packing
+from asp.inference.packing import Packing, kernel_view
 
 
 @dataclass(frozen=True)
@@ -81,9 +80,12 @@ def _checked(name: str, own: dict[str, Part], notes: Notes) -> Quantized:
     # No format holds more than two entries in a byte of codes.
     if min(sizes, default=0) < 1 or math.prod(sizes) > 2 * parts[1].bytes:
         raise ValueError(f"it declares the shape {list(sizes)}, which does not fit its codes")
-    if input_dim not in ((0, 1) if len(sizes) == 2 else (1,)):
+    experts = notes.experts.get(name, 0)
+    if experts and (experts < 0 or len(sizes) > 3 or sizes[0] % experts):
+        raise ValueError(f"its shape {list(sizes)} holds no {experts} experts")
+    if input_dim not in ((len(sizes) - 2, len(sizes) - 1) if experts or len(sizes) == 2 else (1,)):
         raise ValueError(f"its inputs cannot run along dimension {input_dim}")
-    shape = tuple(kernel_view(torch.empty(sizes, device="meta"), input_dim).shape)
+    shape = tuple(kernel_view(torch.empty(sizes, device="meta"), input_dim, experts).shape)
     empty = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in parts]
     table.check(SparseWeight(format, empty, shape))
 
@@ -98,7 +100,7 @@ def _checked(name: str, own: dict[str, Part], notes: Notes) -> Quantized:
         sizes,
         parts[0],
         bytes=sum(each.bytes for each in own.values()),
-        packing=Packing(shape, sizes, input_dim, pattern, zeros),
+        packing=Packing(shape, sizes, input_dim, pattern, zeros, experts),
         format=format,
         parts=parts,
     )

@@ -53,7 +53,8 @@ class Restorer:
             return False
         quantizer, tensor = self._quantizer, weight.tensor
         reason = _native.missing if quantizer is None else quantizer.obstacle(weight, looks_up=True)
-        if reason is None and Packer.input_dim(weight) != stored.packing.input_dim:
+        layout = stored.packing.input_dim, stored.packing.experts
+        if reason is None and (Packer.input_dim(weight), Packer.experts(weight)) != layout:
             reason = "it was saved from another kind of layer"
         if quantizer is None or (reason := self._exclusions[weight] or reason) is not None:
             self._in_float[weight.name] = str(reason)

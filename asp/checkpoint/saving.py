@@ -80,7 +80,7 @@ class Snapshot:
         for key in [key for key, each in self.state.items() if each is values]:
             self.state[key] = dense
             for suffix in PACKED_KEYS:
-                self.state.pop(key.removesuffix("weight") + suffix, None)
+                self.state.pop(key + suffix.removeprefix("weight"), None)
         self._masks[identity(dense)] = layer
 
     def _scale(self, weight: Tensor, factor: int) -> None:

@@ -18,7 +18,7 @@ from asp.checkpoint.quantized import parts_of
 from asp.checkpoint.staging import free_shard_names
 from asp.formats import bitmask, table
 from asp.formats.weight import SparseWeight
-from asp.inference.packed_layers import Packing
+from asp.inference.packing import Packing
 
 SHARD_SIZE = "512MB"
 _HEADER_BYTES = 160  # for the two further keys of a compressed tensor, beside their names
@@ -68,6 +68,8 @@ class Writer:
         mask = None if pattern is None else MaskNote(pattern, input_dim)
         self._put(name, parts_of(name, packing, weight), mask)
         self.notes.int8[name] = input_dim
+        if packing.experts:
+            self.notes.experts[name] = packing.experts
 
     def _put(self, name: str, parts: dict[str, Tensor], mask: MaskNote | None) -> None:
         size = sum(part.nbytes for part in parts.values())

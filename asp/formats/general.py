@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from asp.formats.floats import FloatFormat, empty_lines
 from asp.formats.panels import PANEL, count_pieces
@@ -29,6 +30,13 @@ class General(FloatFormat):
         values, indices, counts, starts = weight.tensors
         used = (each[: int(starts[-1])].clone() for each in (values, indices))
         return weight._replace(tensors=(*used, counts, starts))
+
+    def part(self, tensors: Sequence[Tensor], at: int, count: int, rows: int) -> Sequence[Tensor]:
+        values, indices, counts, starts = tensors
+        slabs = len(counts) // count
+        starts = starts[at * slabs :][: slabs + 1]
+        lines = slice(int(starts[0]), int(starts[-1]))
+        return [values[lines], indices[lines], counts[at * slabs :][:slabs], starts - starts[0]]
 
     def stored_values(self, weight: SparseWeight) -> int:
         return int(weight.tensors[-1][-1]) * PANEL

@@ -79,6 +79,10 @@ class Int8(PanelFormat):
         rows = torch.arange(weight.shape[0], device=weight.tensors[0].device)
         return weight_of(self.rows(weight, rows), weight.shape)
 
+    def part(self, tensors: Sequence[Tensor], at: int, count: int, rows: int) -> Sequence[Tensor]:
+        ranges, *arrays = super().part(tensors[:-1], at, count, rows)
+        return [ranges[:rows], *arrays, tensors[-1]]
+
     def rows(self, weight: SparseWeight, rows: Tensor) -> Tensor:
         """Of the weight as a matrix, looked up as `F.embedding` would."""
         ranges, shifts = weight.tensors[0], weight.tensors[-1]

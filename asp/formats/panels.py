@@ -26,6 +26,10 @@ class PanelFormat(Format):
             _native.op(name, self.overload) for name in ("packed_linear", "packed_convolution")
         )
 
+    def part(self, tensors: Sequence[Tensor], at: int, count: int, rows: int) -> Sequence[Tensor]:
+        """The tensors of one of `count` equal runs of panels, whose first `rows` are in use."""
+        return [each.unflatten(0, (count, -1))[at] for each in tensors]
+
 
 def matrix_of(weight: Tensor) -> Tensor:
     """A convolution's inputs are the channels of each tap in turn, padded to whole groups."""

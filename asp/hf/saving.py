@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
 
 from asp import _native
-from asp._compat.transformers import as_saved
+from asp._compat.transformers import as_saved, renamed_keys
 from asp.checkpoint import config as configs
 from asp.checkpoint.files import read_json, write_json
 from asp.checkpoint.format import CONFIG, MaskNote
@@ -40,7 +40,7 @@ def _write(
     config = copy.deepcopy(model.config)
     config.dtype, config.architectures = model.dtype, [type(model).__name__.removeprefix("FSDP")]
     configs.require_unquantized(config.to_dict())
-    entries, zero_counts = as_saved(model, snapshot.state, ReadOnly), ZeroCounts()
+    entries, zero_counts = _entries(model, snapshot), ZeroCounts()
     with staged(folder, is_compressed=True) as stage:
         writer = Writer(stage, shard_bytes, compresses=True)
         snapshot.write(entries, writer, zero_counts)
@@ -68,6 +68,22 @@ def _write(
             copy_side_files(side_files, stage)
     if "sparsity_config" in vars(model):
         model.sparsity_config = sparsity
+
+
+def _entries(model: Any, snapshot: Snapshot) -> dict[str, Any]:
+    """transformers stores experts in pieces, which int8 cannot be cut into. It reads stacks too."""
+    stacks = [
+        name
+        for name, each in snapshot.state.items()
+        if isinstance(each, Tensor)
+        and (layer := snapshot.quantized_layer(each))
+        and layer.packing.experts
+    ]
+    whole = renamed_keys(model, snapshot.state, stacks) if stacks else {}
+    others = {name: each for name, each in snapshot.state.items() if whole.get(name) != name}
+    return as_saved(model, others, ReadOnly) | {
+        name: snapshot.state[name] for name in stacks if name not in others
+    }
 
 
 def equip(model: Any, stored_format: str | None) -> None:

@@ -17,16 +17,18 @@ from asp.formats.weight import SparseWeight
 from asp.inference import foreign_saves
 from asp.inference.packed_layers import (
     PackedLayer,
-    Packing,
     make_packed,
     make_plain,
     packed_weights,
 )
+from asp.inference.packed_stacks import PackedStack, pack_stack, unpack_stack
+from asp.inference.packing import Packing, kernel_view
 from asp.masks.checks import infer_pattern
 from asp.model import fused_path, runs, state
 from asp.model.candidates import find_candidates
 from asp.model.change import Change
 from asp.model.exclusions import excluded_parameters
+from asp.model.experts import count_experts, stacks_of
 from asp.model.mask import Mask
 from asp.model.weights import Place, Weight, unwrap
 
@@ -116,6 +118,14 @@ class Packer:
         """Of a weight without an obstacle."""
         return _input_dim(weight.places[0], looks_up=True) or 0
 
+    @staticmethod
+    def experts(weight: Weight) -> int:
+        """Likewise. 0 unless it is a stack."""
+        module, _, attribute = weight.places[0]
+        if isinstance(module, PackedLayer):
+            return module.packing.experts
+        return count_experts(module, weight.tensor) if attribute in stacks_of(module) else 0
+
     def carry_out(self) -> bool:
         """Whether there was anything to pack."""
         plans, self._plans = self._plans, []
@@ -124,8 +134,12 @@ class Packer:
             parameter = nn.Parameter(values, weight.tensor.requires_grad)
             state.set_mask(weight, None)
             state.note_replaced(weight.tensor, by=f"asp.{self._verb}")
-            for module in {place.module for place in weight.places}:
-                make_packed(module, description, packed._replace(tensors=(parameter, *others)))
+            packed = packed._replace(tensors=(parameter, *others))
+            for place in {place.module: place for place in weight.places}.values():
+                if description.experts and not isinstance(place.module, PackedStack):
+                    pack_stack(place, description, packed)
+                else:
+                    make_packed(place.module, description, packed)
         for encoder in self._encoders if plans else ():
             fused_path.close(encoder)
         for saver in self._savers if plans else ():
@@ -160,23 +174,19 @@ def _unpack(root: nn.Module) -> None:
         layers = [place.module for place in values.places if isinstance(place.module, PackedLayer)]
         with torch.inference_mode(False):
             parameter = nn.Parameter(layers[0].dense_weight(), values.tensor.requires_grad)
-            weight = Weight(
-                parameter, [each._replace(attribute="weight") for each in values.places]
-            )
-            mask = layers[0].mask(weight.name)
-        for layer in set(layers):
-            make_plain(layer, parameter)
-        state.set_mask(weight, mask)
+            mask = layers[0].mask(layers[0].place(values.places[0].module_name).name)
+        if isinstance(layers[0], PackedStack):
+            places = [unpack_stack(root, each, parameter) for each in values.places]
+        else:
+            places = [each._replace(attribute="weight") for each in values.places]
+            for layer in set(layers):
+                make_plain(layer, parameter)
+        state.set_mask(Weight(parameter, places), mask)
         state.note_replaced(values.tensor, by="asp.unpack")
     for module in root.modules():
         if isinstance(module, nn.TransformerEncoderLayer):
             fused_path.reopen(module)
         foreign_saves.allow(module)
-
-
-def kernel_view(weight: Tensor, input_dim: int) -> Tensor:
-    """[outputs, inputs] or [outputs, channels, height, width]"""
-    return weight.T if input_dim == 0 else weight.unsqueeze(2) if weight.dim() == 3 else weight
 
 
 def require_pattern(mask: Mask, weight: Tensor, action: str) -> None:
@@ -202,6 +212,10 @@ def _input_dim(place: Place, looks_up: bool) -> int | None:
     module, forward = place.module, type(place.module).forward
     if isinstance(module, PackedLayer):
         return module.input_dim
+    if place.attribute in (stacks := stacks_of(module)):  # views follow transformers' own code
+        is_known = forward.__module__.startswith("transformers.") and "forward" not in vars(module)
+        has_experts = count_experts(module, getattr(module, place.attribute)) > 0
+        return stacks[place.attribute] if is_known and has_experts else None
     if (
         place.attribute != "weight"
         or "forward" in vars(module)
@@ -219,10 +233,10 @@ def _input_dim(place: Place, looks_up: bool) -> int | None:
 
 
 def _plan(weight: Weight, input_dim: int) -> tuple[Packing, SparseWeight] | None:
-    tensor = weight.tensor.detach()
+    tensor, experts = weight.tensor.detach(), Packer.experts(weight)
     with torch.inference_mode(False):
-        packed = table.pack(kernel_view(tensor, input_dim))
+        packed = table.pack(kernel_view(tensor, input_dim, experts))
         packed = table.FLOAT[packed.format].trimmed(packed)
     if sum(each.nbytes for each in packed.tensors) >= tensor.nbytes:
         return None
-    return Packing.of(packed, tensor, input_dim, state.mask_of(weight)), packed
+    return Packing.of(packed, tensor, input_dim, state.mask_of(weight), experts), packed

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -19,9 +19,9 @@ from asp.formats import table
 from asp.formats.panels import DTYPES
 from asp.formats.table import DENSE_INT8, INT8, WITH_KERNELS
 from asp.formats.weight import SparseWeight
+from asp.inference.packing import Packing
 from asp.inference.read_only import REFUSAL, ReadOnly, read_only
-from asp.masks.checks import evident_pattern, holds, infer_pattern
-from asp.masks.pattern import Pattern
+from asp.masks.checks import evident_pattern
 from asp.model.fused_path import map_nested
 from asp.model.mask import Mask
 from asp.model.packed import Contents, Packed
@@ -39,52 +39,6 @@ _BUFFERS = {
 _VERSIONS = {name: 2 if name in INT8 else 1 for name in WITH_KERNELS}  # of the packed layout
 # Beside "weight".
 PACKED_KEYS = (_LAYOUT, *dict.fromkeys(key for keys in _BUFFERS.values() for key in keys))
-
-
-@pinned
-@dataclass(frozen=True)
-class Packing:
-    """Pickled models name this class and its fields, so they must stay loadable."""
-
-    shape: tuple[int, ...]  # as the kernels see it: [outputs, inputs] or [outputs, inputs, h, w]
-    weight_shape: tuple[int, ...]
-    input_dim: int
-    pattern: Pattern | None  # of the mask that unpacking restores
-    kept_zeros: Tensor | None  # flat places that the mask keeps, and the format does not tell
-
-    @classmethod
-    def of(cls, packed: SparseWeight, dense: Tensor, input_dim: int, mask: Mask | None) -> Packing:
-        packing = cls(
-            packed.shape, tuple(dense.shape), input_dim, mask.pattern if mask else None, None
-        )
-        if mask is None:
-            return packing
-        told = packing.kept(packed) if packed.format in INT8 else dense
-        if mask.kept.count_nonzero() == told.count_nonzero():
-            return packing
-        return replace(packing, kept_zeros=(mask.kept & (told == 0)).flatten().nonzero()[:, 0])
-
-    def dense(self, packed: SparseWeight) -> Tensor:
-        return self._in_own_shape(table.unpack(packed))
-
-    def kept(self, packed: SparseWeight) -> Tensor:
-        int8 = INT8.get(packed.format)
-        kept = self._in_own_shape(int8.kept(packed) if int8 else table.unpack(packed).bool())
-        if self.kept_zeros is not None:
-            kept.view(-1)[self.kept_zeros] = True
-        return kept
-
-    def mask(self, packed: SparseWeight, name: str) -> Mask | None:
-        """The mask of the unpacked weight, if it had one."""
-        if (pattern := self.pattern) is None:
-            return None
-        kept = self.kept(packed)
-        if not holds(kept, pattern, self.input_dim):  # other weights have been loaded since
-            pattern = infer_pattern(kept, self.input_dim) or pattern
-        return Mask(kept, pattern, self.input_dim, name)
-
-    def _in_own_shape(self, weight: Tensor) -> Tensor:
-        return weight.T.contiguous() if self.input_dim == 0 else weight.reshape(self.weight_shape)
 
 
 class PackedLayer(Packed):

@@ -16,8 +16,9 @@ from asp.distributed import fsdp
 from asp.formats import table
 from asp.formats.panels import BLOCK, PANEL, count_pieces
 from asp.formats.weight import SparseWeight
-from asp.inference.pack import Packer, kernel_view, require_pattern
-from asp.inference.packed_layers import PackedLayer, Packing, packed_weights
+from asp.inference.pack import Packer, require_pattern
+from asp.inference.packed_layers import PackedLayer, packed_weights
+from asp.inference.packing import Packing, kernel_view
 from asp.model import state
 from asp.model.candidates import find_candidates
 from asp.model.change import Change
@@ -78,7 +79,8 @@ def _quantize(root: nn.Module, calibration: Calibration | None, layers: Entries 
     chosen, left = _choose(root, packer, layers)
     ranges = {}
     if calibration is not None and chosen:
-        modules = {place.module for each in chosen for place in each.places}
+        layered = (each for each in chosen if not packer.experts(each))
+        modules = {place.module for each in layered for place in each.places}
         products = (each for each in modules if not isinstance(each, nn.Embedding))
         ranges = input_ranges(root, products, calibration)
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -142,7 +144,9 @@ def _too_small(weight: Weight, packer: Packer) -> str | None:
     if isinstance(layer, PackedLayer):
         shape = layer.packing.shape
     else:
-        shape = kernel_view(tensor, packer.input_dim(weight)).shape
+        shape = kernel_view(
+            tensor.to("meta"), packer.input_dim(weight), packer.experts(weight)
+        ).shape
     if len(shape) > 2 and shape[1] < _FEWEST_CHANNELS:
         return f"too small to gain: it has {shape[1]} input channels"
     if count_pieces(shape, BLOCK) * BLOCK * PANEL >= math.prod(shape) * tensor.element_size():
@@ -167,12 +171,13 @@ def _quantized(
         )
     if mask is not None:
         require_pattern(mask, tensor, "quantizing")
-    view, shifts = kernel_view(tensor, input_dim), None
+    experts = packer.experts(weight)
+    view, shifts = kernel_view(tensor, input_dim, experts), None
     if input_ranges is not None:
         shifts = _shifts(input_ranges, tensor)
-    kept = None if mask is None else kernel_view(mask.kept, input_dim)
+    kept = None if mask is None else kernel_view(mask.kept, input_dim, experts)
     packed = table.quantize(view, kept, shifts)
-    return Packing.of(packed, tensor, input_dim, mask), packed
+    return Packing.of(packed, tensor, input_dim, mask, experts), packed
 
 
 def _shifts(input_ranges: Tensor, weight: Tensor) -> Tensor | None:

@@ -86,7 +86,7 @@ def _computed_weights(model: nn.Module) -> Iterator[Candidate]:
     for module, module_name in first_names.items():
         support = support_for(module)
         if isinstance(module, Packed) and not isinstance(module, nn.Embedding):  # its head tells
-            weight = Weight(module.weight, [Place(module, module_name, "weight")])
+            weight = Weight(module.weight, [module.place(module_name)])
             yield Candidate(weight, module.input_dim, "registry", unprunable="it is packed")
         if support is None or isinstance(module, Packed):
             continue

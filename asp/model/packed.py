@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from asp.model.runs import Run
+from asp.model.weights import Place
 
 
 class Contents(NamedTuple):
@@ -26,6 +27,10 @@ class Packed(nn.Module):
     @property
     def input_dim(self) -> int:
         raise NotImplementedError
+
+    def place(self, module_name: str) -> Place:
+        """Under the name that the weight had before."""
+        return Place(self, module_name, "weight")
 
     def contents(self) -> Contents:
         raise NotImplementedError

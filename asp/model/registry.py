@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from asp._compat.modules import parameters_in
+from asp.model.experts import stacks_of
 
 MaskFn = Callable[..., Tensor]
 
@@ -19,7 +19,6 @@ class Support:
 
 
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
-_EXPERT_WEIGHTS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
 
 _registry: dict[type[nn.Module] | str, Support] = {
     nn.Linear: Support({"weight": 1}),
@@ -48,7 +47,7 @@ def add_supported_layer(
         weights: Maps parameter names to the dimension that the layer's product sums over.
             The default is `{"weight": 1}`.
         mask_fn: Replaces the n:m algorithm. `mask_fn(scores, *, n, m)` takes [out, in] scores
-            and returns a boolean mask of that shape, which asp validates.
+            and returns a mask of that shape, of booleans or zeros and ones. asp validates it.
     """
     if not (layer and isinstance(layer, str)) and not is_module_type(layer):
         raise TypeError(f"layer must be an nn.Module type or its class name, got {layer!r}.")
@@ -80,16 +79,7 @@ def support_for(module: nn.Module) -> Support | None:
         for key in (cls.__name__, f"{cls.__module__}.{cls.__qualname__}", cls):
             if key in _registry:
                 return _registry[key]
-    return _stacked_experts(module)
-
-
-def _stacked_experts(module: nn.Module) -> Support | None:
-    """transformers stacks a mixture's experts, in a class of its own for each architecture."""
-    is_transposed = vars(module).get("is_transposed")
-    if not type(module).__name__.endswith("Experts") or not isinstance(is_transposed, bool):
-        return None
-    names = [name for name in _EXPERT_WEIGHTS if name in parameters_in(module)]
-    return Support(dict.fromkeys(names, 1 if is_transposed else 2))
+    return Support(stacks) if (stacks := stacks_of(module)) else None
 
 
 def is_module_type(value: object) -> bool:

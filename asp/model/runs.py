@@ -21,7 +21,7 @@ from asp.model.versions import UNWATCHABLE, is_unwatchable
 
 DENSE = "dense"
 OUTPUT, INPUT_GRADIENT, WEIGHT_GRADIENT = "output", "input gradient", "weight gradient"
-STACKED_EXPERTS = "no sparse kernel for stacked experts"
+STACKED_EXPERTS = "stacked experts run sparse only after asp.pack or asp.quantize"
 FOREIGN = "another library has quantized it. For sparse int8, use asp.quantize instead"
 LIMIT = "torch's recompile limit is exceeded"
 Decision = TypeVar("Decision")

@@ -7,6 +7,7 @@ from tiny_models import tiny
 from torch import nn
 
 import asp
+from asp.model.runs import STACKED_EXPERTS
 
 
 @pytest.fixture(autouse=True)
@@ -57,7 +58,7 @@ def test_stacked_experts(implementation):
     model.set_experts_implementation(implementation)
     asp.compile(model, backend="eager")(torch.tensor([[3, 5, 7]]))
     experts = [report for name, report in reports(model).items() if "experts" in name]
-    assert experts and set(experts) == {("dense", "no sparse kernel for stacked experts")}
+    assert experts and set(experts) == {("dense", STACKED_EXPERTS)}
     assert all(kernel and reason for kernel, reason in reports(model).values())
 
 

@@ -1,0 +1,92 @@
+"""How a layer's weight and mask map to the matrix that the kernels hold, and back."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from asp._compat.pickles import pinned
+from asp.formats import table
+from asp.formats.panels import PANEL
+from asp.formats.table import INT8
+from asp.formats.weight import SparseWeight
+from asp.masks.checks import holds, infer_pattern
+from asp.masks.pattern import Pattern
+from asp.model.mask import Mask
+
+
+def kernel_view(weight: Tensor, input_dim: int, experts: int = 0) -> Tensor:
+    """[outputs, inputs] or [outputs, channels, height, width]. Each expert starts a new panel."""
+    if experts:
+        stack = _by_expert(weight, input_dim, experts)
+        return F.pad(stack, (0, 0, 0, -stack.shape[1] % PANEL)).flatten(0, 1)
+    return weight.T if input_dim == 0 else weight.unsqueeze(2) if weight.dim() == 3 else weight
+
+
+def _by_expert(weight: Tensor, input_dim: int, experts: int) -> Tensor:
+    stack = weight.reshape(experts, -1, weight.shape[-1])
+    return stack if input_dim == weight.dim() - 1 else stack.mT
+
+
+@pinned
+@dataclass(frozen=True)
+class Packing:
+    """Pickled models name this class and its fields, so they must stay loadable."""
+
+    shape: tuple[int, ...]  # as the kernels see it: [outputs, inputs] or [outputs, inputs, h, w]
+    weight_shape: tuple[int, ...]
+    input_dim: int
+    pattern: Pattern | None  # of the mask that unpacking restores
+    kept_zeros: Tensor | None  # flat places that the mask keeps, and the format does not tell
+    experts: int = 0  # of a stack; pickles from before this field lack it
+
+    @classmethod
+    def of(
+        cls, packed: SparseWeight, dense: Tensor, input_dim: int, mask: Mask | None, experts: int
+    ) -> Packing:
+        pattern = mask.pattern if mask else None
+        packing = cls(packed.shape, tuple(dense.shape), input_dim, pattern, None, experts)
+        if mask is None:
+            return packing
+        told = packing.kept(packed) if packed.format in INT8 else dense
+        if mask.kept.count_nonzero() == told.count_nonzero():
+            return packing
+        return replace(packing, kept_zeros=(mask.kept & (told == 0)).flatten().nonzero()[:, 0])
+
+    @property
+    def outputs(self) -> int:
+        """Of one expert."""
+        return math.prod(self.weight_shape) // (self.experts * self.shape[1])
+
+    def by_expert(self, weight: Tensor) -> Tensor:
+        """[experts, outputs, inputs]"""
+        return _by_expert(weight, self.input_dim, self.experts)
+
+    def dense(self, packed: SparseWeight) -> Tensor:
+        return self._in_own_shape(table.unpack(packed))
+
+    def kept(self, packed: SparseWeight) -> Tensor:
+        int8 = INT8.get(packed.format)
+        kept = self._in_own_shape(int8.kept(packed) if int8 else table.unpack(packed).bool())
+        if self.kept_zeros is not None:
+            kept.view(-1)[self.kept_zeros] = True
+        return kept
+
+    def mask(self, packed: SparseWeight, name: str) -> Mask | None:
+        """The mask of the unpacked weight, if it had one."""
+        if (pattern := self.pattern) is None:
+            return None
+        kept = self.kept(packed)
+        if not holds(kept, pattern, self.input_dim):  # other weights have been loaded since
+            pattern = infer_pattern(kept, self.input_dim) or pattern
+        return Mask(kept, pattern, self.input_dim, name)
+
+    def _in_own_shape(self, weight: Tensor) -> Tensor:
+        if self.experts:
+            own = weight.new_empty(self.weight_shape)
+            self.by_expert(own).copy_(weight.unflatten(0, (self.experts, -1))[:, : self.outputs])
+            return own
+        return weight.T.contiguous() if self.input_dim == 0 else weight.reshape(self.weight_shape)

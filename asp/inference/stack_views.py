@@ -1,0 +1,167 @@
+"""What a model's own code gets in place of a packed stack of experts.
+
+Each architecture indexes, transposes and multiplies its stacks in a way of its own. A view follows
+those calls, and hands the products to the kernels. Any other call reads the unpacked values.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from asp._compat.tensors import tree_map_only, without_subclass_functions
+from asp.inference.packed_layers import PackedLayer
+from asp.inference.read_only import ReadOnly
+from asp.ops.experts import experts_product
+from asp.ops.gradients import untrainable
+
+_VIEWS = ("__getitem__", "transpose", "view", "float")
+_MATMULS = ("matmul", "__matmul__", "mm", "bmm")
+_GROUPED = ("grouped_mm", "_grouped_mm", "grouped_mm_fallback")
+
+
+class Matrices:
+    """Some experts of a stack. It is no tensor, so that Dynamo can trace it."""
+
+    def __init__(
+        self, stack: PackedLayer, shape: Sequence[int], chosen: Tensor | None, inputs_last: bool
+    ) -> None:
+        self._stack, self._chosen, self._inputs_last = stack, chosen, inputs_last
+        self.shape, self._like = torch.Size(shape), stack.sparse_weight().tensors[0]
+        self.dtype, self.device = self._like.dtype, self._like.device
+
+    @classmethod
+    def of(cls, stack: PackedLayer) -> Matrices:
+        shape = stack.packing.weight_shape
+        return cls(stack, shape, None, stack.input_dim == len(shape) - 1)
+
+    def dense(self) -> Tensor:
+        packing = self._stack.packing
+        whole = packing.by_expert(self._stack.dense_weight())
+        part = whole if self._chosen is None else whole[self._chosen]
+        return (part if self._inputs_last else part.mT).reshape(self.shape)
+
+    def __getitem__(self, index: Any) -> Any:
+        is_ids = isinstance(index, Tensor) and index.dtype in (torch.int32, torch.int64)
+        if not self._is_whole() or not (type(index) is int or (is_ids and index.dim() < 2)):
+            return self.dense()[index]
+        if type(index) is int:
+            index = torch.tensor(range(self.shape[0])[index], device=self.device)
+        shape = (*index.shape, *self.shape[1:])
+        return Matrices(self._stack, shape, index.reshape(-1), self._inputs_last)
+
+    def transpose(self, dim0: int, dim1: int) -> Any:
+        rank, (*leading, rows, columns) = len(self.shape), self.shape
+        if self._is_flat() or {dim0 % rank, dim1 % rank} != {rank - 2, rank - 1}:
+            return self.dense().transpose(dim0, dim1)
+        return Matrices(self._stack, (*leading, columns, rows), self._chosen, not self._inputs_last)
+
+    @property
+    def T(self) -> Any:
+        return self.transpose(0, 1) if len(self.shape) == 2 else self.dense().T
+
+    def view(self, *sizes: Any) -> Any:
+        count, columns = self._stack.packing.experts, self.shape[-1]
+        shape = (count, math.prod(self.shape) // (count * columns), columns)
+        asked = tuple(sizes[0]) if isinstance(sizes[0], (tuple, list)) else sizes
+        if self._is_flat() and asked in (shape, (-1, *shape[1:])):
+            return Matrices(self._stack, shape, None, self._inputs_last)
+        return self.dense().view(*sizes)
+
+    def float(self) -> Any:
+        return self if self.dtype is torch.float32 else self.dense().float()
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.dense(), name)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (y := product(function.__name__, args, kwargs or {})) is not None:
+            return y
+        args, kwargs = tree_map_only(Matrices, Matrices.dense, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    def times(self, x: Tensor, inputs_last: bool, ends: Tensor | None = None) -> Tensor | None:
+        """`x`'s rows through the experts, if the call sums over their inputs."""
+        packing, weight = self._stack.packing, self._stack.sparse_weight()
+        is_batch = len(self.shape) == 3 and ends is None
+        if (
+            self._is_flat()
+            or inputs_last != self._inputs_last
+            or x.shape[-1] != packing.shape[1]
+            or (is_batch and (x.dim() != 3 or x.shape[0] != self.shape[0]))
+        ):
+            return None
+        shape = [packing.experts, packing.outputs, packing.shape[1]]
+        with torch.no_grad():
+            rows = x.reshape(-1, shape[2]).to(self.dtype)
+            y = experts_product(
+                rows, list(weight.tensors), weight.format, shape, self._chosen, ends
+            )
+        is_cast = torch.is_autocast_enabled("cpu") and ends is None
+        y = y.view(*x.shape[:-1], shape[1]).to(
+            torch.get_autocast_dtype("cpu") if is_cast else x.dtype
+        )
+        sources = [each for each in (x, self._like) if each.requires_grad]
+        return untrainable(y, sources) if sources and torch.is_grad_enabled() else y
+
+    def _is_whole(self) -> bool:
+        return self._chosen is None and len(self.shape) == 3
+
+    def _is_flat(self) -> bool:
+        return self._chosen is None and len(self.shape) == 2
+
+
+def product(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    """None unless the kernels can make this call."""
+    left, right, *more = (*args, None, None)
+    given = {key for key, each in kwargs.items() if each is not None}
+    if isinstance(left, Matrices) and isinstance(right, Tensor) and name == "bmm" and not given:
+        y = left.times(right.mT, True)
+        return None if y is None else y.mT
+    if not isinstance(left, Tensor) or not isinstance(right, Matrices):
+        return None
+    if name in _MATMULS and not given:
+        return right.times(left, False)
+    if name == "linear" and not given and more[0] is None and right.dim() == 2:
+        return right.times(left, True)
+    if name in _GROUPED and given == {"offs"} and (left.dim(), right.dim()) == (2, 3):
+        return right.times(left, False, kwargs["offs"])
+    return None
+
+
+class StackView(ReadOnly):
+    """`Matrices` as a tensor, for code that is not being compiled."""
+
+    matrices: Matrices
+
+    @staticmethod
+    def of(found: Any) -> Any:
+        if not isinstance(found, Matrices):
+            return found
+        view = StackView(found.dense, found.shape, found._like)
+        view.matrices = found
+        return view
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        own = [getattr(each, "matrices", each) if type(each) is cls else each for each in args]
+        if own and isinstance(own[0], Matrices):
+            if function == Tensor.T.__get__:  # type: ignore[attr-defined]
+                return cls.of(own[0].T) if own[0].dim() == 2 else own[0].T
+            if name in _VIEWS and not kwargs:
+                found = getattr(own[0], name)(*args[1:])
+                if isinstance(found, Matrices):
+                    return cls.of(found)
+        if (y := product(name, own, kwargs)) is not None:
+            return y
+        with without_subclass_functions():
+            return function(*args, **kwargs)
