@@ -77,3 +77,8 @@ def convolve_with(convolution: Any, x: Tensor, weight: Tensor, bias: Tensor | No
 
 def convolves_like(convolution: Any, plain: Any) -> bool:
     return type(convolution)._conv_forward is plain._conv_forward
+
+
+def rename_legacy_keys(model: nn.Module, entries: dict[str, Any]) -> None:
+    """diffusers renames old attention weights as it loads them."""
+    getattr(model, "_fix_state_dict_keys_on_load", lambda _: None)(entries)

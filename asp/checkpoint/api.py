@@ -12,13 +12,13 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
+from asp._compat.modules import rename_legacy_keys
 from asp.checkpoint import loading
 from asp.checkpoint.files import entry_file, find_shards, open_shard, read_json
 from asp.checkpoint.format import CONFIG
 from asp.checkpoint.reader import Checkpoint
-from asp.checkpoint.saving import Snapshot
-from asp.checkpoint.staging import staged
-from asp.checkpoint.writer import SHARD_SIZE, Writer, parse_size
+from asp.checkpoint.saving import Snapshot, save_module
+from asp.checkpoint.writer import SHARD_SIZE, parse_size
 from asp.distributed import fsdp
 from asp.model.change import Change
 from asp.model.packed import refuse_packed
@@ -45,19 +45,14 @@ def save_compressed(
         from asp.hf.saving import save
 
         return save(model, Path(path), shard_bytes)
-    snapshot = Snapshot(model)
-    if (inner := _described_by(Path(path), model, snapshot.state)) is not None:
+    snapshot, config = Snapshot(model), {}
+    with contextlib.suppress(OSError, ValueError):
+        config = read_json(Path(path) / CONFIG)
+    if (inner := _described_by(Path(path), config, model, snapshot.state)) is not None:
         from asp.hf import wrapping
 
         return wrapping.save(model, inner, Path(path), shard_bytes)
-
-    def write() -> None:
-        with staged(Path(path), is_compressed=True) as stage:
-            writer = Writer(stage, shard_bytes, compresses=True)
-            snapshot.write(snapshot.state, writer, zero_counts=None)
-            writer.finish()
-
-    snapshot.save(write)
+    save_module(snapshot, Path(path), shard_bytes, config)
 
 
 def load_compressed(
@@ -89,16 +84,16 @@ def load_compressed(
         else:
             names, notes = checkpoint.notes.names, checkpoint.notes
             sources = {names.get(key, key): each for key, each in sources.items()}
+            rename_legacy_keys(root, sources)
             notes.values = {names.get(key, key): each for key, each in notes.values.items()}
         loading.load(root, checkpoint, sources, packed, with_mask, change)
     return model
 
 
-def _described_by(folder: Path, model: nn.Module, keys: Collection[str]) -> str | None:
+def _described_by(
+    folder: Path, config: dict[str, Any], model: nn.Module, keys: Collection[str]
+) -> str | None:
     """The name of the transformers model inside `model` whose config the folder holds."""
-    config = {}
-    with contextlib.suppress(OSError, ValueError):
-        config = read_json(folder / CONFIG)
     entry, has_pickles = entry_file(folder), any(folder.glob("pytorch_model*.bin"))
     if "transformers_version" not in config or not (entry or has_pickles):
         return None

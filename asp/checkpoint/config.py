@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+import sys
 from typing import Any
 
-from asp.checkpoint.format import NAME
+from asp.checkpoint.format import DIFFUSERS_STEM, NAME, STEM
 from asp.checkpoint.zero_counts import ZeroCounts
 
 METHOD = "asp"
+UNCOMPRESSED = "dense_sparsity"  # SparseML's name
 _QUANTIZATION, _SPARSITY = "quantization_config", "sparsity_config"
 _HOLDERS = (_QUANTIZATION, "compression_config")
 KEYS = (_SPARSITY, *_HOLDERS)
@@ -41,6 +43,27 @@ def stated_format(config: dict[str, Any]) -> str | None:
     return None
 
 
+def is_compressed(config: dict[str, Any]) -> bool:
+    return not (stated_format(config) or UNCOMPRESSED).startswith("dense")
+
+
+def is_diffusers(config: dict[str, Any]) -> bool:
+    return "_class_name" in config and "_diffusers_version" in config
+
+
+def is_timm(config: dict[str, Any]) -> bool:
+    return "architecture" in config and "model_type" not in config
+
+
+def shard_limit(config: dict[str, Any], shard_bytes: int) -> int:
+    return sys.maxsize if is_timm(config) else shard_bytes  # timm reads no shards
+
+
+def stem_for(config: dict[str, Any]) -> str:
+    """How the weights' file names start, for the library that wrote `config`."""
+    return DIFFUSERS_STEM if is_diffusers(config) else STEM
+
+
 def without_compression(config: dict[str, Any]) -> dict[str, Any]:
     """The config of the decompressed checkpoint. Real quantization stays."""
     plain = copy.deepcopy(config)
@@ -64,6 +87,10 @@ def require_unquantized(config: dict[str, Any]) -> None:
         )
 
 
-def with_compression(config: dict[str, Any], sparsity: SparsityConfig) -> dict[str, Any]:
-    announcement = {"quant_method": METHOD, _SPARSITY: dict(sparsity)}
-    return {**without_compression(config), _QUANTIZATION: announcement}
+def describing(config: dict[str, Any], zero_counts: ZeroCounts, needs_asp: bool) -> dict[str, Any]:
+    """The config for weights that were just written. A dense model gets no mark."""
+    plain = without_compression(config)
+    if not needs_asp:
+        return plain
+    announcement = {"quant_method": METHOD, _SPARSITY: dict(SparsityConfig.of(zero_counts))}
+    return {**plain, _QUANTIZATION: announcement}

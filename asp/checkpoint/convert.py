@@ -7,7 +7,7 @@ from pathlib import Path
 from asp._progress import progress
 from asp.checkpoint import config as configs
 from asp.checkpoint.files import read_json, write_json
-from asp.checkpoint.format import CONFIG, INDEX, WEIGHTS
+from asp.checkpoint.format import CONFIG
 from asp.checkpoint.quantized import Quantized
 from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.side_files import copy_side_files
@@ -17,12 +17,12 @@ from asp.checkpoint.zero_counts import ZeroCounts
 
 
 def compress(source: Path, target: Path, shard_bytes: int) -> None:
-    source = _whole(source)
     checkpoint, zero_counts = Checkpoint(source), ZeroCounts()
     config = read_json(source / CONFIG) if (source / CONFIG).is_file() else None
     configs.require_unquantized(config or {})
-    with staged(target, is_compressed=True) as stage:
-        writer, masks = Writer(stage, shard_bytes, compresses=True), dict(checkpoint.notes.masks)
+    with staged(target) as stage:
+        writer = Writer(stage, shard_bytes, compresses=True, config=config)
+        masks = dict(checkpoint.notes.masks)
         writer.metadata |= checkpoint.metadata
         for name, stored in progress(checkpoint.tensors.items(), "Compressing"):
             tensor, mask = stored.read(), masks.pop(name, None)
@@ -41,13 +41,11 @@ def compress(source: Path, target: Path, shard_bytes: int) -> None:
         )
         writer.finish()
         if config is not None:
-            sparsity = configs.SparsityConfig.of(zero_counts)
-            write_json(stage / CONFIG, configs.with_compression(config, sparsity))
+            write_json(stage / CONFIG, configs.describing(config, zero_counts, writer.needs_asp))
         copy_side_files(source, stage)
 
 
 def decompress(source: Path, target: Path, shard_bytes: int) -> None:
-    source = _whole(source)
     checkpoint = Checkpoint(source)
     config = read_json(source / CONFIG) if (source / CONFIG).is_file() else None
     if checkpoint.notes.values:
@@ -55,8 +53,8 @@ def decompress(source: Path, target: Path, shard_bytes: int) -> None:
             f"{source} holds {min(checkpoint.notes.values)!r}, which is no tensor and would be "
             "lost in a plain checkpoint. Open it with asp.load_compressed."
         )
-    with staged(target, is_compressed=False) as stage:
-        writer = Writer(stage, shard_bytes, compresses=False)
+    with staged(target) as stage:
+        writer = Writer(stage, shard_bytes, compresses=False, config=config)
         writer.metadata |= checkpoint.metadata
         for name, stored in progress(checkpoint.with_aliases().items(), "Decompressing"):
             writer.add(name, stored.read())
@@ -64,8 +62,3 @@ def decompress(source: Path, target: Path, shard_bytes: int) -> None:
         if config is not None:
             write_json(stage / CONFIG, configs.without_compression(config))
         copy_side_files(source, stage)
-
-
-def _whole(source: Path) -> Path:
-    """A folder's own weights file stands for the folder, whose config describes it."""
-    return source.parent if source.name in (WEIGHTS, INDEX) and source.is_file() else source

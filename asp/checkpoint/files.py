@@ -14,7 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from asp.checkpoint.format import DTYPES, INDEX, WEIGHTS
+from asp.checkpoint.format import DTYPES, ENTRIES
 
 Result = TypeVar("Result")
 
@@ -51,8 +51,7 @@ def with_variant(name: str, variant: str | None) -> str:
 
 
 def entry_file(folder: Path, variant: str | None = None) -> Path | None:
-    """The only shard or the index, in transformers' order of preference."""
-    for name in (WEIGHTS, INDEX):
+    for name in ENTRIES:
         path = folder / with_variant(name, variant)
         if path.is_file():
             return path
@@ -62,7 +61,7 @@ def entry_file(folder: Path, variant: str | None = None) -> Path | None:
 def stamp_of(folder: Path) -> list[object]:
     """It changes when a save switches the folder to other files."""
     found: list[object] = []
-    for name in (WEIGHTS, INDEX):
+    for name in ENTRIES:
         with contextlib.suppress(OSError):
             stat = (folder / name).stat()
             found.append((name, stat.st_ino, stat.st_ctime_ns))
@@ -88,7 +87,7 @@ def entry_of(path: Path, variant: str | None = None) -> Path:
         return entry
     others = list(path.glob("*.safetensors"))
     if len(others) != 1 or "-of-" in others[0].name:
-        raise FileNotFoundError(f"{path} holds neither {WEIGHTS} nor {INDEX}.")
+        raise FileNotFoundError(f"{path} holds neither {ENTRIES[0]} nor {ENTRIES[1]}.")
     return others[0]
 
 

@@ -17,7 +17,11 @@ BITMASK, SHAPE, KEPT_ZEROS = "_asp_bitmask", "_asp_shape", "_asp_kept_zeros"
 # An int8 weight's tensors after the first, which stands under the weight's own key.
 INT8_PARTS = {name: f"_asp_{name}" for each in INT8.values() for name in each.tensor_names[1:]}
 SUFFIXES = (BITMASK, SHAPE, KEPT_ZEROS, *INT8_PARTS.values())
-WEIGHTS, INDEX, CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
+CONFIG = "config.json"
+STEM, DIFFUSERS_STEM = "model", "diffusion_pytorch_model"
+WEIGHTS_END, INDEX_END = ".safetensors", ".safetensors.index.json"
+# What a reader opens first: the only shard or the index, in transformers' order of preference.
+ENTRIES = tuple(stem + end for stem in (STEM, DIFFUSERS_STEM) for end in (WEIGHTS_END, INDEX_END))
 _VERSION_KEY, _NOTES_KEY = "asp_version", "asp_notes"
 OWN_METADATA = "asp_"  # what its keys start with
 NO_VERSION = "its metadata, with the format version, is missing"

@@ -36,6 +36,8 @@ class Checkpoint:
         tensors = [*map(Stored.dense, parts.values()), *compressed]
         tensors.sort(key=lambda stored: order[stored.values.key])
         self.tensors = {stored.name: stored for stored in tensors}
+        if not compressed and self.notes == Notes():
+            self.format = DENSE
         self._check_notes()
         checksums.verify(shards, entry_of(entry))
 

@@ -6,6 +6,7 @@ import json
 import warnings
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -13,7 +14,10 @@ from torch import Tensor, nn
 
 from asp._compat.modules import rescaled_linears
 from asp._progress import progress
-from asp.checkpoint.format import MaskNote
+from asp.checkpoint.config import describing, is_diffusers, is_timm
+from asp.checkpoint.files import write_json
+from asp.checkpoint.format import CONFIG, MaskNote
+from asp.checkpoint.staging import staged
 from asp.checkpoint.writer import Writer
 from asp.checkpoint.zero_counts import ZeroCounts
 from asp.distributed import sharding
@@ -145,6 +149,29 @@ class Snapshot:
                     writer.add(name, tensor, note, bitmask.of_mask(mask.kept))
                 if zero_counts is not None:
                     zero_counts.add(tensor)
+
+
+def save_module(
+    snapshot: Snapshot,
+    folder: Path,
+    shard_bytes: int,
+    config: dict[str, Any],
+    add_files: Callable[[Path], None] = lambda stage: None,
+) -> None:
+    """Under its own keys. A `config` of timm or diffusers is written too, with the sparsity."""
+    is_described = is_timm(config) or is_diffusers(config)
+
+    def write() -> None:
+        with staged(folder) as stage:
+            writer = Writer(stage, shard_bytes, compresses=True, config=config)
+            zero_counts = ZeroCounts() if is_described else None
+            snapshot.write(snapshot.state, writer, zero_counts)
+            writer.finish()
+            if zero_counts is not None:
+                write_json(stage / CONFIG, describing(config, zero_counts, writer.needs_asp))
+            add_files(stage)
+
+    snapshot.save(write)
 
 
 def identity(tensor: Tensor) -> Hashable:

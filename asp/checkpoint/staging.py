@@ -15,15 +15,16 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from asp.checkpoint.files import entry_file, weight_map
-from asp.checkpoint.format import CONFIG, INDEX, WEIGHTS
+from asp.checkpoint.config import is_compressed
+from asp.checkpoint.files import entry_file, read_json, weight_map
+from asp.checkpoint.format import CONFIG, DIFFUSERS_STEM, ENTRIES, INDEX_END, STEM, WEIGHTS_END
 
 _STAGE = ".asp-saving"
-_SHARD = re.compile(r"model(-asp\d+)?-\d{5}-of-\d{5}\.safetensors")
+_SHARD = re.compile(rf"({STEM}|{DIFFUSERS_STEM})(-asp\d+)?-\d{{5}}-of-\d{{5}}\.safetensors")
 
 
 @contextlib.contextmanager
-def staged(folder: Path, *, is_compressed: bool) -> Iterator[Path]:
+def staged(folder: Path) -> Iterator[Path]:
     """Yields an empty folder, whose content moves into `folder` if the block succeeds."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file, and a checkpoint is a folder.")
@@ -34,27 +35,27 @@ def staged(folder: Path, *, is_compressed: bool) -> Iterator[Path]:
         stage.mkdir()
         try:
             yield stage
-            _commit(stage, folder, is_compressed)
+            _commit(stage, folder)
         finally:
             shutil.rmtree(stage, ignore_errors=True)
             if is_new and not any(folder.iterdir()):
                 folder.rmdir()
 
 
-def free_shard_names(folder: Path, count: int) -> list[str]:
+def free_shard_names(folder: Path, stem: str, count: int) -> list[str]:
     """Names that no file in `folder` has; but a single shard replaces its namesake in one step."""
     if count == 1:
-        return [WEIGHTS]
+        return [stem + WEIGHTS_END]
     for attempt in itertools.count():
-        stem = f"model-asp{attempt}" if attempt else "model"
-        names = [f"{stem}-{at + 1:05}-of-{count:05}.safetensors" for at in range(count)]
+        own = f"{stem}-asp{attempt}" if attempt else stem
+        names = [f"{own}-{at + 1:05}-of-{count:05}.safetensors" for at in range(count)]
         if not any(os.path.lexists(folder / name) for name in names):
             break
     return names
 
 
-def _commit(stage: Path, folder: Path, is_compressed: bool) -> None:
-    entry = WEIGHTS if (stage / WEIGHTS).exists() else INDEX
+def _commit(stage: Path, folder: Path) -> None:
+    entry = next((name for name in ENTRIES if (stage / name).exists()), ENTRIES[0])
     names = [path.relative_to(stage) for path in sorted(stage.rglob("*")) if path.is_file()]
     stale = _weight_files(folder) - {str(name) for name in names}
     if entry_file(folder) is not None:  # the old weights must not go before the new are on disk
@@ -62,7 +63,7 @@ def _commit(stage: Path, folder: Path, is_compressed: bool) -> None:
             with (stage / name).open("rb+") as file:
                 os.fsync(file.fileno())
     for name in names:
-        is_weights = str(name) in (WEIGHTS, INDEX) or _SHARD.fullmatch(str(name))
+        is_weights = str(name) in ENTRIES or _SHARD.fullmatch(str(name))
         forerunners = (folder / each for each in (name, *(sorted(stale) if is_weights else ())))
         if (forerunner := next(filter(Path.is_file, forerunners), None)) is not None:
             shutil.copymode(forerunner, stage / name)
@@ -76,10 +77,10 @@ def _commit(stage: Path, folder: Path, is_compressed: bool) -> None:
         if str(name) not in (entry, CONFIG):
             move_in(name)
     # A config that announces compression also opens dense weights, but not the other way round.
-    if is_compressed:
+    if (stage / CONFIG).is_file() and is_compressed(read_json(stage / CONFIG)):
         move_in(CONFIG)
     move_in(entry)
-    for old in sorted(stale, key=lambda name: name not in (WEIGHTS, INDEX)):
+    for old in sorted(stale, key=lambda name: name not in ENTRIES):
         (folder / old).unlink(missing_ok=True)
     move_in(CONFIG)
 
@@ -87,9 +88,10 @@ def _commit(stage: Path, folder: Path, is_compressed: bool) -> None:
 def _weight_files(folder: Path) -> set[str]:
     """The present checkpoint's files, and shards that an interrupted save left."""
     listed: set[str] = set()
-    with contextlib.suppress(OSError, ValueError):
-        listed = {name for name in weight_map(folder / INDEX).values() if Path(name).name == name}
-    return {WEIGHTS, INDEX} | {
+    for stem in (STEM, DIFFUSERS_STEM):
+        with contextlib.suppress(OSError, ValueError):
+            listed.update(weight_map(folder / (stem + INDEX_END)).values())
+    return {*ENTRIES} | {
         path.name
         for path in folder.glob("*.safetensors")
         if path.name in listed or _SHARD.fullmatch(path.name)

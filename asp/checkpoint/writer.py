@@ -12,8 +12,18 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from asp.checkpoint import checksums
+from asp.checkpoint.config import shard_limit, stem_for
 from asp.checkpoint.files import write_json
-from asp.checkpoint.format import BITMASK, DTYPES, INDEX, OPAQUE, SHAPE, SUFFIXES, MaskNote, Notes
+from asp.checkpoint.format import (
+    BITMASK,
+    DTYPES,
+    INDEX_END,
+    OPAQUE,
+    SHAPE,
+    SUFFIXES,
+    MaskNote,
+    Notes,
+)
 from asp.checkpoint.quantized import parts_of
 from asp.checkpoint.staging import free_shard_names
 from asp.formats import bitmask, table
@@ -34,7 +44,17 @@ def parse_size(size: int | str) -> int:
 class Writer:
     """Fills a folder that `staged` made. Without `compresses` it writes a plain checkpoint."""
 
-    def __init__(self, stage: Path, shard_bytes: int, *, compresses: bool) -> None:
+    def __init__(
+        self,
+        stage: Path,
+        shard_bytes: int,
+        *,
+        compresses: bool,
+        config: dict[str, Any] | None = None,
+    ) -> None:
+        """`config` is the folder's, and says which library will read it."""
+        self.needs_asp = False  # whether other readers would miss something of what was written
+        self._stem, shard_bytes = stem_for(config or {}), shard_limit(config or {}, shard_bytes)
         self.metadata = {"format": "pt"}  # of every shard, beside asp's own
         self._last_id = ""
         self.notes = Notes()  # of the shard being filled
@@ -78,12 +98,13 @@ class Writer:
         self._shard.update(parts)
         self._storages.add(parts[name].untyped_storage().data_ptr())
         self._bytes += size
+        self.needs_asp |= len(parts) > 1
         if mask is not None:
             self.notes.masks[name] = mask
 
     def finish(self) -> None:
         self._flush()
-        names = free_shard_names(self._stage.parent, len(self._written))
+        names = free_shard_names(self._stage.parent, self._stem, len(self._written))
         index: dict[str, Any] = {"metadata": {"total_size": self._total_bytes}, "weight_map": {}}
         for number, (name, keys) in enumerate(zip(names, self._written, strict=True)):
             self._unnamed(number).rename(self._stage / name)
@@ -91,7 +112,7 @@ class Writer:
         if self._compresses:
             index["metadata"][checksums.ID] = self._last_id
         if len(names) > 1:
-            write_json(self._stage / INDEX, index)
+            write_json(self._stage / (self._stem + INDEX_END), index)
 
     def _compressed(
         self, name: str, dense: Tensor, kept: Tensor | None
@@ -116,6 +137,7 @@ class Writer:
             notes = metadata | self.notes.to_metadata()
             metadata = checksums.sealed(self._shard, notes, self._last_id)
             self._last_id = metadata[checksums.ID]
+            self.needs_asp |= self.notes != Notes()
         file.touch()
         mode = file.stat().st_mode  # safetensors ignores the umask
         try:

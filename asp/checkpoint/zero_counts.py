@@ -65,6 +65,10 @@ class ZeroCounts:
                 self._structures.add(str(pattern))
 
     @property
+    def is_pruned(self) -> bool:
+        return bool(self._structures)
+
+    @property
     def percent(self) -> float:
         """Of all floating-point entries, embeddings and biases included, that are zero."""
         return 100 * (1 - self._nonzeros / self._entries) if self._entries else 0.0

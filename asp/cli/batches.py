@@ -1,48 +1,212 @@
-"""A command's batches: from a file's text, or written by the model itself."""
+"""A command's batches: from a user's data, or made by the model itself."""
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import math
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from asp.cli import texts
+from asp._progress import progress
+from asp.cli import diffusion, texts
+from asp.cli.data import media
+from asp.cli.data.reading import IMAGE, SOUND, TEXT, Reading
+from asp.cli.inputs import main_input
+from asp.cli.models import Opened
 from asp.model.language import count_positions, is_causal
 
-Batches = list[dict[str, Tensor]]
+Batches = list[dict[str, Any]]
+_Collate = Callable[[Batches], Batches]
+
+_KINDS = {"input_ids": TEXT, "pixel_values": IMAGE, "x": IMAGE}
+_KINDS |= dict.fromkeys(("input_features", "input_values"), SOUND)
+_REMEDIES = {TEXT: "a file of texts", IMAGE: "a folder of images", SOUND: "a folder of sounds"}
+_HELD_OUT = 0.2  # of all that is read
+_AT_ONCE, _LONGEST_TRANSCRIPT = 8, 96
 
 
-def own_text(model: Any, options: argparse.Namespace, remedy: str, seed: int = 0) -> Batches:
+def open_data(path: Path | None, options: argparse.Namespace, *splits: str) -> Reading | None:
+    most = 2 * options.samples  # enough for what is held out too
+    return Reading(path, options.field, splits=splits, most=most) if path else None
+
+
+def kind_read_by(opened: Opened) -> str | None:
+    if opened.library == "diffusers":
+        is_prompted = diffusion.takes_prompts(opened)
+        return TEXT if is_prompted else IMAGE if diffusion.takes_images(opened) else None
+    return _KINDS.get(main_input(opened))
+
+
+def data_for(opened: Opened) -> str | None:
+    """What to ask the user for."""
+    return _REMEDIES.get(kind_read_by(opened) or "")
+
+
+def read_batches(
+    reading: Reading, opened: Opened, options: argparse.Namespace, *, holds_out: bool = False
+) -> tuple[Batches, Batches]:
+    """The batches, and with `holds_out` others that follow them in the data."""
+    if (kind := kind_read_by(opened)) is None:
+        raise ValueError(f"asp cannot read data for {opened.kind}. Pass it batches in Python.")
+    if kind != reading.kind:
+        raise ValueError(
+            f"{reading.path} holds {reading.kind}s, and {opened.kind} reads {kind}s. "
+            f"Give it {data_for(opened)}."
+        )
+    share = 1 / (1 - _HELD_OUT) if holds_out else 1
+    samples, sizes, asked, unit, collate = _samples(reading, opened, options, share)
+    if not samples or (unit == "tokens" and sum(sizes) < 2):
+        raise ValueError(f"{reading.path} gives fewer than two tokens. Give it more text.")
+    used = sum(before < asked for before in [0, *itertools.accumulate(sizes)][:-1])
+    if holds_out:
+        used = max(1, min(used, len(samples) - max(1, int(len(samples) * _HELD_OUT))))
+    if (size := sum(sizes[:used])) < asked:
+        warnings.warn(
+            f"{reading.path} gives {size:,} of the {asked:,} {unit} that were asked for"
+            f"{', beside what is held out' * (used < len(samples))}. "
+            "Give it more, or lower --samples.",
+            stacklevel=1,
+        )
+    return collate(samples[:used]), collate(samples[used:])
+
+
+def can_write(opened: Opened) -> bool:
+    return diffusion.draws_unprompted(opened) or (opened.is_transformer and is_causal(opened.model))
+
+
+def own_batches(opened: Opened, options: argparse.Namespace, samples: int, seed: int) -> Batches:
+    """For a model that `can_write`."""
     from asp.hf import generate_calibration
 
-    if not is_causal(model):
-        raise ValueError(f"{type(model).__name__} writes no text of its own. {remedy}")
-    tokenizer, length = _tokenizer_and_length(model, options)
-    return generate_calibration(model, tokenizer, samples=options.samples, length=length, seed=seed)
+    if opened.pipeline is not None:
+        return diffusion.recorded_calls(opened, [None] * math.ceil(samples / diffusion.STEPS), seed)
+    tokenizer, length = _tokenizer_and_length(opened, options)
+    return generate_calibration(opened.model, tokenizer, samples=samples, length=length, seed=seed)
 
 
-def text_batches(text: str, model: Any, options: argparse.Namespace) -> Batches:
-    if model.main_input_name != "input_ids":
+def _samples(
+    reading: Reading, opened: Opened, options: argparse.Namespace, share: float
+) -> tuple[Batches, list[int], int, str, _Collate]:
+    """The samples and their sizes, the size asked for and its unit, and how they are batched."""
+    if reading.kind != TEXT:
+        files = list(itertools.islice(reading, math.ceil(options.samples * share)))
+        samples = list(map(_processor(opened, reading.kind), progress(files, "Reading", "file")))
+        collate = lambda some: [_with_answer(opened, each) for each in _stacked(some)]  # noqa: E731
+        return samples, [1] * len(samples), options.samples, f"{reading.kind}s", collate
+    if opened.pipeline is not None:
+        asked = math.ceil(options.samples / diffusion.STEPS)
+        lines = itertools.islice(texts.plain_lines(reading), math.ceil(asked * share))
+        prompts = [{"prompt": each} for each in lines]
+        collate = lambda some: diffusion.recorded_calls(opened, [e["prompt"] for e in some], 0)  # noqa: E731
+        return prompts, [1] * len(prompts), asked, "prompts", collate
+    tokenizer, length = _tokenizer_and_length(opened, options)
+    asked = options.samples * length
+    if is_causal(opened.model):
+        samples = texts.running_text(reading, tokenizer, length, math.ceil(options.samples * share))
+        return samples, [each["input_ids"].numel() for each in samples], asked, "tokens", list
+    samples, sizes, total = [], [], 0
+    for sentence in texts.sentences(reading, tokenizer, length):
+        samples.append(sentence)
+        sizes.append(len(sentence["input_ids"]))
+        if (total := total + sizes[-1]) >= asked * share:
+            break
+    return (
+        samples,
+        sizes,
+        asked,
+        "tokens",
+        lambda some: list(_padded(some, tokenizer, opened.model)),
+    )
+
+
+def _padded(samples: Batches, tokenizer: Any, model: Any) -> Iterator[dict[str, Tensor]]:
+    at_once = 1 if tokenizer.pad_token is None else _AT_ONCE
+    for start in range(0, len(samples), at_once):
+        some = samples[start : start + at_once]
+        batch = dict(tokenizer.pad(some, padding=at_once > 1, return_tensors="pt"))
+        if getattr(model.config, "is_encoder_decoder", False):
+            batch["decoder_input_ids"] = batch["input_ids"]
+        yield batch
+
+
+def _stacked(samples: Batches) -> Iterator[dict[str, Tensor]]:
+    """Images of one size go together. Sounds stay apart, and need no padding."""
+    for _, alike in itertools.groupby(samples, lambda each: [t.shape for t in each.values()]):
+        while some := list(itertools.islice(alike, _AT_ONCE)):
+            if _KINDS.get(next(iter(some[0]))) == SOUND:
+                yield from some
+            else:
+                yield {name: torch.cat([each[name] for each in some]) for name in some[0]}
+
+
+def _processor(opened: Opened, kind: str) -> Callable[[Any], dict[str, Tensor]]:
+    """From a file to a batch of one, as the model's own library does it."""
+    if opened.library == "diffusers":
+        draws = torch.Generator().manual_seed(0)
+        return lambda file: diffusion.noised(opened, media.open_image(file), draws)
+    if opened.library == "timm":
+        from timm.data import create_transform, resolve_model_data_config
+
+        config = resolve_model_data_config(opened.model)
+        transform, mode = create_transform(**config), "L" if config["input_size"][0] == 1 else "RGB"
+        return lambda file: {
+            "x": transform(media.open_image(file).convert(mode))[None].to(opened.dtype)
+        }
+    import transformers
+
+    loader: Any = (
+        transformers.AutoImageProcessor if kind == IMAGE else transformers.AutoFeatureExtractor
+    )
+    try:
+        processor = loader.from_pretrained(opened.component, trust_remote_code=False)
+    except OSError as error:
         raise ValueError(
-            f"{type(model).__name__} reads no text. Pass its batches to asp in Python."
-        )
-    tokenizer, length = _tokenizer_and_length(model, options)
-    split = texts.windows if is_causal(model) else texts.sentences
-    batches = split(text, tokenizer, length, options.samples)
-    if batches[0]["input_ids"].numel() < 2:
-        raise ValueError(
-            f"the text gives fewer than two tokens with the tokenizer of {options.source}."
-        )
-    if getattr(model.config, "is_encoder_decoder", False):
-        batches = [{**each, "decoder_input_ids": each["input_ids"]} for each in batches]
-    return batches
+            f"{opened.folder} has no processor for {kind}s. Save one there with save_pretrained."
+        ) from error
+
+    def process(file: Any) -> dict[str, Tensor]:
+        if kind == IMAGE:
+            mode = "L" if getattr(opened.model.config, "num_channels", 3) == 1 else "RGB"
+            inputs = processor(media.open_image(file).convert(mode), return_tensors="pt")
+        else:
+            rate = processor.sampling_rate
+            inputs = processor(
+                media.open_sound(file, rate), sampling_rate=rate, return_tensors="pt"
+            )
+        tensors = {name: each for name, each in inputs.items() if isinstance(each, Tensor)}
+        return {n: t.to(opened.dtype) if t.is_floating_point() else t for n, t in tensors.items()}
+
+    return process
 
 
-def _tokenizer_and_length(model: Any, options: argparse.Namespace) -> tuple[Any, int]:
-    from asp.hf import SparseAutoTokenizer
+@torch.no_grad()
+def _with_answer(opened: Opened, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A decoder reads the transcript or the caption that the model gives now."""
+    model = opened.model
+    if not (opened.is_transformer and getattr(model.config, "is_encoder_decoder", False)):
+        return batch
+    if model.can_generate():
+        inputs = {name: each.to(model.device) for name, each in batch.items()}
+        most = min(_LONGEST_TRANSCRIPT, getattr(model.config, "max_target_positions", 999) // 2)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about generation settings, which are not the user's
+            answer = model.generate(
+                **inputs, max_new_tokens=most, do_sample=False, return_dict_in_generate=True
+            )
+        return {**batch, "decoder_input_ids": answer["sequences"].cpu()}
+    if (start := getattr(model.config, "decoder_start_token_id", None)) is None:
+        return batch  # a detector, whose decoder has queries of its own
+    count = len(next(iter(batch.values())))
+    return {**batch, "decoder_input_ids": torch.full((count, 1), start)}
 
-    tokenizer = SparseAutoTokenizer.from_pretrained(options.source, trust_remote_code=False)
-    positions = count_positions(model) or math.inf
+
+def _tokenizer_and_length(opened: Opened, options: argparse.Namespace) -> tuple[Any, int]:
+    tokenizer = opened.tokenizer()
+    positions = count_positions(opened.model) or math.inf
     return tokenizer, int(min(options.sequence_length, positions, tokenizer.model_max_length))

@@ -7,7 +7,6 @@ import copy
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,9 +14,10 @@ from torch import Tensor
 import asp
 from asp import _native
 from asp._table import table
-from asp.cli.inputs import made_up_inputs
+from asp.calibration.divergence import floats_of
+from asp.cli.inputs import made_up_inputs, main_input
+from asp.cli.models import Opened, open_model
 from asp.cli.prune import prune
-from asp.cli.sources import load_model
 from asp.model.language import count_positions, is_causal
 
 _FEWEST_ROUNDS = 5
@@ -27,11 +27,15 @@ _FEWEST_ROUNDS = 5
 def run(options: argparse.Namespace) -> None:
     if options.threads:
         torch.set_num_threads(options.threads)
-    model, _ = load_model(options)
-    if hasattr(model.config, "use_cache"):
+    opened = open_model(options.source, options)
+    model, cases = opened.model, list(_cases(opened, options))
+    if opened.is_transformer and hasattr(model.config, "use_cache"):
         model.config.use_cache = False
+    dtype = str(opened.dtype).removeprefix("torch.")
     is_stored_int8 = "int8" in {each["dtype"] for each in asp.summary(model).to_dict()["layers"]}
     if not is_stored_int8 and not asp.get_masks(model):
+        if options.exclude:
+            asp.set_excluded_layers(model, options.exclude)
         prune(model, options)
         print("The model was dense, so it is pruned by magnitude for this run.")
     dense = asp.unpack(copy.deepcopy(model))
@@ -42,11 +46,10 @@ def run(options: argparse.Namespace) -> None:
     if _native.missing is None:  # Inductor needs the same compiler
         runs["dense, torch.compile"] = torch.compile(copy.deepcopy(dense), dynamic=False)
 
-    dtype = str(model.dtype).removeprefix("torch.")
     dtype += ", and asp in int8" if is_stored_int8 or options.quantize else ""
     print(f"{type(model).__name__} in {dtype}, {torch.get_num_threads()} thread(s). Compiling.")
-    for case, inputs in _cases(model, options):
-        outputs = {name: each(**inputs)[0].float() for name, each in runs.items()}
+    for case, inputs in cases:
+        outputs = {name: floats_of(each(**inputs))[0].float() for name, each in runs.items()}
         error = (outputs["asp"] - outputs["dense"]).norm() / outputs["dense"].norm()
         seconds = _race(runs, inputs, options.seconds)
         rows = [
@@ -65,17 +68,18 @@ def run(options: argparse.Namespace) -> None:
         print(*table(rows), sep="\n", flush=True)
 
 
-def _cases(model: Any, options: argparse.Namespace) -> Iterator[tuple[str, dict[str, Tensor]]]:
-    name, batch = model.main_input_name, options.batch
+def _cases(opened: Opened, options: argparse.Namespace) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    model, name, batch = opened.model, main_input(opened), options.batch
     if name != "input_ids":
-        inputs = made_up_inputs(model, batch)
+        inputs = made_up_inputs(opened, batch)
+        name = next(iter(inputs))
         yield f"{name} of {'x'.join(map(str, inputs[name].shape))}", inputs
         return
     longest = count_positions(model) or torch.inf
     for tokens in options.tokens or [int(min(128, longest)), *[1] * is_causal(model)]:
         if tokens > longest:
             raise ValueError(f"--tokens {tokens} is more than the model's {longest} positions.")
-        yield f"{batch}x{tokens} tokens", made_up_inputs(model, batch, tokens)
+        yield f"{batch}x{tokens} tokens", made_up_inputs(opened, batch, tokens)
 
 
 def _race(

@@ -4,20 +4,31 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
 
 import asp
-from asp.cli import texts
-from asp.cli.batches import own_text, text_batches
-from asp.cli.sources import load_model
+from asp.cli.batches import can_write, data_for, open_data, own_batches, read_batches
+from asp.cli.models import open_to_measure, parse_device
+
+EVAL_SPLITS = ("test", "validation")
+OWN_SEED = 1  # --self-calibrate's is another
 
 
 def run(options: argparse.Namespace) -> None:
-    text = options.eval and texts.read_text(options.eval)
-    theirs = argparse.Namespace(**{**vars(options), "source": options.reference})
-    (model, _), (reference, _) = load_model(options), load_model(theirs)
-    if text:
-        batches = text_batches(text, reference, theirs)
-    else:  # with another seed than --self-calibrate's
-        batches = own_text(reference, theirs, "Give it text with --eval FILE.", seed=1)
-    comparison = asp.compare(model, reference, batches)
+    options.device = parse_device(options.device)
+    reading = open_data(options.eval, options, *EVAL_SPLITS)
+    opened, reference = (
+        open_to_measure(each, options) for each in (options.source, options.reference)
+    )
+    if reading:
+        batches, _ = read_batches(reading, reference, options)
+        print(reading, file=sys.stderr if options.json else sys.stdout)
+    elif can_write(reference):
+        batches = own_batches(reference, options, options.samples, OWN_SEED)
+    else:
+        raise ValueError(
+            f"{reference.kind} writes no text of its own. "
+            f"Give it {data_for(reference) or 'data'} with --eval."
+        )
+    comparison = asp.compare(opened.model, reference.model, batches)
     print(json.dumps(comparison.to_dict()) if options.json else comparison)

@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 import argparse
+import functools
 from pathlib import Path
 
 from asp.checkpoint import convert
+from asp.checkpoint.components import components_of, rewrite
 from asp.checkpoint.files import find_shards
+from asp.checkpoint.reader import Checkpoint
 from asp.cli.sources import locate, shard_bytes
 from asp.cli.text import size
 
 
 def run(options: argparse.Namespace) -> None:
     limit, source = shard_bytes(options), locate(options.source)
-    before = size_on_disk(source)
+    before, components = size_on_disk(source), components_of(source)
+    for later in components[1:]:
+        Checkpoint(later)  # damage is found before anything is written
     action = convert.compress if options.command == "compress" else convert.decompress
-    action(source, options.target, limit)
-    report_saved(options.target, before)
+    rewrite(source, options.target, components, functools.partial(action, shard_bytes=limit))
+    report_saved(options.target, size_on_disk(options.target), before)
 
 
 def size_on_disk(checkpoint: Path) -> int:
-    return sum(shard.stat().st_size for shard in find_shards(checkpoint))
+    return sum(
+        shard.stat().st_size for each in components_of(checkpoint) for shard in find_shards(each)
+    )
 
 
-def report_saved(folder: Path, before: int) -> None:
-    after = size_on_disk(folder)
+def report_saved(folder: Path, after: int, before: int) -> None:
     print(f"Wrote {size(after)} to {folder}: {after / max(before, 1):.1%} of {size(before)}.")

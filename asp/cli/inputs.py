@@ -1,15 +1,27 @@
-"""Inputs for a Hugging Face model, to time it or to trace it with."""
+"""Inputs for a model, to time it or to trace it with."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
-from torch import Tensor
+
+from asp.cli import diffusion
+from asp.cli.models import Opened
 
 
-def made_up_inputs(model: Any, batch: int, tokens: int = 1) -> dict[str, Tensor]:
-    config, name, draws = model.config, model.main_input_name, torch.Generator().manual_seed(0)
+def main_input(opened: Opened) -> str:
+    return {"timm": "x", "diffusers": "sample"}.get(opened.library) or opened.model.main_input_name
+
+
+def made_up_inputs(opened: Opened, batch: int, tokens: int = 1) -> dict[str, Any]:
+    model, name, draws = opened.model, main_input(opened), torch.Generator().manual_seed(0)
+    if opened.library == "diffusers":
+        return diffusion.made_up_call(opened, batch, draws)
+    if opened.library == "timm":
+        size = model.pretrained_cfg.get("input_size", (3, 224, 224))
+        return {name: torch.randn(batch, *size, generator=draws).to(opened.dtype)}
+    config = model.config
     extra = {"decoder_input_ids": torch.zeros(batch, 1, dtype=torch.long)}
     extra = extra if getattr(config, "is_encoder_decoder", False) and model.can_generate() else {}
     if name == "input_ids":

@@ -9,9 +9,10 @@ from typing import Any
 
 from asp._progress import progress
 from asp._table import table
+from asp.checkpoint.components import components_of
 from asp.checkpoint.format import MaskNote
 from asp.checkpoint.quantized import Quantized
-from asp.checkpoint.reader import Checkpoint
+from asp.checkpoint.reader import DENSE, Checkpoint
 from asp.checkpoint.stored import Stored
 from asp.checkpoint.zero_counts import count_nonzero, pattern_of
 from asp.cli.sources import locate
@@ -20,31 +21,37 @@ from asp.masks.checks import holds
 
 
 def run(options: argparse.Namespace) -> None:
-    checkpoint = Checkpoint(locate(options.source))
+    source = locate(options.source)
+    checkpoints = {
+        f"{each.name}/" * (each.parent == source != each): Checkpoint(each)
+        for each in (components_of(source) if source.is_dir() else [source])
+    }
+    format = next((each.format for each in checkpoints.values() if each.format != DENSE), DENSE)
     tensors = [
-        _describe(stored, checkpoint.notes.masks.get(name))
+        _describe(prefix + name, stored, checkpoint.notes.masks.get(name))
+        for prefix, checkpoint in checkpoints.items()
         for name, stored in progress(checkpoint.tensors.items(), "Reading")
     ]
     totals = {key: sum(each[key] for each in tensors) for key in ("bytes", "dense_bytes")}
     if options.json:
-        print(json.dumps({"format": checkpoint.format, **totals, "tensors": tensors}, indent=2))
+        print(json.dumps({"format": format, **totals, "tensors": tensors}, indent=2))
         return
     header = ["tensor", "shape", "dtype", "pattern", "density", "size", "of dense"]
     print(*table([header, *map(_cells, tensors)]), sep="\n")
     print(
-        f"{checkpoint.format}: {len(tensors)} tensors in {size(totals['bytes'])}, "
+        f"{format}: {len(tensors)} tensors in {size(totals['bytes'])}, "
         f"{_share(totals)} of their dense size."
     )
 
 
-def _describe(stored: Stored, mask: MaskNote | None) -> dict[str, Any]:
+def _describe(name: str, stored: Stored, mask: MaskNote | None) -> dict[str, Any]:
     tensor = stored.read()
     is_int8 = isinstance(stored, Quantized)
     nonzeros = count_nonzero(tensor)
     is_masked = mask is not None and holds(stored.kept(), *mask)
     pattern = mask.pattern if mask and is_masked else pattern_of(tensor, nonzeros)
     return {
-        "name": stored.name,
+        "name": name,
         "shape": list(stored.shape),
         "dtype": "int8" if is_int8 else str(stored.dtype).removeprefix("torch."),
         "pattern": "dense" if pattern is None else str(pattern),

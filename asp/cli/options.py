@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from asp.pruning import methods
 
 _SOURCE = "a folder or a Hugging Face hub name"
-
+_DATA = "text, JSON, CSV, TSV or Parquet, a folder of images or sounds, or a hub data set"
 _ALGOS = ("mask_1d", "mask_2d_greedy", "mask_2d_best")
 
 
@@ -29,19 +29,21 @@ def parser() -> argparse.ArgumentParser:
         own.add_argument("source", metavar=source, help=which)
         return own
 
-    prune = command("prune", "prune a Hugging Face model, and save it compressed", "MODEL")
+    prune = command("prune", "prune a model, save it compressed, and say what that cost", "MODEL")
     prune.add_argument("--out", type=Path, required=True, metavar="DIR")
     _add_pruning(prune)
     _add_calibration(prune)
+    _add_device(prune)
     _add_shard_size(prune)
 
     compare = command("compare", "measure how far a model lies from a reference", "MODEL")
     compare.add_argument("reference", metavar="REFERENCE", help="such as the dense model")
     compare.add_argument(
-        "--eval", type=Path, metavar="FILE", help="default: text that a causal reference writes"
+        "--eval", type=Path, metavar="DATA", help=f"{_DATA}; default: the reference's own text"
     )
     _add_windows(compare)
     _add_dtype(compare)
+    _add_device(compare)
     compare.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
     inspect = command("inspect", "list each tensor's pattern, density and size", "PATH")
@@ -134,9 +136,9 @@ def _add_dtype(command: argparse.ArgumentParser) -> None:
 
 
 def _add_calibration(command: argparse.ArgumentParser) -> None:
-    group = command.add_argument_group("accuracy", "a FILE is text or JSON Lines")
+    group = command.add_argument_group("accuracy", f"DATA is {_DATA}")
     either = group.add_mutually_exclusive_group()
-    either.add_argument("--calibration", type=Path, metavar="FILE", help="text to prune by")
+    either.add_argument("--calibration", type=Path, metavar="DATA", help="inputs to prune by")
     either.add_argument(
         "--self-calibrate", action="store_true", help="prune a causal model by text that it writes"
     )
@@ -149,16 +151,28 @@ def _add_calibration(command: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--method", choices=methods.names(), help="default: admm with --calibration, else magnitude"
     )
-    group.add_argument("--distill", action="store_true", help="then fine-tune on that text")
-    group.add_argument("--eval", type=Path, metavar="FILE", help="print perplexities on this text")
+    group.add_argument("--distill", action="store_true", help="then fine-tune on those inputs")
+    group.add_argument(
+        "--eval",
+        type=Path,
+        metavar="DATA",
+        help="measure the cost on this; default: held-out calibration",
+    )
     _add_windows(group)
 
 
 def _add_windows(group: Any) -> None:
-    group.add_argument("--samples", type=_positive, default=64, help="windows to read of each; 64")
+    group.add_argument("--field", metavar="NAME", help="the column to read, if that is unclear")
+    group.add_argument(
+        "--samples", type=_positive, default=64, help="windows, images or sounds to read; 64"
+    )
     group.add_argument(
         "--sequence-length", type=_positive, default=256, metavar="TOKENS", help="of a window; 256"
     )
+
+
+def _add_device(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--device", default="cpu", help="where the work runs, such as cuda; cpu")
 
 
 def _add_shard_size(command: argparse.ArgumentParser) -> None:

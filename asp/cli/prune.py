@@ -11,18 +11,71 @@ import torch.nn.functional as F
 
 import asp
 from asp._progress import progress
-from asp.cli import texts
-from asp.cli.batches import Batches, own_text, text_batches
-from asp.cli.convert import report_saved
-from asp.cli.sources import load_model, shard_bytes
+from asp.cli import cost
+from asp.cli.batches import Batches, can_write, data_for, open_data, own_batches, read_batches
+from asp.cli.compare import EVAL_SPLITS, OWN_SEED
+from asp.cli.convert import report_saved, size_on_disk
+from asp.cli.data.reading import Reading
+from asp.cli.models import NoTokenizerError, Opened, open_to_measure, parse_device
+from asp.cli.sources import shard_bytes
 from asp.masks.pattern import parse_pattern
 from asp.model.language import is_causal
 from asp.pruning.method import Chooser, Solver, all_methods, parse_method
 
+_OWN_SAMPLES = 16  # to measure on, where there is no data
+
 
 def run(options: argparse.Namespace) -> None:
     # All that can fail without the model fails before its download.
-    limit = shard_bytes(options)
+    limit, (method, is_calibrated) = shard_bytes(options), _checked_method(options)
+    options.device = parse_device(options.device)
+    training = open_data(options.calibration, options, "train")
+    testing = open_data(options.eval, options, *EVAL_SPLITS)
+
+    opened = open_to_measure(options.source, options)
+    model = asp.unpack(opened.model)  # a checkpoint in int8 loads as that
+    if options.exclude:
+        asp.set_excluded_layers(model, options.exclude)
+    calibration, held_out, origin = _batches(opened, training, testing, options)
+    teacher = copy.deepcopy(model) if options.distill else None
+    before = sum(each.nbytes for each in model.parameters())
+    stages: dict[str, float] = {}
+    has_perplexity = bool(testing) and is_causal(model)
+
+    summary = prune(
+        model,
+        options,
+        method=method,
+        calibration=calibration if is_calibrated else None,
+        max_divergence=options.max_divergence,
+    )
+    stage = "pruned"
+    if teacher is not None:
+        stages |= {stage: perplexity(model, held_out)} if has_perplexity else {}
+        asp.distill(model, teacher, calibration)
+        stage = "distilled"
+    if options.quantize:
+        stages |= {stage: perplexity(model, held_out)} if has_perplexity else {}
+        asp.quantize(model.cpu(), options.quantize, calibration=calibration or None)
+        summary, stage = asp.summary(model), options.quantize
+    print(summary)
+
+    if held_out and teacher is None:  # only now, for memory; and before --out may replace it
+        teacher = open_to_measure(options.source, options).model
+    opened.save(options.out, limit)
+    written = options.out / opened.component.relative_to(opened.folder)
+    report_saved(options.out, size_on_disk(written), before)
+    if not held_out or teacher is None:
+        return cost.report_unmeasured(opened, options, origin)
+    comparison = asp.compare(model, teacher.cpu() if options.quantize else teacher, held_out)
+    if has_perplexity:
+        figures = {"dense": comparison.reference_perplexity, **stages, stage: comparison.perplexity}
+        print("Perplexity:", ", ".join(f"{name} {each:.2f}" for name, each in figures.items()))
+    cost.report(comparison, origin, opened, options)
+
+
+def _checked_method(options: argparse.Namespace) -> tuple[str, bool]:
+    """Its name, and whether it reads the calibration."""
     n, m = options.pattern
     parse_pattern(n, m, options.algo, options.sparsity)
     named = all_methods().get(options.method)
@@ -33,7 +86,7 @@ def run(options: argparse.Namespace) -> None:
         f"--method {options.method}": isinstance(named, Solver),
     }
     if not has_data and (asked := [flag for flag, is_given in needing.items() if is_given]):
-        raise ValueError(f"{asked[0]} needs --calibration FILE or --self-calibrate.")
+        raise ValueError(f"{asked[0]} needs --calibration DATA or --self-calibrate.")
     is_calibrated = has_data and not isinstance(named, Chooser)
     if needing["--max-divergence"] and not is_calibrated:
         raise ValueError(f"--max-divergence needs a calibrated method, not {options.method}.")
@@ -42,55 +95,41 @@ def run(options: argparse.Namespace) -> None:
     method = parse_method(options.method, bool(is_calibrated)).name
     if options.out.is_file():
         raise NotADirectoryError(f"--out {options.out} is a file, and a checkpoint is a folder.")
-    contents = [path and texts.read_text(path) for path in (options.calibration, options.eval)]
+    if options.field and not (options.calibration or options.eval):
+        raise ValueError("--field names a column of --calibration or --eval, and neither is given.")
+    return method, bool(is_calibrated)
 
-    model, folder = load_model(options)
-    if options.eval and not is_causal(model):
-        raise ValueError(f"--eval needs a causal language model, got {type(model).__name__}.")
-    calibration, held_out = (
-        text_batches(text, model, options) if text else [] for text in contents
-    )
-    asp.unpack(model)  # a checkpoint in int8 loads as that
+
+def _batches(
+    opened: Opened, training: Reading | None, testing: Reading | None, options: argparse.Namespace
+) -> tuple[Batches, Batches, str]:
+    """To calibrate on, and to measure on; and what the second are, or why there are none."""
+    if options.self_calibrate and not can_write(opened):
+        raise ValueError(
+            f"{opened.kind} writes no text of its own. "
+            f"Give it {data_for(opened) or 'data'} with --calibration."
+        )
+    calibration: Batches = []
+    held_out, origin = calibration, ""
+    if training:
+        calibration, held_out = read_batches(training, opened, options, holds_out=not testing)
+        origin = "calibration data that was held out" * bool(held_out)
+        print(training)
+    if testing:
+        held_out, origin = read_batches(testing, opened, options)[0], repr(str(testing.path))
+        print(testing)
     if options.self_calibrate:
-        calibration = own_text(model, options, "Give it --calibration FILE.")
-    teacher = copy.deepcopy(model) if options.distill else None
-    perplexities = {"dense": perplexity(model, held_out)} if held_out else {}
-    summary = prune(
-        model,
-        options,
-        method=method,
-        calibration=calibration if is_calibrated else None,
-        max_divergence=options.max_divergence,
-    )
-    before = sum(each.nbytes for each in model.parameters())
-    if held_out:
-        perplexities["pruned"] = perplexity(model, held_out)
-    if teacher is not None:
-        asp.distill(model, teacher, calibration)
-        if held_out:
-            perplexities["distilled"] = perplexity(model, held_out)
-    if options.quantize:
-        summary = asp.summary(
-            asp.quantize(model, options.quantize, calibration=calibration or None)
-        )
-        if held_out:
-            perplexities[options.quantize] = perplexity(model, held_out)
-    print(summary)
-    if held_out:
-        print(
-            "Perplexity:",
-            ", ".join(f"{stage} {value:.2f}" for stage, value in perplexities.items()),
-        )
-
-    from asp.hf.saving import save
-
-    save(model, options.out, limit, side_files=folder)
-    report_saved(options.out, before)
+        calibration = own_batches(opened, options, options.samples, seed=0)
+    if not held_out and can_write(opened):
+        try:
+            held_out = own_batches(opened, options, min(options.samples, _OWN_SAMPLES), OWN_SEED)
+            origin = "samples that the model made before it was pruned"
+        except NoTokenizerError:
+            origin = "The model has no tokenizer that opens. "
+    return calibration, held_out, origin
 
 
 def prune(model: Any, options: argparse.Namespace, **more: Any) -> asp.Summary:
-    if options.exclude:
-        asp.set_excluded_layers(model, options.exclude)
     n, m = options.pattern
     return asp.prune_model(model, n, m, options.algo, sparsity=options.sparsity, **more)
 
@@ -99,7 +138,7 @@ def prune(model: Any, options: argparse.Namespace, **more: Any) -> asp.Summary:
 def perplexity(model: Any, batches: Batches) -> float:
     losses = []
     for batch in progress(batches, "Evaluating", "window"):
-        ids = batch["input_ids"]
+        ids = batch["input_ids"].to(getattr(model, "device", "cpu"))
         logits = model(input_ids=ids, use_cache=False).logits
         losses.append(F.cross_entropy(logits[0, :-1].float(), ids[0, 1:]))
     return torch.stack(losses).mean().exp().item()

@@ -16,6 +16,7 @@ if tuple(map(int, _version("transformers").split(".")[:2])) < (5, 17):
 from asp.hf import quantizer as _quantizer
 from asp.hf.auto import SparseAutoModel, SparseAutoModelForCausalLM, SparseAutoTokenizer
 from asp.hf.callback import SparsityCallback
+from asp.hf.libraries import load_model
 from asp.hf.lora import mask_lora
 from asp.hf.self_calibration import generate_calibration
 
@@ -27,5 +28,6 @@ __all__ = [
     "SparseAutoTokenizer",
     "SparsityCallback",
     "generate_calibration",
+    "load_model",
     "mask_lora",
 ]

@@ -145,7 +145,7 @@ def _open(
     folder = config_file.parent
 
     def read() -> Checkpoint | None:
-        is_plain = stated is None or stated.startswith("dense")
+        is_plain = not configs.is_compressed(config)
         entry = entry_file(folder, variant) if is_plain else entry_of(folder, variant)
         return None if entry is None else Checkpoint(folder, entry)
 
@@ -153,7 +153,8 @@ def _open(
         return None, None
     if checkpoint.format == DENSE:
         is_marked = has_byte_order_mark(entry_of(folder, variant))
-        return None if stated is None and not is_marked else checkpoint, None
+        recorded = None if configs.is_compressed(config) else stated
+        return None if stated is None and not is_marked else checkpoint, recorded
     return checkpoint, stated if checkpoint.format == FOREIGN and stated else checkpoint.format
 
 

@@ -12,9 +12,17 @@ from typing import Any
 from huggingface_hub import snapshot_download
 
 from asp._compat.transformers import cached_file_or_none
-from asp.checkpoint.files import weight_map, with_variant
-from asp.checkpoint.format import INDEX, WEIGHTS
-from asp.checkpoint.side_files import OTHER_WEIGHTS, copy_side_files, has_byte_order_mark
+from asp.checkpoint.components import PIPELINE
+from asp.checkpoint.config import stem_for
+from asp.checkpoint.files import entry_file, read_json, weight_map, with_variant
+from asp.checkpoint.format import CONFIG, INDEX_END, STEM, WEIGHTS_END
+from asp.checkpoint.side_files import (
+    MODULES,
+    OTHER_WEIGHTS,
+    TOKENIZER_FILES,
+    copy_side_files,
+    has_byte_order_mark,
+)
 
 OPTIONS = (
     *("cache_dir", "force_download", "local_files_only", "proxies"),
@@ -27,20 +35,39 @@ def fetch(name: str, file: str, options: dict[str, Any]) -> Path | None:
     return None if path is None else Path(path)
 
 
-def fetch_weights(name: str, variant: str | None, options: dict[str, Any]) -> None:
+def fetch_weights(
+    name: str, variant: str | None, options: dict[str, Any], stem: str = STEM
+) -> None:
     """Bring a hub model's safetensors into the cache, beside its config."""
-    if not os.path.isdir(name) and fetch(name, with_variant(WEIGHTS, variant), options) is None:
-        index = fetch(name, with_variant(INDEX, variant), options)
+    only, listing = (with_variant(stem + end, variant) for end in (WEIGHTS_END, INDEX_END))
+    if not os.path.isdir(name) and fetch(name, only, options) is None:
+        index = fetch(name, listing, options)
         for shard in () if index is None else sorted(set(weight_map(index).values())):
             fetch(name, shard, options)
 
 
-def download(name: str) -> Path:
-    """A hub model's safetensors and companion files."""
+def download(name: str, *, with_pickles: bool = False) -> Path:
+    """A hub model's safetensors and companion files, and those of its components.
+
+    `with_pickles` takes pickled weights where there are no safetensors; a component's always come.
+    """
     unwanted = [*OTHER_WEIGHTS, "*.safetensors", "onnx/*", "openvino/*", "coreml/*", "runs/*"]
     folder = Path(snapshot_download(name, ignore_patterns=unwanted))
-    fetch_weights(name, None, {})
+    is_split = (folder / PIPELINE).is_file() or (folder / MODULES).is_file()
+    for each in (folder, *(file.parent for file in folder.glob(f"*/{CONFIG}") if is_split)):
+        options = {} if each == folder else {"subfolder": each.name}
+        stem = stem_for(read_json(each / CONFIG)) if (each / CONFIG).is_file() else STEM
+        fetch_weights(name, None, options, stem)
+        if (with_pickles or options) and entry_file(each) is None:
+            fetch(name, f"{'pytorch_model' if stem == STEM else stem}.bin", options)
     return folder
+
+
+def tokenizer_folder(name: str, revision: str | None) -> Path:
+    """Where a model's tokenizer and processor lie, if it has any."""
+    if os.path.isdir(name):
+        return Path(name)
+    return Path(snapshot_download(name, revision=revision, allow_patterns=[*TOKENIZER_FILES]))
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import copy
 import functools
 import os
 import warnings
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,30 +19,47 @@ from asp.checkpoint import config as configs
 from asp.checkpoint.files import read_json, write_json
 from asp.checkpoint.format import CONFIG, MaskNote
 from asp.checkpoint.saving import Snapshot, identity
-from asp.checkpoint.side_files import copy_side_files
+from asp.checkpoint.side_files import TOKENIZER_FILES, copy_side_files
 from asp.checkpoint.staging import staged
+from asp.checkpoint.stored import Stored
 from asp.checkpoint.writer import SHARD_SIZE, Writer, parse_size
 from asp.checkpoint.zero_counts import ZeroCounts
 from asp.distributed import fsdp
+from asp.distributed.sharding import is_sharded
+from asp.hf import hub
 from asp.inference.read_only import ReadOnly
 from asp.model import state
 from asp.model.packed import refuse_packed
 from asp.model.weights import unwrap
 
+_TAKES_ONLY = "save_pretrained(save_compressed=True) takes only max_shard_size and is_main_process"
 
-def save(model: Any, folder: Path, shard_bytes: int, side_files: Path | None = None) -> None:
+
+def save(
+    model: Any,
+    folder: Path,
+    shard_bytes: int,
+    add_files: Callable[[Path], None] = lambda stage: None,
+    unused: Iterable[Stored] = (),
+) -> None:
+    """`unused` are tensors to store beside the model's own, such as another task's head."""
     snapshot = Snapshot(unwrap(model))
-    snapshot.save(lambda: _write(model, snapshot, folder, shard_bytes, side_files))
+    snapshot.save(lambda: _write(model, snapshot, folder, shard_bytes, add_files, unused))
 
 
 def _write(
-    model: Any, snapshot: Snapshot, folder: Path, shard_bytes: int, side_files: Path | None
+    model: Any,
+    snapshot: Snapshot,
+    folder: Path,
+    shard_bytes: int,
+    add_files: Callable[[Path], None],
+    unused: Iterable[Stored],
 ) -> None:
     config = copy.deepcopy(model.config)
     config.dtype, config.architectures = model.dtype, [type(model).__name__.removeprefix("FSDP")]
     configs.require_unquantized(config.to_dict())
     entries, zero_counts = _entries(model, snapshot), ZeroCounts()
-    with staged(folder, is_compressed=True) as stage:
+    with staged(folder) as stage:
         writer = Writer(stage, shard_bytes, compresses=True)
         snapshot.write(entries, writer, zero_counts)
         whole = {identity(each) for each in entries.values() if isinstance(each, Tensor)}
@@ -55,6 +73,8 @@ def _write(
                     "Call asp.quantize again after loading.",
                     stacklevel=2,
                 )
+        for stored in unused:
+            writer.add(stored.name, stored.read())
         writer.finish()
 
         if model.is_remote_code():
@@ -62,12 +82,11 @@ def _write(
         config.save_pretrained(stage)
         if model.can_generate():
             model.generation_config.save_pretrained(stage)
-        sparsity = configs.SparsityConfig.of(zero_counts)
-        write_json(stage / CONFIG, configs.with_compression(read_json(stage / CONFIG), sparsity))
-        if side_files is not None:
-            copy_side_files(side_files, stage)
+        written = configs.describing(read_json(stage / CONFIG), zero_counts, writer.needs_asp)
+        write_json(stage / CONFIG, written)
+        add_files(stage)
     if "sparsity_config" in vars(model):
-        model.sparsity_config = sparsity
+        model.sparsity_config = configs.SparsityConfig.of(zero_counts) if writer.needs_asp else None
 
 
 def _entries(model: Any, snapshot: Snapshot) -> dict[str, Any]:
@@ -92,42 +111,101 @@ def equip(model: Any, stored_format: str | None) -> None:
     model.save_pretrained = functools.partial(save_pretrained, model)
     model.sparsity_config = None
     if stored_format is not None:
-        entries, zero_counts = Snapshot(model).state.values(), ZeroCounts()
-        tensors = {identity(each): each for each in entries if isinstance(each, Tensor)}
-        for tensor in tensors.values():
-            if not tensor.is_meta:
-                zero_counts.add(Snapshot.values(tensor))
-            if isinstance(tensor, ReadOnly):
-                _native.return_freed_memory()
+        zero_counts = _count_zeros(Snapshot(model).state.values())
         model.sparsity_config = configs.SparsityConfig.of(zero_counts, stored_format)
 
 
+def _count_zeros(entries: Iterable[object]) -> ZeroCounts:
+    zero_counts = ZeroCounts()
+    for tensor in {identity(each): each for each in entries if isinstance(each, Tensor)}.values():
+        if not tensor.is_meta and not is_sharded(tensor):
+            zero_counts.add(Snapshot.values(tensor))
+        if isinstance(tensor, ReadOnly):
+            _native.return_freed_memory()
+    return zero_counts
+
+
 def save_compressed(
-    model: Any, folder: str | os.PathLike[str], *, max_shard_size: int | str = SHARD_SIZE
+    model: Any, folder: str | os.PathLike[str] | None = None, **options: Any
 ) -> None:
-    """As `asp.save_compressed`. Pickled models name this function, so it must stay here."""
-    save(model, Path(folder), parse_size(max_shard_size))
+    """`save_pretrained(save_compressed=True)`, and the tokenizer too.
+
+    Pickled models name this function, so it must stay here.
+    """
+    folder = options.pop("save_directory", folder)
+    if folder is None:
+        raise TypeError("save_compressed needs the folder to save to.")
+    _drop_statistics_flags(options)
+    options.pop("sparsity_config", None)
+    _save_compressed(model, Path(folder), options, functools.partial(_copy_tokenizer, model))
 
 
 def save_pretrained(
     model: Any, save_directory: str | os.PathLike[str], *args: Any, **options: Any
 ) -> None:
     """transformers' own, unless `save_compressed=True`. Pickled models name this function too."""
-    if not options.pop("save_compressed", False):
-        refuse_packed(model, "saved dense")
-        if options.get("state_dict") is None and fsdp.any_shard(model) is None:
-            for weight, mask in state.masked_weights(model):
-                if not weight.tensor.is_meta and mask.warn_if_lost(weight.tensor, "is saved dense"):
-                    break
+    skips_statistics = _drop_statistics_flags(options)
+    compresses = options.pop("save_compressed", False)
+    if (wanted := options.pop("sparsity_config", None)) is not None:
+        fields = dict(wanted if isinstance(wanted, Mapping) else vars(wanted))
+        compresses |= configs.is_compressed({"sparsity_config": fields})
+    if not options.pop("disable_sparse_compression", False) and compresses:
+        if args:
+            raise TypeError(f"{_TAKES_ONLY}, got more positional arguments.")
+        return _save_compressed(model, Path(save_directory), options)
+    refuse_packed(model, "saved dense")
+    entries, zero_counts = options.get("state_dict"), ZeroCounts()
+    if entries is None and fsdp.any_shard(model) is None:
+        entries = model.state_dict()
+        for weight, mask in state.masked_weights(model):
+            if not weight.tensor.is_meta and mask.warn_if_lost(weight.tensor, "is saved dense"):
+                break
+    if entries and not skips_statistics:
+        zero_counts = _count_zeros(entries.values())
+    if zero_counts.is_pruned:
+        sparsity = configs.SparsityConfig.of(zero_counts, configs.UNCOMPRESSED)
+        model.config.sparsity_config = dict(sparsity)
+    try:
         type(model).save_pretrained(model, save_directory, *args, **options)
-        return
-    shard_size = options.pop("max_shard_size", SHARD_SIZE)
+    finally:
+        vars(model.config).pop("sparsity_config", None)  # training would outdate it
+
+
+def _drop_statistics_flags(options: dict[str, Any]) -> bool:
+    """Whether SparseML's flag, or llm-compressor's, asks to skip counting the zeros."""
+    names = ("skip_compression_stats", "skip_sparsity_compression_stats")
+    flags = [options.pop(name, False) for name in names]
+    return any(flags)
+
+
+def _save_compressed(
+    model: Any,
+    folder: Path,
+    options: dict[str, Any],
+    add_files: Callable[[Path], None] = lambda stage: None,
+) -> None:
+    shard_bytes = parse_size(options.pop("max_shard_size", SHARD_SIZE))
     is_main_process = options.pop("is_main_process", True)
     options.pop("safe_serialization", None)
-    if args or (refused := [name for name, value in options.items() if value not in (None, False)]):
-        raise TypeError(
-            "save_pretrained(save_compressed=True) takes only max_shard_size and is_main_process, "
-            f"got {'more positional arguments' if args else ', '.join(refused)}."
-        )
+    if refused := [name for name, value in options.items() if value not in (None, False)]:
+        raise TypeError(f"{_TAKES_ONLY}, got {', '.join(refused)}.")
     if is_main_process or fsdp.any_shard(unwrap(model)) is not None:  # gathering takes every rank
-        save_compressed(model, save_directory, max_shard_size=shard_size)
+        save(model, folder, shard_bytes, add_files)
+
+
+def _copy_tokenizer(model: Any, stage: Path) -> None:
+    """A tokenizer that is in the folder already stays: it may have tokens added."""
+    if not model.name_or_path or any(stage.parent.glob("tokenizer*")):
+        return
+    try:
+        source = hub.tokenizer_folder(
+            model.name_or_path, getattr(model.config, "_commit_hash", None)
+        )
+    except (OSError, ValueError):
+        warnings.warn(
+            f"{model.name_or_path} cannot be reached, so its tokenizer is not saved. "
+            "Call the tokenizer's save_pretrained.",
+            stacklevel=2,
+        )
+        return
+    copy_side_files(source, stage, TOKENIZER_FILES)

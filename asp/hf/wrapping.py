@@ -16,12 +16,11 @@ from asp.checkpoint import config as configs
 from asp.checkpoint.files import read_json, write_json
 from asp.checkpoint.format import CONFIG
 from asp.checkpoint.saving import Snapshot
+from asp.checkpoint.side_files import MODULES
 from asp.checkpoint.staging import staged
 from asp.checkpoint.writer import Writer
 from asp.checkpoint.zero_counts import ZeroCounts
 from asp.inference.pack import unpack
-
-_MODULES = "modules.json"  # sentence-transformers' list
 
 
 def save(model: nn.Module, inner_name: str, folder: Path, shard_bytes: int) -> None:
@@ -35,16 +34,15 @@ def save(model: nn.Module, inner_name: str, folder: Path, shard_bytes: int) -> N
         )
 
     def write() -> None:
-        with staged(folder, is_compressed=True) as stage:
+        with staged(folder) as stage:
             writer, zero_counts = Writer(stage, shard_bytes, compresses=True), ZeroCounts()
             snapshot.write(
                 {k: snapshot.state[name] for k, name in names.items()}, writer, zero_counts
             )
             writer.notes.names = {key: name for key, name in names.items() if key != name}
             writer.finish()
-            sparsity = configs.SparsityConfig.of(zero_counts)
-            write_json(stage / CONFIG, configs.with_compression(config, sparsity))
-            if (folder / _MODULES).is_file():
+            write_json(stage / CONFIG, configs.describing(config, zero_counts, writer.needs_asp))
+            if (folder / MODULES).is_file():
                 _save_later_modules(model, folder, stage)
 
     snapshot.save(write)

@@ -113,4 +113,4 @@ def _holder_class(original: type[nn.Module]) -> Any:
 
 def _new_holder(original: type[nn.Module]) -> nn.Module:
     """Pickled models name this function, so it must stay here."""
-    return object.__new__(_holder_class(original))  # type: ignore[no-any-return]
+    return object.__new__(_holder_class(original))  # type: ignore[no-any-return, arg-type]

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from asp._habits import USE_ALGO, instead_of
 from asp.distributed.sharding import whole
 from asp.masks.matrix import row_chunks, to_matrix, to_tiles
 from asp.masks.pattern import MASK_1D, MASK_2D_BEST, NM, MaskAlgo, Pattern, Unstructured, parse_nm
@@ -17,26 +22,28 @@ _GROUP_SIZES = (4, 8, 16, 32)
 _FULL_GROUPS_IN_NM = 0.9
 
 
-def check_sparsity(tensor: Tensor, n: int = 2, m: int = 4, algo: MaskAlgo | str = MASK_1D) -> bool:
+@instead_of(func_name=USE_ALGO)
+def check_sparsity(
+    tensor: Tensor | NDArray[Any], n: int = 2, m: int = 4, algo: MaskAlgo | str = MASK_1D
+) -> bool:
     """Whether every group of `m` along dim 1 holds at most `n` non-zeros.
 
-    With a 2D `algo`, the groups along dim 0 must do so too.
+    With a 2D `algo`, the groups along dim 0 must do so too. A 1-D tensor or array is one row.
 
     >>> check_sparsity(torch.tensor([[0.0, -5.0, 2.0, 0.0]]))
     True
     """
     pattern = parse_nm(n, m, algo)
-    require_matrix(tensor)
-    return holds(whole(tensor), pattern, input_dim=1)
+    return holds(whole(as_matrix(tensor)), pattern, input_dim=1)
 
 
-def calculate_density(tensor: Tensor) -> float:
+def calculate_density(tensor: Tensor | NDArray[Any]) -> float:
     """The fraction of entries that are not zero; 0.0 for an empty tensor.
 
     >>> calculate_density(torch.tensor([[0.0, -5.0, 2.0, 0.0]]))
     0.5
     """
-    _require_values(tensor)
+    tensor = as_tensor(tensor)
     return int(torch.count_nonzero(whole(tensor).detach())) / max(tensor.numel(), 1)
 
 
@@ -92,15 +99,13 @@ def _group_counts(occupied: Tensor, m: int) -> Tensor:
     return counts
 
 
-def require_matrix(tensor: Tensor) -> None:
-    _require_values(tensor)
-    if tensor.dim() < 2:
-        raise ValueError(
-            f"expected a weight of shape [out, in, ...], got shape {list(tensor.shape)}. "
-            "For a single row, pass tensor[None]."
-        )
+def as_matrix(given: Tensor | NDArray[Any]) -> Tensor:
+    tensor = as_tensor(given)
+    if tensor.dim() == 0:
+        raise ValueError("expected a weight of shape [out, in, ...] or one row, got shape [].")
     if tensor.is_complex():
         raise TypeError(f"expected a real weight, got {tensor.dtype}. Pass tensor.abs().")
+    return tensor[None] if tensor.dim() == 1 else tensor
 
 
 def require_finite(tensor: Tensor, name: str) -> None:
@@ -113,8 +118,12 @@ def require_finite(tensor: Tensor, name: str) -> None:
             )
 
 
-def _require_values(tensor: Tensor) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"expected a torch.Tensor, got {type(tensor).__name__}.")
-    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+def as_tensor(given: object) -> Tensor:
+    if isinstance(given, np.ndarray):
+        # A copy, as torch takes no read-only, reversed or byte-swapped array.
+        return torch.from_numpy(np.array(given, given.dtype.newbyteorder("="), order="C"))
+    if not isinstance(given, Tensor):
+        raise TypeError(f"expected a torch.Tensor or a NumPy array, got {type(given).__name__}.")
+    if torch.nn.parameter.is_lazy(given) or given.is_meta:
         raise ValueError("the tensor is lazy or on the meta device. Give it values first.")
+    return given

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any, TypeVar
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from asp._habits import USE_ALGO, instead_of
 from asp.distributed.sharding import own_part, whole
-from asp.masks.checks import require_finite, require_matrix
+from asp.masks.checks import as_matrix, require_finite
 from asp.masks.matrix import row_chunks, to_matrix, write_matrix
 from asp.masks.one_d import best_1d
 from asp.masks.pattern import MASK_1D, MASK_2D_BEST, MASK_2D_GREEDY, NM, MaskAlgo, Pattern, parse_nm
@@ -17,28 +20,33 @@ from asp.masks.two_d import best_2d, greedy_2d
 from asp.masks.unstructured import keep_highest
 
 _SOLVERS = {MASK_1D: best_1d, MASK_2D_GREEDY: greedy_2d, MASK_2D_BEST: best_2d}
+_Array = TypeVar("_Array", Tensor, NDArray[Any])
 
 
-def create_mask(tensor: Tensor, n: int = 2, m: int = 4, algo: MaskAlgo | str = MASK_1D) -> Tensor:
+@instead_of(func_name=USE_ALGO)
+def create_mask(tensor: _Array, n: int = 2, m: int = 4, algo: MaskAlgo | str = MASK_1D) -> _Array:
     """Choose the n:m mask that keeps the largest magnitudes of one weight.
 
     Args:
         tensor: A weight in PyTorch's layout, [out, in, ...]. Groups run along dim 1. Sizes that
-            `m` does not divide count as padded with zeros.
+            `m` does not divide count as padded with zeros. A 1-D tensor is one row.
         n: The number kept of every `m`.
         m: The size of a group.
         algo: A `MaskAlgo`, or its name in lower case.
 
     Returns:
-        A boolean tensor of the same shape and device, true where an entry is kept.
+        A boolean tensor of the same shape and device, true where an entry is kept. A NumPy array
+        gives an array.
 
     >>> create_mask(torch.tensor([[1.0, -5.0, 2.0, 0.5]]))
     tensor([[False,  True,  True, False]])
     """
     pattern = parse_nm(n, m, algo)
-    require_matrix(tensor)
-    require_finite(tensor, "the tensor")
-    return own_part(choose_mask(whole(tensor), pattern, input_dim=1), tensor)
+    matrix = as_matrix(tensor)
+    require_finite(matrix, "the tensor")
+    mask = own_part(choose_mask(whole(matrix), pattern, input_dim=1), matrix)
+    mask = mask[0] if tensor.ndim == 1 else mask
+    return mask if isinstance(tensor, Tensor) else mask.numpy()
 
 
 def choose_mask(

@@ -37,6 +37,8 @@ def count_experts(module: nn.Module, stack: Tensor) -> int:
 
 def _is_transposed(module: nn.Module) -> bool | None:
     """The gate and the up projection together have twice the outputs that the down one takes in."""
+    up: tuple[int, ...]
+    down: tuple[int, ...]
     up, down = (
         getattr(getattr(module, f"{n}_proj", None), "shape", ()) for n in ("gate_up", "down")
     )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from asp._habits import instead_of
 from asp.model.experts import stacks_of
 
 MaskFn = Callable[..., Tensor]
@@ -33,6 +34,7 @@ _registry: dict[type[nn.Module] | str, Support] = {
 }
 
 
+@instead_of(pruning_func="Pass mask_fn=, which takes (scores, *, n, m) and returns the mask.")
 def add_supported_layer(
     layer: type[nn.Module] | str,
     *,

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
+import warnings
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import nn
 
+from asp._habits import USE_ALGO, instead_of
 from asp._summary import Summary, summarize
 from asp.calibration.batches import Batch, Calibration, read_batches
 from asp.distributed import fsdp
+from asp.distributed.sharding import whole
 from asp.graph.capture import ExampleInputs, split_inputs
 from asp.masks.pattern import MASK_1D, NM, MaskAlgo, Pattern, Unstructured, parse_nm, parse_pattern
 from asp.model import offloaded, replicas, state
@@ -32,6 +35,7 @@ from asp.pruning.sharded import prune_gathered
 _ANY_SPARSITY = 0.5
 
 
+@instead_of(mask_algo=USE_ALGO)
 def prune_model(
     model: nn.Module,
     n: int = 2,
@@ -130,11 +134,27 @@ def prune_model(
                 masks = solve(model, plan, batches, way, change)
         pairs = zip(plan, masks, strict=True)
         made = [(each.weight, mask) for (each, _), mask in pairs if mask]
+        if with_mask and way.ranks_weights and not batches and _moves_nothing(made):
+            warnings.warn(
+                "prune_model moved no mask: the pruned weights are zero, so they lose again. For "
+                "masks that follow training, use asp.decorate(optimizer, policy=asp.SRSTE()).",
+                stacklevel=3,
+            )
         _commit(model, candidates, made, with_mask, change)
     if permute or way.differs_by_rank:
         for wrapper in replicas.wrappers_in(wrapped):
             replicas.share(wrapper, even_unmasked=True)
     return summarize(model, candidates)
+
+
+def _moves_nothing(masks: list[tuple[Weight, Mask]]) -> bool:
+    def is_as_before(weight: Weight, mask: Mask) -> bool:
+        earlier = state.mask_of(weight)
+        if earlier is None or earlier.pattern != mask.pattern:
+            return False
+        return torch.equal(whole(earlier.kept).cpu(), whole(mask.kept).cpu())
+
+    return bool(masks) and all(is_as_before(*each) for each in masks)
 
 
 def _check_budget(model: nn.Module, budget: float, calibration: Calibration | None) -> None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from asp.distributed.sharding import first_ranks_part, whole
-from asp.masks.checks import holds
+from asp.masks.checks import as_tensor, holds
 from asp.masks.create import choose_mask
 from asp.masks.matrix import input_last, to_matrix, write_matrix
 from asp.masks.pattern import NM, Pattern
@@ -42,11 +43,15 @@ def by_mask_fn(candidate: Candidate, pattern: NM, scores: Tensor) -> Tensor:
     assert candidate.mask_fn is not None
     culprit = f"the mask_fn for {candidate.weight.name!r}"
     mask = candidate.mask_fn(scores, n=pattern.n, m=pattern.m)
-    if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.shape != scores.shape:
+    if isinstance(mask, np.ndarray):
+        mask = as_tensor(mask)
+    if not isinstance(mask, Tensor) or mask.shape != scores.shape or (mask != mask.bool()).any():
         got = f"{mask.dtype} {list(mask.shape)}" if isinstance(mask, Tensor) else repr(mask)
         raise ValueError(
-            f"{culprit} must return a boolean tensor of shape {list(scores.shape)}, got {got}."
+            f"{culprit} must return a boolean tensor, or zeros and ones, of shape "
+            f"{list(scores.shape)}, got {got}."
         )
+    mask = mask.to(scores.device, torch.bool)
     if not holds(mask, pattern, input_dim=1):
         raise ValueError(
             f"{culprit} returned a mask that is not {pattern} with {pattern.algo.name}. "

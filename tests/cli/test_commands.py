@@ -14,24 +14,7 @@ from tokenizers.pre_tokenizers import Whitespace
 from transformers import PreTrainedTokenizerFast
 
 import asp
-from asp.cli.main import main
 from asp.hf import SparseAutoModel
-
-
-@pytest.fixture
-def run(capsys):
-    def call(*arguments, fails=False):
-        capsys.readouterr()
-        try:
-            status = main([str(each) for each in arguments])
-        except SystemExit as stop:
-            status = stop.code
-        out, err = capsys.readouterr()
-        assert bool(status) == fails, err
-        assert err.count("\n") == fails, err
-        return err if fails else out
-
-    return call
 
 
 @pytest.fixture
@@ -96,6 +79,7 @@ def test_prune_calibrates_distills_and_evaluates(run, tmp_path, name):
         "\n".join(" ".join(map("w{}".format, row)) for row in ids.tolist()), encoding="utf-16"
     )
     flags = ["--calibration", text, "--method", "sparsegpt", "--sequence-length", 16]
+    flags += ["--eval", text]
     run("prune", tmp_path, "--out", tmp_path / "x", *flags)
     expected = pruned(
         tiny(name), method="sparsegpt", calibration=ids.split(1 if name == "llama" else 8)
@@ -104,11 +88,9 @@ def test_prune_calibrates_distills_and_evaluates(run, tmp_path, name):
         snapshot(SparseAutoModel.from_pretrained(tmp_path / "x")), snapshot(expected)
     )
 
-    flags += ["--distill", "--eval", text]
-    out = run("prune", tmp_path, "--out", tmp_path / "x", *flags, fails=name == "bert")
-    if name == "bert":
-        assert "needs a causal language model" in out
-    else:
+    out = run("prune", tmp_path, "--out", tmp_path / "x", *flags, "--distill")
+    assert "divergence" in out and ("Perplexity" in out) == (name == "llama")
+    if name == "llama":
         models = (tiny(name), expected, SparseAutoModel.from_pretrained(tmp_path / "x"))
         figures = [f"{each(ids, labels=ids).loss.exp():.2f}" for each in models]
         assert "dense {}, pruned {}, distilled {}".format(*figures) in out

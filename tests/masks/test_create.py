@@ -167,7 +167,7 @@ def test_an_empty_weight_has_an_empty_mask():
         ((torch.ones(4, 4), 0, 4), ValueError, "n=0"),
         ((torch.ones(4, 4), 2.0, 4), TypeError, "n=2.0"),
         ((torch.ones(4, 4), 2, 4, "best"), ValueError, "'best'.*mask_2d_best"),
-        ((torch.ones(4),), ValueError, r"shape \[4\]"),
+        ((torch.ones(()),), ValueError, r"shape \[\]"),
         ((torch.full((4, 4), torch.nan),), ValueError, "NaN or inf"),
         ((torch.ones(4, 4, device="meta"),), ValueError, "meta"),
         (([[1.0] * 4],), TypeError, "list"),

@@ -1,0 +1,1 @@
+"""The data that `--calibration` and `--eval` name, read only as far as it is needed."""

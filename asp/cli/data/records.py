@@ -1,0 +1,128 @@
+"""From a file, a folder or a hub name to its records."""
+
+from __future__ import annotations
+
+import hashlib
+import heapq
+import importlib
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from asp.cli.data.decoding import pieces_of
+from asp.cli.data.fields import KNOWN_NAMES, Record, normal_name
+from asp.cli.data.json_records import json_records, starts_with_record
+from asp.cli.data.tables import table_records
+
+IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
+SOUNDS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif")
+_JSON, _TABLES, _COLUMNAR = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), (".parquet", ".arrow")
+_OFFICE = (".xlsx", ".xls", ".ods", ".docx", ".pdf", ".zip")
+_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
+
+
+class Records:
+    """Iterate once. `most` bounds the images or sounds that are listed."""
+
+    def __init__(self, path: Path, field: str | None, splits: Iterable[str], most: int) -> None:
+        self._path, self._field, self._splits, self._most = path, field, splits, most
+        self.encodings: set[str] = set()
+
+    def __iter__(self) -> Iterator[Record]:
+        path = self._path
+        if path.is_dir():
+            return self._of_folder(path)
+        if path.exists():
+            return self._of_file(path)
+        name = _HUB_NAME.fullmatch(path.as_posix())
+        if (
+            name is None
+            or path.parent.is_dir()
+            or _suffix(path) in (".txt", *_JSON, *_TABLES, *_COLUMNAR)
+        ):
+            raise FileNotFoundError(f"{str(path)!r}: no such file or folder.")
+        return self._of_hub(name[1], name[2])
+
+    def _of_folder(self, folder: Path) -> Iterator[Record]:
+        suffixes: tuple[str, ...]
+        for suffixes in (SOUNDS, IMAGES):
+            # Scattered, as the first by name would all be of one class.
+            files = heapq.nsmallest(
+                self._most,
+                _files_in(folder, suffixes),
+                key=lambda file: hashlib.sha256(os.fsencode(file.relative_to(folder))).digest(),
+            )
+            if files:
+                return (Record(str(file), file) for file in files)
+        for suffixes in (_COLUMNAR, (".txt", *_JSON, *_TABLES)):
+            if files := sorted(_files_in(folder, suffixes)):
+                return itertools.chain.from_iterable(map(self._of_file, files))
+        raise ValueError(f"{folder} holds no images, sounds or data files. Name another folder.")
+
+    def _of_file(self, path: Path) -> Iterator[Record]:
+        suffix = _suffix(path)
+        if suffix in (*IMAGES, *SOUNDS):
+            return iter([Record(str(path), path)])
+        if suffix in _OFFICE:
+            raise ValueError(f"{path} is no text file. Save it as CSV or plain text.")
+        if suffix in _COLUMNAR:
+            stream = _datasets().IterableDataset
+            opener = stream.from_parquet if suffix == ".parquet" else stream.from_file
+            return _rows(lambda: opener(str(path)), f"{path} cannot be read")
+        pieces, blank = pieces_of(path, self.encodings), 0
+        while (first := next(pieces, "")).isspace():
+            blank += 1
+        pieces = itertools.chain(itertools.repeat("\n", blank), [first], pieces)
+        if suffix in _JSON or starts_with_record(first):
+            return json_records(pieces, path, may_be_wrapped=suffix == ".json")
+        names = [normal_name(self._field)] if self._field else KNOWN_NAMES
+        is_tabbed = "\t" in first and not set(map(normal_name, first.split("\t"))).isdisjoint(names)
+        if suffix in _TABLES or is_tabbed:  # a spreadsheet's "Unicode text" ends in .txt
+            return table_records(pieces, path, names)
+        return (Record("a line", piece) for piece in pieces)
+
+    def _of_hub(self, name: str, subset: str | None) -> Iterator[Record]:
+        datasets = _datasets()
+
+        def load() -> Any:
+            splits = datasets.load_dataset(name, subset, streaming=True)
+            return splits[next(each for each in (*self._splits, *splits) if each in splits)]
+
+        return _rows(load, f"{name!r} is no file or folder, and the hub does not give it either")
+
+
+def require(module: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{purpose} needs {error.name}: pip install 'asp-sparsity[data]'"
+        ) from error
+
+
+def _datasets() -> Any:
+    datasets = require("datasets", "reading Parquet, Arrow or a hub data set")
+    datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # it logs what it then raises
+    return datasets
+
+
+def _rows(load: Any, failure: str) -> Iterator[Record]:
+    try:
+        for number, row in enumerate(load().decode(False), 1):
+            yield Record(f"row {number}", row)
+    except Exception as error:  # of datasets, pyarrow or the network
+        raise ValueError(f"{failure} ({str(error).strip().partition(chr(10))[0]}).") from error
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _files_in(folder: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
+    for parent, subfolders, names in os.walk(folder):
+        subfolders[:] = [name for name in subfolders if not name.startswith((".", "__MACOSX"))]
+        files = (Path(parent, name) for name in names if not name.startswith("."))
+        yield from (file for file in files if _suffix(file) in suffixes)

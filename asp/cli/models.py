@@ -1,0 +1,169 @@
+"""The model that a command works on, from whichever library, and the way back into its folder."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import json
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from asp.checkpoint.components import components_of, rewrite
+from asp.checkpoint.files import entry_file, read_json
+from asp.checkpoint.format import CONFIG
+from asp.checkpoint.reader import Checkpoint
+from asp.checkpoint.saving import Snapshot, save_module
+from asp.checkpoint.side_files import MODULES, TOKENIZER_FILES, copy_side_files
+from asp.checkpoint.stored import Stored
+from asp.cli.sources import locate, quieten
+
+_DENOISERS = ("unet", "transformer", "prior")
+
+
+class NoTokenizerError(ValueError):
+    pass
+
+
+@dataclass
+class Opened:
+    folder: Path
+    library: str
+    model: Any  # what is pruned: of a pipeline its denoiser, of a SentenceTransformer its encoder
+    component: Path  # the folder of that model
+    pipeline: Any = None
+    unused_keys: Sequence[str] = ()  # stored, and not part of the model's class
+
+    @property
+    def is_transformer(self) -> bool:
+        return self.library in ("transformers", "sentence_transformers")
+
+    @property
+    def kind(self) -> str:
+        return type(self.pipeline or self.model).__name__
+
+    @property
+    def dtype(self) -> torch.dtype:
+        floats = (each.dtype for each in self.model.parameters() if each.is_floating_point())
+        return getattr(self.model, "dtype", None) or next(floats, torch.float32)
+
+    def tokenizer(self) -> Any:
+        from asp.hf import SparseAutoTokenizer
+
+        try:
+            if not any(any(self.component.glob(each)) for each in TOKENIZER_FILES):
+                raise FileNotFoundError("no such files")
+            return SparseAutoTokenizer.from_pretrained(self.component, trust_remote_code=False)
+        except Exception as error:  # tokenizers raises plain ones
+            raise NoTokenizerError(
+                f"{self.folder} has no tokenizer that opens ({error}). Save one there with "
+                "save_pretrained."
+            ) from error
+
+    def save(self, target: Path, shard_bytes: int) -> None:
+        rewrite(self.folder, target, [self.component], functools.partial(self._write, shard_bytes))
+
+    def _write(self, shard_bytes: int, source: Path, target: Path) -> None:
+        from asp.hf.saving import save
+
+        add_files = functools.partial(copy_side_files, source)
+        if self.is_transformer:
+            save(self.model, target, shard_bytes, add_files, self._other_heads())
+        else:
+            config = read_json(source / CONFIG)
+            save_module(Snapshot(self.model), target, shard_bytes, config, add_files)
+
+    def _other_heads(self) -> list[Stored]:
+        """Such as BERT's pooler in a masked language model, which another class would load."""
+        keys = [key for key in self.unused_keys if key.endswith((".weight", ".bias"))]
+        if not keys or entry_file(self.component) is None:
+            return []
+        tensors = Checkpoint(self.component).tensors
+        return [tensors[key] for key in keys if key in tensors and len(tensors[key].shape) <= 2]
+
+
+def open_model(source: str, options: argparse.Namespace) -> Opened:
+    folder = locate(source, with_pickles=True)
+    quieten()
+    from asp.hf import SparseAutoModel, libraries
+
+    library, dtype = libraries.library_of(folder), options.dtype and getattr(torch, options.dtype)
+    if library in (libraries.TIMM, libraries.DIFFUSERS):
+        libraries.require(library)
+        quieten()
+        whole = libraries.load_model(folder, dtype=dtype)
+        if isinstance(whole, torch.nn.Module):
+            return Opened(folder, library, whole, folder)
+        name = next((each for each in _DENOISERS if getattr(whole, each, None) is not None), None)
+        if name is None:
+            raise ValueError(
+                f"{type(whole).__name__} has no {' or '.join(_DENOISERS)}. Name the subfolder of "
+                "the model that you mean."
+            )
+        whole.set_progress_bar_config(disable=True)
+        component = folder / name if (folder / name).is_dir() else folder
+        return Opened(folder, library, getattr(whole, name), component, whole)
+    component = components_of(folder)[0]
+    if not (component / CONFIG).is_file() or "model_type" not in read_json(component / CONFIG):
+        raise ValueError(f"{source} holds no transformer. Call asp.prune_model on it in Python.")
+    model, info = SparseAutoModel.from_pretrained(
+        component, dtype=dtype, output_loading_info=True, trust_remote_code=False
+    )
+    if missing := info["missing_keys"]:
+        raise ValueError(f"{folder} lacks {min(missing)!r}, which {type(model).__name__} needs.")
+    return Opened(folder, library, model, component, unused_keys=sorted(info["unexpected_keys"]))
+
+
+def open_to_measure(source: str, options: argparse.Namespace) -> Opened:
+    """On `--device`, and returning what its users read: named logits, or sentence embeddings."""
+    opened = open_model(source, options)
+    (opened.pipeline or opened.model).to(options.device)
+    if opened.library == "timm" and getattr(opened.model, "num_classes", None):
+        opened.model.register_forward_hook(lambda _, __, logits: {"logits": logits})
+    elif opened.library == "sentence_transformers" and (pooling := _pooling(opened.folder)):
+
+        def embed(_: Any, __: Any, inputs: dict[str, Any], output: Any) -> dict[str, Tensor]:
+            tokens = output[0]
+            features = pooling.to(tokens.device, tokens.dtype)(
+                {**inputs, "token_embeddings": tokens}
+            )
+            return {"sentence_embedding": features["sentence_embedding"]}
+
+        opened.model.register_forward_hook(embed, with_kwargs=True)
+    return opened
+
+
+def parse_device(name: str) -> torch.device:
+    try:
+        return torch.ones(1, device=name).cpu().new_empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).partition("\n")[0].partition(". ")[0]
+        raise ValueError(f"--device {name} cannot be used ({cause}). Try --device cpu.") from error
+
+
+def _pooling(folder: Path) -> torch.nn.Module | None:
+    """A SentenceTransformer's modules after its encoder; None if they give no one embedding."""
+    if find_spec("sentence_transformers") is None:
+        warnings.warn(
+            "without sentence-transformers, the tokens' vectors stand for the sentence's: "
+            "pip install sentence-transformers",
+            stacklevel=1,
+        )
+        return None
+    from sentence_transformers.util import import_from_string
+
+    later = json.loads((folder / MODULES).read_bytes())[1:]
+    kinds = [each["type"] for each in later]
+    is_plain = all(kind.startswith("sentence_transformers.") for kind in kinds)
+    if not is_plain or not any(kind.endswith(".Pooling") for kind in kinds):
+        return None
+    classes: list[Any] = list(map(import_from_string, kinds))
+    pairs = zip(classes, later, strict=True)
+    modules = (kind.load(str(folder), subfolder=each["path"]) for kind, each in pairs)
+    return torch.nn.Sequential(*modules).requires_grad_(False).eval()
