@@ -1,13 +1,13 @@
-"""Install asp outside the checkout, in each way that users do, and run the README's example.
+"""Install asp outside the checkout, in each way that users do, and run the main job.
 
     python tools/check_install.py [wheel] [sdist] [git] [no-compiler]
 
-Each way gets a new virtual environment, which borrows torch from the current one.
+Each way gets a new virtual environment, which borrows torch from the current one. On Linux the
+wheel goes through auditwheel first. It then runs where there is no compiler.
 """
 
 import argparse
 import os
-import re
 import subprocess
 import sys
 import sysconfig
@@ -17,25 +17,6 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 WAYS = ("wheel", "sdist", "git", "no-compiler")
-CHECKS = """
-import importlib.metadata, subprocess, sys
-assert asp.__file__.startswith(sys.prefix), asp.__file__
-assert importlib.metadata.distribution("asp-sparsity").entry_points.names >= {"asp"}
-assert asp.check_sparsity(model[0].weight)
-asp.save_compressed(model, "out")
-assert "2:4" in subprocess.check_output([f"{sys.prefix}/bin/asp", "inspect", "out"], text=True)
-with torch.no_grad():
-    torch.testing.assert_close(torch.compile(model, backend="asp")(x), model(x))
-"""
-WITH_KERNELS = """
-with torch.no_grad():
-    torch.testing.assert_close(asp.compile(model, kernels="sparse")(x), model(x))
-assert asp.summary(model).to_dict()["layers"][0]["kernel"].startswith("sparse")
-"""
-WITHOUT_KERNELS = """
-layer = asp.summary(model).to_dict()["layers"][0]
-assert layer["kernel"] == "dense" and "C++ compiler" in layer["kernel_reason"], layer
-"""
 
 
 def run(*command: str | Path, **options: object) -> None:
@@ -44,27 +25,35 @@ def run(*command: str | Path, **options: object) -> None:
         sys.exit(f"{done.stdout}{done.stderr}\nfailed: {' '.join(map(str, command))}")
 
 
+def audited(wheel: Path) -> Path:
+    """auditwheel refuses a wheel that needs libraries or symbols beyond a manylinux tag's."""
+    if sys.platform != "linux":
+        return wheel
+    folder = wheel.parent / "audited"
+    with_patchelf = f"{sysconfig.get_path('scripts')}{os.pathsep}{os.environ['PATH']}"
+    repair = ["-m", "auditwheel", "repair", "--wheel-dir", folder, wheel]
+    run(sys.executable, *repair, env={**os.environ, "PATH": with_patchelf})
+    (repaired,) = folder.glob("*manylinux*.whl")
+    print(repaired.name)
+    return repaired
+
+
 def check(way: str, dist: Path, folder: Path) -> None:
     environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor")}
     environment.pop("PYTHONPATH", None)
-    if way == "no-compiler":
-        environment.update(CC="no-such-compiler", CXX="no-such-compiler")
-    source = f"git+{CHECKOUT.as_uri()}"
+    if way in ("wheel", "no-compiler"):
+        environment.update(CC="no-such-compiler", CXX="no-such-compiler", PATH=str(folder / "bin"))
+    source: str | Path = f"git+{CHECKOUT.as_uri()}"
     if way != "git":
-        source = str(next(dist.glob("*.whl" if way == "wheel" else "*.tar.gz")))
+        source = audited(*dist.glob("*.whl")) if way == "wheel" else next(dist.glob("*.tar.gz"))
 
     venv.create(folder, with_pip=True)
     python = folder / "bin" / "python"
     run(python, "-m", "pip", "install", "--no-deps", "--no-cache-dir", source, env=environment)
     (site,) = folder.glob("lib/python*/site-packages")
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-
-    example = re.findall(r"```python\n(.*?)```", (CHECKOUT / "README.md").read_text(), re.DOTALL)[0]
-    script = folder / "example.py"
-    script.write_text(
-        example + CHECKS + (WITHOUT_KERNELS if way == "no-compiler" else WITH_KERNELS)
-    )
-    run(python, script, cwd=folder, env=environment)
+    flags = ["--without-kernels"] * (way == "no-compiler")
+    run(python, CHECKOUT / "tools" / "main_job.py", *flags, cwd=folder, env=environment)
     print(f"{way}: installs and runs")
 
 

@@ -6,6 +6,7 @@ A stand-in would not do: a hook or a closure writes to the module that it was ma
 from __future__ import annotations
 
 import copy
+import operator
 from typing import Any
 
 import torch
@@ -30,7 +31,8 @@ class ModuleState:
 
     def restore(self) -> None:
         for container, contents in self._containers:
-            if container or contents:
+            # Some refuse every write, such as diffusers' configs.
+            if not _hold_the_same(container, contents):
                 container.clear()
                 (container.extend if isinstance(container, list) else container.update)(contents)
         saved: Any
@@ -40,3 +42,12 @@ class ModuleState:
                 with torch.no_grad():
                     tensor.resize_(values.shape).copy_(values)
                 saved[2] = write_count(tensor)
+
+
+def _hold_the_same(one: Any, other: Any) -> bool:
+    """The same objects, as `==` on tensors gives no answer."""
+    if len(one) != len(other):
+        return False
+    if isinstance(one, dict) and not all(map(operator.is_, one.values(), other.values())):
+        return False
+    return all(map(operator.is_, one, other))

@@ -65,6 +65,18 @@ def test_a_tensor_without_storage_and_trees():
     assert tensors.tree_leaves(tensors.tree_map_only(int, str, {"a": [1, 2.0]})) == ["1", 2.0]
 
 
+def test_a_subclass_can_be_passed_over():
+    class Loud(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_):
+            return "called"
+
+    loud = torch.ones(2).as_subclass(Loud)
+    with tensors.without_subclass_functions():
+        assert loud.sum() == 2
+    assert loud.sum() == "called"
+
+
 def test_schemas():
     assert library.is_op(aten.add.out) and not library.is_op(aten.add)
     assert [library.op_namespace(op) for op in (aten.add, aten.add.out, torch.add)] == [

@@ -62,6 +62,7 @@ def prompt(*shape, seed=0):
         ("gpt2", {}),
         ("gpt_neox", {}),
         ("mistral", {"sliding_window": 5}),
+        ("mixtral", {"num_local_experts": 3}),
         (
             "gemma2",
             {"sliding_window": 5, "attn_logit_softcapping": 1.0, "attn_implementation": "eager"},
