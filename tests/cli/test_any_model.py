@@ -233,7 +233,8 @@ def test_an_embedders_cost_is_that_of_its_embeddings(run, data, tmp_path):
     ours, theirs = (load_model(tmp_path / name).encode(texts()) for name in ("out", "source"))
     error = ((ours - theirs) ** 2).sum() / (theirs**2).sum()
     assert figure("divergence", out) == pytest.approx(error, rel=0.02)
-    assert "gives 288 of the 1,024 tokens" in run.warnings[0]
+    count = sum(map(len, tokenizer()(texts()).input_ids))
+    assert f"gives {count} of the 1,024 tokens" in run.warnings[0]
 
 
 def test_a_head_that_the_class_does_not_use_stays(run, tmp_path):

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import asp
+import asp.ops.experts
 import asp.training
 from asp.formats import table
 from asp.formats.table import GENERAL, INT8, TWO_FOUR, WITH_KERNELS
@@ -40,6 +41,9 @@ def samples():
         own, taps = packed(format, w), packed(format, kernel)
         for each in (x, x[0], x[:0], torch.randn(2, 20, 10)):
             yield format.linear, (each, *own, bias, 6, 10, "gelu")
+        stack, ends = packed(format, sparse(32, 10)), torch.tensor([1, 3])
+        for chosen in (None, torch.tensor([1, 0])):
+            yield ops.experts_product.default, (x, stack, format.name, [2, 6, 10], chosen, ends)
         for last in (False, True):
             yield (
                 format.convolution,

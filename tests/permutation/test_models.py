@@ -269,7 +269,7 @@ def test_a_plain_tensor_on_a_branch_not_taken_keeps_its_channels():
     assert reordered(model, torch.randn(ROWS)) == ""
 
 
-@pytest.mark.filterwarnings("ignore:Call could not be captured")
+@pytest.mark.filterwarnings("ignore:Sequential could not be captured")
 def test_a_branch_on_listed_values_is_refused():
     model = nn.Sequential(
         nn.Linear(16, 16), Call(lambda x: x.roll(int(x.max().tolist() > 50), 1)), nn.Linear(16, 16)
