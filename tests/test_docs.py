@@ -75,7 +75,7 @@ def test_the_classifier_recipe(run, is_real):
 def test_the_language_recipe(run, is_real):
     code = blocks_of(RECIPES)[1]
     if not is_real:
-        config = hf.LlamaConfig(**TINY, intermediate_size=64, max_position_embeddings=64)
+        config = hf.LlamaConfig(**TINY, intermediate_size=64)
         stand_in_for(code, hf.LlamaForCausalLM(config))
     names = run(code)
     with torch.no_grad():

@@ -37,14 +37,11 @@ def count_experts(module: nn.Module, stack: Tensor) -> int:
 
 def _is_transposed(module: nn.Module) -> bool | None:
     """The gate and the up projection together have twice the outputs that the down one takes in."""
-    up: tuple[int, ...]
-    down: tuple[int, ...]
-    up, down = (
-        getattr(getattr(module, f"{n}_proj", None), "shape", ()) for n in ("gate_up", "down")
-    )
-    if len(up) == len(down) == 3:
-        if (up[1], up[2]) == (down[2], 2 * down[1]):
-            return True
-        if (up[1], up[2]) == (2 * down[2], down[1]):
-            return False
+    shapes = [getattr(getattr(module, f"{n}_proj", None), "shape", ()) for n in ("gate_up", "down")]
+    match shapes:
+        case [_, *up], [_, rows, columns]:
+            if up == [columns, 2 * rows]:
+                return True
+            if up == [2 * columns, rows]:
+                return False
     return None
