@@ -119,3 +119,12 @@ def test_the_tokenizer_comes_along_unless_one_is_there(loaded, tmp_path):
     (tmp_path / "out" / "tokenizer.json").write_text("mine")
     loaded.save_compressed(tmp_path / "out")
     assert (tmp_path / "out" / "tokenizer.json").read_text() == "mine"
+
+
+def test_a_processor_that_is_there_stays_too(loaded, tmp_path):
+    (tmp_path / "out").mkdir()
+    for name in ("source", "out"):
+        (tmp_path / name / "preprocessor_config.json").write_text(name)
+    loaded.save_compressed(tmp_path / "out")
+    assert (tmp_path / "out" / "preprocessor_config.json").read_text() == "out"
+    assert (tmp_path / "out" / "tokenizer.json").exists()

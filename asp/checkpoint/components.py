@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import shutil
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -16,13 +18,30 @@ PIPELINE = "model_index.json"
 
 def components_of(source: Path) -> list[Path]:
     """The checkpoints in `source`; for most models, itself alone."""
-    if source.name in ENTRIES and source.is_file():
+    if source.name in ENTRIES and source.is_file() and source.with_name(CONFIG).is_file():
         return [source.parent]  # whose config describes the file
     is_split = (source / PIPELINE).is_file() or (
         (source / MODULES).is_file() and not (source / CONFIG).is_file()
     )
     inside = [each for each in _subfolders(source) if entry_file(each)] if is_split else []
     return inside or [source]
+
+
+def check_target(source: Path, target: Path) -> None:
+    """Before the work, which may be long."""
+    nearest = next(each for each in (target, *target.absolute().parents) if each.exists())
+    if not nearest.is_dir():
+        raise NotADirectoryError(f"{nearest} is a file, and a checkpoint is a folder.")
+    if not os.access(nearest, os.W_OK):
+        raise PermissionError(f"{nearest} cannot be written to. Name another folder.")
+    own = source if source.is_dir() else source.parent
+    for name in (PIPELINE, MODULES):
+        if (target / name).exists() and not (own / name).exists():
+            warnings.warn(
+                f"{target / name} is another model's, and decides how this folder opens. "
+                "Delete it, or name another folder.",
+                stacklevel=1,
+            )
 
 
 def rewrite(

@@ -33,7 +33,10 @@ _AT_ONCE, _LONGEST_TRANSCRIPT = 8, 96
 
 def open_data(path: Path | None, options: argparse.Namespace, *splits: str) -> Reading | None:
     most = 2 * options.samples  # enough for what is held out too
-    return Reading(path, options.field, splits=splits, most=most) if path else None
+    is_one_of_two = bool(options.eval and getattr(options, "calibration", None))
+    return path and Reading(
+        path, options.field, splits=splits, most=most, may_be_plain=is_one_of_two
+    )
 
 
 def kind_read_by(opened: Opened) -> str | None:
@@ -77,7 +80,9 @@ def read_batches(
 
 
 def can_write(opened: Opened) -> bool:
-    return diffusion.draws_unprompted(opened) or (opened.is_transformer and is_causal(opened.model))
+    if not opened.is_transformer:
+        return diffusion.draws_unprompted(opened)
+    return is_causal(opened.model) and kind_read_by(opened) == TEXT
 
 
 def own_batches(opened: Opened, options: argparse.Namespace, samples: int, seed: int) -> Batches:

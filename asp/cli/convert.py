@@ -7,7 +7,7 @@ import functools
 from pathlib import Path
 
 from asp.checkpoint import convert
-from asp.checkpoint.components import components_of, rewrite
+from asp.checkpoint.components import check_target, components_of, rewrite
 from asp.checkpoint.files import find_shards
 from asp.checkpoint.reader import Checkpoint
 from asp.cli.sources import locate, shard_bytes
@@ -16,6 +16,7 @@ from asp.cli.text import size
 
 def run(options: argparse.Namespace) -> None:
     limit, source = shard_bytes(options), locate(options.source)
+    check_target(source, options.target)
     before, components = size_on_disk(source), components_of(source)
     for later in components[1:]:
         Checkpoint(later)  # damage is found before anything is written

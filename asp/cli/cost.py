@@ -26,8 +26,11 @@ def report(
         )
 
 
-def report_unmeasured(opened: Opened, options: argparse.Namespace, reason: str = "") -> None:
-    command = shlex.join(["asp", "compare", str(options.out), options.source, "--eval", "DATA"])
+def report_unmeasured(
+    opened: Opened, options: argparse.Namespace, reason: str, is_in_place: bool
+) -> None:
+    dense = "DENSE_COPY" if is_in_place else options.source
+    command = shlex.join(["asp", "compare", str(options.out), dense, "--eval", "DATA"])
     data = data_for(opened)
     way = f"run {command!r}, where DATA is {data}" if data else "call asp.compare in Python"
     print(f"The cost is unmeasured, and may be heavy. {reason}To measure it, {way}.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import json
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,8 +24,6 @@ from asp.checkpoint.saving import Snapshot, save_module
 from asp.checkpoint.side_files import MODULES, TOKENIZER_FILES, copy_side_files
 from asp.checkpoint.stored import Stored
 from asp.cli.sources import locate, quieten
-
-_DENOISERS = ("unet", "transformer", "prior")
 
 
 class NoTokenizerError(ValueError):
@@ -81,11 +80,17 @@ class Opened:
 
     def _other_heads(self) -> list[Stored]:
         """Such as BERT's pooler in a masked language model, which another class would load."""
-        keys = [key for key in self.unused_keys if key.endswith((".weight", ".bias"))]
-        if not keys or entry_file(self.component) is None:
-            return []
-        tensors = Checkpoint(self.component).tensors
-        return [tensors[key] for key in keys if key in tensors and len(tensors[key].shape) <= 2]
+        is_readable = self.unused_keys and entry_file(self.component)
+        tensors = Checkpoint(self.component).tensors if is_readable else {}
+        if lost := [k for k in self.unused_keys if k not in tensors and k.endswith(".weight")]:
+            warnings.warn(
+                f"{len(lost)} weights that {self.kind} does not use, such as {lost[0]!r}, are left "
+                "out. Keep the source if you need them.",
+                stacklevel=1,
+            )
+        stored = (tensors[key] for key in self.unused_keys if key in tensors)
+        # Old checkpoints hold attention masks under that name.
+        return [each for each in stored if not (each.name.endswith(".bias") and each.shape[2:])]
 
 
 def open_model(source: str, options: argparse.Namespace) -> Opened:
@@ -100,10 +105,11 @@ def open_model(source: str, options: argparse.Namespace) -> Opened:
         whole = libraries.load_model(folder, dtype=dtype)
         if isinstance(whole, torch.nn.Module):
             return Opened(folder, library, whole, folder)
-        name = next((each for each in _DENOISERS if getattr(whole, each, None) is not None), None)
+        denoisers = libraries.DENOISERS
+        name = next((each for each in denoisers if getattr(whole, each, None) is not None), None)
         if name is None:
             raise ValueError(
-                f"{type(whole).__name__} has no {' or '.join(_DENOISERS)}. Name the subfolder of "
+                f"{type(whole).__name__} has no {' or '.join(denoisers)}. Name the subfolder of "
                 "the model that you mean."
             )
         whole.set_progress_bar_config(disable=True)
@@ -112,10 +118,16 @@ def open_model(source: str, options: argparse.Namespace) -> Opened:
     component = components_of(folder)[0]
     if not (component / CONFIG).is_file() or "model_type" not in read_json(component / CONFIG):
         raise ValueError(f"{source} holds no transformer. Call asp.prune_model on it in Python.")
+    is_embedder = library == libraries.SENTENCE_TRANSFORMERS and _is_pooled(folder)
+    # An embedder's config may still name the class with the head that it was pretrained with.
+    named = read_json(component / CONFIG).get("architectures") or ()
+    bare = [name for name in named if not re.search("For[A-Z]|LMHead", name)]
+    more: dict[str, Any] = {"architectures": bare} if is_embedder else {}
     model, info = SparseAutoModel.from_pretrained(
-        component, dtype=dtype, output_loading_info=True, trust_remote_code=False
+        component, dtype=dtype, output_loading_info=True, trust_remote_code=False, **more
     )
-    if missing := info["missing_keys"]:
+    unread = ("pooler.",) if is_embedder else ()
+    if missing := [key for key in info["missing_keys"] if not key.startswith(unread)]:
         raise ValueError(f"{folder} lacks {min(missing)!r}, which {type(model).__name__} needs.")
     return Opened(folder, library, model, component, unused_keys=sorted(info["unexpected_keys"]))
 
@@ -147,6 +159,14 @@ def parse_device(name: str) -> torch.device:
         raise ValueError(f"--device {name} cannot be used ({cause}). Try --device cpu.") from error
 
 
+def _later_modules(folder: Path) -> list[dict[str, str]]:
+    return list(json.loads((folder / MODULES).read_bytes())[1:])
+
+
+def _is_pooled(folder: Path) -> bool:
+    return any(each["type"].endswith(".Pooling") for each in _later_modules(folder))
+
+
 def _pooling(folder: Path) -> torch.nn.Module | None:
     """A SentenceTransformer's modules after its encoder; None if they give no one embedding."""
     if find_spec("sentence_transformers") is None:
@@ -158,10 +178,10 @@ def _pooling(folder: Path) -> torch.nn.Module | None:
         return None
     from sentence_transformers.util import import_from_string
 
-    later = json.loads((folder / MODULES).read_bytes())[1:]
+    later = _later_modules(folder)
     kinds = [each["type"] for each in later]
     is_plain = all(kind.startswith("sentence_transformers.") for kind in kinds)
-    if not is_plain or not any(kind.endswith(".Pooling") for kind in kinds):
+    if not is_plain or not _is_pooled(folder):
         return None
     classes: list[Any] = list(map(import_from_string, kinds))
     pairs = zip(classes, later, strict=True)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import argparse
 import copy
+import warnings
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 import asp
+from asp import _native
 from asp._progress import progress
+from asp.checkpoint.components import check_target
 from asp.cli import cost
 from asp.cli.batches import Batches, can_write, data_for, open_data, own_batches, read_batches
 from asp.cli.compare import EVAL_SPLITS, OWN_SEED
@@ -29,14 +32,22 @@ def run(options: argparse.Namespace) -> None:
     # All that can fail without the model fails before its download.
     limit, (method, is_calibrated) = shard_bytes(options), _checked_method(options)
     options.device = parse_device(options.device)
-    training = open_data(options.calibration, options, "train")
+    training = open_data(options.calibration, options, "train", "validation")
     testing = open_data(options.eval, options, *EVAL_SPLITS)
+    if training and testing and training.starts_as(testing):
+        warnings.warn(
+            "--eval starts as --calibration does, so the cost will look too low. Use other data.",
+            stacklevel=1,
+        )
 
     opened = open_to_measure(options.source, options)
+    check_target(opened.folder, options.out)
     model = asp.unpack(opened.model)  # a checkpoint in int8 loads as that
     if options.exclude:
         asp.set_excluded_layers(model, options.exclude)
     calibration, held_out, origin = _batches(opened, training, testing, options)
+    if testing:  # so that data which the model refuses fails now
+        asp.compare(model, model, held_out[:1])
     teacher = copy.deepcopy(model) if options.distill else None
     before = sum(each.nbytes for each in model.parameters())
     stages: dict[str, float] = {}
@@ -60,13 +71,16 @@ def run(options: argparse.Namespace) -> None:
         summary, stage = asp.summary(model), options.quantize
     print(summary)
 
-    if held_out and teacher is None:  # only now, for memory; and before --out may replace it
+    is_in_place = options.out.exists() and options.out.samefile(opened.folder)
+    if held_out and teacher is None and is_in_place:
         teacher = open_to_measure(options.source, options).model
     opened.save(options.out, limit)
     written = options.out / opened.component.relative_to(opened.folder)
     report_saved(options.out, size_on_disk(written), before)
-    if not held_out or teacher is None:
-        return cost.report_unmeasured(opened, options, origin)
+    if not held_out:
+        return cost.report_unmeasured(opened, options, origin, is_in_place)
+    if teacher is None:  # only now, as two models may not fit in memory
+        teacher = open_to_measure(options.source, options).model
     comparison = asp.compare(model, teacher.cpu() if options.quantize else teacher, held_out)
     if has_perplexity:
         figures = {"dense": comparison.reference_perplexity, **stages, stage: comparison.perplexity}
@@ -95,6 +109,8 @@ def _checked_method(options: argparse.Namespace) -> tuple[str, bool]:
     method = parse_method(options.method, bool(is_calibrated)).name
     if options.out.is_file():
         raise NotADirectoryError(f"--out {options.out} is a file, and a checkpoint is a folder.")
+    if options.quantize:
+        _native.require("quantize")
     if options.field and not (options.calibration or options.eval):
         raise ValueError("--field names a column of --calibration or --eval, and neither is given.")
     return method, bool(is_calibrated)
@@ -126,6 +142,8 @@ def _batches(
             origin = "samples that the model made before it was pruned"
         except NoTokenizerError:
             origin = "The model has no tokenizer that opens. "
+        except Exception as error:  # of the model's own code, which pruning does not need
+            origin = f"The model made no samples ({str(error).partition(chr(10))[0]}). "
     return calibration, held_out, origin
 
 

@@ -59,7 +59,9 @@ def download(name: str, *, with_pickles: bool = False) -> Path:
         stem = stem_for(read_json(each / CONFIG)) if (each / CONFIG).is_file() else STEM
         fetch_weights(name, None, options, stem)
         if (with_pickles or options) and entry_file(each) is None:
-            fetch(name, f"{'pytorch_model' if stem == STEM else stem}.bin", options)
+            start = each.relative_to(folder) / ("pytorch_model" if stem == STEM else stem)
+            pickles = [start.as_posix() + end for end in (".bin", "-?????-of-?????.bin")]
+            snapshot_download(name, allow_patterns=pickles)
     return folder
 
 

@@ -23,6 +23,7 @@ from asp.inference.pack import pack
 
 TRANSFORMERS, TIMM, DIFFUSERS = "transformers", "timm", "diffusers"
 SENTENCE_TRANSFORMERS = "sentence_transformers"
+DENOISERS = ("unet", "transformer", "prior")
 _KNOWN = (
     "of transformers, timm, sentence-transformers or diffusers. For another kind, build it in "
     "Python and call asp.prune_model."
@@ -39,7 +40,7 @@ def load_model(
     Args:
         name: A folder or a hub name, dense or compressed.
         packed: `asp.pack` the pruned weights, for inference in less memory.
-        dtype: The default is the stored one.
+        dtype: The default is the stored one; for a pipeline, that of its denoiser.
     """
     folder = Path(name) if os.path.isdir(name) else hub.download(os.fspath(name), with_pickles=True)
     library = library_of(folder)
@@ -50,13 +51,12 @@ def load_model(
         return pack(model.eval()) if packed else model.eval()
     if not (folder / PIPELINE).is_file():
         return _load_component(folder, packed, dtype)
-    loaded = {
-        _name_in_pipeline(each, folder): _load_component(each, packed, dtype)
-        for each in components_of(folder)
+    loaded = {}
+    for each in sorted(components_of(folder), key=lambda each: each.name not in DENOISERS):
         # The pipeline opens its transformers models itself, compressed ones too.
-        if (each / CONFIG).is_file() and configs.is_diffusers(read_json(each / CONFIG))
-    }
-    dtype = dtype or next((each.dtype for each in loaded.values()), None)
+        if (each / CONFIG).is_file() and configs.is_diffusers(read_json(each / CONFIG)):
+            loaded[_name_in_pipeline(each, folder)] = model = _load_component(each, packed, dtype)
+            dtype = dtype or model.dtype
     return require(DIFFUSERS).DiffusionPipeline.from_pretrained(folder, dtype=dtype, **loaded)
 
 

@@ -194,7 +194,7 @@ def _save_compressed(
 
 
 def _copy_tokenizer(model: Any, stage: Path) -> None:
-    """A tokenizer that is in the folder already stays: it may have tokens added."""
+    """A tokenizer or processor that is in the folder stays: it may have been changed."""
     if not model.name_or_path or any(stage.parent.glob("tokenizer*")):
         return
     try:
@@ -208,4 +208,5 @@ def _copy_tokenizer(model: Any, stage: Path) -> None:
             stacklevel=2,
         )
         return
-    copy_side_files(source, stage, TOKENIZER_FILES)
+    absent = [glob for glob in TOKENIZER_FILES if not any(stage.parent.glob(glob))]
+    copy_side_files(source, stage, absent)

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from asp._compat.accelerate import offload_folder, placing_hook, remove_hook
 from asp._compat.modules import buffers_in, parameters_in
-from asp._native import has_memory
+from asp._native import has_memory, return_freed_memory
 
 
 def map_weights(model: nn.Module, on_failure: Callable[[Callable[[], object]], None]) -> None:
@@ -63,6 +63,7 @@ def _map_module(module: nn.Module, hook: Any, made: dict[int, Tensor]) -> None:
 def _in_file(values: Tensor, folder: str) -> Tensor:
     if not values.numel():
         return values.cpu()
+    return_freed_memory()  # or the copies of the earlier ones stay, as large as the model
     layout = torch.empty_like(values, device="meta")
     with tempfile.NamedTemporaryFile(dir=folder if os.path.isdir(folder) else None) as file:
         file.write(bytes(values.nbytes))  # a full disk raises here, and is no bus error later

@@ -237,6 +237,23 @@ def test_an_embedders_cost_is_that_of_its_embeddings(run, data, tmp_path):
     assert f"gives {count} of the 1,024 tokens" in run.warnings[0]
 
 
+def test_an_embedder_whose_config_names_a_head(run, data, tmp_path):
+    save_embedder(tmp_path / "a")
+    config = tmp_path / "a" / "config.json"
+    config.write_text(config.read_text().replace("BertModel", "BertForMaskedLM"))
+    out = run("prune", tmp_path / "a", "--out", tmp_path / "b", "--eval", data / "texts.csv", *FEW)
+    assert 0.9 < figure("cosine", out) <= 1
+    assert weights(load_model(tmp_path / "b")).keys() == weights(load_model(tmp_path / "a")).keys()
+
+
+def test_a_pipeline_opens_in_its_denoisers_dtype(run, tmp_path):
+    save_stable_diffusion(tmp_path)
+    out = run("prune", tmp_path, "--out", tmp_path, "--dtype", "bfloat16")
+    assert "DENSE_COPY" in out
+    dtypes = {each.dtype for each in weights(load_model(tmp_path)).values()}
+    assert dtypes == {torch.bfloat16}
+
+
 def test_a_head_that_the_class_does_not_use_stays(run, tmp_path):
     hf.BertForPreTraining(hf.BertConfig(vocab_size=96, **SMALL)).save_pretrained(tmp_path / "a")
     config = tmp_path / "a" / "config.json"
@@ -281,6 +298,26 @@ def test_without_data_a_causal_model_is_measured_on_its_own_text(run, llama):
     out = run("prune", llama, "--out", llama, *FEW)
     assert figure("divergence", out) > 0.5
     assert "heavily. Prune again with --self-calibrate, or --calibration" in run.warnings[0]
+
+
+def test_what_would_mislead_gets_a_warning(run, llama, data, tmp_path):
+    (tmp_path / "x").mkdir()
+    (tmp_path / "x" / "model_index.json").write_text("{}")
+    (tmp_path / "a.txt").write_text("\n".join(texts()))
+    flags = ["--calibration", data / "texts.csv", "--field", "text", "--eval", tmp_path / "a.txt"]
+    run("prune", llama, "--out", tmp_path / "x", "--method", "wanda", *flags, *FEW)
+    assert "will look too low" in run.warnings[0] and "is another model's" in run.warnings[1]
+
+
+def test_a_model_that_fails_to_write_is_still_pruned(run, llama, monkeypatch):
+    monkeypatch.setattr("asp.hf.generate_calibration", lambda *_, **__: 1 / 0)
+    assert "made no samples (division by zero)" in run("prune", llama, "--out", llama / "x")
+
+
+def test_a_lone_file_brings_no_neighbours(run, llama, tmp_path):
+    (llama / "config.json").unlink()
+    run("compress", llama / "model.safetensors", tmp_path / "x")
+    assert files(tmp_path / "x") == {"model.safetensors"}
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,7 @@ def test_every_format_in_every_encoding(read, name, newline):
             [["id", "text", "label"], ROWS[0], ["id", "text", "label"], *ROWS[1:], ["r9", "", 1]]
         ),
         table([["", "text", ""], *([at, text, ""] for at, text in enumerate(TEXTS))]),
+        table([["How did you like it, all in all?", "text", "2023"], *ROWS]),
         table(ROWS),
         table([["text"], *zip(TEXTS)]),
         table([["Review"], *zip(TEXTS)], ";"),
@@ -95,6 +96,7 @@ def test_a_quote_in_a_tsv_file_may_be_text(read):
         '{"text": "a"}\n{"text": null, "id": "x"}\n{}\n\ufeff{"text": "b"}',
         '{"messages": [{"content": "a\\n"}, "b"]}',
         '{"version": 1.1, "data": [{"text": "a"}, {"text": "b"}], "more": {}}',
+        '{"text": "a", "examples": ["x"]}\n{"text": "b", "examples": []}',
         '{"text": {"0": "a", "1": "b"}, "label": {"0": 1, "1": 0}}',
     ],
 )
@@ -127,6 +129,26 @@ def test_conversations(read, record):
     assert read("a.jsonl", json_lines([record] * 2)) == [CHAT] * 2
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("start", ["字", "a字", "ab字"])
+def test_a_large_file_without_ascii(read, start, encoding):
+    lines = [start, *["今日は天気がとても良いですね😀" * 9] * 4000]
+    assert read("a.txt", "\n".join(lines).encode(encoding)) == lines
+
+
+def test_a_call_of_a_tool_is_a_turn(read):
+    call = {"role": "assistant", "tool_calls": [{"name": "f"}]}
+    chat = [*CHAT, {"role": "assistant", "content": ""}]
+    assert read("a.jsonl", json_lines([{"messages": [*CHAT, call]}])) == [chat]
+
+
+def test_a_folder_gives_the_split_that_is_wanted(tmp_path):
+    for name in ("test", "wiki.valid"):
+        (tmp_path / f"{name}.txt").write_text(name)
+    for splits, line in ((("train", "validation"), "wiki.valid"), (("test",), "test")):
+        assert list(Reading(tmp_path, None, splits=splits, most=9)) == [line]
+
+
 def test_field_settles_what_is_unclear(read):
     content = table([["id", "Premise", "hypothesis"], *([1, text, "So it is."] for text in TEXTS)])
     with pytest.raises(ValueError, match="--field among 'id', 'premise', 'hypothesis'"):
@@ -154,6 +176,7 @@ def test_field_settles_what_is_unclear(read):
         ("a.txt", b"", "holds no text"),
         ("a.txt", bytes(range(256)) * 9, "not readable text. Save it as UTF-8"),
         ("a.txt", b"ok\n" * 2**19 + b"caf\xe9 au lait", "not readable text after line"),
+        ("a.txt", "déjà vu\n".encode() + b"caf\xe9", "not readable text"),
         ("a.gz", gzip.compress(b"some text\n" * 99)[:-12], "damaged gzip"),
         ("a.xlsx", b"PK", "Save it as CSV"),
         ("a.parquet", b"PAR1", "cannot be read"),

@@ -42,16 +42,20 @@ def pieces_of(path: Path, encodings: set[str]) -> Iterator[str]:
 
 
 def _encoding_of(head: bytes) -> str:
-    if len(head) >= _PIECE:  # it may end inside a character
+    """UTF-8 comes first, also with stray bytes, which as cp1252 would be garbled in silence."""
+    valid = head.decode(errors="ignore")
+    stray, beyond_ascii = (
+        len(head) - len(valid.encode()),
+        len(valid) - len(valid.encode("ascii", "ignore")),
+    )
+    if b"\0" not in head[:_START] and stray <= beyond_ascii:
+        return "utf-8"
+    if len(head) >= _PIECE:  # it may end inside a character, or between two surrogates
         ends = range(len(head) // 4 * 4, 0, -4)
-        head = head[: next((end for end in ends if max(head[end - 2 : end]) < 128), 0)] or head
+        head = head[: next((end for end in ends if max(head[end - 2 : end]) < 0xD8), None)]
     matches = from_bytes(
         head, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     )
-    if b"\0" not in head[:_START] and any(
-        "utf_8" in each.could_be_from_charset for each in matches
-    ):
-        return "utf-8"  # nothing else decodes as that by chance, however odd the text
     if (best := matches.best()) is None or (best.chaos > _MOST_CHAOS and not best.bom):
         raise UnicodeError
     return best.encoding.replace("_", "-")

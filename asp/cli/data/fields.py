@@ -21,6 +21,7 @@ _NO_TEXT = re.compile(
     r"(.*[ _.-])?(id|idx|uid|uuid|guid|key|index|hash|url|link|label|date|time|timestamp)s?"
 )
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+_SAID = ("content", "tool_calls", "function_call")
 _WORDS_IN_PROSE = 3
 
 Chat = list[dict[str, str]]
@@ -141,7 +142,7 @@ def is_number(text: str) -> bool:
 
 def is_turn(value: Any) -> bool:
     names = _named(value).keys() if isinstance(value, dict) else set()
-    return names >= {"from", "value"} or names >= {"role", "content"}
+    return names >= {"from", "value"} or ("role" in names and not names.isdisjoint(_SAID))
 
 
 def _turn(value: dict[str, Any]) -> dict[str, str]:

@@ -33,7 +33,7 @@ def starts_with_record(line: str) -> bool:
 def json_records(pieces: Iterator[str], path: Path, *, may_be_wrapped: bool) -> Iterator[Record]:
     """A record may span lines. An array stands for its elements, as does `{"data": [...]}`."""
     text, in_array = _Text(pieces, path), False
-    is_wrapped = bool(text.next_character() and may_be_wrapped and text.skip(_WRAPPER))
+    is_wrapped = may_be_wrapped and not text.has_second_line() and text.skip(_WRAPPER)
     while character := text.next_character():
         if character == "[" and not in_array and not text.starts_with_turns():
             in_array = text.skip(re.compile(r"\["))
@@ -61,6 +61,13 @@ class _Text:
         if found := pattern.match(self._held, self._at):
             self._advance(found.end())
         return bool(found)
+
+    def has_second_line(self) -> bool:
+        """Whether it starts as JSON Lines do."""
+        self.next_character()
+        self._read_more()
+        first, _, rest = self._held[self._at :].partition("\n")
+        return bool(rest.strip()) and starts_with_record(first + "\n")
 
     def starts_with_turns(self) -> bool:
         """Whether the array that starts here is one conversation."""

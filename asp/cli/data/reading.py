@@ -22,12 +22,20 @@ class Reading:
     """
 
     def __init__(
-        self, path: Path, field: str | None, *, splits: tuple[str, ...], most: int
+        self,
+        path: Path,
+        field: str | None,
+        *,
+        splits: tuple[str, ...],
+        most: int,
+        may_be_plain: bool = False,
     ) -> None:
         self.path, self._count = path, 0
         self._records = Records(path, field, splits, most)
         records = iter(self._records)
         first = list(itertools.islice(records, _JUDGED_RECORDS))
+        if may_be_plain and not any(isinstance(each.value, dict) for each in first):
+            field = None  # it is meant for another source
         self._fields = Fields(str(path), field, first)
         items = (
             part
@@ -49,6 +57,9 @@ class Reading:
         item = next(self._items)
         self._count += 1
         return item
+
+    def starts_as(self, other: Reading) -> bool:
+        return self._first == other._first or (self.path == other.path and self.path.is_file())
 
     def __str__(self) -> str:
         first = self._first

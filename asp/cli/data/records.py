@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import heapq
 import importlib
@@ -21,6 +22,8 @@ IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".p
 SOUNDS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif")
 _JSON, _TABLES, _COLUMNAR = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), (".parquet", ".arrow")
 _OFFICE = (".xlsx", ".xls", ".ods", ".docx", ".pdf", ".zip")
+_SPLITS = {"train": "train(ing)?", "validation": "val|valid|validation|dev", "test": "test(ing)?"}
+_ROWS_AT_ONCE = 256  # by default it is a whole row group, which may be the whole file
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
 
 
@@ -48,17 +51,18 @@ class Records:
 
     def _of_folder(self, folder: Path) -> Iterator[Record]:
         suffixes: tuple[str, ...]
+        parts = _in_split(folder, self._splits)
         for suffixes in (SOUNDS, IMAGES):
             # Scattered, as the first by name would all be of one class.
             files = heapq.nsmallest(
                 self._most,
-                _files_in(folder, suffixes),
+                _files_in(parts, suffixes),
                 key=lambda file: hashlib.sha256(os.fsencode(file.relative_to(folder))).digest(),
             )
             if files:
                 return (Record(str(file), file) for file in files)
         for suffixes in (_COLUMNAR, (".txt", *_JSON, *_TABLES)):
-            if files := sorted(_files_in(folder, suffixes)):
+            if files := sorted(_files_in(parts, suffixes)):
                 return itertools.chain.from_iterable(map(self._of_file, files))
         raise ValueError(f"{folder} holds no images, sounds or data files. Name another folder.")
 
@@ -70,7 +74,8 @@ class Records:
             raise ValueError(f"{path} is no text file. Save it as CSV or plain text.")
         if suffix in _COLUMNAR:
             stream = _datasets().IterableDataset
-            opener = stream.from_parquet if suffix == ".parquet" else stream.from_file
+            parquet = functools.partial(stream.from_parquet, batch_size=_ROWS_AT_ONCE)
+            opener = parquet if suffix == ".parquet" else stream.from_file
             return _rows(lambda: opener(str(path)), f"{path} cannot be read")
         pieces, blank = pieces_of(path, self.encodings), 0
         while (first := next(pieces, "")).isspace():
@@ -121,8 +126,23 @@ def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _files_in(folder: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
-    for parent, subfolders, names in os.walk(folder):
-        subfolders[:] = [name for name in subfolders if not name.startswith((".", "__MACOSX"))]
-        files = (Path(parent, name) for name in names if not name.startswith("."))
-        yield from (file for file in files if _suffix(file) in suffixes)
+def _in_split(folder: Path, wanted: Iterable[str]) -> list[Path]:
+    """Its entries of the first wanted split, if it has several; one class may be named "train"."""
+    entries = list(folder.glob("[!.]*"))
+    named = {
+        split: [e for e in entries if re.search(f"(?<![a-z])({words})(?![a-z])", e.name.lower())]
+        for split, words in _SPLITS.items()
+    }
+    if sum(map(bool, named.values())) < 2:
+        return [folder]
+    return next((named[split] for split in wanted if named[split]), [folder])
+
+
+def _files_in(paths: Iterable[Path], suffixes: tuple[str, ...]) -> Iterator[Path]:
+    for path in paths:
+        if path.is_file() and _suffix(path) in suffixes:
+            yield path
+        for parent, subfolders, names in os.walk(path):
+            subfolders[:] = [name for name in subfolders if not name.startswith((".", "__MACOSX"))]
+            files = (Path(parent, name) for name in names if not name.startswith("."))
+            yield from (file for file in files if _suffix(file) in suffixes)

@@ -56,7 +56,7 @@ def _named_header(
         for at, row in enumerate(rows[:_TITLE_ROWS])
         if not set(header := list(map(normal_name, row))).isdisjoint(names)
         and (len(row) > 1 or separator == _ONE_COLUMN)
-        and not _is_data(row)
+        and (at == 0 or not _is_data(row))
     ]
     return max(found, key=lambda each: (sum(map(bool, each[2])), -each[1]), default=None)
 
