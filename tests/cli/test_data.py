@@ -193,7 +193,9 @@ def test_parquet_needs_the_extra(tmp_path, monkeypatch):
 
     datasets.Dataset.from_list(RECORDS).to_parquet(tmp_path / "a.parquet")
     assert list(opened(tmp_path / "a.parquet")) == list(opened(tmp_path)) == TEXTS
-    monkeypatch.setitem(sys.modules, "datasets", None)
+    datasets.Dataset.from_list(RECORDS).save_to_disk(tmp_path / "saved")
+    assert list(opened(tmp_path / "saved")) == TEXTS
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     with pytest.raises(ImportError, match=r"asp-sparsity\[data\]"):
         opened(tmp_path / "a.parquet")
 

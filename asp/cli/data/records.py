@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import heapq
 import importlib
@@ -23,7 +22,7 @@ SOUNDS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif")
 _JSON, _TABLES, _COLUMNAR = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), (".parquet", ".arrow")
 _OFFICE = (".xlsx", ".xls", ".ods", ".docx", ".pdf", ".zip")
 _SPLITS = {"train": "train(ing)?", "validation": "val|valid|validation|dev", "test": "test(ing)?"}
-_ROWS_AT_ONCE = 256  # by default it is a whole row group, which may be the whole file
+_ROWS_AT_ONCE = 64
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
 
 
@@ -72,11 +71,10 @@ class Records:
             return iter([Record(str(path), path)])
         if suffix in _OFFICE:
             raise ValueError(f"{path} is no text file. Save it as CSV or plain text.")
-        if suffix in _COLUMNAR:
-            stream = _datasets().IterableDataset
-            parquet = functools.partial(stream.from_parquet, batch_size=_ROWS_AT_ONCE)
-            opener = parquet if suffix == ".parquet" else stream.from_file
-            return _rows(lambda: opener(str(path)), f"{path} cannot be read")
+        if suffix == ".parquet":
+            return _rows(_parquet_rows(path), f"{path} cannot be read")
+        if suffix == ".arrow":
+            return _rows(_arrow_rows(path), f"{path} cannot be read")
         pieces, blank = pieces_of(path, self.encodings), 0
         while (first := next(pieces, "")).isspace():
             blank += 1
@@ -90,13 +88,12 @@ class Records:
         return (Record("a line", piece) for piece in pieces)
 
     def _of_hub(self, name: str, subset: str | None) -> Iterator[Record]:
-        datasets = _datasets()
+        def rows() -> Iterator[Any]:
+            splits = _datasets().load_dataset(name, subset, streaming=True)
+            chosen = next(each for each in (*self._splits, *splits) if each in splits)
+            yield from splits[chosen].decode(False)
 
-        def load() -> Any:
-            splits = datasets.load_dataset(name, subset, streaming=True)
-            return splits[next(each for each in (*self._splits, *splits) if each in splits)]
-
-        return _rows(load, f"{name!r} is no file or folder, and the hub does not give it either")
+        return _rows(rows(), f"{name!r} is no file or folder, and the hub does not give it either")
 
 
 def require(module: str, purpose: str) -> Any:
@@ -109,15 +106,29 @@ def require(module: str, purpose: str) -> Any:
 
 
 def _datasets() -> Any:
-    datasets = require("datasets", "reading Parquet, Arrow or a hub data set")
+    datasets = require("datasets", "reading Arrow or a hub data set")
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # it logs what it then raises
     return datasets
 
 
-def _rows(load: Any, failure: str) -> Iterator[Record]:
+def _parquet_rows(path: Path) -> Iterator[Any]:
+    """datasets would hold a whole row group, which may be the whole file."""
+    parquet = require("pyarrow.parquet", "reading Parquet")
+    with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+        for batch in file.iter_batches(_ROWS_AT_ONCE):
+            yield from batch.to_pylist()
+
+
+def _arrow_rows(path: Path) -> Iterator[Any]:
+    yield from _datasets().IterableDataset.from_file(str(path)).decode(False)
+
+
+def _rows(rows: Iterator[Any], failure: str) -> Iterator[Record]:
     try:
-        for number, row in enumerate(load().decode(False), 1):
+        for number, row in enumerate(rows, 1):
             yield Record(f"row {number}", row)
+    except ModuleNotFoundError:
+        raise
     except Exception as error:  # of datasets, pyarrow or the network
         raise ValueError(f"{failure} ({str(error).strip().partition(chr(10))[0]}).") from error
 
