@@ -97,6 +97,7 @@ class AspQuantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         files, self._checkpoint = kwargs.get("checkpoint_files"), None
+        self._shapes = {name: each.shape for name, each in model.named_parameters()}
         if not files or not all(str(file).endswith(".safetensors") for file in files):
             return
         self._stamp = stamp_of(Path(files[0]).parent)
@@ -121,6 +122,13 @@ class AspQuantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         checkpoint, self._checkpoint = self._checkpoint, None
+        # transformers 5.20 compares no shapes when a quantizer loads.
+        for name, each in model.named_parameters():
+            if self._shapes.get(name, each.shape) != each.shape:
+                raise ValueError(
+                    f"{name!r} is stored as {list(each.shape)}, and the model needs "
+                    f"{list(self._shapes[name])}. Open the checkpoint with asp.hf.SparseAutoModel."
+                )
         if checkpoint is not None and stamp_of(checkpoint.path) != self._stamp:
             load_compressed(model, checkpoint.path)  # transformers may have read a later save
         elif loading.restore(model, checkpoint, packed=False, with_mask=True) < len(

@@ -17,6 +17,8 @@ import asp.hf
 from asp.cli.main import main
 
 GOLDEN = Path(__file__).parent / "golden" / "int8"
+# Python 3.10's transformers is handed a dense copy, and checks no shapes in it.
+IS_OLD = not hasattr(hf.quantizers.HfQuantizer, "get_load_operations")
 
 
 def build():
@@ -159,8 +161,12 @@ def test_offloading_gives_the_weights_or_an_error(tmp_path):
     device_map = {**dict.fromkeys(on_cpu, "cpu"), "model.layers": "disk"}
     options = {"device_map": device_map, "offload_folder": tmp_path / "offloaded"}
     with pytest.warns(UserWarning, match="loaded as floats"):
-        with pytest.raises(ValueError, match="cannot offload or rename int8"):
-            type(model).from_pretrained(tmp_path, **options)
+        if IS_OLD:
+            own = type(model).from_pretrained(tmp_path, **options)
+            torch.testing.assert_close(own(ids).logits, model(ids).logits, atol=0.02, rtol=0)
+        else:
+            with pytest.raises(ValueError, match="cannot offload or rename int8"):
+                type(model).from_pretrained(tmp_path, **options)
         loaded = asp.hf.SparseAutoModel.from_pretrained(tmp_path, **options)
     torch.testing.assert_close(loaded(ids).logits, model(ids).logits, atol=0.02, rtol=0)
 
@@ -170,8 +176,13 @@ def test_a_head_of_another_size_stays_new(tmp_path, loader):
     config = BUILDERS["vit"]().config
     config.num_labels = 40
     asp.save_compressed(asp.quantize(hf.ViTForImageClassification(config)), tmp_path)
-    loaded = loader.from_pretrained(tmp_path, num_labels=10, ignore_mismatched_sizes=True)
-    assert loaded(torch.randn(1, 3, 16, 16)).logits.shape == (1, 10)
+    options = {"num_labels": 10, "ignore_mismatched_sizes": True}
+    if IS_OLD and loader is hf.ViTForImageClassification:
+        with pytest.raises(ValueError, match=r"stored as \[40, 64\].*SparseAutoModel"):
+            loader.from_pretrained(tmp_path, **options)
+    else:
+        loaded = loader.from_pretrained(tmp_path, **options)
+        assert loaded(torch.randn(1, 3, 16, 16)).logits.shape == (1, 10)
 
 
 def test_the_commands(tmp_path, capsys):
