@@ -32,11 +32,11 @@ _AT_ONCE, _LONGEST_TRANSCRIPT = 8, 96
 
 
 def open_data(path: Path | None, options: argparse.Namespace, *splits: str) -> Reading | None:
+    if path is None:
+        return None
     most = 2 * options.samples  # enough for what is held out too
     is_one_of_two = bool(options.eval and getattr(options, "calibration", None))
-    return path and Reading(
-        path, options.field, splits=splits, most=most, may_be_plain=is_one_of_two
-    )
+    return Reading(path, options.field, splits=splits, most=most, may_be_plain=is_one_of_two)
 
 
 def kind_read_by(opened: Opened) -> str | None:
