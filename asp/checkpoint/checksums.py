@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from asp.checkpoint.format import DTYPES, has_checksums
 
 ID, _PREVIOUS, _CHECKSUMS = "asp_id", "asp_previous_id", "asp_checksums"
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_CHUNK = 1 << 18  # stays in the cache between reading and hashing
+_CHUNK = 1 << 20  # stays in the cache between reading and hashing
 
 
 class Shard(NamedTuple):
@@ -57,25 +57,32 @@ def verify(shards: Sequence[Shard], entry: Path) -> None:
             raise ValueError(f"{before.file} and {after.file.name} are not from the same save.")
     if last_id not in (None, shards[-1].metadata.get(ID)):
         raise ValueError(f"{shards[-1].file} and {entry.name} are not from the same save.")
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        for shard in shards:
-            _verify_tensors(shard, pool)
+    for shard in shards:
+        _verify_tensors(shard)
 
 
-def _verify_tensors(shard: Shard, pool: ThreadPoolExecutor) -> None:
+def _verify_tensors(shard: Shard) -> None:
     sums, parts = json.loads(shard.metadata[_CHECKSUMS]), list(shard.parts.values())
     sizes = [each.bytes for each in parts]
     starts = itertools.accumulate(sizes, initial=shard.file.stat().st_size - sum(sizes))
-    for part, found in zip(parts, pool.map(_hash_stored, parts, starts), strict=True):
-        if found != sums.get(part.key):
+    # One task for each thread, as a task for each tensor costs more than the hashing.
+    spans = iter(sorted(zip(parts, starts, strict=False), key=lambda span: -span[0].bytes))
+    with ThreadPoolExecutor(count := torch.get_num_threads()) as pool:
+        shares = pool.map(_hash_stored, [shard.file] * count, [spans] * count)
+        found = {key: each for share in shares for key, each in share.items()}
+    for part in parts:
+        if found[part.key] != sums.get(part.key):
             raise ValueError(f"{part.file}: {part.key!r} is damaged: it fails its checksum.")
 
 
-def _hash_stored(part: Part, start: int) -> str:
-    room = memoryview(bytearray(min(part.bytes, _CHUNK)))
-    with part.file.open("rb", buffering=0) as stream:
-        stream.seek(start)
-        return _hash(room[: stream.readinto(room[:left])] for left in range(part.bytes, 0, -_CHUNK))
+def _hash_stored(file: Path, spans: Iterator[tuple[Part, int]]) -> dict[str, str]:
+    room, found = memoryview(bytearray(_CHUNK)), {}
+    with file.open("rb", buffering=0) as stream:
+        for part, start in spans:
+            stream.seek(start)
+            rest = range(part.bytes, 0, -_CHUNK)
+            found[part.key] = _hash(room[: stream.readinto(room[:left])] for left in rest)
+    return found
 
 
 def _id_of(tensors: Mapping[str, Tensor | Part], metadata: dict[str, str]) -> str:
