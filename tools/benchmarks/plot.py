@@ -35,9 +35,10 @@ def _trade_off(axes: Any, model: str, results: list[Result]) -> None:
         point, is_ours = (joined.ratio(reference, name), quality), name in joined.ours
         axes.plot(*point, "o" if is_ours else "s", color="C0" if is_ours else "C1")
         label = name.removeprefix("asp ").removesuffix(" int8")
-        axes.annotate(label, point, xytext=(5, 3), textcoords="offset points", fontsize=8)
+        offset = (5, -10 if is_ours else 3)  # asp's dense int8 lies beside its peer
+        axes.annotate(label, point, xytext=offset, textcoords="offset points", fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.margins(0.18, 0.08)
+    axes.margins(0.25, 0.08)
     axes.yaxis.set_inverted(first.measure == "perplexity")  # so that up is better
     axes.set(xlabel=f"speed over {reference}", ylabel=first.measure)
     axes.set_title(f"{model}, {first.case}", fontsize=10)
