@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import copy
-import dataclasses
 import inspect
 import itertools
 import operator
-import types
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from asp._compat.tensors import tree_map
 from asp._native import has_memory
 from asp.calibration.spool import Spool
-from asp.graph.capture import ExampleInputs, split_inputs, tensors_in
+from asp.graph.capture import ExampleInputs, split_inputs
+from asp.graph.nested import copied, fields_of, tensors_in
 
 Calibration = Iterable[ExampleInputs]
 _MARKS_TOKENS = ("attention_mask", "decoder_attention_mask")
@@ -38,38 +35,12 @@ class Batch:
 
     def fresh(self, model: nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Copies on the model's device, as a forward pass may write to its inputs."""
-        return _copied((self.args, self.kwargs), input_device(model))  # type: ignore[no-any-return]
+        return copied((self.args, self.kwargs), input_device(model))  # type: ignore[no-any-return]
 
 
 def input_device(model: nn.Module) -> torch.device:
     loaded = (each.device for each in model.parameters() if not each.is_meta)
     return next(loaded, torch.device("cpu"))  # accelerate moves inputs on for the others
-
-
-def _copied(value: Any, device: torch.device | None = None) -> Any:
-    """Its containers too: some models put their results into the mapping that they were given."""
-
-    def copy_leaf(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return leaf.detach().to(device or leaf.device, copy=True)
-        if isinstance(leaf, type) or _fields(leaf) is None:
-            if not callable(leaf) and tensors_in(getattr(leaf, "__dict__", {})):
-                with contextlib.suppress(TypeError, RuntimeError):  # it holds a lock, or a graph
-                    return copy.deepcopy(leaf)
-            return leaf
-        fields: Any = _fields(twin := copy.copy(leaf))
-        if isinstance(fields, MutableMapping):
-            fields.update({key: _copied(each, device) for key, each in fields.items()})
-        return twin
-
-    return tree_map(copy_leaf, value)
-
-
-def _fields(value: Any) -> Mapping[Any, Any] | None:
-    if isinstance(value, Mapping):
-        return value
-    is_record = dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace)
-    return getattr(value, "__dict__", None) if is_record else None
 
 
 def named_tensors(model: nn.Module, args: Any, kwargs: Any) -> Iterator[tuple[Any, Tensor]]:
@@ -82,7 +53,7 @@ def named_tensors(model: nn.Module, args: Any, kwargs: Any) -> Iterator[tuple[An
             for pair in itertools.zip_longest(getattr(value, "_fields", ()), value):
                 yield from walk(*pair)
         else:
-            for pair in (_fields(value) or {}).items():
+            for pair in (fields_of(value) or {}).items():
                 yield from walk(*pair)
 
     names = itertools.chain(_argument_names(model), itertools.repeat(None))
@@ -138,7 +109,7 @@ def read_batches(
         return list(batches)
     taken = itertools.islice(batches, None if operator.length_hint(calibration) else most)
     # A loader may fill the same tensors again.
-    return Spool((Batch(each.number, *_copied((each.args, each.kwargs))) for each in taken), _size)
+    return Spool((Batch(each.number, *copied((each.args, each.kwargs))) for each in taken), _size)
 
 
 def _size(batch: Batch) -> int:

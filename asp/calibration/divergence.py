@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from asp.calibration.batches import Padding
-from asp.graph.capture import tensors_in
+from asp.graph.nested import tensors_in
 
 _LOGITS_AT_ONCE = 1 << 19
 

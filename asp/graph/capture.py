@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import random
-import types
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -13,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from asp._compat.tensors import tree_leaves, tree_map_only
 from asp._native import has_memory
 from asp.distributed import fsdp
 from asp.distributed.sharding import local
 from asp.graph import symbolic
+from asp.graph.nested import copied, tensors_in
 from asp.graph.recording import Recorder, Unfused
 from asp.graph.stand_ins import stand_in, unsharded, with_parameters
 
@@ -90,7 +88,7 @@ def recorded(
         if has_memory(each)
     }
     twin = with_parameters(stand_in(model, keeps_hooks), own)
-    args, kwargs = tree_map_only(Tensor, torch.clone, (args, kwargs))
+    args, kwargs = copied((args, kwargs))
     recorder = Recorder(twin)
     pairs = zip(all_tensors(twin), all_tensors(model), strict=True)
     tensors = {recorder.node_of(copy): original for copy, original in pairs}
@@ -117,15 +115,3 @@ def _same_draws(model: nn.Module) -> Iterator[None]:
             yield
     finally:
         random.setstate(python_state)
-
-
-def tensors_in(output: Any) -> list[Tensor]:
-    found = []
-    for leaf in tree_leaves(output):
-        if isinstance(leaf, Tensor):
-            found.append(leaf)
-        elif isinstance(leaf, Mapping):
-            found += tensors_in(list(leaf.values()))
-        elif dataclasses.is_dataclass(leaf) or isinstance(leaf, types.SimpleNamespace):
-            found += tensors_in(list(vars(leaf).values()))
-    return found

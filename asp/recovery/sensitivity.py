@@ -24,7 +24,7 @@ from asp.calibration.divergence import divergence
 from asp.calibration.interception import Multiply, WeightIndex
 from asp.calibration.uses import Use
 from asp.distributed import fsdp
-from asp.graph.capture import tensors_in
+from asp.graph.nested import tensors_in
 from asp.masks.pattern import MASK_1D, NM, parse_nm
 from asp.model import offloaded
 from asp.model.candidates import Candidate

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import threading
 import types
 
@@ -167,3 +168,25 @@ def test_a_generators_later_batches_wait_on_disk(monkeypatch):
     assert torch.equal(torch.stack([each.args[0] for each in read]), data)
     expected = pruned(copy.deepcopy(model), calibration=list(data))
     assert_same_state(pruned(model, calibration=iter(data)), snapshot(expected))
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_a_dataclass_goes_in_and_comes_out(slots):
+    record = dataclasses.make_dataclass("Record", ["x"], slots=slots, frozen=True)
+
+    class Doubling(nn.Sequential):
+        def forward(self, given):
+            return record(super().forward(given.x.mul_(2)))
+
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16))
+    model, tensors = Doubling(*copy.deepcopy(plain)), batches()
+    records, doubled = [(record(each.clone()),) for each in tensors], [2 * each for each in tensors]
+    teacher, dense = copy.deepcopy(model), copy.deepcopy(plain)
+    asp.prune_model(model, calibration=records)
+    asp.prune_model(plain, calibration=doubled)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+    expected = asp.compare(plain, dense, doubled).divergence
+    assert asp.compare(model, teacher, records).divergence == pytest.approx(expected, rel=1e-3)
+    asp.permute_channels(teacher, records[0])
+    torch.testing.assert_close([each.x for (each,) in records], tensors)
