@@ -25,7 +25,7 @@ from asp.model.change import Change
 from asp.model.exclusions import excluded_parameters
 from asp.model.mask import Mask
 from asp.model.prunable import NOT_SELECTED
-from asp.model.selection import Entries, Selector, describe
+from asp.model.selection import Entries, Selector
 from asp.model.weights import Weight, unwrap
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -100,7 +100,9 @@ def _choose(
     """The weights to quantize, and the reason for each of the others."""
     candidates = find_candidates(root, trace=False)
     weights = [each.weight for each in candidates if each.unprunable is None] + packed_weights(root)
-    selected = set(weights) if layers is None else _selected(root, weights, layers)
+    selected = set(weights)
+    if layers is not None:
+        selected = Selector(root).select(layers, weights, "linear or convolution")
     excluded, chosen, left = excluded_parameters(), [], {}
     for weight in weights:
         reason = excluded.get(id(weight.tensor)) or (None if weight in selected else NOT_SELECTED)
@@ -114,15 +116,6 @@ def _choose(
         else:
             left[weight] = reason
     return chosen, left
-
-
-def _selected(root: nn.Module, weights: list[Weight], layers: Entries) -> set[Weight]:
-    selector, selected = Selector(root), set()
-    for entry in selector.parse(layers, "selected layer"):
-        if not (covered := [each for each in weights if selector.covers(entry, each)]):
-            raise ValueError(f"selected layer {describe(entry)} holds no linear or convolution.")
-        selected.update(covered)
-    return selected
 
 
 def _is_quantized(module: nn.Module) -> bool:

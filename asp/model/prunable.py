@@ -11,12 +11,16 @@ from asp.model.candidates import Candidate, find_candidates
 from asp.model.exclusions import excluded_parameters
 from asp.model.negligible import skip_negligible
 from asp.model.packed import refuse_packed
-from asp.model.selection import Entries, Selector, describe
+from asp.model.selection import Entries, Selector
 from asp.model.skips import TIED_TO_EMBEDDING, DefaultSkips, impossible
 from asp.model.weights import Weight
 
 NOT_SELECTED = "not selected by layers="
 _REASONS_SHOWN = 5
+_PRUNABLE = (
+    "weight that asp can prune. Pass example_inputs so that asp can trace it, or use "
+    "asp.add_supported_layer"
+)
 
 
 def mark_skipped(
@@ -28,11 +32,12 @@ def mark_skipped(
 ) -> None:
     """Set `skipped` on every candidate that stays as it is."""
     excluded, defaults = excluded_parameters(), DefaultSkips(model)
-    selected = None if layers is None else _selected(model, candidates, layers)
+    weights = [each.weight for each in candidates]
+    selected = None if layers is None else Selector(model).select(layers, weights, _PRUNABLE)
     for candidate in candidates:
         weight, input_dim = candidate.weight, candidate.input_dim
         reason = candidate.unprunable or excluded.get(id(weight.tensor))
-        if reason is None and selected is not None and id(candidate) not in selected:
+        if reason is None and selected is not None and weight not in selected:
             reason = NOT_SELECTED
         if reason is None and not nn.parameter.is_lazy(weight.tensor):
             reason = impossible(weight, input_dim, pattern)
@@ -42,19 +47,6 @@ def mark_skipped(
         candidate.skipped = reason
     if selected is None and not takes_negligible:
         skip_negligible([each for each in candidates if each.skipped is None])
-
-
-def _selected(model: nn.Module, candidates: list[Candidate], layers: Entries) -> set[int]:
-    selector, selected = Selector(model), set()
-    for entry in selector.parse(layers, "selected layer"):
-        covered = {id(each) for each in candidates if selector.covers(entry, each.weight)}
-        if not covered:
-            raise ValueError(
-                f"selected layer {describe(entry)} holds no weight that asp can prune. Pass "
-                "example_inputs so that asp can trace it, or use asp.add_supported_layer."
-            )
-        selected |= covered
-    return selected
 
 
 def select(

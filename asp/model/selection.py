@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from torch import nn
@@ -37,6 +37,15 @@ class Selector:
                     + self._suggest(entry)
                 )
         return parsed
+
+    def select(self, layers: Entries, weights: Sequence[Weight], wanted: str) -> set[Weight]:
+        """Those of `weights` that `layers=` names. `wanted` ends the error for an idle entry."""
+        selected: set[Weight] = set()
+        for entry in self.parse(layers, "selected layer"):
+            if not (covered := [each for each in weights if self.covers(entry, each)]):
+                raise ValueError(f"selected layer {describe(entry)} holds no {wanted}.")
+            selected.update(covered)
+        return selected
 
     def covers(self, entry: Entry, weight: Weight) -> bool:
         """Whether `entry` is the weight, or a module above it, in any of its places."""
