@@ -61,7 +61,8 @@ def download(name: str, *, with_pickles: bool = False) -> Path:
         if (with_pickles or options) and entry_file(each) is None:
             start = each.relative_to(folder) / ("pytorch_model" if stem == STEM else stem)
             pickles = [start.as_posix() + end for end in (".bin", "-?????-of-?????.bin")]
-            snapshot_download(name, allow_patterns=pickles)
+            # The client complains if nothing matches, and a pooling module has no weights.
+            snapshot_download(name, allow_patterns=[*pickles, start.with_name(CONFIG).as_posix()])
     return folder
 
 
