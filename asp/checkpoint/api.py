@@ -74,7 +74,11 @@ def load_compressed(
     refuse_packed(root, "loaded into")
     if packed:
         fsdp.refuse_sharded(root, "packed")
-    checkpoint = Checkpoint(Path(path))
+    fill(root, Checkpoint(Path(path)), packed=packed, with_mask=with_mask)
+    return model
+
+
+def fill(root: nn.Module, checkpoint: Checkpoint, *, packed: bool, with_mask: bool = True) -> None:
     with torch.device("cpu"), torch.inference_mode(False), Change(root) as change:
         sources = loading.sources_of(checkpoint)
         if _is_pretrained(root):
@@ -87,7 +91,6 @@ def load_compressed(
             rename_legacy_keys(root, sources)
             notes.values = {names.get(key, key): each for key, each in notes.values.items()}
         loading.load(root, checkpoint, sources, packed, with_mask, change)
-    return model
 
 
 def _described_by(

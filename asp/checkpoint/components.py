@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 import warnings
 from collections.abc import Callable, Sequence
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from asp.checkpoint.files import entry_file
 from asp.checkpoint.format import CONFIG, ENTRIES
-from asp.checkpoint.side_files import MODULES, OTHER_WEIGHTS, copy_side_files
+from asp.checkpoint.side_files import MODULES, OTHER_WEIGHTS, TOKENIZER_FILES, copy_side_files
 from asp.checkpoint.staging import staged
 
 PIPELINE = "model_index.json"
@@ -18,8 +17,10 @@ PIPELINE = "model_index.json"
 
 def components_of(source: Path) -> list[Path]:
     """The checkpoints in `source`; for most models, itself alone."""
-    if source.name in ENTRIES and source.is_file() and source.with_name(CONFIG).is_file():
-        return [source.parent]  # whose config describes the file
+    if source.name in ENTRIES and source.is_file():
+        # In a model's own folder it stands for that. Elsewhere its neighbours are strangers.
+        is_at_home = any(any(source.parent.glob(each)) for each in (CONFIG, *TOKENIZER_FILES))
+        return [source.parent if is_at_home else source]
     is_split = (source / PIPELINE).is_file() or (
         (source / MODULES).is_file() and not (source / CONFIG).is_file()
     )
@@ -27,13 +28,7 @@ def components_of(source: Path) -> list[Path]:
     return inside or [source]
 
 
-def check_target(source: Path, target: Path) -> None:
-    """Before the work, which may be long."""
-    nearest = next(each for each in (target, *target.absolute().parents) if each.exists())
-    if not nearest.is_dir():
-        raise NotADirectoryError(f"{nearest} is a file, and a checkpoint is a folder.")
-    if not os.access(nearest, os.W_OK):
-        raise PermissionError(f"{nearest} cannot be written to. Name another folder.")
+def warn_of_other_model(source: Path, target: Path) -> None:
     own = source if source.is_dir() else source.parent
     for name in (PIPELINE, MODULES):
         if (target / name).exists() and not (own / name).exists():

@@ -26,8 +26,7 @@ _SHARD = re.compile(rf"({STEM}|{DIFFUSERS_STEM})(-asp\d+)?-\d{{5}}-of-\d{{5}}\.s
 @contextlib.contextmanager
 def staged(folder: Path) -> Iterator[Path]:
     """Yields an empty folder, whose content moves into `folder` if the block succeeds."""
-    if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is a file, and a checkpoint is a folder.")
+    nearest_folder(folder)
     is_new, stage = not folder.exists(), folder / _STAGE
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):
@@ -40,6 +39,14 @@ def staged(folder: Path) -> Iterator[Path]:
             shutil.rmtree(stage, ignore_errors=True)
             if is_new and not any(folder.iterdir()):
                 folder.rmdir()
+
+
+def nearest_folder(folder: Path) -> Path:
+    """`folder`, or the one that it would be made in. Raises where a file is in the way."""
+    nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+    if not nearest.is_dir():
+        raise NotADirectoryError(f"{nearest} is a file, and a checkpoint is a folder.")
+    return nearest
 
 
 def free_shard_names(folder: Path, stem: str, count: int) -> list[str]:

@@ -14,6 +14,10 @@ import torch
 from torch import Tensor
 
 from asp._progress import progress
+from asp.checkpoint.libraries import (
+    DIFFUSERS,
+    TIMM,
+)
 from asp.cli import diffusion, texts
 from asp.cli.data import media
 from asp.cli.data.reading import IMAGE, SOUND, TEXT, Reading
@@ -40,7 +44,7 @@ def open_data(path: Path | None, options: argparse.Namespace, *splits: str) -> R
 
 
 def kind_read_by(opened: Opened) -> str | None:
-    if opened.library == "diffusers":
+    if opened.library == DIFFUSERS:
         is_prompted = diffusion.takes_prompts(opened)
         return TEXT if is_prompted else IMAGE if diffusion.takes_images(opened) else None
     return _KINDS.get(main_input(opened))
@@ -152,10 +156,10 @@ def _stacked(samples: Batches) -> Iterator[dict[str, Tensor]]:
 
 def _processor(opened: Opened, kind: str) -> Callable[[Any], dict[str, Tensor]]:
     """From a file to a batch of one, as the model's own library does it."""
-    if opened.library == "diffusers":
+    if opened.library == DIFFUSERS:
         draws = torch.Generator().manual_seed(0)
         return lambda file: diffusion.noised(opened, media.open_image(file), draws)
-    if opened.library == "timm":
+    if opened.library == TIMM:
         from timm.data import create_transform, resolve_model_data_config
 
         config = resolve_model_data_config(opened.model)

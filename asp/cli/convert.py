@@ -7,16 +7,17 @@ import functools
 from pathlib import Path
 
 from asp.checkpoint import convert
-from asp.checkpoint.components import check_target, components_of, rewrite
+from asp.checkpoint.components import components_of, rewrite, warn_of_other_model
 from asp.checkpoint.files import find_shards
 from asp.checkpoint.reader import Checkpoint
-from asp.cli.sources import locate, shard_bytes
+from asp.cli.sources import locate, require_writable, shard_bytes
 from asp.cli.text import size
 
 
 def run(options: argparse.Namespace) -> None:
+    require_writable(options.target)
     limit, source = shard_bytes(options), locate(options.source)
-    check_target(source, options.target)
+    warn_of_other_model(source, options.target)
     before, components = size_on_disk(source), components_of(source)
     for later in components[1:]:
         Checkpoint(later)  # damage is found before anything is written

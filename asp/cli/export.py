@@ -13,6 +13,9 @@ from typing import Any
 import torch
 
 import asp
+from asp.checkpoint.libraries import (
+    DIFFUSERS,
+)
 from asp.cli.inputs import made_up_inputs, main_input
 from asp.cli.models import NoTokenizerError, Opened, open_model
 from asp.cli.text import size
@@ -55,7 +58,7 @@ def _tokenizer(opened: Opened) -> Any:
 def _example(opened: Opened, max_length: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
     """Any batch size, and for text and sound any length."""
     model, dim = opened.model, torch.export.Dim
-    if opened.library == "diffusers":
+    if opened.library == DIFFUSERS:
         raise ValueError("export a diffusers model in Python, with asp.export and an example.")
     positions = count_positions(model) if opened.is_transformer else None
     if max_length and positions and max_length > positions:

@@ -6,19 +6,23 @@ from typing import Any
 
 import torch
 
+from asp.checkpoint.libraries import (
+    DIFFUSERS,
+    TIMM,
+)
 from asp.cli import diffusion
 from asp.cli.models import Opened
 
 
 def main_input(opened: Opened) -> str:
-    return {"timm": "x", "diffusers": "sample"}.get(opened.library) or opened.model.main_input_name
+    return {TIMM: "x", DIFFUSERS: "sample"}.get(opened.library) or opened.model.main_input_name
 
 
 def made_up_inputs(opened: Opened, batch: int, tokens: int = 1) -> dict[str, Any]:
     model, name, draws = opened.model, main_input(opened), torch.Generator().manual_seed(0)
-    if opened.library == "diffusers":
+    if opened.library == DIFFUSERS:
         return diffusion.made_up_call(opened, batch, draws)
-    if opened.library == "timm":
+    if opened.library == TIMM:
         size = model.pretrained_cfg.get("input_size", (3, 224, 224))
         return {name: torch.randn(batch, *size, generator=draws).to(opened.dtype)}
     config = model.config

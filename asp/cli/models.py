@@ -19,6 +19,14 @@ from torch import Tensor
 from asp.checkpoint.components import components_of, rewrite
 from asp.checkpoint.files import entry_file, read_json
 from asp.checkpoint.format import CONFIG
+from asp.checkpoint.libraries import (
+    DIFFUSERS,
+    SENTENCE_TRANSFORMERS,
+    TIMM,
+    TRANSFORMERS,
+    import_library,
+    library_of,
+)
 from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.saving import Snapshot, save_module
 from asp.checkpoint.side_files import MODULES, TOKENIZER_FILES, copy_side_files
@@ -41,7 +49,7 @@ class Opened:
 
     @property
     def is_transformer(self) -> bool:
-        return self.library in ("transformers", "sentence_transformers")
+        return self.library in (TRANSFORMERS, SENTENCE_TRANSFORMERS)
 
     @property
     def kind(self) -> str:
@@ -98,9 +106,9 @@ def open_model(source: str, options: argparse.Namespace) -> Opened:
     quieten()
     from asp.hf import SparseAutoModel, libraries
 
-    library, dtype = libraries.library_of(folder), options.dtype and getattr(torch, options.dtype)
-    if library in (libraries.TIMM, libraries.DIFFUSERS):
-        libraries.require(library)
+    library, dtype = library_of(folder), options.dtype and getattr(torch, options.dtype)
+    if library in (TIMM, DIFFUSERS):
+        import_library(library)
         quieten()
         whole = libraries.load_model(folder, dtype=dtype)
         if isinstance(whole, torch.nn.Module):
@@ -116,11 +124,12 @@ def open_model(source: str, options: argparse.Namespace) -> Opened:
         component = folder / name if (folder / name).is_dir() else folder
         return Opened(folder, library, getattr(whole, name), component, whole)
     component = components_of(folder)[0]
-    if not (component / CONFIG).is_file() or "model_type" not in read_json(component / CONFIG):
+    config = read_json(component / CONFIG) if (component / CONFIG).is_file() else {}
+    if "model_type" not in config:
         raise ValueError(f"{source} holds no transformer. Call asp.prune_model on it in Python.")
-    is_embedder = library == libraries.SENTENCE_TRANSFORMERS and _is_pooled(folder)
+    is_embedder = library == SENTENCE_TRANSFORMERS and _is_pooled(folder)
     # An embedder's config may still name the class with the head that it was pretrained with.
-    named = read_json(component / CONFIG).get("architectures") or ()
+    named = config.get("architectures") or ()
     bare = [name for name in named if not re.search("For[A-Z]|LMHead", name)]
     more: dict[str, Any] = {"architectures": bare} if is_embedder else {}
     model, info = SparseAutoModel.from_pretrained(
@@ -136,9 +145,9 @@ def open_to_measure(source: str, options: argparse.Namespace) -> Opened:
     """On `--device`, and returning what its users read: named logits, or sentence embeddings."""
     opened = open_model(source, options)
     (opened.pipeline or opened.model).to(options.device)
-    if opened.library == "timm" and getattr(opened.model, "num_classes", None):
+    if opened.library == TIMM and getattr(opened.model, "num_classes", None):
         opened.model.register_forward_hook(lambda _, __, logits: {"logits": logits})
-    elif opened.library == "sentence_transformers" and (pooling := _pooling(opened.folder)):
+    elif opened.library == SENTENCE_TRANSFORMERS and (pooling := _pooling(opened.folder)):
 
         def embed(_: Any, __: Any, inputs: dict[str, Any], output: Any) -> dict[str, Tensor]:
             tokens = output[0]
@@ -169,7 +178,7 @@ def _is_pooled(folder: Path) -> bool:
 
 def _pooling(folder: Path) -> torch.nn.Module | None:
     """A SentenceTransformer's modules after its encoder; None if they give no one embedding."""
-    if find_spec("sentence_transformers") is None:
+    if find_spec(SENTENCE_TRANSFORMERS) is None:
         warnings.warn(
             "without sentence-transformers, the tokens' vectors stand for the sentence's: "
             "pip install sentence-transformers",

@@ -13,14 +13,14 @@ import torch.nn.functional as F
 import asp
 from asp import _native
 from asp._progress import progress
-from asp.checkpoint.components import check_target
+from asp.checkpoint.components import warn_of_other_model
 from asp.cli import cost
 from asp.cli.batches import Batches, can_write, data_for, open_data, own_batches, read_batches
 from asp.cli.compare import EVAL_SPLITS, OWN_SEED
 from asp.cli.convert import report_saved, size_on_disk
 from asp.cli.data.reading import Reading
 from asp.cli.models import NoTokenizerError, Opened, open_to_measure, parse_device
-from asp.cli.sources import shard_bytes
+from asp.cli.sources import require_writable, shard_bytes
 from asp.masks.pattern import parse_pattern
 from asp.model.language import is_causal
 from asp.pruning.method import Chooser, Solver, all_methods, parse_method
@@ -31,6 +31,7 @@ _OWN_SAMPLES = 16  # to measure on, where there is no data
 def run(options: argparse.Namespace) -> None:
     # All that can fail without the model fails before its download.
     limit, (method, is_calibrated) = shard_bytes(options), _checked_method(options)
+    require_writable(options.out)
     options.device = parse_device(options.device)
     training = open_data(options.calibration, options, "train", "validation")
     testing = open_data(options.eval, options, *EVAL_SPLITS)
@@ -41,7 +42,7 @@ def run(options: argparse.Namespace) -> None:
         )
 
     opened = open_to_measure(options.source, options)
-    check_target(opened.folder, options.out)
+    warn_of_other_model(opened.folder, options.out)
     model = asp.unpack(opened.model)  # a checkpoint in int8 loads as that
     if options.exclude:
         asp.set_excluded_layers(model, options.exclude)
@@ -107,8 +108,6 @@ def _checked_method(options: argparse.Namespace) -> tuple[str, bool]:
     if has_data and not (is_calibrated or options.distill or options.quantize):
         raise ValueError(f"--method {options.method} does not read --calibration. Leave one out.")
     method = parse_method(options.method, bool(is_calibrated)).name
-    if options.out.is_file():
-        raise NotADirectoryError(f"--out {options.out} is a file, and a checkpoint is a folder.")
     if options.quantize:
         _native.require("quantize")
     if options.field and not (options.calibration or options.eval):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 from pathlib import Path
 from typing import Any
@@ -10,24 +9,24 @@ from typing import Any
 import torch
 
 from asp.checkpoint import config as configs
-from asp.checkpoint.api import load_compressed
+from asp.checkpoint.api import fill
 from asp.checkpoint.components import PIPELINE, components_of
 from asp.checkpoint.files import entry_file, read_json
 from asp.checkpoint.format import CONFIG
+from asp.checkpoint.libraries import (
+    DIFFUSERS,
+    SENTENCE_TRANSFORMERS,
+    TIMM,
+    import_library,
+    library_of,
+)
 from asp.checkpoint.reader import DENSE, Checkpoint
-from asp.checkpoint.side_files import MODULES
 from asp.hf import hub
 from asp.hf.auto import SparseAutoModel
 from asp.hf.loading import stored_dtype
 from asp.inference.pack import pack
 
-TRANSFORMERS, TIMM, DIFFUSERS = "transformers", "timm", "diffusers"
-SENTENCE_TRANSFORMERS = "sentence_transformers"
 DENOISERS = ("unet", "transformer", "prior")
-_KNOWN = (
-    "of transformers, timm, sentence-transformers or diffusers. For another kind, build it in "
-    "Python and call asp.prune_model."
-)
 
 
 def load_model(
@@ -45,7 +44,7 @@ def load_model(
     folder = Path(name) if os.path.isdir(name) else hub.download(os.fspath(name), with_pickles=True)
     library = library_of(folder)
     if library == SENTENCE_TRANSFORMERS:
-        model = require(library).SentenceTransformer(
+        model = import_library(library).SentenceTransformer(
             str(folder), device="cpu", model_kwargs={"dtype": dtype or "auto"}
         )
         return pack(model.eval()) if packed else model.eval()
@@ -57,33 +56,9 @@ def load_model(
         if (each / CONFIG).is_file() and configs.is_diffusers(read_json(each / CONFIG)):
             loaded[_name_in_pipeline(each, folder)] = model = _load_component(each, packed, dtype)
             dtype = dtype or model.dtype
-    return require(DIFFUSERS).DiffusionPipeline.from_pretrained(folder, dtype=dtype, **loaded)
-
-
-def library_of(folder: Path) -> str:
-    if (folder / PIPELINE).is_file():
-        return DIFFUSERS
-    if (folder / MODULES).is_file():
-        return SENTENCE_TRANSFORMERS
-    if not (folder / CONFIG).is_file():
-        raise FileNotFoundError(f"{folder} has no {CONFIG}, so it is no model {_KNOWN}")
-    config = read_json(folder / CONFIG)
-    if configs.is_diffusers(config):
-        return DIFFUSERS
-    if configs.is_timm(config):
-        return TIMM
-    if "model_type" not in config:
-        raise ValueError(f"the {CONFIG} in {folder} describes no model {_KNOWN}")
-    return TRANSFORMERS
-
-
-def require(library: str) -> Any:
-    try:
-        return importlib.import_module(library)
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"this is a {library} model: pip install {(error.name or library).replace('_', '-')}"
-        ) from error
+    return import_library(DIFFUSERS).DiffusionPipeline.from_pretrained(
+        folder, dtype=dtype, **loaded
+    )
 
 
 def _name_in_pipeline(component: Path, folder: Path) -> str:
@@ -106,14 +81,18 @@ def _load_component(folder: Path, packed: bool, dtype: torch.dtype | None) -> An
     if dtype is None and checkpoint and isinstance(stored := stored_dtype(checkpoint), torch.dtype):
         dtype = stored
     if configs.is_timm(config):
-        model = require(TIMM).create_model(f"local-dir:{folder}", pretrained=is_plain).to(dtype)
+        model = (
+            import_library(TIMM).create_model(f"local-dir:{folder}", pretrained=is_plain).to(dtype)
+        )
     else:
-        kind = getattr(require(DIFFUSERS), str(config["_class_name"]), None)
-        if not (isinstance(kind, type) and issubclass(kind, require(DIFFUSERS).ModelMixin)):
+        kind = getattr(import_library(DIFFUSERS), str(config["_class_name"]), None)
+        if not (isinstance(kind, type) and issubclass(kind, import_library(DIFFUSERS).ModelMixin)):
             raise ValueError(f"diffusers has no model {config['_class_name']!r}. Upgrade it.")
         own: Any = kind
         if is_plain:
             model = own.from_pretrained(folder, dtype=dtype)
         else:
             model = own.from_config(configs.without_compression(config)).to(dtype)
-    return (model if is_plain else load_compressed(model, folder, packed=packed)).eval()
+    if checkpoint and not is_plain:
+        fill(model, checkpoint, packed=packed)
+    return model.eval()

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from importlib.util import find_spec
 from typing import Any, TypeVar
 
 from torch import nn
 
+from asp._optional import require
 from asp.distributed.sharding import whole
 from asp.masks.checks import evident_pattern
 from asp.model import state
@@ -22,8 +22,7 @@ def mask_lora(model: Model) -> Model:
     An adapter then adds `mask * (B @ A)`, so merging it keeps both the pattern and the outputs.
     Adapters of dense layers stay as they are. Call it again after adding or loading an adapter.
     """
-    if find_spec("peft") is None:
-        raise ModuleNotFoundError("asp.hf.mask_lora needs PEFT: pip install peft", name="peft")
+    require("peft", "asp.hf.mask_lora")
     from peft.tuners.lora import LoraLayer
 
     from asp._compat.peft import variants_of

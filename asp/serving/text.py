@@ -7,6 +7,8 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
+from asp._optional import require
+
 _TOKENIZER, _CHAT = "tokenizer.json", "chat.json"
 Message = dict[str, str]
 
@@ -29,11 +31,7 @@ class Text:
                 "the file holds no tokenizer. Make it with `asp export`, or pass tokenizer= to "
                 "asp.export."
             )
-        try:
-            import tokenizers
-        except ModuleNotFoundError as error:
-            raise ModuleNotFoundError("reading text needs: pip install tokenizers") from error
-
+        tokenizers = require("tokenizers", "reading text")
         self._tokenizer = tokenizers.Tokenizer.from_str(files[_TOKENIZER])
         self._tokenizer.no_truncation()  # it keeps the settings of its last call
         self._tokenizer.no_padding()

@@ -314,10 +314,26 @@ def test_a_model_that_fails_to_write_is_still_pruned(run, llama, monkeypatch):
     assert "made no samples (division by zero)" in run("prune", llama, "--out", llama / "x")
 
 
-def test_a_lone_file_brings_no_neighbours(run, llama, tmp_path):
+def test_a_weights_file_brings_its_neighbours_only_from_a_models_folder(run, llama, tmp_path):
     (llama / "config.json").unlink()
-    run("compress", llama / "model.safetensors", tmp_path / "x")
-    assert files(tmp_path / "x") == {"model.safetensors"}
+    run("compress", llama / "model.safetensors", tmp_path / "whole")
+    assert files(tmp_path / "whole") == files(llama)
+    (downloads := tmp_path / "downloads").mkdir()
+    (downloads / "letter.txt").write_text("private")
+    run(
+        "compress",
+        (llama / "model.safetensors").rename(downloads / "model.safetensors"),
+        llama / "x",
+    )
+    assert files(llama / "x") == {"model.safetensors"}
+
+
+@pytest.mark.parametrize("command", [["prune", "--out"], ["compress"], ["decompress"]])
+def test_a_file_in_the_targets_way_is_named_before_the_source_is_sought(run, tmp_path, command):
+    (tmp_path / "file").touch()
+    verb, *flags = command
+    error = run(verb, tmp_path / "absent", *flags, tmp_path / "file" / "x", fails=True)
+    assert f"{tmp_path / 'file'} is a file" in error
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from asp._optional import require
 from asp.cli.data.fields import Media
-from asp.cli.data.records import SOUNDS, require
+from asp.cli.data.records import SOUNDS
 
 _LONGEST_SECONDS = 30  # all that Whisper hears; other models' memory grows with its square
 _SOUND_MARKS = (b"fLaC", b"OggS", b"ID3", b"FORM", b"\xff\xfb", b"\xff\xf3", b"\xff\xf2")
@@ -21,17 +22,23 @@ def is_sound(file: Media) -> bool:
 
 def open_image(file: Media) -> Any:
     """In RGB, and upright."""
-    images = require("PIL.Image", "reading images")
+    images = require("PIL.Image", "reading images", extra="data")
     try:
         with images.open(file) as image:
-            return require("PIL.ImageOps", "reading images").exif_transpose(image).convert("RGB")
+            return (
+                require("PIL.ImageOps", "reading images", extra="data")
+                .exif_transpose(image)
+                .convert("RGB")
+            )
     except (OSError, SyntaxError, images.DecompressionBombError) as error:
         raise ValueError(f"{name_of(file)} is no readable image ({error}). Remove it.") from error
 
 
 def open_sound(file: Media, rate: int) -> Any:
     """Its start, in one channel and at `rate` samples a second."""
-    sounds, resampling = (require(name, "reading sounds") for name in ("soundfile", "soxr"))
+    sounds, resampling = (
+        require(name, "reading sounds", extra="data") for name in ("soundfile", "soxr")
+    )
     try:
         with sounds.SoundFile(file) as sound:
             samples = sound.read(_LONGEST_SECONDS * sound.samplerate, "float32", always_2d=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import heapq
-import importlib
 import itertools
 import os
 import re
@@ -12,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from asp._optional import require
 from asp.cli.data.decoding import pieces_of
 from asp.cli.data.fields import KNOWN_NAMES, Record, normal_name
 from asp.cli.data.json_records import json_records, starts_with_record
@@ -96,24 +96,15 @@ class Records:
         return _rows(rows(), f"{name!r} is no file or folder, and the hub does not give it either")
 
 
-def require(module: str, purpose: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"{purpose} needs {error.name}: pip install 'asp-sparsity[data]'"
-        ) from error
-
-
 def _datasets() -> Any:
-    datasets = require("datasets", "reading Arrow or a hub data set")
+    datasets = require("datasets", "reading Arrow or a hub data set", extra="data")
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # it logs what it then raises
     return datasets
 
 
 def _parquet_rows(path: Path) -> Iterator[Any]:
     """datasets would hold a whole row group, which may be the whole file."""
-    parquet = require("pyarrow.parquet", "reading Parquet")
+    parquet = require("pyarrow.parquet", "reading Parquet", extra="data")
     with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
         for batch in file.iter_batches(_ROWS_AT_ONCE):
             yield from batch.to_pylist()
