@@ -71,9 +71,11 @@ def read_batches(
     if not samples or (unit == "tokens" and sum(sizes) < 2):
         raise ValueError(f"{reading.path} gives fewer than two tokens. Give it more text.")
     used = sum(before < asked for before in [0, *itertools.accumulate(sizes)][:-1])
+    has_run_out = sum(sizes) < asked * share
     if holds_out:
-        used = max(1, min(used, len(samples) - max(1, int(len(samples) * _HELD_OUT))))
-    if (size := sum(sizes[:used])) < asked:
+        kept_back = int(len(samples) * _HELD_OUT) if has_run_out else 0
+        used = max(1, min(used, len(samples) - max(1, kept_back)))
+    if has_run_out and (size := sum(sizes[:used])) < asked:
         warnings.warn(
             f"{reading.path} gives {size:,} of the {asked:,} {unit} that were asked for"
             f"{', beside what is held out' * (used < len(samples))}. "

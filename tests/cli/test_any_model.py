@@ -237,6 +237,16 @@ def test_an_embedders_cost_is_that_of_its_embeddings(run, data, tmp_path):
     assert f"gives {count} of the 1,024 tokens" in run.warnings[0]
 
 
+@pytest.mark.parametrize(("lines", "is_short"), [(5, True), (99, False)])
+def test_only_data_that_runs_out_is_called_short(run, tmp_path, lines, is_short):
+    save_embedder(tmp_path / "source")
+    # The long lines come last, so that a fifth of the lines is more than a fifth of the tokens.
+    (tmp_path / "texts.txt").write_text("w5 w6\n" * 30 + ("w7 " * 16 + "\n") * lines)
+    flags = ["--calibration", tmp_path / "texts.txt", "--method", "wanda", *FEW]
+    assert "held out" in run("prune", tmp_path / "source", "--out", tmp_path / "out", *flags)
+    assert any("of the 128 tokens" in each for each in run.warnings) == is_short
+
+
 def test_an_embedder_whose_config_names_a_head(run, data, tmp_path):
     save_embedder(tmp_path / "a")
     config = tmp_path / "a" / "config.json"
