@@ -1,8 +1,9 @@
-"""torch's shared libraries, the schemas of its ops, and one op that it keeps to itself."""
+"""torch's shared libraries, the schemas of its ops, and what it keeps to itself of oneDNN."""
 
 from __future__ import annotations
 
 import ctypes
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -59,3 +60,16 @@ def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")  # type: ignore[no-any-return]
+
+
+@functools.cache
+def emulated_floats() -> frozenset[torch.dtype]:
+    """The 16-bit dtypes that this processor has no instructions to multiply."""
+    has_onednn, onednn = torch.backends.mkldnn.is_available(), torch.ops.mkldnn
+    # oneDNN claims bfloat16 with any AVX-512, and emulates it where that lacks the instruction.
+    is_claimed_only = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    is_native = {
+        torch.bfloat16: has_onednn and onednn._is_mkldnn_bf16_supported() and not is_claimed_only,
+        torch.float16: has_onednn and onednn._is_mkldnn_fp16_supported(),
+    }
+    return frozenset(dtype for dtype, has_it in is_native.items() if not has_it)

@@ -75,7 +75,7 @@ class Interceptor(TorchFunctionMode):
         if function is uses.ATTENTION:
             return self._attend(uses.attention_arguments(args, kwargs))
         if not uses.is_product(name):
-            return function(*args, **kwargs)
+            return call_fast(function, args, kwargs)
         found = uses.uses_of(name, args, kwargs, self._is_wanted, self.padding)
         return self._product(found, function, args, kwargs)
 

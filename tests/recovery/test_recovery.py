@@ -2,6 +2,8 @@ import contextlib
 import copy
 import importlib
 import itertools
+import operator
+import re
 
 import pytest
 import torch
@@ -9,8 +11,10 @@ import torch.nn.functional as F
 from support import assert_on_masks, assert_same_state, mlp, pruned, snapshot
 from tiny_models import inputs_for, logits, tiny
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import asp
+from asp.calibration import fast_products
 from asp.calibration.batches import Padding
 from asp.calibration.divergence import divergence
 from asp.calibration.fast_products import FastProducts
@@ -140,6 +144,40 @@ def test_fast_products_and_the_kl_have_torchs_gradients(is_addmm):
             loss = divergence({"logits": y / 9}, {"logits": wanted}, Padding(nn.ReLU(), (), {}))
         results.append([loss, *torch.autograd.grad(loss * 100, [x, weight, bias])])
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+
+
+PRODUCTS = {
+    "linear": (F.linear, [(2, 20, 96), (40, 96), (40,)]),
+    "addmm": (torch.addmm, [(40,), (20, 96), (96, 40)]),
+    "convolution": (lambda *operands: F.conv2d(*operands, padding=1), [(2, 8, 6, 6), (4, 8, 3, 3)]),
+    "matmul": (operator.matmul, [(2, 20, 96), (96, 40)]),
+    "attention": (
+        lambda q, k, v: F.scaled_dot_product_attention(q, k, v, torch.ones(9, 9).tril().bool()),
+        [(1, 2, 9, 16)] * 3,
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_emulated_16_bit_products_run_in_float32_and_round_once(name, dtype, monkeypatch):
+    monkeypatch.setattr(fast_products, "emulated_floats", lambda: {dtype})
+    (function, shapes), seen = PRODUCTS[name], set()
+    narrow = [torch.randn(each).to(dtype).requires_grad_() for each in shapes]
+    wide = [each.detach().float().requires_grad_() for each in narrow]
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if re.search("mm|convolution|attention", op.__name__):
+                seen.add(args[0].dtype)
+            return op(*args, **(kwargs or {}))
+
+    with Watcher(), FastProducts():
+        y = function(*narrow)
+        found = [y, *torch.autograd.grad(y, narrow, grad := torch.randn_like(y))]
+    expected = [y := function(*wide), *torch.autograd.grad(y, wide, grad.float())]
+    torch.testing.assert_close(found, [each.to(dtype) for each in expected])
+    assert seen == {torch.float32}
 
 
 @pytest.mark.parametrize("loss_fn", [None, F.mse_loss])
