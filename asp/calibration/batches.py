@@ -46,15 +46,15 @@ def input_device(model: nn.Module) -> torch.device:
 def named_tensors(model: nn.Module, args: Any, kwargs: Any) -> Iterator[tuple[Any, Tensor]]:
     """Each tensor of a batch that an argument or a key names, at any depth."""
 
-    def walk(name: Any, value: Any) -> Iterator[tuple[Any, Tensor]]:
+    def walk(name: Any, value: Any, *outer: int) -> Iterator[tuple[Any, Tensor]]:
         if isinstance(value, Tensor):
             yield name, value
         elif isinstance(value, (tuple, list)):
             for pair in itertools.zip_longest(getattr(value, "_fields", ()), value):
-                yield from walk(*pair)
-        else:
+                yield from walk(*pair, *outer)
+        elif id(value) not in outer:  # a part may name its owner
             for pair in (fields_of(value) or {}).items():
-                yield from walk(*pair)
+                yield from walk(*pair, *outer, id(value))
 
     names = itertools.chain(_argument_names(model), itertools.repeat(None))
     for pair in (*zip(names, args, strict=False), *kwargs.items()):

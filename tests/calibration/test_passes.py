@@ -190,3 +190,41 @@ def test_a_dataclass_goes_in_and_comes_out(slots):
     assert asp.compare(model, teacher, records).divergence == pytest.approx(expected, rel=1e-3)
     asp.permute_channels(teacher, records[0])
     torch.testing.assert_close([each.x for (each,) in records], tensors)
+
+
+class ReadOnly(collections.abc.Mapping):
+    def __init__(self, held):
+        self.held = held
+
+    def __getitem__(self, key):
+        return self.held[key]
+
+    def __iter__(self):
+        return iter(self.held)
+
+    def __len__(self):
+        return len(self.held)
+
+
+def with_owner(fields):
+    whole = types.SimpleNamespace(**fields)
+    whole.part = types.SimpleNamespace(owner=whole)
+    return whole
+
+
+@pytest.mark.parametrize("wrap", [ReadOnly, types.MappingProxyType, with_owner])
+def test_an_input_may_be_read_only_or_name_its_owner(wrap):
+    class Reading(nn.Sequential):
+        def forward(self, given):
+            x = given.part.owner.x if wrap is with_owner else given["x"]
+            # A proxy has no copy, so a write would reach the caller's tensor.
+            return super().forward(x * 2 if wrap is types.MappingProxyType else x.mul_(2))
+
+    plain = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16))
+    model, tensors = Reading(*copy.deepcopy(plain)), batches()
+    doubled, given = [2 * each for each in tensors], [(wrap({"x": each}),) for each in tensors]
+    asp.permute_channels(copy.deepcopy(model), given[0])
+    asp.prune_model(model, calibration=given)
+    asp.prune_model(plain, calibration=doubled)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+    torch.testing.assert_close([2 * each for each in tensors], doubled)
