@@ -59,7 +59,9 @@ def call_fast(function: Any, args: Any, kwargs: Any) -> Any:
             y = _Product.apply(x.flatten(0, -2).contiguous(), weight)
             return (y if bias is None else y + bias).to(dtype).view(*x.shape[:-1], len(weight))
     elif function in _OTHER_PRODUCTS and "out" not in kwargs:
-        dtype = _shared_dtype([*args, *kwargs.values()])
+        operands = [*args, *kwargs.values()]
+        is_attention = function is F.scaled_dot_product_attention
+        dtype = _shared_dtype(operands, has_mask=is_attention)
         if dtype in emulated_floats() and _may_replace():
             named = {name: _widened(each) for name, each in kwargs.items()}
             return function(*map(_widened, args), **named).to(dtype)
@@ -87,11 +89,11 @@ def _gains(x: Tensor, weight: Tensor) -> bool:
     return x.dtype is torch.float32 and x.numel() * len(weight) >= FEWEST_ONEDNN_MULTIPLIES
 
 
-def _shared_dtype(operands: Any) -> torch.dtype | None:
-    """That of the tensors but for masks, if it is one and all are plain and on the CPU."""
+def _shared_dtype(operands: Any, has_mask: bool = False) -> torch.dtype | None:
+    """That of the tensors, if it is one and all are plain and on the CPU."""
     tensors = [each for each in operands if isinstance(each, Tensor)]
     is_plain = all(has_memory(each) and each.is_cpu and not each.is_nested for each in tensors)
-    dtypes = {each.dtype for each in tensors} - {torch.bool}
+    dtypes = {each.dtype for each in tensors if not (has_mask and each.dtype is torch.bool)}
     return dtypes.pop() if is_plain and len(dtypes) == 1 else None
 
 

@@ -180,6 +180,12 @@ def test_emulated_16_bit_products_run_in_float32_and_round_once(name, dtype, mon
     assert seen == {torch.float32}
 
 
+def test_a_product_that_torch_refuses_stays_refused(monkeypatch):
+    monkeypatch.setattr(fast_products, "emulated_floats", lambda: {torch.bfloat16})
+    with FastProducts(), pytest.raises(RuntimeError, match="same dtype"):
+        F.linear(torch.ones(20, 96).bfloat16(), torch.ones(40, 96).bool())
+
+
 @pytest.mark.parametrize("loss_fn", [None, F.mse_loss])
 def test_a_result_that_is_worse_on_held_out_batches_is_not_kept(loss_fn):
     model = pruned(mlp())
