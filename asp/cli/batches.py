@@ -14,10 +14,7 @@ import torch
 from torch import Tensor
 
 from asp._progress import progress
-from asp.checkpoint.libraries import (
-    DIFFUSERS,
-    TIMM,
-)
+from asp.checkpoint.libraries import DIFFUSERS, TIMM
 from asp.cli import diffusion, texts
 from asp.cli.data import media
 from asp.cli.data.reading import IMAGE, SOUND, TEXT, Reading

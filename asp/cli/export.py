@@ -13,9 +13,7 @@ from typing import Any
 import torch
 
 import asp
-from asp.checkpoint.libraries import (
-    DIFFUSERS,
-)
+from asp.checkpoint.libraries import DIFFUSERS
 from asp.cli.inputs import made_up_inputs, main_input
 from asp.cli.models import NoTokenizerError, Opened, open_model
 from asp.cli.text import size

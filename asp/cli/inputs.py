@@ -6,10 +6,7 @@ from typing import Any
 
 import torch
 
-from asp.checkpoint.libraries import (
-    DIFFUSERS,
-    TIMM,
-)
+from asp.checkpoint.libraries import DIFFUSERS, TIMM
 from asp.cli import diffusion
 from asp.cli.models import Opened
 

@@ -77,22 +77,22 @@ def _load_component(folder: Path, packed: bool, dtype: torch.dtype | None) -> An
             folder, packed=packed, dtype=dtype, trust_remote_code=False
         )
     checkpoint = Checkpoint(folder) if entry_file(folder) else None
-    is_plain = checkpoint is None or checkpoint.format == DENSE
+    compressed = checkpoint if checkpoint and checkpoint.format != DENSE else None
     if dtype is None and checkpoint and isinstance(stored := stored_dtype(checkpoint), torch.dtype):
         dtype = stored
     if configs.is_timm(config):
-        model = (
-            import_library(TIMM).create_model(f"local-dir:{folder}", pretrained=is_plain).to(dtype)
-        )
+        timm = import_library(TIMM)
+        model = timm.create_model(f"local-dir:{folder}", pretrained=not compressed).to(dtype)
     else:
-        kind = getattr(import_library(DIFFUSERS), str(config["_class_name"]), None)
-        if not (isinstance(kind, type) and issubclass(kind, import_library(DIFFUSERS).ModelMixin)):
+        diffusers = import_library(DIFFUSERS)
+        kind = getattr(diffusers, str(config["_class_name"]), None)
+        if not (isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)):
             raise ValueError(f"diffusers has no model {config['_class_name']!r}. Upgrade it.")
         own: Any = kind
-        if is_plain:
-            model = own.from_pretrained(folder, dtype=dtype)
-        else:
+        if compressed:
             model = own.from_config(configs.without_compression(config)).to(dtype)
-    if checkpoint and not is_plain:
-        fill(model, checkpoint, packed=packed)
+        else:
+            model = own.from_pretrained(folder, dtype=dtype)
+    if compressed:
+        fill(model, compressed, packed=packed)
     return model.eval()

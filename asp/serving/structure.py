@@ -97,6 +97,7 @@ def tensors_in(value: Any, description: Description, name: str) -> Iterator[tupl
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
+    """Only what `torch.export` flattens, so no namespace, and no attribute that is not a field."""
     if isinstance(value, Mapping):
         return value
     if not dataclasses.is_dataclass(value):
