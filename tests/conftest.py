@@ -1,3 +1,5 @@
+import gc
+
 import cuda_doubles
 import pytest
 import torch
@@ -17,6 +19,13 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("quick")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """The libraries hold a million objects, which every full collection and search would visit."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
