@@ -20,6 +20,13 @@ TAKES_RECOMPILE_LIMIT = "recompile_limit" in inspect.signature(torch.compile).pa
 current_compiler = eval_frame.get_eval_frame_callback
 
 
+def is_building_graph() -> bool:
+    """In this thread alone, which `torch.compiler.is_compiling` does not tell."""
+    from torch._guards import CompileContext
+
+    return CompileContext.try_get() is not None
+
+
 def call_under(compiler: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call `function` as the enclosing `torch.compile` would, with its backend and options."""
     previous = eval_frame.set_eval_frame(compiler)

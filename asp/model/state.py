@@ -16,6 +16,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from asp._compat.dynamo import is_building_graph
 from asp._compat.modules import parameters_in
 from asp._compat.pickles import pinned
 from asp.distributed import fsdp
@@ -86,6 +87,8 @@ class _Handover:
         self._generation = -1
 
     def __call__(self, module: nn.Module, attribute: str, parameter: Tensor) -> None:
+        if is_building_graph():  # a graph that holds a helper has no key in torch's compile cache
+            return
         if self._generation != _generation:
             self._places = {
                 id(parameters_in(holder).get(name)): (helper.module, name)

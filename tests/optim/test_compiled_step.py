@@ -71,6 +71,13 @@ def test_one_graph_holds_the_update_and_then_the_masks(name):
         assert writes[-1].args == (weight, select)
 
 
+def test_the_graphs_take_no_masks_that_would_keep_them_out_of_torchs_cache():
+    recorder = Recorder()
+    Run(ONE_GRAPH["adamw"], asp.compile(backend=recorder)).train(1)
+    assert any(list(each.parameters()) for each in recorder.graphs)
+    assert not any(map(asp.get_masks, recorder.graphs))
+
+
 @pytest.mark.filterwarnings("error:.*lr_scheduler.step")
 @pytest.mark.parametrize("name", ONE_GRAPH)
 def test_it_matches_eager_and_a_new_rate_or_mask_does_not_recompile(name):
