@@ -19,9 +19,11 @@ KERNELS, DOT_KERNELS = (SOURCES / "core" / f"{name}.cpp" for name in ("kernels",
 PORTABLE = [(KERNELS, "portable", []), (DOT_KERNELS, "portable", [])]
 BUILDS = {
     "ASP_X86": [
-        (source, name, flags)
-        for source in (KERNELS, DOT_KERNELS)
-        for name, flags in (("avx2", AVX2), ("avx512", AVX512))
+        (KERNELS, "avx2", AVX2),
+        (KERNELS, "avx512", AVX512),
+        (DOT_KERNELS, "avx2", AVX2),
+        (DOT_KERNELS, "avx512", AVX512),
+        (DOT_KERNELS, "vnni", [*AVX512, "-DASP_VNNI"]),
     ],
     "ASP_ARM": [(DOT_KERNELS, "neon", ["-march=armv8.2-a+dotprod"])],
 }

@@ -53,8 +53,8 @@ bool has_neon_dot() { return true; }  // all of Apple's processors
 const InstructionSet kInstructionSets[] = {
 #ifdef ASP_X86
     {"avx512_vnni_bf16", &kernels_avx512, &dot_kernels_bf16, has_bf16},
-    {"avx512_vnni", &kernels_avx512, &dot_kernels_avx512, has_vnni},
-    {"avx512", &kernels_avx512, &dot_kernels_avx2, has_avx512},
+    {"avx512_vnni", &kernels_avx512, &dot_kernels_vnni, has_vnni},
+    {"avx512", &kernels_avx512, &dot_kernels_avx512, has_avx512},
     {"avx2", &kernels_avx2, &dot_kernels_avx2, has_avx2},
 #elif defined(ASP_ARM)
     {"neon_dot", &kernels_portable, &dot_kernels_neon, has_neon_dot},

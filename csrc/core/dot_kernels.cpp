@@ -23,7 +23,7 @@ Status int8(const Product* products, int64_t count, const Image* image) {
 }  // namespace
 
 const DotKernels ASP_KERNELS = {int8<Int8<ASP_EIGHT_SIXTEEN_INT8>>, nullptr};
-#if defined(__AVX512F__)
+#if defined(ASP_VNNI)
 const DotKernels dot_kernels_bf16 = {int8<EightSixteenVbmi>,
                                      dot_products<TwoFourBFloat16, BFloat16>};
 #endif

@@ -57,7 +57,7 @@ struct DotKernels {
 
 extern const Kernels kernels_portable, kernels_avx2, kernels_avx512;
 extern const DotKernels dot_kernels_portable, dot_kernels_neon, dot_kernels_avx2,
-    dot_kernels_avx512, dot_kernels_bf16;
+    dot_kernels_avx512, dot_kernels_vnni, dot_kernels_bf16;
 
 static constexpr bool is_int8(Format format) { return format >= ASP_TWO_FOUR_INT8; }
 // In one block of one panel.

@@ -8,7 +8,7 @@
 namespace asp {
 namespace {
 
-#if defined(__AVX512F__)
+#if defined(ASP_VNNI)
 struct TwoFourBFloat16 {
   static constexpr bool kIsScaled = false;
   static constexpr int kLines = kBlockLines / 2, kIndexLines = 1, kBlockBytes = 2 * kBlock;

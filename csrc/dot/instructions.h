@@ -11,9 +11,9 @@ typedef int8_t Bytes __attribute__((vector_size(kLanes * 4)));
 constexpr int kPrefetchBytes = 2048;
 
 // VNNI multiplies unsigned bytes by signed ones, so it gets the activations plus 128.
-// AVX2 does too, but adds pairs in 16 bits, which 255 * 127 * 2 would saturate. So it gets the
+// Other x86 does too, but adds pairs in 16 bits, which 255 * 127 * 2 would saturate. So it gets the
 // weights' magnitudes as the unsigned side, and their signs move to the activations.
-#if defined(__AVX512F__)
+#if defined(ASP_VNNI)
 constexpr int kByteOffset = 128;
 constexpr bool kMovesSigns = false;
 #elif defined(__AVX2__)
@@ -56,7 +56,12 @@ ASP_INLINE Bytes pick(Bytes window, Bytes places) {
 }
 
 ASP_INLINE Bytes with_signs(Bytes x, [[maybe_unused]] Bytes signs) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(ASP_VNNI)
+  return x;
+#elif defined(__AVX512F__)
+  const __mmask64 negative = _mm512_movepi8_mask((__m512i)signs);
+  return (Bytes)_mm512_mask_sub_epi8((__m512i)x, negative, __m512i{}, (__m512i)x);
+#elif defined(__AVX2__)
   return (Bytes)_mm256_sign_epi8((__m256i)x, (__m256i)signs);
 #else
   return x;
@@ -66,8 +71,12 @@ ASP_INLINE Bytes with_signs(Bytes x, [[maybe_unused]] Bytes signs) {
 // Each lane gains the dot product of its four bytes. Assembly spares the build a newer compiler,
 // and keeps GCC from copying the sums between registers.
 ASP_INLINE Ints add_dots(Ints sums, Bytes x, Bytes weights) {
-#if defined(__AVX512F__)
+#if defined(ASP_VNNI)
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(x), "v"(weights));
+  return sums;
+#elif defined(__AVX512F__)
+  const __m512i pairs = _mm512_maddubs_epi16((__m512i)weights, (__m512i)x);
+  asm("vpaddd %1, %0, %0" : "+v"(sums) : "v"(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1))));
   return sums;
 #elif defined(__AVX2__)
   const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)x);
@@ -98,6 +107,20 @@ ASP_INLINE void store_low_bytes(char* to, Ints lanes) {
   const Narrow bytes = __builtin_convertvector(lanes, Narrow);
 #endif
   memcpy(to, &bytes, kLanes);
+}
+
+// Each eight low bytes, and then their negations.
+ASP_INLINE void store_with_negations(char* to, Ints lanes) {
+#if defined(__AVX512F__)
+  const __m128i bytes = _mm512_cvtepi32_epi8((__m512i)lanes);
+  const __m128i negations = _mm_sub_epi8(__m128i{}, bytes);
+  const __m128i windows[] = {_mm_unpacklo_epi64(bytes, negations),
+                             _mm_unpackhi_epi64(bytes, negations)};
+  memcpy(to, windows, sizeof(windows));
+#else
+  store_low_bytes(to, lanes);
+  store_low_bytes(to + kLanes, (Ints) - (Bits)lanes);
+#endif
 }
 
 ASP_INLINE Ints load_signed_bytes(const int8_t* from) {

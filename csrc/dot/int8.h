@@ -91,15 +91,18 @@ struct Int8 {
       const Ints rounded = (Ints)(values[at / kLanes] * factor + zero);
       const Ints limit = Ints{} + (kRounderBits + 127 + kByteOffset);
       const Ints codes = rounded < limit ? rounded : limit;
-      store_low_bytes(to + (kNegates ? 2 : 1) * at, codes);
-      if constexpr (kNegates) store_low_bytes(to + 2 * at + kLanes, (Ints) - (Bits)codes);
+      if constexpr (kNegates) {
+        store_with_negations(to + 2 * at, codes);
+      } else {
+        store_low_bytes(to + at, codes);
+      }
     }
     // NaN for inf too: an activation could turn -inf into a plausible zero.
     return {step / kHeadroom + (step - step), int32_t(-((Bits)zero)[0] & 0xffff)};
   }
 };
 
-#if defined(__AVX512F__)
+#if defined(ASP_VNNI)
 // On Zen 4, repeating 16 bytes takes a shuffle's turn. VBMI reaches them from every lane.
 struct EightSixteenVbmi : Int8<ASP_EIGHT_SIXTEEN_INT8> {
   static ASP_INLINE Bytes window(const char* block, int line) {
