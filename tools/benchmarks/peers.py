@@ -49,7 +49,8 @@ def onnx_session(module: nn.Module, inputs: tuple[Tensor, ...], **export_options
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         path = Path(folder, "model.onnx")
-        torch.onnx.export(module, inputs, path, verbose=False, **export_options)
+        # It leaves NumPy views of the weights alive, and asp packs such weights for every call.
+        torch.onnx.export(copy.deepcopy(module), inputs, path, verbose=False, **export_options)
         return open_session(path)
 
 
