@@ -23,6 +23,7 @@ from asp.compiler.packed_copies import Recipe, copy_of
 from asp.compiler.trials import Trial, most_expected_tokens
 from asp.formats.table import GENERAL
 from asp.model.runs import DENSE, INPUT_GRADIENT, NOT_SPARSE, OUTPUT, WEIGHT_GRADIENT, Run
+from asp.model.versions import REPACKED, is_unwatchable
 
 _OTHER_OPERAND = Run(DENSE, "the product's other operand is the sparse one")
 _NOT_TRANSPOSABLE = Run(DENSE, "the weight's transpose is not 2:4: prune with MASK_2D_BEST")
@@ -120,9 +121,14 @@ def _tune(
     parameter, recipe, holds = match.weight.parameter, _recipe(match), plan.still_holds
     assert match.product is not None and holds is not None
     kernels = options.tuning
+    is_shared = is_unwatchable(parameter) and not match.is_trained  # training repacks anyway
+
+    def explained(run: Run) -> Run:
+        lost = is_shared and run.kernel == DENSE and run is not TOO_SMALL
+        return run._replace(reason=f"{run.reason} when {REPACKED}") if lost else run
 
     def decide(role: str, trial: Trial) -> None:
-        plan.runs[role] = trial.tune(kernels)
+        plan.runs[role] = list(map(explained, trial.tune(kernels)))
         if any(plan.is_sparse(role)):
             # A policy may move a mask in and out of 2:4. The general format holds it all the way.
             is_pinned = match.is_trained and trial.layout.format == GENERAL.name
@@ -132,10 +138,11 @@ def _tune(
             copy_of(parameter, pinned).is_needed = True
 
     decide(OUTPUT, output := Trial(match, OUTPUT, recipe, similar))
-    if not plan.is_lowered:  # it deserves another timing once it is pruned further
+    if not plan.is_lowered:  # it deserves another timing once it is pruned further, or unshared
         lost_as = output.layout
         plan.still_holds = lambda weight: (
             holds(weight)
+            and (not is_shared or is_unwatchable(weight))
             and is_as_fast(
                 lost_as, copy_of(weight, recipe).current(weight, keeps_tensors=False).layout
             )

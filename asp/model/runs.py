@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from asp._compat.dynamo import recompile_limit_hits
-from asp.model.versions import UNWATCHABLE, is_unwatchable
+from asp.model.versions import REPACKED, is_unwatchable
 
 DENSE = "dense"
 OUTPUT, INPUT_GRADIENT, WEIGHT_GRADIENT = "output", "input gradient", "weight gradient"
@@ -95,7 +95,7 @@ def last_run(weight: Tensor, role: str = OUTPUT) -> Run | None:
     call, by_bucket, count_tokens = max(own, key=lambda entry: entry.call.at)
     run = decision_for(count_tokens(call.sizes), by_bucket)
     if run.kernel != DENSE and call.limit_hits is not None and is_unwatchable(weight):
-        run = run._replace(reason=f"{run.reason}; packed anew for every call, as {UNWATCHABLE}")
+        run = run._replace(reason=f"{run.reason}; {REPACKED}")
     if call.limit_hits is None or call.limit_hits >= recompile_limit_hits():
         return run
     if call.caller is None:

@@ -19,8 +19,9 @@ from asp import _native
 from asp._compat.tensors import has_aliases, is_marked, mark, write_count
 from asp.distributed.sharding import is_sharded, local
 
-UNWATCHABLE = (
-    "its memory is shared with NumPy, a file or another process, whose writes asp cannot see"
+REPACKED = (
+    "packed anew for every call, as its memory is shared with NumPy, a file or another process, "
+    "whose writes asp cannot see"
 )
 _MEMORY_MAP = Path("/proc/self/maps")
 _epochs = itertools.count(1)

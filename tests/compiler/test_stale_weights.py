@@ -15,6 +15,7 @@ from support import Recorder, pruned, rows, runs_sparse
 from torch import nn
 
 import asp
+from asp.backends import autotune
 from asp.compiler import packed_copies
 
 
@@ -90,6 +91,22 @@ def test_memory_that_others_can_write_is_packed_on_every_call(share, is_compiled
     assert len(packings) == before + 1
     assert runs_sparse(layer) == ["weight"]
     assert "packed anew for every call" in rows(layer)["weight"]["kernel_reason"]
+
+
+@pytest.mark.parametrize("share", [share_with_numpy, take_from_numpy, share_with_processes])
+def test_memory_that_others_can_write_is_named_where_it_makes_a_layer_dense(
+    share, monkeypatch, untuned
+):
+    shared, own = (pruned(nn.Linear(256, 256)) for _ in range(2))
+    theirs, x = share(shared), torch.randn(16, 256)
+    for layer, speed_up in ((shared, 0.1), (own, 2.0)):
+        monkeypatch.setattr(autotune, "_measure", lambda *_, found=speed_up: (found, True))
+        with torch.no_grad():
+            torch.testing.assert_close(asp.compile(layer, backend="eager")(x), layer(x))
+    del theirs  # the decision outlives its cause
+    assert runs_sparse(shared) == []
+    assert "shared with NumPy" in rows(shared)["weight"]["kernel_reason"]
+    assert runs_sparse(own) == ["weight"]
 
 
 @pytest.mark.parametrize("writer", ["safetensors", "torch"])
