@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import argparse
 import functools
-import json
 import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from asp.checkpoint.components import components_of, rewrite
 from asp.checkpoint.files import entry_file, read_json
@@ -29,8 +26,9 @@ from asp.checkpoint.libraries import (
 )
 from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.saving import Snapshot, save_module
-from asp.checkpoint.side_files import MODULES, TOKENIZER_FILES, copy_side_files
+from asp.checkpoint.side_files import TOKENIZER_FILES, copy_side_files
 from asp.checkpoint.stored import Stored
+from asp.cli.sentence_modules import add_pooling_hook, is_pooled
 from asp.cli.sources import locate, quieten
 
 
@@ -127,7 +125,7 @@ def open_model(source: str, options: argparse.Namespace) -> Opened:
     config = read_json(component / CONFIG) if (component / CONFIG).is_file() else {}
     if "model_type" not in config:
         raise ValueError(f"{source} holds no transformer. Call asp.prune_model on it in Python.")
-    is_embedder = library == SENTENCE_TRANSFORMERS and _is_pooled(folder)
+    is_embedder = library == SENTENCE_TRANSFORMERS and is_pooled(folder)
     # An embedder's config may still name the class with the head that it was pretrained with.
     named = config.get("architectures") or ()
     bare = [name for name in named if not re.search("For[A-Z]|LMHead", name)]
@@ -147,16 +145,8 @@ def open_to_measure(source: str, options: argparse.Namespace) -> Opened:
     (opened.pipeline or opened.model).to(options.device)
     if opened.library == TIMM and getattr(opened.model, "num_classes", None):
         opened.model.register_forward_hook(lambda _, __, logits: {"logits": logits})
-    elif opened.library == SENTENCE_TRANSFORMERS and (pooling := _pooling(opened.folder)):
-
-        def embed(_: Any, __: Any, inputs: dict[str, Any], output: Any) -> dict[str, Tensor]:
-            tokens = output[0]
-            features = pooling.to(tokens.device, tokens.dtype)(
-                {**inputs, "token_embeddings": tokens}
-            )
-            return {"sentence_embedding": features["sentence_embedding"]}
-
-        opened.model.register_forward_hook(embed, with_kwargs=True)
+    elif opened.library == SENTENCE_TRANSFORMERS:
+        add_pooling_hook(opened.model, opened.folder)
     return opened
 
 
@@ -166,33 +156,3 @@ def parse_device(name: str) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).partition("\n")[0].partition(". ")[0]
         raise ValueError(f"--device {name} cannot be used ({cause}). Try --device cpu.") from error
-
-
-def _later_modules(folder: Path) -> list[dict[str, str]]:
-    return list(json.loads((folder / MODULES).read_bytes())[1:])
-
-
-def _is_pooled(folder: Path) -> bool:
-    return any(each["type"].endswith(".Pooling") for each in _later_modules(folder))
-
-
-def _pooling(folder: Path) -> torch.nn.Module | None:
-    """A SentenceTransformer's modules after its encoder; None if they give no one embedding."""
-    if find_spec(SENTENCE_TRANSFORMERS) is None:
-        warnings.warn(
-            "without sentence-transformers, the tokens' vectors stand for the sentence's: "
-            "pip install sentence-transformers",
-            stacklevel=1,
-        )
-        return None
-    from sentence_transformers.util import import_from_string
-
-    later = _later_modules(folder)
-    kinds = [each["type"] for each in later]
-    is_plain = all(kind.startswith("sentence_transformers.") for kind in kinds)
-    if not is_plain or not _is_pooled(folder):
-        return None
-    classes: list[Any] = list(map(import_from_string, kinds))
-    pairs = zip(classes, later, strict=True)
-    modules = (kind.load(str(folder), subfolder=each["path"]) for kind, each in pairs)
-    return torch.nn.Sequential(*modules).requires_grad_(False).eval()
