@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor, nn
 
+from asp._compat.modules import rescaled_linears
 from asp.calibration.batches import Calibration, Padding, blamed, evaluating, read_batches
+from asp.calibration.fast_products import FastProducts
+from asp.calibration.random_inputs import random_inputs
+from asp.graph.capture import preserving_rng
+from asp.graph.stand_ins import stand_in
+
+_RANDOM_TOKENS = 128
 
 
 def input_ranges(
@@ -38,3 +45,31 @@ def input_ranges(
             if not all(each.isfinite().all() for each in ranges.values()):
                 raise ValueError(f"calibration batch {batch.number} gives a layer NaN or inf.")
     return ranges
+
+
+def input_ranges_without_data(
+    model: nn.Module, layers: Collection[nn.Module]
+) -> dict[nn.Module, Tensor]:
+    """As `input_ranges`, from one forward pass on random tokens, pixels or audio.
+
+    The channels that hold outliers are a property of the weights, so random inputs reveal them
+    about as well as real ones do. If the whole model takes no such input, the transformers models
+    inside it are run. Layers that no pass reaches are left out of the result.
+    """
+    if rescaled_linears(model):  # RWKV's first inference pass rewrites its weights.
+        return {}
+    clone = stand_in(model)  # It shares the weights, and protects the model's other state.
+    clones = dict(zip(model.modules(), clone.modules(), strict=True))
+    wanted = {clones[layer] for layer in layers}
+    ranges: dict[nn.Module, Tensor] = {}
+    for part in clone.modules():
+        if part is not clone and not hasattr(part, "main_input_name"):
+            continue
+        inside = wanted.intersection(part.modules())
+        if inside and inside.isdisjoint(ranges):
+            # A model may lack the usual config fields, or reject these inputs.
+            with contextlib.suppress(ValueError, AttributeError):
+                batch = random_inputs(part, 1, _RANDOM_TOKENS)
+                with preserving_rng(part), FastProducts():
+                    ranges |= input_ranges(part, inside, [batch])
+    return {layer: ranges[clones[layer]] for layer in layers if clones[layer] in ranges}

@@ -46,7 +46,7 @@ def parameter_nodes(
                 stacklevel=4,
             )
     try:
-        with _same_draws(model):
+        with preserving_rng(model):
             return symbolic.parameter_nodes(model)
     except Exception:
         # Most real models branch on their inputs. The registry covers those.
@@ -92,7 +92,7 @@ def recorded(
     recorder = Recorder(twin)
     pairs = zip(all_tensors(twin), all_tensors(model), strict=True)
     tensors = {recorder.node_of(copy): original for copy, original in pairs}
-    with _same_draws(model), torch.inference_mode(), Unfused(recorder), recorder:
+    with preserving_rng(model), torch.inference_mode(), Unfused(recorder), recorder:
         output = twin(*args, **kwargs)
     recorder.graph.output(list(map(recorder.node_of, tensors_in(output))))
     return Recording(recorder.graph, tensors, output)
@@ -106,7 +106,7 @@ def all_tensors(model: nn.Module) -> list[Tensor]:
 
 
 @contextlib.contextmanager
-def _same_draws(model: nn.Module) -> Iterator[None]:
+def preserving_rng(model: nn.Module) -> Iterator[None]:
     """The generators that it draws from are rewound afterwards."""
     devices = {each.device for each in model.parameters() if not (each.is_cpu or each.is_meta)}
     kind, python_state = min((each.type for each in devices), default="cuda"), random.getstate()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from asp import _native
 from asp.calibration.batches import Calibration
-from asp.calibration.input_ranges import input_ranges
+from asp.calibration.input_ranges import input_ranges, input_ranges_without_data
 from asp.distributed import fsdp
 from asp.formats import table
 from asp.formats.panels import BLOCK, PANEL, count_pieces
@@ -52,7 +52,8 @@ def quantize(
         model: Pruned, packed or dense.
         weights: "int8".
         calibration: Batches, as for `prune_model`. They show which inputs hold outliers, and part
-            of those inputs' size moves into the weights.
+            of those inputs' size moves into the weights. Without them, a model of text, images or
+            audio is calibrated on one random input.
         layers: Names, globs or module types to quantize; all by default.
 
     Returns:
@@ -78,11 +79,14 @@ def _quantize(root: nn.Module, calibration: Calibration | None, layers: Entries 
     packer = Packer(root, "quantize")
     chosen, left = _choose(root, packer, layers)
     ranges = {}
-    if calibration is not None and chosen:
+    if chosen:
         layered = (each for each in chosen if not packer.experts(each))
         modules = {place.module for each in layered for place in each.places}
-        products = (each for each in modules if not isinstance(each, nn.Embedding))
-        ranges = input_ranges(root, products, calibration)
+        matmuls = [module for module in modules if not isinstance(module, nn.Embedding)]
+        if calibration is None:
+            ranges = input_ranges_without_data(root, matmuls)
+        else:
+            ranges = input_ranges(root, matmuls, calibration)
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         for weight in chosen:
             seen = [ranges[place.module] for place in weight.places if place.module in ranges]

@@ -1,0 +1,64 @@
+"""Random inputs for a model whose kind of input can be read from its config or its first layer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from asp.model.language import count_positions
+
+_IMAGE_SIDE, _MOST_IMAGE_CHANNELS, _AUDIO_SAMPLES = 224, 4, 16000
+
+
+def random_inputs(model: Any, batch: int, tokens: int) -> dict[str, Tensor] | Tensor:
+    """Return seeded token ids, pixels or audio: by name for transformers, else as one tensor.
+
+    A text has `tokens` tokens, or as many as the model has positions for.
+
+    Raises:
+        ValueError: If the model's kind of input is unknown.
+    """
+    generator = torch.Generator().manual_seed(0)
+    floats = (each.dtype for each in model.parameters() if each.is_floating_point())
+    dtype = next(floats, torch.float32)
+
+    def ids(vocabulary: int, length: int) -> Tensor:
+        return torch.randint(vocabulary, (batch, length), generator=generator, device="cpu")
+
+    def noise(*shape: int) -> Tensor:
+        return torch.randn(batch, *shape, generator=generator, device="cpu").to(dtype)
+
+    name = getattr(model, "main_input_name", None)
+    if name is None:
+        first = next((each for each in model.modules() if hasattr(each, "weight")), None)
+        if isinstance(first, nn.Embedding):
+            tables = (each for each in model.modules() if isinstance(each, nn.Embedding))
+            sizes = [table.num_embeddings for table in tables if table.num_embeddings > 2]
+            return ids(first.num_embeddings, min([tokens, *sizes]))  # One may hold positions.
+        if isinstance(first, nn.Conv2d) and first.in_channels <= _MOST_IMAGE_CHANNELS:
+            timm_size = getattr(model, "pretrained_cfg", {}).get("input_size")
+            return noise(*timm_size or (first.in_channels, _IMAGE_SIDE, _IMAGE_SIDE))
+        raise ValueError(f"asp cannot tell what input {type(model).__name__} takes.")
+
+    config = model.config
+    if name == "input_ids":
+        length = min(tokens, count_positions(model) or tokens)
+        inputs = {name: ids(config.get_text_config().vocab_size, length)}
+    elif name == "pixel_values":
+        side = getattr(config, "image_size", None) or _IMAGE_SIDE
+        sides = (side, side) if isinstance(side, int) else side
+        inputs = {name: noise(getattr(config, "num_channels", 3), *sides)}
+    elif name == "input_features" and hasattr(config, "num_mel_bins"):
+        frames = 2 * getattr(config, "max_source_positions", 500)
+        inputs = {name: noise(config.num_mel_bins, frames)}
+    elif name == "input_values":
+        inputs = {name: noise(_AUDIO_SAMPLES)}
+    else:
+        raise ValueError(f"asp cannot make up the {name!r} that {type(model).__name__} takes.")
+    if getattr(config, "is_encoder_decoder", False) and model.can_generate():
+        positions = getattr(config, "max_target_positions", None) or count_positions(model)
+        vocabulary = config.get_text_config(decoder=True).vocab_size
+        inputs["decoder_input_ids"] = ids(vocabulary, min(tokens, positions or tokens))
+    return inputs
