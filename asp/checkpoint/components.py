@@ -2,41 +2,31 @@
 
 from __future__ import annotations
 
-import shutil
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from fnmatch import fnmatch
 from pathlib import Path
 
 from asp.checkpoint.files import entry_file
 from asp.checkpoint.format import CONFIG, ENTRIES
-from asp.checkpoint.side_files import MODULES, OTHER_WEIGHTS, TOKENIZER_FILES, copy_side_files
+from asp.checkpoint.side_files import (
+    MODULES,
+    OTHER_WEIGHTS,
+    PIPELINE,
+    TOKENIZER_FILES,
+    side_files,
+    stage_copy,
+)
 from asp.checkpoint.staging import staged
-
-PIPELINE = "model_index.json"
 
 
 def components_of(source: Path) -> list[Path]:
     """The checkpoints in `source`; for most models, itself alone."""
     if source.name in ENTRIES and source.is_file():
-        # In a model's own folder it stands for that. Elsewhere its neighbours are strangers.
+        # If a config or a tokenizer is beside the file, take the whole folder; otherwise only it.
         is_at_home = any(any(source.parent.glob(each)) for each in (CONFIG, *TOKENIZER_FILES))
         return [source.parent if is_at_home else source]
-    is_split = (source / PIPELINE).is_file() or (
-        (source / MODULES).is_file() and not (source / CONFIG).is_file()
-    )
-    inside = [each for each in _subfolders(source) if entry_file(each)] if is_split else []
+    inside = [each for each in _subfolders(source) if entry_file(each)] if _is_split(source) else []
     return inside or [source]
-
-
-def warn_of_other_model(source: Path, target: Path) -> None:
-    own = source if source.is_dir() else source.parent
-    for name in (PIPELINE, MODULES):
-        if (target / name).exists() and not (own / name).exists():
-            warnings.warn(
-                f"{target / name} is another model's, and decides how this folder opens. "
-                "Delete it, or name another folder.",
-                stacklevel=1,
-            )
 
 
 def rewrite(
@@ -50,14 +40,38 @@ def rewrite(
     if source.samefile(target):
         return
     with staged(target) as stage:
-        for other in _subfolders(source):
-            if other not in components and not target.resolve().is_relative_to(other.resolve()):
-                twins = OTHER_WEIGHTS if entry_file(other) else ()
-                ignore = shutil.ignore_patterns(".*", *twins)
-                shutil.copytree(
-                    other, stage / other.name, ignore=ignore, copy_function=shutil.copyfile
-                )
-        copy_side_files(source, stage, with_subfolders=False)
+        for name, file in copied_files(source, target).items():
+            if source / name.parts[0] not in components:
+                stage_copy(file, stage, name)
+
+
+def copied_files(source: Path, target: Path) -> dict[Path, Path]:
+    """The files that `rewrite` may copy from `source`, by their paths relative to `target`."""
+    if source.is_file():
+        (source,) = components_of(source)
+    if not source.is_dir():
+        return {}
+    files = list(side_files(source, target))
+    if _is_split(source):
+        for subfolder in _subfolders(source):
+            if not target.resolve().is_relative_to(subfolder.resolve()):
+                files += _component_files(subfolder)
+    return {file.relative_to(source): file for file in files}
+
+
+def _component_files(folder: Path) -> Iterator[Path]:
+    """All but hidden files, and weights in other formats where there are safetensors."""
+    skipped = (".*", *(OTHER_WEIGHTS if entry_file(folder) else ()))
+    for file in sorted(folder.rglob("*")):
+        parts = file.relative_to(folder).parts
+        if file.is_file() and not any(fnmatch(part, glob) for part in parts for glob in skipped):
+            yield file
+
+
+def _is_split(source: Path) -> bool:
+    return (source / PIPELINE).is_file() or (
+        (source / MODULES).is_file() and not (source / CONFIG).is_file()
+    )
 
 
 def _subfolders(folder: Path) -> list[Path]:

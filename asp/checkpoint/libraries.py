@@ -7,10 +7,9 @@ from typing import Any
 
 from asp._optional import require
 from asp.checkpoint import config as configs
-from asp.checkpoint.components import PIPELINE
 from asp.checkpoint.files import read_json
 from asp.checkpoint.format import CONFIG
-from asp.checkpoint.side_files import MODULES
+from asp.checkpoint.side_files import MODULES, PIPELINE
 
 TRANSFORMERS, TIMM, DIFFUSERS = "transformers", "timm", "diffusers"
 SENTENCE_TRANSFORMERS = "sentence_transformers"

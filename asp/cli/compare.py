@@ -8,10 +8,8 @@ import sys
 
 import asp
 from asp.cli.batches import can_write, data_for, open_data, own_batches, read_batches
+from asp.cli.calibration import EVAL_SEED, EVAL_SPLITS
 from asp.cli.models import open_to_measure, parse_device
-
-EVAL_SPLITS = ("test", "validation")
-OWN_SEED = 1  # --self-calibrate's is another
 
 
 def run(options: argparse.Namespace) -> None:
@@ -24,7 +22,7 @@ def run(options: argparse.Namespace) -> None:
         batches, _ = read_batches(reading, reference, options)
         print(reading, file=sys.stderr if options.json else sys.stdout)
     elif can_write(reference):
-        batches = own_batches(reference, options, options.samples, OWN_SEED)
+        batches = own_batches(reference, options, options.samples, EVAL_SEED)
     else:
         raise ValueError(
             f"{reference.kind} writes no text of its own. "

@@ -7,23 +7,44 @@ import functools
 from pathlib import Path
 
 from asp.checkpoint import convert
-from asp.checkpoint.components import components_of, rewrite, warn_of_other_model
+from asp.checkpoint.components import components_of, rewrite
 from asp.checkpoint.files import find_shards
 from asp.checkpoint.reader import Checkpoint
-from asp.cli.sources import locate, require_writable, shard_bytes
+from asp.checkpoint.side_files import ADAPTER_CONFIG
+from asp.cli.destination import Destination, require_writable
+from asp.cli.sources import locate, shard_bytes
 from asp.cli.text import size
 
 
 def run(options: argparse.Namespace) -> None:
     require_writable(options.target)
     limit, source = shard_bytes(options), locate(options.source)
-    warn_of_other_model(source, options.target)
-    before, components = size_on_disk(source), components_of(source)
-    for later in components[1:]:
-        Checkpoint(later)  # damage is found before anything is written
-    action = convert.compress if options.command == "compress" else convert.decompress
-    rewrite(source, options.target, components, functools.partial(action, shard_bytes=limit))
+    components, compresses = components_of(source), options.command == "compress"
+    _refuse_unmerged_adapter(components[0])
+    # Opening a checkpoint verifies it, so damage is found before anything is written.
+    has_int8 = any([Checkpoint(component).notes.int8 for component in components])  # noqa: C419
+    destination = Destination(
+        options.target,
+        source,
+        [source],
+        is_lossless=compresses or not has_int8,
+        overwrite=options.overwrite,
+    )
+    before, action = size_on_disk(source), convert.compress if compresses else convert.decompress
+    with destination.writing():
+        rewrite(source, options.target, components, functools.partial(action, shard_bytes=limit))
     report_saved(options.target, size_on_disk(options.target), before)
+
+
+def _refuse_unmerged_adapter(folder: Path) -> None:
+    if (folder / ADAPTER_CONFIG).is_file():
+        from asp.hf.adapters import has_unmerged_adapter
+
+        if has_unmerged_adapter(folder):
+            raise ValueError(
+                f"{folder} holds an adapter that is not merged into its base model, and this "
+                "command would drop it. Use asp prune or asp quantize, which merge it."
+            )
 
 
 def size_on_disk(checkpoint: Path) -> int:

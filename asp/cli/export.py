@@ -5,17 +5,32 @@ from __future__ import annotations
 import argparse
 import logging
 
-import asp
+from asp.cli.calibration import open_data_files
 from asp.cli.export_model import export_model, require_exportable
 from asp.cli.models import open_model
+from asp.cli.quantize import quantize_and_report
 from asp.serving.archive import refuse_folder
 
 
 def run(options: argparse.Namespace) -> None:
     refuse_folder(options.out)
+    if options.out.exists() and not (options.overwrite or is_export(options.out)):
+        raise FileExistsError(
+            f"{options.out} exists, and is not a file that asp exported. Name another file, or "
+            "add --overwrite."
+        )
+    if (options.calibration or options.eval) and not options.quantize:
+        raise ValueError("--calibration and --eval apply to --quantize, which is not given.")
+    files = open_data_files(options)
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it misses a GPU
     opened = open_model(options.source, options)
     require_exportable(opened, options)
     if options.quantize:
-        asp.quantize(opened.model, options.quantize)
+        quantize_and_report(opened, files, options)
     export_model(opened, options)
+
+
+def is_export(path):  # type: ignore
+    import zipfile
+
+    return zipfile.is_zipfile(path) and "model/extra/asp.json" in zipfile.ZipFile(path).namelist()

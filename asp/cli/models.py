@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import re
+import tempfile
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from asp.checkpoint.components import components_of, rewrite
 from asp.checkpoint.files import entry_file, read_json
@@ -28,6 +30,8 @@ from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.saving import Snapshot, save_module
 from asp.checkpoint.side_files import TOKENIZER_FILES, copy_side_files
 from asp.checkpoint.stored import Stored
+from asp.cli.convert import report_saved, size_on_disk
+from asp.cli.destination import Destination
 from asp.cli.sentence_modules import add_pooling_hook, is_pooled
 from asp.cli.sources import locate, quieten
 
@@ -44,6 +48,9 @@ class Opened:
     component: Path  # the folder of that model
     pipeline: Any = None
     unused_keys: Sequence[str] = ()  # stored, and not part of the model's class
+    # Where the user keeps the model. For an adapter, `folder` is a temporary one in `scratch`.
+    sources: Sequence[Path] = ()
+    scratch: tempfile.TemporaryDirectory[str] | None = None
 
     @property
     def is_transformer(self) -> bool:
@@ -67,12 +74,27 @@ class Opened:
             return SparseAutoTokenizer.from_pretrained(self.component, trust_remote_code=False)
         except Exception as error:  # tokenizers raises plain ones
             raise NoTokenizerError(
-                f"{self.folder} has no tokenizer that opens ({error}). Save one there with "
+                f"{self.sources[0]} has no tokenizer that opens ({error}). Save one there with "
                 "save_pretrained."
             ) from error
 
-    def save(self, target: Path, shard_bytes: int) -> None:
-        rewrite(self.folder, target, [self.component], functools.partial(self._write, shard_bytes))
+    def parameter_bytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self.model.parameters())
+
+    def reopen(self, options: argparse.Namespace) -> Opened:
+        """Load a second copy from the files, as a reference for measuring the changed one."""
+        reference = _open_folder(self.folder, options.source, options)
+        reference.sources = self.sources
+        use_final_outputs(reference)
+        return reference
+
+    def save(self, destination: Destination, shard_bytes: int, original_bytes: int) -> None:
+        """Write the model with its other files, and print its size beside `original_bytes`."""
+        write, target = functools.partial(self._write, shard_bytes), destination.folder
+        with destination.writing():
+            rewrite(self.folder, target, [self.component], write)
+        written = target / self.component.relative_to(self.folder)
+        report_saved(target, size_on_disk(written), original_bytes)
 
     def _write(self, shard_bytes: int, source: Path, target: Path) -> None:
         from asp.hf.saving import save
@@ -100,8 +122,18 @@ class Opened:
 
 
 def open_model(source: str, options: argparse.Namespace) -> Opened:
-    folder = locate(source, with_pickles=True)
+    located = locate(source, with_pickles=True)
     quieten()
+    from asp.hf.adapters import resolve_adapter
+
+    scratch = tempfile.TemporaryDirectory(prefix="asp-")
+    folder, sources = resolve_adapter(located, Path(scratch.name))
+    opened = _open_folder(folder, source, options)
+    opened.sources, opened.scratch = sources, scratch
+    return opened
+
+
+def _open_folder(folder: Path, source: str, options: argparse.Namespace) -> Opened:
     from asp.hf import SparseAutoModel, libraries
 
     library, dtype = library_of(folder), options.dtype and getattr(torch, options.dtype)
@@ -130,6 +162,8 @@ def open_model(source: str, options: argparse.Namespace) -> Opened:
     named = config.get("architectures") or ()
     bare = [name for name in named if not re.search("For[A-Z]|LMHead", name)]
     more: dict[str, Any] = {"architectures": bare} if is_embedder else {}
+    if not is_embedder:
+        libraries.require_known_class(folder, named, config)
     model, info = SparseAutoModel.from_pretrained(
         component, dtype=dtype, output_loading_info=True, trust_remote_code=False, **more
     )
@@ -140,14 +174,21 @@ def open_model(source: str, options: argparse.Namespace) -> Opened:
 
 
 def open_to_measure(source: str, options: argparse.Namespace) -> Opened:
-    """On `--device`, and returning what its users read: named logits, or sentence embeddings."""
+    """Open the model on `--device`, with `use_final_outputs` applied."""
     opened = open_model(source, options)
     (opened.pipeline or opened.model).to(options.device)
-    if opened.library == TIMM and getattr(opened.model, "num_classes", None):
-        opened.model.register_forward_hook(lambda _, __, logits: {"logits": logits})
-    elif opened.library == SENTENCE_TRANSFORMERS:
-        add_pooling_hook(opened.model, opened.folder)
+    use_final_outputs(opened)
     return opened
+
+
+def use_final_outputs(opened: Opened) -> RemovableHandle | None:
+    """Add a hook that makes the model return what its users read: logits or sentence embeddings."""
+    model: torch.nn.Module = opened.model
+    if opened.library == TIMM and getattr(model, "num_classes", None):
+        return model.register_forward_hook(lambda _, __, logits: {"logits": logits})
+    if opened.library == SENTENCE_TRANSFORMERS:
+        return add_pooling_hook(model, opened.folder)
+    return None
 
 
 def parse_device(name: str) -> torch.device:

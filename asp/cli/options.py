@@ -11,8 +11,12 @@ from typing import Any, NoReturn
 from asp.pruning import methods
 
 _SOURCE = "a folder or a Hugging Face hub name"
-_DATA = "text, JSON, CSV, TSV or Parquet, a folder of images or sounds, or a hub data set"
+_DATA = (
+    "a text, JSON, CSV, TSV, Excel, Parquet or Arrow file, a folder of images or sounds, or a hub "
+    "data set"
+)
 _ALGOS = ("mask_1d", "mask_2d_greedy", "mask_2d_best")
+_QUANTIZED_TYPES = ("int8",)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -35,6 +39,23 @@ def parser() -> argparse.ArgumentParser:
     _add_calibration(prune)
     _add_device(prune)
     _add_shard_size(prune)
+    _add_overwrite(prune)
+
+    quantize = command("quantize", "quantize a model, save it, and say what that cost", "MODEL")
+    quantize.add_argument("--out", type=Path, required=True, metavar="DIR")
+    quantize.add_argument(
+        "--weights",
+        dest="quantize",
+        type=str.lower,
+        choices=_QUANTIZED_TYPES,
+        default=_QUANTIZED_TYPES[0],
+        help="the type to store the weights in; int8",
+    )
+    _add_exclude(quantize, "in floating point")
+    _add_dtype(quantize)
+    _add_quantization_data(quantize)
+    _add_shard_size(quantize)
+    _add_overwrite(quantize)
 
     compare = command("compare", "measure how far a model lies from a reference", "MODEL")
     compare.add_argument("reference", metavar="REFERENCE", help="such as the dense model")
@@ -56,6 +77,7 @@ def parser() -> argparse.ArgumentParser:
         convert = command(name, does, "SRC")
         convert.add_argument("target", metavar="DST", type=Path, help="a folder; it may be SRC")
         _add_shard_size(convert)
+        _add_overwrite(convert)
 
     bench = command("bench", "time a model dense and sparse on this machine", "MODEL")
     _add_pruning(bench, "of a model that is still dense")
@@ -75,6 +97,8 @@ def parser() -> argparse.ArgumentParser:
         help="of an input, with a causal model's answer; default: the model's own limit",
     )
     _add_precision(export)
+    _add_quantization_data(export)
+    _add_overwrite(export)
 
     _add_generating(
         command("generate", "answer a prompt, or chat", "FILE", "a causal model from asp export")
@@ -111,20 +135,27 @@ def _add_pruning(command: argparse.ArgumentParser, description: str | None = Non
     )
     either.add_argument("--sparsity", type=float, help="prune this fraction, without structure")
     group.add_argument("--algo", type=str.lower, choices=_ALGOS, default=_ALGOS[0])
+    _add_exclude(group, "dense")
+    _add_precision(command)
+
+
+def _add_exclude(group: Any, left_as: str) -> None:
     group.add_argument(
         "--exclude",
         nargs="+",
         action="extend",
         default=[],
         metavar="NAME",
-        help="layers to leave dense, by name or glob",
+        help=f"layers to leave {left_as}, by name or glob",
     )
-    _add_precision(command)
 
 
 def _add_precision(command: argparse.ArgumentParser) -> None:
     command.add_argument(
-        "--quantize", type=str.lower, choices=("int8",), help="then quantize the weights, for a CPU"
+        "--quantize",
+        type=str.lower,
+        choices=_QUANTIZED_TYPES,
+        help="quantize the weights, for a CPU",
     )
     _add_dtype(command)
 
@@ -140,7 +171,9 @@ def _add_calibration(command: argparse.ArgumentParser) -> None:
     either = group.add_mutually_exclusive_group()
     either.add_argument("--calibration", type=Path, metavar="DATA", help="inputs to prune by")
     either.add_argument(
-        "--self-calibrate", action="store_true", help="prune a causal model by text that it writes"
+        "--self-calibrate",
+        action="store_true",
+        help="calibrate a causal model on text that it generates, as happens without --calibration",
     )
     group.add_argument(
         "--max-divergence",
@@ -149,9 +182,24 @@ def _add_calibration(command: argparse.ArgumentParser) -> None:
         help="leave layers 8:16 or dense, so that the divergence stays under this",
     )
     group.add_argument(
-        "--method", choices=methods.names(), help="default: admm with --calibration, else magnitude"
+        "--method",
+        choices=methods.names(),
+        default="admm",
+        help="default: admm; magnitude needs no data, but the result needs fine-tuning",
     )
     group.add_argument("--distill", action="store_true", help="then fine-tune on those inputs")
+    _add_evaluation(group)
+
+
+def _add_quantization_data(command: argparse.ArgumentParser) -> None:
+    group = command.add_argument_group("accuracy of quantization", f"DATA is {_DATA}")
+    group.add_argument(
+        "--calibration", type=Path, metavar="DATA", help="inputs in which to find outliers"
+    )
+    _add_evaluation(group)
+
+
+def _add_evaluation(group: Any) -> None:
     group.add_argument(
         "--eval",
         type=Path,
@@ -162,7 +210,12 @@ def _add_calibration(command: argparse.ArgumentParser) -> None:
 
 
 def _add_windows(group: Any) -> None:
-    group.add_argument("--field", metavar="NAME", help="the column to read, if that is unclear")
+    group.add_argument(
+        "--field", metavar="NAME", help="the column to read, or two as in query,passage"
+    )
+    group.add_argument(
+        "--encoding", metavar="NAME", help="of a text file, such as cp1252; default: detected"
+    )
     group.add_argument(
         "--samples", type=_positive, default=64, help="windows, images or sounds to read; 64"
     )
@@ -173,6 +226,14 @@ def _add_windows(group: Any) -> None:
 
 def _add_device(command: argparse.ArgumentParser) -> None:
     command.add_argument("--device", default="cpu", help="where the work runs, such as cuda; cpu")
+
+
+def _add_overwrite(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--overwrite",
+        action="store_true",
+        help="replace files that asp did not write, or the source model itself",
+    )
 
 
 def _add_shard_size(command: argparse.ArgumentParser) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import copy
-import warnings
 from typing import Any
 
 import torch
@@ -13,137 +12,152 @@ import torch.nn.functional as F
 import asp
 from asp import _native
 from asp._progress import progress
-from asp.checkpoint.components import warn_of_other_model
 from asp.cli import cost
-from asp.cli.batches import Batches, can_write, data_for, open_data, own_batches, read_batches
-from asp.cli.compare import EVAL_SPLITS, OWN_SEED
-from asp.cli.convert import report_saved, size_on_disk
-from asp.cli.data.reading import Reading
+from asp.cli.batches import Batches, can_write, data_for
+from asp.cli.calibration import open_data_files, read_data
+from asp.cli.destination import Destination, require_writable
 from asp.cli.models import NoTokenizerError, Opened, open_to_measure, parse_device
-from asp.cli.sources import require_writable, shard_bytes
+from asp.cli.sources import shard_bytes
 from asp.masks.pattern import parse_pattern
 from asp.model.language import is_causal
-from asp.pruning.method import Chooser, Solver, all_methods, parse_method
+from asp.pruning.method import Solver, all_methods
 
-_OWN_SAMPLES = 16  # to measure on, where there is no data
+_QUANTIZATION_TRIAL_BATCHES = 16
 
 
 def run(options: argparse.Namespace) -> None:
     # All that can fail without the model fails before its download.
-    limit, (method, is_calibrated) = shard_bytes(options), _checked_method(options)
+    limit, is_calibrated = shard_bytes(options), _check_options(options)
     require_writable(options.out)
     options.device = parse_device(options.device)
-    training = open_data(options.calibration, options, "train", "validation")
-    testing = open_data(options.eval, options, *EVAL_SPLITS)
-    if training and testing and training.starts_as(testing):
-        warnings.warn(
-            "--eval starts as --calibration does, so the cost will look too low. Use other data.",
-            stacklevel=1,
-        )
+    files = open_data_files(options)
 
     opened = open_to_measure(options.source, options)
-    warn_of_other_model(opened.folder, options.out)
-    model = asp.unpack(opened.model)  # a checkpoint in int8 loads as that
+    destination = Destination(
+        options.out, opened.folder, opened.sources, is_lossless=False, overwrite=options.overwrite
+    )
+    model = asp.unpack(opened.model)  # An int8 checkpoint is pruned in floats.
     if options.exclude:
         asp.set_excluded_layers(model, options.exclude)
-    calibration, held_out, origin = _batches(opened, training, testing, options)
-    if testing:  # so that data which the model refuses fails now
-        asp.compare(model, model, held_out[:1])
+    needs_data = is_calibrated or options.distill or options.self_calibrate
+    self_calibrate = needs_data and not files.calibration
+    if self_calibrate:
+        _require_own_samples(opened, options)
+    data = read_data(opened, files, options, self_calibrate=self_calibrate)
+    budget = _pruning_budget(model, data.calibration, options)
     teacher = copy.deepcopy(model) if options.distill else None
-    before = sum(each.nbytes for each in model.parameters())
+    original_bytes = opened.parameter_bytes()
     stages: dict[str, float] = {}
-    has_perplexity = bool(testing) and is_causal(model)
+    has_perplexity = bool(files.evaluation) and is_causal(model)
 
     summary = prune(
         model,
         options,
-        method=method,
-        calibration=calibration if is_calibrated else None,
-        max_divergence=options.max_divergence,
+        method=options.method,
+        calibration=data.calibration if is_calibrated else None,
+        max_divergence=budget,
     )
     stage = "pruned"
     if teacher is not None:
-        stages |= {stage: perplexity(model, held_out)} if has_perplexity else {}
-        asp.distill(model, teacher, calibration)
+        stages |= {stage: perplexity(model, data.evaluation)} if has_perplexity else {}
+        asp.distill(model, teacher, data.calibration)
         stage = "distilled"
     if options.quantize:
-        stages |= {stage: perplexity(model, held_out)} if has_perplexity else {}
-        asp.quantize(model.cpu(), options.quantize, calibration=calibration or None)
+        stages |= {stage: perplexity(model, data.evaluation)} if has_perplexity else {}
+        asp.quantize(model.cpu(), options.quantize, calibration=data.calibration or None)
         summary, stage = asp.summary(model), options.quantize
     print(summary)
 
-    is_in_place = options.out.exists() and options.out.samefile(opened.folder)
-    if held_out and teacher is None and is_in_place:
-        teacher = open_to_measure(options.source, options).model
-    opened.save(options.out, limit)
-    written = options.out / opened.component.relative_to(opened.folder)
-    report_saved(options.out, size_on_disk(written), before)
-    if not held_out:
-        return cost.report_unmeasured(opened, options, origin, is_in_place)
-    if teacher is None:  # only now, as two models may not fit in memory
-        teacher = open_to_measure(options.source, options).model
-    comparison = asp.compare(model, teacher.cpu() if options.quantize else teacher, held_out)
+    if data.evaluation and teacher is None and destination.replaces_source:
+        teacher = opened.reopen(options).model
+    opened.save(destination, limit, original_bytes)
+    if not data.evaluation:
+        original = "DENSE_COPY" if destination.replaces_source else options.source
+        return cost.report_unmeasured(opened, data.origin, options.out, original)
+    if teacher is None:  # Loaded only after saving, because two models may not fit in memory.
+        teacher = opened.reopen(options).model
+    teacher.to("cpu" if options.quantize else options.device)
+    comparison = asp.compare(model, teacher, data.evaluation)
     if has_perplexity:
         figures = {"dense": comparison.reference_perplexity, **stages, stage: comparison.perplexity}
         print("Perplexity:", ", ".join(f"{name} {each:.2f}" for name, each in figures.items()))
-    cost.report(comparison, origin, opened, options)
+    remedy = _remedy(opened, options, is_calibrated)
+    cost.report(
+        comparison, data.origin, f"pruning damaged this model heavily. Prune again with {remedy}."
+    )
 
 
-def _checked_method(options: argparse.Namespace) -> tuple[str, bool]:
-    """Its name, and whether it reads the calibration."""
+def _check_options(options: argparse.Namespace) -> bool:
+    """Raise on options that conflict. Return whether the method reads calibration data."""
     n, m = options.pattern
     parse_pattern(n, m, options.algo, options.sparsity)
-    named = all_methods().get(options.method)
-    has_data = options.calibration or options.self_calibrate
-    needing = {
-        "--distill": options.distill,
-        "--max-divergence": options.max_divergence is not None,
-        f"--method {options.method}": isinstance(named, Solver),
-    }
-    if not has_data and (asked := [flag for flag, is_given in needing.items() if is_given]):
-        raise ValueError(f"{asked[0]} needs --calibration DATA or --self-calibrate.")
-    is_calibrated = has_data and not isinstance(named, Chooser)
-    if needing["--max-divergence"] and not is_calibrated:
+    is_calibrated = isinstance(all_methods()[options.method], Solver)
+    if options.max_divergence is not None and not is_calibrated:
         raise ValueError(f"--max-divergence needs a calibrated method, not {options.method}.")
+    has_data = options.calibration or options.self_calibrate
     if has_data and not (is_calibrated or options.distill or options.quantize):
         raise ValueError(f"--method {options.method} does not read --calibration. Leave one out.")
-    method = parse_method(options.method, bool(is_calibrated)).name
     if options.quantize:
         _native.require("quantize")
-    if options.field and not (options.calibration or options.eval):
-        raise ValueError("--field names a column of --calibration or --eval, and neither is given.")
-    return method, bool(is_calibrated)
+    return is_calibrated
 
 
-def _batches(
-    opened: Opened, training: Reading | None, testing: Reading | None, options: argparse.Namespace
-) -> tuple[Batches, Batches, str]:
-    """To calibrate on, and to measure on; and what the second are, or why there are none."""
-    if options.self_calibrate and not can_write(opened):
+def _require_own_samples(opened: Opened, options: argparse.Namespace) -> None:
+    """Raise, with the remedies, if the model cannot generate its own calibration data."""
+    by_magnitude = (
+        ""
+        if options.distill or options.max_divergence is not None
+        else " If you will fine-tune it afterwards, --method magnitude needs no data."
+    )
+    if not can_write(opened):
+        data = data_for(opened)
+        remedy = f"Give it {data} with --calibration." if data else "Calibrate it in Python."
         raise ValueError(
-            f"{opened.kind} writes no text of its own. "
-            f"Give it {data_for(opened) or 'data'} with --calibration."
+            f"{opened.kind} needs calibration data to stay accurate, and cannot generate its own. "
+            f"{remedy}{by_magnitude}"
         )
-    calibration: Batches = []
-    held_out, origin = calibration, ""
-    if training:
-        calibration, held_out = read_batches(training, opened, options, holds_out=not testing)
-        origin = "calibration data that was held out" * bool(held_out)
-        print(training)
-    if testing:
-        held_out, origin = read_batches(testing, opened, options)[0], repr(str(testing.path))
-        print(testing)
-    if options.self_calibrate:
-        calibration = own_batches(opened, options, options.samples, seed=0)
-    if not held_out and can_write(opened):
+    if opened.is_transformer:
         try:
-            held_out = own_batches(opened, options, min(options.samples, _OWN_SAMPLES), OWN_SEED)
-            origin = "samples that the model made before it was pruned"
-        except NoTokenizerError:
-            origin = "The model has no tokenizer that opens. "
-        except Exception as error:  # of the model's own code, which pruning does not need
-            origin = f"The model made no samples ({str(error).partition(chr(10))[0]}). "
-    return calibration, held_out, origin
+            opened.tokenizer()
+        except NoTokenizerError as error:
+            raise ValueError(f"calibration needs a tokenizer. {error}{by_magnitude}") from error
+
+
+def _pruning_budget(model: Any, calibration: Batches, options: argparse.Namespace) -> float | None:
+    """Return the part of `--max-divergence` that quantizing leaves for pruning.
+
+    Rounding errors are independent of pruning errors, so the two divergences add.
+    """
+    budget: float | None = options.max_divergence
+    if budget is None or not options.quantize:
+        return budget
+    sample = calibration[:: max(1, len(calibration) // _QUANTIZATION_TRIAL_BATCHES)]
+    quantized = asp.quantize(copy.deepcopy(model).cpu(), options.quantize, calibration=sample)
+    spent = asp.compare(quantized, model, sample).divergence
+    if spent >= budget:
+        raise ValueError(
+            f"quantizing alone causes a divergence of {spent:.3g}, which exceeds --max-divergence "
+            f"{budget:g}. Raise the budget, or leave --quantize out."
+        )
+    print(f"Quantizing takes {spent:.3g} of the budget, and leaves {budget - spent:.3g} to prune.")
+    return budget - spent
+
+
+def _remedy(opened: Opened, options: argparse.Namespace, is_calibrated: bool) -> str:
+    """The options to suggest after heavy damage."""
+    if not is_calibrated:
+        has_data = options.calibration or can_write(opened)
+        return "--method admm" if has_data else "--method admm and --calibration"
+    if options.max_divergence is not None:
+        return "a lower --max-divergence"
+    suggestions = {
+        "--calibration": not options.calibration,
+        "--distill": not options.distill,
+        "--pattern 8:16": options.pattern == (2, 4),
+        "--method admm": options.method != "admm",
+        "--max-divergence 0.1, which leaves fragile layers dense": True,
+    }
+    return " or ".join(text for text, applies in suggestions.items() if applies)
 
 
 def prune(model: Any, options: argparse.Namespace, **more: Any) -> asp.Summary:

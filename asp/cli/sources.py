@@ -1,14 +1,12 @@
-"""The folders that a command reads and writes."""
+"""Find the model that a command reads."""
 
 from __future__ import annotations
 
 import argparse
-import os
 import re
 import sys
 from pathlib import Path
 
-from asp.checkpoint.staging import nearest_folder
 from asp.checkpoint.writer import SHARD_SIZE, parse_size
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -33,11 +31,6 @@ def locate(source: str, *, with_pickles: bool = False) -> Path:
         raise FileNotFoundError(
             f"{source!r} is no folder, and the hub does not give it either ({cause})"
         ) from error
-
-
-def require_writable(target: Path) -> None:
-    if not os.access(nearest := nearest_folder(target), os.W_OK):
-        raise PermissionError(f"{nearest} cannot be written to. Name another folder.")
 
 
 def shard_bytes(options: argparse.Namespace) -> int:

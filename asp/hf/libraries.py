@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import os
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 from asp.checkpoint import config as configs
 from asp.checkpoint.api import fill
-from asp.checkpoint.components import PIPELINE, components_of
+from asp.checkpoint.components import components_of
 from asp.checkpoint.files import entry_file, read_json
 from asp.checkpoint.format import CONFIG
 from asp.checkpoint.libraries import (
@@ -21,20 +24,24 @@ from asp.checkpoint.libraries import (
     library_of,
 )
 from asp.checkpoint.reader import DENSE, Checkpoint
+from asp.checkpoint.side_files import PIPELINE, SENTENCE_CONFIG
 from asp.hf import hub
+from asp.hf.adapters import resolve_adapter
 from asp.hf.auto import SparseAutoModel
 from asp.hf.loading import stored_dtype
 from asp.inference.pack import pack
 
 DENOISERS = ("unet", "transformer", "prior")
+_SENTENCE_CLASSES = ("CrossEncoder", "SparseEncoder", "MultiVectorEncoder")
 
 
 def load_model(
     name: str | os.PathLike[str], *, packed: bool = False, dtype: torch.dtype | None = None
 ) -> Any:
-    """A transformers, timm or diffusers model, a SentenceTransformer or a diffusers pipeline.
+    """Open a model of transformers, timm, sentence-transformers or diffusers as its own class.
 
-    It is on the CPU, in evaluation mode, and has its masks. A model's own code is never run.
+    It is on the CPU, in evaluation mode, and has its masks. A PEFT adapter is merged into its base
+    model. A model's own code is never run.
 
     Args:
         name: A folder or a hub name, dense or compressed.
@@ -42,9 +49,32 @@ def load_model(
         dtype: The default is the stored one; for a pipeline, that of its denoiser.
     """
     folder = Path(name) if os.path.isdir(name) else hub.download(os.fspath(name), with_pickles=True)
-    library = library_of(folder)
-    if library == SENTENCE_TRANSFORMERS:
-        model = import_library(library).SentenceTransformer(
+    with tempfile.TemporaryDirectory(prefix="asp-") as scratch:
+        readable, sources = resolve_adapter(folder, Path(scratch))
+        model = _load_folder(readable, packed, dtype)
+    if readable != folder and isinstance(model, transformers.PreTrainedModel):
+        # Saving the model copies its tokenizer from this path.
+        home = next((each for each in sources if any(each.glob("tokenizer*"))), folder)
+        model.name_or_path = model.config.name_or_path = str(home)
+    return model
+
+
+def require_known_class(folder: Path, architectures: Sequence[str], config: dict[str, Any]) -> None:
+    """Raise if transformers would open the bare encoder in place of a class that it lacks."""
+    mapped = [str(path).rpartition(".")[2] for path in config.get("auto_map", {}).values()]
+    if architectures and not any(
+        hasattr(transformers, name) or name in mapped for name in architectures
+    ):
+        raise ValueError(
+            f"{folder} holds a {architectures[0]}, which transformers lacks, so the model would "
+            f'lose its head. Name its class under "architectures" in {CONFIG}, upgrade '
+            "transformers, or build the model in Python."
+        )
+
+
+def _load_folder(folder: Path, packed: bool, dtype: torch.dtype | None) -> Any:
+    if library_of(folder) == SENTENCE_TRANSFORMERS:
+        model = _sentence_class(folder)(
             str(folder), device="cpu", model_kwargs={"dtype": dtype or "auto"}
         )
         return pack(model.eval()) if packed else model.eval()
@@ -61,6 +91,18 @@ def load_model(
     )
 
 
+def _sentence_class(folder: Path) -> Any:
+    """The class that saved the model. Any other one would replace the model's head."""
+    settings = read_json(folder / SENTENCE_CONFIG) if (folder / SENTENCE_CONFIG).is_file() else {}
+    name, library = settings.get("model_type"), import_library(SENTENCE_TRANSFORMERS)
+    if name in (None, "SentenceTransformer"):
+        return library.SentenceTransformer
+    name = "MultiVectorEncoder" if name == "ColBERT" else name  # PyLate's name for that class.
+    if name not in _SENTENCE_CLASSES or not hasattr(library, name):
+        raise ValueError(f"{folder} holds a {name}, which this sentence-transformers cannot open.")
+    return getattr(library, name)
+
+
 def _name_in_pipeline(component: Path, folder: Path) -> str:
     """An old pipeline keeps its only model beside its index."""
     if component != folder:
@@ -73,6 +115,7 @@ def _name_in_pipeline(component: Path, folder: Path) -> str:
 def _load_component(folder: Path, packed: bool, dtype: torch.dtype | None) -> Any:
     config = read_json(folder / CONFIG)
     if not (configs.is_timm(config) or configs.is_diffusers(config)):
+        require_known_class(folder, config.get("architectures") or (), config)
         return SparseAutoModel.from_pretrained(
             folder, packed=packed, dtype=dtype, trust_remote_code=False
         )

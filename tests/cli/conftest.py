@@ -12,7 +12,7 @@ def run(capsys):
     def call(*arguments, fails=False):
         capsys.readouterr()
         with warnings.catch_warnings():
-            warnings.filterwarnings("always", module=r"asp\.(cli\.|checkpoint\.components)")
+            warnings.filterwarnings("always", module=r"asp\.cli\.")
             try:
                 status = main([str(each) for each in arguments])
             except SystemExit as stop:

@@ -30,6 +30,7 @@ SMALL = {
     "num_attention_heads": 2,
 }
 FEW = ["--samples", 8, "--sequence-length", 16]
+MAGNITUDE = ["--method", "magnitude"]
 
 
 def tokenizer(**options):
@@ -229,6 +230,7 @@ def test_an_embedders_cost_is_that_of_its_embeddings(run, data, tmp_path):
         data / "texts.csv",
         "--quantize",
         "int8",
+        *MAGNITUDE,
     )
     ours, theirs = (load_model(tmp_path / name).encode(texts()) for name in ("out", "source"))
     error = ((ours - theirs) ** 2).sum() / (theirs**2).sum()
@@ -251,14 +253,17 @@ def test_an_embedder_whose_config_names_a_head(run, data, tmp_path):
     save_embedder(tmp_path / "a")
     config = tmp_path / "a" / "config.json"
     config.write_text(config.read_text().replace("BertModel", "BertForMaskedLM"))
-    out = run("prune", tmp_path / "a", "--out", tmp_path / "b", "--eval", data / "texts.csv", *FEW)
+    flags = ["--eval", data / "texts.csv", *FEW, *MAGNITUDE]
+    out = run("prune", tmp_path / "a", "--out", tmp_path / "b", *flags)
     assert 0.9 < figure("cosine", out) <= 1
     assert weights(load_model(tmp_path / "b")).keys() == weights(load_model(tmp_path / "a")).keys()
 
 
 def test_a_pipeline_opens_in_its_denoisers_dtype(run, tmp_path):
     save_stable_diffusion(tmp_path)
-    out = run("prune", tmp_path, "--out", tmp_path, "--dtype", "bfloat16")
+    out = run(
+        "prune", tmp_path, "--out", tmp_path, "--dtype", "bfloat16", "--overwrite", *MAGNITUDE
+    )
     assert "DENSE_COPY" in out
     dtypes = {each.dtype for each in weights(load_model(tmp_path)).values()}
     assert dtypes == {torch.bfloat16}
@@ -268,7 +273,7 @@ def test_a_head_that_the_class_does_not_use_stays(run, tmp_path):
     hf.BertForPreTraining(hf.BertConfig(vocab_size=96, **SMALL)).save_pretrained(tmp_path / "a")
     config = tmp_path / "a" / "config.json"
     config.write_text(config.read_text().replace("ForPreTraining", "ForMaskedLM"))
-    out = run("prune", tmp_path / "a", "--out", tmp_path / "b")
+    out = run("prune", tmp_path / "a", "--out", tmp_path / "b", *MAGNITUDE)
     before, after = (load_file(tmp_path / name / "model.safetensors") for name in "ab")
     for key in ("cls.seq_relationship.weight", "bert.pooler.dense.bias"):
         assert torch.equal(before[key], after[key])
@@ -305,23 +310,22 @@ def test_without_data_a_causal_model_is_measured_on_its_own_text(run, llama):
     for each in model.parameters():
         each.data *= 10  # so that its predictions are sharp
     model.save_pretrained(llama)
-    out = run("prune", llama, "--out", llama, *FEW)
+    out = run("prune", llama, "--out", llama, "--overwrite", *FEW, *MAGNITUDE)
     assert figure("divergence", out) > 0.5
-    assert "heavily. Prune again with --self-calibrate, or --calibration" in run.warnings[0]
+    assert "heavily. Prune again with --method admm" in run.warnings[0]
 
 
-def test_what_would_mislead_gets_a_warning(run, llama, data, tmp_path):
-    (tmp_path / "x").mkdir()
-    (tmp_path / "x" / "model_index.json").write_text("{}")
+def test_evaluating_on_the_calibration_data_gets_a_warning(run, llama, data, tmp_path):
     (tmp_path / "a.txt").write_text("\n".join(texts()))
     flags = ["--calibration", data / "texts.csv", "--field", "text", "--eval", tmp_path / "a.txt"]
     run("prune", llama, "--out", tmp_path / "x", "--method", "wanda", *flags, *FEW)
-    assert "will look too low" in run.warnings[0] and "is another model's" in run.warnings[1]
+    assert "will be underestimated" in run.warnings[0]
 
 
 def test_a_model_that_fails_to_write_is_still_pruned(run, llama, monkeypatch):
     monkeypatch.setattr("asp.hf.generate_calibration", lambda *_, **__: 1 / 0)
-    assert "made no samples (division by zero)" in run("prune", llama, "--out", llama / "x")
+    out = run("prune", llama, "--out", llama / "x", *MAGNITUDE)
+    assert "made no samples (division by zero)" in out
 
 
 def test_a_weights_file_brings_its_neighbours_only_from_a_models_folder(run, llama, tmp_path):
@@ -365,7 +369,7 @@ def test_bad_data_is_one_line(run, llama, data, tmp_path, monkeypatch, flags, me
 
 def test_bad_models_are_one_line(run, tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text('{"layers": 3}')
-    command = ("prune", tmp_path, "--out", tmp_path / "x")
+    command = ("prune", tmp_path, "--out", tmp_path / "x", *MAGNITUDE)
     assert "describes no model of transformers, timm" in run(*command, fails=True)
     save_timm(tmp_path)
     (tmp_path / "cut.png").write_bytes(b"\x89PNG")

@@ -39,7 +39,8 @@ def all_tensors(folder):
     ],
 )
 def test_prune_equals_pruning_in_memory(run, dense, tmp_path, flags, options):
-    out = run("prune", dense, "--out", tmp_path / "x", *flags, "--exclude", "*.q_proj")
+    flags = [*flags, "--method", "magnitude", "--exclude", "*.q_proj"]
+    out = run("prune", dense, "--out", tmp_path / "x", *flags)
     assert "12 of 15 weights are sparse" in out
     model = tiny("llama")
     asp.set_excluded_layers(model, "*.q_proj")
@@ -97,7 +98,7 @@ def test_prune_calibrates_distills_and_evaluates(run, tmp_path, name):
 
 
 def test_pruning_onto_the_source_folder(run, dense):
-    run("prune", dense, "--out", dense)
+    run("prune", dense, "--out", dense, "--method", "magnitude", "--overwrite")
     assert_same_state(SparseAutoModel.from_pretrained(dense), snapshot(pruned(tiny("llama"))))
 
 
@@ -148,10 +149,13 @@ def test_bench_reports_each_contender(run, dense, monkeypatch):
     assert "pruned by magnitude" in out and "1x4 tokens" in out and out.count("x as fast") == 2
 
 
-@pytest.mark.parametrize("command", ["prune", "inspect", "compress", "decompress", "bench"])
+@pytest.mark.parametrize(
+    "command", ["prune", "quantize", "inspect", "compress", "decompress", "bench"]
+)
 def test_damage_is_one_line(run, dense, tmp_path, command):
     os.truncate(dense / "model.safetensors", 20000)
-    rest = {"prune": ["--out", tmp_path / "x"], "inspect": [], "bench": []}
+    out = ["--out", tmp_path / "x"]
+    rest = {"prune": out, "quantize": out, "inspect": [], "bench": []}
     error = run(command, dense, *rest.get(command, [tmp_path / "x"]), fails=True)
     assert "model.safetensors is truncated: it ends inside 'model.embed_tokens.weight'" in error
     assert not (tmp_path / "x").exists()
@@ -164,7 +168,9 @@ def test_damage_is_one_line(run, dense, tmp_path, command):
         (["--sparsity", "60"], "sparsity=60.0 is out of range"),
         (["--sparsity", "0.5", "--pattern", "1:4"], "not allowed with"),
         (["--exclude", "q_proj"], "Did you mean '*.q_proj'?"),
-        (["--distill"], "--distill needs --calibration"),
+        (["--distill"], "calibration needs a tokenizer"),
+        (["--method", "magnitude", "--max-divergence", "1"], "needs a calibrated method"),
+        (["--encoding", "cp1252"], "neither is given"),
         (["--calibration", "absent.txt"], "absent.txt"),
         (["--max-shard-size", "-1"], "max_shard_size"),
     ],
