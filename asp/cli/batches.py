@@ -6,7 +6,7 @@ import argparse
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,13 @@ import torch
 from torch import Tensor
 
 from asp._progress import progress
-from asp.checkpoint.libraries import DIFFUSERS, TIMM
+from asp.checkpoint.libraries import DIFFUSERS, SENTENCE_TRANSFORMERS, TIMM
 from asp.cli import diffusion, texts
 from asp.cli.data import media
-from asp.cli.data.reading import IMAGE, SOUND, TEXT, Reading
+from asp.cli.data.fields import Pair
+from asp.cli.data.folders import is_plain_text
+from asp.cli.data.media import IMAGE, SOUND, TEXT
+from asp.cli.data.reading import Reading
 from asp.cli.inputs import main_input
 from asp.cli.models import Opened
 from asp.model.language import count_positions, is_causal
@@ -35,9 +38,18 @@ _AT_ONCE, _LONGEST_TRANSCRIPT = 8, 96
 def open_data(path: Path | None, options: argparse.Namespace, *splits: str) -> Reading | None:
     if path is None:
         return None
-    most = 2 * options.samples  # enough for what is held out too
-    is_one_of_two = bool(options.eval and getattr(options, "calibration", None))
-    return Reading(path, options.field, splits=splits, most=most, may_be_plain=is_one_of_two)
+    # --field serves both --calibration and --eval, and one of them may have no fields.
+    sources = (getattr(options, name, None) for name in ("calibration", "eval"))
+    return Reading(
+        path,
+        options.field,
+        splits=splits,
+        most=2 * options.samples,  # This leaves enough files to hold some out.
+        encoding=getattr(options, "encoding", None),
+        may_be_plain=any(
+            other not in (None, path) and not is_plain_text(other) for other in sources
+        ),
+    )
 
 
 def kind_read_by(opened: Opened) -> str | None:
@@ -48,8 +60,21 @@ def kind_read_by(opened: Opened) -> str | None:
 
 
 def data_for(opened: Opened) -> str | None:
-    """What to ask the user for."""
+    """Describe the data that the model needs, for messages."""
+    if _scores_pairs(opened):
+        return "a file of text pairs"
     return _REMEDIES.get(kind_read_by(opened) or "")
+
+
+def _scores_pairs(opened: Opened) -> bool:
+    """Recognize rerankers, entailment classifiers and extractive question answering models."""
+    name = type(opened.model).__name__
+    if not opened.is_transformer or kind_read_by(opened) != TEXT:
+        return False
+    if name.endswith("ForSequenceClassification"):
+        labels = [str(label).lower() for label in opened.model.config.id2label.values()]
+        return len(labels) == 1 or "entailment" in labels
+    return name.endswith(("ForQuestionAnswering", "ForNextSentencePrediction"))
 
 
 def read_batches(
@@ -58,13 +83,16 @@ def read_batches(
     """The batches, and with `holds_out` others that follow them in the data."""
     if (kind := kind_read_by(opened)) is None:
         raise ValueError(f"asp cannot read data for {opened.kind}. Pass it batches in Python.")
-    if kind != reading.kind:
+    first = reading.start(kind, _scores_pairs(opened))
+    if kind != (found := media.kind_of(first)):
         raise ValueError(
-            f"{reading.path} holds {reading.kind}s, and {opened.kind} reads {kind}s. "
+            f"{reading.path} holds {found}s, and {opened.kind} reads {kind}s. "
             f"Give it {data_for(opened)}."
         )
+    if opened.pipeline is not None and isinstance(first, Pair | dict):
+        raise ValueError(f"{opened.kind} reads single prompts. Name one text field with --field.")
     share = 1 / (1 - _HELD_OUT) if holds_out else 1
-    samples, sizes, asked, unit, collate = _samples(reading, opened, options, share)
+    samples, sizes, asked, unit, collate = _samples(reading, kind, opened, options, share)
     if not samples or (unit == "tokens" and sum(sizes) < 2):
         raise ValueError(f"{reading.path} gives fewer than two tokens. Give it more text.")
     used = sum(before < asked for before in [0, *itertools.accumulate(sizes)][:-1])
@@ -99,14 +127,14 @@ def own_batches(opened: Opened, options: argparse.Namespace, samples: int, seed:
 
 
 def _samples(
-    reading: Reading, opened: Opened, options: argparse.Namespace, share: float
+    reading: Iterator[Any], kind: str, opened: Opened, options: argparse.Namespace, share: float
 ) -> tuple[Batches, list[int], int, str, _Collate]:
     """The samples and their sizes, the size asked for and its unit, and how they are batched."""
-    if reading.kind != TEXT:
+    if kind != TEXT:
         files = list(itertools.islice(reading, math.ceil(options.samples * share)))
-        samples = list(map(_processor(opened, reading.kind), progress(files, "Reading", "file")))
+        samples = list(map(_processor(opened, kind), progress(files, "Reading", "file")))
         collate = lambda some: [_with_answer(opened, each) for each in _stacked(some)]  # noqa: E731
-        return samples, [1] * len(samples), options.samples, f"{reading.kind}s", collate
+        return samples, [1] * len(samples), options.samples, f"{kind}s", collate
     if opened.pipeline is not None:
         asked = math.ceil(options.samples / diffusion.STEPS)
         lines = itertools.islice(texts.plain_lines(reading), math.ceil(asked * share))
@@ -114,12 +142,14 @@ def _samples(
         collate = lambda some: diffusion.recorded_calls(opened, [e["prompt"] for e in some], 0)  # noqa: E731
         return prompts, [1] * len(prompts), asked, "prompts", collate
     tokenizer, length = _tokenizer_and_length(opened, options)
-    asked = options.samples * length
+    asked, reading = options.samples * length, _within_vocabulary(reading, opened)
     if is_causal(opened.model):
         samples = texts.running_text(reading, tokenizer, length, math.ceil(options.samples * share))
         return samples, [each["input_ids"].numel() for each in samples], asked, "tokens", list
     samples, sizes, total = [], [], 0
-    for sentence in texts.sentences(reading, tokenizer, length):
+    # An embedder encodes a query and a passage separately.
+    joins_pairs = opened.library != SENTENCE_TRANSFORMERS or hasattr(opened.model, "num_labels")
+    for sentence in texts.sentences(reading, tokenizer, length, joins_pairs):
         samples.append(sentence)
         sizes.append(len(sentence["input_ids"]))
         if (total := total + sizes[-1]) >= asked * share:
@@ -133,12 +163,27 @@ def _samples(
     )
 
 
+def _within_vocabulary(items: Iterable[Any], opened: Opened) -> Iterator[Any]:
+    size = getattr(opened.model.config.get_text_config(), "vocab_size", math.inf)
+    for item in items:
+        for token in item["input_ids"] if isinstance(item, dict) else ():
+            if not 0 <= token < size:
+                raise ValueError(
+                    f"the data has the token id {token}, and {opened.kind} has {size:,} tokens. "
+                    "Give it text, or ids from its own tokenizer."
+                )
+        yield item
+
+
 def _padded(samples: Batches, tokenizer: Any, model: Any) -> Iterator[dict[str, Tensor]]:
     at_once = 1 if tokenizer.pad_token is None else _AT_ONCE
     for start in range(0, len(samples), at_once):
         some = samples[start : start + at_once]
         batch = dict(tokenizer.pad(some, padding=at_once > 1, return_tensors="pt"))
-        if getattr(model.config, "is_encoder_decoder", False):
+        # A classifier such as BART's derives its decoder's input itself, shifted by one token.
+        if getattr(model.config, "is_encoder_decoder", False) and not hasattr(
+            model, "classification_head"
+        ):
             batch["decoder_input_ids"] = batch["input_ids"]
         yield batch
 

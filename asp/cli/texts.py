@@ -1,67 +1,103 @@
-"""Texts and conversations as tokens."""
+"""Tokenize lines, conversations and text pairs, and pass on records that are already tokenized."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from asp.cli.data.fields import Chat
+from asp.cli.data.fields import Chat, Pair, Tokens
 from asp.cli.data.reading import lines_of
 
-_CHARACTERS_PER_TOKEN = 16  # generously, so that a huge text is not tokenized whole
+_CHARACTERS_PER_TOKEN = 16  # A generous bound, so that a huge text is not tokenized whole.
+Text = str | Chat | Pair
 
 
-def windows(
-    text: str, tokenizer: Any, length: int, count: int, **options: Any
-) -> list[dict[str, Tensor]]:
-    """The first `count` runs of `length` tokens; or the whole text, if it is shorter than one."""
-    start = text[: length * count * _CHARACTERS_PER_TOKEN]
-    ids = tokenizer(start, verbose=False, **options).input_ids
-    whole = max(1, min(count, len(ids) // length))
-    return [{"input_ids": torch.tensor([ids[at * length :][:length]])} for at in range(whole)]
+def windows(text: str, tokenizer: Any, length: int, count: int) -> list[dict[str, Tensor]]:
+    """Cut the first `count` windows of `length` tokens, or one shorter window from a short text."""
+    return _cut(_encode(text, tokenizer, length * count), tokenizer, length, count)
 
 
 def running_text(
-    items: Iterable[str | Chat], tokenizer: Any, length: int, count: int
+    items: Iterable[Text | Tokens], tokenizer: Any, length: int, count: int
 ) -> list[dict[str, Tensor]]:
-    """`windows` of the items, of which it takes no more than fill them."""
-    parts, tokens, has_template = [], 0, False
+    """Join the items and cut them into windows, reading no more items than fill the windows."""
+    needed, total = length * count, 0
+    parts: list[str | list[int]] = []
     for item in items:
-        if isinstance(item, list) and tokenizer.chat_template:
-            parts.append(_through_template(item, tokenizer))
-            has_template = True
-        else:
-            parts.append("".join(f"{line}\n" for line in plain_lines([item])))
-        start = parts[-1][: length * count * _CHARACTERS_PER_TOKEN]
-        # Less one, as two parts may share a token once they are joined.
-        tokens += len(tokenizer(start, add_special_tokens=False, verbose=False).input_ids) - 1
-        if tokens >= length * count:
+        part = item["input_ids"] if isinstance(item, dict) else _render(item, tokenizer)
+        parts.append(part)
+        # Two texts may share a token once they are joined, so each counts for one token less.
+        total += len(_encode(part, tokenizer, needed)) - 1 if isinstance(part, str) else len(part)
+        if total >= needed:
             break
-    return windows("".join(parts), tokenizer, length, count, add_special_tokens=not has_template)
+    ids: list[int] = []
+    for kind, run in itertools.groupby(parts, type):
+        joined: Any = list(run)
+        ids += (
+            _encode("".join(joined), tokenizer, needed) if kind is str else itertools.chain(*joined)
+        )
+    return _cut(ids, tokenizer, length, count)
 
 
-def sentences(items: Iterable[str | Chat], tokenizer: Any, length: int) -> Iterator[dict[str, Any]]:
-    for line in plain_lines(items):
-        start = line[: length * _CHARACTERS_PER_TOKEN]
-        yield tokenizer(start, truncation=True, max_length=length, return_attention_mask=True)
-
-
-def plain_lines(items: Iterable[str | Chat]) -> Iterator[str]:
+def sentences(
+    items: Iterable[Text | Tokens], tokenizer: Any, length: int, joins_pairs: bool
+) -> Iterator[dict[str, Any]]:
+    """Yield an encoder's samples: one for each line, tokenized record or joined pair."""
     for item in items:
-        for text in [item] if isinstance(item, str) else (turn["content"] for turn in item):
-            yield from lines_of(text)
+        if isinstance(item, dict):
+            rows = {name: row[:length] for name, row in item.items()}
+            yield {**rows, "attention_mask": [1] * len(rows["input_ids"])}
+            continue
+        samples: Iterable[tuple[str, ...]] = zip(plain_lines([item]))
+        for texts in [item] if joins_pairs and isinstance(item, Pair) else samples:
+            starts = (text[: length * _CHARACTERS_PER_TOKEN] for text in texts)
+            yield tokenizer(*starts, truncation=True, max_length=length, return_attention_mask=True)
 
 
-def _through_template(chat: Chat, tokenizer: Any) -> str:
+def plain_lines(items: Iterable[Text]) -> Iterator[str]:
+    for item in items:
+        for part in [item] if isinstance(item, str) else item:
+            yield from lines_of(part if isinstance(part, str) else part["content"])
+
+
+def _encode(text: str, tokenizer: Any, most: int) -> list[int]:
+    start = text[: most * _CHARACTERS_PER_TOKEN]
+    return list(tokenizer(start, add_special_tokens=False, verbose=False).input_ids)
+
+
+def _cut(ids: list[int], tokenizer: Any, length: int, count: int) -> list[dict[str, Tensor]]:
+    """Start every window with the tokenizer's BOS. Gemma's predictions are nonsense without it."""
+    from asp.hf.self_calibration import with_start_tokens
+
+    rows: list[list[int]] = []
+    position = 0
+    while position < len(ids) and len(rows) < count:
+        text = ids[position : position + length]
+        row = with_start_tokens(text, tokenizer)
+        position += max(1, length - (len(row) - len(text)))
+        if len(row) >= length or not rows:
+            rows.append(row[:length])
+    return [{"input_ids": torch.tensor([row])} for row in rows]
+
+
+def _render(item: Text, tokenizer: Any) -> str:
+    if isinstance(item, str) or not tokenizer.chat_template:
+        return "".join(f"{line}\n" for line in plain_lines([item]))
     from jinja2 import TemplateError
 
+    if isinstance(item, Pair):
+        item = [
+            {"role": "user", "content": item.first},
+            {"role": "assistant", "content": item.second},
+        ]
     try:
-        return str(tokenizer.apply_chat_template(chat, tokenize=False))
+        return str(tokenizer.apply_chat_template(item, tokenize=False))
     except TemplateError as error:
         raise ValueError(
             f"the model's chat template refuses the conversation that starts with "
-            f"{chat[0]['content'][:40]!r} ({error}). Mend or remove it."
+            f"{item[0]['content'][:40]!r} ({error}). Correct or remove it."
         ) from error

@@ -1,8 +1,9 @@
-"""`generate_calibration`."""
+"""Calibration text that a causal language model writes itself."""
 
 from __future__ import annotations
 
 import copy
+import itertools
 import numbers
 from typing import Any
 
@@ -47,7 +48,7 @@ def generate_calibration(
     positions = count_positions(model)
     if positions and length > positions:
         raise ValueError(f"length is {length}, and the model has {positions} positions.")
-    if len(opening := _opening(model, tokenizer)) >= length:
+    if len(opening := with_start_tokens(_opening(tokenizer), tokenizer)) >= length:
         raise ValueError(f"length is {length}, and each text's opening has {len(opening)} tokens.")
     draws, texts = torch.Generator().manual_seed(seed), []
     with evaluating(model), torch.no_grad(), FastProducts():
@@ -59,12 +60,22 @@ def generate_calibration(
     return [{"input_ids": each.clone()} for each in texts]
 
 
-def _opening(model: Any, tokenizer: Any) -> list[int]:
+def with_start_tokens(ids: list[int], tokenizer: Any) -> list[int]:
+    """Prepend what the tokenizer puts before a text, such as BOS, unless `ids` starts with it."""
+    encoded = tokenizer("a", return_special_tokens_mask=True)
+    count = len(list(itertools.takewhile(bool, encoded["special_tokens_mask"])))
+    start = list(encoded["input_ids"][:count])
+    return ids if ids[:count] == start else start + ids
+
+
+def _opening(tokenizer: Any) -> list[int]:
     if getattr(tokenizer, "chat_template", None):
         turn = [{"role": "user", "content": _USERS_WORDS}]
         before = tokenizer.apply_chat_template(turn, tokenize=False).partition(_USERS_WORDS)[0]
         if ids := tokenizer(before.rstrip(" "), add_special_tokens=False)["input_ids"]:
             return list(ids)
+    if start := with_start_tokens([], tokenizer):
+        return start
     for token in (tokenizer.bos_token_id, tokenizer.eos_token_id):
         if token is not None:
             return [token]

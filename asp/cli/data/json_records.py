@@ -1,116 +1,97 @@
-"""The records of JSON and JSON Lines, without holding the file."""
+"""Stream the records of JSON and JSON Lines files."""
 
 from __future__ import annotations
 
+import contextlib
 import json
-import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from asp.cli.data.decoding import LONGEST_RECORD
-from asp.cli.data.fields import Record, is_turn
+import json_stream  # type: ignore[import-untyped]
 
-_DECODER = json.JSONDecoder(strict=False)
-_BETWEEN = re.compile(r"[\s,]*")
-_LISTS = "data|rows|records|items|examples|instances|samples|documents|texts|train"
-_SCALAR = r'(?:"(?:[^"\\]|\\.)*"|[\w.+-]+)'
-_WRAPPER = re.compile(
-    rf'\{{\s*(?:{_SCALAR}\s*:\s*{_SCALAR}\s*,\s*)*"(?:{_LISTS})"\s*:\s*(?=\[)', re.I
-)
-_AHEAD = 2**12
+from asp.cli.data.fields import PROMPTS, TEXTS, Request, is_prose, is_turn, listed, normal_name
+from asp.cli.data.text_files import PIECE, TextFile
+
+_TEXT_NAMES = (*TEXTS, *PROMPTS)
+_Keys = tuple[Any, ...]
 
 
-def starts_with_record(line: str) -> bool:
-    if line.startswith('{"') and not line.endswith("\n"):
-        return True  # the first part of a long one
+def json_records(file: TextFile, request: Request) -> Iterator[tuple[str, Any]]:
+    first_line, _, rest = file.head.partition("\n")
+    records: Iterator[Any]
+    if rest.strip() and _parses(first_line):
+        records = (_loads(line) for line in file.lines() if line.strip())
+    else:
+        records = _stream(file, _find_records(file, request), request.fields)
     try:
-        return isinstance(json.loads(line), dict)
-    except (ValueError, RecursionError):
-        return False
+        for record in records:
+            yield file.end_record(), record
+    except (ValueError, KeyError, OSError) as error:
+        cause = str(getattr(error, "msg", error))
+        fault = "cut short" if "end of file" in cause else "not valid JSON"
+        raise file.error or ValueError(
+            f"{file.path} is {fault} at line {file.line}: {cause}."
+        ) from None
 
 
-def json_records(pieces: Iterator[str], path: Path, *, may_be_wrapped: bool) -> Iterator[Record]:
-    """A record may span lines. An array stands for its elements, as does `{"data": [...]}`."""
-    text, in_array = _Text(pieces, path), False
-    is_wrapped = may_be_wrapped and not text.has_second_line() and text.skip(_WRAPPER)
-    while character := text.next_character():
-        if character == "[" and not in_array and not text.starts_with_turns():
-            in_array = text.skip(re.compile(r"\["))
-        elif character == "]" and in_array:
-            in_array = not text.skip(re.compile("]"))
-            if is_wrapped:
-                return
+def choose_part(names: list[str], request: Request, source: str) -> str:
+    """Choose one of a document's lists or a workbook's sheets, by --field or by the split."""
+    asked = [name for name in names if any(f"{f}.".startswith(f"{name}.") for f in request.fields)]
+    if found := asked or [split for split in request.splits if split in names]:
+        return found[0]
+    if len(names) > 1:
+        raise ValueError(
+            f"it is unclear which part of {source} holds the records: {listed(names)}. "
+            f"Choose one, as in --field {names[0] + '.text'!r}."
+        )
+    return names[0]
+
+
+def _loads(line: str) -> Any:
+    return json.loads(line.rstrip().removesuffix(","), strict=False)
+
+
+def _parses(line: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return _loads(line) is not None
+    return False
+
+
+def _stream(file: TextFile, keys: _Keys | None, fields: list[str]) -> Iterator[Any]:
+    name = ".".join(map(normal_name, keys or ()))
+    is_named = any(f"{field}.".startswith(f"{name}.") for field in fields)
+    for node in json_stream.load_many(file.lines(PIECE)):
+        for key in keys or ():
+            node = node[key]
+        for element in [node] if keys is None else node:
+            record = json_stream.to_standard_types(element)
+            yield {name: record} if is_named else record
+
+
+def _find_records(file: TextFile, request: Request) -> _Keys | None:
+    """Return the keys that lead to the list of records, or None if the document is one record."""
+    lists: dict[_Keys, list[tuple[_Keys, Any]]] = {}
+    scalars: dict[str, Any] = {}
+
+    def note(value: Any, keys: _Keys) -> None:
+        depth = next((i for i, key in enumerate(keys) if isinstance(key, int)), None)
+        if depth is None:
+            scalars[".".join(map(normal_name, keys))] = value
         else:
-            yield Record(f"line {text.line}", text.value())
-    if in_array:
-        raise ValueError(f"{path} is cut short: its array has no end. Copy it again.")
+            lists.setdefault(keys[:depth], []).append((keys[depth + 1 : depth + 2], value))
 
-
-class _Text:
-    def __init__(self, pieces: Iterator[str], path: Path) -> None:
-        self._pieces, self._path = pieces, path
-        self._held, self._at, self.line = "", 0, 1
-
-    def next_character(self) -> str:
-        while self.skip(_BETWEEN) and len(self._held) - self._at < _AHEAD and self._read_more():
-            pass
-        return self._held[self._at : self._at + 1]
-
-    def skip(self, pattern: re.Pattern[str]) -> bool:
-        if found := pattern.match(self._held, self._at):
-            self._advance(found.end())
-        return bool(found)
-
-    def has_second_line(self) -> bool:
-        """Whether it starts as JSON Lines do."""
-        self.next_character()
-        self._read_more()
-        first, _, rest = self._held[self._at :].partition("\n")
-        return bool(rest.strip()) and starts_with_record(first + "\n")
-
-    def starts_with_turns(self) -> bool:
-        """Whether the array that starts here is one conversation."""
-        try:
-            return is_turn(_DECODER.raw_decode(self._held[self._at + 1 :][:_AHEAD].lstrip())[0])
-        except (ValueError, RecursionError):
-            return False
-
-    def value(self) -> Any:
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._held, self._at)
-            except RecursionError:
-                raise ValueError(
-                    f"{self._path} is nested too deeply at line {self.line}."
-                ) from None
-            except json.JSONDecodeError as error:
-                is_cut = error.msg.startswith("Unterminated") or len(self._held) - error.pos < 16
-                line = self.line + self._held.count("\n", self._at, error.pos)
-                if not (is_cut and self._read_more()):
-                    raise ValueError(
-                        f"{self._path} is not valid JSON at line {line}: "
-                        f"{error.msg.removesuffix(' at')}. Mend or remove that record."
-                    ) from error
-            else:
-                self._advance(end)
-                return value
-
-    def _advance(self, end: int) -> None:
-        self.line += self._held.count("\n", self._at, end)
-        self._at = end
-
-    def _read_more(self) -> bool:
-        """As much again as is held, so that a long record is not parsed over and over."""
-        rest, added, size = self._held[self._at :], [], 0
-        if len(rest) > LONGEST_RECORD:
-            raise ValueError(
-                f"{self._path}: the record at line {self.line} has over {LONGEST_RECORD:,} "
-                "characters. Save it as JSON Lines, a text to a line."
-            )
-        for piece in self._pieces:
-            added.append(piece)
-            if (size := size + len(piece)) >= max(len(rest), _AHEAD):
-                break
-        self._held, self._at = rest + "".join(added), 0
-        return bool(added)
+    with contextlib.suppress(ValueError, StopIteration):  # The preview may end anywhere.
+        json_stream.visit([file.head], note)
+    parts: dict[str, _Keys | None] = {}
+    has_objects = False
+    for keys, leaves in lists.items():
+        name, inner = ".".join(map(normal_name, keys)), {key for keys, _ in leaves for key in keys}
+        texts = [value for _, value in leaves if isinstance(value, str)]
+        if is_turn(inner) or name in TEXTS[:3]:
+            scalars[name or "messages"] = texts
+        elif inner or is_prose(texts) or (texts and name in ("", "data", "texts", *_TEXT_NAMES)):
+            parts[name], has_objects = keys, has_objects or bool(inner)
+    if not parts or (len(parts) > 1 and not has_objects):  # Parallel lists are columns.
+        return None
+    parts |= {name: None for name in scalars if name in (*_TEXT_NAMES, *request.fields)}
+    return parts[choose_part(list(parts), request, str(file.path))]

@@ -1,24 +1,33 @@
-"""One pass over a source, and the report of what it gave."""
+"""One pass over a data source, and the report of what was read."""
 
 from __future__ import annotations
 
+import codecs
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from asp.cli.data import media
-from asp.cli.data.fields import Fields, Item
-from asp.cli.data.records import Records
+from asp.cli.data.fields import (
+    Columns,
+    Item,
+    Pair,
+    Request,
+    choose,
+    columns_of,
+    items_of,
+    normal_name,
+)
+from asp.cli.data.media import TEXT, kind_of, name_of
+from asp.cli.data.records import records_of
 
-TEXT, IMAGE, SOUND = "text", "image", "sound"
-_JUDGED_RECORDS, _SHOWN = 32, 70
+_SAMPLED_RECORDS, _SHOWN_CHARACTERS = 32, 70
 
 
 class Reading:
-    """Gives lines of text, conversations, or files. Opening it reads the first, to fail early.
+    """An iterator over lines of text, conversations, text pairs, token ids or media files.
 
-    Texts come as their non-empty lines, so that every format gives the same.
+    The first records are read at once, so that a bad file fails before the model is loaded. With
+    `may_be_plain`, a source of plain text ignores `field`, which then belongs to another source.
     """
 
     def __init__(
@@ -28,29 +37,68 @@ class Reading:
         *,
         splits: tuple[str, ...],
         most: int,
+        encoding: str | None = None,
         may_be_plain: bool = False,
     ) -> None:
-        self.path, self._count = path, 0
-        self._records = Records(path, field, splits, most)
-        records = iter(self._records)
-        first = list(itertools.islice(records, _JUDGED_RECORDS))
-        if may_be_plain and not any(isinstance(each.value, dict) for each in first):
-            field = None  # it is meant for another source
-        self._fields = Fields(str(path), field, first)
-        items = (
-            part
-            for record in itertools.chain(first, records)
-            for item in self._fields.items(record)
-            for part in (lines_of(item) if isinstance(item, str) else [item])
-        )
-        if (item := next(items, None)) is None:
-            raise ValueError(f"{path} holds no text. Name a file with data in it.")
-        self._first, self._items = item, itertools.chain([item], items)
-        self.kind = (
-            TEXT if isinstance(item, (str, list)) else SOUND if media.is_sound(item) else IMAGE
-        )
+        try:
+            encoding = encoding and codecs.lookup(encoding).name
+        except LookupError:
+            raise ValueError(f"--encoding {encoding!r} is unknown. Try utf-8 or cp1252.") from None
+        fields = [normal_name(name) for name in field.split(",")] if field else []
+        self.path, self._request = path, Request(fields, splits, most, encoding)
+        self._notes: set[str] = set()
+        self._choices: dict[tuple[str, ...], tuple[str, ...]] = {}
+        self._first: Item | None = None
+        self._count = 0
+        self._open(may_be_plain)
+        if self._request.fields:
+            self._choose(*self._head[0])
 
-    def __iter__(self) -> Iterator[Any]:
+    def _open(self, may_be_plain: bool = False) -> None:
+        records = records_of(self.path, self._request, self._notes)
+        records = (entry for entry in records if entry[1] != "\n")
+        head = list(itertools.islice(records, _SAMPLED_RECORDS))
+        if not head:
+            raise ValueError(f"{self.path} holds no text. Name a file with data in it.")
+        if may_be_plain and all(isinstance(record, str) for _, record in head):
+            self._request.fields = ["text"] if len(self._request.fields) == 1 else []
+        self._head = [(place, columns_of(record)) for place, record in head]
+        rest = ((place, columns_of(record)) for place, record in records)
+        self._items = self._read(itertools.chain(self._head, rest))
+
+    def start(self, kind: str, wants_pairs: bool) -> Item:
+        """Choose the files and fields for a model that reads `kind`, and preview the first item."""
+        self._request.kind, self._request.wants_pairs = kind, wants_pairs
+        if self.path.is_dir():  # A folder may hold several kinds of file.
+            self._notes.clear()
+            self._open()
+        first = next(self._items)
+        self._items = itertools.chain([first], self._items)
+        return first
+
+    def _choose(self, place: str, columns: Columns) -> tuple[str, ...]:
+        """Judge by the sampled records that have this record's fields, since it may lack some."""
+        if (key := tuple(columns)) not in self._choices:
+            sample: Columns = {}
+            for _, other in [*self._head, (place, columns)]:
+                if self._request.fields or other.keys() >= columns.keys():
+                    for name, values in other.items():
+                        sample.setdefault(name, []).extend(values)
+            self._choices[key] = choose(sample, self._request, place)
+        return self._choices[key]
+
+    def _read(self, records: Iterator[tuple[str, Columns]]) -> Iterator[Item]:
+        is_pair = bool(self._request.fields) or self._request.wants_pairs
+        for place, columns in records:
+            if any(columns.values()):
+                for item in items_of(columns, self._choose(place, columns), is_pair, place):
+                    for part in lines_of(item) if isinstance(item, str) else [item]:
+                        self._first = self._first or part
+                        yield part
+        if self._first is None:
+            raise ValueError(f"{self.path} holds no text. Name a file with data in it.")
+
+    def __iter__(self) -> Reading:
         return self
 
     def __next__(self) -> Item:
@@ -59,27 +107,35 @@ class Reading:
         return item
 
     def starts_as(self, other: Reading) -> bool:
-        return self._first == other._first or (self.path == other.path and self.path.is_file())
+        """Tell whether both sources begin with the same record, in whichever format."""
+        ours, theirs = (
+            {str(value).strip() for values in reading._head[0][1].values() for value in values}
+            for reading in (self, other)
+        )
+        return bool(ours and theirs) and (ours <= theirs or theirs <= ours)
 
     def __str__(self) -> str:
-        first = self._first
+        first, noun = self._first, "line"
         if isinstance(first, list):
-            noun, sample = "conversation", first[0]["content"]
-        else:
-            noun, sample = (
-                ("line", first) if isinstance(first, str) else (self.kind, media.name_of(first))
-            )
-        details = [f"field {' + '.join(map(repr, self._fields.chosen))}"] * bool(
-            self._fields.chosen
-        )
-        details += sorted(self._records.encodings)
-        said = f" ({', '.join(details)})" if details else ""
-        cut = sample[:_SHOWN] + "..." * (len(sample) > _SHOWN) if self.kind == TEXT else sample
-        return f"Read {self._count:,} {noun}(s) of {str(self.path)!r}{said}. The first: {cut!r}"
+            first, noun = first[0]["content"], "conversation"
+        elif isinstance(first, Pair):
+            first, noun = " | ".join(text[: _SHOWN_CHARACTERS // 2] for text in first), "pair"
+        elif isinstance(first, dict):
+            first, noun = str(first["input_ids"]), "tokenized record"
+        elif first is not None and not isinstance(first, str):
+            first, noun = name_of(first), kind_of(first)
+        sample = first or ""
+        if kind_of(self._first) == TEXT and sample[_SHOWN_CHARACTERS + 3 :]:
+            sample = sample[:_SHOWN_CHARACTERS] + "..."
+        names = dict.fromkeys(name for choice in self._choices.values() for name in choice)
+        details = ", ".join([f"field {' + '.join(map(repr, names))}", *sorted(self._notes)])
+        source = f"{str(self.path)!r} ({details})"
+        return f"Read {self._count:,} {noun}(s) of {source}. The first: {sample!r}"
 
 
 def lines_of(text: str) -> Iterator[str]:
-    for line in text.replace("\r", "\n").split("\n"):
-        # Indentation stays, but not the one space that follows a separator.
+    """Yield the non-empty lines, so that the same texts give the same samples in every format."""
+    for line in text.split("\n"):
+        # Indentation stays, but the single space that follows a separator does not.
         if line := line.rstrip() if line.startswith("  ") else line.lstrip(" ").rstrip():
-            yield line.encode(errors="replace").decode()  # JSON may hold half a surrogate pair
+            yield line

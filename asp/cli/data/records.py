@@ -1,150 +1,147 @@
-"""From a file, a folder or a hub name to its records."""
+"""Stream the records of a file, a folder or a hub data set."""
 
 from __future__ import annotations
 
-import hashlib
-import heapq
-import itertools
-import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from asp._optional import require
-from asp.cli.data.decoding import pieces_of
-from asp.cli.data.fields import KNOWN_NAMES, Record, normal_name
-from asp.cli.data.json_records import json_records, starts_with_record
-from asp.cli.data.tables import table_records
+from asp.cli.data.fields import Request, normal_name
+from asp.cli.data.folders import ARROW, DATA, JSON, TABLES, WORKBOOKS, files_in, suffix_of
+from asp.cli.data.json_records import choose_part, json_records
+from asp.cli.data.media import KINDS
+from asp.cli.data.tables import csv_rows, starts_with_header, table_records
+from asp.cli.data.text_files import DAMAGE, OPENERS, PIECE, TextFile
 
-IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
-SOUNDS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif")
-_JSON, _TABLES, _COLUMNAR = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), (".parquet", ".arrow")
-_OFFICE = (".xlsx", ".xls", ".ods", ".docx", ".pdf", ".zip")
-_SPLITS = {"train": "train(ing)?", "validation": "val|valid|validation|dev", "test": "test(ing)?"}
-_ROWS_AT_ONCE = 64
+_UNREADABLE = (".xls", ".ods", ".doc", ".docx", ".pdf", ".zip", ".tar")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
+_ROWS_AT_ONCE = 64
+Records = Iterator[tuple[str, Any]]  # Each record comes with its position, for messages.
 
 
-class Records:
-    """Iterate once. `most` bounds the images or sounds that are listed."""
-
-    def __init__(self, path: Path, field: str | None, splits: Iterable[str], most: int) -> None:
-        self._path, self._field, self._splits, self._most = path, field, splits, most
-        self.encodings: set[str] = set()
-
-    def __iter__(self) -> Iterator[Record]:
-        path = self._path
-        if path.is_dir():
-            return self._of_folder(path)
-        if path.exists():
-            return self._of_file(path)
-        name = _HUB_NAME.fullmatch(path.as_posix())
-        if (
-            name is None
-            or path.parent.is_dir()
-            or _suffix(path) in (".txt", *_JSON, *_TABLES, *_COLUMNAR)
-        ):
-            raise FileNotFoundError(f"{str(path)!r}: no such file or folder.")
-        return self._of_hub(name[1], name[2])
-
-    def _of_folder(self, folder: Path) -> Iterator[Record]:
-        suffixes: tuple[str, ...]
-        parts = _in_split(folder, self._splits)
-        for suffixes in (SOUNDS, IMAGES):
-            # Scattered, as the first by name would all be of one class.
-            files = heapq.nsmallest(
-                self._most,
-                _files_in(parts, suffixes),
-                key=lambda file: hashlib.sha256(os.fsencode(file.relative_to(folder))).digest(),
-            )
-            if files:
-                return (Record(str(file), file) for file in files)
-        for suffixes in (_COLUMNAR, (".txt", *_JSON, *_TABLES)):
-            if files := sorted(_files_in(parts, suffixes)):
-                return itertools.chain.from_iterable(map(self._of_file, files))
-        raise ValueError(f"{folder} holds no images, sounds or data files. Name another folder.")
-
-    def _of_file(self, path: Path) -> Iterator[Record]:
-        suffix = _suffix(path)
-        if suffix in (*IMAGES, *SOUNDS):
-            return iter([Record(str(path), path)])
-        if suffix in _OFFICE:
-            raise ValueError(f"{path} is no text file. Save it as CSV or plain text.")
-        if suffix == ".parquet":
-            return _rows(_parquet_rows(path), f"{path} cannot be read")
-        if suffix == ".arrow":
-            return _rows(_arrow_rows(path), f"{path} cannot be read")
-        pieces, blank = pieces_of(path, self.encodings), 0
-        while (first := next(pieces, "")).isspace():
-            blank += 1
-        pieces = itertools.chain(itertools.repeat("\n", blank), [first], pieces)
-        if suffix in _JSON or starts_with_record(first):
-            return json_records(pieces, path, may_be_wrapped=suffix == ".json")
-        names = [normal_name(self._field)] if self._field else KNOWN_NAMES
-        is_tabbed = "\t" in first and not set(map(normal_name, first.split("\t"))).isdisjoint(names)
-        if suffix in _TABLES or is_tabbed:  # a spreadsheet's "Unicode text" ends in .txt
-            return table_records(pieces, path, names)
-        return (Record("a line", piece) for piece in pieces)
-
-    def _of_hub(self, name: str, subset: str | None) -> Iterator[Record]:
-        def rows() -> Iterator[Any]:
-            splits = _datasets().load_dataset(name, subset, streaming=True)
-            chosen = next(each for each in (*self._splits, *splits) if each in splits)
-            yield from splits[chosen].decode(False)
-
-        return _rows(rows(), f"{name!r} is no file or folder, and the hub does not give it either")
+def records_of(path: Path, request: Request, notes: set[str]) -> Records:
+    """Yield the records, and add the encodings and the split that were chosen to `notes`."""
+    hub_name = _HUB_NAME.fullmatch(path.as_posix())
+    if path.is_dir():
+        files, split = files_in(path, request)
+        notes.update([f"{split} split"] if split else [])
+        for file in files:
+            yield from records_of(file, request, notes)
+    elif path.exists():
+        yield from ((f"{at} of {path}", record) for at, record in _file(path, request, notes))
+    elif hub_name and not path.parent.is_dir() and suffix_of(path) not in (*DATA, *KINDS):
+        failure = f"{hub_name[1]!r} is no file or folder, and the hub does not give it either"
+        rows = _numbered(_hub_rows(hub_name[1], hub_name[2], request, notes), failure)
+        yield from ((f"{at} of {path}", record) for at, record in rows)
+    else:
+        raise FileNotFoundError(f"{str(path)!r}: no such file or folder.")
 
 
-def _datasets() -> Any:
-    datasets = require("datasets", "reading Arrow or a hub data set", extra="data")
-    datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # it logs what it then raises
-    return datasets
+def _file(path: Path, request: Request, notes: set[str]) -> Records:
+    suffix = suffix_of(path)
+    if suffix in _UNREADABLE:
+        raise ValueError(f"asp does not read {path}. Save it as CSV, .xlsx or plain text.")
+    if suffix in KINDS:
+        yield "the content", {KINDS[suffix]: path}
+    elif suffix in WORKBOOKS:
+        yield from _workbook(path, request)
+    elif suffix in (".parquet", *ARROW):
+        yield from _numbered(_arrow_rows(path), f"{path} cannot be read")
+    else:
+        yield from _text_file(path, request, notes)
 
 
-def _parquet_rows(path: Path) -> Iterator[Any]:
-    """datasets would hold a whole row group, which may be the whole file."""
-    parquet = require("pyarrow.parquet", "reading Parquet", extra="data")
-    with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-        for batch in file.iter_batches(_ROWS_AT_ONCE):
-            yield from batch.to_pylist()
+def _text_file(path: Path, request: Request, notes: set[str]) -> Records:
+    suffix, file = suffix_of(path), None
+    try:
+        with OPENERS.get(path.suffix.lower(), open)(path, "rb") as content:
+            file = TextFile(path, content, request.encoding)
+            notes.add(file.encoding)
+            if suffix in JSON or re.match(r'(\[\s*)?\{\s*"[^"\n]*"\s*:', file.head):
+                yield from json_records(file, request)
+            elif suffix in TABLES or starts_with_header(file.head, request.fields):
+                yield from table_records(csv_rows(file, request.fields), path, request.fields)
+            else:
+                yield from ((file.end_record(), line) for line in file.lines(PIECE))
+    except UnicodeError as error:
+        where = f" after line {file.line}" if file and file.line else ""
+        raise ValueError(
+            f"{path} is not readable text{where}. Save it as UTF-8, or pass --encoding."
+        ) from error
+    except RecursionError:
+        raise ValueError(f"{path} is nested too deeply. Flatten its records.") from None
+    except DAMAGE as error:
+        kind = "gzip" if path.suffix.lower() == ".gz" else "compressed"
+        raise ValueError(f"{path} is a damaged {kind} file ({error}). Copy it again.") from error
+
+
+def _workbook(path: Path, request: Request) -> Records:
+    openpyxl = require("openpyxl", "reading Excel files", extra="data")
+    with path.open("rb") as file:
+        try:
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        except Exception as error:  # openpyxl passes on the errors of zipfile and its XML parser.
+            raise ValueError(f"{path} cannot be read ({error}). Save it as CSV.") from error
+        for sheet in book:
+            sheet.reset_dimensions()  # Some programs write a wrong size, which would hide rows.
+        visible = (sheet for sheet in book if sheet.sheet_state == "visible")
+        sheets = {
+            normal_name(sheet.title): sheet for sheet in visible if any(map(any, sheet.values))
+        }
+        if not sheets:
+            return
+        name = choose_part(list(sheets), request, str(path))
+        fields = [field.removeprefix(f"{name}.") for field in request.fields]
+        rows = (
+            (f"row {number}", ["" if cell is None else str(cell) for cell in cells])
+            for number, cells in enumerate(sheets[name].values, 1)
+        )
+        for place, record in table_records(rows, path, fields):
+            yield place, record if fields == request.fields else {name: record}
 
 
 def _arrow_rows(path: Path) -> Iterator[Any]:
-    yield from _datasets().IterableDataset.from_file(str(path)).decode(False)
+    arrow, parquet = (
+        require(name, "reading Parquet or Arrow", extra="data")
+        for name in ("pyarrow", "pyarrow.parquet")
+    )
+    with arrow.memory_map(str(path)) as file:
+        if suffix_of(path) == ".parquet":
+            reader = parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
+            batches = reader.iter_batches(_ROWS_AT_ONCE)
+        elif file.read_at(6, 0) == b"ARROW1":  # Arrow has a file format and a stream format.
+            reader = arrow.ipc.open_file(file)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = arrow.ipc.open_stream(file)
+        for batch in batches:
+            for start in range(0, len(batch), _ROWS_AT_ONCE):
+                yield from batch.slice(start, _ROWS_AT_ONCE).to_pylist()
 
 
-def _rows(rows: Iterator[Any], failure: str) -> Iterator[Record]:
+def _hub_rows(name: str, subset: str | None, request: Request, notes: set[str]) -> Iterator[Any]:
+    datasets = require("datasets", "reading a hub data set", extra="data")
+    datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # It logs each error that it raises.
+    splits = datasets.load_dataset(name, subset, streaming=True)
+    split = next(s for wanted in (*request.splits, "") for s in splits if s.startswith(wanted))
+    notes.add(f"{split} split")
+    rows = splits[split]
+    for row in rows.decode(False) if rows.features else rows:
+        for cell in row.values():
+            if isinstance(cell, dict) and cell.keys() == {"bytes", "path"} and not cell["bytes"]:
+                with datasets.utils.file_utils.xopen(
+                    cell["path"], "rb"
+                ) as file:  # It may be a URL.
+                    cell["bytes"] = file.read()
+        yield row
+
+
+def _numbered(rows: Iterator[Any], failure: str) -> Records:
     try:
-        for number, row in enumerate(rows, 1):
-            yield Record(f"row {number}", row)
+        yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
     except ModuleNotFoundError:
         raise
-    except Exception as error:  # of datasets, pyarrow or the network
+    except Exception as error:  # datasets, pyarrow and the network raise many types.
         raise ValueError(f"{failure} ({str(error).strip().partition(chr(10))[0]}).") from error
-
-
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def _in_split(folder: Path, wanted: Iterable[str]) -> list[Path]:
-    """Its entries of the first wanted split, if it has several; one class may be named "train"."""
-    entries = list(folder.glob("[!.]*"))
-    named = {
-        split: [e for e in entries if re.search(f"(?<![a-z])({words})(?![a-z])", e.name.lower())]
-        for split, words in _SPLITS.items()
-    }
-    if sum(map(bool, named.values())) < 2:
-        return [folder]
-    return next((named[split] for split in wanted if named[split]), [folder])
-
-
-def _files_in(paths: Iterable[Path], suffixes: tuple[str, ...]) -> Iterator[Path]:
-    for path in paths:
-        if path.is_file() and _suffix(path) in suffixes:
-            yield path
-        for parent, subfolders, names in os.walk(path):
-            subfolders[:] = [name for name in subfolders if not name.startswith((".", "__MACOSX"))]
-            files = (Path(parent, name) for name in names if not name.startswith("."))
-            yield from (file for file in files if _suffix(file) in suffixes)

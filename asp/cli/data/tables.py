@@ -1,127 +1,140 @@
-"""The rows of CSV and TSV, as spreadsheets and programs save them."""
+"""Read CSV, TSV and Excel files, and find their header among titles and empty rows."""
 
 from __future__ import annotations
 
-import collections
 import csv
 import itertools
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from asp.cli.data.decoding import LONGEST_RECORD
-from asp.cli.data.fields import Record, is_number, normal_name
+from asp.cli.data.fields import (
+    METADATA,
+    PAIR_ENDS,
+    PAIR_STARTS,
+    TEXTS,
+    is_number,
+    is_prose,
+    normal_name,
+)
+from asp.cli.data.text_files import LONGEST_RECORD, TextFile
 
-_SEPARATORS, _ONE_COLUMN = "\t;,|", "\x1f"
-_SAMPLED_LINES, _TITLE_ROWS, _WORDS_IN_A_NAME = 200, 10, 3
-_Row = list[str]
+_SEPARATORS, _ONE_COLUMN = "\t;|,", "\x1f"
+_TITLE_ROWS, _SAMPLED_ROWS = 10, 30
+_COLUMN_NAMES = {*TEXTS, *PAIR_STARTS, *PAIR_ENDS, "review", "comment", "message", "tweet"}
+_COLUMN_NAMES |= {"title", "description", "summary", "abstract", "caption", "feedback", "article"}
+Row = tuple[str, list[str]]  # A position for messages, and the cells.
 
 
-def table_records(pieces: Iterator[str], path: Path, names: Collection[str]) -> Iterator[Record]:
-    """`names` are those by which the header is known, below a title."""
+def starts_with_header(head: str, fields: list[str]) -> bool:
+    """Tell a table from plain text. Excel saves its "Unicode text" tables as .txt."""
+    names = list(map(normal_name, re.split(f"[{_SEPARATORS}]", head.partition("\n")[0])))
+    known = {name.strip('"') for name in names if _is_known(name.strip('"'), fields)}
+    has_names = len(known) > 1 or (len(names) > 1 and not known.isdisjoint((*TEXTS, *fields)))
+    return has_names and not any(map(_is_value, names))
+
+
+def csv_rows(file: TextFile, fields: list[str]) -> Iterator[Row]:
     csv.field_size_limit(LONGEST_RECORD)
-    lines = _whole_lines(pieces, path)
-    head = list(itertools.islice(lines, _SAMPLED_LINES))
-    separators = _SEPARATORS
-    if head and (stated := re.fullmatch(r'"?sep=(.)"?\s*', head[0])):  # Excel's hint
-        separators, head[0] = stated[1], "\n"
-    samples = {each: _sample(head, each) for each in separators + _ONE_COLUMN}
-    separator, skipped, header = _named_header(samples, names) or _likely_header(samples)
-    for name in set(names).intersection(header):
-        if header.count(name) > 1:
-            raise ValueError(f"{path} has two columns named {name!r}. Rename one.")
-    reader = _reader(itertools.chain(head, lines), separator, _has_quoting(head, separator))
-    try:
-        for row in itertools.islice(filter(_is_filled, reader), skipped, None):
-            if _is_filled(row[len(header) :]):
-                raise csv.Error(f"{len(row)} cells for {len(header)} columns")
-            if not (skipped and list(map(normal_name, row)) == header):  # joined files repeat it
-                cells = {name: cell for name, cell in zip(header, row, strict=False) if name}
-                yield Record(f"line {reader.line_num}", dict.fromkeys(filter(None, header)) | cells)
-    except csv.Error as error:
-        raise ValueError(
-            f"{path} is not a valid table at line {reader.line_num} ({error}). "
-            "Put texts in double quotes, and double the quotes inside them."
-        ) from error
+    separator, lines = _separator(file.head, fields), file.lines()
+    while True:
+        lines, rewound = itertools.tee(lines)
+        try:
+            cells = next(csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True))
+        except StopIteration:
+            return
+        except csv.Error as error:
+            lines, line = rewound, next(rewound)
+            # Most TSV files have no quoting, so a quote that encloses no cell is text.
+            if separator not in ("\t", _ONE_COLUMN):
+                raise ValueError(
+                    f"{file.path} is not a valid table at line {file.line} ({error}). Put texts in "
+                    "double quotes, and double the quotes inside them."
+                ) from error
+            cells = line.rstrip("\n").split(separator)
+        place = file.end_record()
+        if not re.fullmatch(r"sep=.?|```\w*", "".join(cells)):  # Excel's hint, or a code fence.
+            yield place, cells
 
 
-def _named_header(
-    samples: dict[str, list[_Row]], names: Collection[str]
-) -> tuple[str, int, _Row] | None:
-    """The separator, the number of rows before the data, and the columns' names."""
-    found = [
-        (separator, at + 1, header)
-        for separator, rows in samples.items()
-        for at, row in enumerate(rows[:_TITLE_ROWS])
-        if not set(header := list(map(normal_name, row))).isdisjoint(names)
-        and (len(row) > 1 or separator == _ONE_COLUMN)
-        and (at == 0 or not _is_data(row))
+def table_records(
+    rows: Iterable[Row], source: Path, fields: list[str]
+) -> Iterator[tuple[str, Any]]:
+    """Name each row's cells by the header, or "1", "2" and so on if there is none."""
+    rows = (row for row in rows if _width(row[1]))
+    head = list(itertools.islice(rows, _SAMPLED_ROWS))
+    start = _find_header([cells for _, cells in head], fields)
+    if start is None:
+        header = [""] * max((len(cells) for _, cells in head), default=0)
+    else:
+        header, head = list(map(normal_name, head[start][1])), head[start + 1 :]
+    names = [name or str(number) for number, name in enumerate(header, 1)]
+    if twice := [name for name in names if names.count(name) > 1 and name in (*TEXTS, *fields)]:
+        raise ValueError(f"{source} has two columns named {twice[0]!r}. Rename one.")
+    names = [f"{name} {i + 1}" if name in names[:i] else name for i, name in enumerate(names)]
+    for place, cells in itertools.chain(head, rows):
+        if _width(cells[len(names) :]):
+            raise ValueError(
+                f"{source} is not a valid table at {place} ({len(cells)} cells for {len(names)} "
+                "columns). Put texts that contain the separator in double quotes."
+            )
+        if list(map(normal_name, cells)) != header:  # Concatenated files repeat their header.
+            yield place, dict(itertools.zip_longest(names, cells[: len(names)]))
+
+
+def _separator(head: str, fields: list[str]) -> str:
+    """Sniff the header alone if its names are known, and otherwise the rows below any title."""
+    lines = [line for line in head.split("\n")[:_TITLE_ROWS] if starts_with_header(line, fields)][
+        :1
     ]
-    return max(found, key=lambda each: (sum(map(bool, each[2])), -each[1]), default=None)
-
-
-def _likely_header(samples: dict[str, list[_Row]]) -> tuple[str, int, _Row]:
-    for separator, rows in samples.items():
-        widths = collections.Counter(map(len, rows)).most_common(1)
-        width = widths[0][0] if widths else 1
-        starts = (
-            at
-            for at, row in enumerate(rows[:_TITLE_ROWS])
-            if len(row) == width and sum(map(bool, row)) > (width > 1)
-        )
-        start = next(starts, None)
-        is_regular = start is not None and all(len(row) == width for row in rows[start:-1])
-        if start is not None and is_regular and (width > 1 or separator == _ONE_COLUMN):
-            if _is_data(rows[start]) or len(rows) == start + 1:
-                return separator, start, [str(number + 1) for number in range(width)]
-            return separator, start + 1, list(map(normal_name, rows[start]))
-    return _ONE_COLUMN, 0, ["1"]
-
-
-def _is_data(row: _Row) -> bool:
-    return any(
-        is_number(cell)
-        or len(cell.split()) > _WORDS_IN_A_NAME
-        or cell.rstrip().endswith(("!", "?"))
-        for cell in row
-    )
-
-
-def _sample(head: list[str], separator: str) -> list[_Row]:
-    reader = _reader(head, separator, _has_quoting(head, separator), strict=False)
-    return list(filter(_is_filled, reader))
-
-
-def _has_quoting(head: list[str], separator: str) -> bool:
-    """Many TSV files take a quote for text."""
+    if not lines:
+        # Quoted cells and the punctuation of prose would mislead the sniffer.
+        bare = re.sub(r"(?<!\d)[,;|] (?!\d)", " ", re.sub(r'"[^"]*"', "0", head))
+        lines = [line for line in bare.split("\n")[:200] if line.strip()]
+        lines = lines[min(_TITLE_ROWS, len(lines) // 3) : max(_TITLE_ROWS, len(lines) - 1)]
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_SEPARATORS)
     try:
-        collections.deque(_reader(head, separator, True), maxlen=0)
-    except csv.Error as error:
-        is_cut = len(head) == _SAMPLED_LINES and "end of data" in str(error)
-        return is_cut or separator not in ("\t", _ONE_COLUMN)
-    return True
+        skeleton = re.sub(f"[^{_SEPARATORS}\n]+", "x", "\n".join(lines))
+        return sniffer.sniff(skeleton, _SEPARATORS).delimiter
+    except csv.Error:
+        return _ONE_COLUMN
 
 
-def _reader(lines: Iterable[str], separator: str, has_quoting: bool, strict: bool = True) -> Any:
-    quoting: Any = csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE
-    return csv.reader(
-        lines, delimiter=separator, quoting=quoting, strict=strict, skipinitialspace=True
-    )
+def _find_header(rows: list[list[str]], fields: list[str]) -> int | None:
+    """Return the header's index. A row is data unless its names or its columns show otherwise."""
+    scores = {}
+    for index, row in enumerate(rows[:_TITLE_ROWS]):
+        names = list(map(normal_name, row))
+        below = (list(map(normal_name, other)) for other in rows[index + 1 :] if other != row)
+        columns = (list(filter(None, cells)) for cells in itertools.zip_longest(names, *below))
+        # A cell whose text recurs in its column is a value, such as a label.
+        named = [
+            (c[0], c[1:])
+            for name, c in zip(names, columns, strict=False)
+            if name and name not in c[1:]
+        ]
+        known = [values for name, values in named if _is_known(name, fields)]
+        unlike = [v for _, v in named if is_prose(v) or len(set(v)) < len(v) / 2]
+        has_numbers = any(values and all(map(is_number, values)) for _, values in named)
+        is_wordy = any(map(_is_value, names))
+        is_header = any(map(is_prose, known)) if is_wordy else known or has_numbers or unlike[1:]
+        is_certain = len(known) > 1 or (not is_wordy and not {"text", *fields}.isdisjoint(names))
+        if is_header and (is_certain or all(_width(above) < _width(row) for above in rows[:index])):
+            scores[index] = (_width(row), len(known), -index)
+    return max(scores, key=scores.__getitem__, default=None)
 
 
-def _is_filled(row: _Row) -> bool:
-    return any(cell.strip() for cell in row)
+def _is_known(name: str, fields: list[str]) -> bool:
+    is_common = name in _COLUMN_NAMES or (" " not in name and bool(METADATA.fullmatch(name)))
+    is_identifier = name.isidentifier() and "_" in name and not re.search(r"\d\d", name)
+    return is_common or is_identifier or (name in fields and not name.isdigit())
 
 
-def _whole_lines(pieces: Iterator[str], path: Path) -> Iterator[str]:
-    line = ""
-    for piece in pieces:
-        line += piece.replace("\0", "")
-        if len(line) > LONGEST_RECORD:
-            raise ValueError(f"{path} has a row of over {LONGEST_RECORD:,} characters. Split it.")
-        if line.endswith("\n"):
-            yield line.rstrip(" \n") + "\n"
-            line = ""
-    if line:
-        yield line
+def _is_value(cell: str) -> bool:
+    return is_number(cell) or len(cell.split()) > 3 or cell.endswith(("!", "?"))
+
+
+def _width(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
