@@ -17,10 +17,10 @@ from asp._progress import progress
 from asp.checkpoint.libraries import DIFFUSERS, SENTENCE_TRANSFORMERS, TIMM
 from asp.cli import diffusion, texts
 from asp.cli.data import media
-from asp.cli.data.fields import Pair
 from asp.cli.data.folders import is_plain_text
 from asp.cli.data.media import IMAGE, SOUND, TEXT
 from asp.cli.data.reading import Reading
+from asp.cli.data.samples import Pair
 from asp.cli.inputs import main_input
 from asp.cli.models import Opened
 from asp.model.language import count_positions, is_causal
@@ -45,7 +45,7 @@ def open_data(path: Path | None, options: argparse.Namespace, *splits: str) -> R
         options.field,
         splits=splits,
         most=2 * options.samples,  # This leaves enough files to hold some out.
-        encoding=getattr(options, "encoding", None),
+        encoding=options.encoding,
         may_be_plain=any(
             other not in (None, path) and not is_plain_text(other) for other in sources
         ),

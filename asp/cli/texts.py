@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asp.cli.data.fields import Chat, Pair, Tokens
 from asp.cli.data.reading import lines_of
+from asp.cli.data.samples import Chat, Pair, Tokens
 
 _CHARACTERS_PER_TOKEN = 16  # A generous bound, so that a huge text is not tokenized whole.
 Text = str | Chat | Pair

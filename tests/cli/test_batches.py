@@ -52,7 +52,8 @@ def classifier(*labels):
 def rows(tmp_path):
     def call(model, name, content, tokenizer=None, library="transformers", key="input_ids", **more):
         (path := tmp_path / name).write_text(content)
-        settings = {"field": None, "samples": 3, "sequence_length": 6, "eval": path, **more}
+        settings = {"field": None, "encoding": None, "samples": 3, "sequence_length": 6}
+        settings |= {"eval": path, **more}
         options, opened = argparse.Namespace(**settings), Opened(tmp_path, library, model, tmp_path)
         opened.tokenizer = lambda: tokenizer or word_tokenizer()
         batches, _ = read_batches(open_data(path, options), opened, options)

@@ -14,8 +14,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asp.cli.data.fields import Pair
 from asp.cli.data.reading import Reading
+from asp.cli.data.samples import Pair
 
 TEXTS = ['The café, she said, was "fine".', "Naïve code; slow loops", "It rained for 3 days"]
 

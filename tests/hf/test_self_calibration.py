@@ -65,8 +65,8 @@ def test_the_command_prunes_within_a_budget_on_its_own_text_and_compares(model, 
         assert main(["compare", out, dense, "--json", *windows]) == 0
         divergences.append(json.loads(capsys.readouterr().out)["divergence"])
     assert 0 < divergences[1] < 0.6 * divergences[0]
-    assert main(["prune", dense, "--out", out, "--max-divergence", "1"]) == 1
-    assert "--self-calibrate" in capsys.readouterr().err
+    assert main(["prune", dense, "--out", out, "--method", "magnitude", *budget]) == 1
+    assert "--max-divergence needs" in capsys.readouterr().err
 
 
 def test_an_offloaded_model_writes_the_same(model, tmp_path):

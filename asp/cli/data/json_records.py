@@ -9,7 +9,8 @@ from typing import Any
 
 import json_stream  # type: ignore[import-untyped]
 
-from asp.cli.data.fields import PROMPTS, TEXTS, Request, is_prose, is_turn, listed, normal_name
+from asp.cli.data.fields import PROMPTS, TEXTS, Request, is_prose, listed
+from asp.cli.data.samples import CHATS, is_turn, normal_name
 from asp.cli.data.text_files import PIECE, TextFile
 
 _TEXT_NAMES = (*TEXTS, *PROMPTS)
@@ -87,7 +88,7 @@ def _find_records(file: TextFile, request: Request) -> _Keys | None:
     for keys, leaves in lists.items():
         name, inner = ".".join(map(normal_name, keys)), {key for keys, _ in leaves for key in keys}
         texts = [value for _, value in leaves if isinstance(value, str)]
-        if is_turn(inner) or name in TEXTS[:3]:
+        if is_turn(inner) or name in CHATS:
             scalars[name or "messages"] = texts
         elif inner or is_prose(texts) or (texts and name in ("", "data", "texts", *_TEXT_NAMES)):
             parts[name], has_objects = keys, has_objects or bool(inner)

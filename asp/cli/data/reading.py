@@ -7,18 +7,10 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-from asp.cli.data.fields import (
-    Columns,
-    Item,
-    Pair,
-    Request,
-    choose,
-    columns_of,
-    items_of,
-    normal_name,
-)
+from asp.cli.data.fields import Request, choose
 from asp.cli.data.media import TEXT, kind_of, name_of
 from asp.cli.data.records import records_of
+from asp.cli.data.samples import Columns, Item, Pair, columns_of, items_of, normal_name
 
 _SAMPLED_RECORDS, _SHOWN_CHARACTERS = 32, 70
 
@@ -47,7 +39,7 @@ class Reading:
         fields = [normal_name(name) for name in field.split(",")] if field else []
         self.path, self._request = path, Request(fields, splits, most, encoding)
         self._notes: set[str] = set()
-        self._choices: dict[tuple[str, ...], tuple[str, ...]] = {}
+        self._choices: dict[tuple[str, ...], list[str]] = {}
         self._first: Item | None = None
         self._count = 0
         self._open(may_be_plain)
@@ -76,7 +68,7 @@ class Reading:
         self._items = itertools.chain([first], self._items)
         return first
 
-    def _choose(self, place: str, columns: Columns) -> tuple[str, ...]:
+    def _choose(self, place: str, columns: Columns) -> list[str]:
         """Judge by the sampled records that have this record's fields, since it may lack some."""
         if (key := tuple(columns)) not in self._choices:
             sample: Columns = {}

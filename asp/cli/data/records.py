@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from asp._optional import require
-from asp.cli.data.fields import Request, normal_name
+from asp.cli.data.fields import Request
 from asp.cli.data.folders import ARROW, DATA, JSON, TABLES, WORKBOOKS, files_in, suffix_of
 from asp.cli.data.json_records import choose_part, json_records
 from asp.cli.data.media import KINDS
+from asp.cli.data.samples import normal_name
 from asp.cli.data.tables import csv_rows, starts_with_header, table_records
 from asp.cli.data.text_files import DAMAGE, OPENERS, PIECE, TextFile
 

@@ -5,19 +5,12 @@ from __future__ import annotations
 import csv
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from asp.cli.data.fields import (
-    METADATA,
-    PAIR_ENDS,
-    PAIR_STARTS,
-    TEXTS,
-    is_number,
-    is_prose,
-    normal_name,
-)
+from asp.cli.data.fields import METADATA, PAIR_ENDS, PAIR_STARTS, TEXTS, is_number, is_prose
+from asp.cli.data.samples import normal_name
 from asp.cli.data.text_files import LONGEST_RECORD, TextFile
 
 _SEPARATORS, _ONE_COLUMN = "\t;|,", "\x1f"
@@ -29,8 +22,9 @@ Row = tuple[str, list[str]]  # A position for messages, and the cells.
 
 def starts_with_header(head: str, fields: list[str]) -> bool:
     """Tell a table from plain text. Excel saves its "Unicode text" tables as .txt."""
-    names = list(map(normal_name, re.split(f"[{_SEPARATORS}]", head.partition("\n")[0])))
-    known = {name.strip('"') for name in names if _is_known(name.strip('"'), fields)}
+    first_line = head.partition("\n")[0].replace('"', "")
+    names = list(map(normal_name, re.split(f"[{_SEPARATORS}]", first_line)))
+    known = {name for name in names if _is_known(name, fields)}
     has_names = len(known) > 1 or (len(names) > 1 and not known.isdisjoint((*TEXTS, *fields)))
     return has_names and not any(map(_is_value, names))
 
@@ -85,9 +79,8 @@ def table_records(
 
 def _separator(head: str, fields: list[str]) -> str:
     """Sniff the header alone if its names are known, and otherwise the rows below any title."""
-    lines = [line for line in head.split("\n")[:_TITLE_ROWS] if starts_with_header(line, fields)][
-        :1
-    ]
+    top = head.split("\n")[:_TITLE_ROWS]
+    lines = [line for line in top if starts_with_header(line, fields)][:1]
     if not lines:
         # Quoted cells and the punctuation of prose would mislead the sniffer.
         bare = re.sub(r"(?<!\d)[,;|] (?!\d)", " ", re.sub(r'"[^"]*"', "0", head))
@@ -104,26 +97,31 @@ def _separator(head: str, fields: list[str]) -> str:
 
 def _find_header(rows: list[list[str]], fields: list[str]) -> int | None:
     """Return the header's index. A row is data unless its names or its columns show otherwise."""
-    scores = {}
+    rows, scores = [list(map(normal_name, row)) for row in rows], {}
     for index, row in enumerate(rows[:_TITLE_ROWS]):
-        names = list(map(normal_name, row))
-        below = (list(map(normal_name, other)) for other in rows[index + 1 :] if other != row)
-        columns = (list(filter(None, cells)) for cells in itertools.zip_longest(names, *below))
-        # A cell whose text recurs in its column is a value, such as a label.
-        named = [
-            (c[0], c[1:])
-            for name, c in zip(names, columns, strict=False)
-            if name and name not in c[1:]
-        ]
-        known = [values for name, values in named if _is_known(name, fields)]
-        unlike = [v for _, v in named if is_prose(v) or len(set(v)) < len(v) / 2]
-        has_numbers = any(values and all(map(is_number, values)) for _, values in named)
-        is_wordy = any(map(_is_value, names))
-        is_header = any(map(is_prose, known)) if is_wordy else known or has_numbers or unlike[1:]
-        is_certain = len(known) > 1 or (not is_wordy and not {"text", *fields}.isdisjoint(names))
-        if is_header and (is_certain or all(_width(above) < _width(row) for above in rows[:index])):
+        below = (other for other in rows[index + 1 :] if other != row)
+        columns = {  # A cell that recurs in its column is a value, such as a label.
+            name: list(filter(None, values))
+            for name, *values in itertools.zip_longest(row, *below)
+            if name and name not in values
+        }
+        known = [name for name in columns if _is_known(name, fields)]
+        if any(map(_is_value, row)):  # A survey's header has whole questions beside its names.
+            is_header = any(is_prose(columns[name]) for name in known)
+        else:
+            is_header = bool(known) or _differ_from_names(columns.values())
+        is_certain = len(known) > 1 or not {"text", *fields}.isdisjoint(known)
+        has_only_titles_above = all(_width(above) < _width(row) for above in rows[:index])
+        if is_header and (is_certain or has_only_titles_above):
             scores[index] = (_width(row), len(known), -index)
     return max(scores, key=scores.__getitem__, default=None)
+
+
+def _differ_from_names(columns: Collection[list[str]]) -> bool:
+    """Tell whether a column holds numbers, or at least two columns hold prose or categories."""
+    has_numbers = any(values and all(map(is_number, values)) for values in columns)
+    unlike = sum(is_prose(values) or len(set(values)) < len(values) / 2 for values in columns)
+    return has_numbers or unlike > 1
 
 
 def _is_known(name: str, fields: list[str]) -> bool:
