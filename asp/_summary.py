@@ -25,7 +25,7 @@ from asp.model.prunable import mark_skipped
 from asp.model.runs import DENSE, Run
 from asp.model.weights import unwrap, weights_of
 
-_LOST = "lost its pattern: call asp.apply_masks(model), and asp.decorate the optimizer"
+_LOST = "lost its pattern: call asp.apply_masks(model)"
 _OTHERS_SHOWN = 4
 _ACCOUNTED_FOR = (nn.Embedding, nn.utils.parametrize.ParametrizationList, Packed)
 

@@ -34,6 +34,7 @@ SUITES = {
     "scaling": layers.scaling,
     "call": overheads.call,
     "bookkeeping": overheads.bookkeeping,
+    "optimizer-hook": overheads.optimizer_hook,
     "distilbert": models.distilbert,
     "smollm": models.smollm,
     "resnet": models.resnet,

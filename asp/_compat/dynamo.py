@@ -134,18 +134,57 @@ def add_guard(
     placeholders: Sequence[fx.Node], check: Callable[..., bool], description: str
 ) -> None:
     """Have Dynamo compile again whenever `check(*the placeholders' tensors)` is false."""
-    from torch._dynamo.guards import _get_closure_vars, install_guard
     from torch._guards import TracingContext
 
-    sources: list[Any] = [getattr(node, "_dynamo_source", None) for node in placeholders]
-    if TracingContext.try_get() is None or not all(sources):
-        return  # the graph did not come from Dynamo
+    sources = [getattr(node, "_dynamo_source", None) for node in placeholders]
+    if TracingContext.try_get() is not None and all(sources):  # else it is not Dynamo's graph
+        _install_guard(sources, check, description)
 
-    def ASP_WEIGHTS(builder: Any, guard: Any) -> None:  # named like Dynamo's own in its logs
+
+def _install_guard(sources: Sequence[Any], check: Callable[..., bool], description: str) -> None:
+    from torch._dynamo.guards import _get_closure_vars, install_guard
+
+    def ASP_CHECK(builder: Any, guard: Any) -> None:  # named like Dynamo's own in its logs
         arguments = ", ".join(builder.arg_ref(source.name) for source in sources)
         scope = {**_get_closure_vars(), "___asp_check": check}
         builder.add_python_lambda_leaf_guard_to_root(
             [f"___asp_check({arguments})"], [description], scope
         )
 
-    install_guard(sources[0].make_guard(ASP_WEIGHTS))
+    install_guard(sources[0].make_guard(ASP_CHECK))
+
+
+def never_traced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable`, except that Dynamo is only imported at the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[no-any-return]
+
+
+def guarded_call(check: Callable[[Any], bool], value: object) -> bool:
+    """For code that Dynamo is tracing: `check(value)` on the real object, with no graph break.
+
+    The result is a constant of the graph, and Dynamo compiles again when the result changes.
+    """
+    from torch._dynamo.comptime import comptime
+
+    comptime(_run_check)
+    return _take_check_result()
+
+
+_check_results: list[bool] = []  # a `comptime` callback cannot return a value
+
+
+def _run_check(context: Any) -> None:
+    function, argument = (
+        context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+        for name in ("check", "value")
+    )
+    check = function.get_function()
+    _check_results.append(result := check(argument.value))
+    _install_guard([argument.source], lambda value: check(value) == result, check.__name__)
+
+
+def _take_check_result() -> bool:
+    return _check_results.pop()
+
+
+vars(_take_check_result)["_dynamo_marked_constant"] = True  # `assume_constant_result`, unimported

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -40,6 +41,12 @@ def drop_compiled_call(twin: nn.Module) -> None:
 def copy_versions(source: Any, target: Any) -> None:
     """The modules' versions, which a `state_dict` carries for `load_state_dict`."""
     target._metadata = getattr(source, "_metadata", None)
+
+
+def is_transformers_model(module: nn.Module) -> bool:
+    """It does not import transformers."""
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
 
 
 def unsaved_keys(module: nn.Module) -> Collection[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.optim import Optimizer
@@ -50,3 +50,12 @@ def is_called_by_distributed_checkpoint() -> bool:
         return False
     callers = itertools.islice(traceback.walk_stack(sys._getframe()), _DEEPEST_CALLER)
     return any(frame.f_globals.get("__name__") == _CHECKPOINTING for frame, _ in callers)
+
+
+def stepping_optimizers() -> Iterator[Optimizer]:
+    """The optimizers whose `step` is running in this thread, innermost first."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "step":
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, Optimizer):
+                yield owner

@@ -40,10 +40,30 @@ def write_count(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version  # type: ignore[return-value]
 
 
-def has_aliases(tensor: Tensor) -> bool:
-    """Whether another tensor, or a NumPy array, uses its storage."""
+def alias_count(tensor: Tensor) -> int:
+    """How many other tensors use its storage. A NumPy array holds one."""
     storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) > 2  # `tensor`, and `storage` itself
+    return torch._C._storage_Use_Count(storage._cdata) - 2  # `tensor`, and `storage` itself
+
+
+def has_aliases(tensor: Tensor) -> bool:
+    return alias_count(tensor) > 0
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that a view was taken from."""
+    return tensor._base
+
+
+def native_references(tensor: Tensor) -> int:
+    """How often C++ refers to this tensor: from its views, DLPack capsules and saved inputs."""
+    if tensor._use_count() == 1 or not (tensor.requires_grad and tensor.is_leaf):  # type: ignore[attr-defined]
+        return tensor._use_count() - 1  # type: ignore[attr-defined, no-any-return]
+    # A leaf's gradient accumulator refers to it only while a graph holds the accumulator. Making
+    # a view ensures that there is one, so that it can be left out of the count.
+    with torch.inference_mode(False), torch.enable_grad():
+        view = tensor.view_as(tensor)
+    return tensor._use_count() - 2 - (view.grad_fn is not None)  # type: ignore[attr-defined, no-any-return]
 
 
 def without_storage(cls: type[Any], shape: Sequence[int], like: Tensor) -> Any:

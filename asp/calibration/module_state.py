@@ -30,6 +30,13 @@ class ModuleState:
         ]
 
     def restore(self) -> None:
+        try:
+            self._restore()
+        except KeyboardInterrupt:
+            self._restore()  # the interrupt may have left a container empty
+            raise
+
+    def _restore(self) -> None:
         for container, contents in self._containers:
             # Some refuse every write, such as diffusers' configs.
             if not _hold_the_same(container, contents):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -12,7 +11,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
-from asp._compat.modules import rename_legacy_keys
+from asp._compat.modules import is_transformers_model, rename_legacy_keys
 from asp.checkpoint import loading
 from asp.checkpoint.files import entry_file, find_shards, open_shard, read_json
 from asp.checkpoint.format import CONFIG
@@ -20,6 +19,7 @@ from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.saving import Snapshot, save_module
 from asp.checkpoint.writer import SHARD_SIZE, parse_size
 from asp.distributed import fsdp
+from asp.model import exclusions
 from asp.model.change import Change
 from asp.model.packed import refuse_packed
 from asp.model.weights import named_modules, unwrap
@@ -30,7 +30,7 @@ Model = TypeVar("Model", bound=nn.Module)
 def save_compressed(
     model: nn.Module, path: str | os.PathLike[str], *, max_shard_size: int | str = SHARD_SIZE
 ) -> None:
-    """Write the model's `state_dict` and masks to a folder of safetensors, without the zeros.
+    """Write the model's `state_dict`, masks and exclusions to safetensors, without the zeros.
 
     A save that fails or is killed leaves the folder's previous checkpoint whole. For a sharded
     model, call it on every rank: the first gathers the weights on its CPU, and writes.
@@ -41,7 +41,7 @@ def save_compressed(
         max_shard_size: In bytes, or like "2GB". Saving holds one shard in memory.
     """
     model, shard_bytes = unwrap(model), parse_size(max_shard_size)
-    if _is_pretrained(model):
+    if is_transformers_model(model):
         from asp.hf.saving import save
 
         return save(model, Path(path), shard_bytes)
@@ -81,15 +81,18 @@ def load_compressed(
 def fill(root: nn.Module, checkpoint: Checkpoint, *, packed: bool, with_mask: bool = True) -> None:
     with torch.device("cpu"), torch.inference_mode(False), Change(root) as change:
         sources = loading.sources_of(checkpoint)
-        if _is_pretrained(root):
+        if is_transformers_model(root):
             from asp.hf.loading import sources_for
 
             sources = sources_for(root, checkpoint)
+            if (config_file := checkpoint.path / CONFIG).is_file():
+                exclusions.load_from_config(root, read_json(config_file))
         else:
             names, notes = checkpoint.notes.names, checkpoint.notes
             sources = {names.get(key, key): each for key, each in sources.items()}
             rename_legacy_keys(root, sources)
             notes.values = {names.get(key, key): each for key, each in notes.values.items()}
+            exclusions.restore(root, notes.exclusions)
         loading.load(root, checkpoint, sources, packed, with_mask, change)
 
 
@@ -103,7 +106,8 @@ def _described_by(
     inner = [
         name
         for name, each in named_modules(model)
-        if _is_pretrained(each) and cast(Any, each.config).model_type == config.get("model_type")
+        if is_transformers_model(each)
+        and cast(Any, each.config).model_type == config.get("model_type")
     ]
     if inner and all(f"{name}.".startswith(f"{inner[0]}.") for name in inner):
         return inner[0]
@@ -116,8 +120,3 @@ def _described_by(
             f"with random weights once {type(model).__name__}'s replace them. Use another folder."
         )
     return None
-
-
-def _is_pretrained(model: nn.Module) -> bool:
-    modeling = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and isinstance(model, modeling.PreTrainedModel)

@@ -35,6 +35,7 @@ def compress(source: Path, target: Path, shard_bytes: int) -> None:
             del tensor
         writer.notes.masks.update(masks)
         writer.notes.names = checkpoint.notes.names
+        writer.notes.exclusions = checkpoint.notes.exclusions
         writer.notes.aliases, writer.notes.values = (
             checkpoint.notes.aliases,
             checkpoint.notes.values,

@@ -11,7 +11,7 @@ import torch
 from asp.formats.table import INT8
 from asp.masks.pattern import NM, Pattern, Unstructured, parse_nm
 
-_VERSIONS = ("1", "2", "3")
+_VERSIONS = ("1", "2", "3", "4")
 NAME = "asp-bitmask"
 BITMASK, SHAPE, KEPT_ZEROS = "_asp_bitmask", "_asp_shape", "_asp_kept_zeros"
 # An int8 weight's tensors after the first, which stands under the weight's own key.
@@ -67,11 +67,17 @@ class Notes:
     int8: dict[str, int] = field(default_factory=dict)  # a quantized weight -> its input dimension
     experts: dict[str, int] = field(default_factory=dict)  # a quantized stack -> how many it has
     names: dict[str, str] = field(default_factory=dict)  # a key -> its name in a wrapping model
+    # An excluded parameter -> the reason. Other readers lose no weight by ignoring this note, so
+    # notes that differ only in it are equal.
+    exclusions: dict[str, str] = field(default_factory=dict, compare=False)
 
     def to_metadata(self) -> dict[str, str]:
         masks = {name: _encode(note) for name, note in self.masks.items()}
-        text = json.dumps(vars(self) | {"masks": masks}, separators=(",", ":"))
-        return {_VERSION_KEY: _VERSIONS[-1], _NOTES_KEY: text}
+        notes, version = vars(self) | {"masks": masks}, "4"
+        if not self.exclusions:  # version 4 adds only these, so earlier releases can read the rest
+            del notes["exclusions"]
+            version = "3"
+        return {_VERSION_KEY: version, _NOTES_KEY: json.dumps(notes, separators=(",", ":"))}
 
     def add_metadata(self, metadata: dict[str, str]) -> bool:
         """Take in one shard's notes. False if asp did not write that shard."""
@@ -92,6 +98,7 @@ class Notes:
             self.int8.update({name: int(dim) for name, dim in notes.get("int8", {}).items()})
             self.experts.update({name: int(n) for name, n in notes.get("experts", {}).items()})
             self.names.update({key: str(name) for key, name in notes.get("names", {}).items()})
+            self.exclusions.update({k: str(v) for k, v in notes.get("exclusions", {}).items()})
         except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"its metadata is damaged ({error!r})") from error
         return True

@@ -25,6 +25,7 @@ from asp.formats import bitmask
 from asp.inference.packed_layers import PACKED_KEYS, PackedLayer, packed_weights
 from asp.inference.read_only import ReadOnly
 from asp.model import state
+from asp.model.exclusions import exclusions_by_name
 from asp.model.mask import Mask
 from asp.model.weights import plain_state
 
@@ -34,6 +35,7 @@ class Snapshot:
 
     def __init__(self, model: nn.Module) -> None:
         self.state = plain_state(model)
+        self.exclusions = exclusions_by_name(model)
         self._masks: dict[Hashable, Mask | PackedLayer] = {
             identity(weight.tensor): mask for weight, mask in state.masked_weights(model)
         }
@@ -166,6 +168,7 @@ def save_module(
             writer = Writer(stage, shard_bytes, compresses=True, config=config)
             zero_counts = ZeroCounts() if is_described else None
             snapshot.write(snapshot.state, writer, zero_counts)
+            writer.notes.exclusions = snapshot.exclusions
             writer.finish()
             if zero_counts is not None:
                 write_json(stage / CONFIG, describing(config, zero_counts, writer.needs_asp))

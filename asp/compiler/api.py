@@ -16,6 +16,7 @@ from asp.compiler.backend import Backend
 from asp.compiler.methods import RECOMPILE_LIMIT, CompiledGenerate, around_text
 from asp.distributed import fsdp
 from asp.model import runs, state
+from asp.model.exclusions import load_from_configs
 
 _KERNELS = ("auto", "sparse", "dense")
 
@@ -57,6 +58,7 @@ def compile(
     if not callable(model_or_function):
         raise TypeError(f"expected a module or a function, got {type(model_or_function).__name__}.")
     if isinstance(model_or_function, nn.Module):
+        load_from_configs(model_or_function)
         _warn_if_pattern_lost(model_or_function)
     rest = torch_compile_options.pop("backend", None)
     backend = Backend(

@@ -1,4 +1,4 @@
-"""Hugging Face models. Importing this lets transformers' own loaders open asp's checkpoints."""
+"""Hugging Face models. Importing this lets transformers and PEFT open what asp saved."""
 
 from importlib.metadata import version as _version
 from importlib.util import find_spec as _find_spec
@@ -13,6 +13,8 @@ if tuple(map(int, _version("transformers").split(".")[:2])) < (5, 17):
         "installed: pip install --upgrade transformers"
     )
 
+from asp._compat import peft_hooks as _peft_hooks
+from asp.hf import lora as _lora
 from asp.hf import quantizer as _quantizer
 from asp.hf.auto import SparseAutoModel, SparseAutoModelForCausalLM, SparseAutoTokenizer
 from asp.hf.callback import SparsityCallback
@@ -21,6 +23,7 @@ from asp.hf.lora import mask_lora
 from asp.hf.self_calibration import generate_calibration
 
 _quantizer.register()
+_peft_hooks.when_peft_is_used(_lora.recognize_masked_adapters)
 
 __all__ = [
     "SparseAutoModel",

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 from transformers import TrainerCallback
 
-from asp.hf.lora import unmasked_adapter
+from asp.model.adapter_guards import dense_adapter
 from asp.model.state import masked_weights
 from asp.model.weights import unwrap
 from asp.optim.decorate import decorate, require_policy
@@ -42,9 +41,9 @@ class SparsityCallback(TrainerCallback):
                 "SparsityCallback has no masks to keep. Call asp.prune_model or asp.prepare before "
                 'train(); for weights pruned elsewhere, with method="from_zeros".'
             )
-        if (name := unmasked_adapter(model)) is not None:
-            warnings.warn(
-                f"the LoRA adapter of {name!r} is dense, so merging it will fill the zeros. Call "
-                "asp.hf.mask_lora(model) before training.",
-                stacklevel=2,
+        if (name := dense_adapter(model)) is not None:
+            raise ValueError(
+                f"the adapter of {name!r} is dense, so it could not be merged without filling the "
+                "zeros. Call asp.hf.mask_lora(model) before training. To train a dense adapter "
+                "that stays unmerged, leave out SparsityCallback."
             )

@@ -1,70 +1,168 @@
-"""`mask_lora`."""
+"""`mask_lora`, and how a masked adapter is recognized when it is loaded again."""
 
 from __future__ import annotations
 
+import copy
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import nn
 
+from asp._compat import peft_hooks
 from asp._optional import require
+from asp.checkpoint.files import read_json
 from asp.distributed.sharding import whole
 from asp.masks.checks import evident_pattern
 from asp.model import state
-from asp.model.packed import refuse_packed
+from asp.model.change import Change
+from asp.model.packed import Packed, refuse_packed
 from asp.model.weights import Weight, named_modules, unwrap, weights_of
 
 Model = TypeVar("Model", bound=nn.Module)
+# A masked adapter's config has one of these as `init_lora_weights`. PEFT alone raises on it and
+# quotes it, where it would ignore a key of asp's own and load the adapter unmasked. PEFT rejects
+# `lora_bias=True` beside any string there, so the second marker stands for that setting too.
+_MARKER = "asp-masked-v1 (import asp.hf to load this adapter)"
+_MARKER_WITH_BIAS = "asp-masked-v1-with-bias (import asp.hf to load this adapter)"
+_MARKERS = (_MARKER, _MARKER_WITH_BIAS)
 
 
 def mask_lora(model: Model) -> Model:
     """Confine PEFT's LoRA adapters to the non-zeros of their base weights, and return `model`.
 
     An adapter then adds `mask * (B @ A)`, so merging it keeps both the pattern and the outputs.
-    Adapters of dense layers stay as they are. Call it again after adding or loading an adapter.
+    Adapters of dense layers stay as they are. A masked adapter that is saved is masked again when
+    it is loaded. Call `mask_lora` again after adding a new adapter.
     """
     require("peft", "asp.hf.mask_lora")
-    from peft.tuners.lora import LoraLayer
-
-    from asp._compat.peft import variants_of
-    from asp.hf.lora_variant import MaskedLora, obstacle
-
     root = unwrap(model)
     refuse_packed(root, "adapted")
-    layers: dict[str, Any] = {
-        name: each for name, each in named_modules(root) if isinstance(each, LoraLayer)
-    }
-    if not layers:
+    if not _lora_layers(root):
         raise ValueError(
             f"{type(root).__name__} has no LoRA layer. Call peft.get_peft_model(model, config) "
             "first."
         )
-    sparse = {name: layer for name, layer in layers.items() if _has_sparse_base(name, layer)}
-    if not sparse:
+    if not (configs := _config_tables(root)):
+        raise ValueError(
+            f"{type(root).__name__} has no peft_config to record the masking in. Pass the whole "
+            "model that PEFT adapted."
+        )
+    if not (layers := _layers_to_mask(root)):
         raise ValueError("no LoRA adapter lies on a sparse weight. Call asp.prune_model first.")
-    for name, layer in sparse.items():
-        if (reason := obstacle(layer)) is not None:
-            raise ValueError(f"the adapter of {name!r} cannot be masked: {reason}.")
-    for layer in sparse.values():
-        for adapter in layer.lora_A:
-            variants_of(layer).setdefault(adapter, MaskedLora())
+    for adapter in {adapter for layer in layers for adapter in layer.lora_A}:
+        _mask(adapter, layers, configs)
     return model
 
 
-def unmasked_adapter(model: nn.Module) -> str | None:
-    """A layer whose plain adapter lies on a masked weight."""
-    for name, layer in named_modules(model):
-        adapters, variants = getattr(layer, "lora_A", ()), getattr(layer, "lora_variant", None)
-        if variants is not None and set(adapters) - set(variants) and state.masked_weights(layer):
-            return name
-    return None
+@functools.cache
+def recognize_masked_adapters() -> None:
+    """Hook into the ways in which PEFT loads an adapter."""
+    import peft
+
+    tuner = peft_hooks.tuner_class()
+    peft_hooks.wrap_method(tuner, "inject_adapter", _inject)
+    peft_hooks.wrap_method(peft.PeftModel, "load_adapter", _load_adapter)
+    peft_hooks.keep_in_state_dict(tuner, "asp_masked_v1", _masked_layer_names, _mask_named_layers)
+
+
+def _inject(call: Callable[[], Any], tuner: Any, arguments: dict[str, Any]) -> Any:
+    model, adapter = arguments["model"], arguments["adapter_name"]
+    config = tuner.peft_config[adapter]
+    if (marker := getattr(config, "init_lora_weights", None)) not in _MARKERS:
+        return call()
+    config = tuner.peft_config[adapter] = copy.copy(config)
+    config.init_lora_weights, config.lora_bias = True, marker == _MARKER_WITH_BIAS
+    with Change(model):
+        result = call()
+        _mask_loaded(model, adapter, [tuner.peft_config])
+    return result
+
+
+def _load_adapter(call: Callable[[], Any], model: Any, arguments: dict[str, Any]) -> Any:
+    """PEFT reads no config when it loads into an existing adapter, as a resuming `Trainer` does."""
+    adapter, folder = arguments["adapter_name"], Path(arguments["model_id"])
+    file = folder / (arguments.get("subfolder") or "") / "adapter_config.json"
+    is_masked = file.is_file() and read_json(file).get("init_lora_weights") in _MARKERS
+    if is_masked and adapter in model.peft_config:
+        _mask_loaded(model, adapter, [model.peft_config])
+    return call()
+
+
+def _mask_loaded(model: nn.Module, adapter: str, configs: list[dict[str, Any]]) -> None:
+    if not (layers := _layers_to_mask(model, adapter)):
+        raise ValueError(
+            f"the adapter {adapter!r} was trained under asp.hf.mask_lora, but none of its base "
+            "weights is sparse. Load it into the pruned model that it was trained on."
+        )
+    _mask(adapter, layers, configs)
+
+
+def _masked_layer_names(tuner: nn.Module) -> dict[str, list[str]]:
+    names: dict[str, list[str]] = {}
+    for name, layer in _lora_layers(tuner).items():
+        for adapter, variant in getattr(layer, "lora_variant", {}).items():
+            if getattr(variant, "keeps_zeros", False):
+                names.setdefault(adapter, []).append(name)
+    return names
+
+
+def _mask_named_layers(tuner: Any, names: Mapping[str, list[str]]) -> None:
+    layers = _lora_layers(tuner)
+    for adapter in names.keys() & tuner.peft_config.keys():
+        own = [layers[name] for name in names[adapter] if name in layers]
+        _mask(adapter, own, [tuner.peft_config])
+
+
+def _mask(adapter: str, layers: Iterable[Any], configs: list[dict[str, Any]]) -> None:
+    from asp._compat.peft import variants_of
+    from asp.hf.lora_variant import MaskedLora
+
+    for layer in layers:
+        if adapter in layer.lora_A:
+            variants_of(layer).setdefault(adapter, MaskedLora())
+    for table in configs:
+        if getattr(table.get(adapter), "init_lora_weights", _MARKER) not in _MARKERS:
+            config = table[adapter] = copy.copy(table[adapter])  # the user may reuse the original
+            config.init_lora_weights = _MARKER_WITH_BIAS if config.lora_bias else _MARKER
+            config.lora_bias = False
+
+
+def _config_tables(model: nn.Module) -> list[dict[str, Any]]:
+    return [vars(each)["peft_config"] for each in model.modules() if "peft_config" in vars(each)]
+
+
+def _lora_layers(model: nn.Module) -> dict[str, Any]:
+    from peft.tuners.lora import LoraLayer
+
+    return {name: each for name, each in named_modules(model) if isinstance(each, LoraLayer)}
+
+
+def _layers_to_mask(model: nn.Module, adapter: str | None = None) -> list[Any]:
+    """The layers on sparse weights that have `adapter`, or any. Raises if one cannot be masked."""
+    from asp.hf.lora_variant import obstacle
+
+    layers = []
+    for name, layer in _lora_layers(model).items():
+        adapters = [each for each in layer.lora_A if adapter in (None, each)]
+        if adapters and _has_sparse_base(name, layer):
+            if (reason := obstacle(layer, adapters)) is not None:
+                raise ValueError(f"the adapter of {name!r} cannot be masked: {reason}.")
+            layers.append(layer)
+    return layers
 
 
 def _has_sparse_base(name: str, layer: Any) -> bool:
-    weights = [each for each in weights_of(layer.get_base_layer()) if each.tensor.dim() > 1]
+    if isinstance(base := layer.get_base_layer(), Packed):
+        return not base.contents().kept.all()
+    weights = [each for each in weights_of(base) if each.tensor.dim() > 1]
     return any(_is_sparse(name, weight) for weight in weights)
 
 
 def _is_sparse(name: str, weight: Weight) -> bool:
+    if weight.tensor.is_meta:
+        return True  # its values are offloaded, and masking by a dense weight changes nothing
     mask = state.mask_of(weight)
     if mask is None:
         is_table = isinstance(weight.places[0].module, nn.Embedding)

@@ -22,6 +22,8 @@ class MaskedLora(lora.LoraVariant):
     forward pass, and for weights that were pruned elsewhere.
     """
 
+    keeps_zeros = True  # so asp.model.adapter_guards lets it merge
+
     def __init__(self) -> None:
         self._merged_into: Tensor | None = None  # merging may cancel a weight exactly
 
@@ -60,12 +62,12 @@ class MaskedLora(lora.LoraVariant):
         return orig_weight - _change(module, active_adapter, kept).to(orig_weight)
 
 
-def obstacle(layer: Any) -> str | None:
+def obstacle(layer: Any, adapters: list[str]) -> str | None:
     if type(layer) not in (lora.Linear, *lora.CONVOLUTIONS):
         return f"it is a {type(layer).__name__}, and only linears and convolutions are supported"
     if getattr(layer.get_base_layer(), "groups", 1) != 1:
         return "PEFT cannot merge into a grouped convolution"
-    for adapter in layer.lora_A:
+    for adapter in adapters:
         variant = lora.variants_of(layer).get(adapter)
         if variant is not None and not isinstance(variant, MaskedLora):
             return f"it is not plain LoRA, but {type(variant).__name__}"

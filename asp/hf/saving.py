@@ -28,7 +28,7 @@ from asp.distributed import fsdp
 from asp.distributed.sharding import is_sharded
 from asp.hf import hub
 from asp.inference.read_only import ReadOnly
-from asp.model import state
+from asp.model import exclusions, state
 from asp.model.packed import refuse_packed
 from asp.model.weights import unwrap
 
@@ -56,6 +56,7 @@ def _write(
     unused: Iterable[Stored],
 ) -> None:
     config = copy.deepcopy(model.config)
+    vars(config).update(exclusions.config_entry(snapshot.exclusions))
     config.dtype, config.architectures = model.dtype, [type(model).__name__.removeprefix("FSDP")]
     configs.require_unquantized(config.to_dict())
     entries, zero_counts = _entries(model, snapshot), ZeroCounts()
@@ -166,7 +167,7 @@ def save_pretrained(
         sparsity = configs.SparsityConfig.of(zero_counts, configs.UNCOMPRESSED)
         model.config.sparsity_config = dict(sparsity)
     try:
-        type(model).save_pretrained(model, save_directory, *args, **options)
+        exclusions.save_pretrained(model, save_directory, *args, **options)
     finally:
         vars(model.config).pop("sparsity_config", None)  # training would outdate it
 

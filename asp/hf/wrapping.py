@@ -21,6 +21,7 @@ from asp.checkpoint.staging import staged
 from asp.checkpoint.writer import Writer
 from asp.checkpoint.zero_counts import ZeroCounts
 from asp.inference.pack import unpack
+from asp.model import exclusions
 
 
 def save(model: nn.Module, inner_name: str, folder: Path, shard_bytes: int) -> None:
@@ -33,6 +34,15 @@ def save(model: nn.Module, inner_name: str, folder: Path, shard_bytes: int) -> N
             "serve both. Save into an empty folder."
         )
 
+    config.pop(exclusions.CONFIG_KEY, None)
+    config |= exclusions.config_entry(
+        {
+            key: snapshot.exclusions[name]
+            for key, name in names.items()
+            if name in snapshot.exclusions
+        }
+    )
+
     def write() -> None:
         with staged(folder) as stage:
             writer, zero_counts = Writer(stage, shard_bytes, compresses=True), ZeroCounts()
@@ -40,6 +50,7 @@ def save(model: nn.Module, inner_name: str, folder: Path, shard_bytes: int) -> N
                 {k: snapshot.state[name] for k, name in names.items()}, writer, zero_counts
             )
             writer.notes.names = {key: name for key, name in names.items() if key != name}
+            writer.notes.exclusions = snapshot.exclusions
             writer.finish()
             write_json(stage / CONFIG, configs.describing(config, zero_counts, writer.needs_asp))
             if (folder / MODULES).is_file():

@@ -50,8 +50,9 @@ def pack(model: Model) -> Model:
     """
     root = unwrap(model)
     fsdp.refuse_sharded(root, "packed")
-    packer, excluded = Packer(root), excluded_parameters()
-    for candidate in find_candidates(root, trace=False):
+    packer, candidates = Packer(root), find_candidates(root, trace=False)
+    excluded = excluded_parameters()
+    for candidate in candidates:
         if candidate.unprunable is None:
             weight = candidate.weight
             packer.plan(weight, candidate.input_dim, excluded.get(id(weight.tensor)))
@@ -193,7 +194,7 @@ def require_pattern(mask: Mask, weight: Tensor, action: str) -> None:
     if not mask.follow(weight):
         raise ValueError(
             f"{mask.name!r} has lost its {mask.pattern} pattern. Call asp.apply_masks(model) "
-            f"before {action}, and train with asp.decorate(optimizer)."
+            f"before {action}."
         )
 
 

@@ -29,7 +29,7 @@ from asp.model.runs import Run
 from asp.model.weights import Weight, weights_of
 from asp.ops.gradients import refuse_training, untrainable
 
-_VALUES, _LAYOUT = "weight_values", "weight_layout"
+_VALUES, _LAYOUT, _MASK = "weight_values", "weight_layout", "weight_mask"
 # A format's first tensor is a parameter, and its others are buffers. Their names tell the format.
 # In int8 that parameter is the ranges, so it has the model's dtype in every format.
 _BUFFERS = {
@@ -37,8 +37,8 @@ _BUFFERS = {
     for name, format in WITH_KERNELS.items()
 }
 _VERSIONS = {name: 2 if name in INT8 else 1 for name in WITH_KERNELS}  # of the packed layout
-# Beside "weight".
-PACKED_KEYS = (_LAYOUT, *dict.fromkeys(key for keys in _BUFFERS.values() for key in keys))
+_BUFFER_KEYS = tuple(dict.fromkeys(key for keys in _BUFFERS.values() for key in keys))
+PACKED_KEYS = (_LAYOUT, _MASK, *_BUFFER_KEYS)  # in a `state_dict`, beside "weight"
 
 
 class PackedLayer(Packed):
@@ -160,12 +160,18 @@ class PackedLayer(Packed):
         destination[prefix + "weight"] = destination.pop(prefix + _VALUES)
         layout = [_VERSIONS[self.weight_format], *self.packing.shape]
         destination[prefix + _LAYOUT] = torch.tensor(layout, device="cpu")
+        if self.packing.pattern is not None:
+            destination[prefix + _MASK] = self.packing.stored_mask()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         missing_keys, _, errors = arguments[-3:]
         if any(prefix + name in state_dict for name in ("weight", *PACKED_KEYS)):
             try:
                 stored = self._stored(state_dict, prefix)
+                if (mask := state_dict.get(prefix + _MASK)) is not None:
+                    packing = self.packing.with_stored_mask(mask)
+                else:
+                    packing = self.packing.carried_over(self.sparse_weight(), stored)
             except ValueError as error:
                 errors.append(f"{prefix}weight: {error}")
                 return
@@ -173,9 +179,10 @@ class PackedLayer(Packed):
             own.data = values.detach().to(own.dtype, copy=True)
             held = (self._buffers.get(name) for name in _BUFFERS[stored.format])
             self.hold(stored._replace(tensors=[own, *map(_room_for, others, held)]))
-            self.packing = replace(self.packing, kept_zeros=None)
+            self.packing = packing
             state_dict = {**state_dict, prefix + _VALUES: own}
             del state_dict[prefix + "weight"], state_dict[prefix + _LAYOUT]
+            state_dict.pop(prefix + _MASK, None)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
         if prefix + _VALUES in missing_keys:
             missing_keys[missing_keys.index(prefix + _VALUES)] = prefix + "weight"
@@ -188,7 +195,7 @@ class PackedLayer(Packed):
         version, *shape = state_dict[prefix + _LAYOUT].tolist()
         if version not in _VERSIONS.values():
             raise ValueError(f"its packed layout has version {version}. Upgrade asp.")
-        format = _format_with([name for name in PACKED_KEYS[1:] if prefix + name in state_dict])
+        format = _format_with([name for name in _BUFFER_KEYS if prefix + name in state_dict])
         if version != _VERSIONS[format]:
             raise ValueError(
                 f"its packed layout has version {version}, and other tensors than that."

@@ -3,19 +3,32 @@
 from __future__ import annotations
 
 import math
+import struct
 from dataclasses import dataclass, replace
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from asp._compat.pickles import pinned
 from asp.formats import table
 from asp.formats.panels import PANEL
-from asp.formats.table import INT8
+from asp.formats.table import DENSE_INT8, INT8
 from asp.formats.weight import SparseWeight
 from asp.masks.checks import holds, infer_pattern
-from asp.masks.pattern import Pattern
+from asp.masks.pattern import (
+    MASK_1D,
+    MASK_2D_BEST,
+    MASK_2D_GREEDY,
+    NM,
+    Pattern,
+    Unstructured,
+    parse_nm,
+)
 from asp.model.mask import Mask
+
+_MASK_VERSION, _MASK_HEADER = 1, 5
+_ALGOS = (MASK_1D, MASK_2D_GREEDY, MASK_2D_BEST)  # stored by position
 
 
 def kernel_view(weight: Tensor, input_dim: int, experts: int = 0) -> Tensor:
@@ -81,8 +94,44 @@ class Packing:
             return None
         kept = self.kept(packed)
         if not holds(kept, pattern, self.input_dim):  # other weights have been loaded since
-            pattern = infer_pattern(kept, self.input_dim) or pattern
-        return Mask(kept, pattern, self.input_dim, name)
+            pattern = infer_pattern(kept, self.input_dim)
+        return None if pattern is None else Mask(kept, pattern, self.input_dim, name)
+
+    def stored_mask(self) -> Tensor:
+        """What the packed tensors do not tell of the mask. docs/formats.md describes it."""
+        pattern = self.pattern
+        assert pattern is not None
+        if isinstance(pattern, NM):
+            fields = [pattern.n, pattern.m, _ALGOS.index(pattern.algo), 0]
+        else:
+            fields = [0, 0, 0, *struct.unpack("q", struct.pack("d", pattern.sparsity))]
+        header = torch.tensor([_MASK_VERSION, *fields], device="cpu")
+        return header if self.kept_zeros is None else torch.cat([header, self.kept_zeros])
+
+    def with_stored_mask(self, stored: Tensor) -> Packing:
+        """The inverse of `stored_mask`. Raises a ValueError for a damaged tensor."""
+        if stored.dtype is not torch.int64 or stored.dim() != 1 or len(stored) < _MASK_HEADER:
+            raise ValueError("its mask is damaged.")
+        header, zeros = stored[:_MASK_HEADER].cpu(), stored[_MASK_HEADER:].to("cpu", copy=True)
+        version, n, m, algo, sparsity_bits = header.tolist()
+        if version != _MASK_VERSION:
+            raise ValueError(f"its mask has version {version}. Upgrade asp.")
+        is_outside = ((zeros < 0) | (zeros >= math.prod(self.weight_shape))).any()
+        if is_outside or algo not in range(len(_ALGOS)):
+            raise ValueError("its mask is damaged.")
+        (sparsity,) = struct.unpack("d", struct.pack("q", sparsity_bits))
+        pattern = parse_nm(n, m, _ALGOS[algo]) if m else Unstructured(sparsity)
+        return replace(self, pattern=pattern, kept_zeros=zeros if len(zeros) else None)
+
+    def carried_over(self, old: SparseWeight, new: SparseWeight) -> Packing:
+        """For a `state_dict` without a mask: the layer's own stays if it covers the new weight."""
+        packing = replace(self, kept_zeros=None)
+        if self.pattern is None or new.format != DENSE_INT8.name or old.tensors[0].is_meta:
+            return packing
+        kept, occupied = self.kept(old), packing.kept(new)
+        if (occupied & ~kept).any():
+            return packing
+        return replace(self, kept_zeros=(kept & ~occupied).flatten().nonzero()[:, 0])
 
     def _in_own_shape(self, weight: Tensor) -> Tensor:
         if self.experts:

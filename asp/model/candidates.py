@@ -13,6 +13,7 @@ from asp.graph.capture import ExampleInputs, parameter_nodes
 from asp.graph.products import weight_uses
 from asp.graph.stand_ins import stand_in
 from asp.model import state
+from asp.model.exclusions import load_from_configs
 from asp.model.packed import Packed
 from asp.model.registry import MaskFn, Support, support_for
 from asp.model.weights import Place, Weight, named_modules, weights_of
@@ -35,6 +36,7 @@ def find_candidates(
     model: nn.Module, example_inputs: ExampleInputs | None = None, *, trace: bool = True
 ) -> list[Candidate]:
     """In the model's order. Weights that an earlier call found stay candidates."""
+    load_from_configs(model)
     uses: dict[int, list[int | None]] = {}
     # Tracing a lazy module would initialise it.
     if trace and not any(map(nn.parameter.is_lazy, model.parameters())):

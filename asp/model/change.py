@@ -10,7 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from asp._compat.modules import buffers_in, children_in, forward_pre_hooks, parameters_in
+from asp._compat.modules import (
+    buffers_in,
+    children_in,
+    forward_hooks,
+    forward_pre_hooks,
+    is_transformers_model,
+    parameters_in,
+)
 from asp.model import state
 from asp.model.offloaded import stored_like
 
@@ -75,10 +82,11 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
 class _Structure:
     def __init__(self, model: nn.Module) -> None:
         self._classes = {module: type(module) for module in model.modules()}
-        own = (vars, parameters_in, buffers_in, children_in, forward_pre_hooks)
+        own = (vars, parameters_in, buffers_in, children_in, forward_pre_hooks, forward_hooks)
         tables: list[Any] = [table(module) for module in self._classes for table in own]
         for helper in filter(None, map(state.existing_helper, self._classes)):
-            tables += [helper.masks, helper.findings]
+            tables += [helper.masks, helper.findings, helper.loaded_exclusions]
+        tables += [vars(each.config) for each in filter(is_transformers_model, self._classes)]
         self._tables = [(table, dict(table)) for table in tables if isinstance(table, dict)]
         self._restore_index = state.index_restorer(list(model.parameters()))
 

@@ -129,7 +129,7 @@ class Mask:
         return fits
 
     def warn_if_lost(self, weight: Tensor, consequence: str) -> bool:
-        """Whether the weight has lost its pattern, as under an optimizer that is not decorated."""
+        """Whether the weight has lost its pattern, as after loading dense weights."""
         is_lost = not self.follow(weight)
         if is_lost:
             self.warn_lost(consequence)
@@ -138,7 +138,7 @@ class Mask:
     def warn_lost(self, consequence: str) -> None:
         warnings.warn(
             f"{self.name!r} has lost its {self.pattern} pattern, so it {consequence}. Call "
-            "asp.apply_masks(model), and train with asp.decorate(optimizer).",
+            "asp.apply_masks(model) to zero the pruned entries again.",
             stacklevel=3,
         )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 
 from torch import nn
@@ -49,11 +49,7 @@ class Selector:
 
     def covers(self, entry: Entry, weight: Weight) -> bool:
         """Whether `entry` is the weight, or a module above it, in any of its places."""
-        for place in weight.places:
-            parts = place.name.split(".")
-            if any(self._is(entry, ".".join(parts[:end])) for end in range(len(parts) + 1)):
-                return True
-        return False
+        return any(self._is(entry, name) for name in enclosing_names(weight))
 
     def _is(self, entry: Entry, name: str) -> bool:
         if isinstance(entry, str):
@@ -71,6 +67,13 @@ class Selector:
         if nearest:
             return f"Did you mean {' or '.join(map(repr, nearest))}?"
         return "Use a name from model.named_modules() or model.named_parameters()."
+
+
+def enclosing_names(weight: Weight) -> Iterator[str]:
+    """The weight's names, and those of all the modules above it."""
+    for place in weight.places:
+        parts = place.name.split(".")
+        yield from (".".join(parts[:end]) for end in range(len(parts) + 1))
 
 
 def describe(entry: Entry) -> str:

@@ -8,6 +8,7 @@ masked parameter, as `torch.utils.swap_tensors` refuses those.
 from __future__ import annotations
 
 import functools
+import importlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from asp._compat.dynamo import is_building_graph
 from asp._compat.modules import parameters_in
+from asp._compat.peft_hooks import when_peft_is_used
 from asp._compat.pickles import pinned
 from asp.distributed import fsdp
 from asp.model.holders import live_instances
@@ -60,8 +62,10 @@ class ASPHelper:
         self.masks: dict[str, Mask] = state["masks"]
         self.findings: dict[str, Finding] = state["findings"]
         self.exclusions: list[Entry] = state["exclusions"]
+        # From a checkpoint: the exact name of a submodule or parameter, and why it is excluded.
+        self.loaded_exclusions: dict[str, str] = state.get("loaded_exclusions", {})
         _helpers.add(self)
-        _watch_registrations()
+        _install_hooks()
         weakref.finalize(self, note_change)  # other parameters may take over the freed ids
         note_change()
 
@@ -72,6 +76,14 @@ _unplaced = WeakIdKeyDictionary()
 _replaced = WeakIdKeyDictionary()
 _handed_over: weakref.WeakSet[Mask] = weakref.WeakSet()  # a module outside the model may have them
 _generation = 0
+
+
+def _install_hooks() -> None:
+    """The process-wide hooks that keep masks. docs/development.md lists them."""
+    _watch_registrations()
+    # By name, because these modules import this one, and unpickling a model imports only this one.
+    importlib.import_module("asp.optim.undecorated").install_hook()
+    when_peft_is_used(importlib.import_module("asp.model.adapter_guards").guard_peft)
 
 
 @functools.cache
@@ -149,6 +161,7 @@ def copy_helper(source: nn.Module, target: nn.Module) -> None:
         own = helper_of(target)
         own.masks, own.findings = dict(helper.masks), dict(helper.findings)
         own.exclusions = list(helper.exclusions)
+        own.loaded_exclusions = dict(helper.loaded_exclusions)
 
 
 def drop_helper(module: nn.Module) -> None:
@@ -238,14 +251,6 @@ def index_restorer(parameters: list[Tensor]) -> Callable[[], None]:
         note_change()
 
     return restore
-
-
-def bypassed_masks() -> Iterator[tuple[nn.Module, Mask]]:
-    """Masks whose weight has stopped being a parameter, as under a later `weight_norm`."""
-    for module, helper in live_helpers():
-        for attribute, mask in helper.masks.items():
-            if attribute not in parameters_in(module):
-                yield module, mask
 
 
 def masked_weights(model: nn.Module) -> list[tuple[Weight, Mask]]:

@@ -18,10 +18,11 @@ from torch import Tensor
 from asp import _native
 from asp._compat.tensors import has_aliases, is_marked, mark, write_count
 from asp.distributed.sharding import is_sharded, local
+from asp.model.aliases import may_be_exported
 
 REPACKED = (
-    "packed anew for every call, as its memory is shared with NumPy, a file or another process, "
-    "whose writes asp cannot see"
+    "packed anew for every call, as its memory is shared with NumPy, DLPack, a file or another "
+    "process, whose writes asp cannot see"
 )
 _MEMORY_MAP = Path("/proc/self/maps")
 _epochs = itertools.count(1)
@@ -52,15 +53,14 @@ def watch(weight: Tensor) -> None:
 
 def is_unwatchable(weight: Tensor) -> bool:
     storage = weight.untyped_storage()
-    # `numpy()` pins a storage's size, and the array then writes without asking torch.
-    has_array = not storage.resizable() and has_aliases(weight)
-    return hasattr(storage, "asp_is_foreign") or (has_array and not is_marked(weight))
+    # Exporting the memory clears the mark, so a marked weight has not been exported.
+    return hasattr(storage, "asp_is_foreign") or (not is_marked(weight) and may_be_exported(weight))
 
 
 def forgive_reads(weight: Tensor) -> None:
     """After code that is known only to have read the weight, since `version_of` was last taken."""
-    if not is_marked(weight):
-        _mark(weight)
+    if not is_marked(weight) and getattr(weight.untyped_storage(), "asp_was_marked", False):
+        mark(weight)
 
 
 def leave_file(weight: Tensor) -> None:
@@ -81,8 +81,14 @@ def leave_file(weight: Tensor) -> None:
 
 
 def _mark(weight: Tensor) -> None:
-    if not is_unwatchable(weight) and not mark(weight):
-        vars(weight.untyped_storage())["asp_is_foreign"] = True  # trying costs an exception
+    storage: Any = weight.untyped_storage()
+    storage.asp_was_marked = False
+    if is_unwatchable(weight):
+        return
+    if mark(weight):
+        storage.asp_was_marked = True
+    else:
+        storage.asp_is_foreign = True  # trying again would cost an exception
 
 
 def _is_private_mapping(address: int) -> bool:

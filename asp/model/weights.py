@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -80,15 +79,24 @@ def weights_of(model: nn.Module) -> list[Weight]:
     return list(weights.values())
 
 
-@contextlib.contextmanager
-def holding(swaps: Sequence[tuple[Weight, Tensor]]) -> Iterator[None]:
-    """Other values in the weights' places. Unlike `functional_call`, it can span `backward`."""
-    try:
-        for weight, values in swaps:
-            for place in weight.places:
-                parameters_in(place.module)[place.attribute] = values
-        yield
-    finally:
-        for weight, _ in swaps:
-            for place in weight.places:
-                parameters_in(place.module)[place.attribute] = weight.tensor
+class holding:
+    """Other values in the weights' places. Unlike `functional_call`, it can span `backward`.
+
+    Use it inside a `Change`, which puts the weights back if an interrupt stops the swap halfway.
+    It is not a generator, because an interrupted one would swap them back much later.
+    """
+
+    def __init__(self, swaps: Sequence[tuple[Weight, Tensor]]) -> None:
+        self._swaps = swaps
+
+    def __enter__(self) -> None:
+        _put(self._swaps)
+
+    def __exit__(self, *details: object) -> None:
+        _put([(weight, weight.tensor) for weight, _ in self._swaps])
+
+
+def _put(swaps: Sequence[tuple[Weight, Tensor]]) -> None:
+    for weight, values in swaps:
+        for place in weight.places:
+            parameters_in(place.module)[place.attribute] = values

@@ -18,6 +18,7 @@ from asp.model import state
 from asp.model.exclusions import excluded_parameters
 from asp.model.mask import Mask
 from asp.model.registry import support_for
+from asp.optim.policies.policy import Policy
 
 
 def is_rehearsal(optimizer: Optimizer) -> bool:
@@ -29,6 +30,16 @@ def is_rehearsal(optimizer: Optimizer) -> bool:
 def lacks_masks(parameters: list[Tensor], bound: list[tuple[Tensor, Mask]]) -> bool:
     """On any rank: a broadcast leaves the keys that the others lack on the first rank alone."""
     return any(on_any_rank([not bound] * len(parameters), parameters))
+
+
+def refuse_policy(policy: Policy | None) -> None:
+    """For a run that was resumed into a model with no masks, which loads no policy state either."""
+    if policy is not None:
+        raise RuntimeError(
+            f"{policy._name} cannot resume, because torch.distributed.checkpoint loads neither "
+            "masks nor a policy's state into a model that has no masks. Prune or prepare the "
+            "model as before, and then load."
+        )
 
 
 def adopt_zeros(parameters: list[Tensor]) -> None:
@@ -50,7 +61,7 @@ def adopt_zeros(parameters: list[Tensor]) -> None:
     if masks:
         warnings.warn(
             "torch.distributed.checkpoint loads no masks into a model that has none, so asp takes "
-            f"the zeros of {len(masks)} sparse weights as their masks, and a policy starts over. "
+            f"the zeros of {len(masks)} sparse weights as their masks. "
             "To resume exactly, prune or prepare the model as before, and then load.",
             stacklevel=2,
         )

@@ -22,8 +22,9 @@ _ATTRIBUTE = "_asp_applier"
 def decorate(optimizer: AnyOptimizer, policy: Policy | None = None) -> AnyOptimizer:
     """Make `optimizer` keep its parameters' masks, and return the same object.
 
-    It may be called before or after `prune_model`, and more than once. The masks then travel in
-    `optimizer.state_dict()`.
+    It may be called before or after `prune_model`, and more than once. The masks and exclusions
+    then travel in `optimizer.state_dict()`. An optimizer that is not decorated is decorated at its
+    first step on a masked parameter, without a policy.
 
     Args:
         optimizer: Any `torch.optim.Optimizer`.
@@ -52,13 +53,17 @@ def decorate(optimizer: AnyOptimizer, policy: Policy | None = None) -> AnyOptimi
     if policy is not None:
         check(policy, optimizer, applier.bound(optimizer), is_last_chance=False)
         applier.updater.adopt(policy)
-    if _ATTRIBUTE not in vars(optimizer):
+    if not is_decorated(optimizer):
         Stepper(optimizer, applier, SavedMasks(optimizer, applier))
         vars(optimizer)[_ATTRIBUTE] = applier
         # torch drops hooks from a copied or pickled optimizer, which would then train dense.
         vars(optimizer)["__reduce_ex__"] = functools.partial(_reduce, optimizer)
     gradient_readers.register(optimizer, applier.updater.gradient_reader)
     return optimizer
+
+
+def is_decorated(optimizer: Optimizer) -> bool:
+    return _ATTRIBUTE in vars(optimizer)
 
 
 def require_policy(policy: object) -> None:

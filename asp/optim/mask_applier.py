@@ -6,10 +6,13 @@ import warnings
 import weakref
 from collections.abc import Hashable
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from asp._compat.modules import parameters_in
 from asp.distributed.sharding import copy_to_replicas, local, on_any_rank
+from asp.graph.stand_ins import stand_in
 from asp.model import replicas, state
 from asp.model.mask import Mask
 from asp.model.versions import leave_file, version_of
@@ -22,7 +25,7 @@ class MaskApplier:
         self.updater = MaskUpdater()
         self._bound: list[tuple[Tensor, Mask]] = []
         self._bound_for: Hashable = None
-        self._replacement: str | None = None  # the call that took one of them out of its model
+        self._refusal: str | None = None  # why the optimizer must not take a step
         self._shared: weakref.WeakSet[Mask] | None = None  # with DDP's other ranks
         self.was_rehearsed = self.was_resumed = False  # by torch.distributed.checkpoint
 
@@ -34,35 +37,25 @@ class MaskApplier:
             masked = state.masked_parameters()
             self._bound = [masked[each] for each in dict.fromkeys(ids) if each in masked]
             self._bound_for = situation
-            self._replacement = next(
-                filter(None, map(state.replaced_by, parameters_of(optimizer))), None
-            )
+            self._refusal = _reason_to_refuse(parameters_of(optimizer))
             for weight, _ in self._bound:
                 leave_file(weight)
-            for module, mask in state.bypassed_masks():
-                if not set(ids).isdisjoint(map(id, module.parameters())):
-                    warnings.warn(
-                        f"{mask.name!r} is now computed by a parametrization or a hook, so its "
-                        "mask cannot be kept. Remove that, then call asp.apply_masks(model).",
-                        stacklevel=2,
-                    )
         return self._bound
 
     def check_weights(self, optimizer: Optimizer) -> None:
         """Before a step: notice weights that were replaced since the last one."""
         if self.was_resumed:
-            self.was_resumed = False
             if dcp.lacks_masks(parameters_of(optimizer), self.bound(optimizer)):
+                dcp.refuse_policy(self.updater.policy)
                 dcp.adopt_zeros(parameters_of(optimizer))
                 self.updater.progress = Progress()
+            self.was_resumed = False
         if replicas.has_peers():
             self._share_new_masks(optimizer)
         bound = self.bound(optimizer)
-        if self._replacement is not None:
-            raise RuntimeError(
-                f"{self._replacement} has replaced parameters of this optimizer, so a step would "
-                "not change the model. Make a new optimizer after asp.unpack(model)."
-            )
+        if self._refusal is not None:
+            self._bound_for = None  # look again at the next step, in case the user has fixed it
+            raise RuntimeError(self._refusal)
         # Following a sharded weight takes all ranks, whichever of them saw it change.
         written = on_any_rank(
             [version_of(weight) != mask.agreed for weight, mask in bound],
@@ -109,3 +102,40 @@ class MaskApplier:
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def bypassed_masks(parameters: list[Tensor]) -> list[tuple[nn.Module, str, Mask]]:
+    """Masks of weights that are now computed from `parameters`, as under a later `weight_norm`."""
+    ids = set(map(id, parameters))
+    return [
+        (module, attribute, mask)
+        for module, helper in state.live_helpers()
+        for attribute, mask in helper.masks.items()
+        if attribute not in parameters_in(module)
+        and any(id(each) in ids for each in module.parameters() if each.dim() > 1)
+    ]
+
+
+def _reason_to_refuse(parameters: list[Tensor]) -> str | None:
+    if call := next(filter(None, map(state.replaced_by, parameters)), None):
+        return (
+            f"{call} has replaced parameters of this optimizer, so a step would not change the "
+            "model. Make a new optimizer after asp.unpack(model)."
+        )
+    for module, attribute, mask in bypassed_masks(parameters):
+        if not _stays_masked(module, attribute, mask):
+            return (
+                f"{mask.name!r} is now computed by a parametrization or a hook, so training would "
+                "fill its zeros. Remove the parametrization, or call asp.remove_masks on that "
+                "layer to train it dense."
+            )
+    return None
+
+
+@torch.no_grad()
+def _stays_masked(module: nn.Module, attribute: str, mask: Mask) -> bool:
+    """Whether the underlying parameter has the mask, and the computed weight keeps its zeros."""
+    if not any(own is mask for _, own in state.masked_weights(module)):
+        return False
+    # On a copy of the module, because spectral_norm updates buffers as it runs.
+    return mask.covers(getattr(stand_in(module), attribute))

@@ -23,6 +23,7 @@ from asp.masks.pattern import (
 )
 from asp.model import state
 from asp.model.mask import Mask
+from asp.optim import saved_exclusions
 from asp.optim.mask_applier import MaskApplier
 from asp.optim.mask_updater import MaskUpdater, Progress
 from asp.optim.policies.policy import BY_NUMBER
@@ -32,6 +33,7 @@ _ALGOS = (MASK_1D, MASK_2D_GREEDY, MASK_2D_BEST)  # stored by position: torch ma
 _PREFIX = "asp_"
 # Adam takes any state for its own, so masks of parameters without state wait in their group.
 _WAITING = "asp_masks"
+_MASK = "asp_mask"
 
 StateDict = dict[str, Any]
 Fields = dict[str, Any]
@@ -42,6 +44,7 @@ class SavedMasks:
         self._applier, self._has_placeholders = applier, False
         # A checkpoint that was loaded before `decorate` left its masks in the live state.
         self._loading, self._progress = _read(optimizer, _live(optimizer))
+        self._exclusions = saved_exclusions.read(optimizer, optimizer.param_groups)
         _strip(_live(optimizer))
         self._restore(optimizer)
         if takes_hooks(optimizer):
@@ -58,6 +61,7 @@ class SavedMasks:
         self.clear_placeholders(optimizer)
         saved["state"] = {key: copy.copy(each) for key, each in saved["state"].items()}
         _strip(saved)
+        saved_exclusions.write(optimizer, saved["param_groups"])
         masks = {id(weight): mask for weight, mask in self._applier.bound(optimizer)}
         for group, position, key, weight in _slots(optimizer, saved):
             mask = masks.get(id(weight))
@@ -88,6 +92,7 @@ class SavedMasks:
     def _take_out(self, optimizer: Optimizer, saved: StateDict) -> StateDict:
         """Before torch casts the masks to float. They take effect once its own checks pass."""
         self._loading, self._progress = _read(optimizer, saved)
+        self._exclusions = saved_exclusions.read(optimizer, saved["param_groups"])
         self._applier.was_resumed = self._applier.was_rehearsed
         remainder = {
             **saved,
@@ -109,7 +114,16 @@ class SavedMasks:
                 mask.warn_if_flattened(loaded.pattern)
                 mask.take_over(loaded)
         self._applier.updater.progress = self._progress
-        self._loading, self._progress = [], Progress()
+        saved_exclusions.restore(self._exclusions)
+        self._loading, self._exclusions, self._progress = [], [], Progress()
+
+
+def has_loaded_masks(optimizer: Optimizer) -> bool:
+    """Whether an optimizer that is not decorated has loaded the state of one that was."""
+    tables = [*optimizer.param_groups, *optimizer.state.values()]
+    return any(
+        name in table for table in tables if isinstance(table, dict) for name in (_WAITING, _MASK)
+    )
 
 
 def _live(optimizer: Optimizer) -> StateDict:
@@ -140,6 +154,7 @@ def _read(optimizer: Optimizer, saved: StateDict) -> tuple[list[tuple[Tensor, Ma
 def _strip(saved: StateDict) -> None:
     for group in saved["param_groups"]:
         group.pop(_WAITING, None)
+        group.pop(saved_exclusions.KEY, None)
     for fields in saved["state"].values():
         if isinstance(fields, dict):
             for name in list(filter(_is_ours, fields)):
@@ -154,7 +169,7 @@ def _encode(mask: Mask) -> Fields:
     pattern = mask.pattern
     return {
         "asp_version": VERSION,
-        "asp_mask": mask.kept,
+        _MASK: mask.kept,
         "asp_input_dim": mask.input_dim,
         "asp_n": pattern.n if isinstance(pattern, NM) else 0,
         "asp_m": pattern.m if isinstance(pattern, NM) else 0,
@@ -200,7 +215,7 @@ def _decode(fields: Fields, weight: Tensor, name: str, progress: Progress) -> Ma
         )
     pattern: Pattern
     try:
-        kept, input_dim = fields["asp_mask"], range(weight.dim())[fields["asp_input_dim"]]
+        kept, input_dim = fields[_MASK], range(weight.dim())[fields["asp_input_dim"]]
         if fields["asp_m"]:
             pattern = parse_nm(fields["asp_n"], fields["asp_m"], _ALGOS[fields["asp_algo"]])
         else:

@@ -78,6 +78,8 @@ class Stepper:
     def _begin(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
         closure = args[0] if args and callable(args[0]) else kwargs.get("closure")
         observed = self._applier.updater.begin(optimizer, self._applier.bound(optimizer), closure)
+        if isinstance(optimizer, LBFGS) and observed is not None:
+            observed = self._with_masked_gradients(optimizer, observed)
         if observed is closure:
             return args, kwargs
         return (
@@ -87,8 +89,6 @@ class Stepper:
         )
 
     def _update(self, optimizer: Optimizer, compiler: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(optimizer, LBFGS):
-            args, kwargs = self._with_masked_gradients(optimizer, *args, **kwargs)
         if compiler and self._adds_nothing(optimizer) and CompiledUpdate.supports(optimizer):
             optimizers.tell_scheduler_of_step(optimizer)
             update = functools.partial(self._compiled_step, compiler)
@@ -108,7 +108,7 @@ class Stepper:
 
     def _with_masked_gradients(
         self, optimizer: Optimizer, closure: Callable[[], Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    ) -> Callable[[], Any]:
         """LBFGS steps many times in one call, and would otherwise solve the dense problem."""
 
         def masked_closure() -> Any:
@@ -117,7 +117,7 @@ class Stepper:
             self._applier.mask_gradients(optimizer)
             return loss
 
-        return (masked_closure,), {}
+        return masked_closure
 
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         if self._is_in_wrapper or self._is_rehearsal:

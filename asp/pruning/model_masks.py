@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from asp.distributed.sharding import own_part
 from asp.model import runs, state
+from asp.model.exclusions import reset_excluded_layers
 from asp.model.mask import Mask
 from asp.model.packed import Packed
 from asp.model.weights import Weight, unwrap, weights_of
@@ -50,6 +51,7 @@ def apply_masks(model: nn.Module, source: nn.Module | None = None) -> None:
 def remove_masks(model: nn.Module) -> None:
     """Leave the zeros, and no trace of asp: no masks and no exclusions."""
     model = unwrap(model)
+    reset_excluded_layers(model)
     state.forget_masks(model.parameters())
     for parameter in model.parameters():
         runs.forget(parameter)

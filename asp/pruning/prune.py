@@ -17,7 +17,7 @@ from asp.distributed import fsdp
 from asp.distributed.sharding import whole
 from asp.graph.capture import ExampleInputs, split_inputs
 from asp.masks.pattern import MASK_1D, NM, MaskAlgo, Pattern, Unstructured, parse_nm, parse_pattern
-from asp.model import offloaded, replicas, state
+from asp.model import exclusions, offloaded, replicas, state
 from asp.model.candidates import Candidate
 from asp.model.change import Change
 from asp.model.mask import Mask
@@ -228,6 +228,8 @@ def _commit(
         mask.kept = offloaded.stored_like(weight.tensor, mask.kept_like(weight.tensor))
         state.set_mask(weight, mask if with_mask else None)
     _note_findings(candidates, with_mask)
+    if exclusions.exclusions_by_name(model):  # they may have been set on a submodule
+        exclusions.record_on_save(model)
 
     def zero_pruned() -> None:
         for weight, mask in masks:

@@ -28,6 +28,7 @@ from asp.calibration.fast_products import FastProducts
 from asp.calibration.holding_out import FEWEST_TO_SPARE, set_aside, split, with_set_aside
 from asp.distributed import fsdp
 from asp.model import replicas, state
+from asp.model.change import Change, overwrite
 from asp.model.packed import refuse_packed
 from asp.model.weights import Weight, holding, unwrap, weights_of
 
@@ -56,9 +57,9 @@ def distill(
     """Fine-tune a pruned model towards its dense teacher's outputs, under its masks.
 
     It trains float32 copies of the masked weights, biases and norms with Adam, in eval mode, and
-    writes them back at the end. So a call that raises or is interrupted changes nothing. The
-    model goes as far towards them as is best on a few batches that it held out. If every step is
-    for the worse, it stays as it was, with a warning.
+    writes them back at the end. So a call that raises or is interrupted leaves the model as it
+    was, or else wholly distilled. The model goes as far towards the copies as is best on a few
+    batches that it held out. If every step is for the worse, it stays as it was, with a warning.
 
     Args:
         model: The pruned model.
@@ -83,6 +84,32 @@ def distill(
         batches, held_out = set_aside(batches)
     batches = split(model, batches, _FEWEST_PIECES)
     steps = steps or max(_EPOCHS * len(batches), _FEWEST_STEPS)
+    with Change(teacher), Change(model):
+        student, losses, share = _train(model, teacher, batches, held_out, steps, lr, loss_fn, seed)
+        if share:
+            if not is_checked:
+                warnings.warn(
+                    "with one batch, distilling holds none out, and may have made the model worse "
+                    "on other inputs. Give it two or more.",
+                    stacklevel=2,
+                )
+            student.write_back(share)
+    for wrapper in replicas.wrappers_in(wrapped):
+        replicas.share(wrapper)
+    return losses
+
+
+def _train(
+    model: nn.Module,
+    teacher: nn.Module,
+    batches: Sequence[Batch],
+    held_out: Sequence[Batch],
+    steps: int,
+    lr: float | None,
+    loss_fn: Callable[[Any, Any], Tensor] | None,
+    seed: int,
+) -> tuple[_Student, list[float], float]:
+    """The trained copies, each step's loss, and the best share of the way towards the copies."""
     blocks = Blocks(model, teacher)
     with (
         torch.inference_mode(False),
@@ -126,25 +153,15 @@ def distill(
                 student.learn(loss)
             del values
         losses_by_share, perplexities = _held_out(model, teacher, student, held_out, loss_fn)
-        before, after = losses_by_share.pop(0.0), losses_by_share[1.0]
-        if no_worse := [share for share, each in losses_by_share.items() if each <= before]:
-            student.write_back(min(no_worse, key=(perplexities or losses_by_share).__getitem__))
-            if not is_checked:
-                warnings.warn(
-                    "with one batch, distilling holds none out, and may have made the model worse "
-                    "on other inputs. Give it two or more.",
-                    stacklevel=2,
-                )
-        else:
-            warnings.warn(
-                f"distilling raised the held-out loss from {before:.4g} to {after:.4g}, so the "
-                "model is left as it was. Lower lr, or give it more data, with batches that "
-                "pruning has not seen.",
-                stacklevel=2,
-            )
-    for wrapper in replicas.wrappers_in(wrapped):
-        replicas.share(wrapper)
-    return losses
+    before, after = losses_by_share.pop(0.0), losses_by_share[1.0]
+    if no_worse := [share for share, loss in losses_by_share.items() if loss <= before]:
+        return student, losses, min(no_worse, key=(perplexities or losses_by_share).__getitem__)
+    warnings.warn(
+        f"distilling raised the held-out loss from {before:.4g} to {after:.4g}, so the model is "
+        "left as it was. Lower lr, or give it more data, with batches that pruning has not seen.",
+        stacklevel=3,
+    )
+    return student, losses, 0.0
 
 
 @torch.no_grad()
@@ -177,7 +194,7 @@ def _held_out(
 
 class _Student:
     def __init__(self, model: nn.Module, lr: float | None, steps: int) -> None:
-        self._weights = weights_of(model)
+        self._model, self._weights = model, weights_of(model)
         self._parameters = {weight.name: weight.tensor for weight in self._weights}
         self._masks = {weight.name: mask for weight, mask in state.masked_weights(model)}
         for name, mask in self._masks.items():
@@ -257,12 +274,18 @@ class _Student:
         self._optimizer.zero_grad()
 
     def write_back(self, share: float) -> None:
-        for name in self._trained:
-            parameter = self._parameters[name]
-            with torch.inference_mode(parameter.is_inference()), torch.no_grad():
-                parameter.copy_(self._value(name, share))
+        with torch.no_grad():
+            for name, trained in self._trained.items():
+                trained.copy_(self._value(name, share))
+        with Change(self._model) as change:
+            change.finish(self._overwrite_weights)
+
+    def _overwrite_weights(self) -> None:
+        """It may run again after an interrupt, so it does not read the model's weights."""
+        for name, trained in self._trained.items():
+            overwrite(self._parameters[name], trained)
             if name in self._masks:
-                self._masks[name].zero_pruned(parameter)
+                self._masks[name].zero_pruned(self._parameters[name])
 
 
 def _check(model: nn.Module, teacher: nn.Module, steps: int | None, lr: float | None) -> None:

@@ -10,7 +10,8 @@ from torch import nn
 from asp._compat.modules import children_in
 from asp.masks.pattern import NM
 from asp.model import fused_path
-from asp.model.exclusions import excluded_parameters
+from asp.model.change import Change
+from asp.model.exclusions import excluded_parameters, load_from_configs
 from asp.model.skips import DefaultSkips, impossible
 from asp.model.weights import named_modules, unwrap, weights_of
 from asp.training.layers import SemiSparseLinear, SparsifyingLinear, obstacle
@@ -39,7 +40,8 @@ def swap_linear_with_semi_sparse_linear(
     model = unwrap(model)
     _require_parent(model, nn.Linear, "SemiSparseLinear.from_dense(layer)")
     chosen = _eligible(model) if config is None else _named(model, config, current)
-    _replace(model, {layer: cls.from_dense(layer) for layer, cls in chosen.items()})
+    with Change(model):
+        _replace(model, {layer: cls.from_dense(layer) for layer, cls in chosen.items()})
 
 
 def swap_semi_sparse_linear_with_linear(model: nn.Module, current: str = "") -> None:
@@ -47,7 +49,8 @@ def swap_semi_sparse_linear_with_linear(model: nn.Module, current: str = "") -> 
     model = unwrap(model)
     _require_parent(model, SparsifyingLinear, "SemiSparseLinear.to_dense(layer)")
     layers = (each for each in model.modules() if isinstance(each, SparsifyingLinear))
-    _replace(model, {layer: layer.to_dense(layer) for layer in layers})
+    with Change(model):
+        _replace(model, {layer: layer.to_dense(layer) for layer in layers})
 
 
 def _require_parent(model: nn.Module, cls: type[nn.Module], remedy: str) -> None:
@@ -56,6 +59,7 @@ def _require_parent(model: nn.Module, cls: type[nn.Module], remedy: str) -> None
 
 
 def _eligible(model: nn.Module) -> dict[nn.Module, type[SparsifyingLinear]]:
+    load_from_configs(model)
     excluded, defaults, pattern = excluded_parameters(), DefaultSkips(model), NM(2, 4)
     hidden = fused_path.read_by_attention(model)
     chosen: dict[nn.Module, type[SparsifyingLinear]] = {

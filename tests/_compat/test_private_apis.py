@@ -1,11 +1,13 @@
 """One test for each private API that asp leans on, so that a library's change shows here first.
 
 cusparselt.py is in tests/backends/test_cuda.py, pickles.py in tests/pickles, and distributed.py in
-tests/distributed/ranks_training.py, as each needs more than a call.
+tests/distributed/ranks_training.py, as each needs more than a call. peft_hooks.py is in
+tests/stacks/test_lora.py, and `stepping_optimizers` in tests/optim/test_undecorated.py.
 """
 
 import ctypes
 import re
+import types
 from pathlib import Path
 
 import peft
@@ -54,6 +56,35 @@ def test_counters_and_aliases():
     assert tensors.has_aliases(weight) and not weight.untyped_storage().resizable()
     del array
     assert not tensors.has_aliases(weight)
+
+
+def test_views_and_dlpack_capsules_count_as_native_references():
+    weight = nn.Parameter(torch.ones(4))
+    alias, loss = weight.detach(), weight.sum()  # the loss holds only the gradient accumulator
+    assert (tensors.alias_count(weight), tensors.native_references(weight)) == (1, 0)
+    view, capsule = weight[1:], alias.__dlpack__()
+    assert tensors.base_of(view) is weight and tensors.base_of(alias) is None
+    assert (tensors.native_references(weight), tensors.native_references(alias)) == (1, 1)
+    del capsule, loss
+    assert tensors.native_references(alias) == 0
+
+
+def test_a_guarded_call_is_a_constant_that_recompiles_when_it_changes():
+    def is_on(module):
+        return module.is_on
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def function(x):
+        return x + 1 if dynamo.guarded_call(is_on, switch) else x - 1
+
+    switch = types.new_class("Switch")()
+    for switch.is_on in (True, False, True):
+        assert function(torch.zeros(())) == (1 if switch.is_on else -1)
+
+
+def test_a_function_that_is_never_traced_runs_eagerly():
+    untraced = dynamo.never_traced(lambda: torch.compiler.is_dynamo_compiling())
+    assert torch.compile(lambda x: x + untraced(), backend="eager")(torch.zeros(())) == 0
 
 
 def test_a_tensor_without_storage_and_trees():

@@ -124,7 +124,7 @@ FAULTS = {
     "other values": (lambda f: rewrite(f, {"": torch.neg}), "fails its checksum"),
     "huge shape": (lambda f: rewrite(f, shape(2**31, 2**31)), "declares the shape"),
     "negative shape": (lambda f: rewrite(f, shape(-8, -128)), "declares the shape"),
-    "newer version": (lambda f: rewrite(f, asp_version="4"), "version '4'.*Upgrade asp"),
+    "newer version": (lambda f: rewrite(f, asp_version="5"), "version '5'.*Upgrade asp"),
     "no version": (lambda f: rewrite(f, asp_version=None), "version, is missing"),
     "damaged notes": (lambda f: rewrite(f, asp_notes="[]"), "metadata is damaged"),
     "parent folder": (lambda f: redirect(f, "../x.safetensors"), "outside its folder"),

@@ -147,8 +147,8 @@ def test_views_of_one_buffer_and_lazy_layers(tmp_path):
 
 def test_a_weight_that_lost_its_pattern_is_saved_whole_with_a_warning(tmp_path):
     model = pruned(mlp())
-    train(model, torch.optim.SGD(model.parameters(), lr=0.1), 1)
-    with pytest.warns(UserWarning, match="lost its 2:4 pattern.*asp.decorate"):
+    model.load_state_dict(mlp(seed=2).state_dict())
+    with pytest.warns(UserWarning, match="lost its 2:4 pattern.*asp.apply_masks"):
         asp.save_compressed(model, tmp_path)
     assert_same_state(asp.load_compressed(mlp(seed=1), tmp_path), snapshot(model))
 

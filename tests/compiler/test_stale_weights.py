@@ -66,6 +66,18 @@ def share_with_numpy(layer):
     return torch.from_numpy(layer.weight.detach().numpy())
 
 
+def share_through_dlpack(layer):
+    return torch.from_dlpack(layer.weight.detach())
+
+
+def share_a_view_through_dlpack(layer):
+    return torch.from_dlpack(layer.weight.requires_grad_(False).T).T
+
+
+def share_the_parameter_through_dlpack(layer):
+    return torch.from_dlpack(torch.utils.dlpack.to_dlpack(layer.weight))
+
+
 def take_from_numpy(layer):
     array = layer.weight.detach().clone().numpy().copy()
     layer.weight.data = torch.from_numpy(array)
@@ -77,7 +89,17 @@ def share_with_processes(layer):
 
 
 @pytest.mark.parametrize("is_compiled_first", [False, True])
-@pytest.mark.parametrize("share", [share_with_numpy, take_from_numpy, share_with_processes])
+@pytest.mark.parametrize(
+    "share",
+    [
+        share_with_numpy,
+        take_from_numpy,
+        share_with_processes,
+        share_through_dlpack,
+        share_a_view_through_dlpack,
+        share_the_parameter_through_dlpack,
+    ],
+)
 def test_memory_that_others_can_write_is_packed_on_every_call(share, is_compiled_first, packings):
     layer, x = pruned(nn.Linear(64, 32)), torch.randn(3, 64)
     compiled = forced(layer)
@@ -107,6 +129,29 @@ def test_memory_that_others_can_write_is_named_where_it_makes_a_layer_dense(
     assert runs_sparse(shared) == []
     assert "shared with NumPy" in rows(shared)["weight"]["kernel_reason"]
     assert runs_sparse(own) == ["weight"]
+
+
+def hold_a_graph(layer):
+    with torch.enable_grad():
+        return layer(torch.ones(3, 64, requires_grad=True))
+
+
+@pytest.mark.parametrize("hold", [nn.Module.state_dict, lambda m: m.weight[1:], hold_a_graph])
+def test_an_alias_inside_torch_costs_no_packing_and_hides_no_export(hold, packings):
+    layer, x = pruned(nn.Linear(64, 32)), torch.randn(3, 64)
+    held, compiled = hold(layer), forced(layer)
+    for _ in range(3):
+        compiled(x)
+    assert len(packings) == 1
+    theirs = torch.from_dlpack(held["weight"] if isinstance(held, dict) else layer.weight.detach())
+    for _ in range(2):
+        theirs.mul_(2)
+        torch.testing.assert_close(compiled(x), layer(x))
+    del theirs
+    before = len(packings)
+    for _ in range(3):
+        compiled(x)
+    assert len(packings) == before + 1
 
 
 @pytest.mark.parametrize("writer", ["safetensors", "torch"])

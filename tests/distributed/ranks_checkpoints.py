@@ -113,6 +113,16 @@ def test_a_model_that_was_not_pruned_keeps_the_loaded_zeros_and_warns(is_broadca
     assert asp.check_sparsity(model.first.weight) and asp.check_sparsity(model.odd.weight)
 
 
+def test_a_policy_refuses_to_start_over_in_a_model_that_was_not_pruned(folder):
+    first, model = job(fsdp, "SRSTE"), fsdp(Uneven(seed=1))
+    train(*first, 2)
+    save(*first, folder)
+    optimizer = asp.decorate(OPTIMIZERS["adam"](model.parameters()), asp.SRSTE())
+    load(model, optimizer, folder)
+    with pytest.raises(RuntimeError, match="SRSTE cannot resume"):
+        train(model, optimizer, 1)
+
+
 @pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
 def test_a_compressed_checkpoint_opens_whole_and_wrapped(wrap, folder):
     model, optimizer = job(wrap, "RigL")

@@ -8,6 +8,7 @@ from support import Recorder, pruned, rows
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from two_ranks import (
@@ -227,6 +228,21 @@ def test_hybrid_shardings_replicas_take_the_first_ones_masks():
     mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicas", "shards"))
     model = fully_shard(pruned(Uneven(), method="random", seed=dist.get_rank()), mesh=mesh)
     train(model, sgd(model), 2)
+    assert_sparse(model)
+
+
+@each_wrapper
+def test_an_undecorated_optimizer_keeps_the_masks(wrap):
+    alone, model = pruned(Uneven()), wrap(pruned(Uneven()))
+    train(alone, sgd(alone), 3, alone=True)
+    train(model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), 3)
+    assert_sparse(model)
+    torch.testing.assert_close(full(asp.get_masks(model)), asp.get_masks(alone))
+
+
+def test_an_undecorated_zero_redundancy_optimizer_keeps_the_masks():
+    model = nn.parallel.DistributedDataParallel(pruned(Uneven()))
+    train(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam), 3)
     assert_sparse(model)
 
 

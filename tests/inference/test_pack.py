@@ -316,3 +316,29 @@ def test_generate(kind, is_compiled):
         each.generate(torch.tensor([[3, 5, 7]]), **options) for each in (packed, model)
     )
     torch.testing.assert_close(actual.logits, expected.logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("shrink", [asp.pack, asp.quantize])
+@pytest.mark.parametrize("pattern", [{"algo": asp.MASK_2D_BEST}, {"n": 1}, {"sparsity": 0.8}])
+def test_a_state_dict_keeps_the_mask_also_where_kept_weights_are_zero(shrink, pattern):
+    source = network(1, **pattern)
+    source[0].weight.data[0] = 0
+    masks, before = asp.get_masks(source), rows(source)
+    target = network(2)
+    asp.remove_masks(target)
+    saved = safetensors.torch.load(safetensors.torch.save(shrink(source).state_dict()))
+    shrink(target).load_state_dict(saved)
+    torch.testing.assert_close(asp.get_masks(asp.unpack(target)), masks)
+    for name, row in rows(target).items():
+        assert (row["pattern"], row["algo"]) == (before[name]["pattern"], before[name]["algo"])
+
+
+def test_mask_version_1_opens_and_a_state_dict_without_it_keeps_a_mask_that_fits():
+    saved = safetensors.torch.load_file(GOLDEN / "masked_int8_v1.safetensors")
+    expected = saved.pop("expected_mask")
+    layer = asp.quantize(nn.Linear(64, 16))
+    layer.load_state_dict(saved)
+    del saved["weight_mask"]
+    layer.load_state_dict(saved)
+    assert torch.equal(asp.get_masks(asp.unpack(layer))["weight"], expected)
+    assert not torch.equal(layer.weight != 0, expected)

@@ -1,5 +1,6 @@
 import copy
 from collections import OrderedDict
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,6 +8,9 @@ from support import pruned, rows
 from torch import nn
 
 import asp
+from asp.checkpoint import convert
+
+GOLDEN = Path(__file__).parent / "golden"
 
 
 def network():
@@ -78,3 +82,48 @@ def test_a_bad_entry_raises_and_adds_nothing(entry, error, message):
     with pytest.raises(error, match=message):
         asp.set_excluded_layers(model, ["fc1", entry])
     assert left_dense(model) == []
+
+
+def excluded(model):
+    reasons = {name: row["skipped"] for name, row in rows(model).items()}
+    return {name: reason for name, reason in reasons.items() if "excluded" in (reason or "")}
+
+
+def with_exclusions():
+    model = network()
+    asp.set_excluded_layers(model, ["class*", nn.Conv1d])
+    asp.set_excluded_layers(model.block, ["0.weight"])
+    return model
+
+
+@pytest.mark.parametrize("prepare", [pruned, lambda model: model])
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_exclusions_survive_checkpoints(prepare, device, tmp_path):
+    loaded = model = prepare(with_exclusions())
+    for _ in range(2):
+        asp.save_compressed(loaded, tmp_path)
+        convert.compress(tmp_path, tmp_path, 300)
+        loaded = asp.load_compressed(network().to(device), tmp_path)
+    assert excluded(loaded) == excluded(model) and len(excluded(model)) == 3
+    loaded.classifier = nn.Linear(8, 8)
+    assert excluded(copy.deepcopy(loaded)) == excluded(model)
+    asp.reset_excluded_layers(loaded)
+    assert excluded(loaded) == {}
+
+
+@pytest.mark.parametrize("is_decorated_first", [True, False])
+def test_exclusions_travel_with_the_optimizer(is_decorated_first):
+    model, fresh = pruned(with_exclusions()), network()
+    optimizer = torch.optim.Adam(fresh.parameters())
+    if is_decorated_first:
+        asp.decorate(optimizer)
+    optimizer.load_state_dict(asp.decorate(torch.optim.Adam(model.parameters())).state_dict())
+    assert "asp_exclusions" not in asp.decorate(optimizer).param_groups[0]
+    assert excluded(fresh) == excluded(model)
+
+
+def test_the_first_stored_forms_of_exclusions_still_load():
+    from_checkpoint, resumed = asp.load_compressed(network(), GOLDEN / "checkpoint_v4"), network()
+    saved = torch.load(GOLDEN / "optimizer_exclusions_v1.pt", weights_only=True)
+    asp.decorate(torch.optim.Adam(resumed.parameters())).load_state_dict(saved)
+    assert excluded(from_checkpoint) == excluded(resumed) == excluded(with_exclusions())

@@ -36,6 +36,9 @@ CALLS = {
     "admm": (dense, lambda model, _: asp.prune_model(model, calibration=BATCHES)),
     "budget": (dense, lambda m, _: asp.prune_model(m, calibration=BATCHES, max_divergence=9)),
     "permute": (dense, lambda m, _: asp.prune_model(m, permute=True, example_inputs=BATCHES[0])),
+    "distill": (sparse, lambda model, _: asp.distill(model, dense(), BATCHES, steps=2)),
+    "sensitivity": (dense, lambda model, _: asp.sensitivity(model, BATCHES[:1])),
+    "swap": (dense, lambda model, _: asp.training.swap_linear_with_semi_sparse_linear(model)),
     "pack": (sparse, lambda model, _: asp.pack(model)),
     "unpack": (lambda: asp.pack(sparse()), lambda model, _: asp.unpack(model)),
     "quantize": (sparse, lambda model, _: asp.quantize(model, calibration=BATCHES)),
@@ -45,12 +48,14 @@ CALLS = {
 }
 
 
-def lines_run(call, stop=None):
+def lines_run(call, stop=None, functions=None):
     count = 0
 
     def trace(frame, event, argument):
         nonlocal count
         if not frame.f_code.co_filename.startswith(SOURCE):
+            return None
+        if functions and frame.f_code.co_name not in functions:
             return None
         count += event == "line"
         if count == stop:
@@ -101,3 +106,24 @@ def test_an_optimizer_carries_on_after_an_undone_pack():
     lines_run(lambda: asp.pack(model), lines - 20)
     train(model, optimizer, 2)
     torch.testing.assert_close({n: model.get_parameter(n) != 0 for n in masks}, masks)
+
+
+@pytest.mark.parametrize(
+    ("name", "functions"),
+    [
+        ("distill", {"write_back", "_overwrite_weights"}),
+        ("distill", {"_put"}),
+        ("sensitivity", {"_put"}),
+        ("budget", {"_put"}),
+    ],
+)
+def test_an_interrupt_while_weights_are_swapped_or_written_leaves_no_mixed_model(name, functions):
+    (build, call), model = CALLS[name], CALLS[name][0]()
+    lines = lines_run(lambda: call(model, None), functions=functions)
+    ends = [portrait(build()), portrait(model)]
+    assert lines
+    for stop in range(2, lines, lines // 7 | 1):
+        parameters = list((model := build()).parameters())
+        lines_run(lambda model=model: call(model, None), stop, functions)
+        assert list(map(id, model.parameters())) == list(map(id, parameters))
+        assert portrait(model) in ends, f"after {stop} lines"

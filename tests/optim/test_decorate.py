@@ -230,12 +230,25 @@ def test_dense_weights_are_masked_with_a_warning():
     assert_on_masks(model, masks)
 
 
-def test_a_parametrization_added_after_pruning_is_reported():
+@pytest.mark.parametrize("decorate", [asp.decorate, lambda optimizer: optimizer])
+@pytest.mark.parametrize("name", ["weight_norm", "orthogonal"])
+def test_a_parametrization_that_would_fill_the_zeros_is_refused(name, decorate):
     model = pruned(mlp())
-    nn.utils.parametrizations.weight_norm(model[0])
-    with pytest.warns(UserWarning, match=r"'0\.weight' is now computed"):
-        train(model, asp.decorate(optim.Adam(model.parameters())), 1)
+    getattr(nn.utils.parametrizations, name)(model[0])
+    optimizer, before = decorate(optim.Adam(model.parameters())), snapshot(model)
+    with pytest.raises(RuntimeError, match=r"'0\.weight' is now computed"):
+        train(model, optimizer, 1)
+    assert_same_state(model, before)
     assert "remove it to prune" in str(asp.summary(model))
+    asp.remove_masks(model[0])
+    train(model, optimizer, 1)
+
+
+def test_a_parametrization_that_scales_the_masked_parameter_keeps_the_zeros():
+    model = pruned(mlp())
+    nn.utils.parametrizations.spectral_norm(model[0])
+    train(model, optim.Adam(model.parameters()), 2)
+    assert asp.check_sparsity(model[0].weight)
 
 
 def test_a_model_is_not_an_optimizer():

@@ -5,7 +5,7 @@ import torch
 import transformers as hf
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from support import assert_on_masks, assert_same_state, batch, loss_of, mlp, pruned, snapshot
+from support import assert_on_masks, assert_same_state, batch, loss_of, mlp, pruned, rows, snapshot
 from tiny_models import inputs_for, tiny
 
 import asp
@@ -50,24 +50,27 @@ def assert_valid(model):
 
 
 @each_policy
-@pytest.mark.parametrize("prepare", [pruned, lambda model: model], ids=["pruned", "plain"])
-def test_the_trainer_keeps_masks_and_resumes_exactly(policy, prepare, tmp_path):
-    model = pruned(tiny("llama"))
-    masks = asp.get_masks(model)
+@pytest.mark.parametrize("is_pruned_again", [True, False])
+def test_the_trainer_keeps_masks_and_resumes_exactly(policy, is_pruned_again, tmp_path):
+    asp.set_excluded_layers(model := tiny("llama"), ["*.0.mlp.up_proj"])
+    masks = asp.get_masks(pruned(model))
     trainer(model, tmp_path, policy()).train()
     assert_valid(model)
     moved = any(not torch.equal(masks[name], new) for name, new in asp.get_masks(model).items())
     assert moved == (policy() is not None)
 
-    resumed = prepare(tiny("llama", seed=1))
+    resumed = tiny("llama", seed=1)
+    if is_pruned_again:
+        asp.prune_model(resumed, layers=list(masks))
     trainer(resumed, tmp_path / "again", policy()).train(str(tmp_path / "checkpoint-3"))
     assert_same_state(resumed, snapshot(model))
     torch.testing.assert_close(asp.get_masks(resumed), asp.get_masks(model))
+    assert "excluded" in rows(resumed)["model.layers.0.mlp.up_proj.weight"]["skipped"]
 
 
-def test_the_callback_warns_of_adapters_that_are_not_masked(tmp_path):
+def test_the_callback_refuses_adapters_that_are_not_masked(tmp_path):
     model = peft.get_peft_model(pruned(tiny("llama")), peft.LoraConfig(task_type="CAUSAL_LM"))
-    with pytest.warns(UserWarning, match="mask_lora"):
+    with pytest.raises(ValueError, match="mask_lora"):
         trainer(model, tmp_path).train()
     trainer(mask_lora(model), tmp_path).train()
     assert_valid(model.merge_and_unload())

@@ -1,10 +1,12 @@
-"""What asp's Python costs: a call of a tiny packed layer, and bookkeeping on many layers."""
+"""What asp's Python costs: a tiny packed layer's call, bookkeeping, and the optimizer hook."""
 
 import copy
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import nn
+from torch.optim import optimizer as optimizer_module
 
 import asp
 from benchmarks import peers
@@ -35,3 +37,28 @@ def bookkeeping(settings: Settings) -> Iterator[Result]:
         runs = {name: lambda m=m, f=function: f(m) for name, m in models.items()}
         laps = race(runs, settings.seconds)
         yield Result(f"{function.__name__} after compiling", "3000 layers", laps, is_cost=True)
+
+
+def optimizer_hook(settings: Settings) -> Iterator[Result]:
+    """What the hook for undecorated optimizers costs the training step of a model without masks."""
+    asp.prune_model(masked := nn.Linear(64, 64))  # the first mask installs the hook
+    hooks = optimizer_module._global_optimizer_pre_hooks
+    installed = dict(hooks)
+    for count, width in ((1, 16), (100, 16), (12, 256)):
+        model = nn.Sequential(*(nn.Linear(width, width) for _ in range(count)))
+        optimizer, x = torch.optim.AdamW(model.parameters()), torch.randn(32, width)
+
+        def steps(with_hook: bool, model=model, optimizer=optimizer, x=x) -> None:
+            hooks.clear()
+            hooks.update(installed if with_hook else {})
+            for _ in range(10):
+                model(x).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+        runs = {"asp": partial(steps, True), "no hook": partial(steps, False)}
+        laps = race(runs, settings.seconds)
+        hooks.update(installed)
+        case = f"{count} x {width}->{width}, 10 AdamW steps"
+        yield Result("training without masks", case, laps, is_cost=True)
+    del masked

@@ -1,24 +1,23 @@
 import pytest
-import torch
-from support import batch, mlp, pruned, rows, train
+from support import batch, mlp, pruned, rows
 from tiny_models import tiny
 
 import asp
 from asp.hf import SparseAutoModelForCausalLM
 
-ADVICE = r"has lost its 2:4 pattern.*asp\.apply_masks\(model\).*asp\.decorate"
+ADVICE = r"has lost its 2:4 pattern.*asp\.apply_masks\(model\)"
 
 
 @pytest.fixture
 def model():
     model = pruned(mlp())
-    train(model, torch.optim.AdamW(model.parameters(), fused=True), 1)
+    model.load_state_dict(mlp(1).state_dict())
     return model
 
 
 def test_the_summary_says_so_and_its_advice_mends_it(model):
     assert not any(row["valid"] for row in rows(model).values())
-    assert "asp.apply_masks(model), and asp.decorate" in str(asp.summary(model))
+    assert "asp.apply_masks(model)" in str(asp.summary(model))
     asp.apply_masks(model)
     assert all(row["valid"] for row in rows(model).values())
 

@@ -1,0 +1,98 @@
+"""Hooks into PEFT's classes, which offer none of their own. This module does not import PEFT."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+
+Setup = Callable[[], None]
+_waiting: list[Setup] = []
+
+
+def when_peft_is_used(setup: Setup) -> None:
+    """Run `setup` now if PEFT is imported, or else just before PEFT first adapts a model."""
+    if setup not in _waiting:
+        _waiting.append(setup)
+        _watch_modules()
+    _run_waiting()
+
+
+@functools.cache
+def _watch_modules() -> None:
+    # A tuner registers the model as its submodule before it injects any adapter.
+    nn.modules.module.register_module_module_registration_hook(_on_registration)
+
+
+def _on_registration(module: nn.Module, name: str, submodule: nn.Module | None) -> None:
+    if name == "model":
+        _run_waiting()
+
+
+def _run_waiting() -> None:
+    if _waiting and hasattr(sys.modules.get("peft"), "PeftModel"):
+        while _waiting:
+            _waiting.pop(0)()
+
+
+def tuner_class() -> Any:
+    return sys.modules["peft.tuners.tuners_utils"].BaseTuner
+
+
+def tuner_layer_class() -> Any:
+    return sys.modules["peft.tuners.tuners_utils"].BaseTunerLayer
+
+
+def wrap_method(cls: type, name: str, wrapper: Callable[..., Any]) -> None:
+    """Route a method through `wrapper(call, self, arguments)`. `call()` runs the original.
+
+    `arguments` maps the names of the arguments that were passed to their values.
+    """
+    original = getattr(cls, name)
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        arguments = {**kwargs, **signature.bind(self, *args, **kwargs).arguments}
+        return wrapper(functools.partial(original, self, *args, **kwargs), self, arguments)
+
+    setattr(cls, name, method)
+
+
+def classes_defining(base: type, name: str) -> Iterator[type]:
+    """`base` and its subclasses, where they have their own version of a method."""
+    found = [base]
+    for cls in found:
+        found += [each for each in cls.__subclasses__() if each not in found]
+    return (cls for cls in found if name in vars(cls))
+
+
+def is_targeted(tuner: Any, config: Any, module_name: str) -> bool:
+    """True also where PEFT has yet to choose the target modules."""
+    if config.target_modules in (None, "all-linear"):
+        return True
+    return bool(tuner._check_target_module_exists(config, module_name))
+
+
+def keep_in_state_dict(
+    cls: type, key: str, get: Callable[[Any], object], restore: Callable[[Any, Any], None]
+) -> None:
+    """Keep `get(module)` in a `state_dict`'s metadata, which changes none of its keys."""
+
+    def save(call: Callable[[], None], module: Any, arguments: dict[str, Any]) -> None:
+        call()
+        metadata = getattr(arguments["destination"], "_metadata", None)
+        if metadata is not None and (value := get(module)):
+            metadata.setdefault(arguments["prefix"].removesuffix("."), {})[key] = value
+
+    def load(call: Callable[[], None], module: Any, arguments: dict[str, Any]) -> None:
+        call()
+        if value := arguments["local_metadata"].get(key):
+            restore(module, value)
+
+    wrap_method(cls, "_save_to_state_dict", save)
+    wrap_method(cls, "_load_from_state_dict", load)

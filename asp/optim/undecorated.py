@@ -1,0 +1,68 @@
+"""Decorate an optimizer at its first step on a masked parameter, if the user has not.
+
+This takes a hook on every optimizer in the process. For an optimizer without masked parameters,
+the hook is one cache look-up a step, and adds a guard but no graph break to a compiled step.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Hashable
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from asp._compat.dynamo import guarded_call, never_traced
+from asp._compat.optimizers import stepping_optimizers
+from asp.model import state
+from asp.optim import dcp
+from asp.optim.decorate import decorate, is_decorated
+from asp.optim.mask_applier import bypassed_masks, parameters_of
+from asp.optim.saved_masks import has_loaded_masks
+
+# The situation in which each optimizer was last found to have no masks.
+_unmasked: weakref.WeakKeyDictionary[Optimizer, Hashable] = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def install_hook() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+
+
+def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    if not torch.compiler.is_dynamo_compiling() or guarded_call(_needs_decorating, optimizer):
+        _decorate_if_needed(optimizer)
+
+
+@never_traced
+def _decorate_if_needed(optimizer: Optimizer) -> None:
+    if not _needs_decorating(optimizer) or dcp.is_rehearsal(optimizer):
+        return
+    # A wrapper such as ZeroRedundancyOptimizer masks for the optimizer inside it. The inner one
+    # must not mask too: it may hold other parameters on each rank, or run under SRSTE.
+    own = set(map(id, parameters_of(optimizer)))
+    for outer in filter(is_decorated, stepping_optimizers()):
+        if own.issubset(map(id, parameters_of(outer))):
+            return
+    # torch runs the optimizer's own hooks after the global ones, so this step is masked too.
+    decorate(optimizer)
+
+
+def _needs_decorating(optimizer: Optimizer) -> bool:
+    if is_decorated(optimizer):
+        return False
+    parameters = parameters_of(optimizer)
+    # `load_state_dict` replaces `optimizer.state`.
+    situation = (state.generation(), id(optimizer.state), *map(id, parameters))
+    if _unmasked.get(optimizer) == situation:
+        return False
+    if (
+        not state.masked_parameters().keys().isdisjoint(map(id, parameters))
+        or has_loaded_masks(optimizer)
+        or bypassed_masks(parameters)
+    ):
+        return True
+    _unmasked[optimizer] = situation
+    return False
