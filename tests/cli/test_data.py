@@ -448,6 +448,9 @@ def test_a_workbook(tmp_path):
     assert list(opened(path)) == TEXTS
     book.create_sheet("Notes").append(["Exported last night by hand"])
     book.save(path)
+    assert list(opened(path)) == list(opened(path, "text")) == TEXTS
+    book["Notes"].append(["text"])
+    book.save(path)
     with pytest.raises(ValueError, match="'sheet', 'notes'"):
         opened(path)
     assert list(opened(path, "Sheet.Text")) == TEXTS

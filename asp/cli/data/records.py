@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from asp._optional import require
-from asp.cli.data.fields import Request
+from asp.cli.data.fields import PAIR_STARTS, TEXTS, Request
 from asp.cli.data.folders import ARROW, DATA, JSON, TABLES, WORKBOOKS, files_in, suffix_of
 from asp.cli.data.json_records import choose_part, json_records
 from asp.cli.data.media import KINDS
 from asp.cli.data.samples import normal_name
-from asp.cli.data.tables import csv_rows, starts_with_header, table_records
+from asp.cli.data.tables import TITLE_ROWS, csv_rows, starts_with_header, table_records
 from asp.cli.data.text_files import DAMAGE, OPENERS, PIECE, TextFile
 
 _UNREADABLE = (".xls", ".ods", ".doc", ".docx", ".pdf", ".zip", ".tar")
@@ -93,7 +94,16 @@ def _workbook(path: Path, request: Request) -> Records:
         }
         if not sheets:
             return
-        name = choose_part(list(sheets), request, str(path))
+        # A sheet of notes beside the data has none of the expected column names.
+        expected = set(request.fields or (*TEXTS, *PAIR_STARTS))
+        with_header = [
+            name
+            for name, sheet in sheets.items()
+            if any(
+                expected & set(map(normal_name, row)) for row in islice(sheet.values, TITLE_ROWS)
+            )
+        ]
+        name = choose_part(with_header or list(sheets), request, str(path))
         fields = [field.removeprefix(f"{name}.") for field in request.fields]
         rows = (
             (f"row {number}", ["" if cell is None else str(cell) for cell in cells])

@@ -14,7 +14,7 @@ from asp.cli.data.samples import normal_name
 from asp.cli.data.text_files import LONGEST_RECORD, TextFile
 
 _SEPARATORS, _ONE_COLUMN = "\t;|,", "\x1f"
-_TITLE_ROWS, _SAMPLED_ROWS = 10, 30
+TITLE_ROWS, _SAMPLED_ROWS = 10, 30
 _COLUMN_NAMES = {*TEXTS, *PAIR_STARTS, *PAIR_ENDS, "review", "comment", "message", "tweet"}
 _COLUMN_NAMES |= {"title", "description", "summary", "abstract", "caption", "feedback", "article"}
 Row = tuple[str, list[str]]  # A position for messages, and the cells.
@@ -79,13 +79,13 @@ def table_records(
 
 def _separator(head: str, fields: list[str]) -> str:
     """Sniff the header alone if its names are known, and otherwise the rows below any title."""
-    top = head.split("\n")[:_TITLE_ROWS]
+    top = head.split("\n")[:TITLE_ROWS]
     lines = [line for line in top if starts_with_header(line, fields)][:1]
     if not lines:
         # Quoted cells and the punctuation of prose would mislead the sniffer.
         bare = re.sub(r"(?<!\d)[,;|] (?!\d)", " ", re.sub(r'"[^"]*"', "0", head))
         lines = [line for line in bare.split("\n")[:200] if line.strip()]
-        lines = lines[min(_TITLE_ROWS, len(lines) // 3) : max(_TITLE_ROWS, len(lines) - 1)]
+        lines = lines[min(TITLE_ROWS, len(lines) // 3) : max(TITLE_ROWS, len(lines) - 1)]
     sniffer = csv.Sniffer()
     sniffer.preferred = list(_SEPARATORS)
     try:
@@ -98,7 +98,7 @@ def _separator(head: str, fields: list[str]) -> str:
 def _find_header(rows: list[list[str]], fields: list[str]) -> int | None:
     """Return the header's index. A row is data unless its names or its columns show otherwise."""
     rows, scores = [list(map(normal_name, row)) for row in rows], {}
-    for index, row in enumerate(rows[:_TITLE_ROWS]):
+    for index, row in enumerate(rows[:TITLE_ROWS]):
         below = (other for other in rows[index + 1 :] if other != row)
         columns = {  # A cell that recurs in its column is a value, such as a label.
             name: list(filter(None, values))
