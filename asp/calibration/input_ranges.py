@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asp._compat.modules import rescaled_linears
@@ -16,12 +17,19 @@ from asp.graph.capture import preserving_rng
 from asp.graph.stand_ins import stand_in
 
 _RANDOM_TOKENS = 128
+_SCALE_GROUP = 128  # The int8 kernels round this many inputs of a token with one scale.
 
 
 def input_ranges(
-    model: nn.Module, layers: Iterable[nn.Module], calibration: Calibration
+    model: nn.Module,
+    layers: Iterable[nn.Module],
+    calibration: Calibration,
+    measure: Callable[[Tensor], Tensor] = lambda magnitudes: magnitudes.amax(dim=0),
 ) -> dict[nn.Module, Tensor]:
-    """The largest magnitudes, for the linears and convolutions that the batches reach."""
+    """The largest magnitudes, for the linears and convolutions that the batches reach.
+
+    `measure` reduces one call's magnitudes, of shape [tokens, channels], to one for each channel.
+    """
     ranges: dict[nn.Module, Tensor] = {}
 
     def record(layer: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
@@ -30,7 +38,7 @@ def input_ranges(
             if isinstance(layer, (nn.Conv1d, nn.Conv2d)):
                 part = part.movedim(-1 - len(layer.kernel_size), -1)
             if len(rows := padding.rows(part)):
-                largest = rows.abs().amax(dim=0).float()
+                largest = measure(rows.abs()).float()
                 ranges[layer] = largest.maximum(ranges.get(layer, largest))
 
     batches = read_batches(model, calibration)
@@ -71,5 +79,19 @@ def input_ranges_without_data(
             with contextlib.suppress(ValueError, AttributeError):
                 batch = random_inputs(part, 1, _RANDOM_TOKENS)
                 with preserving_rng(part), FastProducts():
-                    ranges |= input_ranges(part, inside, [batch])
+                    ranges |= input_ranges(part, inside, [batch], _persistent_ranges)
     return {layer: ranges[clones[layer]] for layer in layers if clones[layer] in ranges}
+
+
+def _persistent_ranges(magnitudes: Tensor) -> Tensor:
+    """Each channel's largest magnitude, capped at the median unless it is large for most tokens.
+
+    A spike on one random token says little about real data, and smoothing it coarsens the weights.
+    """
+    largest = magnitudes.amax(dim=0).float()
+    groups = F.pad(magnitudes, (0, -len(largest) % _SCALE_GROUP)).unflatten(1, (-1, _SCALE_GROUP))
+    usual_group_range = groups.amax(dim=2).median()
+    is_persistent = magnitudes.mean(dim=0, dtype=torch.float32) > usual_group_range / 2
+    return largest.where(
+        is_persistent, largest.clamp(max=largest[largest > 0].median().nan_to_num())
+    )
