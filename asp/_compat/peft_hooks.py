@@ -67,8 +67,8 @@ def classes_defining(base: type, name: str) -> Iterator[type]:
     """`base` and its subclasses, where they have their own version of a method."""
     found = [base]
     for cls in found:
-        found += [each for each in cls.__subclasses__() if each not in found]
-    return (cls for cls in found if name in vars(cls))
+        found += cls.__subclasses__()
+    return (cls for cls in dict.fromkeys(found) if name in vars(cls))
 
 
 def is_targeted(tuner: Any, config: Any, module_name: str) -> bool:

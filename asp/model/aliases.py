@@ -13,6 +13,7 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from asp._compat.tensors import alias_count, base_of, has_aliases, native_references
@@ -35,6 +36,8 @@ def may_be_exported(weight: Tensor) -> bool:
     # `numpy()` pins a storage's size, and its array holds a tensor from Python.
     if not storage.resizable() and has_aliases(weight):
         return True
+    if not isinstance(weight, nn.Parameter):
+        return False  # a shard, which FSDP has views of and which never gets a packed copy
     if _is_accounted_for(weight):
         return False
     aliases = _aliases_of(storage)
@@ -60,9 +63,13 @@ def _is_accounted_for(weight: Tensor) -> bool:
             return False
         unknown -= len(tensors) + aliases.other_parameters
         references -= views_of_weight
-    # A graph saves a view of the weight, which refers to the weight. Views that require a gradient
-    # cannot be exported.
-    return unknown == references if weight.requires_grad else unknown == references == 0
+    if not weight.requires_grad:
+        return unknown == references == 0
+    if unknown == 0 and torch.distributed.is_available() and torch.distributed.is_initialized():
+        return True  # DistributedDataParallel refers to each parameter that it trains
+    # A graph saves a view of the weight, which refers to the weight. `from_dlpack` refuses views
+    # that require a gradient.
+    return unknown == references
 
 
 def _search() -> None:

@@ -26,6 +26,7 @@ from two_ranks import (
 import asp
 from asp._compat.distributed import gathered_parameters, local_part
 from asp.hf import mask_lora
+from asp.model.versions import is_unwatchable
 
 each_wrapper = pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
 
@@ -128,6 +129,12 @@ def test_a_step_with_fixed_masks_gathers_nothing(monkeypatch):
     train(model, optimizer, 2)
     monkeypatch.undo()
     assert_sparse(model)
+
+
+def test_ddps_references_do_not_make_weights_look_exported():
+    model = nn.parallel.DistributedDataParallel(pruned(Uneven()))
+    train(model, sgd(model), 2)
+    assert not is_unwatchable(model.module.first.weight)
 
 
 def test_a_forward_pass_before_the_step_hides_no_mask():
