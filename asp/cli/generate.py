@@ -14,7 +14,7 @@ from torch import Tensor
 
 from asp.serving import archive
 from asp.serving.generation import ExportedLanguageModel
-from asp.serving.text import Text
+from asp.serving.text import Message, Text
 
 _SAMPLING = ("temperature", "top_k", "top_p")
 _CONTROLS = re.compile("[\0-\b\v-\x1f\x7f-\x9f]")  # a terminal would obey them
@@ -40,14 +40,39 @@ def run(options: argparse.Namespace) -> None:
     torch.manual_seed(torch.seed() if options.seed is None else options.seed)
 
     messages = [] if options.system is None else [{"role": "system", "content": options.system}]
+    # A chat keeps room for the answer, but gives it at most half of the context.
+    longest = model.max_length - min(options.max_new_tokens, model.max_length // 2)
     for prompt in _prompts(options):
-        messages.append({"role": "user", "content": prompt})
-        tokens = text.encode_chat(messages) if is_chat else text.encode(prompt)
+        if is_chat:
+            turns = _recent_turns(text, [*messages, {"role": "user", "content": prompt}], longest)
+        tokens = text.encode_chat(turns) if is_chat else text.encode(prompt)
+        if _is_interactive(options) and len(tokens) > model.max_length:
+            _say(f"that takes {len(tokens)} tokens, and {model.max_length} fit. Shorten it.")
+            continue
+        if is_chat and len(turns) <= len(messages):
+            _say("the chat is full, so its oldest turns are left out.")
         printer = _Printer(text, "" if is_chat else prompt)
         model.generate(
             ids := torch.tensor([tokens]), torch.ones_like(ids), streamer=printer, **settings
         )
-        messages.append({"role": "assistant", "content": printer.answer})
+        if is_chat:
+            messages = [*turns, {"role": "assistant", "content": printer.answer}]
+
+
+def _recent_turns(text: Text, messages: list[Message], longest: int) -> list[Message]:
+    """Drop the oldest questions and answers until the chat has at most `longest` tokens."""
+    first = int(messages[0]["role"] == "system")
+    while len(messages) > first + 1 and len(text.encode_chat(messages)) > longest:
+        messages = messages[:first] + messages[first + 2 :]
+    return messages
+
+
+def _say(message: str) -> None:
+    print(f"asp: {message}", file=sys.stderr)
+
+
+def _is_interactive(options: argparse.Namespace) -> bool:
+    return options.prompt is None and sys.stdin.isatty()
 
 
 def _settings(options: argparse.Namespace) -> dict[str, Any]:
@@ -60,7 +85,7 @@ def _settings(options: argparse.Namespace) -> dict[str, Any]:
 
 def _prompts(options: argparse.Namespace) -> Iterator[str]:
     given = options.prompt
-    if given is None and sys.stdin.isatty():
+    if _is_interactive(options):
         while print("> ", end="", file=sys.stderr, flush=True) or (line := sys.stdin.readline()):
             if line.strip():
                 yield line.rstrip("\n")
@@ -84,10 +109,12 @@ class _Printer:
         elif self._opening:
             for token in tokens[0].tolist():  # whether a space follows depends on them
                 self._decode(token)
+            self._decode.flush()
             self._show(self._opening)
 
     def end(self) -> None:
-        self._show("\n")
+        self.answer += (piece := self._decode.flush())
+        self._show(piece + "\n")
 
     def _show(self, piece: str) -> None:
         print(_CONTROLS.sub("", piece) if sys.stdout.isatty() else piece, end="", flush=True)

@@ -6,6 +6,7 @@ and values, and a mask function that tells it the first position that each token
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
 import threading
@@ -19,23 +20,20 @@ from torch import Tensor, nn
 
 from asp import _native
 from asp._compat.transformers import use_attention
+from asp.hf.decoding_probe import Probe
+from asp.hf.generation_defaults import generation_defaults
+from asp.hf.positions import freeze_rope, take_over_query_scaling
 from asp.inference.packed_layers import PackedLayer
 from asp.model.language import count_positions
 from asp.serving.kv_cache import PAGE, empty_cache
-from asp.serving.options import NAMES, GenerationOptions
 
 _NAME = "asp_cached"
 _cached_attention = _native.op("cached_attention")
 _running = threading.local()  # the step that this thread is in
-_PROBED_TOKENS, _EXAMPLE_TOKENS = 6, 64
+_EXAMPLE_TOKENS = 64
 _UNSUPPORTED_ARGUMENTS = {"s_aux": "sinks", "position_bias": "a position bias"}
-# Settings of a generation config that change the text, with the value at which they do not.
-_UNSUPPORTED_DEFAULTS = {
-    **{"num_beams": 1, "num_return_sequences": 1, "typical_p": 1, "guidance_scale": 1},
-    **dict.fromkeys(("min_length", "min_p", "no_repeat_ngram_size", "epsilon_cutoff"), 0),
-    **dict.fromkeys(("eta_cutoff", "bad_words_ids", "suppress_tokens", "stop_strings"), 0),
-    **dict.fromkeys(("begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"), 0),
-}
+# A float16 cache keeps its precision, with room to spare, where the largest value is in this range.
+_FLOAT16_RANGE = (1e-3, 1e4)
 
 
 class DecodingStep(nn.Module):
@@ -45,32 +43,43 @@ class DecodingStep(nn.Module):
         super().__init__()
         self.model, self._max_length = model, max_length
         self._layers: list[tuple[int, int, int]] = []  # heads, key width, value width
+        self._peaks: list[float] = []  # The largest magnitude of each layer's keys, and values.
         self.first_positions = nn.ParameterList()  # for each mask: by position, the first it sees
-        # Only `quantize` trades precision. Over a long text, the cache is a third of what is read.
-        is_quantized = any(isinstance(m, PackedLayer) and m.is_quantized for m in model.modules())
-        self._dtype = (
-            torch.float16 if is_quantized and model.dtype is torch.float32 else model.dtype
-        )
-        if self._dtype is torch.float64:
+        if model.dtype is torch.float64:
             raise ValueError("asp's attention takes float32, bfloat16 or float16")
         self._vocabulary = model.get_input_embeddings().weight.shape[0]
         self._picks_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
 
-        count = min(_PROBED_TOKENS, max_length)
-        tokens = (torch.arange(count) * 7 + 3) % self._vocabulary
-        expected = model(input_ids=tokens[None], use_cache=False).logits[0].float()
-        self._logits = expected.shape[-1]
+        probe = Probe(model, min(max_length, count_positions(model) or max_length))
+        self._logits = probe.logit_count
+        self._rope_switch = freeze_rope(model, max_length, lambda: _running.step.is_long)
+        self._query_scales = take_over_query_scaling(model)
         transformers.AttentionInterface.register(_NAME, _attend)
         transformers.AttentionMaskInterface.register(_NAME, _first_positions)
         use_attention(model, _NAME)
-        self._discover()
-        self._compare(tokens, expected, is_quantized)
+        self._discover(probe.tokens[:_EXAMPLE_TOKENS])
+
+        is_float32 = model.dtype is torch.float32
+        is_quantized = any(isinstance(m, PackedLayer) and m.is_quantized for m in model.modules())
+        cache = empty_cache(self._layers, model.dtype, len(probe.tokens) + 1)
+        decode = functools.partial(self._decode, cache)
+        probe.require_agreement(decode, is_exact=is_float32 and not is_quantized)
+        # Only `quantize` trades precision. Over a long text, the cache is a third of what is read.
+        low, high = _FLOAT16_RANGE
+        fits = all(low < peak < high for peak in self._peaks)
+        self._dtype = torch.float16 if is_float32 and is_quantized and fits else model.dtype
 
     def forward(
         self, tokens: Tensor, positions: Tensor, slots: Tensor, wanted: Tensor, cache: list[Tensor]
     ) -> Tensor:
-        """The logits after the `wanted` ones of the tokens. Without a cache, it notes its sizes."""
-        _running.step = _Step(self, positions, slots, cache)
+        """The logits after the `wanted` ones of the tokens. Without a cache, it notes its sizes.
+
+        In a sequence that is past LongRoPE's switch, every position has `max_length` added to it.
+        """
+        is_long = None
+        if self._rope_switch is not None:
+            is_long, positions = positions >= self._max_length, positions % self._max_length
+        _running.step = _Step(self, positions, is_long, slots, cache)
         try:
             logits = self.model(
                 input_ids=tokens[None],
@@ -95,32 +104,19 @@ class DecodingStep(nn.Module):
 
     def description(self) -> dict[str, Any]:
         """For the manifest."""
-        config = self.model.generation_config
-        ignored = [
-            name
-            for name, idle in _UNSUPPORTED_DEFAULTS.items()
-            if getattr(config, name, None) not in (None, [], idle)
-        ]
-        if ignored:
-            warnings.warn(
-                f"an exported model generates without {', '.join(ignored)}, which the model's "
-                "generation config sets.",
-                stacklevel=2,
-            )
-        defaults = {name: value for name in NAMES if (value := getattr(config, name)) is not None}
-        GenerationOptions(**defaults)
         return {
             "max_length": self._max_length,
             "vocabulary": self._vocabulary,
             "logits": self._logits,
             "layers": self._layers,
             "cache_dtype": str(self._dtype).removeprefix("torch."),
-            "defaults": defaults,
+            "rope_switch": self._rope_switch,
+            "defaults": generation_defaults(self.model),
         }
 
-    def _discover(self) -> None:
-        zero = torch.zeros(1, dtype=torch.int64)
-        self(zero, zero, zero, zero, [])
+    def _discover(self, tokens: Tensor) -> None:
+        positions = torch.arange(len(tokens))
+        self(tokens, positions, positions, positions[:1], [])
         if not self._layers:
             raise ValueError("it does not attend through transformers' AttentionInterface")
 
@@ -131,39 +127,33 @@ class DecodingStep(nn.Module):
         if limit and self._max_length > limit:
             excess = f"max_length is {self._max_length}, and the model has {limit} positions"
             try:
-                last = zero + self._max_length - 1
-                self(
-                    zero, last, last, zero, empty_cache(self._layers, self._dtype, self._max_length)
-                )
+                cache = empty_cache(self._layers, self.model.dtype, 1)
+                self._decode(cache, zero, zero + self._max_length - 1, zero, self._max_length)
             except IndexError as error:
                 raise ValueError(excess) from error
             warnings.warn(f"{excess}. Past those, its text may be poor.", stacklevel=2)
 
-    def _compare(self, tokens: Tensor, expected: Tensor, is_quantized: bool) -> None:
-        """A token at a time, and out of step with its slots, so that any other state shows."""
-        cache, zero = (
-            empty_cache(self._layers, self._dtype, PAGE),
-            torch.zeros(1, dtype=torch.int64),
-        )
-        steps = [
-            self(token[None], zero + at, zero + at + 1, zero, cache)[0]
-            for at, token in enumerate(tokens)
-        ]
-        error = float((torch.stack(steps) - expected).norm() / expected.norm())
-        if not error <= (1e-3 if self._dtype is torch.float32 else 0.1):
-            raise ValueError(
-                f"decoding with one changes its logits by {error:.1%}, so something beside plain "
-                "causal attention passes between its tokens"
-            )
+    def _decode(
+        self, cache: list[Tensor], tokens: Tensor, positions: Tensor, slots: Tensor, length: int
+    ) -> Tensor:
+        """The logits after the last of the tokens, which belong to a sequence of `length`."""
+        if self._rope_switch is not None and length > self._rope_switch:
+            positions = positions + self._max_length
+        return self(tokens, positions, slots, torch.tensor([len(tokens) - 1]), cache)[0]  # type: ignore[no-any-return]
 
 
 class _Step:
     """One call of the model. Its layers and masks are told apart by their order."""
 
     def __init__(
-        self, owner: DecodingStep, positions: Tensor, slots: Tensor, cache: Sequence[Tensor]
+        self,
+        owner: DecodingStep,
+        positions: Tensor,
+        is_long: Tensor | None,
+        slots: Tensor,
+        cache: Sequence[Tensor],
     ) -> None:
-        self._owner, self._positions, self._slots = owner, positions, slots
+        self._owner, self._positions, self.is_long, self._slots = owner, positions, is_long, slots
         self._cache: Iterator[Tensor] | None = iter(cache) if cache else None
         self._masks = itertools.count()
 
@@ -172,13 +162,19 @@ class _Step:
         if self._cache is None:
             tables.append(nn.Parameter(_bisect(may_see, self._owner._max_length), False))
         table, starts = tables[next(self._masks)], self._slots - self._positions
-        return (starts + table[self._positions] if len(table) else starts)[None, None, :, None]
+        firsts = starts + table[self._positions] if len(table) else starts
+        return firsts.clamp(min=0)[None, None, :, None]  # A probe skips its earlier positions.
 
-    def attend(self, operands: Sequence[Tensor], firsts: Any, *scaling: float) -> Tensor:
+    def attend(
+        self, module: nn.Module, operands: Sequence[Tensor], firsts: Any, *scaling: float
+    ) -> Tensor:
         query, key, value = operands
         if self._cache is None:
             self._owner._layers.append((key.shape[1], key.shape[3], value.shape[3]))
-            return query.new_zeros(1, 1, query.shape[1], value.shape[3])
+            self._owner._peaks += [float(key.abs().max()), float(value.abs().max())]
+            return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
+        if (scale := self._owner._query_scales.get(module)) is not None:
+            operands = (query * scale(self._positions)[:, None], key, value)
         if not isinstance(firsts, Tensor) or firsts.dtype is not torch.int64:
             raise ValueError("it builds or changes its attention mask itself")
         cache, floats = itertools.islice(self._cache, 2), (each.float() for each in operands)
@@ -204,7 +200,8 @@ def _attend(
         if others.get(name) is not None:
             raise ValueError(f"its attention has {noun}")
     scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
-    return _running.step.attend((query, key, value), attention_mask, scale, softcap or 0.0), None
+    operands = (query, key, value)
+    return _running.step.attend(module, operands, attention_mask, scale, softcap or 0.0), None
 
 
 def _bisect(may_see: Callable[..., Tensor], length: int) -> Tensor:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import json
 import os
 import sys
-import tempfile
-import uuid
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -18,8 +17,10 @@ import torch
 
 from asp import _native
 from asp._compat.ahead_of_time import Run, open_library
+from asp.serving.disk_space import reporting_full_disk
+from asp.serving.scratch import scratch_folder
 
-_VERSION = 1
+_VERSION = 2
 _CODE, _EXTRA = "model/data/aotinductor/model/", "model/extra/"
 _MANIFEST = "asp.json"
 _PACKAGE_FILES = {"model/archive_format": "pt2", "model/archive_version": "0", "model/version": "1"}
@@ -39,22 +40,32 @@ def refuse_folder(path: Path) -> None:
         )
 
 
+def is_export(path: Path) -> bool:
+    """Whether `asp.export` wrote this file, in any version."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return _EXTRA + _MANIFEST in archive.namelist()
+    except (OSError, zipfile.BadZipFile):
+        return False
+
+
+def writable_folder(path: Path) -> Path:
+    """Create the folder that `path` is written in, and raise if it cannot be written to."""
+    refuse_folder(path)
+    folder = path.resolve().parent
+    folder.mkdir(parents=True, exist_ok=True)
+    with scratch_folder(folder):
+        return folder
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a file to write, which takes the place of `path` only if the block succeeds."""
-    refuse_folder(path)
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".asp-exporting-{uuid.uuid4().hex}")
-    draft.touch()  # before the minutes of compiling: the folder may be read-only
-    draft.unlink()
-    try:
-        yield draft
+    with reporting_full_disk(f"writing {path}"), scratch_folder(writable_folder(path)) as folder:
+        yield (draft := folder / "draft")
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        draft.replace(path.resolve())
 
 
 def write(
@@ -76,7 +87,11 @@ def read(path: Path) -> Contents:
     if _native.missing is not None:
         raise RuntimeError(f"cannot load an export: {_native.missing}.")
     refuse_folder(path)
-    with path.open("rb") as file, tempfile.TemporaryDirectory(prefix="asp-") as folder:
+    with (
+        path.open("rb") as file,
+        reporting_full_disk(f"unpacking {path} into the temporary folder, which TMPDIR chooses"),
+        scratch_folder() as folder,
+    ):
         try:
             manifest = _extract(file, folder)
         except _Refusal as refusal:
@@ -91,10 +106,20 @@ def read(path: Path) -> Contents:
         _native.share_symbols()
         extras = {each.name: each.read_text("utf-8") for each in Path(folder, _EXTRA).iterdir()}
         (library,) = Path(folder, _CODE).glob("*.so")
-        return Contents(manifest, extras, open_library(library))
+        return Contents(manifest, extras, functools.partial(_run, open_library(library)))
 
 
-def _extract(file: BinaryIO, folder: str) -> Any:
+def _run(model: Run, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Call the model. AOTInductor raises one RuntimeError for all failures, so add the cause."""
+    try:
+        return model(inputs)
+    except RuntimeError:
+        if not (cause := _native.extension.take_failure()):
+            raise
+        raise (IndexError if cause.startswith("index") else RuntimeError)(cause) from None
+
+
+def _extract(file: BinaryIO, folder: Path) -> Any:
     """Gives the manifest."""
     with zipfile.ZipFile(file) as archive:
         if _EXTRA + _MANIFEST not in archive.namelist():

@@ -20,6 +20,7 @@ from asp.compiler.plan import PACKED, Options
 from asp.model.runs import OUTPUT
 from asp.ops.native import is_native
 from asp.serving.example import Example, own_copy
+from asp.serving.optional_inputs import describe_optional
 from asp.serving.sizes_of_one import Sizes, proven_ones, widened
 from asp.serving.structure import Description, build, describe
 
@@ -33,6 +34,12 @@ class Captured(NamedTuple):
     fakes: list[Tensor]  # the inputs as traced
     proven: list[Sizes]  # with a 1 among them
     signature: dict[str, Any]  # for the manifest
+
+    @property
+    def weight_bytes(self) -> int:
+        nodes = self.module.graph.find_nodes(op="get_attr")
+        values = {operator.attrgetter(str(node.target))(self.module) for node in nodes}
+        return sum(value.nbytes for value in values if isinstance(value, Tensor))
 
 
 def capture_call(model: nn.Module, example: Example, dynamic_shapes: Any) -> Captured:
@@ -60,6 +67,7 @@ def capture_call(model: nn.Module, example: Example, dynamic_shapes: Any) -> Cap
 
     proven = proven_ones(inputs, _fakes(module), agree)
     signature = {"positional": positional, "arguments": arguments, "output": results}
+    signature["optional"] = describe_optional(model, example.arguments)
     return _lowered(module, inputs, signature, proven)
 
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,17 +22,23 @@ from asp.model.language import is_causal
 from asp.model.weights import unwrap
 from asp.serving import archive, shims
 from asp.serving.capture import Captured, capture_call, capture_step, graphs_of
+from asp.serving.disk_space import reporting_full_disk, require_space
 from asp.serving.example import Example, for_inference
 from asp.serving.index_checks import check_indices
+from asp.serving.input_checks import input_checks
+from asp.serving.options import as_list
+from asp.serving.scratch import scratch_folder
 from asp.serving.shapes import describe_shapes
-from asp.serving.text import tokenizer_files
+from asp.serving.text import Text, tokenizer_files
 
 _INSTEAD = "asp.compile and asp.pack run any model, and asp.save_compressed stores it."
 # The file may be served with another number of threads than it was made with.
 _SETTINGS: dict[str, Any] = {"cpp.dynamic_threads": True}
 # Or each layer would compute the rotary sines again, and rotate through a buffer of its own.
 _STEP_SETTINGS = {"realize_reads_threshold": 0, "force_pointwise_cat": True}
-_one_at_a_time = threading.Lock()  # torch's tracer and Inductor keep their state in globals
+# torch's tracer and Inductor keep their state in globals, so exports take turns. The locks are kept
+# by process id, because a forked child lacks the thread that would release its parent's lock.
+_locks: dict[int, threading.Lock] = {}
 
 
 def export(
@@ -57,7 +62,8 @@ def export(
         dynamic_shapes: As for `torch.export.export`. Without it, only the example's shapes run.
         max_length: Instead of both, for a transformers causal model: the most tokens that a prompt
             and its answer may have together. The loaded model then has `generate`.
-        tokenizer: A transformers tokenizer to store, for the `asp generate` command.
+        tokenizer: A transformers tokenizer to store, for the `asp generate` command. Generation
+            then also stops at its end token, and at the token that ends a turn of its chat.
     """
     root = unwrap(model)
     fsdp.refuse_sharded(root, "exported")
@@ -67,10 +73,10 @@ def export(
     if not inductor_finds_cpp_compiler():
         raise RuntimeError("exporting needs a C++ compiler (GCC or Clang). asp.pack needs none.")
     extras = {} if tokenizer is None else tokenizer_files(tokenizer)
+    destination = archive.writable_folder(Path(path))
     with (
-        _one_at_a_time,
-        archive.replacing(Path(path)) as draft,
-        tempfile.TemporaryDirectory(prefix="asp-") as folder,
+        _locks.setdefault(os.getpid(), threading.Lock()),
+        scratch_folder() as folder,
         stages("Exporting", ("tracing", "compiling", "writing")) as begin,
         torch.inference_mode(False),
         torch.no_grad(),
@@ -80,13 +86,27 @@ def export(
         begin("tracing")
         captured = _capture(for_inference(root), example_inputs, dynamic_shapes, max_length)
         begin("compiling")
-        with _explained(root, "AOTInductor cannot compile"):
-            code = _compile(captured, Path(folder))
+        for place in (folder.parent, destination):
+            require_space(place, captured.weight_bytes)
+        with (
+            _explained(root, "AOTInductor cannot compile"),
+            reporting_full_disk(f"compiling in {folder.parent}, which TMPDIR chooses"),
+        ):
+            code = _compile(captured, folder)
         begin("writing")
         manifest = {"model": type(root).__name__, **captured.signature}
         if max_length is None:
             manifest["shapes"] = describe_shapes(captured.fakes, captured.proven)
-        archive.write(draft, code, manifest, extras)
+        elif tokenizer is not None:
+            _add_end_tokens(manifest["language_model"]["defaults"], Text(extras))
+        with archive.replacing(Path(path)) as draft:
+            archive.write(draft, code, manifest, extras)
+
+
+def _add_end_tokens(defaults: dict[str, Any], text: Text) -> None:
+    """A fine-tuned model's config often still names only the end token of its base model."""
+    ends = [*as_list(defaults.get("eos_token_id")), *text.end_tokens()]
+    defaults["eos_token_id"] = list(dict.fromkeys(ends))
 
 
 def _require_arguments(model: Any, example: Any, dynamic_shapes: Any, max_length: Any) -> None:
@@ -112,10 +132,18 @@ def _capture(
 ) -> Captured:
     if max_length is None:
         example = Example.of(model, inputs)
+        is_hugging_face = any(hasattr(module, "main_input_name") for module in model.modules())
+        has_rope = is_hugging_face and any(hasattr(m, "rope_type") for m in model.modules())
+        if has_rope and "position_ids" not in example.arguments:
+            from asp.hf.positions import bound_dynamic_rope
+
+            bound_dynamic_rope(model)
         with _explained(model, "torch.export cannot capture"):
             return capture_call(model, example, dynamic_shapes)
     from asp.hf.decoding_step import DecodingStep
+    from asp.hf.generation_defaults import generation_defaults
 
+    generation_defaults(model)  # It refuses some, and should do so before any long work.
     with _explained(model, "asp cannot keep a key-value cache for"):
         step = DecodingStep(model, max_length)
     step.require_positions()
@@ -134,8 +162,24 @@ def _compile(captured: Captured, folder: Path) -> list[Path]:
     settings = _SETTINGS | (_STEP_SETTINGS if is_step else {})
     with unspecialized_ones() if is_step else contextlib.nullcontext():
         return compile_ahead(
-            captured.module, captured.inputs, folder, shims.shims(), checks, settings
+            captured.module,
+            captured.inputs,
+            folder,
+            shims.shims(),
+            _input_checks(captured),
+            checks,
+            settings,
         )
+
+
+def _input_checks(captured: Captured) -> Callable[[], str]:
+    if "language_model" not in captured.signature:
+        return lambda: input_checks(captured.fakes, captured.proven)
+    # Only asp's attention kernel reads the cache, and it takes a float16 cache that was widened.
+    cache = [index for index, fake in enumerate(captured.fakes) if fake.is_floating_point()]
+    # The step is traced for sizes from 1 on, so take its sizes before Inductor assumes larger ones.
+    source = input_checks(captured.fakes, captured.proven, also_float32=cache)
+    return lambda: source
 
 
 @contextlib.contextmanager

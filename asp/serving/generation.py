@@ -20,7 +20,7 @@ from torch import Tensor
 
 from asp.serving import archive, kv_cache
 from asp.serving.options import GenerationOptions
-from asp.serving.sampling import next_token
+from asp.serving.sampling import Progress, constrain, next_token
 from asp.serving.structure import Record
 
 _STEP_TOKENS = 512  # more at once are no faster, and their activations take memory
@@ -32,10 +32,11 @@ class _Row:
     tokens: list[int]  # without padding
     first_slot: int
     cached: int = 0  # of its tokens
+    is_long: bool = False  # Whether the cached keys were rotated with LongRoPE's long frequencies.
 
 
 class _Remembered(NamedTuple):
-    tokens: list[int]
+    row: _Row
     cache: list[Tensor]
 
 
@@ -45,9 +46,9 @@ class ExportedLanguageModel:
         self._own = own = contents.manifest["language_model"]
         self.max_length: int = own["max_length"]
         self._vocabulary: int = own["vocabulary"]
-        self._empty_cache = functools.partial(
-            kv_cache.empty_cache, own["layers"], getattr(torch, own["cache_dtype"])
-        )
+        self._rope_switch: int = own["rope_switch"] or self.max_length
+        self._cache_dtype = getattr(torch, own["cache_dtype"])
+        self._empty_cache = functools.partial(kv_cache.empty_cache, own["layers"])
         # The last single request's. A call takes it out, so no two threads share it.
         self._remembered: collections.deque[_Remembered] = collections.deque(maxlen=1)
 
@@ -80,9 +81,8 @@ class ExportedLanguageModel:
             input_ids: [batch, tokens].
             attention_mask: Zero at the padding, on either side.
             streamer: Its `put` gets the prompt and then each step's tokens, and `end` follows.
-            **options: `max_new_tokens`, `max_length`, `min_new_tokens`, `do_sample`, `temperature`,
-                `top_k`, `top_p`, `repetition_penalty`, `eos_token_id` and `pad_token_id`. Their
-                defaults are the model's.
+            **options: Those of `GenerationOptions`, such as `max_new_tokens`, `do_sample` and
+                `temperature`. They have transformers' meanings, and the model's defaults.
         """
         chosen = GenerationOptions.of(self._own["defaults"], options)
         if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
@@ -103,9 +103,10 @@ class ExportedLanguageModel:
                 streamer.put(input_ids)
             for made in range(count):
                 logits = self._advance([rows[at] for at in unfinished], cache).numpy()
-                may_end, new = made >= (chosen.min_new_tokens or 0), [padding] * len(rows)
+                progress, new = Progress(input_ids.shape[1], made, wanted), [padding] * len(rows)
                 for at, scores in zip(unfinished, logits, strict=True):
-                    new[at] = token = next_token(scores, results[at], may_end, chosen)
+                    constrain(scores, rows[at].tokens, progress, chosen)
+                    new[at] = token = next_token(scores, chosen)
                     rows[at].tokens.append(token)
                 for result, each in zip(results, new, strict=True):
                     result.append(each)
@@ -115,7 +116,7 @@ class ExportedLanguageModel:
                     break
         finally:
             if len(rows) == 1:
-                self._remembered.append(_Remembered(rows[0].tokens[: rows[0].cached], cache))
+                self._remembered.append(_Remembered(rows[0], cache))
             if streamer is not None:
                 streamer.end()
         if unfinished and count < wanted:
@@ -153,28 +154,38 @@ class ExportedLanguageModel:
 
     def _lay_out(self, prompts: Sequence[list[int]], room: int) -> tuple[list[_Row], list[Tensor]]:
         *starts, end = itertools.accumulate((len(each) + room for each in prompts), initial=0)
-        return list(map(_Row, prompts, starts)), self._empty_cache(end)
+        return list(map(_Row, prompts, starts)), self._empty_cache(self._cache_dtype, end)
 
     def _resume(self, prompt: list[int], room: int) -> tuple[list[_Row], list[Tensor]]:
         try:
-            known, cache = self._remembered.pop()
+            last, cache = self._remembered.pop()
         except IndexError:
             return self._lay_out([prompt], room)
         # The prompt's last token runs in any case, for its logits.
-        pairs = zip(known, prompt[:-1], strict=False)
+        pairs = zip(last.tokens[: last.cached], prompt[:-1], strict=False)
         shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
         if (slots := len(prompt) + room) > kv_cache.capacity(cache):
             # Doubling keeps a chat's copying linear.
-            old, cache = cache, self._empty_cache(max(slots, min(2 * shared, self.max_length)))
+            slots = max(slots, min(2 * shared, self.max_length))
+            old, cache = cache, self._empty_cache(cache[0].dtype, slots)
             kv_cache.copy_slots(old, cache, shared)
-        return [_Row(prompt, 0, shared)], cache
+        return [_Row(prompt, 0, shared, last.is_long)], cache
 
     def _advance(
         self, rows: Sequence[_Row], cache: list[Tensor], every_token: bool = False
     ) -> Tensor:
         """Run the tokens that are not cached yet. Gives the logits after each row's last."""
+        for row in rows:
+            # At LongRoPE's switch every key of a sequence changes, so its tokens all run again.
+            if (is_long := len(row.tokens) > self._rope_switch) != row.is_long:
+                row.cached, row.is_long = 0, is_long
         pending = [
-            (row.tokens[at], at, row.first_slot + at, every_token or at + 1 == len(row.tokens))
+            (
+                row.tokens[at],
+                at + self.max_length if row.is_long else at,  # See `DecodingStep.forward`.
+                row.first_slot + at,
+                every_token or at + 1 == len(row.tokens),
+            )
             for row in rows
             for at in range(row.cached, len(row.tokens))
         ]
@@ -183,12 +194,22 @@ class ExportedLanguageModel:
             *columns, is_wanted = np.array(pending[start : start + _STEP_TOKENS], np.int64).T.copy()
             wanted = is_wanted.nonzero()[0]
             columns.append(wanted if len(wanted) else np.zeros(1, np.int64))  # it takes one or more
-            (logits,) = self._run([*map(torch.from_numpy, columns), *cache])
+            logits = self._step(list(map(torch.from_numpy, columns)), cache)
             if len(wanted):
                 parts.append(logits)
         for row in rows:
             row.cached = len(row.tokens)
         return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _step(self, inputs: list[Tensor], cache: list[Tensor]) -> Tensor:
+        """Run the compiled step. If a float16 cache overflows, it becomes float32 in place."""
+        try:
+            return self._run([*inputs, *cache])[0]
+        except (RuntimeError, ValueError) as error:
+            if kv_cache.OVERFLOW not in str(error):
+                raise
+        cache[:] = [tensor.float() for tensor in cache]
+        return self._run([*inputs, *cache])[0]
 
 
 def _count_new_tokens(options: GenerationOptions, prompt: int) -> int:

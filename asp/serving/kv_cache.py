@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 PAGE = 16
+OVERFLOW = "too large for a float16 cache"  # From the error in csrc/bindings/attention.h.
 
 
 def empty_cache(layers: Sequence[Sequence[int]], dtype: torch.dtype, slots: int) -> list[Tensor]:

@@ -6,9 +6,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from asp import _native
 from asp.serving import archive
 from asp.serving.generation import ExportedLanguageModel
+from asp.serving.optional_inputs import complete
 from asp.serving.shapes import Shapes
 from asp.serving.structure import build, tensors_in
 
@@ -33,13 +33,16 @@ class ExportedModel:
         self._shapes = Shapes(self._manifest["shapes"])
 
     def __repr__(self) -> str:
-        return f"<exported {self._manifest['model']}({', '.join(self._manifest['arguments'])})>"
+        call = f"{self._manifest['model']}({', '.join(self._manifest['arguments'])})"
+        fields = [name for name, _ in self._manifest["output"].get("record", ())]
+        return f"<exported {call} -> {', '.join(fields)}>" if fields else f"<exported {call}>"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         positional, wanted = self._manifest["positional"], self._manifest["arguments"]
         given = dict(zip(positional, args, strict=False), **kwargs)
         if len(given) != len(args) + len(kwargs):
             raise TypeError(f"{self!r} got too many arguments, or one of them twice.")
+        complete(given, self._manifest["optional"])
         if unknown := [name for name in given if name not in wanted and given[name] is not None]:
             raise TypeError(f"{self!r} was exported without {unknown[0]!r}.")
         if lacking := [
@@ -52,9 +55,4 @@ class ExportedModel:
             if name in given
             for each in tensors_in(given[name], description, name)
         ]
-        try:
-            return build(self._manifest["output"], self._run(self._shapes.checked(tensors)))
-        except RuntimeError:  # AOTInductor's kind for every failure
-            if not (cause := _native.extension.take_failure()):
-                raise
-            raise (IndexError if cause.startswith("index") else RuntimeError)(cause) from None
+        return build(self._manifest["output"], self._run(self._shapes.checked(tensors)))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,10 +21,13 @@ from asp.serving.sizes_of_one import Sizes
 _SYMBOL = re.compile(r"\bs\d+\b")
 
 
-def describe_shapes(fakes: Sequence[Tensor], proven: Sequence[Sizes]) -> dict[str, Any]:
+def describe_shapes(
+    fakes: Sequence[Tensor], proven: Sequence[Sizes], source: Callable[[Any], str] = python_source
+) -> dict[str, Any]:
     """From the traced inputs, once compiling has added what it took for granted.
 
-    The graph is known to serve the `proven` sizes, whatever it assumes.
+    The graph is known to serve the `proven` sizes, whatever it assumes. `source` prints the
+    expressions.
     """
     sizes = [[size_expression(size) for size in fake.shape] for fake in fakes]
     roots: dict[Any, tuple[int, int, int, int]] = {}  # input, dim, and size = scale * symbol + rest
@@ -45,14 +48,14 @@ def describe_shapes(fakes: Sequence[Tensor], proven: Sequence[Sizes]) -> dict[st
         for symbol, (*_, scale, rest) in roots.items()
     }
     conditions = {  # each with whether it counts a size of 1 as 2
-        python_source(each): getattr(each, "rel_op", None) != "=="
+        source(each): getattr(each, "rel_op", None) != "=="
         and any(_fails(each, at) for at in proven)
         for each in relations
         if each.free_symbols and each.free_symbols <= roots.keys()
     }
     return {
         "dtypes": [str(fake.dtype) for fake in fakes],
-        "sizes": [[python_source(size) for size in shape] for shape in sizes],
+        "sizes": [[source(size) for size in shape] for shape in sizes],
         "symbols": {str(symbol): root for symbol, root in roots.items()},
         "bounds": bounds,
         "conditions": conditions,

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from asp._optional import require
 
 _TOKENIZER, _CHAT = "tokenizer.json", "chat.json"
+_ANSWER = "An answer that no template contains"
 Message = dict[str, str]
 
 
@@ -35,7 +37,7 @@ class Text:
         self._tokenizer = tokenizers.Tokenizer.from_str(files[_TOKENIZER])
         self._tokenizer.no_truncation()  # it keeps the settings of its last call
         self._tokenizer.no_padding()
-        self._new_stream, self._chat = tokenizers.decoders.DecodeStream, json.loads(files[_CHAT])
+        self._chat = json.loads(files[_CHAT])
 
     @property
     def has_chat_template(self) -> bool:
@@ -46,13 +48,57 @@ class Text:
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         """Up to where the assistant's answer begins."""
-        prompt = _render(self._chat["template"], messages=messages, **self._chat["special_tokens"])
-        return list(self._tokenizer.encode(prompt, add_special_tokens=False).ids)
+        return list(self._tokenizer.encode(self._render(messages), add_special_tokens=False).ids)
 
-    def decoder(self) -> Callable[[int], str]:
-        """Gives the text that each further token completes: a character may take several."""
-        stream = self._new_stream(skip_special_tokens=True)
-        return lambda token: stream.step(self._tokenizer, token) or ""
+    def end_tokens(self) -> list[int]:
+        """The tokenizer's end token, and the special token that ends the assistant's turn."""
+        ends = [self._tokenizer.token_to_id(self._chat["special_tokens"].get("eos_token", ""))]
+        if self.has_chat_template:
+            turns = [("user", "Hi"), ("assistant", _ANSWER), ("user", "Bye")]
+            with contextlib.suppress(Exception):  # The template may refuse this conversation.
+                chat = self._render([{"role": role, "content": text} for role, text in turns])
+                rest = chat.partition(_ANSWER)[2].lstrip()
+                for id, token in self._tokenizer.get_added_tokens_decoder().items():
+                    if token.special and rest.startswith(token.content):
+                        ends.append(id)
+        return [id for id in ends if id is not None]
+
+    def decoder(self) -> StreamDecoder:
+        return StreamDecoder(self._tokenizer)
+
+    def _render(self, messages: Sequence[Message]) -> str:
+        return _render(self._chat["template"], messages=messages, **self._chat["special_tokens"])
+
+
+class StreamDecoder:
+    """Turns tokens into text as they arrive. A character may take several tokens.
+
+    tokenizers' own `DecodeStream` raises when a stray byte follows a character spelled in bytes.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._decode = tokenizer.decode
+        self._previous: list[int] = []  # Whether a token starts with a space depends on them.
+        self._pending: list[int] = []
+
+    def __call__(self, token: int) -> str:
+        """The text that `token` completes."""
+        self._pending.append(token)
+        text = self._pending_text()
+        return self.flush() if text and not text.endswith("\N{REPLACEMENT CHARACTER}") else ""
+
+    def flush(self) -> str:
+        """The text that is held back, with a replacement character for each unfinished one."""
+        if text := self._pending_text():
+            self._previous, self._pending = self._pending, []
+        return text
+
+    def _pending_text(self) -> str:
+        before, whole = self._decode(self._previous), self._decode(self._previous + self._pending)
+        # One invalid byte spoils a whole run of byte tokens, including those already shown.
+        return str(
+            whole[len(before) :] if whole.startswith(before) else self._decode(self._pending)
+        )
 
 
 def _render(template: str, **variables: Any) -> str:

@@ -46,6 +46,17 @@ inline Tensor attention(Call call) {
   return y;
 }
 
+inline bool exceeds_float16(const AspHeads& operand, int64_t heads, int64_t tokens, int64_t width) {
+  int exceeds = 0;
+  for (int64_t token = 0; token < tokens; token++) {
+    for (int64_t head = 0; head < heads; head++) {
+      const float* row = operand.data + head * operand.head_stride + token * operand.row_stride;
+      for (int64_t at = 0; at < width; at++) exceeds |= __builtin_fabsf(row[at]) > 65504.0f;
+    }
+  }
+  return exceeds;
+}
+
 // Operands are [1, head, token, width]. cpu/cached_attention.h draws the cache.
 inline Tensor cached_attention(Call call) {
   Tensor q = call.tensor(), k = call.tensor(), v = call.tensor();
@@ -85,6 +96,11 @@ inline Tensor cached_attention(Call call) {
   }
   job.cache_dtype = dtype_of(keys), job.threads = torch::threads();
   job.queries = heads_of(q), job.keys = heads_of(k), job.values = heads_of(v);
+  // The kernel would clip them. asp/serving/kv_cache.py recognizes this message.
+  if (keys.dtype == torch::kFloat16 &&
+      (exceeds_float16(job.keys, k.sizes[1], job.tokens, job.key_width) ||
+       exceeds_float16(job.values, v.sizes[1], job.tokens, job.value_width)))
+    refuse("a key or value is too large for a float16 cache.");
   job.cached_keys = keys.writable(), job.cached_values = values.writable();
   Tensor y = Tensor::empty(q.dtype, {1, job.tokens, job.heads, job.value_width});
   job.y = static_cast<float*>(y.writable());

@@ -17,6 +17,7 @@ int main(int count, char** arguments) try {
   for (int at = 2; at < count; at++) tokens.push_back(std::stoll(arguments[at]));
   const at::Tensor ids = at::tensor(tokens, at::kLong).unsqueeze(0);
   // The example's tensors, in order and contiguous: here input_ids and attention_mask.
+  // The model throws if their number, dtypes, shapes or strides differ from what it takes.
   const at::Tensor output = model.run({ids, at::ones_like(ids)})[0].to(at::kFloat).contiguous();
 
   for (int64_t at = 0; at < output.numel(); at++) std::cout << output.data_ptr<float>()[at] << "\n";

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asp.serving.kv_cache import empty_cache
+from asp.serving.kv_cache import OVERFLOW, empty_cache
 
 attend = torch.ops.asp.cached_attention.default
 
@@ -70,10 +70,14 @@ def test_threads_share_one_tokens_slots(threads, request):
     torch.testing.assert_close(y, by_formula(q, k, v, 999, 0)[:, -1:])
 
 
-def test_a_float16_cache_saturates():
-    x, zero = torch.full((1, 1, 1, 4), 1e6), torch.tensor([0])
-    y = attend(x, x, x, *poisoned((1, 4, 4), torch.float16, 1), zero, zero, 1, 0)
-    assert y.flatten().tolist() == [65504] * 4
+@pytest.mark.parametrize("operand", [1, 2])
+def test_a_float16_cache_refuses_what_it_would_clip(operand):
+    operands, slots = torch.full((3, 1, 2, 3, 4), 65504.0), torch.arange(3)
+    arguments = (*operands, *poisoned((2, 4, 4), torch.float16, 3), slots, slots, 1, 0)
+    assert (attend(*arguments) == 65504).all()
+    operands[operand, 0, 1, 2, 3] = -7e4
+    with pytest.raises(ValueError, match=OVERFLOW):
+        attend(*arguments)
 
 
 @pytest.mark.parametrize(

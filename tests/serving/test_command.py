@@ -11,6 +11,7 @@ import torch
 import transformers as hf
 from support import pruned
 from tiny_models import byte_tokenizer, tiny
+from tokenizers import Tokenizer, decoders, models
 
 import asp
 from asp.cli.main import main
@@ -71,6 +72,18 @@ def test_a_terminal_chats(chat, capsys, monkeypatch):
     assert capsys.readouterr().out.splitlines() == [each["content"] for each in messages[1::2]]
 
 
+def test_a_full_chat_drops_its_oldest_turns_and_goes_on(chat, capsys, monkeypatch):
+    turns = ["a" * 300, "b" * 300, "x" * 800, "c" * 300]
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(turns)))
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
+    assert main(["generate", chat[2], "--max-new-tokens", "9", "--system", "Hi"]) == 0
+    out, err = capsys.readouterr()
+    answers = out.splitlines()
+    kept = [("system", "Hi"), ("user", turns[1]), ("assistant", answers[1]), ("user", turns[3])]
+    assert answers[2:] == [answer(*chat[:2], [{"role": r, "content": c} for r, c in kept])]
+    assert err.count("Shorten it") == err.count("oldest turns") == 1
+
+
 def test_raw_text_is_continued_and_a_seed_repeats_it(chat, capsys):
     def sample(seed):
         flags = ["--raw", "--temperature", "1.5", "--seed", seed, "--max-new-tokens", "9"]
@@ -99,6 +112,53 @@ def test_a_character_of_several_tokens_streams_whole_and_a_template_may_refuse()
     assert list(map(text.decoder(), text.encode("a€"))) == ["a", "", "", "€"]
     with pytest.raises(ValueError, match="late"):
         text.encode_chat([{"role": role, "content": ""} for role in ("user", "system")])
+
+
+@pytest.mark.parametrize(
+    ("pieces", "expected"),
+    [
+        (["▁a", "<0xC3>", "<0xA9>", "<0xE2>", "o", "▁k"], "aé\ufffdo k"),
+        (["▁a", "<s>", "▁", "▁k", "<0xE2>"], "a  k\ufffd"),
+    ],
+)
+def test_a_stray_byte_spoils_only_itself(pieces, expected):
+    vocabulary = {piece: id for id, piece in enumerate(pieces)}
+    backend = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)])
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>")
+    decode = Text(tokenizer_files(tokenizer)).decoder()
+    assert "".join(map(decode, vocabulary.values())) + decode.flush() == expected
+
+
+def test_a_step_widens_its_cache_switches_its_rope_and_knows_the_tokenizers_ends(tmp_path):
+    """One test for the three, because each export takes long to compile."""
+    torch.manual_seed(0)
+    config = hf.Phi3Config(
+        **{"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 260},
+        **{"num_attention_heads": 4, "pad_token_id": None, "eos_token_id": 2},
+        **{"max_position_embeddings": 24, "original_max_position_embeddings": 16},
+        rope_parameters={"rope_type": "longrope", "short_factor": [1] * 4, "long_factor": [8] * 4},
+        initializer_range=0.3,
+    )
+    model, tokenizer = hf.Phi3ForCausalLM(config).eval().requires_grad_(False), byte_tokenizer()
+    table, attention = model.model.embed_tokens.weight, model.model.layers[0].self_attn
+    table[:, 0], table[5, 0], attention.qkv_proj.weight[64:, 0] = (
+        0,
+        5,
+        1e5,
+    )  # Only token 5 is large.
+    tokenizer.add_special_tokens({"eos_token": "</s>", "extra_special_tokens": ["<|end|>"]})
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}\n<|end|>{% endfor %}"
+    asp.quantize(model, layers=["*.mlp"], calibration=[torch.arange(6, 20)[None]])
+    asp.export(model, tmp_path / "x.pt2", max_length=24, tokenizer=tokenizer)
+    served = asp.load_exported(tmp_path / "x.pt2")
+    assert served._own["cache_dtype"] == "float16"
+    for start, end in ((6, 7), (6, 22), (6, 30), (0, 20)):
+        ids = torch.arange(start, end)[None]
+        torch.testing.assert_close(served(ids).logits, model(ids).logits, atol=0.2, rtol=0)
+    for end in (2, *tokenizer.convert_tokens_to_ids(["</s>", "<|end|>"])):
+        assert served.generate(ids[:, :1], forced_bos_token_id=end).tolist() == [[0, end]]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the example links as on Linux")

@@ -2,12 +2,17 @@
 
 import collections
 import dataclasses
+import errno
+import functools
 import json
 import os
+import signal
 import subprocess
 import sys
+import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,9 +21,11 @@ from torch import nn
 from torch.export import Dim
 
 import asp
-from asp.serving import archive
+from asp._compat import ahead_of_time
+from asp.serving import archive, disk_space
 from asp.serving.capture import capture_call
 from asp.serving.example import Example, for_inference
+from asp.serving.scratch import scratch_folder
 from asp.serving.shapes import Shapes, describe_shapes
 from asp.serving.structure import build
 
@@ -139,6 +146,72 @@ def test_bad_input_raises(exported, arguments, error, cause):
         exported[2](*arguments)
 
 
+@pytest.mark.parametrize(
+    ("index", "change"),
+    [
+        (0, lambda image: image.double()),
+        (0, lambda image: image.contiguous(memory_format=torch.channels_last)),
+        (0, lambda image: image.repeat(1, 1, 1, 2)),
+        (0, lambda image: image[0]),
+        (1, lambda ids: ids.int()),
+        (1, lambda ids: ids.T.contiguous().T),
+        (1, lambda ids: ids[:1]),
+        (1, lambda ids: ids[:, :0]),
+    ],
+)
+def test_libtorchs_loader_refuses_an_input_that_it_would_misread(exported, loader, index, change):
+    image, extra = inputs(2)
+    tensors = [image, extra["ids"], *extra["places"]]
+    assert torch.equal(loader.run(tensors)[0], exported[2](image, extra)["y"])
+    tensors[index] = change(tensors[index])
+    with pytest.raises(RuntimeError):
+        loader.run(tensors)
+
+
+@pytest.fixture(scope="module")
+def loader(exported):
+    return torch._C._aoti.AOTIModelPackageLoader(str(exported[1]), "model", False, 1, -1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_loading_again_keeps_no_more_files_mapped_and_none_holds_weights(exported):
+    def mapped():
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        return [line for line in lines if "asp-scratch" in line]
+
+    before = mapped()
+    for _ in range(3):
+        asp.load_exported(exported[1])(*inputs(1))
+    assert before and mapped() == before and not any("blob" in line for line in before)
+    with zipfile.ZipFile(exported[1]) as file:
+        sizes = {Path(member.filename).suffix: member.file_size for member in file.infolist()}
+    assert sizes[".blob"] > exported[0].head.weight.nbytes > 10 * sizes[".so"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_during_another_threads_call_can_call(exported, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # A child cannot use its parent's OpenMP threads, in any torch code.
+    is_calling = threading.Event()
+
+    def call():
+        with ahead_of_time._call_lock():
+            is_calling.set()
+            for _ in range(20):
+                exported[2](*inputs(40))
+
+    (thread := threading.Thread(target=call)).start()
+    is_calling.wait()
+    if not (child := os.fork()):
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL), signal.alarm(60)
+            exported[2](*inputs(1)), os._exit(0)
+        finally:
+            os._exit(1)
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0
+
+
 def rewritten(source, target, changes):
     with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
         for name in old.namelist():
@@ -257,6 +330,32 @@ def test_an_interrupt_while_writing_keeps_the_earlier_file(tmp_path):
         assert path.read_text() == "earlier"  # as a kill would leave it
         raise KeyboardInterrupt
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "earlier"
+
+
+def test_a_killed_exports_draft_is_removed_and_a_running_ones_is_not(tmp_path):
+    (abandoned := tmp_path / f".asp-scratch-{'0' * 32}").mkdir()
+    (abandoned / "draft").write_text("half")
+    (users := tmp_path / ".asp-scratch-notes").mkdir()
+    with scratch_folder(tmp_path) as running:
+        with archive.replacing(tmp_path / "model.pt2") as draft:
+            draft.write_text("whole")
+        assert running.exists()
+    assert set(tmp_path.iterdir()) == {users, tmp_path / "model.pt2"}
+
+
+def test_a_full_disk_is_named_as_the_cause(tmp_path, monkeypatch):
+    def compile_ahead(*_):
+        raise RuntimeError("C++ compile error\n\nOutput:\nfatal error: No space left on device")
+
+    monkeypatch.setattr("asp.serving.export.compile_ahead", compile_ahead)
+    with pytest.raises(OSError, match="No space left on device while compiling") as caught:
+        asp.export(nn.Linear(8, 8), tmp_path / "model.pt2", torch.ones(2, 8))
+    assert caught.value.errno == errno.ENOSPC
+    usage = disk_space.shutil.disk_usage(tmp_path)._replace(free=100)
+    monkeypatch.setattr(disk_space.shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(OSError, match="needs at least"):
+        asp.export(nn.Linear(8, 8), tmp_path / "model.pt2", torch.ones(2, 8))
+    assert not list(tmp_path.iterdir())
 
 
 @dataclasses.dataclass

@@ -10,6 +10,7 @@ import transformers as hf
 from support import assert_same_state, pruned, snapshot
 
 import asp
+from asp.hf import decoding_probe, decoding_step
 from asp.hf.decoding_step import DecodingStep
 from asp.serving import generation
 from asp.serving.archive import Contents
@@ -43,6 +44,15 @@ def lowered(model, max_length=48):
 
     contents = Contents({"model": "Tiny", **captured.signature}, {}, run)
     return generation.ExportedLanguageModel(contents), steps
+
+
+@torch.no_grad()
+def eager(model, max_length=48):
+    """The model to serve, on a step that is not traced."""
+    step = DecodingStep(for_inference(model), max_length)
+    run = torch.no_grad()(lambda inputs: [step(*inputs[:4], inputs[4:])])
+    manifest = {"model": "Tiny", "language_model": step.description()}
+    return generation.ExportedLanguageModel(Contents(manifest, {}, run))
 
 
 @functools.cache
@@ -89,6 +99,11 @@ def test_an_architecture_generates_what_transformers_does(kind, more):
         {"max_new_tokens": 30, "eos_token_id": list(range(20, 30))},
         {"max_new_tokens": 30, "eos_token_id": list(range(20, 30)), "min_new_tokens": 6},
         {"max_new_tokens": 30, "eos_token_id": torch.arange(20, 30), "pad_token_id": 1},
+        {"eos_token_id": list(range(10, 40)), "min_length": 11},
+        {"suppress_tokens": list(range(3, 25)), "begin_suppress_tokens": list(range(25, 45))},
+        {"max_new_tokens": 40, "suppress_tokens": list(range(40)), "no_repeat_ngram_size": 2},
+        {"bad_words_ids": [[a, b] for a in range(3, 50) for b in range(a % 2, 50, 2)] + [[5], [2]]},
+        {"max_new_tokens": 5, "forced_eos_token_id": 7},
         {"do_sample": True, "top_k": 1, "temperature": 5.0},
         {"do_sample": True, "top_k": 0, "top_p": 1e-6},
     ],
@@ -100,23 +115,118 @@ def test_options_mean_what_they_do_in_transformers(options, batch):
     assert torch.equal(served.generate(ids, **options), model.generate(ids, **options))
 
 
-def test_the_defaults_are_the_models_and_those_it_cannot_follow_warn():
-    model, ids = causal("llama", num_hidden_layers=1), prompt(1, 4)
+def test_the_defaults_are_the_models():
+    model, ids = causal("llama", num_hidden_layers=1), prompt(1, 1)
     model.generation_config.update(max_new_tokens=7, repetition_penalty=3.0, eos_token_id=None)
-    expected = model.generate(ids)
-    model.generation_config.num_beams = 2
-    with pytest.warns(UserWarning, match="without num_beams"):
-        assert torch.equal(lowered(model)[0].generate(ids), expected)
+    model.generation_config.forced_bos_token_id = 9
+    model.generation_config.begin_suppress_tokens = [int(model.generate(ids)[0, 2])]
+    assert torch.equal(eager(model).generate(ids), model.generate(ids))
 
 
-@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (5, 1.0), (0, 0.7), (6, 0.8)])
-def test_samples_follow_transformers_distribution(top_k, top_p):
+@pytest.mark.parametrize("setting", [{"num_beams": 2}, {"sequence_bias": [[[3], 1.0]]}])
+def test_a_default_that_an_export_cannot_follow_is_refused(setting, tmp_path):
+    model = causal("llama", num_hidden_layers=1)
+    model.generation_config.update(**setting)
+    with pytest.raises(ValueError, match=f"sets {next(iter(setting))}"):
+        asp.export(model, tmp_path / "model.pt2", max_length=16)
+
+
+def test_the_repetition_penalty_leaves_padding_out():
+    (model, served, _), ids = llama(), prompt(1, 4)
+    best = model.generate(ids, max_new_tokens=1, repetition_penalty=9.0)[:, -1:]
+    padded, mask = torch.cat([best, ids], 1), torch.tensor([[0, 1, 1, 1, 1]])
+    assert served.generate(padded, mask, max_new_tokens=1, repetition_penalty=9.0)[0, -1] == best
+
+
+def long_rope():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
+    return causal("phi3", original_max_position_embeddings=16, rope_parameters=rope)
+
+
+@torch.no_grad()
+def test_long_rope_follows_the_length_of_each_sequence(monkeypatch):
+    monkeypatch.setattr(generation, "_STEP_TOKENS", 8)
+    model, ids = long_rope(), prompt(2, 30)
+    served, mask = lowered(model)[0], torch.arange(30) < torch.tensor([[16], [30]])
+    logits = served(ids, mask).logits
+    torch.testing.assert_close(logits[:1, :16], model(ids[:1, :16]).logits, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(logits[1:], model(ids[1:]).logits, atol=1e-4, rtol=1e-4)
+    # Each prompt shares its start with the one before, whose keys may be of the other kind.
+    for length, new in [(12, 9), (10, 3), (20, 3), (25, 3), (16, 3)]:
+        start, options = ids[:1, :length], {"max_new_tokens": new, "min_new_tokens": new}
+        assert torch.equal(served.generate(start, **options), model.generate(start, **options))
+
+
+@torch.no_grad()
+def test_dynamic_rope_runs_within_its_original_context_only(tmp_path):
+    model = causal("llama", rope_parameters={"rope_type": "dynamic", "factor": 4.0})
+    expected = model(ids := prompt(1, 48)).logits
+    torch.testing.assert_close(lowered(model)[0](ids).logits, expected, atol=1e-4, rtol=1e-4)
+    with pytest.raises(ValueError, match="max_length must be at most 48"):
+        asp.export(model, tmp_path / "model.pt2", max_length=49)
+
+
+def llama4(**more):
+    layers = {"moe_layers": [], "no_rope_layers": [1, 0], "intermediate_size_mlp": 64}
+    return causal("llama4_text", **layers, **more)
+
+
+@torch.no_grad()
+def test_llama4_scales_queries_by_position_and_not_by_place_in_the_step():
+    model, ids = llama4(floor_scale=10, attention_chunk_size=11), prompt(2, 30)
+    torch.testing.assert_close(eager(model)(ids).logits, model(ids).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("build", "handler", "max_length"),
+    [
+        (long_rope, "freeze_rope", 48),
+        (lambda: llama4(floor_scale=30), "take_over_query_scaling", 48),
+        (
+            lambda: llama4(floor_scale=9000, max_position_embeddings=10**5),
+            "take_over_query_scaling",
+            10**5,
+        ),
+    ],
+)
+def test_an_unknown_use_of_positions_is_refused(build, handler, max_length, monkeypatch):
+    monkeypatch.setattr(decoding_probe, "_MOST_TOKENS", 64)
+    monkeypatch.setattr(decoding_step, handler, lambda *_: None if "rope" in handler else {})
+    with pytest.raises(ValueError, match="changes its logits"):
+        eager(build(), max_length)
+
+
+@pytest.mark.parametrize(
+    ("token", "factor", "dtype"),
+    [(None, 1, "float16"), (5, 1e5, "float16"), (None, 1e5, "float32"), (None, 1e-8, "float32")],
+)
+@torch.no_grad()
+def test_values_outside_the_range_of_float16_keep_their_precision(token, factor, dtype):
+    model = causal("llama", num_hidden_layers=1, max_position_embeddings=12)
+    table, attention = model.model.embed_tokens.weight, model.model.layers[0].self_attn
+    if token is None:
+        attention.v_proj.weight *= factor
+    else:  # The probes at export do not hold this token, so the cache overflows while it runs.
+        table[:, 0], table[token, 0], attention.v_proj.weight[:, 0] = 0, 5, factor
+    attention.o_proj.weight /= factor
+    served = eager(asp.quantize(model, layers=["*.mlp"], calibration=[prompt(1, 9)]), 12)
+    ids = torch.tensor([[4, 5, 7, 8]])
+    assert served._own["cache_dtype"] == dtype
+    torch.testing.assert_close(served(ids).logits, model(ids).logits, atol=0.1, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "min_p"), [(0, 1.0, 0), (5, 1.0, 0), (0, 0.7, 0), (6, 0.8, 0), (0, 0.9, 0.3)]
+)
+def test_samples_follow_transformers_distribution(top_k, top_p, min_p):
     scores = filtered = 2 * torch.randn(1, 12)
     warpers = [hf.TemperatureLogitsWarper(1.5), hf.TopKLogitsWarper(top_k or 12)]
-    for warper in (*warpers, hf.TopPLogitsWarper(top_p)):
+    for warper in (*warpers, hf.TopPLogitsWarper(top_p), hf.MinPLogitsWarper(min_p)):
         filtered = warper(None, filtered)
-    options = GenerationOptions(do_sample=True, temperature=1.5, top_k=top_k, top_p=top_p)
-    drawn = torch.tensor([next_token(scores[0].numpy(), [], True, options) for _ in range(4000)])
+    options = GenerationOptions(
+        do_sample=True, temperature=1.5, top_k=top_k, top_p=top_p, min_p=min_p
+    )
+    drawn = torch.tensor([next_token(scores[0].numpy(), options) for _ in range(4000)])
     shares, expected = drawn.bincount(minlength=12) / 4000, filtered[0].softmax(0)
     assert torch.equal(shares > 0, expected > 0)
     torch.testing.assert_close(shares, expected, atol=0.025, rtol=0)
@@ -226,6 +336,9 @@ def test_it_stops_at_max_length_and_says_so(length, new):
         ({"top_k": -1}, ValueError, "top_k"),
         ({"repetition_penalty": 0}, ValueError, "repetition_penalty"),
         ({"eos_token_id": "."}, ValueError, "eos_token_id"),
+        ({"suppress_tokens": 3}, ValueError, "suppress_tokens"),
+        ({"bad_words_ids": [3]}, ValueError, "bad_words_ids"),
+        ({"forced_eos_token_id": 50, "max_new_tokens": 1}, ValueError, "outside the vocabulary"),
         ({"streamer": print}, TypeError, "put and end"),
     ],
 )

@@ -1,0 +1,37 @@
+"""The settings of a model's generation config that an export stores."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from asp.serving.options import NAMES, GenerationOptions
+
+# Settings that change the text and that an export lacks, with the value at which they do nothing.
+_UNSUPPORTED: dict[str, Any] = {
+    **dict.fromkeys(("num_beams", "num_return_sequences", "num_beam_groups"), 1),
+    **dict.fromkeys(("typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha"), 0),
+    **dict.fromkeys(("encoder_no_repeat_ngram_size", "token_healing"), 0),
+    **dict.fromkeys(("top_h", "stop_strings", "sequence_bias", "max_time", "dola_layers")),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config")),
+    **dict.fromkeys(("constraints", "force_words_ids")),
+}
+
+
+def generation_defaults(model: Any) -> dict[str, Any]:
+    """The model's defaults for `generate`. Raises if an export would generate other text."""
+    config = model.generation_config
+    unsupported = [
+        f"{name}={getattr(config, name)!r}"
+        for name, idle in _UNSUPPORTED.items()
+        if getattr(config, name, None) not in (None, [], {}, idle)
+    ]
+    if unsupported:
+        raise ValueError(
+            f"the generation config of {type(model).__name__} sets {', '.join(unsupported)}, which "
+            "an export cannot follow. Remove that from generation_config.json or from "
+            "model.generation_config, or generate with asp.compile(model).generate."
+        )
+    defaults = {name: value for name in NAMES if (value := getattr(config, name)) is not None}
+    GenerationOptions(**defaults)
+    return defaults

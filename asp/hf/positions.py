@@ -1,0 +1,110 @@
+"""Make a model's position encoding depend on each token alone, as an export requires.
+
+One decoding step mixes tokens of several sequences and holds no transformers cache. Some models,
+however, read the largest position of a call (LongRoPE, dynamic RoPE) or the cache's length
+(Llama 4).
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def freeze_rope(model: nn.Module, max_length: int, is_long: Callable[[], Tensor]) -> int | None:
+    """Fix the frequencies of every rotary embedding that changes them at run time.
+
+    Args:
+        model: It is changed in place.
+        max_length: The longest sequence that will run.
+        is_long: During a step, returns for each token whether it takes LongRoPE's long frequencies.
+
+    Returns:
+        The sequence length past which LongRoPE switches frequencies, or None if it never does.
+    """
+    switches: set[int] = set()
+    for rope in list[Any](model.modules()):
+        kinds = _rope_types(rope)
+        is_dynamic = any("dynamic" in kind for kind in kinds.values())
+        if is_dynamic and max_length > rope.original_max_seq_len:
+            raise ValueError(
+                f"past {rope.original_max_seq_len} tokens its dynamic RoPE changes with every "
+                f"token, so max_length must be at most {rope.original_max_seq_len}"
+            )
+        lengths = [_original_length(rope, layer) for layer in kinds if kinds[layer] == "longrope"]
+        if reached := {length for length in lengths if length < max_length}:
+            switches |= reached
+            rope.long_context = _freeze(copy.deepcopy(rope), max(reached))
+        if is_dynamic or lengths:
+            _freeze(rope, 0)
+        if reached:
+            rope.register_forward_hook(functools.partial(_select, is_long), with_kwargs=True)
+    if len(switches) > 1:
+        raise ValueError(f"its layers switch to LongRoPE at different lengths, {sorted(switches)}")
+    return next(iter(switches), None)
+
+
+def bound_dynamic_rope(model: nn.Module) -> None:
+    """Make dynamic RoPE traceable in a plain forward pass, for the lengths at which it is fixed."""
+
+    def require_length(rope: Any, args: Any, kwargs: Any) -> None:
+        positions = kwargs["position_ids"] if "position_ids" in kwargs else args[1]
+        # While tracing, this comparison becomes a limit on the export's input length.
+        if positions.shape[-1] > rope.original_max_seq_len:
+            raise ValueError(f"its dynamic RoPE changes past {rope.original_max_seq_len} tokens")
+
+    for rope in model.modules():
+        kinds = _rope_types(rope).values()
+        if any("dynamic" in kind for kind in kinds) and "longrope" not in kinds:
+            _freeze(rope, 0).register_forward_pre_hook(require_length, with_kwargs=True)
+
+
+def take_over_query_scaling(model: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
+    """Turn off Llama 4's attention temperature, and return each layer's factor by position."""
+    scales: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
+    for attention in list[Any](model.modules()):
+        if getattr(attention, "attn_temperature_tuning", False) and not attention.use_rope:
+            attention.attn_temperature_tuning = False
+            scales[attention] = functools.partial(_temperature, attention)
+    return scales
+
+
+def _temperature(attention: Any, positions: Tensor) -> Tensor:
+    periods = ((positions.float() + 1) / attention.floor_scale).floor()
+    return periods.log1p() * float(attention.attn_scale) + 1
+
+
+def _rope_types(module: Any) -> dict[str | None, str]:
+    """By layer type, which is None where all layers share one. Empty for any other module."""
+    kinds = getattr(module, "rope_type", None)
+    if not hasattr(module, "original_max_seq_len"):
+        return {}
+    return {None: kinds} if isinstance(kinds, str) else dict(kinds or {})
+
+
+def _original_length(rope: Any, layer_type: str | None) -> int:
+    parameters = rope.config.rope_parameters
+    parameters = parameters if layer_type is None else parameters[layer_type]
+    return int(parameters["original_max_position_embeddings"])
+
+
+def _freeze(rope: Any, position: int) -> Any:
+    """Keep the frequencies that a call at `position` chooses."""
+    kinds = _rope_types(rope)
+    for layer_type in kinds:
+        rope(torch.zeros(1), torch.tensor([[position]]), *([layer_type] if layer_type else []))
+    rope.rope_type = "default" if None in kinds else dict.fromkeys(kinds, "default")
+    return rope
+
+
+def _select(is_long: Callable[[], Tensor], rope: Any, args: Any, kwargs: Any, short: Any) -> Any:
+    """Choose between the two rotations, each of which is [1, tokens, width], for every token."""
+    long, mask = rope.long_context(*args, **kwargs), is_long()[None, :, None]
+    if isinstance(short, Tensor):
+        return torch.where(mask, long, short)
+    return tuple(torch.where(mask, *pair) for pair in zip(long, short, strict=True))
