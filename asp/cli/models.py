@@ -127,7 +127,8 @@ def open_model(source: str, options: argparse.Namespace) -> Opened:
     from asp.hf.adapters import resolve_adapter
 
     scratch = tempfile.TemporaryDirectory(prefix="asp-")
-    folder, sources = resolve_adapter(located, Path(scratch.name))
+    may_densify = options.command in ("prune", "compare")  # Neither saves the dense merge.
+    folder, sources = resolve_adapter(located, Path(scratch.name), may_densify=may_densify)
     opened = _open_folder(folder, source, options)
     opened.sources, opened.scratch = sources, scratch
     return opened

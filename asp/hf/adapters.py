@@ -27,6 +27,8 @@ from asp.checkpoint.writer import SHARD_SIZE, parse_size
 from asp.hf import hub
 from asp.hf.saving import save
 from asp.inference.pack import unpack
+from asp.model.adapter_guards import dense_adapter
+from asp.pruning.model_masks import remove_masks
 
 _AUTO_CLASSES = {
     "CAUSAL_LM": "AutoModelForCausalLM",
@@ -54,12 +56,15 @@ def has_unmerged_adapter(folder: Path) -> bool:
     )
 
 
-def resolve_adapter(folder: Path, scratch: Path) -> tuple[Path, list[Path]]:
+def resolve_adapter(
+    folder: Path, scratch: Path, *, may_densify: bool = False
+) -> tuple[Path, list[Path]]:
     """Return a folder with the whole model and no adapter files, and the folders it came from.
 
     Args:
         folder: Any model folder. Without an adapter it is returned as it is.
         scratch: An empty folder that must exist for as long as the result is read.
+        may_densify: Allow merging a dense adapter into pruned weights, which fills their zeros.
     """
     if not (folder / ADAPTER_CONFIG).is_file():
         return folder, [folder]
@@ -76,7 +81,7 @@ def resolve_adapter(folder: Path, scratch: Path) -> tuple[Path, list[Path]]:
             inherited += SENTENCE_FILES
         copy_side_files(base, stage, inherited)
 
-    save(_merge(folder, readable_base), merged, parse_size(SHARD_SIZE), add_side_files)
+    save(_merge(folder, readable_base, may_densify), merged, parse_size(SHARD_SIZE), add_side_files)
     return merged, [folder, base]
 
 
@@ -106,7 +111,7 @@ def _locate_base(folder: Path) -> Path:
         ) from error
 
 
-def _merge(folder: Path, base: Path) -> Any:
+def _merge(folder: Path, base: Path, may_densify: bool) -> Any:
     peft = require("peft", "a folder with an adapter")
     settings = peft.PeftConfig.from_pretrained(str(folder))
     if settings.is_prompt_learning or settings.is_adaption_prompt:
@@ -122,6 +127,14 @@ def _merge(folder: Path, base: Path) -> Any:
             adapted = peft.PeftModel.from_pretrained(model, str(folder), torch_device="cpu")
         except UserWarning as missing:
             raise ValueError(f"the adapter in {folder} does not fit its base model.") from missing
+    while (name := dense_adapter(model)) is not None:
+        if not may_densify:
+            raise ValueError(
+                f"the adapter in {folder} is dense, so merging it would fill the zeros of its "
+                "pruned base model. Run asp prune on the folder, which merges and prunes again, "
+                "or open it unmerged with PEFT."
+            )
+        remove_masks(model.get_submodule(name))
     _untie_adapted_head(model, peft.tuners.tuners_utils.BaseTunerLayer)
     return adapted.merge_and_unload()
 

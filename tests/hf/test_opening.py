@@ -63,13 +63,28 @@ def test_an_adapters_base_model_is_protected_as_a_source(base, tmp_path, capsys)
     assert "holds the source model" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("is_masked", [False, True])
-def test_an_adapter_of_a_pruned_model_opens_as_it_was_trained(base, tmp_path, is_masked):
+@pytest.fixture
+def pruned_base(base):
     asp.prune_model(model := load_model(base))
     model.save_compressed(base)
-    adapted = with_lora(load_model(base))
-    (mask_lora(adapted) if is_masked else adapted).save_pretrained(tmp_path / "tuned")
-    assert_same_logits(load_model(tmp_path / "tuned"), adapted)
+    return load_model(base)
+
+
+def test_a_masked_adapter_opens_sparse_and_as_it_was_trained(pruned_base, tmp_path):
+    masks = asp.get_masks(pruned_base)
+    (adapted := mask_lora(with_lora(pruned_base))).save_pretrained(tmp_path / "tuned")
+    assert_same_logits(merged := load_model(tmp_path / "tuned"), adapted)
+    torch.testing.assert_close(asp.get_masks(merged), masks)
+
+
+def test_a_dense_adapter_of_a_pruned_model_is_merged_only_to_prune_again(pruned_base, tmp_path):
+    (adapted := with_lora(pruned_base)).save_pretrained(tuned := tmp_path / "tuned")
+    with pytest.raises(ValueError, match="Run asp prune"):
+        load_model(tuned)
+    assert command("prune", tuned, "--out", tmp_path / "out", "--method", "magnitude") == 0
+    asp.remove_masks(adapted)
+    asp.prune_model(expected := adapted.merge_and_unload())
+    assert_same_logits(load_model(tmp_path / "out"), expected)
 
 
 def test_an_adapter_brings_its_own_head(tmp_path):
