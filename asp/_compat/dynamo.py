@@ -178,6 +178,8 @@ def _run_check(context: Any) -> None:
         context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
         for name in ("check", "value")
     )
+    if argument.source is None:
+        context.graph_break("asp cannot guard on an object that the traced code has created")
     check = function.get_function()
     _check_results.append(result := check(argument.value))
     _install_guard([argument.source], lambda value: check(value) == result, check.__name__)

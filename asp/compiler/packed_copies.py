@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from asp._compat.tensors import write_count
+from asp._native import has_memory
 from asp.backends.autotune import fall_back
 from asp.backends.backend import Layout
 from asp.backends.devices import backend_for
@@ -24,6 +25,7 @@ from asp.formats.weight import SparseWeight
 from asp.masks.checks import calculate_density
 from asp.masks.pattern import NM
 from asp.model import state
+from asp.model.aliases import renew_searches
 from asp.model.mask import Mask
 from asp.model.runs import NOT_SPARSE
 from asp.model.versions import version_of, watch
@@ -140,6 +142,8 @@ def track(parameters: Iterable[Tensor]) -> None:
     for parameter in parameters:
         if parameter not in _copies:
             weakref.finalize(parameter, _free, _copies.setdefault(parameter, {}))
+            if has_memory(parameter):
+                renew_searches(parameter)
             state.note_change()
 
 

@@ -48,6 +48,11 @@ def may_be_exported(weight: Tensor) -> bool:
     return not _is_accounted_for(weight)
 
 
+def renew_searches(weight: Tensor) -> None:
+    """For a weight that is about to be compiled, as training may have used its searches up."""
+    _aliases_of(weight.untyped_storage()).searches = 0
+
+
 def _is_accounted_for(weight: Tensor) -> bool:
     unknown, references = alias_count(weight), native_references(weight)
     if unknown:

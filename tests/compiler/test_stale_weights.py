@@ -154,6 +154,18 @@ def test_an_alias_inside_torch_costs_no_packing_and_hides_no_export(hold, packin
     assert len(packings) == before + 1
 
 
+def test_state_dicts_taken_during_training_cost_no_packing_later(packings):
+    layer = pruned(nn.Linear(64, 32))
+    optimizer, x = torch.optim.SGD(layer.parameters()), torch.randn(3, 64)
+    for _ in range(10):
+        layer.weight.grad, best = torch.ones(32, 64), layer.state_dict()
+        optimizer.step()
+    compiled = forced(layer)
+    for _ in range(3):
+        compiled(x)
+    assert best and len(packings) == 1
+
+
 @pytest.mark.parametrize("writer", ["safetensors", "torch"])
 def test_weights_mapped_from_a_file_are_packed_once(writer, packings, tmp_path):
     saved, file, x = pruned(nn.Linear(64, 32)).state_dict(), tmp_path / "file", torch.randn(3, 64)

@@ -129,3 +129,16 @@ def test_a_compiled_step_keeps_masks_that_came_after_it_was_compiled():
         for _ in range(2):
             run()
             assert_on_masks(network, masks)
+
+
+def test_an_optimizer_without_graph_breaks_still_compiles_whole():
+    class Plain(optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.add_(1)
+
+    pruned(mlp())
+    optimizer = Plain((model := mlp()).parameters(), {})
+    torch.compile(lambda: optimizer.step(), backend="eager", fullgraph=True)()
+    torch.testing.assert_close(model[0].weight, mlp()[0].weight + 1)
