@@ -36,7 +36,7 @@ def guard_peft() -> None:
 def dense_adapter(model: nn.Module, adapters: Iterable[str] | None = None) -> str | None:
     """The name of a layer whose zeros would be filled by merging `adapters`, or the active ones."""
     for name, layer in named_modules(model):
-        if hasattr(layer, "adapter_layer_names") and _fills_zeros(layer, adapters):
+        if hasattr(type(layer), "get_base_layer") and _fills_zeros(layer, adapters):
             return name
     return None
 
