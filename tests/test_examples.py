@@ -60,7 +60,7 @@ def test_a_resnet_is_fine_tuned_sparse():
 @pytest.mark.models
 def test_the_command_prunes_as_the_function_does(tmp_path):
     name, ids = "HuggingFaceTB/SmolLM2-135M", torch.arange(100, 116)[None]
-    run("-m", "asp", "prune", name, "--out", tmp_path)
+    run("-m", "asp", "prune", name, "--out", tmp_path, "--method", "magnitude")
     model, loaded = map(SparseAutoModel.from_pretrained, (name, tmp_path))
     asp.prune_model(model)
     assert torch.equal(loaded(ids).logits, model(ids).logits)

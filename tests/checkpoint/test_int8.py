@@ -188,7 +188,7 @@ def test_a_head_of_another_size_stays_new(tmp_path, loader):
 def test_the_commands(tmp_path, capsys):
     dense, small, again, plain = (str(tmp_path / name) for name in "abcd")
     BUILDERS["gpt2"]().save_pretrained(dense)
-    main(["prune", dense, "--out", small, "--quantize", "int8"])
+    main(["prune", dense, "--out", small, "--method", "magnitude", "--quantize", "int8"])
     assert "sparse 2:4 int8" in capsys.readouterr().out
     main(["compress", small, again])
     main(["decompress", again, plain])
