@@ -32,14 +32,15 @@ def random_inputs(model: Any, batch: int, tokens: int) -> dict[str, Tensor] | Te
 
     name = getattr(model, "main_input_name", None)
     if name is None:
+        if timm_size := getattr(model, "pretrained_cfg", {}).get("input_size"):
+            return noise(*timm_size)
         first = next((each for each in model.modules() if hasattr(each, "weight")), None)
         if isinstance(first, nn.Embedding):
             tables = (each for each in model.modules() if isinstance(each, nn.Embedding))
             sizes = [table.num_embeddings for table in tables if table.num_embeddings > 2]
             return ids(first.num_embeddings, min([tokens, *sizes]))  # One may hold positions.
         if isinstance(first, nn.Conv2d) and first.in_channels <= _MOST_IMAGE_CHANNELS:
-            timm_size = getattr(model, "pretrained_cfg", {}).get("input_size")
-            return noise(*timm_size or (first.in_channels, _IMAGE_SIDE, _IMAGE_SIDE))
+            return noise(first.in_channels, _IMAGE_SIDE, _IMAGE_SIDE)
         raise ValueError(f"asp cannot tell what input {type(model).__name__} takes.")
 
     config = model.config

@@ -9,7 +9,7 @@ from asp.cli.calibration import open_data_files
 from asp.cli.export_model import export_model, require_exportable
 from asp.cli.models import open_model
 from asp.cli.quantize import quantize_and_report
-from asp.serving.archive import refuse_folder
+from asp.serving.archive import is_export, refuse_folder
 
 
 def run(options: argparse.Namespace) -> None:
@@ -28,9 +28,3 @@ def run(options: argparse.Namespace) -> None:
     if options.quantize:
         quantize_and_report(opened, files, options)
     export_model(opened, options)
-
-
-def is_export(path):  # type: ignore
-    import zipfile
-
-    return zipfile.is_zipfile(path) and "model/extra/asp.json" in zipfile.ZipFile(path).namelist()

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import re
-import tempfile
 import warnings
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,9 +49,8 @@ class Opened:
     component: Path  # the folder of that model
     pipeline: Any = None
     unused_keys: Sequence[str] = ()  # stored, and not part of the model's class
-    # Where the user keeps the model. For an adapter, `folder` is a temporary one in `scratch`.
+    # Where the user keeps the model. For an adapter, `folder` is a temporary merged copy.
     sources: Sequence[Path] = ()
-    scratch: tempfile.TemporaryDirectory[str] | None = None
 
     @property
     def is_transformer(self) -> bool:
@@ -126,11 +126,12 @@ def open_model(source: str, options: argparse.Namespace) -> Opened:
     quieten()
     from asp.hf.adapters import resolve_adapter
 
-    scratch = tempfile.TemporaryDirectory(prefix="asp-")
     may_densify = options.command in ("prune", "compare")  # Neither saves the dense merge.
-    folder, sources = resolve_adapter(located, Path(scratch.name), may_densify=may_densify)
-    opened = _open_folder(folder, source, options)
-    opened.sources, opened.scratch = sources, scratch
+    with contextlib.ExitStack() as stack:
+        folder, sources = stack.enter_context(resolve_adapter(located, may_densify=may_densify))
+        opened = _open_folder(folder, source, options)
+        opened.sources = sources
+        weakref.finalize(opened, stack.pop_all().close)  # The folder lasts as long as `opened`.
     return opened
 
 

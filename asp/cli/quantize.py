@@ -13,7 +13,6 @@ from asp.cli.destination import Destination, require_writable
 from asp.cli.inputs import made_up_inputs
 from asp.cli.models import Opened, open_model, use_final_outputs
 from asp.cli.sources import shard_bytes
-from asp.model.language import count_positions
 
 _RANDOM_SAMPLES, _RANDOM_TOKENS = 8, 64
 
@@ -31,17 +30,17 @@ def run(options: argparse.Namespace) -> None:
         asp.set_excluded_layers(opened.model, options.exclude)
     original_bytes = opened.parameter_bytes()
     quantize_and_report(opened, files, options)
-    print(asp.summary(opened.model))
     opened.save(destination, limit, original_bytes)
 
 
 def quantize_and_report(opened: Opened, files: DataFiles, options: argparse.Namespace) -> None:
-    """Quantize `opened.model` in place, and print how far its outputs moved."""
+    """Quantize `opened.model` in place, and print its summary and how far its outputs moved."""
     with use_final_outputs(opened) or contextlib.nullcontext():
         data = read_data(opened, files, options)
         if not data.evaluation:
             _evaluate_on_random_inputs(opened, data)
         asp.quantize(opened.model, options.quantize, calibration=data.calibration or None)
+        print(asp.summary(opened.model))
         if not data.evaluation:
             return cost.report_unmeasured(opened, data.origin, options.out, options.source)
         # Loaded only now, when the float weights of the first copy have been freed.
@@ -52,10 +51,8 @@ def quantize_and_report(opened: Opened, files: DataFiles, options: argparse.Name
 
 
 def _evaluate_on_random_inputs(opened: Opened, data: Data) -> None:
-    positions = count_positions(opened.model) if opened.is_transformer else None
-    tokens = min(positions or _RANDOM_TOKENS, _RANDOM_TOKENS)
     with contextlib.suppress(ValueError):  # Some models need inputs that asp cannot make up.
-        batch = made_up_inputs(opened, _RANDOM_SAMPLES, tokens)
+        batch = made_up_inputs(opened, _RANDOM_SAMPLES, _RANDOM_TOKENS)
         asp.compare(opened.model, opened.model, [batch])
         data.evaluation = [batch]
         data.origin = "random inputs (give --eval DATA for the cost on real ones)"

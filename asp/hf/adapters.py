@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import filecmp
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ from asp.hf.saving import save
 from asp.inference.pack import unpack
 from asp.model.adapter_guards import dense_adapter
 from asp.pruning.model_masks import remove_masks
+from asp.serving.scratch import scratch_folder
 
 _AUTO_CLASSES = {
     "CAUSAL_LM": "AutoModelForCausalLM",
@@ -56,20 +58,27 @@ def has_unmerged_adapter(folder: Path) -> bool:
     )
 
 
+@contextlib.contextmanager
 def resolve_adapter(
-    folder: Path, scratch: Path, *, may_densify: bool = False
-) -> tuple[Path, list[Path]]:
-    """Return a folder with the whole model and no adapter files, and the folders it came from.
+    folder: Path, *, may_densify: bool = False
+) -> Iterator[tuple[Path, list[Path]]]:
+    """Yield a folder with the whole model and no adapter files, and the folders it came from.
 
     Args:
-        folder: Any model folder. Without an adapter it is returned as it is.
-        scratch: An empty folder that must exist for as long as the result is read.
+        folder: Any model folder. If it has an adapter, the yielded folder is a temporary one.
         may_densify: Allow merging a dense adapter into pruned weights, which fills their zeros.
     """
     if not (folder / ADAPTER_CONFIG).is_file():
-        return folder, [folder]
-    if not has_unmerged_adapter(folder):
-        return _link_without_adapter(folder, scratch / "model"), [folder]
+        yield folder, [folder]
+        return
+    with scratch_folder() as scratch:
+        if has_unmerged_adapter(folder):
+            yield _save_merged(folder, scratch, may_densify)
+        else:
+            yield _link_without_adapter(folder, scratch / "model"), [folder]
+
+
+def _save_merged(folder: Path, scratch: Path, may_densify: bool) -> tuple[Path, list[Path]]:
     base = folder if weight_files(folder) else _locate_base(folder)
     readable_base = _link_without_adapter(base, scratch / "base")
     merged = scratch / "model"

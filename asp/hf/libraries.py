@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -49,8 +48,7 @@ def load_model(
         dtype: The default is the stored one; for a pipeline, that of its denoiser.
     """
     folder = Path(name) if os.path.isdir(name) else hub.download(os.fspath(name), with_pickles=True)
-    with tempfile.TemporaryDirectory(prefix="asp-") as scratch:
-        readable, sources = resolve_adapter(folder, Path(scratch))
+    with resolve_adapter(folder) as (readable, sources):
         model = _load_folder(readable, packed, dtype)
     if readable != folder and isinstance(model, transformers.PreTrainedModel):
         # Saving the model copies its tokenizer from this path.
