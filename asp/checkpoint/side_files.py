@@ -12,7 +12,7 @@ from asp.checkpoint.format import CONFIG, DIFFUSERS_STEM, ENTRIES, STEM
 
 OTHER_WEIGHTS = (
     *("*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "*.ot", "*.gguf", "*.npz"),
-    *("*.onnx", "*.onnx_data", "*.tflite", "*.mlmodel"),
+    *("*.onnx", "*.onnx_data", "*.tflite", "*.mlmodel", "*.pt2"),
 )
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")

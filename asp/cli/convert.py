@@ -10,7 +10,7 @@ from asp.checkpoint import convert
 from asp.checkpoint.components import components_of, rewrite
 from asp.checkpoint.files import find_shards
 from asp.checkpoint.reader import Checkpoint
-from asp.checkpoint.side_files import ADAPTER_CONFIG
+from asp.checkpoint.side_files import ADAPTER_CONFIG, weight_files
 from asp.cli.destination import Destination, require_writable
 from asp.cli.sources import locate, shard_bytes
 from asp.cli.text import size
@@ -20,7 +20,9 @@ def run(options: argparse.Namespace) -> None:
     require_writable(options.target)
     limit, source = shard_bytes(options), locate(options.source)
     components, compresses = components_of(source), options.command == "compress"
-    _refuse_unmerged_adapter(components[0])
+    for folder in {source, *components}:
+        if folder.resolve() != options.target.resolve() or not weight_files(folder):
+            _refuse_unmerged_adapter(folder)  # In place, an adapter stays beside its weights.
     # Opening a checkpoint verifies it, so damage is found before anything is written.
     has_int8 = any([Checkpoint(component).notes.int8 for component in components])  # noqa: C419
     destination = Destination(

@@ -51,10 +51,9 @@ class Destination:
         self.folder, self._is_lossless, self._overwrite = folder, is_lossless, overwrite
         self._source_files = {file.resolve() for source in sources for file in _files_of(source)}
         self._copies = {folder / name: file for name, file in copied_files(model, folder).items()}
-        self._model_folders = {folder, *(file.parent for file in self._copies)}
-        self._model_folders |= {
-            folder / part.name for part in components_of(model) if part.parent == model
-        }
+        subfolders = [folder / part.name for part in components_of(model) if part.parent == model]
+        self._checkpoint_folders = subfolders or [folder]
+        self._model_folders = {folder, *subfolders, *(file.parent for file in self._copies)}
         at_risk = {*self._model_files(), *self._recorded_files()}
         self.replaces_source = any(map(self._is_source_file, at_risk))
         self._is_in_place = self.replaces_source and (
@@ -105,6 +104,7 @@ class Destination:
             file
             for file in present
             if file.suffix == ".safetensors"
+            and file.parent in self._checkpoint_folders
             and file.name not in ADAPTER_FILES
             and not self._is_source_file(file)
         }

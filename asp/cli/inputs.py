@@ -56,7 +56,8 @@ def processed_examples(
             }
             for output in outputs
         ]
-        model(**examples[0])
+        if examples:
+            model(**examples[0])
     except (OSError, ValueError, KeyError, AttributeError, RuntimeError):
         return []
     return examples

@@ -26,6 +26,7 @@ def run(options: argparse.Namespace) -> None:
     destination = Destination(
         options.out, opened.folder, opened.sources, is_lossless=False, overwrite=options.overwrite
     )
+    asp.unpack(opened.model)  # An int8 checkpoint is quantized again, with these options.
     if options.exclude:
         asp.set_excluded_layers(opened.model, options.exclude)
     original_bytes = opened.parameter_bytes()
@@ -51,7 +52,8 @@ def quantize_and_report(opened: Opened, files: DataFiles, options: argparse.Name
 
 
 def _evaluate_on_random_inputs(opened: Opened, data: Data) -> None:
-    with contextlib.suppress(ValueError):  # Some models need inputs that asp cannot make up.
+    # Some models need inputs that asp cannot make up, or lack the usual config fields.
+    with contextlib.suppress(ValueError, AttributeError):
         batch = made_up_inputs(opened, _RANDOM_SAMPLES, _RANDOM_TOKENS)
         asp.compare(opened.model, opened.model, [batch])
         data.evaluation = [batch]

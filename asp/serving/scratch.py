@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import shutil
+import sys
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -49,7 +50,10 @@ def _list_names(folder: Path) -> list[str]:
 @contextlib.contextmanager
 def _lock(folder: Path, *, wait: bool) -> Iterator[bool]:
     """Yield whether the lock was taken. Some network file systems cannot lock folders."""
-    import fcntl  # Windows lacks it, and cannot export either.
+    if sys.platform == "win32":
+        yield False
+        return
+    import fcntl
 
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:

@@ -113,6 +113,17 @@ def test_converting_in_place_spares_a_second_checkpoint_in_the_folder(run, bert)
     assert "model-00001-of-00001.safetensors" in run("compress", bert, bert, fails=True)
 
 
+def test_a_module_with_its_own_weights_is_no_second_checkpoint(run, bert, tmp_path):
+    (bert / "2_Dense").mkdir()
+    save_file({"x": torch.ones(2)}, bert / "2_Dense" / "model.safetensors")
+    (bert / "modules.json").write_text("[]")
+    run("compress", bert, bert)
+
+    (bert / "model.safetensors").unlink()
+    (bert / "config.json").rename(bert / "adapter_config.json")
+    assert "not merged" in run("compress", bert, tmp_path / "out", fails=True)
+
+
 def test_a_pipelines_subfolders_are_protected_and_replaced_too(run, bert, tmp_path):
     pipeline, out = tmp_path / "pipeline", tmp_path / "out"
     shutil.copytree(bert, pipeline / "text_encoder")

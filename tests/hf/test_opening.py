@@ -1,6 +1,7 @@
 """A folder opens as the model that it holds: with its head, and with its adapter applied once."""
 
 import json
+import shutil
 
 import huggingface_hub
 import peft
@@ -35,12 +36,15 @@ def base(tmp_path):
     return tmp_path / "base"
 
 
-@pytest.mark.parametrize("beside", ["nothing", "merged weights", "the base model"])
+@pytest.mark.parametrize("beside", ["nothing", "merged weights", "the base model", "a copy of it"])
 def test_an_adapter_counts_once(base, tmp_path, beside):
     folder = base if beside == "the base model" else tmp_path / "tuned"
     adapted = with_lora(hf.AutoModelForCausalLM.from_pretrained(base))
     adapted.save_pretrained(folder)
     merged = adapted.merge_and_unload()
+    if beside == "a copy of it":
+        assert command("decompress", base, tmp_path / "copy", "--max-shard-size", "100KB") == 0
+        shutil.copytree(tmp_path / "copy", folder, dirs_exist_ok=True)
     if beside == "merged weights":
         merged.save_pretrained(folder)
     assert_same_logits(load_model(folder), merged)
@@ -52,6 +56,31 @@ def test_an_adapter_counts_once(base, tmp_path, beside):
         assert command("prune", folder, "--out", out, "--method", "magnitude", "--overwrite") == 0
         assert_same_logits(hf.AutoModelForCausalLM.from_pretrained(out), merged)
         assert (out / "tokenizer.json").exists() == (beside != "merged weights")
+
+
+@pytest.mark.parametrize("problem", ["other weights", "no base"])
+def test_weights_that_may_or_may_not_include_their_adapter_are_refused(base, tmp_path, problem):
+    with_lora(hf.AutoModelForCausalLM.from_pretrained(base)).save_pretrained(tmp_path / "tuned")
+    tiny("llama", seed=1).save_pretrained(tmp_path / "tuned")
+    if problem == "no base":
+        base.rename(tmp_path / "moved")
+    with pytest.raises(ValueError, match="unclear whether the weights include the adapter"):
+        load_model(tmp_path / "tuned")
+
+
+def test_an_adapter_keeps_its_own_stop_tokens(base, tmp_path):
+    with_lora(hf.AutoModelForCausalLM.from_pretrained(base)).save_pretrained(tmp_path / "tuned")
+    hf.GenerationConfig(eos_token_id=[5, 6]).save_pretrained(tmp_path / "tuned")
+    assert load_model(tmp_path / "tuned").generation_config.eos_token_id == [5, 6]
+
+
+def test_a_causal_classifier_takes_its_padding_token_from_the_adapters_tokenizer(base, tmp_path):
+    classifier = hf.AutoModelForSequenceClassification.from_pretrained(base, pad_token_id=7)
+    (adapted := with_lora(classifier, task_type="SEQ_CLS")).save_pretrained(tmp_path / "tuned")
+    tokenizer = byte_tokenizer()
+    tokenizer.pad_token = tokenizer.convert_ids_to_tokens(7)
+    tokenizer.save_pretrained(tmp_path / "tuned")
+    assert_same_logits(load_model(tmp_path / "tuned"), adapted)
 
 
 def test_an_adapters_base_model_is_protected_as_a_source(base, tmp_path, capsys):
@@ -101,6 +130,7 @@ def test_an_adapter_brings_its_own_head(tmp_path):
     [
         {"modules_to_save": ["embed_tokens", "lm_head"]},
         {"target_modules": ["q_proj", "lm_head"]},
+        {"trainable_token_indices": [96, 97]},
         {"target_modules": ["q_proj", "embed_tokens"]},
     ],
     ids=str,
@@ -135,6 +165,13 @@ def test_a_cross_encoder_keeps_its_head(tmp_path):
     assert (
         command("prune", tmp_path / "dense", "--out", tmp_path / "out", "--method", "magnitude")
         == 0
+    )
+    adapted = CrossEncoder(str(tmp_path / "plain"))
+    lora = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["value"], init_lora_weights=False)
+    adapted.model.add_adapter(lora)
+    adapted.save(str(tmp_path / "tuned"), create_model_card=False)
+    assert load_model(tmp_path / "tuned").predict(pairs) == pytest.approx(
+        adapted.predict(pairs), rel=1e-3
     )
     asp.prune_model(reranker.model)
     assert load_model(tmp_path / "out").predict(pairs) == pytest.approx(reranker.predict(pairs))

@@ -1,0 +1,170 @@
+"""Build an adapter's base model as it was trained, and merge the adapter into it."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from asp._optional import require
+from asp.checkpoint.format import CONFIG
+from asp.checkpoint.side_files import weight_files
+from asp.inference.pack import unpack
+from asp.model.adapter_guards import dense_adapter
+from asp.pruning.model_masks import remove_masks
+
+_AUTO_CLASSES = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "FEATURE_EXTRACTION": "AutoModel",
+}
+_CLASSIFIER_WEIGHT = re.compile(r"\.(classifier|score)(\.out_proj)?\.weight$")
+_SAMPLED_ENTRIES = 4096  # Of each weight, to tell merged weights from unmerged ones.
+
+
+def merged_model(folder: Path, base: Path, *, may_densify: bool) -> Any:
+    """Return the model in `base`, with the adapter in `folder` merged into it."""
+    model = _merge(_adapt(folder, base), folder, may_densify)
+    if model.can_generate() and (folder / "generation_config.json").is_file():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    # A causal classifier cannot read a batch without this, and an adapter has no config to hold it.
+    lacks_padding = not model.can_generate() and getattr(model.config, "pad_token_id", 0) is None
+    if lacks_padding and any(folder.glob("tokenizer*")):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        model.config.pad_token_id = tokenizer.pad_token_id
+    return model
+
+
+def includes_adapter(weights: Path, folder: Path, base: Path) -> bool:
+    """Tell whether `weights` holds the base model with the adapter merged, or the base model alone.
+
+    Raises:
+        ValueError: If it is close to neither.
+    """
+    adapted = _adapt(folder, base)
+    model = adapted.get_base_model()
+    names = [
+        name for name, layer in model.named_modules() if hasattr(type(layer), "get_base_layer")
+    ]
+    before = _sample_weights(model, names)
+    after = _sample_weights(_merge(adapted, folder, may_densify=True), names)
+    del adapted, model
+    own = _sample_weights(_load_base(weights, folder, *_read_adapter(folder)), names)
+    for is_merged, expected in ((True, after), (False, before)):
+        if (own - expected).norm() <= (after - before).norm() / 2:
+            return is_merged
+    raise ValueError("they match that base model neither with the adapter nor without it")
+
+
+def _sample_weights(model: nn.Module, layer_names: list[str]) -> Tensor:
+    """The first entries of those layers' own parameters, without any adapter's."""
+    samples = [
+        parameter.detach().flatten()[:_SAMPLED_ENTRIES].float()
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+        if name.replace(".base_layer", "").rpartition(".")[0] in layer_names and parameter.dim() > 1
+    ]
+    return torch.cat([torch.zeros(0), *samples])
+
+
+def _read_adapter(folder: Path) -> tuple[Any, Mapping[str, Tensor]]:
+    """Return the adapter's PEFT config and its tensors."""
+    peft = require("peft", "a folder with an adapter")
+    settings = peft.PeftConfig.from_pretrained(str(folder))
+    if settings.is_prompt_learning or settings.is_adaption_prompt:
+        raise ValueError(
+            f"{folder} holds a prompt-tuning adapter, which cannot be merged into weights. "
+            "Use its base model instead."
+        )
+    return settings, peft.load_peft_weights(str(folder), device="cpu")
+
+
+def _adapt(folder: Path, base: Path) -> Any:
+    settings, stored = _read_adapter(folder)
+    from peft import PeftModel
+
+    model = _load_base(base, folder, settings, stored)
+    if settings.task_type == "SEQ_CLS" and not any(map(_CLASSIFIER_WEIGHT.search, stored)):
+        settings.task_type = None  # Otherwise PEFT requires the adapter to bring a head.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Found missing adapter keys")
+        try:
+            return PeftModel.from_pretrained(
+                model, str(folder), config=settings, torch_device="cpu"
+            )
+        except UserWarning as missing:
+            raise ValueError(f"the adapter in {folder} does not fit its base model.") from missing
+
+
+def _merge(adapted: Any, folder: Path, may_densify: bool) -> Any:
+    model = adapted.get_base_model()
+    while (name := dense_adapter(model)) is not None:
+        if not may_densify:
+            raise ValueError(
+                f"the adapter in {folder} is dense, so merging it would fill the zeros of its "
+                "pruned base model. Run asp prune on the folder, which merges and prunes again, "
+                "or open it unmerged with PEFT."
+            )
+        remove_masks(model.get_submodule(name))
+    _untie_adapted_head(model)
+    return adapted.merge_and_unload()
+
+
+def _load_base(base: Path, folder: Path, settings: Any, stored: Mapping[str, Tensor]) -> Any:
+    """Load the base model with the head and the vocabulary that the adapter was trained with."""
+    described = folder if (folder / CONFIG).is_file() and not weight_files(folder) else base
+    config = transformers.AutoConfig.from_pretrained(described, trust_remote_code=False)
+    for key, tensor in stored.items():
+        if _CLASSIFIER_WEIGHT.search(key) and len(tensor) != config.num_labels:
+            config.num_labels = len(tensor)
+    class_name = (
+        _AUTO_CLASSES.get(settings.task_type)
+        or (settings.auto_mapping or {}).get("base_model_class")
+        or next(iter(config.architectures or ()), "AutoModel")
+    )
+    if not hasattr(transformers, class_name):
+        raise ValueError(f"the adapter in {folder} is for {class_name}, which transformers lacks.")
+    model, report = getattr(transformers, class_name).from_pretrained(
+        base,
+        config=config,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+        trust_remote_code=False,
+    )
+    for name in sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
+        is_supplied = any(key.replace(".base_layer", "").endswith(f".{name}") for key in stored)
+        if not is_supplied and not name.startswith("pooler."):
+            raise ValueError(f"neither the adapter in {folder} nor its base model holds {name!r}.")
+    unpack(model)  # An int8 base model cannot take an adapter.
+    if model.main_input_name == "input_ids":
+        _match_vocabulary(model, stored)
+    return model
+
+
+def _match_vocabulary(model: Any, stored: Mapping[str, Tensor]) -> None:
+    """PEFT stores the embedding table or the head whole if training added tokens."""
+    tables = (model.get_input_embeddings(), model.get_output_embeddings())
+    for name in (name for name, module in model.named_modules() if module in tables):
+        for key, tensor in stored.items():
+            if re.search(rf"\.{re.escape(name)}(\.token_adapter)?(\.base_layer)?\.weight$", key):
+                model.resize_token_embeddings(len(tensor), mean_resizing=False)
+
+
+def _untie_adapted_head(model: Any) -> None:
+    """Merging an adapter into a weight that the embedding and the head share would change both."""
+    if (head := model.get_output_embeddings()) is None or model.main_input_name != "input_ids":
+        return
+    layers = (model.get_input_embeddings(), head)
+    if any(hasattr(type(layer), "get_base_layer") for layer in layers):
+        table, head = (getattr(layer, "base_layer", layer) for layer in layers)
+        if head.weight is table.weight:
+            head.weight = nn.Parameter(head.weight.detach().clone())
+            model.config.tie_word_embeddings = False
