@@ -233,9 +233,11 @@ def test_samples_follow_transformers_distribution(top_k, top_p, min_p):
 
 
 def test_a_seed_repeats_a_sample():
+    served = llama()[1]  # Building it sets the seed.
+
     def sample(seed):
         torch.manual_seed(seed)
-        return llama()[1].generate(prompt(1, 4), do_sample=True, min_new_tokens=20).tolist()
+        return served.generate(prompt(1, 4), do_sample=True, min_new_tokens=20).tolist()
 
     assert sample(1) == sample(1) != sample(2)
 
