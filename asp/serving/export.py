@@ -101,6 +101,7 @@ def export(
             _add_end_tokens(manifest["language_model"]["defaults"], Text(extras))
         with archive.replacing(Path(path)) as draft:
             archive.write(draft, code, manifest, extras)
+    _native.share_symbols()  # So that libtorch's own loader can open the file in this process.
 
 
 def _add_end_tokens(defaults: dict[str, Any], text: Text) -> None:
