@@ -1,16 +1,17 @@
 """The public names, which `asp` hands out."""
 
 from asp._summary import Summary, summary
-from asp.calibration.comparison import Comparison, compare
 from asp.checkpoint.api import load_compressed, save_compressed
 from asp.compiler.api import compile
+from asp.evaluation.comparison import Comparison, compare
+from asp.exporting.export import export
 from asp.inference.pack import pack, unpack
 from asp.inference.quantize import quantize
+from asp.layers.exclusions import reset_excluded_layers, set_excluded_layers
+from asp.layers.registry import add_supported_layer, remove_supported_layer
 from asp.masks.checks import calculate_density, check_sparsity
 from asp.masks.create import create_mask
 from asp.masks.pattern import MASK_1D, MASK_2D_BEST, MASK_2D_GREEDY, MaskAlgo
-from asp.model.exclusions import reset_excluded_layers, set_excluded_layers
-from asp.model.registry import add_supported_layer, remove_supported_layer
 from asp.optim.decorate import decorate
 from asp.optim.policies.gmp import GMP
 from asp.optim.policies.regrowth import SET, RigL
@@ -20,8 +21,7 @@ from asp.pruning.permute import permute_channels
 from asp.pruning.prune import prepare, prune_model
 from asp.recovery.distill import distill
 from asp.recovery.sensitivity import sensitivity
-from asp.serving.export import export
-from asp.serving.loading import load_exported
+from asp.runtime.loading import load_exported
 
 __all__ = [
     "GMP",

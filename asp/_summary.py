@@ -15,15 +15,15 @@ from asp._compat.tensors import quantized_dtype
 from asp._table import table
 from asp.distributed import fsdp
 from asp.distributed.sharding import is_sharded, whole
+from asp.layers.candidates import Candidate, find_candidates
+from asp.layers.exclusions import excluded_parameters
+from asp.layers.prunable import mark_skipped
 from asp.masks.checks import calculate_density, infer_pattern
 from asp.masks.pattern import NM, Pattern
-from asp.model import runs, state
-from asp.model.candidates import Candidate, find_candidates
-from asp.model.exclusions import excluded_parameters
-from asp.model.packed import Packed
-from asp.model.prunable import mark_skipped
-from asp.model.runs import DENSE, Run
-from asp.model.weights import unwrap, weights_of
+from asp.state import model_state, runs
+from asp.state.packed import Packed
+from asp.state.runs import DENSE, Run
+from asp.state.weights import unwrap, weights_of
 
 _LOST = "lost its pattern: call asp.apply_masks(model)"
 _OTHERS_SHOWN = 4
@@ -116,12 +116,12 @@ def summary(model: nn.Module) -> Summary:
     'its input dimension (3) is not divisible by 4'
     """
     model = unwrap(model)
-    was_searched = any(state.finding_of(weight) for weight in weights_of(model))
+    was_searched = any(model_state.finding_of(weight) for weight in weights_of(model))
     candidates = find_candidates(model, trace=not was_searched)
     mark_skipped(model, candidates, NM(2, 4))
     excluded = excluded_parameters()
     for candidate in candidates:
-        finding = state.finding_of(candidate.weight)
+        finding = model_state.finding_of(candidate.weight)
         if finding is not None and candidate.unprunable is None:
             candidate.skipped = excluded.get(id(candidate.weight.tensor), finding.skipped)
             candidate.fallback, candidate.choice = finding.fallback, finding.choice
@@ -143,7 +143,7 @@ def summarize(model: nn.Module, candidates: list[Candidate]) -> Summary:
 
 
 def _describe(candidate: Candidate, is_compiled: bool) -> _Layer:
-    tensor, mask = candidate.weight.tensor, state.mask_of(candidate.weight)
+    tensor, mask = candidate.weight.tensor, model_state.mask_of(candidate.weight)
     module, run, dtype = candidate.weight.places[0].module, None, tensor.dtype
     if isinstance(module, Packed):
         tensor, dtype, run = module.contents()

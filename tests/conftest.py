@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from asp import _native
 from asp.backends import autotune
 from asp.formats import table
-from asp.model import registry
+from asp.layers import registry
 
 settings.register_profile(
     "quick",

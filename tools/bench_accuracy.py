@@ -28,9 +28,9 @@ from benchmarks.texts import batched, encyclopedia, reviews, wikitext
 from torch import nn
 
 import asp
-from asp.calibration.fast_products import FastProducts
+from asp.calibration.fast_matmuls import FastProducts
 from asp.cli.prune import perplexity
-from asp.cli.texts import windows
+from asp.data.tokenizing import windows
 
 STAGES = ("dense", "magnitude", "wanda", "sparsegpt", "admm", "distill", "int8", "int8-calibrated")
 

@@ -15,9 +15,8 @@ Pickled = TypeVar("Pickled")
 
 _MOVED = {
     "asp.kernels.packed_layers": "asp.inference.packed_layers",
-    "asp.layers.fused_path": "asp.model.fused_path",
-    "asp.layers.mask": "asp.model.mask",
-    "asp.layers.state": "asp.model.state",
+    "asp.layers.mask": "asp.state.mask",
+    "asp.layers.state": "asp.state.model_state",
     "asp.optim.mover": "asp.optim.mask_updater",
     "asp.policies.gmp": "asp.optim.policies.gmp",
     "asp.policies.regrowth": "asp.optim.policies.regrowth",
@@ -28,7 +27,7 @@ _MOVED = {
 }
 # A module that was cut out of one of those, which still imports its names.
 _SPLIT_OFF = {"asp.inference.packing": "asp.kernels.packed_layers"}
-_REMOVED_PACKAGES = ("asp.kernels", "asp.layers", "asp.policies")
+_REMOVED_PACKAGES = ("asp.kernels", "asp.policies")
 
 
 def pinned(definition: Pickled) -> Pickled:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from asp.backends import tuning_cache
 from asp.backends.backend import Backend, Problem
-from asp.model.runs import DENSE, Run, bucket_of
+from asp.state.runs import DENSE, Run, bucket_of
 
 TURNED_OFF = Run(DENSE, 'turned off by kernels="dense"')
 TOO_SMALL = Run(DENSE, "too small: calling a kernel would cost more than it saves")

@@ -8,8 +8,8 @@ from typing import ClassVar, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from asp.backends.product import Epilogue, Geometry
-from asp.formats.weight import SparseWeight
+from asp.backends.matmul import Epilogue, Geometry
+from asp.formats.format import SparseWeight
 
 
 class Layout(NamedTuple):

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from asp import _native
 from asp.backends.backend import Backend, Problem
-from asp.backends.product import NO_EPILOGUE, Epilogue, Geometry
+from asp.backends.matmul import NO_EPILOGUE, Epilogue, Geometry
 from asp.formats import table
+from asp.formats.format import SparseWeight
 from asp.formats.panels import DTYPES, matrix_of, matrix_shape, weight_of
 from asp.formats.table import DENSE_INT8, FLOAT, GENERAL, TWO_FOUR, WITH_KERNELS
-from asp.formats.weight import SparseWeight
 
 _POINTWISE = Geometry((1, 1), (0, 0), (1, 1), channels_last=False)
 _kept_entries = _native.op("kept_entries")

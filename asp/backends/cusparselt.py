@@ -17,8 +17,8 @@ from torch import Tensor
 
 from asp._compat import cusparselt as calls
 from asp.backends.backend import Backend, Problem
-from asp.backends.product import ACTIVATIONS, LINEAR, Epilogue, Geometry
-from asp.formats.weight import SparseWeight
+from asp.backends.matmul import ACTIVATIONS, LINEAR, Epilogue, Geometry
+from asp.formats.format import SparseWeight
 from asp.masks.checks import holds
 from asp.masks.pattern import NM
 

@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 
 from asp import _native
-from asp.model.runs import Run
+from asp.state.runs import Run
 
 VERSION = 1
 _LARGEST_FILE = 1 << 16

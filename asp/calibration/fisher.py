@@ -19,10 +19,10 @@ from asp._progress import progress
 from asp.calibration.algebra import exact, times_transposed
 from asp.calibration.batches import Batch, Padding, blamed, evaluating, is_out_of_memory
 from asp.calibration.divergence import floats_of, logits_of
-from asp.calibration.fast_products import is_checkpointed
+from asp.calibration.fast_matmuls import is_checkpointed
 from asp.calibration.interception import Interceptor, Multiply, WeightIndex
+from asp.calibration.matmul_calls import Use
 from asp.calibration.module_state import ModuleState
-from asp.calibration.uses import Use
 
 # Meets a product with a weight as it runs, and gives what is to get its output's gradient.
 Visit = Callable[[int, Use, Tensor, Multiply], Callable[[Tensor], None]]

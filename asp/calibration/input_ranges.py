@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from asp._compat.modules import rescaled_linears
 from asp.calibration.batches import Calibration, Padding, blamed, evaluating, read_batches
-from asp.calibration.fast_products import FastProducts
+from asp.calibration.fast_matmuls import FastProducts
 from asp.calibration.random_inputs import random_inputs
 from asp.graph.capture import preserving_rng
-from asp.graph.stand_ins import stand_in
+from asp.graph.shallow_clone import stand_in
 
 _RANDOM_TOKENS = 128
 _SCALE_GROUP = 128  # The int8 kernels round this many inputs of a token with one scale.

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from asp._native import has_memory
-from asp.calibration import uses
+from asp.calibration import matmul_calls
 from asp.calibration.batches import Padding
-from asp.calibration.fast_products import call_fast
-from asp.calibration.uses import Use
+from asp.calibration.fast_matmuls import call_fast
+from asp.calibration.matmul_calls import Use
 
 # Makes the product, having passed each tensor operand through its argument.
 Multiply = Callable[[Callable[[Tensor], Tensor]], Any]
@@ -72,11 +72,11 @@ class Interceptor(TorchFunctionMode):
     ) -> Any:
         name, kwargs = getattr(function, "__name__", "").partition(".")[0], kwargs or {}
         self.notice(name, args, kwargs)
-        if function is uses.ATTENTION:
-            return self._attend(uses.attention_arguments(args, kwargs))
-        if not uses.is_product(name):
+        if function is matmul_calls.ATTENTION:
+            return self._attend(matmul_calls.attention_arguments(args, kwargs))
+        if not matmul_calls.is_product(name):
             return call_fast(function, args, kwargs)
-        found = uses.uses_of(name, args, kwargs, self._is_wanted, self.padding)
+        found = matmul_calls.uses_of(name, args, kwargs, self._is_wanted, self.padding)
         return self._product(found, function, args, kwargs)
 
     def _is_wanted(self, operand: Any) -> bool:
@@ -97,8 +97,8 @@ class Interceptor(TorchFunctionMode):
         weight, bias = given["out_proj_weight"], given["out_proj_bias"]
         identity = torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)
         given.update(out_proj_weight=identity, out_proj_bias=None)
-        found = uses.projection_uses(given, self.padding)
-        heads, attention = self._product(found, uses.ATTENTION, (), given)
+        found = matmul_calls.projection_uses(given, self.padding)
+        heads, attention = self._product(found, matmul_calls.ATTENTION, (), given)
         rows_of = functools.partial(self.padding.rows, is_batch_first=False)
-        found = iter([uses.linear_use(weight, heads, rows_of)])
+        found = iter([matmul_calls.linear_use(weight, heads, rows_of)])
         return self._product(found, F.linear, (heads, weight, bias), {}), attention

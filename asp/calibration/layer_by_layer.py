@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from asp.calibration.activation_cache import Memo
 from asp.calibration.batches import Batch, Padding, blamed, evaluating
+from asp.calibration.hessian import Moments
 from asp.calibration.interception import Interceptor, Multiply, WeightIndex, same_view
-from asp.calibration.memo import Memo
-from asp.calibration.moments import Moments
-from asp.calibration.uses import Use
+from asp.calibration.matmul_calls import Use
 
 _Key = tuple[int, int, tuple[int, ...], tuple[int, ...]]  # a weight's number, and a view of it
 _ADDITIONS = ("add", "add_", "__add__", "__radd__", "__iadd__")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from asp.model.language import count_positions
+from asp._compat.language_models import count_positions
 
 _IMAGE_SIDE, _MOST_IMAGE_CHANNELS, _AUDIO_SAMPLES = 224, 4, 16000
 

@@ -14,15 +14,15 @@ from torch import nn
 from asp._compat.modules import is_transformers_model, rename_legacy_keys
 from asp.checkpoint import loading
 from asp.checkpoint.files import entry_file, find_shards, open_shard, read_json
-from asp.checkpoint.format import CONFIG
+from asp.checkpoint.metadata import CONFIG
 from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.saving import Snapshot, save_module
 from asp.checkpoint.writer import SHARD_SIZE, parse_size
 from asp.distributed import fsdp
-from asp.model import exclusions
-from asp.model.change import Change
-from asp.model.packed import refuse_packed
-from asp.model.weights import named_modules, unwrap
+from asp.layers import exclusions
+from asp.state.packed import refuse_packed
+from asp.state.transaction import Change
+from asp.state.weights import named_modules, unwrap
 
 Model = TypeVar("Model", bound=nn.Module)
 

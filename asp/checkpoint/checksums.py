@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from asp.checkpoint.files import Part, read_json
-from asp.checkpoint.format import DTYPES, has_checksums
+from asp.checkpoint.metadata import DTYPES, has_checksums
 
 ID, _PREVIOUS, _CHECKSUMS = "asp_id", "asp_previous_id", "asp_checksums"
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}

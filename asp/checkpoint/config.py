@@ -6,7 +6,7 @@ import copy
 import sys
 from typing import Any
 
-from asp.checkpoint.format import DIFFUSERS_STEM, NAME, STEM
+from asp.checkpoint.metadata import DIFFUSERS_STEM, NAME, STEM
 from asp.checkpoint.zero_counts import ZeroCounts
 
 METHOD = "asp"

@@ -14,7 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from asp.checkpoint.format import DTYPES, ENTRIES
+from asp.checkpoint.metadata import DTYPES, ENTRIES
 
 Result = TypeVar("Result")
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from asp.checkpoint.files import Part
-from asp.checkpoint.format import BITMASK, SHAPE
+from asp.checkpoint.metadata import BITMASK, SHAPE
 from asp.checkpoint.stored import Stored
 
 _FOREIGN_PARTS = (".compressed", ".bitmask", ".shape")

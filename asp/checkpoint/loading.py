@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from asp import _native
 from asp._compat.modules import buffers_in, copy_versions, note_unscaled
 from asp._progress import progress
-from asp.checkpoint.format import MaskNote
+from asp.checkpoint.metadata import MaskNote
 from asp.checkpoint.quantized import Quantized
 from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.restoring import Restorer
 from asp.distributed.sharding import is_sharded, own_part
-from asp.model.change import Change, overwrite
-from asp.model.weights import Place, Weight, named_modules, plain_key, weights_of
+from asp.state.transaction import Change, overwrite
+from asp.state.weights import Place, Weight, named_modules, plain_key, weights_of
 
 _NAMES_SHOWN = 3
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from asp.checkpoint.files import Part
-from asp.checkpoint.format import INT8_PARTS, KEPT_ZEROS, SHAPE, Notes
+from asp.checkpoint.metadata import INT8_PARTS, KEPT_ZEROS, SHAPE, Notes
 from asp.checkpoint.stored import Stored
 from asp.formats import bitmask, table
-from asp.formats.weight import SparseWeight
+from asp.formats.format import SparseWeight
 from asp.inference.packing import Packing, kernel_view
 
 

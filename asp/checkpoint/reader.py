@@ -7,7 +7,7 @@ from pathlib import Path
 
 from asp.checkpoint import checksums, layouts
 from asp.checkpoint.files import Part, despite_saves, entry_of, find_shards, open_shard
-from asp.checkpoint.format import BITMASK, NAME, NO_VERSION, OWN_METADATA, Notes
+from asp.checkpoint.metadata import BITMASK, NAME, NO_VERSION, OWN_METADATA, Notes
 from asp.checkpoint.quantized import take_quantized
 from asp.checkpoint.stored import Stored
 

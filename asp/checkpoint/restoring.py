@@ -10,17 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from asp import _native
-from asp.checkpoint.format import MaskNote
+from asp.checkpoint.metadata import MaskNote
 from asp.checkpoint.quantized import Quantized
 from asp.checkpoint.reader import Checkpoint
 from asp.distributed.sharding import whole
 from asp.inference.pack import Packer
+from asp.layers.candidates import find_candidates
+from asp.layers.exclusions import excluded_parameters
 from asp.masks.checks import evident_pattern
-from asp.model import state
-from asp.model.candidates import find_candidates
-from asp.model.exclusions import excluded_parameters
-from asp.model.mask import Mask
-from asp.model.weights import Weight
+from asp.state import model_state
+from asp.state.mask import Mask
+from asp.state.weights import Weight
 
 
 class Restorer:
@@ -63,7 +63,7 @@ class Restorer:
         ranges, *others = packed.tensors
         ranges = ranges.to(ranges.dtype if tensor.is_meta else tensor.dtype)
         packing = packing if self._with_mask else replace(packing, pattern=None, kept_zeros=None)
-        if old := state.mask_of(weight):
+        if old := model_state.mask_of(weight):
             old.warn_if_flattened(packing.pattern)
         quantizer.add(weight, packing, packed._replace(tensors=(ranges, *others)))
         quantizer.carry_out()
@@ -77,9 +77,9 @@ class Restorer:
             return
         with torch.inference_mode(False):
             mask = self._mask(weight, note, kept) if self._with_mask else None
-        if mask and (old := state.mask_of(weight)):
+        if mask and (old := model_state.mask_of(weight)):
             old.warn_if_flattened(mask.pattern)
-        state.set_mask(weight, mask)
+        model_state.set_mask(weight, mask)
         input_dim = self._input_dims[weight] if note is None else note.input_dim
         if self._packer is not None and input_dim is not None:
             del mask

@@ -16,7 +16,7 @@ from asp._compat.modules import rescaled_linears
 from asp._progress import progress
 from asp.checkpoint.config import describing, is_diffusers, is_timm
 from asp.checkpoint.files import write_json
-from asp.checkpoint.format import CONFIG, MaskNote
+from asp.checkpoint.metadata import CONFIG, MaskNote
 from asp.checkpoint.staging import staged
 from asp.checkpoint.writer import Writer
 from asp.checkpoint.zero_counts import ZeroCounts
@@ -24,10 +24,10 @@ from asp.distributed import sharding
 from asp.formats import bitmask
 from asp.inference.packed_layers import PACKED_KEYS, PackedLayer, packed_weights
 from asp.inference.read_only import ReadOnly
-from asp.model import state
-from asp.model.exclusions import exclusions_by_name
-from asp.model.mask import Mask
-from asp.model.weights import plain_state
+from asp.layers.exclusions import exclusions_by_name
+from asp.state import model_state
+from asp.state.mask import Mask
+from asp.state.weights import plain_state
 
 
 class Snapshot:
@@ -37,7 +37,7 @@ class Snapshot:
         self.state = plain_state(model)
         self.exclusions = exclusions_by_name(model)
         self._masks: dict[Hashable, Mask | PackedLayer] = {
-            identity(weight.tensor): mask for weight, mask in state.masked_weights(model)
+            identity(weight.tensor): mask for weight, mask in model_state.masked_weights(model)
         }
         for weight in packed_weights(model):
             self._unpack(cast(PackedLayer, weight.places[0].module), weight.tensor)

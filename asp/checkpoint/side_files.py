@@ -8,7 +8,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from asp.checkpoint.files import read_json, write_json
-from asp.checkpoint.format import CONFIG, DIFFUSERS_STEM, ENTRIES, STEM
+from asp.checkpoint.metadata import CONFIG, DIFFUSERS_STEM, ENTRIES, STEM
 
 OTHER_WEIGHTS = (
     *("*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "*.ot", "*.gguf", "*.npz"),

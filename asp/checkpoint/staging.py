@@ -17,7 +17,7 @@ from pathlib import Path
 
 from asp.checkpoint.config import is_compressed
 from asp.checkpoint.files import entry_file, read_json, weight_map
-from asp.checkpoint.format import CONFIG, DIFFUSERS_STEM, ENTRIES, INDEX_END, STEM, WEIGHTS_END
+from asp.checkpoint.metadata import CONFIG, DIFFUSERS_STEM, ENTRIES, INDEX_END, STEM, WEIGHTS_END
 
 _STAGE = ".asp-saving"
 _SHARD = re.compile(rf"({STEM}|{DIFFUSERS_STEM})(-asp\d+)?-\d{{5}}-of-\d{{5}}\.safetensors")

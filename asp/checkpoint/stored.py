@@ -10,7 +10,7 @@ from torch import Tensor
 
 from asp.checkpoint.files import Part
 from asp.formats import bitmask, table
-from asp.formats.weight import SparseWeight
+from asp.formats.format import SparseWeight
 
 _MOST_DIMENSIONS = 64
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from asp.checkpoint import checksums
 from asp.checkpoint.config import shard_limit, stem_for
 from asp.checkpoint.files import write_json
-from asp.checkpoint.format import (
+from asp.checkpoint.metadata import (
     BITMASK,
     DTYPES,
     INDEX_END,
@@ -27,7 +27,7 @@ from asp.checkpoint.format import (
 from asp.checkpoint.quantized import parts_of
 from asp.checkpoint.staging import free_shard_names
 from asp.formats import bitmask, table
-from asp.formats.weight import SparseWeight
+from asp.formats.format import SparseWeight
 from asp.inference.packing import Packing
 
 SHARD_SIZE = "512MB"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from asp.checkpoint.format import OPAQUE
+from asp.checkpoint.metadata import OPAQUE
 from asp.formats import bitmask
 from asp.masks.checks import PRUNED_FROM, holds, infer_pattern
 from asp.masks.pattern import NM, Pattern, Unstructured

@@ -13,12 +13,12 @@ from torch import Tensor
 
 import asp
 from asp import _native
+from asp._compat.language_models import count_positions, is_causal
 from asp._table import table
 from asp.calibration.divergence import floats_of
-from asp.cli.inputs import made_up_inputs, main_input
-from asp.cli.models import Opened, open_model
 from asp.cli.prune import prune
-from asp.model.language import count_positions, is_causal
+from asp.hf.example_inputs import made_up_inputs, main_input
+from asp.hf.loaded_model import Opened, open_model
 
 _FEWEST_ROUNDS = 5
 

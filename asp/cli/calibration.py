@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import asp
-from asp.cli.batches import Batches, can_write, open_data, own_batches, read_batches
-from asp.cli.data.reading import Reading
-from asp.cli.models import NoTokenizerError, Opened
+from asp.data.reading import Reading
+from asp.hf.batches import Batches, can_write, open_data, own_batches, read_batches
+from asp.hf.loaded_model import NoTokenizerError, Opened
 
 EVAL_SPLITS = ("test", "validation")
 CALIBRATION_SEED, EVAL_SEED = 0, 1  # For the samples that a model generates itself.

@@ -7,9 +7,9 @@ import json
 import sys
 
 import asp
-from asp.cli.batches import can_write, data_for, open_data, own_batches, read_batches
 from asp.cli.calibration import EVAL_SEED, EVAL_SPLITS
-from asp.cli.models import open_to_measure, parse_device
+from asp.hf.batches import can_write, data_for, open_data, own_batches, read_batches
+from asp.hf.loaded_model import open_to_measure, parse_device
 
 
 def run(options: argparse.Namespace) -> None:

@@ -6,14 +6,14 @@ import argparse
 import functools
 from pathlib import Path
 
-from asp.checkpoint import convert
-from asp.checkpoint.components import components_of, rewrite
 from asp.checkpoint.files import find_shards
 from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.side_files import ADAPTER_CONFIG, weight_files
-from asp.cli.destination import Destination, require_writable
 from asp.cli.sources import locate, shard_bytes
 from asp.cli.text import size
+from asp.folders import convert
+from asp.folders.components import components_of, rewrite
+from asp.folders.destination import Destination, require_writable
 
 
 def run(options: argparse.Namespace) -> None:

@@ -7,8 +7,8 @@ import warnings
 from pathlib import Path
 
 import asp
-from asp.cli.batches import data_for
-from asp.cli.models import Opened
+from asp.hf.batches import data_for
+from asp.hf.loaded_model import Opened
 
 # Past these, users of the model would notice at once. A language model's next token is often a
 # close call, so its agreement says little.

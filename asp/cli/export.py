@@ -6,10 +6,10 @@ import argparse
 import logging
 
 from asp.cli.calibration import open_data_files
-from asp.cli.export_model import export_model, require_exportable
-from asp.cli.models import open_model
 from asp.cli.quantize import quantize_and_report
-from asp.serving.archive import is_export, refuse_folder
+from asp.hf.export_inputs import export_model, require_exportable
+from asp.hf.loaded_model import open_model
+from asp.runtime.archive import is_export, refuse_folder
 
 
 def run(options: argparse.Namespace) -> None:

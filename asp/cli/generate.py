@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asp.serving import archive
-from asp.serving.generation import ExportedLanguageModel
-from asp.serving.text import Message, Text
+from asp.runtime import archive
+from asp.runtime.generation import ExportedLanguageModel
+from asp.runtime.tokenizer import Message, Text
 
 _SAMPLING = ("temperature", "top_k", "top_p")
 _CONTROLS = re.compile("[\0-\b\v-\x1f\x7f-\x9f]")  # a terminal would obey them

@@ -9,14 +9,14 @@ from typing import Any
 
 from asp._progress import progress
 from asp._table import table
-from asp.checkpoint.components import components_of
-from asp.checkpoint.format import MaskNote
+from asp.checkpoint.metadata import MaskNote
 from asp.checkpoint.quantized import Quantized
 from asp.checkpoint.reader import DENSE, Checkpoint
 from asp.checkpoint.stored import Stored
 from asp.checkpoint.zero_counts import count_nonzero, pattern_of
 from asp.cli.sources import locate
 from asp.cli.text import size
+from asp.folders.components import components_of
 from asp.masks.checks import holds
 
 

@@ -11,15 +11,15 @@ import torch.nn.functional as F
 
 import asp
 from asp import _native
+from asp._compat.language_models import is_causal
 from asp._progress import progress
 from asp.cli import cost
-from asp.cli.batches import Batches, can_write, data_for
 from asp.cli.calibration import open_data_files, read_data
-from asp.cli.destination import Destination, require_writable
-from asp.cli.models import NoTokenizerError, Opened, open_to_measure, parse_device
 from asp.cli.sources import shard_bytes
+from asp.folders.destination import Destination, require_writable
+from asp.hf.batches import Batches, can_write, data_for
+from asp.hf.loaded_model import NoTokenizerError, Opened, open_to_measure, parse_device
 from asp.masks.pattern import parse_pattern
-from asp.model.language import is_causal
 from asp.pruning.method import Solver, all_methods
 
 _QUANTIZATION_TRIAL_BATCHES = 16

@@ -9,10 +9,10 @@ import asp
 from asp import _native
 from asp.cli import cost
 from asp.cli.calibration import Data, DataFiles, open_data_files, read_data
-from asp.cli.destination import Destination, require_writable
-from asp.cli.inputs import made_up_inputs
-from asp.cli.models import Opened, open_model, use_final_outputs
 from asp.cli.sources import shard_bytes
+from asp.folders.destination import Destination, require_writable
+from asp.hf.example_inputs import made_up_inputs
+from asp.hf.loaded_model import Opened, open_model, use_final_outputs
 
 _RANDOM_SAMPLES, _RANDOM_TOKENS = 8, 64
 

@@ -15,8 +15,8 @@ from asp._native import has_memory
 from asp.compiler.backend import Backend
 from asp.compiler.methods import RECOMPILE_LIMIT, CompiledGenerate, around_text
 from asp.distributed import fsdp
-from asp.model import runs, state
-from asp.model.exclusions import load_from_configs
+from asp.layers.exclusions import load_from_configs
+from asp.state import model_state, runs
 
 _KERNELS = ("auto", "sparse", "dense")
 
@@ -89,7 +89,7 @@ def compile(
 def _warn_if_pattern_lost(model: nn.Module) -> None:
     """The backend does too, but does not see a model whose graph is cached already."""
     gathered = fsdp.sharded_behind()
-    for weight, mask in state.masked_weights(model):
+    for weight, mask in model_state.masked_weights(model):
         tensor = weight.tensor
         is_here = has_memory(tensor) and not tensor.is_meta and id(tensor) not in gathered
         if is_here and mask.warn_if_lost(tensor, "runs dense"):

@@ -15,7 +15,7 @@ from torch import fx
 
 from asp.compiler.match import Match
 from asp.compiler.rewrite import replace_linear
-from asp.graph.products import products
+from asp.graph.matmuls import products
 
 aten = torch.ops.aten
 _FEWEST_BYTES = 16 << 20

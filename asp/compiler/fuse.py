@@ -20,7 +20,7 @@ from asp.backends.cpu import CPU
 from asp.backends.devices import backend_for
 from asp.formats.int8 import Int8
 from asp.formats.table import INT8
-from asp.graph.products import operation_name, replace_node, written_nodes
+from asp.graph.matmuls import operation_name, replace_node, written_nodes
 
 aten = torch.ops.aten
 _PRODUCTS = ("asp.packed_linear.", "asp.packed_convolution.", "asp.product_by_size.")

@@ -15,13 +15,13 @@ from torch import Tensor, fx
 
 from asp._compat import dynamo
 from asp.compiler.match import Match
-from asp.compiler.needs import Fetch
 from asp.compiler.packed_copies import track
+from asp.compiler.packed_inputs import Fetch
 from asp.compiler.plan import Plan
 from asp.compiler.rewrite import Supplies
-from asp.model import runs, state
-from asp.model.runs import Call
-from asp.model.versions import forgive_reads
+from asp.state import model_state, runs
+from asp.state.runs import Call
+from asp.state.versions import forgive_reads
 
 _MOST_BINDINGS = 1024
 Binding = tuple[Call, list[tuple[int, Fetch]]]  # the graph with one model's weights
@@ -81,9 +81,9 @@ class Guard:
         def run_dense(*args: Any) -> Any:
             """With nothing to check or supply, as for a model that is too small, speed counts."""
             nonlocal last
-            if last[0] != id(args[first]) or last[1] != state.generation():
+            if last[0] != id(args[first]) or last[1] != model_state.generation():
                 ready: Any = self._prepare([args[at] for at in self._weights])
-                last = id(args[first]), state.generation(), ready[0]
+                last = id(args[first]), model_state.generation(), ready[0]
             last[2].at, last[2].caller = next(runs.clock), runs.current_caller
             return compiled(*args)
 
@@ -96,10 +96,10 @@ class Guard:
 
     def _prepare(self, weights: Sequence[Tensor]) -> tuple[Call, list[Tensor]] | None:
         key, (generation, bindings) = tuple(map(id, weights)), self._bindings
-        if generation != state.generation() or key not in bindings:
+        if generation != model_state.generation() or key not in bindings:
             track(weights)
-            if generation != state.generation() or len(bindings) >= _MOST_BINDINGS:
-                self._bindings = _, bindings = state.generation(), {}
+            if generation != model_state.generation() or len(bindings) >= _MOST_BINDINGS:
+                self._bindings = _, bindings = model_state.generation(), {}
             bindings[key] = self._bind(weights)
         if (binding := bindings[key]) is None:
             return None

@@ -7,15 +7,15 @@ from typing import Any
 
 from torch import fx
 
-from asp.compiler.attention import is_attention, open_attention
+from asp.compiler.decompose_attention import is_attention, open_attention
 from asp.compiler.dense_head import sum_rows_if_large
 from asp.compiler.fuse import fuse, int8_format, is_sparse_product
+from asp.compiler.fuse_qkv import join_linears
+from asp.compiler.lower_sdpa import lower_attention
 from asp.compiler.match import Match, match, match_node
-from asp.compiler.own_attention import lower_attention
 from asp.compiler.packed_copies import track
 from asp.compiler.plan import Options, Plan, examine, plan
 from asp.compiler.rewrite import Supplies, rewrite
-from asp.compiler.shared_inputs import join_linears
 from asp.compiler.sparsified import lower_sparsified
 from asp.compiler.weights import Scope, is_written, scopes_of
 from asp.inference.read_only import REFUSAL, read_only

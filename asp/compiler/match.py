@@ -13,11 +13,11 @@ from torch import Tensor, fx
 from asp._compat.dynamo import example_value, is_transformed
 from asp._compat.library import is_higher_order
 from asp.backends import devices
-from asp.backends.product import LINEAR, Geometry, split_padding
-from asp.compiler.attention import first_output, is_attention
+from asp.backends.matmul import LINEAR, Geometry, split_padding
+from asp.compiler.decompose_attention import first_output, is_attention
 from asp.compiler.weights import GraphWeight, Scope, View, is_checkpoint, origin_of
-from asp.graph.products import Product, operation_name, products
-from asp.model.runs import STACKED_EXPERTS
+from asp.graph.matmuls import Product, operation_name, products
+from asp.state.runs import STACKED_EXPERTS
 
 _CHANGED_IN_GRAPH = "the graph converts or changes the weight before it multiplies"
 # They multiply by a weight, in ways that no kernel covers.

@@ -18,17 +18,17 @@ from asp._native import has_memory
 from asp.backends.autotune import fall_back
 from asp.backends.backend import Layout
 from asp.backends.devices import backend_for
-from asp.compiler import standing
+from asp.compiler import mask_lookup
 from asp.compiler.weights import View
+from asp.formats.format import SparseWeight
 from asp.formats.table import FORMATS
-from asp.formats.weight import SparseWeight
 from asp.masks.checks import calculate_density
 from asp.masks.pattern import NM
-from asp.model import state
-from asp.model.aliases import renew_searches
-from asp.model.mask import Mask
-from asp.model.runs import NOT_SPARSE
-from asp.model.versions import version_of, watch
+from asp.state import model_state
+from asp.state.aliases import renew_searches
+from asp.state.mask import Mask
+from asp.state.runs import NOT_SPARSE
+from asp.state.versions import version_of, watch
 
 _OTHER_PATTERN = "on a GPU, only 2:4 along the inputs has a kernel"
 # With fewer zeros no kernel could win, so only a mask makes such a weight count as sparse.
@@ -91,7 +91,7 @@ class PackedCopy:
 
     def _examine(self, parameter: Tensor) -> Contents:
         (view, dtype, _, format), backend = self.recipe, backend_for(parameter)
-        mask = standing.mask_of(parameter)
+        mask = mask_lookup.mask_of(parameter)
         if mask is None and calculate_density(view.of(parameter)) > _DENSEST_UNMASKED:
             return Contents(_rough_version, _rough_version(parameter), NOT_SPARSE.reason)
         watch(parameter)
@@ -130,7 +130,7 @@ def _vouches(mask: Mask, parameter: Tensor, view: View) -> bool:
 
 def _rough_version(parameter: Tensor) -> Hashable:
     """For a dense weight, which runs dense and so is right whatever write this misses."""
-    is_masked = standing.mask_of(parameter) is not None
+    is_masked = mask_lookup.mask_of(parameter) is not None
     return write_count(parameter), id(parameter.untyped_storage()), is_masked
 
 
@@ -144,7 +144,7 @@ def track(parameters: Iterable[Tensor]) -> None:
             weakref.finalize(parameter, _free, _copies.setdefault(parameter, {}))
             if has_memory(parameter):
                 renew_searches(parameter)
-            state.note_change()
+            model_state.note_change()
 
 
 def copy_of(parameter: Tensor, recipe: Recipe) -> PackedCopy:
@@ -159,4 +159,4 @@ def _free(copies: dict[Recipe, PackedCopy]) -> None:
         copy = copies.popitem()[1]
         copy.is_needed = False
         copy.release()
-    state.note_change()
+    model_state.note_change()

@@ -16,14 +16,14 @@ from asp._compat.dynamo import example_value
 from asp.backends.autotune import FAILED, TOO_SMALL, TURNED_OFF, is_too_small
 from asp.backends.backend import Layout
 from asp.backends.devices import backend_for
-from asp.compiler import standing
+from asp.compiler import mask_lookup
+from asp.compiler.autotuning_inputs import Trial, most_expected_tokens
 from asp.compiler.match import Match
-from asp.compiler.needs import Need, is_as_fast
 from asp.compiler.packed_copies import Recipe, copy_of
-from asp.compiler.trials import Trial, most_expected_tokens
+from asp.compiler.packed_inputs import Need, is_as_fast
 from asp.formats.table import GENERAL
-from asp.model.runs import DENSE, INPUT_GRADIENT, NOT_SPARSE, OUTPUT, WEIGHT_GRADIENT, Run
-from asp.model.versions import REPACKED, is_unwatchable
+from asp.state.runs import DENSE, INPUT_GRADIENT, NOT_SPARSE, OUTPUT, WEIGHT_GRADIENT, Run
+from asp.state.versions import REPACKED, is_unwatchable
 
 _OTHER_OPERAND = Run(DENSE, "the product's other operand is the sparse one")
 _NOT_TRANSPOSABLE = Run(DENSE, "the weight's transpose is not 2:4: prune with MASK_2D_BEST")
@@ -90,21 +90,21 @@ def examine(match: Match, options: Options) -> Plan:
     """All that can be said without timing. It has no `runs` yet if a sparse kernel could serve."""
     parameter, is_trained, result = match.weight.parameter, match.is_trained, Plan()
     keeps_gradient = options.sparse_weight_grad and is_trained
-    if keeps_gradient and (refusal := standing.policy_refusal(parameter)):
+    if keeps_gradient and (refusal := mask_lookup.policy_refusal(parameter)):
         raise ValueError(refusal)
     reason: str | None
     if options.kernels == "dense":
         reason = TURNED_OFF.reason
     elif match.view is None:
-        reason = standing.exclusion(parameter) or match.unsupported_reason
+        reason = mask_lookup.exclusion(parameter) or match.unsupported_reason
     elif options.kernels == "auto" and not keeps_gradient and _is_always_small(match):
         # It stays dense whatever it holds, so calls need not pay for guarding it.
-        reason = standing.exclusion(parameter) or TOO_SMALL.reason
+        reason = mask_lookup.exclusion(parameter) or TOO_SMALL.reason
     else:
-        reason = known = standing.dense_reason(parameter, is_trained)
+        reason = known = mask_lookup.dense_reason(parameter, is_trained)
         result.still_holds = lambda weight: (
-            standing.dense_reason(weight, is_trained) == known
-            and not (keeps_gradient and standing.policy_refusal(weight))
+            mask_lookup.dense_reason(weight, is_trained) == known
+            and not (keeps_gradient and mask_lookup.policy_refusal(weight))
         )
         if known is None and isinstance(found := _layout(parameter, _recipe(match)), str):
             reason, result.dense_need = found, Need(_recipe(match), found)
@@ -195,10 +195,12 @@ def _is_always_small(match: Match) -> bool:
 def _report(match: Match, plan: Plan, kernels: str) -> None:
     """A masked layer that stays dense against the user's expectation must not do so in silence."""
     parameter, reason = match.weight.parameter, plan.runs[OUTPUT][-1].reason
-    mask = standing.mask_of(parameter)
-    if kernels == "dense" or mask is None or standing.exclusion(parameter):
+    mask = mask_lookup.mask_of(parameter)
+    if kernels == "dense" or mask is None or mask_lookup.exclusion(parameter):
         return
-    if plan.still_holds is None and not standing.is_gathered(parameter):  # nothing looked at it yet
+    if plan.still_holds is None and not mask_lookup.is_gathered(
+        parameter
+    ):  # nothing looked at it yet
         mask.warn_if_lost(parameter, "runs dense")
     has_warned = reason == NOT_SPARSE.reason or reason.startswith(FAILED)
     if kernels == "sparse" and not has_warned:

@@ -16,17 +16,17 @@ from torch.fx.proxy import GraphAppendingTracer
 
 from asp._compat.dynamo import describe_input, example_value
 from asp.backends.backend import Layout
-from asp.backends.product import as_images
+from asp.backends.matmul import as_images
 from asp.compiler.match import Match, steps_of
-from asp.compiler.needs import Need
+from asp.compiler.packed_inputs import Need
 from asp.compiler.plan import Plan
 from asp.compiler.weights import GraphWeight, Scope, aliases
+from asp.formats.format import SparseWeight
 from asp.formats.table import FLOAT
-from asp.formats.weight import SparseWeight
-from asp.graph.products import Product, replace_node
-from asp.model.runs import INPUT_GRADIENT, OUTPUT, WEIGHT_GRADIENT
+from asp.graph.matmuls import Product, replace_node
 from asp.ops.gradients import differentiable_product
-from asp.ops.products import multiply
+from asp.ops.matmul import multiply
+from asp.state.runs import INPUT_GRADIENT, OUTPUT, WEIGHT_GRADIENT
 
 aten = torch.ops.aten
 Multiply = Callable[[Any, Any, Any], Any]  # (x, the dense weight, bias) -> y, all as proxies

@@ -12,11 +12,11 @@ from asp._compat.dynamo import example_value, is_transformed
 from asp._native import has_memory
 from asp.backends.cpu import CPU
 from asp.backends.devices import backend_for
-from asp.compiler import standing
+from asp.compiler import mask_lookup
 from asp.compiler.match import Unsupported, require_linear
 from asp.compiler.rewrite import replace_linear
 from asp.compiler.weights import Scope, is_written, origin_of
-from asp.graph.products import CASTS, Product, is_transpose, operation_name, products
+from asp.graph.matmuls import CASTS, Product, is_transpose, operation_name, products
 from asp.masks.checks import calculate_density, holds
 from asp.masks.pattern import MASK_2D_BEST, NM
 from asp.training import ops
@@ -52,7 +52,7 @@ def _takes_sparsified(product: Product, scope: Scope, inputs: Inputs) -> bool:
     if not any(_is_sparsified(each, inputs) for each in (product.weight, product.input)):
         return False
     origin = origin_of(product.weight, scope)
-    if origin is not None and standing.mask_of(origin[0].parameter):
+    if origin is not None and mask_lookup.mask_of(origin[0].parameter):
         return False  # a pruned weight need not be packed on every call
     try:
         require_linear(product)

@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 
 from asp._compat.dynamo import example_value
 from asp._native import has_memory
-from asp.graph.products import CASTS, operation_name, written_nodes
+from asp.graph.matmuls import CASTS, operation_name, written_nodes
 
 _CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from asp import _native
-from asp.formats.weight import Format, SparseWeight
+from asp.formats.format import Format, SparseWeight
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SIGNED_ZEROS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

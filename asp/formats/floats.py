@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from asp import _native
+from asp.formats.format import SparseWeight
 from asp.formats.panels import PANEL, PanelFormat, matrix_of, matrix_shape, weight_of
-from asp.formats.weight import SparseWeight
 
 
 class FloatFormat(PanelFormat):

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from asp.formats.floats import FloatFormat, empty_lines
+from asp.formats.format import SparseWeight
 from asp.formats.panels import PANEL, count_pieces
-from asp.formats.weight import SparseWeight
 
 _SLAB = 64
 

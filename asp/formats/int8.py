@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from asp import _native
+from asp.formats.format import SparseWeight
 from asp.formats.panels import (
     BLOCK,
     DTYPES,
@@ -29,7 +30,6 @@ from asp.formats.panels import (
     matrix_shape,
     weight_of,
 )
-from asp.formats.weight import SparseWeight
 
 _LARGEST_CODE = 127
 _LANE = 4  # bytes of one row in a line

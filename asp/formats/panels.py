@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from asp import _native
-from asp.formats.weight import Format
+from asp.formats.format import Format
 from asp.masks.matrix import to_matrix, write_matrix
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)

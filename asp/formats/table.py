@@ -8,11 +8,11 @@ from torch import Tensor
 
 from asp.formats.bitmask import Bitmask
 from asp.formats.floats import FloatFormat
+from asp.formats.format import Format, SparseWeight
 from asp.formats.general import General
 from asp.formats.int8 import EightSixteenInt8, Int8, TwoFourInt8
 from asp.formats.panels import PanelFormat
 from asp.formats.two_four import TwoFour
-from asp.formats.weight import Format, SparseWeight
 
 TWO_FOUR, GENERAL, DENSE_INT8, BITMASK = TwoFour(), General(), Int8(), Bitmask()
 FORMATS: dict[str, Format] = {

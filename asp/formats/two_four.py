@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from asp.formats.floats import FloatFormat, empty_lines
+from asp.formats.format import SparseWeight
 from asp.formats.panels import BLOCK, ceil_div, count_pieces
-from asp.formats.weight import SparseWeight
 from asp.masks.checks import calculate_density
 
 _BLOCK_LINES = 16

@@ -17,7 +17,7 @@ from asp.distributed.sharding import local
 from asp.graph import symbolic
 from asp.graph.nested import copied, tensors_in
 from asp.graph.recording import Recorder, Unfused
-from asp.graph.stand_ins import stand_in, unsharded, with_parameters
+from asp.graph.shallow_clone import stand_in, unsharded, with_parameters
 
 ExampleInputs = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
 

@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 from torch.fx.proxy import GraphAppendingTracer
 
 from asp._compat.modules import forward_pre_hooks
-from asp.graph.stand_ins import stand_in, with_parameters
+from asp.graph.shallow_clone import stand_in, with_parameters
 
 
 class _Proxy(fx.Proxy):

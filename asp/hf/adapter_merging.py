@@ -13,11 +13,11 @@ import transformers
 from torch import Tensor, nn
 
 from asp._optional import require
-from asp.checkpoint.format import CONFIG
+from asp.checkpoint.metadata import CONFIG
 from asp.checkpoint.side_files import weight_files
 from asp.inference.pack import unpack
-from asp.model.adapter_guards import dense_adapter
 from asp.pruning.model_masks import remove_masks
+from asp.state.adapter_guards import dense_adapter
 
 _AUTO_CLASSES = {
     "CAUSAL_LM": "AutoModelForCausalLM",

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from asp._scratch import scratch_folder
 from asp.checkpoint.files import read_json
 from asp.checkpoint.side_files import (
     ADAPTER_CONFIG,
@@ -19,7 +20,6 @@ from asp.checkpoint.writer import SHARD_SIZE, parse_size
 from asp.hf import hub
 from asp.hf.adapter_merging import includes_adapter, merged_model
 from asp.hf.saving import save
-from asp.serving.scratch import scratch_folder
 
 
 def has_unmerged_adapter(folder: Path) -> bool:

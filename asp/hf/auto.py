@@ -13,7 +13,7 @@ import transformers
 from asp._compat.transformers import from_config
 from asp.checkpoint import config as configs
 from asp.checkpoint.files import despite_saves, entry_file, entry_of, read_json
-from asp.checkpoint.format import CONFIG
+from asp.checkpoint.metadata import CONFIG
 from asp.checkpoint.reader import DENSE, FOREIGN, Checkpoint
 from asp.checkpoint.side_files import has_byte_order_mark
 from asp.hf import hub, loading

@@ -6,12 +6,12 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from asp.model.adapter_guards import dense_adapter
-from asp.model.state import masked_weights
-from asp.model.weights import unwrap
 from asp.optim.decorate import decorate, require_policy
 from asp.optim.mask_applier import parameters_of
 from asp.optim.policies.policy import Policy
+from asp.state.adapter_guards import dense_adapter
+from asp.state.model_state import masked_weights
+from asp.state.weights import unwrap
 
 
 class SparsityCallback(TrainerCallback):

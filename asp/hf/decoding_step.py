@@ -19,13 +19,13 @@ import transformers
 from torch import Tensor, nn
 
 from asp import _native
+from asp._compat.language_models import count_positions
 from asp._compat.transformers import use_attention
 from asp.hf.decoding_probe import Probe
 from asp.hf.generation_defaults import generation_defaults
 from asp.hf.positions import freeze_rope, take_over_query_scaling
 from asp.inference.packed_layers import PackedLayer
-from asp.model.language import count_positions
-from asp.serving.kv_cache import PAGE, empty_cache
+from asp.runtime.kv_cache import PAGE, empty_cache
 
 _NAME = "asp_cached"
 _cached_attention = _native.op("cached_attention")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from asp.serving.options import NAMES, GenerationOptions
+from asp.runtime.generation_options import NAMES, GenerationOptions
 
 # Settings that change the text and that an export lacks, with the value at which they do nothing.
 _UNSUPPORTED: dict[str, Any] = {

@@ -15,7 +15,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from asp._compat.transformers import cached_file_or_none
 from asp.checkpoint.config import stem_for
 from asp.checkpoint.files import entry_file, read_json, weight_map, with_variant
-from asp.checkpoint.format import CONFIG, INDEX_END, STEM, WEIGHTS_END
+from asp.checkpoint.metadata import CONFIG, INDEX_END, STEM, WEIGHTS_END
 from asp.checkpoint.side_files import (
     ADAPTER_CONFIG,
     ADAPTER_FILES,

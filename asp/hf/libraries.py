@@ -12,18 +12,18 @@ import transformers
 
 from asp.checkpoint import config as configs
 from asp.checkpoint.api import fill
-from asp.checkpoint.components import components_of
 from asp.checkpoint.files import entry_file, read_json
-from asp.checkpoint.format import CONFIG
-from asp.checkpoint.libraries import (
+from asp.checkpoint.metadata import CONFIG
+from asp.checkpoint.reader import DENSE, Checkpoint
+from asp.checkpoint.side_files import PIPELINE, SENTENCE_CONFIG
+from asp.folders.components import components_of
+from asp.folders.libraries import (
     DIFFUSERS,
     SENTENCE_TRANSFORMERS,
     TIMM,
     import_library,
     library_of,
 )
-from asp.checkpoint.reader import DENSE, Checkpoint
-from asp.checkpoint.side_files import PIPELINE, SENTENCE_CONFIG
 from asp.hf import hub
 from asp.hf.adapters import resolve_adapter
 from asp.hf.auto import SparseAutoModel

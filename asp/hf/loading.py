@@ -18,7 +18,7 @@ from asp.checkpoint.loading import Source
 from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.restoring import Restorer
 from asp.checkpoint.stored import Stored
-from asp.model.weights import plain_state, weights_of
+from asp.state.weights import plain_state, weights_of
 
 
 class _Unread:

@@ -15,10 +15,10 @@ from asp._optional import require
 from asp.checkpoint.files import read_json
 from asp.distributed.sharding import whole
 from asp.masks.checks import evident_pattern
-from asp.model import state
-from asp.model.change import Change
-from asp.model.packed import Packed, refuse_packed
-from asp.model.weights import Weight, named_modules, unwrap, weights_of
+from asp.state import model_state
+from asp.state.packed import Packed, refuse_packed
+from asp.state.transaction import Change
+from asp.state.weights import Weight, named_modules, unwrap, weights_of
 
 Model = TypeVar("Model", bound=nn.Module)
 # A masked adapter's config has one of these as `init_lora_weights`. PEFT alone raises on it and
@@ -163,7 +163,7 @@ def _has_sparse_base(name: str, layer: Any) -> bool:
 def _is_sparse(name: str, weight: Weight) -> bool:
     if weight.tensor.is_meta:
         return True  # its values are offloaded, and masking by a dense weight changes nothing
-    mask = state.mask_of(weight)
+    mask = model_state.mask_of(weight)
     if mask is None:
         is_table = isinstance(weight.places[0].module, nn.Embedding)
         return not is_table and evident_pattern(whole(weight.tensor), input_dim=1) is not None

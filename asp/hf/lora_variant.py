@@ -22,7 +22,7 @@ class MaskedLora(lora.LoraVariant):
     forward pass, and for weights that were pruned elsewhere.
     """
 
-    keeps_zeros = True  # so asp.model.adapter_guards lets it merge
+    keeps_zeros = True  # so asp.state.adapter_guards lets it merge
 
     def __init__(self) -> None:
         self._merged_into: Tensor | None = None  # merging may cancel a weight exactly

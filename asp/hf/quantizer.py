@@ -24,11 +24,11 @@ from asp._compat.transformers import converts_any
 from asp.checkpoint.api import load_compressed
 from asp.checkpoint.config import METHOD
 from asp.checkpoint.files import stamp_of, weight_map
-from asp.checkpoint.format import BITMASK, INT8_PARTS, NAME, SHAPE, SUFFIXES
+from asp.checkpoint.metadata import BITMASK, INT8_PARTS, NAME, SHAPE, SUFFIXES
 from asp.checkpoint.reader import FOREIGN, Checkpoint
 from asp.checkpoint.stored import Stored
 from asp.formats import table
-from asp.formats.weight import SparseWeight
+from asp.formats.format import SparseWeight
 from asp.hf import loading
 from asp.hf.saving import equip
 

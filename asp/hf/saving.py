@@ -17,7 +17,7 @@ from asp import _native
 from asp._compat.transformers import as_saved, renamed_keys
 from asp.checkpoint import config as configs
 from asp.checkpoint.files import read_json, write_json
-from asp.checkpoint.format import CONFIG, MaskNote
+from asp.checkpoint.metadata import CONFIG, MaskNote
 from asp.checkpoint.saving import Snapshot, identity
 from asp.checkpoint.side_files import TOKENIZER_FILES, copy_side_files
 from asp.checkpoint.staging import staged
@@ -28,9 +28,10 @@ from asp.distributed import fsdp
 from asp.distributed.sharding import is_sharded
 from asp.hf import hub
 from asp.inference.read_only import ReadOnly
-from asp.model import exclusions, state
-from asp.model.packed import refuse_packed
-from asp.model.weights import unwrap
+from asp.layers import exclusions
+from asp.state import model_state
+from asp.state.packed import refuse_packed
+from asp.state.weights import unwrap
 
 _TAKES_ONLY = "save_pretrained(save_compressed=True) takes only max_shard_size and is_main_process"
 
@@ -158,7 +159,7 @@ def save_pretrained(
     entries, zero_counts = options.get("state_dict"), ZeroCounts()
     if entries is None and fsdp.any_shard(model) is None:
         entries = model.state_dict()
-        for weight, mask in state.masked_weights(model):
+        for weight, mask in model_state.masked_weights(model):
             if not weight.tensor.is_meta and mask.warn_if_lost(weight.tensor, "is saved dense"):
                 break
     if entries and not skips_statistics:

@@ -11,11 +11,11 @@ import torch
 import transformers
 from torch import Tensor
 
+from asp._compat.language_models import count_positions, is_causal
 from asp._progress import progress
 from asp.calibration.batches import evaluating, input_device
-from asp.calibration.fast_products import FastProducts
-from asp.model.language import count_positions, is_causal
-from asp.model.weights import unwrap
+from asp.calibration.fast_matmuls import FastProducts
+from asp.state.weights import unwrap
 
 _AT_ONCE = 32
 _USERS_WORDS = "Zzyzx"  # to find where a chat template puts them

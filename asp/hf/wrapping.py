@@ -14,14 +14,14 @@ from torch import nn
 
 from asp.checkpoint import config as configs
 from asp.checkpoint.files import read_json, write_json
-from asp.checkpoint.format import CONFIG
+from asp.checkpoint.metadata import CONFIG
 from asp.checkpoint.saving import Snapshot
 from asp.checkpoint.side_files import MODULES
 from asp.checkpoint.staging import staged
 from asp.checkpoint.writer import Writer
 from asp.checkpoint.zero_counts import ZeroCounts
 from asp.inference.pack import unpack
-from asp.model import exclusions
+from asp.layers import exclusions
 
 
 def save(model: nn.Module, inner_name: str, folder: Path, shard_bytes: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from asp.model.packed import Packed
+from asp.state.packed import Packed
 
 
 def methods_of(module: nn.Module) -> list[str]:

@@ -12,8 +12,8 @@ from asp._compat.modules import convolves_like, rescaled_linears
 from asp._compat.tensors import quantized_dtype
 from asp.distributed import fsdp
 from asp.formats import table
+from asp.formats.format import SparseWeight
 from asp.formats.panels import DTYPES
-from asp.formats.weight import SparseWeight
 from asp.inference import foreign_saves
 from asp.inference.packed_layers import (
     PackedLayer,
@@ -23,14 +23,15 @@ from asp.inference.packed_layers import (
 )
 from asp.inference.packed_stacks import PackedStack, pack_stack, unpack_stack
 from asp.inference.packing import Packing, kernel_view
+from asp.layers import fused_path
+from asp.layers.candidates import find_candidates
+from asp.layers.exclusions import excluded_parameters
+from asp.layers.experts import count_experts, stacks_of
 from asp.masks.checks import infer_pattern
-from asp.model import fused_path, runs, state
-from asp.model.candidates import find_candidates
-from asp.model.change import Change
-from asp.model.exclusions import excluded_parameters
-from asp.model.experts import count_experts, stacks_of
-from asp.model.mask import Mask
-from asp.model.weights import Place, Weight, unwrap
+from asp.state import model_state, runs
+from asp.state.mask import Mask
+from asp.state.transaction import Change
+from asp.state.weights import Place, Weight, unwrap
 
 Model = TypeVar("Model", bound=nn.Module)
 _GPT2_FORWARD = "transformers.pytorch_utils.Conv1D.forward"
@@ -133,8 +134,8 @@ class Packer:
         for weight, description, packed in plans:
             values, *others = packed.tensors
             parameter = nn.Parameter(values, weight.tensor.requires_grad)
-            state.set_mask(weight, None)
-            state.note_replaced(weight.tensor, by=f"asp.{self._verb}")
+            model_state.set_mask(weight, None)
+            model_state.note_replaced(weight.tensor, by=f"asp.{self._verb}")
             packed = packed._replace(tensors=(parameter, *others))
             for place in {place.module: place for place in weight.places}.values():
                 if description.experts and not isinstance(place.module, PackedStack):
@@ -182,8 +183,8 @@ def _unpack(root: nn.Module) -> None:
             places = [each._replace(attribute="weight") for each in values.places]
             for layer in set(layers):
                 make_plain(layer, parameter)
-        state.set_mask(Weight(parameter, places), mask)
-        state.note_replaced(values.tensor, by="asp.unpack")
+        model_state.set_mask(Weight(parameter, places), mask)
+        model_state.note_replaced(values.tensor, by="asp.unpack")
     for module in root.modules():
         if isinstance(module, nn.TransformerEncoderLayer):
             fused_path.reopen(module)
@@ -199,7 +200,7 @@ def require_pattern(mask: Mask, weight: Tensor, action: str) -> None:
 
 
 def _is_sparse(weight: Weight, input_dim: int) -> bool:
-    mask = state.mask_of(weight)
+    mask = model_state.mask_of(weight)
     if nn.parameter.is_lazy(weight.tensor) or weight.tensor.is_meta:
         return False
     if mask is None:
@@ -240,4 +241,4 @@ def _plan(weight: Weight, input_dim: int) -> tuple[Packing, SparseWeight] | None
         packed = table.FLOAT[packed.format].trimmed(packed)
     if sum(each.nbytes for each in packed.tensors) >= tensor.nbytes:
         return None
-    return Packing.of(packed, tensor, input_dim, state.mask_of(weight), experts), packed
+    return Packing.of(packed, tensor, input_dim, model_state.mask_of(weight), experts), packed

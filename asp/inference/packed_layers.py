@@ -14,20 +14,20 @@ from torch import Tensor, nn
 from asp._compat.modules import buffers_in, own_padding, parameters_in
 from asp._compat.pickles import pinned
 from asp.backends.cpu import CPU
-from asp.backends.product import Epilogue, Geometry, as_images, split_padding
+from asp.backends.matmul import Epilogue, Geometry, as_images, split_padding
 from asp.formats import table
+from asp.formats.format import SparseWeight
 from asp.formats.panels import DTYPES
 from asp.formats.table import DENSE_INT8, INT8, WITH_KERNELS
-from asp.formats.weight import SparseWeight
 from asp.inference.packing import Packing
 from asp.inference.read_only import REFUSAL, ReadOnly, read_only
+from asp.layers.fused_path import map_nested
 from asp.masks.checks import evident_pattern
-from asp.model.fused_path import map_nested
-from asp.model.mask import Mask
-from asp.model.packed import Contents, Packed
-from asp.model.runs import Run
-from asp.model.weights import Weight, weights_of
 from asp.ops.gradients import refuse_training, untrainable
+from asp.state.mask import Mask
+from asp.state.packed import Contents, Packed
+from asp.state.runs import Run
+from asp.state.weights import Weight, weights_of
 
 _VALUES, _LAYOUT, _MASK = "weight_values", "weight_layout", "weight_mask"
 # A format's first tensor is a parameter, and its others are buffers. Their names tell the format.

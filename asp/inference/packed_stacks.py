@@ -10,12 +10,12 @@ from torch import nn
 
 from asp._compat.modules import children_in, parameters_in
 from asp.formats import table
-from asp.formats.weight import SparseWeight
+from asp.formats.format import SparseWeight
 from asp.inference.packed_layers import PACKED_KEYS, PackedLayer
 from asp.inference.packing import Packing, kernel_view
 from asp.inference.read_only import REFUSAL
 from asp.inference.stack_views import Matrices, StackView
-from asp.model.weights import Place, named_modules
+from asp.state.weights import Place, named_modules
 
 _CHILD = "packed_"  # before the parameter's name
 _ENDINGS = ["", *(key.removeprefix("weight") for key in PACKED_KEYS)]

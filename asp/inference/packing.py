@@ -12,9 +12,9 @@ from torch import Tensor
 
 from asp._compat.pickles import pinned
 from asp.formats import table
+from asp.formats.format import SparseWeight
 from asp.formats.panels import PANEL
 from asp.formats.table import DENSE_INT8, INT8
-from asp.formats.weight import SparseWeight
 from asp.masks.checks import holds, infer_pattern
 from asp.masks.pattern import (
     MASK_1D,
@@ -25,7 +25,7 @@ from asp.masks.pattern import (
     Unstructured,
     parse_nm,
 )
-from asp.model.mask import Mask
+from asp.state.mask import Mask
 
 _MASK_VERSION, _MASK_HEADER = 1, 5
 _ALGOS = (MASK_1D, MASK_2D_GREEDY, MASK_2D_BEST)  # stored by position

@@ -14,19 +14,19 @@ from asp.calibration.batches import Calibration
 from asp.calibration.input_ranges import input_ranges, input_ranges_without_data
 from asp.distributed import fsdp
 from asp.formats import table
+from asp.formats.format import SparseWeight
 from asp.formats.panels import BLOCK, PANEL, count_pieces
-from asp.formats.weight import SparseWeight
 from asp.inference.pack import Packer, require_pattern
 from asp.inference.packed_layers import PackedLayer, packed_weights
 from asp.inference.packing import Packing, kernel_view
-from asp.model import state
-from asp.model.candidates import find_candidates
-from asp.model.change import Change
-from asp.model.exclusions import excluded_parameters
-from asp.model.mask import Mask
-from asp.model.prunable import NOT_SELECTED
-from asp.model.selection import Entries, Selector
-from asp.model.weights import Weight, unwrap
+from asp.layers.candidates import find_candidates
+from asp.layers.exclusions import excluded_parameters
+from asp.layers.prunable import NOT_SELECTED
+from asp.layers.selection import Entries, Selector
+from asp.state import model_state
+from asp.state.mask import Mask
+from asp.state.transaction import Change
+from asp.state.weights import Weight, unwrap
 
 Model = TypeVar("Model", bound=nn.Module)
 _FEWEST_CHANNELS = 8  # with fewer, gathering a pixel's taps costs more than int8 saves
@@ -160,7 +160,7 @@ def _quantized(
         tensor = layer.dense_weight()
         mask = layer.mask(weight.name)
     else:
-        tensor, mask = weight.tensor.detach(), state.mask_of(weight)
+        tensor, mask = weight.tensor.detach(), model_state.mask_of(weight)
     if not all(each.isfinite() for each in tensor.aminmax()):
         raise ValueError(
             f"{weight.name!r} holds NaN or inf, which int8 cannot. Reload it from a good "

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
 from asp.backends.cpu import CPU
-from asp.backends.product import Geometry
-from asp.formats.weight import SparseWeight
-from asp.model.runs import decision_for
+from asp.backends.matmul import Geometry
+from asp.formats.format import SparseWeight
 from asp.ops.library import define_composite, define_kernel
-from asp.ops.products import GEOMETRY, multiply
+from asp.ops.matmul import GEOMETRY, multiply
+from asp.state.runs import decision_for
 
 
 def _kept_gradient(grad: Tensor, x: Tensor, kept: Tensor, *rest: Any) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from asp import _native
 from asp._compat.library import has_result, op_namespace
-from asp.backends.product import LINEAR, Geometry
+from asp.backends.matmul import LINEAR, Geometry
 from asp.ops.library import register_fake, skip_autograd
 
 

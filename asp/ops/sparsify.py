@@ -14,15 +14,15 @@ from asp.backends.autotune import autotune, or_dense
 from asp.backends.backend import Layout, Problem
 from asp.backends.cpu import CPU
 from asp.backends.devices import backend_for, unsupported_reason
-from asp.backends.product import LINEAR, Epilogue
+from asp.backends.matmul import LINEAR, Epilogue
+from asp.formats.format import SparseWeight
 from asp.formats.panels import DTYPES
 from asp.formats.table import TWO_FOUR
-from asp.formats.weight import SparseWeight
 from asp.masks.create import choose_mask
 from asp.masks.pattern import MASK_2D_BEST, NM
-from asp.model import runs
-from asp.model.runs import DENSE, INPUT_GRADIENT, NOT_SPARSE, OUTPUT, Run
 from asp.ops.library import define_kernel
+from asp.state import runs
+from asp.state.runs import DENSE, INPUT_GRADIENT, NOT_SPARSE, OUTPUT, Run
 
 _best_two_four, _sparsify_into = _native.op("best_two_four"), _native.op("sparsify_into")
 

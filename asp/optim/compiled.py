@@ -17,8 +17,8 @@ from torch import Tensor, optim
 
 from asp._compat.dynamo import call_under
 from asp.distributed.sharding import is_sharded
-from asp.model.mask import Mask
-from asp.model.versions import version_of
+from asp.state.mask import Mask
+from asp.state.versions import version_of
 
 _UNWRAPPED = (
     optim.SGD,

@@ -13,12 +13,12 @@ from torch.optim import Optimizer
 
 from asp._compat.optimizers import is_called_by_distributed_checkpoint
 from asp.distributed.sharding import on_any_rank, whole
+from asp.layers.exclusions import excluded_parameters
+from asp.layers.registry import support_for
 from asp.masks.checks import evident_pattern
-from asp.model import state
-from asp.model.exclusions import excluded_parameters
-from asp.model.mask import Mask
-from asp.model.registry import support_for
 from asp.optim.policies.policy import Policy
+from asp.state import model_state
+from asp.state.mask import Mask
 
 
 def is_rehearsal(optimizer: Optimizer) -> bool:
@@ -45,12 +45,12 @@ def refuse_policy(policy: Policy | None) -> None:
 def adopt_zeros(parameters: list[Tensor]) -> None:
     """For a run that was resumed into a model with no masks, so that none could be loaded."""
     input_dims, excluded = {}, excluded_parameters()
-    for module, attribute, parameter in state.holders_of(parameters):
+    for module, attribute, parameter in model_state.holders_of(parameters):
         support = support_for(module)
         if support is not None and attribute in support.weights and parameter.dim() > 1:
             input_dims[id(parameter)] = support.weights[attribute] % parameter.dim()
     masks: list[tuple[Tensor, Mask]] = []
-    state.forget_masks(parameters)
+    model_state.forget_masks(parameters)
     for number, parameter in enumerate(parameters):
         if id(parameter) in input_dims and id(parameter) not in excluded:
             input_dim, name = input_dims[id(parameter)], f"the optimizer's parameter {number}"
@@ -65,4 +65,4 @@ def adopt_zeros(parameters: list[Tensor]) -> None:
             "To resume exactly, prune or prepare the model as before, and then load.",
             stacklevel=2,
         )
-        state.place_masks(masks)
+        model_state.place_masks(masks)

@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 from torch.optim import Optimizer
 
 from asp._compat.optimizers import wrapped_optimizer
-from asp.model import gradient_readers
 from asp.optim.mask_applier import MaskApplier
 from asp.optim.mask_updater import Progress, check
 from asp.optim.policies.policy import Policy
 from asp.optim.saved_masks import SavedMasks
 from asp.optim.stepping import Stepper
+from asp.state import gradient_readers
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 _ATTRIBUTE = "_asp_applier"

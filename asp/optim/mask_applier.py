@@ -12,12 +12,12 @@ from torch.optim import Optimizer
 
 from asp._compat.modules import parameters_in
 from asp.distributed.sharding import copy_to_replicas, local, on_any_rank
-from asp.graph.stand_ins import stand_in
-from asp.model import replicas, state
-from asp.model.mask import Mask
-from asp.model.versions import leave_file, version_of
+from asp.graph.shallow_clone import stand_in
 from asp.optim import dcp
 from asp.optim.mask_updater import MaskUpdater, Progress
+from asp.state import model_state, replicas
+from asp.state.mask import Mask
+from asp.state.versions import leave_file, version_of
 
 
 class MaskApplier:
@@ -32,9 +32,9 @@ class MaskApplier:
     def bound(self, optimizer: Optimizer) -> list[tuple[Tensor, Mask]]:
         """The optimizer's masked parameters, whenever they were pruned or added."""
         ids = list(map(id, parameters_of(optimizer)))
-        situation = (state.generation(), *ids)
+        situation = (model_state.generation(), *ids)
         if situation != self._bound_for:
-            masked = state.masked_parameters()
+            masked = model_state.masked_parameters()
             self._bound = [masked[each] for each in dict.fromkeys(ids) if each in masked]
             self._bound_for = situation
             self._refusal = _reason_to_refuse(parameters_of(optimizer))
@@ -109,7 +109,7 @@ def bypassed_masks(parameters: list[Tensor]) -> list[tuple[nn.Module, str, Mask]
     ids = set(map(id, parameters))
     return [
         (module, attribute, mask)
-        for module, helper in state.live_helpers()
+        for module, helper in model_state.live_helpers()
         for attribute, mask in helper.masks.items()
         if attribute not in parameters_in(module)
         and any(id(each) in ids for each in module.parameters() if each.dim() > 1)
@@ -117,7 +117,7 @@ def bypassed_masks(parameters: list[Tensor]) -> list[tuple[nn.Module, str, Mask]
 
 
 def _reason_to_refuse(parameters: list[Tensor]) -> str | None:
-    if call := next(filter(None, map(state.replaced_by, parameters)), None):
+    if call := next(filter(None, map(model_state.replaced_by, parameters)), None):
         return (
             f"{call} has replaced parameters of this optimizer, so a step would not change the "
             "model. Make a new optimizer after asp.unpack(model)."
@@ -135,7 +135,7 @@ def _reason_to_refuse(parameters: list[Tensor]) -> str | None:
 @torch.no_grad()
 def _stays_masked(module: nn.Module, attribute: str, mask: Mask) -> bool:
     """Whether the underlying parameter has the mask, and the computed weight keeps its zeros."""
-    if not any(own is mask for _, own in state.masked_weights(module)):
+    if not any(own is mask for _, own in model_state.masked_weights(module)):
         return False
     # On a copy of the module, because spectral_norm updates buffers as it runs.
     return mask.covers(getattr(stand_in(module), attribute))

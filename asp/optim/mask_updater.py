@@ -11,9 +11,9 @@ from torch import Tensor, optim
 
 from asp._compat.pickles import pinned
 from asp.distributed.sharding import first_ranks_part, local, whole
-from asp.model import replicas
-from asp.model.mask import Mask
 from asp.optim.policies.policy import Layer, Policy, State
+from asp.state import replicas
+from asp.state.mask import Mask
 
 Bound = list[tuple[Tensor, Mask]]
 _MOST_UNSETTLED = 256

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from asp._compat.optimizers import is_called_by_distributed_checkpoint
-from asp.model import exclusions, state
+from asp.layers import exclusions
+from asp.state import model_state
 
 KEY, _VERSION = "asp_exclusions", 1
 Exclusions = list[tuple[Tensor, str]]  # each parameter, and why it is excluded
@@ -50,6 +51,6 @@ def restore(loaded: Exclusions) -> None:
     excluded = exclusions.excluded_parameters() if loaded else {}
     reasons = {id(each): reason for each, reason in loaded if id(each) not in excluded}
     if reasons:
-        for module, attribute, parameter in state.holders_of(each for each, _ in loaded):
+        for module, attribute, parameter in model_state.holders_of(each for each, _ in loaded):
             if id(parameter) in reasons:
                 exclusions.restore(module, {attribute: reasons[id(parameter)]})

@@ -21,12 +21,12 @@ from asp.masks.pattern import (
     Unstructured,
     parse_nm,
 )
-from asp.model import state
-from asp.model.mask import Mask
 from asp.optim import saved_exclusions
 from asp.optim.mask_applier import MaskApplier
 from asp.optim.mask_updater import MaskUpdater, Progress
 from asp.optim.policies.policy import BY_NUMBER
+from asp.state import model_state
+from asp.state.mask import Mask
 
 VERSION = 1
 _ALGOS = (MASK_1D, MASK_2D_GREEDY, MASK_2D_BEST)  # stored by position: torch mangles strings here
@@ -108,7 +108,7 @@ class SavedMasks:
     def _restore(self, optimizer: Optimizer) -> None:
         current = {id(weight): mask for weight, mask in self._applier.bound(optimizer)}
         if new := [(weight, mask) for weight, mask in self._loading if id(weight) not in current]:
-            state.place_masks(new)
+            model_state.place_masks(new)
         for weight, loaded in self._loading:
             if (mask := current.get(id(weight))) is not None:
                 mask.warn_if_flattened(loaded.pattern)

@@ -16,11 +16,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from asp._compat.dynamo import guarded_call, never_traced
 from asp._compat.optimizers import stepping_optimizers
-from asp.model import state
 from asp.optim import dcp
 from asp.optim.decorate import decorate, is_decorated
 from asp.optim.mask_applier import bypassed_masks, parameters_of
 from asp.optim.saved_masks import has_loaded_masks
+from asp.state import model_state
 
 # The situation in which each optimizer was last found to have no masks.
 _unmasked: weakref.WeakKeyDictionary[Optimizer, Hashable] = weakref.WeakKeyDictionary()
@@ -55,11 +55,11 @@ def _needs_decorating(optimizer: Optimizer) -> bool:
         return False
     parameters = parameters_of(optimizer)
     # `load_state_dict` replaces `optimizer.state`.
-    situation = (state.generation(), id(optimizer.state), *map(id, parameters))
+    situation = (model_state.generation(), id(optimizer.state), *map(id, parameters))
     if _unmasked.get(optimizer) == situation:
         return False
     if (
-        not state.masked_parameters().keys().isdisjoint(map(id, parameters))
+        not model_state.masked_parameters().keys().isdisjoint(map(id, parameters))
         or has_loaded_masks(optimizer)
         or bypassed_masks(parameters)
     ):

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from asp.model.change import overwrite
-from asp.model.holders import live_instances
 from asp.permutation.axes import Axis
 from asp.permutation.dependencies import Dependencies
+from asp.state.holders import live_instances
+from asp.state.transaction import overwrite
 
 
 class Folding:

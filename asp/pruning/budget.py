@@ -18,18 +18,18 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from asp.calibration.batches import Batch, evaluating, memory_advice
-from asp.calibration.comparison import Totals, output_of
 from asp.calibration.fisher import output_factors
-from asp.calibration.holding_out import hold_out, split
+from asp.evaluation.comparison import Totals, output_of
+from asp.evaluation.holdout import hold_out, split
+from asp.layers.skips import impossible
 from asp.masks.pattern import NM, Pattern
-from asp.model import state
-from asp.model.change import Change
-from asp.model.mask import Mask
-from asp.model.offloaded import stored_like
-from asp.model.skips import impossible
-from asp.model.weights import holding
 from asp.pruning.calibrated import ADVICE, Job, Plan, solve, undo, warn_of_shortfalls
 from asp.pruning.method import Solver
+from asp.state import model_state
+from asp.state.mask import Mask
+from asp.state.offloaded import stored_like
+from asp.state.transaction import Change
+from asp.state.weights import holding
 
 _MILDER = NM(8, 16)
 # Of 2:4's. In int8 it saves two bits of a weight's eight where 2:4 saves three, and on SmolLM2 it
@@ -91,7 +91,7 @@ def prune_within(
         reason = f"at {asked} it causes {share} divergence"
         if at not in best.jobs:
             candidate.skipped = f"dense for max_divergence={budget:g}: {reason}"
-            if (earlier := state.mask_of(candidate.weight)) is not None:
+            if (earlier := model_state.mask_of(candidate.weight)) is not None:
                 candidate.choice = (
                     f"stays {earlier.pattern} for max_divergence={budget:g}: {reason}"
                 )

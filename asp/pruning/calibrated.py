@@ -13,21 +13,21 @@ from asp._progress import counter
 from asp.calibration import algebra, layer_by_layer
 from asp.calibration.batches import Batch, memory_advice
 from asp.calibration.fisher import OutputFactor, output_factors
-from asp.calibration.holding_out import FEWEST_TO_SPARE, set_aside
 from asp.calibration.interception import same_view
 from asp.calibration.layer_by_layer import Reading, Stop
+from asp.evaluation.holdout import FEWEST_TO_SPARE, set_aside
+from asp.layers.candidates import Candidate
 from asp.masks.checks import calculate_density, holds
 from asp.masks.create import choose_mask
 from asp.masks.matrix import to_matrix, write_matrix
 from asp.masks.pattern import NM, Pattern, Unstructured
-from asp.model.candidates import Candidate
-from asp.model.change import Change, overwrite
-from asp.model.mask import Mask
-from asp.model.offloaded import stored_like
 from asp.pruning.method import Solver, entries_in_use
 from asp.pruning.methods import admm, wanda
 from asp.pruning.methods.magnitude import magnitude
 from asp.pruning.scored_masks import by_mask_fn
+from asp.state.mask import Mask
+from asp.state.offloaded import stored_like
+from asp.state.transaction import Change, overwrite
 
 Plan = Sequence[tuple[Candidate, Pattern]]
 _DAMPINGS = (0.01, 0.1, 1.0)  # of the Hessian's diagonal; the later ones if it is singular

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping
 from torch import Tensor, nn
 
 from asp.distributed.sharding import whole
+from asp.layers.candidates import Candidate
+from asp.layers.selection import Entry, Selector, describe
 from asp.masks.matrix import row_chunks
 from asp.masks.pattern import Unstructured, parse_sparsity
 from asp.masks.scores import magnitudes
 from asp.masks.unstructured import keep_highest
-from asp.model.candidates import Candidate
-from asp.model.selection import Entry, Selector, describe
 
 Distribution = str | Mapping[Entry, float]
 _NAMES = ("uniform", "erk", "global")

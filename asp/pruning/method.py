@@ -10,10 +10,10 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from asp.layers.candidates import Candidate
 from asp.masks.pattern import Pattern
-from asp.model.candidates import Candidate
-from asp.model.mask import Mask
 from asp.pruning import methods
+from asp.state.mask import Mask
 
 _DENSEST_PRUNED = 0.99  # a few zeros are chance
 Function = TypeVar("Function", bound=Callable[..., object])

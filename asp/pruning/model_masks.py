@@ -8,17 +8,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from asp.distributed.sharding import own_part
-from asp.model import runs, state
-from asp.model.exclusions import reset_excluded_layers
-from asp.model.mask import Mask
-from asp.model.packed import Packed
-from asp.model.weights import Weight, unwrap, weights_of
+from asp.layers.exclusions import reset_excluded_layers
+from asp.state import model_state, runs
+from asp.state.mask import Mask
+from asp.state.packed import Packed
+from asp.state.weights import Weight, unwrap, weights_of
 
 
 def get_masks(model: nn.Module) -> dict[str, Tensor]:
     """Copies of the boolean masks, by parameter name, in each weight's shape."""
     masks = {}
-    for weight, mask in state.masked_weights(unwrap(model)):
+    for weight, mask in model_state.masked_weights(unwrap(model)):
         mask.follow(weight.tensor)
         masks[weight.name] = mask.kept_like(weight.tensor).clone()
     return masks
@@ -35,15 +35,15 @@ def apply_masks(model: nn.Module, source: nn.Module | None = None) -> None:
     """
     model = _module_of(model)
     if source is None:
-        masked = state.masked_weights(model)
+        masked = model_state.masked_weights(model)
         for weight, mask in masked:
             mask.follow(weight.tensor)
     else:
         masked = _copied_masks(model, _module_of(source))
         for weight, mask in masked:
-            if old := state.mask_of(weight):
+            if old := model_state.mask_of(weight):
                 old.warn_if_flattened(mask.pattern)
-            state.set_mask(weight, mask)
+            model_state.set_mask(weight, mask)
     for weight, mask in masked:
         mask.zero_pruned(weight.tensor)
 
@@ -52,11 +52,11 @@ def remove_masks(model: nn.Module) -> None:
     """Leave the zeros, and no trace of asp: no masks and no exclusions."""
     model = unwrap(model)
     reset_excluded_layers(model)
-    state.forget_masks(model.parameters())
+    model_state.forget_masks(model.parameters())
     for parameter in model.parameters():
         runs.forget(parameter)
     for module in model.modules():
-        state.drop_helper(module)
+        model_state.drop_helper(module)
         if isinstance(module, Packed):
             module.forget_mask()
 
@@ -89,7 +89,7 @@ def _copied_masks(model: nn.Module, source: nn.Module) -> list[tuple[Weight, Mas
     model, source = _counterparts(model, source)
     targets = {place.name: weight for weight in weights_of(model) for place in weight.places}
     copies = []
-    for weight, mask in state.masked_weights(source):
+    for weight, mask in model_state.masked_weights(source):
         target = targets.get(weight.name)
         if target is None or target.tensor.shape != weight.tensor.shape:
             raise ValueError(

@@ -15,17 +15,17 @@ from asp.calibration.batches import Batch, evaluating
 from asp.calibration.divergence import floats_of
 from asp.distributed import fsdp
 from asp.graph.capture import ExampleInputs, recorded, split_inputs
+from asp.layers.candidates import Candidate
+from asp.layers.prunable import select
 from asp.masks.pattern import MASK_1D, NM, parse_nm
-from asp.model import state
-from asp.model.candidates import Candidate
-from asp.model.change import Change
-from asp.model.prunable import select
-from asp.model.weights import unwrap
 from asp.permutation import search
 from asp.permutation.axes import Axis
 from asp.permutation.dependencies import Dependencies
 from asp.permutation.folding import Folding
 from asp.pruning.methods.wanda import scores_of
+from asp.state import model_state
+from asp.state.transaction import Change
+from asp.state.weights import unwrap
 
 _WORK_PER_ENTRY, _LEAST_WORK = 1500, 6e9
 _TOLERANCE = 100  # times the rounding of the outputs' dtype, and at least:
@@ -74,7 +74,7 @@ def permute(
         raise ValueError(f"permutation takes m up to {search.LARGEST_GROUP}, got m={pattern.m}.")
     with evaluating(model):
         dependencies = Dependencies(model, batch)
-        for weight, mask in state.masked_weights(model):
+        for weight, mask in model_state.masked_weights(model):
             if not mask.is_dense:  # another order would break its pattern
                 dependencies.axes.pin(dependencies.axes_of(weight.tensor))
         with torch.device("cpu"):

@@ -16,21 +16,22 @@ from asp.calibration.batches import Batch, Calibration, read_batches
 from asp.distributed import fsdp
 from asp.distributed.sharding import whole
 from asp.graph.capture import ExampleInputs, split_inputs
+from asp.layers import exclusions
+from asp.layers.candidates import Candidate
+from asp.layers.prunable import NOT_SELECTED, nothing_to_prune, select
+from asp.layers.selection import Entries
 from asp.masks.pattern import MASK_1D, NM, MaskAlgo, Pattern, Unstructured, parse_nm, parse_pattern
-from asp.model import exclusions, offloaded, replicas, state
-from asp.model.candidates import Candidate
-from asp.model.change import Change
-from asp.model.mask import Mask
-from asp.model.prunable import NOT_SELECTED, nothing_to_prune, select
-from asp.model.selection import Entries
-from asp.model.versions import leave_file
-from asp.model.weights import Weight, unwrap
 from asp.pruning import permute as permutation
 from asp.pruning.budget import prune_within
 from asp.pruning.calibrated import input_squares, prune_calibrated
 from asp.pruning.distribution import Distribution, check_distribution, distribute
 from asp.pruning.method import Chooser, parse_method
 from asp.pruning.sharded import prune_gathered
+from asp.state import model_state, offloaded, replicas
+from asp.state.mask import Mask
+from asp.state.transaction import Change
+from asp.state.versions import leave_file
+from asp.state.weights import Weight, unwrap
 
 _ANY_SPARSITY = 0.5
 
@@ -149,7 +150,7 @@ def prune_model(
 
 def _moves_nothing(masks: list[tuple[Weight, Mask]]) -> bool:
     def is_as_before(weight: Weight, mask: Mask) -> bool:
-        earlier = state.mask_of(weight)
+        earlier = model_state.mask_of(weight)
         if earlier is None or earlier.pattern != mask.pattern:
             return False
         return torch.equal(whole(earlier.kept).cpu(), whole(mask.kept).cpu())
@@ -204,7 +205,7 @@ def prepare(
     model, target = unwrap(model), parse_nm(n, m, algo)
     candidates, masks = select(model, target, layers, example_inputs), []
     for candidate in (each for each in candidates if each.skipped is None):
-        weight, mask = candidate.weight, state.mask_of(candidate.weight)
+        weight, mask = candidate.weight, model_state.mask_of(candidate.weight)
         if mask is None or not mask.follow(weight.tensor):
             with torch.inference_mode(False):
                 everything = torch.ones_like(weight.tensor, dtype=torch.bool)
@@ -226,7 +227,7 @@ def _commit(
         raise ValueError(nothing_to_prune(model, candidates))
     for weight, mask in masks:
         mask.kept = offloaded.stored_like(weight.tensor, mask.kept_like(weight.tensor))
-        state.set_mask(weight, mask if with_mask else None)
+        model_state.set_mask(weight, mask if with_mask else None)
     _note_findings(candidates, with_mask)
     if exclusions.exclusions_by_name(model):  # they may have been set on a submodule
         exclusions.record_on_save(model)
@@ -240,16 +241,16 @@ def _commit(
 
 def _note_findings(candidates: list[Candidate], with_mask: bool) -> None:
     for candidate in candidates:
-        earlier = state.finding_of(candidate.weight)
+        earlier = model_state.finding_of(candidate.weight)
         if candidate.skipped == NOT_SELECTED and earlier is not None:
             candidate.skipped, candidate.fallback = earlier.skipped, earlier.fallback
             candidate.choice = earlier.choice
         if (with_mask or earlier is not None) and candidate.unprunable is None:
-            finding = state.Finding(
+            finding = model_state.Finding(
                 candidate.input_dim,
                 candidate.found_by,
                 candidate.skipped,
                 candidate.fallback,
                 candidate.choice,
             )
-            state.set_finding(candidate.weight, finding)
+            model_state.set_finding(candidate.weight, finding)

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from asp.distributed.sharding import first_ranks_part, whole
+from asp.layers.candidates import Candidate
 from asp.masks.checks import as_tensor, holds
 from asp.masks.create import choose_mask
 from asp.masks.matrix import input_last, to_matrix, write_matrix
 from asp.masks.pattern import NM, Pattern
 from asp.masks.scores import Scorer
-from asp.model.candidates import Candidate
-from asp.model.mask import Mask
+from asp.state.mask import Mask
 
 
 def mask_for(candidate: Candidate, kept: Tensor, pattern: Pattern) -> Mask:

@@ -10,15 +10,15 @@ from torch import nn
 from asp.calibration.batches import Batch
 from asp.distributed import fsdp
 from asp.distributed.sharding import first_ranks_part, local, on_any_rank, whole
-from asp.graph.stand_ins import unsharded
+from asp.graph.shallow_clone import unsharded
+from asp.layers.candidates import Candidate
 from asp.masks.pattern import Pattern
-from asp.model.candidates import Candidate
-from asp.model.change import Change, overwrite
-from asp.model.mask import Mask
-from asp.model.weights import Weight, weights_of
 from asp.pruning.calibrated import prune_calibrated
 from asp.pruning.method import Solver
 from asp.pruning.scored_masks import mask_for
+from asp.state.mask import Mask
+from asp.state.transaction import Change, overwrite
+from asp.state.weights import Weight, weights_of
 
 
 def prune_gathered(

@@ -21,16 +21,16 @@ from asp.calibration.batches import (
     memory_advice,
     read_batches,
 )
-from asp.calibration.blocks import Blocks
-from asp.calibration.comparison import Totals, output_of
 from asp.calibration.divergence import divergence, logits_of, output_error
-from asp.calibration.fast_products import FastProducts
-from asp.calibration.holding_out import FEWEST_TO_SPARE, set_aside, split, with_set_aside
+from asp.calibration.fast_matmuls import FastProducts
 from asp.distributed import fsdp
-from asp.model import replicas, state
-from asp.model.change import Change, overwrite
-from asp.model.packed import refuse_packed
-from asp.model.weights import Weight, holding, unwrap, weights_of
+from asp.evaluation.comparison import Totals, output_of
+from asp.evaluation.holdout import FEWEST_TO_SPARE, set_aside, split, with_set_aside
+from asp.recovery.block_outputs import Blocks
+from asp.state import model_state, replicas
+from asp.state.packed import refuse_packed
+from asp.state.transaction import Change, overwrite
+from asp.state.weights import Weight, holding, unwrap, weights_of
 
 _EPOCHS, _FEWEST_STEPS = 2, 128
 _FEWEST_PIECES = 60  # of the data: for the same work, more and smaller steps learn more
@@ -196,7 +196,7 @@ class _Student:
     def __init__(self, model: nn.Module, lr: float | None, steps: int) -> None:
         self._model, self._weights = model, weights_of(model)
         self._parameters = {weight.name: weight.tensor for weight in self._weights}
-        self._masks = {weight.name: mask for weight, mask in state.masked_weights(model)}
+        self._masks = {weight.name: mask for weight, mask in model_state.masked_weights(model)}
         for name, mask in self._masks.items():
             if not mask.follow(self._parameters[name]):
                 raise ValueError(
@@ -291,7 +291,7 @@ class _Student:
 def _check(model: nn.Module, teacher: nn.Module, steps: int | None, lr: float | None) -> None:
     refuse_packed(model, "distilled")
     fsdp.refuse_sharded(model, "distilled")
-    if not state.masked_weights(model):
+    if not model_state.masked_weights(model):
         raise ValueError("the model has no masks. Prune it with asp.prune_model first.")
     if teacher is model:
         raise ValueError(

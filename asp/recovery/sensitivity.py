@@ -19,19 +19,19 @@ from asp.calibration.batches import (
     is_batch_first,
     read_batches,
 )
-from asp.calibration.comparison import output_of
 from asp.calibration.divergence import divergence
 from asp.calibration.interception import Multiply, WeightIndex
-from asp.calibration.uses import Use
+from asp.calibration.matmul_calls import Use
 from asp.distributed import fsdp
+from asp.evaluation.comparison import output_of
 from asp.graph.nested import tensors_in
+from asp.layers.candidates import Candidate
+from asp.layers.prunable import nothing_to_prune, select
 from asp.masks.pattern import MASK_1D, NM, parse_nm
-from asp.model import offloaded
-from asp.model.candidates import Candidate
-from asp.model.change import Change
-from asp.model.prunable import nothing_to_prune, select
-from asp.model.weights import holding, unwrap
 from asp.pruning.methods.magnitude import magnitude
+from asp.state import offloaded
+from asp.state.transaction import Change
+from asp.state.weights import holding, unwrap
 
 _MOST_MEASURED = 4  # layers
 _DRAWS, _MOST_DIRECTIONS = 512, 16  # samples times directions, for noise of about a tenth

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from asp._compat.modules import drop_compiled_call
-from asp.model import fused_path, state
+from asp.layers import fused_path
+from asp.state import model_state
 from asp.training import ops
 
 Layer = TypeVar("Layer", bound=nn.Linear)
@@ -90,5 +91,5 @@ def _recast(layer: nn.Module, cls: type[Layer]) -> Layer:
     for name, value in vars(layer).items():
         vars(recast)[name] = copy.copy(value) if isinstance(value, (dict, set)) else value
     drop_compiled_call(recast)
-    state.copy_helper(layer, recast)
+    model_state.copy_helper(layer, recast)
     return recast

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from torch import nn
 
 from asp._compat.modules import children_in
+from asp.layers import fused_path
+from asp.layers.exclusions import excluded_parameters, load_from_configs
+from asp.layers.skips import DefaultSkips, impossible
 from asp.masks.pattern import NM
-from asp.model import fused_path
-from asp.model.change import Change
-from asp.model.exclusions import excluded_parameters, load_from_configs
-from asp.model.skips import DefaultSkips, impossible
-from asp.model.weights import named_modules, unwrap, weights_of
+from asp.state.transaction import Change
+from asp.state.weights import named_modules, unwrap, weights_of
 from asp.training.layers import SemiSparseLinear, SparsifyingLinear, obstacle
 
 _READ_BY_ATTENTION = "MultiheadAttention reads its weight and never calls it"

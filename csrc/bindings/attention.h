@@ -96,7 +96,7 @@ inline Tensor cached_attention(Call call) {
   }
   job.cache_dtype = dtype_of(keys), job.threads = torch::threads();
   job.queries = heads_of(q), job.keys = heads_of(k), job.values = heads_of(v);
-  // The kernel would clip them. asp/serving/kv_cache.py recognizes this message.
+  // The kernel would clip them. asp/runtime/kv_cache.py recognizes this message.
   if (keys.dtype == torch::kFloat16 &&
       (exceeds_float16(job.keys, k.sizes[1], job.tokens, job.key_width) ||
        exceeds_float16(job.values, v.sizes[1], job.tokens, job.value_width)))

@@ -2,7 +2,7 @@
 
 cusparselt.py is in tests/backends/test_cuda.py, pickles.py in tests/pickles, and distributed.py in
 tests/distributed/ranks_training.py, as each needs more than a call. peft_hooks.py is in
-tests/stacks/test_lora.py, and `stepping_optimizers` in tests/optim/test_undecorated.py.
+tests/integrations/test_lora.py, and `stepping_optimizers` in tests/optim/test_undecorated.py.
 """
 
 import ctypes

@@ -8,7 +8,7 @@ from torch import nn
 import asp
 from asp.backends import autotune
 from asp.backends.cpu import Cpu
-from asp.compiler.trials import Trial
+from asp.compiler.autotuning_inputs import Trial
 
 
 @pytest.fixture

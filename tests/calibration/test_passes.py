@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import asp
-from asp.calibration import memo, spool
+from asp.calibration import activation_cache, spool
 from asp.calibration.batches import read_batches
 from asp.pruning import calibrated
 
@@ -71,7 +71,7 @@ def test_skipping_finished_calls_changes_nothing(name, method, monkeypatch):
     data, model, expected = [*batches(), *batches(1, 9)], Wired(WIRINGS[name]), Wired(WIRINGS[name])
     state = torch.get_rng_state()
     asp.prune_model(model, method=method, calibration=data)
-    monkeypatch.setattr(memo, "_units", lambda model: ())
+    monkeypatch.setattr(activation_cache, "_units", lambda model: ())
     asp.prune_model(expected, method=method, calibration=data)
     assert_same_state(model, snapshot(expected))
     assert torch.equal(torch.get_rng_state(), state)
@@ -92,14 +92,16 @@ def test_no_layer_runs_more_often_in_a_deeper_model(name):
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "vit"])
 def test_a_transformer_keeps_skipping_and_holds_few_activations(name, monkeypatch):
-    held, keep = [], memo.Memo._keep
+    held, keep = [], activation_cache.Memo._keep
 
     def counting(self, outputs, *more):
         keep(self, outputs, *more)
         held.append(sum(len(each.live) for each in outputs.values()))
 
-    monkeypatch.setattr(memo.Memo, "_keep", counting)
-    monkeypatch.setattr(memo.Memo, "turn_off", lambda self: pytest.fail("it ran from the start"))
+    monkeypatch.setattr(activation_cache.Memo, "_keep", counting)
+    monkeypatch.setattr(
+        activation_cache.Memo, "turn_off", lambda self: pytest.fail("it ran from the start")
+    )
     most = []
     for depth in (3, 6):
         (config := tiny(name).config).num_hidden_layers = depth
@@ -131,7 +133,7 @@ def test_a_layer_makes_up_for_what_its_input_and_the_residual_stream_have_lost(m
     errors = [asp.compare(pruned(Wired(dense.wiring), calibration=data), dense, x).divergence]
     monkeypatch.setattr("asp.calibration.layer_by_layer._ADDITIONS", ())
     errors += [asp.compare(pruned(Wired(dense.wiring), calibration=data), dense, x).divergence]
-    monkeypatch.setattr("asp.calibration.moments.Moments.drift", lambda *_: None)
+    monkeypatch.setattr("asp.calibration.hessian.Moments.drift", lambda *_: None)
     errors += [asp.compare(pruned(Wired(dense.wiring), calibration=data), dense, x).divergence]
     assert errors[0] < 0.9 * errors[1] and errors[1] < errors[2]
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import asp
 from asp.calibration.batches import Padding
-from asp.calibration.uses import uses_of
+from asp.calibration.matmul_calls import uses_of
 from asp.masks.matrix import to_matrix
 from asp.pruning import calibrated
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from support import assert_same_state, mlp, pruned, snapshot
 
 import asp
-from asp.checkpoint import convert
+from asp.folders import convert
 
 ONE, MANY = "1GB", 3000
 

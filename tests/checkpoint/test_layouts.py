@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from asp.checkpoint.convert import decompress
 from asp.checkpoint.reader import Checkpoint
+from asp.folders.convert import decompress
 
 WEIGHT = torch.tensor([[0.0, 1, 0, 2, 0, 0, 0, 0, 3, 0, 0, 4], [0] * 12])
 BIAS = torch.tensor([0.0, 5])

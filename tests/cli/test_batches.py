@@ -12,11 +12,11 @@ import transformers as hf
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from asp.cli.batches import open_data, read_batches
-from asp.cli.data import media
-from asp.cli.data.reading import Reading
-from asp.cli.models import Opened
+from asp.data import media
+from asp.data.reading import Reading
 from asp.hf import generate_calibration
+from asp.hf.batches import open_data, read_batches
+from asp.hf.loaded_model import Opened
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*that were asked for")
 SIZES = {"vocab_size": 50, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}

@@ -7,7 +7,7 @@ from tiny_models import tiny
 from torch import nn
 
 import asp
-from asp.model.runs import STACKED_EXPERTS
+from asp.state.runs import STACKED_EXPERTS
 
 
 @pytest.fixture(autouse=True)

@@ -26,7 +26,7 @@ from two_ranks import (
 import asp
 from asp._compat.distributed import gathered_parameters, local_part
 from asp.hf import mask_lora
-from asp.model.versions import is_unwatchable
+from asp.state.versions import is_unwatchable
 
 each_wrapper = pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
 

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from asp import _native
 from asp.formats import bitmask
+from asp.formats.format import SparseWeight
 from asp.formats.table import BITMASK
-from asp.formats.weight import SparseWeight
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int8, torch.int64]
 

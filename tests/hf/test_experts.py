@@ -14,7 +14,7 @@ from tiny_models import inputs_for, logits, tiny
 import asp
 from asp.hf import SparseAutoModel
 from asp.inference.stack_views import Matrices
-from asp.model.experts import stacks_of
+from asp.layers.experts import stacks_of
 
 SHRUNK = runpy.run_path(str(Path(__file__).parents[2] / "tools/check_architectures.py"))["shrunk"]
 LAYOUTS = ["mixtral", "gpt_oss", "llama4_text", "jetmoe", "dbrx"]

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asp.serving.kv_cache import OVERFLOW, empty_cache
+from asp.runtime.kv_cache import OVERFLOW, empty_cache
 
 attend = torch.ops.asp.cached_attention.default
 

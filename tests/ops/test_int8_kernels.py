@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import asp
-from asp.backends.product import ACTIVATIONS
+from asp.backends.matmul import ACTIVATIONS
 from asp.formats.table import INT8
 
 pytestmark = pytest.mark.usefixtures("instruction_set")

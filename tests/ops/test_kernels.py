@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 import asp
 from asp import _native
 from asp.backends.cpu import CPU
-from asp.backends.product import ACTIVATIONS, LINEAR, Epilogue, Geometry
+from asp.backends.matmul import ACTIVATIONS, LINEAR, Epilogue, Geometry
 from asp.formats.panels import DTYPES
 from asp.formats.table import GENERAL, TWO_FOUR, pack, unpack
 from asp.masks.pattern import NM
-from asp.model.mask import Mask
 from asp.ops.sparsify import masked, masked_and_packed
+from asp.state.mask import Mask
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import asp
 from asp.calibration import algebra
-from asp.calibration.moments import Moments
+from asp.calibration.hessian import Moments
 from asp.masks.checks import holds
 from asp.masks.pattern import NM, Unstructured
 from asp.pruning.method import all_methods

@@ -14,10 +14,10 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import asp
-from asp.calibration import fast_products
+from asp.calibration import fast_matmuls
 from asp.calibration.batches import Padding
 from asp.calibration.divergence import divergence
-from asp.calibration.fast_products import FastProducts
+from asp.calibration.fast_matmuls import FastProducts
 
 
 def batches(count=8):
@@ -161,7 +161,7 @@ PRODUCTS = {
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_emulated_16_bit_products_run_in_float32_and_round_once(name, dtype, monkeypatch):
-    monkeypatch.setattr(fast_products, "emulated_floats", lambda: {dtype})
+    monkeypatch.setattr(fast_matmuls, "emulated_floats", lambda: {dtype})
     (function, shapes), seen = PRODUCTS[name], set()
     narrow = [torch.randn(each).to(dtype).requires_grad_() for each in shapes]
     wide = [each.detach().float().requires_grad_() for each in narrow]
@@ -181,7 +181,7 @@ def test_emulated_16_bit_products_run_in_float32_and_round_once(name, dtype, mon
 
 
 def test_a_product_that_torch_refuses_stays_refused(monkeypatch):
-    monkeypatch.setattr(fast_products, "emulated_floats", lambda: {torch.bfloat16})
+    monkeypatch.setattr(fast_matmuls, "emulated_floats", lambda: {torch.bfloat16})
     with FastProducts(), pytest.raises(RuntimeError, match="same dtype"):
         F.linear(torch.ones(20, 96).bfloat16(), torch.ones(40, 96).bool())
 

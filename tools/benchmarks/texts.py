@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from asp.cli.texts import windows
+from asp.data.tokenizing import windows
 
 
 def wikitext(data: Path, file: str, tokenizer: Callable) -> list[dict[str, Tensor]]:

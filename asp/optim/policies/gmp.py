@@ -10,10 +10,10 @@ from asp._compat.pickles import pinned
 from asp.masks.create import choose_mask
 from asp.masks.pattern import Pattern, Unstructured
 from asp.masks.ranking import as_scores, highest, with_priority
-from asp.model.mask import Mask
 from asp.optim.policies.policy import Layer, Policy
 from asp.optim.policies.schedules import ScheduleSpec
 from asp.optim.policies.updates import UpdateSpec
+from asp.state.mask import Mask
 
 _WHOLE_WAY = {"type": "cubic", "final": 1.0}
 

@@ -13,9 +13,9 @@ from typing import ClassVar, NamedTuple
 from torch import Tensor
 
 from asp.masks.pattern import Pattern
-from asp.model.mask import Mask
 from asp.optim.policies.schedules import ScheduleSpec, parse_schedule
 from asp.optim.policies.updates import Updates, UpdateSpec, parse_updates
+from asp.state.mask import Mask
 
 State = dict[str, Tensor]  # of one weight, by the policy's `_state_names`
 BY_NUMBER: dict[int, type[Policy]] = {}

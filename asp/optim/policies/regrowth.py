@@ -15,10 +15,10 @@ from asp._compat.pickles import pinned
 from asp._habits import instead_of
 from asp.masks.pattern import NM, Pattern
 from asp.masks.ranking import as_scores, highest, refill
-from asp.model.mask import Mask
 from asp.optim.policies.policy import Layer, Policy
 from asp.optim.policies.schedules import ScheduleSpec
 from asp.optim.policies.updates import UpdateSpec
+from asp.state.mask import Mask
 
 _Kind = TypeVar("_Kind", bound=type)
 

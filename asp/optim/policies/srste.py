@@ -11,10 +11,10 @@ from torch import Tensor
 from asp._compat.pickles import pinned
 from asp.masks.create import choose_mask
 from asp.masks.pattern import NM, Pattern
-from asp.model.mask import Mask
 from asp.optim.policies.policy import Layer, Policy, State
 from asp.optim.policies.schedules import ScheduleSpec
 from asp.optim.policies.updates import UpdateSpec
+from asp.state.mask import Mask
 
 
 @pinned

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from asp.distributed.sharding import whole
+from asp.layers.candidates import Candidate
 from asp.masks.checks import calculate_density, holds, infer_pattern
 from asp.masks.pattern import NM, Pattern, Unstructured
-from asp.model.candidates import Candidate
-from asp.model.mask import Mask
 from asp.pruning.method import Chooser, register
 from asp.pruning.scored_masks import mask_for
+from asp.state.mask import Mask
 
 
 @register(Chooser, ranks_weights=False, takes_distribution=False)

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from asp.distributed.sharding import is_sharded
+from asp.layers.candidates import Candidate
 from asp.masks.pattern import Pattern
 from asp.masks.scores import magnitudes
-from asp.model import state
-from asp.model.candidates import Candidate
-from asp.model.mask import Mask
 from asp.pruning.method import Chooser, register
 from asp.pruning.scored_masks import by_scores
+from asp.state import model_state
+from asp.state.mask import Mask
 
 
 @register(Chooser)
 def magnitude(candidate: Candidate, pattern: Pattern, seed: int) -> Mask:
-    current, weight = state.mask_of(candidate.weight), candidate.weight.tensor
+    current, weight = model_state.mask_of(candidate.weight), candidate.weight.tensor
     if (
         current is not None
         and candidate.mask_fn is None

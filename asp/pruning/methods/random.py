@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import zlib
 
+from asp.layers.candidates import Candidate
 from asp.masks.pattern import Pattern
 from asp.masks.scores import random_scores
-from asp.model.candidates import Candidate
-from asp.model.mask import Mask
 from asp.pruning.method import Chooser, register
 from asp.pruning.scored_masks import by_scores
+from asp.state.mask import Mask
 
 
 @register(Chooser, ranks_weights=False, differs_by_rank=True)

@@ -1,1 +1,0 @@
-"""The data that `--calibration` and `--eval` name, read only as far as it is needed."""

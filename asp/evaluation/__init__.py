@@ -1,0 +1,1 @@
+"""Measures how far a model's outputs are from those of a reference model."""

@@ -1,0 +1,1 @@
+"""Compiles a model ahead of time into one `.pt2` file. `asp.runtime` runs that file."""

@@ -1,0 +1,166 @@
+"""The modules that sentence-transformers runs after the encoder, such as pooling."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from asp.checkpoint.files import read_json
+from asp.checkpoint.side_files import MODULES
+from asp.folders.components import components_of
+from asp.folders.libraries import SENTENCE_TRANSFORMERS, import_library
+
+
+@dataclasses.dataclass
+class Embeddings:
+    sentence_embedding: Tensor  # What `encode` returns.
+    last_hidden_state: Tensor
+
+
+@dataclasses.dataclass
+class Scores:
+    logits: Tensor
+    scores: Tensor  # What `predict` returns.
+
+
+for _output in (Embeddings, Scores):
+    torch.export.register_dataclass(_output, serialized_type_name=f"asp.{_output.__name__}")
+
+
+def is_pooled(folder: Path) -> bool:
+    """Whether the model in `folder` pools its token embeddings into one sentence embedding."""
+    return any(module["type"].endswith(".Pooling") for module in _later_modules(folder))
+
+
+def add_pooling_hook(encoder: nn.Module, folder: Path) -> RemovableHandle | None:
+    """Make `encoder` return `{"sentence_embedding": ...}`, if the model in `folder` has one."""
+    if not is_pooled(folder) or _custom_modules(folder):
+        return None
+    head = _Head(folder)
+
+    def embed(_: Any, __: Any, inputs: dict[str, Any], output: Any) -> dict[str, Tensor]:
+        features = head.to(output[0].device, output[0].dtype)(inputs, output)
+        name = "sentence_embedding" if "sentence_embedding" in features else "scores"
+        return {name: features[name]}
+
+    return encoder.register_forward_hook(embed, with_kwargs=True)
+
+
+class SentenceModel(nn.Module):
+    """An encoder with its later modules. Raises if they cannot be exported as they are."""
+
+    def __init__(self, encoder: Any, folder: Path) -> None:
+        super().__init__()
+        if custom := _custom_modules(folder):
+            raise ValueError(
+                f"{folder} uses the module {custom[0]}, and the command never runs a model's own "
+                "code. Load the model in Python and pass it to asp.export."
+            )
+        self.transformers_model, self.head = encoder, _Head(folder).to(encoder.dtype)
+        for step in self.head.steps:
+            if type(step).__name__ == "Pooling":
+                _pool_in_float64(step, encoder.dtype)
+        settings = _read_optional(folder / "config_sentence_transformers.json")
+        skips_prompt = not all(getattr(m, "include_prompt", True) for m in self.head.modules())
+        if skips_prompt and any((settings.get("prompts") or {}).values()):
+            raise ValueError(
+                f"{folder} leaves its prompts out of the pooling, and an export cannot tell which "
+                "tokens are the prompt. Use asp.compile on the SentenceTransformer."
+            )
+        self.truncate_dim, self.activation = settings.get("truncate_dim"), None
+        if settings.get("model_type") == "CrossEncoder":
+            self.activation = _load_activation(settings, encoder.config)
+        elif not is_pooled(folder):
+            raise ValueError(
+                f"{folder} has no Pooling module, and only dense sentence embeddings can be "
+                "exported. Use asp.compile on the model in Python."
+            )
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+    ) -> Embeddings | Scores:
+        given = {"attention_mask": attention_mask, "token_type_ids": token_type_ids}
+        inputs = {"input_ids": input_ids} | {k: v for k, v in given.items() if v is not None}
+        output = self.transformers_model(**inputs)
+        features = self.head(inputs, output)
+        if self.activation is None:
+            return Embeddings(features["sentence_embedding"][:, : self.truncate_dim], output[0])
+        return Scores(features["scores"], self.activation(features["scores"].float()).squeeze(-1))
+
+
+class _Head(nn.Module):
+    """Takes the encoder's inputs and output, and returns sentence-transformers' features."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        settings = _read_optional(components_of(folder)[0] / "sentence_bert_config.json")
+        text = settings.get("modality_config", {}).get("text", {})
+        path = text.get("method_output_name") or 0
+        self._path = path if isinstance(path, list) else [path]  # It leads into the output.
+        self._name = settings.get("module_output_name", "token_embeddings")
+        self.steps = nn.Sequential(
+            *(
+                _import(module["type"]).load(str(folder), subfolder=module["path"])
+                for module in _later_modules(folder)
+            )
+        )
+        self.requires_grad_(False).eval()
+
+    def forward(self, inputs: dict[str, Any], output: Any) -> Any:
+        value = output
+        for key in self._path:
+            value = value[key]
+        features = {**inputs, self._name: value}
+        if (layers := getattr(output, "hidden_states", None)) is not None:
+            features["all_layer_embeddings"] = layers
+        return self.steps(features)
+
+
+def _pool_in_float64(pooling: nn.Module, dtype: torch.dtype) -> None:
+    """Inductor would compile a float32 sum over the tokens for at most 4,096 of them."""
+
+    def convert(features: Any, name: str, to: torch.dtype) -> Any:
+        return {**features, name: features[name].to(to)}
+
+    pooling.register_forward_pre_hook(
+        lambda _, args: convert(args[0], "token_embeddings", torch.float64)
+    )
+    pooling.register_forward_hook(lambda _, __, out: convert(out, "sentence_embedding", dtype))
+
+
+def _load_activation(settings: dict[str, Any], config: Any) -> Any:
+    """The function that a CrossEncoder's `predict` applies to the logits."""
+    names = (
+        settings.get("activation_fn"),
+        getattr(config, "sentence_transformers", {}).get("activation_fn"),
+        getattr(config, "sbert_ce_default_activation_function", None),
+    )
+    if trusted := [name for name in names if name and name.startswith("torch.nn.")]:
+        return _import(trusted[0])()
+    return nn.Sigmoid() if config.num_labels == 1 else nn.Identity()
+
+
+def _import(name: str) -> Any:
+    return import_library(SENTENCE_TRANSFORMERS).util.import_from_string(name)
+
+
+def _read_optional(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.is_file() else {}
+
+
+def _later_modules(folder: Path) -> list[dict[str, str]]:
+    return list(json.loads((folder / MODULES).read_bytes())[1:])
+
+
+def _custom_modules(folder: Path) -> list[str]:
+    kinds = (module["type"] for module in _later_modules(folder))
+    return [kind for kind in kinds if not kind.startswith("sentence_transformers.")]

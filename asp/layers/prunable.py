@@ -1,0 +1,94 @@
+"""Decide which candidates get pruned, and give the others their reason."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from asp.graph.capture import ExampleInputs
+from asp.layers.candidates import Candidate, find_candidates
+from asp.layers.exclusions import excluded_parameters
+from asp.layers.negligible import skip_negligible
+from asp.layers.selection import Entries, Selector
+from asp.layers.skips import TIED_TO_EMBEDDING, DefaultSkips, impossible
+from asp.masks.checks import require_finite
+from asp.masks.pattern import Pattern
+from asp.state.packed import refuse_packed
+from asp.state.weights import Weight
+
+NOT_SELECTED = "not selected by layers="
+_REASONS_SHOWN = 5
+_PRUNABLE = (
+    "weight that asp can prune. Pass example_inputs so that asp can trace it, or use "
+    "asp.add_supported_layer"
+)
+
+
+def mark_skipped(
+    model: nn.Module,
+    candidates: list[Candidate],
+    pattern: Pattern,
+    layers: Entries | None = None,
+    takes_negligible: bool = False,
+) -> None:
+    """Set `skipped` on every candidate that stays as it is."""
+    excluded, defaults = excluded_parameters(), DefaultSkips(model)
+    weights = [each.weight for each in candidates]
+    selected = None if layers is None else Selector(model).select(layers, weights, _PRUNABLE)
+    for candidate in candidates:
+        weight, input_dim = candidate.weight, candidate.input_dim
+        reason = candidate.unprunable or excluded.get(id(weight.tensor))
+        if reason is None and selected is not None and weight not in selected:
+            reason = NOT_SELECTED
+        if reason is None and not nn.parameter.is_lazy(weight.tensor):
+            reason = impossible(weight, input_dim, pattern)
+            if reason is None and selected is None:
+                reason = defaults.reason(weight, input_dim, pattern)
+                reason = reason or (TIED_TO_EMBEDDING if candidate.is_looked_up else None)
+        candidate.skipped = reason
+    if selected is None and not takes_negligible:
+        skip_negligible([each for each in candidates if each.skipped is None])
+
+
+def select(
+    model: nn.Module,
+    pattern: Pattern,
+    layers: Entries | None,
+    example_inputs: ExampleInputs | None,
+    takes_negligible: bool = False,
+) -> list[Candidate]:
+    refuse_packed(model, "pruned")
+    candidates = find_candidates(model, example_inputs)
+    mark_skipped(model, candidates, pattern, layers, takes_negligible)
+    for candidate in candidates:
+        if candidate.skipped is None:
+            _require_values(candidate.weight)
+    return candidates
+
+
+def _require_values(weight: Weight) -> None:
+    if nn.parameter.is_lazy(weight.tensor):
+        raise ValueError(
+            f"{weight.name!r} is an uninitialised lazy parameter. "
+            "Run one forward pass before pruning."
+        )
+    if weight.tensor.is_meta:
+        raise ValueError(
+            f"{weight.name!r} is on the meta device and has no values. "
+            "Load the model's weights before pruning."
+        )
+    require_finite(weight.tensor, repr(weight.name))
+
+
+def nothing_to_prune(model: nn.Module, candidates: list[Candidate]) -> str:
+    opening = f"nothing to prune in {type(model).__name__}"
+    if not candidates:
+        return (
+            f"{opening}: it has no linear or convolution weight that asp knows. Pass "
+            "example_inputs so that asp can trace it, or use asp.add_supported_layer."
+        )
+    telling_first = sorted(candidates, key=lambda candidate: candidate.skipped == NOT_SELECTED)
+    reasons = [f"  {each.weight.name}: {each.skipped}" for each in telling_first[:_REASONS_SHOWN]]
+    if len(candidates) > _REASONS_SHOWN:
+        reasons.append(f"  and {len(candidates) - _REASONS_SHOWN} more")
+    remedy = "Choose layers with layers=, another pattern or method, or asp.reset_excluded_layers."
+    return "\n".join([f"{opening}: every layer is skipped.", *reasons, remedy])

@@ -1,0 +1,88 @@
+"""The layer types whose weights asp knows without tracing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from asp._habits import instead_of
+from asp.layers.experts import stacks_of
+
+MaskFn = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class Support:
+    weights: Mapping[str, int]  # parameter name -> its input dimension
+    mask_fn: MaskFn | None = None
+
+
+_ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
+
+_registry: dict[type[nn.Module] | str, Support] = {
+    nn.Linear: Support({"weight": 1}),
+    nn.Conv1d: Support({"weight": 1}),
+    nn.Conv2d: Support({"weight": 1}),
+    nn.Conv3d: Support({"weight": 1}),
+    nn.ConvTranspose1d: Support({"weight": 0}),
+    nn.ConvTranspose2d: Support({"weight": 0}),
+    nn.ConvTranspose3d: Support({"weight": 0}),
+    nn.MultiheadAttention: Support(dict.fromkeys(_ATTENTION_WEIGHTS, 1)),
+    "transformers.pytorch_utils.Conv1D": Support({"weight": 0}),
+}
+
+
+@instead_of(pruning_func="Pass mask_fn=, which takes (scores, *, n, m) and returns the mask.")
+def add_supported_layer(
+    layer: type[nn.Module] | str,
+    *,
+    weights: Mapping[str, int] | None = None,
+    mask_fn: MaskFn | None = None,
+) -> None:
+    """Teach asp to prune a kind of layer, in every model of this process.
+
+    Args:
+        layer: A module type or its class name. Subclasses are included, and the most specific
+            entry wins.
+        weights: Maps parameter names to the dimension that the layer's product sums over.
+            The default is `{"weight": 1}`.
+        mask_fn: Replaces the n:m algorithm. `mask_fn(scores, *, n, m)` takes [out, in] scores
+            and returns a mask of that shape, of booleans or zeros and ones. asp validates it.
+    """
+    if not (layer and isinstance(layer, str)) and not is_module_type(layer):
+        raise TypeError(f"layer must be an nn.Module type or its class name, got {layer!r}.")
+    weights = {"weight": 1} if weights is None else weights
+    if not (
+        isinstance(weights, Mapping)
+        and weights
+        and all(isinstance(name, str) and type(dim) is int for name, dim in weights.items())
+    ):
+        raise TypeError(
+            "weights must map parameter names to their input dimension, "
+            f"such as {{'weight': 1}}, got {weights!r}."
+        )
+    if mask_fn is not None and not callable(mask_fn):
+        raise TypeError(f"mask_fn must be a function (scores, *, n, m), got {mask_fn!r}.")
+    _registry[layer] = Support(dict(weights), mask_fn)
+
+
+def remove_supported_layer(layer: type[nn.Module] | str) -> None:
+    """Take an entry out of the registry. Tracing may still find such a layer's weights."""
+    if layer not in _registry:
+        known = ", ".join(getattr(key, "__name__", repr(key)) for key in _registry)
+        raise ValueError(f"{layer!r} is not a registered layer. Registered are: {known}.")
+    del _registry[layer]
+
+
+def support_for(module: nn.Module) -> Support | None:
+    for cls in type(module).__mro__:
+        for key in (cls.__name__, f"{cls.__module__}.{cls.__qualname__}", cls):
+            if key in _registry:
+                return _registry[key]
+    return Support(stacks) if (stacks := stacks_of(module)) else None
+
+
+def is_module_type(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, nn.Module)

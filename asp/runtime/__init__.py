@@ -1,0 +1,1 @@
+"""Loads and runs an exported `.pt2` file, including text generation."""

@@ -1,0 +1,100 @@
+"""Make PEFT raise before it adds a dense update to a masked weight.
+
+Masking the update instead would change the outputs that the adapter was trained to give.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+
+from asp._compat import peft_hooks
+from asp.state import model_state
+from asp.state.weights import Weight, named_modules
+
+# Merging these multiplies the weight, or changes only the bias.
+_KEEP_ZEROS = {"IA3Layer", "HiraLayer", "BeftLayer"}
+# These ways to initialize LoRA subtract the new adapter from the base weight.
+_REWRITING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+
+
+@functools.cache
+def guard_peft() -> None:
+    tuner, layer = peft_hooks.tuner_class(), peft_hooks.tuner_layer_class()
+    peft_hooks.wrap_method(tuner, "inject_adapter", _inject)
+    for name in ("merge_adapter", "merge_and_unload"):
+        for cls in peft_hooks.classes_defining(tuner, name):
+            peft_hooks.wrap_method(cls, name, _merge_model)
+    for cls in peft_hooks.classes_defining(layer, "merge"):
+        peft_hooks.wrap_method(cls, "merge", _merge_layer)
+
+
+def dense_adapter(model: nn.Module, adapters: Iterable[str] | None = None) -> str | None:
+    """The name of a layer whose zeros would be filled by merging `adapters`, or the active ones."""
+    for name, layer in named_modules(model):
+        if hasattr(type(layer), "get_base_layer") and _fills_zeros(layer, adapters):
+            return name
+    return None
+
+
+def _fills_zeros(layer: Any, adapters: Iterable[str] | None) -> bool:
+    if _KEEP_ZEROS & {cls.__name__ for cls in type(layer).__mro__}:
+        return False
+    target = getattr(layer, "parameter_name", None)  # of an adapter on one stack of experts
+    weights = _pruned_weights(layer.get_base_layer())
+    if not any(target in (None, weight.name) for weight in weights):
+        return False
+    variants = getattr(layer, "lora_variant", {})
+    return any(
+        adapter not in layer.merged_adapters
+        and any(adapter in getattr(layer, name, ()) for name in layer.adapter_layer_names)
+        and not getattr(variants.get(adapter), "keeps_zeros", False)
+        for adapter in (layer.active_adapters if adapters is None else adapters)
+    )
+
+
+def _pruned_weights(model: nn.Module) -> list[Weight]:
+    return [weight for weight, mask in model_state.masked_weights(model) if not mask.is_dense]
+
+
+def _merge_model(call: Callable[[], Any], tuner: Any, arguments: dict[str, Any]) -> Any:
+    """Check every layer first, so that a refusal leaves none of them merged."""
+    if (name := dense_adapter(tuner.model, arguments.get("adapter_names"))) is not None:
+        raise _refusal(repr(name))
+    return call()
+
+
+def _merge_layer(call: Callable[[], Any], layer: Any, arguments: dict[str, Any]) -> Any:
+    # An adapter on torch's attention, and on its out_proj, merges and unmerges in every call.
+    is_temporary = isinstance(
+        layer.get_base_layer(), (nn.MultiheadAttention, NonDynamicallyQuantizableLinear)
+    )
+    if not is_temporary and _fills_zeros(layer, arguments.get("adapter_names")):
+        raise _refusal(f"a {type(layer.get_base_layer()).__name__}")
+    return call()
+
+
+def _refusal(layer: str) -> ValueError:
+    return ValueError(
+        f"the adapter of {layer} is dense, so merging it would fill the zeros of the pruned "
+        "weight. Leave it unmerged, or call asp.remove_masks(model) to merge it into dense "
+        "weights. A LoRA adapter that is trained after asp.hf.mask_lora(model) merges sparse."
+    )
+
+
+def _inject(call: Callable[[], Any], tuner: Any, arguments: dict[str, Any]) -> Any:
+    config = tuner.peft_config[arguments["adapter_name"]]
+    method = str(getattr(config, "init_lora_weights", "")).lower()
+    if method.startswith(_REWRITING_INITS):
+        for weight in _pruned_weights(arguments["model"]):
+            name = weight.places[0].module_name.removesuffix(".base_layer")
+            if peft_hooks.is_targeted(tuner, config, name):
+                raise ValueError(
+                    f"init_lora_weights={method!r} rewrites the base weights, which would fill the "
+                    f"zeros of {name!r}. Use the default, or call asp.remove_masks(model) first."
+                )
+    return call()
