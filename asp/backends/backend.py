@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from asp.backends.matmul import Epilogue, Geometry
-from asp.formats.format import SparseWeight
+from asp.formats.format import PackedWeight
 
 
 class Layout(NamedTuple):
@@ -39,18 +39,18 @@ class Backend(Protocol):
 
     def unsupported_reason(self, dtype: torch.dtype) -> str | None: ...
 
-    def pack(self, dense: Tensor, is_two_four: bool = False) -> SparseWeight | None:
+    def pack(self, dense: Tensor, is_two_four: bool = False) -> PackedWeight | None:
         """None if no kernel takes its pattern. `is_two_four` vouches for that, to save a look."""
 
     def run(
-        self, x: Tensor, weight: SparseWeight, geometry: Geometry, epilogue: Epilogue
+        self, x: Tensor, weight: PackedWeight, geometry: Geometry, epilogue: Epilogue
     ) -> Tensor:
         """`geometry.dense` of the unpacked weight."""
 
-    def run_flipped(self, x: Tensor, weight: SparseWeight) -> Tensor:
+    def run_flipped(self, x: Tensor, weight: PackedWeight) -> Tensor:
         """`weight @ x.T`, contiguous."""
 
-    def density(self, weight: SparseWeight) -> float: ...
+    def density(self, weight: PackedWeight) -> float: ...
 
     def kernel_name(self, format: str) -> str: ...
 

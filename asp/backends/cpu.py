@@ -17,7 +17,7 @@ from asp import _native
 from asp.backends.backend import Backend, Problem
 from asp.backends.matmul import NO_EPILOGUE, Epilogue, Geometry
 from asp.formats import table
-from asp.formats.format import SparseWeight
+from asp.formats.format import PackedWeight
 from asp.formats.panels import DTYPES, matrix_of, matrix_shape, weight_of
 from asp.formats.table import DENSE_INT8, FLOAT, GENERAL, TWO_FOUR, WITH_KERNELS
 
@@ -33,11 +33,11 @@ class Cpu(Backend):
     def unsupported_reason(self, dtype: torch.dtype) -> str | None:
         return _native.missing if dtype in DTYPES else f"no sparse kernel for {dtype}"
 
-    def pack(self, dense: Tensor, is_two_four: bool = False) -> SparseWeight | None:
+    def pack(self, dense: Tensor, is_two_four: bool = False) -> PackedWeight | None:
         return table.pack(dense)  # packing reads every entry anyway
 
     def run(
-        self, x: Tensor, weight: SparseWeight, geometry: Geometry, epilogue: Epilogue
+        self, x: Tensor, weight: PackedWeight, geometry: Geometry, epilogue: Epilogue
     ) -> Tensor:
         format, tensors, shape = WITH_KERNELS[weight.format], weight.tensors, weight.shape
         scale, bias, residual, activation = epilogue
@@ -45,7 +45,7 @@ class Cpu(Backend):
             return format.linear(x, *tensors, bias, *shape, activation)
         return format.convolution(x, *tensors, scale, bias, residual, shape, *geometry, activation)
 
-    def run_flipped(self, x: Tensor, weight: SparseWeight) -> Tensor:
+    def run_flipped(self, x: Tensor, weight: PackedWeight) -> Tensor:
         pointwise = weight._replace(shape=(*weight.shape, 1, 1))
         return self.run(_as_image(x), pointwise, _POINTWISE, NO_EPILOGUE)[0, :, 0]
 
@@ -58,7 +58,7 @@ class Cpu(Backend):
             return _kept_entries(grad, x, kept.flatten(1), shape, *geometry[:3]).view(kept.shape)
         return weight_of(_kept_entries(grad, x, matrix_of(kept), shape, *geometry[:3]), shape)
 
-    def density(self, weight: SparseWeight) -> float:
+    def density(self, weight: PackedWeight) -> float:
         stored = FLOAT[weight.format].stored_values(weight)
         return stored / math.prod(matrix_shape(weight.shape))
 

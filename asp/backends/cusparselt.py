@@ -18,7 +18,7 @@ from torch import Tensor
 from asp._compat import cusparselt as calls
 from asp.backends.backend import Backend, Problem
 from asp.backends.matmul import ACTIVATIONS, LINEAR, Epilogue, Geometry
-from asp.formats.format import SparseWeight
+from asp.formats.format import PackedWeight
 from asp.masks.checks import holds
 from asp.masks.pattern import NM
 
@@ -49,22 +49,22 @@ class CuSparseLt(Backend):
             )
         return None
 
-    def pack(self, dense: Tensor, is_two_four: bool = False) -> SparseWeight | None:
+    def pack(self, dense: Tensor, is_two_four: bool = False) -> PackedWeight | None:
         if is_two_four or (not self.is_capturing() and holds(dense, NM(2, 4), input_dim=1)):
-            return SparseWeight(FORMAT, (compress(dense),), tuple(dense.shape))
+            return PackedWeight(FORMAT, (compress(dense),), tuple(dense.shape))
         return None
 
     def run(
-        self, x: Tensor, weight: SparseWeight, geometry: Geometry, epilogue: Epilogue
+        self, x: Tensor, weight: PackedWeight, geometry: Geometry, epilogue: Epilogue
     ) -> Tensor:
         shape, (outputs, inputs) = LINEAR.output_shape(x, weight.shape), weight.shape
         y = multiply(x.reshape(-1, inputs), weight.tensors[0], outputs, epilogue.bias)
         return ACTIVATIONS[epilogue.activation](y).view(shape)
 
-    def run_flipped(self, x: Tensor, weight: SparseWeight) -> Tensor:
+    def run_flipped(self, x: Tensor, weight: PackedWeight) -> Tensor:
         return multiply(x, weight.tensors[0], weight.shape[0], None, True)
 
-    def density(self, weight: SparseWeight) -> float:
+    def density(self, weight: PackedWeight) -> float:
         return 0.5
 
     def kernel_name(self, format: str) -> str:

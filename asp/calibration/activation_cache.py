@@ -49,7 +49,7 @@ class _Pass:
     ran: set[nn.Module] = field(default_factory=set)
 
 
-class Memo:
+class ActivationCache:
     def __init__(self, model: nn.Module) -> None:
         self._model, self.is_on = model, True
         self._outputs: dict[Hashable, dict[Path, _Output]] = {}

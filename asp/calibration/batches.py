@@ -179,7 +179,7 @@ def evaluating(*models: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def blamed(batch: Batch, model: nn.Module) -> Iterator[None]:
+def with_batch_context(batch: Batch, model: nn.Module) -> Iterator[None]:
     try:
         yield
     except Exception as error:

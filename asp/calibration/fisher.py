@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from asp._progress import progress
 from asp.calibration.algebra import exact, times_transposed
-from asp.calibration.batches import Batch, Padding, blamed, evaluating, is_out_of_memory
+from asp.calibration.batches import Batch, Padding, evaluating, is_out_of_memory, with_batch_context
 from asp.calibration.divergence import floats_of, logits_of
 from asp.calibration.fast_matmuls import is_checkpointed
 from asp.calibration.interception import Interceptor, Multiply, WeightIndex
@@ -131,7 +131,7 @@ def backward(
         args, kwargs = batch.fresh(model)
         tap = _Tap(index, Padding(model, args, kwargs), visit)
         try:
-            with blamed(batch, model), tap:
+            with with_batch_context(batch, model), tap:
                 output = model(*args, **kwargs)
             for left in reversed(range(directions)):
                 outputs, cotangents = _directions(output, tap.padding, draws)

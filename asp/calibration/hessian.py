@@ -10,7 +10,7 @@ from asp.calibration.algebra import exact, times_transposed
 _ROWS_AT_ONCE, _ENTRIES_AT_ONCE, _STRIPE = 4096, 1 << 22, 512
 
 
-class Moments:
+class Hessian:
     """Of rows x, and of how far the dense model's rows and residual stream lie from them."""
 
     def __init__(self, dtype: torch.dtype, is_full: bool) -> None:

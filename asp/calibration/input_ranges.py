@@ -10,11 +10,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asp._compat.modules import rescaled_linears
-from asp.calibration.batches import Calibration, Padding, blamed, evaluating, read_batches
+from asp.calibration.batches import (
+    Calibration,
+    Padding,
+    evaluating,
+    read_batches,
+    with_batch_context,
+)
 from asp.calibration.fast_matmuls import FastProducts
 from asp.calibration.random_inputs import random_inputs
 from asp.graph.capture import preserving_rng
-from asp.graph.shallow_clone import stand_in
+from asp.graph.shallow_clone import shallow_clone
 
 _RANDOM_TOKENS = 128
 _SCALE_GROUP = 128  # The int8 kernels round this many inputs of a token with one scale.
@@ -48,7 +54,7 @@ def input_ranges(
         for batch in batches:
             args, kwargs = batch.fresh(model)
             padding = Padding(model, args, kwargs)
-            with blamed(batch, model):
+            with with_batch_context(batch, model):
                 model(*args, **kwargs)
             if not all(each.isfinite().all() for each in ranges.values()):
                 raise ValueError(f"calibration batch {batch.number} gives a layer NaN or inf.")
@@ -66,7 +72,7 @@ def input_ranges_without_data(
     """
     if rescaled_linears(model):  # RWKV's first inference pass rewrites its weights.
         return {}
-    clone = stand_in(model)  # It shares the weights, and protects the model's other state.
+    clone = shallow_clone(model)  # It shares the weights, and protects the model's other state.
     clones = dict(zip(model.modules(), clone.modules(), strict=True))
     wanted = {clones[layer] for layer in layers}
     ranges: dict[nn.Module, Tensor] = {}

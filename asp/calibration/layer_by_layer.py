@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from asp.calibration.activation_cache import Memo
-from asp.calibration.batches import Batch, Padding, blamed, evaluating
-from asp.calibration.hessian import Moments
+from asp.calibration.activation_cache import ActivationCache
+from asp.calibration.batches import Batch, Padding, evaluating, with_batch_context
+from asp.calibration.hessian import Hessian
 from asp.calibration.interception import Interceptor, Multiply, WeightIndex, same_view
 from asp.calibration.matmul_calls import Use
 
@@ -28,11 +28,11 @@ _MOST_MOMENTS = 1 << 27  # entries at once, for the experts of one layer
 _SAMPLED_ENTRIES = 509
 
 
-class Stop(NamedTuple):
+class LayerGroup(NamedTuple):
     """Parts of weights that share their inputs. Each is a weight's number and views of it."""
 
     parts: list[tuple[int, Sequence[Tensor]]]
-    moments: Moments
+    moments: Hessian
 
 
 @dataclass
@@ -50,9 +50,9 @@ class Reading:
 @contextlib.contextmanager
 def stops(
     model: nn.Module, batches: Sequence[Batch], weights: Sequence[Tensor], reading: Reading
-) -> Iterator[Iterator[Stop]]:
+) -> Iterator[Iterator[LayerGroup]]:
     """A part that the model uses more than once stops at its first use."""
-    memo = Memo(model)
+    memo = ActivationCache(model)
     with evaluating(model), torch.no_grad(), memo.installed():
         yield _Walk(model, batches, WeightIndex(weights), reading, memo).stops()
 
@@ -72,7 +72,7 @@ class _Walk:
         batches: Sequence[Batch],
         index: WeightIndex,
         reading: Reading,
-        memo: Memo,
+        memo: ActivationCache,
     ) -> None:
         self.model, self.index, self.reading, self.memo = model, index, reading, memo
         self.done: set[_Key] = set()
@@ -80,14 +80,14 @@ class _Walk:
         self.samples: dict[_Key, Tensor] = {}  # of the first batch's inputs, in a whole pass
         self._batches = batches
 
-    def stops(self) -> Iterator[Stop]:
+    def stops(self) -> Iterator[LayerGroup]:
         self._run(0, _Survey, None)
         for at in range(len(self._batches)):  # a later batch may take another branch
             while max(self.unseen) > 0 and (stage := self._next_stage(at)) is not None:
                 while stage:
                     yield stage.pop(0)
 
-    def _next_stage(self, at: int) -> list[Stop] | None:
+    def _next_stage(self, at: int) -> list[LayerGroup] | None:
         try:
             return self._gather_next(at)
         except (_Misled, ValueError):
@@ -96,7 +96,7 @@ class _Walk:
         self.memo.turn_off()
         return self._gather_next(at)
 
-    def _gather_next(self, at: int) -> list[Stop] | None:
+    def _gather_next(self, at: int) -> list[LayerGroup] | None:
         probe, is_paired = self._run(at, _Probe, True), self.reading.is_paired
         if not probe.found:
             return None
@@ -116,7 +116,7 @@ class _Walk:
             self.done.add(key)
             self.unseen[key[0]] -= sum(view.numel() for view in probe.found[key].views)
         return [
-            Stop([(key[0], probe.found[key].views) for key in keys], moments)
+            LayerGroup([(key[0], probe.found[key].views) for key in keys], moments)
             for keys, moments in zip(groups, gathered, strict=True)
         ]
 
@@ -139,12 +139,12 @@ class _Walk:
                 groups.setdefault(shared, []).append(key)
         return list(groups.values()), passed
 
-    def _new_moments(self, key: _Key) -> Moments:
+    def _new_moments(self, key: _Key) -> Hessian:
         dtype = torch.promote_types(self.index.weights[key[0]].dtype, torch.float32)
-        return Moments(dtype, self.reading.is_full)
+        return Hessian(dtype, self.reading.is_full)
 
     def _add(
-        self, moments: Moments, keys: list[_Key], own: Any, dense: Any, wants_residual: bool
+        self, moments: Hessian, keys: list[_Key], own: Any, dense: Any, wants_residual: bool
     ) -> None:
         if (key := next((each for each in keys if each in own.found), None)) is None:
             return
@@ -169,7 +169,7 @@ class _Walk:
             torch.random.fork_rng(devices=[]),  # so that a model that draws does so alike
             self.memo.running(None if is_dense is None else (at, is_dense)),
             contextlib.suppress(_Abandon),
-            blamed(batch, self.model),
+            with_batch_context(batch, self.model),
             interceptor,
         ):
             self.model(*args, **kwargs)

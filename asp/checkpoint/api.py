@@ -21,7 +21,7 @@ from asp.checkpoint.writer import SHARD_SIZE, parse_size
 from asp.distributed import fsdp
 from asp.layers import exclusions
 from asp.state.packed import refuse_packed
-from asp.state.transaction import Change
+from asp.state.transaction import Transaction
 from asp.state.weights import named_modules, unwrap
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -79,7 +79,7 @@ def load_compressed(
 
 
 def fill(root: nn.Module, checkpoint: Checkpoint, *, packed: bool, with_mask: bool = True) -> None:
-    with torch.device("cpu"), torch.inference_mode(False), Change(root) as change:
+    with torch.device("cpu"), torch.inference_mode(False), Transaction(root) as change:
         sources = loading.sources_of(checkpoint)
         if is_transformers_model(root):
             from asp.hf.loading import sources_for

@@ -68,7 +68,7 @@ def stamp_of(folder: Path) -> list[object]:
     return found
 
 
-def despite_saves(folder: Path, read: Callable[[], Result]) -> Result:
+def retry_if_replaced(folder: Path, read: Callable[[], Result]) -> Result:
     """`read` again if it fails during a save."""
     while True:
         before = stamp_of(folder)

@@ -20,7 +20,7 @@ from asp.checkpoint.quantized import Quantized
 from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.restoring import Restorer
 from asp.distributed.sharding import is_sharded, own_part
-from asp.state.transaction import Change, overwrite
+from asp.state.transaction import Transaction, overwrite
 from asp.state.weights import Place, Weight, named_modules, plain_key, weights_of
 
 _NAMES_SHOWN = 3
@@ -60,7 +60,7 @@ def load(
     sources: Mapping[str, Source],
     packed: bool,
     with_mask: bool,
-    change: Change,
+    change: Transaction,
 ) -> None:
     state, held = model.state_dict(keep_vars=True), tensors_of(model)
     keys = {plain_key(key): key for key in state}

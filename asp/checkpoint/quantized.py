@@ -13,7 +13,7 @@ from asp.checkpoint.files import Part
 from asp.checkpoint.metadata import INT8_PARTS, KEPT_ZEROS, SHAPE, Notes
 from asp.checkpoint.stored import Stored
 from asp.formats import bitmask, table
-from asp.formats.format import SparseWeight
+from asp.formats.format import PackedWeight
 from asp.inference.packing import Packing, kernel_view
 
 
@@ -29,8 +29,8 @@ class Quantized(Stored):
     def is_compressed(self) -> bool:
         return True
 
-    def weight(self) -> SparseWeight:
-        return SparseWeight(self.format, [each.read() for each in self.parts], self.packing.shape)
+    def weight(self) -> PackedWeight:
+        return PackedWeight(self.format, [each.read() for each in self.parts], self.packing.shape)
 
     def read(self) -> Tensor:
         return self.packing.dense(self.weight())
@@ -42,7 +42,7 @@ class Quantized(Stored):
         return bitmask.of_mask(self.kept())
 
 
-def parts_of(name: str, packing: Packing, weight: SparseWeight) -> dict[str, Tensor]:
+def parts_of(name: str, packing: Packing, weight: PackedWeight) -> dict[str, Tensor]:
     suffixes = ["", *(INT8_PARTS[each] for each in table.INT8[weight.format].tensor_names[1:])]
     parts = dict(zip(suffixes, weight.tensors, strict=True))
     parts[SHAPE] = torch.tensor(packing.weight_shape, dtype=torch.int64, device="cpu")
@@ -87,7 +87,7 @@ def _checked(name: str, own: dict[str, Part], notes: Notes) -> Quantized:
         raise ValueError(f"its inputs cannot run along dimension {input_dim}")
     shape = tuple(kernel_view(torch.empty(sizes, device="meta"), input_dim, experts).shape)
     empty = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in parts]
-    table.check(SparseWeight(format, empty, shape))
+    table.check(PackedWeight(format, empty, shape))
 
     zeros = own[KEPT_ZEROS].read() if KEPT_ZEROS in own else None
     if zeros is not None and not (

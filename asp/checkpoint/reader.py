@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from asp.checkpoint import checksums, layouts
-from asp.checkpoint.files import Part, despite_saves, entry_of, find_shards, open_shard
+from asp.checkpoint.files import Part, entry_of, find_shards, open_shard, retry_if_replaced
 from asp.checkpoint.metadata import BITMASK, NAME, NO_VERSION, OWN_METADATA, Notes
 from asp.checkpoint.quantized import take_quantized
 from asp.checkpoint.stored import Stored
@@ -20,7 +20,7 @@ class Checkpoint:
     def __init__(self, path: Path, entry: Path | None = None) -> None:
         """`entry` is the index or the only shard, where that is not the folder's usual one."""
         self.path = path
-        despite_saves(path if path.is_dir() else path.parent, lambda: self._read(entry or path))
+        retry_if_replaced(path if path.is_dir() else path.parent, lambda: self._read(entry or path))
 
     def _read(self, entry: Path) -> None:
         self.notes, self.format, self.metadata = Notes(), DENSE, dict[str, str]()

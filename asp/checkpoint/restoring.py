@@ -52,7 +52,11 @@ class Restorer:
         if stored is None:
             return False
         quantizer, tensor = self._quantizer, weight.tensor
-        reason = _native.missing if quantizer is None else quantizer.obstacle(weight, looks_up=True)
+        reason = (
+            _native.missing
+            if quantizer is None
+            else quantizer.unsupported_reason(weight, looks_up=True)
+        )
         layout = stored.packing.input_dim, stored.packing.experts
         if reason is None and (Packer.input_dim(weight), Packer.experts(weight)) != layout:
             reason = "it was saved from another kind of layer"
@@ -66,7 +70,7 @@ class Restorer:
         if old := model_state.mask_of(weight):
             old.warn_if_flattened(packing.pattern)
         quantizer.add(weight, packing, packed._replace(tensors=(ranges, *others)))
-        quantizer.carry_out()
+        quantizer.apply()
         weight.tensor = torch.empty(0)  # frees the dense one
         return True
 
@@ -85,7 +89,7 @@ class Restorer:
             del mask
             _native.return_freed_memory()
             self._packer.plan(weight, input_dim, self._exclusions[weight])
-            if self._packer.carry_out():
+            if self._packer.apply():
                 weight.tensor = torch.empty(0)  # frees the dense one
             _native.return_freed_memory()
 
@@ -95,8 +99,8 @@ class Restorer:
                 f"{len(self._in_float)} int8 weights are loaded as floats. {name!r}: {reason}.",
                 stacklevel=2,
             )
-        if self._packer is not None and (complaint := self._packer.complaint()) is not None:
-            warnings.warn(complaint, stacklevel=2)
+        if self._packer is not None and (error_message := self._packer.error_message()) is not None:
+            warnings.warn(error_message, stacklevel=2)
 
     def _mask(
         self, weight: Weight, note: MaskNote | None, kept: Callable[[], Tensor] | None

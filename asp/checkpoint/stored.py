@@ -10,7 +10,7 @@ from torch import Tensor
 
 from asp.checkpoint.files import Part
 from asp.formats import bitmask, table
-from asp.formats.format import SparseWeight
+from asp.formats.format import PackedWeight
 
 _MOST_DIMENSIONS = 64
 
@@ -77,5 +77,5 @@ class Stored:
         """True for the stored entries, which may include zeros."""
         return bitmask.to_mask(self.bitmask(), self.shape)
 
-    def _with_values(self, values: Tensor) -> SparseWeight:
-        return SparseWeight(table.BITMASK.name, (values, self.bitmask()), self.shape)
+    def _with_values(self, values: Tensor) -> PackedWeight:
+        return PackedWeight(table.BITMASK.name, (values, self.bitmask()), self.shape)

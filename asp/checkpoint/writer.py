@@ -27,7 +27,7 @@ from asp.checkpoint.metadata import (
 from asp.checkpoint.quantized import parts_of
 from asp.checkpoint.staging import free_shard_names
 from asp.formats import bitmask, table
-from asp.formats.format import SparseWeight
+from asp.formats.format import PackedWeight
 from asp.inference.packing import Packing
 
 SHARD_SIZE = "512MB"
@@ -83,7 +83,7 @@ class Writer:
             parts = {name: tensor.clone() if is_shared else tensor}  # safetensors refuses views
         self._put(name, parts, mask)
 
-    def add_int8(self, name: str, packing: Packing, weight: SparseWeight) -> None:
+    def add_int8(self, name: str, packing: Packing, weight: PackedWeight) -> None:
         pattern, input_dim = packing.pattern, packing.input_dim
         mask = None if pattern is None else MaskNote(pattern, input_dim)
         self._put(name, parts_of(name, packing, weight), mask)

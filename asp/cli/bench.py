@@ -17,8 +17,8 @@ from asp._compat.language_models import count_positions, is_causal
 from asp._table import table
 from asp.calibration.divergence import floats_of
 from asp.cli.prune import prune
-from asp.hf.example_inputs import made_up_inputs, main_input
-from asp.hf.loaded_model import Opened, open_model
+from asp.hf.example_inputs import dummy_inputs, main_input
+from asp.hf.loaded_model import LoadedModel, open_model
 
 _FEWEST_ROUNDS = 5
 
@@ -68,10 +68,12 @@ def run(options: argparse.Namespace) -> None:
         print(*table(rows), sep="\n", flush=True)
 
 
-def _cases(opened: Opened, options: argparse.Namespace) -> Iterator[tuple[str, dict[str, Tensor]]]:
+def _cases(
+    opened: LoadedModel, options: argparse.Namespace
+) -> Iterator[tuple[str, dict[str, Tensor]]]:
     model, name, batch = opened.model, main_input(opened), options.batch
     if name != "input_ids":
-        inputs = made_up_inputs(opened, batch)
+        inputs = dummy_inputs(opened, batch)
         name = next(iter(inputs))
         yield f"{name} of {'x'.join(map(str, inputs[name].shape))}", inputs
         return
@@ -79,7 +81,7 @@ def _cases(opened: Opened, options: argparse.Namespace) -> Iterator[tuple[str, d
     for tokens in options.tokens or [int(min(128, longest)), *[1] * is_causal(model)]:
         if tokens > longest:
             raise ValueError(f"--tokens {tokens} is more than the model's {longest} positions.")
-        yield f"{batch}x{tokens} tokens", made_up_inputs(opened, batch, tokens)
+        yield f"{batch}x{tokens} tokens", dummy_inputs(opened, batch, tokens)
 
 
 def _race(

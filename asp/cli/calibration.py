@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import asp
 from asp.data.reading import Reading
-from asp.hf.batches import Batches, can_write, open_data, own_batches, read_batches
-from asp.hf.loaded_model import NoTokenizerError, Opened
+from asp.hf.batches import Batches, can_generate, open_data, own_batches, read_batches
+from asp.hf.loaded_model import LoadedModel, NoTokenizerError
 
 EVAL_SPLITS = ("test", "validation")
 CALIBRATION_SEED, EVAL_SEED = 0, 1  # For the samples that a model generates itself.
@@ -49,7 +49,11 @@ def open_data_files(options: argparse.Namespace) -> DataFiles:
 
 
 def read_data(
-    opened: Opened, files: DataFiles, options: argparse.Namespace, *, self_calibrate: bool = False
+    opened: LoadedModel,
+    files: DataFiles,
+    options: argparse.Namespace,
+    *,
+    self_calibrate: bool = False,
 ) -> Data:
     """Read the files. A model that generates samples supplies whatever the files do not."""
     data = Data()
@@ -68,7 +72,7 @@ def read_data(
     if self_calibrate:
         data.calibration = own_batches(opened, options, options.samples, CALIBRATION_SEED)
         print("Calibrating on samples that the model generated. Your own data may do better.")
-    if not data.evaluation and can_write(opened):
+    if not data.evaluation and can_generate(opened):
         count = min(options.samples, _OWN_EVAL_SAMPLES)
         try:
             data.evaluation = own_batches(opened, options, count, EVAL_SEED)

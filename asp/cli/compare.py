@@ -8,7 +8,7 @@ import sys
 
 import asp
 from asp.cli.calibration import EVAL_SEED, EVAL_SPLITS
-from asp.hf.batches import can_write, data_for, open_data, own_batches, read_batches
+from asp.hf.batches import can_generate, data_for, open_data, own_batches, read_batches
 from asp.hf.loaded_model import open_to_measure, parse_device
 
 
@@ -21,7 +21,7 @@ def run(options: argparse.Namespace) -> None:
     if reading:
         batches, _ = read_batches(reading, reference, options)
         print(reading, file=sys.stderr if options.json else sys.stdout)
-    elif can_write(reference):
+    elif can_generate(reference):
         batches = own_batches(reference, options, options.samples, EVAL_SEED)
     else:
         raise ValueError(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import asp
 from asp.hf.batches import data_for
-from asp.hf.loaded_model import Opened
+from asp.hf.loaded_model import LoadedModel
 
 # Past these, users of the model would notice at once. A language model's next token is often a
 # close call, so its agreement says little.
@@ -21,7 +21,7 @@ def report(comparison: asp.Comparison, data: str, warning_if_heavy: str) -> None
         warnings.warn(warning_if_heavy, stacklevel=1)
 
 
-def report_unmeasured(opened: Opened, reason: str, result: Path, original: str) -> None:
+def report_unmeasured(opened: LoadedModel, reason: str, result: Path, original: str) -> None:
     command = shlex.join(["asp", "compare", str(result), original, "--eval", "DATA"])
     data = data_for(opened)
     way = f"run {command!r}, where DATA is {data}" if data else "call asp.compare in Python"

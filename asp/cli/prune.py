@@ -17,8 +17,8 @@ from asp.cli import cost
 from asp.cli.calibration import open_data_files, read_data
 from asp.cli.sources import shard_bytes
 from asp.folders.destination import Destination, require_writable
-from asp.hf.batches import Batches, can_write, data_for
-from asp.hf.loaded_model import NoTokenizerError, Opened, open_to_measure, parse_device
+from asp.hf.batches import Batches, can_generate, data_for
+from asp.hf.loaded_model import LoadedModel, NoTokenizerError, open_to_measure, parse_device
 from asp.masks.pattern import parse_pattern
 from asp.pruning.method import Solver, all_methods
 
@@ -102,14 +102,14 @@ def _check_options(options: argparse.Namespace) -> bool:
     return is_calibrated
 
 
-def _require_own_samples(opened: Opened, options: argparse.Namespace) -> None:
+def _require_own_samples(opened: LoadedModel, options: argparse.Namespace) -> None:
     """Raise, with the remedies, if the model cannot generate its own calibration data."""
     by_magnitude = (
         ""
         if options.distill or options.max_divergence is not None
         else " If you will fine-tune it afterwards, --method magnitude needs no data."
     )
-    if not can_write(opened):
+    if not can_generate(opened):
         data = data_for(opened)
         remedy = f"Give it {data} with --calibration." if data else "Calibrate it in Python."
         raise ValueError(
@@ -143,10 +143,10 @@ def _pruning_budget(model: Any, calibration: Batches, options: argparse.Namespac
     return budget - spent
 
 
-def _remedy(opened: Opened, options: argparse.Namespace, is_calibrated: bool) -> str:
+def _remedy(opened: LoadedModel, options: argparse.Namespace, is_calibrated: bool) -> str:
     """The options to suggest after heavy damage."""
     if not is_calibrated:
-        has_data = options.calibration or can_write(opened)
+        has_data = options.calibration or can_generate(opened)
         return "--method admm" if has_data else "--method admm and --calibration"
     if options.max_divergence is not None:
         return "a lower --max-divergence"

@@ -11,8 +11,8 @@ from asp.cli import cost
 from asp.cli.calibration import Data, DataFiles, open_data_files, read_data
 from asp.cli.sources import shard_bytes
 from asp.folders.destination import Destination, require_writable
-from asp.hf.example_inputs import made_up_inputs
-from asp.hf.loaded_model import Opened, open_model, use_final_outputs
+from asp.hf.example_inputs import dummy_inputs
+from asp.hf.loaded_model import LoadedModel, open_model, use_final_outputs
 
 _RANDOM_SAMPLES, _RANDOM_TOKENS = 8, 64
 
@@ -34,7 +34,7 @@ def run(options: argparse.Namespace) -> None:
     opened.save(destination, limit, original_bytes)
 
 
-def quantize_and_report(opened: Opened, files: DataFiles, options: argparse.Namespace) -> None:
+def quantize_and_report(opened: LoadedModel, files: DataFiles, options: argparse.Namespace) -> None:
     """Quantize `opened.model` in place, and print its summary and how far its outputs moved."""
     with use_final_outputs(opened) or contextlib.nullcontext():
         data = read_data(opened, files, options)
@@ -51,10 +51,10 @@ def quantize_and_report(opened: Opened, files: DataFiles, options: argparse.Name
     cost.report(comparison, data.origin, f"quantizing damaged this model heavily. Use {remedy}.")
 
 
-def _evaluate_on_random_inputs(opened: Opened, data: Data) -> None:
+def _evaluate_on_random_inputs(opened: LoadedModel, data: Data) -> None:
     # Some models need inputs that asp cannot make up, or lack the usual config fields.
     with contextlib.suppress(ValueError, AttributeError):
-        batch = made_up_inputs(opened, _RANDOM_SAMPLES, _RANDOM_TOKENS)
+        batch = dummy_inputs(opened, _RANDOM_SAMPLES, _RANDOM_TOKENS)
         asp.compare(opened.model, opened.model, [batch])
         data.evaluation = [batch]
         data.origin = "random inputs (give --eval DATA for the cost on real ones)"

@@ -21,7 +21,7 @@ from asp.compiler.plan import Plan
 from asp.compiler.rewrite import Supplies
 from asp.state import model_state, runs
 from asp.state.runs import Call
-from asp.state.versions import forgive_reads
+from asp.state.versions import rearm_write_mark
 
 _MOST_BINDINGS = 1024
 Binding = tuple[Call, list[tuple[int, Fetch]]]  # the graph with one model's weights
@@ -75,7 +75,7 @@ class Guard:
                 call.sizes = [args[at] for at in self._sizes]
             result = compiled(*args, *supplied)
             for at in self._read:
-                forgive_reads(args[at])
+                rearm_write_mark(args[at])
             return result
 
         def run_dense(*args: Any) -> Any:

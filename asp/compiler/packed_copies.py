@@ -20,7 +20,7 @@ from asp.backends.backend import Layout
 from asp.backends.devices import backend_for
 from asp.compiler import mask_lookup
 from asp.compiler.weights import View
-from asp.formats.format import SparseWeight
+from asp.formats.format import PackedWeight
 from asp.formats.table import FORMATS
 from asp.masks.checks import calculate_density
 from asp.masks.pattern import NM
@@ -50,7 +50,7 @@ class Contents(NamedTuple):
     read_version: Callable[[Tensor], Hashable]
     version: Hashable
     layout: Layout | str  # or the reason why it has none
-    weight: SparseWeight | None = None  # None too once it is released
+    weight: PackedWeight | None = None  # None too once it is released
 
 
 class PackedCopy:
@@ -58,7 +58,7 @@ class PackedCopy:
         self.recipe, self.is_needed = recipe, False  # by a graph
         # One attribute, so that another thread never sees a version beside older values.
         self._contents: Contents | None = None
-        self._replayed: SparseWeight | None = None  # at the address that CUDA graphs know
+        self._replayed: PackedWeight | None = None  # at the address that CUDA graphs know
 
     def current(self, parameter: Tensor, keeps_tensors: bool = True) -> Contents:
         contents = self._contents

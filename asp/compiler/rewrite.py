@@ -21,7 +21,7 @@ from asp.compiler.match import Match, steps_of
 from asp.compiler.packed_inputs import Need
 from asp.compiler.plan import Plan
 from asp.compiler.weights import GraphWeight, Scope, aliases
-from asp.formats.format import SparseWeight
+from asp.formats.format import PackedWeight
 from asp.formats.table import FLOAT
 from asp.graph.matmuls import Product, replace_node
 from asp.ops.gradients import differentiable_product
@@ -65,7 +65,7 @@ def _supply(outermost: Scope, weight: GraphWeight, need: Need, name: str) -> dic
     module, nodes = outermost.module, {}
     tensors = need.fetcher(weight.parameter)(weight.parameter) or ()
     if weight.node.op == "get_attr" and (format := FLOAT.get(_format(need))):
-        tensors = format.trimmed(SparseWeight(format.name, tensors, ())).tensors
+        tensors = format.trimmed(PackedWeight(format.name, tensors, ())).tensors
     for at, tensor in enumerate(tensors):
         if weight.node.op == "get_attr":
             module.register_buffer(f"{name}_{at}", tensor)
@@ -90,7 +90,7 @@ def _multiply(match: Match, plan: Plan, nodes: Any, x: Any, dense: Any, bias: An
         for role in (OUTPUT, INPUT_GRADIENT)
     )
     if not match.output.requires_grad:
-        packed = SparseWeight(format, tensors, match.view.shape)
+        packed = PackedWeight(format, tensors, match.view.shape)
         return multiply(x, dense, packed, match.geometry, bias, is_sparse)
     (kept,) = proxies.get(WEIGHT_GRADIENT, [None])
     gradients = (*transposed, kept, plan.is_sparse(WEIGHT_GRADIENT), *match.geometry)

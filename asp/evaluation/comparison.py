@@ -18,10 +18,10 @@ from asp.calibration.batches import (
     Batch,
     Calibration,
     Padding,
-    blamed,
     each_batch,
     evaluating,
     named_tensors,
+    with_batch_context,
 )
 from asp.calibration.divergence import divergence_terms, field_of, floats_of, logits_of, mean_ratio
 from asp.calibration.fast_matmuls import FastProducts
@@ -81,7 +81,7 @@ def compare(model: nn.Module, reference: nn.Module, inputs: Calibration) -> Comp
 
 def output_of(model: nn.Module, batch: Batch) -> Any:
     args, kwargs = batch.fresh(model)
-    with torch.no_grad(), blamed(batch, model), FastProducts():
+    with torch.no_grad(), with_batch_context(batch, model), FastProducts():
         return model(*args, **kwargs)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from asp._compat.tensors import tree_map_only
 from asp.graph.capture import split_inputs
-from asp.graph.shallow_clone import stand_in
+from asp.graph.shallow_clone import shallow_clone
 from asp.state import model_state
 
 
@@ -24,7 +24,7 @@ def for_inference(model: nn.Module) -> nn.Module:
                 f"an export runs on the CPU, and {name!r} is not loaded there. Move the model to "
                 "the CPU, with all its weights."
             )
-    twin, configs = stand_in(model, keeps_hooks=True).eval(), dict[int, Any]()
+    twin, configs = shallow_clone(model, keeps_hooks=True).eval(), dict[int, Any]()
     own = {each: nn.Parameter(each.detach(), requires_grad=False) for each in model.parameters()}
     for original, module in zip(model.modules(), twin.modules(), strict=True):
         model_state.copy_helper(original, module)
@@ -62,7 +62,7 @@ class Example(NamedTuple):
 
     def run(self, model: nn.Module) -> Any:
         args, kwargs = self.split()
-        return stand_in(model, keeps_hooks=True)(*args, **kwargs)
+        return shallow_clone(model, keeps_hooks=True)(*args, **kwargs)
 
 
 def own_copy(tensor: Tensor) -> Tensor:

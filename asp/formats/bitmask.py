@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from asp import _native
-from asp.formats.format import Format, SparseWeight
+from asp.formats.format import Format, PackedWeight
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SIGNED_ZEROS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -22,16 +22,16 @@ class Bitmask(Format):
 
     name, tensor_names = "bitmask", ("values", "bitmask")
 
-    def pack(self, dense: Tensor, bitmask: Tensor | None = None) -> SparseWeight:
+    def pack(self, dense: Tensor, bitmask: Tensor | None = None) -> PackedWeight:
         """`bitmask` may keep zeros too."""
         bitmask = of_nonzeros(dense) if bitmask is None else bitmask
-        return SparseWeight(self.name, (_gather(dense, bitmask), bitmask), tuple(dense.shape))
+        return PackedWeight(self.name, (_gather(dense, bitmask), bitmask), tuple(dense.shape))
 
-    def unpack(self, weight: SparseWeight) -> Tensor:
+    def unpack(self, weight: PackedWeight) -> Tensor:
         self.check(weight)
         return _scatter(weight.tensors[0], weight.tensors[1], weight.shape)
 
-    def check(self, weight: SparseWeight) -> None:
+    def check(self, weight: PackedWeight) -> None:
         values, bitmask = weight.tensors
         if (kept := _checked_count(bitmask, math.prod(weight.shape))) != values.numel():
             raise ValueError(

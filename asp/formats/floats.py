@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from asp import _native
-from asp.formats.format import SparseWeight
+from asp.formats.format import PackedWeight
 from asp.formats.panels import PANEL, PanelFormat, matrix_of, matrix_shape, weight_of
 
 
@@ -21,29 +21,29 @@ class FloatFormat(PanelFormat):
         )
 
     @abc.abstractmethod
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> SparseWeight:
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> PackedWeight:
         """With room for any weight of this shape, so that a compiled graph's inputs keep theirs."""
 
     def suits(self, dense: Tensor) -> bool:
         """False if a later format in the table runs it faster."""
         return True
 
-    def trimmed(self, weight: SparseWeight) -> SparseWeight:
+    def trimmed(self, weight: PackedWeight) -> PackedWeight:
         """Without the room that it does not use."""
         return weight
 
-    def stored_values(self, weight: SparseWeight) -> int:
+    def stored_values(self, weight: PackedWeight) -> int:
         """How many the kernels multiply by, padding included."""
         return weight.tensors[0].numel()
 
-    def pack(self, dense: Tensor) -> SparseWeight | None:
+    def pack(self, dense: Tensor) -> PackedWeight | None:
         weight = self.empty(dense.shape, dense.dtype)
         return weight if self._pack_into(matrix_of(dense.detach()), *weight.tensors) else None
 
-    def unpack(self, weight: SparseWeight) -> Tensor:
+    def unpack(self, weight: PackedWeight) -> Tensor:
         return weight_of(self._unpacked(*weight.tensors, *matrix_shape(weight.shape)), weight.shape)
 
-    def check(self, weight: SparseWeight) -> None:
+    def check(self, weight: PackedWeight) -> None:
         self._check(*weight.tensors, *matrix_shape(weight.shape))
 
 

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from asp import _native
-from asp.formats.format import SparseWeight
+from asp.formats.format import PackedWeight
 from asp.formats.panels import (
     BLOCK,
     DTYPES,
@@ -51,7 +51,7 @@ class Int8(PanelFormat):
 
     def pack(
         self, dense: Tensor, kept: Tensor | None = None, shifts: Tensor | None = None
-    ) -> SparseWeight | None:
+    ) -> PackedWeight | None:
         """`kept` may keep zeros too. `shifts` has one for each input channel."""
         shape, dense = tuple(dense.shape), dense.detach()
         ranges, arrays = dense.new_empty(len(dense)), self._empty_lines(shape, dense.device)
@@ -73,9 +73,9 @@ class Int8(PanelFormat):
                 panels = _by_row(array, shape)[first // PANEL :][: len(part)]
                 panels.copy_(part.unflatten(-1, (-1, _LANE)))
         shifts = arrays[0].new_empty(0) if shifts is None else shifts.to(torch.int8, copy=True)
-        return SparseWeight(self.name, (ranges, *arrays, shifts), shape)
+        return PackedWeight(self.name, (ranges, *arrays, shifts), shape)
 
-    def unpack(self, weight: SparseWeight) -> Tensor:
+    def unpack(self, weight: PackedWeight) -> Tensor:
         rows = torch.arange(weight.shape[0], device=weight.tensors[0].device)
         return weight_of(self.rows(weight, rows), weight.shape)
 
@@ -83,7 +83,7 @@ class Int8(PanelFormat):
         ranges, *arrays = super().part(tensors[:-1], at, count, rows)
         return [ranges[:rows], *arrays, tensors[-1]]
 
-    def rows(self, weight: SparseWeight, rows: Tensor) -> Tensor:
+    def rows(self, weight: PackedWeight, rows: Tensor) -> Tensor:
         """Of the weight as a matrix, looked up as `F.embedding` would."""
         ranges, shifts = weight.tensors[0], weight.tensors[-1]
         scales = F.embedding(rows, ranges.detach()[:, None]).float() / _LARGEST_CODE
@@ -91,13 +91,13 @@ class Int8(PanelFormat):
         values = values.div_(shifts.float().exp2()) if shifts.numel() else values
         return values[..., : matrix_shape(weight.shape)[1]].to(ranges.dtype).contiguous()
 
-    def kept(self, weight: SparseWeight) -> Tensor:
+    def kept(self, weight: PackedWeight) -> Tensor:
         """The entries that it stores for a mask, some of which may have been rounded to zero."""
         rows = torch.arange(weight.shape[0], device=weight.tensors[0].device)
         kept = self._occupied(*_look_up(weight, rows))[:, : matrix_shape(weight.shape)[1]]
         return weight_of(kept.contiguous(), weight.shape)
 
-    def check(self, weight: SparseWeight) -> None:
+    def check(self, weight: PackedWeight) -> None:
         ranges, *arrays, shifts = weight.tensors
         outputs, inputs = matrix_shape(weight.shape)
         if not (
@@ -192,7 +192,7 @@ def _by_row(lines: Tensor, shape: Sequence[int]) -> Tensor:
     return lines.unflatten(0, (ceil_div(shape[0], PANEL), -1)).transpose(1, 2)
 
 
-def _look_up(weight: SparseWeight, rows: Tensor) -> list[Tensor]:
+def _look_up(weight: PackedWeight, rows: Tensor) -> list[Tensor]:
     arrays = (_by_row(each, weight.shape) for each in weight.tensors[1:-1])
     return [each[rows // PANEL, rows % PANEL].flatten(-2) for each in arrays]
 

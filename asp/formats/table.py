@@ -8,7 +8,7 @@ from torch import Tensor
 
 from asp.formats.bitmask import Bitmask
 from asp.formats.floats import FloatFormat
-from asp.formats.format import Format, SparseWeight
+from asp.formats.format import Format, PackedWeight
 from asp.formats.general import General
 from asp.formats.int8 import EightSixteenInt8, Int8, TwoFourInt8
 from asp.formats.panels import PanelFormat
@@ -24,12 +24,12 @@ FLOAT = {name: each for name, each in FORMATS.items() if isinstance(each, FloatF
 INT8 = {name: each for name, each in FORMATS.items() if isinstance(each, Int8)}
 
 
-def pack(dense: Tensor) -> SparseWeight:
+def pack(dense: Tensor) -> PackedWeight:
     """In the first float format that suits the weight. The general one holds any."""
     return next(filter(None, (each.pack(dense) for each in FLOAT.values() if each.suits(dense))))
 
 
-def quantize(dense: Tensor, kept: Tensor | None, shifts: Tensor | None) -> SparseWeight:
+def quantize(dense: Tensor, kept: Tensor | None, shifts: Tensor | None) -> PackedWeight:
     """In the first int8 format that holds the pattern. The dense one holds any."""
     return next(filter(None, (each.pack(dense, kept, shifts) for each in INT8.values())))
 
@@ -42,9 +42,9 @@ def named_by(tensor_names: Collection[str]) -> str:
     raise ValueError(f"the packed tensors are damaged: no format has only {list(tensor_names)}")
 
 
-def unpack(weight: SparseWeight) -> Tensor:
+def unpack(weight: PackedWeight) -> Tensor:
     return FORMATS[weight.format].unpack(weight)
 
 
-def check(weight: SparseWeight) -> None:
+def check(weight: PackedWeight) -> None:
     FORMATS[weight.format].check(weight)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from asp.formats.floats import FloatFormat, empty_lines
-from asp.formats.format import SparseWeight
+from asp.formats.format import PackedWeight
 from asp.formats.panels import BLOCK, ceil_div, count_pieces
 from asp.masks.checks import calculate_density
 
@@ -21,10 +21,10 @@ class TwoFour(FloatFormat):
     name, overload = "2:4", "two_four"
     tensor_names = ("values", "indices")
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> SparseWeight:
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> PackedWeight:
         blocks = count_pieces(shape, BLOCK)
         tensors = empty_lines(blocks * _BLOCK_LINES, dtype), empty_lines(blocks, torch.int32)
-        return SparseWeight(self.name, tensors, tuple(shape))
+        return PackedWeight(self.name, tensors, tuple(shape))
 
     def suits(self, dense: Tensor) -> bool:
         return calculate_density(dense[:: ceil_div(len(dense), _SAMPLED_ROWS)]) >= _SPARSEST

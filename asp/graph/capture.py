@@ -17,7 +17,7 @@ from asp.distributed.sharding import local
 from asp.graph import symbolic
 from asp.graph.nested import copied, tensors_in
 from asp.graph.recording import Recorder, Unfused
-from asp.graph.shallow_clone import stand_in, unsharded, with_parameters
+from asp.graph.shallow_clone import shallow_clone, unsharded, with_parameters
 
 ExampleInputs = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
 
@@ -87,7 +87,7 @@ def recorded(
         for each in model.parameters()
         if has_memory(each)
     }
-    twin = with_parameters(stand_in(model, keeps_hooks), own)
+    twin = with_parameters(shallow_clone(model, keeps_hooks), own)
     args, kwargs = copied((args, kwargs))
     recorder = Recorder(twin)
     pairs = zip(all_tensors(twin), all_tensors(model), strict=True)

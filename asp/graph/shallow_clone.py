@@ -29,7 +29,7 @@ _SHARED_LIBRARIES = ("asp", "torch", "logging", "threading", "accelerate")
 _OUTPUT_CAPTURING = "transformers.utils.output_capturing"  # its hooks make `hidden_states`
 
 
-def stand_in(module: nn.Module, keeps_hooks: bool = False) -> nn.Module:
+def shallow_clone(module: nn.Module, keeps_hooks: bool = False) -> nn.Module:
     """A copy that shares the parameters, but none of what a forward pass may write to."""
     return _Copier(keeps_hooks).module(module)
 
@@ -41,7 +41,7 @@ def unsharded(model: nn.Module, values_of: Callable[[Tensor], Tensor]) -> nn.Mod
         for each in model.parameters()
         if is_sharded(each)
     }
-    return with_parameters(stand_in(model), plain)
+    return with_parameters(shallow_clone(model), plain)
 
 
 def with_parameters(twin: nn.Module, by_id: dict[int, Any]) -> nn.Module:

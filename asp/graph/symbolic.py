@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 from torch.fx.proxy import GraphAppendingTracer
 
 from asp._compat.modules import forward_pre_hooks
-from asp.graph.shallow_clone import stand_in, with_parameters
+from asp.graph.shallow_clone import shallow_clone, with_parameters
 
 
 class _Proxy(fx.Proxy):
@@ -50,7 +50,7 @@ class _Tracer(GraphAppendingTracer):
 
 def parameter_nodes(model: nn.Module) -> dict[fx.Node, Tensor]:
     """It raises where the model branches on its inputs."""
-    tracer, twin = _Tracer(fx.Graph()), stand_in(model)
+    tracer, twin = _Tracer(fx.Graph()), shallow_clone(model)
     proxies = {each: tracer.given() for each in model.parameters()}
     with_parameters(twin, {id(each): proxy for each, proxy in proxies.items()})
     for module in twin.modules():

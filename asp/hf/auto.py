@@ -12,12 +12,12 @@ import transformers
 
 from asp._compat.transformers import from_config
 from asp.checkpoint import config as configs
-from asp.checkpoint.files import despite_saves, entry_file, entry_of, read_json
+from asp.checkpoint.files import entry_file, entry_of, read_json, retry_if_replaced
 from asp.checkpoint.metadata import CONFIG
 from asp.checkpoint.reader import DENSE, FOREIGN, Checkpoint
 from asp.checkpoint.side_files import has_byte_order_mark
 from asp.hf import hub, loading
-from asp.hf.saving import equip
+from asp.hf.saving import attach_save_methods
 
 _FOR_THE_MODEL = ("dtype", "torch_dtype", "quantization_config", "generation_config")
 
@@ -71,7 +71,7 @@ class SparseAutoModel:
                     stored = _generation_config(readable, hub_options)
                     model.generation_config = stored or model.generation_config
         model.name_or_path = model.config.name_or_path = name
-        equip(model, stored_format)
+        attach_save_methods(model, stored_format)
         return (model, info) if wants_info else model
 
     @classmethod
@@ -149,7 +149,7 @@ def _open(
         entry = entry_file(folder, variant) if is_plain else entry_of(folder, variant)
         return None if entry is None else Checkpoint(folder, entry)
 
-    if (checkpoint := despite_saves(folder, read)) is None:
+    if (checkpoint := retry_if_replaced(folder, read)) is None:
         return None, None
     if checkpoint.format == DENSE:
         is_marked = has_byte_order_mark(entry_of(folder, variant))

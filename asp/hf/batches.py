@@ -23,7 +23,7 @@ from asp.data.samples import Pair
 from asp.folders.libraries import DIFFUSERS, SENTENCE_TRANSFORMERS, TIMM
 from asp.hf import diffusion
 from asp.hf.example_inputs import main_input
-from asp.hf.loaded_model import Opened
+from asp.hf.loaded_model import LoadedModel
 
 Batches = list[dict[str, Any]]
 _Collate = Callable[[Batches], Batches]
@@ -52,21 +52,21 @@ def open_data(path: Path | None, options: argparse.Namespace, *splits: str) -> R
     )
 
 
-def kind_read_by(opened: Opened) -> str | None:
+def kind_read_by(opened: LoadedModel) -> str | None:
     if opened.library == DIFFUSERS:
         is_prompted = diffusion.takes_prompts(opened)
         return TEXT if is_prompted else IMAGE if diffusion.takes_images(opened) else None
     return _KINDS.get(main_input(opened))
 
 
-def data_for(opened: Opened) -> str | None:
+def data_for(opened: LoadedModel) -> str | None:
     """Describe the data that the model needs, for messages."""
     if _scores_pairs(opened):
         return "a file of text pairs"
     return _REMEDIES.get(kind_read_by(opened) or "")
 
 
-def _scores_pairs(opened: Opened) -> bool:
+def _scores_pairs(opened: LoadedModel) -> bool:
     """Recognize rerankers, entailment classifiers and extractive question answering models."""
     name = type(opened.model).__name__
     if not opened.is_transformer or kind_read_by(opened) != TEXT:
@@ -78,7 +78,7 @@ def _scores_pairs(opened: Opened) -> bool:
 
 
 def read_batches(
-    reading: Reading, opened: Opened, options: argparse.Namespace, *, holds_out: bool = False
+    reading: Reading, opened: LoadedModel, options: argparse.Namespace, *, holds_out: bool = False
 ) -> tuple[Batches, Batches]:
     """The batches, and with `holds_out` others that follow them in the data."""
     if (kind := kind_read_by(opened)) is None:
@@ -110,14 +110,16 @@ def read_batches(
     return collate(samples[:used]), collate(samples[used:])
 
 
-def can_write(opened: Opened) -> bool:
+def can_generate(opened: LoadedModel) -> bool:
     if not opened.is_transformer:
         return diffusion.draws_unprompted(opened)
     return is_causal(opened.model) and kind_read_by(opened) == TEXT
 
 
-def own_batches(opened: Opened, options: argparse.Namespace, samples: int, seed: int) -> Batches:
-    """For a model that `can_write`."""
+def own_batches(
+    opened: LoadedModel, options: argparse.Namespace, samples: int, seed: int
+) -> Batches:
+    """For a model that `can_generate`."""
     from asp.hf import generate_calibration
 
     if opened.pipeline is not None:
@@ -127,7 +129,11 @@ def own_batches(opened: Opened, options: argparse.Namespace, samples: int, seed:
 
 
 def _samples(
-    reading: Iterator[Any], kind: str, opened: Opened, options: argparse.Namespace, share: float
+    reading: Iterator[Any],
+    kind: str,
+    opened: LoadedModel,
+    options: argparse.Namespace,
+    share: float,
 ) -> tuple[Batches, list[int], int, str, _Collate]:
     """The samples and their sizes, the size asked for and its unit, and how they are batched."""
     if kind != TEXT:
@@ -165,7 +171,7 @@ def _samples(
     )
 
 
-def _within_vocabulary(items: Iterable[Any], opened: Opened) -> Iterator[Any]:
+def _within_vocabulary(items: Iterable[Any], opened: LoadedModel) -> Iterator[Any]:
     size = getattr(opened.model.config.get_text_config(), "vocab_size", math.inf)
     for item in items:
         for token in item["input_ids"] if isinstance(item, dict) else ():
@@ -200,7 +206,7 @@ def _stacked(samples: Batches) -> Iterator[dict[str, Tensor]]:
                 yield {name: torch.cat([each[name] for each in some]) for name in some[0]}
 
 
-def _processor(opened: Opened, kind: str) -> Callable[[Any], dict[str, Tensor]]:
+def _processor(opened: LoadedModel, kind: str) -> Callable[[Any], dict[str, Tensor]]:
     """From a file to a batch of one, as the model's own library does it."""
     if opened.library == DIFFUSERS:
         draws = torch.Generator().manual_seed(0)
@@ -241,7 +247,7 @@ def _processor(opened: Opened, kind: str) -> Callable[[Any], dict[str, Tensor]]:
 
 
 @torch.no_grad()
-def _with_answer(opened: Opened, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+def _with_answer(opened: LoadedModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
     """A decoder reads the transcript or the caption that the model gives now."""
     model = opened.model
     if not (opened.is_transformer and getattr(model.config, "is_encoder_decoder", False)):
@@ -261,7 +267,7 @@ def _with_answer(opened: Opened, batch: dict[str, Tensor]) -> dict[str, Tensor]:
     return {**batch, "decoder_input_ids": torch.full((count, 1), start)}
 
 
-def _tokenizer_and_length(opened: Opened, options: argparse.Namespace) -> tuple[Any, int]:
+def _tokenizer_and_length(opened: LoadedModel, options: argparse.Namespace) -> tuple[Any, int]:
     tokenizer = opened.tokenizer()
     positions = count_positions(opened.model) or math.inf
     return tokenizer, int(min(options.sequence_length, positions, tokenizer.model_max_length))

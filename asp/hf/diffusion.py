@@ -12,31 +12,31 @@ import torch
 from torch import Tensor
 
 from asp._progress import progress
-from asp.hf.loaded_model import Opened
+from asp.hf.loaded_model import LoadedModel
 
 STEPS = 8  # for each picture; they span all levels of noise
 _CONTEXT_TOKENS, _TIMESTEPS = 77, 1000
 
 
-def takes_prompts(opened: Opened) -> bool:
+def takes_prompts(opened: LoadedModel) -> bool:
     return opened.pipeline is not None and "prompt" in _parameters(opened.pipeline.__call__)
 
 
-def draws_unprompted(opened: Opened) -> bool:
+def draws_unprompted(opened: LoadedModel) -> bool:
     if opened.pipeline is None or takes_prompts(opened):
         return False
     taken = _parameters(opened.pipeline.__call__).values()
     return all(each.default is not each.empty or each.kind is each.VAR_KEYWORD for each in taken)
 
 
-def takes_images(opened: Opened) -> bool:
+def takes_images(opened: LoadedModel) -> bool:
     taken = _parameters(opened.model.forward)
     needed = {name for name, each in taken.items() if each.default is each.empty}
     return needed <= {"sample", "timestep"} and opened.model.config.get("in_channels") in (1, 3)
 
 
 def recorded_calls(
-    opened: Opened, prompts: Iterable[str | None], seed: int, steps: int = STEPS
+    opened: LoadedModel, prompts: Iterable[str | None], seed: int, steps: int = STEPS
 ) -> list[dict[str, Any]]:
     """The denoiser's arguments while the pipeline makes a picture for each prompt."""
     calls: list[dict[str, Any]] = []
@@ -53,7 +53,7 @@ def recorded_calls(
     return calls
 
 
-def noised(opened: Opened, image: Any, draws: torch.Generator) -> dict[str, Tensor]:
+def noised(opened: LoadedModel, image: Any, draws: torch.Generator) -> dict[str, Tensor]:
     """An image as the model meets it in training."""
     from diffusers import DDPMScheduler
 
@@ -70,7 +70,7 @@ def noised(opened: Opened, image: Any, draws: torch.Generator) -> dict[str, Tens
     return {"sample": sample.to(opened.dtype), "timestep": timestep}
 
 
-def made_up_call(opened: Opened, batch: int, draws: torch.Generator) -> dict[str, Any]:
+def made_up_call(opened: LoadedModel, batch: int, draws: torch.Generator) -> dict[str, Any]:
     if takes_prompts(opened):
         if batch > 1:
             raise ValueError(f"{opened.kind} chooses its denoiser's batch. Leave --batch out.")

@@ -12,17 +12,17 @@ from torch import Tensor
 from asp.calibration.random_inputs import random_inputs
 from asp.folders.libraries import DIFFUSERS, TIMM
 from asp.hf import diffusion
-from asp.hf.loaded_model import Opened
+from asp.hf.loaded_model import LoadedModel
 
 # Two inputs that differ in every size, to learn which sizes a processor leaves variable.
 _IMAGE_SHAPES, _SOUND_SECONDS = ((480, 640), (600, 400)), (1.0, 1.7)
 
 
-def main_input(opened: Opened) -> str:
+def main_input(opened: LoadedModel) -> str:
     return {TIMM: "x", DIFFUSERS: "sample"}.get(opened.library) or opened.model.main_input_name
 
 
-def made_up_inputs(opened: Opened, batch: int, tokens: int = 1) -> dict[str, Any]:
+def dummy_inputs(opened: LoadedModel, batch: int, tokens: int = 1) -> dict[str, Any]:
     """Random inputs by name, in the shapes that the model's processor makes if it has one."""
     if opened.library == DIFFUSERS:
         return diffusion.made_up_call(opened, batch, torch.Generator().manual_seed(0))
@@ -36,7 +36,7 @@ def made_up_inputs(opened: Opened, batch: int, tokens: int = 1) -> dict[str, Any
 
 @torch.no_grad()
 def processed_examples(
-    opened: Opened, batch: int, extra: dict[str, Tensor] | None = None
+    opened: LoadedModel, batch: int, extra: dict[str, Tensor] | None = None
 ) -> list[dict[str, Tensor]]:
     """What the model's own processor makes of two images, or two sounds, of different sizes.
 
@@ -63,7 +63,7 @@ def processed_examples(
     return examples
 
 
-def _process_images(opened: Opened, batch: int) -> list[Any]:
+def _process_images(opened: LoadedModel, batch: int) -> list[Any]:
     from transformers import AutoImageProcessor
 
     if not any(opened.component.glob("*processor_config.json")):
@@ -76,7 +76,7 @@ def _process_images(opened: Opened, batch: int) -> list[Any]:
     return [processor([image] * batch, return_tensors="pt") for image in images]
 
 
-def _process_sounds(opened: Opened, batch: int) -> list[Any]:
+def _process_sounds(opened: LoadedModel, batch: int) -> list[Any]:
     from transformers import AutoFeatureExtractor
 
     extractor = AutoFeatureExtractor.from_pretrained(opened.component, trust_remote_code=False)

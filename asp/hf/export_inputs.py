@@ -16,15 +16,15 @@ import asp
 from asp._compat.language_models import count_positions, is_causal
 from asp.cli.text import size
 from asp.folders.libraries import DIFFUSERS, SENTENCE_TRANSFORMERS
-from asp.hf.example_inputs import made_up_inputs, main_input, processed_examples
-from asp.hf.loaded_model import NoTokenizerError, Opened
+from asp.hf.example_inputs import dummy_inputs, main_input, processed_examples
+from asp.hf.loaded_model import LoadedModel, NoTokenizerError
 from asp.hf.sentence_modules import SentenceModel
 from asp.runtime.archive import writable_folder
 
 _EXAMPLE_TOKENS, _USUAL_LENGTH = 32, 2048
 
 
-def require_exportable(opened: Opened, options: argparse.Namespace) -> None:
+def require_exportable(opened: LoadedModel, options: argparse.Namespace) -> None:
     """Refuse a model or an option that cannot be exported, before any long work starts."""
     from asp.hf.generation_defaults import generation_defaults
 
@@ -51,7 +51,7 @@ def require_exportable(opened: Opened, options: argparse.Namespace) -> None:
     writable_folder(options.out)
 
 
-def export_model(opened: Opened, options: argparse.Namespace) -> None:
+def export_model(opened: LoadedModel, options: argparse.Namespace) -> None:
     """Compile the model, write it to `options.out`, and print what the file accepts."""
     model = opened.model
     tokenizer = _tokenizer(opened) if is_causal(model) else None
@@ -67,13 +67,13 @@ def export_model(opened: Opened, options: argparse.Namespace) -> None:
     print(f"Wrote {written} to {options.out} in {seconds:.0f} s: {asp.load_exported(options.out)}")
 
 
-def _whole_model(opened: Opened) -> nn.Module:
+def _whole_model(opened: LoadedModel) -> nn.Module:
     """The model, with any modules that sentence-transformers runs after it."""
     model: nn.Module = opened.model
     return SentenceModel(model, opened.folder) if opened.library == SENTENCE_TRANSFORMERS else model
 
 
-def _tokenizer(opened: Opened) -> Any:
+def _tokenizer(opened: LoadedModel) -> Any:
     try:
         return opened.tokenizer()
     except NoTokenizerError as error:
@@ -81,13 +81,15 @@ def _tokenizer(opened: Opened) -> Any:
         return None
 
 
-def _example(opened: Opened, max_length: int | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def _example(
+    opened: LoadedModel, max_length: int | None
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Example inputs, and dynamic shapes for any batch size and all that a processor may vary."""
     model, dim = opened.model, torch.export.Dim
     processed = processed_examples(opened, 2)
     positions = count_positions(model) if opened.is_transformer else None
     tokens = min(_EXAMPLE_TOKENS, max_length or positions or _EXAMPLE_TOKENS)
-    inputs = dict(processed[0]) if processed else made_up_inputs(opened, 2, tokens)
+    inputs = dict(processed[0]) if processed else dummy_inputs(opened, 2, tokens)
     taken, (first, *_) = inspect.signature(model.forward).parameters, inputs.values()
     # Speech models with group normalization are not meant to get a mask, and run faster without.
     is_maskable = not processed or getattr(model.config, "feat_extract_norm", None) == "layer"

@@ -42,7 +42,7 @@ class NoTokenizerError(ValueError):
 
 
 @dataclass
-class Opened:
+class LoadedModel:
     folder: Path
     library: str
     model: Any  # what is pruned: of a pipeline its denoiser, of a SentenceTransformer its encoder
@@ -81,7 +81,7 @@ class Opened:
     def parameter_bytes(self) -> int:
         return sum(parameter.nbytes for parameter in self.model.parameters())
 
-    def reopen(self, options: argparse.Namespace) -> Opened:
+    def reopen(self, options: argparse.Namespace) -> LoadedModel:
         """Load a second copy from the files, as a reference for measuring the changed one."""
         reference = _open_folder(self.folder, options.source, options)
         reference.sources = self.sources
@@ -121,7 +121,7 @@ class Opened:
         return [each for each in stored if not (each.name.endswith(".bias") and each.shape[2:])]
 
 
-def open_model(source: str, options: argparse.Namespace) -> Opened:
+def open_model(source: str, options: argparse.Namespace) -> LoadedModel:
     located = locate(source, with_pickles=True)
     quieten()
     from asp.hf.adapters import resolve_adapter
@@ -135,7 +135,7 @@ def open_model(source: str, options: argparse.Namespace) -> Opened:
     return opened
 
 
-def _open_folder(folder: Path, source: str, options: argparse.Namespace) -> Opened:
+def _open_folder(folder: Path, source: str, options: argparse.Namespace) -> LoadedModel:
     from asp.hf import SparseAutoModel, libraries
 
     library, dtype = library_of(folder), options.dtype and getattr(torch, options.dtype)
@@ -144,7 +144,7 @@ def _open_folder(folder: Path, source: str, options: argparse.Namespace) -> Open
         quieten()
         whole = libraries.load_model(folder, dtype=dtype)
         if isinstance(whole, torch.nn.Module):
-            return Opened(folder, library, whole, folder)
+            return LoadedModel(folder, library, whole, folder)
         denoisers = libraries.DENOISERS
         name = next((each for each in denoisers if getattr(whole, each, None) is not None), None)
         if name is None:
@@ -154,7 +154,7 @@ def _open_folder(folder: Path, source: str, options: argparse.Namespace) -> Open
             )
         whole.set_progress_bar_config(disable=True)
         component = folder / name if (folder / name).is_dir() else folder
-        return Opened(folder, library, getattr(whole, name), component, whole)
+        return LoadedModel(folder, library, getattr(whole, name), component, whole)
     component = components_of(folder)[0]
     config = read_json(component / CONFIG) if (component / CONFIG).is_file() else {}
     if "model_type" not in config:
@@ -172,10 +172,12 @@ def _open_folder(folder: Path, source: str, options: argparse.Namespace) -> Open
     unread = ("pooler.",) if is_embedder else ()
     if missing := [key for key in info["missing_keys"] if not key.startswith(unread)]:
         raise ValueError(f"{folder} lacks {min(missing)!r}, which {type(model).__name__} needs.")
-    return Opened(folder, library, model, component, unused_keys=sorted(info["unexpected_keys"]))
+    return LoadedModel(
+        folder, library, model, component, unused_keys=sorted(info["unexpected_keys"])
+    )
 
 
-def open_to_measure(source: str, options: argparse.Namespace) -> Opened:
+def open_to_measure(source: str, options: argparse.Namespace) -> LoadedModel:
     """Open the model on `--device`, with `use_final_outputs` applied."""
     opened = open_model(source, options)
     (opened.pipeline or opened.model).to(options.device)
@@ -183,7 +185,7 @@ def open_to_measure(source: str, options: argparse.Namespace) -> Opened:
     return opened
 
 
-def use_final_outputs(opened: Opened) -> RemovableHandle | None:
+def use_final_outputs(opened: LoadedModel) -> RemovableHandle | None:
     """Add a hook that makes the model return what its users read: logits or sentence embeddings."""
     model: torch.nn.Module = opened.model
     if opened.library == TIMM and getattr(model, "num_classes", None):

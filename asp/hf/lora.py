@@ -17,7 +17,7 @@ from asp.distributed.sharding import whole
 from asp.masks.checks import evident_pattern
 from asp.state import model_state
 from asp.state.packed import Packed, refuse_packed
-from asp.state.transaction import Change
+from asp.state.transaction import Transaction
 from asp.state.weights import Weight, named_modules, unwrap, weights_of
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -74,7 +74,7 @@ def _inject(call: Callable[[], Any], tuner: Any, arguments: dict[str, Any]) -> A
         return call()
     config = tuner.peft_config[adapter] = copy.copy(config)
     config.init_lora_weights, config.lora_bias = True, marker == _MARKER_WITH_BIAS
-    with Change(model):
+    with Transaction(model):
         result = call()
         _mask_loaded(model, adapter, [tuner.peft_config])
     return result
@@ -141,13 +141,13 @@ def _lora_layers(model: nn.Module) -> dict[str, Any]:
 
 def _layers_to_mask(model: nn.Module, adapter: str | None = None) -> list[Any]:
     """The layers on sparse weights that have `adapter`, or any. Raises if one cannot be masked."""
-    from asp.hf.lora_variant import obstacle
+    from asp.hf.lora_variant import unsupported_reason
 
     layers = []
     for name, layer in _lora_layers(model).items():
         adapters = [each for each in layer.lora_A if adapter in (None, each)]
         if adapters and _has_sparse_base(name, layer):
-            if (reason := obstacle(layer, adapters)) is not None:
+            if (reason := unsupported_reason(layer, adapters)) is not None:
                 raise ValueError(f"the adapter of {name!r} cannot be masked: {reason}.")
             layers.append(layer)
     return layers

@@ -62,7 +62,7 @@ class MaskedLora(lora.LoraVariant):
         return orig_weight - _change(module, active_adapter, kept).to(orig_weight)
 
 
-def obstacle(layer: Any, adapters: list[str]) -> str | None:
+def unsupported_reason(layer: Any, adapters: list[str]) -> str | None:
     if type(layer) not in (lora.Linear, *lora.CONVOLUTIONS):
         return f"it is a {type(layer).__name__}, and only linears and convolutions are supported"
     if getattr(layer.get_base_layer(), "groups", 1) != 1:

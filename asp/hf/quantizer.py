@@ -28,9 +28,9 @@ from asp.checkpoint.metadata import BITMASK, INT8_PARTS, NAME, SHAPE, SUFFIXES
 from asp.checkpoint.reader import FOREIGN, Checkpoint
 from asp.checkpoint.stored import Stored
 from asp.formats import table
-from asp.formats.format import SparseWeight
+from asp.formats.format import PackedWeight
 from asp.hf import loading
-from asp.hf.saving import equip
+from asp.hf.saving import attach_save_methods
 
 
 class AspConfig(QuantizationConfigMixin):
@@ -61,7 +61,7 @@ class _Expand(ConversionOps):
 
 
 def _expand(values: Tensor, bits: Tensor, shape: Tensor) -> Tensor:
-    weight = SparseWeight(table.BITMASK.name, (values.cpu(), bits.cpu()), tuple(shape.tolist()))
+    weight = PackedWeight(table.BITMASK.name, (values.cpu(), bits.cpu()), tuple(shape.tolist()))
     return table.unpack(weight).to(values.device)
 
 
@@ -138,7 +138,9 @@ class AspQuantizer(HfQuantizer):
                 "transformers' own from_pretrained cannot offload or rename int8 weights. "
                 "Open the checkpoint with asp.hf.SparseAutoModel."
             )
-        equip(model, NAME if checkpoint is not None and checkpoint.format == NAME else None)
+        attach_save_methods(
+            model, NAME if checkpoint is not None and checkpoint.format == NAME else None
+        )
         return model
 
     def get_load_operations(self) -> dict[str, Any]:

@@ -107,7 +107,7 @@ def _entries(model: Any, snapshot: Snapshot) -> dict[str, Any]:
     }
 
 
-def equip(model: Any, stored_format: str | None) -> None:
+def attach_save_methods(model: Any, stored_format: str | None) -> None:
     """Partials, because a copied or unpickled one is bound to the copy."""
     model.save_compressed = functools.partial(save_compressed, model)
     model.save_pretrained = functools.partial(save_pretrained, model)

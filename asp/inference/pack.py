@@ -12,7 +12,7 @@ from asp._compat.modules import convolves_like, rescaled_linears
 from asp._compat.tensors import quantized_dtype
 from asp.distributed import fsdp
 from asp.formats import table
-from asp.formats.format import SparseWeight
+from asp.formats.format import PackedWeight
 from asp.formats.panels import DTYPES
 from asp.inference import foreign_saves
 from asp.inference.packed_layers import (
@@ -30,7 +30,7 @@ from asp.layers.experts import count_experts, stacks_of
 from asp.masks.checks import infer_pattern
 from asp.state import model_state, runs
 from asp.state.mask import Mask
-from asp.state.transaction import Change
+from asp.state.transaction import Transaction
 from asp.state.weights import Place, Weight, unwrap
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -57,10 +57,10 @@ def pack(model: Model) -> Model:
         if candidate.unprunable is None:
             weight = candidate.weight
             packer.plan(weight, candidate.input_dim, excluded.get(id(weight.tensor)))
-    if (complaint := packer.complaint()) is not None:
-        raise ValueError(complaint)
-    with Change(root):
-        packer.carry_out()
+    if (error_message := packer.error_message()) is not None:
+        raise ValueError(error_message)
+    with Transaction(root):
+        packer.apply()
     return model
 
 
@@ -75,20 +75,20 @@ class Packer:
         ]
         self._rescaled = rescaled_linears(root)
         self._savers = list(filter(foreign_saves.methods_of, root.modules()))
-        self._plans: list[tuple[Weight, Packing, SparseWeight]] = []
+        self._plans: list[tuple[Weight, Packing, PackedWeight]] = []
         self._left: dict[str, str] = {}
 
     def plan(self, weight: Weight, input_dim: int, exclusion: str | None) -> None:
         """In a float format, if it is sparse."""
         if quantized_dtype(weight.tensor) is None and not _is_sparse(weight, input_dim):
             return
-        reason = exclusion or self.obstacle(weight)
+        reason = exclusion or self.unsupported_reason(weight)
         if reason is None and (plan := _plan(weight, self.input_dim(weight))) is not None:
             self.add(weight, *plan)
         else:
             self.leave(weight, reason or "packing would not make it smaller")
 
-    def add(self, weight: Weight, packing: Packing, packed: SparseWeight) -> None:
+    def add(self, weight: Weight, packing: Packing, packed: PackedWeight) -> None:
         self._plans.append((weight, packing, packed))
 
     def leave(self, weight: Weight, reason: str) -> None:
@@ -96,7 +96,7 @@ class Packer:
         done = self._verb.removesuffix("e") + "ed"
         runs.note(weight.tensor, runs.OUTPUT, runs.Run(runs.DENSE, f"not {done}: {reason}"))
 
-    def obstacle(self, weight: Weight, looks_up: bool = False) -> str | None:
+    def unsupported_reason(self, weight: Weight, looks_up: bool = False) -> str | None:
         """`looks_up` allows an embedding among its layers."""
         tensor = weight.tensor
         if quantized_dtype(tensor) is not None:
@@ -128,7 +128,7 @@ class Packer:
             return module.packing.experts
         return count_experts(module, weight.tensor) if attribute in stacks_of(module) else 0
 
-    def carry_out(self) -> bool:
+    def apply(self) -> bool:
         """Whether there was anything to pack."""
         plans, self._plans = self._plans, []
         for weight, description, packed in plans:
@@ -148,7 +148,7 @@ class Packer:
             foreign_saves.guard(saver)
         return bool(plans)
 
-    def complaint(self) -> str | None:
+    def error_message(self) -> str | None:
         """Why nothing is packed or planned."""
         if self._plans or any(isinstance(each, PackedLayer) for each in self._root.modules()):
             return None
@@ -166,7 +166,7 @@ def unpack(model: Model) -> Model:
 
     Returns `model`. What `quantize` rounded stays rounded.
     """
-    with Change(root := unwrap(model)):
+    with Transaction(root := unwrap(model)):
         _unpack(root)
     return model
 
@@ -234,7 +234,7 @@ def _input_dim(place: Place, looks_up: bool) -> int | None:
     return 1 if forward is nn.Linear.forward else None
 
 
-def _plan(weight: Weight, input_dim: int) -> tuple[Packing, SparseWeight] | None:
+def _plan(weight: Weight, input_dim: int) -> tuple[Packing, PackedWeight] | None:
     tensor, experts = weight.tensor.detach(), Packer.experts(weight)
     with torch.inference_mode(False):
         packed = table.pack(kernel_view(tensor, input_dim, experts))

@@ -16,7 +16,7 @@ from asp._compat.pickles import pinned
 from asp.backends.cpu import CPU
 from asp.backends.matmul import Epilogue, Geometry, as_images, split_padding
 from asp.formats import table
-from asp.formats.format import SparseWeight
+from asp.formats.format import PackedWeight
 from asp.formats.panels import DTYPES
 from asp.formats.table import DENSE_INT8, INT8, WITH_KERNELS
 from asp.inference.packing import Packing
@@ -88,8 +88,8 @@ class PackedLayer(Packed):
     def input_dim(self) -> int:
         return self.packing.input_dim
 
-    def sparse_weight(self) -> SparseWeight:
-        return SparseWeight(self.weight_format, self._tensors(), self.packing.shape)
+    def packed_weight(self) -> PackedWeight:
+        return PackedWeight(self.weight_format, self._tensors(), self.packing.shape)
 
     @property
     def is_quantized(self) -> bool:
@@ -98,12 +98,12 @@ class PackedLayer(Packed):
     def dense_weight(self) -> Tensor:
         return self.packing.dense(self.readable_weight()).to(self._tensors()[0])
 
-    def readable_weight(self) -> SparseWeight:
+    def readable_weight(self) -> PackedWeight:
         """On the CPU and in a kernel's dtype, so that a converted model can still be unpacked."""
         values, *others = self._tensors()
         readable = values.detach().to(values.dtype if values.dtype in DTYPES else torch.float32)
         tensors = [each.cpu() for each in (readable, *others)]
-        return SparseWeight(self.weight_format, tensors, self.packing.shape)
+        return PackedWeight(self.weight_format, tensors, self.packing.shape)
 
     def mask(self, name: str) -> Mask | None:
         return self.packing.mask(self.readable_weight(), name)
@@ -123,7 +123,7 @@ class PackedLayer(Packed):
     def forget_mask(self) -> None:
         self.packing = replace(self.packing, pattern=None, kept_zeros=None)
 
-    def hold(self, weight: SparseWeight) -> None:
+    def hold(self, weight: PackedWeight) -> None:
         """Its values must be a Parameter."""
         for name in PACKED_KEYS:
             self._buffers.pop(name, None)
@@ -137,7 +137,7 @@ class PackedLayer(Packed):
         return tensors
 
     def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        weight, conv = self.sparse_weight(), cast(Any, self)
+        weight, conv = self.packed_weight(), cast(Any, self)
         if len(weight.shape) == 2:
             return _run(x, weight, Geometry(), bias)
         padding, rank = conv.padding, len(self.packing.weight_shape) - 2
@@ -171,7 +171,7 @@ class PackedLayer(Packed):
                 if (mask := state_dict.get(prefix + _MASK)) is not None:
                     packing = self.packing.with_stored_mask(mask)
                 else:
-                    packing = self.packing.carried_over(self.sparse_weight(), stored)
+                    packing = self.packing.carried_over(self.packed_weight(), stored)
             except ValueError as error:
                 errors.append(f"{prefix}weight: {error}")
                 return
@@ -187,7 +187,7 @@ class PackedLayer(Packed):
         if prefix + _VALUES in missing_keys:
             missing_keys[missing_keys.index(prefix + _VALUES)] = prefix + "weight"
 
-    def _stored(self, state_dict: Any, prefix: str) -> SparseWeight:
+    def _stored(self, state_dict: Any, prefix: str) -> PackedWeight:
         if prefix + "weight" not in state_dict:
             raise ValueError("the checkpoint holds its indices but not its values.")
         if prefix + _LAYOUT not in state_dict:
@@ -205,7 +205,7 @@ class PackedLayer(Packed):
         if isinstance(self, nn.Embedding) and format not in INT8:
             raise ValueError("the model is quantized and the checkpoint is not.")
         tensors = [state_dict[prefix + name].contiguous() for name in ("weight", *_BUFFERS[format])]
-        table.check(weight := SparseWeight(format, tensors, tuple(shape)))
+        table.check(weight := PackedWeight(format, tensors, tuple(shape)))
         return weight
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -216,7 +216,7 @@ class PackedLayer(Packed):
         return _new_packed_layer, (self.original,), self.__getstate__()
 
 
-def _run(x: Tensor, weight: SparseWeight, geometry: Geometry, bias: Tensor | None) -> Tensor:
+def _run(x: Tensor, weight: PackedWeight, geometry: Geometry, bias: Tensor | None) -> Tensor:
     if not torch.is_autocast_enabled("cpu"):
         return CPU.run(x, weight, geometry, Epilogue(bias=bias))
     y = CPU.run(x.to(weight.tensors[0].dtype), weight, geometry, Epilogue(bias=bias))
@@ -238,7 +238,7 @@ class _LookUp(nn.Embedding):
     """Stands below a subclass of `nn.Embedding`, so that one which scales its rows still does."""
 
     def forward(self: Any, input: Tensor) -> Tensor:
-        weight = self.sparse_weight()
+        weight = self.packed_weight()
         rows, ranges = INT8[weight.format].rows(weight, input), weight.tensors[0]
         is_trained = ranges.requires_grad and torch.is_grad_enabled()
         return untrainable(rows, [ranges]) if is_trained else rows
@@ -269,7 +269,7 @@ def packed_weights(model: nn.Module) -> list[Weight]:
     ]
 
 
-def make_packed(layer: nn.Module, packing: Packing, weight: SparseWeight) -> None:
+def make_packed(layer: nn.Module, packing: Packing, weight: PackedWeight) -> None:
     if not isinstance(layer, PackedLayer):
         original: Any = type(layer)
         layer.__class__ = _packed_class(original)

@@ -10,7 +10,7 @@ from torch import nn
 
 from asp._compat.modules import children_in, parameters_in
 from asp.formats import table
-from asp.formats.format import SparseWeight
+from asp.formats.format import PackedWeight
 from asp.inference.packed_layers import PACKED_KEYS, PackedLayer
 from asp.inference.packing import Packing, kernel_view
 from asp.inference.read_only import REFUSAL
@@ -66,7 +66,7 @@ class _Holder(nn.Module):
         return _new_holder, (self.original,), self.__getstate__()
 
 
-def pack_stack(place: Place, packing: Packing, weight: SparseWeight) -> None:
+def pack_stack(place: Place, packing: Packing, weight: PackedWeight) -> None:
     holder = place.module
     if not isinstance(holder, _Holder):
         holder.__class__ = _holder_class(type(holder))  # type: ignore[arg-type]
@@ -92,7 +92,7 @@ def _stacks(holder: nn.Module) -> dict[str, PackedStack]:
     return {k.removeprefix(_CHILD): each for k, each in children if isinstance(each, PackedStack)}
 
 
-def _stack_of(packing: Packing, weight: SparseWeight) -> PackedStack:
+def _stack_of(packing: Packing, weight: PackedWeight) -> PackedStack:
     stack = PackedStack()
     stack.packing = packing
     stack.hold(weight)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from asp._compat.pickles import pinned
 from asp.formats import table
-from asp.formats.format import SparseWeight
+from asp.formats.format import PackedWeight
 from asp.formats.panels import PANEL
 from asp.formats.table import DENSE_INT8, INT8
 from asp.masks.checks import holds, infer_pattern
@@ -58,7 +58,7 @@ class Packing:
 
     @classmethod
     def of(
-        cls, packed: SparseWeight, dense: Tensor, input_dim: int, mask: Mask | None, experts: int
+        cls, packed: PackedWeight, dense: Tensor, input_dim: int, mask: Mask | None, experts: int
     ) -> Packing:
         pattern = mask.pattern if mask else None
         packing = cls(packed.shape, tuple(dense.shape), input_dim, pattern, None, experts)
@@ -78,17 +78,17 @@ class Packing:
         """[experts, outputs, inputs]"""
         return _by_expert(weight, self.input_dim, self.experts)
 
-    def dense(self, packed: SparseWeight) -> Tensor:
+    def dense(self, packed: PackedWeight) -> Tensor:
         return self._in_own_shape(table.unpack(packed))
 
-    def kept(self, packed: SparseWeight) -> Tensor:
+    def kept(self, packed: PackedWeight) -> Tensor:
         int8 = INT8.get(packed.format)
         kept = self._in_own_shape(int8.kept(packed) if int8 else table.unpack(packed).bool())
         if self.kept_zeros is not None:
             kept.view(-1)[self.kept_zeros] = True
         return kept
 
-    def mask(self, packed: SparseWeight, name: str) -> Mask | None:
+    def mask(self, packed: PackedWeight, name: str) -> Mask | None:
         """The mask of the unpacked weight, if it had one."""
         if (pattern := self.pattern) is None:
             return None
@@ -123,7 +123,7 @@ class Packing:
         pattern = parse_nm(n, m, _ALGOS[algo]) if m else Unstructured(sparsity)
         return replace(self, pattern=pattern, kept_zeros=zeros if len(zeros) else None)
 
-    def carried_over(self, old: SparseWeight, new: SparseWeight) -> Packing:
+    def carried_over(self, old: PackedWeight, new: PackedWeight) -> Packing:
         """For a `state_dict` without a mask: the layer's own stays if it covers the new weight."""
         packing = replace(self, kept_zeros=None)
         if self.pattern is None or new.format != DENSE_INT8.name or old.tensors[0].is_meta:

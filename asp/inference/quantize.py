@@ -14,7 +14,7 @@ from asp.calibration.batches import Calibration
 from asp.calibration.input_ranges import input_ranges, input_ranges_without_data
 from asp.distributed import fsdp
 from asp.formats import table
-from asp.formats.format import SparseWeight
+from asp.formats.format import PackedWeight
 from asp.formats.panels import BLOCK, PANEL, count_pieces
 from asp.inference.pack import Packer, require_pattern
 from asp.inference.packed_layers import PackedLayer, packed_weights
@@ -25,7 +25,7 @@ from asp.layers.prunable import NOT_SELECTED
 from asp.layers.selection import Entries, Selector
 from asp.state import model_state
 from asp.state.mask import Mask
-from asp.state.transaction import Change
+from asp.state.transaction import Transaction
 from asp.state.weights import Weight, unwrap
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -69,7 +69,7 @@ def quantize(
         raise ValueError(f"unknown weights={weights!r}. asp quantizes to 'int8'.")
     root = unwrap(model)
     fsdp.refuse_sharded(root, "quantized")
-    with Change(root):
+    with Transaction(root):
         _quantize(root, calibration, layers)
     _native.return_freed_memory()
     return model
@@ -94,7 +94,7 @@ def _quantize(root: nn.Module, calibration: Calibration | None, layers: Entries 
             packer.add(weight, *_quantized(weight, packer, largest))
     for weight, reason in left.items():
         packer.leave(weight, reason)
-    if not packer.carry_out() and not any(map(_is_quantized, root.modules())):
+    if not packer.apply() and not any(map(_is_quantized, root.modules())):
         warnings.warn(packer.reasons("it has no linear or convolution."), stacklevel=3)
 
 
@@ -114,7 +114,9 @@ def _choose(
             _require_on_cpu(weight)
         if _is_quantized(weight.places[0].module):
             continue
-        reason = reason or packer.obstacle(weight, looks_up=True) or _too_small(weight, packer)
+        reason = (
+            reason or packer.unsupported_reason(weight, looks_up=True) or _too_small(weight, packer)
+        )
         if reason is None:
             chosen.append(weight)
         else:
@@ -153,7 +155,7 @@ def _too_small(weight: Weight, packer: Packer) -> str | None:
 
 def _quantized(
     weight: Weight, packer: Packer, input_ranges: Tensor | None
-) -> tuple[Packing, SparseWeight]:
+) -> tuple[Packing, PackedWeight]:
     layer, input_dim = weight.places[0].module, packer.input_dim(weight)
     mask: Mask | None
     if isinstance(layer, PackedLayer):

@@ -31,7 +31,7 @@ class Matrices:
         self, stack: PackedLayer, shape: Sequence[int], chosen: Tensor | None, inputs_last: bool
     ) -> None:
         self._stack, self._chosen, self._inputs_last = stack, chosen, inputs_last
-        self.shape, self._like = torch.Size(shape), stack.sparse_weight().tensors[0]
+        self.shape, self._like = torch.Size(shape), stack.packed_weight().tensors[0]
         self.dtype, self.device = self._like.dtype, self._like.device
 
     @classmethod
@@ -90,7 +90,7 @@ class Matrices:
 
     def times(self, x: Tensor, inputs_last: bool, ends: Tensor | None = None) -> Tensor | None:
         """`x`'s rows through the experts, if the call sums over their inputs."""
-        packing, weight = self._stack.packing, self._stack.sparse_weight()
+        packing, weight = self._stack.packing, self._stack.packed_weight()
         is_batch = len(self.shape) == 3 and ends is None
         if (
             self._is_flat()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from asp._compat.modules import parameters_in
 from asp.graph.capture import ExampleInputs, parameter_nodes
 from asp.graph.matmuls import weight_uses
-from asp.graph.shallow_clone import stand_in
+from asp.graph.shallow_clone import shallow_clone
 from asp.layers.exclusions import load_from_configs
 from asp.layers.registry import MaskFn, Support, support_for
 from asp.state import model_state
@@ -98,7 +98,7 @@ def _computed_weights(model: nn.Module) -> Iterator[Candidate]:
             place = Place(module, module_name, attribute)
             if nn.utils.parametrize.is_parametrized(module, attribute):
                 with torch.no_grad():  # on a stand-in: spectral_norm updates buffers as it runs
-                    tensor = getattr(stand_in(module), attribute)
+                    tensor = getattr(shallow_clone(module), attribute)
                 reason = "computed by a parametrization; remove it to prune this layer"
             else:
                 tensor = getattr(module, attribute, None)

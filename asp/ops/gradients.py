@@ -11,7 +11,7 @@ from torch.nn.grad import conv2d_weight
 
 from asp.backends.cpu import CPU
 from asp.backends.matmul import Geometry
-from asp.formats.format import SparseWeight
+from asp.formats.format import PackedWeight
 from asp.ops.library import define_composite, define_kernel
 from asp.ops.matmul import GEOMETRY, multiply
 from asp.state.runs import decision_for
@@ -46,7 +46,7 @@ class _Differentiable(torch.autograd.Function):
         kept, ctx.is_weight_sparse, ctx.geometry = rest[6], rest[7], Geometry.of(*rest[8:])
         needs_x = ctx.needs_input_grad[1] or not ctx.geometry.is_linear
         ctx.save_for_backward(x if needs_x else None, dense, kept, *transposed)
-        weight = SparseWeight(format, packed, tuple(dense.shape))
+        weight = PackedWeight(format, packed, tuple(dense.shape))
         return multiply(x, dense, weight, ctx.geometry, bias, is_sparse)
 
     @staticmethod
@@ -58,7 +58,7 @@ class _Differentiable(torch.autograd.Function):
             grad, x = _rows(grad), None if x is None else _rows(x)
         if needs_x and packed:
             flipped = dense.detach().transpose(0, 1)
-            weight = SparseWeight(ctx.format, packed, tuple(flipped.shape))
+            weight = PackedWeight(ctx.format, packed, tuple(flipped.shape))
             of_x = multiply(grad, flipped, weight, geometry.backwards, None, ctx.is_input_sparse)
         if needs_weight and kept is not None:
             of_weight = weight_gradient(grad, x, kept, *geometry, ctx.is_weight_sparse)

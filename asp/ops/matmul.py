@@ -14,7 +14,7 @@ from asp.backends.autotune import or_dense
 from asp.backends.cpu import CPU
 from asp.backends.devices import backend_for
 from asp.backends.matmul import Epilogue, Geometry
-from asp.formats.format import SparseWeight
+from asp.formats.format import PackedWeight
 from asp.formats.table import WITH_KERNELS
 from asp.ops.library import define_kernel
 from asp.state import runs
@@ -26,7 +26,7 @@ GEOMETRY = "int[] stride, int[] padding, int[] dilation, bool channels_last"
 def multiply(
     x: Tensor,
     dense: Tensor,
-    packed: SparseWeight,
+    packed: PackedWeight,
     geometry: Geometry,
     bias: Tensor | None,
     is_sparse: Sequence[bool],
@@ -45,7 +45,7 @@ def _by_size(x: Tensor, dense: Tensor, packed: Sequence[Tensor], format: str, *r
     tokens = geometry.count_tokens(x, dense.shape)
     if not (tokens and decision_for(tokens, is_sparse)):
         return _by_dense(x, dense, geometry, epilogue)
-    backend, weight = backend_for(x), SparseWeight(format, packed, dense.shape)
+    backend, weight = backend_for(x), PackedWeight(format, packed, dense.shape)
     y, failure = or_dense(
         backend,
         (x.device, x.dtype, dense.shape, tokens),

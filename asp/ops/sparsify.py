@@ -15,7 +15,7 @@ from asp.backends.backend import Layout, Problem
 from asp.backends.cpu import CPU
 from asp.backends.devices import backend_for, unsupported_reason
 from asp.backends.matmul import LINEAR, Epilogue
-from asp.formats.format import SparseWeight
+from asp.formats.format import PackedWeight
 from asp.formats.panels import DTYPES
 from asp.formats.table import TWO_FOUR
 from asp.masks.create import choose_mask
@@ -46,7 +46,7 @@ def masked(matrix: Tensor) -> Tensor:
     return torch.where(choose_mask(scores, NM(2, 4, MASK_2D_BEST), 1), matrix, 0)
 
 
-def masked_and_packed(matrix: Tensor, dtype: torch.dtype, is_transposed: bool) -> SparseWeight:
+def masked_and_packed(matrix: Tensor, dtype: torch.dtype, is_transposed: bool) -> PackedWeight:
     """`masked(matrix).to(dtype)` or its transpose, packed without the matrix in between."""
     packed = TWO_FOUR.empty(matrix.shape[::-1] if is_transposed else matrix.shape, dtype)
     _sparsify_into(matrix, *packed.tensors, is_transposed)

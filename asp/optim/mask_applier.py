@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from asp._compat.modules import parameters_in
 from asp.distributed.sharding import copy_to_replicas, local, on_any_rank
-from asp.graph.shallow_clone import stand_in
+from asp.graph.shallow_clone import shallow_clone
 from asp.optim import dcp
 from asp.optim.mask_updater import MaskUpdater, Progress
 from asp.state import model_state, replicas
@@ -138,4 +138,4 @@ def _stays_masked(module: nn.Module, attribute: str, mask: Mask) -> bool:
     if not any(own is mask for _, own in model_state.masked_weights(module)):
         return False
     # On a copy of the module, because spectral_norm updates buffers as it runs.
-    return mask.covers(getattr(stand_in(module), attribute))
+    return mask.covers(getattr(shallow_clone(module), attribute))

@@ -28,7 +28,7 @@ from asp.pruning.method import Solver
 from asp.state import model_state
 from asp.state.mask import Mask
 from asp.state.offloaded import stored_like
-from asp.state.transaction import Change
+from asp.state.transaction import Transaction
 from asp.state.weights import holding
 
 _MILDER = NM(8, 16)
@@ -64,7 +64,7 @@ def prune_within(
     batches: Sequence[Batch],
     method: Solver,
     budget: float,
-    change: Change,
+    change: Transaction,
 ) -> list[Mask | None]:
     """As `prune_calibrated`. Each candidate gets its `choice`, or else `skipped`."""
     with memory_advice(ADVICE):

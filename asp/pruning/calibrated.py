@@ -14,7 +14,7 @@ from asp.calibration import algebra, layer_by_layer
 from asp.calibration.batches import Batch, memory_advice
 from asp.calibration.fisher import OutputFactor, output_factors
 from asp.calibration.interception import same_view
-from asp.calibration.layer_by_layer import Reading, Stop
+from asp.calibration.layer_by_layer import LayerGroup, Reading
 from asp.evaluation.holdout import FEWEST_TO_SPARE, set_aside
 from asp.layers.candidates import Candidate
 from asp.masks.checks import calculate_density, holds
@@ -27,7 +27,7 @@ from asp.pruning.methods.magnitude import magnitude
 from asp.pruning.scored_masks import by_mask_fn
 from asp.state.mask import Mask
 from asp.state.offloaded import stored_like
-from asp.state.transaction import Change, overwrite
+from asp.state.transaction import Transaction, overwrite
 
 Plan = Sequence[tuple[Candidate, Pattern]]
 _DAMPINGS = (0.01, 0.1, 1.0)  # of the Hessian's diagonal; the later ones if it is singular
@@ -66,7 +66,7 @@ def prune_calibrated(
     plan: Plan,
     batches: Sequence[Batch],
     method: Solver,
-    change: Change,
+    change: Transaction,
     stacklevel: int = 5,
 ) -> list[Mask]:
     """Changes the weights. Sets `fallback` on the candidates that needed one."""
@@ -148,7 +148,7 @@ def input_squares(
     return squares
 
 
-def _checked_squares(candidate: Candidate, stop: Stop) -> Tensor | None:
+def _checked_squares(candidate: Candidate, stop: LayerGroup) -> Tensor | None:
     if not stop.moments.are_finite():
         raise ValueError(
             f"the calibration data gives {candidate.weight.name!r} NaN, inf or overflowing inputs, "
@@ -157,7 +157,7 @@ def _checked_squares(candidate: Candidate, stop: Stop) -> Tensor | None:
     return stop.moments.squares()
 
 
-def _solve_stop(jobs: Sequence[Job], stop: Stop, method: Solver) -> None:
+def _solve_stop(jobs: Sequence[Job], stop: LayerGroup, method: Solver) -> None:
     moments, tokens = _checked_squares(jobs[stop.parts[0][0]].candidate, stop), stop.moments.count
     if moments is None:
         return

@@ -24,7 +24,7 @@ from asp.permutation.dependencies import Dependencies
 from asp.permutation.folding import Folding
 from asp.pruning.methods.wanda import scores_of
 from asp.state import model_state
-from asp.state.transaction import Change
+from asp.state.transaction import Transaction
 from asp.state.weights import unwrap
 
 _WORK_PER_ENTRY, _LEAST_WORK = 1500, 6e9
@@ -56,7 +56,7 @@ def permute_channels(
     model, pattern = unwrap(model), parse_nm(n, m, MASK_1D)
     fsdp.refuse_sharded(model, "permuted")
     chosen = [each for each in select(model, pattern, None, example_inputs) if each.skipped is None]
-    with Change(model) as change:
+    with Transaction(model) as change:
         permute(model, chosen, pattern, Batch(0, *split_inputs(example_inputs)), {}, change)
 
 
@@ -66,7 +66,7 @@ def permute(
     pattern: NM,
     batch: Batch,
     squares: Mapping[int, Tensor],
-    change: Change,
+    change: Transaction,
 ) -> None:
     """`squares` weighs the inputs of the weights with those ids."""
     _native.require("search for a permutation")

@@ -29,7 +29,7 @@ from asp.pruning.method import Chooser, parse_method
 from asp.pruning.sharded import prune_gathered
 from asp.state import model_state, offloaded, replicas
 from asp.state.mask import Mask
-from asp.state.transaction import Change
+from asp.state.transaction import Transaction
 from asp.state.versions import leave_file
 from asp.state.weights import Weight, unwrap
 
@@ -107,7 +107,7 @@ def prune_model(
     if permute:
         fsdp.refuse_sharded(model, "permuted")
     batches: Sequence[Batch] = [] if calibration is None else read_batches(model, calibration)
-    with Change(model) as change:
+    with Transaction(model) as change:
         offloaded.map_weights(model, change.on_failure)
         is_by_layer = is_mapped or not way.takes_distribution
         candidates = select(model, pattern, layers, example_inputs, takes_negligible=is_by_layer)
@@ -211,7 +211,7 @@ def prepare(
                 everything = torch.ones_like(weight.tensor, dtype=torch.bool)
             mask = Mask(everything, Unstructured(0.0), candidate.input_dim, weight.name)
         masks.append((weight, dataclasses.replace(mask, target=target)))
-    with Change(model) as change:
+    with Transaction(model) as change:
         _commit(model, candidates, masks, True, change)
     return summarize(model, candidates)
 
@@ -221,7 +221,7 @@ def _commit(
     candidates: list[Candidate],
     masks: list[tuple[Weight, Mask]],
     with_mask: bool,
-    change: Change,
+    change: Transaction,
 ) -> None:
     if not masks:
         raise ValueError(nothing_to_prune(model, candidates))

@@ -17,7 +17,7 @@ from asp.pruning.calibrated import prune_calibrated
 from asp.pruning.method import Solver
 from asp.pruning.scored_masks import mask_for
 from asp.state.mask import Mask
-from asp.state.transaction import Change, overwrite
+from asp.state.transaction import Transaction, overwrite
 from asp.state.weights import Weight, weights_of
 
 
@@ -26,7 +26,7 @@ def prune_gathered(
     plan: Sequence[tuple[Candidate, Pattern]],
     batches: Sequence[Batch],
     method: Solver,
-    change: Change,
+    change: Transaction,
 ) -> list[Mask]:
     """Each rank prunes a whole copy, and all take their shards from the first one's. Collective."""
     twin = unsharded(model, lambda shard: whole(shard).clone())

@@ -16,10 +16,10 @@ from asp.calibration.batches import (
     Batch,
     Calibration,
     Padding,
-    blamed,
     evaluating,
     memory_advice,
     read_batches,
+    with_batch_context,
 )
 from asp.calibration.divergence import divergence, logits_of, output_error
 from asp.calibration.fast_matmuls import FastProducts
@@ -29,7 +29,7 @@ from asp.evaluation.holdout import FEWEST_TO_SPARE, set_aside, split, with_set_a
 from asp.recovery.block_outputs import Blocks
 from asp.state import model_state, replicas
 from asp.state.packed import refuse_packed
-from asp.state.transaction import Change, overwrite
+from asp.state.transaction import Transaction, overwrite
 from asp.state.weights import Weight, holding, unwrap, weights_of
 
 _EPOCHS, _FEWEST_STEPS = 2, 128
@@ -84,7 +84,7 @@ def distill(
         batches, held_out = set_aside(batches)
     batches = split(model, batches, _FEWEST_PIECES)
     steps = steps or max(_EPOCHS * len(batches), _FEWEST_STEPS)
-    with Change(teacher), Change(model):
+    with Transaction(teacher), Transaction(model):
         student, losses, share = _train(model, teacher, batches, held_out, steps, lr, loss_fn, seed)
         if share:
             if not is_checked:
@@ -131,7 +131,7 @@ def _train(
             args, kwargs = batch.fresh(model)
             padding = Padding(model, args, kwargs)
             values = student.values()
-            with holding(values), blamed(batch, model), FastProducts():
+            with holding(values), with_batch_context(batch, model), FastProducts():
                 output = model(*args, **kwargs)
             if loss_fn is not None:
                 loss = loss_fn(output, target)
@@ -277,7 +277,7 @@ class _Student:
         with torch.no_grad():
             for name, trained in self._trained.items():
                 trained.copy_(self._value(name, share))
-        with Change(self._model) as change:
+        with Transaction(self._model) as change:
             change.finish(self._overwrite_weights)
 
     def _overwrite_weights(self) -> None:

@@ -30,7 +30,7 @@ from asp.layers.prunable import nothing_to_prune, select
 from asp.masks.pattern import MASK_1D, NM, parse_nm
 from asp.pruning.methods.magnitude import magnitude
 from asp.state import offloaded
-from asp.state.transaction import Change
+from asp.state.transaction import Transaction
 from asp.state.weights import holding, unwrap
 
 _MOST_MEASURED = 4  # layers
@@ -51,7 +51,7 @@ def sensitivity(
     model, pattern = unwrap(model), parse_nm(n, m, MASK_1D)
     fsdp.refuse_sharded(model, "probed for sensitivity")
     batches = read_batches(model, calibration)
-    with Change(model) as change:
+    with Transaction(model) as change:
         offloaded.map_weights(model, change.on_failure)
         harms = _harms(model, batches, pattern)
         change.undo()

@@ -22,7 +22,7 @@ from asp._native import has_memory, return_freed_memory
 
 
 def map_weights(model: nn.Module, on_failure: Callable[[Callable[[], object]], None]) -> None:
-    """`on_failure` is a `Change`'s, and undoing that offloads them again."""
+    """`on_failure` is a `Transaction`'s, and undoing that offloads them again."""
     hooks = {each: hook for each in model.modules() if (hook := placing_hook(each)) is not None}
     if not any(hook.offload for hook in hooks.values()):
         return

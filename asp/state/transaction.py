@@ -22,7 +22,7 @@ from asp.state import model_state
 from asp.state.offloaded import stored_like
 
 
-class Change:
+class Transaction:
     """If its block raises, the modules get back their classes, attributes, tensors and masks.
 
     It copies no values unasked: what writes to a tensor calls `keep`, `on_failure` or `finish`.
@@ -33,7 +33,7 @@ class Change:
         self._model = model
         self._remedies: list[Callable[[], object]] = [_Structure(model).restore]
 
-    def __enter__(self) -> Change:
+    def __enter__(self) -> Transaction:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:

@@ -57,7 +57,7 @@ def is_unwatchable(weight: Tensor) -> bool:
     return hasattr(storage, "asp_is_foreign") or (not is_marked(weight) and may_be_exported(weight))
 
 
-def forgive_reads(weight: Tensor) -> None:
+def rearm_write_mark(weight: Tensor) -> None:
     """After code that is known only to have read the weight, since `version_of` was last taken."""
     if not is_marked(weight) and getattr(weight.untyped_storage(), "asp_was_marked", False):
         mark(weight)

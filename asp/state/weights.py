@@ -82,7 +82,7 @@ def weights_of(model: nn.Module) -> list[Weight]:
 class holding:
     """Other values in the weights' places. Unlike `functional_call`, it can span `backward`.
 
-    Use it inside a `Change`, which puts the weights back if an interrupt stops the swap halfway.
+    Use it inside a `Transaction`, which restores the weights if the swap is interrupted.
     It is not a generator, because an interrupted one would swap them back much later.
     """
 

@@ -69,7 +69,7 @@ class SemiSparseActivationLinear(SparsifyingLinear):
     _sparsifies_weight = False
 
 
-def obstacle(layer: nn.Module) -> str | None:
+def unsupported_reason(layer: nn.Module) -> str | None:
     """Why changing the class of `layer` would change more than its sparsity."""
     if not isinstance(layer, nn.Linear):
         return f"it is a {type(layer).__name__}, not an nn.Linear"
@@ -85,7 +85,7 @@ def obstacle(layer: nn.Module) -> str | None:
 
 
 def _recast(layer: nn.Module, cls: type[Layer]) -> Layer:
-    if (reason := obstacle(layer)) is not None:
+    if (reason := unsupported_reason(layer)) is not None:
         raise TypeError(f"cannot convert the layer to {cls.__name__}: {reason}.")
     recast = cls.__new__(cls)  # __init__ would draw random weights
     for name, value in vars(layer).items():

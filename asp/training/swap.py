@@ -12,9 +12,9 @@ from asp.layers import fused_path
 from asp.layers.exclusions import excluded_parameters, load_from_configs
 from asp.layers.skips import DefaultSkips, impossible
 from asp.masks.pattern import NM
-from asp.state.transaction import Change
+from asp.state.transaction import Transaction
 from asp.state.weights import named_modules, unwrap, weights_of
-from asp.training.layers import SemiSparseLinear, SparsifyingLinear, obstacle
+from asp.training.layers import SemiSparseLinear, SparsifyingLinear, unsupported_reason
 
 _READ_BY_ATTENTION = "MultiheadAttention reads its weight and never calls it"
 
@@ -40,7 +40,7 @@ def swap_linear_with_semi_sparse_linear(
     model = unwrap(model)
     _require_parent(model, nn.Linear, "SemiSparseLinear.from_dense(layer)")
     chosen = _eligible(model) if config is None else _named(model, config, current)
-    with Change(model):
+    with Transaction(model):
         _replace(model, {layer: cls.from_dense(layer) for layer, cls in chosen.items()})
 
 
@@ -49,7 +49,7 @@ def swap_semi_sparse_linear_with_linear(model: nn.Module, current: str = "") -> 
     model = unwrap(model)
     _require_parent(model, SparsifyingLinear, "SemiSparseLinear.to_dense(layer)")
     layers = (each for each in model.modules() if isinstance(each, SparsifyingLinear))
-    with Change(model):
+    with Transaction(model):
         _replace(model, {layer: layer.to_dense(layer) for layer in layers})
 
 
@@ -68,7 +68,7 @@ def _eligible(model: nn.Module) -> dict[nn.Module, type[SparsifyingLinear]]:
         for place in weight.places
         if place.attribute == "weight"
         and not (isinstance(place.module, SparsifyingLinear) or place.module in hidden)
-        and not (obstacle(place.module) or id(weight.tensor) in excluded)
+        and not (unsupported_reason(place.module) or id(weight.tensor) in excluded)
         and not (impossible(weight, 1, pattern) or defaults.reason(weight, 1, pattern))
     }
     if not chosen and not any(isinstance(each, SparsifyingLinear) for each in model.modules()):
@@ -100,7 +100,7 @@ def _named(
             hint = f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
             raise ValueError(f"{name!r} matches no layer of {type(model).__name__}.{hint}")
         layer = modules[name]
-        if reason := obstacle(layer) or (layer in hidden and _READ_BY_ATTENTION):
+        if reason := unsupported_reason(layer) or (layer in hidden and _READ_BY_ATTENTION):
             raise ValueError(f"{name!r} cannot be swapped: {reason}.")
         chosen[layer] = cls
     return chosen

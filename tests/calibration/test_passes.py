@@ -92,15 +92,17 @@ def test_no_layer_runs_more_often_in_a_deeper_model(name):
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "vit"])
 def test_a_transformer_keeps_skipping_and_holds_few_activations(name, monkeypatch):
-    held, keep = [], activation_cache.Memo._keep
+    held, keep = [], activation_cache.ActivationCache._keep
 
     def counting(self, outputs, *more):
         keep(self, outputs, *more)
         held.append(sum(len(each.live) for each in outputs.values()))
 
-    monkeypatch.setattr(activation_cache.Memo, "_keep", counting)
+    monkeypatch.setattr(activation_cache.ActivationCache, "_keep", counting)
     monkeypatch.setattr(
-        activation_cache.Memo, "turn_off", lambda self: pytest.fail("it ran from the start")
+        activation_cache.ActivationCache,
+        "turn_off",
+        lambda self: pytest.fail("it ran from the start"),
     )
     most = []
     for depth in (3, 6):

@@ -16,7 +16,7 @@ from asp.data import media
 from asp.data.reading import Reading
 from asp.hf import generate_calibration
 from asp.hf.batches import open_data, read_batches
-from asp.hf.loaded_model import Opened
+from asp.hf.loaded_model import LoadedModel
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*that were asked for")
 SIZES = {"vocab_size": 50, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
@@ -54,7 +54,10 @@ def rows(tmp_path):
         (path := tmp_path / name).write_text(content)
         settings = {"field": None, "encoding": None, "samples": 3, "sequence_length": 6}
         settings |= {"eval": path, **more}
-        options, opened = argparse.Namespace(**settings), Opened(tmp_path, library, model, tmp_path)
+        options, opened = (
+            argparse.Namespace(**settings),
+            LoadedModel(tmp_path, library, model, tmp_path),
+        )
         opened.tokenizer = lambda: tokenizer or word_tokenizer()
         batches, _ = read_batches(open_data(path, options), opened, options)
         return [row for batch in batches for row in batch[key].tolist()]

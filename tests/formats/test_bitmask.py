@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from asp import _native
 from asp.formats import bitmask
-from asp.formats.format import SparseWeight
+from asp.formats.format import PackedWeight
 from asp.formats.table import BITMASK
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int8, torch.int64]
@@ -16,7 +16,7 @@ def gather(dense, bits):
 
 
 def scatter(values, bits, shape):
-    return BITMASK.unpack(SparseWeight("bitmask", (values, bits), tuple(shape)))
+    return BITMASK.unpack(PackedWeight("bitmask", (values, bits), tuple(shape)))
 
 
 @pytest.fixture(params=["native", "without the extension"], autouse=True)

@@ -26,7 +26,7 @@ structures = st.sampled_from(["2:4", "2:4", "gappy", "4:8", 0.0, 0.1, 0.5, 1.0])
 seeds = st.integers(0, 2**31)
 
 
-def sparse_weight(shape, structure="2:4", dtype=torch.float32):
+def packed_weight(shape, structure="2:4", dtype=torch.float32):
     weight = torch.randn(shape)
     if isinstance(structure, float):
         return (weight * (torch.rand(shape) < structure)).to(dtype)
@@ -49,7 +49,7 @@ def assert_rounds_to(actual, exact):
 @given(st.integers(1, 70), st.integers(1, 200), structures, dtypes, st.integers(0, 2), seeds)
 def test_packing_is_lossless(outputs, inputs, structure, dtype, layout, seed):
     torch.manual_seed(seed)
-    weight = sparse_weight((outputs, inputs), structure, dtype)
+    weight = packed_weight((outputs, inputs), structure, dtype)
     strided = [weight, weight.T.contiguous().T, weight.repeat_interleave(2, dim=1)[:, ::2]][layout]
     assert torch.equal(unpack(pack(strided)), weight)
 
@@ -72,7 +72,7 @@ def test_packing_keeps_every_finite_or_infinite_16_bit_value(dtype):
 
 @given(st.integers(0, 39), st.integers(0, 23), st.sampled_from([1.0, 1e-42, torch.nan]))
 def test_one_extra_entry_keeps_a_weight_off_the_two_four_kernel(row, group, value):
-    weight = sparse_weight((40, 96))
+    weight = packed_weight((40, 96))
     assert pack(weight).format == TWO_FOUR.name
     four = weight[row, 4 * group : 4 * group + 4]
     four[(four == 0).nonzero()[0]] = value
@@ -92,7 +92,7 @@ def test_one_extra_entry_keeps_a_weight_off_the_two_four_kernel(row, group, valu
 def test_linear(tokens, outputs, inputs, structure, dtype, activation, has_bias, seed):
     torch.manual_seed(seed)
     weight, x = (
-        sparse_weight((outputs, inputs), structure, dtype),
+        packed_weight((outputs, inputs), structure, dtype),
         torch.randn(tokens, inputs).to(dtype),
     )
     bias = torch.randn(outputs).to(dtype) if has_bias else None
@@ -102,7 +102,7 @@ def test_linear(tokens, outputs, inputs, structure, dtype, activation, has_bias,
 
 @pytest.mark.parametrize("structure", ["2:4", 0.2])
 def test_every_token_count_up_to_two_tiles(structure):
-    weight, x = sparse_weight((35, 330), structure), torch.randn(200, 330)
+    weight, x = packed_weight((35, 330), structure), torch.randn(200, 330)
     packed, exact = pack(weight), x.double() @ weight.double().T
     for tokens in range(1, 201):
         assert_rounds_to(multiply(x[:tokens].clone(), packed), exact[:tokens])
@@ -111,7 +111,7 @@ def test_every_token_count_up_to_two_tiles(structure):
 @pytest.mark.parametrize("tokens", [3, 70])
 @pytest.mark.parametrize("structure", ["2:4", 0.2])
 def test_an_input_with_any_strides(tokens, structure):
-    weight, room = sparse_weight((35, 44), structure), torch.randn(2 * tokens, 88)
+    weight, room = packed_weight((35, 44), structure), torch.randn(2 * tokens, 88)
     views = [room[::2, :44], room[:tokens, ::2], room.view(88, -1).T[:tokens, :44]]
     for x in (*views, room[:1, :44].expand(tokens, 44)):
         exact = x.double() @ weight.double().T
@@ -121,7 +121,7 @@ def test_an_input_with_any_strides(tokens, structure):
 
 @pytest.mark.parametrize("tokens", [1, 7, 200])
 def test_the_thread_count_does_not_change_a_bit(tokens):
-    weight, x = sparse_weight((2100, 132)), torch.randn(tokens, 132)
+    weight, x = packed_weight((2100, 132)), torch.randn(tokens, 132)
     before, results = torch.get_num_threads(), []
     try:
         for threads in (1, 2, 5):
@@ -157,7 +157,7 @@ def test_16_bit_outputs_round_as_torch_does(dtype):
 def test_nan_stays_within_its_token(tokens):
     x = torch.randn(tokens, 30)
     x[1] = torch.nan
-    is_nan = multiply(x, pack(sparse_weight((20, 30)))).isnan()
+    is_nan = multiply(x, pack(packed_weight((20, 30)))).isnan()
     assert is_nan[1].all()
     assert is_nan.sum() == 20
 
@@ -180,7 +180,7 @@ def pairs(least, most):
 def test_convolution(geometry, kernel, image, sizes, layout, structure, dtype, is_fused, seed):
     torch.manual_seed(seed)
     batch, channels, outputs = sizes
-    weight = sparse_weight((outputs, channels, *kernel), structure, dtype)
+    weight = packed_weight((outputs, channels, *kernel), structure, dtype)
     x = torch.randn(batch, channels, *image).to(dtype)
     x = [
         x,
@@ -224,7 +224,7 @@ def test_masking_clears_every_bit_of_the_pruned_entries(size, dtype):
 
 
 def test_many_python_threads_at_once():
-    packed = pack(sparse_weight((300, 200)))
+    packed = pack(packed_weight((300, 200)))
     inputs = [torch.randn(tokens, 200) for tokens in (1, 5, 20, 150) * 8]
     expected = [multiply(x, packed) for x in inputs]
     with ThreadPoolExecutor(6) as pool:
@@ -271,7 +271,7 @@ def test_kept_entries_of_a_gradient(batch, size, outputs, inputs, steps, structu
     torch.manual_seed(outputs + inputs)
     kernel, *steps = steps
     geometry = Geometry(*[(step, step) for step in steps], False)
-    kept = sparse_weight((outputs, inputs, kernel, kernel), structure) != 0
+    kept = packed_weight((outputs, inputs, kernel, kernel), structure) != 0
     x = torch.randn(batch, inputs, *size).to(dtype, memory_format=layout)
     grad = torch.randn(geometry.output_shape(x, kept.shape)).to(dtype, memory_format=layout)
     exact = torch.nn.grad.conv2d_weight(x.double(), kept.shape, grad.double(), *geometry[:3])

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import asp
 from asp.calibration import algebra
-from asp.calibration.hessian import Moments
+from asp.calibration.hessian import Hessian
 from asp.masks.checks import holds
 from asp.masks.pattern import NM, Unstructured
 from asp.pruning.method import all_methods
@@ -92,7 +92,7 @@ def test_admm_ends_near_the_least_squares_values_of_its_mask():
 )
 def test_moments_and_their_factors(size, counts):
     parts = [torch.randn(3, count if size < 100 else count // 9, size) for count in counts]
-    sums, (x, gap, residual) = Moments(torch.float32, True), torch.cat(parts, dim=1)
+    sums, (x, gap, residual) = Hessian(torch.float32, True), torch.cat(parts, dim=1)
     for rows, *gaps in parts:
         sums.add(rows, gaps[0] / 2, gaps[1][:, :1])
     if len(x) == 0:
