@@ -144,7 +144,8 @@ def summarize(model: nn.Module, candidates: list[Candidate]) -> Summary:
 
 def _describe(candidate: Candidate, is_compiled: bool) -> _Layer:
     tensor, mask = candidate.weight.tensor, model_state.mask_of(candidate.weight)
-    module, run, dtype = candidate.weight.places[0].module, None, tensor.dtype
+    module, run = candidate.weight.places[0].module, None
+    dtype: object = tensor.dtype
     if isinstance(module, Packed):
         tensor, dtype, run = module.contents()
     elif (foreign := quantized_dtype(tensor)) is not None:

@@ -54,25 +54,6 @@ def unsaved_keys(module: nn.Module) -> Collection[str]:
     return getattr(module, "_keys_to_ignore_on_save", None) or ()
 
 
-def rescaled_linears(model: nn.Module) -> dict[nn.Module, int]:
-    """The layers that RWKV divides in place for inference, and by what each is divided now."""
-    factors: dict[nn.Module, int] = {}
-    rwkv: Any
-    for rwkv in model.modules():
-        if hasattr(type(rwkv), "_rescale_layers") and (every := rwkv.config.rescale_every) > 0:
-            for at, block in enumerate(rwkv.blocks):
-                factor = 2 ** (at // every) if rwkv.layers_are_rescaled else 1
-                factors |= dict.fromkeys((block.attention.output, block.feed_forward.value), factor)
-    return factors
-
-
-def note_unscaled(model: nn.Module) -> None:
-    """Its weights are a checkpoint's again, so an RWKV divides them before its next inference."""
-    for module in model.modules():
-        if hasattr(type(module), "_rescale_layers"):
-            vars(module)["layers_are_rescaled"] = False
-
-
 def own_padding(convolution: Any) -> list[int]:
     """What a convolution passes to `F.pad` when its padding is not zeros."""
     return convolution._reversed_padding_repeated_twice  # type: ignore[no-any-return]

@@ -1,1 +1,1 @@
-"""The devices that have sparse kernels, and the choice between those and dense ones. Private."""
+"""The devices that have sparse kernels, and the autotuner that chooses sparse or dense."""

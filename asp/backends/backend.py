@@ -1,4 +1,4 @@
-"""What the compiler, the ops and the autotuner ask of a device."""
+"""The interface through which packed layers, the compiler and the autotuner use a device."""
 
 from __future__ import annotations
 
@@ -12,58 +12,61 @@ from asp.backends.matmul import Epilogue, Geometry
 from asp.formats.format import PackedWeight
 
 
-class Layout(NamedTuple):
-    """What a kernel's speed depends on, beside the shapes."""
+class WeightTraits(NamedTuple):
+    """The properties of a packed weight, other than its shape, that affect a kernel's speed."""
 
     format: str
     dtype: torch.dtype
-    density: float  # the share of a dense product's multiplies that remain
+    density: float  # The fraction of the dense matmul's multiplications that remain.
 
 
-class Problem(NamedTuple):
-    """One product to find the faster kernel for. Equal problems share their answer."""
+class TuningProblem(NamedTuple):
+    """One matmul for the autotuner to decide on. Equal problems share one decision."""
 
-    kind: Hashable  # what else its speed depends on; its repr is the same in every process
-    shape: tuple[int, ...]  # the weight's
-    layout: Layout
+    kind: Hashable  # Anything else that affects speed. Its repr must be equal in all processes.
+    shape: tuple[int, ...]  # The shape of the weight.
+    layout: WeightTraits
     tokens: int
-    repacks: bool  # the weight changes between calls, so each pays for packing it
+    repacks: bool  # True if the weight changes between calls, so that each call has to pack it.
 
 
 class Backend(Protocol):
     has_convolutions: ClassVar[bool]
-    has_kept_gradient: ClassVar[bool]
-    needs_checking: ClassVar[bool]  # each shape is compared with dense before it is used
-    replays_addresses: ClassVar[bool]  # so a packed weight is only ever rewritten in place
-    saturating_tokens: ClassVar[int]  # past so many, its speed beside dense no longer moves
+    has_kept_gradient: ClassVar[bool]  # It can compute a weight gradient for kept entries only.
+    needs_verification: ClassVar[bool]  # Each shape's result is compared with dense before use.
+    needs_stable_addresses: ClassVar[bool]  # Packed weights must be updated in place (CUDA graphs).
+    saturating_tokens: ClassVar[int]  # Beyond this token count, the speed-up stays the same.
 
     def unsupported_reason(self, dtype: torch.dtype) -> str | None: ...
 
     def pack(self, dense: Tensor, is_two_four: bool = False) -> PackedWeight | None:
-        """None if no kernel takes its pattern. `is_two_four` vouches for that, to save a look."""
+        """Pack a weight in the device's layout, or return None if no kernel suits its pattern.
+
+        Pass `is_two_four` if the weight is known to be 2:4, which saves checking it.
+        """
 
     def run(
         self, x: Tensor, weight: PackedWeight, geometry: Geometry, epilogue: Epilogue
     ) -> Tensor:
-        """`geometry.dense` of the unpacked weight."""
+        """Compute what `geometry.dense` would for the unpacked weight."""
 
-    def run_flipped(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        """`weight @ x.T`, contiguous."""
+    def run_transposed(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        """Compute `weight @ x.T` as a contiguous tensor."""
 
     def density(self, weight: PackedWeight) -> float: ...
 
     def kernel_name(self, format: str) -> str: ...
 
-    def wins_by_rule(self, problem: Problem) -> bool:
-        """What timing usually finds. It errs towards dense."""
+    def wins_by_heuristic(self, problem: TuningProblem) -> bool:
+        """Predict without timing whether sparse is faster. When in doubt, answer False."""
 
     def machine(self) -> Hashable:
-        """All about the hardware and its settings that a timing holds for."""
+        """Identify the hardware and the settings for which a timing is valid."""
 
     def wait(self) -> None:
-        """Until the work that was started is done."""
+        """Block until the device has finished its queued work."""
         return None
 
     def is_capturing(self) -> bool:
-        """Whether work is only being recorded, so that no result can be read."""
+        """Whether a CUDA graph is being captured, during which no result can be read."""
         return False

@@ -1,4 +1,4 @@
-"""The CPU backend: the ops of csrc/bindings/torch_ops.cpp."""
+"""The CPU backend, which calls the ops of csrc/bindings/torch_ops.cpp."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from asp import _native
-from asp.backends.backend import Backend, Problem
+from asp.backends.backend import Backend, TuningProblem
 from asp.backends.matmul import NO_EPILOGUE, Epilogue, Geometry
 from asp.formats import table
 from asp.formats.format import PackedWeight
 from asp.formats.panels import DTYPES, matrix_of, matrix_shape, weight_of
-from asp.formats.table import DENSE_INT8, FLOAT, GENERAL, TWO_FOUR, WITH_KERNELS
+from asp.formats.table import FLOAT, GENERAL, TWO_FOUR
 
 _POINTWISE = Geometry((1, 1), (0, 0), (1, 1), channels_last=False)
 _kept_entries = _native.op("kept_entries")
@@ -27,34 +27,34 @@ _kept_entries = _native.op("kept_entries")
 
 class Cpu(Backend):
     has_convolutions = has_kept_gradient = True
-    needs_checking = replays_addresses = False
+    needs_verification = needs_stable_addresses = False
     saturating_tokens = 512
 
     def unsupported_reason(self, dtype: torch.dtype) -> str | None:
         return _native.missing if dtype in DTYPES else f"no sparse kernel for {dtype}"
 
     def pack(self, dense: Tensor, is_two_four: bool = False) -> PackedWeight | None:
-        return table.pack(dense)  # packing reads every entry anyway
+        return table.pack(dense)  # Packing reads every entry anyway, so the hint saves nothing.
 
     def run(
         self, x: Tensor, weight: PackedWeight, geometry: Geometry, epilogue: Epilogue
     ) -> Tensor:
-        format, tensors, shape = WITH_KERNELS[weight.format], weight.tensors, weight.shape
+        format, tensors, shape = table.kernel_format(weight.format), weight.tensors, weight.shape
         scale, bias, residual, activation = epilogue
         if geometry.is_linear:
             return format.linear(x, *tensors, bias, *shape, activation)
         return format.convolution(x, *tensors, scale, bias, residual, shape, *geometry, activation)
 
-    def run_flipped(self, x: Tensor, weight: PackedWeight) -> Tensor:
+    def run_transposed(self, x: Tensor, weight: PackedWeight) -> Tensor:
         pointwise = weight._replace(shape=(*weight.shape, 1, 1))
         return self.run(_as_image(x), pointwise, _POINTWISE, NO_EPILOGUE)[0, :, 0]
 
     def kept_gradient(self, grad: Tensor, x: Tensor, kept: Tensor, geometry: Geometry) -> Tensor:
-        """The weight's gradient in float32, and zero where it is not kept."""
+        """Compute the weight's gradient in float32 for its kept entries. The others are zero."""
         shape = tuple(kept.shape)
         if geometry.is_linear:
             grad, x, shape, geometry = _as_image(grad), _as_image(x), (*shape, 1, 1), _POINTWISE
-        if shape[2:] == (1, 1):  # its channels need no padding
+        if shape[2:] == (1, 1):  # A 1x1 kernel needs no padding of its channels.
             return _kept_entries(grad, x, kept.flatten(1), shape, *geometry[:3]).view(kept.shape)
         return weight_of(_kept_entries(grad, x, matrix_of(kept), shape, *geometry[:3]), shape)
 
@@ -63,36 +63,36 @@ class Cpu(Backend):
         return stored / math.prod(matrix_shape(weight.shape))
 
     def kernel_name(self, format: str) -> str:
-        name = format if format == DENSE_INT8.name else f"sparse {format}"
+        name = f"sparse {format}" if table.format_named(format).is_sparse else format
         return f"{name} ({_native.instruction_set})"
 
-    def wins_by_rule(self, problem: Problem) -> bool:
+    def wins_by_heuristic(self, problem: TuningProblem) -> bool:
         _, shape, (format, dtype, density), tokens, repacks = problem
         return (
             _native.instruction_set != "portable"
             and math.prod(shape) * max(tokens, 8) >= 1 << 22
             and shape[0] >= 64
             and density <= {GENERAL.name: 0.4, TWO_FOUR.name: 0.6}.get(format, 0)
-            # Dense 16-bit products may have hardware of their own.
+            # The CPU may have dedicated instructions for dense 16-bit matmuls.
             and (dtype == torch.float32 or (tokens <= 2 and len(shape) == 2))
             and (not repacks or tokens >= 512)
         )
 
     def machine(self) -> Hashable:
-        return _processor(), _native.instruction_set, torch.get_num_threads()
+        return processor_id(), _native.instruction_set, torch.get_num_threads()
 
 
 CPU = Cpu()
 
 
 def _as_image(matrix: Tensor) -> Tensor:
-    """[tokens, features] as one row of pixels."""
+    """View a [tokens, features] matrix as an image that is one pixel high."""
     return matrix.T[None, :, None, :]
 
 
 @functools.cache
-def _processor() -> str:
-    """Virtual machines give many processors one name, so the model's numbers count too."""
+def processor_id() -> str:
+    """Identify the CPU. The model numbers count too, as virtual machines use generic names."""
     info = Path("/proc/cpuinfo")
     first = info.read_text().partition("\n\n")[0] if info.exists() else ""
     fields = re.findall(r"^(?:model|cpu family|cache size|CPU part)[^:]*: (.*)", first, re.M)

@@ -1,9 +1,11 @@
-"""The CUDA backend. torch checks few of the rules that are kept here.
+"""The CUDA backend, which calls cuSPARSELt through torch.
 
     y[tokens, outputs] = sparse_mm(compressed[m, k], x.T[k, n]), transposed
 
-m and k are padded to multiples of 16 and n to one of 8. The matrix is contiguous and 2:4. x is
-contiguous or an exact transpose, the bias contiguous and of length m, and all start on 16 bytes.
+torch does not check the following rules, and breaking one gives wrong results, so this module
+enforces them. m and k are multiples of 16, and n is a multiple of 8. The matrix is contiguous and
+2:4. x is contiguous or an exact transpose. The bias is contiguous and has length m. All pointers
+are aligned to 16 bytes.
 """
 
 from __future__ import annotations
@@ -16,17 +18,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from asp._compat import cusparselt as calls
-from asp.backends.backend import Backend, Problem
+from asp.backends.backend import Backend, TuningProblem
 from asp.backends.matmul import ACTIVATIONS, LINEAR, Epilogue, Geometry
 from asp.formats.format import PackedWeight
 from asp.masks.checks import holds
 from asp.masks.pattern import NM
 
 KERNEL = "sparse 2:4 (cuSPARSELt)"
-FORMAT = "cuSPARSELt"  # not in the table: its layout is private, and must never be saved or cast
-_DTYPES = (torch.float16, torch.bfloat16)  # in float32 it means 1:2
+# This format is not in formats/table.py, because its private layout must never be saved or cast.
+FORMAT = "cuSPARSELt"
+_DTYPES = (torch.float16, torch.bfloat16)  # For float32, the hardware supports 1:2 instead of 2:4.
 _WEIGHT_MULTIPLE, _TOKEN_MULTIPLE, _ALIGNMENT = 16, 8, 16
-_WINS_FROM = 4096  # in every dimension, by published figures
+_WINS_FROM = 4096  # By published figures, sparse wins once every dimension has this size.
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,8 @@ class CuSparseLt(Backend):
     device: torch.device
 
     has_convolutions = has_kept_gradient = False
-    needs_checking = replays_addresses = True  # it has given wrong results; CUDA graphs
+    needs_verification = True  # Some cuSPARSELt versions have returned wrong results.
+    needs_stable_addresses = True
     saturating_tokens = 16384
 
     def unsupported_reason(self, dtype: torch.dtype) -> str | None:
@@ -61,7 +65,7 @@ class CuSparseLt(Backend):
         y = multiply(x.reshape(-1, inputs), weight.tensors[0], outputs, epilogue.bias)
         return ACTIVATIONS[epilogue.activation](y).view(shape)
 
-    def run_flipped(self, x: Tensor, weight: PackedWeight) -> Tensor:
+    def run_transposed(self, x: Tensor, weight: PackedWeight) -> Tensor:
         return multiply(x, weight.tensors[0], weight.shape[0], None, True)
 
     def density(self, weight: PackedWeight) -> float:
@@ -70,7 +74,7 @@ class CuSparseLt(Backend):
     def kernel_name(self, format: str) -> str:
         return KERNEL
 
-    def wins_by_rule(self, problem: Problem) -> bool:
+    def wins_by_heuristic(self, problem: TuningProblem) -> bool:
         return min(*problem.shape, problem.tokens) >= _WINS_FROM
 
     def machine(self) -> Hashable:
@@ -86,14 +90,14 @@ class CuSparseLt(Backend):
 
 def compress(matrix: Tensor) -> Tensor:
     matrix = _padded(matrix, _WEIGHT_MULTIPLE, _WEIGHT_MULTIPLE)
-    with torch.cuda.device_of(matrix):  # the library plans for the current device
+    with torch.cuda.device_of(matrix):  # cuSPARSELt uses the current device.
         return calls.compress(_aligned(matrix.contiguous()))
 
 
 def multiply(
-    x: Tensor, compressed: Tensor, outputs: int, bias: Tensor | None, is_flipped: bool = False
+    x: Tensor, compressed: Tensor, outputs: int, bias: Tensor | None, is_transposed: bool = False
 ) -> Tensor:
-    """`x @ matrix.T + bias`, or its transpose; contiguous either way."""
+    """Compute `x @ matrix.T + bias`, or its transpose, as a contiguous tensor."""
     tokens = len(x)
     x = _padded(x, _TOKEN_MULTIPLE, _WEIGHT_MULTIPLE)
     x = _aligned(x if x.stride() in ((x.shape[1], 1), (1, len(x))) else x.contiguous())
@@ -102,8 +106,8 @@ def multiply(
             raise ValueError(f"expected a bias of shape [{outputs}], got {list(bias.shape)}.")
         bias = _aligned(_padded(bias.to(x.dtype)[None], 1, _WEIGHT_MULTIPLE)[0].contiguous())
     with torch.cuda.device_of(x):
-        y = calls.sparse_mm(compressed, x.T, bias, transposes=not is_flipped)
-    rows, columns = (outputs, tokens) if is_flipped else (tokens, outputs)
+        y = calls.sparse_mm(compressed, x.T, bias, transposes=not is_transposed)
+    rows, columns = (outputs, tokens) if is_transposed else (tokens, outputs)
     if y.shape == (rows, columns):
         return y
     return y.new_empty(rows, columns).copy_(y[:rows, :columns])
@@ -115,6 +119,6 @@ def _padded(matrix: Tensor, row_multiple: int, column_multiple: int) -> Tensor:
 
 
 def _aligned(tensor: Tensor) -> Tensor:
-    # By the offset, as `data_ptr()` would count as a write. torch's allocator aligns a storage.
+    # Storages are aligned, so the offset suffices. asp would count `data_ptr()` as a write.
     offset = tensor.storage_offset() * tensor.element_size()
     return tensor.clone() if offset % _ALIGNMENT else tensor

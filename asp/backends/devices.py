@@ -1,4 +1,4 @@
-"""Which backend serves a tensor."""
+"""Finds the backend for a tensor's device."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _BY_DEVICE_TYPE = {"cpu": lambda device: CPU, "cuda": CuSparseLt}
 
 
 def unsupported_reason(tensor: Tensor, dtype: torch.dtype) -> str | None:
-    """Why no sparse kernel multiplies `dtype` on the tensor's device."""
+    """Return why the tensor's device has no sparse kernel for `dtype`, or None if it has one."""
     if tensor.device.type not in _BY_DEVICE_TYPE:
         return f"no sparse kernel for the device {tensor.device.type}"
     return backend_for(tensor).unsupported_reason(dtype)

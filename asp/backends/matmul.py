@@ -1,4 +1,4 @@
-"""What a product with a weight is, beside its operands: its geometry and its epilogue."""
+"""The parameters of a linear or a convolution: its geometry, and the fused epilogue after it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Epilogue(NamedTuple):
-    """`activation(scale * product + bias + residual)`. A linear has no scale and no residual."""
+    """`activation(scale * matmul + bias + residual)`. Linears use only bias and activation."""
 
     scale: Tensor | None = None
     bias: Tensor | None = None
@@ -30,16 +30,16 @@ class Epilogue(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """A 2D convolution's steps, each down and across; a linear has none."""
+    """A 2D convolution's parameters as (height, width) pairs. For a linear, they are empty."""
 
     stride: tuple[int, ...] = ()
     padding: tuple[int, ...] = ()
     dilation: tuple[int, ...] = ()
-    channels_last: bool = True  # the output's memory format
+    channels_last: bool = True  # The memory format of the output.
 
     @classmethod
     def of(cls, *arguments: Any) -> Geometry:
-        """From an op's arguments, which are lists."""
+        """Build a geometry from an op's arguments, in which the pairs are lists."""
         stride, padding, dilation, channels_last = arguments
         return cls(tuple(stride), tuple(padding), tuple(dilation), channels_last)
 
@@ -54,11 +54,15 @@ class Geometry(NamedTuple):
 
     @property
     def backwards(self) -> Geometry:
-        """At stride 1, the input's gradient walks the taps the other way, from the other side."""
-        padding, dilation = (tuple(-each for each in pair) for pair in self[1:3])
+        """The geometry that computes the input gradient of a convolution with stride 1.
+
+        Negative dilation and padding make the kernels apply the filter in reverse.
+        """
+        padding, dilation = (tuple(-size for size in pair) for pair in self[1:3])
         return self._replace(padding=padding, dilation=dilation)
 
     def reach(self, weight_shape: Sequence[int], axis: int) -> int:
+        """The smallest input size along `axis` that gives one output pixel."""
         return self.dilation[axis] * (weight_shape[2 + axis] - 1) + 1 - 2 * self.padding[axis]
 
     def output_shape(self, x: Tensor, weight_shape: Sequence[int]) -> tuple[int, ...]:
@@ -66,9 +70,9 @@ class Geometry(NamedTuple):
         if self.is_linear and x.dim() and x.shape[-1] == inputs:
             return *x.shape[:-1], outputs
         if not self.is_linear and x.dim() == 4 and x.shape[1] == inputs:
-            rooms = (x.shape[2 + axis] - self.reach(weight_shape, axis) for axis in (0, 1))
+            slacks = (x.shape[2 + axis] - self.reach(weight_shape, axis) for axis in (0, 1))
             height, width = (
-                room // step + 1 for room, step in zip(rooms, self.stride, strict=True)
+                slack // step + 1 for slack, step in zip(slacks, self.stride, strict=True)
             )
             if height > 0 and width > 0:
                 return x.shape[0], outputs, height, width
@@ -77,7 +81,7 @@ class Geometry(NamedTuple):
         )
 
     def count_tokens(self, x: Tensor, weight_shape: Sequence[int]) -> int:
-        """A convolution's tokens are its output pixels."""
+        """Count the rows of the matmul. For a convolution, these are its output pixels."""
         return math.prod(self.output_shape(x, weight_shape)) // weight_shape[0]
 
     def empty_output(self, x: Tensor, weight_shape: Sequence[int]) -> Tensor:
@@ -85,7 +89,7 @@ class Geometry(NamedTuple):
         return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=self.memory_format)
 
     def dense(self, x: Tensor, weight: Tensor, epilogue: Epilogue) -> Tensor:
-        """What a sparse kernel stands for. A float32 weight is cast, as autocast does."""
+        """Compute the result with torch's dense ops. The weight is cast to the dtype of `x`."""
         scale, bias, residual, activation = epilogue
         weight = weight.to(x.dtype)
         if self.is_linear:
@@ -111,7 +115,7 @@ LINEAR, NO_EPILOGUE = Geometry(), Epilogue()
 def split_padding(
     padding: str | tuple[int, ...], dilation: Sequence[int], weight_shape: Sequence[int]
 ) -> tuple[tuple[int, ...], list[int]]:
-    """The kernels' even padding, and what "same" needs beyond it, as `F.pad` takes it."""
+    """Split padding into a symmetric part for the kernels and a remainder for `F.pad`."""
     if not isinstance(padding, str):
         return padding, [0, 0, 0, 0]
     down, across = (
@@ -121,8 +125,9 @@ def split_padding(
 
 
 def as_images(x: Any, is_1d: bool, is_batched: bool, padding: Sequence[int], convolve: Any) -> Any:
-    """`convolve`, which takes a batch of 2D images, on any convolution's input."""
-    aten, added_dims = torch.ops.aten, [-2] * is_1d + [0] * (not is_batched)
+    """Call `convolve`, which takes a batch of 2D images, on a 1D or unbatched input too."""
+    aten = torch.ops.aten
+    added_dims = [dim for dim, is_missing in ((-2, is_1d), (0, not is_batched)) if is_missing]
     for dim in added_dims:
         x = aten.unsqueeze.default(x, dim)
     y = convolve(aten.constant_pad_nd.default(x, padding) if any(padding) else x)

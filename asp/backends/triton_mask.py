@@ -20,7 +20,7 @@ def is_available() -> bool:
 
 
 def masked_if_possible(matrix: Tensor) -> Tensor | None:
-    """Triton's first launch needs a C compiler, which slim images lack."""
+    """Like `masked`, but return None if Triton is missing or lacks the C compiler it needs."""
     global _has_failed
     if _has_failed or not is_available():
         return None
@@ -28,17 +28,17 @@ def masked_if_possible(matrix: Tensor) -> Tensor | None:
         return masked(matrix)
     except torch.OutOfMemoryError:
         raise
-    except Exception as error:  # a failed build raises errors of many kinds
+    except Exception as error:  # A failed build can raise many kinds of error.
         _has_failed = True
         warnings.warn(
-            f"masks are chosen by torch's ops, which is slower, as Triton failed: {error}",
+            f"Triton failed, so masks are chosen by torch's slower ops instead: {error}",
             stacklevel=2,
         )
         return None
 
 
 def masked(matrix: Tensor) -> Tensor:
-    """A contiguous matrix under its best 2D 2:4 mask."""
+    """Apply the best transposable 2:4 mask to a contiguous matrix."""
     from asp.backends.triton_mask_kernel import keep_best
 
     rows, columns = matrix.shape

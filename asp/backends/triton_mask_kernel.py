@@ -1,7 +1,7 @@
-"""The best 2D 2:4 mask in Triton. It picks exactly what asp/masks/two_d.py and the CPU pick.
+"""A Triton kernel for the best transposable 2:4 mask, identical to that of asp/masks/two_d.py.
 
-Each thread takes one 4x4 tile. Its scores become whole numbers, whose sums are exact; the low 12
-bits of a total name the pair of columns that each row keeps, and break ties.
+Each thread handles one 4x4 tile. Magnitudes are converted to integers, so their sums are exact. The
+low 12 bits of a sum record the pair of columns that each row keeps (3 bits a row), and break ties.
 """
 
 # Triton reads annotations as its own types, so the helpers' tuples have none.
@@ -67,9 +67,9 @@ def keep_best(source, result, rows, columns, TILES: tl.constexpr):
         _load_row(source, top + 3, left, rows, columns),
     )
     largest = _score(values[0][0])
-    for at in tl.static_range(1, 16):
-        largest = tl.maximum(largest, _score(values[at // 4][at % 4]))
-    # 2^41 over the largest score's power of two; any finite scale serves a tile of zeros.
+    for i in tl.static_range(1, 16):
+        largest = tl.maximum(largest, _score(values[i // 4][i % 4]))
+    # Scale the largest magnitude to about 2^41. The lower bound keeps the scale finite for zeros.
     exponent = tl.maximum(largest.to(tl.int64, bitcast=True) >> 52, 512)
     scale = ((2 * 1023 + 41 - exponent) << 52).to(tl.float64, bitcast=True)
     first = _pair_totals(values[0], scale, 9)
@@ -77,13 +77,14 @@ def keep_best(source, result, rows, columns, TILES: tl.constexpr):
     third = _pair_totals(values[2], scale, 3)
     fourth = _pair_totals(values[3], scale, 0)
     best = tl.zeros([TILES], tl.int64)
-    for at in tl.static_range(90):
-        upper = first[_PATTERNS[at][0]] + second[_PATTERNS[at][1]]
-        lower = third[_PATTERNS[at][2]] + fourth[_PATTERNS[at][3]]
+    for i in tl.static_range(90):
+        upper = first[_PATTERNS[i][0]] + second[_PATTERNS[i][1]]
+        lower = third[_PATTERNS[i][2]] + fourth[_PATTERNS[i][3]]
         best = tl.maximum(best, upper + lower)
-    for at in tl.static_range(16):
-        pair = (best >> (9 - at // 4 * 3) & 7).to(tl.int32)
-        is_kept = (tl.full([TILES], 0x3596AC, tl.int32) >> (4 * pair + at % 4) & 1) != 0
-        row, column, value = top + at // 4, left + at % 4, values[at // 4][at % 4]
+    for i in tl.static_range(16):
+        pair = (best >> (9 - i // 4 * 3) & 7).to(tl.int32)
+        # Each hexadecimal digit of the constant is the column bitmask of one entry of _PAIRS.
+        is_kept = (tl.full([TILES], 0x3596AC, tl.int32) >> (4 * pair + i % 4) & 1) != 0
+        row, column, value = top + i // 4, left + i % 4, values[i // 4][i % 4]
         kept = tl.where(is_kept, value, tl.zeros_like(value))
         tl.store(result + row * columns + column, kept, (row < rows) & (column < columns))

@@ -1,7 +1,7 @@
-"""The autotuner's decisions on disk, so that the next process starts at once.
+"""Stores the autotuner's decisions on disk, so that later processes need not time again.
 
-Each has a file of its own, so processes never overwrite each other's. One that is damaged, or
-cannot be read or written, only costs the timing again.
+Each decision has its own file, so processes never overwrite each other's. If a file is damaged or
+cannot be accessed, the kernels are simply timed again.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def load(key: Hashable) -> Run | None:
 
 
 def store(key: Hashable, run: Run) -> None:
-    with contextlib.suppress(OSError, RuntimeError):  # the second for a user without a home
+    with contextlib.suppress(OSError, RuntimeError):  # `Path.home` may raise RuntimeError.
         path = _path(key)
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:

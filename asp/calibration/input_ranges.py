@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asp._compat.modules import rescaled_linears
+from asp._compat.rescaled_weights import rescaled_linears
 from asp.calibration.batches import (
     Calibration,
     Padding,

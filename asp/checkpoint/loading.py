@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from asp import _native
-from asp._compat.modules import buffers_in, copy_versions, note_unscaled
+from asp._compat.modules import buffers_in, copy_versions
+from asp._compat.rescaled_weights import note_unscaled
 from asp._progress import progress
 from asp.checkpoint.metadata import MaskNote
 from asp.checkpoint.quantized import Quantized

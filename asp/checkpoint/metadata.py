@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from asp.formats.table import INT8
+from asp.formats.table import QUANTIZED
 from asp.masks.pattern import NM, Pattern, Unstructured, parse_nm
 
 _VERSIONS = ("1", "2", "3", "4")
 NAME = "asp-bitmask"
 BITMASK, SHAPE, KEPT_ZEROS = "_asp_bitmask", "_asp_shape", "_asp_kept_zeros"
 # An int8 weight's tensors after the first, which stands under the weight's own key.
-INT8_PARTS = {name: f"_asp_{name}" for each in INT8.values() for name in each.tensor_names[1:]}
+INT8_PARTS = {name: f"_asp_{name}" for each in QUANTIZED.values() for name in each.tensor_names[1:]}
 SUFFIXES = (BITMASK, SHAPE, KEPT_ZEROS, *INT8_PARTS.values())
 CONFIG = "config.json"
 STEM, DIFFUSERS_STEM = "model", "diffusion_pytorch_model"

@@ -12,7 +12,7 @@ from torch import Tensor
 from asp.checkpoint.files import Part
 from asp.checkpoint.metadata import INT8_PARTS, KEPT_ZEROS, SHAPE, Notes
 from asp.checkpoint.stored import Stored
-from asp.formats import bitmask, table
+from asp.formats import bitmask, table, unnamed
 from asp.formats.format import PackedWeight
 from asp.inference.packing import Packing, kernel_view
 
@@ -43,7 +43,7 @@ class Quantized(Stored):
 
 
 def parts_of(name: str, packing: Packing, weight: PackedWeight) -> dict[str, Tensor]:
-    suffixes = ["", *(INT8_PARTS[each] for each in table.INT8[weight.format].tensor_names[1:])]
+    suffixes = ["", *(INT8_PARTS[each] for each in table.QUANTIZED[weight.format].tensor_names[1:])]
     parts = dict(zip(suffixes, weight.tensors, strict=True))
     parts[SHAPE] = torch.tensor(packing.weight_shape, dtype=torch.int64, device="cpu")
     if packing.kept_zeros is not None:
@@ -71,8 +71,8 @@ def _checked(name: str, own: dict[str, Part], notes: Notes) -> Quantized:
     for suffix in ("", SHAPE, INT8_PARTS["codes"]):
         if suffix not in own:
             raise ValueError(f"{name + suffix!r} is missing")
-    format = table.named_by([each for each, suffix in INT8_PARTS.items() if suffix in own])
-    parts = (own[""], *(own[INT8_PARTS[each]] for each in table.INT8[format].tensor_names[1:]))
+    format = unnamed.format_name(lambda tensor: f"_asp_{tensor}" in own)
+    parts = (own[""], *(own[INT8_PARTS[each]] for each in table.QUANTIZED[format].tensor_names[1:]))
     input_dim, is_shape = notes.int8[name], own[SHAPE].shape in ((2,), (3,), (4,))
     sizes = (
         tuple(own[SHAPE].read().tolist()) if is_shape and own[SHAPE].dtype is torch.int64 else ()

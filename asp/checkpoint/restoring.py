@@ -14,7 +14,7 @@ from asp.checkpoint.metadata import MaskNote
 from asp.checkpoint.quantized import Quantized
 from asp.checkpoint.reader import Checkpoint
 from asp.distributed.sharding import whole
-from asp.inference.pack import Packer
+from asp.inference.packer import Packer
 from asp.layers.candidates import find_candidates
 from asp.layers.exclusions import excluded_parameters
 from asp.masks.checks import evident_pattern
@@ -55,7 +55,7 @@ class Restorer:
         reason = (
             _native.missing
             if quantizer is None
-            else quantizer.unsupported_reason(weight, looks_up=True)
+            else quantizer.unsupported_reason(weight, allow_embedding=True)
         )
         layout = stored.packing.input_dim, stored.packing.experts
         if reason is None and (Packer.input_dim(weight), Packer.experts(weight)) != layout:
@@ -88,7 +88,7 @@ class Restorer:
         if self._packer is not None and input_dim is not None:
             del mask
             _native.return_freed_memory()
-            self._packer.plan(weight, input_dim, self._exclusions[weight])
+            self._packer.plan_if_sparse(weight, input_dim, self._exclusions[weight])
             if self._packer.apply():
                 weight.tensor = torch.empty(0)  # frees the dense one
             _native.return_freed_memory()
@@ -99,8 +99,11 @@ class Restorer:
                 f"{len(self._in_float)} int8 weights are loaded as floats. {name!r}: {reason}.",
                 stacklevel=2,
             )
-        if self._packer is not None and (error_message := self._packer.error_message()) is not None:
-            warnings.warn(error_message, stacklevel=2)
+        if (
+            self._packer is not None
+            and (message := self._packer.nothing_packed_message()) is not None
+        ):
+            warnings.warn(message, stacklevel=2)
 
     def _mask(
         self, weight: Weight, note: MaskNote | None, kept: Callable[[], Tensor] | None

@@ -12,7 +12,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from asp._compat.modules import rescaled_linears
+from asp._compat.rescaled_weights import rescaled_linears
 from asp._progress import progress
 from asp.checkpoint.config import describing, is_diffusers, is_timm
 from asp.checkpoint.files import write_json
@@ -22,7 +22,8 @@ from asp.checkpoint.writer import Writer
 from asp.checkpoint.zero_counts import ZeroCounts
 from asp.distributed import sharding
 from asp.formats import bitmask
-from asp.inference.packed_layers import PACKED_KEYS, PackedLayer, packed_weights
+from asp.inference.packed_layers import PackedLayer, packed_weights
+from asp.inference.packed_state import PACKED_KEYS
 from asp.inference.read_only import ReadOnly
 from asp.layers.exclusions import exclusions_by_name
 from asp.state import model_state

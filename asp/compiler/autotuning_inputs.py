@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from asp._compat.dynamo import size_hint
 from asp.backends.autotune import TOO_SMALL, Candidates, autotune
-from asp.backends.backend import Problem
+from asp.backends.backend import TuningProblem
 from asp.backends.devices import backend_for
 from asp.backends.matmul import NO_EPILOGUE, Geometry
 from asp.compiler.fuse import has_epilogue
@@ -58,7 +58,7 @@ class Trial:
         )
 
         def at(count: int) -> Run:
-            problem = Problem(kind, shape, self.layout, count, self._repacks)
+            problem = TuningProblem(kind, shape, self.layout, count, self._repacks)
             with torch.autocast(self._parameter.device.type, enabled=False):
                 return autotune(self._backend, problem, kernels, lambda: self.candidates(count))
 

@@ -1,8 +1,8 @@
 """The fourth pass: fold what follows a sparse product into its kernel, to save a trip to memory.
 
 It serves lowered products and packed layers alike, where no gradient is needed. A convolution takes
-a batch norm, a residual and an activation, in that order. A linear takes an activation, and in int8
-a residual before it.
+a batch norm, a residual and an activation, in that order. A linear takes an activation, and before
+that a residual if its format has that fusion.
 """
 
 from __future__ import annotations
@@ -18,12 +18,12 @@ from asp._compat.dynamo import example_value
 from asp._compat.library import argument_names, is_op
 from asp.backends.cpu import CPU
 from asp.backends.devices import backend_for
-from asp.formats.int8 import Int8
-from asp.formats.table import INT8
+from asp.formats.panels import RESIDUAL, PanelFormat
+from asp.formats.table import WITH_KERNELS
 from asp.graph.matmuls import operation_name, replace_node, written_nodes
 
 aten = torch.ops.aten
-_PRODUCTS = ("asp.packed_linear.", "asp.packed_convolution.", "asp.product_by_size.")
+_PRODUCTS = ("asp.packed_linear.", "asp.packed_convolution.", "asp.matmul_by_size.")
 _BATCH_NORM = list(inspect.signature(torch.nn.functional.batch_norm).parameters)
 
 
@@ -41,7 +41,8 @@ def fuse(graph: fx.Graph) -> None:
         ):
             _take_epilogue(node, is_convolution=node in convolutions)
     for node in sorted(convolutions):  # some have moved behind their residual
-        if int8_format(node) and node.args[0] not in convolutions:
+        format = format_of(node)
+        if format and format.needs_channels_last and node.args[0] not in convolutions:
             # The kernel needs this format. Asked for here, the copy fuses into what computes x.
             with graph.inserting_before(node):
                 last: Any = {"memory_format": torch.channels_last}
@@ -59,11 +60,10 @@ def is_sparse_product(node: fx.Node) -> bool:
     return is_op(node.target) and str(node.target).startswith(_PRODUCTS) and not node.kwargs
 
 
-def int8_format(node: fx.Node) -> Int8 | None:
-    """None for any other node, a linear that has taken a residual among them."""
-    return next(
-        (each for each in INT8.values() if node.target in (each.linear, each.convolution)), None
-    )
+def format_of(node: fx.Node) -> PanelFormat | None:
+    """Return the weight format of a `packed_linear` or `packed_convolution` node, or else None."""
+    formats = WITH_KERNELS.values()
+    return next((one for one in formats if node.target in (one.linear, one.convolution)), None)
 
 
 def can_pass(between: fx.Node) -> bool:
@@ -93,16 +93,17 @@ def _update(node: fx.Node, **arguments: Any) -> None:
 
 
 def _take_epilogue(node: fx.Node, is_convolution: bool) -> None:
-    chain, int8 = [node], int8_format(node)
+    chain, format = [node], format_of(node)
+    with_residual = None if is_convolution or not format else format.fused_linears.get(RESIDUAL)
     norm = _take_batch_norm(chain) if is_convolution else None
     _take_idle_dropout(chain)
-    residual = _take_residual(chain) if is_convolution or int8 else None
+    residual = _take_residual(chain) if is_convolution or with_residual else None
     _update(node, activation=_take_activation(chain))
     if len(chain) == 1:
         return
     chain[-1].prepend(node)  # the residual may be computed in between
-    if residual is not None and int8 and not is_convolution:
-        node.target, node.args = int8.linear_add, (*node.args[:-4], residual, *node.args[-4:])
+    if residual is not None and with_residual:
+        node.target, node.args = with_residual, (*node.args[:-4], residual, *node.args[-4:])
     elif residual is not None:
         _update(node, residual=residual)
     if norm is not None:

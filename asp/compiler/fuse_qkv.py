@@ -1,4 +1,4 @@
-"""Run int8 linears that read one input as one call, which rounds that input once."""
+"""Fuse quantized linears that share an input into one call, which quantizes that input once."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import operator
 from torch import fx
 
 from asp._compat.dynamo import example_value
-from asp.compiler.fuse import can_pass, int8_format
+from asp.compiler.fuse import can_pass, format_of
+from asp.formats.panels import PAIR, TRIPLE
 from asp.graph.matmuls import replace_node
 
 _MOST = 3
@@ -17,10 +18,15 @@ def join_linears(graph: fx.Graph) -> None:
     groups: list[list[fx.Node]] = []
     joinable: dict[object, list[fx.Node]] = {}  # by op and input
     for node in graph.nodes:
-        format, output = int8_format(node), example_value(node)
+        format, output = format_of(node), example_value(node)
         if not can_pass(node):
             joinable.clear()
-        elif format and node.target is format.linear and not output.requires_grad:
+        elif (
+            format
+            and PAIR in format.fusions
+            and node.target is format.linear
+            and not output.requires_grad
+        ):
             group = joinable.get(key := (node.target, node.args[0]))
             if group and len(group) < _MOST and all(map(_is_given, node.args[1:])):
                 group.append(node)
@@ -38,12 +44,12 @@ def _is_given(argument: object) -> bool:
 
 
 def _join(graph: fx.Graph, group: list[fx.Node]) -> None:
-    first, format = group[0], int8_format(group[0])
+    first, format = group[0], format_of(group[0])
     assert format is not None
     for argument in (each for node in group[1:] for each in node.all_input_nodes):
         if argument > first:
             first.prepend(argument)
-    op = format.linear_pair if len(group) == 2 else format.linear_triple
+    op = format.fused_linears[PAIR if len(group) == 2 else TRIPLE]
     with graph.inserting_before(first):
         arguments = (each for node in group for each in node.args[1:])
         call = graph.call_function(op, (first.args[0], *arguments))

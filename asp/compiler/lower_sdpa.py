@@ -14,7 +14,7 @@ from torch.fx.proxy import GraphAppendingTracer
 from asp import _native
 from asp._compat.dynamo import example_value, size_hint
 from asp.backends.autotune import Candidates, autotune
-from asp.backends.backend import Layout, Problem
+from asp.backends.backend import TuningProblem, WeightTraits
 from asp.backends.cpu import CPU
 from asp.graph.matmuls import operation_name, replace_node
 from asp.state.runs import DENSE, bucket_of
@@ -84,9 +84,11 @@ def _wins(given: dict[str, Any], kernels: str) -> bool:
             functools.partial(F.scaled_dot_product_attention, q, k, k, is_causal=is_causal),
         ]
 
-    layout, shape = Layout("attention", torch.float32, 1.0), (_TIMED_HEADS * keys, 2 * width)
+    layout, shape = WeightTraits("attention", torch.float32, 1.0), (_TIMED_HEADS * keys, 2 * width)
     with torch.autocast("cpu", enabled=False):
-        run = autotune(CPU, Problem(is_causal, shape, layout, queries, False), kernels, candidates)
+        run = autotune(
+            CPU, TuningProblem(is_causal, shape, layout, queries, False), kernels, candidates
+        )
     return run.kernel != DENSE
 
 

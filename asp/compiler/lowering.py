@@ -9,7 +9,7 @@ from torch import fx
 
 from asp.compiler.decompose_attention import is_attention, open_attention
 from asp.compiler.dense_head import sum_rows_if_large
-from asp.compiler.fuse import fuse, int8_format, is_sparse_product
+from asp.compiler.fuse import format_of, fuse, is_sparse_product
 from asp.compiler.fuse_qkv import join_linears
 from asp.compiler.lower_sdpa import lower_attention
 from asp.compiler.match import Match, match, match_node
@@ -18,7 +18,7 @@ from asp.compiler.plan import Options, Plan, examine, plan
 from asp.compiler.rewrite import Supplies, rewrite
 from asp.compiler.sparsified import lower_sparsified
 from asp.compiler.weights import Scope, is_written, scopes_of
-from asp.inference.read_only import REFUSAL, read_only
+from asp.inference.read_only import READ_ONLY_MESSAGE, read_only
 
 
 def lower(
@@ -44,7 +44,9 @@ def lower(
             if each.node not in lowered:
                 sum_rows_if_large(each)
     for scope in scopes:
-        if any(map(int8_format, scope.module.graph.nodes)):
+        if any(
+            format and format.is_quantized for format in map(format_of, scope.module.graph.nodes)
+        ):
             lower_attention(scope.module.graph, options.tuning)
         fuse(scope.module.graph)
         join_linears(scope.module.graph)
@@ -61,4 +63,4 @@ def _open_sparse_attention(scope: Scope, options: Options) -> None:
 def _refuse_writes_to_packed(graph: fx.Graph) -> None:
     """In a graph, a packed layer's `weight` is a copy that is made for the occasion."""
     if any(map(is_written, graph.find_nodes(op="call_function", target=read_only))):
-        raise RuntimeError(REFUSAL)
+        raise RuntimeError(READ_ONLY_MESSAGE)

@@ -15,13 +15,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from asp._compat.tensors import write_count
 from asp._native import has_memory
-from asp.backends.autotune import fall_back
-from asp.backends.backend import Layout
+from asp.backends.autotune import dense_fallback
+from asp.backends.backend import WeightTraits
 from asp.backends.devices import backend_for
 from asp.compiler import mask_lookup
 from asp.compiler.weights import View
 from asp.formats.format import PackedWeight
-from asp.formats.table import FORMATS
+from asp.formats.table import format_named
 from asp.masks.checks import calculate_density
 from asp.masks.pattern import NM
 from asp.state import model_state
@@ -49,7 +49,7 @@ class Contents(NamedTuple):
 
     read_version: Callable[[Tensor], Hashable]
     version: Hashable
-    layout: Layout | str  # or the reason why it has none
+    layout: WeightTraits | str  # or the reason why it has none
     weight: PackedWeight | None = None  # None too once it is released
 
 
@@ -103,17 +103,17 @@ class PackedCopy:
         is_two_four = mask is not None and fits and _vouches(mask, parameter, view)
         try:
             cast = dense.to(dtype)
-            weight = FORMATS[format].pack(cast) if format else backend.pack(cast, is_two_four)
+            weight = format_named(format).pack(cast) if format else backend.pack(cast, is_two_four)
         except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError) or not backend.needs_checking:
+            if isinstance(error, torch.OutOfMemoryError) or not backend.needs_verification:
                 raise
-            return Contents(version_of, version, fall_back(error).reason)
+            return Contents(version_of, version, dense_fallback(error).reason)
         if weight is None:
             return Contents(version_of, version, _OTHER_PATTERN)
-        if backend.replays_addresses:
+        if backend.needs_stable_addresses:
             self._replayed = self._replayed or weight
             self._replayed.tensors[0].copy_(weight.tensors[0])
-        layout = Layout(weight.format, dtype, backend.density(weight))
+        layout = WeightTraits(weight.format, dtype, backend.density(weight))
         return Contents(version_of, version, layout, self._replayed or weight)
 
 

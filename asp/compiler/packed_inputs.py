@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from asp.backends.backend import Layout
+from asp.backends.backend import WeightTraits
 from asp.compiler import mask_lookup
 from asp.compiler.packed_copies import Recipe, copy_of
 
@@ -18,11 +18,13 @@ _DENSITY_DRIFT = 0.15  # that a weight may have before its kernel is chosen agai
 
 class Need(NamedTuple):
     recipe: Recipe
-    layout: Layout | str | None  # of the copy; a reason, if it is to have none; None for the mask
+    layout: (
+        WeightTraits | str | None
+    )  # of the copy; a reason, if it is to have none; None for the mask
 
     def fetcher(self, parameter: Tensor) -> Fetch:
         copy, planned = copy_of(parameter, self.recipe), self.layout
-        copy.is_needed |= isinstance(planned, Layout)
+        copy.is_needed |= isinstance(planned, WeightTraits)
 
         approved = None
 
@@ -46,8 +48,8 @@ class Need(NamedTuple):
         return [self.recipe.view.of(mask.kept_with_strides(parameter))]
 
 
-def is_as_fast(layout: Layout | str | None, other: Layout | str | None) -> bool:
+def is_as_fast(layout: WeightTraits | str | None, other: WeightTraits | str | None) -> bool:
     """Whether the sparse kernel runs about as fast on `layout` as on `other`, or faster."""
-    if not isinstance(layout, Layout) or not isinstance(other, Layout):
+    if not isinstance(layout, WeightTraits) or not isinstance(other, WeightTraits):
         return False
     return layout.format == other.format and layout.density <= other.density + _DENSITY_DRIFT

@@ -14,7 +14,7 @@ from torch import Tensor
 from asp import _native
 from asp._compat.dynamo import example_value
 from asp.backends.autotune import FAILED, TOO_SMALL, TURNED_OFF, is_too_small
-from asp.backends.backend import Layout
+from asp.backends.backend import WeightTraits
 from asp.backends.devices import backend_for
 from asp.compiler import mask_lookup
 from asp.compiler.autotuning_inputs import Trial, most_expected_tokens
@@ -158,7 +158,7 @@ def _tune(
     is_wanted = match.output.requires_grad and example_value(match.product.input).requires_grad
     if plan.is_lowered and is_wanted and set(match.geometry.stride) <= {1}:
         plan.runs[INPUT_GRADIENT] = [_NOT_TRANSPOSABLE]
-        if isinstance(_layout(parameter, _transposed(recipe)), Layout):
+        if isinstance(_layout(parameter, _transposed(recipe)), WeightTraits):
             decide(INPUT_GRADIENT, Trial(match, INPUT_GRADIENT, _transposed(recipe)))
 
 
@@ -176,7 +176,7 @@ def _transposed(recipe: Recipe) -> Recipe:
     return recipe._replace(view=recipe.view.transposed)
 
 
-def _layout(parameter: Tensor, recipe: Recipe) -> Layout | str:
+def _layout(parameter: Tensor, recipe: Recipe) -> WeightTraits | str:
     return copy_of(parameter, recipe).current(parameter).layout
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from torch.fx.proxy import GraphAppendingTracer
 
 from asp._compat.dynamo import describe_input, example_value
-from asp.backends.backend import Layout
+from asp.backends.backend import WeightTraits
 from asp.backends.matmul import as_images
 from asp.compiler.match import Match, steps_of
 from asp.compiler.packed_inputs import Need
@@ -24,7 +24,7 @@ from asp.compiler.weights import GraphWeight, Scope, aliases
 from asp.formats.format import PackedWeight
 from asp.formats.table import FLOAT
 from asp.graph.matmuls import Product, replace_node
-from asp.ops.gradients import differentiable_product
+from asp.ops.gradients import differentiable_matmul
 from asp.ops.matmul import multiply
 from asp.state.runs import INPUT_GRADIENT, OUTPUT, WEIGHT_GRADIENT
 
@@ -79,7 +79,7 @@ def _supply(outermost: Scope, weight: GraphWeight, need: Need, name: str) -> dic
 
 
 def _format(need: Need | None) -> str:
-    return need.layout.format if need is not None and isinstance(need.layout, Layout) else ""
+    return need.layout.format if need is not None and isinstance(need.layout, WeightTraits) else ""
 
 
 def _multiply(match: Match, plan: Plan, nodes: Any, x: Any, dense: Any, bias: Any) -> Any:
@@ -94,7 +94,7 @@ def _multiply(match: Match, plan: Plan, nodes: Any, x: Any, dense: Any, bias: An
         return multiply(x, dense, packed, match.geometry, bias, is_sparse)
     (kept,) = proxies.get(WEIGHT_GRADIENT, [None])
     gradients = (*transposed, kept, plan.is_sparse(WEIGHT_GRADIENT), *match.geometry)
-    return differentiable_product(x, dense, bias, tensors, format, is_sparse, *gradients)
+    return differentiable_matmul(x, dense, bias, tensors, format, is_sparse, *gradients)
 
 
 def _replace(product: Product, emit: Callable[..., Any], multiply: Multiply) -> None:

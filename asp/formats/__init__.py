@@ -1,1 +1,1 @@
-"""The ways to store a sparse weight; docs/formats.md has their bytes. Private."""
+"""The storage formats of packed weights. docs/formats.md gives their byte layouts."""

@@ -1,4 +1,7 @@
-"""A tensor as its kept values and one bit for each entry; csrc/codec/bitmask.h draws it."""
+"""The checkpoint format: a tensor's kept values, and a bitmask with one bit for each entry.
+
+csrc/codec/bitmask.h has a diagram. Without the C++ extension, the same work is done in torch.
+"""
 
 from __future__ import annotations
 
@@ -12,18 +15,18 @@ from torch import Tensor
 from asp import _native
 from asp.formats.format import Format, PackedWeight
 
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_SIGNED_ZEROS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_INTEGER_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_DTYPES_WITH_NEGATIVE_ZERO = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _BYTES_AT_ONCE = 1 << 16
 
 
 class Bitmask(Format):
-    """Any shape, dtype and pattern, for checkpoints. No kernel multiplies by it."""
+    """Holds any shape, dtype and pattern. It is only for storage: no kernel multiplies by it."""
 
     name, tensor_names = "bitmask", ("values", "bitmask")
 
     def pack(self, dense: Tensor, bitmask: Tensor | None = None) -> PackedWeight:
-        """`bitmask` may keep zeros too."""
+        """Store the entries that `bitmask` marks, which are the non-zeros by default."""
         bitmask = of_nonzeros(dense) if bitmask is None else bitmask
         return PackedWeight(self.name, (_gather(dense, bitmask), bitmask), tuple(dense.shape))
 
@@ -40,8 +43,8 @@ class Bitmask(Format):
 
 
 def of_nonzeros(dense: Tensor) -> Tensor:
-    """By the entries' bits, so that denormals count even where the CPU flushes them."""
-    is_float = dense.dtype in _SIGNED_ZEROS
+    """Mark the non-zeros. Bit patterns are compared, because a CPU may flush denormals to zero."""
+    is_float = dense.dtype in _DTYPES_WITH_NEGATIVE_ZERO
     significant = 2 ** (8 * dense.element_size() - 1) - 1 if is_float else -1
     words = _words(dense)
     if _native.extension is None:
@@ -62,7 +65,7 @@ def to_mask(bitmask: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def without_row_padding(rows: Tensor, columns: int) -> Tensor:
-    """From a bitmask whose rows each start on a new byte."""
+    """Convert another writer's bitmask, in which each row starts on a new byte, to a flat one."""
     if columns % 8 == 0:
         return rows.flatten()
     bits = np.unpackbits(rows.numpy(), axis=-1, count=columns, bitorder="little")
@@ -74,7 +77,7 @@ def bytes_for(entries: int) -> int:
 
 
 def count(bitmask: Tensor, entries: int) -> int:
-    """How many of the first `entries` bits are set."""
+    """Count the set bits among the first `entries`."""
     return sum(
         int(np.count_nonzero(to_mask(part, [min(8 * len(part), entries - 8 * start)]).numpy()))
         for start in range(0, len(bitmask), _BYTES_AT_ONCE)
@@ -88,7 +91,7 @@ def _gather(dense: Tensor, bitmask: Tensor) -> Tensor:
     if _native.extension is None:
         return words[to_mask(bitmask, words.shape)].view(dense.dtype)
     values = words.new_empty(kept)
-    _native.extension.gather_marked(*_job(words, bitmask, values))
+    _native.extension.gather_marked(*_codec_arguments(words, bitmask, values))
     return values.view(dense.dtype)
 
 
@@ -98,7 +101,7 @@ def _scatter(values: Tensor, bitmask: Tensor, shape: Sequence[int]) -> Tensor:
     if _native.extension is None:
         words.zero_().masked_scatter_(to_mask(bitmask, words.shape), kept)
     else:
-        _native.extension.scatter_marked(*_job(words, bitmask, kept))
+        _native.extension.scatter_marked(*_codec_arguments(words, bitmask, kept))
     return dense
 
 
@@ -113,11 +116,12 @@ def _checked_count(bitmask: Tensor, entries: int) -> int:
 
 
 def _words(tensor: Tensor) -> Tensor:
+    """View the entries as flat integers of the same width, so that any dtype can be copied."""
     flat = tensor.detach().cpu().contiguous().view(-1)
-    return flat.as_strided(flat.shape, [1]).view(_WORDS[tensor.element_size()])
+    return flat.as_strided(flat.shape, [1]).view(_INTEGER_DTYPES[tensor.element_size()])
 
 
-def _job(words: Tensor, bitmask: Tensor, values: Tensor) -> tuple[int, ...]:
+def _codec_arguments(words: Tensor, bitmask: Tensor, values: Tensor) -> tuple[int, ...]:
     return words.data_ptr(), bitmask.data_ptr(), values.data_ptr(), *_sizes(words)
 
 

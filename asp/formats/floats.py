@@ -1,4 +1,7 @@
-"""The formats that keep their values' dtype. C++ packs them, as training does that every step."""
+"""The base class of the sparse formats that keep the weight's floating-point values.
+
+They are packed in C++, because compiled training repacks each weight after every optimizer step.
+"""
 
 from __future__ import annotations
 
@@ -14,26 +17,26 @@ from asp.formats.panels import PANEL, PanelFormat, matrix_of, matrix_shape, weig
 
 
 class FloatFormat(PanelFormat):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, overload: str) -> None:
+        super().__init__(overload)
         self._pack_into, self._unpacked, self._check = (
-            _native.op(name, self.overload) for name in ("pack_into", "unpacked", "check_packed")
+            _native.op(name, overload) for name in ("pack_into", "unpacked", "check_packed")
         )
 
     @abc.abstractmethod
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> PackedWeight:
-        """With room for any weight of this shape, so that a compiled graph's inputs keep theirs."""
+        """Allocate room for any weight of this shape, so that repacking never changes a size."""
 
     def suits(self, dense: Tensor) -> bool:
-        """False if a later format in the table runs it faster."""
+        """Return False if a later format in the table would run this weight faster."""
         return True
 
     def trimmed(self, weight: PackedWeight) -> PackedWeight:
-        """Without the room that it does not use."""
+        """Drop the spare room that `empty` allocated."""
         return weight
 
     def stored_values(self, weight: PackedWeight) -> int:
-        """How many the kernels multiply by, padding included."""
+        """The number of values that the kernels multiply by, padding included."""
         return weight.tensors[0].numel()
 
     def pack(self, dense: Tensor) -> PackedWeight | None:

@@ -1,30 +1,47 @@
-"""A sparse weight as a value, and what every format can do with one."""
+"""The interface that every weight format implements, and a weight stored in such a format."""
 
 from __future__ import annotations
 
 import abc
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 
 class PackedWeight(NamedTuple):
-    format: str  # its row in table.FORMATS
-    tensors: Sequence[Tensor]  # in the order of the format's `tensor_names`
-    shape: tuple[int, ...]  # for the kernels: [outputs, inputs] or [outputs, channels, h, w]
+    """A weight in a packed format. `table.format_named(weight.format)` can read it."""
+
+    format: str
+    tensors: Sequence[Tensor]  # In the order of the format's `tensor_names`.
+    shape: tuple[int, ...]  # For the kernels: [outputs, inputs] or [outputs, channels, h, w].
 
 
 class Format(abc.ABC):
-    name: ClassVar[str]
-    tensor_names: ClassVar[tuple[str, ...]]  # only the first has the weight's dtype
+    """One way to store a weight as a few tensors."""
+
+    name: str  # Checkpoints store it, so it never changes.
+    version = 1  # Stored with the name. Raise it when the meaning of the tensors changes.
+    # Only the first tensor has the model's dtype. The other names are part of stored keys.
+    tensor_names: tuple[str, ...]
+    number_format: str | None = None  # Such as "int8" if the format rounds the weight's values.
+    is_sparse = True  # False if the format stores every entry.
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.number_format is not None
 
     @abc.abstractmethod
     def pack(self, dense: Tensor) -> PackedWeight | None:
-        """None if the format cannot hold these zeros."""
+        """Return the packed weight, or None if the format cannot hold its sparsity pattern."""
 
     @abc.abstractmethod
-    def unpack(self, weight: PackedWeight) -> Tensor: ...
+    def unpack(self, weight: PackedWeight) -> Tensor:
+        """Return the dense weight, in the dtype of the first tensor."""
+
+    def kept(self, weight: PackedWeight) -> Tensor:
+        """Return a boolean tensor that is True where the format records an entry as not pruned."""
+        return self.unpack(weight).bool()
 
     @abc.abstractmethod
     def check(self, weight: PackedWeight) -> None:

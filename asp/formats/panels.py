@@ -1,10 +1,14 @@
-"""What the formats with CPU kernels share: panels of 16 rows, as csrc/core/asp.h draws."""
+"""The layout that all formats with CPU kernels share. csrc/core/asp.h has diagrams of it.
+
+A weight is a matrix [outputs, inputs]. A *panel* is 16 consecutive rows and a *block* is 32
+consecutive inputs. A *line* holds the next stored values of each row of a panel, which is what a
+kernel loads into one vector register.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -15,28 +19,40 @@ from asp.masks.matrix import to_matrix, write_matrix
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 PANEL, BLOCK = 16, 32
-_GROUP = 4
+_CHANNEL_MULTIPLE = 4
+
+# The optional fusions of a linear: adding a residual, and two or three linears of one input.
+RESIDUAL, PAIR, TRIPLE = "add", "pair", "triple"
 
 
 class PanelFormat(Format):
-    overload: ClassVar[str]  # of its ops
+    """A format that the CPU kernels multiply by. `overload` is its name in `torch.ops.asp`."""
 
-    def __init__(self) -> None:
-        self.linear, self.convolution = (
-            _native.op(name, self.overload) for name in ("packed_linear", "packed_convolution")
-        )
+    fusions: tuple[str, ...] = ()  # Every format also fuses a bias and an activation function.
+    needs_channels_last = False  # True if a convolution would otherwise have to copy its input.
 
-    def part(self, tensors: Sequence[Tensor], at: int, count: int, rows: int) -> Sequence[Tensor]:
-        """The tensors of one of `count` equal runs of panels, whose first `rows` are in use."""
-        return [each.unflatten(0, (count, -1))[at] for each in tensors]
+    def __init__(self, overload: str) -> None:
+        self.overload = overload
+        self.linear = _native.op("packed_linear", overload)
+        self.convolution = _native.op("packed_convolution", overload)
+        self.fused_linears = {
+            fusion: _native.op(f"packed_linear_{fusion}", overload) for fusion in self.fusions
+        }
+
+    def expert(
+        self, tensors: Sequence[Tensor], index: int, experts: int, outputs: int
+    ) -> Sequence[Tensor]:
+        """Slice one expert out of a packed stack, in which each expert starts a new panel."""
+        return [tensor.unflatten(0, (experts, -1))[index] for tensor in tensors]
 
 
 def matrix_of(weight: Tensor) -> Tensor:
-    """A convolution's inputs are the channels of each tap in turn, padded to whole groups."""
-    return weight if weight.dim() == 2 else to_matrix(weight.movedim(1, -1), _GROUP)
+    """Flatten a convolution's weight: the padded input channels of each kernel position in turn."""
+    return weight if weight.dim() == 2 else to_matrix(weight.movedim(1, -1), _CHANNEL_MULTIPLE)
 
 
 def weight_of(matrix: Tensor, shape: Sequence[int]) -> Tensor:
+    """The inverse of `matrix_of`."""
     if len(shape) == 2:
         return matrix
     weight = matrix.new_empty(shape)
@@ -45,13 +61,15 @@ def weight_of(matrix: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
+    """The shape of `matrix_of` for a weight of this shape."""
     if len(shape) == 2:
         return shape[0], shape[1]
-    return shape[0], ceil_div(shape[1], _GROUP) * _GROUP * math.prod(shape[2:])
+    channels = ceil_div(shape[1], _CHANNEL_MULTIPLE) * _CHANNEL_MULTIPLE
+    return shape[0], channels * math.prod(shape[2:])
 
 
-def count_pieces(shape: Sequence[int], width: int) -> int:
-    """How many pieces of one panel by `width` inputs cover the weight."""
+def count_tiles(shape: Sequence[int], width: int) -> int:
+    """The number of tiles of one panel by `width` inputs that cover a weight of this shape."""
     outputs, inputs = matrix_shape(shape)
     return ceil_div(outputs, PANEL) * ceil_div(inputs, width)
 

@@ -1,8 +1,9 @@
-"""Every format. A new one is a file beside this, its kernels in csrc/, and a row here."""
+"""The table of all weight formats. docs/development.md says how to add one."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Mapping
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -10,41 +11,93 @@ from asp.formats.bitmask import Bitmask
 from asp.formats.floats import FloatFormat
 from asp.formats.format import Format, PackedWeight
 from asp.formats.general import General
-from asp.formats.int8 import EightSixteenInt8, Int8, TwoFourInt8
+from asp.formats.int8 import Int8
 from asp.formats.panels import PanelFormat
+from asp.formats.quantized import QuantizedFormat
 from asp.formats.two_four import TwoFour
+from asp.masks.pattern import NM
 
-TWO_FOUR, GENERAL, DENSE_INT8, BITMASK = TwoFour(), General(), Int8(), Bitmask()
-FORMATS: dict[str, Format] = {
-    each.name: each
-    for each in (TWO_FOUR, GENERAL, TwoFourInt8(), EightSixteenInt8(), DENSE_INT8, BITMASK)
-}
-WITH_KERNELS = {name: each for name, each in FORMATS.items() if isinstance(each, PanelFormat)}
-FLOAT = {name: each for name, each in FORMATS.items() if isinstance(each, FloatFormat)}
-INT8 = {name: each for name, each in FORMATS.items() if isinstance(each, Int8)}
+AnyFormat = TypeVar("AnyFormat", bound=Format)
+
+TWO_FOUR, GENERAL, BITMASK = TwoFour("two_four"), General("general"), Bitmask()
+_ROWS = (
+    TWO_FOUR,
+    GENERAL,
+    Int8("two_four_int8", NM(2, 4)),
+    Int8("eight_sixteen_int8", NM(8, 16)),
+    Int8("dense_int8"),
+    BITMASK,
+)
+FORMATS: dict[str, Format] = {row.name: row for row in _ROWS}
+WITH_KERNELS = {row.name: row for row in _ROWS if isinstance(row, PanelFormat)}
+FLOAT = {row.name: row for row in _ROWS if isinstance(row, FloatFormat)}
+QUANTIZED = {row.name: row for row in _ROWS if isinstance(row, QuantizedFormat)}
+
+
+def format_named(name: str) -> Format:
+    return _look_up(FORMATS, name)
+
+
+def kernel_format(name: str) -> PanelFormat:
+    """Like `format_named`, for a format that the CPU kernels multiply by."""
+    return _look_up(WITH_KERNELS, name)
+
+
+def stored_format(name: str, version: int) -> PanelFormat:
+    """Return the format of a weight that a checkpoint or a `state_dict` describes in this way."""
+    format = kernel_format(name)
+    if version != format.version:
+        raise ValueError(
+            f"the weight format {name!r} has version {version}, and this asp reads version "
+            f"{format.version}. Upgrade asp"
+        )
+    return format
+
+
+def quantized_formats(number_format: str) -> list[QuantizedFormat]:
+    """Return the formats that round to `number_format`, such as "int8", smallest first."""
+    formats = [format for format in QUANTIZED.values() if format.number_format == number_format]
+    if not formats:
+        known = " or ".join(sorted({repr(format.number_format) for format in QUANTIZED.values()}))
+        raise ValueError(f"unknown weights={number_format!r}. asp quantizes to {known}.")
+    return sorted(formats, key=lambda format: format.bits_per_weight)
+
+
+def sparse_patterns(number_format: str) -> str:
+    """List the N:M patterns that run on a sparse kernel in `number_format`, for a message."""
+    patterns = [format.pattern for format in quantized_formats(number_format) if format.pattern]
+    # A format also holds each pattern of the same density whose groups are smaller.
+    fitting = {(m, m * p.n // p.m) for p in patterns for m in (4, 8, 16) if m <= p.m}
+    *others, last = (f"{n}:{m}" for m, n in sorted(fitting))
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def pack(dense: Tensor) -> PackedWeight:
-    """In the first float format that suits the weight. The general one holds any."""
-    return next(filter(None, (each.pack(dense) for each in FLOAT.values() if each.suits(dense))))
+    """Pack a weight in the first float format that suits it. The general format holds any."""
+    attempts = (format.pack(dense) for format in FLOAT.values() if format.suits(dense))
+    return next(filter(None, attempts))
 
 
-def quantize(dense: Tensor, kept: Tensor | None, shifts: Tensor | None) -> PackedWeight:
-    """In the first int8 format that holds the pattern. The dense one holds any."""
-    return next(filter(None, (each.pack(dense, kept, shifts) for each in INT8.values())))
-
-
-def named_by(tensor_names: Collection[str]) -> str:
-    """The format with kernels that has these tensors after its first."""
-    for name, each in WITH_KERNELS.items():
-        if set(each.tensor_names[1:]) == set(tensor_names):
-            return name
-    raise ValueError(f"the packed tensors are damaged: no format has only {list(tensor_names)}")
+def quantize(
+    dense: Tensor, number_format: str, kept: Tensor | None = None, smoothing: Tensor | None = None
+) -> PackedWeight:
+    """Quantize a weight in the smallest format that holds its pattern. A dense format holds any."""
+    attempts = (format.pack(dense, kept, smoothing) for format in quantized_formats(number_format))
+    return next(filter(None, attempts))
 
 
 def unpack(weight: PackedWeight) -> Tensor:
-    return FORMATS[weight.format].unpack(weight)
+    return format_named(weight.format).unpack(weight)
 
 
 def check(weight: PackedWeight) -> None:
-    FORMATS[weight.format].check(weight)
+    format_named(weight.format).check(weight)
+
+
+def _look_up(formats: Mapping[str, AnyFormat], name: str) -> AnyFormat:
+    if name not in formats:
+        raise ValueError(
+            f"the weight format {name!r} is unknown to this asp, which has "
+            f"{', '.join(formats)}. Upgrade asp"
+        )
+    return formats[name]

@@ -1,1 +1,1 @@
-"""Models that hold only packed weights. Private."""
+"""`pack` and `quantize`, and the inference-only layers that hold a packed weight."""

@@ -1,4 +1,4 @@
-"""Other libraries' ways to save, which would write packed tensors that they cannot load again."""
+"""Makes `save_pretrained` raise on a packed model, as its library could not load the result."""
 
 from __future__ import annotations
 
@@ -10,28 +10,29 @@ from torch import nn
 from asp.state.packed import Packed
 
 
-def methods_of(module: nn.Module) -> list[str]:
+def save_methods(module: nn.Module) -> list[str]:
     libraries = {cls.__module__.partition(".")[0] for cls in type(module).__mro__}
-    if "peft" in libraries:  # it saves only its adapters
+    if "peft" in libraries:  # PEFT saves only the adapters, which are never packed.
         return []
-    names = ["save_pretrained", *["save"] * ("sentence_transformers" in libraries)]
+    names = ["save_pretrained", *(["save"] if "sentence_transformers" in libraries else [])]
     return [name for name in names if hasattr(type(module), name)]
 
 
 def guard(module: nn.Module) -> None:
-    for name in methods_of(module):  # a partial is bound to the copy, in a copy or a pickle
+    # Unlike a closure, a partial refers to the new module after a deep copy or a pickle.
+    for name in save_methods(module):
         vars(module).setdefault(name, functools.partial(save_unless_packed, module, name))
 
 
-def allow(module: nn.Module) -> None:
-    for name in methods_of(module):
+def remove_guard(module: nn.Module) -> None:
+    for name in save_methods(module):
         if getattr(vars(module).get(name), "func", None) is save_unless_packed:
             del vars(module)[name]
 
 
 def save_unless_packed(module: nn.Module, name: str, /, *args: Any, **options: Any) -> Any:
     """Pickled models name this function, so it must stay here."""
-    if any(isinstance(each, Packed) for each in module.modules()):
+    if any(isinstance(layer, Packed) for layer in module.modules()):
         raise ValueError(
             f"{type(module).__name__}.{name} could not load a packed model again. Use "
             "asp.save_compressed(model, folder), or call asp.unpack(model) first."

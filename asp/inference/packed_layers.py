@@ -1,9 +1,8 @@
-"""Layers that hold only their packed weight. docs/formats.md describes their `state_dict`."""
+"""Linears, convolutions and embeddings that hold a packed weight in place of a dense one."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -13,14 +12,22 @@ from torch import Tensor, nn
 
 from asp._compat.modules import buffers_in, own_padding, parameters_in
 from asp._compat.pickles import pinned
+from asp.backends.backend import Backend
 from asp.backends.cpu import CPU
-from asp.backends.matmul import Epilogue, Geometry, as_images, split_padding
-from asp.formats import table
+from asp.backends.matmul import LINEAR, Epilogue, Geometry, as_images, split_padding
+from asp.formats import table, unnamed
 from asp.formats.format import PackedWeight
 from asp.formats.panels import DTYPES
-from asp.formats.table import DENSE_INT8, INT8, WITH_KERNELS
+from asp.inference.packed_state import (
+    BUFFER_NAMES,
+    LAYOUT,
+    MASK,
+    PACKED_KEYS,
+    layout_tensor,
+    read_weight,
+)
 from asp.inference.packing import Packing
-from asp.inference.read_only import REFUSAL, ReadOnly, read_only
+from asp.inference.read_only import READ_ONLY_MESSAGE, ReadOnly, read_only
 from asp.layers.fused_path import map_nested
 from asp.masks.checks import evident_pattern
 from asp.ops.gradients import refuse_training, untrainable
@@ -29,117 +36,112 @@ from asp.state.packed import Contents, Packed
 from asp.state.runs import Run
 from asp.state.weights import Weight, weights_of
 
-_VALUES, _LAYOUT, _MASK = "weight_values", "weight_layout", "weight_mask"
-# A format's first tensor is a parameter, and its others are buffers. Their names tell the format.
-# In int8 that parameter is the ranges, so it has the model's dtype in every format.
-_BUFFERS = {
-    name: tuple(f"weight_{each}" for each in format.tensor_names[1:])
-    for name, format in WITH_KERNELS.items()
-}
-_VERSIONS = {name: 2 if name in INT8 else 1 for name in WITH_KERNELS}  # of the packed layout
-_BUFFER_KEYS = tuple(dict.fromkeys(key for keys in _BUFFERS.values() for key in keys))
-PACKED_KEYS = (_LAYOUT, _MASK, *_BUFFER_KEYS)  # in a `state_dict`, beside "weight"
+_PARAMETER = "weight_values"  # The format's first tensor. In a `state_dict` its key is "weight".
+_BACKEND: Backend = CPU  # Only the CPU runs the stored formats directly.
 
 
 class PackedLayer(Packed):
-    """Mixed into a layer's own class, which keeps its attributes, hooks and other methods."""
+    """A mixin for a layer's original class. The layer keeps its attributes, hooks and methods."""
 
     packing: Packing
     original: type[nn.Module]
     weight_format: str
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        (x,) = (*args, *kwargs.values()) if kwargs else args  # each class has its own name for it
+        # Layer classes name their one argument differently, so any keyword is accepted.
+        (x,) = (*args, *kwargs.values()) if kwargs else args
         if x.is_nested:
             return map_nested(self.forward, x)
-        tensors, shape = self._tensors(), self.packing.shape
+        weight = self.packed_weight()
         bias: Any = self._parameters.get("bias")
-        bias = self.bias if bias is None else bias  # `nn.Module.__getattr__` is slow
+        bias = self.bias if bias is None else bias  # `nn.Module.__getattr__` is slow.
         if (
-            len(shape) == 2
+            len(weight.shape) == 2
             and not torch.is_autocast_enabled("cpu")
             and not (torch.is_grad_enabled() and torch.compiler.is_compiling())
         ):
-            # The usual case. For a small layer, a few more Python calls cost as much as the kernel.
-            y = WITH_KERNELS[self.weight_format].linear(x, *tensors, bias, *shape, "none")
-            if y.requires_grad:  # torch gives an op without a gradient a node that only warns
-                y.grad_fn.register_prehook(refuse_training)
+            # The usual case is kept short, because a small layer's kernel takes microseconds.
+            y = _BACKEND.run(x, weight, LINEAR, Epilogue(None, bias))
+            if y.requires_grad:  # For an op without a gradient, torch's backward would only warn.
+                y.grad_fn.register_prehook(refuse_training)  # type: ignore[union-attr]
             return y
-        sources = [
-            each for each in (x, tensors[0], bias) if each is not None and each.requires_grad
-        ]
         with torch.no_grad():
-            y = self._product(x, bias)
-        return untrainable(y, sources) if sources and torch.is_grad_enabled() else y
+            is_linear = len(weight.shape) == 2
+            y = _run(x, weight, LINEAR, bias) if is_linear else self._convolve(x, weight, bias)
+        return untrainable(y, x, weight.tensors[0], bias)
 
     @property
     def weight(self) -> Tensor:
-        """For parents that look at it, mostly for its dtype. Its values are unpacked on use."""
+        """A read-only view, unpacked when its values are used. Most callers only want its dtype."""
         if torch.compiler.is_compiling():
             return read_only(self.dense_weight())
-        return ReadOnly(self.dense_weight, self.packing.weight_shape, self._tensors()[0])
+        return ReadOnly(self.dense_weight, self.packing.weight_shape, self._values)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
-            raise RuntimeError(REFUSAL)
+            raise RuntimeError(READ_ONLY_MESSAGE)
         super().__setattr__(name, value)
 
     @property
     def input_dim(self) -> int:
         return self.packing.input_dim
 
-    def packed_weight(self) -> PackedWeight:
-        return PackedWeight(self.weight_format, self._tensors(), self.packing.shape)
-
     @property
     def is_quantized(self) -> bool:
-        return self.weight_format in INT8
+        return table.format_named(self.weight_format).is_quantized
+
+    @property
+    def _values(self) -> Tensor:
+        return self._parameters[_PARAMETER]  # type: ignore[return-value]
+
+    def packed_weight(self) -> PackedWeight:
+        tensors: list[Any] = [self._parameters[_PARAMETER]]
+        for name in BUFFER_NAMES[self.weight_format]:
+            tensors.append(self._buffers[name])
+        return PackedWeight(self.weight_format, tensors, self.packing.shape)
 
     def dense_weight(self) -> Tensor:
-        return self.packing.dense(self.readable_weight()).to(self._tensors()[0])
+        return self.packing.dense(self.readable_weight()).to(self._values)
 
     def readable_weight(self) -> PackedWeight:
-        """On the CPU and in a kernel's dtype, so that a converted model can still be unpacked."""
-        values, *others = self._tensors()
-        readable = values.detach().to(values.dtype if values.dtype in DTYPES else torch.float32)
-        tensors = [each.cpu() for each in (readable, *others)]
+        """The packed weight on the CPU and in a supported dtype, even after `model.to(...)`."""
+        values, *others = self.packed_weight().tensors
+        values = values.detach().to(values.dtype if values.dtype in DTYPES else torch.float32)
+        tensors = [tensor.cpu() for tensor in (values, *others)]
         return PackedWeight(self.weight_format, tensors, self.packing.shape)
 
     def mask(self, name: str) -> Mask | None:
         return self.packing.mask(self.readable_weight(), name)
 
     def contents(self) -> Contents:
+        format = table.format_named(self.weight_format)
         kept, pattern = self.packing.kept(self.readable_weight()), self.packing.pattern
-        reason = "quantized" if self.is_quantized else "packed"
-        if self.weight_format == DENSE_INT8.name:
+        reason = "quantized" if format.is_quantized else "packed"
+        if format.number_format and not format.is_sparse:
             pattern = pattern or evident_pattern(kept.half(), self.input_dim)
             if pattern is None:
-                kept.fill_(True)  # its zeros come from rounding
+                kept.fill_(True)  # The weight is dense, and its zeros come from rounding.
             else:
-                reason += f"; only 2:4, 4:8 and 8:16 have sparse int8 kernels, and it is {pattern}"
-        dtype = torch.int8 if self.is_quantized else self._tensors()[0].dtype
-        return Contents(kept, dtype, Run(CPU.kernel_name(self.weight_format), reason))
+                reason += (
+                    f"; only {table.sparse_patterns(format.number_format)} have sparse "
+                    f"{format.number_format} kernels, and it is {pattern}"
+                )
+        dtype = format.number_format or str(self._values.dtype).removeprefix("torch.")
+        return Contents(kept, dtype, Run(_BACKEND.kernel_name(format.name), reason))
 
     def forget_mask(self) -> None:
         self.packing = replace(self.packing, pattern=None, kept_zeros=None)
 
-    def hold(self, weight: PackedWeight) -> None:
-        """Its values must be a Parameter."""
+    def set_packed_weight(self, weight: PackedWeight) -> None:
+        """The weight's first tensor must be a Parameter."""
         for name in PACKED_KEYS:
             self._buffers.pop(name, None)
-        self.weight_format, self._parameters[_VALUES] = weight.format, weight.tensors[0]  # type: ignore[assignment]
-        self._buffers.update(zip(_BUFFERS[weight.format], weight.tensors[1:], strict=True))
+        self.weight_format = weight.format
+        self._parameters[_PARAMETER] = weight.tensors[0]  # type: ignore[assignment]
+        self._buffers.update(zip(BUFFER_NAMES[weight.format], weight.tensors[1:], strict=True))
 
-    def _tensors(self) -> list[Any]:
-        tensors = [self._parameters[_VALUES]]
-        for name in _BUFFERS[self.weight_format]:
-            tensors.append(self._buffers[name])  # type: ignore[arg-type]
-        return tensors
-
-    def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        weight, conv = self.packed_weight(), cast(Any, self)
-        if len(weight.shape) == 2:
-            return _run(x, weight, Geometry(), bias)
+    def _convolve(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+        conv = cast(Any, self)
         padding, rank = conv.padding, len(self.packing.weight_shape) - 2
         if conv.padding_mode != "zeros":
             x, padding = F.pad(x, own_padding(conv), conv.padding_mode), "valid"
@@ -155,62 +157,45 @@ class PackedLayer(Packed):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        # Under the weight's own key, a model that is not packed fails on the shape. Under another,
-        # a lenient loader would keep its random weights.
-        destination[prefix + "weight"] = destination.pop(prefix + _VALUES)
-        layout = [_VERSIONS[self.weight_format], *self.packing.shape]
-        destination[prefix + _LAYOUT] = torch.tensor(layout, device="cpu")
+        # With the values under the key "weight", loading them into an unpacked model fails on the
+        # shape. Under any other key, a non-strict load would silently keep the random weights.
+        destination[prefix + "weight"] = destination.pop(prefix + _PARAMETER)
+        destination[prefix + LAYOUT] = layout_tensor(self.packed_weight())
         if self.packing.pattern is not None:
-            destination[prefix + _MASK] = self.packing.stored_mask()
+            destination[prefix + MASK] = self.packing.stored_mask()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         missing_keys, _, errors = arguments[-3:]
         if any(prefix + name in state_dict for name in ("weight", *PACKED_KEYS)):
             try:
-                stored = self._stored(state_dict, prefix)
-                if (mask := state_dict.get(prefix + _MASK)) is not None:
+                stored = read_weight(state_dict, prefix, self.packing.shape)
+                if isinstance(self, nn.Embedding) and stored.format not in table.QUANTIZED:
+                    raise ValueError("the model is quantized and the checkpoint is not")
+                if (mask := state_dict.get(prefix + MASK)) is not None:
                     packing = self.packing.with_stored_mask(mask)
                 else:
-                    packing = self.packing.carried_over(self.packed_weight(), stored)
+                    packing = self.packing.without_stored_mask(self.packed_weight(), stored)
             except ValueError as error:
-                errors.append(f"{prefix}weight: {error}")
+                errors.append(f"{prefix}weight: {str(error).rstrip('.')}.")
                 return
-            own, (values, *others) = self._tensors()[0], stored.tensors
-            own.data = values.detach().to(own.dtype, copy=True)
-            held = (self._buffers.get(name) for name in _BUFFERS[stored.format])
-            self.hold(stored._replace(tensors=[own, *map(_room_for, others, held)]))
+            parameter, (values, *others) = self._values, stored.tensors
+            parameter.data = values.detach().to(parameter.dtype, copy=True)
+            current = (self._buffers.get(name) for name in BUFFER_NAMES[stored.format])
+            buffers = map(_buffer_for, others, current)
+            self.set_packed_weight(stored._replace(tensors=[parameter, *buffers]))
             self.packing = packing
-            state_dict = {**state_dict, prefix + _VALUES: own}
-            del state_dict[prefix + "weight"], state_dict[prefix + _LAYOUT]
-            state_dict.pop(prefix + _MASK, None)
+            state_dict = {**state_dict, prefix + _PARAMETER: parameter}
+            for name in ("weight", LAYOUT, MASK):
+                state_dict.pop(prefix + name, None)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
-        if prefix + _VALUES in missing_keys:
-            missing_keys[missing_keys.index(prefix + _VALUES)] = prefix + "weight"
-
-    def _stored(self, state_dict: Any, prefix: str) -> PackedWeight:
-        if prefix + "weight" not in state_dict:
-            raise ValueError("the checkpoint holds its indices but not its values.")
-        if prefix + _LAYOUT not in state_dict:
-            raise ValueError("the model is packed and the checkpoint is not. Load it, then pack.")
-        version, *shape = state_dict[prefix + _LAYOUT].tolist()
-        if version not in _VERSIONS.values():
-            raise ValueError(f"its packed layout has version {version}. Upgrade asp.")
-        format = _format_with([name for name in _BUFFER_KEYS if prefix + name in state_dict])
-        if version != _VERSIONS[format]:
-            raise ValueError(
-                f"its packed layout has version {version}, and other tensors than that."
-            )
-        if tuple(shape) != self.packing.shape:
-            raise ValueError(f"it has shape {shape}, and the model {list(self.packing.shape)}.")
-        if isinstance(self, nn.Embedding) and format not in INT8:
-            raise ValueError("the model is quantized and the checkpoint is not.")
-        tensors = [state_dict[prefix + name].contiguous() for name in ("weight", *_BUFFERS[format])]
-        table.check(weight := PackedWeight(format, tensors, tuple(shape)))
-        return weight
+        if prefix + _PARAMETER in missing_keys:
+            missing_keys[missing_keys.index(prefix + _PARAMETER)] = prefix + "weight"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        held = [name for name in PACKED_KEYS if state["_buffers"].get(name) is not None]
-        super().__setstate__({"weight_format": _format_with(held), **state})
+        name = state.get("weight_format") or unnamed.format_name(
+            lambda tensor: state["_buffers"].get(f"weight_{tensor}") is not None
+        )
+        super().__setstate__({**state, "weight_format": table.kernel_format(name).name})
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _new_packed_layer, (self.original,), self.__getstate__()
@@ -218,72 +203,76 @@ class PackedLayer(Packed):
 
 def _run(x: Tensor, weight: PackedWeight, geometry: Geometry, bias: Tensor | None) -> Tensor:
     if not torch.is_autocast_enabled("cpu"):
-        return CPU.run(x, weight, geometry, Epilogue(bias=bias))
-    y = CPU.run(x.to(weight.tensors[0].dtype), weight, geometry, Epilogue(bias=bias))
+        return _BACKEND.run(x, weight, geometry, Epilogue(bias=bias))
+    y = _BACKEND.run(x.to(weight.tensors[0].dtype), weight, geometry, Epilogue(bias=bias))
     return y.to(torch.get_autocast_dtype("cpu"))
 
 
-def _room_for(loaded: Tensor, held: Tensor | None) -> Tensor:
-    """Sizes may depend on the zeros. Where they agree, copying keeps tied layers tied."""
-    if held is None or held.is_meta or held.is_inference():
+def _buffer_for(loaded: Tensor, current: Tensor | None) -> Tensor:
+    """Return the buffer that `loaded` will be copied into.
+
+    Reusing the current buffer keeps tied layers tied. It may not fit, because the size of a packed
+    tensor depends on the format and on where the zeros are.
+    """
+    if current is None or current.is_meta or current.is_inference():
         return loaded.clone()
-    return held if (held.shape, held.dtype) == (loaded.shape, loaded.dtype) else loaded.clone()
+    fits = (current.shape, current.dtype) == (loaded.shape, loaded.dtype)
+    return current if fits else loaded.clone()
 
 
-def _format_with(buffers: Sequence[str]) -> str:
-    return table.named_by([each.removeprefix("weight_") for each in buffers])
-
-
-class _LookUp(nn.Embedding):
-    """Stands below a subclass of `nn.Embedding`, so that one which scales its rows still does."""
+class _QuantizedLookup(nn.Embedding):
+    """Replaces `nn.Embedding.forward`, also where a subclass calls it to scale the result."""
 
     def forward(self: Any, input: Tensor) -> Tensor:
         weight = self.packed_weight()
-        rows, ranges = INT8[weight.format].rows(weight, input), weight.tensors[0]
-        is_trained = ranges.requires_grad and torch.is_grad_enabled()
-        return untrainable(rows, [ranges]) if is_trained else rows
+        return untrainable(table.QUANTIZED[weight.format].rows(weight, input), weight.tensors[0])
 
 
 @functools.cache
 def _packed_class(original: Any) -> Any:
-    bases, members = (PackedLayer, original), {"original": original}
+    bases: tuple[type, ...] = (PackedLayer, original)
+    members = {"original": original}
     if issubclass(original, nn.Embedding):
-        bases = (PackedLayer, *[original] * (original is not nn.Embedding), _LookUp)  # type: ignore[assignment]
-        is_plain = original.forward is nn.Embedding.forward
-        members["forward"] = (_LookUp if is_plain else original).forward
+        bases = (*(bases[:1] if original is nn.Embedding else bases), _QuantizedLookup)
+        is_overridden = original.forward is not nn.Embedding.forward
+        members["forward"] = (original if is_overridden else _QuantizedLookup).forward
     return type(f"Packed{original.__name__}", bases, members)
 
 
 @pinned
 def _new_packed_layer(original: Any) -> PackedLayer:
+    """Pickles call this function, because the packed classes are created at run time."""
     return object.__new__(_packed_class(original))
 
 
 def packed_weights(model: nn.Module) -> list[Weight]:
-    """Each packed weight's parameter, and the layers that share it."""
+    """Return the parameter of each packed weight, with the layers that share it."""
     return [
         weight
         for weight in weights_of(model)
         if isinstance(weight.places[0].module, PackedLayer)
-        and weight.places[0].attribute == _VALUES
+        and weight.places[0].attribute == _PARAMETER
     ]
 
 
 def make_packed(layer: nn.Module, packing: Packing, weight: PackedWeight) -> None:
+    """Turn a layer into a `PackedLayer` in place, or give a packed layer a new weight."""
     if not isinstance(layer, PackedLayer):
         original: Any = type(layer)
         layer.__class__ = _packed_class(original)
         del parameters_in(layer)["weight"]
     assert isinstance(layer, PackedLayer)
     layer.packing = packing
-    layer.hold(weight)
+    layer.set_packed_weight(weight)
 
 
 def make_plain(layer: PackedLayer, weight: nn.Parameter) -> None:
-    del parameters_in(layer)[_VALUES], layer.packing, layer.weight_format
+    """The inverse of `make_packed`."""
+    del parameters_in(layer)[_PARAMETER], layer.packing, layer.weight_format
     for name in PACKED_KEYS:
         buffers_in(layer).pop(name, None)
     others = dict(parameters_in(layer))
     parameters_in(layer).clear()
-    parameters_in(layer).update(weight=weight, **others)  # first again: optimizers go by position
+    # The weight comes first again, because an optimizer's state identifies parameters by position.
+    parameters_in(layer).update(weight=weight, **others)
     layer.__class__ = layer.original  # type: ignore[assignment]

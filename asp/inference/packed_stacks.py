@@ -1,4 +1,8 @@
-"""Modules whose stacked experts are packed. docs/formats.md describes their `state_dict`."""
+"""Mixture-of-experts modules whose stacked expert weights are packed.
+
+A *stack* is one parameter that holds the weights of all experts. Packing replaces it with a child
+module. docs/formats.md describes the resulting `state_dict`.
+"""
 
 from __future__ import annotations
 
@@ -11,55 +15,60 @@ from torch import nn
 from asp._compat.modules import children_in, parameters_in
 from asp.formats import table
 from asp.formats.format import PackedWeight
-from asp.inference.packed_layers import PACKED_KEYS, PackedLayer
+from asp.inference.packed_layers import PackedLayer
+from asp.inference.packed_state import PACKED_KEYS
 from asp.inference.packing import Packing, kernel_view
-from asp.inference.read_only import REFUSAL
-from asp.inference.stack_views import Matrices, StackView
+from asp.inference.read_only import READ_ONLY_MESSAGE
+from asp.inference.stack_views import ExpertMatrices, StackView
 from asp.state.weights import Place, named_modules
 
-_CHILD = "packed_"  # before the parameter's name
-_ENDINGS = ["", *(key.removeprefix("weight") for key in PACKED_KEYS)]
+_CHILD = "packed_"  # The child module's name is this prefix and the parameter's name.
+_KEY_SUFFIXES = ["", *(key.removeprefix("weight") for key in PACKED_KEYS)]
 
 
 class PackedStack(PackedLayer):
-    """One stack, as a child of the module that held it. Pickled models name this class."""
+    """The child module that holds one packed stack. Pickled models name this class."""
 
     def place(self, module_name: str) -> Place:
         holder_name, _, own_name = module_name.rpartition(".")
         return Place(self, holder_name, own_name.removeprefix(_CHILD))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(own := dict[str, Any](), "", keep_vars)
+        super()._save_to_state_dict(entries := dict[str, Any](), "", keep_vars)
         name = self.place(prefix.removesuffix(".")).name
-        destination.update({name + key.removeprefix("weight"): each for key, each in own.items()})
+        destination.update(
+            {name + key.removeprefix("weight"): value for key, value in entries.items()}
+        )
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return object.__reduce_ex__(self, protocol)  # type: ignore[return-value]
 
 
-class _Holder(nn.Module):
-    """Mixed into the module's own class, whose code then gets views in place of the parameters."""
+class _PackedExperts(nn.Module):
+    """A mixin for the experts' module. Reading a stack's attribute gives its packed view."""
 
     original: type[nn.Module]
 
     def __getattr__(self, name: str) -> Any:
         if (stack := self._modules.get(_CHILD + name)) is None:
             return super().__getattr__(name)
-        matrices = Matrices.of(stack)  # type: ignore[arg-type]
+        matrices = ExpertMatrices.of(stack)  # type: ignore[arg-type]
         return matrices if torch.compiler.is_compiling() else StackView.of(matrices)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if _CHILD + name in self._modules:
-            raise RuntimeError(REFUSAL)
+            raise RuntimeError(READ_ONLY_MESSAGE)
         super().__setattr__(name, value)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         for name, stack in _stacks(self).items():
             key = prefix + name
-            own = {f"weight{e}": state_dict.pop(key + e) for e in _ENDINGS if key + e in state_dict}
-            if list(own) == ["weight"] and own["weight"].shape == stack.packing.weight_shape:
-                own = _packed_state(stack.packing, own["weight"])  # from before stacks were packed
-            state_dict.update({f"{prefix}{_CHILD}{name}.{k}": each for k, each in own.items()})
+            suffixes = [suffix for suffix in _KEY_SUFFIXES if key + suffix in state_dict]
+            entries = {f"weight{suffix}": state_dict.pop(key + suffix) for suffix in suffixes}
+            # The first release left stacks dense, so its packed `state_dict` holds a dense stack.
+            if suffixes == [""] and entries["weight"].shape == stack.packing.weight_shape:
+                entries = _packed_state(stack.packing, entries["weight"])
+            state_dict.update({f"{prefix}{_CHILD}{name}.{k}": v for k, v in entries.items()})
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -68,34 +77,35 @@ class _Holder(nn.Module):
 
 def pack_stack(place: Place, packing: Packing, weight: PackedWeight) -> None:
     holder = place.module
-    if not isinstance(holder, _Holder):
-        holder.__class__ = _holder_class(type(holder))  # type: ignore[arg-type]
-    parameters_in(holder)[place.attribute] = None  # it keeps its position, which optimizers go by
+    if not isinstance(holder, _PackedExperts):
+        holder.__class__ = _packed_class(type(holder))  # type: ignore[arg-type]
+    # The entry stays, because an optimizer's state identifies parameters by position.
+    parameters_in(holder)[place.attribute] = None
     children_in(holder)[_CHILD + place.attribute] = _stack_of(packing, weight).train(
         holder.training
     )
 
 
 def unpack_stack(root: nn.Module, packed: Place, weight: nn.Parameter) -> Place:
-    """Gives the weight's place."""
+    """Put the dense `weight` back into the experts' module, and return where it is now held."""
     place = cast(PackedStack, packed.module).place(packed.module_name)
     holder: Any = dict(named_modules(root))[place.module_name]
     children_in(holder).pop(_CHILD + place.attribute, None)
     parameters_in(holder)[place.attribute] = weight
-    if isinstance(holder, _Holder) and not _stacks(holder):
+    if isinstance(holder, _PackedExperts) and not _stacks(holder):
         holder.__class__ = holder.original  # type: ignore[assignment]
     return place._replace(module=holder)
 
 
 def _stacks(holder: nn.Module) -> dict[str, PackedStack]:
     children = children_in(holder).items()
-    return {k.removeprefix(_CHILD): each for k, each in children if isinstance(each, PackedStack)}
+    return {k.removeprefix(_CHILD): v for k, v in children if isinstance(v, PackedStack)}
 
 
 def _stack_of(packing: Packing, weight: PackedWeight) -> PackedStack:
     stack = PackedStack()
     stack.packing = packing
-    stack.hold(weight)
+    stack.set_packed_weight(weight)
     return stack
 
 
@@ -107,10 +117,10 @@ def _packed_state(packing: Packing, dense: torch.Tensor) -> dict[str, Any]:
 
 
 @functools.cache
-def _holder_class(original: type[nn.Module]) -> Any:
-    return type(f"Packed{original.__name__}", (_Holder, original), {"original": original})
+def _packed_class(original: type[nn.Module]) -> Any:
+    return type(f"Packed{original.__name__}", (_PackedExperts, original), {"original": original})
 
 
 def _new_holder(original: type[nn.Module]) -> nn.Module:
     """Pickled models name this function, so it must stay here."""
-    return object.__new__(_holder_class(original))  # type: ignore[no-any-return, arg-type]
+    return object.__new__(_packed_class(original))  # type: ignore[no-any-return, arg-type]

@@ -1,4 +1,4 @@
-"""How a layer's weight and mask map to the matrix that the kernels hold, and back."""
+"""Maps a layer's weight and mask to the shape that the kernels use, and back."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from asp._compat.pickles import pinned
 from asp.formats import table
 from asp.formats.format import PackedWeight
 from asp.formats.panels import PANEL
-from asp.formats.table import DENSE_INT8, INT8
 from asp.masks.checks import holds, infer_pattern
 from asp.masks.pattern import (
     MASK_1D,
@@ -28,11 +27,14 @@ from asp.masks.pattern import (
 from asp.state.mask import Mask
 
 _MASK_VERSION, _MASK_HEADER = 1, 5
-_ALGOS = (MASK_1D, MASK_2D_GREEDY, MASK_2D_BEST)  # stored by position
+_ALGOS = (MASK_1D, MASK_2D_GREEDY, MASK_2D_BEST)  # A stored mask gives its position here.
 
 
 def kernel_view(weight: Tensor, input_dim: int, experts: int = 0) -> Tensor:
-    """[outputs, inputs] or [outputs, channels, height, width]. Each expert starts a new panel."""
+    """View a weight as [outputs, inputs], or as [outputs, channels, height, width].
+
+    A stack of experts becomes one matrix, padded so that each expert starts a new panel of rows.
+    """
     if experts:
         stack = _by_expert(weight, input_dim, experts)
         return F.pad(stack, (0, 0, 0, -stack.shape[1] % PANEL)).flatten(0, 1)
@@ -47,14 +49,17 @@ def _by_expert(weight: Tensor, input_dim: int, experts: int) -> Tensor:
 @pinned
 @dataclass(frozen=True)
 class Packing:
-    """Pickled models name this class and its fields, so they must stay loadable."""
+    """What is needed, beside the packed tensors, to restore a layer's dense weight and mask.
 
-    shape: tuple[int, ...]  # as the kernels see it: [outputs, inputs] or [outputs, inputs, h, w]
-    weight_shape: tuple[int, ...]
-    input_dim: int
-    pattern: Pattern | None  # of the mask that unpacking restores
-    kept_zeros: Tensor | None  # flat places that the mask keeps, and the format does not tell
-    experts: int = 0  # of a stack; pickles from before this field lack it
+    Pickled models name this class and its fields, so they must not be renamed.
+    """
+
+    shape: tuple[int, ...]  # The shape of `kernel_view(weight)`.
+    weight_shape: tuple[int, ...]  # The shape of the layer's dense weight.
+    input_dim: int  # The dimension of the dense weight that the matmul sums over.
+    pattern: Pattern | None  # The pattern of the weight's mask; None if it had no mask.
+    kept_zeros: Tensor | None  # Flat indices of kept entries that the format stores as pruned.
+    experts: int = 0  # The number of experts in a stacked MoE weight; 0 for other weights.
 
     @classmethod
     def of(
@@ -64,41 +69,41 @@ class Packing:
         packing = cls(packed.shape, tuple(dense.shape), input_dim, pattern, None, experts)
         if mask is None:
             return packing
-        told = packing.kept(packed) if packed.format in INT8 else dense
-        if mask.kept.count_nonzero() == told.count_nonzero():
+        # A float format keeps exactly the non-zeros, so it need not be unpacked.
+        recorded = packing.kept(packed) if packed.format in table.QUANTIZED else dense
+        if mask.kept.count_nonzero() == recorded.count_nonzero():
             return packing
-        return replace(packing, kept_zeros=(mask.kept & (told == 0)).flatten().nonzero()[:, 0])
+        return replace(packing, kept_zeros=_flat_indices(mask.kept & (recorded == 0)))
 
     @property
     def outputs(self) -> int:
-        """Of one expert."""
+        """The number of output features of one expert."""
         return math.prod(self.weight_shape) // (self.experts * self.shape[1])
 
     def by_expert(self, weight: Tensor) -> Tensor:
-        """[experts, outputs, inputs]"""
+        """View a stacked weight as [experts, outputs, inputs]."""
         return _by_expert(weight, self.input_dim, self.experts)
 
     def dense(self, packed: PackedWeight) -> Tensor:
-        return self._in_own_shape(table.unpack(packed))
+        return self._in_weight_shape(table.unpack(packed))
 
     def kept(self, packed: PackedWeight) -> Tensor:
-        int8 = INT8.get(packed.format)
-        kept = self._in_own_shape(int8.kept(packed) if int8 else table.unpack(packed).bool())
+        kept = self._in_weight_shape(table.format_named(packed.format).kept(packed))
         if self.kept_zeros is not None:
             kept.view(-1)[self.kept_zeros] = True
         return kept
 
     def mask(self, packed: PackedWeight, name: str) -> Mask | None:
-        """The mask of the unpacked weight, if it had one."""
+        """Return the mask that the unpacked weight should get, or None if it had no mask."""
         if (pattern := self.pattern) is None:
             return None
         kept = self.kept(packed)
-        if not holds(kept, pattern, self.input_dim):  # other weights have been loaded since
+        if not holds(kept, pattern, self.input_dim):  # Another weight was loaded since.
             pattern = infer_pattern(kept, self.input_dim)
         return None if pattern is None else Mask(kept, pattern, self.input_dim, name)
 
     def stored_mask(self) -> Tensor:
-        """What the packed tensors do not tell of the mask. docs/formats.md describes it."""
+        """Encode the pattern and `kept_zeros` as the `weight_mask` entry of docs/formats.md."""
         pattern = self.pattern
         assert pattern is not None
         if isinstance(pattern, NM):
@@ -123,19 +128,27 @@ class Packing:
         pattern = parse_nm(n, m, _ALGOS[algo]) if m else Unstructured(sparsity)
         return replace(self, pattern=pattern, kept_zeros=zeros if len(zeros) else None)
 
-    def carried_over(self, old: PackedWeight, new: PackedWeight) -> Packing:
-        """For a `state_dict` without a mask: the layer's own stays if it covers the new weight."""
+    def without_stored_mask(self, old: PackedWeight, new: PackedWeight) -> Packing:
+        """Return the packing after loading a `state_dict` that has no `weight_mask` entry.
+
+        A dense format does not record a mask, so the old mask stays if it covers the new weight.
+        """
         packing = replace(self, kept_zeros=None)
-        if self.pattern is None or new.format != DENSE_INT8.name or old.tensors[0].is_meta:
+        is_sparse = table.format_named(new.format).is_sparse
+        if self.pattern is None or is_sparse or old.tensors[0].is_meta:
             return packing
         kept, occupied = self.kept(old), packing.kept(new)
         if (occupied & ~kept).any():
             return packing
-        return replace(self, kept_zeros=(kept & ~occupied).flatten().nonzero()[:, 0])
+        return replace(self, kept_zeros=_flat_indices(kept & ~occupied))
 
-    def _in_own_shape(self, weight: Tensor) -> Tensor:
+    def _in_weight_shape(self, weight: Tensor) -> Tensor:
         if self.experts:
-            own = weight.new_empty(self.weight_shape)
-            self.by_expert(own).copy_(weight.unflatten(0, (self.experts, -1))[:, : self.outputs])
-            return own
+            stack = weight.new_empty(self.weight_shape)
+            self.by_expert(stack).copy_(weight.unflatten(0, (self.experts, -1))[:, : self.outputs])
+            return stack
         return weight.T.contiguous() if self.input_dim == 0 else weight.reshape(self.weight_shape)
+
+
+def _flat_indices(selected: Tensor) -> Tensor:
+    return selected.flatten().nonzero()[:, 0]

@@ -1,4 +1,4 @@
-"""`quantize`."""
+"""`asp.quantize`, which replaces float weights with quantized ones."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from asp.calibration.input_ranges import input_ranges, input_ranges_without_data
 from asp.distributed import fsdp
 from asp.formats import table
 from asp.formats.format import PackedWeight
-from asp.formats.panels import BLOCK, PANEL, count_pieces
-from asp.inference.pack import Packer, require_pattern
+from asp.formats.panels import BLOCK, PANEL, count_tiles
 from asp.inference.packed_layers import PackedLayer, packed_weights
+from asp.inference.packer import Packer, require_pattern
 from asp.inference.packing import Packing, kernel_view
 from asp.layers.candidates import find_candidates
 from asp.layers.exclusions import excluded_parameters
@@ -29,10 +29,12 @@ from asp.state.transaction import Transaction
 from asp.state.weights import Weight, unwrap
 
 Model = TypeVar("Model", bound=nn.Module)
-_FEWEST_CHANNELS = 8  # with fewer, gathering a pixel's taps costs more than int8 saves
-# The power of an input's excess that moves into the weights, as in SmoothQuant. More would coarsen
-# the weights, and a tied embedding most.
-_SMOOTHING, _LARGEST_SHIFT = 1 / 3, 7
+# With fewer input channels, gathering a convolution's inputs costs more than quantizing saves.
+_MIN_CHANNELS = 8
+# As in SmoothQuant, an input channel that is r times the median is divided by about r ** strength,
+# and its weights are multiplied by the same factor. A larger strength would make the weights less
+# precise, which hurts a tied embedding most.
+_SMOOTHING_STRENGTH, _MAX_SMOOTHING_EXPONENT = 1 / 3, 7
 
 
 def quantize(
@@ -42,18 +44,18 @@ def quantize(
     calibration: Calibration | None = None,
     layers: Entries | None = None,
 ) -> Model:
-    """For inference on a CPU: replace the linears' and convolutions' weights by int8, in place.
+    """Quantize the weights of linears and convolutions in place, for inference on a CPU.
 
     2:4, 4:8 and 8:16 weights run on sparse int8 kernels, and all others on a dense one. The layers
-    take and give floats. `summary` says why a layer stays as it was, and `unpack` gives float
-    weights and the masks again.
+    take and return floats. `summary` says why a layer was not quantized, and `unpack` restores
+    float weights and masks.
 
     Args:
-        model: Pruned, packed or dense.
-        weights: "int8".
-        calibration: Batches, as for `prune_model`. They show which inputs hold outliers, and part
-            of those inputs' size moves into the weights. Without them, a model of text, images or
-            audio is calibrated on one random input.
+        model: A pruned, packed or dense model.
+        weights: The number format. Only "int8" is supported.
+        calibration: Batches, as for `prune_model`. They show which input channels hold outliers,
+            which are then smoothed as in SmoothQuant. Without them, a text, image or audio model
+            is calibrated on one random input.
         layers: Names, globs or module types to quantize; all by default.
 
     Returns:
@@ -65,23 +67,24 @@ def quantize(
     >>> asp.summary(quantize(layer)).to_dict()["layers"][0]["dtype"]
     'int8'
     """
-    if weights != "int8":
-        raise ValueError(f"unknown weights={weights!r}. asp quantizes to 'int8'.")
+    table.quantized_formats(weights)  # This raises for an unknown number format.
     root = unwrap(model)
     fsdp.refuse_sharded(root, "quantized")
     with Transaction(root):
-        _quantize(root, calibration, layers)
+        _quantize(root, weights, calibration, layers)
     _native.return_freed_memory()
     return model
 
 
-def _quantize(root: nn.Module, calibration: Calibration | None, layers: Entries | None) -> None:
+def _quantize(
+    root: nn.Module, number_format: str, calibration: Calibration | None, layers: Entries | None
+) -> None:
     packer = Packer(root, "quantize")
-    chosen, left = _choose(root, packer, layers)
+    chosen, skipped = _choose(root, packer, layers)
     ranges = {}
     if chosen:
-        layered = (each for each in chosen if not packer.experts(each))
-        modules = {place.module for each in layered for place in each.places}
+        unstacked = (weight for weight in chosen if not packer.experts(weight))
+        modules = {place.module for weight in unstacked for place in weight.places}
         matmuls = [module for module in modules if not isinstance(module, nn.Embedding)]
         if calibration is None:
             ranges = input_ranges_without_data(root, matmuls)
@@ -91,23 +94,24 @@ def _quantize(root: nn.Module, calibration: Calibration | None, layers: Entries 
         for weight in chosen:
             seen = [ranges[place.module] for place in weight.places if place.module in ranges]
             largest = torch.stack(seen).amax(dim=0) if seen else None
-            packer.add(weight, *_quantized(weight, packer, largest))
-    for weight, reason in left.items():
-        packer.leave(weight, reason)
+            packer.add(weight, *_quantized(weight, number_format, largest))
+    for weight, reason in skipped.items():
+        packer.skip(weight, reason)
     if not packer.apply() and not any(map(_is_quantized, root.modules())):
-        warnings.warn(packer.reasons("it has no linear or convolution."), stacklevel=3)
+        warnings.warn(packer.skipped_message("it has no linear or convolution."), stacklevel=3)
 
 
 def _choose(
     root: nn.Module, packer: Packer, layers: Entries | None
 ) -> tuple[list[Weight], dict[Weight, str]]:
-    """The weights to quantize, and the reason for each of the others."""
+    """Return the weights to quantize, and for each other weight the reason why it is skipped."""
     candidates = find_candidates(root, trace=False)
-    weights = [each.weight for each in candidates if each.unprunable is None] + packed_weights(root)
+    weights = [candidate.weight for candidate in candidates if candidate.unprunable is None]
+    weights += packed_weights(root)
     selected = set(weights)
     if layers is not None:
         selected = Selector(root).select(layers, weights, "linear or convolution")
-    excluded, chosen, left = excluded_parameters(), [], {}
+    excluded, chosen, skipped = excluded_parameters(), [], {}
     for weight in weights:
         reason = excluded.get(id(weight.tensor)) or (None if weight in selected else NOT_SELECTED)
         if reason is None:
@@ -115,13 +119,13 @@ def _choose(
         if _is_quantized(weight.places[0].module):
             continue
         reason = (
-            reason or packer.unsupported_reason(weight, looks_up=True) or _too_small(weight, packer)
+            reason or packer.unsupported_reason(weight, allow_embedding=True) or _too_small(weight)
         )
         if reason is None:
             chosen.append(weight)
         else:
-            left[weight] = reason
-    return chosen, left
+            skipped[weight] = reason
+    return chosen, skipped
 
 
 def _is_quantized(module: nn.Module) -> bool:
@@ -133,56 +137,58 @@ def _require_on_cpu(weight: Weight) -> None:
         raise ValueError(f"{weight.name!r} is lazy. Run the model once before quantizing it.")
     if not weight.tensor.is_cpu:
         raise ValueError(
-            f"{weight.name!r} is on the device {weight.tensor.device}, and int8 runs on the CPU. "
-            "Move the model there, with all its weights loaded, before quantizing it."
+            f"{weight.name!r} is on the device {weight.tensor.device}, but quantized layers run "
+            "on the CPU. Move the model there, with all its weights loaded, before quantizing it."
         )
 
 
-def _too_small(weight: Weight, packer: Packer) -> str | None:
+def _too_small(weight: Weight) -> str | None:
     layer, tensor = weight.places[0].module, weight.tensor
     if isinstance(layer, PackedLayer):
         shape = layer.packing.shape
     else:
         shape = kernel_view(
-            tensor.to("meta"), packer.input_dim(weight), packer.experts(weight)
+            tensor.to("meta"), Packer.input_dim(weight), Packer.experts(weight)
         ).shape
-    if len(shape) > 2 and shape[1] < _FEWEST_CHANNELS:
+    if len(shape) > 2 and shape[1] < _MIN_CHANNELS:
         return f"too small to gain: it has {shape[1]} input channels"
-    if count_pieces(shape, BLOCK) * BLOCK * PANEL >= math.prod(shape) * tensor.element_size():
+    if count_tiles(shape, BLOCK) * BLOCK * PANEL >= math.prod(shape) * tensor.element_size():
         return "too small to gain: padded for the kernels, it would be no smaller"
     return None
 
 
 def _quantized(
-    weight: Weight, packer: Packer, input_ranges: Tensor | None
+    weight: Weight, number_format: str, input_ranges: Tensor | None
 ) -> tuple[Packing, PackedWeight]:
-    layer, input_dim = weight.places[0].module, packer.input_dim(weight)
+    layer, input_dim = weight.places[0].module, Packer.input_dim(weight)
     mask: Mask | None
     if isinstance(layer, PackedLayer):
         tensor = layer.dense_weight()
         mask = layer.mask(weight.name)
     else:
         tensor, mask = weight.tensor.detach(), model_state.mask_of(weight)
-    if not all(each.isfinite() for each in tensor.aminmax()):
+    if not all(extreme.isfinite() for extreme in tensor.aminmax()):
         raise ValueError(
-            f"{weight.name!r} holds NaN or inf, which int8 cannot. Reload it from a good "
+            f"{weight.name!r} holds NaN or inf, which cannot be quantized. Reload it from a good "
             "checkpoint, or repair it with torch.nan_to_num."
         )
     if mask is not None:
         require_pattern(mask, tensor, "quantizing")
-    experts = packer.experts(weight)
-    view, shifts = kernel_view(tensor, input_dim, experts), None
-    if input_ranges is not None:
-        shifts = _shifts(input_ranges, tensor)
+    experts = Packer.experts(weight)
+    smoothing = None if input_ranges is None else _smoothing_exponents(input_ranges, tensor)
     kept = None if mask is None else kernel_view(mask.kept, input_dim, experts)
-    packed = table.quantize(view, kept, shifts)
+    packed = table.quantize(kernel_view(tensor, input_dim, experts), number_format, kept, smoothing)
     return Packing.of(packed, tensor, input_dim, mask, experts), packed
 
 
-def _shifts(input_ranges: Tensor, weight: Tensor) -> Tensor | None:
-    """By the activations alone, so that layers of one input still round it only once."""
-    usual = input_ranges[input_ranges > 0].median()
-    shifts = (_SMOOTHING * (input_ranges / usual).log2()).nan_to_num(0).round()
-    shifts = shifts.clamp(0, _LARGEST_SHIFT)
-    overflows = weight.abs().amax() * 2.0 ** float(shifts.amax()) == torch.inf
-    return shifts if shifts.any() and not overflows else None
+def _smoothing_exponents(input_ranges: Tensor, weight: Tensor) -> Tensor | None:
+    """Return a power-of-two exponent for each input channel, or None if no smoothing applies.
+
+    The exponents depend only on the activations. Layers that share an input therefore get the same
+    exponents, and a fused call can quantize that input once.
+    """
+    median = input_ranges[input_ranges > 0].median()
+    exponents = (_SMOOTHING_STRENGTH * (input_ranges / median).log2()).nan_to_num(0).round()
+    exponents = exponents.clamp(0, _MAX_SMOOTHING_EXPONENT)
+    overflows = weight.abs().amax() * 2.0 ** float(exponents.amax()) == torch.inf
+    return exponents if exponents.any() and not overflows else None

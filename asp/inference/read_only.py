@@ -1,4 +1,4 @@
-"""A stand-in for a tensor that is costly to make, and that must not be written to."""
+"""A lazy, read-only tensor. It is what `layer.weight` returns for a packed layer."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from asp._compat.library import written_arguments
 from asp._compat.tensors import tree_leaves, tree_map_only, without_storage
 from asp.ops.library import define_composite
 
-REFUSAL = "a packed weight cannot be changed. Call asp.unpack(model) first."
+READ_ONLY_MESSAGE = "a packed weight cannot be changed. Call asp.unpack(model) first."
 
-# Its part in a graph, where the compiler looks for writes to it.
+# Marks an unpacked weight in a traced graph, so that the compiler can refuse writes to it.
 read_only = define_composite("read_only(Tensor weight) -> Tensor", torch.clone)
 
 
 class ReadOnly(Tensor):
-    """Knows its shape, dtype and device, and calls `make` whenever its values are read."""
+    """A tensor without storage, which calls `make` whenever its values are read."""
 
     make: Callable[[], Tensor]
 
@@ -31,20 +31,20 @@ class ReadOnly(Tensor):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data":
-            raise RuntimeError(REFUSAL)
+            raise RuntimeError(READ_ONLY_MESSAGE)
         super().__setattr__(name, value)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         written = tree_leaves(list(written_arguments(op, args, kwargs)))
-        if any(isinstance(each, cls) for each in written):
-            raise RuntimeError(REFUSAL)
+        if any(isinstance(tensor, cls) for tensor in written):
+            raise RuntimeError(READ_ONLY_MESSAGE)
         if op is torch.ops.aten.detach.default:
             return cls(args[0].make, args[0].shape, args[0])
-        args, kwargs = tree_map_only(cls, lambda each: each.make(), (args, kwargs))
+        args, kwargs = tree_map_only(cls, lambda tensor: tensor.make(), (args, kwargs))
         result = op(*args, **kwargs)
-        if op.is_view:  # a write through it would be lost
+        if op.is_view:  # A write through the view would be lost, so the view is read-only too.
             return tree_map_only(
                 Tensor, lambda view: cls(view.contiguous, view.shape, view), result
             )

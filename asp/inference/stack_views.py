@@ -1,7 +1,7 @@
-"""What a model's own code gets in place of a packed stack of experts.
+"""The objects that a model's code receives when it reads a packed stack of experts.
 
-Each architecture indexes, transposes and multiplies its stacks in a way of its own. A view follows
-those calls, and hands the products to the kernels. Any other call reads the unpacked values.
+Each architecture indexes, transposes and multiplies its stacks differently. A view records the
+indexing and the transposes, and sends matmuls to the kernels. Other operations unpack the stack.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from torch import Tensor
 from asp._compat.tensors import tree_map_only, without_subclass_functions
 from asp.inference.packed_layers import PackedLayer
 from asp.inference.read_only import ReadOnly
-from asp.ops.experts import experts_product
+from asp.ops.experts import experts_matmul
 from asp.ops.gradients import untrainable
 
 _VIEWS = ("__getitem__", "transpose", "view", "float")
@@ -24,18 +24,22 @@ _MATMULS = ("matmul", "__matmul__", "mm", "bmm")
 _GROUPED = ("grouped_mm", "_grouped_mm", "grouped_mm_fallback")
 
 
-class Matrices:
-    """Some experts of a stack. It is no tensor, so that Dynamo can trace it."""
+class ExpertMatrices:
+    """A selection of the experts in a packed stack. It is not a tensor, so Dynamo can trace it.
+
+    `chosen` holds the selected experts' indices, or None for all. `inputs_last` says whether the
+    input features run along the last dimension of `shape`.
+    """
 
     def __init__(
         self, stack: PackedLayer, shape: Sequence[int], chosen: Tensor | None, inputs_last: bool
     ) -> None:
         self._stack, self._chosen, self._inputs_last = stack, chosen, inputs_last
-        self.shape, self._like = torch.Size(shape), stack.packed_weight().tensors[0]
-        self.dtype, self.device = self._like.dtype, self._like.device
+        self.shape, self._parameter = torch.Size(shape), stack.packed_weight().tensors[0]
+        self.dtype, self.device = self._parameter.dtype, self._parameter.device
 
     @classmethod
-    def of(cls, stack: PackedLayer) -> Matrices:
+    def of(cls, stack: PackedLayer) -> ExpertMatrices:
         shape = stack.packing.weight_shape
         return cls(stack, shape, None, stack.input_dim == len(shape) - 1)
 
@@ -52,13 +56,15 @@ class Matrices:
         if type(index) is int:
             index = torch.tensor(range(self.shape[0])[index], device=self.device)
         shape = (*index.shape, *self.shape[1:])
-        return Matrices(self._stack, shape, index.reshape(-1), self._inputs_last)
+        return ExpertMatrices(self._stack, shape, index.reshape(-1), self._inputs_last)
 
     def transpose(self, dim0: int, dim1: int) -> Any:
         rank, (*leading, rows, columns) = len(self.shape), self.shape
         if self._is_flat() or {dim0 % rank, dim1 % rank} != {rank - 2, rank - 1}:
             return self.dense().transpose(dim0, dim1)
-        return Matrices(self._stack, (*leading, columns, rows), self._chosen, not self._inputs_last)
+        return ExpertMatrices(
+            self._stack, (*leading, columns, rows), self._chosen, not self._inputs_last
+        )
 
     @property
     def T(self) -> Any:
@@ -69,7 +75,7 @@ class Matrices:
         shape = (count, math.prod(self.shape) // (count * columns), columns)
         asked = tuple(sizes[0]) if isinstance(sizes[0], (tuple, list)) else sizes
         if self._is_flat() and asked in (shape, (-1, *shape[1:])):
-            return Matrices(self._stack, shape, None, self._inputs_last)
+            return ExpertMatrices(self._stack, shape, None, self._inputs_last)
         return self.dense().view(*sizes)
 
     def float(self) -> Any:
@@ -83,13 +89,17 @@ class Matrices:
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (y := product(function.__name__, args, kwargs or {})) is not None:
+        if (y := kernel_matmul(function.__name__, args, kwargs or {})) is not None:
             return y
-        args, kwargs = tree_map_only(Matrices, Matrices.dense, (args, kwargs or {}))
+        args, kwargs = tree_map_only(ExpertMatrices, ExpertMatrices.dense, (args, kwargs or {}))
         return function(*args, **kwargs)
 
-    def times(self, x: Tensor, inputs_last: bool, ends: Tensor | None = None) -> Tensor | None:
-        """`x`'s rows through the experts, if the call sums over their inputs."""
+    def multiply(self, x: Tensor, inputs_last: bool, ends: Tensor | None = None) -> Tensor | None:
+        """Multiply the rows of `x` by the experts, or return None if the kernels cannot.
+
+        `inputs_last` says whether the caller's matmul sums over this view's last dimension. `ends`
+        gives the row at which each expert's share of `x` ends, as in a grouped matmul.
+        """
         packing, weight = self._stack.packing, self._stack.packed_weight()
         is_batch = len(self.shape) == 3 and ends is None
         if (
@@ -102,66 +112,70 @@ class Matrices:
         shape = [packing.experts, packing.outputs, packing.shape[1]]
         with torch.no_grad():
             rows = x.reshape(-1, shape[2]).to(self.dtype)
-            y = experts_product(
-                rows, list(weight.tensors), weight.format, shape, self._chosen, ends
-            )
+            y = experts_matmul(rows, list(weight.tensors), weight.format, shape, self._chosen, ends)
         is_cast = torch.is_autocast_enabled("cpu") and ends is None
         y = y.view(*x.shape[:-1], shape[1]).to(
             torch.get_autocast_dtype("cpu") if is_cast else x.dtype
         )
-        sources = [each for each in (x, self._like) if each.requires_grad]
-        return untrainable(y, sources) if sources and torch.is_grad_enabled() else y
+        return untrainable(y, x, self._parameter)
 
     def _is_whole(self) -> bool:
+        """Whether this is the whole stack, with one matrix for each expert."""
         return self._chosen is None and len(self.shape) == 3
 
     def _is_flat(self) -> bool:
+        """Whether this is the whole stack, with all experts concatenated into one matrix."""
         return self._chosen is None and len(self.shape) == 2
 
 
-def product(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-    """None unless the kernels can make this call."""
+def kernel_matmul(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    """Run the torch function `name` on the kernels, or return None if they do not support it."""
     left, right, *more = (*args, None, None)
-    given = {key for key, each in kwargs.items() if each is not None}
-    if isinstance(left, Matrices) and isinstance(right, Tensor) and name == "bmm" and not given:
-        y = left.times(right.mT, True)
+    given = {key for key, value in kwargs.items() if value is not None}
+    if (
+        isinstance(left, ExpertMatrices)
+        and isinstance(right, Tensor)
+        and name == "bmm"
+        and not given
+    ):
+        y = left.multiply(right.mT, True)
         return None if y is None else y.mT
-    if not isinstance(left, Tensor) or not isinstance(right, Matrices):
+    if not isinstance(left, Tensor) or not isinstance(right, ExpertMatrices):
         return None
     if name in _MATMULS and not given:
-        return right.times(left, False)
+        return right.multiply(left, False)
     if name == "linear" and not given and more[0] is None and right.dim() == 2:
-        return right.times(left, True)
+        return right.multiply(left, True)
     if name in _GROUPED and given == {"offs"} and (left.dim(), right.dim()) == (2, 3):
-        return right.times(left, False, kwargs["offs"])
+        return right.multiply(left, False, kwargs["offs"])
     return None
 
 
 class StackView(ReadOnly):
-    """`Matrices` as a tensor, for code that is not being compiled."""
+    """Wraps `ExpertMatrices` in a tensor, for eager code."""
 
-    matrices: Matrices
+    matrices: ExpertMatrices
 
     @staticmethod
-    def of(found: Any) -> Any:
-        if not isinstance(found, Matrices):
-            return found
-        view = StackView(found.dense, found.shape, found._like)
-        view.matrices = found
+    def of(result: Any) -> Any:
+        if not isinstance(result, ExpertMatrices):
+            return result
+        view = StackView(result.dense, result.shape, result._parameter)
+        view.matrices = result
         return view
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        own = [getattr(each, "matrices", each) if type(each) is cls else each for each in args]
-        if own and isinstance(own[0], Matrices):
+        operands = [getattr(arg, "matrices", arg) if type(arg) is cls else arg for arg in args]
+        if operands and isinstance(operands[0], ExpertMatrices):
             if function == Tensor.T.__get__:  # type: ignore[attr-defined]
-                return cls.of(own[0].T) if own[0].dim() == 2 else own[0].T
+                return cls.of(operands[0].T) if operands[0].dim() == 2 else operands[0].T
             if name in _VIEWS and not kwargs:
-                found = getattr(own[0], name)(*args[1:])
-                if isinstance(found, Matrices):
-                    return cls.of(found)
-        if (y := product(name, own, kwargs)) is not None:
+                result = getattr(operands[0], name)(*args[1:])
+                if isinstance(result, ExpertMatrices):
+                    return cls.of(result)
+        if (y := kernel_matmul(name, operands, kwargs)) is not None:
             return y
         with without_subclass_functions():
             return function(*args, **kwargs)

@@ -1,3 +1,3 @@
-"""`torch.ops.asp`. Importing this gives the native ops their fake kernels. Private."""
+"""The ops of `torch.ops.asp`. Importing this package registers the fake kernels of the C++ ops."""
 
 from asp.ops import native as native

@@ -1,4 +1,4 @@
-"""A product with a packed weight where gradients are needed. They go to the dense weight."""
+"""Autograd for matmuls with a packed weight. The gradient goes to the dense weight."""
 
 from __future__ import annotations
 
@@ -22,16 +22,19 @@ def _kept_gradient(grad: Tensor, x: Tensor, kept: Tensor, *rest: Any) -> Tensor:
     tokens = geometry.count_tokens(x, kept.shape)
     if tokens and decision_for(tokens, is_sparse):
         return CPU.kept_gradient(grad, x, kept, geometry)
-    whole = grad.T @ x if geometry.is_linear else conv2d_weight(x, kept.shape, grad, *geometry[:3])
-    is_ready = geometry.is_linear and whole.dtype is torch.float32
-    return (whole if is_ready else _like_kept(grad, x, kept).copy_(whole)).masked_fill_(~kept, 0)
+    full = grad.T @ x if geometry.is_linear else conv2d_weight(x, kept.shape, grad, *geometry[:3])
+    has_output_layout = geometry.is_linear and full.dtype is torch.float32
+    return (full if has_output_layout else _like_kept(grad, x, kept).copy_(full)).masked_fill_(
+        ~kept, 0
+    )
 
 
 def _like_kept(grad: Tensor, x: Tensor, kept: Tensor, *_: object) -> Tensor:
     return x.new_empty(kept.shape, dtype=torch.float32)
 
 
-# The weight's gradient in float32, and zero where it is not kept. A linear's operands are matrices.
+# Computes the weight's gradient in float32 for its kept entries, and zero for the others.
+# For a linear, `grad` and `x` must be matrices.
 weight_gradient = define_kernel(
     f"weight_gradient(Tensor grad, Tensor x, Tensor kept, {GEOMETRY}, bool[] is_sparse) -> Tensor",
     _kept_gradient,
@@ -53,24 +56,24 @@ class _Differentiable(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, dense, kept, *packed), geometry = ctx.saved_tensors, ctx.geometry
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        leading, of_x, of_weight = grad.shape[:-1], None, None
+        leading, grad_x, grad_weight = grad.shape[:-1], None, None
         if geometry.is_linear:
             grad, x = _rows(grad), None if x is None else _rows(x)
         if needs_x and packed:
-            flipped = dense.detach().transpose(0, 1)
-            weight = PackedWeight(ctx.format, packed, tuple(flipped.shape))
-            of_x = multiply(grad, flipped, weight, geometry.backwards, None, ctx.is_input_sparse)
+            swapped = dense.detach().transpose(0, 1)
+            weight = PackedWeight(ctx.format, packed, tuple(swapped.shape))
+            grad_x = multiply(grad, swapped, weight, geometry.backwards, None, ctx.is_input_sparse)
         if needs_weight and kept is not None:
-            of_weight = weight_gradient(grad, x, kept, *geometry, ctx.is_weight_sparse)
-        wanted = [needs_x and of_x is None, needs_weight and of_weight is None, False]
+            grad_weight = weight_gradient(grad, x, kept, *geometry, ctx.is_weight_sparse)
+        wanted = [needs_x and grad_x is None, needs_weight and grad_weight is None, False]
         if any(wanted):
             gradients = _dense_gradients(grad, x, dense.to(grad.dtype), geometry, wanted)
-            of_x = gradients[0] if wanted[0] else of_x
-            of_weight = gradients[1] if wanted[1] else of_weight
-        if of_x is not None and geometry.is_linear:
-            of_x = of_x.view(*leading, dense.shape[1])
-        of_bias = grad.sum(dim=0 if geometry.is_linear else (0, 2, 3)) if needs_bias else None
-        return of_x, of_weight, of_bias, *[None] * 12
+            grad_x = gradients[0] if wanted[0] else grad_x
+            grad_weight = gradients[1] if wanted[1] else grad_weight
+        if grad_x is not None and geometry.is_linear:
+            grad_x = grad_x.view(*leading, dense.shape[1])
+        grad_bias = grad.sum(dim=0 if geometry.is_linear else (0, 2, 3)) if needs_bias else None
+        return grad_x, grad_weight, grad_bias, *[None] * 12
 
 
 def _rows(tensor: Tensor) -> Tensor:
@@ -87,9 +90,10 @@ def _dense_gradients(
     )
 
 
-# Without `transposed` the input's gradient is dense, and without `kept` the weight's is whole.
-differentiable_product = define_composite(
-    "differentiable_product(Tensor x, Tensor dense, Tensor? bias, "
+# `transposed` is the packed transpose of the weight. If it is empty, a dense matmul computes the
+# input gradient. If the mask `kept` is None, the weight gradient includes the pruned entries.
+differentiable_matmul = define_composite(
+    "differentiable_matmul(Tensor x, Tensor dense, Tensor? bias, "
     "Tensor[] packed, str format, bool[] is_sparse, "
     "Tensor[] transposed, str transposed_format, bool[] is_input_gradient_sparse, "
     f"Tensor? kept, bool[] is_weight_gradient_sparse, {GEOMETRY}) -> Tensor",
@@ -101,7 +105,7 @@ def refuse_training(*arguments: object) -> NoReturn:
     raise RuntimeError("a packed model cannot be trained. Call asp.unpack(model) first.")
 
 
-# An op, because a compiler traces the backward pass even if it never runs.
+# An op raises the error, because the compiler traces the backward pass even if it never runs.
 _refused_gradient = define_kernel(
     "refused_gradient(Tensor grad, SymInt[] shape) -> Tensor",
     refuse_training,
@@ -113,15 +117,20 @@ class _Untrainable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, y: Tensor, *sources: Tensor) -> Tensor:
         ctx.shapes = [source.shape for source in sources]
-        return y.clone()  # so that the caller may write to it
+        return y.clone()  # The copy lets the caller modify the result in place.
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return None, *(_refused_gradient(grad, shape) for shape in ctx.shapes)
 
 
-# `y`, tied to the sources that it came from so that a backward pass through it raises.
-untrainable = define_composite(
+_untrainable = define_composite(
     "untrainable(Tensor y, Tensor[] sources) -> Tensor",
     lambda y, sources: _Untrainable.apply(y, *sources),
 )
+
+
+def untrainable(y: Tensor, *inputs: Tensor | None) -> Tensor:
+    """Return `y` such that a backward pass to any of the `inputs` raises a clear error."""
+    sources = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
+    return _untrainable(y, sources) if sources and torch.is_grad_enabled() else y

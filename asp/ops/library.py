@@ -1,7 +1,7 @@
-"""Defining ops in Python: those that choose among kernels at run time, and those with gradients.
+"""Helpers that define `torch.ops.asp` ops in Python.
 
-`Library` costs a fraction of `custom_op` a call. Inductor's disk cache knows an op only by name:
-rename one whose schema or decomposition changes.
+They use `torch.library.Library`, whose calls are much cheaper than those of `custom_op`. Inductor's
+disk cache identifies an op by name, so rename an op when its schema or its decomposition changes.
 """
 
 from __future__ import annotations
@@ -19,19 +19,19 @@ def register_fake(op: Any, fake: Callable[..., Any]) -> None:
 
 
 def skip_autograd(op: Any) -> None:
-    """For an `out` variant, which only compiled code calls: autograd's fallback costs each call."""
+    """Save the cost of autograd's fallback for an `out` variant, which only compiled code calls."""
     _library.impl(op, torch.library.fallthrough_kernel, "Autograd")
 
 
 def define_kernel(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """An op without gradients."""
+    """Define an op that has no gradient and stays opaque to the compiler."""
     op = _define(schema, kernel, "CompositeExplicitAutograd")
     register_fake(op, fake)
     return op
 
 
 def define_composite(schema: str, function: Callable[..., Any]) -> Any:
-    """An op that tracing replaces by what it calls, so its autograd costs nothing at run time."""
+    """Define an op that tracing decomposes, so that it costs nothing in compiled code."""
     return _define(schema, function, "CompositeImplicitAutograd")
 
 

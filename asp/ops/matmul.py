@@ -1,6 +1,7 @@
-"""A product with a packed weight, as the compiler puts it into a graph.
+"""The matmul with a packed weight that the compiler inserts into a graph.
 
-The autotuner has run by then. `is_sparse` holds its decision for each bucket of token counts.
+`is_sparse` holds the autotuner's decisions: one for each bucket of token counts, where the buckets
+are powers of two. If they differ, the op `matmul_by_size` picks the kernel on each call.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from asp.backends.autotune import or_dense
+from asp.backends.autotune import run_or_fall_back
 from asp.backends.cpu import CPU
 from asp.backends.devices import backend_for
 from asp.backends.matmul import Epilogue, Geometry
@@ -31,33 +32,35 @@ def multiply(
     bias: Tensor | None,
     is_sparse: Sequence[bool],
 ) -> Tensor:
-    """The native op, wherever no choice is left to make."""
+    """Call the dense op, the native sparse op, or the op that chooses between them."""
     if not any(is_sparse):
         return geometry.dense(x, dense, Epilogue(bias=bias))
     if all(is_sparse) and packed.format in WITH_KERNELS:
         return CPU.run(x, packed, geometry, Epilogue(bias=bias))
     weight = (dense, list(packed.tensors), packed.format)
-    return product_by_size(x, *weight, None, bias, None, "none", *geometry, list(is_sparse))
+    return matmul_by_size(x, *weight, None, bias, None, "none", *geometry, list(is_sparse))
 
 
-def _by_size(x: Tensor, dense: Tensor, packed: Sequence[Tensor], format: str, *rest: Any) -> Tensor:
+def _matmul_by_size(
+    x: Tensor, dense: Tensor, packed: Sequence[Tensor], format: str, *rest: Any
+) -> Tensor:
     epilogue, geometry, is_sparse = Epilogue(*rest[:4]), Geometry.of(*rest[4:8]), rest[8]
     tokens = geometry.count_tokens(x, dense.shape)
     if not (tokens and decision_for(tokens, is_sparse)):
-        return _by_dense(x, dense, geometry, epilogue)
+        return _dense_matmul(x, dense, geometry, epilogue)
     backend, weight = backend_for(x), PackedWeight(format, packed, dense.shape)
-    y, failure = or_dense(
+    y, failure = run_or_fall_back(
         backend,
         (x.device, x.dtype, dense.shape, tokens),
         lambda: backend.run(x, weight, geometry, epilogue),
-        lambda: _by_dense(x, dense, geometry, epilogue),
+        lambda: _dense_matmul(x, dense, geometry, epilogue),
     )
     if failure is not None:
         runs.note(dense, runs.OUTPUT, failure)
     return y
 
 
-def _by_dense(x: Tensor, dense: Tensor, geometry: Geometry, epilogue: Epilogue) -> Tensor:
+def _dense_matmul(x: Tensor, dense: Tensor, geometry: Geometry, epilogue: Epilogue) -> Tensor:
     y = geometry.dense(x, dense, epilogue)
     if geometry.is_linear:
         return y.contiguous()
@@ -65,9 +68,9 @@ def _by_dense(x: Tensor, dense: Tensor, geometry: Geometry, epilogue: Epilogue) 
     return y if y.stride() == expected.stride() else expected.copy_(y)
 
 
-product_by_size = define_kernel(
-    "product_by_size(Tensor x, Tensor dense, Tensor[] packed, str format, Tensor? scale, "
+matmul_by_size = define_kernel(
+    "matmul_by_size(Tensor x, Tensor dense, Tensor[] packed, str format, Tensor? scale, "
     f"Tensor? bias, Tensor? residual, str activation, {GEOMETRY}, bool[] is_sparse) -> Tensor",
-    _by_size,
+    _matmul_by_size,
     lambda x, dense, *rest: Geometry.of(*rest[6:10]).empty_output(x, dense.shape),
 )

@@ -1,4 +1,4 @@
-"""Fake kernels of the ops in csrc/bindings/torch_ops.cpp, by which torch traces them."""
+"""Fake kernels for the ops in csrc/bindings/torch_ops.cpp. They give torch the output shapes."""
 
 from __future__ import annotations
 
@@ -20,11 +20,13 @@ def _like(matrix: Tensor) -> Tensor:
 
 
 def _linears(count: int, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    """Each fused linear's arguments end with its outputs, its inputs and its activation."""
     ends = range(len(rest) // count, len(rest) + 1, len(rest) // count)
     return tuple(LINEAR.empty_output(x, rest[end - 3 : end - 1]) for end in ends)
 
 
-# By op, whatever the format: its tensors come first, so the others are counted from the end.
+# One function serves all formats of an op. A format's tensors come first and vary in number, so the
+# other arguments are indexed from the end.
 _FAKES: dict[str, Callable[..., Any]] = {
     "packed_linear": lambda x, *rest: LINEAR.empty_output(x, rest[-3:-1]),
     "packed_linear_add": lambda x, *rest: LINEAR.empty_output(x, rest[-3:-1]),
@@ -48,8 +50,8 @@ def is_native(target: object) -> bool:
 
 
 def _fake(name: str, returns: bool, *arguments: Any, out: Tensor | None = None) -> Any:
-    # It serves real tensors too, if one of them is on the meta device.
-    if len({each.device for each in (*arguments, out) if isinstance(each, Tensor)}) > 1:
+    # torch also calls a fake kernel in eager mode if any argument is on the meta device.
+    if len({arg.device for arg in (*arguments, out) if isinstance(arg, Tensor)}) > 1:
         raise ValueError("asp's kernels need all their tensors on the CPU.")
     result = _FAKES[name](*arguments)
     return None if not returns else result if out is None else out

@@ -1,4 +1,4 @@
-"""Choosing a transposable 2:4 mask anew on every call, and multiplying under it."""
+"""The ops behind `asp.training`, which choose a new transposable 2:4 mask on every call."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from asp import _native
 from asp.backends import triton_mask
-from asp.backends.autotune import autotune, or_dense
-from asp.backends.backend import Layout, Problem
+from asp.backends.autotune import autotune, run_or_fall_back
+from asp.backends.backend import TuningProblem, WeightTraits
 from asp.backends.cpu import CPU
 from asp.backends.devices import backend_for, unsupported_reason
 from asp.backends.matmul import LINEAR, Epilogue
@@ -32,7 +32,7 @@ class _NotTwoFour(Exception):
 
 
 def masked(matrix: Tensor) -> Tensor:
-    """`matrix` under its best 2D 2:4 mask. NaN and inf rank highest, so they are not hidden."""
+    """Apply the best transposable 2:4 mask. NaN and inf are kept, so that they stay visible."""
     if matrix.dim() != 2 or not matrix.is_floating_point():
         raise ValueError(f"expected a matrix of floats, got {matrix.dtype} {list(matrix.shape)}.")
     matrix = matrix.contiguous()
@@ -47,7 +47,7 @@ def masked(matrix: Tensor) -> Tensor:
 
 
 def masked_and_packed(matrix: Tensor, dtype: torch.dtype, is_transposed: bool) -> PackedWeight:
-    """`masked(matrix).to(dtype)` or its transpose, packed without the matrix in between."""
+    """Pack `masked(matrix).to(dtype)` or its transpose, without building the masked matrix."""
     packed = TWO_FOUR.empty(matrix.shape[::-1] if is_transposed else matrix.shape, dtype)
     _sparsify_into(matrix, *packed.tensors, is_transposed)
     return packed
@@ -58,7 +58,7 @@ masked_matrix = define_kernel(
 )
 
 
-def _product_shape(
+def _output_shape(
     sparse: Tensor, dense: Tensor, is_weight: bool, is_transposed: bool
 ) -> tuple[int, int]:
     if not (
@@ -78,71 +78,73 @@ def _product_shape(
 def _fake(
     sparse: Tensor, dense: Tensor, bias: Tensor | None, dtype: torch.dtype, *options: Any
 ) -> Tensor:
-    return dense.new_empty(_product_shape(sparse, dense, *options[:2]), dtype=dtype)
+    return dense.new_empty(_output_shape(sparse, dense, *options[:2]), dtype=dtype)
 
 
-def _product(sparse: Tensor, dense: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+def _masked_matmul(sparse: Tensor, dense: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     dtype, is_weight, is_transposed, is_masked, kernels = options
     device = sparse.device.type
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        with torch.autocast(device, enabled=False):  # the op's output dtype is already fixed
-            return _product(sparse, dense, bias, *options)
-    _product_shape(sparse, dense, is_weight, is_transposed)
-    is_flipped = not (is_weight or is_transposed)
+        with torch.autocast(device, enabled=False):  # The op's output dtype is already fixed.
+            return _masked_matmul(sparse, dense, bias, *options)
+    _output_shape(sparse, dense, is_weight, is_transposed)
+    is_left_operand = not (is_weight or is_transposed)  # See the table at the end of the file.
     other, bias = dense.to(dtype), None if bias is None else bias.to(dtype)
 
     def matrix() -> Tensor:
         result = (sparse if is_masked else masked(sparse)).to(dtype)
         return result.T if is_transposed else result
 
-    def by_dense() -> Tensor:
-        return F.linear(*((matrix(), other) if is_flipped else (other, matrix())), bias)
+    def run_dense() -> Tensor:
+        return F.linear(*((matrix(), other) if is_left_operand else (other, matrix())), bias)
 
-    def by_sparse() -> Tensor:
+    def run_sparse() -> Tensor:
         if backend is not CPU:
             packed = backend.pack(matrix(), is_two_four=True)
-        elif is_masked:  # that was a guess, which packing checks
+        elif is_masked:  # Packing returns None if the matrix turns out not to be 2:4.
             packed = TWO_FOUR.pack(matrix())
         else:
             packed = masked_and_packed(sparse, dtype, is_transposed)
         if packed is None:
             raise _NotTwoFour
-        if not is_flipped:
+        if not is_left_operand:
             return backend.run(other, packed, LINEAR, Epilogue(bias=bias))
-        y = backend.run_flipped(other, packed)
+        y = backend.run_transposed(other, packed)
         return y if bias is None else y.add_(bias)
 
     weight, x = (sparse, dense) if is_weight else (dense, sparse)
     if (reason := unsupported_reason(sparse, dtype)) is not None:
-        result, run = by_dense(), Run(DENSE, reason)
+        result, run = run_dense(), Run(DENSE, reason)
     else:
         backend, shape = backend_for(sparse), (len(weight), sparse.shape[1])
-        kind, layout = ("sparsifying", *options[1:4]), Layout(TWO_FOUR.name, dtype, 0.5)
-        problem = Problem(kind, shape, layout, len(x) if 0 not in shape else 0, repacks=True)
-        try:  # nothing knows this op's shapes before it runs, so it is tuned on its operands
-            run = autotune(backend, problem, kernels, lambda: (by_sparse, by_dense))
+        kind, layout = ("sparsifying", *options[1:4]), WeightTraits(TWO_FOUR.name, dtype, 0.5)
+        problem = TuningProblem(kind, shape, layout, len(x) if 0 not in shape else 0, repacks=True)
+        try:  # The shapes are not known before the op runs, so it is tuned on its real operands.
+            run = autotune(backend, problem, kernels, lambda: (run_sparse, run_dense))
             if run.kernel == DENSE:
-                result = by_dense()
+                result = run_dense()
             else:
-                result, failure = or_dense(backend, (sparse.device, problem), by_sparse, by_dense)
+                result, failure = run_or_fall_back(
+                    backend, (sparse.device, problem), run_sparse, run_dense
+                )
                 run = failure or run
         except _NotTwoFour:
-            result, run = by_dense(), NOT_SPARSE
+            result, run = run_dense(), NOT_SPARSE
     if type(weight) is nn.Parameter:
         runs.note(weight, INPUT_GRADIENT if is_transposed else OUTPUT, run)
     return result
 
 
-# With S = masked(sparse), or `sparse` itself if it `is_masked`:
+# Let S be `masked(sparse)`, or `sparse` itself if `is_masked`. The op computes:
 #
-#                    not is_transposed      is_transposed
-#     is_weight      dense @ S.T + bias     dense @ S        the output; the input's gradient
-#     an input       S @ dense.T + bias     dense @ S        the output; the weight's gradient
+#     `sparse` is    forward (not is_transposed)    backward (is_transposed)
+#     the weight     dense @ S.T + bias             dense @ S, the input gradient
+#     the input      S @ dense.T + bias             dense @ S, the weight gradient
 #
-# The backward pass chooses the mask again. That costs little, and saves holding it.
-masked_product = define_kernel(
-    "masked_product(Tensor sparse, Tensor dense, Tensor? bias, ScalarType dtype, "
+# The backward pass chooses the mask again, which is cheap and saves keeping it in memory.
+masked_matmul = define_kernel(
+    "masked_matmul(Tensor sparse, Tensor dense, Tensor? bias, ScalarType dtype, "
     "bool is_weight, bool is_transposed, bool is_masked, str kernels) -> Tensor",
-    _product,
+    _masked_matmul,
     _fake,
 )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from asp.state.runs import Run
@@ -13,7 +12,7 @@ from asp.state.weights import Place
 
 class Contents(NamedTuple):
     kept: Tensor  # boolean, in the weight's shape
-    dtype: torch.dtype
+    dtype: str  # Such as "float32", or the number format of a quantized weight.
     run: Run
 
 

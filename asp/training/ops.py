@@ -11,7 +11,7 @@ from torch import Tensor
 from asp.masks.checks import holds
 from asp.masks.pattern import NM
 from asp.ops.library import define_composite, define_kernel
-from asp.ops.sparsify import masked_matrix, masked_product
+from asp.ops.sparsify import masked_matmul, masked_matrix
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -75,7 +75,7 @@ sparsify_like = define_composite(
 
 
 class _Product(torch.autograd.Function):
-    """`masked_product`. The gradient passes straight through to the sparse operand."""
+    """`masked_matmul`. The gradient passes straight through to the sparse operand."""
 
     @staticmethod
     def forward(
@@ -85,7 +85,7 @@ class _Product(torch.autograd.Function):
         ctx.save_for_backward(
             sparse if ctx.needs_input_grad[1] else None, dense if ctx.needs_input_grad[0] else None
         )
-        return masked_product(sparse, dense, bias, *options)
+        return masked_matmul(sparse, dense, bias, *options)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

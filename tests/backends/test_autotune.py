@@ -104,7 +104,7 @@ def test_a_surprising_loss_gets_a_longer_rematch(timings, monkeypatch):
         clock[0] += 1.0 if clock[0] < busy_until else cost
 
     monkeypatch.setattr(autotune, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr(Cpu, "wins_by_rule", lambda *_: True)
+    monkeypatch.setattr(Cpu, "wins_by_heuristic", lambda *_: True)
     monkeypatch.setattr(Trial, "candidates", lambda *_: [lambda: lap(0.25), lambda: lap(0.5)])
     model = layer()
     asp.compile(model, backend="eager")(torch.ones(128, 512))
@@ -129,7 +129,7 @@ def test_a_decision_on_disk_serves_the_next_process(timings, monkeypatch, tokens
 def test_it_serves_no_other_machine_version_or_shape(timings, monkeypatch, change):
     in_a_new_process(monkeypatch)
     if change == "processor":
-        monkeypatch.setattr("asp.backends.cpu._processor", lambda: "another")
+        monkeypatch.setattr("asp.backends.cpu.processor_id", lambda: "another")
     if change == "version":
         monkeypatch.setattr("asp.backends.tuning_cache._software", lambda: "another")
     in_a_new_process(monkeypatch, model=pruned(nn.Linear(256, 512)) if change == "shape" else None)
@@ -162,7 +162,7 @@ def test_a_cache_that_cannot_be_written_only_costs_time(timings, monkeypatch, un
 
 
 def test_a_surprising_loss_under_load_is_not_kept_for_good(timings, monkeypatch, untuned):
-    monkeypatch.setattr(Cpu, "wins_by_rule", lambda *_: True)
+    monkeypatch.setattr(Cpu, "wins_by_heuristic", lambda *_: True)
     monkeypatch.setattr(autotune, "_measure", lambda *_: (0.9, False))
     assert in_a_new_process(monkeypatch)[0] == "dense"
     assert not untuned.exists()

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 import asp
 from asp.backends.matmul import ACTIVATIONS
-from asp.formats.table import INT8
+from asp.formats.table import QUANTIZED
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 PATTERNS = {"2:4 int8": (2, 4), "8:16 int8": (8, 16), "dense int8": None}
-formats = pytest.mark.parametrize("format", INT8.values(), ids=INT8)
+formats = pytest.mark.parametrize("format", QUANTIZED.values(), ids=QUANTIZED)
 SCALE_GROUP = 128
 
 
@@ -110,7 +110,7 @@ def test_an_outlier_costs_only_its_own_group_precision(format):
 @formats
 def test_shifts_move_size_from_the_inputs_to_the_weights(format):
     x, weight, shifts = whole_input(9, 70), whole_weight(format, 20, 70), torch.randint(8, (70,))
-    y = linear(format, x * 2.0**shifts, weight / 2.0**shifts, shifts=shifts)
+    y = linear(format, x * 2.0**shifts, weight / 2.0**shifts, smoothing=shifts)
     assert torch.equal(y, exact(x, weight))
 
 
@@ -149,7 +149,7 @@ def test_zeros_give_zeros_and_extreme_sizes_keep_their_precision(format):
 def test_bias_residual_and_activation(format, activation):
     x, weight = whole_input(11, 90), whole_weight(format, 37, 90)
     bias, residual, own = torch.randn(37), torch.randn(37, 11).T, format.pack(weight).tensors
-    y = format.linear_add(x / 2**14, *own, residual, bias, 37, 90, activation)
+    y = format.fused_linears["add"](x / 2**14, *own, residual, bias, 37, 90, activation)
     expected = ACTIVATIONS[activation](exact(x, weight) / 2**14 + bias + residual)
     torch.testing.assert_close(y, expected)
 
@@ -161,9 +161,9 @@ def test_joined_linears_equal_separate_ones(format, tokens, shifted):
     x, shifts, arguments = torch.randn(tokens, 200), torch.randint(4, (200,)), []
     for at, (outputs, activation) in enumerate([(70, "silu"), (9, "none"), (48, "relu")]):
         weight = whole_weight(format, outputs, 200)
-        own = format.pack(weight, shifts=shifts if at in shifted else None).tensors
+        own = format.pack(weight, smoothing=shifts if at in shifted else None).tensors
         arguments.append((*own, torch.randn(outputs) if at else None, outputs, 200, activation))
-    for op, count in ((format.linear_pair, 2), (format.linear_triple, 3)):
+    for op, count in ((format.fused_linears["pair"], 2), (format.fused_linears["triple"], 3)):
         results = op(x, *(each for own in arguments[:count] for each in own))
         for y, own in zip(results, arguments[:count], strict=True):
             assert torch.equal(y, format.linear(x, *own))

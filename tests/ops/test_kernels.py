@@ -116,7 +116,7 @@ def test_an_input_with_any_strides(tokens, structure):
     for x in (*views, room[:1, :44].expand(tokens, 44)):
         exact = x.double() @ weight.double().T
         assert_rounds_to(multiply(x, pack(weight)), exact)
-        assert_rounds_to(CPU.run_flipped(x, pack(weight)), exact.T)
+        assert_rounds_to(CPU.run_transposed(x, pack(weight)), exact.T)
 
 
 @pytest.mark.parametrize("tokens", [1, 7, 200])

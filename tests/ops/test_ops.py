@@ -10,7 +10,7 @@ import asp
 import asp.ops.experts
 import asp.training
 from asp.formats import table
-from asp.formats.table import GENERAL, INT8, TWO_FOUR, WITH_KERNELS
+from asp.formats.table import GENERAL, QUANTIZED, TWO_FOUR, WITH_KERNELS
 from asp.ops.sparsify import masked
 
 ops = torch.ops.asp
@@ -24,8 +24,8 @@ def sparse(*shape):
 
 
 def packed(format, weight):
-    if format.name in INT8:
-        return list(format.pack(weight, shifts=torch.arange(weight.shape[1]) % 3).tensors)
+    if format.name in QUANTIZED:
+        return list(format.pack(weight, smoothing=torch.arange(weight.shape[1]) % 3).tensors)
     return list(format.trimmed(format.pack(weight)).tensors)
 
 
@@ -43,17 +43,17 @@ def samples():
             yield format.linear, (each, *own, bias, 6, 10, "gelu")
         stack, ends = packed(format, sparse(32, 10)), torch.tensor([1, 3])
         for chosen in (None, torch.tensor([1, 0])):
-            yield ops.experts_product.default, (x, stack, format.name, [2, 6, 10], chosen, ends)
+            yield ops.experts_matmul.default, (x, stack, format.name, [2, 6, 10], chosen, ends)
         for last in (False, True):
             yield (
                 format.convolution,
                 (image, *taps, bias, bias, grad, [6, 8, 3, 3], *STEPS, last, "relu"),
             )
-        if format.name in INT8:
+        if format.name in QUANTIZED:
             linear = (*own, bias, 6, 10, "silu")
-            yield format.linear_add, (x, *own, x[:, :6], None, 6, 10, "relu")
-            yield format.linear_pair, (x, *linear * 2)
-            yield format.linear_triple, (x, *linear * 3)
+            yield format.fused_linears["add"], (x, *own, x[:, :6], None, 6, 10, "relu")
+            yield format.fused_linears["pair"], (x, *linear * 2)
+            yield format.fused_linears["triple"], (x, *linear * 3)
             continue
         yield getattr(ops.unpacked, format.overload), (*own, 6, 10)
         yield getattr(ops.check_packed, format.overload), (*own, 6, 10)
@@ -68,15 +68,15 @@ def samples():
     yield ops.kept_entries.default, (grad, image, torch.rand(6, 72) < 0.5, [6, 8, 3, 3], *STEPS)
     for is_sparse in ([True], [False]):
         epilogue = (None, bias, None, "relu")
-        yield ops.product_by_size.default, (x, w, own, "2:4", *epilogue, *LINEAR, is_sparse)
+        yield ops.matmul_by_size.default, (x, w, own, "2:4", *epilogue, *LINEAR, is_sparse)
         yield (
-            ops.product_by_size.default,
+            ops.matmul_by_size.default,
             (image, kernel, taps, "2:4", *epilogue, *STEPS, True, is_sparse),
         )
         yield ops.weight_gradient.default, (x[:, :6], x, w != 0, *LINEAR, is_sparse)
         yield ops.weight_gradient.default, (grad, image, kernel != 0, *STEPS, False, is_sparse)
     yield (
-        ops.differentiable_product.default,
+        ops.differentiable_matmul.default,
         (
             *trained(x, w, bias),
             own,
@@ -91,7 +91,7 @@ def samples():
         ),
     )
     yield (
-        ops.differentiable_product.default,
+        ops.differentiable_matmul.default,
         (
             *trained(image, kernel, bias),
             taps,
@@ -113,7 +113,7 @@ def samples():
     yield ops.sparsify.default, (*trained(x), False)
     yield ops.sparsify_like.default, (*trained(w), masked(w), True)
     for is_weight in (False, True):
-        yield ops.masked_product.default, (w, x, None, x.dtype, is_weight, False, False, "sparse")
+        yield ops.masked_matmul.default, (w, x, None, x.dtype, is_weight, False, False, "sparse")
         yield (
             ops.sparsifying_linear.default,
             (*trained(x, w, bias), x.dtype, is_weight, False, "sparse"),
@@ -145,13 +145,13 @@ def test_no_op_is_left_out():
 
 def test_a_small_batch_gets_the_dense_product_with_the_same_epilogue():
     x, weight = torch.randn(3, 8), torch.randn(4, 8)
-    y = ops.product_by_size(
+    y = ops.matmul_by_size(
         x, weight, [], "", None, None, None, "relu", *LINEAR, [False] * 3 + [True]
     )
     assert torch.equal(y, F.linear(x, weight).relu())
     x, weight, bias = torch.randn(2, 8, 6, 5), torch.randn(4, 8, 3, 3), torch.randn(4)
     y = F.conv2d(x, weight, None, *STEPS)
-    fused = ops.product_by_size(x, weight, [], "", bias, bias, y, "relu", *STEPS, False, [False])
+    fused = ops.matmul_by_size(x, weight, [], "", bias, bias, y, "relu", *STEPS, False, [False])
     torch.testing.assert_close(fused, (y * bias[:, None, None] + bias[:, None, None] + y).relu())
 
 
@@ -221,7 +221,7 @@ def test_packed_tensors_of_another_shape_or_dtype_raise(format, damage):
 def test_a_size_that_the_tensors_do_not_hold_raises(format, size):
     weight = format.pack(sparse(40, 72))._replace(shape=size)
     for read in (
-        table.check if format.name in INT8 else table.unpack,
+        table.check if format.name in QUANTIZED else table.unpack,
         lambda weight: format.linear(torch.ones(72), *weight.tensors, None, *size, "none"),
     ):
         with pytest.raises(ValueError, match="no weight of shape"):

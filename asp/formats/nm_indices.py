@@ -1,0 +1,69 @@
+"""How the quantized N:M formats record which entries of each group of m inputs they store.
+
+Each group has n slots. A slot holds a value and that value's index within the group. The indices
+of a group ascend. A slot that is not needed repeats the previous index and holds the value 0, and
+an empty group is marked by a first index that is greater than its second. The indices therefore
+preserve the mask even where a kept value was rounded to zero.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from asp.masks.pattern import NM
+
+LANE = 4  # The number of consecutive bytes that belong to one row in each line of a panel.
+
+
+class NMIndices:
+    """Converts between dense rows and their kept values with bit-packed indices."""
+
+    def __init__(self, pattern: NM) -> None:
+        self.n, self.m, self.bits = pattern.n, pattern.m, (pattern.m - 1).bit_length()
+
+    def compress(self, rows: Tensor, kept: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Return each row's values and index bytes, or None if a group keeps more than n."""
+        powers = 2.0 ** torch.arange(self.m, dtype=torch.float32, device=rows.device)
+        bitmasks = (kept.reshape(-1, self.m) * powers).sum(dim=1).long()
+        counts, indices, is_used = (column[bitmasks] for column in _slot_table(self.n, self.m))
+        if counts.amax() > self.n:
+            return None
+        values = rows.reshape(-1, self.m).gather(1, indices.long()) * is_used
+        lines = indices.view(len(rows), -1, 8 // self.bits, LANE).unbind(2)
+        shifted = (line << position * self.bits for position, line in enumerate(lines))
+        return values.view(len(rows), -1), functools.reduce(torch.bitwise_or, shifted).flatten(1)
+
+    def expand(self, values: Tensor, index_bytes: Tensor) -> Tensor:
+        """The inverse of `compress`."""
+        return self._scatter(values.unflatten(-1, (-1, self.n)), self._decode(index_bytes))
+
+    def kept(self, index_bytes: Tensor) -> Tensor:
+        """Return the mask that `compress` was given."""
+        indices = self._decode(index_bytes)
+        is_used = (indices[..., 1:2] >= indices[..., :1], indices[..., 1:] > indices[..., :-1])
+        return self._scatter(torch.cat(is_used, dim=-1).to(torch.int8), indices).bool()
+
+    def _decode(self, index_bytes: Tensor) -> Tensor:
+        """Return the indices as [..., groups, n]."""
+        lanes = index_bytes.unflatten(-1, (-1, LANE))
+        lines = [lanes >> shift & self.m - 1 for shift in range(0, 8, self.bits)]
+        return torch.stack(lines, dim=-2).flatten(-3).unflatten(-1, (-1, self.n))
+
+    def _scatter(self, slots: Tensor, indices: Tensor) -> Tensor:
+        groups = slots.new_zeros(*slots.shape[:-1], self.m)
+        return groups.scatter_add_(-1, indices.long(), slots).flatten(-2)
+
+
+@functools.cache
+def _slot_table(n: int, m: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For each mask of a group: the number kept, each slot's index, and which slots are used."""
+    with torch.device("cpu"):
+        bits = torch.arange(1 << m)[:, None] >> torch.arange(m) & 1
+        counts, slots = bits.sum(dim=1, keepdim=True), torch.arange(n)
+    ascending = bits.argsort(dim=1, descending=True, stable=True)
+    indices = ascending.gather(1, slots.minimum(counts - 1).clamp(min=0))
+    indices[0, 0] = 1  # This marks the empty group.
+    return counts[:, 0].to(torch.uint8), indices.to(torch.uint8), slots < counts

@@ -1,0 +1,56 @@
+"""The base class of the formats that round a weight's values to small integers."""
+
+from __future__ import annotations
+
+import abc
+
+import torch
+from torch import Tensor
+
+from asp.formats.format import PackedWeight
+from asp.formats.panels import PanelFormat, weight_of
+from asp.masks.pattern import NM
+
+
+class QuantizedFormat(PanelFormat):
+    """It has two parameters: the bit width, and the N:M pattern or None for a dense format."""
+
+    number_format: str
+
+    def __init__(self, overload: str, bits: int, pattern: NM | None) -> None:
+        super().__init__(overload)
+        self.bits, self.pattern, self.is_sparse = bits, pattern, pattern is not None
+        self.number_format = f"int{bits}"
+        prefix = "dense" if pattern is None else f"{pattern.n}:{pattern.m}"
+        self.name = f"{prefix} {self.number_format}"
+
+    @property
+    def bits_per_weight(self) -> float:
+        """The size of the values and their indices, without scales and padding."""
+        if self.pattern is None:
+            return self.bits
+        return (self.bits + (self.pattern.m - 1).bit_length()) * self.pattern.n / self.pattern.m
+
+    @abc.abstractmethod
+    def pack(
+        self, dense: Tensor, kept: Tensor | None = None, smoothing: Tensor | None = None
+    ) -> PackedWeight | None:
+        """Quantize a weight, or return None if it does not have the format's pattern.
+
+        Args:
+            dense: The weight, with its pruned entries set to zero.
+            kept: The weight's mask, which may keep zeros too. By default, the non-zeros are kept.
+            smoothing: An exponent for each input channel. The channel's weights are multiplied
+                by 2 ** exponent, and the kernels divide its activations by the same factor.
+        """
+
+    @abc.abstractmethod
+    def rows(self, weight: PackedWeight, row_indices: Tensor) -> Tensor:
+        """Dequantize some rows of the weight's matrix, as an embedding lookup needs."""
+
+    def unpack(self, weight: PackedWeight) -> Tensor:
+        return weight_of(self.rows(weight, all_rows(weight)), weight.shape)
+
+
+def all_rows(weight: PackedWeight) -> Tensor:
+    return torch.arange(weight.shape[0], device=weight.tensors[0].device)

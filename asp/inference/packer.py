@@ -1,0 +1,194 @@
+"""Decides which weights can be packed, and replaces them. `pack`, `quantize` and loading use it."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from asp import _native
+from asp._compat.modules import convolves_like
+from asp._compat.rescaled_weights import rescaled_linears
+from asp._compat.tensors import quantized_dtype
+from asp.formats import table
+from asp.formats.format import PackedWeight
+from asp.formats.panels import DTYPES
+from asp.inference import foreign_saves
+from asp.inference.packed_layers import (
+    PackedLayer,
+    make_packed,
+)
+from asp.inference.packed_stacks import PackedStack, pack_stack
+from asp.inference.packing import Packing, kernel_view
+from asp.layers import fused_path
+from asp.layers.experts import count_experts, stacks_of
+from asp.masks.checks import infer_pattern
+from asp.state import model_state, runs
+from asp.state.mask import Mask
+from asp.state.weights import Place, Weight
+
+_GPT2_FORWARD = "transformers.pytorch_utils.Conv1D.forward"
+
+
+class Packer:
+    """Collects packed weights for a model. The model does not change until `apply` is called.
+
+    `verb` is "pack" or "quantize", and is used in messages.
+    """
+
+    def __init__(self, root: nn.Module, verb: str = "pack") -> None:
+        _native.require(verb)
+        self._root, self._verb, self._read_by_attention = (
+            root,
+            verb,
+            fused_path.read_by_attention(root),
+        )
+        self._encoders = [
+            layer for layer in root.modules() if isinstance(layer, nn.TransformerEncoderLayer)
+        ]
+        self._rescaled = rescaled_linears(root)
+        self._savers = list(filter(foreign_saves.save_methods, root.modules()))
+        self._plans: list[tuple[Weight, Packing, PackedWeight]] = []
+        self._skipped: dict[str, str] = {}
+
+    def plan_if_sparse(self, weight: Weight, input_dim: int, exclusion: str | None) -> None:
+        """Plan to pack a sparse weight in a float format. A dense weight is ignored."""
+        if quantized_dtype(weight.tensor) is None and not _is_sparse(weight, input_dim):
+            return
+        reason = exclusion or self.unsupported_reason(weight)
+        if (
+            reason is None
+            and (plan := _packed_if_smaller(weight, self.input_dim(weight))) is not None
+        ):
+            self.add(weight, *plan)
+        else:
+            self.skip(weight, reason or "packing would not make it smaller")
+
+    def add(self, weight: Weight, packing: Packing, packed: PackedWeight) -> None:
+        self._plans.append((weight, packing, packed))
+
+    def skip(self, weight: Weight, reason: str) -> None:
+        """Record why a weight is not packed, for the summary and for error messages."""
+        self._skipped[weight.name] = reason
+        done = self._verb.removesuffix("e") + "ed"
+        runs.note(weight.tensor, runs.OUTPUT, runs.Run(runs.DENSE, f"not {done}: {reason}"))
+
+    def unsupported_reason(self, weight: Weight, allow_embedding: bool = False) -> str | None:
+        """Return why the weight cannot be packed, or None if it can."""
+        tensor = weight.tensor
+        if quantized_dtype(tensor) is not None:
+            return runs.FOREIGN
+        if not _native.has_memory(tensor):
+            return f"no kernel for a {type(tensor).__name__} in layout {tensor.layout}"
+        if not (tensor.is_cpu or tensor.is_meta) or tensor.dtype not in DTYPES:
+            return f"no sparse kernel for {tensor.dtype} on {tensor.device.type}"
+        if any(place.module in self._rescaled for place in weight.places):
+            return "the model rescales it in place"
+        input_dims = {
+            None if place.module in self._read_by_attention else _input_dim(place, allow_embedding)
+            for place in weight.places
+        }
+        if None in input_dims or len(input_dims) > 1:
+            return "it has a use other than a plain Linear, Conv1D, or ungrouped Conv1d or Conv2d"
+        return None
+
+    @staticmethod
+    def input_dim(weight: Weight) -> int:
+        """The dimension that the matmul sums over, for a weight that can be packed."""
+        return _input_dim(weight.places[0], allow_embedding=True) or 0
+
+    @staticmethod
+    def experts(weight: Weight) -> int:
+        """The number of experts in a stacked MoE weight; 0 for other weights."""
+        module, _, attribute = weight.places[0]
+        if isinstance(module, PackedLayer):
+            return module.packing.experts
+        return count_experts(module, weight.tensor) if attribute in stacks_of(module) else 0
+
+    def apply(self) -> bool:
+        """Replace the planned weights in the model, and return whether there were any."""
+        plans, self._plans = self._plans, []
+        for weight, packing, packed in plans:
+            values, *others = packed.tensors
+            parameter = nn.Parameter(values, weight.tensor.requires_grad)
+            model_state.set_mask(weight, None)
+            model_state.note_replaced(weight.tensor, by=f"asp.{self._verb}")
+            packed = packed._replace(tensors=(parameter, *others))
+            for place in {place.module: place for place in weight.places}.values():
+                if packing.experts and not isinstance(place.module, PackedStack):
+                    pack_stack(place, packing, packed)
+                else:
+                    make_packed(place.module, packing, packed)
+        for encoder in self._encoders if plans else ():
+            fused_path.close(encoder)
+        for saver in self._savers if plans else ():
+            foreign_saves.guard(saver)
+        return bool(plans)
+
+    def nothing_packed_message(self) -> str | None:
+        """Explain why the model has no packed or planned weight, or return None if it has one."""
+        if self._plans or any(isinstance(m, PackedLayer) for m in self._root.modules()):
+            return None
+        return self.skipped_message("no weight is sparse. Call asp.prune_model first.")
+
+    def skipped_message(self, otherwise: str) -> str:
+        """List the first few skipped weights and their reasons, or say `otherwise`."""
+        reasons = "".join(
+            f"\n  {name}: {reason}" for name, reason in list(self._skipped.items())[:5]
+        )
+        return (
+            f"nothing to {self._verb} in {type(self._root).__name__}:{reasons or ' ' + otherwise}"
+        )
+
+
+def require_pattern(mask: Mask, weight: Tensor, action: str) -> None:
+    if not mask.follow(weight):
+        raise ValueError(
+            f"{mask.name!r} has lost its {mask.pattern} pattern. Call asp.apply_masks(model) "
+            f"before {action}."
+        )
+
+
+def _is_sparse(weight: Weight, input_dim: int) -> bool:
+    mask = model_state.mask_of(weight)
+    if nn.parameter.is_lazy(weight.tensor) or weight.tensor.is_meta:
+        return False
+    if mask is None:
+        return infer_pattern(weight.tensor, input_dim) is not None
+    require_pattern(mask, weight.tensor, "packing")
+    return True
+
+
+def _input_dim(place: Place, allow_embedding: bool) -> int | None:
+    """Return the weight's input dimension, or None if `PackedLayer` cannot reproduce the layer."""
+    module, forward = place.module, type(place.module).forward
+    if isinstance(module, PackedLayer):
+        return module.input_dim
+    if place.attribute in (stacks := stacks_of(module)):
+        # `stack_views` knows only the ways in which transformers' own code uses a stack.
+        is_known = forward.__module__.startswith("transformers.") and "forward" not in vars(module)
+        has_experts = count_experts(module, getattr(module, place.attribute)) > 0
+        return stacks[place.attribute] if is_known and has_experts else None
+    if (
+        place.attribute != "weight"
+        or "forward" in vars(module)
+        or nn.utils.parametrize.is_parametrized(module)
+    ):
+        return None
+    if f"{forward.__module__}.{forward.__qualname__}" == _GPT2_FORWARD:
+        return 0
+    if isinstance(module, nn.Embedding):
+        return 1 if allow_embedding and module.max_norm is None else None
+    for plain in (nn.Conv1d, nn.Conv2d):
+        if isinstance(module, plain) and forward is plain.forward:
+            return 1 if module.groups == 1 and convolves_like(module, plain) else None
+    return 1 if forward is nn.Linear.forward else None
+
+
+def _packed_if_smaller(weight: Weight, input_dim: int) -> tuple[Packing, PackedWeight] | None:
+    tensor, experts = weight.tensor.detach(), Packer.experts(weight)
+    with torch.inference_mode(False):
+        packed = table.pack(kernel_view(tensor, input_dim, experts))
+        packed = table.FLOAT[packed.format].trimmed(packed)
+    if sum(part.nbytes for part in packed.tensors) >= tensor.nbytes:
+        return None
+    return Packing.of(packed, tensor, input_dim, model_state.mask_of(weight), experts), packed
