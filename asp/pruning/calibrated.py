@@ -67,7 +67,7 @@ def prune_calibrated(
     batches: Sequence[Batch],
     method: Solver,
     change: Transaction,
-    stacklevel: int = 5,
+    stacklevel: int = 4,
 ) -> list[Mask]:
     """Changes the weights. Sets `fallback` on the candidates that needed one."""
     jobs = [Job(*each) for each in plan]
@@ -113,7 +113,7 @@ def undo(jobs: Sequence[Job]) -> None:
             overwrite(job.weight, job.original)
 
 
-def warn_of_shortfalls(jobs: Sequence[Job], level: int = 5) -> None:
+def warn_of_shortfalls(jobs: Sequence[Job], level: int = 4) -> None:
     """`level` is that of `prune_model`'s caller."""
     if fallen := [job.candidate for job in jobs if job.candidate.fallback]:
         more = f" So are {len(fallen) - 1} more; see the summary." if len(fallen) > 1 else ""

@@ -52,7 +52,7 @@ def distribute(
         warnings.warn(
             f"distribution={distribution!r} prunes all of {emptied[0]!r}, so nothing passes "
             "through that layer. Exclude it, or lower the sparsity.",
-            stacklevel=6,
+            stacklevel=4,
         )
     return [Unstructured(1 - count / size) for count, size in zip(counts, sizes, strict=True)]
 

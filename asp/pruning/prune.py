@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import nn
 
-from asp._habits import USE_ALGO, instead_of
 from asp._summary import Summary, summarize
 from asp.calibration.batches import Batch, Calibration, read_batches
 from asp.distributed import fsdp
@@ -36,7 +35,6 @@ from asp.state.weights import Weight, unwrap
 _ANY_SPARSITY = 0.5
 
 
-@instead_of(mask_algo=USE_ALGO)
 def prune_model(
     model: nn.Module,
     n: int = 2,
@@ -139,7 +137,7 @@ def prune_model(
             warnings.warn(
                 "prune_model moved no mask: the pruned weights are zero, so they lose again. For "
                 "masks that follow training, use asp.decorate(optimizer, policy=asp.SRSTE()).",
-                stacklevel=3,
+                stacklevel=2,
             )
         _commit(model, candidates, made, with_mask, change)
     if permute or way.differs_by_rank:

@@ -37,7 +37,7 @@ def prune_gathered(
     ]
     masks = None
     try:
-        masks = prune_calibrated(twin, twin_plan, batches, method, change, stacklevel=6)
+        masks = prune_calibrated(twin, twin_plan, batches, method, change, stacklevel=5)
     finally:  # a rank that left alone would leave the others waiting
         (has_failed,) = on_any_rank([masks is None], [fsdp.any_shard(model)])
     if has_failed:
