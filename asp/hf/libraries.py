@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import transformers
 
+from asp._api.checkpoints import fill
 from asp.checkpoint import config as configs
-from asp.checkpoint.api import fill
 from asp.checkpoint.files import entry_file, read_json
 from asp.checkpoint.metadata import CONFIG
 from asp.checkpoint.reader import DENSE, Checkpoint

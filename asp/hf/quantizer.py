@@ -20,8 +20,8 @@ from transformers.quantizers import auto
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from asp._api.checkpoints import load_compressed
 from asp._compat.transformers import converts_any
-from asp.checkpoint.api import load_compressed
 from asp.checkpoint.config import METHOD
 from asp.checkpoint.files import stamp_of, weight_map
 from asp.checkpoint.metadata import BITMASK, INT8_PARTS, NAME, SHAPE, SUFFIXES

@@ -1,7 +1,7 @@
 """The public names, which `asp` hands out."""
 
+from asp._api.checkpoints import load_compressed, save_compressed
 from asp._summary import Summary, summary
-from asp.checkpoint.api import load_compressed, save_compressed
 from asp.compiler.api import compile
 from asp.evaluation.comparison import Comparison, compare
 from asp.exporting.export import export
