@@ -20,6 +20,14 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+INSTRUCTION_SETS = ["avx512_vnni_bf16", "avx512_vnni", "avx512", "avx2", "neon_dot", "portable"]
+AVAILABLE_INSTRUCTION_SETS = _native.extension.instruction_sets() if _native.extension else []
+
+
+def pytest_terminal_summary(terminalreporter):
+    absent = [name for name in INSTRUCTION_SETS if name not in AVAILABLE_INSTRUCTION_SETS]
+    terminalreporter.write_line(f"Kernels not tested, as this CPU lacks them: {', '.join(absent)}")
+
 
 @pytest.fixture(scope="module", autouse=True)
 def frozen_heap():
@@ -52,13 +60,10 @@ def fresh_process_state(monkeypatch, tuning_folder):
     monkeypatch.setattr(registry, "_registry", dict(registry._registry))
 
 
-@pytest.fixture(
-    params=["avx512_vnni_bf16", "avx512_vnni", "avx512", "avx2", "neon_dot", "portable"]
-)
+@pytest.fixture(params=AVAILABLE_INSTRUCTION_SETS or ["none"])
 def instruction_set(request):
+    """Runs a test on each instruction set that this CPU has."""
     assert _native.missing is None, _native.missing
-    if request.param not in _native.extension.instruction_sets():
-        pytest.skip(f"this CPU has no {request.param}")
     previous = _native.instruction_set
     _native.use_instruction_set(request.param)
     yield request.param
