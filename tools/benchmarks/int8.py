@@ -15,6 +15,7 @@ from benchmarks.layers import FEW_TOKENS, SHAPES, Copies
 from benchmarks.timing import Result, Settings, race
 
 _ROTATED_WEIGHTS = 96 << 20  # at 5 bits each, twice a 32 MB cache
+_MAX_PEER_ERROR = 0.5
 _PATTERNS = {"2:4": (2, 4), "8:16": (8, 16), "dense": None}
 _RANGES = {"1 token": [1], "2-32 tokens": [2, 8, 32], "128-2048 tokens": [128, 512, 2048]}
 
@@ -27,12 +28,19 @@ def _compiled(model: nn.Module) -> Run:
 def _race(
     runs: dict[str, Run], inputs: Inputs, expected: dict[str, Tensor], seconds: float
 ) -> tuple[dict[str, list[float]], dict[str, float]]:
-    """The times, and each one's error against `expected[its name]`, or else against "peers"."""
+    """Return the contenders' times and relative errors. A peer with wrong outputs is not timed.
+
+    A contender is compared with `expected[name]`, or with `expected["peers"]` if that is absent.
+    """
     errors = {}
     for name, run in runs.items():
         exact = expected.get(name, expected["peers"])
         errors[name] = float((torch.as_tensor(run(*inputs)[0]) - exact).norm() / exact.norm())
-    contenders = {name: functools.partial(run, *inputs) for name, run in runs.items()}
+    contenders = {
+        name: functools.partial(run, *inputs)
+        for name, run in runs.items()
+        if name.startswith("asp") or errors[name] <= _MAX_PEER_ERROR
+    }
     return race(contenders, seconds, in_bursts=True), errors
 
 

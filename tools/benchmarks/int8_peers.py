@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from asp import _native
 from benchmarks import peers
 
 Inputs = tuple[Tensor, ...]
@@ -113,9 +114,11 @@ def _quantize_onnx(source: Path, target: Path, feeds: list[dict[str, Any]], kind
         from onnxruntime.transformers.optimizer import optimize_model
 
         optimize_model(str(source), "bert", opt_level=0).save_model_to_file(str(source))
+    # Without VNNI, ONNX Runtime's 16-bit sums overflow unless the weights have only 7 bits.
+    options = {"per_channel": True, "reduce_range": _native.instruction_set in ("avx2", "avx512")}
     if kind != "convolutions":
-        floats = {"DefaultTensorType": 1}  # for the outputs of its own fused ops
-        quantization.quantize_dynamic(source, target, per_channel=True, extra_options=floats)
+        floats = {"DefaultTensorType": 1}  # This gives the outputs of its fused ops a dtype.
+        quantization.quantize_dynamic(source, target, extra_options=floats, **options)
         return
 
     class Reader(quantization.CalibrationDataReader):
@@ -125,5 +128,5 @@ def _quantize_onnx(source: Path, target: Path, feeds: list[dict[str, Any]], kind
             return next(self.remaining, None)
 
     quantization.quantize_static(
-        source, target, Reader(), per_channel=True, activation_type=quantization.QuantType.QUInt8
+        source, target, Reader(), activation_type=quantization.QuantType.QUInt8, **options
     )
