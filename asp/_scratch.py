@@ -1,10 +1,12 @@
-"""Temporary folders that a later process removes if their owner was killed."""
+"""Temporary folders, folder locks and atomic file replacement, all safe against a killed process.
+
+A *scratch folder* is a temporary folder that a later process removes if its owner was killed.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import re
 import shutil
 import sys
 import tempfile
@@ -13,7 +15,26 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _PREFIX = ".asp-scratch-"
-_NAME = re.compile(re.escape(_PREFIX) + "[0-9a-f]{32}")
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path to write to, which replaces `path` only if the block succeeds.
+
+    A reader sees the whole old file or the whole new one. The folder of `path` must exist. If
+    `path` is a symbolic link, the file that it points to is replaced.
+    """
+    path = path.resolve()
+    with scratch_folder(path.parent) as folder:
+        yield (draft := folder / "draft")
+        flush_to_disk(draft)
+        draft.replace(path)
+
+
+def flush_to_disk(path: Path) -> None:
+    """Wait until the file is on the disk. Otherwise a power cut can empty it after a rename."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
 
 
 @contextlib.contextmanager
@@ -24,32 +45,28 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     any unlocked scratch folder in `parent` is abandoned, and is removed first.
     """
     parent = parent or Path(tempfile.gettempdir())
-    for name in filter(_NAME.fullmatch, _list_names(parent)):
-        with contextlib.suppress(OSError), _lock(parent / name, wait=False) as is_locked:
+    for abandoned in parent.glob(_PREFIX + "[0-9a-f]" * 32):
+        with contextlib.suppress(OSError), locked(abandoned, wait=False) as is_locked:
             if is_locked:
-                shutil.rmtree(parent / name)
+                shutil.rmtree(abandoned)
     while True:
         folder = parent / (_PREFIX + uuid.uuid4().hex)
         folder.mkdir(mode=0o700)
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(FileNotFoundError):
-                stack.enter_context(_lock(folder, wait=True))
+                stack.enter_context(locked(folder))
             if folder.exists():  # Another process may have removed it before it was locked.
                 stack.callback(shutil.rmtree, folder, ignore_errors=True)
                 yield folder
                 return
 
 
-def _list_names(folder: Path) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except PermissionError:  # A folder can be writable without being readable.
-        return []
-
-
 @contextlib.contextmanager
-def _lock(folder: Path, *, wait: bool) -> Iterator[bool]:
-    """Yield whether the lock was taken. Some network file systems cannot lock folders."""
+def locked(folder: Path, *, wait: bool = True) -> Iterator[bool]:
+    """Lock a folder against other processes and threads, and yield whether that succeeded.
+
+    Windows and some network file systems cannot lock folders. `folder` must not be a symbolic link.
+    """
     if sys.platform == "win32":
         yield False
         return

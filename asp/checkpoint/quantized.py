@@ -29,6 +29,10 @@ class Quantized(Stored):
     def is_compressed(self) -> bool:
         return True
 
+    @property
+    def number_format(self) -> str | None:
+        return table.format_named(self.format).number_format
+
     def weight(self) -> PackedWeight:
         return PackedWeight(self.format, [each.read() for each in self.parts], self.packing.shape)
 

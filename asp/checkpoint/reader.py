@@ -41,6 +41,10 @@ class Checkpoint:
         self._check_notes()
         checksums.verify(shards, entry_of(entry))
 
+    @property
+    def is_quantized(self) -> bool:
+        return any(stored.number_format for stored in self.tensors.values())
+
     def with_aliases(self) -> dict[str, Stored]:
         aliases = {name: self.tensors[key] for name, key in self.notes.aliases.items()}
         return {**self.tensors, **aliases}

@@ -61,6 +61,10 @@ class Stored:
     def is_compressed(self) -> bool:
         return self.bits is not None
 
+    @property
+    def number_format(self) -> str | None:
+        return None
+
     def read(self) -> Tensor:
         if self.bits is None:
             return self.values.read()
