@@ -1,7 +1,9 @@
-"""The module paths that pickles name. They never change, wherever the code moves.
+"""Keeps old pickles loadable after the classes and functions that they name have moved.
 
-A pickled class or function whose file has moved is `@pinned` to the path that it was released
-under, and has a row here.
+A pickle refers to a class by its module path. For each path that a release wrote and that no
+longer exists, `register_paths` puts an alias into `sys.modules`. The moved class is also decorated
+with `@pinned`, so that new pickles keep using the released path and a later move needs no second
+alias.
 """
 
 from __future__ import annotations
@@ -13,7 +15,9 @@ from typing import Any, TypeVar
 
 Pickled = TypeVar("Pickled")
 
-_MOVED = {
+# Maps the path that pickles name to the module that holds the code now.
+_CURRENT_PATHS = {
+    "asp.calibration.comparison": "asp.evaluation.comparison",
     "asp.kernels.packed_layers": "asp.inference.packed_layers",
     "asp.layers.mask": "asp.state.mask",
     "asp.layers.state": "asp.state.model_state",
@@ -24,29 +28,36 @@ _MOVED = {
     "asp.policies.srste": "asp.optim.policies.srste",
     "asp.policies.updates": "asp.optim.policies.updates",
     "asp.pruning.summary": "asp._summary",
+    "asp.serving.structure": "asp.runtime.structure",
 }
-# A module that was cut out of one of those, which still imports its names.
-_SPLIT_OFF = {"asp.inference.packing": "asp.kernels.packed_layers"}
-_REMOVED_PACKAGES = ("asp.kernels", "asp.policies")
+_RELEASED_PATHS = {current: released for released, current in _CURRENT_PATHS.items()}
+# `Packing` has a file of its own. Pickles find it through packed_layers.py, which imports it.
+_RELEASED_PATHS["asp.inference.packing"] = "asp.kernels.packed_layers"
+# Python imports a module's package before the module, so these need an (empty) alias too.
+_REMOVED_PACKAGES = ("asp.kernels", "asp.policies", "asp.serving")
 
 
 def pinned(definition: Pickled) -> Pickled:
-    if (released := _SPLIT_OFF.get(definition.__module__)) is None:
-        (released,) = (old for old, new in _MOVED.items() if new == definition.__module__)
-        sys.modules[released] = sys.modules[definition.__module__]
-    definition.__module__ = released
+    """Make pickles name this class or function by its released module path."""
+    current = definition.__module__
+    released = definition.__module__ = _RELEASED_PATHS[current]
+    if _CURRENT_PATHS[released] == current:
+        # inspect and doctest look the source up through sys.modules, and need the real module.
+        sys.modules[released] = sys.modules[current]
     return definition
 
 
 class _Alias(types.ModuleType):
-    """Imports the real module on first use: `import asp` must not import torch."""
+    """Imports the real module on first use, because `import asp` must not import torch."""
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or self.__name__ not in _MOVED:  # tools look through sys.modules
+        # Tools that scan sys.modules ask for `__file__` and the like, which must import nothing.
+        if name.startswith("__") or self.__name__ not in _CURRENT_PATHS:
             raise AttributeError(name)
-        return getattr(importlib.import_module(_MOVED[self.__name__]), name)
+        return getattr(importlib.import_module(_CURRENT_PATHS[self.__name__]), name)
 
 
 def register_paths() -> None:
-    for released in (*_MOVED, *_REMOVED_PACKAGES):
+    """Make every released module path importable."""
+    for released in (*_CURRENT_PATHS, *_REMOVED_PACKAGES):
         sys.modules.setdefault(released, _Alias(released))

@@ -1,6 +1,7 @@
 """Pickles that released versions wrote. Each holds `value`, and what that gave at the time."""
 
 import io
+import pickle
 import pickletools
 import subprocess
 import sys
@@ -86,3 +87,9 @@ def test_a_process_that_has_imported_nothing_else_opens_them(first):
     code = f"{first}, torch; [torch.load(f, weights_only=False) for f in sys.argv[1:]]"
     files = [GOLDEN / f"{name}_v1.pt" for name in reversed(NAMES)]
     subprocess.run([sys.executable, "-c", code, *files], check=True)
+
+
+def test_the_output_of_an_export_opens_under_its_released_path():
+    # What `pickle.dumps(output, 2)` gave for the output of `asp.load_exported(...)(...)`.
+    saved = b"\x80\x02casp.serving.structure\nRecord\n)\x81X\x06\x00\x00\x00logitsK\x07s."
+    assert pickle.loads(saved).logits == 7
