@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from asp._habits import instead_of
 from asp.layers.experts import stacks_of
 
 MaskFn = Callable[..., Tensor]
@@ -34,7 +33,6 @@ _registry: dict[type[nn.Module] | str, Support] = {
 }
 
 
-@instead_of(pruning_func="Pass mask_fn=, which takes (scores, *, n, m) and returns the mask.")
 def add_supported_layer(
     layer: type[nn.Module] | str,
     *,

@@ -9,7 +9,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from asp._habits import USE_ALGO, instead_of
 from asp.distributed.sharding import whole
 from asp.masks.matrix import row_chunks, to_matrix, to_tiles
 from asp.masks.pattern import MASK_1D, MASK_2D_BEST, NM, MaskAlgo, Pattern, Unstructured, parse_nm
@@ -22,7 +21,6 @@ _GROUP_SIZES = (4, 8, 16, 32)
 _FULL_GROUPS_IN_NM = 0.9
 
 
-@instead_of(func_name=USE_ALGO)
 def check_sparsity(
     tensor: Tensor | NDArray[Any], n: int = 2, m: int = 4, algo: MaskAlgo | str = MASK_1D
 ) -> bool:

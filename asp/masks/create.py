@@ -9,7 +9,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from asp._habits import USE_ALGO, instead_of
 from asp.distributed.sharding import own_part, whole
 from asp.masks.checks import as_matrix, require_finite
 from asp.masks.matrix import row_chunks, to_matrix, write_matrix
@@ -23,7 +22,6 @@ _SOLVERS = {MASK_1D: best_1d, MASK_2D_GREEDY: greedy_2d, MASK_2D_BEST: best_2d}
 _Array = TypeVar("_Array", Tensor, NDArray[Any])
 
 
-@instead_of(func_name=USE_ALGO)
 def create_mask(tensor: _Array, n: int = 2, m: int = 4, algo: MaskAlgo | str = MASK_1D) -> _Array:
     """Choose the n:m mask that keeps the largest magnitudes of one weight.
 

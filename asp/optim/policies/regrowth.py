@@ -6,28 +6,18 @@ import abc
 import numbers
 import zlib
 from dataclasses import dataclass
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from asp._compat.pickles import pinned
-from asp._habits import instead_of
 from asp.masks.pattern import NM, Pattern
 from asp.masks.ranking import as_scores, highest, refill
 from asp.optim.policies.policy import Layer, Policy
 from asp.optim.policies.schedules import ScheduleSpec
 from asp.optim.policies.updates import UpdateSpec
 from asp.state.mask import Mask
-
-_Kind = TypeVar("_Kind", bound=type)
-
-
-def _keeps_sparsity(policy: _Kind) -> _Kind:
-    """Cerebras gives the policy its sparsity."""
-    first = "Prune first, with asp.prune_model(model, sparsity=...): it keeps that sparsity."
-    policy.__init__ = instead_of(sparsity=first, init_method=first)(policy.__init__)  # type: ignore[misc]
-    return policy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +90,6 @@ class _Regrowth(Policy):
 
 
 @pinned
-@_keeps_sparsity
 @dataclass(frozen=True, kw_only=True)
 class SET(_Regrowth, number=0):
     """Sparse evolutionary training (Mocanu et al., 2018): as `RigL`, but it grows at random.
@@ -127,7 +116,6 @@ class SET(_Regrowth, number=0):
 
 
 @pinned
-@_keeps_sparsity
 @dataclass(frozen=True, kw_only=True)
 class RigL(_Regrowth, number=1):
     """Rigging the lottery (Evci et al., 2020), for a pruned model. An n:m mask stays n:m.
