@@ -1,4 +1,4 @@
-"""What each pruning method costs in accuracy. docs/accuracy.md has the method.
+"""Measure the accuracy loss of each pruning method. docs/accuracy.md has the method.
 
 python tools/bench_accuracy.py DATA [SUITE ...]
 """
@@ -38,7 +38,7 @@ STAGES = ("dense", "magnitude", "wanda", "sparsegpt", "admm", "distill", "int8",
 def stages(
     dense: nn.Module, batches: list, score: Callable[[nn.Module], str], options: argparse.Namespace
 ) -> None:
-    """`distill` and the int8 stages start from the last stage before them that is in floats."""
+    """Run the stages. Distilling and quantizing start from the latest float model."""
     floats, recipe = dense, Recipe(*options.pattern, options.max_divergence)
     for stage in options.stages:
         model = copy.deepcopy(floats if stage.startswith(("distill", "int8")) else dense)

@@ -15,7 +15,7 @@ import time
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-_PAUSE, _FEWEST_ROUNDS = 0.02, 9  # the pause lets the other's threads stop spinning
+_PAUSE, _FEWEST_ROUNDS = 0.02, 9  # The pause lets the other process's threads stop spinning.
 
 
 def _work(checkout: Path, suites: list[str], pipe: Connection) -> None:
@@ -48,7 +48,7 @@ def _work(checkout: Path, suites: list[str], pipe: Connection) -> None:
 
 
 def _advance(pipes: list[Connection]) -> object:
-    """One after the other: an autotuner that times beside a compiler decides at random."""
+    """Let each process prepare its next case alone, so that no load disturbs its autotuner."""
     for pipe in pipes:
         pipe.send(None)
         message = pipe.recv()
@@ -78,7 +78,7 @@ def main() -> None:
     for checkout in (Path(__file__).resolve().parent.parent, options.other):
         ours, theirs = context.Pipe()
         context.Process(target=_work, args=(checkout, options.suites, theirs)).start()
-        theirs.close()  # so that a worker's death ends the wait for it
+        theirs.close()  # With this end closed, waiting for a crashed worker raises.
         pipes.append(ours)
 
     groups, timed = collections.defaultdict(list), collections.deque()

@@ -15,7 +15,7 @@ from torch import nn
 
 import asp
 
-_CALLS = 10  # between waits, as a model's layers follow each other
+_CALLS = 10  # Calls between two synchronizations, as a model's layers also run back to back.
 
 
 def _repeated(run: Callable, x: torch.Tensor) -> Callable[[], torch.Tensor]:

@@ -1,9 +1,9 @@
 """Peak memory of `asp compress` and of packed loads, on a random 2:4 Llama of 2.2 GB. Linux only.
 
-With the argument `admm`, that of pruning one wide layer instead. With `offload`, that of
-calibrating a Llama whose blocks are on disk, less the mapped files, which the system can drop.
+The argument `admm` measures pruning one wide layer instead. The argument `offload` measures
+calibrating a Llama whose blocks are on disk, not counting mapped files, which the system can drop.
 
-Each job runs in its own process. Its figure is the peak resident size above that after imports.
+Each job runs in its own process. Its figure is the peak resident size minus the size after imports.
 """
 
 import contextlib
@@ -69,15 +69,15 @@ def measure(job: str, folder: Path) -> None:
 
 
 def measure_admm(inputs: int = 4096) -> None:
-    """Its inputs come from a pruned layer, so the dense model's differ, as in a real one."""
-    warnings.filterwarnings("ignore", "calibration gave")  # few tokens, so that they do not count
+    """Prune a layer whose inputs come from another pruned layer, as in a real model."""
+    warnings.filterwarnings("ignore", "calibration gave")  # Few tokens keep the data small.
 
     def prune(width: int) -> None:
         layers = torch.nn.Linear(64, width), torch.nn.GELU(), torch.nn.Linear(width, 64)
         batches = [torch.randn(32, 64) for _ in range(4)]
         asp.prune_model(torch.nn.Sequential(*layers), calibration=batches)
 
-    prune(256)  # loads the libraries
+    prune(256)  # This first call loads the libraries.
     start = megabytes("VmRSS")
     prune(inputs)
     peak = megabytes("VmHWM") - start

@@ -2,7 +2,7 @@
 
     python tools/check_architectures.py [MODEL_TYPE ...]
 
-An architecture is passed over if transformers itself cannot build, run or reload it this small.
+An architecture is skipped if transformers itself cannot build, run or reload a tiny version of it.
 """
 
 import argparse
@@ -53,7 +53,7 @@ def shrunk(config: Any) -> Any:
             fields[name] = _SMALL[name]
         elif name.endswith("layer_types") and isinstance(value, list):
             fields[name] = value[:1] + value[-1:]
-    derived = ("out_features", "out_indices", "stage_names")  # from the depth
+    derived = ("out_features", "out_indices", "stage_names")  # They follow from the depth.
     return type(config).from_dict({k: v for k, v in fields.items() if k not in derived})
 
 

@@ -65,7 +65,9 @@ def main() -> None:
         parser.error(f"choose among {', '.join(WAYS)}")
     with tempfile.TemporaryDirectory() as scratch:
         dist = Path(scratch, "dist")
-        run(sys.executable, "-m", "build", "--outdir", dist, CHECKOUT)  # the wheel from the sdist
+        run(
+            sys.executable, "-m", "build", "--outdir", dist, CHECKOUT
+        )  # The wheel comes from the sdist.
         for way in ways:
             check(way, dist, Path(scratch, way))
 

@@ -1,4 +1,4 @@
-"""Compressing and decompressing, files included, and what the checksums add to a load."""
+"""Times compressing and decompressing a checkpoint, and the cost of checksums when loading."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ PEER = "compressed-tensors==0.14.0.1"
 
 
 def _peer_classes(folder: Path) -> tuple[type, type]:
-    """Installed apart, because it pins an older transformers that its bitmasks never use."""
+    """Import the peer from a separate install, because it pins an older transformers."""
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder, PEER]
     subprocess.run(install, check=True, capture_output=True)
     sys.path.insert(0, str(folder))
@@ -42,7 +42,7 @@ def _case(
     weights, ours, theirs = model.state_dict(), folder / "ours", folder / "theirs.safetensors"
 
     def our_save() -> None:
-        shutil.rmtree(ours, ignore_errors=True)  # replacing a checkpoint would wait for the disk
+        shutil.rmtree(ours, ignore_errors=True)  # Replacing files would wait for the disk.
         asp.save_compressed(model, ours)
 
     def their_save() -> None:
@@ -90,7 +90,7 @@ def checkpoints(settings: Settings) -> Iterator[Result]:
 
 
 def checksums(settings: Settings) -> Iterator[Result]:
-    """The file is in the page cache, where reading it twice shows most."""
+    """Load a file from the page cache, where the extra pass for checksums matters most."""
     model = models.pruned(hf.AutoModelForCausalLM, models.SMOLLM)
     unchecked = mock.patch("asp.checkpoint.checksums.verify")
     with tempfile.TemporaryDirectory() as folder:

@@ -14,7 +14,7 @@ from benchmarks.int8_peers import Inputs, Peers, Run, as_outputs
 from benchmarks.layers import FEW_TOKENS, SHAPES, Copies
 from benchmarks.timing import Result, Settings, race
 
-_ROTATED_WEIGHTS = 96 << 20  # at 5 bits each, twice a 32 MB cache
+_ROTATED_WEIGHTS = 96 << 20  # At 5 bits each, these weights are twice the size of a 32 MB cache.
 _MAX_PEER_ERROR = 0.5
 _PATTERNS = {"2:4": (2, 4), "8:16": (8, 16), "dense": None}
 _RANGES = {"1 token": [1], "2-32 tokens": [2, 8, 32], "128-2048 tokens": [128, 512, 2048]}
@@ -49,7 +49,7 @@ def _errors(errors: dict[str, float], names: Iterable[str]) -> str:
 
 
 def _layers(shape: tuple[int, int], copies: int) -> tuple[dict, dict, Peers]:
-    """One float layer and the quantized copies for each pattern, and the peers."""
+    """Return a float layer and its quantized copies for each pattern, and the dense peers."""
     floats, quantized = {}, {}
     for name, pattern in _PATTERNS.items():
         layer = floats[f"asp {name}"] = nn.Linear(*shape)

@@ -22,7 +22,7 @@ from asp import _native
 from benchmarks import peers
 
 Inputs = tuple[Tensor, ...]
-Run = Callable[..., Any]  # gives a sequence of outputs, as tensors or arrays
+Run = Callable[..., Any]  # It returns a sequence of outputs, as tensors or arrays.
 
 
 @contextlib.contextmanager
@@ -37,10 +37,10 @@ def _quiet() -> Iterator[None]:
 
 
 class Peers:
-    """Quantizes a module once. Its first dimension stays free until `runs` fixes it."""
+    """Quantizes a module with each library. The batch size stays open until `runs` is called."""
 
     def __init__(self, module: nn.Module, calibration: Sequence[Inputs], kind: str = "") -> None:
-        """`kind` is "transformer" or "convolutions", for the recipe that each library advises."""
+        """`kind` is "transformer" or "convolutions", and selects each library's advised recipe."""
         self._names = [f"input{at}" for at in range(len(calibration[0]))]
         feeds = [self._feed(inputs) for inputs in calibration]
         self._folder = tempfile.TemporaryDirectory()
@@ -57,15 +57,15 @@ class Peers:
             self._openvino = _quantize_openvino(source, feeds, kind)
             _quantize_onnx(source, self._onnx, feeds, kind)
             self._torch = None
-            if kind != "convolutions":  # which its dynamic quantization leaves in float
+            if kind != "convolutions":  # torch.ao's dynamic quantization skips convolutions.
                 self._torch = torch.ao.quantization.quantize_dynamic(copy.deepcopy(module))
 
     def runs(self, inputs: Inputs) -> dict[str, Run]:
-        """For inputs of these shapes."""
+        """Return a function for each peer that runs inputs of these shapes."""
         session, model = peers.open_session(self._onnx), self._openvino.clone()
         model.reshape({name: list(x.shape) for name, x in self._feed(inputs).items()})
         options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-        # By default it keeps what lies between int8 layers in bfloat16, where the CPU has that.
+        # OpenVINO runs the ops between int8 layers in bfloat16 by default, if the CPU supports it.
         precisions = {"openvino": {}, "openvino float32": {"INFERENCE_PRECISION_HINT": "f32"}}
         runs: dict[str, Run] = {"onnxruntime": lambda *x: session.run(None, self._feed(x))}
         for name, precision in precisions.items():
@@ -87,7 +87,7 @@ def as_outputs(result: Any) -> Sequence[Tensor]:
 
 
 def _import_openvino() -> Any:
-    sys.modules["openvino_telemetry"], os.environ["NNCF_CI"] = None, "1"  # both would report use
+    sys.modules["openvino_telemetry"], os.environ["NNCF_CI"] = None, "1"  # Turn telemetry off.
     import openvino
 
     return openvino

@@ -1,4 +1,4 @@
-"""Single kinds of layer, through `asp.compile` with its default `kernels="auto"`."""
+"""Times single layers, through `asp.compile` with its default `kernels="auto"`."""
 
 import contextlib
 import copy
@@ -20,13 +20,13 @@ _ROTATED_BYTES, _MOST_COPIES = 128 << 20, 32
 
 
 class Copies(nn.Module):
-    """One input through many layers, so that each one's weights come from memory."""
+    """Runs one input through many layers, so that the weights do not stay in the cache."""
 
     def __init__(self, layer: nn.Module, count: int) -> None:
         super().__init__()
         self.layers = nn.ModuleList(copy.deepcopy(layer) for _ in range(count))
         for index, each in enumerate(self.layers):
-            each.weight.data *= 1 + index / count  # or freezing could fold the copies into one
+            each.weight.data *= 1 + index / count  # Inductor could merge identical copies.
 
     def forward(self, x: Tensor) -> list[Tensor]:
         return [layer(x) for layer in self.layers]
@@ -65,7 +65,7 @@ def _linear_case(
     except (AttributeError, RuntimeError):
         warnings.warn(f"oneDNN cannot prepack {dtype} here, so it does not race", stacklevel=1)
     contenders = peers.checked(runs, inputs, 1e-4 if dtype is torch.float32 else 0.05)
-    with contextlib.suppress(ValueError):  # packing would not make a tiny one smaller
+    with contextlib.suppress(ValueError):  # A tiny layer is not worth packing.
         layer = asp.pack(copy.deepcopy(layer))
     packed_bytes = sum(each.nbytes for name, each in layer.state_dict().items() if name != "bias")
     return Result(

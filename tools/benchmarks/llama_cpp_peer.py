@@ -12,7 +12,7 @@ _BATCH = 512  # llama.cpp's default
 
 
 def write_gguf(model: Any, path: Path) -> None:
-    """In float32, and without a tokenizer."""
+    """Write the model as a float32 GGUF file without a tokenizer."""
     import gguf
 
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
@@ -28,7 +28,7 @@ def write_gguf(model: Any, path: Path) -> None:
     writer.add_tokenizer_model("none")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in model.named_parameters():
-        if "q_proj" in name or "k_proj" in name:  # its rotation pairs neighbours, and not halves
+        if "q_proj" in name or "k_proj" in name:  # llama.cpp's RoPE pairs adjacent features.
             weight = (
                 weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
             )
@@ -40,7 +40,7 @@ def write_gguf(model: Any, path: Path) -> None:
 
 
 class LlamaCpp:
-    """A bare loop over its C API, so that no sampler or Python wrapper is timed."""
+    """A bare loop over llama.cpp's C API, so that no sampler or Python wrapper is timed."""
 
     def __init__(self, floats: Path, kind: str, length: int, flash_attention: bool) -> None:
         import llama_cpp as api
@@ -89,7 +89,7 @@ class LlamaCpp:
         return np.ctypeslib.as_array(logits, (wanted, self._vocabulary))
 
 
-_callbacks: list[Any] = []  # C holds them
+_callbacks: list[Any] = []  # Keeps alive the callbacks that C code points to.
 
 
 def _silence(api: Any) -> Any:

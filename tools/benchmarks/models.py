@@ -18,7 +18,7 @@ DISTILGPT2 = "distilbert/distilgpt2"
 PYTHIA = "EleutherAI/pythia-70m"
 RESNET = "microsoft/resnet-50"
 _NEW_TOKENS = 32
-_WHOLE_MODEL_SECONDS = 10  # times --seconds
+_WHOLE_MODEL_SECONDS = 10  # A multiple of --seconds.
 
 
 class Logits(nn.Module):
@@ -66,7 +66,7 @@ def _race_forward(
 
 
 def sentences(settings: Settings) -> Tensor:
-    """8x128 tokens."""
+    """Return a batch of 8 sequences of 128 token ids."""
     if settings.data is None:
         return torch.randint(1000, 30000, (8, 128))
     lines = min(settings.data.glob("sst2/*.tsv")).read_text(encoding="utf-8").splitlines()
@@ -110,7 +110,7 @@ def resnet(settings: Settings) -> Iterator[Result]:
 
 @torch.no_grad()
 def _one_token(settings: Settings, model: Logits, token: Tensor) -> Result:
-    """Against plain `torch.compile` alone. `generate` below meets the faster peers."""
+    """Time one token against plain `torch.compile`. The generation case has the faster peers."""
     torch.compiler.reset()
     runs = {
         "asp": asp.compile(peers.own_entry(model)),
@@ -138,7 +138,7 @@ def smollm(settings: Settings) -> Iterator[Result]:
     }
     generators = {"asp": asp.compile(model), "eager": copy.deepcopy(model)}
     generators["asp packed, eager"] = asp.pack(copy.deepcopy(model))
-    with torch._dynamo.config.patch(recompile_limit=64):  # the contenders share one `forward`
+    with torch._dynamo.config.patch(recompile_limit=64):  # The contenders share one `forward`.
         for name, freezing in [("inductor", False), ("inductor frozen", True)]:
             twin = generators[name] = copy.deepcopy(model)
             twin.forward = torch.compile(twin.forward, options={"freezing": freezing})

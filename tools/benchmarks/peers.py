@@ -41,7 +41,9 @@ def open_session(path: Path) -> Any:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # only between runs
+    options.add_session_config_entry(
+        "session.force_spinning_stop", "1"
+    )  # Its threads stop between runs.
     return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
 
@@ -49,7 +51,7 @@ def onnx_session(module: nn.Module, inputs: tuple[Tensor, ...], **export_options
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         path = Path(folder, "model.onnx")
-        # It leaves NumPy views of the weights alive, and asp packs such weights for every call.
+        # The exporter leaves NumPy views of the weights alive, so asp would repack on every call.
         torch.onnx.export(copy.deepcopy(module), inputs, path, verbose=False, **export_options)
         return open_session(path)
 
@@ -71,7 +73,7 @@ def _forget_earlier_cases() -> None:
 
 
 def torch_contenders(module: nn.Module, inputs: tuple[Tensor, ...]) -> dict[str, Run]:
-    """asp and torch's own ways. Copies keep one contender from warming the cache for another."""
+    """Return asp's and torch's contenders. Each has a copy, so none warms the cache for another."""
     _forget_earlier_cases()
     return {
         "asp": asp.compile(own_entry(module), dynamic=False),

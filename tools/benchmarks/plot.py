@@ -1,4 +1,4 @@
-"""Results as pictures."""
+"""Draws benchmark results as charts."""
 
 import statistics
 from pathlib import Path
@@ -8,7 +8,7 @@ from benchmarks.timing import Result
 
 
 def draw(results: list[Result], path: Path) -> None:
-    """Quality against speed if any result was scored, and else the linear suite."""
+    """Plot quality against speed if any result has a quality, and otherwise the linear suite."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 3.4), layout="constrained")
@@ -24,13 +24,13 @@ def draw(results: list[Result], path: Path) -> None:
 
 
 def _trade_off(axes: Any, model: str, results: list[Result]) -> None:
-    """Its first case, over the fastest of the dense int8 peers."""
+    """Plot one model's quality against its speed-up over the fastest dense int8 peer."""
     first = results[0]
     same = [each for each in results if (each.case, each.threads) == (first.case, first.threads)]
     joined = Result(model, first.case, {k: v for each in same for k, v in each.laps.items()})
     reference = next(peer for peer in joined.peers if "Q4" not in peer)
     for name, quality in first.quality.items():
-        if name.endswith(" float32"):  # a variant, whose label would cover the other's
+        if name.endswith(" float32"):  # Its label would cover that of the default setting.
             continue
         point, is_ours = (joined.ratio(reference, name), quality), name in joined.ours
         axes.plot(*point, "o" if is_ours else "s", color="C0" if is_ours else "C1")
@@ -39,7 +39,7 @@ def _trade_off(axes: Any, model: str, results: list[Result]) -> None:
         axes.annotate(label, point, xytext=offset, textcoords="offset points", fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.margins(0.25, 0.08)
-    axes.yaxis.set_inverted(first.measure == "perplexity")  # so that up is better
+    axes.yaxis.set_inverted(first.measure == "perplexity")  # Up is always better.
     axes.set(xlabel=f"speed over {reference}", ylabel=first.measure)
     axes.set_title(f"{model}, {first.case}", fontsize=10)
 

@@ -1,4 +1,4 @@
-"""What choosing and keeping masks costs."""
+"""Times choosing masks, and applying them after an optimizer step."""
 
 import copy
 from collections.abc import Iterator
@@ -46,6 +46,6 @@ def idle_policy(settings: Settings) -> Iterator[Result]:
         for parameter in model.parameters():
             parameter.grad = torch.randn_like(parameter)
         step = asp.decorate(torch.optim.AdamW(model.parameters()), policy).step
-        contenders[name] = lambda step=step, model=model: step()  # the masks live on the model
+        contenders[name] = lambda step=step, model=model: step()  # This keeps the model alive.
     laps = race(contenders, settings.seconds)
     yield Result("RigL between updates", "4 encoder layers of width 128", laps, is_cost=True)

@@ -1,4 +1,4 @@
-"""Calibrated models, which take minutes to make, and so are shared through a folder."""
+"""Prunes models with calibration. That takes minutes, so results are cached in a folder."""
 
 from collections.abc import Sequence
 from pathlib import Path

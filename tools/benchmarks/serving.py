@@ -25,7 +25,7 @@ from benchmarks.texts import batched, reviews, wikitext
 from benchmarks.timing import Result, Settings, race
 
 _MAX_LENGTH = 1280
-# Prompt tokens, and new ones.
+# The number of prompt tokens and of generated tokens in each case.
 _WORK = {"decoding": (8, 128), "prompt": (256, 1), "long prompt": (1024, 128)}
 _RECIPES = {
     "smollm": [Recipe(2, 4), Recipe(8, 16)],
@@ -33,7 +33,7 @@ _RECIPES = {
     "minilm": [Recipe(), *(Recipe(budget=each) for each in (0.06, 0.03))],
 }
 _ANY_SHAPE = (({0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO},),)
-_REQUEST_TOKENS, _SECONDS = 24, 10  # times --seconds
+_REQUEST_TOKENS, _SECONDS = 24, 10  # The second is a multiple of --seconds.
 _scratch = tempfile.TemporaryDirectory()
 
 
@@ -61,7 +61,7 @@ def _language_model(name: str) -> nn.Module:
 def _variants(
     settings: Settings, suite: str, dense: nn.Module, batches: list
 ) -> Iterator[tuple[str, nn.Module]]:
-    """Pruned in one shot as in docs/accuracy.md, and quantized."""
+    """Yield the model pruned by each recipe and then quantized, and last only quantized."""
     for recipe in (*_RECIPES[suite], None):
         model = copy.deepcopy(dense)
         if recipe:
@@ -80,7 +80,7 @@ def _greedy(served: Any, ids: Tensor, count: int) -> Tensor:
 
 
 def _on_new_prompts(generate: Callable[..., Any], prompt: int, new: int) -> Callable[[], Any]:
-    """So that no cache of an earlier one helps."""
+    """Draw a new prompt for each call, so that no runtime gains from caching an earlier prompt."""
     return lambda: generate(torch.randint(100, 40000, (1, prompt)), new)
 
 
@@ -91,7 +91,7 @@ def _perplexity(name: str, logits: Callable[[Tensor], Tensor], test: list) -> fl
 
 
 def _served_variants(settings: Settings, suite: str, name: str, length: int) -> tuple[dict, dict]:
-    """How each generates, and its perplexity."""
+    """Export each variant, and return their generation functions and their perplexities."""
     tokenizer, runs, quality = hf.AutoTokenizer.from_pretrained(name), {}, {}
     calibration, test = (wikitext(settings.data, f, tokenizer) for f in ("valid.txt", "test.txt"))
     for own, model in _variants(settings, suite, _language_model(name), calibration):
@@ -126,7 +126,7 @@ def generate(settings: Settings) -> Iterator[Result]:
 
 
 def generate_in_budget(settings: Settings) -> Iterator[Result]:
-    """The peer is asp's own dense int8."""
+    """Time models that were pruned within a budget against asp's own dense int8."""
     found = _served_variants(settings, "pythia", models.PYTHIA, 1024)
     runs, quality = (
         {name.replace("asp dense", "dense"): each for name, each in own.items()} for own in found
@@ -149,7 +149,7 @@ def generate_float(settings: Settings) -> Iterator[Result]:
 
 @torch.no_grad()
 def request(settings: Settings) -> Iterator[Result]:
-    """asp's file takes any batch and length; OpenVINO's model is fixed to this one."""
+    """Time one short request. asp's export takes any shape; OpenVINO's is fixed to this shape."""
     floats = models.Logits(models.pruned(hf.AutoModelForSequenceClassification, models.DISTILBERT))
     texts = models.sentences(settings)[:, :_REQUEST_TOKENS].contiguous()
     ids, quantized = texts[:1], asp.quantize(copy.deepcopy(floats))
@@ -167,7 +167,7 @@ def request(settings: Settings) -> Iterator[Result]:
 
 
 class _Embedding(nn.Module):
-    """Of sentences without padding."""
+    """Computes normalized sentence embeddings for inputs without padding."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -236,7 +236,7 @@ for request in range(1, 101):
 
 
 def start_up(settings: Settings) -> Iterator[Result]:
-    """Each way to serve, in a new process. These are single runs, so it prints no ratio."""
+    """Time the start of each way to serve, in a new process. Single runs give no ratios."""
     model = asp.quantize(models.pruned(hf.AutoModelForCausalLM, models.SMOLLM))
     asp.save_compressed(model, folder := Path(_scratch.name, "int8"))
     _exported(model, "int8", max_length=_MAX_LENGTH)

@@ -21,7 +21,7 @@ def reviews(data: Path, file: str) -> tuple[list[str], list[int]]:
 
 
 def encyclopedia(data: Path) -> list[str]:
-    """The second domain of a model that is calibrated on reviews."""
+    """Return Wikipedia text, to score a model on another domain than its calibration reviews."""
     text = (data / "wikitext-2" / "test.txt").read_text(encoding="utf-8")
     return [each for each in re.split(r" \. |\n", text) if 8 <= len(each.split()) <= 40][:512]
 

@@ -18,25 +18,25 @@ from benchmarks.machine import Limits
 Contenders = dict[str, Callable[[], object]]
 _FEWEST_ROUNDS, _BURST = 7, 0.03
 _OWN_POOLS = ("onnxruntime", "llama.cpp")
-_POOL_SETTLES = 0.02  # seconds for one runtime's spinning threads to leave the cores to another
+_POOL_SETTLES = 0.02  # Seconds for a runtime's spinning threads to release the cores.
 
 
 @dataclass
 class Settings:
     seconds: float
     data: Path | None
-    kept: Path | None = None  # a folder for models that take minutes to prune
+    kept: Path | None = None  # A cache folder for models that take minutes to prune.
 
 
 @contextlib.contextmanager
 def untuned() -> Iterator[None]:
-    """So that a figure never rests on what the autotuner decided in an earlier run."""
+    """Use an empty autotuner cache, so that no figure depends on an earlier run."""
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, ASP_CACHE_DIR=folder):
         yield
 
 
 def burst(run: Callable[[], object], seconds: float = _BURST) -> float:
-    """The median time of as many calls as fit, and of one at least."""
+    """Call `run` repeatedly for `seconds`, at least once, and return the median time."""
     laps, end = [], time.perf_counter() + seconds
     while not laps or time.perf_counter() < end:
         start = time.perf_counter()
@@ -46,7 +46,7 @@ def burst(run: Callable[[], object], seconds: float = _BURST) -> float:
 
 
 def race(contenders: Contenders, seconds: float, in_bursts: bool = False) -> dict[str, list[float]]:
-    """Each contender's time in every round. A round runs each in a new order.
+    """Return each contender's time in every round. Each round uses a new random order.
 
     Bursts are for short calls of runtimes with thread pools of their own, which wake slowly.
     """
@@ -73,12 +73,12 @@ class Result:
     case: str
     laps: dict[str, list[float]]
     tokens: int = 0
-    multiplies: float = 0  # that asp really does
-    bytes_read: float = 0  # of weights, by asp
+    multiplies: float = 0  # The multiplications that asp's kernel performs.
+    bytes_read: float = 0  # The bytes of weights that asp's kernel reads.
     note: str = ""
-    quality: dict[str, float] = field(default_factory=dict)  # by contender, where it was scored
-    measure: str = ""  # of that quality
-    is_cost: bool = False  # report asp's time as a multiple of the peer's, not as a speed-up
+    quality: dict[str, float] = field(default_factory=dict)  # Each contender's task score.
+    measure: str = ""  # The name of the task score, such as "perplexity".
+    is_cost: bool = False  # Report asp's time over the peer's, instead of a speed-up.
     threads: int = field(default_factory=torch.get_num_threads)
 
     @property
@@ -87,7 +87,7 @@ class Result:
 
     @property
     def peers(self) -> list[str]:
-        """The fastest first."""
+        """The names of the other contenders, fastest first."""
         others = (name for name in self.laps if name not in self.ours)
         return sorted(others, key=lambda name: statistics.median(self.laps[name]))
 
