@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from asp._compat.tensors import tree_flatten, tree_leaves, tree_unflatten
-from asp.calibration.module_state import ModuleState
+from asp.state.snapshot import ModuleState
 
 Path = tuple[tuple[int, int], ...]  # down the calls: each one's module, and its turn in its caller
 # Calls that read no values. An attribute such as `.T` does, but is rare between two blocks.

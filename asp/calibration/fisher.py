@@ -22,7 +22,7 @@ from asp.calibration.divergence import floats_of, logits_of
 from asp.calibration.fast_matmuls import is_checkpointed
 from asp.calibration.interception import Interceptor, Multiply, WeightIndex
 from asp.calibration.matmul_calls import Use
-from asp.calibration.module_state import ModuleState
+from asp.state.snapshot import ModuleState
 
 # Meets a product with a weight as it runs, and gives what is to get its output's gradient.
 Visit = Callable[[int, Use, Tensor, Multiply], Callable[[Tensor], None]]
