@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from asp._compat.tensors import tree_flatten, tree_leaves, tree_unflatten
-from asp.state.snapshot import ModuleState
+from asp.state.snapshot import Snapshot, snapshot_modules
 
 Path = tuple[tuple[int, int], ...]  # down the calls: each one's module, and its turn in its caller
 # Calls that read no values. An attribute such as `.T` does, but is rare between two blocks.
@@ -54,7 +54,7 @@ class ActivationCache:
         self._model, self.is_on = model, True
         self._outputs: dict[Hashable, dict[Path, _Output]] = {}
         self._pass: _Pass | None = None
-        self._states: dict[nn.Module, list[ModuleState]] = {}
+        self._states: dict[nn.Module, Snapshot] = {}
         # From the survey: who reads each call's output, by leaf.
         self._readers: dict[tuple[Path, int], set[Path]] = {}
         self._makers: dict[int, tuple[Tensor, Path, int]] = {}
@@ -63,17 +63,16 @@ class ActivationCache:
     def installed(self) -> Iterator[None]:
         """Afterwards the modules are as they were, whatever the passes did."""
         model, units = self._model, set(_units(self._model))
-        before = [ModuleState(each) for each in model.modules()]
+        before = snapshot_modules(model.modules())
         try:
             for unit in units:
                 vars(unit)["forward"] = self._skippable(unit, unit.forward)
             for unit in (model, *units):
-                self._states[unit] = [ModuleState(each) for each in _own_modules(unit, units)]
+                self._states[unit] = snapshot_modules(_own_modules(unit, units))
             yield
         finally:
             self._outputs.clear()
-            for state in before:
-                state.restore()
+            before.restore()
 
     @contextlib.contextmanager
     def running(self, key: Hashable | None) -> Iterator[None]:
@@ -86,8 +85,7 @@ class ActivationCache:
             self._pass = None
             self._makers.clear()
             for unit in (self._model, *current.ran):
-                for state in self._states[unit]:
-                    state.restore()
+                self._states[unit].restore()
 
     def freeze(self) -> None:
         """The pass has met a weight that will change, so nothing from here on may be kept."""

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from asp._native import has_memory
 from asp.calibration.spool import Spool
 from asp.graph.capture import ExampleInputs, split_inputs
-from asp.graph.nested import copied, fields_of, tensors_in
+from asp.graph.nested import copy_nested, named_tensors, tensors_in
 
 Calibration = Iterable[ExampleInputs]
 _MARKS_TOKENS = ("attention_mask", "decoder_attention_mask")
@@ -35,7 +35,7 @@ class Batch:
 
     def fresh(self, model: nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Copies on the model's device, as a forward pass may write to its inputs."""
-        return copied((self.args, self.kwargs), input_device(model))  # type: ignore[no-any-return]
+        return copy_nested((self.args, self.kwargs), input_device(model))  # type: ignore[no-any-return]
 
 
 def input_device(model: nn.Module) -> torch.device:
@@ -43,22 +43,11 @@ def input_device(model: nn.Module) -> torch.device:
     return next(loaded, torch.device("cpu"))  # accelerate moves inputs on for the others
 
 
-def named_tensors(model: nn.Module, args: Any, kwargs: Any) -> Iterator[tuple[Any, Tensor]]:
-    """Each tensor of a batch that an argument or a key names, at any depth."""
-
-    def walk(name: Any, value: Any, *outer: int) -> Iterator[tuple[Any, Tensor]]:
-        if isinstance(value, Tensor):
-            yield name, value
-        elif isinstance(value, (tuple, list)):
-            for pair in itertools.zip_longest(getattr(value, "_fields", ()), value):
-                yield from walk(*pair, *outer)
-        elif id(value) not in outer:  # a part may name its owner
-            for pair in (fields_of(value) or {}).items():
-                yield from walk(*pair, *outer, id(value))
-
+def named_inputs(model: nn.Module, args: Any, kwargs: Any) -> Iterator[tuple[Any, Tensor]]:
+    """Yield each tensor of a batch, with the name of the argument or the key that holds it."""
     names = itertools.chain(_argument_names(model), itertools.repeat(None))
-    for pair in (*zip(names, args, strict=False), *kwargs.items()):
-        yield from walk(*pair)
+    for name, value in (*zip(names, args, strict=False), *kwargs.items()):
+        yield from named_tensors(value, name)
 
 
 def each_batch(model: nn.Module, inputs: Calibration, role: str = "calibration") -> Iterator[Batch]:
@@ -109,7 +98,9 @@ def read_batches(
         return list(batches)
     taken = itertools.islice(batches, None if operator.length_hint(calibration) else most)
     # A loader may fill the same tensors again.
-    return Spool((Batch(each.number, *copied((each.args, each.kwargs))) for each in taken), _size)
+    return Spool(
+        (Batch(each.number, *copy_nested((each.args, each.kwargs))) for each in taken), _size
+    )
 
 
 def _size(batch: Batch) -> int:
@@ -120,7 +111,7 @@ class Padding:
     """Drops a batch's padding from any tensor whose leading dimensions are its tokens."""
 
     def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        named = list(named_tensors(model, args, kwargs))
+        named = list(named_inputs(model, args, kwargs))
         masks = [
             (name, mask != 0 if name in _MARKS_TOKENS else mask == 0)
             for name, mask in named

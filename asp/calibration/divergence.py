@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from asp.calibration.batches import Padding
-from asp.graph.nested import tensors_in
+from asp.calibration.outputs import field_of, floats_of, logits_of
 
 _LOGITS_AT_ONCE = 1 << 19
 
@@ -58,12 +58,6 @@ def mean_ratio(terms: Sequence[Term]) -> Tensor:
     return torch.stack([each.to(ratios[0].device) for each in ratios]).mean()
 
 
-def logits_of(output: Any) -> Tensor | None:
-    logits = field_of(output, "logits")
-    is_choice = isinstance(logits, Tensor) and logits.dim() in (2, 3) and logits.shape[-1] > 1
-    return logits if is_choice else None
-
-
 def output_error(output: Any, target: Any, padding: Padding) -> Tensor:
     return mean_ratio(_error_terms(output, target, padding))
 
@@ -81,17 +75,6 @@ def _error_terms(output: Any, target: Any, padding: Padding) -> list[Term]:
 def error_term(output: Tensor, target: Tensor, padding: Padding) -> Term:
     ours, theirs = (padding.output_rows(each).float() for each in _paired(output, target))
     return (ours - theirs).square().sum(), theirs.square().sum()
-
-
-def floats_of(output: Any) -> list[Tensor]:
-    if isinstance(output, Mapping):
-        # Some models return their inputs too, a mask among them.
-        output = [each for key, each in output.items() if key not in ("loss", "attention_mask")]
-    return [each for each in tensors_in(output) if each.is_floating_point()]
-
-
-def field_of(output: Any, name: str) -> Any:
-    return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
 
 
 def _paired(output: Tensor, target: Any) -> tuple[Tensor, Tensor]:

@@ -18,11 +18,11 @@ from torch import Tensor, nn
 from asp._progress import progress
 from asp.calibration.algebra import exact, times_transposed
 from asp.calibration.batches import Batch, Padding, evaluating, is_out_of_memory, with_batch_context
-from asp.calibration.divergence import floats_of, logits_of
 from asp.calibration.fast_matmuls import is_checkpointed
 from asp.calibration.interception import Interceptor, Multiply, WeightIndex
 from asp.calibration.matmul_calls import Use
-from asp.state.snapshot import ModuleState
+from asp.calibration.outputs import floats_of, logits_of
+from asp.state.snapshot import snapshot_modules
 
 # Meets a product with a weight as it runs, and gives what is to get its output's gradient.
 Visit = Callable[[int, Use, Tensor, Multiply], Callable[[Tensor], None]]
@@ -126,8 +126,7 @@ def backward(
             stack.enter_context(context)
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(exact(index.weights[0].device))
-        for module in model.modules():
-            stack.callback(ModuleState(module).restore)
+        stack.callback(snapshot_modules(model.modules()).restore)
         args, kwargs = batch.fresh(model)
         tap = _Tap(index, Padding(model, args, kwargs), visit)
         try:

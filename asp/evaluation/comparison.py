@@ -20,7 +20,7 @@ from asp.calibration.batches import (
     Padding,
     each_batch,
     evaluating,
-    named_tensors,
+    named_inputs,
     with_batch_context,
 )
 from asp.calibration.divergence import divergence_terms, field_of, floats_of, logits_of, mean_ratio
@@ -79,6 +79,16 @@ def compare(model: nn.Module, reference: nn.Module, inputs: Calibration) -> Comp
     return totals.comparison()
 
 
+def perplexity(model: nn.Module, inputs: Calibration) -> float | None:
+    """Return a causal language model's perplexity as `compare` does, with no reference model."""
+    totals = Totals(model)
+    with evaluating(model):
+        for batch in progress(each_batch(model, inputs, "inputs"), "Evaluating", "batch"):
+            output = output_of(model, batch)
+            totals.add(batch, output, output)
+    return totals.comparison().perplexity
+
+
 def output_of(model: nn.Module, batch: Batch) -> Any:
     args, kwargs = batch.fresh(model)
     with torch.no_grad(), with_batch_context(batch, model), FastProducts():
@@ -116,7 +126,7 @@ class Totals:
             padding.logit_rows(each.argmax(dim=-1, keepdim=True)).cpu() for each in (logits, wanted)
         )
         self._count("top1_agreement", torch.eq(*best))
-        given = dict(named_tensors(self._model, batch.args, batch.kwargs))
+        given = dict(named_inputs(self._model, batch.args, batch.kwargs))
         ids = given.get("input_ids")
         if is_causal(self._model) and ids is not None and ids.shape == logits.shape[:2]:
             mask = given.get("attention_mask", ids)

@@ -15,7 +15,7 @@ from asp._native import has_memory
 from asp.distributed import fsdp
 from asp.distributed.sharding import local
 from asp.graph import symbolic
-from asp.graph.nested import copied, tensors_in
+from asp.graph.nested import copy_nested, tensors_in
 from asp.graph.recording import Recorder, Unfused
 from asp.graph.shallow_clone import shallow_clone, unsharded, with_parameters
 
@@ -88,7 +88,7 @@ def recorded(
         if has_memory(each)
     }
     twin = with_parameters(shallow_clone(model, keeps_hooks), own)
-    args, kwargs = copied((args, kwargs))
+    args, kwargs = copy_nested((args, kwargs))
     recorder = Recorder(twin)
     pairs = zip(all_tensors(twin), all_tensors(model), strict=True)
     tensors = {recorder.node_of(copy): original for copy, original in pairs}

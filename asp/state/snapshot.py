@@ -1,12 +1,15 @@
-"""Undo what a forward pass leaves on its modules, so that each pass starts alike.
+"""Saves the contents of containers and tensors, and later restores them in place.
 
-A stand-in would not do: a hook or a closure writes to the module that it was made for.
+Calibration uses a snapshot to undo what a forward pass leaves on the model, such as cached outputs
+and counters. Running a `shallow_clone` would not be enough there: a user's hook or closure still
+writes to the original module, and the pass may read that value back.
 """
 
 from __future__ import annotations
 
 import copy
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,46 +18,55 @@ from torch import Tensor, nn
 from asp._compat.modules import buffers_in
 from asp._compat.tensors import write_count
 
-_LARGEST_COPIED = 1 << 14  # entries; larger tensors are tables, and not counters or statistics
+# Larger tensors are look-up tables, not counters or statistics, so their values are not saved.
+_MAX_SAVED_ENTRIES = 1 << 14
 
 
-class ModuleState:
-    def __init__(self, module: nn.Module) -> None:
-        values = vars(module).values()
-        containers = [vars(module), *(v for v in values if isinstance(v, (dict, list, set)))]
-        self._containers: list[tuple[Any, Any]] = [(each, copy.copy(each)) for each in containers]
-        self._tensors = [
-            [each, each.clone(), write_count(each)]
-            for each in (*values, *buffers_in(module).values())
-            if type(each) is Tensor and not each.requires_grad and each.numel() <= _LARGEST_COPIED
-        ]
+class Snapshot:
+    """Shallow copies of some dicts, lists and sets, and the values of some tensors."""
+
+    def __init__(self, containers: Iterable[Any], tensors: Iterable[Tensor] = ()) -> None:
+        self._containers = [(container, copy.copy(container)) for container in containers]
+        self._tensors = [(tensor, tensor.clone()) for tensor in tensors]
+        self._write_counts = [write_count(tensor) for tensor, _ in self._tensors]
 
     def restore(self) -> None:
+        """Put back whatever has changed, in its saved order. This may be called repeatedly."""
         try:
             self._restore()
         except KeyboardInterrupt:
-            self._restore()  # the interrupt may have left a container empty
+            self._restore()  # The interrupt may have left a container empty.
             raise
 
     def _restore(self) -> None:
         for container, contents in self._containers:
-            # Some refuse every write, such as diffusers' configs.
-            if not _hold_the_same(container, contents):
+            # Unchanged containers are left alone, as some reject all writes (diffusers' configs).
+            if not _have_same_objects(container, contents):
                 container.clear()
                 (container.extend if isinstance(container, list) else container.update)(contents)
-        saved: Any
-        for saved in self._tensors:
-            tensor, values, count = saved
-            if write_count(tensor) != count:
+        for index, (tensor, values) in enumerate(self._tensors):
+            if write_count(tensor) != self._write_counts[index]:
                 with torch.no_grad():
                     tensor.resize_(values.shape).copy_(values)
-                saved[2] = write_count(tensor)
+                self._write_counts[index] = write_count(tensor)
 
 
-def _hold_the_same(one: Any, other: Any) -> bool:
-    """The same objects, as `==` on tensors gives no answer."""
-    if len(one) != len(other):
+def snapshot_modules(modules: Iterable[nn.Module]) -> Snapshot:
+    """Save the modules' attributes, the containers among them, and their small buffers."""
+    containers, tensors = [], []
+    for module in modules:
+        attributes = vars(module).values()
+        containers += [vars(module), *(v for v in attributes if isinstance(v, (dict, list, set)))]
+        tensors += filter(_is_small_buffer, (*attributes, *buffers_in(module).values()))
+    return Snapshot(containers, tensors)
+
+
+def _is_small_buffer(value: object) -> bool:
+    return type(value) is Tensor and not value.requires_grad and value.numel() <= _MAX_SAVED_ENTRIES
+
+
+def _have_same_objects(first: Any, second: Any) -> bool:
+    """Compare two containers' items by identity, because `==` on tensors is elementwise."""
+    if isinstance(first, dict) and not all(map(operator.is_, first.values(), second.values())):
         return False
-    if isinstance(one, dict) and not all(map(operator.is_, one.values(), other.values())):
-        return False
-    return all(map(operator.is_, one, other))
+    return len(first) == len(second) and all(map(operator.is_, first, second))

@@ -135,7 +135,7 @@ def test_a_layer_makes_up_for_what_its_input_and_the_residual_stream_have_lost(m
     errors = [asp.compare(pruned(Wired(dense.wiring), calibration=data), dense, x).divergence]
     monkeypatch.setattr("asp.calibration.layer_by_layer._ADDITIONS", ())
     errors += [asp.compare(pruned(Wired(dense.wiring), calibration=data), dense, x).divergence]
-    monkeypatch.setattr("asp.calibration.hessian.Moments.drift", lambda *_: None)
+    monkeypatch.setattr("asp.calibration.hessian.Hessian.drift", lambda *_: None)
     errors += [asp.compare(pruned(Wired(dense.wiring), calibration=data), dense, x).divergence]
     assert errors[0] < 0.9 * errors[1] and errors[1] < errors[2]
 

@@ -1,0 +1,27 @@
+"""Picks the logits, or else the floating-point tensors, out of whatever a model returns."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from asp.graph.nested import tensors_in
+
+
+def logits_of(output: object) -> Tensor | None:
+    """Return the output's `logits` if they score several classes per sample or token, else None."""
+    logits = field_of(output, "logits")
+    has_classes = isinstance(logits, Tensor) and logits.dim() in (2, 3) and logits.shape[-1] > 1
+    return logits if has_classes else None
+
+
+def floats_of(output: object) -> list[Tensor]:
+    """Return the output's floating-point tensors, except a loss or a passed-through mask."""
+    if isinstance(output, Mapping):
+        output = [value for key, value in output.items() if key not in ("loss", "attention_mask")]
+    return [tensor for tensor in tensors_in(output) if tensor.is_floating_point()]
+
+
+def field_of(output: object, name: str) -> Any:
+    """Return the output's item or attribute of that name, or None if it has none."""
+    return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
