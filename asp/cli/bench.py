@@ -15,7 +15,7 @@ import asp
 from asp import _native
 from asp._compat.language_models import count_positions, is_causal
 from asp._table import table
-from asp.calibration.divergence import floats_of
+from asp.calibration.outputs import floats_of
 from asp.cli.prune import prune
 from asp.hf.example_inputs import dummy_inputs, main_input
 from asp.hf.loaded_model import LoadedModel, open_model

@@ -23,8 +23,8 @@ from asp.calibration.batches import (
     named_inputs,
     with_batch_context,
 )
-from asp.calibration.divergence import divergence_terms, field_of, floats_of, logits_of, mean_ratio
 from asp.calibration.fast_matmuls import FastProducts
+from asp.evaluation.divergence import divergence_terms, field_of, floats_of, logits_of, mean_ratio
 from asp.state.weights import unwrap
 
 # An embedding model's answer, beside which it may return its tokens' vectors.

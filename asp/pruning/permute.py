@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from asp import _native
 from asp._progress import progress
 from asp.calibration.batches import Batch, evaluating
-from asp.calibration.divergence import floats_of
+from asp.calibration.outputs import floats_of
 from asp.distributed import fsdp
 from asp.graph.capture import ExampleInputs, recorded, split_inputs
 from asp.layers.candidates import Candidate

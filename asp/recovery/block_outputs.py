@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from asp.calibration.batches import Padding
-from asp.calibration.divergence import error_term, floats_of, logits_of, mean_ratio
+from asp.evaluation.divergence import error_term, floats_of, logits_of, mean_ratio
 from asp.state import model_state
 from asp.state.weights import named_modules, plain_key
 

@@ -21,10 +21,10 @@ from asp.calibration.batches import (
     read_batches,
     with_batch_context,
 )
-from asp.calibration.divergence import divergence, logits_of, output_error
 from asp.calibration.fast_matmuls import FastProducts
 from asp.distributed import fsdp
 from asp.evaluation.comparison import Totals, output_of
+from asp.evaluation.divergence import divergence, logits_of, output_error
 from asp.evaluation.holdout import FEWEST_TO_SPARE, set_aside, split, with_set_aside
 from asp.recovery.block_outputs import Blocks
 from asp.state import model_state, replicas

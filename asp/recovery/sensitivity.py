@@ -19,11 +19,11 @@ from asp.calibration.batches import (
     is_batch_first,
     read_batches,
 )
-from asp.calibration.divergence import divergence
 from asp.calibration.interception import Multiply, WeightIndex
 from asp.calibration.matmul_calls import Use
 from asp.distributed import fsdp
 from asp.evaluation.comparison import output_of
+from asp.evaluation.divergence import divergence
 from asp.graph.nested import tensors_in
 from asp.layers.candidates import Candidate
 from asp.layers.prunable import nothing_to_prune, select

@@ -16,8 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import asp
 from asp.calibration import fast_matmuls
 from asp.calibration.batches import Padding
-from asp.calibration.divergence import divergence
 from asp.calibration.fast_matmuls import FastProducts
+from asp.evaluation.divergence import divergence
 
 
 def batches(count=8):
