@@ -1,4 +1,8 @@
-"""What each candidate weight holds now, read from the real tensors."""
+"""`asp.summary`: a table of a model's prunable weights, their sparsity and their kernels.
+
+The figures are measured on the tensors as they are now, and not copied from earlier pruning calls.
+A *candidate* is a weight that pruning would consider, whether or not it is then skipped.
+"""
 
 from __future__ import annotations
 
@@ -25,14 +29,18 @@ from asp.state.packed import Packed
 from asp.state.runs import DENSE, Run
 from asp.state.weights import unwrap, weights_of
 
-_LOST = "lost its pattern: call asp.apply_masks(model)"
-_OTHERS_SHOWN = 4
+_LOST_PATTERN = "lost its pattern: call asp.apply_masks(model)"
+_MAX_NAMES_SHOWN = 4
+# The matrices of these modules are not reported as overlooked: embeddings are never pruned, and the
+# other two have a row under their layer's name.
 _ACCOUNTED_FOR = (nn.Embedding, nn.utils.parametrize.ParametrizationList, Packed)
 
 
 @pinned
 @dataclass(frozen=True)
 class _Layer:
+    """One row of the summary. docs/api.md describes the fields, which are `to_dict`'s keys."""
+
     name: str
     shape: list[int]
     pattern: str
@@ -50,15 +58,17 @@ class _Layer:
     input_grad_reason: str | None
     weight_grad_kernel: str | None
     weight_grad_reason: str | None
-    dtype: str | None = None  # pickles from before these fields lack them
+    # The last two fields have defaults because older pickles lack them.
+    dtype: str | None = None
     choice: str | None = None
 
     def cells(self) -> list[str]:
+        """Return the text of each column of the printed table."""
         notes = [
-            None if self.valid or self.skipped else _LOST,
+            None if self.valid or self.skipped else _LOST_PATTERN,
             self.skipped and f"skipped: {self.skipped}",
             self.choice,
-            self.fallback and f"by magnitude: {self.fallback}",
+            self.fallback and f"pruned by magnitude: {self.fallback}",
             None if self.changed is None else f"{self.changed:.2%} changed at the last update",
             None if self.kernel_reason == self.skipped else self.kernel_reason,
             self.input_grad_kernel and f"input gradient: {self.input_grad_kernel}",
@@ -78,44 +88,49 @@ class _Layer:
 
 @pinned
 class Summary:
-    """One row for each candidate weight. Print it, or read it with `to_dict()`."""
+    """A report with one row for each prunable weight. Print it, or read it with `to_dict()`."""
 
     def __init__(self, layers: list[_Layer], others: list[str]) -> None:
+        # `others` names the matrices that were not recognised as the weight of any layer.
         self._layers, self._others = layers, others
 
     def to_dict(self) -> dict[str, Any]:
-        """`{"layers": [...]}`, in plain types that JSON can hold."""
+        """Return `{"layers": [...]}`, with one dict of plain JSON types for each row."""
         return {"layers": [dataclasses.asdict(layer) for layer in self._layers]}
+
+    def totals(self) -> str:
+        """Return the line below the table, which says how much of the model is pruned."""
+        count = len(self._layers)
+        pruned = sum(layer.pattern != "dense" and layer.valid for layer in self._layers)
+        text = f"Pruned {pruned} of {count} layers."
+        measured = [layer for layer in self._layers if layer.density is not None]
+        if entries := sum(math.prod(layer.shape) for layer in measured):
+            nonzero = sum(math.prod(layer.shape) * (layer.density or 0) for layer in measured)
+            whose = "their weights" if pruned == count else f"the weights in all {count}"
+            text += f" {1 - nonzero / entries:.1%} of {whose} are zero."
+        return text
 
     def __repr__(self) -> str:
         header = ["layer", "shape", "pattern", "density", "valid", "found by", "kernel", "note"]
-        lines = table([header, *(layer.cells() for layer in self._layers)])
-
-        known = [
-            (math.prod(row.shape), row.density) for row in self._layers if row.density is not None
-        ]
-        density = sum(size * share for size, share in known) / max(
-            1, sum(size for size, _ in known)
-        )
-        sparse = sum(layer.pattern != "dense" and layer.valid for layer in self._layers)
-        lines.append(
-            f"{sparse} of {len(self._layers)} weights are sparse; together {density:.1%} dense."
-        )
+        lines = [*table([header, *(layer.cells() for layer in self._layers)]), self.totals()]
         if self._others:
-            more = len(self._others) - _OTHERS_SHOWN
-            shown = ", ".join(map(repr, self._others[:_OTHERS_SHOWN]))
-            shown += f" and {more} more" if more > 0 else ""
-            lines.append(f"Not seen in a linear or convolution: {shown}.")
+            names = ", ".join(map(repr, self._others[:_MAX_NAMES_SHOWN]))
+            if len(self._others) > _MAX_NAMES_SHOWN:
+                names += f" and {len(self._others) - _MAX_NAMES_SHOWN} more"
+            lines.append(f"Not seen in a linear or convolution: {names}. asp does not prune these.")
         return "\n".join(lines)
 
 
 def summary(model: nn.Module) -> Summary:
-    """Report each candidate weight's pattern, density, validity and kernel. Changes nothing.
+    """Report each prunable weight's pattern and density, and the kernel that last ran it.
+
+    The model is not changed. Print the result, or call its `to_dict()` or `totals()`.
 
     >>> summary(nn.Linear(3, 8)).to_dict()["layers"][0]["skipped"]
     'its input dimension (3) is not divisible by 4'
     """
     model = unwrap(model)
+    # A pruning call records what it found and decided, so a pruned model need not be traced again.
     was_searched = any(model_state.finding_of(weight) for weight in weights_of(model))
     candidates = find_candidates(model, trace=not was_searched)
     mark_skipped(model, candidates, NM(2, 4))
@@ -129,6 +144,7 @@ def summary(model: nn.Module) -> Summary:
 
 
 def summarize(model: nn.Module, candidates: list[Candidate]) -> Summary:
+    """Build the summary from candidates that the caller has already found."""
     listed = {id(candidate.weight.tensor) for candidate in candidates}
     others = [
         weight.name
@@ -143,6 +159,7 @@ def summarize(model: nn.Module, candidates: list[Candidate]) -> Summary:
 
 
 def _describe(candidate: Candidate, is_compiled: bool) -> _Layer:
+    """Build one row. `is_compiled` says whether any part of the model has run compiled."""
     tensor, mask = candidate.weight.tensor, model_state.mask_of(candidate.weight)
     module, run = candidate.weight.places[0].module, None
     dtype: object = tensor.dtype
@@ -161,15 +178,16 @@ def _describe(candidate: Candidate, is_compiled: bool) -> _Layer:
     elif has_values:
         tensor = whole(tensor)
         pattern = infer_pattern(tensor, candidate.input_dim)
+    # A weight that is packed or masked has not been skipped, whatever the default rules say.
     is_in_use = run is not None or (mask is not None and candidate.unprunable is None)
     if is_sharded(candidate.weight.tensor) and pattern is not None:
         run = Run(DENSE, fsdp.GATHERED)
     parameter = candidate.weight.tensor
     run = run or runs.last_run(parameter)
     if run is None and mask is not None and is_compiled:
-        run = _unseen_run(module, parameter)
-    of_input = runs.last_run(parameter, runs.INPUT_GRADIENT)
-    of_weight = runs.last_run(parameter, runs.WEIGHT_GRADIENT)
+        run = _explain_missing_run(module, parameter)
+    input_grad = runs.last_run(parameter, runs.INPUT_GRADIENT)
+    weight_grad = runs.last_run(parameter, runs.WEIGHT_GRADIENT)
     return _Layer(
         name=candidate.weight.name,
         shape=[] if is_lazy else list(tensor.shape),
@@ -185,19 +203,19 @@ def _describe(candidate: Candidate, is_compiled: bool) -> _Layer:
         found_by=candidate.found_by,
         kernel=run and run.kernel,
         kernel_reason=run and run.reason,
-        input_grad_kernel=of_input and of_input.kernel,
-        input_grad_reason=of_input and of_input.reason,
-        weight_grad_kernel=of_weight and of_weight.kernel,
-        weight_grad_reason=of_weight and of_weight.reason,
+        input_grad_kernel=input_grad and input_grad.kernel,
+        input_grad_reason=input_grad and input_grad.reason,
+        weight_grad_kernel=weight_grad and weight_grad.kernel,
+        weight_grad_reason=weight_grad and weight_grad.reason,
         dtype=str(dtype).removeprefix("torch."),
     )
 
 
-def _unseen_run(module: nn.Module, weight: Tensor) -> Run:
-    """For a masked weight of a compiled model that no graph has multiplied by."""
+def _explain_missing_run(module: nn.Module, weight: Tensor) -> Run:
+    """Say why no compiled graph has used this masked weight, although its model ran compiled."""
     if isinstance(module, nn.RNNBase):
         return Run(DENSE, "no sparse kernel for recurrent layers, which torch.compile skips")
     if weight.dim() == 3 and not isinstance(module, (nn.Conv1d, nn.ConvTranspose1d)):
         return Run(DENSE, runs.STACKED_EXPERTS)
-    reason = "in no compiled graph: it was not called, or torch.compile skipped the code around it"
+    reason = "not compiled: the layer was not called, or torch.compile skipped the code around it"
     return Run(DENSE, f"{reason}; {runs.LIMIT}" if recompile_limit_hits() else reason)
