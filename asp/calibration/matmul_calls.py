@@ -1,7 +1,12 @@
-"""Read a torch call as matrices of a weight and the inputs that they multiply."""
+"""Turns an intercepted call of a torch function into weight matrices and their input rows.
+
+Calibration treats every layer as `rows @ matrix.T`. This file derives that form from a linear, a
+matmul, a convolution (whose rows are image patches), a stack of experts or torch's attention.
+"""
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -11,132 +16,133 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from asp.calibration.batches import Padding
+from asp.graph.matmuls import is_matmul, matmul_operands
 from asp.masks.matrix import to_matrix
 
-_PATCH_ENTRIES = 1 << 24
-_CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
-_TRANSPOSED = ("input", "weight", "bias", "stride", "padding", "output_padding", "groups")
-_OPERANDS = {
-    "linear": ("input", "weight"),
-    "addmm": ("bias", "mat1", "mat2"),
-    "matmul": ("input", "other"),
-    "__matmul__": ("input", "other"),
-    "mm": ("input", "mat2"),
-    "bmm": ("input", "mat2"),
-    "_grouped_mm": ("input", "mat2", "offs"),
-    "grouped_mm": ("input", "mat2", "offs"),
-}
+_MAX_PATCH_ENTRIES = 1 << 24  # A convolution's patches are built in chunks of about this size.
 ATTENTION = F.multi_head_attention_forward
 
 
 class Use(NamedTuple):
-    """`views` are [outputs, *taps, inputs] of one weight's memory, and share their inputs."""
+    """One multiplication of a weight, or of a part of it, with some inputs."""
 
+    # Views of the weight that all multiply the same inputs, each [outputs, *kernel_size, inputs].
+    # Only a transposed convolution has more than one.
     views: Sequence[Tensor]
-    inputs: Callable[[int], Iterator[Tensor]]  # m -> rows, as `to_matrix(view, m)` orders them
-    # Of a linear alone: its input, and what turns a tensor of its tokens into rows.
+    # Takes the m of an N:M pattern, and yields the input rows in chunks. Their columns are ordered
+    # and padded like those of `to_matrix(view, m)`.
+    inputs: Callable[[int], Iterator[Tensor]]
+    # The last two fields are set only for a linear. `source` is its input tensor. `rows_of`
+    # flattens a tensor with the same tokens, such as the output, to rows and drops padding tokens.
     source: Tensor | None = None
     rows_of: Callable[[Tensor], Tensor] | None = None
 
     def kept(self) -> Use:
-        """With inputs that the rest of the pass cannot write to."""
+        """Copy a linear's input rows, so that later in-place ops of the model cannot alter them."""
         if self.source is None:
             return self
-        return self._replace(inputs=product_use(self.views[0], next(self.inputs(1)).clone()).inputs)
+        return self._replace(inputs=_matrix_use(self.views[0], next(self.inputs(1)).clone()).inputs)
 
 
 def is_product(name: str) -> bool:
-    return name in _OPERANDS or (name.startswith("conv") and name.endswith(("1d", "2d", "3d")))
+    return is_matmul(name)
 
 
 def uses_of(
     name: str, args: Any, kwargs: Any, is_wanted: Callable[[Any], bool], padding: Padding
 ) -> Iterator[Use]:
-    """`name` is that of a torch function which `is_product`."""
-    if name in _OPERANDS:
-        given: Any = {**dict(zip(_OPERANDS[name], args, strict=False)), **kwargs}
-        left, right = (given.get(each) for each in _OPERANDS[name][name == "addmm" :][:2])
-        if "grouped" in name:
-            if is_wanted(right) and left.dim() == 2 and given.get("offs") is not None:
-                ends = given["offs"].tolist()
-                for matrix, start, end in zip(right, [0, *ends], ends, strict=False):
-                    yield product_use(matrix.T, left[start:end])
-        elif is_wanted(right) and right.dim() == left.dim() == 3 and len(right) == len(left):
-            for matrix, rows in zip(right, left, strict=True):
-                # Llama 4 gives each expert every token, as zeros if it is routed elsewhere.
-                yield product_use(matrix.T, rows[rows.any(dim=1)])
-        elif is_wanted(right) and right.dim() == 2:
-            yield linear_use(right if name == "linear" else right.T, left, padding.rows)
-        elif is_wanted(left) and left.dim() == 2 and name != "linear":
-            yield product_use(left, padding.rows(right.mT if right.dim() > 1 else right))
-    else:
-        names = _TRANSPOSED if "transpose" in name else _CONVOLUTION
-        given = {**dict(zip(names, args, strict=False)), **kwargs}
-        if is_wanted(given.get("weight")):
-            yield from _convolution_uses(given, "transpose" in name)
+    """Yield the uses of a weight in one call of the matmul function `name`.
+
+    `is_wanted` says whether an operand is a weight that is being calibrated. `padding` knows which
+    tokens of the current batch are padding.
+    """
+    left, right, _, options = matmul_operands(name, args, kwargs)
+    if name.startswith("conv"):
+        if is_wanted(right):
+            yield from _convolution_uses(left, right, options, "transpose" in name)
+    elif "grouped" in name:  # `offs` holds the row at which each expert's tokens end.
+        if is_wanted(right) and left.dim() == 2 and options.get("offs") is not None:
+            ends = options["offs"].tolist()
+            for matrix, start, end in zip(right, [0, *ends], ends, strict=False):
+                yield _matrix_use(matrix.T, left[start:end])
+    elif is_wanted(right) and right.dim() == left.dim() == 3 and len(right) == len(left):
+        for matrix, rows in zip(right, left, strict=True):
+            # Llama 4 gives every token to each expert, as zeros if it was routed to another one.
+            yield _matrix_use(matrix.T, rows[rows.any(dim=1)])
+    elif is_wanted(right) and right.dim() == 2:
+        yield linear_use(right if name == "linear" else right.T, left, padding.rows)
+    elif is_wanted(left) and left.dim() == 2 and name != "linear":
+        yield _matrix_use(left, padding.rows(right.mT if right.dim() > 1 else right))
 
 
-def product_use(matrix: Tensor, rows: Tensor) -> Use:
-    fits = rows.shape[1] == matrix.shape[-1]  # or else torch is left to raise its own error
+def _matrix_use(matrix: Tensor, rows: Tensor) -> Use:
+    """Describe `rows @ matrix.T`. If the shapes do not fit, torch is left to raise its error."""
+    fits = rows.shape[1] == matrix.shape[-1]
     return Use([matrix] if fits else [], lambda m: iter([to_matrix(rows, m)]))
 
 
 def linear_use(matrix: Tensor, x: Tensor, rows_of: Callable[[Tensor], Tensor]) -> Use:
-    return product_use(matrix, rows_of(x))._replace(source=x, rows_of=rows_of)
+    """Describe `F.linear(x, matrix)`, where `rows_of(x)` gives the rows that are not padding."""
+    return _matrix_use(matrix, rows_of(x))._replace(source=x, rows_of=rows_of)
 
 
 def attention_arguments(args: Any, kwargs: Any) -> dict[str, Any]:
+    """Return the arguments of a call of `F.multi_head_attention_forward` by name."""
     return dict(inspect.signature(ATTENTION).bind(*args, **kwargs).arguments)
 
 
-def projection_uses(given: dict[str, Any], padding: Padding) -> Iterator[Use]:
-    """Of the attention's query, key and value."""
-    inputs = [given[name] for name in ("query", "key", "value")]
-    if given.get("use_separate_proj_weight"):
-        weights = [given[f"{letter}_proj_weight"] for letter in "qkv"]
+def projection_uses(arguments: dict[str, Any], padding: Padding) -> Iterator[Use]:
+    """Yield the query, key and value projections, given the result of `attention_arguments`."""
+    if arguments.get("use_separate_proj_weight"):
+        weights = [arguments[f"{letter}_proj_weight"] for letter in "qkv"]
     else:
-        weights = given["in_proj_weight"].chunk(3)
-    for weight, x in zip(weights, inputs, strict=True):
-        yield product_use(weight, padding.rows(x, is_batch_first=False))
+        weights = arguments["in_proj_weight"].chunk(3)
+    for weight, name in zip(weights, ("query", "key", "value"), strict=True):
+        yield _matrix_use(weight, padding.rows(arguments[name], is_batch_first=False))
 
 
-def _convolution_uses(given: dict[str, Any], is_transposed: bool) -> Iterator[Use]:
-    x, weight, groups = given["input"], given["weight"], given.get("groups", 1)
+def _convolution_uses(
+    x: Tensor, weight: Tensor, options: dict[str, Any], is_transposed: bool
+) -> Iterator[Use]:
+    """Yield one use for each group of a convolution, or nothing if the shapes do not fit."""
+    groups = options.get("groups", 1)
+    channels = len(weight) if is_transposed else groups * weight.shape[1]
     x = x if x.dim() == weight.dim() else x[None]
-    if x.dim() != weight.dim() or x.shape[1] != (
-        len(weight) if is_transposed else groups * weight.shape[1]
-    ):
+    if x.dim() != weight.dim() or x.shape[1] != channels:
         return
-    for own, part in zip(x.chunk(groups, dim=1), weight.chunk(groups), strict=True):
-        if is_transposed:  # each tap as a product of its own, which is exact where none overlap
-            rows = own.movedim(1, -1).flatten(0, -2)
-            taps = [part.movedim(0, -1)]
-            while taps[0].dim() > 2:
-                taps = [tap for each in taps for tap in each.unbind(1)]
-            yield Use(taps, product_use(taps[0], rows).inputs)
+    for group_input, filters in zip(x.chunk(groups, dim=1), weight.chunk(groups), strict=True):
+        if is_transposed:
+            # Each kernel position is treated as a separate matmul with every input pixel. That is
+            # exact if the outputs of neighbouring pixels do not overlap.
+            views = [filters.movedim(0, -1)]
+            while views[0].dim() > 2:
+                views = [position for view in views for position in view.unbind(1)]
+            yield Use(
+                views, _matrix_use(views[0], group_input.movedim(1, -1).flatten(0, -2)).inputs
+            )
         else:
-            yield Use([part.movedim(1, -1)], lambda m, own=own: _patches(own, given, m))  # type: ignore[misc]
+            patches = functools.partial(_patches, group_input, weight.shape[2:], options)
+            yield Use([filters.movedim(1, -1)], patches)
 
 
-def _patches(x: Tensor, given: dict[str, Any], m: int) -> Iterator[Tensor]:
-    kernel = given["weight"].shape[2:]
+def _patches(x: Tensor, kernel: Sequence[int], options: dict[str, Any], m: int) -> Iterator[Tensor]:
+    """Yield the convolution's input patches in chunks, one row for each output pixel (im2col)."""
 
     def per_axis(name: str, default: int) -> Sequence[int]:
-        value = given.get(name, default)
+        value = options.get(name, default)
         values = [value] if isinstance(value, int) else list(value)
         return values * (len(kernel) // len(values))
 
     strides, dilations = per_axis("stride", 1), per_axis("dilation", 1)
+    # The distance from the first to the last input pixel that the kernel touches, along each axis.
     spans = [dilation * (size - 1) for dilation, size in zip(dilations, kernel, strict=True)]
-    if isinstance(given.get("padding"), str):
-        totals = spans if given["padding"] == "same" else [0] * len(kernel)
+    if isinstance(options.get("padding"), str):
+        totals = spans if options["padding"] == "same" else [0] * len(kernel)
     else:
-        totals = [2 * each for each in per_axis("padding", 0)]
-    edges = [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
-    for part in x.split(max(1, _PATCH_ENTRIES // (x[0].numel() * math.prod(kernel)))):
-        windows = F.pad(part, edges)
-        for axis, (span, stride, dilation) in enumerate(
-            zip(spans, strides, dilations, strict=True)
-        ):
-            windows = windows.unfold(2 + axis, span + 1, stride)[..., ::dilation]
+        totals = [2 * side for side in per_axis("padding", 0)]
+    sides = [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
+    for images in x.split(max(1, _MAX_PATCH_ENTRIES // (x[0].numel() * math.prod(kernel)))):
+        windows = F.pad(images, sides)
+        for axis, span in enumerate(spans):
+            windows = windows.unfold(2 + axis, span + 1, strides[axis])[..., :: dilations[axis]]
         yield to_matrix(windows.movedim(1, -1).flatten(0, len(kernel)), m)

@@ -15,7 +15,7 @@ from torch import fx
 
 from asp.compiler.match import Match
 from asp.compiler.rewrite import replace_linear
-from asp.graph.matmuls import products
+from asp.graph.matmuls import matmuls_of
 
 aten = torch.ops.aten
 _FEWEST_BYTES = 16 << 20
@@ -34,7 +34,7 @@ def sum_rows_if_large(match: Match) -> None:
         and not output.requires_grad
     ):
         return
-    product = next(products(match.node))  # its input may have been replaced
+    product = next(matmuls_of(match.node))  # its input may have been replaced
     if isinstance(match.tokens, int):
         if match.tokens == 1:
             replace_linear(product, functools.partial(_with_bias, _sum_rows))

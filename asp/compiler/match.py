@@ -16,7 +16,7 @@ from asp.backends import devices
 from asp.backends.matmul import LINEAR, Geometry, split_padding
 from asp.compiler.decompose_attention import first_output, is_attention
 from asp.compiler.weights import GraphWeight, Scope, View, is_checkpoint, origin_of
-from asp.graph.matmuls import Product, operation_name, products
+from asp.graph.matmuls import Matmul, matmuls_of, operation_name
 from asp.state.runs import STACKED_EXPERTS
 
 _CHANGED_IN_GRAPH = "the graph converts or changes the weight before it multiplies"
@@ -38,7 +38,7 @@ class Match:
     weight: GraphWeight
     unsupported_reason: str | None = None
     view: View | None = None  # the weight as the kernels take it, unless that is unsupported
-    product: Product | None = None  # None too inside an attention op that is still closed
+    product: Matmul | None = None  # None too inside an attention op that is still closed
     geometry: Geometry = LINEAR
     extra_padding: tuple[int, ...] = ()
 
@@ -60,7 +60,7 @@ def match(scope: Scope) -> list[Match]:
 
 
 def match_node(scope: Scope, node: fx.Node) -> Iterator[Match]:
-    for product in products(node):
+    for product in matmuls_of(node):
         if (origin := origin_of(product.weight, scope)) is not None:
             yield _checked(Match(scope, node, origin[0], view=origin[1], product=product))
         elif product.input_dim >= 0:  # a matmul does not say which side is the weight
@@ -84,7 +84,7 @@ def _computed_from(node: fx.Node, scope: Scope, depth: int = 3) -> Iterator[Grap
         yield scope.weights[node]
     elif getattr(example_value(node), "dtype", None) is torch.bool:
         return  # a weight that only lends its pattern, as to a masked adapter
-    elif depth and not any(products(node)):
+    elif depth and not any(matmuls_of(node)):
         for argument in node.all_input_nodes:
             yield from _computed_from(argument, scope, depth - 1)
 
@@ -121,7 +121,7 @@ def _require_plain_operands(match: Match) -> None:
         raise Unsupported(reason)
 
 
-def require_linear(product: Product) -> None:
+def require_linear(product: Matmul) -> None:
     if example_value(product.weight).dim() != 2:
         raise Unsupported("no sparse kernel for a batch of matrices")
     options = product.options
@@ -130,7 +130,7 @@ def require_linear(product: Product) -> None:
         raise Unsupported(f"no sparse kernel for {product.operation} with {', '.join(options)}")
 
 
-def steps_of(product: Product, name: str, default: int) -> tuple[Any, ...]:
+def steps_of(product: Matmul, name: str, default: int) -> tuple[Any, ...]:
     """A convolution's option, once for each of its dimensions."""
     value, rank = product.options.get(name, default), example_value(product.weight).dim() - 2
     steps = tuple(value) if isinstance(value, (tuple, list)) else (value,)
@@ -139,7 +139,7 @@ def steps_of(product: Product, name: str, default: int) -> tuple[Any, ...]:
     return (steps * rank)[:rank]
 
 
-def _as_pointwise(match: Match, product: Product, view: View) -> Match:
+def _as_pointwise(match: Match, product: Matmul, view: View) -> Match:
     """A 1x1 convolution is a linear."""
     steps_of(product, "stride", 1)
     if (
@@ -152,7 +152,7 @@ def _as_pointwise(match: Match, product: Product, view: View) -> Match:
     return replace(match, view=view.arranged(0, 1))
 
 
-def _as_convolution(match: Match, product: Product, view: View) -> Match:
+def _as_convolution(match: Match, product: Matmul, view: View) -> Match:
     if product.operation not in ("conv1d", "conv2d"):
         kind = "transposed" if "transpose" in product.operation else "3D"
         raise Unsupported(f"no sparse kernel for {kind} convolutions")

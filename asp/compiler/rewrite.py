@@ -23,7 +23,7 @@ from asp.compiler.plan import Plan
 from asp.compiler.weights import GraphWeight, Scope, aliases
 from asp.formats.format import PackedWeight
 from asp.formats.table import FLOAT
-from asp.graph.matmuls import Product, replace_node
+from asp.graph.matmuls import Matmul, replace_node
 from asp.ops.gradients import differentiable_matmul
 from asp.ops.matmul import multiply
 from asp.state.runs import INPUT_GRADIENT, OUTPUT, WEIGHT_GRADIENT
@@ -57,7 +57,7 @@ def rewrite(outermost: Scope, plans: dict[Match, Plan]) -> Supplies:
     return supplies
 
 
-def replace_linear(product: Product, multiply: Multiply) -> None:
+def replace_linear(product: Matmul, multiply: Multiply) -> None:
     _replace(product, _linear, multiply)
 
 
@@ -97,7 +97,7 @@ def _multiply(match: Match, plan: Plan, nodes: Any, x: Any, dense: Any, bias: An
     return differentiable_matmul(x, dense, bias, tensors, format, is_sparse, *gradients)
 
 
-def _replace(product: Product, emit: Callable[..., Any], multiply: Multiply) -> None:
+def _replace(product: Matmul, emit: Callable[..., Any], multiply: Multiply) -> None:
     node, dtype = product.node, example_value(product.node).dtype
     # Calling an op on these proxies adds its node to the graph.
     operands = (product.input, product.weight, product.bias)
@@ -121,7 +121,7 @@ def _erase_unused_view(node: fx.Node) -> None:
         _erase_unused_view(parent)
 
 
-def _linear(product: Product, x: Any, weight: Any, bias: Any, multiply: Multiply) -> Any:
+def _linear(product: Matmul, x: Any, weight: Any, bias: Any, multiply: Multiply) -> Any:
     alpha, beta = product.options.get("alpha", 1), product.options.get("beta", 1)
     is_flipped = product.input_dim == -1 and example_value(product.input).dim() > 1  # W @ x
     outputs = example_value(product.weight).shape[product.input_dim == -2]
@@ -143,7 +143,7 @@ def _linear(product: Product, x: Any, weight: Any, bias: Any, multiply: Multiply
     return y
 
 
-def _pointwise(product: Product, x: Any, weight: Any, bias: Any, multiply: Multiply) -> Any:
+def _pointwise(product: Matmul, x: Any, weight: Any, bias: Any, multiply: Multiply) -> Any:
     """A 1x1 convolution as a linear."""
     stride = steps_of(product, "stride", 1)
     channels = -len(stride) - 1
@@ -156,7 +156,7 @@ def _pointwise(product: Product, x: Any, weight: Any, bias: Any, multiply: Multi
 
 
 def _convolution(
-    match: Match, product: Product, x: Any, weight: Any, bias: Any, multiply: Multiply
+    match: Match, product: Matmul, x: Any, weight: Any, bias: Any, multiply: Multiply
 ) -> Any:
     is_1d = product.operation == "conv1d"
     is_batched = example_value(product.input).dim() == example_value(product.weight).dim()

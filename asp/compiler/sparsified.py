@@ -16,7 +16,7 @@ from asp.compiler import mask_lookup
 from asp.compiler.match import Unsupported, require_linear
 from asp.compiler.rewrite import replace_linear
 from asp.compiler.weights import Scope, is_written, origin_of
-from asp.graph.matmuls import CASTS, Product, is_transpose, operation_name, products
+from asp.graph.matmuls import CASTS, Matmul, is_transpose, matmuls_of, operation_name
 from asp.masks.checks import calculate_density, holds
 from asp.masks.pattern import MASK_2D_BEST, NM
 from asp.training import ops
@@ -32,7 +32,7 @@ def lower_sparsified(scope: Scope, inputs: Inputs, kernels: str) -> None:
         if node.target is ops.sparsifying_linear:
             node.update_arg(len(node.args) - 1, kernels)
         # Of a matmul's two readings, the first has the weight on the right, as a linear does.
-        product = next(products(node), None)
+        product = next(matmuls_of(node), None)
         if product is not None and kernels != "dense" and _takes_sparsified(product, scope, inputs):
             options = (
                 example_value(node).dtype,
@@ -45,7 +45,7 @@ def lower_sparsified(scope: Scope, inputs: Inputs, kernels: str) -> None:
             )
 
 
-def _takes_sparsified(product: Product, scope: Scope, inputs: Inputs) -> bool:
+def _takes_sparsified(product: Matmul, scope: Scope, inputs: Inputs) -> bool:
     output = example_value(product.node)
     if product.operation.startswith("conv") or not isinstance(output, Tensor):
         return False
