@@ -29,8 +29,8 @@ from torch import nn
 
 import asp
 from asp.calibration.fast_matmuls import FastProducts
-from asp.cli.prune import perplexity
 from asp.data.tokenizing import windows
+from asp.evaluation.comparison import perplexity
 
 STAGES = ("dense", "magnitude", "wanda", "sparsegpt", "admm", "distill", "int8", "int8-calibrated")
 

@@ -11,13 +11,13 @@ import functools
 import hashlib
 import json
 import os
-import tempfile
 from collections.abc import Hashable
 from pathlib import Path
 
 import torch
 
 from asp import _native
+from asp._scratch import replacing
 from asp.state.runs import Run
 
 VERSION = 1
@@ -38,9 +38,8 @@ def store(key: Hashable, run: Run) -> None:
     with contextlib.suppress(OSError, RuntimeError):  # `Path.home` may raise RuntimeError.
         path = _path(key)
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            json.dump(_content(key, run), file)
-        os.replace(file.name, path)
+        with replacing(path) as draft:
+            draft.write_text(json.dumps(_content(key, run)))
 
 
 def _content(key: Hashable, run: Run) -> dict[str, str]:

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,6 @@ import transformers as hf
 from torch import Tensor, nn
 
 import asp
-from asp.cli.prune import perplexity
 from benchmarks import llama_cpp_peer, models, onnx_decoding
 from benchmarks.int8_peers import Peers
 from benchmarks.recipes import Recipe
@@ -85,7 +83,10 @@ def _on_new_prompts(generate: Callable[..., Any], prompt: int, new: int) -> Call
 
 
 def _perplexity(name: str, logits: Callable[[Tensor], Tensor], test: list) -> float:
-    found = perplexity(lambda input_ids, **_: types.SimpleNamespace(logits=logits(input_ids)), test)
+    """Score a runtime that is not a torch module, on windows of equal length."""
+    windows = (batch["input_ids"] for batch in test)
+    losses = [nn.functional.cross_entropy(logits(ids)[0, :-1], ids[0, 1:]) for ids in windows]
+    found = float(torch.stack(losses).mean().exp())
     print(f"  {name}: perplexity {found:.2f}", flush=True)
     return found
 
