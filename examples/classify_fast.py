@@ -3,8 +3,9 @@
     make .venv/.bench .venv/.int8-peers
     .venv/bin/python examples/classify_fast.py SST2_FOLDER
 
-The folder's train.tsv and dev.tsv hold a sentence, a tab and a label on each line. Only the score
-reads the labels. The speed is beside dense int8 on ONNX Runtime, OpenVINO and torch.ao.
+Each line of the folder's train.tsv and dev.tsv holds a sentence, a tab and a label. The labels are
+used only to measure the accuracy. The speed is compared with dense int8 on ONNX Runtime, OpenVINO
+and torch.ao.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from torch import Tensor, nn
 
 import asp
 
-sys.path.append(str(Path(__file__).parents[1] / "tools"))  # for the race alone
+sys.path.append(str(Path(__file__).parents[1] / "tools"))  # Only the timing code needs this.
 
 from benchmarks.int8_peers import Peers
 from benchmarks.models import DISTILBERT, Logits
@@ -30,15 +31,17 @@ REQUEST_TOKENS, BATCH = 24, 16
 
 
 def make_sparse(dense: nn.Module, batches: list, file: Path) -> None:
+    """Prune and quantize a copy of `dense`, calibrated on `batches`, and export it to `file`."""
     model = copy.deepcopy(dense)
     asp.prune_model(model, calibration=batches)
     asp.quantize(model, calibration=batches[:16])
-    sizes = {0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO}
+    dynamic_dims = {0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO}
     example = {"input_ids": batches[0]["input_ids"]}
-    asp.export(model, file, example, dynamic_shapes={"input_ids": sizes})
+    asp.export(model, file, example, dynamic_shapes={"input_ids": dynamic_dims})
 
 
-def read(file: Path) -> tuple[list[str], list[int]]:
+def read_tsv(file: Path) -> tuple[list[str], list[int]]:
+    """Return the file's sentences and their labels. A header line is skipped."""
     lines = [line.rpartition("\t") for line in file.read_text(encoding="utf-8-sig").splitlines()]
     rows = [(text, int(label)) for text, _, label in lines if label.strip().isdigit()]
     if not rows:
@@ -47,16 +50,17 @@ def read(file: Path) -> tuple[list[str], list[int]]:
 
 
 def accuracy(model: Callable, requests: list[Tensor], labels: list[int]) -> float:
-    guesses = torch.cat([model(input_ids=ids).logits.argmax(dim=1) for ids in requests])
-    return float((guesses == torch.tensor(labels)).float().mean())
+    predictions = torch.cat([model(input_ids=ids).logits.argmax(dim=1) for ids in requests])
+    return float((predictions == torch.tensor(labels)).float().mean())
 
 
 def speed_ups(served: Callable, dense: nn.Module, requests: list[Tensor]) -> dict[str, float]:
-    cut = [(ids[:, :REQUEST_TOKENS],) for ids in requests if ids.shape[1] >= REQUEST_TOKENS][:32]
-    runs = Peers(Logits(dense).eval(), cut, "transformer").runs(cut[0])
+    """Return the speed-up of `served` over each other runtime's int8 version of `dense`."""
+    inputs = [(ids[:, :REQUEST_TOKENS],) for ids in requests if ids.shape[1] >= REQUEST_TOKENS][:32]
+    runs = Peers(Logits(dense).eval(), inputs, "transformer").runs(inputs[0])
     runs["asp"] = lambda ids: served(input_ids=ids)
-    laps = race({name: functools.partial(run, *cut[0]) for name, run in runs.items()}, 15, True)
-    result = Result("", "", laps)
+    calls = {name: functools.partial(run, *inputs[0]) for name, run in runs.items()}
+    result = Result("", "", race(calls, seconds=15, in_bursts=True))
     return {peer: result.ratio(peer) for peer in result.peers}
 
 
@@ -64,24 +68,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("data", type=Path, help="a folder with train.tsv and dev.tsv")
     parser.add_argument("--model", default=DISTILBERT)
-    parser.add_argument("--sentences", type=int, default=2048, help="to calibrate on")
+    parser.add_argument("--sentences", type=int, default=2048, help="how many to calibrate on")
     parser.add_argument("--out", type=Path, default="classifier.pt2")
     options = parser.parse_args()
     dense = hf.AutoModelForSequenceClassification.from_pretrained(options.model)
     tokenizer = hf.AutoTokenizer.from_pretrained(options.model)
     encode = functools.partial(tokenizer, padding=True, truncation=True, return_tensors="pt")
-    # Neighbours of one length need little padding.
-    texts = sorted(read(options.data / "train.tsv")[0][: options.sentences], key=len)
-    sentences, labels = read(options.data / "dev.tsv")
-    batches = [encode(texts[at : at + BATCH]) for at in range(0, len(texts), BATCH)]
-    make_sparse(dense, [batches[at] for at in torch.randperm(len(batches))], options.out)
+    # Sorting by length keeps the padding in each batch small.
+    texts = sorted(read_tsv(options.data / "train.tsv")[0][: options.sentences], key=len)
+    sentences, labels = read_tsv(options.data / "dev.tsv")
+    batches = [encode(texts[start : start + BATCH]) for start in range(0, len(texts), BATCH)]
+    make_sparse(dense, [batches[index] for index in torch.randperm(len(batches))], options.out)
 
-    served, requests = asp.load_exported(options.out), [encode(s).input_ids for s in sentences]
+    served = asp.load_exported(options.out)
+    requests = [encode(sentence).input_ids for sentence in sentences]
     with torch.no_grad():
         for name, model in (("dense float32", dense), ("2:4 int8", served)):
-            print(f"{name}: {accuracy(model, requests, labels):.2%} right", flush=True)
+            print(f"{name}: {accuracy(model, requests, labels):.2%} accuracy", flush=True)
         for peer, ratio in speed_ups(served, dense, requests).items():
-            print(f"one request of {REQUEST_TOKENS} tokens: {ratio:.2f}x dense int8 on {peer}")
+            print(f"one request of {REQUEST_TOKENS} tokens: {ratio:.2f}x as fast as {peer} in int8")
 
 
 if __name__ == "__main__":

@@ -52,14 +52,14 @@ def report_accuracy(stage: str, model: Model, x: Tensor, y: Tensor) -> None:
 
 @torch.no_grad()
 def median_seconds(models: dict[str, Model], x: Tensor) -> dict[str, float]:
-    """Interleaved, so that a busy moment slows all of them alike."""
-    laps: dict[str, list[float]] = {name: [] for name in models}
+    """Return each model's median time. The models take turns, so other load slows them equally."""
+    timings: dict[str, list[float]] = {name: [] for name in models}
     for _ in range(100):
         for name, model in models.items():
             start = time.perf_counter()
             model(x)
-            laps[name].append(time.perf_counter() - start)
-    return {name: statistics.median(times) for name, times in laps.items()}
+            timings[name].append(time.perf_counter() - start)
+    return {name: statistics.median(times) for name, times in timings.items()}
 
 
 def main() -> None:
@@ -81,30 +81,30 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         asp.save_compressed(model, folder)
-        stored = sum(file.stat().st_size for file in Path(folder).iterdir())
+        file_bytes = sum(file.stat().st_size for file in Path(folder).iterdir())
         with torch.device("meta"):
             model = mlp()
         asp.load_compressed(model, folder)
     report_accuracy("saved and reloaded", model, x_test, y_test)
 
     fast = asp.compile(model.eval())
-    report_accuracy("lowered", fast, x_test, y_test)
-    small = asp.quantize(copy.deepcopy(model))
-    fastest = asp.compile(small)
-    report_accuracy("quantized to int8", fastest, x_test, y_test)
-    print(f"\n{asp.summary(model)}\n\n{asp.summary(small)}\n")
+    report_accuracy("compiled", fast, x_test, y_test)
+    quantized = asp.quantize(copy.deepcopy(model))
+    fast_int8 = asp.compile(quantized)
+    report_accuracy("quantized to int8", fast_int8, x_test, y_test)
+    print(f"\n{asp.summary(model)}\n\n{asp.summary(quantized)}\n")
 
-    whole = sum(parameter.nbytes for parameter in dense.parameters())
-    held = sum(tensor.nbytes for tensor in small.state_dict().values())
-    print(f"On disk: {stored / 1e6:.2f} MB, {stored / whole:.1%} of the dense {whole / 1e6:.2f} MB")
+    dense_bytes = sum(parameter.nbytes for parameter in dense.parameters())
+    int8_bytes = sum(tensor.nbytes for tensor in quantized.state_dict().values())
+    print(f"On disk: {file_bytes / 1e6:.2f} MB, {file_bytes / dense_bytes:.1%} of the dense size")
     seconds = median_seconds(
-        {"asp": fast, "int8": fastest, "eager": dense, "torch.compile": torch.compile(dense)},
+        {"asp": fast, "int8": fast_int8, "eager": dense, "torch.compile": torch.compile(dense)},
         x_test,
     )
-    for peer in ("eager", "torch.compile"):
-        print(f"Speed-up over the dense model, {peer}: {seconds[peer] / seconds['asp']:.2f}x")
+    for baseline in ("eager", "torch.compile"):
+        print(f"Speed-up over dense, with {baseline}: {seconds[baseline] / seconds['asp']:.2f}x")
     speed_up = min(seconds["eager"], seconds["torch.compile"]) / seconds["int8"]
-    print(f"In int8: {held / whole:.1%} of the dense size, and {speed_up:.2f}x its speed")
+    print(f"In int8: {int8_bytes / dense_bytes:.1%} of the dense size, and {speed_up:.2f}x as fast")
 
 
 if __name__ == "__main__":

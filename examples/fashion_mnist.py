@@ -1,4 +1,4 @@
-"""Fashion-MNIST (Xiao et al., 2017) and a training loop, for the examples beside this file."""
+"""Loads Fashion-MNIST (Xiao et al., 2017) and trains on it, for the examples in this folder."""
 
 from __future__ import annotations
 
@@ -28,14 +28,19 @@ def parse_options(description: str, epochs: int, has_seeds: bool = True) -> argp
         parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     if not (options.data / "train-images-idx3-ubyte.gz").exists():
-        parser.error(f"no Fashion-MNIST in {options.data}. Debian has it: dataset-fashion-mnist")
+        parser.error(
+            f"{options.data} does not hold Fashion-MNIST. Install Debian's package "
+            "dataset-fashion-mnist, or name another folder with --data."
+        )
     return options
 
 
 def load(folder: Path, part: str) -> Data:
-    def read(name: str, header: int) -> Tensor:
+    """Return the "train" or "t10k" (test) part, with flattened and standardized images."""
+
+    def read(name: str, header_bytes: int) -> Tensor:
         content = gzip.decompress((folder / f"{part}-{name}-ubyte.gz").read_bytes())
-        return torch.frombuffer(bytearray(content), dtype=torch.uint8, offset=header)
+        return torch.frombuffer(bytearray(content), dtype=torch.uint8, offset=header_bytes)
 
     return Data((read("images-idx3", 16).view(-1, 784) - 73.0) / 90, read("labels-idx1", 8).long())
 
@@ -50,7 +55,7 @@ def mlp(seed: int, width: int = 512) -> nn.Sequential:
 def train(
     model: nn.Module, optimizer: torch.optim.Optimizer, data: Data, epochs: int, seed: int
 ) -> Iterator[int]:
-    """Yields after each epoch."""
+    """Train with a cosine learning-rate schedule, and yield each epoch's index when it ends."""
     steps, order = len(data.labels) // BATCH, torch.Generator().manual_seed(seed)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * steps)
     for epoch in range(epochs):

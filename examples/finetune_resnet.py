@@ -1,6 +1,6 @@
 """Fine-tune a pretrained ResNet-18 on Fashion-MNIST, prune it to 2:4, and fine-tune it again.
 
-It needs timm, and downloads the model.
+This needs timm and Debian's package dataset-fashion-mnist, and it downloads the pretrained model.
 """
 
 import tempfile
@@ -14,10 +14,12 @@ from fashion_mnist import Data
 
 import asp
 
-SAMPLES, SIZE = 6400, 48  # of the 60000, enlarged, so that two cores take minutes
+SAMPLES = 6400  # Of the 60,000 training images, so that the example takes minutes on two cores.
+SIZE = 48  # The 28×28 images are enlarged to this width and height.
 
 
-def as_pictures(data: Data, count: int) -> Data:
+def as_rgb_images(data: Data, count: int) -> Data:
+    """Return the first `count` samples, as enlarged images with three channels."""
     images = F.interpolate(data.images[:count].view(-1, 1, 28, 28), SIZE, mode="bilinear")
     return Data(images.expand(-1, 3, -1, -1), data.labels[:count])
 
@@ -36,8 +38,8 @@ def fine_tune(model: torch.nn.Module, data: Data, epochs: int) -> None:
 
 def main() -> None:
     options = fashion_mnist.parse_options(__doc__, epochs=2, has_seeds=False)
-    train = as_pictures(fashion_mnist.load(options.data, "train"), SAMPLES)
-    test = as_pictures(fashion_mnist.load(options.data, "t10k"), 2000)
+    train = as_rgb_images(fashion_mnist.load(options.data, "train"), SAMPLES)
+    test = as_rgb_images(fashion_mnist.load(options.data, "t10k"), 2000)
 
     model = resnet(is_pretrained=True)
     fine_tune(model, train, options.epochs)
@@ -52,7 +54,7 @@ def main() -> None:
         model = asp.load_compressed(resnet(is_pretrained=False), folder).eval()
     accuracy = fashion_mnist.accuracy(asp.compile(model), test)
     print(asp.summary(model))
-    share = size / sum(each.nbytes for each in model.state_dict().values())
+    share = size / sum(tensor.nbytes for tensor in model.state_dict().values())
     print(f"fine-tuned, reloaded and compiled: {accuracy:.1%}, in {share:.0%} of the dense size")
 
 

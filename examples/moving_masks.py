@@ -1,4 +1,8 @@
-"""Train on Fashion-MNIST from scratch under each policy, for equal steps, and plot the accuracy."""
+"""Train on Fashion-MNIST from scratch under each mask policy, and plot the test accuracy.
+
+A policy changes which weights are pruned during training. Every run takes the same number of steps.
+This needs matplotlib and Debian's package dataset-fashion-mnist.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +22,7 @@ RUNS = ("dense", "2:4 SRSTE", "2:4 GMP", "98% GMP", "98% RigL", "98% SET", "98% 
 def sparsify(
     run: str, model: nn.Module, optimizer: torch.optim.Optimizer, steps: int, seed: int
 ) -> None:
+    """Prune or prepare the model, and give the optimizer the policy that `run` names."""
     update = {"freq": 100, "stop": steps * 3 // 4}
     drop_fraction = {"type": "cosine", "init": 0.3, "half_period": update["stop"]}
     policy = {
@@ -35,7 +40,7 @@ def sparsify(
 
 
 def optimizer_for(run: str, model: nn.Module) -> torch.optim.Optimizer:
-    if run.startswith("98%"):  # as in RigL's paper
+    if run.startswith("98%"):  # The RigL paper uses SGD with momentum.
         return torch.optim.SGD(
             model.parameters(), lr=0.1, momentum=0.9, weight_decay=1e-4, fused=True
         )
@@ -43,7 +48,8 @@ def optimizer_for(run: str, model: nn.Module) -> torch.optim.Optimizer:
 
 
 def flat_mask(model: nn.Module) -> torch.Tensor:
-    return torch.cat([torch.ones(1), *(each.flatten() for each in asp.get_masks(model).values())])
+    """Return all masks as one vector. The leading 1 keeps it non-empty for a dense model."""
+    return torch.cat([torch.ones(1), *(mask.flatten() for mask in asp.get_masks(model).values())])
 
 
 def main() -> None:
@@ -53,24 +59,26 @@ def main() -> None:
     figure = Figure(figsize=(7, 3.8), layout="constrained")
     axes = figure.subplots()
     for run in RUNS:
-        curves, moved = [], []
+        curves, changed = [], []
         for seed in range(options.seeds):
             model = fashion_mnist.mlp(seed, WIDTH)
             optimizer = optimizer_for(run, model)
             sparsify(run, model, optimizer, steps, seed)
             curves.append([])
-            before = flat_mask(model)
+            mask = flat_mask(model)
             for epoch in fashion_mnist.train(model, optimizer, training, options.epochs, seed):
                 curves[-1].append(100 * fashion_mnist.accuracy(model, test))
-                before, earlier = flat_mask(model), before
+                previous_mask, mask = mask, flat_mask(model)
                 if epoch == options.epochs // 2:
-                    moved.append((before != earlier).float().mean().item())
+                    changed.append((mask != previous_mask).float().mean().item())
         mean = list(map(statistics.mean, zip(*curves, strict=True)))
         axes.plot(range(1, options.epochs + 1), mean, label=run)
-        each = ", ".join(f"{curve[-1]:.2f}" for curve in curves)
-        share = statistics.mean(moved)
+        by_seed = ", ".join(f"{curve[-1]:.2f}" for curve in curves)
+        share = statistics.mean(changed)
         print(
-            f"{run:<12}{mean[-1]:.2f}% ({each}); {share:.2%} moved in the middle epoch", flush=True
+            f"{run:<12}{mean[-1]:.2f}% ({by_seed}); "
+            f"{share:.2%} of the mask entries changed in the middle epoch",
+            flush=True,
         )
     axes.set(xlabel="epoch", ylabel=f"test accuracy in %, mean of {options.seeds} seeds")
     axes.legend(ncols=2)

@@ -1,4 +1,7 @@
-"""Train on Fashion-MNIST from scratch, dense and with SemiSparseLinear, and compare."""
+"""Train on Fashion-MNIST from scratch, dense and with SemiSparseLinear, and print the accuracies.
+
+This needs Debian's package dataset-fashion-mnist.
+"""
 
 from __future__ import annotations
 
@@ -23,8 +26,8 @@ def main() -> None:
             for _ in fashion_mnist.train(model, optimizer, training, options.epochs, seed):
                 pass
             scores.append(fashion_mnist.accuracy(model, test))
-        each = ", ".join(f"{score:.2%}" for score in scores)
-        print(f"{name:<18}{statistics.mean(scores):.2%}  ({each})", flush=True)
+        by_seed = ", ".join(f"{score:.2%}" for score in scores)
+        print(f"{name:<18}{statistics.mean(scores):.2%}  ({by_seed})", flush=True)
 
 
 if __name__ == "__main__":

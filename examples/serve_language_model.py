@@ -2,8 +2,8 @@
 
     echo "The history of the bicycle" | python examples/serve_language_model.py TEXT_FILE
 
-Each line of standard input is a prompt. A second run starts from the exported file at once, and so
-does `asp generate sparse-model/model.pt2`.
+Each line of standard input is a prompt. If the exported file already exists, the script skips the
+pruning and answers at once. `asp generate sparse-model/model.pt2` can use that file too.
 """
 
 import argparse
@@ -19,12 +19,13 @@ WINDOW, MAX_LENGTH = 256, 1024
 
 
 def build(name: str, text: str, windows: int, folder: Path) -> None:
+    """Prune the model, calibrated on `text`, and write a checkpoint and an export to `folder`."""
     model = asp.hf.SparseAutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer = asp.hf.SparseAutoTokenizer.from_pretrained(name)
     ids = tokenizer(text, return_tensors="pt", verbose=False).input_ids
     batches = ids.split(WINDOW, dim=1)[:windows]
     asp.prune_model(model, calibration=batches)
-    # The checkpoint is the lasting form. An export serves only this kind of machine.
+    # Keep a checkpoint too, because an export runs only with this kind of CPU and this torch.
     tokenizer.save_pretrained(folder)
     model.save_compressed(folder)
     asp.quantize(model, calibration=batches)
@@ -32,7 +33,7 @@ def build(name: str, text: str, windows: int, folder: Path) -> None:
 
 
 def serve(folder: Path, new_tokens: int) -> None:
-    """Without transformers."""
+    """Answer each line of standard input from the export. This does not import transformers."""
     model = asp.load_exported(folder / "model.pt2")
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     for prompt in filter(None, map(str.strip, sys.stdin)):
@@ -43,10 +44,12 @@ def serve(folder: Path, new_tokens: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("text", type=Path, help="UTF-8 text like that which the model will see")
+    parser.add_argument("text", type=Path, help="a UTF-8 file of text to calibrate on")
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--out", type=Path, default="sparse-model")
-    parser.add_argument("--windows", type=int, default=64, help=f"of {WINDOW} tokens to read")
+    parser.add_argument(
+        "--windows", type=int, default=64, help=f"how many windows of {WINDOW} tokens to read"
+    )
     parser.add_argument("--new-tokens", type=int, default=40)
     options = parser.parse_args()
     if not (options.out / "model.pt2").exists():

@@ -1,8 +1,8 @@
-"""Train a small byte-level Llama to 2:4 under FSDP2, with checkpoints that resume.
+"""Train a small 2:4 Llama on the bytes of a text file, under FSDP2.
 
     torchrun --standalone --nproc-per-node 2 examples/train_fsdp.py TEXT_FILE --out run
 
-Run it again with more --steps to go on. The sparse model lands in run/model.
+To resume training, run it again with a larger --steps. The sparse model is saved in run/model.
 """
 
 import argparse
@@ -30,24 +30,24 @@ def sharded_llama(device: str) -> torch.nn.Module:
         num_hidden_layers=2,
         num_attention_heads=4,
     )
-    model, mesh = (
-        transformers.LlamaForCausalLM(config),
-        init_device_mesh(device, (dist.get_world_size(),)),
-    )
+    model = transformers.LlamaForCausalLM(config)
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
     for module in [*model.model.layers, model]:
         fully_shard(module, mesh=mesh)
     return model
 
 
-def state_of(model: torch.nn.Module, optimizer: torch.optim.Optimizer, step: int) -> dict:
-    weights, moments = get_state_dict(model, optimizer)  # the masks are among the moments
-    return {"model": weights, "optimizer": moments, "step": step}
+def training_state(model: torch.nn.Module, optimizer: torch.optim.Optimizer, step: int) -> dict:
+    # The optimizer's state includes the pruning masks.
+    model_state, optimizer_state = get_state_dict(model, optimizer)
+    return {"model": model_state, "optimizer": optimizer_state, "step": step}
 
 
 def resume(model: torch.nn.Module, optimizer: torch.optim.Optimizer, folder: Path) -> int:
+    """Load the checkpoint in `folder`, if there is one, and return the step to start from."""
     if not (folder / ".metadata").exists():
         return 0
-    state = state_of(model, optimizer, step=0)
+    state = training_state(model, optimizer, step=0)
     dcp.load(state, checkpoint_id=folder)
     set_state_dict(
         model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
@@ -69,13 +69,14 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
     rank, model = dist.get_rank(), sharded_llama(device)
-    asp.prepare(model)  # before resuming too: the checkpoint fills the masks that are there
+    # Call this even when resuming, because a checkpoint loads only into masks that already exist.
+    asp.prepare(model)
     optimizer = asp.decorate(torch.optim.AdamW(model.parameters(), 3e-3), asp.SRSTE())
 
     start = resume(model, optimizer, options.out / "resume")
     for step in range(start, options.steps):
-        draws = torch.Generator().manual_seed(step * dist.get_world_size() + rank)
-        ids = windows[torch.randint(len(windows), (BATCH,), generator=draws)].to(device)
+        generator = torch.Generator().manual_seed(step * dist.get_world_size() + rank)
+        ids = windows[torch.randint(len(windows), (BATCH,), generator=generator)].to(device)
         loss = model(ids, labels=ids).loss
         loss.backward()
         optimizer.step()
@@ -83,9 +84,10 @@ def main() -> None:
         if rank == 0 and (step % 50 == 0 or step == options.steps - 1):
             print(f"step {step}: loss {loss.item():.3f}", flush=True)
 
-    state = state_of(model, optimizer, max(start, options.steps))
+    state = training_state(model, optimizer, max(start, options.steps))
     dcp.save(state, checkpoint_id=options.out / "resume")
-    asp.save_compressed(model, options.out / "model")  # on every rank, as is the summary
+    # Every rank must make these two calls, because they gather the sharded weights.
+    asp.save_compressed(model, options.out / "model")
     summary = asp.summary(model)
     if rank == 0:
         print(summary)

@@ -1,4 +1,4 @@
-"""The examples, as a user runs them. Those marked `models` download pretrained ones."""
+"""Runs the examples as a user would. Tests marked `models` download pretrained models."""
 
 import re
 import subprocess
@@ -28,16 +28,16 @@ def run(*arguments, **options):
 
 
 def percentages(text):
-    return [float(each) for each in re.findall(r"([\d.]+)%", text)]
+    return [float(number) for number in re.findall(r"([\d.]+)%", text)]
 
 
 def test_training_under_fsdp_resumes_and_saves_a_sparse_model(tmp_path):
     for steps in (4, 12):
         output = torchrun(ROOT / "examples/train_fsdp.py", TEXT, "--steps", steps, cwd=tmp_path)
     ((step, loss),) = re.findall(r"step (\d+): loss (\S+)", output)
-    assert step == "11" and float(loss) < 4.5  # from ln(256) = 5.5
+    assert step == "11" and float(loss) < 4.5  # An untrained model has ln(256) = 5.5.
     layers = rows(SparseAutoModel.from_pretrained(tmp_path / "run/model")).values()
-    assert [each["pattern"] for each in layers if each["masked"]] == ["2:4"] * 14
+    assert [layer["pattern"] for layer in layers if layer["masked"]] == ["2:4"] * 14
 
 
 @pytest.mark.models

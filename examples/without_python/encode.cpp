@@ -9,18 +9,18 @@
 
 #include <iostream>
 
-int main(int count, char** arguments) try {
-  if (count < 3) throw std::invalid_argument("usage: encode MODEL TOKEN...");
-  torch::inductor::AOTIModelPackageLoader model(arguments[1]);
+int main(int argc, char** argv) try {
+  if (argc < 3) throw std::invalid_argument("usage: encode MODEL TOKEN...");
+  torch::inductor::AOTIModelPackageLoader model(argv[1]);
 
   std::vector<int64_t> tokens;
-  for (int at = 2; at < count; at++) tokens.push_back(std::stoll(arguments[at]));
+  for (int i = 2; i < argc; i++) tokens.push_back(std::stoll(argv[i]));
   const at::Tensor ids = at::tensor(tokens, at::kLong).unsqueeze(0);
-  // The example's tensors, in order and contiguous: here input_ids and attention_mask.
-  // The model throws if their number, dtypes, shapes or strides differ from what it takes.
+  // Pass contiguous tensors in the order that `asp export` printed: input_ids, attention_mask.
+  // The model throws if their number, dtypes, shapes or strides are wrong.
   const at::Tensor output = model.run({ids, at::ones_like(ids)})[0].to(at::kFloat).contiguous();
 
-  for (int64_t at = 0; at < output.numel(); at++) std::cout << output.data_ptr<float>()[at] << "\n";
+  for (int64_t i = 0; i < output.numel(); i++) std::cout << output.data_ptr<float>()[i] << "\n";
 } catch (const std::exception& error) {
   std::cerr << error.what() << "\n";
   return 1;
