@@ -11,7 +11,7 @@ from asp._compat.optimizers import wrapped_optimizer
 from asp.optim.mask_applier import MaskApplier
 from asp.optim.mask_updater import Progress, check
 from asp.optim.policies.policy import Policy
-from asp.optim.saved_masks import SavedMasks
+from asp.optim.saved_state import SavedMasks
 from asp.optim.stepping import Stepper
 from asp.state import gradient_readers
 

@@ -15,7 +15,7 @@ from asp._compat.dynamo import call_under, current_compiler
 from asp.optim import dcp
 from asp.optim.compiled import CompiledUpdate
 from asp.optim.mask_applier import MaskApplier
-from asp.optim.saved_masks import SavedMasks
+from asp.optim.saved_state import SavedMasks
 
 
 class Stepper:

@@ -19,7 +19,7 @@ from asp._compat.optimizers import stepping_optimizers
 from asp.optim import dcp
 from asp.optim.decorate import decorate, is_decorated
 from asp.optim.mask_applier import bypassed_masks, parameters_of
-from asp.optim.saved_masks import has_loaded_masks
+from asp.optim.saved_state import has_loaded_masks
 from asp.state import model_state
 
 # The situation in which each optimizer was last found to have no masks.
