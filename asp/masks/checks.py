@@ -1,4 +1,4 @@
-"""What a tensor's zeros say about it."""
+"""Measures a tensor's density, and checks or infers the sparsity pattern of its zeros."""
 
 from __future__ import annotations
 
@@ -13,18 +13,20 @@ from asp.distributed.sharding import whole
 from asp.masks.matrix import row_chunks, to_matrix, to_tiles
 from asp.masks.pattern import MASK_1D, MASK_2D_BEST, NM, MaskAlgo, Pattern, Unstructured, parse_nm
 
-# Trained dense weights hold a few exact zeros by chance; pruned ones hold many.
-_FEWEST_DELIBERATE_ZEROS = 0.01
-# Without a mask, a weight counts as pruned from this share of zeros: dead units leave fewer.
+# A weight with a lower fraction of zeros has no pattern. Dense weights have a few by chance.
+_MIN_SPARSITY = 0.01
+# A weight without a mask counts as pruned from this fraction of zeros. Dead units leave fewer.
 PRUNED_FROM = 0.1
-_GROUP_SIZES = (4, 8, 16, 32)
-_FULL_GROUPS_IN_NM = 0.9
+_GROUP_SIZES = (4, 8, 16, 32)  # The values of m that `infer_pattern` tries.
+# A weight counts as n:m only if its density is at least this fraction of n/m. A much sparser
+# unstructured weight may satisfy n:m by chance.
+_MIN_FILL = 0.9
 
 
 def check_sparsity(
     tensor: Tensor | NDArray[Any], n: int = 2, m: int = 4, algo: MaskAlgo | str = MASK_1D
 ) -> bool:
-    """Whether every group of `m` along dim 1 holds at most `n` non-zeros.
+    """Return whether every group of `m` entries along dim 1 holds at most `n` non-zeros.
 
     With a 2D `algo`, the groups along dim 0 must do so too. A 1-D tensor or array is one row.
 
@@ -36,7 +38,7 @@ def check_sparsity(
 
 
 def calculate_density(tensor: Tensor | NDArray[Any]) -> float:
-    """The fraction of entries that are not zero; 0.0 for an empty tensor.
+    """Return the fraction of entries that are not zero, or 0.0 for an empty tensor.
 
     >>> calculate_density(torch.tensor([[0.0, -5.0, 2.0, 0.0]]))
     0.5
@@ -46,22 +48,23 @@ def calculate_density(tensor: Tensor | NDArray[Any]) -> float:
 
 
 def holds(weight: Tensor, pattern: Pattern, input_dim: int) -> bool:
+    """Return whether the weight has all the zeros that `pattern` requires. It may have more."""
     if isinstance(pattern, Unstructured):
         zeros = weight.numel() - int(torch.count_nonzero(weight.detach()))
         return zeros >= round(pattern.sparsity * weight.numel())
     for chunk in row_chunks(weight.detach(), input_dim, pattern.m):
-        occupied = to_matrix(chunk.bool(), pattern.m)
-        if _group_counts(occupied, pattern.m).amax() > pattern.n:
+        nonzero = to_matrix(chunk.bool(), pattern.m)
+        if _group_counts(nonzero, pattern.m).amax() > pattern.n:
             return False
-        if pattern.is_2d and to_tiles(occupied, pattern.m).sum(dim=0).amax() > pattern.n:
+        if pattern.is_2d and to_tiles(nonzero, pattern.m).sum(dim=0).amax() > pattern.n:
             return False
     return True
 
 
 def infer_pattern(weight: Tensor, input_dim: int) -> Pattern | None:
-    """The pattern that `weight` was evidently pruned to, or None if it is dense."""
+    """Return the pattern that the weight's zeros suggest, or None if it is dense."""
     sparsity = 1 - calculate_density(weight)
-    if sparsity < _FEWEST_DELIBERATE_ZEROS or weight.numel() == 0:
+    if sparsity < _MIN_SPARSITY or weight.numel() == 0:
         return None
     for m in _GROUP_SIZES:
         if weight.shape[input_dim] % m:
@@ -70,14 +73,18 @@ def infer_pattern(weight: Tensor, input_dim: int) -> Pattern | None:
             int(_group_counts(to_matrix(chunk.bool()), m).amax())
             for chunk in row_chunks(weight.detach(), input_dim)
         )
-        if 0 < fullest < m and 1 - sparsity >= _FULL_GROUPS_IN_NM * fullest / m:
+        if 0 < fullest < m and 1 - sparsity >= _MIN_FILL * fullest / m:
             transposable = NM(fullest, m, MASK_2D_BEST)
             return transposable if holds(weight, transposable, input_dim) else NM(fullest, m)
     return Unstructured(sparsity)
 
 
 def evident_pattern(weight: Tensor, input_dim: int) -> Pattern | None:
-    """As `infer_pattern`, but only for a weight whose zeros are safe to adopt unasked."""
+    """Return the weight's pattern only if it was clearly pruned, and otherwise None.
+
+    This is stricter than `infer_pattern`. Use it to turn zeros into a mask that the user did not
+    ask for.
+    """
     if not weight.is_floating_point() or weight.element_size() < 2:
         return None
     density = calculate_density(weight)
@@ -85,20 +92,22 @@ def evident_pattern(weight: Tensor, input_dim: int) -> Pattern | None:
         return None
     pattern = infer_pattern(weight, input_dim) or Unstructured(1 - density)
     if isinstance(pattern, Unstructured) and density <= 0.5 and holds(weight, NM(2, 4), input_dim):
-        return NM(2, 4)  # with dead rows
+        return NM(2, 4)  # It is 2:4 with extra zeros, for example in dead rows.
     return pattern
 
 
-def _group_counts(occupied: Tensor, m: int) -> Tensor:
-    places = occupied.reshape(-1, m).unbind(1)
-    counts = places[0].int()
-    for place in places[1:]:  # much faster than a sum over a short last dimension
-        counts += place
+def _group_counts(nonzero: Tensor, m: int) -> Tensor:
+    """Count the True entries in each group of `m`."""
+    columns = nonzero.reshape(-1, m).unbind(1)
+    counts = columns[0].int()
+    for column in columns[1:]:  # This is much faster than a sum over a short last dimension.
+        counts += column
     return counts
 
 
-def as_matrix(given: Tensor | NDArray[Any]) -> Tensor:
-    tensor = as_tensor(given)
+def as_matrix(value: Tensor | NDArray[Any]) -> Tensor:
+    """Return a user's weight as a tensor of at least two dimensions. A vector becomes one row."""
+    tensor = as_tensor(value)
     if tensor.dim() == 0:
         raise ValueError("expected a weight of shape [out, in, ...] or one row, got shape [].")
     if tensor.is_complex():
@@ -116,12 +125,13 @@ def require_finite(tensor: Tensor, name: str) -> None:
             )
 
 
-def as_tensor(given: object) -> Tensor:
-    if isinstance(given, np.ndarray):
-        # A copy, as torch takes no read-only, reversed or byte-swapped array.
-        return torch.from_numpy(np.array(given, given.dtype.newbyteorder("="), order="C"))
-    if not isinstance(given, Tensor):
-        raise TypeError(f"expected a torch.Tensor or a NumPy array, got {type(given).__name__}.")
-    if torch.nn.parameter.is_lazy(given) or given.is_meta:
+def as_tensor(value: object) -> Tensor:
+    """Return a user's tensor or NumPy array as a tensor. Raises if it has no values."""
+    if isinstance(value, np.ndarray):
+        # Copy it, because torch does not accept read-only, reversed or byte-swapped arrays.
+        return torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
+    if not isinstance(value, Tensor):
+        raise TypeError(f"expected a torch.Tensor or a NumPy array, got {type(value).__name__}.")
+    if torch.nn.parameter.is_lazy(value) or value.is_meta:
         raise ValueError("the tensor is lazy or on the meta device. Give it values first.")
-    return given
+    return value

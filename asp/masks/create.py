@@ -1,4 +1,4 @@
-"""One weight's mask."""
+"""Chooses the mask of one weight, by scoring its entries and keeping the best."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from asp.masks.scores import Scorer, magnitudes
 from asp.masks.two_d import best_2d, greedy_2d
 from asp.masks.unstructured import keep_highest
 
-_SOLVERS = {MASK_1D: best_1d, MASK_2D_GREEDY: greedy_2d, MASK_2D_BEST: best_2d}
+_ALGORITHMS = {MASK_1D: best_1d, MASK_2D_GREEDY: greedy_2d, MASK_2D_BEST: best_2d}
 _Array = TypeVar("_Array", Tensor, NDArray[Any])
 
 
@@ -26,15 +26,15 @@ def create_mask(tensor: _Array, n: int = 2, m: int = 4, algo: MaskAlgo | str = M
     """Choose the n:m mask that keeps the largest magnitudes of one weight.
 
     Args:
-        tensor: A weight in PyTorch's layout, [out, in, ...]. Groups run along dim 1. Sizes that
-            `m` does not divide count as padded with zeros. A 1-D tensor is one row.
-        n: The number kept of every `m`.
+        tensor: A weight in PyTorch's layout, [out, in, ...]. Groups run along dim 1. A size that
+            is not a multiple of `m` is treated as padded with zeros. A 1-D tensor is one row.
+        n: The number of entries to keep in each group.
         m: The size of a group.
         algo: A `MaskAlgo`, or its name in lower case.
 
     Returns:
-        A boolean tensor of the same shape and device, true where an entry is kept. A NumPy array
-        gives an array.
+        A boolean tensor of the same shape and device, true where an entry is kept. If `tensor` is
+        a NumPy array, so is the result.
 
     >>> create_mask(torch.tensor([[1.0, -5.0, 2.0, 0.5]]))
     tensor([[False,  True,  True, False]])
@@ -50,21 +50,25 @@ def create_mask(tensor: _Array, n: int = 2, m: int = 4, algo: MaskAlgo | str = M
 def choose_mask(
     weight: Tensor, pattern: Pattern, input_dim: int, scorer: Scorer = magnitudes
 ) -> Tensor:
+    """Return the mask that keeps the highest scores that `pattern` allows.
+
+    The weight is scored a chunk of rows at a time, which bounds the extra memory.
+    """
     weight = weight.detach()
     mask = torch.empty_like(weight, dtype=torch.bool)
     if weight.numel() == 0:
         return mask
-    rows_together = pattern.m if isinstance(pattern, NM) and pattern.is_2d else 1
+    tile_rows = pattern.m if isinstance(pattern, NM) and pattern.is_2d else 1
 
     def score_chunks() -> Iterator[Tensor]:
-        return scorer(row_chunks(weight, input_dim, rows_together))
+        return scorer(row_chunks(weight, input_dim, tile_rows))
 
     parts: Iterator[Tensor]
     if isinstance(pattern, NM):
-        solve, n, m = _SOLVERS[pattern.algo], pattern.n, pattern.m
+        solve, n, m = _ALGORITHMS[pattern.algo], pattern.n, pattern.m
         parts = (solve(to_matrix(scores, m), n, m) for scores in score_chunks())
     else:
         parts = keep_highest(score_chunks, pattern.kept_of(weight.numel()))
-    for chunk, part in zip(row_chunks(mask, input_dim, rows_together), parts, strict=True):
+    for chunk, part in zip(row_chunks(mask, input_dim, tile_rows), parts, strict=True):
         write_matrix(chunk, part)
     return mask

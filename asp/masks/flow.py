@@ -1,9 +1,10 @@
-"""The best 2D mask of large tiles, as a min-cost flow solved for all tiles at once.
+"""Finds the optimal 2D n:m mask of large m×m tiles, as a min-cost flow over all tiles at once.
 
-Each row first keeps its n best entries, which is optimal for the column counts it happens to
-give. Then one entry at a time moves from an overfull column to an underfull one along the
-cheapest chain of swaps within rows (successive shortest paths), which keeps the mask optimal
-for its counts. It ends when every column holds n.
+Each row starts by keeping its n best entries. That mask is optimal among those with the same column
+counts, but some columns have more than n entries and others fewer. Each round then moves one entry
+from an overfull column to an underfull one, along the cheapest chain of swaps within rows. This is
+the successive shortest paths algorithm, and the mask stays optimal for its column counts. It ends
+when every column has n entries.
 """
 
 from __future__ import annotations
@@ -16,12 +17,14 @@ _SCORE_BITS = 42
 
 
 def best_by_flow(tiles: Tensor, n: int) -> Tensor:
-    """`tiles` is int64 [row, column, tile], at most 2**42. Returns a mask of that shape."""
+    """Return the mask of `tiles`, which holds int64 scores up to 2**42 as [row, column, tile]."""
     m = tiles.shape[0]
     label_bits = m.bit_length()
-    # A path sums up to 2m costs, whose low bits are left free to name a predecessor.
-    spare_bits = max(0, _SCORE_BITS + 2 * label_bits + 2 - 60)
-    costs = -(-tiles >> spare_bits) << label_bits
+    # The low `label_bits` of a cost are left free for a row or column index, so that one `amin`
+    # finds both the minimum and its position. A path sums up to 2m costs, so for large m the scores
+    # lose some bits (rounding up) to avoid overflow.
+    dropped_bits = max(0, _SCORE_BITS + 2 * label_bits + 2 - 60)
+    costs = -(-tiles >> dropped_bits) << label_bits
 
     best_in_row = costs.argsort(dim=1, descending=True, stable=True)[:, :n]
     mask = torch.zeros_like(costs, dtype=torch.bool).scatter_(1, best_in_row, True)
@@ -36,31 +39,36 @@ def best_by_flow(tiles: Tensor, n: int) -> Tensor:
 
 
 def _move_one_entry(costs: Tensor, mask: Tensor, excess: Tensor) -> Tensor:
+    """Move one entry of each tile from an overfull column to an underfull one, at least cost."""
     m, _, count = costs.shape
     low_bits = (1 << m.bit_length()) - 1
     labels = torch.arange(m, device=costs.device)
-    give_up = torch.where(mask, costs, _UNREACHED) + labels[None, :, None]  # column -> row
-    take = torch.where(mask, _UNREACHED, -costs) + labels[:, None, None]  # row -> column
+    # The graph's edges: dropping a kept entry leads from its column to its row, and keeping a
+    # pruned entry leads from its row to its column.
+    drop = torch.where(mask, costs, _UNREACHED) + labels[None, :, None]
+    keep = torch.where(mask, _UNREACHED, -costs) + labels[:, None, None]
 
-    # Bellman-Ford from all overfull columns. A predecessor changes only on a strict gain, so
-    # tied scores cannot close a cycle.
+    # Run Bellman-Ford from all overfull columns, finding the distance to each row and column and
+    # its predecessor on the path. A predecessor changes only if the distance strictly falls, so
+    # tied scores cannot create a cycle.
     to_column = torch.where(excess > 0, 0, _UNREACHED)
     to_row = torch.full_like(to_column, _UNREACHED)
     row_before = torch.full_like(to_column, -1)
     column_before = torch.zeros_like(to_column)
 
-    def relax(offers: Tensor, distance: Tensor, before: Tensor) -> Tensor:
-        length = offers & ~low_bits
-        gains = (length < distance) & (length < _UNREACHED // 2)
-        torch.where(gains, length, distance, out=distance)
-        torch.where(gains, offers & low_bits, before, out=before)
-        return gains
+    def relax(candidates: Tensor, distance: Tensor, before: Tensor) -> Tensor:
+        length = candidates & ~low_bits
+        is_shorter = (length < distance) & (length < _UNREACHED // 2)
+        torch.where(is_shorter, length, distance, out=distance)
+        torch.where(is_shorter, candidates & low_bits, before, out=before)
+        return is_shorter
 
     while True:
-        relax((give_up + to_column[None]).amin(dim=1), to_row, column_before)
-        if not relax((take + to_row[:, None]).amin(dim=0), to_column, row_before).any():
+        relax((drop + to_column[None]).amin(dim=1), to_row, column_before)
+        if not relax((keep + to_row[:, None]).amin(dim=0), to_column, row_before).any():
             break
 
+    # Walk back from the nearest underfull column, and flip each entry on the path.
     column = (torch.where(excess < 0, to_column, _UNREACHED) + labels[:, None]).amin(0) & low_bits
     tile = torch.arange(count, device=costs.device)
     while len(tile):
@@ -68,6 +76,6 @@ def _move_one_entry(costs: Tensor, mask: Tensor, excess: Tensor) -> Tensor:
         mask[row, column, tile] = True
         column = column_before[row, tile]
         mask[row, column, tile] = False
-        goes_on = row_before[column, tile] >= 0
-        column, tile = column[goes_on], tile[goes_on]
+        continues = row_before[column, tile] >= 0
+        column, tile = column[continues], tile[continues]
     return mask

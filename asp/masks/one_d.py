@@ -1,4 +1,4 @@
-"""n:m along rows."""
+"""The ordinary (1D) n:m mask, which constrains only the groups along each row."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from asp import _native
 
-# Ranking compares m² pairs; past this size, sorting is cheaper.
+# Ranking a group compares all of its pairs. For larger groups than this, sorting is cheaper.
 _LARGEST_RANKED_GROUP = 32
 
 
@@ -25,11 +25,12 @@ def best_1d(scores: Tensor, n: int, m: int) -> Tensor:
         mask = torch.zeros_like(groups, dtype=torch.bool).scatter_(1, winners, True)
         return mask.reshape(scores.shape)
 
-    places = torch.stack(groups.unbind(1))  # [m, groups]
-    # Start as if every earlier place won, then correct for each pair where the later one does.
+    columns = torch.stack(groups.unbind(1))  # [m, groups]
+    # An entry's rank is the number of entries in its group that beat it. Start as if the earlier
+    # entry won every pair, and then correct the pairs in which the later entry wins.
     rank = torch.arange(m, dtype=torch.uint8, device=scores.device)[:, None].repeat(1, len(groups))
     for gap in range(1, m):
-        later_wins = (places[gap:] > places[:-gap]).view(torch.uint8)
+        later_wins = (columns[gap:] > columns[:-gap]).view(torch.uint8)
         rank[:-gap] += later_wins
         rank[gap:] -= later_wins
     return torch.stack((rank < n).unbind(0), dim=1).reshape(scores.shape)

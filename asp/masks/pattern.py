@@ -1,4 +1,7 @@
-"""What a mask must look like."""
+"""The sparsity patterns that a mask can have, and the parsing of the arguments that choose one.
+
+Pickled models name these classes and their fields, so they must stay here.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from dataclasses import dataclass
 
 
 class MaskAlgo(enum.Enum):
-    """How an n:m mask is chosen. The 2D masks hold for the transposed weight too."""
+    """How an n:m mask is chosen. A 2D mask is also n:m when the weight is transposed."""
 
     MASK_1D = "mask_1d"
     MASK_2D_GREEDY = "mask_2d_greedy"
@@ -22,7 +25,7 @@ MASK_2D_BEST = MaskAlgo.MASK_2D_BEST
 
 @dataclass(frozen=True)
 class NM:
-    """At most `n` kept of every `m` neighbours along the input dimension."""
+    """At most `n` of every `m` consecutive entries along the input dimension are kept."""
 
     n: int
     m: int
@@ -38,11 +41,12 @@ class NM:
 
 @dataclass(frozen=True)
 class Unstructured:
-    """A fraction of the entries pruned, anywhere."""
+    """The fraction `sparsity` of the entries is pruned, at any positions."""
 
     sparsity: float
 
     def kept_of(self, entries: int) -> int:
+        """Return how many entries to keep in a weight that has `entries` in total."""
         return entries - round(self.sparsity * entries)
 
     def __str__(self) -> str:
@@ -81,12 +85,13 @@ def parse_sparsity(sparsity: float) -> Unstructured:
 
 
 def parse_pattern(n: int, m: int, algo: MaskAlgo | str, sparsity: float | None) -> Pattern:
+    """Return an unstructured pattern if `sparsity` is given, and otherwise n:m."""
     structured = parse_nm(n, m, algo)
     if sparsity is None:
         return structured
     if structured != NM(2, 4):
         raise ValueError(
-            f"a sparsity prunes without structure, so it conflicts with n={n}, m={m}, "
+            f"sparsity= prunes without structure, so it conflicts with n={n}, m={m}, "
             f"algo={structured.algo.name}. Give one or the other."
         )
     return parse_sparsity(sparsity)

@@ -1,4 +1,7 @@
-"""Scores: non-negative, in float32 or wider, and higher for the entries to keep."""
+"""Scorers, which rate a weight's entries without calibration data.
+
+Scores are non-negative and in float32 or wider. The entries with the highest scores are kept.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor
 
-# Maps a weight's chunks to their scores, and gives the same scores when called again.
+# A scorer maps the chunks of one weight to their scores. Calling it again gives the same scores.
 Scorer = Callable[[Iterable[Tensor]], Iterator[Tensor]]
 
 
@@ -18,7 +21,7 @@ def magnitudes(chunks: Iterable[Tensor]) -> Iterator[Tensor]:
 
 def random_scores(seed: int) -> Scorer:
     def score(chunks: Iterable[Tensor]) -> Iterator[Tensor]:
-        # Drawn on the CPU, so that a seed means the same mask on every device.
+        # Draw on the CPU, so that a seed gives the same mask on every device.
         generator = torch.Generator().manual_seed(seed)
         for chunk in chunks:
             draws = torch.rand(chunk.shape, generator=generator, dtype=torch.float32, device="cpu")

@@ -1,4 +1,4 @@
-"""n:m along both the rows and the columns of every m×m tile."""
+"""2D (transposable) masks, which are n:m along both the rows and the columns of every m×m tile."""
 
 from __future__ import annotations
 
@@ -13,21 +13,21 @@ from asp import _native
 from asp.masks.flow import best_by_flow
 from asp.masks.matrix import from_tiles, to_tiles
 
-_LARGEST_ENUMERATED_TILE = 4
-_INDEX_BITS = 7  # 2:4 has the most patterns among the enumerated tiles: 90
-_SCORE_BITS = 42  # a sum of 12 scores and an index fits float64's 53 bits
-_TILES_PER_PRODUCT = 2048  # keeps the [patterns, tiles] totals in cache
+_LARGEST_ENUMERATED_TILE = 4  # Up to this m, `best_2d` tries every valid pattern of a tile.
+_INDEX_BITS = 7  # Enough to number those patterns. 2:4 has the most, with 90.
+_SCORE_BITS = 42  # A sum of 12 such scores, plus a pattern's index, fits in float64's 53 bits.
+_TILES_PER_MATMUL = 2048  # This keeps the [patterns, tiles] totals in the CPU's cache.
 
 
 def greedy_2d(scores: Tensor, n: int, m: int) -> Tensor:
-    """Visit each tile by falling score; keep an entry while its row and column have room."""
+    """Visit each tile's entries from best to worst, and keep any whose row and column have room."""
     tiles = to_tiles(scores, m).reshape(m * m, -1).T
     order = tiles.argsort(dim=1, descending=True, stable=True).T.contiguous()  # [visit, tile]
     row_counts = torch.zeros(m, len(tiles), dtype=torch.int32, device=scores.device)
     column_counts = torch.zeros_like(row_counts)
     kept = torch.empty_like(order, dtype=torch.bool)
-    for visit, place in enumerate(order.split(1)):
-        row, column = place // m, place % m
+    for visit, index in enumerate(order.split(1)):
+        row, column = index // m, index % m
         has_room = (row_counts.gather(0, row) < n) & (column_counts.gather(0, column) < n)
         row_counts.scatter_add_(0, row, has_room.int())
         column_counts.scatter_add_(0, column, has_room.int())
@@ -38,7 +38,7 @@ def greedy_2d(scores: Tensor, n: int, m: int) -> Tensor:
 
 def best_2d(scores: Tensor, n: int, m: int) -> Tensor:
     """Keep the highest-scoring set with n entries in each row and column of every m×m tile."""
-    if scores.device.type == "mps":  # has no float64
+    if scores.device.type == "mps":  # MPS has no float64.
         return best_2d(scores.cpu(), n, m).to(scores.device)
     if (n, m) == (2, 4) and _native.takes_scores(scores):
         return _best_two_four_natively(scores)
@@ -47,10 +47,10 @@ def best_2d(scores: Tensor, n: int, m: int) -> Tensor:
         return from_tiles(best_by_flow(tiles.long(), n), scores.shape)
 
     patterns = _transposable_patterns(n, m).to(scores.device)  # [P, m*m]
-    # The low bits of a total name its pattern, so a plain maximum finds the winner.
+    # The low bits of each total hold its pattern's index, so `amax` also tells which pattern won.
     weights = patterns.double() * 2**_INDEX_BITS
     labels = torch.arange(len(patterns), dtype=torch.float64, device=scores.device)[:, None]
-    step = _TILES_PER_PRODUCT if scores.device.type == "cpu" else tiles.shape[2]
+    step = _TILES_PER_MATMUL if scores.device.type == "cpu" else tiles.shape[2]
     totals = [
         torch.addmm(labels, weights, part).amax(dim=0)
         for part in tiles.reshape(m * m, -1).split(step, dim=1)
@@ -70,10 +70,10 @@ def _best_two_four_natively(scores: Tensor) -> Tensor:
 
 
 def _as_integers(tiles: Tensor) -> Tensor:
-    """Scale each tile by a power of two to whole numbers, in float64.
+    """Scale each tile by a power of two and round it to integers, which are held in float64.
 
-    Their sums are exact in any order, so every device picks the same pattern. Rounding up keeps
-    the smallest non-zero score above zero.
+    Sums of these are exact in any order, so every device picks the same pattern.
+    Rounding up keeps even the smallest non-zero score above zero.
     """
     largest = tiles.amax(dim=(0, 1)).double().clamp_(min=2.0**-900)
     power_of_two = largest / torch.frexp(largest).mantissa / 2
@@ -82,6 +82,7 @@ def _as_integers(tiles: Tensor) -> Tensor:
 
 @functools.cache
 def _transposable_patterns(n: int, m: int) -> Tensor:
+    """Return every m×m mask with n entries in each row and column, as [patterns, m*m]."""
     rows = [row for row in itertools.product((False, True), repeat=m) if sum(row) == n]
     tiles = torch.tensor(list(itertools.product(rows, repeat=m)), device="cpu")
     return tiles[(tiles.sum(dim=1) == n).all(dim=1)].flatten(1)

@@ -1,4 +1,4 @@
-"""The highest scores of a whole weight, found without holding or sorting them all."""
+"""Finds the top-k scores of a whole weight, without sorting them or holding them all in memory."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ _DIGITS = 1 << _DIGIT_BITS
 
 
 def keep_highest(score_chunks: Callable[[], Iterator[Tensor]], count: int) -> Iterator[Tensor]:
-    """Yield each chunk's part of the mask of the `count` highest scores. Ties go to the first.
+    """Yield a mask for each chunk, which together keep the `count` highest scores of all chunks.
 
-    `score_chunks` is called once per pass, and must give the same non-negative scores each time.
+    Of equal scores, the earlier entry wins. `score_chunks` is called several times, and must give
+    the same non-negative scores each time.
     """
     threshold, ties_left = _radix_select(score_chunks, count)
     for scores in score_chunks():
@@ -28,12 +29,16 @@ def keep_highest(score_chunks: Callable[[], Iterator[Tensor]], count: int) -> It
 
 
 def _ordered_bits(scores: Tensor) -> Tensor:
-    # Non-negative floats are ordered as their bit patterns are.
+    # Non-negative floats sort in the same order as their bits do when read as integers.
     return scores.flatten().view(torch.int64 if scores.dtype == torch.float64 else torch.int32)
 
 
 def _radix_select(score_chunks: Callable[[], Iterator[Tensor]], count: int) -> tuple[int, int]:
-    """The bits of the `count`-th highest score, and how many scores equal to it are kept."""
+    """Return the bits of the `count`-th highest score, and how many scores equal to it to keep.
+
+    Each pass over the scores finds the next 16 bits, from a histogram of the scores that match the
+    bits found so far.
+    """
     top_shift = 8 * next(score_chunks()).element_size() - _DIGIT_BITS
     prefix = 0
     for shift in range(top_shift, -1, -_DIGIT_BITS):
