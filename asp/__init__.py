@@ -1,4 +1,7 @@
-"""N:M (2:4) sparsity for PyTorch. `__all__`, `asp.training` and `asp.hf` are public."""
+"""N:M (2:4) sparsity for PyTorch.
+
+The public API consists of the names in `__all__`, `asp.training` and `asp.hf`.
+"""
 
 import importlib as _importlib
 import sys as _sys
@@ -9,7 +12,8 @@ from asp._compat import pickles as _pickles
 _pickles.register_paths()
 
 
-def _load() -> None:
+def _load_api() -> None:
+    """Import the public names into this module."""
     api = _importlib.import_module("asp._api")
     globals().update({name: getattr(api, name) for name in [*api.__all__, "__all__"]})
 
@@ -19,19 +23,20 @@ if _typing.TYPE_CHECKING:
     from asp import training as training
     from asp._api import *  # noqa: F403
 elif "torch" in _sys.modules:
-    _load()
+    _load_api()
 
 if not _typing.TYPE_CHECKING:
-    # Importing torch takes seconds, which `asp --help` should not. So it waits for the first use.
+    # Importing torch takes seconds, and `asp --help` does not need it. So unless torch is imported
+    # already, the API loads on first use.
     def __getattr__(name: str) -> object:
         if name in ("hf", "training"):
             return _importlib.import_module(f"asp.{name}")
         if name == "__all__" or not name.startswith("_"):
-            _load()
+            _load_api()
         if name not in globals():
             raise AttributeError(f"module 'asp' has no attribute {name!r}")
         return globals()[name]
 
     def __dir__() -> list[str]:
-        _load()
+        _load_api()
         return list(globals())

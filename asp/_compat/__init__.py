@@ -1,1 +1,4 @@
-"""The private APIs of other libraries, and the paths that old pickles name. Private."""
+"""Every private API of another library that asp uses, and the module paths that old pickles name.
+
+Each private API sits behind one small function, with a test that fails if the library changes it.
+"""

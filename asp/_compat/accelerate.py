@@ -1,4 +1,4 @@
-"""The hooks by which accelerate loads an offloaded module's weights for each call."""
+"""Access to the hooks with which accelerate loads an offloaded module's weights for each call."""
 
 from __future__ import annotations
 
@@ -7,14 +7,18 @@ from typing import Any
 from torch import nn
 
 
-def placing_hook(module: nn.Module) -> Any:
-    """Its `AlignDevicesHook`, or None. It imports nothing."""
-    hook = getattr(module, "_hf_hook", None)
-    placing = [each for each in getattr(hook, "hooks", [hook]) if hasattr(each, "weights_map")]
-    return max(placing, key=lambda each: each.offload, default=None)
+def device_hook(module: nn.Module) -> Any:
+    """Return the module's `AlignDevicesHook` or None, without importing accelerate.
+
+    If a `SequentialHook` chains several, one that offloads is preferred.
+    """
+    outer = getattr(module, "_hf_hook", None)
+    hooks = [hook for hook in getattr(outer, "hooks", [outer]) if hasattr(hook, "weights_map")]
+    return max(hooks, key=lambda hook: hook.offload, default=None)
 
 
 def remove_hook(module: nn.Module) -> None:
+    """Remove accelerate's hook, and the instance attributes that accelerate leaves behind."""
     from accelerate.hooks import remove_hook_from_module  # type: ignore[import-untyped]
 
     remove_hook_from_module(module)
@@ -24,5 +28,6 @@ def remove_hook(module: nn.Module) -> None:
 
 
 def offload_folder(hook: Any) -> str | None:
+    """Return the folder that holds the hook's offloaded weights, or None if it has no folder."""
     loader = getattr(hook.weights_map, "dataset", hook.weights_map)
     return getattr(loader, "save_folder", None)

@@ -1,4 +1,4 @@
-"""The insides of DTensor and of `fully_shard`."""
+"""The private attributes of DTensor and of `fully_shard` (FSDP2)."""
 
 from __future__ import annotations
 
@@ -9,12 +9,15 @@ from torch import Tensor
 
 
 def local_part(sharded: Any) -> Tensor:
-    """Unlike `to_local()`, the very tensor, with its version."""
+    """Return a DTensor's own local shard. `to_local()` may return a new view of it instead."""
     return sharded._local_tensor  # type: ignore[no-any-return]
 
 
 def gathered_parameters(fsdp_module: type[Any]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each gathered parameter in the process, and the sharded one that it stands for."""
+    """Yield (gathered, sharded) for every parameter in the process that FSDP has gathered.
+
+    `fsdp_module` is the class `FSDPModule`, which the caller looks up without importing it.
+    """
     from torch.distributed._composable_state import _module_state_mapping
 
     for module in list(_module_state_mapping):
@@ -22,6 +25,6 @@ def gathered_parameters(fsdp_module: type[Any]) -> Iterator[tuple[Tensor, Tensor
             state = module._get_fsdp_state()
             groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
             for group in filter(None, groups):
-                for each in group.fsdp_params:
-                    if hasattr(each, "_unsharded_param"):
-                        yield each._unsharded_param, each.sharded_param
+                for parameter in group.fsdp_params:
+                    if hasattr(parameter, "_unsharded_param"):
+                        yield parameter._unsharded_param, parameter.sharded_param

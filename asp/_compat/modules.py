@@ -1,4 +1,4 @@
-"""The private attributes of `nn.Module`, of torch's layers, and of its wrappers."""
+"""The private attributes of `nn.Module`, torch's layers and wrappers, and Hugging Face models."""
 
 from __future__ import annotations
 
@@ -8,13 +8,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-# The attributes under which `torch.compile` and `checkpoint_wrapper` keep the module they wrap.
+# The attributes in which `torch.compile` and `checkpoint_wrapper` keep the module that they wrap.
 WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
-# These five are the module's own dicts, with shared and empty entries, which its getters leave out.
+# The next five functions return the module's live dicts, so writing to one changes the module.
+# Unlike `named_parameters()` and its relatives, the dicts include duplicates and None entries.
 def parameters_in(module: nn.Module) -> dict[str, Any]:
-    return vars(module).get("_parameters", {})  # type: ignore[no-any-return]  # none before __init__
+    # The dict does not exist until `nn.Module.__init__` has run.
+    return vars(module).get("_parameters", {})  # type: ignore[no-any-return]
 
 
 def buffers_in(module: nn.Module) -> dict[str, Any]:
@@ -33,40 +35,48 @@ def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:
     return module._forward_pre_hooks
 
 
-def drop_compiled_call(twin: nn.Module) -> None:
-    """For a shallow copy: after `module.compile()`, calling it would run the original."""
-    vars(twin).pop("_compiled_call_impl", None)
+def registries_of(module: nn.Module) -> list[dict[Any, Any]]:
+    """Return all five of the dicts above."""
+    getters = (parameters_in, buffers_in, children_in, forward_hooks, forward_pre_hooks)
+    return [getter(module) for getter in getters]
+
+
+def drop_compiled_call(clone: nn.Module) -> None:
+    """Undo `module.compile()` on a shallow copy, which would otherwise run the original module."""
+    vars(clone).pop("_compiled_call_impl", None)
 
 
 def copy_versions(source: Any, target: Any) -> None:
-    """The modules' versions, which a `state_dict` carries for `load_state_dict`."""
+    """Copy the module versions that `load_state_dict` reads from one `state_dict` to another."""
     target._metadata = getattr(source, "_metadata", None)
 
 
 def is_transformers_model(module: nn.Module) -> bool:
-    """It does not import transformers."""
+    """Return whether `module` is a `PreTrainedModel`, without importing transformers."""
     modeling = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+    return isinstance(module, getattr(modeling, "PreTrainedModel", ()))
 
 
 def unsaved_keys(module: nn.Module) -> Collection[str]:
-    """Those of its `state_dict` that a transformers model leaves out of its checkpoints."""
+    """Return the `state_dict` keys that a transformers model leaves out of its checkpoints."""
     return getattr(module, "_keys_to_ignore_on_save", None) or ()
 
 
 def own_padding(convolution: Any) -> list[int]:
-    """What a convolution passes to `F.pad` when its padding is not zeros."""
+    """Return the padding that a convolution passes to `F.pad` if its mode is not "zeros"."""
     return convolution._reversed_padding_repeated_twice  # type: ignore[no-any-return]
 
 
 def convolve_with(convolution: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Run the convolution layer on `x` with the given weight and bias instead of its own."""
     return convolution._conv_forward(x, weight, bias)  # type: ignore[no-any-return]
 
 
 def convolves_like(convolution: Any, plain: Any) -> bool:
+    """Return whether the layer inherits `_conv_forward` unchanged from the torch class `plain`."""
     return type(convolution)._conv_forward is plain._conv_forward
 
 
 def rename_legacy_keys(model: nn.Module, entries: dict[str, Any]) -> None:
-    """diffusers renames old attention weights as it loads them."""
+    """Rename a checkpoint's outdated attention keys in place, as diffusers does when it loads."""
     getattr(model, "_fix_state_dict_keys_on_load", lambda _: None)(entries)

@@ -1,4 +1,4 @@
-"""PEFT's interface for variants of LoRA, which it counts as private."""
+"""PEFT's private interface for variants of LoRA, such as DoRA. This module imports PEFT."""
 
 from __future__ import annotations
 
@@ -12,5 +12,5 @@ CONVOLUTIONS = (Conv1d, Conv2d, Conv3d)
 
 
 def variants_of(layer: Any) -> dict[str, LoraVariant]:
-    """The layer's own dict, by adapter. A plain adapter has no entry."""
+    """Return the layer's live dict from adapter name to variant. Plain LoRA has no entry."""
     return layer.lora_variant  # type: ignore[no-any-return]

@@ -1,4 +1,8 @@
-"""Hooks into PEFT's classes, which offer none of their own. This module does not import PEFT."""
+"""Wraps methods of PEFT's classes, which offer no hooks. This module does not import PEFT.
+
+In PEFT's terms, a "tuner" (such as `LoraModel`) wraps a model and injects adapters into it, and a
+"tuner layer" wraps one adapted layer.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +14,10 @@ from typing import Any
 
 from torch import nn
 
-Setup = Callable[[], None]
-_waiting: list[Setup] = []
+_waiting: list[Callable[[], None]] = []  # The setup functions that wait for PEFT to be imported.
 
 
-def when_peft_is_used(setup: Setup) -> None:
+def when_peft_is_used(setup: Callable[[], None]) -> None:
     """Run `setup` now if PEFT is imported, or else just before PEFT first adapts a model."""
     if setup not in _waiting:
         _waiting.append(setup)
@@ -24,7 +27,7 @@ def when_peft_is_used(setup: Setup) -> None:
 
 @functools.cache
 def _watch_modules() -> None:
-    # A tuner registers the model as its submodule before it injects any adapter.
+    # A tuner registers the model as its submodule "model" before it injects any adapter.
     nn.modules.module.register_module_module_registration_hook(_on_registration)
 
 
@@ -34,9 +37,8 @@ def _on_registration(module: nn.Module, name: str, submodule: nn.Module | None) 
 
 
 def _run_waiting() -> None:
-    if _waiting and hasattr(sys.modules.get("peft"), "PeftModel"):
-        while _waiting:
-            _waiting.pop(0)()
+    while _waiting and hasattr(sys.modules.get("peft"), "PeftModel"):
+        _waiting.pop(0)()
 
 
 def tuner_class() -> Any:
@@ -64,7 +66,7 @@ def wrap_method(cls: type, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 def classes_defining(base: type, name: str) -> Iterator[type]:
-    """`base` and its subclasses, where they have their own version of a method."""
+    """Return those of `base` and its subclasses that define the method `name` themselves."""
     found = [base]
     for cls in found:
         found += cls.__subclasses__()
@@ -72,7 +74,7 @@ def classes_defining(base: type, name: str) -> Iterator[type]:
 
 
 def is_targeted(tuner: Any, config: Any, module_name: str) -> bool:
-    """True also where PEFT has yet to choose the target modules."""
+    """Return whether `config` adapts the module. True also if PEFT has yet to choose targets."""
     if config.target_modules in (None, "all-linear"):
         return True
     return bool(tuner._check_target_module_exists(config, module_name))
@@ -81,7 +83,11 @@ def is_targeted(tuner: Any, config: Any, module_name: str) -> bool:
 def keep_in_state_dict(
     cls: type, key: str, get: Callable[[Any], object], restore: Callable[[Any, Any], None]
 ) -> None:
-    """Keep `get(module)` in a `state_dict`'s metadata, which changes none of its keys."""
+    """Make modules of class `cls` save and load one extra value with their `state_dict`.
+
+    The value is `get(module)`, and loading calls `restore(module, value)`. It is stored under `key`
+    in the `state_dict`'s metadata, so the `state_dict`'s own keys do not change.
+    """
 
     def save(call: Callable[[], None], module: Any, arguments: dict[str, Any]) -> None:
         call()

@@ -1,4 +1,4 @@
-"""What torch knows about a tensor's writes and its storage, and tensors without a storage."""
+"""Private tensor APIs of torch: write tracking, reference counts, subclasses and pytrees."""
 
 from __future__ import annotations
 
@@ -7,26 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
-__all__ = [
-    "TorchDispatchMode",
-    "tree_flatten",
-    "tree_leaves",
-    "tree_map",
-    "tree_map_only",
-    "tree_unflatten",
-]
+# The rest of asp imports these private names from here.
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: F401
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten  # noqa: F401
 
-# True from `mark` until the next write to the storage, by any route that asks for its address.
+# `is_marked(tensor)` is true from `mark` until anything asks for a writable address of the storage.
 is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
 def mark(tensor: Tensor) -> bool:
-    """Make the storage copy-on-write. With the clone dropped, nothing is ever copied or moved.
+    """Mark the storage as copy-on-write, so that `is_marked` reveals the next write.
 
-    False for memory that torch's allocator does not own.
+    The clone is dropped at once, so that write copies and moves nothing. Returns False if the
+    storage cannot be marked, because torch's allocator does not own the memory.
     """
     try:
         torch._lazy_clone(tensor.detach())
@@ -36,14 +30,17 @@ def mark(tensor: Tensor) -> bool:
 
 
 def write_count(tensor: Tensor) -> int:
-    """Autograd's counter. It misses `.data` and fused optimizers; inference tensors have none."""
+    """Return autograd's version counter, or -1 for an inference tensor, which has none.
+
+    The counter misses writes through `.data`, and those of fused optimizers.
+    """
     return -1 if tensor.is_inference() else tensor._version  # type: ignore[return-value]
 
 
 def alias_count(tensor: Tensor) -> int:
-    """How many other tensors use its storage. A NumPy array holds one."""
+    """Return how many other tensors use this tensor's storage. A NumPy array counts as one."""
     storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) - 2  # `tensor`, and `storage` itself
+    return torch._C._storage_Use_Count(storage._cdata) - 2  # Leave out `tensor` and `storage`.
 
 
 def has_aliases(tensor: Tensor) -> bool:
@@ -51,28 +48,28 @@ def has_aliases(tensor: Tensor) -> bool:
 
 
 def base_of(tensor: Tensor) -> Tensor | None:
-    """The tensor that a view was taken from."""
+    """Return the tensor that this view was taken from, or None if it is not a view."""
     return tensor._base
 
 
 def native_references(tensor: Tensor) -> int:
-    """How often C++ refers to this tensor: from its views, DLPack capsules and saved inputs."""
+    """Count the C++ references to the tensor, from views, DLPack capsules and autograd graphs."""
     if tensor._use_count() == 1 or not (tensor.requires_grad and tensor.is_leaf):  # type: ignore[attr-defined]
         return tensor._use_count() - 1  # type: ignore[attr-defined, no-any-return]
-    # A leaf's gradient accumulator refers to it only while a graph holds the accumulator. Making
-    # a view ensures that there is one, so that it can be left out of the count.
+    # A leaf's gradient accumulator refers to the leaf, but exists only while some graph uses it.
+    # Making a view guarantees that the accumulator exists, so its reference can be subtracted.
     with torch.inference_mode(False), torch.enable_grad():
         view = tensor.view_as(tensor)
     return tensor._use_count() - 2 - (view.grad_fn is not None)  # type: ignore[attr-defined, no-any-return]
 
 
 def without_storage(cls: type[Any], shape: Sequence[int], like: Tensor) -> Any:
-    """An instance of a subclass whose `__torch_dispatch__` supplies the values."""
+    """Return a `cls` tensor that has no memory. Its `__torch_dispatch__` supplies values."""
     return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
 
 
 def quantized_dtype(tensor: Tensor) -> torch.dtype | None:
-    """What a subclass such as torchao's really holds, while it poses as floats."""
+    """Return the real dtype inside a quantized subclass such as torchao's, or else None."""
     if not hasattr(tensor, "__tensor_flatten__"):
         return None
     inner = getattr(tensor, tensor.__tensor_flatten__()[0][0])
@@ -80,5 +77,5 @@ def quantized_dtype(tensor: Tensor) -> torch.dtype | None:
 
 
 def without_subclass_functions() -> Any:
-    """A context in which tensor subclasses' `__torch_function__` is not called."""
+    """Return a context in which tensor subclasses' `__torch_function__` is not called."""
     return torch._C.DisableTorchFunctionSubclass()

@@ -1,1 +1,1 @@
-"""Tensors and models that are spread over ranks. Private."""
+"""Helpers for tensors and models that torch.distributed has sharded across ranks."""

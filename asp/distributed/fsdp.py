@@ -1,13 +1,13 @@
-"""What asp must know of `fully_shard`.
+"""Support for models that were sharded with `fully_shard` (FSDP2).
 
-During and after a forward pass, a module holds gathered stand-ins instead of the sharded
-parameters that the optimizer updates.
+During a forward pass, and sometimes after it, such a module holds temporary "gathered" copies of
+its parameters instead of the sharded parameters that the optimizer updates and that have the masks.
 """
 
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -15,64 +15,69 @@ from asp._compat.distributed import gathered_parameters
 from asp._compat.modules import forward_hooks, forward_pre_hooks
 from asp.distributed.sharding import is_sharded
 
+# The summary's reason why a sharded weight does not run on a sparse kernel.
 GATHERED = "FSDP gathers it anew for every pass"
 
 
 def reshard(model: nn.Module) -> None:
-    """Put the sharded parameters back in their modules."""
-    if (mixin := _mixin()) is not None:
-        for module in model.modules():
-            if isinstance(module, mixin):
-                module.reshard()
+    """Put the sharded parameters back into their modules, in place of any gathered copies."""
+    for module in filter(_is_fsdp_module, model.modules()):
+        cast(Any, module).reshard()
 
 
 def sharded_behind() -> dict[int, Tensor]:
-    """The sharded parameter that each gathered one in the process stands for, by its `id`."""
-    pairs = () if (mixin := _mixin()) is None else gathered_parameters(mixin)
+    """Map the `id` of each gathered parameter in the process to its sharded parameter."""
+    pairs = gathered_parameters(fsdp_class) if (fsdp_class := _fsdp_class()) else ()
     return {id(gathered): sharded for gathered, sharded in pairs}
 
 
 def any_shard(model: nn.Module) -> Tensor | None:
+    """Return one of the model's sharded parameters, or None if the model is not sharded."""
     return next(filter(is_sharded, model.parameters()), None)
 
 
 def refuse_sharded(model: nn.Module, action: str) -> None:
+    """Raise if the model is sharded. `action` is a participle, such as "packed"."""
     if any_shard(model) is not None:
         raise ValueError(
-            f"a sharded model cannot be {action}. Do that before fully_shard, or on a whole model "
-            "that asp.load_compressed has filled."
+            f"a sharded model cannot be {action}. Do that before fully_shard, or save the model "
+            "and load it into an unsharded one with asp.load_compressed."
         )
 
 
-def own_parameters(layer: nn.Module, like: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The weight and bias of a linear or convolution, for a product that does not call it."""
-    own: Any = layer
-    if (mixin := _mixin()) is None or not isinstance(layer, mixin):
-        return own.weight, own.bias
+def weight_and_bias(layer: Any, like: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Return the full weight and bias of a linear or convolution, for use outside its `forward`.
 
-    def give(*_: object) -> tuple[Tensor, Tensor | None]:
-        return own.weight.clone(), None if own.bias is None else own.bias.clone()
+    `like` has the dtype and device of the layer's input.
+    """
+    if not _is_fsdp_module(layer):
+        return layer.weight, layer.bias
 
-    # Only a call gathers a unit's parameters, and has their gradients reduced.
-    with layer.register_forward_hook(give, prepend=True):
-        return layer(like.new_empty(0, *own.weight.shape[1:]))  # type: ignore[no-any-return]
+    def replace_output(*_: object) -> tuple[Tensor, Tensor | None]:
+        return layer.weight.clone(), None if layer.bias is None else layer.bias.clone()
+
+    # FSDP gathers the parameters, and later reduces their gradients, only if the layer is called.
+    # So call it on an empty batch, and make that call return the parameters.
+    with layer.register_forward_hook(replace_output, prepend=True):
+        return layer(like.new_empty(0, *layer.weight.shape[1:]))  # type: ignore[no-any-return]
 
 
-def release(twin: nn.Module) -> None:
-    """Make a shallow copy of a module plain, so that running it leaves FSDP's state alone."""
-    if (mixin := _mixin()) is None or not isinstance(twin, mixin):
+def release(clone: nn.Module) -> None:
+    """Remove FSDP's class and hooks from a shallow copy, so that running it leaves FSDP alone."""
+    if not _is_fsdp_module(clone):
         return
-    twin.__class__ = next(each for each in type(twin).__mro__ if not issubclass(each, mixin))
-    for hooks in (forward_pre_hooks(twin), forward_hooks(twin)):
+    clone.__class__ = next(cls for cls in type(clone).__mro__ if not issubclass(cls, _fsdp_class()))
+    for hooks in (forward_pre_hooks(clone), forward_hooks(clone)):
         for key, hook in list(hooks.items()):
-            if _is_fsdps(hook):
+            function = getattr(hook, "func", hook)  # The hook may be a partial.
+            if getattr(function, "__module__", "").startswith("torch.distributed.fsdp"):
                 del hooks[key]
 
 
-def _is_fsdps(hook: Any) -> bool:
-    function = getattr(hook, "func", hook)
-    return getattr(function, "__module__", "").startswith("torch.distributed.fsdp")
+def _is_fsdp_module(module: nn.Module) -> bool:
+    return isinstance(module, _fsdp_class())
 
 
-def _mixin() -> Any:
-    return getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+def _fsdp_class() -> Any:
+    """Return `FSDPModule`. Until the user imports FSDP, return (), which matches no instance."""
+    return getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())

@@ -1,7 +1,7 @@
-"""Tensors that torch.distributed has spread over ranks. Plain ones pass through unchanged.
+"""Functions that work on both plain tensors and sharded ones (DTensors).
 
-Nothing here imports torch.distributed, which some builds lack: a DTensor exists only after the
-user has imported it. Functions marked collective must be called on every rank.
+Importing this module does not import DTensor, which some builds of torch lack. A DTensor can exist
+only after the user has imported it. A function marked "collective" must be called on every rank.
 """
 
 from __future__ import annotations
@@ -16,55 +16,58 @@ from asp._compat.distributed import local_part
 
 
 def is_sharded(tensor: object) -> bool:
-    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-    return kind is not None and isinstance(tensor, kind)
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part, sharing its memory and version."""
+    """Return this rank's shard, without copying it. A plain tensor is returned as it is."""
     return local_part(tensor) if is_sharded(tensor) else tensor
 
 
 def whole(tensor: Any) -> Tensor:
-    """Collective."""
+    """Gather all shards into one plain tensor. A plain tensor is returned as it is. Collective."""
     if not is_sharded(tensor):
         return tensor  # type: ignore[no-any-return]
-    gathered = _on_mesh(tensor.detach(), tensor).full_tensor()
+    gathered = _to_mesh_device(tensor.detach(), tensor).full_tensor()
     if hasattr(gathered, "wait"):
         gathered = gathered.wait()
     return gathered.contiguous().to(local(tensor).device)  # type: ignore[no-any-return]
 
 
 def own_part(values: Tensor, like: Any) -> Tensor:
-    """`values` laid out over the ranks as `like` is, each rank cutting its part from its own."""
+    """Return `values` sharded in the same way as `like`, or unsharded if `like` is plain.
+
+    Each rank takes its shard from its own `values`. Collective if `values` must be resharded.
+    """
     if is_sharded(values):
-        is_alike = is_sharded(like) and _layout(values) == _layout(like)
-        return values if is_alike else own_part(whole(values), like)
-    return _spread(values, like, source=None) if is_sharded(like) else values
+        has_same_layout = is_sharded(like) and _layout(values) == _layout(like)
+        return values if has_same_layout else own_part(whole(values), like)
+    return _distribute(values, like, source=None) if is_sharded(like) else values
 
 
 def first_ranks_part(values: Tensor, like: Any) -> Tensor:
-    """As `own_part`, but all are cut from the first rank's values. Collective."""
-    return _spread(values, like, source=0) if is_sharded(like) else values
+    """Shard the first rank's `values` in the same way as `like`. Collective."""
+    return _distribute(values, like, source=0) if is_sharded(like) else values
 
 
 def on_any_rank(flags: list[bool], tensors: list[Any]) -> list[bool]:
-    """For each tensor, whether its flag is set on a rank that shares it. Collective."""
-    flags, places = list(flags), dict[Any, list[int]]()
-    for at, tensor in enumerate(tensors):
+    """OR each flag across the ranks that share the tensor at the same index. Collective."""
+    flags, indices_by_mesh = list(flags), dict[Any, list[int]]()
+    for index, tensor in enumerate(tensors):
         if is_sharded(tensor):
-            places.setdefault(tensor.device_mesh, []).append(at)
-    for mesh, own in places.items():
-        votes = torch.tensor([flags[at] for at in own], dtype=torch.int32, device=mesh.device_type)
+            indices_by_mesh.setdefault(tensor.device_mesh, []).append(index)
+    for mesh, indices in indices_by_mesh.items():
+        own_flags = [flags[index] for index in indices]
+        counts = torch.tensor(own_flags, dtype=torch.int32, device=mesh.device_type)
         for group in mesh.get_all_groups():
-            torch.distributed.all_reduce(votes, group=group)
-        for at, count in zip(own, votes.tolist(), strict=True):
-            flags[at] = count > 0
+            torch.distributed.all_reduce(counts, group=group)
+        for index, count in zip(indices, counts.tolist(), strict=True):
+            flags[index] = count > 0
     return flags
 
 
 def from_first_rank(value: Any, like: Any) -> Any:
-    """The first rank's `value`, among those that share `like`. Collective."""
+    """Return the `value` of the first rank in the device mesh of the DTensor `like`. Collective."""
     box = [value]
     for group in like.device_mesh.get_all_groups():
         torch.distributed.broadcast_object_list(box, group=group, group_src=0)
@@ -72,7 +75,7 @@ def from_first_rank(value: Any, like: Any) -> Any:
 
 
 def copy_to_replicas(tensor: Any) -> None:
-    """Ranks that hold the same part, as in hybrid sharding, take the first one's. Collective."""
+    """Where several ranks hold the same shard (as in HSDP), copy the first one's. Collective."""
     for dim, placement in enumerate(tensor.placements if is_sharded(tensor) else ()):
         if placement.is_replicate():
             mesh = tensor.device_mesh
@@ -81,8 +84,9 @@ def copy_to_replicas(tensor: Any) -> None:
 
 @torch.no_grad()
 def broadcast(tensor: Tensor, group: Any, device: str | None = None) -> Tensor:
-    """In place, from the group's first rank. Collective."""
-    # Through a copy: changing a weight's version would spoil a backward pass that is still to come.
+    """Overwrite `tensor` with that of the group's first rank, and return it. Collective."""
+    # Receive into a copy, and write only if the values differ. A write raises the tensor's version
+    # counter, which would make a pending backward pass fail.
     received = tensor.detach().to(device, copy=True).contiguous()
     torch.distributed.broadcast(received, group=group, group_src=0)
     received = received.to(tensor.device)
@@ -90,6 +94,7 @@ def broadcast(tensor: Tensor, group: Any, device: str | None = None) -> Tensor:
 
 
 def is_first_rank(like: Any) -> bool:
+    """Return whether this is the first rank in the device mesh of the DTensor `like`."""
     return not any(like.device_mesh.get_coordinate())
 
 
@@ -97,16 +102,17 @@ def _layout(tensor: Any) -> tuple[object, ...]:
     return tensor.device_mesh, tensor.placements
 
 
-def _on_mesh(tensor: Any, like: Any) -> Any:
-    return tensor.to(like.device_mesh.device_type)  # FSDP may offload shards to the CPU
+def _to_mesh_device(tensor: Any, like: Any) -> Any:
+    return tensor.to(like.device_mesh.device_type)  # FSDP may have offloaded it to the CPU.
 
 
-def _spread(values: Tensor, like: Any, source: int | None) -> Tensor:
+def _distribute(values: Tensor, like: Any, source: int | None) -> Tensor:
+    """Shard the `values` of rank `source`. If that is None, each rank uses its own values."""
     from torch.distributed.tensor import distribute_tensor
 
-    mine = _on_mesh(values.detach(), like).clone(memory_format=torch.contiguous_format)
-    cut = distribute_tensor(mine, like.device_mesh, like.placements, src_data_rank=source)
-    # A copy, or the part would keep the whole alive.
-    spread = torch.empty_like(like, dtype=values.dtype, requires_grad=False)
-    local(spread).copy_(local(cut))
-    return spread
+    full = _to_mesh_device(values.detach(), like).clone(memory_format=torch.contiguous_format)
+    view = distribute_tensor(full, like.device_mesh, like.placements, src_data_rank=source)
+    # Copy the shard out, because a view would keep the full tensor in memory.
+    sharded = torch.empty_like(like, dtype=values.dtype, requires_grad=False)
+    local(sharded).copy_(local(view))
+    return sharded

@@ -1,4 +1,4 @@
-"""Keep masks under transformers' `Trainer`, which builds its own optimizer."""
+"""A callback that preserves masks under transformers' `Trainer`, which builds its own optimizer."""
 
 from __future__ import annotations
 
@@ -15,10 +15,13 @@ from asp.state.weights import unwrap
 
 
 class SparsityCallback(TrainerCallback):
-    """Decorates the `Trainer`'s optimizer. Masks and the policy's state resume with it.
+    """Calls `asp.decorate` on the `Trainer`'s optimizer, so that pruned entries stay zero.
+
+    The masks and the policy's state are saved in the `Trainer`'s checkpoints, and resume with them.
 
     Args:
-        policy: As for `asp.decorate`. It counts optimizer steps, as `global_step` does.
+        policy: `asp.RigL`, `SET`, `GMP` or `SRSTE`, to change the masks during training. Its steps
+            are optimizer steps, like the `Trainer`'s `global_step`.
     """
 
     def __init__(self, policy: Policy | None = None) -> None:
@@ -31,15 +34,16 @@ class SparsityCallback(TrainerCallback):
                 "DeepSpeed trains flattened copies of the weights, which asp cannot mask. Use DDP "
                 "or FSDP2."
             )
-        decorate(objects["optimizer"], self._policy)  # first: a resumed run's masks come with it
+        # This comes before the checks, because it restores the masks of a resumed run.
+        decorate(objects["optimizer"], self._policy)
         model = unwrap(objects["model"])
         optimized = parameters_of(objects["optimizer"])
-        if any(type(each).__name__ == "FlatParameter" for each in optimized):
+        if any(type(parameter).__name__ == "FlatParameter" for parameter in optimized):
             raise ValueError("FSDP1 flattens the weights, so asp cannot mask them. Use FSDP2.")
         if not masked_weights(model):
             raise ValueError(
                 "SparsityCallback has no masks to keep. Call asp.prune_model or asp.prepare before "
-                'train(); for weights pruned elsewhere, with method="from_zeros".'
+                'train(). For weights that were pruned elsewhere, pass method="from_zeros".'
             )
         if (name := dense_adapter(model)) is not None:
             raise ValueError(

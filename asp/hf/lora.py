@@ -1,4 +1,9 @@
-"""`mask_lora`, and how a masked adapter is recognized when it is loaded again."""
+"""Masks PEFT's LoRA adapters, and masks such an adapter again when it is loaded.
+
+A masked adapter changes only the non-zero entries of its base weight. lora_variant.py computes it.
+`_inject` and `_load_adapter` wrap PEFT's methods: they get `call`, which runs the original method,
+and that method's `arguments`.
+"""
 
 from __future__ import annotations
 
@@ -21,9 +26,10 @@ from asp.state.transaction import Transaction
 from asp.state.weights import Weight, named_modules, unwrap, weights_of
 
 Model = TypeVar("Model", bound=nn.Module)
-# A masked adapter's config has one of these as `init_lora_weights`. PEFT alone raises on it and
-# quotes it, where it would ignore a key of asp's own and load the adapter unmasked. PEFT rejects
-# `lora_bias=True` beside any string there, so the second marker stands for that setting too.
+# A masked adapter's config has one of these markers as its `init_lora_weights`. Without asp, PEFT
+# then raises an error that quotes the marker. It would ignore a new config key, and silently load
+# the adapter unmasked. PEFT rejects `lora_bias=True` if `init_lora_weights` is a string, so the
+# second marker encodes that setting.
 _MARKER = "asp-masked-v1 (import asp.hf to load this adapter)"
 _MARKER_WITH_BIAS = "asp-masked-v1-with-bias (import asp.hf to load this adapter)"
 _MARKERS = (_MARKER, _MARKER_WITH_BIAS)
@@ -50,7 +56,7 @@ def mask_lora(model: Model) -> Model:
             "model that PEFT adapted."
         )
     if not (layers := _layers_to_mask(root)):
-        raise ValueError("no LoRA adapter lies on a sparse weight. Call asp.prune_model first.")
+        raise ValueError("no LoRA adapter has a sparse base weight. Call asp.prune_model first.")
     for adapter in {adapter for layer in layers for adapter in layer.lora_A}:
         _mask(adapter, layers, configs)
     return model
@@ -58,7 +64,7 @@ def mask_lora(model: Model) -> Model:
 
 @functools.cache
 def recognize_masked_adapters() -> None:
-    """Hook into the ways in which PEFT loads an adapter."""
+    """Wrap each way in which PEFT loads an adapter, so that a masked one is masked again."""
     import peft
 
     tuner = peft_hooks.tuner_class()
@@ -68,6 +74,7 @@ def recognize_masked_adapters() -> None:
 
 
 def _inject(call: Callable[[], Any], tuner: Any, arguments: dict[str, Any]) -> Any:
+    """Inject an adapter whose config has a marker as plain LoRA, and then mask it."""
     model, adapter = arguments["model"], arguments["adapter_name"]
     config = tuner.peft_config[adapter]
     if (marker := getattr(config, "init_lora_weights", None)) not in _MARKERS:
@@ -81,7 +88,10 @@ def _inject(call: Callable[[], Any], tuner: Any, arguments: dict[str, Any]) -> A
 
 
 def _load_adapter(call: Callable[[], Any], model: Any, arguments: dict[str, Any]) -> Any:
-    """PEFT reads no config when it loads into an existing adapter, as a resuming `Trainer` does."""
+    """Mask an existing adapter before the weights of a masked one are loaded into it.
+
+    A resuming `Trainer` loads in this way, and PEFT then does not read the saved config.
+    """
     adapter, folder = arguments["adapter_name"], Path(arguments["model_id"])
     file = folder / (arguments.get("subfolder") or "") / "adapter_config.json"
     is_masked = file.is_file() and read_json(file).get("init_lora_weights") in _MARKERS
@@ -100,6 +110,7 @@ def _mask_loaded(model: nn.Module, adapter: str, configs: list[dict[str, Any]]) 
 
 
 def _masked_layer_names(tuner: nn.Module) -> dict[str, list[str]]:
+    """Return the names of the layers in which each adapter is masked, for the `state_dict`."""
     names: dict[str, list[str]] = {}
     for name, layer in _lora_layers(tuner).items():
         for adapter, variant in getattr(layer, "lora_variant", {}).items():
@@ -109,13 +120,15 @@ def _masked_layer_names(tuner: nn.Module) -> dict[str, list[str]]:
 
 
 def _mask_named_layers(tuner: Any, names: Mapping[str, list[str]]) -> None:
+    """Mask the layers that `_masked_layer_names` recorded in a `state_dict`."""
     layers = _lora_layers(tuner)
     for adapter in names.keys() & tuner.peft_config.keys():
-        own = [layers[name] for name in names[adapter] if name in layers]
-        _mask(adapter, own, [tuner.peft_config])
+        masked = [layers[name] for name in names[adapter] if name in layers]
+        _mask(adapter, masked, [tuner.peft_config])
 
 
 def _mask(adapter: str, layers: Iterable[Any], configs: list[dict[str, Any]]) -> None:
+    """Mask the adapter in `layers`, and put the marker into its entry in each `peft_config`."""
     from asp._compat.peft import variants_of
     from asp.hf.lora_variant import MaskedLora
 
@@ -124,28 +137,32 @@ def _mask(adapter: str, layers: Iterable[Any], configs: list[dict[str, Any]]) ->
             variants_of(layer).setdefault(adapter, MaskedLora())
     for table in configs:
         if getattr(table.get(adapter), "init_lora_weights", _MARKER) not in _MARKERS:
-            config = table[adapter] = copy.copy(table[adapter])  # the user may reuse the original
+            config = table[adapter] = copy.copy(table[adapter])  # The user may reuse the original.
             config.init_lora_weights = _MARKER_WITH_BIAS if config.lora_bias else _MARKER
             config.lora_bias = False
 
 
 def _config_tables(model: nn.Module) -> list[dict[str, Any]]:
-    return [vars(each)["peft_config"] for each in model.modules() if "peft_config" in vars(each)]
+    """Return each `peft_config` in the model. It is a dict from adapter name to config."""
+    return [attrs["peft_config"] for attrs in map(vars, model.modules()) if "peft_config" in attrs]
 
 
 def _lora_layers(model: nn.Module) -> dict[str, Any]:
     from peft.tuners.lora import LoraLayer
 
-    return {name: each for name, each in named_modules(model) if isinstance(each, LoraLayer)}
+    return {name: layer for name, layer in named_modules(model) if isinstance(layer, LoraLayer)}
 
 
 def _layers_to_mask(model: nn.Module, adapter: str | None = None) -> list[Any]:
-    """The layers on sparse weights that have `adapter`, or any. Raises if one cannot be masked."""
+    """Return the LoRA layers with a sparse base weight and with `adapter` (by default, any).
+
+    Raises a ValueError if one of them cannot be masked.
+    """
     from asp.hf.lora_variant import unsupported_reason
 
     layers = []
     for name, layer in _lora_layers(model).items():
-        adapters = [each for each in layer.lora_A if adapter in (None, each)]
+        adapters = [key for key in layer.lora_A if adapter in (None, key)]
         if adapters and _has_sparse_base(name, layer):
             if (reason := unsupported_reason(layer, adapters)) is not None:
                 raise ValueError(f"the adapter of {name!r} cannot be masked: {reason}.")
@@ -156,17 +173,15 @@ def _layers_to_mask(model: nn.Module, adapter: str | None = None) -> list[Any]:
 def _has_sparse_base(name: str, layer: Any) -> bool:
     if isinstance(base := layer.get_base_layer(), Packed):
         return not base.contents().kept.all()
-    weights = [each for each in weights_of(base) if each.tensor.dim() > 1]
-    return any(_is_sparse(name, weight) for weight in weights)
+    return any(_is_sparse(name, weight) for weight in weights_of(base) if weight.tensor.dim() > 1)
 
 
 def _is_sparse(name: str, weight: Weight) -> bool:
     if weight.tensor.is_meta:
-        return True  # its values are offloaded, and masking by a dense weight changes nothing
-    mask = model_state.mask_of(weight)
-    if mask is None:
-        is_table = isinstance(weight.places[0].module, nn.Embedding)
-        return not is_table and evident_pattern(whole(weight.tensor), input_dim=1) is not None
+        return True  # The values are offloaded. If they are dense, masking is harmless.
+    if (mask := model_state.mask_of(weight)) is None:
+        is_lookup = isinstance(weight.places[0].module, nn.Embedding)
+        return not is_lookup and evident_pattern(whole(weight.tensor), input_dim=1) is not None
     if not mask.follow(weight.tensor):
         raise ValueError(
             f"the base weight of {name!r} has lost its {mask.pattern} pattern. Unmerge its "

@@ -1,4 +1,4 @@
-"""The masked adapter, as a variant of LoRA."""
+"""The masked adapter, implemented as one of PEFT's variants of LoRA."""
 
 from __future__ import annotations
 
@@ -16,16 +16,20 @@ from asp.distributed.sharding import whole
 
 
 class MaskedLora(lora.LoraVariant):
-    """Pickled models name this class, so it must stay here.
+    """A LoRA adapter whose update `B @ A` is zero wherever the base weight is zero.
 
-    The mask is where the base weight is not zero. Unlike asp's own, that is at hand inside FSDP's
-    forward pass, and for weights that were pruned elsewhere.
+    It uses the weight's zeros instead of asp's `Mask`, because the zeros are also available inside
+    FSDP's forward pass, and for weights that were pruned by another tool.
+
+    Pickled models name this class, so it must stay here.
     """
 
-    keeps_zeros = True  # so asp.state.adapter_guards lets it merge
+    keeps_zeros = True  # This tells asp.state.adapter_guards that merging is safe.
 
     def __init__(self) -> None:
-        self._merged_into: Tensor | None = None  # merging may cancel a weight exactly
+        # The base weight's non-zeros before merging. Unmerging cannot recompute them, because the
+        # update may have cancelled an entry exactly.
+        self._merged_into: Tensor | None = None
 
     def supports_lora_conversion(self) -> bool:
         return False
@@ -37,20 +41,22 @@ class MaskedLora(lora.LoraVariant):
         self, module: Any, active_adapter: str, x: Tensor, result: Tensor, **kwargs: Any
     ) -> Tensor:
         x = module.lora_dropout[active_adapter](x)
-        a, _ = fsdp.own_parameters(module.lora_A[active_adapter], x)
-        b, bias = fsdp.own_parameters(module.lora_B[active_adapter], x)
+        a, _ = fsdp.weight_and_bias(module.lora_A[active_adapter], x)
+        b, bias = fsdp.weight_and_bias(module.lora_B[active_adapter], x)
         scaling = module.scaling[active_adapter]
         operands = (module, x, a, b * scaling, None if bias is None else bias * scaling)
         if not torch.is_grad_enabled():
-            return result + _adapted(*operands)
-        # Or each layer would hold a change as large as its weight until the backward pass.
+            return result + _masked_output(*operands)
+        # Without checkpointing, each layer would keep its full-size update until the backward pass.
         return result + checkpoint(  # type: ignore[no-any-return]
-            _adapted, *operands, use_reentrant=False, preserve_rng_state=False
+            _masked_output, *operands, use_reentrant=False, preserve_rng_state=False
         )
 
     def merge_safe(self, module: Any, active_adapter: str, orig_weight: Tensor) -> Tensor:  # type: ignore[override]
         self._merged_into = orig_weight != 0
-        return orig_weight + _change(module, active_adapter, self._merged_into).to(orig_weight)
+        return orig_weight + _masked_update(module, active_adapter, self._merged_into).to(
+            orig_weight
+        )
 
     @torch.no_grad()
     def merge_unsafe(self, module: Any, active_adapter: str, orig_weight: Tensor) -> None:  # type: ignore[override]
@@ -59,10 +65,11 @@ class MaskedLora(lora.LoraVariant):
     def unmerge(self, module: Any, active_adapter: str, orig_weight: Tensor) -> Tensor:  # type: ignore[override]
         assert self._merged_into is not None
         kept, self._merged_into = self._merged_into.to(orig_weight.device), None
-        return orig_weight - _change(module, active_adapter, kept).to(orig_weight)
+        return orig_weight - _masked_update(module, active_adapter, kept).to(orig_weight)
 
 
 def unsupported_reason(layer: Any, adapters: list[str]) -> str | None:
+    """Return why the given adapters of a PEFT layer cannot be masked, or None if they can."""
     if type(layer) not in (lora.Linear, *lora.CONVOLUTIONS):
         return f"it is a {type(layer).__name__}, and only linears and convolutions are supported"
     if getattr(layer.get_base_layer(), "groups", 1) != 1:
@@ -76,13 +83,14 @@ def unsupported_reason(layer: Any, adapters: list[str]) -> str | None:
     return None
 
 
-def _change(module: Any, adapter: str, kept: Tensor) -> Tensor:
+def _masked_update(module: Any, adapter: str, kept: Tensor) -> Tensor:
     return module.get_delta_weight(adapter).masked_fill(~kept, 0)  # type: ignore[no-any-return]
 
 
-def _adapted(module: Any, x: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+def _masked_output(module: Any, x: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    """Return the adapter's contribution to the output: the layer applied with the masked update."""
     base = module.get_base_layer()
-    change, pruned = (b.flatten(1) @ a.flatten(1)).view(-1, *a.shape[1:]), whole(base.weight) == 0
+    update, pruned = (b.flatten(1) @ a.flatten(1)).view(-1, *a.shape[1:]), whole(base.weight) == 0
     if isinstance(module, lora.CONVOLUTIONS):
-        return convolve_with(base, x, change.masked_fill(pruned, 0), bias)
-    return F.linear(x, change.masked_fill(pruned.T if module.fan_in_fan_out else pruned, 0), bias)
+        return convolve_with(base, x, update.masked_fill(pruned, 0), bias)
+    return F.linear(x, update.masked_fill(pruned.T if module.fan_in_fan_out else pruned, 0), bias)

@@ -1,4 +1,8 @@
-"""Find the weights that could be pruned, by registry and by graph."""
+"""Finds the candidates for pruning: the weights that a model uses in matmuls or convolutions.
+
+A weight is a candidate if its layer's type is in the registry, or if tracing the model shows such
+a use.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from asp.graph.capture import ExampleInputs, parameter_nodes
 from asp.graph.matmuls import weight_uses
 from asp.graph.shallow_clone import shallow_clone
 from asp.layers.exclusions import load_from_configs
-from asp.layers.registry import MaskFn, Support, support_for
+from asp.layers.registry import MaskFn, spec_for
 from asp.state import model_state
 from asp.state.packed import Packed
 from asp.state.weights import Place, Weight, named_modules, weights_of
@@ -21,22 +25,28 @@ from asp.state.weights import Place, Weight, named_modules, weights_of
 
 @dataclass
 class Candidate:
+    """A weight that might be pruned. Pruning fills in the last three fields."""
+
     weight: Weight
-    input_dim: int
-    found_by: str
-    mask_fn: MaskFn | None = None
-    is_looked_up: bool = False  # the graph also uses it as an embedding table
-    unprunable: str | None = None  # why a weight that is no parameter cannot be pruned
-    skipped: str | None = None
-    fallback: str | None = None  # why a calibrated method gave way to magnitude
-    choice: str | None = None  # why `max_divergence` gave it its pattern
+    input_dim: int  # The dimension of the weight that its matmul sums over.
+    found_by: str  # "registry", "graph" (tracing), or "mask" if it only has a mask already.
+    mask_fn: MaskFn | None = None  # The user's algorithm, from `add_supported_layer`.
+    is_embedding_table: bool = False  # The traced graph also looks rows up in it.
+    unprunable: str | None = None  # Why it cannot be pruned, if it is not a plain parameter.
+    skipped: str | None = None  # Why it stays dense.
+    fallback: str | None = None  # Why it was pruned by magnitude, not by the calibrated method.
+    choice: str | None = None  # Why `max_divergence` chose its pattern.
 
 
 def find_candidates(
     model: nn.Module, example_inputs: ExampleInputs | None = None, *, trace: bool = True
 ) -> list[Candidate]:
-    """In the model's order. Weights that an earlier call found stay candidates."""
+    """Return the model's candidates, in the order of its modules.
+
+    A weight that an earlier pruning found by tracing remains a candidate, even without `trace`.
+    """
     load_from_configs(model)
+    # For each traced parameter, the input dimension of every use. None is an embedding look-up.
     uses: dict[int, list[int | None]] = {}
     # Tracing a lazy module would initialise it.
     if trace and not any(map(nn.parameter.is_lazy, model.parameters())):
@@ -44,23 +54,22 @@ def find_candidates(
             if parameter.dim() >= 2:
                 uses.setdefault(id(parameter), []).extend(weight_uses(node, parameter))
 
-    candidates = list(_computed_weights(model))
+    candidates = list(_unprunable_candidates(model))
     for weight in weights_of(model):
-        own_uses = uses.get(id(weight.tensor), [])
-        candidate = _candidate(weight, [dim for dim in own_uses if dim is not None])
-        if candidate is not None:
-            candidate.is_looked_up = None in own_uses
+        dims = uses.get(id(weight.tensor), [])
+        if candidate := _as_candidate(weight, [dim for dim in dims if dim is not None]):
+            candidate.is_embedding_table = None in dims
             candidates.append(candidate)
     order = {name: index for index, (name, _) in enumerate(named_modules(model))}
     return sorted(candidates, key=lambda candidate: order[candidate.weight.places[0].module_name])
 
 
-def _candidate(weight: Weight, traced_dims: list[int]) -> Candidate | None:
+def _as_candidate(weight: Weight, traced_dims: list[int]) -> Candidate | None:
+    """Return the weight as a candidate, or None if nothing shows that a matmul uses it."""
     for place in weight.places:
-        support = support_for(place.module)
-        if support is not None and place.attribute in support.weights:
-            input_dim = _registered_dim(place, weight.tensor, support)
-            return Candidate(weight, input_dim, "registry", support.mask_fn)
+        if (spec := spec_for(place.module)) and place.attribute in spec.weights:
+            input_dim = _checked_dim(place, weight.tensor, spec.weights[place.attribute])
+            return Candidate(weight, input_dim, "registry", spec.mask_fn)
     if traced_dims:
         return Candidate(weight, traced_dims[0], "graph")
     if (finding := model_state.finding_of(weight)) is not None:
@@ -70,43 +79,46 @@ def _candidate(weight: Weight, traced_dims: list[int]) -> Candidate | None:
     return None
 
 
-def _registered_dim(place: Place, tensor: Tensor, support: Support) -> int:
-    dim = support.weights[place.attribute]
+def _checked_dim(place: Place, tensor: Tensor, dim: int) -> int:
+    """Check a registered input dimension against the tensor, and make it non-negative."""
     if nn.parameter.is_lazy(tensor):
         return dim
     if tensor.dim() < 2 or not -tensor.dim() <= dim < tensor.dim():
         raise ValueError(
-            f"{place.name!r} has shape {list(tensor.shape)}, so it is no matrix with input "
+            f"{place.name!r} has shape {list(tensor.shape)}, so it is not a matrix with input "
             f"dimension {dim}. Correct `weights` in asp.add_supported_layer."
         )
     return dim % tensor.dim()
 
 
-def _computed_weights(model: nn.Module) -> Iterator[Candidate]:
-    """Registered weights that are not parameters, so that zeros written to them would not last."""
+def _unprunable_candidates(model: nn.Module) -> Iterator[Candidate]:
+    """Yield the weights of known layers that are not parameters, and so cannot keep zeros."""
     first_names = {module: name for name, module in reversed(list(named_modules(model)))}
     for module, module_name in first_names.items():
-        support = support_for(module)
-        if isinstance(module, Packed) and not isinstance(module, nn.Embedding):  # its head tells
-            weight = Weight(module.weight, [module.place(module_name)])
-            yield Candidate(weight, module.input_dim, "registry", unprunable="it is packed")
-        if support is None or isinstance(module, Packed):
-            continue
-        for attribute in support.weights:
-            if attribute in parameters_in(module):
-                continue
-            place = Place(module, module_name, attribute)
-            if nn.utils.parametrize.is_parametrized(module, attribute):
-                with torch.no_grad():  # on a stand-in: spectral_norm updates buffers as it runs
-                    tensor = getattr(shallow_clone(module), attribute)
-                reason = "computed by a parametrization; remove it to prune this layer"
-            else:
-                tensor = getattr(module, attribute, None)
-                reason = "not a parameter: a buffer, or computed by a hook or parametrization"
-            if not isinstance(tensor, Tensor):
-                raise ValueError(
-                    f"{type(module).__name__} is registered with the weight {attribute!r}, but "
-                    f"{place.name!r} is no tensor. Correct `weights` in asp.add_supported_layer."
-                )
-            input_dim = _registered_dim(place, tensor, support)
-            yield Candidate(Weight(tensor, [place]), input_dim, "registry", unprunable=reason)
+        if isinstance(module, Packed):
+            # A packed embedding shares its weight with the output head, which is listed instead.
+            if not isinstance(module, nn.Embedding):
+                weight = Weight(module.weight, [module.place(module_name)])
+                yield Candidate(weight, module.input_dim, "registry", unprunable="it is packed")
+        elif (spec := spec_for(module)) is not None:
+            for attribute, dim in spec.weights.items():
+                if attribute not in parameters_in(module):
+                    yield _computed_weight(Place(module, module_name, attribute), dim)
+
+
+def _computed_weight(place: Place, dim: int) -> Candidate:
+    module, _, attribute = place
+    if nn.utils.parametrize.is_parametrized(module, attribute):
+        with torch.no_grad():  # Use a clone, because spectral_norm updates buffers when it runs.
+            tensor = getattr(shallow_clone(module), attribute)
+        reason = "computed by a parametrization; remove it to prune this layer"
+    else:
+        tensor = getattr(module, attribute, None)
+        reason = "not a parameter: a buffer, or computed by a hook or parametrization"
+    if not isinstance(tensor, Tensor):
+        raise ValueError(
+            f"{type(module).__name__} is registered with the weight {attribute!r}, but "
+            f"{place.name!r} is not a tensor. Correct `weights` in asp.add_supported_layer."
+        )
+    input_dim = _checked_dim(place, tensor, dim)
+    return Candidate(Weight(tensor, [place]), input_dim, "registry", unprunable=reason)

@@ -1,4 +1,8 @@
-"""Layers that the user keeps dense, and how they are recorded in checkpoints."""
+"""Exclusions: the layers that the user wants to keep dense, and how checkpoints record them.
+
+On a model, an exclusion is a name, a glob or a module type. A checkpoint instead stores "reasons":
+a mapping from the name of each excluded parameter to the text that the summary shows for it.
+"""
 
 from __future__ import annotations
 
@@ -18,14 +22,15 @@ CONFIG_KEY, _CONFIG_VERSION = "asp_exclusions", 1
 
 
 def set_excluded_layers(model: nn.Module, names: Entries) -> None:
-    """Keep layers of `model` out of later pruning, and off the sparse kernels. Calls add up.
+    """Exclude layers of `model` from later pruning and from the sparse kernels.
 
-    Exclusions are saved with the model's checkpoints and with a decorated optimizer's state.
+    Each call adds to the earlier exclusions. They are saved with the model's checkpoints and with a
+    decorated optimizer's state.
 
     Args:
         model: The model that the names belong to.
-        names: Module or parameter names, globs, or module types. A module covers everything
-            below it. An entry that matches nothing raises, and then none is added.
+        names: Module or parameter names, globs, or module types. Excluding a module excludes its
+            submodules too. If any entry matches nothing, the call raises and adds no exclusion.
     """
     model = unwrap(model)
     entries = Selector(model).parse(names, "excluded layer")
@@ -35,14 +40,13 @@ def set_excluded_layers(model: nn.Module, names: Entries) -> None:
 
 
 def reset_excluded_layers(model: nn.Module) -> None:
-    """Forget the exclusions set on `model` and on its submodules."""
+    """Remove the exclusions set on `model` and on its submodules."""
     for module in unwrap(model).modules():
         if is_transformers_model(module):
             vars(module.config).pop(CONFIG_KEY, None)
         if getattr(vars(module).get("save_pretrained"), "func", None) is save_pretrained:
             del vars(module)["save_pretrained"]
-        helper = model_state.existing_helper(module)
-        if helper is not None:
+        if (helper := model_state.existing_helper(module)) is not None:
             helper.exclusions.clear()
             helper.loaded_exclusions.clear()
             if not helper.masks and not helper.findings:
@@ -51,9 +55,10 @@ def reset_excluded_layers(model: nn.Module) -> None:
 
 
 def excluded_parameters() -> dict[int, str]:
-    """The reason for each excluded parameter in the process, by `id`.
+    """Return the reason for every excluded parameter in the process, keyed by the parameter's `id`.
 
-    Going by parameter lets an exclusion hold when a part or a wrapper of its model is pruned.
+    The result is process-wide so that an exclusion still applies when the user prunes only a
+    submodule of the model, or a wrapper around it.
     """
     reasons = {}
     for module, helper in model_state.live_helpers():
@@ -69,44 +74,44 @@ def excluded_parameters() -> dict[int, str]:
 
 
 def exclusions_by_name(model: nn.Module) -> dict[str, str]:
-    """The stored form: the reason for each of the model's excluded parameters, by its name."""
+    """Return the reasons to store in a checkpoint of `model`, keyed by parameter name."""
     load_from_configs(model)
     reasons = excluded_parameters()
     return {
         weight.name: reasons[id(weight.tensor)]
         for weight in weights_of(model)
-        # A layer that was packed before it was excluded must load packed again.
+        # A layer that was packed before it was excluded is left out, so that it loads packed again.
         if id(weight.tensor) in reasons and not isinstance(weight.places[0].module, Packed)
     }
 
 
 def restore(model: nn.Module, reasons: Mapping[str, str]) -> None:
-    """Add the exclusions that `exclusions_by_name` gave."""
-    modules = dict(named_modules(model)) if reasons else {}
+    """Add exclusions from a checkpoint, in the form that `exclusions_by_name` returns."""
+    if not reasons:
+        return
+    modules, loaded = dict(named_modules(model)), model_state.helper_of(model).loaded_exclusions
     for name, reason in reasons.items():
-        # A whole layer is excluded by its own name, which still holds if it is replaced or wrapped.
+        # If all of a layer's parameters are excluded, exclude the layer by its own name. That name
+        # stays valid when the layer is replaced or wrapped.
         layer_name = name.rpartition(".")[0]
-        layer = modules.get(layer_name)
-        is_whole_layer = layer is not None and all(
-            own in reasons for own, _ in layer.named_parameters(prefix=layer_name)
+        is_whole_layer = layer_name in modules and all(
+            key in reasons for key, _ in modules[layer_name].named_parameters(prefix=layer_name)
         )
-        model_state.helper_of(model).loaded_exclusions[layer_name if is_whole_layer else name] = (
-            reason
-        )
-    if reasons:
-        model_state.note_change()
-        record_on_save(model)
+        loaded[layer_name if is_whole_layer else name] = reason
+    model_state.note_change()
+    record_on_save(model)
 
 
 def config_entry(reasons: Mapping[str, str]) -> dict[str, Any]:
-    """What a transformers model's config.json gains."""
+    """Return the items that record `reasons` in a transformers config.json."""
     return {CONFIG_KEY: {"version": _CONFIG_VERSION, "parameters": reasons}} if reasons else {}
 
 
 def load_from_config(model: Any, config: dict[str, Any]) -> None:
-    """Move the exclusions that `config` records to a transformers model.
+    """Apply the exclusions that `config` records to a transformers model, and remove them there.
 
-    Those of parameters that the model lacks, such as a head around it, stay in `config`.
+    Exclusions of parameters that the model lacks stay in `config`. For example, a base model lacks
+    the task head, but shares its config with the model that has the head.
     """
     if (entry := config.get(CONFIG_KEY)) is None:
         return
@@ -122,10 +127,11 @@ def load_from_config(model: Any, config: dict[str, Any]) -> None:
         for attribute in parameters_in(module)
     }
     for stored, reason in entry["parameters"].items():
+        # A model with a task head puts `prefix` before the names that its base model uses.
         spellings = (stored, prefix + stored, stored.removeprefix(prefix))
         # PEFT moves a layer's parameters into its `base_layer`.
         adapted = (".base_layer.".join(name.rsplit(".", 1)) for name in spellings)
-        if name := next((each for each in (*spellings, *adapted) if each in names), None):
+        if name := next(filter(names.__contains__, (*spellings, *adapted)), None):
             found[name] = reason
         else:
             others[stored] = reason
@@ -135,7 +141,7 @@ def load_from_config(model: Any, config: dict[str, Any]) -> None:
 
 
 def load_from_configs(model: nn.Module) -> None:
-    """transformers' own loaders leave a checkpoint's exclusions in the model's config."""
+    """Apply any exclusions that transformers' `from_pretrained` left in the model's configs."""
     for module in filter(is_transformers_model, model.modules()):
         load_from_config(module, vars(module.config))
 
@@ -143,16 +149,19 @@ def load_from_configs(model: nn.Module) -> None:
 def record_on_save(model: nn.Module) -> None:
     """Make transformers' own `save_pretrained` record the exclusions."""
     for module in filter(is_transformers_model, model.modules()):
-        # A partial, because a copied or unpickled one is bound to the copy.
+        # This is a partial so that, in a copy or a pickle of the model, it is bound to the copy.
         vars(module).setdefault("save_pretrained", functools.partial(save_pretrained, module))
 
 
 def save_pretrained(model: Any, /, *args: Any, **options: Any) -> Any:
-    """Pickled models name this function, so it must stay here."""
+    """Call transformers' `save_pretrained`, with the model's exclusions added to its config.
+
+    Pickled models name this function, so it must stay here.
+    """
     refuse_packed(model, "saved dense")
     # The entry is in the config only during the save, as several models may share one config.
     entry, fields = config_entry(exclusions_by_name(model)), vars(model.config)
-    before = {key: fields[key] for key in (CONFIG_KEY,) if key in fields}
+    before = {CONFIG_KEY: fields[CONFIG_KEY]} if CONFIG_KEY in fields else {}
     try:
         fields.update(entry)
         return type(model).save_pretrained(model, *args, **options)

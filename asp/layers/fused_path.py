@@ -1,4 +1,9 @@
-"""torch's own attention and encoder layers, which read their linears' weights directly."""
+"""Deals with torch's own transformer layers, which can bypass the linear layers inside them.
+
+`nn.MultiheadAttention` always reads its projections' weights directly. In inference,
+`nn.TransformerEncoderLayer` has a fused fast path that does the same with its feed-forward linears.
+Either would ignore a packed or swapped linear's `forward`.
+"""
 
 from __future__ import annotations
 
@@ -11,26 +16,31 @@ from asp._compat.modules import forward_pre_hooks
 
 
 def read_by_attention(model: nn.Module) -> set[nn.Module]:
+    """Return every `nn.MultiheadAttention` in the model, and the modules inside them."""
     attentions = (module for module in model.modules() if isinstance(module, nn.MultiheadAttention))
     return {part for attention in attentions for part in attention.modules()}
 
 
 def close(module: nn.Module) -> None:
-    """With a hook on it or below it, an encoder layer calls its linears."""
+    """Turn off the fast path of the encoder layer that is, or contains, `module`."""
     reopen(module)
     module.register_forward_pre_hook(_do_nothing)
 
 
 def reopen(module: nn.Module) -> None:
+    """Undo `close`."""
     for key, hook in list(forward_pre_hooks(module).items()):
         if hook is _do_nothing:
             del forward_pre_hooks(module)[key]
 
 
 def map_nested(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """An encoder turns a padded batch into a nested tensor."""
+    """Apply `forward` to each sequence of a nested tensor, as `nn.TransformerEncoder` makes."""
     return torch.nested.as_nested_tensor(list(map(forward, x.unbind())), layout=x.layout)
 
 
 def _do_nothing(module: nn.Module, inputs: object) -> None:
-    """Its presence is what counts."""
+    """A forward pre-hook. torch skips the fast path if the layer or a submodule has any hook.
+
+    Pickled models name this function, so it must stay here.
+    """

@@ -1,61 +1,76 @@
-"""Layers that are too small for pruning to gain anything, and lose much by it."""
+"""Skips layers where pruning would gain no speed but could do much damage.
+
+There are two kinds: output heads with very few outputs, and frozen weights that hold a fixed
+formula, such as a cosine transform, instead of learned values.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
 from asp.distributed.sharding import is_sharded
 from asp.layers.candidates import Candidate
 from asp.state import model_state
 
-_SMALL_SHARE = 0.01  # of all the entries that could be pruned
-_ALWAYS_TINY, _TINY_IF_SMALL = 2, 7  # outputs
-_SMALL_FORMULA, _LARGEST_FORMULA = 1 << 12, 1 << 16  # entries
-_MOST_MAGNITUDES = 256  # learned weights have more, also in bfloat16
-_INT8_STEPS = 127
+_SMALL_FRACTION = 0.01  # A layer is small if it has less than this share of all prunable entries.
+# A head is tiny if it has at most this many outputs. The second limit applies to small layers.
+_MAX_HEAD_OUTPUTS, _MAX_SMALL_HEAD_OUTPUTS = 2, 7
+# In a model that is being trained, a frozen small layer with fewer entries counts as a formula.
+_MAX_FROZEN_ENTRIES = 1 << 12
+_MAX_INSPECTED_ENTRIES = 1 << 16  # A larger weight never counts as a formula.
+_MAX_DISTINCT_MAGNITUDES = 256  # Learned weights have more, even in bfloat16.
+_INT8_MAX = 127
 
 
-def skip_negligible(chosen: Sequence[Candidate]) -> None:
-    """Unless the model has no other layers. One that has a mask stays chosen."""
-    tensors = [each.weight.tensor for each in chosen]
+def skip_negligible(candidates: Sequence[Candidate]) -> None:
+    """Set `skipped` on the negligible candidates, unless that would leave nothing to prune.
+
+    A weight that already has a mask is never skipped.
+    """
+    tensors = [candidate.weight.tensor for candidate in candidates]
     if any(map(nn.parameter.is_lazy, tensors)):
         return
-    total = sum(each.numel() for each in tensors)
-    is_trained = 2 * sum(each.numel() for each in tensors if each.requires_grad) > total
-    reasons = [
-        None if model_state.mask_of(c.weight) else _reason(c, total, is_trained) for c in chosen
-    ]
+    total = sum(tensor.numel() for tensor in tensors)
+    is_trainable = 2 * sum(tensor.numel() for tensor in tensors if tensor.requires_grad) > total
+    reasons = [_skip_reason(candidate, total, is_trainable) for candidate in candidates]
     if not all(reasons):
-        for candidate, reason in zip(chosen, reasons, strict=True):
+        for candidate, reason in zip(candidates, reasons, strict=True):
             candidate.skipped = reason
 
 
-def _reason(candidate: Candidate, total: int, is_trained: bool) -> str | None:
+def _skip_reason(candidate: Candidate, total_entries: int, model_is_trainable: bool) -> str | None:
+    if model_state.mask_of(candidate.weight) is not None:
+        return None
     tensor, module = candidate.weight.tensor, candidate.weight.places[0].module
-    is_small = tensor.numel() < _SMALL_SHARE * total
-    is_set_apart = is_trained and is_small and tensor.numel() < _SMALL_FORMULA
-    if not tensor.requires_grad and (is_set_apart or _repeats_values(candidate)):
+    is_small = tensor.numel() < _SMALL_FRACTION * total_entries
+    is_small_exception = model_is_trainable and is_small and tensor.numel() < _MAX_FROZEN_ENTRIES
+    if not tensor.requires_grad and (is_small_exception or _looks_like_formula(tensor)):
         return "a fixed formula: it is frozen, and small or made of a few values"
     outputs = getattr(module, "out_channels", None)
     if tensor.dim() == 2:
         outputs = tensor.shape[1 - candidate.input_dim]
-    if isinstance(outputs, int) and outputs <= (_TINY_IF_SMALL if is_small else _ALWAYS_TINY):
-        return f"a tiny head: with {outputs} output{'s' * (outputs > 1)}, pruning gains nothing"
+    max_outputs = _MAX_SMALL_HEAD_OUTPUTS if is_small else _MAX_HEAD_OUTPUTS
+    if isinstance(outputs, int) and outputs <= max_outputs:
+        noun = "outputs" if outputs > 1 else "output"
+        return f"a tiny head: with {outputs} {noun}, pruning gains nothing"
     return None
 
 
-def _repeats_values(candidate: Candidate) -> bool:
-    """As a cosine transform, a wavelet or a weighted sum of bins does."""
-    tensor = candidate.weight.tensor
-    if tensor.numel() > _LARGEST_FORMULA or tensor.is_meta or is_sharded(tensor):
+def _looks_like_formula(tensor: Tensor) -> bool:
+    """Return whether the tensor holds only integers, or only a few distinct magnitudes.
+
+    That is typical of a cosine transform, a wavelet or a weighted sum of bins.
+    """
+    if tensor.numel() > _MAX_INSPECTED_ENTRIES or tensor.is_meta or is_sharded(tensor):
         return False
     values = tensor.detach().float()
-    magnitudes = (values.abs() / values.abs().amax()).round(decimals=5).unique()
     if (values == values.round()).all():
         return True
-    codes = magnitudes * _INT8_STEPS
-    was_int8 = len(magnitudes) > 2 and (codes - codes.round()).abs().max() < 0.01
-    most = min(*tensor.shape[:2], _MOST_MAGNITUDES) + 1
-    return not was_int8 and len(magnitudes) <= most < values.numel()
+    magnitudes = (values.abs() / values.abs().amax()).round(decimals=5).unique()
+    # A learned weight that was dequantized from int8 has few magnitudes too, at even spacing.
+    levels = magnitudes * _INT8_MAX
+    was_int8 = len(magnitudes) > 2 and (levels - levels.round()).abs().max() < 0.01
+    max_magnitudes = min(*tensor.shape[:2], _MAX_DISTINCT_MAGNITUDES) + 1
+    return not was_int8 and len(magnitudes) <= max_magnitudes < values.numel()

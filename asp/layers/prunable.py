@@ -1,4 +1,4 @@
-"""Decide which candidates get pruned, and give the others their reason."""
+"""Decides which candidate weights get pruned, and records why each of the others stays dense."""
 
 from __future__ import annotations
 
@@ -17,10 +17,7 @@ from asp.state.weights import Weight
 
 NOT_SELECTED = "not selected by layers="
 _REASONS_SHOWN = 5
-_PRUNABLE = (
-    "weight that asp can prune. Pass example_inputs so that asp can trace it, or use "
-    "asp.add_supported_layer"
-)
+_HOW_TO_FIND_MORE = "Pass example_inputs so that asp can trace it, or use asp.add_supported_layer"
 
 
 def mark_skipped(
@@ -30,10 +27,19 @@ def mark_skipped(
     layers: Entries | None = None,
     takes_negligible: bool = False,
 ) -> None:
-    """Set `skipped` on every candidate that stays as it is."""
+    """Set each candidate's `skipped` to the reason why it stays dense, or to None.
+
+    Args:
+        model: The model that the candidates belong to.
+        candidates: The result of `find_candidates`.
+        pattern: The pattern to prune to.
+        layers: The user's `layers=`. It skips all other layers, and overrides asp's default skips.
+        takes_negligible: If true, tiny heads and fixed formulas are not skipped.
+    """
     excluded, defaults = excluded_parameters(), DefaultSkips(model)
-    weights = [each.weight for each in candidates]
-    selected = None if layers is None else Selector(model).select(layers, weights, _PRUNABLE)
+    weights = [candidate.weight for candidate in candidates]
+    expected = f"weight that asp can prune. {_HOW_TO_FIND_MORE}"
+    selected = None if layers is None else Selector(model).select(layers, weights, expected)
     for candidate in candidates:
         weight, input_dim = candidate.weight, candidate.input_dim
         reason = candidate.unprunable or excluded.get(id(weight.tensor))
@@ -43,10 +49,10 @@ def mark_skipped(
             reason = impossible(weight, input_dim, pattern)
             if reason is None and selected is None:
                 reason = defaults.reason(weight, input_dim, pattern)
-                reason = reason or (TIED_TO_EMBEDDING if candidate.is_looked_up else None)
+                reason = reason or (TIED_TO_EMBEDDING if candidate.is_embedding_table else None)
         candidate.skipped = reason
     if selected is None and not takes_negligible:
-        skip_negligible([each for each in candidates if each.skipped is None])
+        skip_negligible([candidate for candidate in candidates if candidate.skipped is None])
 
 
 def select(
@@ -56,6 +62,10 @@ def select(
     example_inputs: ExampleInputs | None,
     takes_negligible: bool = False,
 ) -> list[Candidate]:
+    """Return all of the model's candidates. Those to prune have `skipped` set to None.
+
+    Raises a ValueError if one of those has no usable values. See `mark_skipped` for the arguments.
+    """
     refuse_packed(model, "pruned")
     candidates = find_candidates(model, example_inputs)
     mark_skipped(model, candidates, pattern, layers, takes_negligible)
@@ -80,15 +90,15 @@ def _require_values(weight: Weight) -> None:
 
 
 def nothing_to_prune(model: nn.Module, candidates: list[Candidate]) -> str:
+    """Return the error message for a model in which no weight is left to prune."""
     opening = f"nothing to prune in {type(model).__name__}"
     if not candidates:
-        return (
-            f"{opening}: it has no linear or convolution weight that asp knows. Pass "
-            "example_inputs so that asp can trace it, or use asp.add_supported_layer."
-        )
-    telling_first = sorted(candidates, key=lambda candidate: candidate.skipped == NOT_SELECTED)
-    reasons = [f"  {each.weight.name}: {each.skipped}" for each in telling_first[:_REASONS_SHOWN]]
+        problem = "it has no linear or convolution weight that asp knows"
+        return f"{opening}: {problem}. {_HOW_TO_FIND_MORE}."
+    # The layers that the user selected come first, because their reasons are the surprising ones.
+    ordered = sorted(candidates, key=lambda candidate: candidate.skipped == NOT_SELECTED)
+    reasons = [f"  {shown.weight.name}: {shown.skipped}" for shown in ordered[:_REASONS_SHOWN]]
     if len(candidates) > _REASONS_SHOWN:
         reasons.append(f"  and {len(candidates) - _REASONS_SHOWN} more")
-    remedy = "Choose layers with layers=, another pattern or method, or asp.reset_excluded_layers."
-    return "\n".join([f"{opening}: every layer is skipped.", *reasons, remedy])
+    advice = "Choose layers with layers=, another pattern or method, or asp.reset_excluded_layers."
+    return "\n".join([f"{opening}: every layer is skipped.", *reasons, advice])

@@ -1,4 +1,4 @@
-"""The layer types whose weights asp knows without tracing."""
+"""The registry of layer types whose weights asp can find without tracing the model."""
 
 from __future__ import annotations
 
@@ -13,23 +13,21 @@ MaskFn = Callable[..., Tensor]
 
 
 @dataclass(frozen=True)
-class Support:
-    weights: Mapping[str, int]  # parameter name -> its input dimension
+class LayerSpec:
+    """How to prune one type of layer. See `add_supported_layer` for the fields."""
+
+    weights: Mapping[str, int]
     mask_fn: MaskFn | None = None
 
 
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
+_TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
-_registry: dict[type[nn.Module] | str, Support] = {
-    nn.Linear: Support({"weight": 1}),
-    nn.Conv1d: Support({"weight": 1}),
-    nn.Conv2d: Support({"weight": 1}),
-    nn.Conv3d: Support({"weight": 1}),
-    nn.ConvTranspose1d: Support({"weight": 0}),
-    nn.ConvTranspose2d: Support({"weight": 0}),
-    nn.ConvTranspose3d: Support({"weight": 0}),
-    nn.MultiheadAttention: Support(dict.fromkeys(_ATTENTION_WEIGHTS, 1)),
-    "transformers.pytorch_utils.Conv1D": Support({"weight": 0}),
+_registry: dict[type[nn.Module] | str, LayerSpec] = {
+    **dict.fromkeys((nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d), LayerSpec({"weight": 1})),
+    **dict.fromkeys(_TRANSPOSED_CONVOLUTIONS, LayerSpec({"weight": 0})),
+    nn.MultiheadAttention: LayerSpec(dict.fromkeys(_ATTENTION_WEIGHTS, 1)),
+    "transformers.pytorch_utils.Conv1D": LayerSpec({"weight": 0}),  # GPT-2's transposed linear.
 }
 
 
@@ -39,12 +37,12 @@ def add_supported_layer(
     weights: Mapping[str, int] | None = None,
     mask_fn: MaskFn | None = None,
 ) -> None:
-    """Teach asp to prune a kind of layer, in every model of this process.
+    """Register a type of layer for pruning, in every model of this process.
 
     Args:
         layer: A module type or its class name. Subclasses are included, and the most specific
             entry wins.
-        weights: Maps parameter names to the dimension that the layer's product sums over.
+        weights: Maps parameter names to the dimension that the layer's matmul sums over.
             The default is `{"weight": 1}`.
         mask_fn: Replaces the n:m algorithm. `mask_fn(scores, *, n, m)` takes [out, in] scores
             and returns a mask of that shape, of booleans or zeros and ones. asp validates it.
@@ -63,23 +61,26 @@ def add_supported_layer(
         )
     if mask_fn is not None and not callable(mask_fn):
         raise TypeError(f"mask_fn must be a function (scores, *, n, m), got {mask_fn!r}.")
-    _registry[layer] = Support(dict(weights), mask_fn)
+    _registry[layer] = LayerSpec(dict(weights), mask_fn)
 
 
 def remove_supported_layer(layer: type[nn.Module] | str) -> None:
-    """Take an entry out of the registry. Tracing may still find such a layer's weights."""
+    """Remove a type of layer from the registry. Tracing may still find such a layer's weights."""
     if layer not in _registry:
         known = ", ".join(getattr(key, "__name__", repr(key)) for key in _registry)
-        raise ValueError(f"{layer!r} is not a registered layer. Registered are: {known}.")
+        raise ValueError(
+            f"{layer!r} is not a registered layer. The registered layers are: {known}."
+        )
     del _registry[layer]
 
 
-def support_for(module: nn.Module) -> Support | None:
+def spec_for(module: nn.Module) -> LayerSpec | None:
+    """Return the module's most specific registry entry, or one for its stacked MoE weights."""
     for cls in type(module).__mro__:
         for key in (cls.__name__, f"{cls.__module__}.{cls.__qualname__}", cls):
             if key in _registry:
                 return _registry[key]
-    return Support(stacks) if (stacks := stacks_of(module)) else None
+    return LayerSpec(stacks) if (stacks := stacks_of(module)) else None
 
 
 def is_module_type(value: object) -> bool:

@@ -1,4 +1,7 @@
-"""The syntax of exclusions and of `layers=`: names, globs and module types."""
+"""Matches the user's choice of layers against a model, for exclusions and for `layers=`.
+
+The choice consists of "entries". An entry is a module or parameter name, a glob or a module type.
+"""
 
 from __future__ import annotations
 
@@ -21,37 +24,44 @@ class Selector:
     def __init__(self, model: nn.Module) -> None:
         self._model_name = type(model).__name__
         self._modules = dict(named_modules(model))
-        self._parameter_names = [p.name for weight in weights_of(model) for p in weight.places]
+        parameter_names = (place.name for weight in weights_of(model) for place in weight.places)
+        self._names = [*self._modules, *parameter_names]
 
     def parse(self, entries: Entries, role: str) -> list[Entry]:
-        """The entries as a list. Raises for one that matches nothing."""
+        """Return the entries as a list. Raises if one is malformed or matches nothing.
+
+        `role` names an entry in error messages, such as "excluded layer".
+        """
         single = isinstance(entries, (str, type)) or not isinstance(entries, Iterable)
         parsed: list[Entry] = [entries] if single else list(entries)  # type: ignore[list-item, arg-type]
         for entry in parsed:
             if not (entry and isinstance(entry, str)) and not is_module_type(entry):
                 shown = f"a {type(entry).__name__} object" if entry else repr(entry)
                 raise TypeError(f"{role} must be a name, a glob or a module type, got {shown}.")
-            if not any(self._is(entry, name) for name in [*self._modules, *self._parameter_names]):
+            if not any(self._matches(entry, name) for name in self._names):
                 raise ValueError(
                     f"{role} {describe(entry)} matches nothing in {self._model_name}. "
                     + self._suggest(entry)
                 )
         return parsed
 
-    def select(self, layers: Entries, weights: Sequence[Weight], wanted: str) -> set[Weight]:
-        """Those of `weights` that `layers=` names. `wanted` ends the error for an idle entry."""
+    def select(self, layers: Entries, weights: Sequence[Weight], expected: str) -> set[Weight]:
+        """Return those of `weights` that `layers` covers.
+
+        If an entry covers none of them, the error says that the layer "holds no {expected}".
+        """
         selected: set[Weight] = set()
         for entry in self.parse(layers, "selected layer"):
-            if not (covered := [each for each in weights if self.covers(entry, each)]):
-                raise ValueError(f"selected layer {describe(entry)} holds no {wanted}.")
+            if not (covered := [weight for weight in weights if self.covers(entry, weight)]):
+                raise ValueError(f"selected layer {describe(entry)} holds no {expected}.")
             selected.update(covered)
         return selected
 
     def covers(self, entry: Entry, weight: Weight) -> bool:
-        """Whether `entry` is the weight, or a module above it, in any of its places."""
-        return any(self._is(entry, name) for name in enclosing_names(weight))
+        """Return whether `entry` matches a name of the weight, or a module that contains it."""
+        return any(self._matches(entry, name) for name in enclosing_names(weight))
 
-    def _is(self, entry: Entry, name: str) -> bool:
+    def _matches(self, entry: Entry, name: str) -> bool:
         if isinstance(entry, str):
             return name == entry or fnmatchcase(name, entry)
         return isinstance(self._modules.get(name), entry)
@@ -60,21 +70,21 @@ class Selector:
         if not isinstance(entry, str):
             types = sorted({type(module).__name__ for module in self._modules.values()})
             return f"Its module types are: {', '.join(types)}."
-        names = [name for name in [*self._modules, *self._parameter_names] if name]
+        names = [name for name in self._names if name]
         if any(name.endswith(f".{entry}") for name in names):
             return f"Did you mean {'*.' + entry!r}?"
-        nearest = difflib.get_close_matches(entry, names, n=3, cutoff=0.5)
-        if nearest:
+        if nearest := difflib.get_close_matches(entry, names, n=3, cutoff=0.5):
             return f"Did you mean {' or '.join(map(repr, nearest))}?"
         return "Use a name from model.named_modules() or model.named_parameters()."
 
 
 def enclosing_names(weight: Weight) -> Iterator[str]:
-    """The weight's names, and those of all the modules above it."""
+    """Yield the weight's names, and the names of all the modules that contain it."""
     for place in weight.places:
         parts = place.name.split(".")
         yield from (".".join(parts[:end]) for end in range(len(parts) + 1))
 
 
 def describe(entry: Entry) -> str:
+    """Return the entry as messages show it."""
     return repr(entry) if isinstance(entry, str) else entry.__name__

@@ -1,7 +1,8 @@
-"""The optimizer's update and the masks as one FX graph.
+"""Compiles an optimizer's update and the masking that follows it as one FX graph.
 
-Dynamo breaks the graph around `Optimizer.step`, so a hook would land in a graph of its own. Here
-the bare update and the masks are one function, which the enclosing `torch.compile` compiles.
+Dynamo breaks the graph around `Optimizer.step`, so masking in a step hook would get a graph of its
+own and a second pass over the weights. Here both are in one function, which the user's enclosing
+`torch.compile` compiles, and which Inductor can fuse.
 """
 
 from __future__ import annotations
@@ -13,83 +14,80 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor
+from torch.optim import SGD, Adam, Adamax, AdamW, NAdam, Optimizer, RAdam, RMSprop
 
 from asp._compat.dynamo import call_under
 from asp.distributed.sharding import is_sharded
-from asp.state.mask import Mask
+from asp.optim.mask_updater import MaskedParameters
 from asp.state.versions import version_of
 
-_UNWRAPPED = (
-    optim.SGD,
-    optim.Adam,
-    optim.AdamW,
-    optim.Adamax,
-    optim.NAdam,
-    optim.RAdam,
-    optim.RMSprop,
-)
+# The optimizers whose `step` can be traced without the wrappers that torch puts around it.
+_SUPPORTED = (SGD, Adam, AdamW, Adamax, NAdam, RAdam, RMSprop)
+# The hyperparameters that schedulers change. As tensors, they can change without a recompile.
 _SCHEDULED = ("lr", "betas")
-_SCHEDULED_IN_SGD = ("momentum", "weight_decay")  # a zero stays a number, and turns its term off
+_SCHEDULED_IN_SGD = ("momentum", "weight_decay")  # A zero stays a number, which drops its term.
 
 
 def _update_and_mask(
-    update: Callable[..., Any],
-    optimizer: optim.Optimizer,
-    weights: list[Tensor],
-    masks: list[Tensor],
+    update: Callable[..., Any], optimizer: Optimizer, weights: list[Tensor], masks: list[Tensor]
 ) -> None:
     update(optimizer)
     for weight, mask in zip(weights, masks, strict=True):
-        # A select: multiplying would keep NaN and make -0.0.
+        # Multiplying by the mask instead would keep NaN, and would produce -0.0.
         weight.copy_(torch.where(mask, weight, 0.0))
 
 
-def _sgd_update(optimizer: optim.Optimizer) -> None:
-    """torch's SGD passes its rates as `alpha=`, which Inductor cannot fuse or take as inputs."""
+def _sgd_update(optimizer: Optimizer) -> None:
+    """Do what `SGD.step` does, with hyperparameters that are tensors.
+
+    torch's own SGD passes them as `alpha=`, which Inductor can neither fuse nor take as an input.
+    """
     for group in optimizer.param_groups:
         momentum = group["momentum"]
         for weight in group["params"]:
             if weight.grad is None:
                 continue
-            change = -weight.grad if group["maximize"] else weight.grad
+            direction = -weight.grad if group["maximize"] else weight.grad
             if isinstance(group["weight_decay"], Tensor):
-                change = change + group["weight_decay"] * weight
+                direction = direction + group["weight_decay"] * weight
             if isinstance(momentum, Tensor):
                 state = optimizer.state[weight]
                 if state.get("momentum_buffer") is None:
-                    state["momentum_buffer"] = change.clone()
+                    state["momentum_buffer"] = direction.clone()
                 else:
-                    state["momentum_buffer"].mul_(momentum).add_((1 - group["dampening"]) * change)
+                    dampened = (1 - group["dampening"]) * direction
+                    state["momentum_buffer"].mul_(momentum).add_(dampened)
                 velocity = state["momentum_buffer"]
-                change = change + momentum * velocity if group["nesterov"] else velocity
-            weight.sub_(group["lr"] * change)
+                direction = direction + momentum * velocity if group["nesterov"] else velocity
+            weight.sub_(group["lr"] * direction)
 
 
 class CompiledUpdate:
+    """The compiled step of one optimizer."""
+
     def __init__(self) -> None:
-        # Dynamo caches by code object, and stops compiling one that has served too many callers.
+        # Dynamo limits the recompiles of each code object, so every optimizer gets its own copy.
         self._function = types.FunctionType(_update_and_mask.__code__.replace(), globals())
+        # The tensors that stand in for hyperparameters, by (group index, key, index in a tuple).
         self._scalars: dict[tuple[int, str, int], Tensor] = {}
 
     @staticmethod
-    def supports(optimizer: optim.Optimizer) -> bool:
+    def supports(optimizer: Optimizer) -> bool:
         update = inspect.unwrap(type(optimizer).step)
-        return any(update is inspect.unwrap(known.step) for known in _UNWRAPPED) and not any(
+        return any(update is inspect.unwrap(known.step) for known in _SUPPORTED) and not any(
             group.get("fused")
             or group.get("differentiable")
             or any(map(is_sharded, group["params"]))
             for group in optimizer.param_groups
         )
 
-    def run(
-        self, compiler: Any, optimizer: optim.Optimizer, bound: list[tuple[Tensor, Mask]]
-    ) -> None:
-        updated = [(weight, mask) for weight, mask in bound if weight.grad is not None]
+    def run(self, compiler: Any, optimizer: Optimizer, masked: MaskedParameters) -> None:
+        """Update and mask the weights, under `compiler`, the caller's `torch.compile` context."""
+        updated = [(weight, mask) for weight, mask in masked if weight.grad is not None]
         weights = [weight for weight, _ in updated]
         masks = [mask.kept_like(weight) for weight, mask in updated]
-        is_sgd = isinstance(optimizer, optim.SGD)
-        update = _sgd_update if is_sgd else inspect.unwrap(type(optimizer).step)
+        update = _sgd_update if isinstance(optimizer, SGD) else inspect.unwrap(type(optimizer).step)
         with torch.no_grad(), self._traceable_groups(optimizer):
             call_under(compiler, self._function, update, optimizer, weights, masks)
         torch.autograd.graph.increment_version(weights)
@@ -97,16 +95,16 @@ class CompiledUpdate:
             mask.agreed = version_of(weight)
 
     @contextlib.contextmanager
-    def _traceable_groups(self, optimizer: optim.Optimizer) -> Iterator[None]:
-        """Scheduled numbers become tensors, so that they are graph inputs and not constants."""
+    def _traceable_groups(self, optimizer: Optimizer) -> Iterator[None]:
+        """Temporarily turn scheduled hyperparameters into tensors, which become graph inputs."""
         originals = []
         try:
             for index, group in enumerate(optimizer.param_groups):
                 keys = [key for key in _SCHEDULED if key in group]
-                if isinstance(optimizer, optim.SGD):
+                if isinstance(optimizer, SGD):
                     keys += [key for key in _SCHEDULED_IN_SGD if group[key] != 0]
                 changes = {key: self._as_tensor(group[key], (index, key, 0)) for key in keys}
-                changes["foreach"] = False  # a GPU's default, which rejects these tensors
+                changes["foreach"] = False  # This default on GPUs would reject those tensors.
                 originals.append((group, {key: group[key] for key in changes}))
                 group.update(changes)
             yield
@@ -116,10 +114,10 @@ class CompiledUpdate:
 
     def _as_tensor(self, value: Any, slot: tuple[int, str, int]) -> Any:
         if isinstance(value, (tuple, list)):
-            return tuple(self._as_tensor(each, (*slot[:2], at)) for at, each in enumerate(value))
+            return tuple(self._as_tensor(item, (*slot[:2], i)) for i, item in enumerate(value))
         if isinstance(value, Tensor):
             return value
         if slot not in self._scalars:
-            # As exact as the Python float: float32 would put 1 - 0.999 off by 1e-5 of itself.
+            # Use float64, like a Python float. In float32, 1 - 0.999 has a relative error of 1e-5.
             self._scalars[slot] = torch.zeros((), dtype=torch.float64, device="cpu")
         return self._scalars[slot].fill_(float(value))

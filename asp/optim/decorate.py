@@ -1,4 +1,4 @@
-"""`decorate`."""
+"""`asp.decorate`, which makes an optimizer keep the pruned entries of its parameters at zero."""
 
 from __future__ import annotations
 
@@ -9,9 +9,8 @@ from torch.optim import Optimizer
 
 from asp._compat.optimizers import wrapped_optimizer
 from asp.optim.mask_applier import MaskApplier
-from asp.optim.mask_updater import Progress, check
+from asp.optim.mask_updater import Progress, check_policy
 from asp.optim.policies.policy import Policy
-from asp.optim.saved_state import SavedMasks
 from asp.optim.stepping import Stepper
 from asp.state import gradient_readers
 
@@ -20,16 +19,16 @@ _ATTRIBUTE = "_asp_applier"
 
 
 def decorate(optimizer: AnyOptimizer, policy: Policy | None = None) -> AnyOptimizer:
-    """Make `optimizer` keep its parameters' masks, and return the same object.
+    """Make `optimizer` zero the pruned entries after every step, and return the same object.
 
-    It may be called before or after `prune_model`, and more than once. The masks and exclusions
-    then travel in `optimizer.state_dict()`. An optimizer that is not decorated is decorated at its
-    first step on a masked parameter, without a policy.
+    You may call this before or after `prune_model`, and more than once. From then on,
+    `optimizer.state_dict()` includes the masks and exclusions. If you do not call it, asp decorates
+    the optimizer, without a policy, at its first step on a masked parameter.
 
     Args:
         optimizer: Any `torch.optim.Optimizer`.
-        policy: `RigL`, `SET`, `GMP` or `SRSTE`, to move the masks. It replaces an earlier one and
-            starts at step 0; None changes nothing.
+        policy: `RigL`, `SET`, `GMP` or `SRSTE`, to change the masks during training. A policy
+            that replaces a different one starts at step 0. None keeps the current policy.
 
     >>> import asp, torch
     >>> layer = torch.nn.Linear(8, 4)
@@ -51,12 +50,12 @@ def decorate(optimizer: AnyOptimizer, policy: Policy | None = None) -> AnyOptimi
         return optimizer
     applier = vars(optimizer).get(_ATTRIBUTE) or MaskApplier()
     if policy is not None:
-        check(policy, optimizer, applier.bound(optimizer), is_last_chance=False)
-        applier.updater.adopt(policy)
+        check_policy(policy, optimizer, applier.masked(optimizer), needs_masks=False)
+        applier.updater.set_policy(policy)
     if not is_decorated(optimizer):
-        Stepper(optimizer, applier, SavedMasks(optimizer, applier))
+        Stepper(optimizer, applier)
         vars(optimizer)[_ATTRIBUTE] = applier
-        # torch drops hooks from a copied or pickled optimizer, which would then train dense.
+        # torch drops the hooks of a copied or pickled optimizer, so the copy must be decorated too.
         vars(optimizer)["__reduce_ex__"] = functools.partial(_reduce, optimizer)
     gradient_readers.register(optimizer, applier.updater.gradient_reader)
     return optimizer
@@ -79,7 +78,10 @@ def _reduce(optimizer: Optimizer, protocol: int) -> tuple[Any, ...]:
 def _rebuild(
     cls: type[Optimizer], state: dict[str, Any], policy: Policy | None, progress: Progress
 ) -> Optimizer:
-    """Pickled optimizers name this function, so it must stay here."""
+    """Recreate a decorated optimizer from a copy or a pickle.
+
+    Pickled optimizers name this function, so it must stay here.
+    """
     optimizer = cls.__new__(cls)
     optimizer.__setstate__(state)
     updater = vars(decorate(optimizer))[_ATTRIBUTE].updater

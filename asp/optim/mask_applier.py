@@ -1,4 +1,4 @@
-"""Keeps one optimizer's parameters on their masks."""
+"""Checks the masked parameters of one optimizer before a step, and masks them again after it."""
 
 from __future__ import annotations
 
@@ -14,56 +14,59 @@ from asp._compat.modules import parameters_in
 from asp.distributed.sharding import copy_to_replicas, local, on_any_rank
 from asp.graph.shallow_clone import shallow_clone
 from asp.optim import dcp
-from asp.optim.mask_updater import MaskUpdater, Progress
+from asp.optim.mask_updater import MaskedParameters, MaskUpdater, Progress
 from asp.state import model_state, replicas
 from asp.state.mask import Mask
 from asp.state.versions import leave_file, version_of
 
 
 class MaskApplier:
+    """Applies the masks of one optimizer's parameters. Its `updater` runs the policy, if any."""
+
     def __init__(self) -> None:
         self.updater = MaskUpdater()
-        self._bound: list[tuple[Tensor, Mask]] = []
-        self._bound_for: Hashable = None
-        self._refusal: str | None = None  # why the optimizer must not take a step
-        self._shared: weakref.WeakSet[Mask] | None = None  # with DDP's other ranks
-        self.was_rehearsed = self.was_resumed = False  # by torch.distributed.checkpoint
+        self._masked: MaskedParameters = []
+        self._cache_key: Hashable = None  # What `_masked` and `_step_error` were computed for.
+        self._step_error: str | None = None  # Why the optimizer must not take a step.
+        # The masks that all ranks have agreed on. It is None until the first distributed step.
+        self._synchronized: weakref.WeakSet[Mask] | None = None
+        self.saw_dcp_step = False  # torch.distributed.checkpoint has taken its dummy step.
+        self.was_loaded_by_dcp = False  # It has loaded state too, since the last real step.
 
-    def bound(self, optimizer: Optimizer) -> list[tuple[Tensor, Mask]]:
-        """The optimizer's masked parameters, whenever they were pruned or added."""
+    def masked(self, optimizer: Optimizer) -> MaskedParameters:
+        """Return the optimizer's masked parameters, including any pruned or added later."""
         ids = list(map(id, parameters_of(optimizer)))
-        situation = (model_state.generation(), *ids)
-        if situation != self._bound_for:
-            masked = model_state.masked_parameters()
-            self._bound = [masked[each] for each in dict.fromkeys(ids) if each in masked]
-            self._bound_for = situation
-            self._refusal = _reason_to_refuse(parameters_of(optimizer))
-            for weight, _ in self._bound:
+        cache_key = (model_state.generation(), *ids)
+        if cache_key != self._cache_key:
+            by_id = model_state.masked_parameters()
+            self._masked = [by_id[key] for key in dict.fromkeys(ids) if key in by_id]
+            self._cache_key = cache_key
+            self._step_error = _step_error(parameters_of(optimizer))
+            for weight, _ in self._masked:
                 leave_file(weight)
-        return self._bound
+        return self._masked
 
     def check_weights(self, optimizer: Optimizer) -> None:
-        """Before a step: notice weights that were replaced since the last one."""
-        if self.was_resumed:
-            if dcp.lacks_masks(parameters_of(optimizer), self.bound(optimizer)):
-                dcp.refuse_policy(self.updater.policy)
-                dcp.adopt_zeros(parameters_of(optimizer))
+        """Before a step, make the masks and weights agree again if either has changed."""
+        if self.was_loaded_by_dcp:
+            parameters, has_no_masks = parameters_of(optimizer), not self.masked(optimizer)
+            # When DCP broadcasts a checkpoint, the first rank may have masks that the others lack.
+            if any(on_any_rank([has_no_masks] * len(parameters), parameters)):
+                dcp.recover_masks(parameters, self.updater.policy)
                 self.updater.progress = Progress()
-            self.was_resumed = False
+            self.was_loaded_by_dcp = False
         if replicas.has_peers():
-            self._share_new_masks(optimizer)
-        bound = self.bound(optimizer)
-        if self._refusal is not None:
-            self._bound_for = None  # look again at the next step, in case the user has fixed it
-            raise RuntimeError(self._refusal)
-        # Following a sharded weight takes all ranks, whichever of them saw it change.
-        written = on_any_rank(
-            [version_of(weight) != mask.agreed for weight, mask in bound],
-            [each for each, _ in bound],
-        )
+            self._synchronize_new_masks(optimizer)
+        masked = self.masked(optimizer)
+        if self._step_error is not None:
+            self._cache_key = None  # Check again at the next step, in case the user has fixed it.
+            raise RuntimeError(self._step_error)
+        # For a sharded weight, every rank must call `follow`, even if only one rank saw a write.
+        written = [version_of(weight) != mask.agreed for weight, mask in masked]
+        written = on_any_rank(written, [weight for weight, _ in masked])
         lost = [
             (weight, mask)
-            for (weight, mask), is_written in zip(bound, written, strict=True)
+            for (weight, mask), is_written in zip(masked, written, strict=True)
             if is_written and not mask.follow(weight)
         ]
         if lost:
@@ -79,44 +82,57 @@ class MaskApplier:
             mask.apply(weight)
 
     def mask_weights(self, optimizer: Optimizer) -> None:
-        """After a step. Masking gradients would not do: momentum and Muon move pruned entries."""
-        for weight, mask in self.bound(optimizer):
+        """Zero the pruned entries after a step.
+
+        Masking the gradients instead would not be enough: momentum, and optimizers that mix
+        entries (such as Muon), still move the pruned entries.
+        """
+        for weight, mask in self.masked(optimizer):
             if weight.grad is not None or version_of(weight) != mask.agreed:
                 mask.apply(weight)
 
     def mask_gradients(self, optimizer: Optimizer) -> None:
-        for weight, mask in self.bound(optimizer):
+        for weight, mask in self.masked(optimizer):
             if weight.grad is not None:
                 local(weight.grad).masked_fill_(~local(mask.kept_like(weight)), 0)
 
-    def _share_new_masks(self, optimizer: Optimizer) -> None:
-        """At the first step even with none, since the first rank alone may have loaded some."""
-        if self._shared is None or any(m not in self._shared for _, m in self.bound(optimizer)):
+    def _synchronize_new_masks(self, optimizer: Optimizer) -> None:
+        """Give every replica the first rank's masks and weights, if there is a new mask.
+
+        The first step always does this, because only the first rank may have loaded masks.
+        """
+        known = self._synchronized
+        if known is None or any(mask not in known for _, mask in self.masked(optimizer)):
             for wrapper in replicas.wrappers_of(parameters_of(optimizer)):
                 replicas.share(wrapper)
-            for weight, mask in self.bound(optimizer):
-                for each in (weight, mask.kept_like(weight)):
-                    copy_to_replicas(each)
-            self._shared = weakref.WeakSet(mask for _, mask in self.bound(optimizer))
+            for weight, mask in self.masked(optimizer):
+                for tensor in (weight, mask.kept_like(weight)):
+                    copy_to_replicas(tensor)
+            self._synchronized = weakref.WeakSet(mask for _, mask in self.masked(optimizer))
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [each for group in optimizer.param_groups for each in group["params"]]
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def bypassed_masks(parameters: list[Tensor]) -> list[tuple[nn.Module, str, Mask]]:
-    """Masks of weights that are now computed from `parameters`, as under a later `weight_norm`."""
+    """Return (module, attribute, mask) for each masked weight that is no longer a parameter.
+
+    That happens if `weight_norm` or another parametrization is added after pruning. Only weights
+    whose module holds a matrix among `parameters` are returned.
+    """
     ids = set(map(id, parameters))
     return [
         (module, attribute, mask)
         for module, helper in model_state.live_helpers()
         for attribute, mask in helper.masks.items()
         if attribute not in parameters_in(module)
-        and any(id(each) in ids for each in module.parameters() if each.dim() > 1)
+        and any(id(parameter) in ids for parameter in module.parameters() if parameter.dim() > 1)
     ]
 
 
-def _reason_to_refuse(parameters: list[Tensor]) -> str | None:
+def _step_error(parameters: list[Tensor]) -> str | None:
+    """Return the error message if a step on `parameters` would do nothing or would lose a mask."""
     if call := next(filter(None, map(model_state.replaced_by, parameters)), None):
         return (
             f"{call} has replaced parameters of this optimizer, so a step would not change the "
@@ -134,8 +150,8 @@ def _reason_to_refuse(parameters: list[Tensor]) -> str | None:
 
 @torch.no_grad()
 def _stays_masked(module: nn.Module, attribute: str, mask: Mask) -> bool:
-    """Whether the underlying parameter has the mask, and the computed weight keeps its zeros."""
-    if not any(own is mask for _, own in model_state.masked_weights(module)):
+    """Return whether a computed weight keeps its zeros, because its source parameter is masked."""
+    if not any(source_mask is mask for _, source_mask in model_state.masked_weights(module)):
         return False
-    # On a copy of the module, because spectral_norm updates buffers as it runs.
+    # Use a clone of the module, because spectral_norm updates buffers when it runs.
     return mask.covers(getattr(shallow_clone(module), attribute))

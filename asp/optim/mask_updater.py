@@ -1,4 +1,4 @@
-"""Carries out a policy around an optimizer's steps."""
+"""Runs a policy around an optimizer's steps: counts the steps, and replaces masks on schedule."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
 
 from asp._compat.pickles import pinned
 from asp.distributed.sharding import first_ranks_part, local, whole
@@ -15,227 +16,239 @@ from asp.optim.policies.policy import Layer, Policy, State
 from asp.state import replicas
 from asp.state.mask import Mask
 
-Bound = list[tuple[Tensor, Mask]]
-_MOST_UNSETTLED = 256
+MaskedParameters = list[tuple[Tensor, Mask]]
+Closure = Callable[[], Any]  # The optional argument of `optimizer.step`.
+_MAX_UNCOUNTED_STEPS = 256
 
 
 @pinned
 @dataclass
 class Progress:
-    """A policy's state. Pickled optimizers name this class and its fields."""
+    """The state of a policy in one optimizer. Pickled optimizers name this class and its fields."""
 
-    policy: str | None = None  # the name of its class
-    step: int = 0
-    states: dict[Tensor, State] = field(default_factory=dict)  # by weight
+    policy: str | None = None  # The name of the policy's class.
+    step: int = 0  # The number of steps taken under the policy.
+    states: dict[Tensor, State] = field(default_factory=dict)  # Keyed by weight.
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        shadows = fields.pop("shadows", {})  # the first release's only state, which was SRSTE's
-        vars(self).update(
-            {"states": {key: {"shadow": each} for key, each in shadows.items()}, **fields}
-        )
+        # Pickles from the first release have SRSTE's tensors in `shadows`, and no `states`.
+        states = {key: {"shadow": shadow} for key, shadow in fields.pop("shadows", {}).items()}
+        vars(self).update({"states": states, **fields})
 
 
 @dataclass
 class _Step:
-    amount: float
-    is_update: bool
-    gradients: dict[Tensor, Tensor] = field(default_factory=dict)
-    is_dense: bool = False  # the policy has filled the pruned entries
+    """The optimizer step that is under way."""
+
+    policy: Policy
+    amount: float  # The value of the policy's schedule at this step.
+    updates_masks: bool
+    gradients: dict[Tensor, Tensor] = field(default_factory=dict)  # Copies, keyed by weight.
+    is_dense: bool = False  # The policy has put values into the pruned entries.
 
 
 class MaskUpdater:
+    """Holds one optimizer's policy and its progress. Call `begin` and `end` around each step."""
+
     def __init__(self) -> None:
         self.policy: Policy | None = None
         self._progress = Progress()
-        self._checked: Bound | None = None
+        self._checked: MaskedParameters | None = None  # The list that `check_policy` last passed.
         self._current: _Step | None = None
-        # GradScaler's verdicts on steps not yet counted. Reading one would wait for the GPU.
-        self._overflows: list[Tensor] = []
+        # With GradScaler, a fused optimizer skips a step if its `found_inf` tensor is set. Reading
+        # that tensor waits for the GPU, so the tensors collect here until the count is needed.
+        self._uncounted_steps: list[Tensor] = []
 
     @property
     def progress(self) -> Progress:
-        self._settle()
+        self._count_steps()
         return self._progress
 
     @progress.setter
     def progress(self, progress: Progress) -> None:
-        self._progress, self._overflows = progress, []
+        self._progress, self._uncounted_steps = progress, []
 
     @property
     def holds_dense_weights(self) -> bool:
+        """Return whether a step is under way in which the pruned entries hold values (SRSTE)."""
         return self._current is not None and self._current.is_dense
 
     def gradient_reader(self) -> str | None:
-        """The policy's name, while it reads the gradients of pruned entries."""
-        policy = self.policy
-        if policy is None:
+        """Return the policy's name if it will still read the gradients of pruned entries."""
+        if (policy := self.policy) is None:
             return None
-        is_growing = policy._grows_by_gradient and policy._updates.steps[-1] >= self.progress.step
+        last_update = policy._parsed_updates.steps[-1]
+        is_growing = policy._grows_by_gradient and last_update >= self.progress.step
         return policy._name if is_growing or policy._trains_pruned_entries else None
 
-    def adopt(self, policy: Policy) -> None:
-        """A policy that replaces another starts at step 0."""
+    def set_policy(self, policy: Policy) -> None:
+        """Set the policy. If it replaces a different one, it starts at step 0."""
         if self.policy is not None and policy != self.policy:
             self.progress = Progress()
         self.policy, self._checked = policy, None
 
-    def begin(self, optimizer: optim.Optimizer, bound: Bound, closure: Any) -> Any:
-        """Before the update. Raises with nothing changed. Returns the closure to step with."""
-        policy = self.policy
-        if policy is None:
-            if self._progress.policy is not None:  # loaded with a checkpoint, and now outdated
+    def begin(self, optimizer: Optimizer, masked: MaskedParameters, closure: Any) -> Any:
+        """Prepare for a step, and return the closure that the optimizer should be given.
+
+        If the policy cannot work on these masks, this raises before any weight is changed.
+        """
+        if (policy := self.policy) is None:
+            if (
+                self._progress.policy is not None
+            ):  # A checkpoint's progress is outdated from now on.
                 self.progress = Progress()
             return closure
-        if self._current is not None:
+        if self._current is not None:  # A subclass's `step` is calling `super().step()`.
             return closure
-        if bound is not self._checked:
-            check(policy, optimizer, bound, is_last_chance=True)
-            self._checked = bound
+        if masked is not self._checked:
+            check_policy(policy, optimizer, masked, needs_masks=True)
+            self._checked = masked
         if self._progress.policy != policy._name:
             self.progress = Progress(policy._name)
-        if self._is_set_aside(policy, getattr(optimizer, "found_inf", None)):
+        if self._can_ignore_step(policy, getattr(optimizer, "found_inf", None)):
             return closure
 
-        step = self._progress.step
-        is_update = policy._updates.any_within(step, step)
-        is_active = is_update or policy._trains_pruned_entries
-        current = _Step(policy._amount(step) if is_active else 0.0, is_update)
+        number = self._progress.step
+        updates_masks = policy._parsed_updates.any_within(number, number)
+        is_active = updates_masks or policy._trains_pruned_entries
+        step = _Step(policy, policy._schedule(number) if is_active else 0.0, updates_masks)
         if is_active and closure is None:
-            self._with_gradients(optimizer, bound, current)
+            self._use_gradients(optimizer, masked, step)
         elif is_active:
-            closure = self._observed(closure, optimizer, bound, current)
-        self._current = current
+            closure = self._wrap_closure(closure, optimizer, masked, step)
+        self._current = step
         return closure
 
-    def end(self, optimizer: optim.Optimizer, bound: Bound) -> None:
-        """After the update."""
-        policy, current, self._current = self.policy, self._current, None
-        if policy is None or current is None:
+    def end(self, optimizer: Optimizer, masked: MaskedParameters) -> None:
+        """Finish a step, after the weights have been updated. A second call does nothing."""
+        step, self._current = self._current, None
+        if step is None:
             return
-        for index, (weight, mask) in enumerate(
-            bound if current.is_update or current.is_dense else ()
-        ):
-            # SRSTE makes a prepared weight n:m at once, whatever its schedule.
-            if current.is_update or mask.target not in (None, mask.pattern):
-                seed = self._progress.step * len(bound) + index
-                _update_mask(optimizer, policy, weight, mask, current, seed)
-            if current.is_dense:
-                self._finish(weight, mask)
+        if step.updates_masks or step.is_dense:
+            for index, (weight, mask) in enumerate(masked):
+                # SRSTE makes a prepared weight n:m at the first step, whatever its schedule says.
+                if step.updates_masks or mask.target not in (None, mask.pattern):
+                    seed = self._progress.step * len(masked) + index
+                    _update_mask(optimizer, weight, mask, step, seed)
+                if step.is_dense:
+                    self._make_sparse([(weight, mask)], step)
         self._progress.step += 1
 
-    def abandon(self, bound: Bound) -> None:
-        """After an update that raised."""
-        if self.holds_dense_weights:
-            for weight, mask in bound:
-                self._finish(weight, mask)
+    def abandon(self, masked: MaskedParameters) -> None:
+        """Clean up after a step that raised. After `end`, this does nothing."""
+        if self._current is not None and self._current.is_dense:
+            self._make_sparse(masked, self._current)
         self._current = None
 
-    def _is_set_aside(self, policy: Policy, overflow: Tensor | None) -> bool:
-        """Whether a fused optimizer's step is skipped, or can be counted later."""
-        step, unsettled = self._progress.step, len(self._overflows)
+    def _can_ignore_step(self, policy: Policy, found_inf: Tensor | None) -> bool:
+        """Return whether GradScaler skips this step, or it can be counted later."""
+        step, uncounted = self._progress.step, len(self._uncounted_steps)
         if (
-            overflow is not None
-            and unsettled < _MOST_UNSETTLED
+            found_inf is not None
+            and uncounted < _MAX_UNCOUNTED_STEPS
             and not policy._trains_pruned_entries
-            and not policy._updates.any_within(step, step + unsettled)
+            and not policy._parsed_updates.any_within(step, step + uncounted)
         ):
-            self._overflows.append(overflow.clone())
+            self._uncounted_steps.append(found_inf.clone())
             return True
-        self._settle()
-        return overflow is not None and bool(overflow)
+        self._count_steps()
+        return found_inf is not None and bool(found_inf)
 
-    def _settle(self) -> None:
-        self._progress.step += sum(not overflow for overflow in self._overflows)
-        self._overflows.clear()
+    def _count_steps(self) -> None:
+        self._progress.step += sum(not found_inf for found_inf in self._uncounted_steps)
+        self._uncounted_steps.clear()
 
-    def _observed(
-        self, closure: Callable[[], Any], optimizer: optim.Optimizer, bound: Bound, current: _Step
-    ) -> Callable[[], Any]:
-        def observed() -> Any:
-            if current.is_dense:  # an optimizer may evaluate it more than once
-                for weight, mask in bound:
-                    self._finish(weight, mask)
-                current.is_dense = False
+    def _wrap_closure(
+        self, closure: Closure, optimizer: Optimizer, masked: MaskedParameters, step: _Step
+    ) -> Closure:
+        """Return a closure that also passes the gradients that it computes to the policy."""
+
+        def wrapped() -> Any:
+            if step.is_dense:  # The optimizer is calling it again, and it needs sparse weights.
+                self._make_sparse(masked, step)
+                step.is_dense = False
             loss = closure()
-            take_gradients(optimizer, bound, current)
+            use_gradients(optimizer, masked, step)
             return loss
 
-        take_gradients = torch.compiler.disable(self._with_gradients)
-        return torch.compiler.disable(observed, recursive=False)  # type: ignore[no-any-return]
+        use_gradients = torch.compiler.disable(self._use_gradients)
+        return torch.compiler.disable(wrapped, recursive=False)  # type: ignore[no-any-return]
 
     @torch.no_grad()
-    def _with_gradients(self, optimizer: optim.Optimizer, bound: Bound, current: _Step) -> None:
-        assert self.policy is not None
-        if self.policy._grows_by_gradient:
-            # Copies, since SGD adds its momentum into them and LBFGS masks them.
-            current.gradients = {
-                each: each.grad.clone() for each, _ in bound if each.grad is not None
+    def _use_gradients(self, optimizer: Optimizer, masked: MaskedParameters, step: _Step) -> None:
+        """Do the policy's work between the backward pass and the update of the weights."""
+        if step.policy._grows_by_gradient:
+            # Copy them, since SGD may add its momentum into a gradient, and asp masks LBFGS's.
+            step.gradients = {
+                weight: weight.grad.clone() for weight, _ in masked if weight.grad is not None
             }
-            if not current.gradients:
+            if not step.gradients:
                 raise RuntimeError(
-                    f"{self.policy._name} grows by the gradient, and {bound[0][1].name!r} "
+                    f"{step.policy._name} needs gradients, but {masked[0][1].name!r} "
                     f"has none at step {self._progress.step}. Call backward() before "
                     "optimizer.step(), and zero_grad() after it."
                 )
-        if self.policy._trains_pruned_entries:
-            scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales by itself
-            current.is_dense = True
-            for weight, mask in bound:
+        if step.policy._trains_pruned_entries:
+            # GradScaler leaves a fused optimizer's gradients scaled, and sets this attribute.
+            grad_scale = getattr(optimizer, "grad_scale", None)
+            step.is_dense = True
+            for weight, mask in masked:
                 state = self._progress.states.setdefault(weight, {})
-                self.policy._before_step(weight, mask, state, current.amount, scale)
+                step.policy._before_step(weight, mask, state, step.amount, grad_scale)
 
-    def _finish(self, weight: Tensor, mask: Mask) -> None:
-        assert self.policy is not None
-        self.policy._after_step(weight, mask, self._progress.states.setdefault(weight, {}))
-        mask.apply(weight)
+    def _make_sparse(self, masked: MaskedParameters, step: _Step) -> None:
+        """Let the policy save the values of the pruned entries, and then zero them."""
+        for weight, mask in masked:
+            step.policy._after_step(weight, mask, self._progress.states.setdefault(weight, {}))
+            mask.apply(weight)
 
 
-def check(policy: Policy, optimizer: optim.Optimizer, bound: Bound, is_last_chance: bool) -> None:
-    name = policy._name
-    if policy._trains_pruned_entries and isinstance(optimizer, optim.LBFGS):
-        raise ValueError(f"{name} cannot train pruned entries inside LBFGS's line search.")
-    if bound:
-        policy._check([mask for _, mask in bound])
-    elif is_last_chance:
+def check_policy(
+    policy: Policy, optimizer: Optimizer, masked: MaskedParameters, needs_masks: bool
+) -> None:
+    """Raise if the policy cannot work with this optimizer and these masks.
+
+    `needs_masks` is false in `decorate`, because the user may prune after decorating.
+    """
+    if policy._trains_pruned_entries and isinstance(optimizer, LBFGS):
+        raise ValueError(f"{policy._name} cannot train pruned entries inside LBFGS's line search.")
+    if masked:
+        policy._check([mask for _, mask in masked])
+    elif needs_masks:
         raise RuntimeError(
-            f"{name} has no mask to move: none of the optimizer's parameters is pruned or "
-            "prepared. Call asp.prune_model or asp.prepare before the first step."
+            f"{policy._name} has no mask to update: none of the optimizer's parameters is pruned "
+            "or prepared. Call asp.prune_model or asp.prepare before the first step."
         )
 
 
 @torch.no_grad()
-def _update_mask(
-    optimizer: optim.Optimizer, policy: Policy, weight: Tensor, mask: Mask, step: _Step, seed: int
-) -> None:
-    old = mask.kept_like(weight)
-    values, whole_mask = mask.gathered(weight)
-    gradient = step.gradients.get(weight)
-    layer = Layer(
-        values.detach().requires_grad_(weight.requires_grad),
-        whole_mask,
-        None if gradient is None else whole(gradient),
-        seed,
-    )
-    if (chosen := policy._choose(layer, step.amount)) is None:
+def _update_mask(optimizer: Optimizer, weight: Tensor, mask: Mask, step: _Step, seed: int) -> None:
+    """Replace the mask with the one that the policy chooses for the unsharded weight."""
+    policy, old, gradient = step.policy, mask.kept_like(weight), step.gradients.get(weight)
+    values, full_mask = mask.gathered(weight)
+    values = values.detach().requires_grad_(weight.requires_grad)
+    layer = Layer(values, full_mask, None if gradient is None else whole(gradient), seed)
+    if (choice := policy._choose(layer, step.amount)) is None:
         return
-    kept, pattern = chosen
-    if policy._draws_at_random:  # the ranks' seeds may differ
-        kept = replicas.agreed_on(mask, kept)
-    kept = first_ranks_part(kept, weight)
-    flipped = whole_mask.kept ^ (whole(kept) if policy._draws_at_random else chosen[0])
+    full_kept, pattern = choice
+    if policy._draws_at_random:  # The ranks may have different seeds, so the first rank decides.
+        full_kept = replicas.first_replicas_choice(mask, full_kept)
+    kept = first_ranks_part(full_kept, weight)
+    flipped = full_mask.kept ^ (whole(kept) if policy._draws_at_random else full_kept)
     mask.changed = flipped.count_nonzero() / flipped.numel()
     if not step.is_dense:
-        mask.apply(weight)  # so that grown entries start at zero
+        mask.apply(weight)  # The old mask is applied first, so that grown entries start at zero.
         _reset_state(optimizer, weight, local(kept) & ~local(old))
-    mask.kept, mask.pattern = kept, pattern  # not in place: a state_dict may hold the old one
+    mask.kept, mask.pattern = kept, pattern  # Not in place: a `state_dict` may hold the old tensor.
     if not step.is_dense:
         mask.apply(weight)
 
 
-def _reset_state(optimizer: optim.Optimizer, weight: Tensor, grown: Tensor) -> None:
-    group = next(g for g in optimizer.param_groups if any(each is weight for each in g["params"]))
-    # Zero is where all of torch's state starts, but for Rprop's and Adagrad's.
-    starts = {"step_size": group.get("lr"), "sum": group.get("initial_accumulator_value")}
+def _reset_state(optimizer: Optimizer, weight: Tensor, grown: Tensor) -> None:
+    """Reset the optimizer's state, such as momentum, at the entries that were just unpruned."""
+    group = next(g for g in optimizer.param_groups if id(weight) in map(id, g["params"]))
+    # All state of torch's optimizers starts at zero, except Rprop's and Adagrad's.
+    initial = {"step_size": group.get("lr"), "sum": group.get("initial_accumulator_value")}
     for name, value in optimizer.state.get(weight, {}).items():
         if isinstance(value, Tensor) and value.shape == weight.shape and value.is_floating_point():
-            local(value).masked_fill_(grown.to(value.device), float(starts.get(name) or 0))
+            local(value).masked_fill_(grown.to(value.device), float(initial.get(name) or 0))

@@ -1,253 +1,182 @@
-"""Masks in an optimizer's `state_dict`. docs/formats.md describes the format."""
+"""Saves masks, policy state and exclusions in an optimizer's `state_dict`, and restores them.
+
+A parameter's mask is stored as extra fields of its entry in "state". Exclusions are stored in the
+parameter's group. docs/formats.md describes the format. DCP is `torch.distributed.checkpoint`.
+"""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from asp._compat.optimizers import takes_hooks
-from asp.distributed.sharding import is_sharded, own_part
-from asp.masks.pattern import (
-    MASK_1D,
-    MASK_2D_BEST,
-    MASK_2D_GREEDY,
-    NM,
-    Pattern,
-    Unstructured,
-    parse_nm,
-)
-from asp.optim import saved_exclusions
+from asp._compat.optimizers import is_called_by_distributed_checkpoint, takes_hooks
+from asp.distributed.sharding import is_sharded
+from asp.layers import exclusions
 from asp.optim.mask_applier import MaskApplier
-from asp.optim.mask_updater import MaskUpdater, Progress
-from asp.optim.policies.policy import BY_NUMBER
+from asp.optim.mask_fields import MASK_FIELD, decode, encode, is_asp_field
+from asp.optim.mask_updater import Progress
 from asp.state import model_state
 from asp.state.mask import Mask
 
-VERSION = 1
-_ALGOS = (MASK_1D, MASK_2D_GREEDY, MASK_2D_BEST)  # stored by position: torch mangles strings here
-_PREFIX = "asp_"
-# Adam takes any state for its own, so masks of parameters without state wait in their group.
-_WAITING = "asp_masks"
-_MASK = "asp_mask"
+# The key of a parameter group that holds the masks of its parameters that have no state yet. Adam
+# would take a non-empty state as already initialized.
+_GROUP_MASKS = "asp_masks"
+_EXCLUSIONS, _EXCLUSIONS_VERSION = "asp_exclusions", 1
 
 StateDict = dict[str, Any]
-Fields = dict[str, Any]
 
 
-class SavedMasks:
+@dataclass
+class _Loaded:
+    """What was read from a `state_dict`, and has not taken effect yet."""
+
+    masks: list[tuple[Tensor, Mask]] = field(default_factory=list)
+    exclusions: dict[Tensor, str] = field(default_factory=dict)  # The reason, by parameter.
+    progress: Progress = field(default_factory=Progress)
+
+
+class SavedState:
+    """The hooks on one optimizer's `state_dict` and `load_state_dict`."""
+
     def __init__(self, optimizer: Optimizer, applier: MaskApplier) -> None:
         self._applier, self._has_placeholders = applier, False
-        # A checkpoint that was loaded before `decorate` left its masks in the live state.
-        self._loading, self._progress = _read(optimizer, _live(optimizer))
-        self._exclusions = saved_exclusions.read(optimizer, optimizer.param_groups)
-        _strip(_live(optimizer))
-        self._restore(optimizer)
+        # A checkpoint that was loaded before `decorate` has left asp's fields in the live state.
+        self._loaded = _read(optimizer, _live_state(optimizer))
+        _remove_asp_fields(_live_state(optimizer))
+        self._after_load(optimizer)
         if takes_hooks(optimizer):
-            optimizer.register_state_dict_post_hook(self._save)
-            optimizer.register_load_state_dict_pre_hook(self._take_out)
-            optimizer.register_load_state_dict_post_hook(self._restore)
+            optimizer.register_state_dict_post_hook(self._after_save)
+            optimizer.register_load_state_dict_pre_hook(self._before_load)
+            optimizer.register_load_state_dict_post_hook(self._after_load)
 
     def clear_placeholders(self, optimizer: Optimizer) -> None:
+        """Undo `_add_placeholders`. This must happen before the optimizer's next step."""
         if self._has_placeholders:
-            _strip(_live(optimizer))
+            _remove_asp_fields(_live_state(optimizer))
             self._has_placeholders = False
 
-    def _save(self, optimizer: Optimizer, saved: StateDict) -> None:
+    def _after_save(self, optimizer: Optimizer, saved: StateDict) -> None:
+        """Add asp's fields to the `state_dict` that torch has built."""
         self.clear_placeholders(optimizer)
-        saved["state"] = {key: copy.copy(each) for key, each in saved["state"].items()}
-        _strip(saved)
-        saved_exclusions.write(optimizer, saved["param_groups"])
-        masks = {id(weight): mask for weight, mask in self._applier.bound(optimizer)}
-        for group, position, key, weight in _slots(optimizer, saved):
-            mask = masks.get(id(weight))
-            if mask is None:
+        saved.update(_copy_without_asp_fields(saved))
+        masks = {id(weight): mask for weight, mask in self._applier.masked(optimizer)}
+        # DCP needs the same keys when it loads as when it saved, so a key that exists only while
+        # there are exclusions would make its checkpoints unloadable.
+        excluded = {} if is_called_by_distributed_checkpoint() else exclusions.excluded_parameters()
+        for group, position, key, weight in _saved_parameters(optimizer, saved):
+            if id(weight) in excluded:
+                group.setdefault(_EXCLUSIONS, {"version": _EXCLUSIONS_VERSION, "parameters": {}})
+                group[_EXCLUSIONS]["parameters"][position] = excluded[id(weight)]
+            if (mask := masks.get(id(weight))) is None:
                 continue
             if is_sharded(weight):
-                mask.kept_like(weight)  # following takes every rank, and the next step does it
+                mask.kept_like(weight)  # `follow` needs every rank, so it waits for the next step.
             else:
                 mask.follow(weight)
-            fields = {**_encode(mask), **_encode_progress(self._applier.updater, weight, mask)}
+            fields = encode(weight, mask, self._applier.updater)
             if saved["state"].get(key):
                 saved["state"][key].update(fields)
             else:
-                group.setdefault(_WAITING, {})[str(position)] = fields
-        if self._applier.was_rehearsed or any(is_sharded(mask.kept) for mask in masks.values()):
-            self._leave_placeholders(optimizer, saved)
+                group.setdefault(_GROUP_MASKS, {})[position] = fields
+        if self._applier.saw_dcp_step or any(is_sharded(mask.kept) for mask in masks.values()):
+            self._add_placeholders(optimizer, saved)
 
-    def _leave_placeholders(self, optimizer: Optimizer, saved: StateDict) -> None:
-        """Until the next step: DCP's flattened form loads only keys that the live state has."""
+    def _add_placeholders(self, optimizer: Optimizer, saved: StateDict) -> None:
+        """Put asp's keys into the live state, with empty values.
+
+        When DCP loads a flattened `state_dict`, it restores only the keys that the live state has.
+        """
         self._has_placeholders = True
-        for _, _, key, weight in _slots(optimizer, saved):
-            if names := list(filter(_is_ours, saved["state"].get(key, ()))):
+        for _, _, key, weight in _saved_parameters(optimizer, saved):
+            if names := list(filter(is_asp_field, saved["state"].get(key, ()))):
                 optimizer.state[weight].update(dict.fromkeys(names))
         for group, live_group in zip(saved["param_groups"], optimizer.param_groups, strict=True):
-            if _WAITING in group:
-                live_group[_WAITING] = {}
+            if _GROUP_MASKS in group:
+                live_group[_GROUP_MASKS] = {}
 
-    def _take_out(self, optimizer: Optimizer, saved: StateDict) -> StateDict:
-        """Before torch casts the masks to float. They take effect once its own checks pass."""
-        self._loading, self._progress = _read(optimizer, saved)
-        self._exclusions = saved_exclusions.read(optimizer, saved["param_groups"])
-        self._applier.was_resumed = self._applier.was_rehearsed
-        remainder = {
-            **saved,
-            "state": {
-                key: dict(each) if isinstance(each, dict) else each
-                for key, each in saved["state"].items()
-            },
-            "param_groups": [dict(group) for group in saved["param_groups"]],
-        }
-        _strip(remainder)
-        return remainder
+    def _before_load(self, optimizer: Optimizer, saved: StateDict) -> StateDict:
+        """Take asp's fields out of the `state_dict`, since torch would cast the masks to float."""
+        self._loaded = _read(optimizer, saved)
+        self._applier.was_loaded_by_dcp = self._applier.saw_dcp_step
+        return _copy_without_asp_fields(saved)
 
-    def _restore(self, optimizer: Optimizer) -> None:
-        current = {id(weight): mask for weight, mask in self._applier.bound(optimizer)}
-        if new := [(weight, mask) for weight, mask in self._loading if id(weight) not in current]:
-            model_state.place_masks(new)
-        for weight, loaded in self._loading:
+    def _after_load(self, optimizer: Optimizer) -> None:
+        """Make the loaded masks take effect, now that torch has accepted the rest of the state."""
+        loaded, self._loaded = self._loaded, _Loaded()
+        current = {id(weight): mask for weight, mask in self._applier.masked(optimizer)}
+        if new := [(weight, mask) for weight, mask in loaded.masks if id(weight) not in current]:
+            model_state.attach_masks(new)
+        for weight, loaded_mask in loaded.masks:
             if (mask := current.get(id(weight))) is not None:
-                mask.warn_if_flattened(loaded.pattern)
-                mask.take_over(loaded)
-        self._applier.updater.progress = self._progress
-        saved_exclusions.restore(self._exclusions)
-        self._loading, self._exclusions, self._progress = [], [], Progress()
+                mask.warn_if_flattened(loaded_mask.pattern)
+                mask.copy_from(loaded_mask)
+        self._applier.updater.progress = loaded.progress
+        excluded = exclusions.excluded_parameters() if loaded.exclusions else {}
+        if missing := [weight for weight in loaded.exclusions if id(weight) not in excluded]:
+            for module, attribute, weight in model_state.find_owners(missing):
+                exclusions.restore(module, {attribute: loaded.exclusions[weight]})
 
 
 def has_loaded_masks(optimizer: Optimizer) -> bool:
-    """Whether an optimizer that is not decorated has loaded the state of one that was."""
-    tables = [*optimizer.param_groups, *optimizer.state.values()]
-    return any(
-        name in table for table in tables if isinstance(table, dict) for name in (_WAITING, _MASK)
-    )
+    """Return whether an undecorated optimizer has loaded the state of a decorated one."""
+    in_groups = any(_GROUP_MASKS in group for group in optimizer.param_groups)
+    states = (state for state in optimizer.state.values() if isinstance(state, dict))
+    return in_groups or any(MASK_FIELD in state for state in states)
 
 
-def _live(optimizer: Optimizer) -> StateDict:
+def _live_state(optimizer: Optimizer) -> StateDict:
+    """Return the optimizer's own state and groups, uncopied, in the layout of a `state_dict`."""
     return {"state": optimizer.state, "param_groups": optimizer.param_groups}
 
 
-def _slots(
+def _saved_parameters(
     optimizer: Optimizer, saved: StateDict
-) -> Iterator[tuple[dict[str, Any], int, Any, Tensor]]:
-    # Lengths that differ are left for torch to report.
+) -> Iterator[tuple[dict[str, Any], str, Any, Tensor]]:
+    """Yield (saved group, position in the group, key in "state", live parameter) for each one."""
+    # If the lengths differ, torch's `load_state_dict` reports that itself.
     for group, live_group in zip(saved["param_groups"], optimizer.param_groups, strict=False):
-        for position, (key, weight) in enumerate(
-            zip(group["params"], live_group["params"], strict=False)
-        ):
-            yield group, position, key, weight
+        pairs = zip(group["params"], live_group["params"], strict=False)
+        for position, (key, weight) in enumerate(pairs):
+            yield group, str(position), key, weight
 
 
-def _read(optimizer: Optimizer, saved: StateDict) -> tuple[list[tuple[Tensor, Mask]], Progress]:
-    masks, progress = [], Progress()
-    for number, (group, position, key, weight) in enumerate(_slots(optimizer, saved)):
-        fields = group.get(_WAITING, {}).get(str(position)) or saved["state"].get(key, {})
-        if any(_is_ours(name) and fields[name] is not None for name in fields):
+def _read(optimizer: Optimizer, saved: StateDict) -> _Loaded:
+    loaded = _Loaded()
+    for number, (group, position, key, weight) in enumerate(_saved_parameters(optimizer, saved)):
+        fields = group.get(_GROUP_MASKS, {}).get(position) or saved["state"].get(key, {})
+        if any(is_asp_field(name) and fields[name] is not None for name in fields):
             name = f"the optimizer's parameter {number}"
-            masks.append((weight, _decode(fields, weight, name, progress)))
-    return masks, progress
+            loaded.masks.append((weight, decode(fields, weight, name, loaded.progress)))
+        if (entry := group.get(_EXCLUSIONS)) is None:
+            continue
+        if entry["version"] != _EXCLUSIONS_VERSION:
+            raise ValueError(
+                f"the optimizer's saved exclusions have format version {entry['version']}, and "
+                f"this asp reads version {_EXCLUSIONS_VERSION}. Upgrade asp."
+            )
+        if reason := entry["parameters"].get(position):
+            loaded.exclusions[weight] = reason
+    return loaded
 
 
-def _strip(saved: StateDict) -> None:
+def _copy_without_asp_fields(saved: StateDict) -> StateDict:
+    """Return a copy whose per-parameter and per-group dicts are new. The tensors are shared."""
+    state = {key: copy.copy(fields) for key, fields in saved["state"].items()}
+    copied = {**saved, "state": state, "param_groups": list(map(dict, saved["param_groups"]))}
+    _remove_asp_fields(copied)
+    return copied
+
+
+def _remove_asp_fields(saved: StateDict) -> None:
     for group in saved["param_groups"]:
-        group.pop(_WAITING, None)
-        group.pop(saved_exclusions.KEY, None)
+        group.pop(_GROUP_MASKS, None)
+        group.pop(_EXCLUSIONS, None)
     for fields in saved["state"].values():
         if isinstance(fields, dict):
-            for name in list(filter(_is_ours, fields)):
+            for name in list(filter(is_asp_field, fields)):
                 del fields[name]
-
-
-def _is_ours(name: object) -> bool:
-    return isinstance(name, str) and name.startswith(_PREFIX)
-
-
-def _encode(mask: Mask) -> Fields:
-    pattern = mask.pattern
-    return {
-        "asp_version": VERSION,
-        _MASK: mask.kept,
-        "asp_input_dim": mask.input_dim,
-        "asp_n": pattern.n if isinstance(pattern, NM) else 0,
-        "asp_m": pattern.m if isinstance(pattern, NM) else 0,
-        "asp_algo": _ALGOS.index(pattern.algo) if isinstance(pattern, NM) else 0,
-        "asp_sparsity": pattern.sparsity if isinstance(pattern, Unstructured) else 0.0,
-        **_encode_target(mask.target),
-    }
-
-
-def _encode_target(target: NM | None) -> Fields:
-    if target is None:
-        return {}
-    algo = _ALGOS.index(target.algo)
-    return {"asp_target_n": target.n, "asp_target_m": target.m, "asp_target_algo": algo}
-
-
-def _encode_progress(updater: MaskUpdater, weight: Tensor, mask: Mask) -> Fields:
-    """With the same keys before the first step as after it, since DCP loads no others."""
-    progress, policy = updater.progress, updater.policy
-    if policy is not None and progress.policy != policy._name:
-        progress = Progress(policy._name)
-    kind = next((each for each in BY_NUMBER.values() if each._name == progress.policy), None)
-    if kind is None:
-        return {}
-    state = dict(progress.states.get(weight, {}))
-    for name in kind._state_names if policy is not None else ():
-        if name not in state:
-            state[name] = torch.zeros_like(weight)
-    return {
-        "asp_policy": kind._number,
-        "asp_step": progress.step,
-        "asp_changed": -1.0 if mask.changed is None else float(mask.changed),
-        **{_PREFIX + name: each for name, each in state.items()},
-    }
-
-
-def _decode(fields: Fields, weight: Tensor, name: str, progress: Progress) -> Mask:
-    """Adds the parameter's part of a policy's state to `progress`."""
-    if fields.get("asp_version", VERSION) != VERSION:
-        raise ValueError(
-            f"the saved mask of {name} has format version {fields['asp_version']}, and this asp "
-            f"reads version {VERSION}. Upgrade asp."
-        )
-    pattern: Pattern
-    try:
-        kept, input_dim = fields[_MASK], range(weight.dim())[fields["asp_input_dim"]]
-        if fields["asp_m"]:
-            pattern = parse_nm(fields["asp_n"], fields["asp_m"], _ALGOS[fields["asp_algo"]])
-        else:
-            pattern = Unstructured(float(fields["asp_sparsity"]))
-        fits, target = kept.shape == weight.shape, None
-        if "asp_target_m" in fields:
-            algo = _ALGOS[fields["asp_target_algo"]]
-            target = parse_nm(fields["asp_target_n"], fields["asp_target_m"], algo)
-        if "asp_policy" in fields:
-            kind = BY_NUMBER[int(fields["asp_policy"])]
-            progress.policy, progress.step = kind._name, int(fields["asp_step"])
-            progress.states[weight] = {
-                each: _copy_like(weight, fields[_PREFIX + each], weight.dtype)
-                for each in kind._state_names
-                if fits and _PREFIX + each in fields
-            }
-        changed = float(fields.get("asp_changed", -1))
-    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        raise ValueError(
-            f"the saved mask of {name} cannot be restored ({type(error).__name__}: {error}). "
-            "The checkpoint is damaged, or belongs to another model."
-        ) from error
-    if not fits:
-        raise ValueError(
-            f"the saved mask of {name} has shape {list(kept.shape)}, but the parameter has shape "
-            f"{list(weight.shape)}. Build the optimizer with the parameters it was saved with."
-        )
-    kept = _copy_like(weight, kept, torch.bool)
-    return Mask(kept, pattern, input_dim, name, None, target, None if changed < 0 else changed)
-
-
-def _copy_like(weight: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:
-    if values.shape != weight.shape:
-        raise ValueError(f"it has shape {list(values.shape)}")
-    return torch.empty_like(weight, dtype=dtype).copy_(own_part(values, weight))

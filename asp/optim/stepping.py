@@ -1,4 +1,4 @@
-"""What a decorated optimizer's `step` does."""
+"""Replaces a decorated optimizer's `step` with one that also runs the policy and applies masks."""
 
 from __future__ import annotations
 
@@ -15,131 +15,128 @@ from asp._compat.dynamo import call_under, current_compiler
 from asp.optim import dcp
 from asp.optim.compiled import CompiledUpdate
 from asp.optim.mask_applier import MaskApplier
-from asp.optim.saved_state import SavedMasks
+from asp.optim.mask_updater import Closure
+from asp.optim.saved_state import SavedState
 
 
 class Stepper:
-    """Wraps `step`, and also hooks into it.
+    """Wraps one optimizer's `step`, and also registers step hooks on it.
 
-    The wrapper sees exactly one call a step, and serves optimizers that run no hooks. The hooks
-    serve callers that took `step` before it was wrapped, and mask before the user's hooks run.
+    Both are needed. The wrapper runs exactly once per step, and works for optimizers that never run
+    hooks. The hooks work for callers that saved a reference to `step` before it was wrapped, and
+    they mask the weights before the user's own hooks see them.
+
+    In the methods below, `compiler` is the `torch.compile` context around the call of `step`, or
+    None in eager mode. asp's bookkeeping is never traced, and `call_under` re-enters that context.
     """
 
-    def __init__(self, optimizer: Optimizer, applier: MaskApplier, saved: SavedMasks) -> None:
-        self._applier, self._saved, self._compiled = applier, saved, CompiledUpdate()
+    def __init__(self, optimizer: Optimizer, applier: MaskApplier) -> None:
+        self._applier, self._updater = applier, applier.updater
+        self._saved_state, self._compiled = SavedState(optimizer, applier), CompiledUpdate()
+        # An earlier wrapper of `step` on this instance, such as an LR scheduler's.
         self._previous: Callable[..., Any] | None = vars(optimizer).get("step")
-        self._is_masked = self._is_in_wrapper = self._is_compiled = self._is_rehearsal = False
+        # These describe the step that is under way. `_is_masked` means that the masks have been
+        # applied and no later code can have changed the weights.
+        self._is_masked = self._is_in_wrapper = self._is_compiled = self._is_dummy_step = False
         if optimizers.takes_hooks(optimizer):
-            optimizer.register_step_pre_hook(torch.compiler.disable(self._before))
-            optimizers.prepend_step_post_hook(optimizer, torch.compiler.disable(self._after))
-        # A bound method, because a scheduler made later wraps `step.__func__`.
-        optimizer.step = types.MethodType(self._wrapper(optimizer), optimizer)  # type: ignore[method-assign]
+            optimizer.register_step_pre_hook(torch.compiler.disable(self._pre_hook))
+            optimizers.prepend_step_post_hook(optimizer, torch.compiler.disable(self._post_hook))
+        # It must be a bound method, because a scheduler created later wraps `step.__func__`.
+        optimizer.step = types.MethodType(self._make_wrapper(optimizer), optimizer)  # type: ignore[method-assign]
 
-    def _wrapper(self, optimizer: Optimizer) -> Callable[..., Any]:
+    def _make_wrapper(self, optimizer: Optimizer) -> Callable[..., Any]:
         untraced = torch.compiler.disable(self._step)
 
         def step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
             return untraced(optimizer, current_compiler(), *args, **kwargs)
 
         wrapper: Any = torch.compiler.disable(step, recursive=False)
-        # GradScaler reads the signature, and a scheduler made earlier looks for its mark.
+        # GradScaler reads the signature of `step`, which `__wrapped__` provides.
         wrapper.__wrapped__, wrapper.__doc__ = type(optimizer).step, type(optimizer).step.__doc__
-        if self._is_scheduled():
+        if optimizers.is_schedulers_step(self._previous):
             optimizers.mark_as_schedulers_step(wrapper)
         return wrapper
 
     def _step(self, optimizer: Optimizer, compiler: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if dcp.is_rehearsal(optimizer):
-            return self._rehearse(optimizer, *args, **kwargs)
-        self._saved.clear_placeholders(optimizer)
+        if dcp.is_dummy_step(optimizer):
+            self._is_dummy_step = self._applier.saw_dcp_step = True
+            try:
+                return self._original_step(optimizer)(*args, **kwargs)
+            finally:
+                self._is_dummy_step = False
+        self._saved_state.clear_placeholders(optimizer)
         self._applier.check_weights(optimizer)
         args, kwargs = self._begin(optimizer, args, kwargs)
         self._is_in_wrapper, self._is_masked = True, False
         try:
             result = self._update(optimizer, compiler, *args, **kwargs)
-            self._applier.updater.end(optimizer, self._applier.bound(optimizer))
+            self._updater.end(optimizer, self._applier.masked(optimizer))
             return result
         finally:
-            self._applier.updater.abandon(self._applier.bound(optimizer))
+            self._updater.abandon(self._applier.masked(optimizer))
             if not self._is_masked:
                 self._applier.mask_weights(optimizer)
             self._is_in_wrapper = self._is_compiled = False
 
-    def _rehearse(self, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
-        self._is_rehearsal = self._applier.was_rehearsed = True
-        try:
-            return self._own_step(optimizer)(*args, **kwargs)
-        finally:
-            self._is_rehearsal = False
-
-    def _own_step(self, optimizer: Optimizer) -> Callable[..., Any]:
+    def _original_step(self, optimizer: Optimizer) -> Callable[..., Any]:
         return self._previous or types.MethodType(type(optimizer).step, optimizer)
 
     def _begin(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Start the policy's step. Return the arguments of `step`, with the closure wrapped."""
         closure = args[0] if args and callable(args[0]) else kwargs.get("closure")
-        observed = self._applier.updater.begin(optimizer, self._applier.bound(optimizer), closure)
-        if isinstance(optimizer, LBFGS) and observed is not None:
-            observed = self._with_masked_gradients(optimizer, observed)
-        if observed is closure:
+        wrapped = self._updater.begin(optimizer, self._applier.masked(optimizer), closure)
+        if isinstance(optimizer, LBFGS) and wrapped is not None:
+            wrapped = functools.partial(self._lbfgs_closure, optimizer, wrapped)
+        if wrapped is closure:
             return args, kwargs
-        return (
-            (args, {**kwargs, "closure": observed})
-            if "closure" in kwargs
-            else ((observed, *args[1:]), kwargs)
-        )
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": wrapped}
+        return (wrapped, *args[1:]), kwargs
+
+    def _lbfgs_closure(self, optimizer: Optimizer, closure: Closure) -> Any:
+        """Mask around each evaluation, since LBFGS would otherwise solve the dense problem."""
+        self._applier.mask_weights(optimizer)  # LBFGS's history may date from before the pruning.
+        loss = closure()
+        self._applier.mask_gradients(optimizer)
+        return loss
 
     def _update(self, optimizer: Optimizer, compiler: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if compiler and self._adds_nothing(optimizer) and CompiledUpdate.supports(optimizer):
+        """Update the weights, in one graph with the masks if that is possible."""
+        if compiler and self._can_bypass_previous(optimizer) and CompiledUpdate.supports(optimizer):
             optimizers.tell_scheduler_of_step(optimizer)
             update = functools.partial(self._compiled_step, compiler)
+            # `profile_hook_step` is the wrapper with which torch runs the step hooks.
             return Optimizer.profile_hook_step(update)(optimizer, *args, **kwargs)
-        return call_under(compiler, self._own_step(optimizer), *args, **kwargs)
+        return call_under(compiler, self._original_step(optimizer), *args, **kwargs)
 
-    def _compiled_step(
-        self, compiler: Any, optimizer: Optimizer, closure: Callable[[], Any] | None = None
-    ) -> Any:
+    def _can_bypass_previous(self, optimizer: Optimizer) -> bool:
+        """Return whether nothing but an LR scheduler had wrapped `step` before asp did."""
+        wraps_class_step = getattr(self._previous, "__wrapped__", None) is type(optimizer).step
+        is_scheduler = optimizers.is_schedulers_step(self._previous)
+        return self._previous is None or (is_scheduler and wraps_class_step)
+
+    def _compiled_step(self, compiler: Any, optimizer: Optimizer, closure: Any = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else call_under(compiler, closure)
-        # SRSTE needs the pruned entries' new values, and masks them itself.
-        bound = [] if self._applier.updater.holds_dense_weights else self._applier.bound(optimizer)
-        self._compiled.run(compiler, optimizer, bound)
+        # SRSTE needs the updated values of the pruned entries, and applies the masks afterwards.
+        masked = [] if self._updater.holds_dense_weights else self._applier.masked(optimizer)
+        self._compiled.run(compiler, optimizer, masked)
         self._is_compiled = self._is_masked = True
         return loss
 
-    def _with_masked_gradients(
-        self, optimizer: Optimizer, closure: Callable[[], Any]
-    ) -> Callable[[], Any]:
-        """LBFGS steps many times in one call, and would otherwise solve the dense problem."""
-
-        def masked_closure() -> Any:
-            self._applier.mask_weights(optimizer)  # its history may predate the pruning
-            loss = closure()
-            self._applier.mask_gradients(optimizer)
-            return loss
-
-        return masked_closure
-
-    def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        if self._is_in_wrapper or self._is_rehearsal:
+    def _pre_hook(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        if self._is_in_wrapper or self._is_dummy_step:
             return None
-        if not self._applier.updater.holds_dense_weights:
+        if not self._updater.holds_dense_weights:
             self._applier.check_weights(optimizer)
-        own, kwargs = self._begin(optimizer, args[1:], kwargs)
-        return (args[0], *own), kwargs
+        step_args, kwargs = self._begin(optimizer, args[1:], kwargs)  # args[0] is the optimizer.
+        return (args[0], *step_args), kwargs
 
-    def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if self._is_rehearsal:
+    def _post_hook(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self._is_dummy_step:
             return
-        self._applier.updater.end(optimizer, self._applier.bound(optimizer))
+        self._updater.end(optimizer, self._applier.masked(optimizer))
         if not self._is_compiled:
             self._applier.mask_weights(optimizer)
-            # A subclass may go on to change the weights after `super().step()`.
+            # A user's subclass may change the weights again after `super().step()`.
             self._is_masked = type(optimizer).__module__.startswith("torch.optim.")
-
-    def _adds_nothing(self, optimizer: Optimizer) -> bool:
-        """Whether the `step` that was wrapped is the class's own, or a scheduler's around that."""
-        inner = getattr(self._previous, "__wrapped__", None)
-        return self._previous is None or (self._is_scheduled() and inner is type(optimizer).step)
-
-    def _is_scheduled(self) -> bool:
-        return optimizers.is_schedulers_step(self._previous)

@@ -1,7 +1,7 @@
-"""Decorate an optimizer at its first step on a masked parameter, if the user has not.
+"""Decorates an optimizer at its first step on a masked parameter, if the user has not done so.
 
-This takes a hook on every optimizer in the process. For an optimizer without masked parameters,
-the hook is one cache look-up a step, and adds a guard but no graph break to a compiled step.
+This needs a hook on every optimizer in the process. For an optimizer without masked parameters,
+the hook costs one cache look-up per step. It adds a guard but no graph break to a compiled step.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from asp.optim.mask_applier import bypassed_masks, parameters_of
 from asp.optim.saved_state import has_loaded_masks
 from asp.state import model_state
 
-# The situation in which each optimizer was last found to have no masks.
+# For each optimizer without masks, the cache key under which that was last checked.
 _unmasked: weakref.WeakKeyDictionary[Optimizer, Hashable] = weakref.WeakKeyDictionary()
 
 
@@ -32,19 +32,22 @@ def install_hook() -> None:
 
 
 def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    # While Dynamo traces, `guarded_call` turns the answer into a constant with a guard, so that
+    # the graph breaks only if the optimizer does need decorating.
     if not torch.compiler.is_dynamo_compiling() or guarded_call(_needs_decorating, optimizer):
         _decorate_if_needed(optimizer)
 
 
 @never_traced
 def _decorate_if_needed(optimizer: Optimizer) -> None:
-    if not _needs_decorating(optimizer) or dcp.is_rehearsal(optimizer):
+    if not _needs_decorating(optimizer) or dcp.is_dummy_step(optimizer):
         return
-    # A wrapper such as ZeroRedundancyOptimizer masks for the optimizer inside it. The inner one
-    # must not mask too: it may hold other parameters on each rank, or run under SRSTE.
-    own = set(map(id, parameters_of(optimizer)))
+    # A decorated wrapper such as ZeroRedundancyOptimizer already applies the masks. The optimizer
+    # inside it must not apply them too, because it may hold different parameters on each rank, and
+    # because SRSTE needs the updated values of the pruned entries.
+    ids = set(map(id, parameters_of(optimizer)))
     for outer in filter(is_decorated, stepping_optimizers()):
-        if own.issubset(map(id, parameters_of(outer))):
+        if ids.issubset(map(id, parameters_of(outer))):
             return
     # torch runs the optimizer's own hooks after the global ones, so this step is masked too.
     decorate(optimizer)
@@ -54,9 +57,9 @@ def _needs_decorating(optimizer: Optimizer) -> bool:
     if is_decorated(optimizer):
         return False
     parameters = parameters_of(optimizer)
-    # `load_state_dict` replaces `optimizer.state`.
-    situation = (model_state.generation(), id(optimizer.state), *map(id, parameters))
-    if _unmasked.get(optimizer) == situation:
+    # `load_state_dict` replaces `optimizer.state`, so its id shows whether masks may have loaded.
+    cache_key = (model_state.generation(), id(optimizer.state), *map(id, parameters))
+    if _unmasked.get(optimizer) == cache_key:
         return False
     if (
         not model_state.masked_parameters().keys().isdisjoint(map(id, parameters))
@@ -64,5 +67,5 @@ def _needs_decorating(optimizer: Optimizer) -> bool:
         or bypassed_masks(parameters)
     ):
         return True
-    _unmasked[optimizer] = situation
+    _unmasked[optimizer] = cache_key
     return False

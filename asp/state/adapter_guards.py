@@ -1,6 +1,9 @@
-"""Make PEFT raise before it adds a dense update to a masked weight.
+"""Makes PEFT raise an error before it adds a dense update to a masked weight.
 
-Masking the update instead would change the outputs that the adapter was trained to give.
+Merging an ordinary LoRA adapter would fill in the pruned entries. Masking the update during the
+merge is no solution, because that would change the outputs of the trained model.
+
+The wrappers below get `call`, which runs PEFT's original method, and that method's `arguments`.
 """
 
 from __future__ import annotations
@@ -16,14 +19,15 @@ from asp._compat import peft_hooks
 from asp.state import model_state
 from asp.state.weights import Weight, named_modules
 
-# Merging these multiplies the weight, or changes only the bias.
-_KEEP_ZEROS = {"IA3Layer", "HiraLayer", "BeftLayer"}
-# These ways to initialize LoRA subtract the new adapter from the base weight.
+# Merging one of these PEFT layers scales the weight or changes only the bias, so zeros stay zero.
+_ZERO_PRESERVING_LAYERS = {"IA3Layer", "HiraLayer", "BeftLayer"}
+# These values of `init_lora_weights` subtract the new adapter from the base weight.
 _REWRITING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
 
 @functools.cache
 def guard_peft() -> None:
+    """Wrap the PEFT methods that write to base weights. PEFT must be imported already."""
     tuner, layer = peft_hooks.tuner_class(), peft_hooks.tuner_layer_class()
     peft_hooks.wrap_method(tuner, "inject_adapter", _inject)
     for name in ("merge_adapter", "merge_and_unload"):
@@ -34,7 +38,10 @@ def guard_peft() -> None:
 
 
 def dense_adapter(model: nn.Module, adapters: Iterable[str] | None = None) -> str | None:
-    """The name of a layer whose zeros would be filled by merging `adapters`, or the active ones."""
+    """Return the name of a layer whose zeros would be filled by merging `adapters`, if any.
+
+    By default this checks the active adapters.
+    """
     for name, layer in named_modules(model):
         if hasattr(type(layer), "get_base_layer") and _fills_zeros(layer, adapters):
             return name
@@ -42,9 +49,10 @@ def dense_adapter(model: nn.Module, adapters: Iterable[str] | None = None) -> st
 
 
 def _fills_zeros(layer: Any, adapters: Iterable[str] | None) -> bool:
-    if _KEEP_ZEROS & {cls.__name__ for cls in type(layer).__mro__}:
+    """Return whether merging `adapters` into this PEFT layer would fill in pruned entries."""
+    if _ZERO_PRESERVING_LAYERS & {cls.__name__ for cls in type(layer).__mro__}:
         return False
-    target = getattr(layer, "parameter_name", None)  # of an adapter on one stack of experts
+    target = getattr(layer, "parameter_name", None)  # Set if it adapts one stacked MoE weight.
     weights = _pruned_weights(layer.get_base_layer())
     if not any(target in (None, weight.name) for weight in weights):
         return False
@@ -62,31 +70,34 @@ def _pruned_weights(model: nn.Module) -> list[Weight]:
 
 
 def _merge_model(call: Callable[[], Any], tuner: Any, arguments: dict[str, Any]) -> Any:
-    """Check every layer first, so that a refusal leaves none of them merged."""
+    """Check every layer first, so that an error leaves the whole model unmerged."""
     if (name := dense_adapter(tuner.model, arguments.get("adapter_names"))) is not None:
-        raise _refusal(repr(name))
+        raise _merge_error(repr(name))
     return call()
 
 
 def _merge_layer(call: Callable[[], Any], layer: Any, arguments: dict[str, Any]) -> Any:
-    # An adapter on torch's attention, and on its out_proj, merges and unmerges in every call.
+    # PEFT runs an adapter on nn.MultiheadAttention or its out_proj by merging and unmerging it in
+    # every forward pass. That leaves the weight as it was, so it is allowed.
     is_temporary = isinstance(
         layer.get_base_layer(), (nn.MultiheadAttention, NonDynamicallyQuantizableLinear)
     )
     if not is_temporary and _fills_zeros(layer, arguments.get("adapter_names")):
-        raise _refusal(f"a {type(layer.get_base_layer()).__name__}")
+        raise _merge_error(f"a {type(layer.get_base_layer()).__name__}")
     return call()
 
 
-def _refusal(layer: str) -> ValueError:
+def _merge_error(layer: str) -> ValueError:
     return ValueError(
         f"the adapter of {layer} is dense, so merging it would fill the zeros of the pruned "
         "weight. Leave it unmerged, or call asp.remove_masks(model) to merge it into dense "
-        "weights. A LoRA adapter that is trained after asp.hf.mask_lora(model) merges sparse."
+        "weights. To get a LoRA adapter that keeps the zeros when merged, call "
+        "asp.hf.mask_lora(model) before training it."
     )
 
 
 def _inject(call: Callable[[], Any], tuner: Any, arguments: dict[str, Any]) -> Any:
+    """Reject a LoRA initialization that would rewrite a pruned base weight."""
     config = tuner.peft_config[arguments["adapter_name"]]
     method = str(getattr(config, "init_lora_weights", "")).lower()
     if method.startswith(_REWRITING_INITS):

@@ -1,8 +1,9 @@
-"""Whether code outside torch may hold a weight's memory, and so write to it unseen.
+"""Decides whether code outside torch may share a weight's memory, and so write to it unnoticed.
 
-A DLPack capsule keeps a C++ reference to the tensor that it was made from, and leaves no other
-trace. So a weight counts as exported unless each reference to its storage is accounted for: by a
-tensor that only Python holds, as in a `state_dict`, or by an autograd graph.
+A weight is "exported" if NumPy or a DLPack consumer has its memory. A DLPack capsule leaves no
+trace except a C++ reference to the tensor that it was made from. So a weight counts as exported
+unless every reference to its storage has a harmless explanation: a tensor that only Python holds,
+as in a `state_dict`, or an autograd graph. An "alias" is another tensor with the same storage.
 """
 
 from __future__ import annotations
@@ -11,7 +12,6 @@ import collections
 import gc
 import weakref
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,41 +19,45 @@ from torch import Tensor, nn
 from asp._compat.tensors import alias_count, base_of, has_aliases, native_references
 from asp._native import has_memory
 
-_MOST_SEARCHES = 8  # for one storage, because a search visits every Python object
+# The limit for one storage. A search for aliases is slow, because it visits every Python object.
+_MAX_SEARCHES = 8
 
 
 @dataclass
 class _Aliases:
-    """The Python tensors that used one storage at the last search."""
+    """The Python tensors that shared one storage at the time of the last search."""
 
     searches: int = 0
-    other_parameters: int = 0  # only counted: `swap_tensors` refuses weakly referenced tensors
+    # Parameters are only counted, because `swap_tensors` rejects weakly referenced tensors.
+    other_parameters: int = 0
     tensors: list[weakref.ref[Tensor]] = field(default_factory=list)
 
 
 def may_be_exported(weight: Tensor) -> bool:
+    """Return False only if it is certain that no code outside torch has the weight's memory."""
     storage = weight.untyped_storage()
-    # `numpy()` pins a storage's size, and its array holds a tensor from Python.
+    # `numpy()` makes the storage non-resizable for good, and its array holds an alias.
     if not storage.resizable() and has_aliases(weight):
         return True
     if not isinstance(weight, nn.Parameter):
-        return False  # a shard, which FSDP has views of and which never gets a packed copy
+        return False  # This is an FSDP shard. Its aliases are FSDP's views, and it is never packed.
     if _is_accounted_for(weight):
         return False
     aliases = _aliases_of(storage)
-    if has_aliases(weight) and aliases.searches < _MOST_SEARCHES:
+    if has_aliases(weight) and aliases.searches < _MAX_SEARCHES:
         searches = aliases.searches
         _search()
-        aliases.searches = searches + 1
+        aliases.searches = searches + 1  # Count the search even if it missed this storage.
     return not _is_accounted_for(weight)
 
 
 def renew_searches(weight: Tensor) -> None:
-    """For a weight that is about to be compiled, as training may have used its searches up."""
+    """Reset the weight's search limit before it is compiled, since training may have reached it."""
     _aliases_of(weight.untyped_storage()).searches = 0
 
 
 def _is_accounted_for(weight: Tensor) -> bool:
+    """Return whether known Python tensors and autograd explain all uses of the weight's storage."""
     unknown, references = alias_count(weight), native_references(weight)
     if unknown:
         aliases = _aliases_of(weight.untyped_storage())
@@ -64,6 +68,7 @@ def _is_accounted_for(weight: Tensor) -> bool:
         ]
         bases = [base for base in map(base_of, tensors) if base is not None]
         views_of_weight = sum(base is weight for base in bases)
+        # Each view refers to its base from C++. Any further reference to an alias may be a capsule.
         if sum(map(native_references, tensors)) > len(bases) - views_of_weight:
             return False
         unknown -= len(tensors) + aliases.other_parameters
@@ -71,29 +76,29 @@ def _is_accounted_for(weight: Tensor) -> bool:
     if not weight.requires_grad:
         return unknown == references == 0
     if unknown == 0 and torch.distributed.is_available() and torch.distributed.is_initialized():
-        return True  # DistributedDataParallel refers to each parameter that it trains
-    # A graph saves a view of the weight, which refers to the weight. `from_dlpack` refuses views
-    # that require a gradient.
+        return True  # DistributedDataParallel has C++ references to the parameters that it trains.
+    # A view that autograd has saved counts as one alias and one reference. Such a view cannot have
+    # been exported, because DLPack rejects tensors that require a gradient.
     return unknown == references
 
 
 def _search() -> None:
-    """For every parameter at once, since a `state_dict` has an alias of each."""
+    """Record the aliases of all parameters in one pass, since a `state_dict` aliases them all."""
     by_storage: dict[int, list[Tensor]] = collections.defaultdict(list)
     for tensor in gc.get_objects():
         if type(tensor) in (Tensor, nn.Parameter) and has_memory(tensor):
             try:
                 by_storage[id(tensor.untyped_storage())].append(tensor)
             except (NotImplementedError, RuntimeError):
-                continue  # a nested or `torch.func` tensor has no storage
+                continue  # A nested tensor or a `torch.func` tensor has no storage.
     for tensors in by_storage.values():
         parameters = sum(type(tensor) is nn.Parameter for tensor in tensors)
         if parameters and has_aliases(tensors[0]):
             aliases = _aliases_of(tensors[0].untyped_storage())
             aliases.searches += 1
             aliases.other_parameters = parameters - 1
-            aliases.tensors = [weakref.ref(each) for each in tensors if type(each) is Tensor]
+            aliases.tensors = [weakref.ref(alias) for alias in tensors if type(alias) is Tensor]
 
 
-def _aliases_of(storage: Any) -> _Aliases:
+def _aliases_of(storage: torch.UntypedStorage) -> _Aliases:
     return vars(storage).setdefault("asp_aliases", _Aliases())  # type: ignore[no-any-return]

@@ -1,4 +1,7 @@
-"""Which parameters need the gradient of their pruned entries, because a policy reads it."""
+"""Tells the compiler which parameters need a dense gradient, because a policy reads it.
+
+RigL and SRSTE use the gradients of pruned entries, so `sparse_weight_grad=True` must not skip them.
+"""
 
 from __future__ import annotations
 
@@ -10,21 +13,22 @@ from torch.optim import Optimizer
 
 from asp.state import model_state
 
-# For each decorated optimizer, oldest first: the name of its policy while that has such a need.
-_readers: weakref.WeakKeyDictionary[Optimizer, Callable[[], str | None]] = (
-    weakref.WeakKeyDictionary()
-)
+# Returns the name of an optimizer's policy while that policy needs dense gradients, or else None.
+PolicyQuery = Callable[[], str | None]
+_queries: weakref.WeakKeyDictionary[Optimizer, PolicyQuery] = weakref.WeakKeyDictionary()
 
 
-def register(optimizer: Optimizer, name: Callable[[], str | None]) -> None:
-    _readers.pop(optimizer, None)
-    _readers[optimizer] = name
+def register(optimizer: Optimizer, query: PolicyQuery) -> None:
+    """Add a decorated optimizer, or make it the most recent one."""
+    _queries.pop(optimizer, None)
+    _queries[optimizer] = query
     model_state.note_change()
 
 
 def reader_of(parameter: Tensor) -> str | None:
-    """The newest optimizer speaks, since one that was replaced may not be collected yet."""
-    for optimizer, name in reversed(list(_readers.items())):
-        if any(each is parameter for group in optimizer.param_groups for each in group["params"]):
-            return name()
+    """Return the name of the policy that needs the parameter's dense gradient, if there is one."""
+    # The most recent optimizer decides, since one that it replaced may not be collected yet.
+    for optimizer, query in reversed(list(_queries.items())):
+        if any(held is parameter for group in optimizer.param_groups for held in group["params"]):
+            return query()
     return None

@@ -1,10 +1,12 @@
-"""The objects that hold a parameter, for a caller that has nothing but the parameter.
+"""Finds the module, DDP wrapper or optimizer of a parameter, by asking the garbage collector.
 
-torch keeps no way back from a parameter to its module, its DDP wrapper or its optimizer, so this
-asks the garbage collector. Watching for them instead would take hooks on every module and optimizer
-in the process, and would still miss those made before asp was loaded. A miss is silent: replicas
-drift apart, or Adam's moments meet the wrong weights. So it is kept to three one-off events:
-masks restored into a model that was never pruned, a distributed job's first step, and permuting.
+torch keeps no reference from a parameter back to the objects that hold it. Tracking those objects
+as they are created would need hooks on every module and optimizer in the process, and would still
+miss the ones created before asp was imported. A miss would be silent: replicas would drift apart,
+or Adam's moments would belong to the wrong weights.
+
+The search is slow, so only one-off events use it: restoring masks into a model that was never
+pruned, the first step of a distributed job, and permuting channels.
 """
 
 from __future__ import annotations
@@ -13,11 +15,12 @@ import gc
 import weakref
 from typing import TypeVar
 
-Holder = TypeVar("Holder")
+Instance = TypeVar("Instance")
 
 
-def live_instances(kind: type[Holder]) -> list[Holder]:
-    found = [weakref.ref(each) for each in gc.get_objects() if issubclass(type(each), kind)]
-    if found:
-        gc.collect()  # one that was discarded has no say, and may linger on some ranks only
-    return [each for each in (ref() for ref in found) if each is not None]
+def live_instances(cls: type[Instance]) -> list[Instance]:
+    """Return every reachable instance of `cls` in the process."""
+    references = [weakref.ref(item) for item in gc.get_objects() if issubclass(type(item), cls)]
+    if references:
+        gc.collect()  # A discarded instance may linger on some ranks only, and must not count.
+    return [instance for reference in references if (instance := reference()) is not None]

@@ -1,4 +1,8 @@
-"""One weight's mask, and how it follows weights that were replaced under it."""
+"""The mask of one weight, and how it adapts when other values are loaded into that weight.
+
+A method marked "collective" communicates between ranks if the weight is sharded, so every rank
+must call it.
+"""
 
 from __future__ import annotations
 
@@ -20,38 +24,44 @@ from asp.masks.matrix import row_chunks
 from asp.masks.pattern import NM, Pattern, Unstructured
 from asp.state.versions import version_of
 
-# The share of kept or of pruned entries that must differ before weights count as other weights.
-_REAL_SHARE = 0.05
-# Dead units leave some zeros in weights that trained without their mask, but not this many.
-_CLEARLY_SPARSE = 0.3
+# A weight counts as replaced once this fraction of its kept (or pruned) entries contradicts the
+# mask. Fewer can happen by chance.
+_MIN_CHANGED_FRACTION = 0.05
+# A weight that was trained without its mask has some zeros from dead units, but fewer than this.
+_MIN_DELIBERATE_SPARSITY = 0.3
 
 
 @pinned
 @dataclass(eq=False)
 class Mask:
-    """Pickled models name this class and its fields, so they must stay loadable."""
+    """Records which entries of one weight are kept, and the sparsity pattern that they form.
 
-    kept: Tensor  # boolean, in the weight's shape, and sharded as it is
+    Pickled models name this class and its fields, so they must stay loadable.
+    """
+
+    kept: Tensor  # Boolean, with the weight's shape and sharding.
     pattern: Pattern
-    input_dim: int
-    name: str  # for messages
-    agreed: Hashable = field(default=None, repr=False)  # the weight's version when it last fitted
-    target: NM | None = None  # that `prepare` set, for a policy to reach
-    changed: Tensor | float | None = None  # the share of entries that the last update flipped
+    input_dim: int  # The dimension of the weight that its matmul sums over.
+    name: str  # The weight's name, for messages.
+    # The result of `version_of(weight)` when the weight was last known to match this mask.
+    agreed: Hashable = field(default=None, repr=False)
+    target: NM | None = None  # The pattern that `asp.prepare` set for a policy to reach.
+    changed: Tensor | float | None = None  # The fraction of entries that a policy last flipped.
 
     @property
     def is_dense(self) -> bool:
+        """Return whether the mask prunes nothing, as after `asp.prepare`."""
         return self.pattern == Unstructured(0.0)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "agreed": None}
+        return {**vars(self), "agreed": None}  # A version says nothing about a copy of the weight.
 
-    def take_over(self, other: Mask) -> None:
-        """In place, since modules and optimizers hold this object."""
+    def copy_from(self, other: Mask) -> None:
+        """Take the contents of `other` in place, since modules and optimizers hold this object."""
         vars(self).update(vars(other), name=self.name, agreed=None)
 
     def kept_like(self, weight: Tensor) -> Tensor:
-        """`kept`, having followed the weight to its device, memory format and shards."""
+        """Move `kept` to the weight's device, memory format and sharding, and return it."""
         if self.kept.shape != weight.shape:
             raise RuntimeError(
                 f"{self.name!r} now has shape {list(weight.shape)}, but its mask has shape "
@@ -60,82 +70,80 @@ class Mask:
         if is_sharded(weight) or is_sharded(self.kept):
             with torch.inference_mode(False):
                 self.kept = own_part(self.kept, weight)
-        kept, part = local(self.kept), local(weight)
-        if kept.device != part.device or (kept.stride() != part.stride() and part.numel()):
+        kept, shard = local(self.kept), local(weight)
+        if kept.device != shard.device or (kept.stride() != shard.stride() and shard.numel()):
             with torch.inference_mode(False):
                 self.kept = torch.empty_like(weight, dtype=torch.bool)
                 local(self.kept).copy_(kept)
         return self.kept
 
     def kept_with_strides(self, weight: Tensor) -> Tensor:
-        """`kept_like`, with gaps where the weight has some."""
+        """Return `kept` with exactly the weight's strides, even if the weight is a slice."""
         kept = self.kept_like(weight)
         if kept.stride() == weight.stride():
             return kept
         return kept.new_empty_strided(weight.shape, weight.stride()).copy_(kept)
 
     def gathered(self, weight: Tensor) -> tuple[Tensor, Mask]:
-        """The whole weight, and a copy of the mask that looks at every entry of it. Collective."""
-        twin, values = copy.copy(self), whole(weight)
+        """Return the unsharded weight, and an unsharded copy of this mask. Collective."""
+        full_mask, values = copy.copy(self), whole(weight)
         if is_sharded(weight) and self.kept.shape == weight.shape:
-            twin.kept = whole(self.kept_like(weight))
-            # Ranks that pruned different weights before sharding each kept a part of their own.
-            if not holds(twin.kept, self.pattern, self.input_dim):
-                twin.kept = choose_mask(values, self.pattern, self.input_dim)
-        return values, twin
+            full_mask.kept = whole(self.kept_like(weight))
+            # If the ranks pruned different values before sharding, their shards come from
+            # different masks, and together they may break the pattern.
+            if not holds(full_mask.kept, self.pattern, self.input_dim):
+                full_mask.kept = choose_mask(values, self.pattern, self.input_dim)
+        return values, full_mask
 
     def covers(self, weight: Tensor) -> bool:
-        """Whether all of the weight's non-zeros are kept. Collective."""
-        chunks = (row_chunks(local(each).detach(), 1) for each in (weight, self.kept_like(weight)))
-        strays = any((part.bool() & ~kept).any() for part, kept in zip(*chunks, strict=True))
-        return not on_any_rank([strays], [weight])[0]
+        """Return whether the weight is zero at every pruned entry. Collective."""
+        value_chunks = row_chunks(local(weight).detach(), 1)
+        kept_chunks = row_chunks(local(self.kept_like(weight)), 1)
+        pairs = zip(value_chunks, kept_chunks, strict=True)
+        is_violated = any((values.bool() & ~kept).any() for values, kept in pairs)
+        return not on_any_rank([is_violated], [weight])[0]
 
     def follow(self, weight: Tensor) -> bool:
-        """Become the mask of `weight` if that holds other sparse weights by now.
+        """Update the mask if other sparse values were loaded into `weight`. Collective.
 
-        Returns false if the weight has lost its pattern, so that masking will change it.
-        Collective.
+        Returns:
+            True if the mask now matches the weight. False if the weight has lost its pattern, in
+            which case the mask is unchanged and applying it would change the weight.
         """
         if is_sharded(weight):
-            return self._follow_shards(weight)
+            values, full_mask = self.gathered(weight)
+            matches = full_mask.follow(values)
+            with torch.inference_mode(False):
+                self.kept, self.pattern = own_part(full_mask.kept, weight), full_mask.pattern
+            return matches
         if not self.covers(weight):
-            pattern = self._pattern_of_replacement(weight.detach())
-            if pattern is None:
+            if (pattern := self._pattern_of_loaded_values(weight.detach())) is None:
                 return False
-            self.warn_if_other(pattern)
+            self._warn_if_pattern_differs(pattern)
             with torch.inference_mode(False):
                 self.kept, self.pattern = weight.detach().bool(), pattern
         return True
 
-    def warn_if_other(self, pattern: Pattern) -> None:
-        """Of weights that are being loaded."""
-        if _with_axes(pattern) != _with_axes(self.pattern):
-            warnings.warn(
-                f"{self.name!r} was pruned {_with_axes(self.pattern)}, but the weights loaded into "
-                f"it are {_with_axes(pattern)}. asp keeps their zeros from here on.",
-                stacklevel=3,
-            )
+    def follow_writes(self, weight: Tensor) -> bool:
+        """Call `follow`, unless the weight is unchanged since it last matched this mask."""
+        version = version_of(weight)
+        matches = version == self.agreed or self.follow(weight)
+        self.agreed = version if matches else None
+        return matches
 
     def warn_if_flattened(self, pattern: Pattern | None) -> None:
-        """Before another mask takes its place."""
+        """Warn if this is a 2D mask that is about to be replaced by a different `pattern`."""
         if pattern is not None and isinstance(self.pattern, NM) and self.pattern.is_2d:
-            self.warn_if_other(pattern)
-
-    def follow_writes(self, weight: Tensor) -> bool:
-        """`follow`, if the weight has been written to since it last fitted."""
-        version = version_of(weight)
-        fits = version == self.agreed or self.follow(weight)
-        self.agreed = version if fits else None
-        return fits
+            self._warn_if_pattern_differs(pattern)
 
     def warn_if_lost(self, weight: Tensor, consequence: str) -> bool:
-        """Whether the weight has lost its pattern, as after loading dense weights."""
-        is_lost = not self.follow(weight)
-        if is_lost:
+        """Call `follow`. If the weight has lost its pattern, warn and return True."""
+        if is_lost := not self.follow(weight):
             self.warn_lost(consequence)
         return is_lost
 
     def warn_lost(self, consequence: str) -> None:
+        """Warn that the weight has lost its pattern, with a `consequence` like "runs dense"."""
         warnings.warn(
             f"{self.name!r} has lost its {self.pattern} pattern, so it {consequence}. Call "
             "asp.apply_masks(model) to zero the pruned entries again.",
@@ -143,14 +151,14 @@ class Mask:
         )
 
     def apply(self, weight: Tensor) -> None:
-        """`zero_pruned`, for an optimizer: from here on, writes to the weight are watched for."""
+        """Zero the pruned entries, and record the weight's version so that later writes show."""
         self.zero_pruned(weight)
         self.agreed = version_of(weight)
 
     def zero_pruned(self, weight: Tensor) -> None:
-        """Set the pruned entries to +0.0, whatever they held."""
+        """Set the pruned entries to +0.0, even if they hold NaN or infinity."""
         kept, weight = local(self.kept_like(weight)), local(weight)
-        if _native.extension and _native.is_plain_cpu(weight) and _is_one_run(weight, kept):
+        if _native.extension and _native.is_plain_cpu(weight) and _suits_kernel(weight, kept):
             _native.extension.apply_mask(
                 weight.data_ptr(),
                 kept.data_ptr(),
@@ -163,15 +171,19 @@ class Mask:
             with torch.inference_mode(weight.is_inference()), torch.no_grad():
                 weight.masked_fill_(~kept, 0)
 
-    def _follow_shards(self, weight: Tensor) -> bool:
-        values, twin = self.gathered(weight)
-        fits = twin.follow(values)
-        with torch.inference_mode(False):
-            self.kept, self.pattern = own_part(twin.kept, weight), twin.pattern
-        return fits
+    def _warn_if_pattern_differs(self, pattern: Pattern) -> None:
+        if _describe(pattern) != _describe(self.pattern):
+            warnings.warn(
+                f"{self.name!r} was pruned {_describe(self.pattern)}, but the weights loaded into "
+                f"it are {_describe(pattern)}. asp keeps their zeros as the new mask.",
+                stacklevel=3,
+            )
 
-    def _pattern_of_replacement(self, weight: Tensor) -> Pattern | None:
-        """None for weights that are dense, or that only drifted off this mask."""
+    def _pattern_of_loaded_values(self, weight: Tensor) -> Pattern | None:
+        """Return the pattern of a weight that no longer matches this mask.
+
+        The result is None if the weight is dense, or was only trained without the mask.
+        """
         if isinstance(self.pattern, NM):
             for pattern in (self.pattern, NM(self.pattern.n, self.pattern.m)):
                 if holds(weight, pattern, self.input_dim):
@@ -180,23 +192,23 @@ class Mask:
         if not isinstance(inferred, Unstructured):
             return inferred
 
-        occupied, kept_share = weight.bool(), calculate_density(self.kept)
-        if calculate_density(self.kept & ~occupied) >= _REAL_SHARE * kept_share:
-            return inferred  # training never zeroes kept entries in numbers
-        regrown = calculate_density(occupied & ~self.kept) >= _REAL_SHARE * (1 - kept_share)
-        if isinstance(self.pattern, Unstructured) and regrown:
+        nonzero, density = weight.bool(), calculate_density(self.kept)
+        if calculate_density(self.kept & ~nonzero) >= _MIN_CHANGED_FRACTION * density:
+            return inferred  # Training never turns this many kept entries into exact zeros.
+        has_grown = calculate_density(nonzero & ~self.kept) >= _MIN_CHANGED_FRACTION * (1 - density)
+        if isinstance(self.pattern, Unstructured) and has_grown:
             # An earlier checkpoint of a gradual pruning run keeps a superset of the entries.
-            return inferred if inferred.sparsity >= _CLEARLY_SPARSE else None
+            return inferred if inferred.sparsity >= _MIN_DELIBERATE_SPARSITY else None
         return None
 
 
-def _with_axes(pattern: Pattern) -> str:
+def _describe(pattern: Pattern) -> str:
     return f"{pattern} 2D" if isinstance(pattern, NM) and pattern.is_2d else str(pattern)
 
 
-def _is_one_run(weight: Tensor, kept: Tensor) -> bool:
-    """Whether both fill their memory without gaps, in the same order, with words of 2-8 bytes."""
-    # `kept` is always laid out without gaps, so equal strides say the same of the weight.
+def _suits_kernel(weight: Tensor, kept: Tensor) -> bool:
+    """Return whether the C++ kernel can treat both tensors as flat arrays in the same order."""
+    # `kept` never has gaps in memory, so a weight with the same strides has none either.
     return (
         weight.stride() == kept.stride()
         and weight.element_size() in (2, 4, 8)

@@ -1,8 +1,9 @@
-"""The state that asp keeps on a model, and the weak index that finds it from a parameter.
+"""Stores masks on a model, and finds them again from a module or from a bare parameter.
 
-It lives in a plain attribute of each module. Buffers would break `AveragedModel` and become
-export constants, and `deepcopy` drops the attributes of a `Parameter`. No weak reference leads to a
-masked parameter, as `torch.utils.swap_tensors` refuses those.
+Each module with state has an `ASPHelper` in a plain attribute. Buffers would break `AveragedModel`
+and become constants in an export, and `deepcopy` drops the attributes of a `Parameter`. An
+optimizer knows only parameters, so all helpers are also listed in a process-wide weak set. No weak
+reference points to a module's masked parameter, because `torch.utils.swap_tensors` rejects those.
 """
 
 from __future__ import annotations
@@ -32,18 +33,21 @@ _ATTRIBUTE = "_asp"
 @pinned
 @dataclass(frozen=True)
 class Finding:
-    """What the search for layers concluded about one weight."""
+    """What pruning concluded about one weight. `asp.summary` shows it.
 
-    input_dim: int
-    found_by: str
-    skipped: str | None = None
-    fallback: str | None = None
-    choice: str | None = None  # pickles from before this field lack it
+    Pickled models name this class and its fields, so they must stay loadable.
+    """
+
+    input_dim: int  # The dimension of the weight that its matmul sums over.
+    found_by: str  # "registry", "graph" or "mask".
+    skipped: str | None = None  # Why the weight was left dense.
+    fallback: str | None = None  # Why it was pruned by magnitude, not by the calibrated method.
+    choice: str | None = None  # Why `max_divergence` chose its pattern. Old pickles lack it.
 
 
 @pinned
 class ASPHelper:
-    """One module's state: its own weights' masks and findings, and the exclusions set on it.
+    """One module's state: the masks and findings of its own weights, and its exclusions.
 
     Pickled models name this class and its fields, so they must stay loadable.
     """
@@ -55,72 +59,81 @@ class ASPHelper:
         return {**vars(self), "module": self.module()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Weak, so that a deleted model is freed at once and not by the cycle collector.
+        # The reference is weak, so that a deleted model is freed without the cycle collector.
         owner = state["module"]
         self.module: weakref.ref[nn.Module] = weakref.ref(nn.Module() if owner is None else owner)
-        self.masks: dict[str, Mask] = state["masks"]
-        self.findings: dict[str, Finding] = state["findings"]
+        self.masks: dict[str, Mask] = state["masks"]  # By the parameter's attribute name.
+        self.findings: dict[str, Finding] = state["findings"]  # By attribute name too.
+        # The names, globs and types that the user passed to `set_excluded_layers`.
         self.exclusions: list[str | type[nn.Module]] = state["exclusions"]
-        # From a checkpoint: the exact name of a submodule or parameter, and why it is excluded.
+        # Exclusions from a checkpoint: maps a submodule's or parameter's exact name to the reason.
         self.loaded_exclusions: dict[str, str] = state.get("loaded_exclusions", {})
         _helpers.add(self)
         _install_hooks()
-        weakref.finalize(self, note_change)  # other parameters may take over the freed ids
+        # Caches go by `id`, and new parameters may reuse the ids of this module's freed ones.
+        weakref.finalize(self, note_change)
         note_change()
 
 
 _helpers: weakref.WeakSet[ASPHelper] = weakref.WeakSet()
-# Masks that an optimizer restored for parameters that it found in no module.
-_unplaced = WeakIdKeyDictionary()
+# Maps a parameter to the mask that an optimizer restored for it, if no module held the parameter.
+_unattached_masks = WeakIdKeyDictionary()
+# Maps a parameter that has left its model to the name of the call that replaced it.
 _replaced = WeakIdKeyDictionary()
-_handed_over: weakref.WeakSet[Mask] = weakref.WeakSet()  # a module outside the model may have them
+# The masks that `_MaskPropagator` gave to another module, which may be outside the model.
+_propagated_masks: weakref.WeakSet[Mask] = weakref.WeakSet()
 _generation = 0
 
 
 def _install_hooks() -> None:
-    """The process-wide hooks that keep masks. docs/development.md lists them."""
-    _watch_registrations()
-    # By name, because these modules import this one, and unpickling a model imports only this one.
+    """Install the process-wide hooks that preserve masks. docs/development.md lists them."""
+    _watch_parameter_registrations()
+    # These modules import this one, so they cannot be imported at the top. Nobody else may have
+    # imported them: unpickling a model imports only this module.
     importlib.import_module("asp.optim.undecorated").install_hook()
     when_peft_is_used(importlib.import_module("asp.state.adapter_guards").guard_peft)
 
 
 @functools.cache
-def _watch_registrations() -> None:
-    nn.modules.module.register_module_parameter_registration_hook(_Handover())
+def _watch_parameter_registrations() -> None:
+    nn.modules.module.register_module_parameter_registration_hook(_MaskPropagator())
 
 
-class _Handover:
-    """Gives a parameter's mask to a module that takes it over, as a swapping tool's does."""
+class _MaskPropagator:
+    """A hook that gives a mask to any module that registers an already masked parameter.
+
+    Tools that swap layers do that, with `new_layer.weight = old_layer.weight`.
+    """
 
     def __init__(self) -> None:
-        self._places: dict[int, tuple[weakref.ref[nn.Module], str]] = {}  # by the parameter's id
+        # Maps the id of each masked parameter to a module and an attribute that held it.
+        self._owners: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
         self._generation = -1
 
     def __call__(self, module: nn.Module, attribute: str, parameter: Tensor) -> None:
-        if is_building_graph():  # a graph that holds a helper has no key in torch's compile cache
+        if is_building_graph():  # torch's compile cache cannot hash a graph that holds a helper.
             return
         if self._generation != _generation:
-            self._places = {
-                id(parameters_in(holder).get(name)): (helper.module, name)
-                for holder, helper in live_helpers()
+            self._owners = {
+                id(parameters_in(owner).get(name)): (helper.module, name)
+                for owner, helper in live_helpers()
                 for name in helper.masks
             }
         if _mask_at(module, attribute) is None and (mask := self._mask_of(parameter)) is not None:
             helper_of(module).masks[attribute] = mask
-            _handed_over.add(mask)
+            _propagated_masks.add(mask)
             note_change()
         if _mask_at(module, attribute) is not None:
-            self._places[id(parameter)] = weakref.ref(module), attribute
+            self._owners[id(parameter)] = weakref.ref(module), attribute
         self._generation = _generation
 
     def _mask_of(self, parameter: Tensor) -> Mask | None:
-        if id(parameter) not in self._places:
+        if id(parameter) not in self._owners:
             return None
-        reference, name = self._places[id(parameter)]
-        if (holder := reference()) is None or parameters_in(holder).get(name) is not parameter:
+        reference, name = self._owners[id(parameter)]
+        if (owner := reference()) is None or parameters_in(owner).get(name) is not parameter:
             return None
-        return _mask_at(holder, name)
+        return _mask_at(owner, name)
 
 
 def _mask_at(module: nn.Module, attribute: str) -> Mask | None:
@@ -129,48 +142,53 @@ def _mask_at(module: nn.Module, attribute: str) -> Mask | None:
 
 
 def generation() -> int:
-    """Moves whenever a mask or an exclusion comes or goes, so that look-ups can be cached."""
+    """Return a counter that rises whenever a mask or an exclusion is added or removed.
+
+    A cached look-up stays valid for as long as the counter is the same.
+    """
     return _generation
 
 
 def note_change() -> None:
+    """Invalidate every cache that depends on `generation`."""
     global _generation
     _generation += 1
 
 
 def existing_helper(module: nn.Module) -> ASPHelper | None:
+    """Return the module's helper, or None if asp has no state on the module."""
     helper: ASPHelper | None = vars(module).get(_ATTRIBUTE)
-    if helper is not None and helper.module() is None:  # a shallow copy outlived its original
+    if helper is not None and helper.module() is None:  # A shallow copy outlived its original.
         helper.module = weakref.ref(module)
         note_change()
     return helper
 
 
 def helper_of(module: nn.Module) -> ASPHelper:
-    helper = existing_helper(module)
-    if helper is None:
+    """Return the module's helper, creating it if necessary."""
+    if (helper := existing_helper(module)) is None:
         helper = vars(module)[_ATTRIBUTE] = ASPHelper(module)
     return helper
 
 
 def copy_helper(source: nn.Module, target: nn.Module) -> None:
-    """For a module that takes over the parameters of `source`."""
+    """Give the state of `source` to `target`, a module that takes over its parameters."""
     vars(target).pop(_ATTRIBUTE, None)
-    if (helper := existing_helper(source)) is not None:
-        own = helper_of(target)
-        own.masks, own.findings = dict(helper.masks), dict(helper.findings)
-        own.exclusions = list(helper.exclusions)
-        own.loaded_exclusions = dict(helper.loaded_exclusions)
+    if (old := existing_helper(source)) is not None:
+        new = helper_of(target)
+        new.masks, new.findings = dict(old.masks), dict(old.findings)
+        new.exclusions, new.loaded_exclusions = list(old.exclusions), dict(old.loaded_exclusions)
 
 
 def drop_helper(module: nn.Module) -> None:
-    helper = vars(module).pop(_ATTRIBUTE, None)
-    if helper is not None:
+    """Remove all of asp's state from the module itself. Submodules keep theirs."""
+    if (helper := vars(module).pop(_ATTRIBUTE, None)) is not None:
         _helpers.discard(helper)
         note_change()
 
 
 def live_helpers() -> Iterator[tuple[nn.Module, ASPHelper]]:
+    """Yield every module in the process that has a helper, together with the helper."""
     for helper in list(_helpers):
         module = helper.module()
         if module is not None and vars(module).get(_ATTRIBUTE) is helper:
@@ -178,8 +196,9 @@ def live_helpers() -> Iterator[tuple[nn.Module, ASPHelper]]:
 
 
 def mask_of(weight: Weight) -> Mask | None:
-    if weight.tensor in _unplaced:
-        set_mask(weight, _unplaced[weight.tensor])
+    """Return the weight's mask, or None if it has none."""
+    if weight.tensor in _unattached_masks:
+        set_mask(weight, _unattached_masks[weight.tensor])
     for place in weight.places:
         if (mask := _mask_at(place.module, place.attribute)) is not None:
             return mask
@@ -187,9 +206,10 @@ def mask_of(weight: Weight) -> Mask | None:
 
 
 def set_mask(weight: Weight, mask: Mask | None) -> None:
-    _unplaced.pop(weight.tensor, None)
-    if (old := mask_of(weight)) is not None and old is not mask and old in _handed_over:
-        forget_masks([weight.tensor])
+    """Store `mask` on every module that holds the weight. None removes the weight's mask."""
+    _unattached_masks.pop(weight.tensor, None)
+    if (old := mask_of(weight)) is not None and old is not mask and old in _propagated_masks:
+        forget_masks([weight.tensor])  # A module outside this model may still have the old mask.
     for place in weight.places:
         if mask is not None:
             helper_of(place.module).masks[place.attribute] = mask
@@ -198,10 +218,13 @@ def set_mask(weight: Weight, mask: Mask | None) -> None:
     note_change()
 
 
-def holders_of(
+def find_owners(
     parameters: Iterable[Tensor], model: nn.Module | None = None
 ) -> Iterator[tuple[nn.Module, str, Tensor]]:
-    """Each module and attribute that holds one of the parameters, in `model` or else anywhere."""
+    """Yield (module, attribute, parameter) wherever a module holds one of `parameters`.
+
+    Without `model`, this searches every module in the process, which is slow.
+    """
     wanted, sharded = set(map(id, parameters)), fsdp.sharded_behind()
     for module in live_instances(nn.Module) if model is None else model.modules():
         for attribute, parameter in parameters_in(module).items():
@@ -210,75 +233,80 @@ def holders_of(
                 yield module, attribute, parameter
 
 
-def place_masks(masks: list[tuple[Tensor, Mask]], model: nn.Module | None = None) -> None:
-    """Give each mask to the modules that hold its parameter."""
-    by_id, placed = {id(parameter): mask for parameter, mask in masks}, set()
-    for module, attribute, parameter in holders_of((parameter for parameter, _ in masks), model):
+def attach_masks(masks: list[tuple[Tensor, Mask]], model: nn.Module | None = None) -> None:
+    """Store each mask on the modules that hold its parameter, in `model` or else anywhere."""
+    by_id, attached = {id(parameter): mask for parameter, mask in masks}, set()
+    for module, attribute, parameter in find_owners((parameter for parameter, _ in masks), model):
         helper_of(module).masks[attribute] = by_id[id(parameter)]
-        placed.add(id(parameter))
+        attached.add(id(parameter))
     for parameter, mask in masks:
-        if id(parameter) not in placed:
-            _unplaced[parameter] = mask
+        if id(parameter) not in attached:
+            _unattached_masks[parameter] = mask
             weakref.finalize(mask, note_change)
     note_change()
 
 
 def forget_masks(parameters: Iterable[Tensor]) -> None:
-    """In every module, also one that was swapped out."""
-    sharded, wanted = fsdp.sharded_behind(), {id(each): each for each in parameters}
+    """Remove the parameters' masks from every module, including any that has left its model."""
+    sharded, wanted = fsdp.sharded_behind(), {id(parameter): parameter for parameter in parameters}
     for module, helper in live_helpers():
         for attribute in list(helper.masks):
-            held = parameters_in(module).get(attribute)
-            if id(sharded.get(id(held), held)) in wanted:
+            parameter = parameters_in(module).get(attribute)
+            if id(sharded.get(id(parameter), parameter)) in wanted:
                 del helper.masks[attribute]
     for parameter in wanted.values():
-        _unplaced.pop(parameter, None)
+        _unattached_masks.pop(parameter, None)
     note_change()
 
 
-def index_restorer(parameters: list[Tensor]) -> Callable[[], None]:
-    """What puts back all that is now known of these parameters."""
-    known = [
-        (index, each, index.get(each)) for index in (_unplaced, _replaced) for each in parameters
-    ]
+def snapshot_global_tables(parameters: list[Tensor]) -> Callable[[], None]:
+    """Return a function that restores the parameters' entries in this file's global tables."""
+    tables = (_unattached_masks, _replaced)
+    saved = [(table, key, table.get(key)) for table in tables for key in parameters]
 
     def restore() -> None:
-        for index, parameter, entry in known:
-            index.pop(parameter, None)
+        for table, parameter, entry in saved:
+            table.pop(parameter, None)
             if entry is not None:
-                index[parameter] = entry
+                table[parameter] = entry
         note_change()
 
     return restore
 
 
 def masked_weights(model: nn.Module) -> list[tuple[Weight, Mask]]:
+    """Return each weight of the model that has a mask, together with the mask."""
     return [(weight, mask) for weight in weights_of(model) if (mask := mask_of(weight)) is not None]
 
 
 def masked_parameters() -> dict[int, tuple[Tensor, Mask]]:
-    """Every masked parameter in the process, by `id`."""
-    found = {id(parameter): (parameter, mask) for parameter, mask in _unplaced.items()}
+    """Return every masked parameter in the process with its mask, keyed by the parameter's `id`."""
+    found = {id(parameter): (parameter, mask) for parameter, mask in _unattached_masks.items()}
     sharded = fsdp.sharded_behind()
     for module, helper in live_helpers():
         for attribute, mask in helper.masks.items():
-            if (held := parameters_in(module).get(attribute)) is not None:
-                parameter = sharded.get(id(held), held)
+            if (parameter := parameters_in(module).get(attribute)) is not None:
+                parameter = sharded.get(id(parameter), parameter)
                 found[id(parameter)] = (parameter, mask)
     return found
 
 
 def note_replaced(parameter: Tensor, by: str) -> None:
-    """It has left its model, though an optimizer may still hold it."""
+    """Record that the call named `by` has taken the parameter out of its model.
+
+    An optimizer that still holds the parameter then raises, instead of training nothing.
+    """
     _replaced[parameter] = by
     note_change()
 
 
 def replaced_by(parameter: Tensor) -> str | None:
+    """Return the name of the call that took the parameter out of its model, if one did."""
     return _replaced.get(parameter)  # type: ignore[no-any-return]
 
 
 def finding_of(weight: Weight) -> Finding | None:
+    """Return what pruning last concluded about the weight, or None if it never looked at it."""
     place = weight.places[0]
     helper = existing_helper(place.module)
     return None if helper is None else helper.findings.get(place.attribute)

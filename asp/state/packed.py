@@ -1,4 +1,8 @@
-"""What the rest of asp knows of a packed layer. inference/packed_layers.py has the real one."""
+"""The base class of packed layers, for packages that cannot import asp.inference.
+
+`asp.pack` and `asp.quantize` turn a layer into a packed layer, which holds a few compact tensors
+instead of its dense weight. inference/packed_layers.py implements the class.
+"""
 
 from __future__ import annotations
 
@@ -11,33 +15,39 @@ from asp.state.weights import Place
 
 
 class Contents(NamedTuple):
-    kept: Tensor  # boolean, in the weight's shape
+    """What a packed layer reports about its weight."""
+
+    kept: Tensor  # Boolean, in the weight's shape. False where an entry is pruned.
     dtype: str  # Such as "float32", or the number format of a quantized weight.
-    run: Run
+    run: Run  # The kernel that runs the layer, and why.
 
 
 class Packed(nn.Module):
-    """A layer that holds its weight only in a format of the kernels."""
+    """A layer that holds its weight only in a packed format."""
 
     @property
     def weight(self) -> Tensor:
+        """Return a read-only tensor that looks like the dense weight."""
         raise NotImplementedError
 
     @property
     def input_dim(self) -> int:
+        """Return the dimension of the weight that its matmul sums over."""
         raise NotImplementedError
 
     def place(self, module_name: str) -> Place:
-        """Under the name that the weight had before."""
+        """Return the module and attribute under which the weight was known before packing."""
         return Place(self, module_name, "weight")
 
     def contents(self) -> Contents:
         raise NotImplementedError
 
     def forget_mask(self) -> None:
+        """Drop the record of the mask, so that unpacking gives a weight without one."""
         raise NotImplementedError
 
 
 def refuse_packed(model: nn.Module, action: str) -> None:
+    """Raise if the model has a packed layer. `action` is a participle, such as "pruned"."""
     if any(isinstance(module, Packed) for module in model.modules()):
         raise ValueError(f"a packed model cannot be {action}. Call asp.unpack(model) first.")

@@ -1,7 +1,8 @@
-"""Give the replicas of `DistributedDataParallel` the masks of its first rank.
+"""Gives every replica of a `DistributedDataParallel` (DDP) model the masks of the first rank.
 
-DDP copies weights once, and then only averages gradients. Ranks that masked differently would
-drift apart in silence.
+DDP copies the weights once, and after that only averages gradients. Ranks with different masks
+would therefore drift apart without any error. A function marked "collective" must be called on
+every rank.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -21,72 +23,70 @@ from asp.state import model_state
 from asp.state.holders import live_instances
 from asp.state.mask import Mask
 
+# The process group across which each mask has been shared.
 _groups: weakref.WeakKeyDictionary[Mask, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
 
 def has_peers() -> bool:
-    distributed = torch.distributed
-    return (
-        distributed.is_available()
-        and distributed.is_initialized()
-        and distributed.get_world_size() > 1
-    )
+    """Return whether this process is one of several ranks of a distributed job."""
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def wrappers_in(model: nn.Module) -> list[DistributedDataParallel]:
-    return [each for each in model.modules() if isinstance(each, DistributedDataParallel)]
+    return [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
 
 
 def wrappers_of(parameters: Iterable[Tensor]) -> list[DistributedDataParallel]:
-    """In the order of `parameters`, which is the same on every rank."""
-    if not has_peers():
-        return []
-    found = live_instances(DistributedDataParallel)
-    owners = {id(each): wrapper for wrapper in found for each in _replicated(wrapper)}
-    return list(dict.fromkeys(owners[id(each)] for each in parameters if id(each) in owners))
+    """Return the DDP wrappers that hold `parameters`, in the same order on every rank."""
+    wrappers = live_instances(DistributedDataParallel)
+    owners = {id(parameter): ddp for ddp in wrappers for parameter in _replicated(ddp)}
+    return list(dict.fromkeys(owners[key] for key in map(id, parameters) if key in owners))
 
 
 def share(wrapper: DistributedDataParallel, *, even_unmasked: bool = False) -> None:
-    """Every rank takes the first one's masks, and its values. Collective.
+    """Copy the first rank's masks, parameters and buffers to every rank. Collective.
 
-    All values, since a rank may have permuted or distilled by data of its own.
+    Unmasked tensors are copied too, since a rank may have permuted or distilled on its own data.
+    If the first rank has no masks, tensors are copied only with `even_unmasked`.
     """
     group, parameters = wrapper.process_group, _replicated(wrapper)
     masks = {key: mask for key, (_, mask) in model_state.masked_parameters().items()}
-    outlines: list[Any] = [_outline(masks.get(id(each)), each) for each in parameters]
-    torch.distributed.broadcast_object_list(outlines, group=group, group_src=0)
+    # The masks' small fields go in one pickled list, and then their tensors go one by one.
+    first_masks = [_without_tensor(masks.get(id(weight)), weight) for weight in parameters]
+    dist.broadcast_object_list(first_masks, group=group, group_src=0)
 
-    new: list[tuple[Tensor, Mask]] = []
-    for parameter, outline in zip(parameters, outlines, strict=True):
-        own = masks.get(id(parameter))
-        if outline is None and own is not None:
+    new_masks: list[tuple[Tensor, Mask]] = []
+    for parameter, first_mask in zip(parameters, first_masks, strict=True):
+        mask = masks.get(id(parameter))
+        if first_mask is None and mask is not None:
             raise RuntimeError(
-                f"{own.name!r} has a mask on this rank and none on the first. Prune the same "
+                f"{mask.name!r} has a mask on this rank but none on the first rank. Prune the same "
                 "layers on every rank."
             )
-        if outline is None:
+        if first_mask is None:
             continue
-        kept = torch.empty_like(parameter, dtype=torch.bool)
-        outline.kept = broadcast(kept if own is None else own.kept_like(parameter).clone(), group)
-        if own is None:
-            new.append((parameter, outline))
+        if mask is None:
+            first_mask.kept = broadcast(torch.empty_like(parameter, dtype=torch.bool), group)
+            new_masks.append((parameter, first_mask))
         else:
-            own.take_over(outline)
-        _groups[own or outline] = weakref.ref(group)
-    if new:
-        model_state.place_masks(new, wrapper)
-    if even_unmasked or any(outlines):
+            first_mask.kept = broadcast(mask.kept_like(parameter).clone(), group)
+            mask.copy_from(first_mask)
+        _groups[mask or first_mask] = weakref.ref(group)
+    if new_masks:
+        model_state.attach_masks(new_masks, wrapper)
+    if even_unmasked or any(first_masks):
         for tensor in (*parameters, *_replicated(wrapper, "named_buffers")):
             broadcast(tensor, group)
 
 
-def agreed_on(mask: Mask, kept: Tensor) -> Tensor:
-    """The first replica's choice of a mask's next value. Collective."""
+def first_replicas_choice(mask: Mask, kept: Tensor) -> Tensor:
+    """Return the first rank's `kept`, a proposed next value of `mask`. Collective."""
     group = _groups[mask]() if mask in _groups else None
     return kept if group is None else broadcast(kept, group)
 
 
-def _outline(mask: Mask | None, parameter: Tensor) -> Mask | None:
+def _without_tensor(mask: Mask | None, parameter: Tensor) -> Mask | None:
+    """Return an up-to-date copy of the mask with an empty `kept`, which is cheap to pickle."""
     if mask is None:
         return None
     mask.follow(parameter)
@@ -94,7 +94,9 @@ def _outline(mask: Mask | None, parameter: Tensor) -> Mask | None:
     return dataclasses.replace(mask, kept=torch.empty(0, device="cpu"), changed=changed)
 
 
-def _replicated(wrapper: DistributedDataParallel, kind: str = "named_parameters") -> list[Tensor]:
+def _replicated(wrapper: DistributedDataParallel, getter: str = "named_parameters") -> list[Tensor]:
+    """Return the parameters (or buffers) that DDP keeps identical on all ranks."""
+    # The garbage collector also finds wrappers whose constructor failed before setting attributes.
     ignored = getattr(wrapper, "parameters_to_ignore", ())
-    named = getattr(wrapper.module, kind)() if "module" in children_in(wrapper) else ()
-    return [each for name, each in named if name not in ignored and not is_sharded(each)]
+    named = getattr(wrapper.module, getter)() if "module" in children_in(wrapper) else ()
+    return [tensor for name, tensor in named if name not in ignored and not is_sharded(tensor)]

@@ -1,4 +1,4 @@
-"""A change to a model that ends wholly made or wholly undone, whatever interrupts it."""
+"""Makes a change to a model all-or-nothing, even if an error or Ctrl-C interrupts it."""
 
 from __future__ import annotations
 
@@ -10,91 +10,98 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from asp._compat.modules import (
-    buffers_in,
-    children_in,
-    forward_hooks,
-    forward_pre_hooks,
-    is_transformers_model,
-    parameters_in,
-)
+from asp._compat.modules import is_transformers_model, registries_of
 from asp.state import model_state
 from asp.state.offloaded import stored_like
+from asp.state.snapshot import Snapshot
+
+Rollback = Callable[[], object]
 
 
 class Transaction:
-    """If its block raises, the modules get back their classes, attributes, tensors and masks.
+    """A context that restores the model if its block raises.
 
-    It copies no values unasked: what writes to a tensor calls `keep`, `on_failure` or `finish`.
-    It is no generator, which an interrupt could leave to be closed, and so undone, much later.
+    It restores each module's class, attributes, parameters, buffers, hooks and masks. It does not
+    copy the values inside tensors, so code that writes to a tensor in place must use `keep`,
+    `on_failure` or `finish`.
+
+    This is a class and not a `contextlib` generator, because an interrupt could leave a generator
+    suspended, and it would then roll back much later, when it is garbage-collected.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._remedies: list[Callable[[], object]] = [_Structure(model).restore]
+        self._rollbacks = [_snapshot_structure(model)]
 
     def __enter__(self) -> Transaction:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        if kind is None:
-            self._remedies = []
+    def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
+        if error_type is None:
+            self._rollbacks = []
             return
         try:
             self.undo()
         except Exception as error:
             raise RuntimeError(
-                f"{type(self._model).__name__} is left partly changed, after {error!r}. "
-                "Load its weights again."
+                f"{type(self._model).__name__} is left partly changed, because restoring it failed "
+                f"with {error!r}. Load its weights again."
             ) from error
 
-    def on_failure(self, remedy: Callable[[], object]) -> None:
-        """It may be called twice, and also if nothing has changed yet."""
-        self._remedies.append(remedy)
+    def on_failure(self, rollback: Rollback) -> None:
+        """Register a rollback. It must be safe to call twice, or before anything has changed."""
+        self._rollbacks.append(rollback)
 
     def keep(self, tensor: Tensor) -> None:
-        """Its values come back too."""
-        old = stored_like(tensor, tensor.detach().to("cpu", copy=True))
-        self.on_failure(lambda: overwrite(tensor, old))
+        """Copy the tensor's values now, so that a rollback restores them too."""
+        saved = stored_like(tensor, tensor.detach().to("cpu", copy=True))
+        self.on_failure(lambda: overwrite(tensor, saved))
 
     def finish(self, step: Callable[[], object]) -> None:
-        """Run a last step that overwrites values.
+        """Commit the changes so far, and run a final `step` that overwrites tensors in place.
 
-        If it fails it runs again, and nothing is undone. That spares a copy of the model.
+        If `step` is interrupted, it runs again instead of being rolled back, so it must be safe to
+        repeat. This avoids keeping a copy of every weight.
         """
-        self._remedies = [step, _Structure(self._model).restore]
+        self._rollbacks = [step, _snapshot_structure(self._model)]
         step()
 
     def undo(self) -> None:
-        while self._remedies:
-            # The first interrupt is still to be raised, and a warning may have been that.
+        """Run the rollbacks, newest first. A rollback that is interrupted runs again."""
+        while self._rollbacks:
+            # The error that started the rollback is raised afterwards, so a further Ctrl-C can be
+            # dropped. Warnings are silenced because a filter may turn them into errors.
             with contextlib.suppress(KeyboardInterrupt), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                self._remedies[-1]()
-                self._remedies.pop()
+                self._rollbacks[-1]()
+                self._rollbacks.pop()
 
 
 def overwrite(tensor: Tensor, values: Tensor) -> None:
+    """Copy `values` into any tensor, including a trainable parameter or an inference tensor."""
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         tensor.copy_(values)
 
 
-class _Structure:
-    def __init__(self, model: nn.Module) -> None:
-        self._classes = {module: type(module) for module in model.modules()}
-        own = (vars, parameters_in, buffers_in, children_in, forward_pre_hooks, forward_hooks)
-        tables: list[Any] = [table(module) for module in self._classes for table in own]
-        for helper in filter(None, map(model_state.existing_helper, self._classes)):
+def _snapshot_structure(model: nn.Module) -> Rollback:
+    """Return a function that restores everything about the model except its tensors' values."""
+    classes = {module: type(module) for module in model.modules()}
+    tables: list[Any] = []
+    for module in classes:
+        tables += [vars(module), *registries_of(module)]
+        if (helper := model_state.existing_helper(module)) is not None:
             tables += [helper.masks, helper.findings, helper.loaded_exclusions]
-        tables += [vars(each.config) for each in filter(is_transformers_model, self._classes)]
-        self._tables = [(table, dict(table)) for table in tables if isinstance(table, dict)]
-        self._restore_index = model_state.index_restorer(list(model.parameters()))
+        if is_transformers_model(module):
+            tables.append(vars(module.config))
+    # A TorchScript module has read-only wrappers in place of some of these dicts.
+    snapshot = Snapshot(table for table in tables if isinstance(table, dict))
+    restore_global_tables = model_state.snapshot_global_tables(list(model.parameters()))
 
-    def restore(self) -> None:
-        for module, cls in self._classes.items():
+    def restore() -> None:
+        for module, cls in classes.items():
             if type(module) is not cls:
                 object.__setattr__(module, "__class__", cls)
-        for table, content in self._tables:
-            table.clear()  # the order counts: optimizers go by position
-            table.update(content)
-        self._restore_index()
+        snapshot.restore()
+        restore_global_tables()
+
+    return restore

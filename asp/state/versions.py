@@ -1,8 +1,15 @@
-"""Noticing every write to a weight, also to one entry through `.data`.
+"""Detects every write to a weight, including writes through `.data` that autograd does not count.
 
-A watched weight's storage is marked copy-on-write, and torch clears that mark at the next write.
-Each time asp finds it cleared, the storage enters a new epoch. Code that reads through
-`data_ptr()` clears it too, which errs on the safe side.
+The trick is to mark the weight's storage as copy-on-write, without keeping a copy. torch clears
+this "write mark" at the next write. Whenever asp finds the mark cleared, it gives the storage a new
+"epoch" number and marks it again. Reading through `data_ptr()` clears the mark too, which causes
+needless work but never hides a write.
+
+This file keeps its state in attributes of the storage object:
+    asp_epoch: The current epoch.
+    asp_was_marked: Whether the last attempt to set the mark succeeded.
+    asp_is_foreign: Present if torch does not own the memory, so that it can never be marked.
+    asp_not_file_backed: Present once `leave_file` has found that there is nothing to copy.
 """
 
 from __future__ import annotations
@@ -20,6 +27,7 @@ from asp._compat.tensors import has_aliases, is_marked, mark, write_count
 from asp.distributed.sharding import is_sharded, local
 from asp.state.aliases import may_be_exported
 
+# The summary's note on a compiled weight for which `is_unwatchable` is true.
 REPACKED = (
     "packed anew for every call, as its memory is shared with NumPy, DLPack, a file or another "
     "process, whose writes asp cannot see"
@@ -29,11 +37,13 @@ _epochs = itertools.count(1)
 
 
 def version_of(weight: Tensor) -> Hashable:
-    """Differs after every write. Where writes cannot be seen, it differs every time.
+    """Return a value that changes after every write to the weight.
 
-    On an accelerator, only a weight that was passed to `watch` gets more than autograd's counter.
+    If writes cannot be detected, every call returns a new value. On an accelerator the value is
+    based on autograd's counter alone, unless the weight was passed to `watch`.
     """
-    if not _native.has_memory(weight):  # a write to a shard may count on the whole or on the part
+    if not _native.has_memory(weight):
+        # A write to a DTensor may raise the counter of the DTensor or that of its local shard.
         return write_count(weight), is_sharded(weight) and version_of(local(weight))
     storage: Any = weight.untyped_storage()
     epoch = getattr(storage, "asp_epoch", None)
@@ -46,41 +56,47 @@ def version_of(weight: Tensor) -> Hashable:
 
 
 def watch(weight: Tensor) -> None:
-    """Make `version_of` exact for this weight, if its memory allows."""
+    """Make `version_of` detect all writes to the weight on any device, if its memory allows."""
     leave_file(weight)
     vars(weight.untyped_storage()).setdefault("asp_epoch", next(_epochs))
 
 
 def is_unwatchable(weight: Tensor) -> bool:
+    """Return whether the weight can be written to without asp noticing, as through NumPy."""
     storage = weight.untyped_storage()
     # Exporting the memory clears the mark, so a marked weight has not been exported.
     return hasattr(storage, "asp_is_foreign") or (not is_marked(weight) and may_be_exported(weight))
 
 
 def rearm_write_mark(weight: Tensor) -> None:
-    """After code that is known only to have read the weight, since `version_of` was last taken."""
+    """Set the write mark again without starting a new epoch.
+
+    Call this only if the weight is known to have only been read since the last `version_of`.
+    """
     if not is_marked(weight) and getattr(weight.untyped_storage(), "asp_was_marked", False):
         mark(weight)
 
 
 def leave_file(weight: Tensor) -> None:
-    """Copy a weight out of a private mapping of its checkpoint, where transformers leaves it.
+    """Copy the weight into ordinary memory if it is a private memory mapping of a file.
 
-    That memory cannot be marked. Nobody else can write to it, so the move changes nothing.
+    transformers leaves loaded weights in such mappings, which cannot take the write mark. Nobody
+    else can write to a private mapping, so the copy is not observable.
     """
     if not _native.is_plain_cpu(weight):
         return
     storage: Any = weight.untyped_storage()
-    if storage.resizable() or hasattr(storage, "asp_stays") or has_aliases(weight):
+    if storage.resizable() or hasattr(storage, "asp_not_file_backed") or has_aliases(weight):
         return
     if _is_private_mapping(storage.data_ptr()):
         with torch.inference_mode(weight.is_inference()):
             weight.data = weight.detach().clone()
     else:
-        storage.asp_stays = True
+        storage.asp_not_file_backed = True
 
 
 def _mark(weight: Tensor) -> None:
+    """Set the write mark if the weight's memory allows, and record the outcome on the storage."""
     storage: Any = weight.untyped_storage()
     storage.asp_was_marked = False
     if is_unwatchable(weight):
@@ -88,13 +104,14 @@ def _mark(weight: Tensor) -> None:
     if mark(weight):
         storage.asp_was_marked = True
     else:
-        storage.asp_is_foreign = True  # trying again would cost an exception
+        storage.asp_is_foreign = True  # Every further attempt would cost an exception.
 
 
 def _is_private_mapping(address: int) -> bool:
+    """Return whether `address` lies in a copy-on-write mapping of a file. Only Linux can tell."""
     lines = _MEMORY_MAP.read_bytes().splitlines() if _MEMORY_MAP.exists() else []
     for span, permissions, _, _, inode, *_ in map(bytes.split, lines):
-        start, end = (int(each, 16) for each in span.split(b"-"))
+        start, end = (int(bound, 16) for bound in span.split(b"-"))
         if start <= address < end:
             return permissions.endswith(b"p") and inode != b"0"
     return False

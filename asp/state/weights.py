@@ -1,4 +1,8 @@
-"""A model's weights by name, with every place that holds each."""
+"""Lists a model's modules and weights under names that do not depend on wrappers.
+
+`torch.compile`, `checkpoint_wrapper` and (Distributed)DataParallel each add a level to the names of
+the modules inside them. The functions here leave those levels out.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from asp.distributed import fsdp
 
 
 class Place(NamedTuple):
-    """One attribute that holds a weight. A shared weight has several."""
+    """A module attribute that holds a weight. A tied weight is held by several."""
 
     module: nn.Module
     module_name: str
@@ -26,50 +30,57 @@ class Place(NamedTuple):
 
 @dataclass(eq=False)
 class Weight:
+    """A parameter, and every module attribute that holds it."""
+
     tensor: Tensor
     places: list[Place] = field(default_factory=list)
 
     @property
     def name(self) -> str:
-        """The name that `named_parameters()` gives it where nothing is wrapped."""
+        """Return the name that `named_parameters()` gives the weight in an unwrapped model."""
         return self.places[0].name
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The user's module inside torch's wrappers, holding its own parameters and not FSDP's."""
+    """Return the user's module inside torch's wrappers.
+
+    Under FSDP this also reshards the model, so that it holds the parameters that are trained and
+    not temporary gathered copies.
+    """
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}.")
     fsdp.reshard(model)
-    return _inside(model)
+    return _strip_wrappers(model)
 
 
 def named_modules(model: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Every module under each of its names, which mean the same with and without wrappers."""
-    model = _inside(model)
+    """Yield every module once for each of its names, skipping wrappers."""
+    model = _strip_wrappers(model)
     yield name, model
-    for own, child in children_in(model).items():
+    for attribute, child in children_in(model).items():
         if child is not None:
-            yield from named_modules(child, f"{name}.{own}" if name else own)
+            yield from named_modules(child, f"{name}.{attribute}" if name else attribute)
 
 
 def plain_key(key: str) -> str:
-    """A `state_dict` key without the marks of `torch.compile`."""
+    """Return a `state_dict` key without the levels that wrappers such as `torch.compile` add."""
     return ".".join(part for part in key.split(".") if part not in WRAPPED)
 
 
 def plain_state(model: nn.Module) -> dict[str, Any]:
-    return {plain_key(key): each for key, each in model.state_dict(keep_vars=True).items()}
+    """Return the model's `state_dict`, with its live parameters and with `plain_key` as keys."""
+    return {plain_key(key): value for key, value in model.state_dict(keep_vars=True).items()}
 
 
-def _inside(module: nn.Module) -> nn.Module:
+def _strip_wrappers(module: nn.Module) -> nn.Module:
     if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
-        return _inside(module.module)
+        return _strip_wrappers(module.module)
     inner = next((children_in(module)[key] for key in WRAPPED if key in children_in(module)), None)
-    return module if inner is None else _inside(inner)
+    return module if inner is None else _strip_wrappers(inner)
 
 
 def weights_of(model: nn.Module) -> list[Weight]:
-    """Every parameter once, in the model's order."""
+    """Return every parameter of the model once, in the order of `named_parameters()`."""
     weights: dict[int, Weight] = {}
     for module_name, module in named_modules(model):
         for attribute, parameter in parameters_in(module).items():
@@ -80,10 +91,11 @@ def weights_of(model: nn.Module) -> list[Weight]:
 
 
 class holding:
-    """Other values in the weights' places. Unlike `functional_call`, it can span `backward`.
+    """A context in which the model uses the given tensors instead of some of its weights.
 
-    Use it inside a `Transaction`, which restores the weights if the swap is interrupted.
-    It is not a generator, because an interrupted one would swap them back much later.
+    Unlike `functional_call`, it can span a backward pass. Use it inside a `Transaction`, which
+    restores the weights if the swap itself is interrupted. It is a class because an interrupted
+    generator would swap the weights back much later, when it is garbage-collected.
     """
 
     def __init__(self, swaps: Sequence[tuple[Weight, Tensor]]) -> None:

@@ -1,1 +1,1 @@
-"""Rules that move masks during training. Private but for the classes that `asp` hands out."""
+"""Policies, which change masks during training. `asp` exports RigL, SET, GMP and SRSTE."""

@@ -15,18 +15,21 @@ from asp.optim.policies.schedules import ScheduleSpec
 from asp.optim.policies.updates import UpdateSpec
 from asp.state.mask import Mask
 
-_WHOLE_WAY = {"type": "cubic", "final": 1.0}
+# Without a `sparsity`, the schedule gives the fraction of the way from dense to the target n:m.
+_FULL_RAMP = {"type": "cubic", "final": 1.0}
 
 
 @pinned
 @dataclass(frozen=True, kw_only=True)
 class GMP(Policy, number=2):
-    """Gradual magnitude pruning (Zhu and Gupta, 2017), from a model that `prepare` left dense.
+    """Gradual magnitude pruning (Zhu and Gupta, 2017), for a dense model after `asp.prepare`.
 
     Args:
-        sparsity: Each layer's pruned fraction, as a schedule such as `{"type": "cubic", "final":
-            0.9}`. Without it, a cubic ramp ends on the prepared n:m at the last update.
-        update: When: `{"freq", "start", "stop"}`, `{"steps": [...]}`, or None for every step.
+        sparsity: The fraction of each layer to prune, as a schedule such as `{"type": "cubic",
+            "final": 0.9}`. By default, the sparsity rises on a cubic ramp, and the last update
+            reaches the n:m pattern that was passed to `asp.prepare`.
+        update: The steps at which to change the masks: `{"freq": 100, "start": 0, "stop": 1000}`,
+            `{"steps": [...]}`, or None for every step.
 
     >>> GMP(update={"freq": 100})
     Traceback (most recent call last):
@@ -37,7 +40,7 @@ class GMP(Policy, number=2):
     update: UpdateSpec = None
 
     def __post_init__(self) -> None:
-        self._parse(self.update, "sparsity", _WHOLE_WAY if self.sparsity is None else self.sparsity)
+        self._parse(self.update, "sparsity", _FULL_RAMP if self.sparsity is None else self.sparsity)
 
     def _check(self, masks: list[Mask]) -> None:
         if self.sparsity is None and not any(mask.target for mask in masks):
@@ -53,7 +56,7 @@ class GMP(Policy, number=2):
             return highest(scores, Unstructured(amount).kept_of(entries)), Unstructured(amount)
         if mask.target is None:
             return None
-        # Only what the n:m mask would prune may go, so that the ramp can end on one.
+        # Prune only entries that the final n:m mask would prune, so that the ramp can reach it.
         ranking = with_priority(scores, mask.kept, mask.target.m)
         final = choose_mask(ranking, mask.target, mask.input_dim) & mask.kept
         if amount == 1:

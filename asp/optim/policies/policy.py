@@ -1,7 +1,8 @@
-"""What an optimizer asks of a policy.
+"""The interface between a decorated optimizer and a policy, which changes masks during training.
 
-A policy says what state it needs and how that changes. The optimizer holds it, so optimizers may
-share one policy.
+A policy is an immutable description. The optimizer holds the step count and any tensors that the
+policy needs, so several optimizers can share one policy. The interface's names start with an
+underscore only to hide them from users: optim/mask_updater.py calls them.
 """
 
 from __future__ import annotations
@@ -13,67 +14,66 @@ from typing import ClassVar, NamedTuple
 from torch import Tensor
 
 from asp.masks.pattern import Pattern
-from asp.optim.policies.schedules import ScheduleSpec, parse_schedule
+from asp.optim.policies.schedules import Schedule, ScheduleSpec, parse_schedule
 from asp.optim.policies.updates import Updates, UpdateSpec, parse_updates
 from asp.state.mask import Mask
 
-State = dict[str, Tensor]  # of one weight, by the policy's `_state_names`
-BY_NUMBER: dict[int, type[Policy]] = {}
+State = dict[str, Tensor]  # A policy's tensors for one weight, keyed by its `_state_names`.
+BY_NUMBER: dict[int, type[Policy]] = {}  # Each policy class, by the number that checkpoints store.
 
 
 class Layer(NamedTuple):
-    """One masked weight, just after the optimizer has updated it."""
+    """One masked weight, unsharded, just after the optimizer has updated it."""
 
     weight: Tensor
     mask: Mask
-    gradient: Tensor | None  # from before the update, if the policy asks for it
-    seed: int  # differs between layers and steps, and not between ranks or resumed runs
+    gradient: Tensor | None  # From before the update. None unless `_grows_by_gradient`.
+    seed: int  # Unique to this layer and step, but the same on every rank and after resuming.
 
 
 @dataclass(frozen=True)
 class Policy(abc.ABC):
-    """Pickled optimizers name its subclasses and their fields, so they must stay loadable."""
+    """The base class of policies.
 
-    _grows_by_gradient: ClassVar[bool] = False
-    _draws_at_random: ClassVar[bool] = False
-    _trains_pruned_entries: ClassVar[bool] = False  # then `_before_step` and `_after_step` run
-    _state_names: ClassVar[tuple[str, ...]] = ()  # tensors like the weight, which start as zeros
+    Pickled optimizers name its subclasses and their attributes, so they must stay loadable.
+    """
+
+    _grows_by_gradient: ClassVar[bool] = False  # If true, `_choose` gets the dense gradient.
+    _draws_at_random: ClassVar[bool] = False  # If true, all ranks use the first rank's choice.
+    _trains_pruned_entries: ClassVar[bool] = False  # If true, `_before_step` and `_after_step` run.
+    # The names of the tensors in its `State`. Each has the weight's shape, and starts as zeros.
+    _state_names: ClassVar[tuple[str, ...]] = ()
     _number: ClassVar[int]
     _name: ClassVar[str]
+    # `_parse` sets these two on each instance. `ClassVar` only keeps them from being fields.
+    _parsed_updates: ClassVar[Updates]  # The steps at which the masks change.
+    _schedule: ClassVar[Schedule]  # Maps a step to the `amount` that the methods below get.
 
     def __init_subclass__(cls, number: int | None = None) -> None:
-        """`number` stands for the policy in saved optimizers. A user's subclass inherits one."""
+        """Register the `number` that identifies a policy in checkpoints. Subclasses inherit it."""
         if number is not None:
             if BY_NUMBER.setdefault(number, cls) is not cls:
-                raise TypeError(f"{cls.__name__} takes {BY_NUMBER[number].__name__}'s number.")
+                raise TypeError(f"number={number} is taken by {BY_NUMBER[number].__name__}.")
             cls._number, cls._name = number, cls.__name__
 
-    @property
-    def _updates(self) -> Updates:
-        return vars(self)["_parsed_updates"]  # type: ignore[no-any-return]
-
-    def _amount(self, step: int) -> float:
-        """The policy's scheduled hyperparameter."""
-        return vars(self)["_schedule"](step)  # type: ignore[no-any-return]
-
     def _parse(self, update: UpdateSpec, name: str, spec: ScheduleSpec, most: float = 1) -> None:
+        """Parse the user's `update`, and the hyperparameter `name`, which lies in [0, most]."""
         updates = parse_updates(update)
-        vars(self).update(
-            _parsed_updates=updates, _schedule=parse_schedule(name, spec, updates, most)
-        )
+        schedule = parse_schedule(name, spec, updates, most)
+        vars(self).update(_parsed_updates=updates, _schedule=schedule)  # The dataclass is frozen.
 
     def _before_step(  # noqa: B027
         self, weight: Tensor, mask: Mask, state: State, amount: float, grad_scale: Tensor | None
     ) -> None:
-        """With the gradients ready. It may fill the pruned entries."""
+        """Run between the backward pass and the update. It may fill in the pruned entries."""
 
     def _after_step(self, weight: Tensor, mask: Mask, state: State) -> None:  # noqa: B027
-        """With the next mask chosen, and just before it is applied."""
+        """Run after the update, when the next mask has been chosen but not yet applied."""
 
     @abc.abstractmethod
     def _check(self, masks: list[Mask]) -> None:
-        """Raise if the policy cannot move these masks."""
+        """Raise if the policy cannot work with these masks."""
 
     @abc.abstractmethod
     def _choose(self, layer: Layer, amount: float) -> tuple[Tensor, Pattern] | None:
-        """The layer's next mask; None to leave it."""
+        """Return the layer's next mask and its pattern, or None to keep the current mask."""

@@ -1,4 +1,4 @@
-"""SET and RigL: drop the smallest weights, and grow as many elsewhere."""
+"""SET and RigL, which prune the smallest kept entries and unprune ("grow") as many others."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from asp._compat.pickles import pinned
 from asp.masks.pattern import NM, Pattern
 from asp.masks.ranking import as_scores, highest, refill
+from asp.masks.scores import random_scores
 from asp.optim.policies.policy import Layer, Policy
 from asp.optim.policies.schedules import ScheduleSpec
 from asp.optim.policies.updates import UpdateSpec
@@ -22,6 +23,8 @@ from asp.state.mask import Mask
 
 @dataclass(frozen=True, kw_only=True)
 class _Regrowth(Policy):
+    """What SET and RigL share. They differ only in how they score the entries to grow."""
+
     update: UpdateSpec
     drop_fraction: ScheduleSpec = 0.3
     balance_in_groups: int | None = None
@@ -35,11 +38,11 @@ class _Regrowth(Policy):
             )
         name, groups = self._balance()
         if isinstance(groups, bool) or not isinstance(groups, numbers.Integral) or groups < 1:
-            raise ValueError(f"{name} must be a whole number from 1, got {groups!r}.")
+            raise ValueError(f"{name} must be a whole number of at least 1, got {groups!r}.")
 
     @abc.abstractmethod
-    def _growth(self, layer: Layer) -> Tensor | None:
-        """Scores for the entries to grow; None to leave the layer."""
+    def _growth_scores(self, layer: Layer) -> Tensor | None:
+        """Return scores whose largest magnitudes are grown, or None to keep the layer's mask."""
 
     def _check(self, masks: list[Mask]) -> None:
         if all(mask.is_dense for mask in masks):
@@ -48,53 +51,51 @@ class _Regrowth(Policy):
                 "dense. Call asp.prune_model, or use GMP or SRSTE after asp.prepare."
             )
         name, groups = self._balance()
+        side = "outputs" if self.balance_in_groups is None else "inputs"
         for mask in masks:
             if (size := mask.kept.shape[self._block_dim(mask)]) % groups:
                 raise ValueError(
-                    f"{name}={groups} does not divide the {size} {name.split('_')[1]}puts of "
-                    f"{mask.name!r}. Choose a divisor, or leave that layer dense."
+                    f"{name}={groups} does not divide the {size} {side} of {mask.name!r}. "
+                    "Choose a divisor, or leave that layer dense."
                 )
 
     def _choose(self, layer: Layer, amount: float) -> tuple[Tensor, Pattern] | None:
         mask, kept = layer.mask, layer.mask.kept
-        growth = None if mask.is_dense or not layer.weight.requires_grad else self._growth(layer)
-        if growth is None:
+        is_frozen = not layer.weight.requires_grad
+        if mask.is_dense or is_frozen or (growth := self._growth_scores(layer)) is None:
             return None
         growth, magnitudes = as_scores(growth, kept), as_scores(layer.weight, kept)
         magnitudes.masked_fill_(~kept, 0)
-        groups, dim = self._balance()[1], self._block_dim(mask)
-        held = [int(block.count_nonzero()) for block in kept.chunk(groups, dim)]
-        targets = held if isinstance(mask.pattern, NM) else _evened(held)
-        survivors = [
-            highest(block, min(count, int((1 - amount) * target)))
-            for block, count, target in zip(
-                magnitudes.chunk(groups, dim), held, targets, strict=True
-            )
-        ]
+        # Without balancing, the whole weight is one block.
+        blocks, dim = self._balance()[1], self._block_dim(mask)
+        counts = [int(block.count_nonzero()) for block in kept.chunk(blocks, dim)]
+        targets = counts if isinstance(mask.pattern, NM) else _evened(counts)
+        survivor_counts = map(min, counts, [int((1 - amount) * target) for target in targets])
+        survivors = list(map(highest, magnitudes.chunk(blocks, dim), survivor_counts))
         if isinstance(mask.pattern, NM):
             grown = refill(kept, torch.cat(survivors, dim), growth, mask.pattern, mask.input_dim)
-        else:
-            grown = torch.cat(
-                list(map(highest, growth.chunk(groups, dim), targets, survivors)), dim
-            )
-        return grown, mask.pattern
+            return grown, mask.pattern
+        grown_blocks = list(map(highest, growth.chunk(blocks, dim), targets, survivors))
+        return torch.cat(grown_blocks, dim), mask.pattern
 
     def _balance(self) -> tuple[str, int]:
+        """Return the name of the balancing option in use, and its number of blocks."""
         if self.balance_in_groups is not None:
             return "balance_in_groups", self.balance_in_groups
         groups = self.balance_out_groups
         return "balance_out_groups", 1 if groups is None else groups
 
     def _block_dim(self, mask: Mask) -> int:
+        """Return the dimension that balancing splits: the weight's output or input dimension."""
         return abs(mask.input_dim - 1) if self.balance_in_groups is None else mask.input_dim
 
 
 @pinned
 @dataclass(frozen=True, kw_only=True)
 class SET(_Regrowth, number=0):
-    """Sparse evolutionary training (Mocanu et al., 2018): as `RigL`, but it grows at random.
+    """Sparse evolutionary training (Mocanu et al., 2018). Like `RigL`, but it grows random entries.
 
-    `seed` and the step fix the draws, which leave torch's own generator alone.
+    The random choices depend only on `seed` and the step. They do not use torch's global generator.
     """
 
     seed: int = 0
@@ -106,13 +107,9 @@ class SET(_Regrowth, number=0):
         if not isinstance(self.seed, numbers.Integral):
             raise TypeError(f"seed must be an integer, got {self.seed!r}.")
 
-    def _growth(self, layer: Layer) -> Tensor:
-        # Drawn on the CPU, so that a seed means the same mask on every device.
-        generator = torch.Generator().manual_seed(zlib.crc32(f"{self.seed}/{layer.seed}".encode()))
-        draws = torch.rand(
-            layer.weight.shape, generator=generator, dtype=torch.float32, device="cpu"
-        )
-        return draws.to(layer.weight.device)
+    def _growth_scores(self, layer: Layer) -> Tensor:
+        seed = zlib.crc32(f"{self.seed}/{layer.seed}".encode())
+        return next(random_scores(seed)([layer.weight]))
 
 
 @pinned
@@ -120,14 +117,18 @@ class SET(_Regrowth, number=0):
 class RigL(_Regrowth, number=1):
     """Rigging the lottery (Evci et al., 2020), for a pruned model. An n:m mask stays n:m.
 
-    An update keeps the largest `int((1 - drop_fraction) * kept)` weights of each layer, and grows
-    back to `kept` by the largest gradient. A weight just dropped may return; others start at zero.
+    In a layer with k kept entries, an update first keeps only the `int((1 - drop_fraction) * k)`
+    largest. It then grows back to k, by unpruning the entries with the largest gradients. An entry
+    that was just dropped may come back with its value. Other grown entries start at zero.
 
     Args:
-        update: When: `{"freq", "start", "stop"}`, `{"steps": [...]}`, or None for every step.
-        drop_fraction: A number, a function of the step, a list or a schedule's dict.
-        balance_in_groups: Split the inputs into so many blocks, which each keep an equal share.
-        balance_out_groups: The same for the outputs.
+        update: The steps at which to change the masks: `{"freq": 100, "start": 0, "stop": 1000}`,
+            `{"steps": [...]}`, or None for every step.
+        drop_fraction: The fraction of the kept entries to drop: a number, a function of the step, a
+            list to cycle through, or a schedule such as `{"type": "cosine", ...}`.
+        balance_in_groups: Split the input dimension into this many blocks, and keep an equal
+            number of entries in each.
+        balance_out_groups: Split the output dimension in that way instead.
 
     >>> RigL(update={"freq": 100, "stop": 1000}).drop_fraction
     0.3
@@ -135,12 +136,12 @@ class RigL(_Regrowth, number=1):
 
     _grows_by_gradient: ClassVar[bool] = True
 
-    def _growth(self, layer: Layer) -> Tensor | None:
+    def _growth_scores(self, layer: Layer) -> Tensor | None:
         return layer.gradient
 
 
 def _evened(counts: list[int]) -> list[int]:
-    """Equal shares of the total. The fullest take the remainder."""
+    """Spread the total of `counts` evenly. The largest counts get the remainder."""
     share, remainder = divmod(sum(counts), len(counts))
-    fullest = sorted(range(len(counts)), key=lambda at: -counts[at])[:remainder]
-    return [share + (at in fullest) for at in range(len(counts))]
+    fullest = sorted(range(len(counts)), key=lambda index: -counts[index])[:remainder]
+    return [share + (index in fullest) for index in range(len(counts))]

@@ -1,4 +1,8 @@
-"""A policy's hyperparameters as functions of the step `t`."""
+"""Schedules, which give a policy's hyperparameter as a function of the step `t`.
+
+The user's `{"type": "linear", "init": 0.1, "slope": 0.01}` calls the function `linear` below, with
+the other keys as its keyword arguments.
+"""
 
 from __future__ import annotations
 
@@ -16,57 +20,50 @@ from asp._compat.pickles import pinned
 from asp.optim.policies.updates import Updates
 
 ScheduleSpec = float | Callable[[int], float] | Sequence[float] | Mapping[str, Any]
-_ROUNDING = 1e-9
-_CHECKED_UPDATES = 1000
+_ROUNDING = 1e-9  # A value this far out of range is clamped, not rejected.
+_CHECKED_UPDATES = 1000  # `parse_schedule` checks the values of this many updates in advance.
 
 
-@pinned
 def constant(t: int, *, value: float) -> float:
     return value
 
 
-@pinned
 def linear(t: int, *, init: float, slope: float) -> float:
     return init + slope * t
 
 
-@pinned
 def exp(t: int, *, init: float, gamma: float, final: float = 1) -> float:
     return final + (init - final) * math.exp(gamma * t)
 
 
-@pinned
 def power(t: int, *, init: float, beta: float) -> float:
     return init * math.pow(beta, t)
 
 
-@pinned
 def cosine(t: int, *, init: float, half_period: float, minimum: float = 0) -> float:
     middle = (init + minimum) / 2
     return middle + (init - middle) * math.cos(math.pi * t / half_period)
 
 
-@pinned
 def cubic(t: int, *, final: float, init: float = 0, start: float, end: float) -> float:
-    """Zhu and Gupta (2017): `init` until `start`, and `final` from `end` on."""
-    left = 0 if t >= end else 1 if t <= start else (end - t) / (end - start)
-    return final + (init - final) * left**3
+    """Ramp from `init` at step `start` to `final` at step `end`, as Zhu and Gupta (2017) do."""
+    remaining = 0 if t >= end else 1 if t <= start else (end - t) / (end - start)
+    return final + (init - final) * remaining**3
 
 
-@pinned
 def cycling(updates: Updates, t: int, *, values: Sequence[float]) -> float:
-    return values[updates.before(t) % len(values)]
+    """Take the next of `values` at each update, starting again after the last."""
+    return values[updates.count_before(t) % len(values)]
 
 
-_TYPES: dict[str, Callable[..., float]] = {
-    each.__name__: each for each in (constant, linear, exp, power, cosine, cubic, cycling)
-}
+_FUNCTIONS: list[Callable[..., float]] = [constant, linear, exp, power, cosine, cubic, cycling]
+_TYPES = {function.__name__: pinned(function) for function in _FUNCTIONS}  # Pickles name them.
 
 
 @pinned
 @dataclass(frozen=True)
 class Schedule:
-    """Gives a number from 0 to `most`, or raises."""
+    """A function of the step that raises unless its value lies between 0 and `most`."""
 
     name: str
     function: Callable[[int], Any]
@@ -86,7 +83,7 @@ class Schedule:
 
 
 def parse_schedule(name: str, spec: ScheduleSpec, updates: Updates, most: float = 1) -> Schedule:
-    """Raises for values that are out of range, as far as they can be foreseen."""
+    """Return the schedule of the hyperparameter `name`. Raises early if it leaves [0, most]."""
     if callable(spec):
         return Schedule(name, spec, most)
     if isinstance(spec, (list, tuple)):
@@ -97,15 +94,17 @@ def parse_schedule(name: str, spec: ScheduleSpec, updates: Updates, most: float 
         raise TypeError(
             f"{name} must be a number, a function of the step, a list or a dict, got {spec!r}."
         )
-    schedule = Schedule(name, _function(name, dict(spec), updates), most)
-    # A schedule without an end may leave the range at a step that training never reaches.
+    schedule = Schedule(name, _parse_function(name, dict(spec), updates), most)
+    # If the updates have no end, check only the first, since the schedule may leave the range at a
+    # step that training never reaches.
     count = len(spec.get("values", ())) or (_CHECKED_UPDATES if updates.has_end else 1)
     for step in [*updates.steps[:count], updates.steps[-1 if updates.has_end else 0]]:
         schedule(step)
     return schedule
 
 
-def _function(name: str, fields: dict[str, Any], updates: Updates) -> Callable[[int], float]:
+def _parse_function(name: str, fields: dict[str, Any], updates: Updates) -> Callable[[int], float]:
+    """Check the keys of a schedule's dict, and bind them to the function that "type" names."""
     kind = fields.pop("type", None)
     if not isinstance(kind, str) or kind not in _TYPES:
         raise ValueError(f"{name} has the unknown type {kind!r}. Choose one of {list(_TYPES)}.")
@@ -114,19 +113,20 @@ def _function(name: str, fields: dict[str, Any], updates: Updates) -> Callable[[
         if "end" not in fields and not updates.has_end:
             raise ValueError(f"the ramp of {name} needs an end: give update a 'stop' or 'steps'.")
         fields = {"start": updates.steps[0], "end": updates.steps[-1], **fields}
-    parameters = inspect.signature(function).parameters
-    keys = {key: each for key, each in parameters.items() if each.kind is each.KEYWORD_ONLY}
+    signature = inspect.getfullargspec(function)
+    keys = signature.kwonlyargs
     for key, value in fields.items():
         if key not in keys:
-            raise ValueError(f"{name} has the unknown key {key!r}. {kind!r} takes {list(keys)}.")
+            raise ValueError(f"{name} has the unknown key {key!r}. {kind!r} takes {keys}.")
         values = value if key == "values" and isinstance(value, (list, tuple)) else [value]
         if not values or not all(map(_is_number, values)):
             raise ValueError(f"{key!r} of {name} takes finite numbers, got {value!r}.")
         fields[key] = tuple(values) if key == "values" else value
-    for key, parameter in keys.items():
-        if key not in fields and parameter.default is parameter.empty:
-            raise ValueError(f"{name} lacks the key {key!r}. {kind!r} takes {list(keys)}.")
-    return functools.partial(function, *[updates] * (function is cycling), **fields)
+    for key in keys:
+        if key not in fields and key not in (signature.kwonlydefaults or {}):
+            raise ValueError(f"{name} lacks the key {key!r}. {kind!r} takes {keys}.")
+    args = [updates] if function is cycling else []
+    return functools.partial(function, *args, **fields)
 
 
 def _is_number(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The sparse-refined straight-through estimator."""
+"""SR-STE, the sparse-refined straight-through estimator."""
 
 from __future__ import annotations
 
@@ -20,23 +20,26 @@ from asp.state.mask import Mask
 @pinned
 @dataclass(frozen=True, kw_only=True)
 class SRSTE(Policy, number=3):
-    """SR-STE (Zhou et al., 2021): learn an n:m mask, from a prepared or a pruned model.
+    """SR-STE (Zhou et al., 2021): learns n:m masks, after `asp.prepare` or `asp.prune_model`.
 
-    The optimizer keeps the pruned entries' values, trains them too, and chooses the mask from all
-    of them. From the first step on, the model's own weights are n:m between steps.
+    The optimizer keeps a hidden copy of the pruned entries' values and trains them too. It chooses
+    each new mask by magnitude, among the kept and the hidden values. From the first step on, the
+    model's own weights are n:m between steps.
 
     Args:
-        update: When to choose the mask again: `{"freq", "start", "stop"}`, `{"steps": [...]}`, or
-            None for every step.
-        decay: Times a pruned entry's value, it is added to that entry's gradient, which keeps the
-            mask from flickering. It may be a schedule.
+        update: The steps at which to change the masks: `{"freq": 100, "start": 0, "stop": 1000}`,
+            `{"steps": [...]}`, or None for every step.
+        decay: Weight decay for the pruned entries: `decay * value` is added to their gradients,
+            which keeps the mask from flickering. It may be a schedule.
     """
 
     update: UpdateSpec = None
     decay: ScheduleSpec = 2e-4
 
     _trains_pruned_entries: ClassVar[bool] = True
-    _state_names: ClassVar[tuple[str, ...]] = ("shadow",)  # the pruned entries' values
+    _state_names: ClassVar[tuple[str, ...]] = (
+        "shadow",
+    )  # The hidden values of the pruned entries.
 
     def __post_init__(self) -> None:
         self._parse(self.update, "decay", self.decay, most=math.inf)
@@ -48,9 +51,8 @@ class SRSTE(Policy, number=3):
             shadow = state["shadow"].to(weight).masked_fill(mask.kept_like(weight), 0)
             weight.add_(shadow)
             if weight.grad is not None:
-                weight.grad.add_(
-                    shadow if grad_scale is None else shadow * grad_scale, alpha=amount
-                )
+                scaled = shadow if grad_scale is None else shadow * grad_scale
+                weight.grad.add_(scaled, alpha=amount)
 
     def _after_step(self, weight: Tensor, mask: Mask, state: State) -> None:
         state["shadow"] = weight.detach().masked_fill(mask.kept_like(weight), 0)

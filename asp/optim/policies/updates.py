@@ -1,4 +1,4 @@
-"""The steps at which a policy updates the masks."""
+"""Parses a policy's `update` argument, which says at which steps the masks change."""
 
 from __future__ import annotations
 
@@ -11,58 +11,61 @@ from typing import Any
 from asp._compat.pickles import pinned
 
 UpdateSpec = Mapping[str, Any] | None
-_NEVER = 1 << 62
-_SPELLINGS = '{"freq": 100, "start": 0, "stop": 1000}, {"steps": [...]} or None'
+_NEVER = 1 << 62  # The `stop` of updates that have no end.
+_EXAMPLES = '{"freq": 100, "start": 0, "stop": 1000}, {"steps": [...]} or None'
 
 
 @pinned
 @dataclass(frozen=True)
 class Updates:
-    steps: Sequence[int]  # rising
+    """The steps at which a policy updates the masks. Pickled policies name this class."""
+
+    steps: Sequence[int]  # In ascending order.
 
     @property
     def has_end(self) -> bool:
         return not isinstance(self.steps, range) or self.steps.stop != _NEVER
 
-    def before(self, step: int) -> int:
-        """How many updates come before `step`."""
+    def count_before(self, step: int) -> int:
+        """Return the number of updates before `step`."""
         steps = self.steps
         if isinstance(steps, range):
             return len(range(steps.start, min(step, steps.stop), steps.step))
         return bisect.bisect_left(steps, step)
 
     def any_within(self, first: int, last: int) -> bool:
-        return self.before(last + 1) > self.before(first)
+        """Return whether there is an update from step `first` to step `last`, inclusive."""
+        return self.count_before(last + 1) > self.count_before(first)
 
 
 def parse_updates(update: UpdateSpec) -> Updates:
     if update is None:
         return Updates(range(_NEVER))
     if not isinstance(update, Mapping):
-        raise TypeError(f"update must be {_SPELLINGS}, got {update!r}.")
+        raise TypeError(f"update must be {_EXAMPLES}, got {update!r}.")
     allowed = ("steps",) if "steps" in update else ("freq", "start", "stop")
     for key in update:
         if key not in allowed:
-            fault = "conflicts with 'steps'" if key in ("freq", "start", "stop") else "is unknown"
-            raise ValueError(f"the key {key!r} of update {fault}. Write {_SPELLINGS}.")
+            problem = "conflicts with 'steps'" if key in ("freq", "start", "stop") else "is unknown"
+            raise ValueError(f"the key {key!r} of update {problem}. Write {_EXAMPLES}.")
     steps: Sequence[int]
     if "steps" in update:
         listed = update["steps"] if isinstance(update["steps"], Iterable) else [update["steps"]]
-        steps = tuple(sorted({_whole(each, "steps", 0) for each in listed}))
+        steps = tuple(sorted({_as_integer(step, "steps", 0) for step in listed}))
     else:
         start, stop = update.get("start"), update.get("stop")
         steps = range(
-            0 if start is None else _whole(start, "start", 0),
-            _NEVER if stop is None else _whole(stop, "stop", 0),
-            _whole(update.get("freq", 1), "freq", 1),
+            0 if start is None else _as_integer(start, "start", 0),
+            _NEVER if stop is None else _as_integer(stop, "stop", 0),
+            _as_integer(update.get("freq", 1), "freq", 1),
         )
     if not steps:
-        raise ValueError(f"update={update!r} holds no step, so the masks would never move.")
+        raise ValueError(f"update={update!r} holds no step, so the masks would never change.")
     return Updates(steps)
 
 
-def _whole(value: Any, key: str, least: int) -> int:
+def _as_integer(value: Any, key: str, minimum: int) -> int:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not is_number or not float(value).is_integer() or value < least:
-        raise ValueError(f"{key!r} of update takes whole numbers from {least}, got {value!r}.")
+    if not is_number or not float(value).is_integer() or value < minimum:
+        raise ValueError(f"{key!r} of update takes whole numbers from {minimum}, got {value!r}.")
     return int(value)
