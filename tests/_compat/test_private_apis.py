@@ -30,9 +30,9 @@ aten = torch.ops.aten
 def test_no_private_name_of_a_library_is_used_elsewhere():
     private = re.compile(r"\b(torch|transformers|peft|safetensors)(\.\w+)*\._[A-Za-z]")
     sources = (
-        each for each in Path(asp.__file__).parent.rglob("*.py") if "_compat" not in each.parts
+        path for path in Path(asp.__file__).parent.rglob("*.py") if "_compat" not in path.parts
     )
-    assert [each.name for each in sources if private.search(each.read_text())] == []
+    assert [path.name for path in sources if private.search(path.read_text())] == []
 
 
 def test_a_mark_survives_reads_goes_with_a_write_and_moves_nothing():
@@ -149,7 +149,7 @@ def test_a_modules_own_dicts():
     assert modules.forward_hooks(norm)[norm.register_forward_hook(print).id] is print
     assert modules.forward_pre_hooks(norm)[norm.register_forward_pre_hook(print).id] is print
     wrappers = (torch.compile(model), checkpoint_wrapper(model))
-    assert tuple(next(iter(modules.children_in(each))) for each in wrappers) == modules.WRAPPED
+    assert tuple(next(iter(modules.children_in(outer))) for outer in wrappers) == modules.WRAPPED
     modules.copy_versions(norm.state_dict(), rest := type(norm.state_dict())())
     assert rest._metadata[""]["version"] == 2
 
@@ -188,7 +188,7 @@ def test_optimizers_and_schedulers():
     optimizer.step = lambda: None
     optimizers.mark_as_schedulers_step(optimizer.step)
     optimizers.tell_scheduler_of_step(optimizer)
-    scheduler.step()  # it warns unless both took
+    scheduler.step()  # It warns unless both calls above had an effect.
 
 
 def test_trainers_wrappers():
@@ -263,5 +263,5 @@ def test_transformers_keys_and_files(tmp_path):
 
 def test_pefts_variants():
     model = peft.get_peft_model(mlp(), peft.LoraConfig(target_modules=["0"], use_dora=True))
-    (layer,) = (each for each in model.modules() if isinstance(each, lora.Linear))
+    (layer,) = (module for module in model.modules() if isinstance(module, lora.Linear))
     assert isinstance(lora.variants_of(layer)["default"], lora.LoraVariant)

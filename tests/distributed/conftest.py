@@ -16,7 +16,7 @@ def process_group():
 
 @pytest.fixture
 def folder(tmp_path):
-    """The same on both ranks."""
+    """Return a temporary folder that is the same on both ranks."""
     box = [tmp_path]
     dist.broadcast_object_list(box)
     return box[0]

@@ -43,7 +43,7 @@ def load(model, optimizer, folder, options=None):
 
 
 def assert_equal(model, other):
-    for read in (asp.get_masks, lambda each: each.state_dict()):
+    for read in (asp.get_masks, lambda module: module.state_dict()):
         torch.testing.assert_close(full(read(model)), full(read(other)), rtol=0, atol=0)
 
 
@@ -67,9 +67,9 @@ def test_resuming_through_dcp_is_exact(wrapper, optimizer, is_flat, policy, fold
     train(*first, 3)
     save(*first, folder, options)
     load(*second, folder, options)
-    for each in (first, second):
-        train(*each, range(3, 6))
-        assert_equal(each[0], straight[0])
+    for run in (first, second):
+        train(*run, range(3, 6))
+        assert_equal(run[0], straight[0])
 
 
 def test_a_sharded_run_resumes_unsharded(folder):
@@ -88,8 +88,8 @@ def test_a_full_state_dict_resumes_sharded():
     train(*first, 3)
     weights, moments = copy.deepcopy(get_state_dict(*first, options=options))
     set_state_dict(*second, model_state_dict=weights, optim_state_dict=moments, options=options)
-    for each in (first, second):
-        train(*each, range(3, 5))
+    for run in (first, second):
+        train(*run, range(3, 5))
     assert_equal(first[0], second[0])
 
 

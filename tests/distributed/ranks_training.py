@@ -113,8 +113,8 @@ def test_masks_and_shadows_are_sharded_with_their_weights():
     optimizer = sgd(model, asp.SRSTE())
     train(model, optimizer, 1)
     fields = optimizer.state_dict()["state"][0]
-    for each in (asp.get_masks(model)["table"], fields["asp_mask"], fields["asp_shadow"]):
-        assert each.placements == model.table.placements and each.to_local().shape == (6, 8)
+    for tensor in (asp.get_masks(model)["table"], fields["asp_mask"], fields["asp_shadow"]):
+        assert tensor.placements == model.table.placements and tensor.to_local().shape == (6, 8)
     assert asp.check_sparsity(model.odd.weight) and asp.calculate_density(model.odd.weight) == 0.5
     assert torch.equal(
         asp.create_mask(model.odd.weight).to_local(), model.odd.weight.to_local() != 0
@@ -261,7 +261,7 @@ def test_masked_adapters_train_under_fsdp_as_in_one_process(units):
 
     alone, model = adapted(), adapted()
     layers = [
-        each for name, each in model.named_modules() if units in name and type(each) is nn.Linear
+        layer for name, layer in model.named_modules() if units in name and type(layer) is nn.Linear
     ]
     fsdp(model, [] if units == "model" else layers)
     train(alone, sgd(alone), 3, alone=True)

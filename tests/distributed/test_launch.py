@@ -18,7 +18,7 @@ def test_asp_imports_and_prunes_without_torch_distributed(tmp_path):
     program = """
 import sys, torch, torch._dynamo
 torch.distributed.is_available = lambda: False
-for name in [each for each in sys.modules if each.startswith("torch.distributed.")]:
+for name in [key for key in sys.modules if key.startswith("torch.distributed.")]:
     sys.modules[name] = None  # importing it now raises
 for name in ("is_initialized", "get_world_size", "broadcast", "all_reduce"):
     delattr(torch.distributed, name)

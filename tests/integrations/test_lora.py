@@ -25,7 +25,7 @@ def adapted(model, targets="all-linear", **options):
 
 
 def tune(model, run=lambda model: model(**inputs_for(model)).logits):
-    optimizer = torch.optim.Adam([each for each in model.parameters() if each.requires_grad], 0.02)
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 0.02)
     for _ in range(3):
         run(model.train()).square().mean().backward()
         optimizer.step()
@@ -59,7 +59,9 @@ def test_convolutions_biases_and_weights_pruned_elsewhere(dtype):
     base, x = pruned(nn.Sequential(*layers).to(dtype)), torch.randn(2, 8, 6, 6, dtype=dtype)
     masks = asp.get_masks(base)
     asp.remove_masks(base)
-    model = tune(mask_lora(adapted(base, ["0", "1", "3"], lora_bias=True)), lambda each: each(x))
+    model = tune(
+        mask_lora(adapted(base, ["0", "1", "3"], lora_bias=True)), lambda module: module(x)
+    )
     expected, tolerance = model(x), 1e-5 if dtype is torch.float32 else 2e-2
     merged = model.merge_and_unload()
     assert not any(merged.get_parameter(name)[~mask].any() for name, mask in masks.items())
@@ -94,7 +96,7 @@ def test_the_base_runs_sparse_in_a_compiled_step():
     model, x = mask_lora(adapted(pruned(mlp()), ["0"], init_lora_weights=False)), torch.ones(3, 16)
     compiled = asp.compile(model, backend="aot_eager", kernels="sparse", fullgraph=True)
     a = model.base_model.model[0].lora_A.default.weight
-    actual, expected = (torch.autograd.grad(each(x).sum(), a) for each in (compiled, model))
+    actual, expected = (torch.autograd.grad(module(x).sum(), a) for module in (compiled, model))
     torch.testing.assert_close(actual, expected)
     assert len(runs_sparse(model)) == 2
 

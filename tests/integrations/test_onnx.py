@@ -42,11 +42,11 @@ def test_the_export_is_the_dense_graph_with_constant_sparse_weights(build, dynam
     graph = exported(pruned(model), x, tmp_path / "sparse.onnx", dynamo)
     assert [node.op_type for node in graph.node] == [node.op_type for node in dense.node]
 
-    arrays = (onnx.numpy_helper.to_array(each) for each in graph.initializer)
-    weights = [torch.tensor(each) for each in arrays if each.ndim > 1 and each.dtype == "float32"]
-    halved = [each for each in weights if asp.calculate_density(each) == 0.5]
+    arrays = (onnx.numpy_helper.to_array(proto) for proto in graph.initializer)
+    weights = [torch.tensor(a) for a in arrays if a.ndim > 1 and a.dtype == "float32"]
+    halved = [weight for weight in weights if asp.calculate_density(weight) == 0.5]
     assert len(halved) == len(asp.get_masks(model))
-    assert all(asp.check_sparsity(each) or asp.check_sparsity(each.T) for each in halved)
+    assert all(asp.check_sparsity(weight) or asp.check_sparsity(weight.T) for weight in halved)
 
     (y,) = onnxruntime.InferenceSession(tmp_path / "sparse.onnx").run(None, {"x": x.numpy()})
     torch.testing.assert_close(torch.from_numpy(y), model(x))

@@ -45,8 +45,8 @@ def trainer(model, folder, policy=None, **options):
 
 
 def assert_valid(model):
-    layers = [each for each in asp.summary(model).to_dict()["layers"] if each["masked"]]
-    assert layers and all(each["valid"] and each["pattern"] == "2:4" for each in layers)
+    layers = [row for row in asp.summary(model).to_dict()["layers"] if row["masked"]]
+    assert layers and all(row["valid"] and row["pattern"] == "2:4" for row in layers)
 
 
 @each_policy
@@ -105,8 +105,8 @@ def test_accelerate_accumulates_and_resumes(policy, is_decorated_first, tmp_path
     train(*first, range(6))
     first[0].save_state(tmp_path)
     second[0].load_state(tmp_path)
-    for each in (first, second):
-        train(*each, range(6, 12))
+    for run in (first, second):
+        train(*run, range(6, 12))
     assert_valid(first[1])
     assert_same_state(second[1], snapshot(first[1]))
     assert second[2].state_dict()["state"][0].get("asp_step") == (policy() and 6)

@@ -1,4 +1,4 @@
-"""Names mean the same under torch's wrappers, wherever those sit."""
+"""Layer names are the same with and without torch's wrappers, at any depth of the model."""
 
 import copy
 
@@ -26,9 +26,9 @@ def nested(wrap=lambda module: module, seed=0):
 @each_wrapper
 def test_names_and_checkpoints_ignore_wrappers(wrap, tmp_path):
     model, plain = nested(wrap), nested()
-    for each in (model, plain):
-        asp.set_excluded_layers(each, "0.2")
-        asp.prune_model(each, method="random", layers=["0", "1.weight"])
+    for variant in (model, plain):
+        asp.set_excluded_layers(variant, "0.2")
+        asp.prune_model(variant, method="random", layers=["0", "1.weight"])
     assert rows(model) == rows(plain)
     torch.testing.assert_close(asp.get_masks(model), asp.get_masks(plain))
 
@@ -42,17 +42,17 @@ def test_calibration_goes_through_wrapped_blocks(wrap):
     model, plain, batches = nested(wrap), nested(), [batch(size=64)[0]]
     teacher = copy.deepcopy(plain)
     assert asp.sensitivity(model, batches) == asp.sensitivity(plain, batches)
-    for each in (model, plain):
-        asp.prune_model(each, calibration=batches)
-        asp.distill(each, teacher, batches, steps=3)
+    for variant in (model, plain):
+        asp.prune_model(variant, calibration=batches)
+        asp.distill(variant, teacher, batches, steps=3)
     torch.testing.assert_close(model(batches[0]), plain(batches[0]))
 
 
 def test_a_transformer_with_compiled_blocks_saves_under_its_own_keys(tmp_path):
     model = pruned(tiny("llama"))
     expected = logits(model)
-    for at, block in enumerate(model.model.layers):
-        model.model.layers[at] = torch.compile(block, backend="eager")
+    for index, block in enumerate(model.model.layers):
+        model.model.layers[index] = torch.compile(block, backend="eager")
     asp.save_compressed(model, tmp_path)
     asp.load_compressed(model, tmp_path)
     assert torch.equal(logits(SparseAutoModelForCausalLM.from_pretrained(tmp_path)), expected)

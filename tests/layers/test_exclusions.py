@@ -46,11 +46,11 @@ def test_exclusions_add_up_belong_to_one_model_and_reset():
     model, other = network(), network()
     asp.set_excluded_layers(model, ["fc1"])
     asp.set_excluded_layers(model, ["classifier"])
-    twin = copy.deepcopy(model)
+    clone = copy.deepcopy(model)
     assert left_dense(other) == []
     asp.reset_excluded_layers(model)
     assert left_dense(model) == []
-    assert left_dense(twin) == ["fc1.weight", "classifier.weight"]
+    assert left_dense(clone) == ["fc1.weight", "classifier.weight"]
 
 
 def test_an_exclusion_holds_for_parts_wrappers_and_replaced_layers():

@@ -42,7 +42,7 @@ def test_the_most_specific_entry_wins():
 def test_each_matrix_of_a_stack_gets_its_own_tiles():
     asp.add_supported_layer(Mixer, weights={"kernel": -1})
     model = pruned(Mixer((3, 6, 8)), algo=asp.MASK_2D_BEST)
-    assert all(asp.check_sparsity(each, algo=asp.MASK_2D_BEST) for each in model.kernel)
+    assert all(asp.check_sparsity(matrix, algo=asp.MASK_2D_BEST) for matrix in model.kernel)
     assert rows(model)["kernel"]["density"] == 0.5
 
 

@@ -22,14 +22,14 @@ def patterns(draw, sizes=(2, 3, 4, 5, 8)):
 
 @st.composite
 def weights(draw, shape):
-    """Whole numbers, so that sums are exact; a small range gives many ties."""
+    """Draw integer weights, so that sums are exact. A small range gives many ties."""
     generator = torch.Generator().manual_seed(draw(st.integers(0, 2**31)))
     spread = draw(st.sampled_from([1, 3, 100_000]))
     return torch.randint(-spread, spread + 1, shape, generator=generator).float()
 
 
 def by_falling_magnitude(values):
-    return sorted(range(len(values)), key=lambda at: -abs(values[at]))
+    return sorted(range(len(values)), key=lambda index: -abs(values[index]))
 
 
 def best_total_by_networkx(tile, n):
@@ -71,9 +71,9 @@ def test_greedy_follows_its_rule(pattern, data):
     weight = data.draw(weights((2 * m, 2 * m)))
     expected = torch.zeros_like(weight, dtype=torch.bool)
     for top, left in itertools.product((0, m), repeat=2):
-        tile, kept = (each[top : top + m, left : left + m] for each in (weight, expected))
-        for place in by_falling_magnitude(tile.flatten().tolist()):
-            row, column = divmod(place, m)
+        tile, kept = (matrix[top : top + m, left : left + m] for matrix in (weight, expected))
+        for index in by_falling_magnitude(tile.flatten().tolist()):
+            row, column = divmod(index, m)
             kept[row, column] = kept[row].sum() < n and kept[:, column].sum() < n
     assert torch.equal(asp.create_mask(weight, n, m, asp.MASK_2D_GREEDY), expected)
 

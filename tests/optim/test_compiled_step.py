@@ -23,7 +23,7 @@ OTHERS = {
     "fused": lambda p: optim.AdamW(p, fused=True),
     "adagrad": lambda p: optim.Adagrad(p),
     "adafactor": lambda p: optim.Adafactor(p),
-    "muon": lambda p: optim.Muon([each for each in p if each.dim() == 2]),
+    "muon": lambda p: optim.Muon([weight for weight in p if weight.dim() == 2]),
 }
 
 
@@ -31,7 +31,7 @@ class Run:
     def __init__(self, make_optimizer, compile=lambda step: step, schedule=None):
         self.model = model = pruned(mlp())
         self.optimizer = optimizer = make_optimizer(model.parameters())
-        schedule = schedule or (lambda each: optim.lr_scheduler.ExponentialLR(each, 0.9))
+        schedule = schedule or (lambda optimizer: optim.lr_scheduler.ExponentialLR(optimizer, 0.9))
         self.scheduler = schedule(optimizer)
         asp.decorate(optimizer)
 
@@ -60,7 +60,9 @@ def assert_matches_eager(run, eager):
 def test_one_graph_holds_the_update_and_then_the_masks(name):
     recorder = Recorder()
     Run(ONE_GRAPH[name], asp.compile(backend=recorder)).train(2)
-    nodes = list([each for each in recorder.graphs if "torch.where" in each.code][-1].graph.nodes)
+    nodes = list(
+        [graph for graph in recorder.graphs if "torch.where" in graph.code][-1].graph.nodes
+    )
     selects = [node for node in nodes if node.target is torch.where and "mask" in node.args[0].name]
     assert len(selects) == 2
     for select in selects:
@@ -74,7 +76,7 @@ def test_one_graph_holds_the_update_and_then_the_masks(name):
 def test_the_graphs_take_no_masks_that_would_keep_them_out_of_torchs_cache():
     recorder = Recorder()
     Run(ONE_GRAPH["adamw"], asp.compile(backend=recorder)).train(1)
-    assert any(list(each.parameters()) for each in recorder.graphs)
+    assert any(list(graph.parameters()) for graph in recorder.graphs)
     assert not any(map(asp.get_masks, recorder.graphs))
 
 
@@ -83,9 +85,9 @@ def test_the_graphs_take_no_masks_that_would_keep_them_out_of_torchs_cache():
 def test_it_matches_eager_and_a_new_rate_or_mask_does_not_recompile(name):
     run = Run(ONE_GRAPH[name], asp.compile(kernels="sparse", backend="aot_eager")).train(2)
     eager = Run(ONE_GRAPH[name]).train(2)
-    for each in (run, eager):
-        each.model.load_state_dict(mlp(1).state_dict())
-        asp.prune_model(each.model)
+    for job in (run, eager):
+        job.model.load_state_dict(mlp(1).state_dict())
+        asp.prune_model(job.model)
     with torch.compiler.set_stance("fail_on_recompile"):
         run.train(4)
     assert_matches_eager(run, eager.train(4))

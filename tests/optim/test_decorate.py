@@ -42,7 +42,7 @@ OPTIMIZERS = {
     "adagrad": lambda p: optim.Adagrad(p),
     "adafactor": lambda p: optim.Adafactor(p),
     "lbfgs": lambda p: optim.LBFGS(p, max_iter=3, line_search_fn="strong_wolfe"),
-    "muon": lambda p: optim.Muon([each for each in p if each.dim() == 2]),
+    "muon": lambda p: optim.Muon([weight for weight in p if weight.dim() == 2]),
     "subclass": lambda p: Noisy(p, lr=0.1),
     "hookless": Hookless,
 }
@@ -157,9 +157,9 @@ def test_a_step_taken_before_decorating_keeps_the_masks_too():
 )
 def test_a_copied_optimizer_is_decorated(duplicate):
     model = pruned(mlp())
-    twin, optimizer = duplicate((model, asp.decorate(optim.Adam(model.parameters()))))
-    train(twin, optimizer, 2)
-    assert_on_masks(twin, asp.get_masks(model))
+    clone, optimizer = duplicate((model, asp.decorate(optim.Adam(model.parameters()))))
+    train(clone, optimizer, 2)
+    assert_on_masks(clone, asp.get_masks(model))
 
 
 def test_masks_follow_a_change_of_memory_format():

@@ -1,4 +1,4 @@
-"""Pickles that released versions wrote. Each holds `value`, and what that gave at the time."""
+"""Pickles written by released versions. Each holds a `value`, and the results that it gave then."""
 
 import io
 import pickle
@@ -23,10 +23,10 @@ def golden(name):
     return torch.load(GOLDEN / f"{name}_v1.pt", weights_only=False)
 
 
-def own_paths(file):
-    """The names in asp that a pickle refers to."""
+def asp_paths(file):
+    """Return the names in asp that a pickle refers to."""
     with zipfile.ZipFile(file) as archive:
-        (data,) = (archive.read(each) for each in archive.namelist() if each.endswith("data.pkl"))
+        (data,) = (archive.read(name) for name in archive.namelist() if name.endswith("data.pkl"))
     found = (argument for op, argument, _ in pickletools.genops(data) if op.name == "GLOBAL")
     return {path for path in found if path.startswith("asp.")}
 
@@ -79,7 +79,7 @@ def test_optimizers_carry_on_with_their_policies():
 def test_new_pickles_name_the_paths_that_the_first_release_did(name):
     file = io.BytesIO()
     torch.save(golden(name), file)
-    assert own_paths(file) == own_paths(GOLDEN / f"{name}_v1.pt") != set()
+    assert asp_paths(file) == asp_paths(GOLDEN / f"{name}_v1.pt") != set()
 
 
 @pytest.mark.parametrize("first", ["import sys", "import sys, asp"])

@@ -1,4 +1,4 @@
-"""Ctrl-C at lines from all over a call leaves the model wholly old or wholly new."""
+"""Wherever Ctrl-C interrupts a call, the model ends up either unchanged or fully changed."""
 
 import contextlib
 import copy
@@ -15,7 +15,7 @@ import asp
 from asp.pruning import permute
 
 SOURCE, POINTS = str(Path(asp.__file__).parent), 40
-BATCHES = [batch(at, 32)[0] for at in range(4)]
+BATCHES = [batch(seed, 32)[0] for seed in range(4)]
 
 
 def dense(seed=0):
@@ -49,6 +49,7 @@ CALLS = {
 
 
 def lines_run(call, stop=None, functions=None):
+    """Count the lines of asp (or of `functions`) that `call` runs. Interrupt it at line `stop`."""
     count = 0
 
     def trace(frame, event, argument):
@@ -59,7 +60,7 @@ def lines_run(call, stop=None, functions=None):
             return None
         count += event == "line"
         if count == stop:
-            raise KeyboardInterrupt  # which also ends the tracing
+            raise KeyboardInterrupt  # Raising also ends the tracing.
         return trace
 
     def run():
@@ -67,18 +68,19 @@ def lines_run(call, stop=None, functions=None):
         with contextlib.suppress(KeyboardInterrupt):
             call()
 
-    # A tracer can also stop a `with` just before it closes, and torch's modes belong to a thread.
+    # The tracer can interrupt a `with` just before it exits, which leaves modes such as no_grad on.
+    # Those modes are thread-local, so a separate thread keeps them from leaking into other tests.
     with ThreadPoolExecutor(1) as thread:
         thread.submit(run).result()
     return count
 
 
-def portrait(model):
+def observable_state(model):
     state, masks = model.state_dict(keep_vars=True), asp.get_masks(model)
     return (
-        [(type(each), each.training) for each in model.modules()],
+        [(type(module), module.training) for module in model.modules()],
         [(k, v.requires_grad, v.is_meta or v.tolist()) for k, v in state.items()],
-        {name: each.tolist() for name, each in masks.items()},
+        {name: mask.tolist() for name, mask in masks.items()},
     )
 
 
@@ -88,21 +90,21 @@ def test_an_interrupt_leaves_no_mixed_model(tmp_path, monkeypatch, name):
     (build, call), outcomes = CALLS[name], set()
     asp.save_compressed(pruned(dense(1), 4, 8), tmp_path)
     call(model := build(), tmp_path)
-    ends, model = [portrait(build()), portrait(model)], build()
+    ends, model = [observable_state(build()), observable_state(model)], build()
     lines = lines_run(lambda: call(model, tmp_path))
     for stop in range(1, lines, max(lines // POINTS, 1)):
         model = build()
         lines_run(lambda model=model: call(model, tmp_path), stop)
-        assert portrait(model) in ends, f"after {stop} lines"
-        outcomes.add(ends.index(portrait(model)))
+        assert observable_state(model) in ends, f"after {stop} lines"
+        outcomes.add(ends.index(observable_state(model)))
     assert 0 in outcomes
 
 
 def test_an_optimizer_carries_on_after_an_undone_pack():
     model = sparse()
     optimizer, masks = asp.decorate(torch.optim.AdamW(model.parameters())), asp.get_masks(model)
-    twin = copy.deepcopy(model)
-    lines = lines_run(lambda: asp.pack(twin))
+    clone = copy.deepcopy(model)
+    lines = lines_run(lambda: asp.pack(clone))
     lines_run(lambda: asp.pack(model), lines - 20)
     train(model, optimizer, 2)
     torch.testing.assert_close({n: model.get_parameter(n) != 0 for n in masks}, masks)
@@ -120,10 +122,10 @@ def test_an_optimizer_carries_on_after_an_undone_pack():
 def test_an_interrupt_while_weights_are_swapped_or_written_leaves_no_mixed_model(name, functions):
     (build, call), model = CALLS[name], CALLS[name][0]()
     lines = lines_run(lambda: call(model, None), functions=functions)
-    ends = [portrait(build()), portrait(model)]
+    ends = [observable_state(build()), observable_state(model)]
     assert lines
     for stop in range(2, lines, lines // 7 | 1):
         parameters = list((model := build()).parameters())
         lines_run(lambda model=model: call(model, None), stop, functions)
         assert list(map(id, model.parameters())) == list(map(id, parameters))
-        assert portrait(model) in ends, f"after {stop} lines"
+        assert observable_state(model) in ends, f"after {stop} lines"
