@@ -1,1 +1,1 @@
-"""Pruning and recovery that look at data. Private."""
+"""Runs a model on calibration data, and collects statistics of its layers."""

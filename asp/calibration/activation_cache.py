@@ -1,8 +1,12 @@
-"""Lets a forward pass skip the module calls that an earlier pass of its batch has finished.
+"""Caches the outputs of a model's blocks, so that repeated passes of a batch can skip them.
 
-The model's own code still runs between them, so any wiring works: skips, branches, an encoder and
-a decoder. A kept output is dropped once every call that reads it is finished too. With repeated
-blocks, time is then linear in depth and memory does not grow with it.
+Layer-by-layer calibration runs each batch once for every layer. With this cache, the blocks that
+are already pruned return their earlier output instead of running, so the total time is linear in
+the model's depth. The model's own code still runs between the blocks, so any wiring works: skip
+connections, branches, or an encoder with a decoder.
+
+A first full pass, the survey, records which calls read each output. A cached output is freed once
+all of its readers are cached too, so memory does not grow with depth either.
 """
 
 from __future__ import annotations
@@ -20,166 +24,176 @@ from torch import Tensor, nn
 from asp._compat.tensors import tree_flatten, tree_leaves, tree_unflatten
 from asp.state.snapshot import Snapshot, snapshot_modules
 
-Path = tuple[tuple[int, int], ...]  # down the calls: each one's module, and its turn in its caller
-# Calls that read no values. An attribute such as `.T` does, but is rare between two blocks.
-_METADATA = (
-    "__get__",
-    "size",
-    "dim",
-    "numel",
-    "stride",
-    "is_contiguous",
-    "is_floating_point",
-    "__len__",
-)
+# Identifies one call of a block by the chain of block calls that leads to it. Each link is a
+# block's `id`, and how many times its caller has called it so far.
+CallPath = tuple[tuple[int, int], ...]
+# Tensor methods that read no values. `__get__` is any attribute access, usually `.shape`. `.T` does
+# expose values, but it is rare between two blocks.
+_SHAPE_METHODS = ("__get__", "__len__", "size", "dim", "numel", "stride")
+_METADATA_METHODS = (*_SHAPE_METHODS, "is_contiguous", "is_floating_point")
 
 
 @dataclass
-class _Output:
-    leaves: list[Any]
+class _CachedOutput:
+    leaves: list[Any]  # The block's output, flattened as a pytree.
     structure: Any
-    live: set[int]  # the leaves that still hold their values
+    live: set[int]  # The indices of the tensor leaves that have not been freed.
 
 
 @dataclass
 class _Pass:
-    outputs: dict[Path, _Output] | None  # None while it surveys
-    is_final: bool = True  # whether all that has run so far will stay as it is
-    stack: list[tuple[Path, collections.Counter[int]]] = field(default_factory=list)
-    ran: set[nn.Module] = field(default_factory=set)
+    """The state of the forward pass in progress."""
+
+    outputs: dict[CallPath, _CachedOutput] | None  # This batch's cache; None in the survey.
+    may_cache: bool  # False once the pass has used a weight that is still to change.
+    # The block calls in progress, each with a count of the calls it has made, by the callee's `id`.
+    stack: list[tuple[CallPath, collections.Counter[int]]]
+    blocks_run: set[nn.Module] = field(default_factory=set)
 
 
 class ActivationCache:
+    """Enter `installed()` once, and `running()` around each forward pass, the survey first."""
+
     def __init__(self, model: nn.Module) -> None:
         self._model, self.is_on = model, True
-        self._outputs: dict[Hashable, dict[Path, _Output]] = {}
+        self._outputs: dict[Hashable, dict[CallPath, _CachedOutput]] = {}
         self._pass: _Pass | None = None
-        self._states: dict[nn.Module, Snapshot] = {}
-        # From the survey: who reads each call's output, by leaf.
-        self._readers: dict[tuple[Path, int], set[Path]] = {}
-        self._makers: dict[int, tuple[Tensor, Path, int]] = {}
+        self._snapshots: dict[nn.Module, Snapshot] = {}
+        # For each output leaf (call path, leaf index), the calls that read it in the survey.
+        self._readers: dict[tuple[CallPath, int], set[CallPath]] = {}
+        # During the survey, the readers of each output by its `id`. Holding it keeps the id unique.
+        self._readers_by_id: dict[int, tuple[Tensor, set[CallPath]]] = {}
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        """Afterwards the modules are as they were, whatever the passes did."""
-        model, units = self._model, set(_units(self._model))
-        before = snapshot_modules(model.modules())
+        """Wrap each block's `forward`. On exit, restore all the modules' attributes."""
+        blocks, original = set(_blocks(self._model)), snapshot_modules(self._model.modules())
         try:
-            for unit in units:
-                vars(unit)["forward"] = self._skippable(unit, unit.forward)
-            for unit in (model, *units):
-                self._states[unit] = snapshot_modules(_own_modules(unit, units))
+            for block in blocks:
+                vars(block)["forward"] = self._cached_forward(block, block.forward)
+            for block in (self._model, *blocks):
+                self._snapshots[block] = snapshot_modules(_outside_inner_blocks(block, blocks))
             yield
         finally:
             self._outputs.clear()
-            before.restore()
+            original.restore()
 
     @contextlib.contextmanager
     def running(self, key: Hashable | None) -> Iterator[None]:
-        """One pass, which continues those of its `key`. Without one it is the survey."""
+        """Enclose one forward pass, and afterwards undo what it wrote to the modules' attributes.
+
+        Passes with the same `key` share their cached outputs. The key None marks the survey.
+        """
         outputs = None if key is None else self._outputs.setdefault(key, {})
         self._pass = current = _Pass(outputs, self.is_on, [((), collections.Counter())])
         try:
             yield
         finally:
             self._pass = None
-            self._makers.clear()
-            for unit in (self._model, *current.ran):
-                self._states[unit].restore()
+            self._readers_by_id.clear()
+            for block in (self._model, *current.blocks_run):
+                self._snapshots[block].restore()
 
-    def freeze(self) -> None:
-        """The pass has met a weight that will change, so nothing from here on may be kept."""
+    def stop_caching_this_pass(self) -> None:
+        """Cache nothing more in this pass, because it has reached a weight that will change."""
         assert self._pass is not None
-        self._pass.is_final = False
+        self._pass.may_cache = False
 
     def turn_off(self) -> None:
         self.is_on = False
         self._outputs.clear()
 
-    def note_reads(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        """Of each torch call in the survey."""
-        if name not in _METADATA:
+    def record_reads(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """Record which block outputs a torch function reads. The survey calls this for each one."""
+        if name not in _METADATA_METHODS:
             for operand in tree_leaves((args, kwargs)):
-                self._note_read(operand)
+                self._record_read(operand)
 
-    def _note_read(self, operand: Any) -> None:
-        if self._pass is not None and (made := self._makers.get(id(operand))):
-            self._readers[made[1:]].add(self._pass.stack[-1][0])
+    def _record_read(self, operand: object) -> None:
+        if self._pass is not None and id(operand) in self._readers_by_id:
+            self._readers_by_id[id(operand)][1].add(self._pass.stack[-1][0])
 
-    def _skippable(self, unit: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+    def _record_output(self, path: CallPath, output: object) -> None:
+        for index, leaf in enumerate(tree_leaves(output)):
+            if isinstance(leaf, Tensor):
+                self._record_read(leaf)  # Returning an earlier block's output counts as a read.
+                self._readers[path, index] = set()
+                self._readers_by_id[id(leaf)] = leaf, self._readers[path, index]
+
+    def _cached_forward(self, block: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(forward)
         def call(*args: Any, **kwargs: Any) -> Any:
             if (current := self._pass) is None:
                 return forward(*args, **kwargs)
-            caller, turns = current.stack[-1]
-            turns[id(unit)] += 1
-            path = (*caller, (id(unit), turns[id(unit)]))
-            if current.outputs and (kept := current.outputs.get(path)):
-                leaves = [v.clone() if at in kept.live else v for at, v in enumerate(kept.leaves)]
-                return tree_unflatten(leaves, kept.structure)
-            current.ran.add(unit)
+            caller_path, call_counts = current.stack[-1]
+            call_counts[id(block)] += 1
+            path = (*caller_path, (id(block), call_counts[id(block)]))
+            if current.outputs and (cached := current.outputs.get(path)):
+                return tree_unflatten(_cloned(cached.leaves, cached.live), cached.structure)
+            current.blocks_run.add(block)
             current.stack.append((path, collections.Counter()))
             try:
                 output = forward(*args, **kwargs)
                 if current.outputs is None:
-                    self._note_output(path, output)
+                    self._record_output(path, output)
             finally:
                 current.stack.pop()
-            if current.outputs is not None and current.is_final:
-                self._keep(current.outputs, path, output)
+            if current.outputs is not None and current.may_cache:
+                self._store(current.outputs, path, output)
             return output
 
         return call
 
-    def _note_output(self, path: Path, output: Any) -> None:
-        for at, leaf in enumerate(tree_leaves(output)):
-            if isinstance(leaf, Tensor):
-                self._note_read(leaf)  # it may only have been handed on
-                self._makers[id(leaf)], self._readers[path, at] = (leaf, path, at), set()
-
-    def _keep(self, outputs: dict[Path, _Output], path: Path, output: Any) -> None:
+    def _store(self, outputs: dict[CallPath, _CachedOutput], path: CallPath, output: Any) -> None:
+        """Cache a call's output, and free the cached tensors that nothing will read any more."""
         leaves, structure = tree_flatten(output)
-        if not all(isinstance(each, (Tensor, int, float, str, type(None))) for each in leaves):
-            return  # an object that the rest of the pass may change
-        for inner in [each for each in outputs if each[: len(path)] == path]:
-            del outputs[inner]
-        live = {at for at, each in enumerate(leaves) if isinstance(each, Tensor)}
-        copies = [each.clone() if at in live else each for at, each in enumerate(leaves)]
-        outputs[path] = _Output(copies, structure, live)
-        for own, kept in outputs.items():
-            for at in [at for at in kept.live if self._is_spent(outputs, own, at)]:
-                kept.leaves[at] = _placeholder(kept.leaves[at])
-                kept.live.remove(at)
+        if not all(isinstance(leaf, (Tensor, int, float, str, type(None))) for leaf in leaves):
+            return  # The rest of the pass may mutate any other object, such as a KV cache.
+        for inner_path in [other for other in outputs if other[: len(path)] == path]:
+            del outputs[inner_path]
+        live = {index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
+        outputs[path] = _CachedOutput(_cloned(leaves, live), structure, live)
 
-    def _is_spent(self, outputs: dict[Path, _Output], path: Path, at: int) -> bool:
-        readers = self._readers.get((path, at))
-        return readers is not None and all(
-            any(reader[:depth] in outputs for depth in range(1, len(reader) + 1))
-            for reader in readers
-        )
+        def is_skipped(call: CallPath) -> bool:
+            return any(call[:depth] in outputs for depth in range(1, len(call) + 1))
+
+        for producer, cached in outputs.items():
+            for index in list(cached.live):
+                readers = self._readers.get((producer, index))
+                if readers is not None and all(map(is_skipped, readers)):
+                    cached.leaves[index] = _placeholder(cached.leaves[index])
+                    cached.live.remove(index)
+
+
+def _cloned(leaves: list[Any], indices: set[int]) -> list[Any]:
+    """Clone the leaves at these indices, because the model may write to them in place."""
+    return [leaf.clone() if index in indices else leaf for index, leaf in enumerate(leaves)]
 
 
 def _placeholder(tensor: Tensor) -> Tensor:
-    """It takes no memory, and shows if anything reads it after all."""
+    """Return NaNs of the tensor's shape that take no memory. An unexpected read of them shows."""
     if tensor.layout is not torch.strided or tensor.is_nested or not tensor.is_floating_point():
         return tensor
     return tensor.new_full((), torch.nan).expand(tensor.shape)
 
 
-def _units(model: nn.Module) -> Iterator[nn.Module]:
-    """The modules worth skipping. A lone layer's output would take more memory than it saves."""
+def _blocks(model: nn.Module) -> Iterator[nn.Module]:
+    """Yield the modules worth caching: members of a list, and modules that have children.
+
+    Caching every single layer would take much more memory and save little time.
+    """
+    uncallable_or_scripted = (nn.ModuleList, nn.ModuleDict, torch.jit.ScriptModule)
     for parent in model.modules():
         is_list = isinstance(parent, (nn.Sequential, nn.ModuleList))
         for child in parent.children():
-            is_called = not isinstance(
-                child, (nn.ModuleList, nn.ModuleDict, torch.jit.ScriptModule)
-            )
-            if is_called and (is_list or next(child.children(), None) is not None):
+            has_children = next(child.children(), None) is not None
+            if (is_list or has_children) and not isinstance(child, uncallable_or_scripted):
                 yield child
 
 
-def _own_modules(module: nn.Module, units: set[nn.Module]) -> Iterator[nn.Module]:
+def _outside_inner_blocks(module: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Module]:
+    """Yield `module` and its descendants, without entering those that are blocks themselves."""
     yield module
     for child in module.children():
-        if child not in units:
-            yield from _own_modules(child, units)
+        if child not in blocks:
+            yield from _outside_inner_blocks(child, blocks)

@@ -1,86 +1,87 @@
-"""The matrix work that the solvers share."""
+"""Linear algebra that calibration and the pruning solvers share."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from asp._compat.library import onednn_linear
 
-_LEAST_SHARE = 0.1  # of the usual input, so that a nearly dead one gets no huge weights
-FEWEST_ONEDNN_MULTIPLIES = 1 << 24
+MIN_ONEDNN_MULTIPLIES = 1 << 24  # For a smaller matmul, calling oneDNN costs more than it saves.
+# Added to every input's damping, as a fraction of the median. Without it, an input that is nearly
+# always zero would get huge weights.
+_DAMPING_FLOOR = 0.1
 
 
-class Singular(ArithmeticError):
-    pass
+class SingularMatrixError(ArithmeticError):
+    """A matrix that should be positive definite is not. More damping may help."""
 
 
 def times_transposed(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right.T`. torch sends float32 to MKL, which on AMD is far slower than oneDNN."""
-    if (
-        left.is_cpu
-        and left.dtype is torch.float32
-        and left.numel() * len(right) >= FEWEST_ONEDNN_MULTIPLIES
-        and torch.backends.mkldnn.is_available()
-        and torch.backends.mkl.is_available()
-    ):
+    """Return `left @ right.T`, using oneDNN where torch would use MKL, which is slow on AMD."""
+    is_large = left.numel() * len(right) >= MIN_ONEDNN_MULTIPLIES
+    has_both = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
+    if is_large and has_both and left.is_cpu and left.dtype is torch.float32:
         return onednn_linear(left, right)
     return left @ right.T
 
 
-def shifted(matrix: Tensor, shift: float | Tensor) -> Tensor:
+def add_to_diagonal(matrix: Tensor, amount: float | Tensor) -> Tensor:
+    """Return a copy of `matrix` with `amount` added to its diagonal."""
     result = matrix.clone()
-    result.diagonal().add_(shift)
+    result.diagonal().add_(amount)
     return result
 
 
+def damped(hessian: Tensor, damping: float) -> Tensor:
+    """Return a copy of the Hessian with each diagonal entry raised by `damping` times itself.
+
+    The usual damping adds a fraction of the mean diagonal entry. A few outlier inputs dominate that
+    mean, so it would swamp all the other inputs.
+    """
+    diagonal = hessian.diagonal()
+    floor = _DAMPING_FLOOR * diagonal[diagonal > 0].median()
+    return add_to_diagonal(hessian, damping * (diagonal + floor))
+
+
 def cholesky(matrix: Tensor) -> Tensor:
+    """Return the lower Cholesky factor, or raise `SingularMatrixError`."""
     factor, failure = torch.linalg.cholesky_ex(matrix)
     if failure:
-        raise Singular
+        raise SingularMatrixError
     return factor  # type: ignore[no-any-return]
 
 
-def damped_diagonal(hessian: Tensor, damping: float) -> Tensor:
-    """What to add to it. A share of its mean would swamp all but a few outlying inputs."""
-    squares = hessian.diagonal()
-    return damping * (squares + _LEAST_SHARE * squares[squares > 0].median())
+def times_damped_inverse(left: Tensor, hessian: Tensor, damping: float) -> Tensor:
+    """Return `left @ inverse(damped(hessian, damping))`."""
+    return torch.cholesky_solve(left.T, cholesky(damped(hessian, damping))).T
 
 
-def solved(hessian: Tensor, shift: Tensor, right: Tensor) -> Tensor:
-    """`right @ inverse(hessian + shift)`"""
-    return torch.cholesky_solve(right.T, cholesky(shifted(hessian, shift))).T
+def eigh_in_place(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a positive definite matrix's eigenvalues, and its eigenvectors as rows.
 
-
-def eigen(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Of a symmetric matrix, whose memory then holds the vectors as rows."""
-    values = matrix.new_empty(len(matrix))
+    The eigenvectors overwrite `matrix`, which saves a copy of it.
+    """
+    eigenvalues = matrix.new_empty(len(matrix))
     try:
-        torch.linalg.eigh(matrix.T, out=(values, matrix.T))
+        torch.linalg.eigh(matrix.T, out=(eigenvalues, matrix.T))
     except torch.linalg.LinAlgError as error:  # type: ignore[attr-defined]
-        raise Singular from error
-    if not values[0] > 0:
-        raise Singular
-    return values, matrix
+        raise SingularMatrixError from error
+    if not eigenvalues[0] > 0:
+        raise SingularMatrixError
+    return eigenvalues, matrix
 
 
 @contextlib.contextmanager
-def exact(device: torch.device) -> Iterator[None]:
-    """Without autocast and TF32."""
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
-    lowered = {
-        each: each.fp32_precision for each in backends if each.fp32_precision in ("tf32", "bf16")
-    }
-    can_cast = torch.amp.is_autocast_available(device.type)
-    try:
-        for backend in lowered:
-            backend.fp32_precision = "ieee"
-        with torch.autocast(device.type if can_cast else "cpu", enabled=False):
-            yield
-    finally:
-        for backend, precision in lowered.items():
-            backend.fp32_precision = precision
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Turn off autocast, and the TF32 and bfloat16 shortcuts of float32 matmuls, for the block."""
+    device_type = device.type if torch.amp.is_autocast_available(device.type) else "cpu"
+    with contextlib.ExitStack() as stack, torch.autocast(device_type, enabled=False):
+        for backend in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
+            if backend.fp32_precision in ("tf32", "bf16"):
+                stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+                backend.fp32_precision = "ieee"
+        yield

@@ -1,11 +1,13 @@
-"""Run a model's products on the CPU the fastest way, forwards and backwards.
+"""Speeds up a model's dense matmuls on the CPU during calibration, forwards and backwards.
 
-Linears go by `times_transposed`. 16-bit operands that the processor cannot multiply are widened to
-float32 for one product at a time, as torch's own kernels for them are up to 50 times slower.
+Large float32 linears go through oneDNN. If the processor cannot multiply a 16-bit dtype natively,
+the operands are converted to float32 for one matmul at a time, because torch's own kernels for that
+dtype are up to 50 times slower.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,18 +17,16 @@ from torch.overrides import TorchFunctionMode
 
 from asp._compat.library import emulated_floats
 from asp._native import has_memory
-from asp.calibration.algebra import FEWEST_ONEDNN_MULTIPLIES, times_transposed
+from asp.calibration.algebra import MIN_ONEDNN_MULTIPLIES, times_transposed
+from asp.graph.matmuls import matmul_operands
 
-_LINEARS = (F.linear, torch.addmm)
-_OTHER_PRODUCTS = (
-    *(F.conv1d, F.conv2d, F.conv3d, F.scaled_dot_product_attention),
-    *(torch.matmul, Tensor.matmul, torch.bmm),
-)
-_FEWEST_WIDENED_ROWS = 16  # with fewer, widening the weight costs more than the product
+_ATTENTION = F.scaled_dot_product_attention
+_OTHER_MATMULS = (F.conv1d, F.conv2d, F.conv3d, _ATTENTION, torch.matmul, Tensor.matmul, torch.bmm)
+_MIN_ROWS_TO_CONVERT = 16  # With fewer, converting the weight costs more than the matmul.
 
 
-class _Product(torch.autograd.Function):
-    """It saves the weight as it is, so that no model is ever held whole in float32."""
+class _Float32Linear(torch.autograd.Function):
+    """`x @ weight.T` in float32. It saves the 16-bit weight, so no float32 copy stays alive."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
@@ -36,40 +36,40 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         (x, weight), grad = ctx.saved_tensors, grad.contiguous()
-        of_x = times_transposed(grad, weight.float().T) if ctx.needs_input_grad[0] else None
+        x_grad = times_transposed(grad, weight.float().T) if ctx.needs_input_grad[0] else None
         if not ctx.needs_input_grad[1]:
-            return of_x, None
-        if weight.is_contiguous():  # a gradient in another layout would be copied
-            return of_x, times_transposed(grad.T, x.float().T)
-        return of_x, times_transposed(x.float().T, grad.T).T
+            return x_grad, None
+        # The gradient gets the weight's memory layout, or autograd would copy it into that layout.
+        if weight.is_contiguous():
+            return x_grad, times_transposed(grad.T, x.float().T)
+        return x_grad, times_transposed(x.float().T, grad.T).T
 
 
 class FastProducts(TorchFunctionMode):
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        return call_fast(function, args, kwargs or {})
+    """A context in which every torch call goes through `call_fast`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return call_fast(func, args, kwargs or {})
 
 
-def call_fast(function: Any, args: Any, kwargs: Any) -> Any:
-    if function in _LINEARS and not kwargs and (dtype := _shared_dtype(args)):
-        operands: Any = [*args, None] if function is F.linear else [args[1], args[2].T, args[0]]
-        x, weight, bias = operands[:3]
-        if _gains(x, weight) and _may_replace():
-            y = _Product.apply(x.flatten(0, -2).contiguous(), weight)
+def call_fast(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Return `func(*args, **kwargs)`, computed in a faster way if it is a slow CPU matmul."""
+    if func in (F.linear, torch.addmm) and not kwargs and (dtype := _common_dtype(args)):
+        x, weight, bias, _ = matmul_operands(func.__name__, args, {})
+        weight = weight if func is F.linear else weight.T
+        if _is_worth_replacing(x, weight) and _may_replace():
+            y = _Float32Linear.apply(x.flatten(0, -2).contiguous(), weight)
             return (y if bias is None else y + bias).to(dtype).view(*x.shape[:-1], len(weight))
-    elif function in _OTHER_PRODUCTS and "out" not in kwargs:
-        operands = [*args, *kwargs.values()]
-        is_attention = function is F.scaled_dot_product_attention
-        dtype = _shared_dtype(operands, has_mask=is_attention)
+    elif func in _OTHER_MATMULS and "out" not in kwargs:
+        dtype = _common_dtype([*args, *kwargs.values()], has_mask=func is _ATTENTION)
         if dtype in emulated_floats() and _may_replace():
-            named = {name: _widened(each) for name, each in kwargs.items()}
-            return function(*map(_widened, args), **named).to(dtype)
-    return function(*args, **kwargs)
+            kwargs = {name: _to_float32(value) for name, value in kwargs.items()}
+            return func(*map(_to_float32, args), **kwargs).to(dtype)
+    return func(*args, **kwargs)
 
 
 def is_checkpointed() -> bool:
-    """Its second run, in the backward pass, is outside this mode and must save the same tensors."""
+    """Return whether activation checkpointing, or another saved-tensors hook, is active."""
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks("probe"):
             return False
@@ -78,25 +78,29 @@ def is_checkpointed() -> bool:
 
 
 def _may_replace() -> bool:
+    # A checkpointed block runs again in the backward pass, without this mode, and both runs must
+    # save the same tensors.
     return not (torch.is_autocast_enabled("cpu") or is_checkpointed())
 
 
-def _gains(x: Tensor, weight: Tensor) -> bool:
+def _is_worth_replacing(x: Tensor, weight: Tensor) -> bool:
     if weight.dim() != 2 or x.dim() < 2 or x.shape[-1] != weight.shape[1]:
         return False
     if x.dtype in emulated_floats():
-        return x.shape[:-1].numel() >= _FEWEST_WIDENED_ROWS
-    return x.dtype is torch.float32 and x.numel() * len(weight) >= FEWEST_ONEDNN_MULTIPLIES
+        return x.shape[:-1].numel() >= _MIN_ROWS_TO_CONVERT
+    return x.dtype is torch.float32 and x.numel() * len(weight) >= MIN_ONEDNN_MULTIPLIES
 
 
-def _shared_dtype(operands: Any, has_mask: bool = False) -> torch.dtype | None:
-    """That of the tensors, if it is one and all are plain and on the CPU."""
-    tensors = [each for each in operands if isinstance(each, Tensor)]
-    is_plain = all(has_memory(each) and each.is_cpu and not each.is_nested for each in tensors)
-    dtypes = {each.dtype for each in tensors if not (has_mask and each.dtype is torch.bool)}
-    return dtypes.pop() if is_plain and len(dtypes) == 1 else None
+def _common_dtype(operands: Iterable[object], has_mask: bool = False) -> torch.dtype | None:
+    """Return the tensors' dtype if all are ordinary CPU tensors of one dtype, else None.
+
+    With `has_mask`, a boolean tensor is taken for an attention mask and its dtype is ignored.
+    """
+    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    are_ordinary = all(has_memory(t) and t.is_cpu and not t.is_nested for t in tensors)
+    dtypes = {t.dtype for t in tensors if not (has_mask and t.dtype is torch.bool)}
+    return dtypes.pop() if are_ordinary and len(dtypes) == 1 else None
 
 
-def _widened(operand: Any) -> Any:
-    is_float = isinstance(operand, Tensor) and operand.is_floating_point()
-    return operand.float() if is_float else operand
+def _to_float32(value: object) -> object:
+    return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value

@@ -1,7 +1,9 @@
-"""How much the model's output depends on each layer's outputs, from one backward pass.
+"""Estimates how much the model's output depends on each layer's outputs (the Fisher matrix).
 
-A random direction v is drawn so that (v · a small change of the output)² is on average that
-change's divergence. Its gradient at a layer's outputs then says the same of changes there.
+A random vector v is drawn in the space of the model's outputs, such that for a small change d of
+those outputs, (v · d)² is on average the divergence that d causes. Backpropagating v gives a
+gradient g at each layer's outputs, for which (g · d)² means the same for a change d there. The
+second moment G of g is the output-side Kronecker factor of the Fisher matrix, as in K-FAC.
 """
 
 from __future__ import annotations
@@ -16,184 +18,199 @@ import torch
 from torch import Tensor, nn
 
 from asp._progress import progress
-from asp.calibration.algebra import exact, times_transposed
-from asp.calibration.batches import Batch, Padding, evaluating, is_out_of_memory, with_batch_context
+from asp.calibration.algebra import full_precision, times_transposed
+from asp.calibration.batches import Batch, Padding, evaluating, is_out_of_memory
 from asp.calibration.fast_matmuls import is_checkpointed
-from asp.calibration.interception import Interceptor, Multiply, WeightIndex
+from asp.calibration.interception import Interceptor, RunMatmul, WeightLookup
 from asp.calibration.matmul_calls import Use
 from asp.calibration.outputs import floats_of, logits_of
 from asp.state.snapshot import snapshot_modules
 
-# Meets a product with a weight as it runs, and gives what is to get its output's gradient.
-Visit = Callable[[int, Use, Tensor, Multiply], Callable[[Tensor], None]]
-_ENOUGH_ROWS, _MOST_ENTRIES, _LARGEST_BLOCK = 8192, 1 << 28, 2048
-_TRUST = 0.75  # in the correlations: the next layers will change, and so may the data
+GradientHook = Callable[[Tensor], None]
+# Called for each matmul with a weight, with the weight's index, its use, the matmul's output and a
+# function that runs the matmul again. It returns the hook that receives the output's gradient.
+MakeHook = Callable[[int, Use, Tensor, RunMatmul], GradientHook]
+_ENOUGH_ROWS = 8192  # No more batches are read once half the layers have this many gradient rows.
+_MAX_TOTAL_ENTRIES, _MAX_BLOCK_SIZE = 1 << 28, 2048  # They bound the memory of all the factors.
+# How much of G is used. The rest is replaced by a multiple of the identity, because the layers that
+# follow are still to be pruned, and real data may differ from the calibration data.
+_TRUST = 0.75
 
 
 @dataclass
-class OutputFactor:
-    """The Fisher matrix's Kronecker factor for one weight's outputs."""
+class FisherFactor:
+    """The factor G for one weight. It is empty, and acts as the identity, if no gradient came."""
 
-    blocks: list[Tensor] = field(default_factory=list)  # down its diagonal; only a linear has them
-    squares: float = 0.0  # of the gradient, summed
-    entries: int = 0
-    fourths: float = 0.0  # the squares of the squared norms of the rows in the blocks, summed
+    # The diagonal blocks of G, up to scale. Only a linear that uses its whole weight has them.
+    blocks: list[Tensor] = field(default_factory=list)
+    sum_of_squares: float = 0.0  # Of all gradient entries.
+    entries: int = 0  # The number of gradient entries.
+    sum_of_fourth_powers: float = 0.0  # Of the norms of the rows that the blocks were summed from.
 
-    @property
-    def level(self) -> float:
-        """The mean of its diagonal."""
-        return self.squares / max(self.entries, 1)
+    def loss_increase(self, error: Tensor, hessian: Tensor) -> float:
+        """Return trace(G E H Eᵀ), the second-order loss increase from adding E to the weight."""
+        mean_diagonal = self.sum_of_squares / self.entries if self.entries else 1
+        error_h = times_transposed(error, hessian) if hessian.dim() == 2 else error * hessian
+        if not (blocks := self.regularized_blocks()):
+            return mean_diagonal * float((error_h * error).sum())
+        sizes = [len(block) for block in blocks]
+        parts = zip(blocks, error_h.split(sizes), error.split(sizes), strict=True)
+        traces = (float((g.to(e) * times_transposed(eh, e)).sum()) for g, eh, e in parts)
+        return mean_diagonal * sum(traces)
 
-    def harm(self, error: Tensor, moments: Tensor) -> float:
-        """tr G E H Eᵀ, of a change E to the weight. Without a backward pass, G is taken to be 1."""
-        bent = times_transposed(error, moments) if moments.dim() == 2 else error * moments
-        if not (blocks := self.shrunk()):
-            return (self.level if self.entries else 1) * float((bent * error).sum())
-        sizes = [len(each) for each in blocks]
-        parts = zip(blocks, bent.split(sizes), error.split(sizes), strict=True)
-        return self.level * sum(
-            float((g.to(e) * times_transposed(b, e)).sum()) for g, b, e in parts
-        )
-
-    def shrunk(self) -> list[Tensor]:
-        """With a diagonal near 1, and without the correlations that are only sampling noise."""
-        if not self.blocks or not 0 < self.fourths < math.inf:
+    def regularized_blocks(self) -> list[Tensor]:
+        """Return the blocks with a mean diagonal near 1, and their sampling noise shrunk away."""
+        if not self.blocks or not 0 < self.sum_of_fourth_powers < math.inf:
             return []
         squares = torch.cat([block.diagonal() for block in self.blocks])
-        noise, scale = self.fourths / float(squares.sum()) ** 2, 1 / float(squares.mean())
-        floor, blocks = (1 - _TRUST) * scale * float(squares[squares > 0].median()), []
+        # One over the effective number of rows: the variance of a correlation that is truly zero.
+        variance = self.sum_of_fourth_powers / float(squares.sum()) ** 2
+        scale, blocks = 1 / float(squares.mean()), []
+        floor = (1 - _TRUST) * scale * float(squares[squares > 0].median())
         for block in self.blocks:
-            diagonal = block.diagonal() * scale
-            off = (block * scale).fill_diagonal_(0)
-            chance = noise * float(diagonal.sum() ** 2 - diagonal.square().sum())
-            share = _TRUST * max(0, 1 - chance / max(float(off.square().sum()), 1e-30))
-            blocks.append(off.mul_(share).add_(torch.diag(_TRUST * diagonal + floor)))
+            diagonal, off_diagonal = block.diagonal() * scale, (block * scale).fill_diagonal_(0)
+            noise = variance * float(diagonal.sum() ** 2 - diagonal.square().sum())
+            signal = max(0, 1 - noise / max(float(off_diagonal.square().sum()), 1e-30))
+            off_diagonal *= _TRUST * signal
+            blocks.append(off_diagonal.add_(torch.diag(_TRUST * diagonal + floor)))
         return blocks
 
 
-def output_factors(
+def fisher_factors(
     model: nn.Module, batches: Sequence[Batch], weights: Sequence[Tensor]
-) -> list[OutputFactor]:
-    """They are all empty for a model that has no backward pass."""
-    factors, rows_seen = [OutputFactor() for _ in weights], [0] * len(weights)
-    outputs = [max(weight.shape) for weight in weights if weight.dim() == 2]
-    block = min(_LARGEST_BLOCK, _MOST_ENTRIES // max(1, sum(outputs) // 2))
+) -> list[FisherFactor]:
+    """Return each weight's factor. All are empty if the model does not support a backward pass."""
+    factors, row_counts = [FisherFactor() for _ in weights], [0] * len(weights)
+    total_outputs = sum(max(weight.shape) for weight in weights if weight.dim() == 2)
+    block_size = min(_MAX_BLOCK_SIZE, _MAX_TOTAL_ENTRIES // max(1, total_outputs // 2))
 
-    def visit(number: int, use: Use, y: Tensor, _: Multiply) -> Callable[[Tensor], None]:
-        factor, width = factors[number], len(use.views[0])
-        rows_of = use.rows_of if use.views[0].numel() == weights[number].numel() else None
+    def make_hook(index: int, use: Use, output: Tensor, run: RunMatmul) -> GradientHook:
+        factor, width = factors[index], len(use.views[0])
+        rows_of = use.rows_of if use.views[0].numel() == weights[index].numel() else None
 
-        def add(gradient: Tensor) -> None:
+        def accumulate(gradient: Tensor) -> None:
             rows = (gradient if rows_of is None else rows_of(gradient)).float()
-            factor.squares += float(rows.square().sum())
+            factor.sum_of_squares += float(rows.square().sum())
             factor.entries += rows.numel()
-            rows_seen[number] += rows.numel() // width
-            if rows_of is not None and len(rows) and block > 1:
+            row_counts[index] += rows.numel() // width
+            if rows_of is not None and len(rows) and block_size > 1:
                 # A few tokens, such as the first, have gradients that would drown all the others.
+                # So each row's norm is reduced to its square root.
                 norms = rows.norm(dim=1, keepdim=True)
                 rows = rows / norms.sqrt().clamp(min=1e-30)
-                factor.fourths += float(norms.square().sum())
-                parts = rows.T.contiguous().chunk(math.ceil(width / block))
-                factor.blocks = factor.blocks or [
-                    torch.zeros(len(p), len(p), device="cpu") for p in parts
-                ]
-                for total, part in zip(factor.blocks, parts, strict=True):
-                    total += times_transposed(part, part).cpu()
+                factor.sum_of_fourth_powers += float(norms.square().sum())
+                parts = rows.T.contiguous().chunk(math.ceil(width / block_size))
+                if not factor.blocks:
+                    factor.blocks = [torch.zeros(len(p), len(p), device="cpu") for p in parts]
+                for block, part in zip(factor.blocks, parts, strict=True):
+                    block += times_transposed(part, part).cpu()
 
-        return add
+        return accumulate
 
-    draws = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(0)
     for batch in progress(batches, "Weighing outputs", "batch"):
-        if not backward(model, batch, WeightIndex(weights), visit, draws, 1):
-            return [OutputFactor() for _ in weights]
-        if sorted(rows_seen)[len(weights) // 2] >= _ENOUGH_ROWS:
+        if not backpropagate(model, batch, WeightLookup(weights), make_hook, generator):
+            return [FisherFactor() for _ in weights]
+        if sorted(row_counts)[len(weights) // 2] >= _ENOUGH_ROWS:
             break
     return factors
 
 
-def backward(
+def backpropagate(
     model: nn.Module,
     batch: Batch,
-    index: WeightIndex,
-    visit: Visit,
-    draws: torch.Generator,
-    directions: int,
-    after_each: Callable[[], None] = lambda: None,
+    lookup: WeightLookup,
+    make_hook: MakeHook,
+    generator: torch.Generator,
+    passes: int = 1,
+    after_pass: Callable[[], None] = lambda: None,
 ) -> bool:
-    """Whether the model has such a backward pass. No parameter gets a gradient."""
-    with contextlib.ExitStack() as stack:
-        for context in (evaluating(model), torch.inference_mode(False), torch.enable_grad()):
-            stack.enter_context(context)
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        stack.enter_context(exact(index.weights[0].device))
-        stack.callback(snapshot_modules(model.modules()).restore)
-        args, kwargs = batch.fresh(model)
-        tap = _Tap(index, Padding(model, args, kwargs), visit)
+    """Run the batch forwards once, and then backpropagate `passes` random vectors v.
+
+    The gradients go to the hooks from `make_hook`, and no parameter gets a `.grad`. The result is
+    False if the model failed in either direction.
+    """
+    with evaluating(model), torch.inference_mode(False), torch.enable_grad():
+        snapshot = snapshot_modules(model.modules())
+        hooks = _HookInstaller(lookup, Padding(model, batch), make_hook)
         try:
-            with with_batch_context(batch, model), tap:
-                output = model(*args, **kwargs)
-            for left in reversed(range(directions)):
-                outputs, cotangents = _directions(output, tap.padding, draws)
-                torch.autograd.grad(outputs, tap.anchor, cotangents, retain_graph=bool(left))
-                after_each()
+            with torch.random.fork_rng(devices=[]), full_precision(lookup.weights[0].device):
+                with hooks:
+                    output = batch.run(model)
+                for remaining in reversed(range(passes)):
+                    outputs, vectors = _random_vectors(output, hooks.padding, generator)
+                    torch.autograd.grad(outputs, hooks.anchor, vectors, retain_graph=remaining > 0)
+                    after_pass()
         except (ValueError, RuntimeError) as error:
             if is_out_of_memory(error):
                 raise
             return False
+        finally:
+            snapshot.restore()
     return True
 
 
-class _Tap(Interceptor):
-    def __init__(self, index: WeightIndex, padding: Padding, visit: Visit) -> None:
-        super().__init__(index, padding)
-        self._visit = visit
-        self.anchor = torch.zeros((), device="cpu", requires_grad=True)  # every product needs it
+class _HookInstaller(Interceptor):
+    """Registers a gradient hook on the output of each matmul with one of the weights."""
 
-    def __torch_function__(self, *call: Any, **named: Any) -> Any:
-        # A checkpoint would run its block again without the anchor. So it gets nothing to drop.
-        keep = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
-        with keep if is_checkpointed() else contextlib.nullcontext():
-            return super().__torch_function__(*call, **named)
+    def __init__(self, lookup: WeightLookup, padding: Padding, make_hook: MakeHook) -> None:
+        super().__init__(lookup, padding)
+        self._make_hook = make_hook
+        # This zero is added to each hooked output. Differentiating with respect to it reaches every
+        # hook, even in a frozen model, and computes no gradient for any weight.
+        self.anchor = torch.zeros((), device="cpu", requires_grad=True)
 
-    def product(self, found: list[tuple[int, Use]], multiply: Multiply) -> Any:
-        result = multiply(_constant)
-        if not found:
+    def __torch_function__(self, *args: Any, **kwargs: Any) -> Any:
+        # Activation checkpointing would rerun its block without the anchor. These saved-tensors
+        # hooks override its own, so the activations are kept and nothing is rerun.
+        keep_saved = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+        with keep_saved if is_checkpointed() else contextlib.nullcontext():
+            return super().__torch_function__(*args, **kwargs)
+
+    def on_matmul(self, uses: list[tuple[int, Use]], run: RunMatmul) -> Any:
+        result = run(_as_constant)
+        if not uses:
             return result
-        y = (result[0] if isinstance(result, tuple) else result) + self.anchor
-        for number, use in dict(found).items():
-            y.register_hook(self._visit(number, use, y, multiply))
-        return (y, *result[1:]) if isinstance(result, tuple) else y
+        output = (result[0] if isinstance(result, tuple) else result) + self.anchor
+        for index, use in dict(uses).items():
+            output.register_hook(self._make_hook(index, use, output, run))
+        return (output, *result[1:]) if isinstance(result, tuple) else output
 
 
-def _constant(operand: Tensor) -> Tensor:
+def _as_constant(operand: Tensor) -> Tensor:
+    """Detach a parameter, and clone an inference tensor because autograd cannot save one."""
     if operand.is_inference():
         return operand.clone()
     return operand.detach() if isinstance(operand, nn.Parameter) else operand
 
 
-def _directions(
-    output: Any, padding: Padding, draws: torch.Generator
+def _random_vectors(
+    output: object, padding: Padding, generator: torch.Generator
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """As `divergence` measures."""
-    logits, outputs, cotangents = logits_of(output), [], []
-    floats = floats_of(output) if logits is None else [logits]
-    for each in (each for each in floats if each.requires_grad):
-        rows = padding.output_rows(each) if logits is None else padding.logit_rows(each)
-        noise, values = _signs(rows.shape, draws).to(rows.device), rows.detach().float()
+    """Return the model's output tensors as rows, and the part of the random vector v for each.
+
+    v is scaled to match `evaluation.divergence`: the KL divergence for logits, and the relative
+    squared error for other outputs.
+    """
+    logits, outputs, vectors = logits_of(output), [], []
+    tensors = floats_of(output) if logits is None else [logits]
+    for tensor in (tensor for tensor in tensors if tensor.requires_grad):
+        rows = padding.output_rows(tensor) if logits is None else padding.logit_rows(tensor)
+        vector, values = _random_signs(rows.shape, generator).to(rows.device), rows.detach().float()
         if logits is None:
-            noise /= (len(floats) * values.square().sum()).sqrt().clamp(min=1e-6)
-        else:  # its covariance is the softmax's Jacobian
-            chances = values.softmax(dim=1)
-            noise *= (chances / (2 * len(rows))).sqrt_()
-            noise -= chances.mul_(noise.sum(dim=1, keepdim=True))
+            vector /= (len(tensors) * values.square().sum()).sqrt().clamp(min=1e-6)
+        else:  # The covariance becomes diag(p) - p pᵀ, up to scale, which is the KL's Hessian.
+            probabilities = values.softmax(dim=1)
+            vector *= (probabilities / (2 * len(rows))).sqrt_()
+            vector -= probabilities.mul_(vector.sum(dim=1, keepdim=True))
         outputs.append(rows)
-        cotangents.append(noise.to(rows.dtype))
-    return outputs, cotangents
+        vectors.append(vector.to(rows.dtype))
+    return outputs, vectors
 
 
-def _signs(shape: torch.Size, draws: torch.Generator) -> Tensor:
-    """Eight from each draw: a language model needs one for every token of its vocabulary."""
+def _random_signs(shape: torch.Size, generator: torch.Generator) -> Tensor:
+    """Return random ±1, eight per drawn byte, since logits need tokens × vocabulary of them."""
     with torch.device("cpu"):
-        table = (torch.arange(256)[:, None] >> torch.arange(8) & 1).float() * 2 - 1
-        drawn = torch.randint(256, (math.ceil(shape.numel() / 8),), generator=draws)
-    return table.index_select(0, drawn).flatten()[: shape.numel()].view(shape)
+        signs_of_byte = (torch.arange(256)[:, None] >> torch.arange(8) & 1).float() * 2 - 1
+        drawn = torch.randint(256, (math.ceil(shape.numel() / 8),), generator=generator)
+    return signs_of_byte.index_select(0, drawn).flatten()[: shape.numel()].view(shape)

@@ -1,82 +1,94 @@
-"""The sums over a layer's inputs that a solver needs."""
+"""Accumulates a layer's Hessian from its calibration inputs.
+
+With the inputs as the rows of X, the Hessian of the layer's squared output error is H = XᵀX.
+
+Once earlier layers are pruned, X differs from the input X_dense that the layer has in the dense
+model, and so does the residual stream R that its output is added to. A solver can make the layer
+compensate for both. For that, it needs the sums (X_dense - X)ᵀX and (R_dense - R)ᵀX too.
+"""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from asp.calibration.algebra import exact, times_transposed
+from asp.calibration.algebra import full_precision, times_transposed
 
-_ROWS_AT_ONCE, _ENTRIES_AT_ONCE, _STRIPE = 4096, 1 << 22, 512
+# Rows are buffered up to these limits, because one large matmul is faster than many small ones.
+_MAX_BUFFERED_ROWS, _MAX_BUFFERED_ENTRIES = 4096, 1 << 22
+_STRIPE = 512  # H is symmetric, so it is summed in stripes of this many rows, above the diagonal.
 
 
 class Hessian:
-    """Of rows x, and of how far the dense model's rows and residual stream lie from them."""
+    """The running sums for one layer. Unless `is_full`, only the diagonal of H is summed."""
 
     def __init__(self, dtype: torch.dtype, is_full: bool) -> None:
         self._dtype, self._is_full = dtype, is_full
-        self._held: list[list[Tensor]] = []
-        self._sums: list[Tensor] = []  # xᵀx, then gapᵀx for each gap
-        self._gap_squares, self.count = 0.0, 0
-        self.is_paired = True  # until the dense model's rows turn out to be other tokens
+        self._buffer: list[list[Tensor]] = []  # Chunks of X, each followed by its errors.
+        self._sums: list[Tensor] = []  # XᵀX, followed by errorᵀX for each kind of error.
+        self._squared_input_error, self.tokens = 0.0, 0
+        self.matches_dense = True  # False once X and X_dense have held different tokens.
 
-    def add(self, rows: Tensor, *gaps: Tensor) -> None:
-        """`gaps` are the dense model's inputs less these, and then the same of the residual."""
-        most = max(_STRIPE, min(_ROWS_AT_ONCE, _ENTRIES_AT_ONCE // rows.shape[1]))
-        for parts in zip(*(each.split(most) for each in (rows, *gaps)), strict=True):
-            if len(parts[0]):
-                self._held.append([each.to(self._dtype) for each in parts])
-                self.count += len(parts[0])
-            if sum(len(each[0]) for each in self._held) >= most:
+    def add(self, rows: Tensor, *errors: Tensor) -> None:
+        """Add rows of X. `errors` are the same rows of X_dense - X, and then of R_dense - R."""
+        limit = max(_STRIPE, min(_MAX_BUFFERED_ROWS, _MAX_BUFFERED_ENTRIES // rows.shape[1]))
+        for chunks in zip(*(tensor.split(limit) for tensor in (rows, *errors)), strict=True):
+            if len(chunks[0]):
+                self._buffer.append([chunk.to(self._dtype) for chunk in chunks])
+                self.tokens += len(chunks[0])
+            if sum(len(buffered[0]) for buffered in self._buffer) >= limit:
                 self._flush()
 
-    def squares(self) -> Tensor | None:
-        """xᵀx, or only its diagonal. None without rows."""
+    def value(self) -> Tensor | None:
+        """Return H, or only its diagonal unless `is_full`. Return None if no rows were added."""
         self._flush()
-        if not self._sums or not self._is_full:
-            return self._sums[0] if self._sums else None
+        if not self._sums:
+            return None
         total = self._sums[0]
-        for start in range(_STRIPE, len(total), _STRIPE):  # only the upper stripes were summed
-            total[start:, start - _STRIPE : start] = total[start - _STRIPE : start, start:].T
+        if self._is_full:  # Mirror the upper triangle into the lower one.
+            for start in range(_STRIPE, len(total), _STRIPE):
+                total[start:, start - _STRIPE : start] = total[start - _STRIPE : start, start:].T
         return total
 
-    def are_finite(self) -> bool:
+    def is_finite(self) -> bool:
         self._flush()
-        return all(
-            each.abs().amax().isfinite() for whole in self._sums for each in whole.split(_STRIPE)
-        )
+        stripes = (stripe for total in self._sums for stripe in total.split(_STRIPE))
+        return all(stripe.abs().amax().isfinite() for stripe in stripes)
 
-    def drift(self, matrix: Tensor) -> Tensor | None:
-        """(The dense model's outputs less this matrix's)ᵀ x."""
+    def drift(self, weight: Tensor) -> Tensor | None:
+        """Return EᵀX, where E is how far the layer's outputs have drifted from the dense model's.
+
+        E = (X_dense - X) weightᵀ + (R_dense - R), so `weight + drift @ inverse(H)` is the weight
+        that best restores the dense model's outputs. The result is None if E is unknown.
+        """
         self._flush()
-        # Rows that differ by more than their own size belong to other tokens.
-        if not self.is_paired or len(self._sums) < 2 or self._gap_squares > self._sums[0].trace():
+        if not self.matches_dense or len(self._sums) < 2:
             return None
-        drift = matrix @ self._sums[1]
+        if self._squared_input_error > self._sums[0].trace():
+            return None  # Rows that differ by more than their own size belong to different tokens.
+        drift = weight @ self._sums[1]
         return drift + self._sums[2] if len(self._sums) > 2 else drift
 
-    def forget_gaps(self) -> None:
+    def free_drift_sums(self) -> None:
         del self._sums[1:]
 
     def _flush(self) -> None:
-        if held := self._held:
-            self._held = []
-            with exact(held[0][0].device):
-                self._sum_up(held)
-
-    def _sum_up(self, held: list[list[Tensor]]) -> None:
-        columns, *gaps = (torch.cat(each).T.contiguous() for each in zip(*held, strict=False))
-        size = len(columns)
-        if not self._sums:
-            shapes = [(size, size) if self._is_full else (size,), *((len(g), size) for g in gaps)]
-            self._sums = list(map(columns.new_zeros, shapes))
-        if not self._is_full:
-            self._sums[0] += columns.square().sum(dim=1)
+        if not self._buffer:
             return
-        for start in range(0, size, _STRIPE):
-            stripe = slice(start, start + _STRIPE)
-            self._sums[0][stripe, start:] += times_transposed(columns[stripe], columns[start:])
-        self._gap_squares += float(gaps[0].square().sum()) if gaps else 0
-        for total, gap in zip(self._sums[1:], gaps, strict=False):
-            for own, part in zip(total.split(4 * _STRIPE), gap.split(4 * _STRIPE), strict=True):
-                own += times_transposed(part, columns) if part.any() else 0
+        # From here on, the tensors are transposed: [features, tokens].
+        x, *errors = (torch.cat(kind).T.contiguous() for kind in zip(*self._buffer, strict=False))
+        self._buffer, size = [], len(x)
+        if not self._sums:
+            shapes = [(size, size) if self._is_full else (size,), *((len(e), size) for e in errors)]
+            self._sums = list(map(x.new_zeros, shapes))
+        if not self._is_full:
+            self._sums[0] += x.square().sum(dim=1)
+            return
+        self._squared_input_error += float(errors[0].square().sum()) if errors else 0
+        with full_precision(x.device):
+            for start in range(0, size, _STRIPE):
+                stripe = slice(start, start + _STRIPE)
+                self._sums[0][stripe, start:] += times_transposed(x[stripe], x[start:])
+            for total, error in zip(self._sums[1:], errors, strict=False):
+                for out, rows in zip(*(t.split(4 * _STRIPE) for t in (total, error)), strict=True):
+                    out += times_transposed(rows, x) if rows.any() else 0

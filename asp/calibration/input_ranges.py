@@ -1,4 +1,8 @@
-"""How large each input channel of some layers gets."""
+"""Measures the range of each input channel of some layers: its largest magnitude.
+
+Quantization uses the ranges to find outlier channels, and moves their size into the weights
+(smoothing, as in SmoothQuant), so that they do not coarsen the rounding of the other channels.
+"""
 
 from __future__ import annotations
 
@@ -10,20 +14,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asp._compat.rescaled_weights import rescaled_linears
-from asp.calibration.batches import (
-    Calibration,
-    Padding,
-    evaluating,
-    read_batches,
-    with_batch_context,
-)
+from asp.calibration.batches import Calibration, Padding, evaluating, read_batches
 from asp.calibration.fast_matmuls import FastProducts
 from asp.calibration.random_inputs import random_inputs
 from asp.graph.capture import preserving_rng
 from asp.graph.shallow_clone import shallow_clone
 
 _RANDOM_TOKENS = 128
-_SCALE_GROUP = 128  # The int8 kernels round this many inputs of a token with one scale.
+_SCALE_GROUP = 128  # The quantized kernels round this many inputs of a token with one scale.
 
 
 def input_ranges(
@@ -32,9 +30,9 @@ def input_ranges(
     calibration: Calibration,
     measure: Callable[[Tensor], Tensor] = lambda magnitudes: magnitudes.amax(dim=0),
 ) -> dict[nn.Module, Tensor]:
-    """The largest magnitudes, for the linears and convolutions that the batches reach.
+    """Return the channels' ranges for each of these linears and convolutions that a batch reaches.
 
-    `measure` reduces one call's magnitudes, of shape [tokens, channels], to one for each channel.
+    `measure` reduces one call's magnitudes, of shape [tokens, channels], to one per channel.
     """
     ranges: dict[nn.Module, Tensor] = {}
 
@@ -52,11 +50,9 @@ def input_ranges(
         for layer in layers:
             stack.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
         for batch in batches:
-            args, kwargs = batch.fresh(model)
-            padding = Padding(model, args, kwargs)
-            with with_batch_context(batch, model):
-                model(*args, **kwargs)
-            if not all(each.isfinite().all() for each in ranges.values()):
+            padding = Padding(model, batch)  # `record` reads this variable.
+            batch.run(model)
+            if not all(largest.isfinite().all() for largest in ranges.values()):
                 raise ValueError(f"calibration batch {batch.number} gives a layer NaN or inf.")
     return ranges
 
@@ -64,24 +60,25 @@ def input_ranges(
 def input_ranges_without_data(
     model: nn.Module, layers: Collection[nn.Module]
 ) -> dict[nn.Module, Tensor]:
-    """As `input_ranges`, from one forward pass on random tokens, pixels or audio.
+    """Estimate `input_ranges` from one forward pass on random tokens, pixels or audio.
 
     The channels that hold outliers are a property of the weights, so random inputs reveal them
     about as well as real ones do. If the whole model takes no such input, the transformers models
     inside it are run. Layers that no pass reaches are left out of the result.
     """
-    if rescaled_linears(model):  # RWKV's first inference pass rewrites its weights.
+    if rescaled_linears(model):  # Such a model's first inference pass would rewrite its weights.
         return {}
     clone = shallow_clone(model)  # It shares the weights, and protects the model's other state.
     clones = dict(zip(model.modules(), clone.modules(), strict=True))
     wanted = {clones[layer] for layer in layers}
     ranges: dict[nn.Module, Tensor] = {}
     for part in clone.modules():
+        # Only transformers models have `main_input_name`, which says what input they take.
         if part is not clone and not hasattr(part, "main_input_name"):
             continue
         inside = wanted.intersection(part.modules())
         if inside and inside.isdisjoint(ranges):
-            # A model may lack the usual config fields, or reject these inputs.
+            # A model may lack the usual config fields, or reject the random inputs.
             with contextlib.suppress(ValueError, AttributeError):
                 batch = random_inputs(part, 1, _RANDOM_TOKENS)
                 with preserving_rng(part), FastProducts():
@@ -90,7 +87,7 @@ def input_ranges_without_data(
 
 
 def _persistent_ranges(magnitudes: Tensor) -> Tensor:
-    """Each channel's largest magnitude, capped at the median unless it is large for most tokens.
+    """Return each channel's range, capped at the median range unless it is large on most tokens.
 
     A spike on one random token says little about real data, and smoothing it coarsens the weights.
     """
@@ -98,6 +95,5 @@ def _persistent_ranges(magnitudes: Tensor) -> Tensor:
     groups = F.pad(magnitudes, (0, -len(largest) % _SCALE_GROUP)).unflatten(1, (-1, _SCALE_GROUP))
     usual_group_range = groups.amax(dim=2).median()
     is_persistent = magnitudes.mean(dim=0, dtype=torch.float32) > usual_group_range / 2
-    return largest.where(
-        is_persistent, largest.clamp(max=largest[largest > 0].median().nan_to_num())
-    )
+    median_range = largest[largest > 0].median().nan_to_num()
+    return largest.where(is_persistent, largest.clamp(max=median_range))

@@ -1,9 +1,13 @@
-"""Catch a forward pass's products with some weights, whatever code makes them."""
+"""Intercepts the matmuls of a forward pass that multiply by given weights.
+
+It watches torch calls and recognises a weight by its memory. Unlike module hooks, that also finds
+weights that are sliced, transposed, or multiplied outside the module that owns them.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,89 +20,102 @@ from asp.calibration import matmul_calls
 from asp.calibration.batches import Padding
 from asp.calibration.fast_matmuls import call_fast
 from asp.calibration.matmul_calls import Use
+from asp.graph.matmuls import is_matmul
 
-# Makes the product, having passed each tensor operand through its argument.
-Multiply = Callable[[Callable[[Tensor], Tensor]], Any]
+# Runs an intercepted matmul and returns its result. Each tensor operand is first passed through
+# the given function, which may substitute another tensor for it.
+RunMatmul = Callable[[Callable[[Tensor], Tensor]], Any]
 
 
-class WeightIndex:
+class WeightLookup:
+    """Finds which weight of a list a tensor is a view of."""
+
     def __init__(self, weights: Sequence[Tensor]) -> None:
         self.weights, self._by_storage = weights, dict[int, list[int]]()
-        for number, weight in enumerate(weights):
-            self._by_storage.setdefault(weight.untyped_storage().data_ptr(), []).append(number)
+        for index, weight in enumerate(weights):
+            self._by_storage.setdefault(weight.untyped_storage().data_ptr(), []).append(index)
 
-    def number_of(self, tensor: Any) -> int | None:
-        """The weight that `tensor` is, or is a view of."""
+    def index_of(self, tensor: object) -> int | None:
+        """Return the index of the weight that `tensor` is, or is a view of; None if none."""
         if not isinstance(tensor, Tensor) or not has_memory(tensor) or tensor.is_nested:
             return None
-        for number in self._by_storage.get(tensor.untyped_storage().data_ptr(), ()):
-            weight = self.weights[number]
-            if 0 <= tensor.data_ptr() - weight.data_ptr() < weight.nbytes:
-                return number
+        for index in self._by_storage.get(tensor.untyped_storage().data_ptr(), ()):
+            if 0 <= tensor.data_ptr() - self.weights[index].data_ptr() < self.weights[index].nbytes:
+                return index
         return None
 
-    def replaced(self, tensor: Tensor, values_of: Callable[[int], Tensor | None]) -> Tensor:
-        """The same view of its weight's other values, if there are any."""
-        number = self.number_of(tensor)
-        if number is None or (values := values_of(number)) is None:
+    def substitute(self, tensor: Tensor, replacement: Callable[[int], Tensor | None]) -> Tensor:
+        """If `tensor` is a view of weight i, return the same view of `replacement(i)`.
+
+        Return `tensor` itself if it belongs to no weight, or if the replacement is None.
+        """
+        if (index := self.index_of(tensor)) is None or (values := replacement(index)) is None:
             return tensor
-        return same_view(values.to(tensor.device), self.weights[number], tensor)
+        return same_view(values.to(tensor.device), self.weights[index], tensor)
 
 
-def same_view(tensor: Tensor, weight: Tensor, view: Tensor) -> Tensor:
-    """`tensor` is laid out as `weight`, which `view` is a part of."""
-    return tensor.as_strided(
-        view.shape, view.stride(), view.storage_offset() - weight.storage_offset()
-    )
+def same_view(tensor: Tensor, base: Tensor, view: Tensor) -> Tensor:
+    """Return the part of `tensor` that `view` is of `base`. Both must have the same strides."""
+    offset = view.storage_offset() - base.storage_offset()
+    return tensor.as_strided(view.shape, view.stride(), offset)
 
 
 class Interceptor(TorchFunctionMode):
-    def __init__(self, index: WeightIndex, padding: Padding) -> None:
-        super().__init__()
-        self.index, self.padding = index, padding
+    """A context that passes every matmul and convolution to `on_matmul`. Subclasses define that."""
 
-    def is_wanted(self, number: int) -> bool:
+    def __init__(self, lookup: WeightLookup, padding: Padding) -> None:
+        super().__init__()
+        self.lookup, self.padding = lookup, padding
+
+    def is_wanted(self, index: int) -> bool:
+        """Return whether the uses of this weight should be reported to `on_matmul`."""
         return True
 
-    def product(self, found: list[tuple[int, Use]], multiply: Multiply) -> Any:
-        """Gives its result. `found` has the wanted weights' uses in it, and may be empty."""
+    def on_matmul(self, uses: list[tuple[int, Use]], run: RunMatmul) -> Any:
+        """Return the matmul's result, usually by calling `run`.
+
+        `uses` has the index of each wanted weight in the matmul, with the matrices and input rows
+        that are multiplied. It is empty if the matmul involves no wanted weight.
+        """
         raise NotImplementedError
 
-    def notice(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        """Of every call, before it runs."""
+    def on_call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """Observe any torch call, matmul or not, before it runs."""
 
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        name, kwargs = getattr(function, "__name__", "").partition(".")[0], kwargs or {}
-        self.notice(name, args, kwargs)
-        if function is matmul_calls.ATTENTION:
-            return self._attend(matmul_calls.attention_arguments(args, kwargs))
-        if not matmul_calls.is_product(name):
-            return call_fast(function, args, kwargs)
-        found = matmul_calls.uses_of(name, args, kwargs, self._is_wanted, self.padding)
-        return self._product(found, function, args, kwargs)
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
+        self.on_call(name, args, kwargs)
+        if func is matmul_calls.ATTENTION:
+            return self._attention(matmul_calls.attention_arguments(args, kwargs))
+        if not is_matmul(name):
+            return call_fast(func, args, kwargs)
+        uses = matmul_calls.uses_of(name, args, kwargs, self._is_wanted_operand, self.padding)
+        return self._report(uses, func, args, kwargs)
 
-    def _is_wanted(self, operand: Any) -> bool:
-        return (number := self.index.number_of(operand)) is not None and self.is_wanted(number)
+    def _is_wanted_operand(self, operand: object) -> bool:
+        return (index := self.lookup.index_of(operand)) is not None and self.is_wanted(index)
 
-    def _product(self, found: Any, function: Any, args: Any, kwargs: Any) -> Any:
-        def multiply(convert: Callable[[Tensor], Tensor]) -> Any:
-            own = [convert(each) if isinstance(each, Tensor) else each for each in args]
-            named = {k: convert(v) if isinstance(v, Tensor) else v for k, v in kwargs.items()}
-            return call_fast(function, own, named)
+    def _report(self, uses: Iterable[Use], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        def run(convert: Callable[[Tensor], Tensor]) -> Any:
+            new_args = [convert(arg) if isinstance(arg, Tensor) else arg for arg in args]
+            new_kwargs = {k: convert(v) if isinstance(v, Tensor) else v for k, v in kwargs.items()}
+            return call_fast(func, new_args, new_kwargs)
 
-        wanted = (use for use in found if use.views and self._is_wanted(use.views[0]))
-        numbered: Any = [(self.index.number_of(use.views[0]), use) for use in wanted]
-        return self.product(numbered, multiply)
+        wanted = (use for use in uses if use.views and self._is_wanted_operand(use.views[0]))
+        indexed: Any = [(self.lookup.index_of(use.views[0]), use) for use in wanted]
+        return self.on_matmul(indexed, run)
 
-    def _attend(self, given: dict[str, Any]) -> Any:
-        """torch hides this call's products. An identity brings the last one's input out."""
-        weight, bias = given["out_proj_weight"], given["out_proj_bias"]
+    def _attention(self, arguments: dict[str, Any]) -> Any:
+        """Run `F.multi_head_attention_forward`, whose inner matmuls a function mode cannot see.
+
+        It runs with an identity matrix as its output projection, so that it returns the input of
+        that projection. The real projection then follows as a separate linear.
+        """
+        weight, bias = arguments["out_proj_weight"], arguments["out_proj_bias"]
         identity = torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)
-        given.update(out_proj_weight=identity, out_proj_bias=None)
-        found = matmul_calls.projection_uses(given, self.padding)
-        heads, attention = self._product(found, matmul_calls.ATTENTION, (), given)
+        arguments.update(out_proj_weight=identity, out_proj_bias=None)
+        uses = matmul_calls.projection_uses(arguments, self.padding)
+        heads, attention_weights = self._report(uses, matmul_calls.ATTENTION, (), arguments)
         rows_of = functools.partial(self.padding.rows, is_batch_first=False)
-        found = iter([matmul_calls.linear_use(weight, heads, rows_of)])
-        return self._product(found, F.linear, (heads, weight, bias), {}), attention
+        use = matmul_calls.linear_use(weight, heads, rows_of)
+        return self._report([use], F.linear, (heads, weight, bias), {}), attention_weights

@@ -1,8 +1,16 @@
-"""Gather one layer's inputs from all batches, let it change, and go on to the next.
+"""Collects one layer's Hessian from all batches, lets the caller prune the layer, and moves on.
 
-Each pass is an ordinary call of the model, which an exception abandons at that layer. So batches
-never share the model's state, and every layer sees its predecessors as they were left. A second
-pass of each batch, with the original weights, gives what the dense model has there.
+Every pass is an ordinary call of the model, which an exception aborts at the layer in question. So
+batches never share the model's state, and each layer sees the outputs of its pruned predecessors.
+An activation cache skips the blocks that are finished. There are three kinds of pass:
+
+1. One survey runs the first batch through the whole model, before anything has changed.
+2. A search pass finds the next weights to prune.
+3. Collecting passes run every batch up to those weights, and take their inputs. Optionally, each
+   batch also runs with the original weights, which gives the inputs in the dense model.
+
+The unit of work is a *part*: the view of a weight that one matmul multiplies by. That is usually
+the whole weight, but may be one expert of a stack, or one group of a convolution.
 """
 
 from __future__ import annotations
@@ -17,269 +25,289 @@ import torch
 from torch import Tensor, nn
 
 from asp.calibration.activation_cache import ActivationCache
-from asp.calibration.batches import Batch, Padding, evaluating, with_batch_context
+from asp.calibration.batches import Batch, Padding, evaluating
 from asp.calibration.hessian import Hessian
-from asp.calibration.interception import Interceptor, Multiply, WeightIndex, same_view
+from asp.calibration.interception import Interceptor, RunMatmul, WeightLookup, same_view
 from asp.calibration.matmul_calls import Use
 
-_Key = tuple[int, int, tuple[int, ...], tuple[int, ...]]  # a weight's number, and a view of it
 _ADDITIONS = ("add", "add_", "__add__", "__radd__", "__iadd__")
-_MOST_MOMENTS = 1 << 27  # entries at once, for the experts of one layer
-_SAMPLED_ENTRIES = 509
+_MAX_HESSIAN_ENTRIES = 1 << 27  # Collected at once. An MoE layer's experts may need several rounds.
+_FINGERPRINT_ENTRIES = 509
 
 
 class LayerGroup(NamedTuple):
-    """Parts of weights that share their inputs. Each is a weight's number and views of it."""
+    """Parts that multiply the same inputs, such as Q, K and V, and their shared Hessian."""
 
-    parts: list[tuple[int, Sequence[Tensor]]]
-    moments: Hessian
+    parts: list[tuple[int, Sequence[Tensor]]]  # Each is a weight's index and views of that weight.
+    hessian: Hessian
 
 
 @dataclass
-class Reading:
-    """What to gather."""
+class CollectionOptions:
+    """What to collect. Each function's first argument is the index of a weight."""
 
-    group_size: Callable[[int], int] = lambda number: 1  # that a weight's inputs are padded to
-    takes: Callable[[int, Sequence[Tensor]], bool] = lambda number, views: True
-    is_full: bool = False  # or else only the moments' diagonal
-    is_paired: bool = False  # whether the moments get their drift from the dense model
-    # A changed weight's earlier values, laid out as it is.
-    original: Callable[[int], Tensor | None] = lambda number: None
+    # The m of the weight's N:M pattern. Its inputs are padded to a multiple of that.
+    group_size: Callable[[int], int] = lambda index: 1
+    # Whether to collect for the part that has these views.
+    accepts: Callable[[int, Sequence[Tensor]], bool] = lambda index, views: True
+    full_hessian: bool = False  # If False, only the Hessian's diagonal is collected.
+    drift: bool = False  # Whether to run the dense model too, for `Hessian.drift`.
+    # The values that a weight had before pruning, with its strides; None if it is unchanged.
+    original_weight: Callable[[int], Tensor | None] = lambda index: None
 
 
 @contextlib.contextmanager
-def stops(
-    model: nn.Module, batches: Sequence[Batch], weights: Sequence[Tensor], reading: Reading
+def layer_groups(
+    model: nn.Module, batches: Sequence[Batch], weights: list[Tensor], options: CollectionOptions
 ) -> Iterator[Iterator[LayerGroup]]:
-    """A part that the model uses more than once stops at its first use."""
-    memo = ActivationCache(model)
-    with evaluating(model), torch.no_grad(), memo.installed():
-        yield _Walk(model, batches, WeightIndex(weights), reading, memo).stops()
+    """Give an iterator over the layer groups of `weights`, in the order in which they run.
+
+    The caller may change a group's weights in place before it takes the next group. A part that the
+    model uses several times in a pass gets the inputs of its first use only.
+    """
+    cache = ActivationCache(model)
+    with evaluating(model), torch.no_grad(), cache.installed():
+        yield _Collector(model, batches, WeightLookup(weights), options, cache).groups()
 
 
-class _Abandon(BaseException):
-    """No `except Exception` of the model's catches it."""
+class _Part(NamedTuple):
+    """Identifies a view of a weight across passes."""
+
+    weight_index: int
+    offset: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
 
 
-class _Misled(Exception):
-    """Skipping finished calls has changed what the model computes."""
+class _AbortPass(BaseException):
+    """Ends a pass early. It is a BaseException so that the model's `except Exception` misses it."""
 
 
-class _Walk:
-    def __init__(
-        self,
-        model: nn.Module,
-        batches: Sequence[Batch],
-        index: WeightIndex,
-        reading: Reading,
-        memo: ActivationCache,
-    ) -> None:
-        self.model, self.index, self.reading, self.memo = model, index, reading, memo
-        self.done: set[_Key] = set()
-        self.unseen = [weight.numel() for weight in index.weights]
-        self.samples: dict[_Key, Tensor] = {}  # of the first batch's inputs, in a whole pass
-        self._batches = batches
+class _CacheMismatch(Exception):
+    """Skipping cached blocks has changed what the model computes."""
 
-    def stops(self) -> Iterator[LayerGroup]:
-        self._run(0, _Survey, None)
-        for at in range(len(self._batches)):  # a later batch may take another branch
-            while max(self.unseen) > 0 and (stage := self._next_stage(at)) is not None:
-                while stage:
-                    yield stage.pop(0)
 
-    def _next_stage(self, at: int) -> list[LayerGroup] | None:
+@dataclass
+class _Collector:
+    model: nn.Module
+    batches: Sequence[Batch]
+    lookup: WeightLookup
+    options: CollectionOptions
+    cache: ActivationCache
+
+    def __post_init__(self) -> None:
+        self.finished: set[_Part] = set()
+        self.entries_left = [weight.numel() for weight in self.lookup.weights]  # In no part yet.
+        self.fingerprints: dict[_Part, Tensor] = {}  # Of each part's inputs in the survey.
+        self.wanted: set[_Part] = set()  # The parts that are being collected now.
+        self.wants_residual = False  # Whether their output is added to a residual stream.
+
+    def groups(self) -> Iterator[LayerGroup]:
+        self._run(_SurveyPass, 0, is_dense=False)
+        # Every batch is searched, as a later one may take a branch that the earlier ones did not.
+        for index in range(len(self.batches)):
+            while max(self.entries_left) > 0 and (groups := self._next_groups(index)) is not None:
+                while groups:
+                    yield groups.pop(0)  # Popping frees each Hessian once the caller drops it.
+
+    def _next_groups(self, batch_index: int) -> list[LayerGroup] | None:
+        """Collect the next groups that this batch reaches, or return None if it reaches no more."""
         try:
-            return self._gather_next(at)
-        except (_Misled, ValueError):
-            if not self.memo.is_on:
+            return self._collect(batch_index)
+        except (_CacheMismatch, ValueError):
+            if not self.cache.is_on:
                 raise
-        self.memo.turn_off()
-        return self._gather_next(at)
+        # The model may depend on a side effect of a skipped block, so go on without the cache.
+        self.cache.turn_off()
+        return self._collect(batch_index)
 
-    def _gather_next(self, at: int) -> list[LayerGroup] | None:
-        probe, is_paired = self._run(at, _Probe, True), self.reading.is_paired
-        if not probe.found:
+    def _collect(self, batch_index: int) -> list[LayerGroup] | None:
+        # The search uses the original weights, so that its inputs are comparable to the survey's.
+        search = self._run(_SearchPass, batch_index, is_dense=True)
+        if not search.uses:
             return None
-        self._require_same(at, probe.found)
-        groups, passed = self._grouped(probe.found)
-        wanted = {key for keys in groups for key in keys}
-        wants_residual = is_paired and probe.residual is not None
-        gathered = [self._new_moments(keys[0]) for keys in groups]
-        for number in range(len(self._batches)) if wanted else ():
-            own = self._run(number, _Gather, False, wanted, wants_residual)
-            dense = self._run(number, _Gather, True, wanted, wants_residual) if is_paired else None
-            for keys, moments in zip(groups, gathered, strict=True):
-                self._add(moments, keys, own, dense, wants_residual)
-        if self.memo.is_on and not all(moments.are_finite() for moments in gathered):
-            raise _Misled
-        for key in (*wanted, *passed):
-            self.done.add(key)
-            self.unseen[key[0]] -= sum(view.numel() for view in probe.found[key].views)
+        if batch_index == 0 and self.cache.is_on:
+            self._check_against_survey(search.uses)
+        groups, rejected = self._group_by_input(search.uses)
+        self.wanted = {part for parts in groups for part in parts}
+        self.wants_residual = self.options.drift and search.residual is not None
+        hessians = [self._new_hessian(parts[0]) for parts in groups]
+        for index in range(len(self.batches) if groups else 0):
+            pruned = self._run(_CollectPass, index, is_dense=False)
+            dense = self._run(_CollectPass, index, is_dense=True) if self.options.drift else None
+            for parts, hessian in zip(groups, hessians, strict=True):
+                if part := next((part for part in parts if part in pruned.uses), None):
+                    self._add_rows(hessian, part, pruned, dense)
+        if self.cache.is_on and not all(hessian.is_finite() for hessian in hessians):
+            raise _CacheMismatch  # The cache leaves NaNs in place of the outputs that it has freed.
+        for part in (*self.wanted, *rejected):
+            self.finished.add(part)
+            self.entries_left[part.weight_index] -= sum(map(torch.numel, search.uses[part].views))
         return [
-            LayerGroup([(key[0], probe.found[key].views) for key in keys], moments)
-            for keys, moments in zip(groups, gathered, strict=True)
+            LayerGroup([(part.weight_index, search.uses[part].views) for part in parts], hessian)
+            for parts, hessian in zip(groups, hessians, strict=True)
         ]
 
-    def _require_same(self, at: int, found: dict[_Key, Use]) -> None:
-        for key, use in found.items() if at == 0 and self.memo.is_on else ():
-            sample, whole = _sample(use), self.samples.get(key, torch.empty(0))
-            if sample.shape != whole.shape or not (sample - whole).norm() <= 1e-3 * whole.norm():
-                raise _Misled
+    def _check_against_survey(self, uses: dict[_Part, Use]) -> None:
+        """Raise unless the parts have the inputs that they had in the survey, without the cache."""
+        for part, use in uses.items():
+            now, before = _fingerprint(use), self.fingerprints.get(part, torch.empty(0))
+            if now.shape != before.shape or not (now - before).norm() <= 1e-3 * before.norm():
+                raise _CacheMismatch
 
-    def _grouped(self, found: dict[_Key, Use]) -> tuple[list[list[_Key]], list[_Key]]:
-        """The parts to gather now, by their shared inputs; and those that are not taken."""
-        groups: dict[Any, list[_Key]] = {}
-        passed, entries = [], 0
-        for key, use in found.items():
-            shared = key if use.source is None else self.reading.group_size(key[0])
-            if not self.reading.takes(key[0], use.views):
-                passed.append(key)
-            elif shared in groups or entries < _MOST_MOMENTS:
-                entries += math.prod(use.views[0].shape[1:]) ** 2 * (shared not in groups)
-                groups.setdefault(shared, []).append(key)
-        return list(groups.values()), passed
+    def _group_by_input(self, uses: dict[_Part, Use]) -> tuple[list[list[_Part]], list[_Part]]:
+        """Return the groups of parts that share a Hessian, and the parts that the options reject.
 
-    def _new_moments(self, key: _Key) -> Hessian:
-        dtype = torch.promote_types(self.index.weights[key[0]].dtype, torch.float32)
-        return Hessian(dtype, self.reading.is_full)
+        Parts beyond the memory limit are in neither list, so the next search finds them again.
+        """
+        groups: dict[_Part | int, list[_Part]] = {}
+        rejected, entries = [], 0
+        for part, use in uses.items():
+            # The linears of one search all have the same input, but may pad it differently.
+            key = part if use.source is None else self.options.group_size(part.weight_index)
+            if not self.options.accepts(part.weight_index, use.views):
+                rejected.append(part)
+            elif key in groups:
+                groups[key].append(part)
+            elif entries < _MAX_HESSIAN_ENTRIES:
+                groups[key], entries = [part], entries + math.prod(part.shape[1:]) ** 2
+        return list(groups.values()), rejected
 
-    def _add(
-        self, moments: Hessian, keys: list[_Key], own: Any, dense: Any, wants_residual: bool
-    ) -> None:
-        if (key := next((each for each in keys if each in own.found), None)) is None:
-            return
-        m, twin = self.reading.group_size(key[0]), dense and dense.found.get(key)
-        dense_rows = twin.inputs(m) if twin else iter(())
-        for rows in own.found[key].inputs(m):
-            theirs = next(dense_rows, None)
-            # An expert gets other tokens once its router's inputs have changed.
-            moments.is_paired &= theirs is not None and theirs.shape == rows.shape
-            gaps = [theirs.float() - rows] if theirs is not None and moments.is_paired else []
-            if gaps and wants_residual:
-                has_both = own.residual is not None and dense.residual is not None
-                zeros = rows.new_zeros(len(rows), key[2][0])
-                gaps.append(dense.residual.float() - own.residual if has_both else zeros)
-            moments.add(rows, *gaps)
+    def _new_hessian(self, part: _Part) -> Hessian:
+        dtype = torch.promote_types(self.lookup.weights[part.weight_index].dtype, torch.float32)
+        return Hessian(dtype, self.options.full_hessian)
 
-    def _run(self, at: int, kind: Any, is_dense: bool | None, *more: Any) -> Any:
-        batch = self._batches[at]
-        args, kwargs = batch.fresh(self.model)
-        interceptor = kind(self, Padding(self.model, args, kwargs), bool(is_dense), *more)
-        with (
-            torch.random.fork_rng(devices=[]),  # so that a model that draws does so alike
-            self.memo.running(None if is_dense is None else (at, is_dense)),
-            contextlib.suppress(_Abandon),
-            with_batch_context(batch, self.model),
-            interceptor,
-        ):
-            self.model(*args, **kwargs)
+    def _add_rows(self, hessian: Hessian, part: _Part, pruned: _Pass, dense: _Pass | None) -> None:
+        """Add one batch's inputs of a part, and their differences from the dense model's."""
+        m = self.options.group_size(part.weight_index)
+        dense_chunks = dense.uses[part].inputs(m) if dense and part in dense.uses else iter(())
+        for rows in pruned.uses[part].inputs(m):
+            dense_rows, errors = next(dense_chunks, None), []
+            # An expert may get other tokens than in the dense model, as its router's inputs differ.
+            hessian.matches_dense &= dense_rows is not None and dense_rows.shape == rows.shape
+            if dense and dense_rows is not None and hessian.matches_dense:
+                errors.append(dense_rows.float() - rows)
+                if self.wants_residual and (pruned.residual is None or dense.residual is None):
+                    errors.append(rows.new_zeros(len(rows), part.shape[0]))
+                elif self.wants_residual:
+                    errors.append(dense.residual.float() - pruned.residual)  # type: ignore[operator, union-attr]
+            hessian.add(rows, *errors)
+
+    def _run(self, kind: type[_Pass], batch_index: int, is_dense: bool) -> _Pass:
+        """Run one pass of a batch, with the original weights if `is_dense`, and return it."""
+        batch = self.batches[batch_index]
+        interceptor = kind(self, Padding(self.model, batch), is_dense)
+        cache_key = None if kind is _SurveyPass else (batch_index, is_dense)
+        # Forking the generator gives a model that draws random numbers the same ones in each pass.
+        same_draws, until_aborted = torch.random.fork_rng([]), contextlib.suppress(_AbortPass)
+        with same_draws, self.cache.running(cache_key), until_aborted, interceptor:
+            batch.run(self.model)
         return interceptor
 
 
 class _Pass(Interceptor):
-    def __init__(self, walk: _Walk, padding: Padding, is_dense: bool) -> None:
-        super().__init__(walk.index, padding)
-        self._walk, self._is_dense = walk, is_dense
-        self.found: dict[_Key, Use] = {}
-        self.residual: Tensor | None = None  # what a lone linear's output is added to, as rows
-        self._output: Tensor | None = None
+    """One forward pass. Afterwards, `uses` has the inputs of the parts that it stopped for."""
 
-    def is_wanted(self, number: int) -> bool:
-        return self._walk.unseen[number] > 0
+    def __init__(self, collector: _Collector, padding: Padding, is_dense: bool) -> None:
+        super().__init__(collector.lookup, padding)
+        self._collector, self._is_dense = collector, is_dense
+        self.uses: dict[_Part, Use] = {}
+        # If the pass found a single linear, the rows of the tensor that its output is added to.
+        self.residual: Tensor | None = None
+        self._linear_output: Tensor | None = None
 
-    def notice(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        y = self._output
-        if y is None or name not in _ADDITIONS or kwargs or len(args) != 2 or len(self.found) > 1:
+    def is_wanted(self, index: int) -> bool:
+        return self._collector.entries_left[index] > 0
+
+    def on_call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """If this call adds the linear's output to a residual stream, keep that and abort."""
+        y = self._linear_output
+        if y is None or name not in _ADDITIONS or kwargs or len(args) != 2 or len(self.uses) > 1:
             return
-        for own, other in (args, args[::-1]):
-            if _is_view_of(own, y) and isinstance(other, Tensor) and other.shape == own.shape:
-                (use,), like_output = self.found.values(), torch.empty_like(y, dtype=other.dtype)
-                same_view(like_output, y, own).copy_(other)
-                self.residual = use.rows_of and use.rows_of(like_output)  # type: ignore[assignment]
-                raise _Abandon
+        for view, other in (args, args[::-1]):
+            if _is_full_view(view, y) and isinstance(other, Tensor) and other.shape == view.shape:
+                # The model may have reshaped or transposed y, so undo that for the residual.
+                (use,), residual = self.uses.values(), torch.empty_like(y, dtype=other.dtype)
+                same_view(residual, y, view).copy_(other)
+                self.residual = use.rows_of(residual) if use.rows_of else None
+                raise _AbortPass
 
-    def _new(self, found: list[tuple[int, Use]]) -> dict[_Key, Use]:
-        keyed = {_key(number, use): use for number, use in found}
-        new = {key: use for key, use in keyed.items() if key not in self._walk.done}
-        if new:
-            self._walk.memo.freeze()
-        return {key: use for key, use in new.items() if key not in self.found}
+    def _new_parts(self, uses: list[tuple[int, Use]]) -> dict[_Part, Use]:
+        """Return the uses of unfinished parts that this pass has not recorded yet."""
+        parts = {_part_of(index, use): use for index, use in uses}
+        if unfinished := [part for part in parts if part not in self._collector.finished]:
+            self._collector.cache.stop_caching_this_pass()
+        return {part: parts[part] for part in unfinished if part not in self.uses}
 
-    def _multiply(self, multiply: Multiply) -> Any:
-        original = self._walk.reading.original
-        return multiply(
-            lambda each: self.index.replaced(each, original) if self._is_dense else each
-        )
-
-
-class _Survey(_Pass):
-    """A whole pass, before anything has changed."""
-
-    def notice(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self._walk.memo.note_reads(name, args, kwargs)
-
-    def product(self, found: list[tuple[int, Use]], multiply: Multiply) -> Any:
-        for number, use in found:
-            self._walk.samples.setdefault(_key(number, use), _sample(use))
-        return self._multiply(multiply)
+    def _compute(self, run: RunMatmul) -> Any:
+        """Run the matmul, with the weight's original values if this is a dense pass."""
+        original = self._collector.options.original_weight
+        return run(lambda x: self.lookup.substitute(x, original) if self._is_dense else x)
 
 
-class _Probe(_Pass):
-    """Finds the next parts: those of one call, or the linears of one input."""
+class _SurveyPass(_Pass):
+    """Runs the whole model, to fingerprint each part's inputs and to show the cache its wiring."""
 
-    def product(self, found: list[tuple[int, Use]], multiply: Multiply) -> Any:
-        if not (new := self._new(found)):
-            return self._multiply(multiply)
-        first, *others = [*self.found.values(), *new.values()]
-        if self.found and any(use.source is not first.source for use in others):
-            raise _Abandon
-        self.found.update({key: use.kept() for key, use in new.items()})
-        if first.source is None:
-            raise _Abandon
-        self._output = self._multiply(multiply)
-        return self._output
+    def on_call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self._collector.cache.record_reads(name, args, kwargs)
+
+    def on_matmul(self, uses: list[tuple[int, Use]], run: RunMatmul) -> Any:
+        for index, use in uses:
+            self._collector.fingerprints.setdefault(_part_of(index, use), _fingerprint(use))
+        return self._compute(run)
 
 
-class _Gather(_Pass):
-    def __init__(
-        self, walk: _Walk, padding: Padding, is_dense: bool, wanted: set[_Key], wants_residual: bool
-    ) -> None:
-        super().__init__(walk, padding, is_dense)
-        self._wanted, self._wants_residual = wanted, wants_residual
+class _SearchPass(_Pass):
+    """Finds the next unfinished parts: those of one call, or consecutive linears of one input."""
 
-    def product(self, found: list[tuple[int, Use]], multiply: Multiply) -> Any:
-        new = self._new(found)
-        own = {key: use.kept() for key, use in new.items() if key in self._wanted}
-        if new and self.found and not own:
-            raise _Abandon
-        self.found.update(own)
-        use = next(iter(own.values()), None)
-        if use is None:
-            return self._multiply(multiply)
-        if use.source is None or (
-            len(self.found) == len(self._wanted) and not self._wants_residual
-        ):
-            raise _Abandon
-        # Only the next linear of this input, or an addition, is still to come. Neither needs it.
-        self._output = use.source.new_zeros(*use.source.shape[:-1], len(use.views[0]))
-        return self._output
+    def on_matmul(self, uses: list[tuple[int, Use]], run: RunMatmul) -> Any:
+        if not (new := self._new_parts(uses)):
+            return self._compute(run)
+        first, *others = [*self.uses.values(), *new.values()]
+        if self.uses and any(use.source is not first.source for use in others):
+            raise _AbortPass
+        self.uses.update({part: use.kept() for part, use in new.items()})
+        if first.source is None:  # Only a linear has a `source`, the input that others may share.
+            raise _AbortPass
+        self._linear_output = self._compute(run)
+        return self._linear_output
 
 
-def _key(number: int, use: Use) -> _Key:
+class _CollectPass(_Pass):
+    """Takes the inputs of the parts that the collector wants, and their residual if wanted too."""
+
+    def on_matmul(self, uses: list[tuple[int, Use]], run: RunMatmul) -> Any:
+        new, wanted = self._new_parts(uses), self._collector.wanted
+        taken = {part: use.kept() for part, use in new.items() if part in wanted}
+        if new and self.uses and not taken:  # The pass has moved on to a later layer.
+            raise _AbortPass
+        if not taken:
+            return self._compute(run)
+        self.uses.update(taken)
+        use = next(iter(taken.values()))
+        is_complete = len(self.uses) == len(wanted) and not self._collector.wants_residual
+        if use.source is None or is_complete:
+            raise _AbortPass
+        # Only the next linear of this input, or the residual add, is still needed. Neither depends
+        # on this linear's values, so zeros stand in for its output.
+        self._linear_output = use.source.new_zeros(*use.source.shape[:-1], len(use.views[0]))
+        return self._linear_output
+
+
+def _part_of(weight_index: int, use: Use) -> _Part:
     view = use.views[0]
-    return number, int(view.storage_offset()), tuple(view.shape), view.stride()
+    return _Part(weight_index, int(view.storage_offset()), tuple(view.shape), view.stride())
 
 
-def _sample(use: Use) -> Tensor:
-    """Enough of its inputs to tell whether they have changed."""
+def _fingerprint(use: Use) -> Tensor:
+    """Return a few hundred of the inputs and their scaled norm: enough to notice a change."""
     flat = next(use.inputs(1), torch.empty(0)).flatten().float()
-    return torch.cat([flat[:: len(flat) // _SAMPLED_ENTRIES | 1], flat.norm()[None] / 99]).cpu()
+    step = len(flat) // _FINGERPRINT_ENTRIES | 1  # An odd step does not stay in a few channels.
+    return torch.cat([flat[::step], flat.norm()[None] / 99]).cpu()
 
 
-def _is_view_of(tensor: Any, whole: Tensor) -> bool:
-    return (
-        type(tensor) is Tensor
-        and tensor.layout is torch.strided
-        and tensor.numel() == whole.numel() > 0
-        and tensor.data_ptr() == whole.data_ptr()
-    )
+def _is_full_view(tensor: object, base: Tensor) -> bool:
+    """Return whether `tensor` is all of `base`, perhaps reshaped or transposed."""
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided:
+        return False
+    return tensor.numel() == base.numel() > 0 and tensor.data_ptr() == base.data_ptr()

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from asp.calibration.batches import Padding
-from asp.graph.matmuls import is_matmul, matmul_operands
+from asp.graph.matmuls import matmul_operands
 from asp.masks.matrix import to_matrix
 
 _MAX_PATCH_ENTRIES = 1 << 24  # A convolution's patches are built in chunks of about this size.
@@ -42,10 +42,6 @@ class Use(NamedTuple):
         if self.source is None:
             return self
         return self._replace(inputs=_matrix_use(self.views[0], next(self.inputs(1)).clone()).inputs)
-
-
-def is_product(name: str) -> bool:
-    return is_matmul(name)
 
 
 def uses_of(

@@ -1,4 +1,4 @@
-"""Random inputs for a model whose kind of input can be read from its config or its first layer."""
+"""Makes random inputs for a model, if its config or first layer shows what input it takes."""
 
 from __future__ import annotations
 
@@ -9,20 +9,20 @@ from torch import Tensor, nn
 
 from asp._compat.language_models import count_positions
 
-_IMAGE_SIDE, _MOST_IMAGE_CHANNELS, _AUDIO_SAMPLES = 224, 4, 16000
+_IMAGE_SIDE, _MAX_IMAGE_CHANNELS, _AUDIO_SAMPLES = 224, 4, 16000
 
 
 def random_inputs(model: Any, batch: int, tokens: int) -> dict[str, Tensor] | Tensor:
-    """Return seeded token ids, pixels or audio: by name for transformers, else as one tensor.
+    """Return `batch` samples of seeded random token ids, pixels or audio.
 
+    They are keyword arguments for a transformers model, and one tensor for any other model.
     A text has `tokens` tokens, or as many as the model has positions for.
 
     Raises:
         ValueError: If the model's kind of input is unknown.
     """
     generator = torch.Generator().manual_seed(0)
-    floats = (each.dtype for each in model.parameters() if each.is_floating_point())
-    dtype = next(floats, torch.float32)
+    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
 
     def ids(vocabulary: int, length: int) -> Tensor:
         return torch.randint(vocabulary, (batch, length), generator=generator, device="cpu")
@@ -31,15 +31,16 @@ def random_inputs(model: Any, batch: int, tokens: int) -> dict[str, Tensor] | Te
         return torch.randn(batch, *shape, generator=generator, device="cpu").to(dtype)
 
     name = getattr(model, "main_input_name", None)
-    if name is None:
+    if name is None:  # It is not a transformers model.
         if timm_size := getattr(model, "pretrained_cfg", {}).get("input_size"):
             return noise(*timm_size)
-        first = next((each for each in model.modules() if hasattr(each, "weight")), None)
+        first = next((module for module in model.modules() if hasattr(module, "weight")), None)
         if isinstance(first, nn.Embedding):
-            tables = (each for each in model.modules() if isinstance(each, nn.Embedding))
+            # Any table may hold positions and so limit the length, except one of two token types.
+            tables = (module for module in model.modules() if isinstance(module, nn.Embedding))
             sizes = [table.num_embeddings for table in tables if table.num_embeddings > 2]
-            return ids(first.num_embeddings, min([tokens, *sizes]))  # One may hold positions.
-        if isinstance(first, nn.Conv2d) and first.in_channels <= _MOST_IMAGE_CHANNELS:
+            return ids(first.num_embeddings, min([tokens, *sizes]))
+        if isinstance(first, nn.Conv2d) and first.in_channels <= _MAX_IMAGE_CHANNELS:
             return noise(first.in_channels, _IMAGE_SIDE, _IMAGE_SIDE)
         raise ValueError(f"asp cannot tell what input {type(model).__name__} takes.")
 

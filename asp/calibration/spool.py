@@ -1,62 +1,50 @@
-"""A list that keeps its first items in memory, and the others in a temporary file."""
+"""Stores a stream of batches so that it can be read many times, in bounded memory."""
 
 from __future__ import annotations
 
 import pickle
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
-from torch import Tensor
+import torch
+
+from asp._native import has_memory
+from asp.graph.nested import copy_nested, tensors_in
 
 Item = TypeVar("Item")
-_MOST_BYTES = 256 << 20
+_MAX_BYTES_IN_MEMORY = 256 << 20
 
 
 class Spool(Sequence[Item]):
-    def __init__(self, items: Iterable[Item], size: Callable[[Item], int]) -> None:
-        self._held: list[Item] = []
-        self._starts: list[int] = []
-        self._file: Any = None
-        total = 0
+    """A list that keeps its first items in memory and the rest in a temporary file.
+
+    Every item is copied, because a data loader may refill the same tensors for its next batch, and
+    because pickling a slice would write the whole tensor that it was cut from.
+    """
+
+    def __init__(self, items: Iterable[Item]) -> None:
+        self._in_memory: list[Item] = []
+        self._file_offsets: list[int] = []
+        total_bytes = 0
         for item in items:
-            total += size(item)
-            if total <= _MOST_BYTES:
-                self._held.append(item)
+            total_bytes += sum(tensor.nbytes for tensor in tensors_in(item) if has_memory(tensor))
+            if total_bytes <= _MAX_BYTES_IN_MEMORY:
+                self._in_memory.append(copy_nested(item))
                 continue
-            if self._file is None:
+            if not self._file_offsets:
                 self._file = tempfile.TemporaryFile()  # noqa: SIM115
                 weakref.finalize(self, self._file.close)
-            self._starts.append(self._file.tell())
-            _Pickler(self._file, pickle.HIGHEST_PROTOCOL).dump(item)
+            self._file_offsets.append(self._file.tell())
+            pickle.dump(copy_nested(item, torch.device("cpu")), self._file, pickle.HIGHEST_PROTOCOL)
 
     def __len__(self) -> int:
-        return len(self._held) + len(self._starts)
+        return len(self._in_memory) + len(self._file_offsets)
 
-    def __getitem__(self, at: Any) -> Any:
-        if (at := range(len(self))[at]) < len(self._held):
-            return self._held[at]
-        self._file.seek(self._starts[at - len(self._held)])
+    def __getitem__(self, index: Any) -> Any:
+        index = range(len(self))[index]  # This resolves a negative index, or raises IndexError.
+        if index < len(self._in_memory):
+            return self._in_memory[index]
+        self._file.seek(self._file_offsets[index - len(self._in_memory)])
         return pickle.load(self._file)
-
-
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        """A slice would bring its whole storage along."""
-        if type(value) is not Tensor:
-            return NotImplemented
-        return value.detach().to("cpu", copy=True).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-
-
-class Selection(Sequence[Item]):
-    """Some of another sequence's items, which stay where they are."""
-
-    def __init__(self, items: Sequence[Item], places: Sequence[int]) -> None:
-        self._items, self._places = items, places
-
-    def __len__(self) -> int:
-        return len(self._places)
-
-    def __getitem__(self, at: Any) -> Any:
-        return self._items[self._places[at]]

@@ -1,8 +1,7 @@
-"""`compare`."""
+"""`compare`, which measures how far a model's outputs are from those of a reference model."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -12,59 +11,57 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asp._compat.language_models import is_causal
+from asp._compat.pickles import pinned
 from asp._progress import progress
 from asp._table import table
-from asp.calibration.batches import (
-    Batch,
-    Calibration,
-    Padding,
-    each_batch,
-    evaluating,
-    named_inputs,
-    with_batch_context,
-)
+from asp.calibration.batches import Batch, Calibration, Padding, evaluating, iter_batches
 from asp.calibration.fast_matmuls import FastProducts
-from asp.evaluation.divergence import divergence_terms, field_of, floats_of, logits_of, mean_ratio
+from asp.calibration.outputs import field_of, floats_of, logits_of
+from asp.evaluation.divergence import divergence_ratios, mean_ratio
 from asp.state.weights import unwrap
 
-# An embedding model's answer, beside which it may return its tokens' vectors.
-_EMBEDDINGS = ("sentence_embedding", "text_embeds", "image_embeds")
+# The output fields that hold an embedding model's result. It may also return a vector per token.
+_EMBEDDING_FIELDS = ("sentence_embedding", "text_embeds", "image_embeds")
 
 
+@pinned
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """Print it, or read it with `to_dict()`, which has the fields that apply."""
+    """The result of `compare`. Print it, or read its fields. Those that do not apply are None."""
 
-    divergence: float  # KL per row of logits, or else the relative squared error
-    top1_agreement: float | None  # the share of rows of logits with the same largest
-    cosine: float | None  # the mean over the rows of the embeddings, or of the first output
-    perplexity: float | None  # of a causal language model, on its own inputs
-    reference_perplexity: float | None
+    divergence: float  # The KL divergence per row of logits, or else the relative squared error.
+    top1_agreement: float | None = None  # The fraction of rows of logits with the same argmax.
+    cosine: float | None = None  # The mean cosine similarity of the embeddings or the first output.
+    perplexity: float | None = None  # For a causal language model, on the tokens of the inputs.
+    reference_perplexity: float | None = None
 
     def to_dict(self) -> dict[str, float]:
-        return {name: each for name, each in dataclasses.asdict(self).items() if each is not None}
+        """Return the fields that are not None."""
+        return {name: value for name, value in vars(self).items() if value is not None}
 
     def __repr__(self) -> str:
         measure = "relative squared error" if self.top1_agreement is None else "KL"
-        rows = {
-            "divergence": (f"divergence ({measure})", ".4g"),
-            "top1_agreement": ("top-1 agreement", ".2%"),
-            "cosine": ("cosine", ".4f"),
-            "perplexity": ("perplexity", ".2f"),
-            "reference_perplexity": ("perplexity of the reference", ".2f"),
-        }
-        cells = [[rows[key][0], format(each, rows[key][1])] for key, each in self.to_dict().items()]
+        rows = [
+            (f"divergence ({measure})", self.divergence, ".4g"),
+            ("top-1 agreement", self.top1_agreement, ".2%"),
+            ("cosine", self.cosine, ".4f"),
+            ("perplexity", self.perplexity, ".2f"),
+            ("perplexity of the reference", self.reference_perplexity, ".2f"),
+        ]
+        cells = [[label, format(value, spec)] for label, value, spec in rows if value is not None]
         return "\n".join(table(cells))
 
 
 def compare(model: nn.Module, reference: nn.Module, inputs: Calibration) -> Comparison:
-    """How far a model's outputs lie from a reference's. It needs no labels, and changes nothing.
+    """Measure how far a model's outputs are from a reference model's.
+
+    It needs no labels, and changes neither model.
 
     Args:
-        model: Pruned, packed or quantized.
-        reference: Usually a copy of it from before.
-        inputs: Batches, as for `prune_model`, that neither was calibrated on. They are read once,
-            and padding does not count.
+        model: A pruned, packed or quantized model.
+        reference: The model to compare with, usually a copy from before pruning.
+        inputs: Batches of inputs, as for `prune_model`, that were not used for calibration. They
+            are read once, and padding tokens are ignored.
 
     >>> layer = nn.Linear(8, 4)
     >>> compare(layer, layer, [torch.randn(16, 8)])
@@ -72,102 +69,94 @@ def compare(model: nn.Module, reference: nn.Module, inputs: Calibration) -> Comp
     cosine                               1.0000
     """
     model, reference = unwrap(model), unwrap(reference)
-    totals = Totals(model)
+    metrics = Metrics(model)
     with evaluating(model, reference):
-        for batch in progress(each_batch(model, inputs, "inputs"), "Comparing", "batch"):
-            totals.add(batch, output_of(model, batch), output_of(reference, batch))
-    return totals.comparison()
+        for batch in progress(iter_batches(model, inputs, "inputs"), "Comparing", "batch"):
+            metrics.add(batch, output_of(model, batch), output_of(reference, batch))
+    return metrics.comparison()
 
 
 def perplexity(model: nn.Module, inputs: Calibration) -> float | None:
-    """Return a causal language model's perplexity as `compare` does, with no reference model."""
-    totals = Totals(model)
+    """Return the perplexity that `compare` reports, without running a reference model."""
+    metrics = Metrics(model)
     with evaluating(model):
-        for batch in progress(each_batch(model, inputs, "inputs"), "Evaluating", "batch"):
-            output = output_of(model, batch)
-            totals.add(batch, output, output)
-    return totals.comparison().perplexity
+        for batch in progress(iter_batches(model, inputs, "inputs"), "Evaluating", "batch"):
+            metrics.add(batch, output := output_of(model, batch), output)
+    return metrics.comparison().perplexity
 
 
 def output_of(model: nn.Module, batch: Batch) -> Any:
-    args, kwargs = batch.fresh(model)
-    with torch.no_grad(), with_batch_context(batch, model), FastProducts():
-        return model(*args, **kwargs)
+    """Run the model on a batch, without gradients and with the fastest CPU matmuls."""
+    with torch.no_grad(), FastProducts():
+        return batch.run(model)
 
 
-class Totals:
+class Metrics:
+    """Accumulates the fields of a `Comparison` over batches."""
+
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._terms: list[Tensor] = []  # for each batch: [output, numerator and denominator]
-        self._means: dict[str, Tensor] = {}  # by name: the sum, and the count
+        # For each batch, the divergence's numerator and denominator for each output: [outputs, 2].
+        self._ratios: list[Tensor] = []
+        self._sums: dict[str, Tensor] = {}  # For each other field, a sum and a count of values.
 
-    def add(self, batch: Batch, output: Any, target: Any) -> None:
-        padding = Padding(self._model, batch.args, batch.kwargs)
-        terms = divergence_terms(output, target, padding)
-        sums = torch.tensor(
-            [list(map(float, each)) for each in terms], dtype=torch.float64, device="cpu"
-        )
-        if not sums.isfinite().all():
+    def add(self, batch: Batch, output: object, target: object) -> None:
+        """Add one batch, given the outputs of the model and of the reference."""
+        padding = Padding(self._model, batch)
+        ratios = [list(map(float, ratio)) for ratio in divergence_ratios(output, target, padding)]
+        self._ratios.append(torch.tensor(ratios, dtype=torch.float64, device="cpu"))
+        if not self._ratios[-1].isfinite().all():
             raise ValueError(
                 f"the outputs for batch {batch.number} hold NaN or inf. Check the batch, and the "
                 "models' dtypes."
             )
-        self._terms.append(sums)
         if (logits := logits_of(output)) is None:
-            ours, theirs = (
-                padding.output_rows(_embeddings(each)).float().cpu() for each in (output, target)
-            )
-            if ours.shape[1] > 1:
-                cosines = F.cosine_similarity(ours, theirs, eps=1e-30)
-                self._count("cosine", cosines.masked_fill((ours == theirs).all(dim=1), 1))
+            a, b = (padding.output_rows(_embeddings(out)).float().cpu() for out in (output, target))
+            if a.shape[1] > 1:
+                cosines = F.cosine_similarity(a, b, eps=1e-30)
+                # Equal rows count as 1, even if they are all zeros.
+                self._add_values("cosine", cosines.masked_fill((a == b).all(dim=1), 1))
             return
-        wanted = field_of(target, "logits")
-        best = (
-            padding.logit_rows(each.argmax(dim=-1, keepdim=True)).cpu() for each in (logits, wanted)
-        )
-        self._count("top1_agreement", torch.eq(*best))
-        given = dict(named_inputs(self._model, batch.args, batch.kwargs))
-        ids = given.get("input_ids")
+        both_logits = logits, field_of(target, "logits")
+        top1 = (padding.logit_rows(x.argmax(dim=-1, keepdim=True)).cpu() for x in both_logits)
+        self._add_values("top1_agreement", torch.eq(*top1))
+        inputs = dict(batch.named_tensors(self._model))
+        ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
         if is_causal(self._model) and ids is not None and ids.shape == logits.shape[:2]:
-            mask = given.get("attention_mask", ids)
-            is_real = mask != 0 if mask is not ids and mask.shape == ids.shape else ids >= 0
-            counts = is_real[:, 1:] & is_real[:, :-1]
-            for name, own in (("perplexity", logits), ("reference_perplexity", wanted)):
-                for scores, tokens, kept in zip(own, ids.to(own.device), counts, strict=True):
-                    losses = F.cross_entropy(
-                        scores[:-1].float(), tokens[1:].long(), reduction="none"
-                    )
-                    self._count(name, losses.cpu()[kept.cpu()])
+            is_real = mask != 0 if mask is not None and mask.shape == ids.shape else ids >= 0
+            for name, x in zip(("perplexity", "reference_perplexity"), both_logits, strict=True):
+                self._add_values(name, _next_token_losses(x, ids, is_real))
 
     def divergence(self) -> float:
-        if len({each.shape for each in self._terms}) > 1:
-            raise ValueError("the model returns another number of outputs for some batches.")
-        total = torch.stack(self._terms).sum(dim=0)
-        return max(0.0, float(mean_ratio([(above, below) for above, below in total])))
+        if len({ratios.shape for ratios in self._ratios}) > 1:
+            raise ValueError("the model's number of outputs differs between batches.")
+        return max(0.0, float(mean_ratio(torch.stack(self._ratios).sum(dim=0))))
 
     def standard_error(self) -> float:
-        """Of the divergence, from how the batches differ."""
-        each = [mean_ratio([(above, below) for above, below in sums]) for sums in self._terms]
-        return float(torch.stack(each).std()) / math.sqrt(len(each)) if len(each) > 1 else 0.0
+        """Estimate the divergence's standard error from its spread between batches."""
+        by_batch = torch.stack(list(map(mean_ratio, self._ratios)))
+        return float(by_batch.std()) / math.sqrt(len(by_batch)) if len(by_batch) > 1 else 0.0
 
     def comparison(self) -> Comparison:
-        means = {name: above / count for name, (above, count) in self._means.items() if count}
-        values: Any = {
-            field.name: float(mean.exp() if "perplexity" in field.name else mean)
-            if (mean := means.get(field.name)) is not None
-            else None
-            for field in dataclasses.fields(Comparison)
-        }
-        return Comparison(**values | {"divergence": self.divergence()})
+        means = {name: total / count for name, (total, count) in self._sums.items() if count}
+        fields = {name: float(x.exp() if "perplexity" in name else x) for name, x in means.items()}
+        return Comparison(self.divergence(), **fields)
 
-    def _count(self, name: str, values: Tensor) -> None:
-        own = torch.tensor(
-            [values.double().sum(), values.numel()], dtype=torch.float64, device="cpu"
-        )
-        self._means[name] = own + self._means.get(name, 0)
+    def _add_values(self, name: str, values: Tensor) -> None:
+        total = values.double().sum()
+        self._sums[name] = total.new_tensor([total, values.numel()]) + self._sums.get(name, 0)
 
 
-def _embeddings(output: Any) -> Tensor:
-    named = (field_of(output, name) for name in _EMBEDDINGS)
-    first = next((each for each in named if isinstance(each, Tensor)), floats_of(output)[0])
-    return first.flatten(1) if first.dim() > 3 else torch.atleast_1d(first)
+def _next_token_losses(logits: Tensor, ids: Tensor, is_real: Tensor) -> Tensor:
+    """Return the cross-entropy of each real token that follows another real token."""
+    losses = torch.empty(is_real[:, 1:].shape, dtype=torch.float32, device="cpu")
+    for i, tokens in enumerate(ids.to(logits.device)):  # All logits in float32 would be too large.
+        losses[i] = F.cross_entropy(logits[i, :-1].float(), tokens[1:].long(), reduction="none")
+    return losses[(is_real[:, 1:] & is_real[:, :-1]).cpu()]
+
+
+def _embeddings(output: object) -> Tensor:
+    """Return the output's embeddings, or else its first tensor. An image becomes one vector."""
+    fields = (field_of(output, name) for name in _EMBEDDING_FIELDS)
+    tensor = next((field for field in fields if isinstance(field, Tensor)), floats_of(output)[0])
+    return tensor.flatten(1) if tensor.dim() > 3 else torch.atleast_1d(tensor)

@@ -1,8 +1,12 @@
-"""How far a model's outputs lie from its teacher's, with no labels."""
+"""The divergence of a model's outputs from those of a reference model. It needs no labels.
+
+For an output with `logits`, it is the mean KL divergence per token or sample. For any other output,
+it is the squared error divided by the reference's squared norm, averaged over the output's tensors.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,77 +15,76 @@ from torch import Tensor
 from asp.calibration.batches import Padding
 from asp.calibration.outputs import field_of, floats_of, logits_of
 
-_LOGITS_AT_ONCE = 1 << 19
+# A numerator and a denominator. They are kept apart so that each can be summed over batches.
+Ratio = tuple[Tensor, Tensor | int]
+_LOGITS_PER_CHUNK = 1 << 19
 
 
-class _KL(torch.autograd.Function):
-    """A few rows at a time: autograd would hold a dozen tensors of tokens × vocabulary."""
+class _KLDivergence(torch.autograd.Function):
+    """The mean KL over rows, in chunks. Autograd would keep a dozen tensors as large as logits."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, wanted: Tensor) -> Tensor:
-        rows, count = max(1, _LOGITS_AT_ONCE // logits.shape[1]), max(1, len(logits))
-        total, slopes = logits.new_zeros((), dtype=torch.float32), torch.empty_like(logits)
-        for *pair, slope in zip(
-            *(each.split(rows) for each in (logits, wanted, slopes)), strict=True
-        ):
-            # A masked logit is -inf in both.
-            ours, theirs = (each.float().log_softmax(dim=1).clamp_(min=-80) for each in pair)
-            chances = theirs.exp()
-            total += theirs.sub_(ours).mul_(chances).sum()
-            slope.copy_(ours.exp_().sub_(chances))
-        ctx.save_for_backward(slopes)
-        ctx.count = count
-        return total / count
+    def forward(ctx: Any, logits: Tensor, target: Tensor) -> Tensor:
+        rows, ctx.count = max(1, _LOGITS_PER_CHUNK // logits.shape[1]), max(1, len(logits))
+        total, gradient = logits.new_zeros((), dtype=torch.float32), torch.empty_like(logits)
+        for *pair, out in zip(*(t.split(rows) for t in (logits, target, gradient)), strict=True):
+            # A masked logit is -inf in both, and without the clamp their difference would be NaN.
+            log_q, log_p = (chunk.float().log_softmax(dim=1).clamp_(min=-80) for chunk in pair)
+            p = log_p.exp()
+            total += log_p.sub_(log_q).mul_(p).sum()
+            out.copy_(log_q.exp_().sub_(p))
+        ctx.save_for_backward(gradient)
+        return total / ctx.count  # type: ignore[no-any-return]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return ctx.saved_tensors[0] * (grad / ctx.count), None
 
 
-Term = tuple[Tensor, Tensor | int]  # a numerator and a denominator, which add up over batches
+def divergence(output: object, target: object, padding: Padding) -> Tensor:
+    """Return one batch's divergence, without its padding tokens. It is differentiable."""
+    return mean_ratio(divergence_ratios(output, target, padding))
 
 
-def divergence(output: Any, target: Any, padding: Padding) -> Tensor:
-    """KL per token for `logits`; otherwise the squared error, relative to the target's size."""
-    return mean_ratio(divergence_terms(output, target, padding))
+def relative_squared_error(output: object, target: object, padding: Padding) -> Tensor:
+    """Return the divergence that an output without logits would have, even if it has logits."""
+    return mean_ratio(_squared_error_ratios(output, target, padding))
 
 
-def divergence_terms(output: Any, target: Any, padding: Padding) -> list[Term]:
+def divergence_ratios(output: object, target: object, padding: Padding) -> list[Ratio]:
+    """Return the ratios whose mean is the divergence."""
     if (logits := logits_of(output)) is None:
-        return _error_terms(output, target, padding)
-    ours, theirs = map(padding.logit_rows, _paired(logits, field_of(target, "logits")))
-    return [(_KL.apply(ours, theirs) * len(ours), len(ours))]
+        return _squared_error_ratios(output, target, padding)
+    rows, target_rows = map(padding.logit_rows, _checked_pair(logits, field_of(target, "logits")))
+    return [(_KLDivergence.apply(rows, target_rows) * len(rows), len(rows))]
 
 
-def mean_ratio(terms: Sequence[Term]) -> Tensor:
-    ratios = [above / torch.as_tensor(below).clamp(min=1e-12).to(above) for above, below in terms]
-    return torch.stack([each.to(ratios[0].device) for each in ratios]).mean()
-
-
-def output_error(output: Any, target: Any, padding: Padding) -> Tensor:
-    return mean_ratio(_error_terms(output, target, padding))
-
-
-def _error_terms(output: Any, target: Any, padding: Padding) -> list[Term]:
-    ours, theirs = floats_of(output), floats_of(target)
-    if not ours or len(ours) != len(theirs):
+def _squared_error_ratios(output: object, target: object, padding: Padding) -> list[Ratio]:
+    """Return the squared error and the target's squared norm, for each floating-point tensor."""
+    tensors, targets, ratios = floats_of(output), floats_of(target), list[Ratio]()
+    if not tensors or len(tensors) != len(targets):
         raise ValueError(
-            f"the model returns {len(ours)} floating-point tensors and its reference "
-            f"{len(theirs)}, so asp cannot compare them. distill takes a loss_fn."
+            f"the model returns {len(tensors)} floating-point tensors and the reference returns "
+            f"{len(targets)}, so asp cannot compare them. For distill, pass a loss_fn."
         )
-    return [error_term(*pair, padding) for pair in zip(ours, theirs, strict=True)]
+    for pair in zip(tensors, targets, strict=True):
+        rows, target_rows = (padding.output_rows(t).float() for t in _checked_pair(*pair))
+        ratios.append(((rows - target_rows).square().sum(), target_rows.square().sum()))
+    return ratios
 
 
-def error_term(output: Tensor, target: Tensor, padding: Padding) -> Term:
-    ours, theirs = (padding.output_rows(each).float() for each in _paired(output, target))
-    return (ours - theirs).square().sum(), theirs.square().sum()
+def mean_ratio(ratios: Iterable[Ratio | Tensor]) -> Tensor:
+    """Divide each numerator by its denominator, and return the mean of the results."""
+    values = [top / torch.as_tensor(bottom).clamp(min=1e-12).to(top) for top, bottom in ratios]
+    return torch.stack([value.to(values[0].device) for value in values]).mean()
 
 
-def _paired(output: Tensor, target: Any) -> tuple[Tensor, Tensor]:
+def _checked_pair(output: Tensor, target: object) -> tuple[Tensor, Tensor]:
+    """Return both tensors on the output's device, or raise if their shapes differ."""
     if not isinstance(target, Tensor) or target.shape != output.shape:
-        theirs = list(target.shape) if isinstance(target, Tensor) else "no such output"
+        found = list(target.shape) if isinstance(target, Tensor) else "no such output"
         raise ValueError(
-            f"the model's output has shape {list(output.shape)} and its reference's {theirs}, so "
-            "asp cannot compare them. distill takes a loss_fn."
+            f"the model's output has shape {list(output.shape)} but the reference has {found}, so "
+            "asp cannot compare them. For distill, pass a loss_fn."
         )
     return output, target.to(output.device)

@@ -1,74 +1,74 @@
-"""Set some batches aside, to check a result on data that it has not seen."""
+"""Holds out some calibration batches, so that a result can be checked on data it has not seen.
+
+`distill` checks its result on a small held-out set, and `admm` leaves the same batches out. On a
+batch that pruning has fitted, a language model is several times closer to the dense model than on
+any other, and there even useful training would seem to make it worse.
+"""
 
 from __future__ import annotations
 
-import collections
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Subset
 
 from asp.calibration.batches import Batch, is_batch_first
-from asp.calibration.spool import Selection
 
-_SAMPLE_KEYS = ("input_ids", "input_features", "input_values", "pixel_values")
-_SET_ASIDE_SHARE, _MOST_SET_ASIDE = 32, 32  # one batch in so many, and at most
-FEWEST_TO_SPARE = 16  # batches, for pruning to do without one
+MIN_BATCHES_TO_SPARE = 16  # With fewer, pruning does not give up any for `distill`'s held-out set.
+_ONE_IN, _MAX_HELD_OUT = 32, 32  # That set is one batch in 32, and at most 32 batches.
+_MAIN_INPUTS = ("input_ids", "input_features", "input_values", "pixel_values")
 
 
-def hold_out(batches: Sequence[Batch], count: int) -> tuple[Sequence[Batch], Sequence[Batch]]:
-    """The rest, and about so many that stand for new data. They include those of `set_aside`.
+def hold_out(batches: Sequence[Batch], count: int = 0) -> tuple[Sequence[Batch], Sequence[Batch]]:
+    """Return the batches to fit on, and the held-out set.
 
-    Windows of one document share its words, and a model that is fitted to some is twice as near to
-    its teacher on the others as on a new document. So of text, it takes the run of batches whose
-    tokens the rest lacks most.
+    By default, the held-out set is the one that `distill` uses. With `count`, it is that many
+    batches that resemble new data, together with `distill`'s if there are enough to spare.
     """
-    counts = [collections.Counter(_token_ids(batch)) for batch in batches]
-    held = _spread(len(batches), count)
-    if all(counts):
-        total = _summed(counts)
-
-        def novelty(start: int) -> float:
-            own = _summed(counts[start : start + count])
-            return sum(times for token, times in own.items() if times == total[token]) / own.total()
-
-        first = max(range(0, len(batches) - count + 1, math.ceil(count / 2)), key=novelty)
-        held = set(range(first, first + count))
-    if len(batches) >= FEWEST_TO_SPARE:
-        held |= _spread(len(batches), _count_set_aside(len(batches)))
-    return _parted(batches, held)
+    total, held = len(batches), set[int]()
+    if count:
+        held = _most_novel_text(batches, count) or _spread_indices(total, count)
+    if not count or total >= MIN_BATCHES_TO_SPARE:
+        held |= _spread_indices(total, min(math.ceil(total / _ONE_IN), _MAX_HELD_OUT))
+    rest = [index for index in range(total) if index not in held]
+    # Unlike a list, a subset does not load the batches that are stored on disk.
+    return Subset(batches, rest), Subset(batches, sorted(held))  # type: ignore[arg-type, return-value]
 
 
-def set_aside(batches: Sequence[Batch]) -> tuple[Sequence[Batch], Sequence[Batch]]:
-    """The rest, and those that `distill` checks its result on.
-
-    `admm` leaves them out too. On a batch that it has fitted, a language model is several times
-    nearer to its teacher than on any other, and even useful training would seem to do harm.
-    """
-    return _parted(batches, _spread(len(batches), _count_set_aside(len(batches))))
+def batches_needed(count: int) -> int:
+    """Return how many batches `hold_out` needs by default, to leave `count` of them to fit on."""
+    return count + min(math.ceil(count / (_ONE_IN - 1)), _MAX_HELD_OUT)
 
 
-def with_set_aside(count: int) -> int:
-    """How many batches leave at least so many."""
-    return count + min(math.ceil(count / (_SET_ASIDE_SHARE - 1)), _MOST_SET_ASIDE)
-
-
-def _count_set_aside(count: int) -> int:
-    return min(math.ceil(count / _SET_ASIDE_SHARE), _MOST_SET_ASIDE)
-
-
-def _spread(total: int, count: int) -> set[int]:
-    """Places from all over, as data is often sorted. More always include fewer."""
+def _spread_indices(total: int, count: int) -> set[int]:
+    """Return evenly spread indices, as data is often sorted. A larger count gives a superset."""
     bits = total.bit_length()
-    # A half, a quarter, three quarters, an eighth and so on.
-    shares = (int(f"{at:0{bits}b}"[::-1], 2) for at in range(1, 1 << bits))
-    return set(list(dict.fromkeys(share * total >> bits for share in shares))[:count])
+    # Reversing the bits of 1, 2, 3, 4, ... gives 1/2, 1/4, 3/4, 1/8, ... in fixed point.
+    fractions = (int(f"{i:0{bits}b}"[::-1], 2) for i in range(1, 1 << bits))
+    return set(list(dict.fromkeys(fraction * total >> bits for fraction in fractions))[:count])
 
 
-def _parted(batches: Sequence[Batch], held: set[int]) -> tuple[Sequence[Batch], Sequence[Batch]]:
-    rest = [at for at in range(len(batches)) if at not in held]
-    return Selection(batches, rest), Selection(batches, sorted(held))
+def _most_novel_text(batches: Sequence[Batch], count: int) -> set[int] | None:
+    """Return the `count` consecutive indices with the most tokens that no other batch has.
+
+    Windows of one document share its words. A model that is fitted to some of them is twice as
+    close to the dense model on the others as on a new document, so spread indices would flatter it.
+    The result is None if the batches are not text.
+    """
+    token_counts = [Counter(_token_ids(batch)) for batch in batches]
+    if not all(token_counts):
+        return None
+    overall = _sum_counts(token_counts)
+
+    def novelty(start: int) -> float:
+        inside = _sum_counts(token_counts[start : start + count])
+        return sum(n for token, n in inside.items() if n == overall[token]) / inside.total()
+
+    start = max(range(0, len(batches) - count + 1, math.ceil(count / 2)), key=novelty)
+    return set(range(start, start + count))
 
 
 def _token_ids(batch: Batch) -> list[int]:
@@ -78,42 +78,38 @@ def _token_ids(batch: Batch) -> list[int]:
     return []
 
 
-def _summed(counts: Sequence[collections.Counter[int]]) -> collections.Counter[int]:
-    total: collections.Counter[int] = collections.Counter()
-    for each in counts:
-        total.update(each)
+def _sum_counts(counters: Sequence[Counter[int]]) -> Counter[int]:
+    total = Counter[int]()
+    for counter in counters:
+        total.update(counter)  # `sum` would copy the total at every step.
     return total
 
 
-def split(model: nn.Module, batches: Sequence[Batch], wanted: int) -> Sequence[Batch]:
-    """Into about so many, if there are fewer. Only plain samples are split."""
-    parts = math.ceil(wanted / len(batches))
-    if parts == 1 or not is_batch_first(model):
+def split_batches(model: nn.Module, batches: Sequence[Batch], wanted: int) -> Sequence[Batch]:
+    """If there are fewer than `wanted` batches, split them into about that many smaller ones."""
+    pieces = math.ceil(wanted / len(batches))
+    if pieces == 1 or not is_batch_first(model):
         return batches
-    return [piece for batch in batches for piece in _pieces(batch, parts)]
+    return [piece for batch in batches for piece in _split_batch(batch, pieces)]
 
 
-def _pieces(batch: Batch, parts: int) -> Iterator[Batch]:
-    tensors = {
-        key: each for key, each in batch.kwargs.items() if not isinstance(each, (bool, type(None)))
-    }
-    sizes = {
-        len(each) if isinstance(each, Tensor) and each.dim() > 1 else 0
-        for each in (*batch.args, *tensors.values())
-    }
-    is_text = (
-        len(batch.args) == 1
-        and not tensors
-        and 0 not in sizes
-        and not batch.args[0].is_floating_point()
-    )
-    is_named = not batch.args and any(key in tensors for key in _SAMPLE_KEYS)
-    if len(sizes) != 1 or 0 in sizes or not (is_named or is_text):
+def _split_batch(batch: Batch, pieces: int) -> Iterator[Batch]:
+    """Split a batch along its first dimension, if that is sure to index independent samples.
+
+    That holds for a single tensor of token ids, and for transformers' named inputs. Any other batch
+    is yielded whole.
+    """
+    named = {k: v for k, v in batch.kwargs.items() if v is not None and not isinstance(v, bool)}
+    values = [*batch.args, *named.values()]
+    sizes = {len(value) if isinstance(value, Tensor) and value.dim() > 1 else 0 for value in values}
+    has_one_size = len(sizes) == 1 and 0 not in sizes
+    is_text = has_one_size and not named and len(values) == 1 and not values[0].is_floating_point()
+    is_named = has_one_size and not batch.args and any(key in named for key in _MAIN_INPUTS)
+    if not (is_text or is_named):
         yield batch
         return
-    (size,) = sizes
-    step = math.ceil(size / parts)
-    for start in range(0, size, step):
-        own = slice(start, start + step)
-        kwargs = {**batch.kwargs, **{key: each[own] for key, each in tensors.items()}}
-        yield Batch(batch.number, tuple(each[own] for each in batch.args), kwargs)
+    step = math.ceil(len(values[0]) / pieces)
+    for start in range(0, len(values[0]), step):
+        samples = slice(start, start + step)
+        kwargs = batch.kwargs | {key: value[samples] for key, value in named.items()}
+        yield Batch(batch.number, tuple(arg[samples] for arg in batch.args), kwargs)

@@ -1,1 +1,1 @@
-"""torch.fx graphs of a model, and the products with weights in them. Private."""
+"""Captures torch.fx graphs of a model, and finds the matmuls with weights in them."""

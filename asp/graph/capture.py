@@ -1,4 +1,8 @@
-"""Capture a model as an FX graph, leaving no trace on it."""
+"""Captures a model as an FX graph without changing the model or the random number generators.
+
+With example inputs, one real forward pass is recorded (recording.py). Without them, the model is
+traced symbolically (symbolic.py). Either way it is a shallow clone of the model that runs.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import contextlib
 import random
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -16,8 +20,8 @@ from asp.distributed import fsdp
 from asp.distributed.sharding import local
 from asp.graph import symbolic
 from asp.graph.nested import copy_nested, tensors_in
-from asp.graph.recording import Recorder, Unfused
-from asp.graph.shallow_clone import shallow_clone, unsharded, with_parameters
+from asp.graph.recording import DisableFastPaths, Recorder
+from asp.graph.shallow_clone import shallow_clone, unsharded_clone
 
 ExampleInputs = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
 
@@ -25,37 +29,40 @@ ExampleInputs = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
 def parameter_nodes(
     model: nn.Module, example_inputs: ExampleInputs | None
 ) -> dict[fx.Node, Tensor]:
-    """The nodes of the model's graph that are parameters. Empty if it cannot be traced."""
+    """Capture the model's graph, and map the nodes that are parameters to those parameters.
+
+    The result is empty if the model cannot be captured.
+    """
     if fsdp.any_shard(model) is not None:
-        twin = unsharded(model, _shaped_like)
-        real = dict(zip(map(id, twin.parameters()), model.parameters(), strict=True))
-        return {
-            node: real[id(each)] for node, each in parameter_nodes(twin, example_inputs).items()
-        }
+        # Capturing needs only the parameters' shapes, so their shards are not gathered.
+        clone = unsharded_clone(model, lambda shard: local(shard).new_empty(shard.shape))
+        originals = dict(zip(map(id, clone.parameters()), model.parameters(), strict=True))
+        nodes = parameter_nodes(clone, example_inputs)
+        return {node: originals[id(parameter)] for node, parameter in nodes.items()}
     if example_inputs is not None:
         args, kwargs = split_inputs(example_inputs)
         try:
-            tensors = recorded(model, args, kwargs, keeps_hooks=False).tensors
-            return {node: each for node, each in tensors.items() if isinstance(each, nn.Parameter)}
+            _, nodes, _ = recorded(model, args, kwargs, keeps_hooks=False)
+            return {node: value for node, value in nodes.items() if isinstance(value, nn.Parameter)}
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             warnings.warn(
                 f"{type(model).__name__} could not be captured with example_inputs "
                 f"({type(error).__name__}: {cause}). Layers that are not registered may be missed; "
                 "register them with asp.add_supported_layer.",
-                stacklevel=4,
+                stacklevel=5,
             )
-    try:
-        with preserving_rng(model):
-            return symbolic.parameter_nodes(model)
-    except Exception:
-        # Most real models branch on their inputs. The registry covers those.
-        return {}
+    # Symbolic tracing fails on most real models, because they branch on their inputs. That is no
+    # cause for a warning: their layers are found by class, in asp's registry of supported layers.
+    with contextlib.suppress(Exception), preserving_rng(model):
+        return symbolic.parameter_nodes(model)
+    return {}
 
 
 def split_inputs(
-    inputs: ExampleInputs, role: str = "example_inputs"
+    inputs: object, role: str = "example_inputs"
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Return the `args` and `kwargs` to call a model with. `role` names the inputs in errors."""
     if isinstance(inputs, Tensor):
         return (inputs,), {}
     if isinstance(inputs, Mapping):
@@ -68,50 +75,42 @@ def split_inputs(
     )
 
 
-def _shaped_like(shard: Tensor) -> Tensor:
-    return local(shard).new_empty(shard.shape)
-
-
-class Recording(NamedTuple):
-    graph: fx.Graph  # of ATen ops
-    tensors: dict[fx.Node, Tensor]  # the model's own among its nodes
-    output: Any
-
-
 def recorded(
     model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], keeps_hooks: bool = True
-) -> Recording:
-    """One forward pass of a stand-in. It draws the same random numbers each time."""
-    own = {
-        id(each): nn.Parameter(each.detach(), requires_grad=False)  # for a `weight.data = ...`
-        for each in model.parameters()
-        if has_memory(each)
+) -> tuple[fx.Graph, dict[fx.Node, Tensor], Any]:
+    """Record one forward pass of a shallow clone. Repeated calls draw the same random numbers.
+
+    Returns:
+        The graph of ATen ops, the node of each of the model's own tensors, and the pass's output.
+    """
+    # The clone gets new Parameter objects on the same memory, in case it assigns to `weight.data`.
+    aliases = {
+        id(parameter): nn.Parameter(parameter.detach(), requires_grad=False)
+        for parameter in model.parameters()
+        if has_memory(parameter)
     }
-    twin = with_parameters(shallow_clone(model, keeps_hooks), own)
+    clone = shallow_clone(model, keeps_hooks, aliases)
     args, kwargs = copy_nested((args, kwargs))
-    recorder = Recorder(twin)
-    pairs = zip(all_tensors(twin), all_tensors(model), strict=True)
-    tensors = {recorder.node_of(copy): original for copy, original in pairs}
-    with preserving_rng(model), torch.inference_mode(), Unfused(recorder), recorder:
-        output = twin(*args, **kwargs)
+    recorder = Recorder(clone)
+    pairs = zip(all_tensors(clone), all_tensors(model), strict=True)
+    tensors = {recorder.node_of(cloned): original for cloned, original in pairs}
+    with preserving_rng(model), torch.inference_mode(), DisableFastPaths(recorder), recorder:
+        output = clone(*args, **kwargs)
     recorder.graph.output(list(map(recorder.node_of, tensors_in(output))))
-    return Recording(recorder.graph, tensors, output)
+    return recorder.graph, tensors, output
 
 
 def all_tensors(model: nn.Module) -> list[Tensor]:
-    """Its parameters, its buffers and the plain attributes that are tensors."""
-    attributes = (each for module in model.modules() for each in vars(module).values())
-    plain = [each for each in attributes if type(each) is Tensor]
-    return [*model.parameters(), *model.buffers(), *plain]
+    """Return the model's parameters, its buffers, and the tensors that are plain attributes."""
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    return [*model.parameters(), *model.buffers(), *(v for v in attributes if type(v) is Tensor)]
 
 
 @contextlib.contextmanager
 def preserving_rng(model: nn.Module) -> Iterator[None]:
-    """The generators that it draws from are rewound afterwards."""
-    devices = {each.device for each in model.parameters() if not (each.is_cpu or each.is_meta)}
-    kind, python_state = min((each.type for each in devices), default="cuda"), random.getstate()
-    try:
-        with torch.random.fork_rng(devices, device_type=kind):
-            yield
-    finally:
-        random.setstate(python_state)
+    """On exit, rewind the random number generators of Python, the CPU and the model's devices."""
+    devices = {p.device for p in model.parameters() if not (p.is_cpu or p.is_meta)}
+    device_type = min((device.type for device in devices), default="cuda")
+    with contextlib.ExitStack() as stack, torch.random.fork_rng(devices, device_type=device_type):
+        stack.callback(random.setstate, random.getstate())
+        yield

@@ -1,8 +1,8 @@
-"""The ATen graph of one real forward pass.
+"""Records the ATen ops of one real forward pass as an FX graph.
 
-`torch.export` patches torch for the whole process, and cannot follow a model that counts its image
-tokens. A dispatch mode belongs to its thread, and in inference mode it sees whole ops, such as
-`linear`, as an export does.
+`torch.export` is not used, because it patches torch for the whole process and cannot follow control
+flow that depends on integer inputs, such as a model that counts its image tokens. A dispatch mode
+affects only its own thread, and in inference mode it sees undecomposed ops such as `linear`.
 """
 
 from __future__ import annotations
@@ -16,80 +16,91 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from asp._compat.library import written_arguments
-from asp._compat.tensors import TorchDispatchMode, tree_leaves, tree_map_only
+from asp._compat.tensors import TorchDispatchMode, tree_map_only
 from asp._native import has_memory
+from asp.graph.nested import tensors_in
 
-_READS = ("item", "is_nonzero", "_local_scalar_dense", "equal", "allclose")
-_UNDISPATCHED_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+# These hand a tensor's values to Python, which may then branch on them.
+_VALUE_READING_OPS = ("item", "is_nonzero", "_local_scalar_dense", "equal", "allclose")
+_VALUE_READING_METHODS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 
 
-class Unfused(TorchFunctionMode):
-    """Under any such mode, torch's attention and encoder layers leave their fused paths."""
+class DisableFastPaths(TorchFunctionMode):
+    """Makes torch's attention and encoder layers run op by op, so that their matmuls are recorded.
+
+    Those layers skip their fused kernels whenever any function mode is active. This mode also
+    reports to the recorder the value-reading methods that never reach the dispatcher.
+    """
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
 
-    def __torch_function__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if call in _UNDISPATCHED_READS:
-            self._recorder.refuse_read(self._recorder.node_of(args[0]))
-        return call(*args, **kwargs or {})
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _VALUE_READING_METHODS:
+            self._recorder.check_value_read(self._recorder.node_of(args[0]))
+        return func(*args, **kwargs or {})
 
 
 class Recorder(TorchDispatchMode):
-    """It drops writes to the model's parameters."""
+    """Runs each op and adds it to `graph`. Writes to the model's parameters are not executed."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.graph, self._nodes = fx.Graph(), WeakIdKeyDictionary()
-        self._from_floats: set[fx.Node] = set()
-        self._constants: set[fx.Node] = set()
-        self._kept = set(map(_storage_of, model.parameters()))
+        self._depends_on_floats: set[fx.Node] = set()  # Computed from float inputs or weights.
+        self._constants: set[fx.Node] = set()  # Computed from no input or weight at all.
+        self._parameter_storages = set(map(_storage_id, model.parameters()))
 
     def node_of(self, tensor: Tensor) -> fx.Node:
+        """Return the tensor's node. A tensor that no recorded op produced gets a placeholder."""
         if tensor not in self._nodes:
-            self._note(self.graph.placeholder("given"), tensor)
+            self._set_result(self.graph.placeholder("given"), tensor)
             if tensor.is_floating_point():
-                self._from_floats.add(self._nodes[tensor])
+                self._depends_on_floats.add(self._nodes[tensor])
         return self._nodes[tensor]  # type: ignore[no-any-return]
 
-    def refuse_read(self, node: fx.Node) -> None:
-        if node in self._from_floats:
-            raise ValueError("its path depends on the values of its activations")
+    def check_value_read(self, node: fx.Node) -> None:
+        """Raise if the node depends on activations, as other inputs may then take other ops."""
+        if node in self._depends_on_floats:
+            raise ValueError("its control flow depends on the values of its activations")
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         node = self.graph.call_function(op, *tree_map_only(Tensor, self.node_of, (args, kwargs)))
-        if not self._from_floats.isdisjoint(node.all_input_nodes):
-            self._from_floats.add(node)
-        if op.overloadpacket.__name__ in _READS:
-            self.refuse_read(node)
-        for each in tree_leaves(list(written_arguments(op, args, kwargs))):
-            if isinstance(each, Tensor) and _storage_of(each) in self._kept:
-                return each
+        if not self._depends_on_floats.isdisjoint(node.all_input_nodes):
+            self._depends_on_floats.add(node)
+        if op.overloadpacket.__name__ in _VALUE_READING_OPS:
+            self.check_value_read(node)
+        for written in tensors_in(list(written_arguments(op, args, kwargs))):
+            if _storage_id(written) in self._parameter_storages:
+                return written
         result = op(*args, **kwargs)
         if self._constants.issuperset(node.all_input_nodes):
             self._constants.add(node)
             if isinstance(result, Tensor) and result.is_inference():
-                with torch.inference_mode(False):  # a global cache may keep it for training
+                # A global cache may keep the constant, and training rejects inference tensors.
+                with torch.inference_mode(False):
                     result = result.clone()
-        self._note(node, result)
+        self._set_result(node, result)
         return result
 
-    def _note(self, node: fx.Node, result: Any) -> None:
-        node.meta["val"] = tree_map_only(Tensor, _shaped_like, result)
+    def _set_result(self, node: fx.Node, result: object) -> None:
+        """Link the result's tensors to the node, through `getitem` nodes if there are several."""
+        node.meta["val"] = tree_map_only(Tensor, _meta_like, result)
         if isinstance(result, Tensor):
             self._nodes[result] = node
         elif isinstance(result, (list, tuple)):
-            for at, each in enumerate(result):
-                self._note(part := self.graph.call_function(operator.getitem, (node, at)), each)
-                if node in self._from_floats:
-                    self._from_floats.add(part)
+            for index, item in enumerate(result):
+                item_node = self.graph.call_function(operator.getitem, (node, index))
+                self._set_result(item_node, item)
+                if node in self._depends_on_floats:
+                    self._depends_on_floats.add(item_node)
 
 
-def _shaped_like(tensor: Tensor) -> Tensor:
+def _meta_like(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
-def _storage_of(tensor: Tensor) -> int:
+def _storage_id(tensor: Tensor) -> int:
     return id(tensor.untyped_storage() if has_memory(tensor) else tensor)

@@ -1,4 +1,9 @@
-"""Copies of a model that a trial run may write to."""
+"""Makes shallow clones: copies of a model that share its parameters but none of its other state.
+
+Tracing and trial passes run on a clone, so that the user's model never sees their made-up values,
+and other threads can go on using it. `copy.deepcopy` would not do: it fails on locks and open
+files, and it would copy whole tokenizers and datasets that a model happens to refer to.
+"""
 
 from __future__ import annotations
 
@@ -8,138 +13,141 @@ import copy
 import enum
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from torch import Tensor, nn
 
-from asp._compat.modules import (
-    buffers_in,
-    children_in,
-    drop_compiled_call,
-    forward_hooks,
-    parameters_in,
-)
+from asp._compat import modules
 from asp.distributed import fsdp
 from asp.distributed.sharding import is_sharded
 
-# Past these, it is a vocabulary or a trainer's data, and not what a forward pass keeps.
-_DEEPEST, _LONGEST = 8, 4096
+# Anything deeper or longer is shared. It is a vocabulary or a dataset, not a forward pass's state.
+_MAX_DEPTH, _MAX_LENGTH = 8, 4096
+# Objects of these libraries' classes may hold resources, so they are shared too.
 _SHARED_LIBRARIES = ("asp", "torch", "logging", "threading", "accelerate")
-_OUTPUT_CAPTURING = "transformers.utils.output_capturing"  # its hooks make `hidden_states`
+# transformers collects a model's `hidden_states` output with forward hooks from this module.
+_OUTPUT_CAPTURING = "transformers.utils.output_capturing"
 
 
-def shallow_clone(module: nn.Module, keeps_hooks: bool = False) -> nn.Module:
-    """A copy that shares the parameters, but none of what a forward pass may write to."""
-    return _Copier(keeps_hooks).module(module)
+def shallow_clone(
+    module: nn.Module, keeps_hooks: bool = False, parameters: Mapping[int, object] | None = None
+) -> nn.Module:
+    """Return a copy that shares the parameters, but nothing else that a forward pass may write to.
+
+    Args:
+        module: The module to copy, with its submodules.
+        keeps_hooks: Whether the clone keeps the user's forward hooks. Pre-hooks are always kept,
+            because some of them compute the weight.
+        parameters: Replacements for some parameters in the clone, by the parameter's `id`.
+    """
+    clone = _Cloner(keeps_hooks).clone_module(module)
+    if parameters:
+        for table in map(modules.parameters_in, clone.modules()):
+            table.update({name: parameters.get(id(old), old) for name, old in table.items()})
+    return clone
 
 
-def unsharded(model: nn.Module, values_of: Callable[[Tensor], Tensor]) -> nn.Module:
-    """A stand-in that runs on one rank, with `values_of` each sharded parameter in its place."""
-    plain = {
-        id(each): nn.Parameter(values_of(each), each.requires_grad)
-        for each in model.parameters()
-        if is_sharded(each)
-    }
-    return with_parameters(shallow_clone(model), plain)
+def unsharded_clone(model: nn.Module, full_tensor: Callable[[Tensor], Tensor]) -> nn.Module:
+    """Return a clone of an FSDP model that runs on one rank, with `full_tensor(p)` for shard p."""
+    shards = filter(is_sharded, model.parameters())
+    full = {id(shard): nn.Parameter(full_tensor(shard), shard.requires_grad) for shard in shards}
+    return shallow_clone(model, parameters=full)
 
 
-def with_parameters(twin: nn.Module, by_id: dict[int, Any]) -> nn.Module:
-    for module in twin.modules():
-        for name, parameter in parameters_in(module).items():
-            parameters_in(module)[name] = by_id.get(id(parameter), parameter)
-    return twin
+class _Cloner:
+    """Copies each object once, so that the clone's objects refer to each other as the model's."""
 
-
-class _Copier:
     def __init__(self, keeps_hooks: bool) -> None:
-        self._keeps_hooks, self._copies = keeps_hooks, dict[int, Any]()
+        self._keeps_hooks, self._copies = keeps_hooks, dict[int, Any]()  # By the original's id.
 
-    def module(self, module: nn.Module) -> nn.Module:
+    def clone_module(self, module: nn.Module) -> nn.Module:
         if id(module) not in self._copies:
-            twin = self._copies[id(module)] = object.__new__(type(module))
+            clone = self._copies[id(module)] = object.__new__(type(module))
             for name, value in list(vars(module).items()):
-                is_hooks = name.startswith("_") and "hooks" in name  # they belong to their owners
-                vars(twin)[name] = copy.copy(value) if is_hooks else self._own(value, 0)
-            if "forward" in vars(twin):
-                vars(twin)["forward"] = self._rebound(vars(twin)["forward"], 0)
-            drop_compiled_call(twin)
-            fsdp.release(twin)
-            # Observers must not see traced values. Pre-hooks stay, as some compute the weight.
-            hooks = forward_hooks(twin)
+                # A table of hooks is copied, but the objects that registered the hooks are not.
+                is_hook_table = name.startswith("_") and "hooks" in name
+                vars(clone)[name] = copy.copy(value) if is_hook_table else self._copy(value)
+            if "forward" in vars(clone):
+                vars(clone)["forward"] = self._rebind(vars(clone)["forward"])
+            modules.drop_compiled_call(clone)
+            fsdp.release(clone)
+            hooks = modules.forward_hooks(clone)
             for key, hook in list(hooks.items()):
                 if self._keeps_hooks or getattr(hook, "__module__", "") == _OUTPUT_CAPTURING:
-                    hooks[key] = self._own(hook, 0)
+                    hooks[key] = self._copy(hook)
                 else:
-                    del hooks[key]
-            for table in (buffers_in, children_in):  # however many they are
-                table(twin).update({k: self._own(v, 0) for k, v in table(module).items()})
+                    del hooks[key]  # It may log or collect outputs, and must not see traced ones.
+            for table in (modules.buffers_in, modules.children_in):  # Even past _MAX_LENGTH.
+                table(clone).update({name: self._copy(v) for name, v in table(module).items()})
         return self._copies[id(module)]  # type: ignore[no-any-return]
 
-    def _rebound(self, wrapper: Any, depth: int) -> Any:
-        """A decorator that was put around a bound `forward` calls the stand-in's."""
-        if not isinstance(wrapper, types.FunctionType) or depth > _DEEPEST:
+    def _rebind(self, wrapper: Any, depth: int = 0) -> Any:
+        """Copy a function that wraps a bound `forward`, so that its closure calls the clone."""
+        if not isinstance(wrapper, types.FunctionType) or depth > _MAX_DEPTH:
             return wrapper
 
-        def rebound(cell: types.CellType) -> types.CellType:
-            if cell == types.CellType():  # it is empty
+        def rebind_cell(cell: types.CellType) -> types.CellType:
+            if cell == types.CellType():  # An empty cell has no contents to read.
                 return cell
-            held = cell.cell_contents
-            if isinstance(getattr(held, "__self__", held), nn.Module):
-                return types.CellType(self._own(held, 0))
-            return types.CellType(self._rebound(held, depth + 1))
+            contents = cell.cell_contents
+            if isinstance(getattr(contents, "__self__", contents), nn.Module):
+                return types.CellType(self._copy(contents))
+            return types.CellType(self._rebind(contents, depth + 1))
 
-        cells = tuple(map(rebound, wrapper.__closure__ or ()))
-        own = types.FunctionType(
-            wrapper.__code__, wrapper.__globals__, None, wrapper.__defaults__, cells
+        closure = tuple(map(rebind_cell, wrapper.__closure__ or ()))
+        rebound = types.FunctionType(
+            wrapper.__code__, wrapper.__globals__, None, wrapper.__defaults__, closure
         )
-        own.__kwdefaults__ = wrapper.__kwdefaults__
-        vars(own).update(vars(wrapper))
-        return own
+        rebound.__kwdefaults__ = wrapper.__kwdefaults__
+        vars(rebound).update(vars(wrapper))
+        return rebound
 
-    def _own(self, value: Any, depth: int) -> Any:
+    def _copy(self, value: Any, depth: int = 0) -> Any:
+        """Return the clone's version of an attribute: a copy, or the value itself if shared."""
         if isinstance(value, nn.Module):
-            return self.module(value)
-        if id(value) in self._copies or depth > _DEEPEST:
+            return self.clone_module(value)
+        if id(value) in self._copies or depth > _MAX_DEPTH:
             return self._copies.get(id(value), value)
-        inner = functools.partial(self._own, depth=depth + 1)
+        copy_child = functools.partial(self._copy, depth=depth + 1)
         if isinstance(value, Tensor):
             is_shared = isinstance(value, nn.Parameter) or nn.parameter.is_lazy(value)
             if not is_shared and not value.requires_grad:
                 self._copies[id(value)] = value.clone()
         elif isinstance(value, (dict, list, collections.deque, set)):
-            own = self._copies[id(value)] = copy.copy(value)
-            if len(value) <= _LONGEST and not isinstance(value, set):
-                for key, each in list(
-                    value.items() if isinstance(value, dict) else enumerate(value)
-                ):
-                    if (new := inner(each)) is not each:
-                        own[key] = new  # type: ignore[index]
-        elif type(value) is tuple and len(value) <= _LONGEST:
-            return tuple(map(inner, value))
-        elif isinstance(value, tuple) and hasattr(value, "_make"):
-            return value._make(map(inner, value))
+            container = self._copies[id(value)] = copy.copy(value)
+            if len(value) <= _MAX_LENGTH and not isinstance(value, set):
+                items = list(value.items() if isinstance(value, dict) else enumerate(value))
+                for key, child in items:
+                    if (child_copy := copy_child(child)) is not child:
+                        container[key] = child_copy  # type: ignore[index]
+        elif type(value) is tuple and len(value) <= _MAX_LENGTH:
+            return tuple(map(copy_child, value))
+        elif isinstance(value, tuple) and hasattr(value, "_make"):  # A namedtuple.
+            return value._make(map(copy_child, value))
         elif isinstance(value, types.MethodType):
-            return types.MethodType(value.__func__, inner(value.__self__))
+            return types.MethodType(value.__func__, copy_child(value.__self__))
         elif type(value) is functools.partial:
-            return functools.partial(inner(value.func), *inner(value.args), **value.keywords)
-        elif _is_record(value):
-            record = self._copies[id(value)] = cast(Any, type(value)).__new__(type(value))
-            for name, each in list(getattr(value, "__dict__", {}).items()):
-                vars(record)[name] = inner(each)
+            function, args = copy_child(value.func), copy_child(value.args)
+            return functools.partial(function, *args, **value.keywords)
+        elif _is_plain_object(value):
+            duplicate = self._copies[id(value)] = cast(Any, type(value)).__new__(type(value))
+            for name, child in list(getattr(value, "__dict__", {}).items()):
+                vars(duplicate)[name] = copy_child(child)
             for slot in _slots(type(value)):
-                with contextlib.suppress(AttributeError):  # it is empty
-                    slot.__set__(record, inner(slot.__get__(value)))
+                with contextlib.suppress(AttributeError):  # The slot is empty.
+                    slot.__set__(duplicate, copy_child(slot.__get__(value)))
         return self._copies.get(id(value), value)
 
 
 def _slots(cls: type) -> list[types.MemberDescriptorType]:
-    own = (vars(base).values() for base in cls.__mro__ if "__slots__" in vars(base))
-    return [each for found in own for each in found if isinstance(each, types.MemberDescriptorType)]
+    """Return the descriptors of the `__slots__` of a class and its bases."""
+    members = (m for base in cls.__mro__ if "__slots__" in vars(base) for m in vars(base).values())
+    return [member for member in members if isinstance(member, types.MemberDescriptorType)]
 
 
-def _is_record(value: object) -> bool:
-    """Whether all its state is in its attributes, and it holds no resource."""
+def _is_plain_object(value: object) -> bool:
+    """Return whether all of the object's state is in its attributes, and it holds no resource."""
     cls = type(value)
     return cls is types.SimpleNamespace or (
         cls.__new__ is object.__new__

@@ -1,7 +1,8 @@
-"""A model's graph without inputs.
+"""Traces a model symbolically, with no example inputs, to see how it uses its parameters.
 
-`torch.fx.symbolic_trace` patches `nn.Module` for the whole process, and so breaks the models that
-other threads run. Here only a stand-in is changed.
+`torch.fx.symbolic_trace` patches `nn.Module` for the whole process, which breaks the models that
+other threads are running. This tracer changes only a shallow clone of the model. Its graph shows
+which ops read each parameter, and is not meant to be run.
 """
 
 from __future__ import annotations
@@ -13,20 +14,21 @@ from torch import Tensor, fx, nn
 from torch.fx.proxy import GraphAppendingTracer
 
 from asp._compat.modules import forward_pre_hooks
-from asp.graph.shallow_clone import shallow_clone, with_parameters
+from asp.graph.shallow_clone import shallow_clone
 
 
 class _Proxy(fx.Proxy):
+    """A proxy that converts to float, so that tracing gets past `math.sqrt(x.size(-1))`."""
+
     def __float__(self) -> float:
-        """For `math.sqrt(x.size(-1))`. Only the parameters' uses count, and no result does."""
-        return 1.0
+        return 1.0  # Any number will do, because the graph is never run.
 
     def __getattr__(self, name: str) -> Any:
         return _Attribute(self, name)
 
 
 class _Attribute(fx.proxy.Attribute, _Proxy):
-    pass
+    """An attribute of a `_Proxy`, which converts to float too."""
 
 
 class _Tracer(GraphAppendingTracer):
@@ -34,6 +36,7 @@ class _Tracer(GraphAppendingTracer):
         return _Proxy(node, self)
 
     def create_arg(self, a: Any) -> Any:
+        """Accept any argument: a real tensor becomes a placeholder, and an unknown object None."""
         if isinstance(a, Tensor):
             return self.graph.placeholder("constant")
         try:
@@ -41,28 +44,33 @@ class _Tracer(GraphAppendingTracer):
         except NotImplementedError:
             return None
 
-    def given(self) -> fx.Proxy:
+    def new_input(self) -> fx.Proxy:
         return self.proxy(self.graph.placeholder("given"))
 
-    def leaf(self, *args: Any, **kwargs: Any) -> fx.Proxy:
+    def opaque_forward(self, *args: Any, **kwargs: Any) -> fx.Proxy:
+        """Record a module's call as one node, without tracing into the module."""
         return self.create_proxy("call_module", "leaf", args, kwargs)
 
 
 def parameter_nodes(model: nn.Module) -> dict[fx.Node, Tensor]:
-    """It raises where the model branches on its inputs."""
-    tracer, twin = _Tracer(fx.Graph()), shallow_clone(model)
-    proxies = {each: tracer.given() for each in model.parameters()}
-    with_parameters(twin, {id(each): proxy for each, proxy in proxies.items()})
-    for module in twin.modules():
+    """Trace the model, and map each parameter's node to that parameter.
+
+    torch's own layers are not traced into, as asp recognises them by class. Tracing raises if the
+    model branches on its inputs.
+    """
+    tracer = _Tracer(fx.Graph())
+    proxies = {id(parameter): tracer.new_input() for parameter in model.parameters()}
+    clone = shallow_clone(model, parameters=proxies)
+    for module in clone.modules():
         forward_pre_hooks(module).clear()
-        is_torchs = module.__module__.startswith(("torch.nn", "torch.ao.nn"))
-        if is_torchs and module is not twin and not isinstance(module, nn.Sequential):
-            vars(module)["forward"] = tracer.leaf
+        is_builtin = module.__module__.startswith(("torch.nn", "torch.ao.nn"))
+        if is_builtin and module is not clone and not isinstance(module, nn.Sequential):
+            vars(module)["forward"] = tracer.opaque_forward
     args, kwargs = [], {}
-    for name, each in inspect.signature(twin.forward).parameters.items():
-        if each.kind is each.KEYWORD_ONLY:
-            kwargs[name] = tracer.given()
-        elif each.kind is not each.VAR_KEYWORD:
-            args.append(tracer.given())
-    twin.forward(*args, **kwargs)
-    return {proxy.node: each for each, proxy in proxies.items()}
+    for name, argument in inspect.signature(clone.forward).parameters.items():
+        if argument.kind is argument.KEYWORD_ONLY:
+            kwargs[name] = tracer.new_input()
+        elif argument.kind is not argument.VAR_KEYWORD:
+            args.append(tracer.new_input())
+    clone.forward(*args, **kwargs)
+    return {proxies[id(parameter)].node: parameter for parameter in model.parameters()}

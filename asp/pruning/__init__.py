@@ -1,1 +1,1 @@
-"""Pruning a model, and reporting on it. Private."""
+"""Chooses masks for a model, with or without calibration data, and applies them."""

@@ -1,9 +1,10 @@
-"""`prune_model(max_divergence=)`: the sparsest plan whose result stays within a budget.
+"""`prune_model(max_divergence=)`: finds the sparsest plan whose divergence stays within a budget.
 
-A trial prunes the model by a plan and measures it on held-out batches. The first one prunes every
-layer, and the Fisher matrix turns its errors into each layer's harm. That ranks the steps from
-dense to the milder pattern and on to the asked one, by time saved for harm. Further trials search
-for how many of those steps fit. Their number does not depend on the model's depth.
+A *trial* prunes the model by some plan, measures its divergence on a held-out set, and restores the
+weights. The first trial prunes every layer, and the Fisher matrix turns each layer's error into an
+estimated loss increase. A *step* takes one layer from dense to 8:16, or on to the requested
+pattern. The steps are ranked by the time that they save per loss increase, and further trials
+search for how many of them fit. The number of trials does not depend on the model's depth.
 """
 
 from __future__ import annotations
@@ -15,194 +16,177 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from asp.calibration.batches import Batch, evaluating, memory_advice
-from asp.calibration.fisher import output_factors
-from asp.evaluation.comparison import Totals, output_of
-from asp.evaluation.holdout import hold_out, split
+from asp.calibration.batches import evaluating
+from asp.calibration.fisher import fisher_factors
+from asp.evaluation.comparison import Metrics, output_of
+from asp.evaluation.holdout import hold_out, split_batches
 from asp.layers.skips import impossible
 from asp.masks.pattern import NM, Pattern
-from asp.pruning.calibrated import ADVICE, Job, Plan, solve, undo, warn_of_shortfalls
-from asp.pruning.method import Solver
+from asp.pruning.calibrated import Job, PruningTask, restore_weights, solve, warn_of_problems
 from asp.state import model_state
 from asp.state.mask import Mask
 from asp.state.offloaded import stored_like
-from asp.state.transaction import Transaction
 from asp.state.weights import holding
 
 _MILDER = NM(8, 16)
-# Of 2:4's. In int8 it saves two bits of a weight's eight where 2:4 saves three, and on SmolLM2 it
-# adds about this share to the log of the perplexity.
-_MILDER_SAVING, _MILDER_HARM = 2 / 3, 0.6
-_TRIALS, _CLOSE_ENOUGH, _AIM = 4, 0.85, 0.95  # shares of the budget
-# Of the way to the aim. With less the estimates mislead, as where attention saturates, and a
-# step's size is the better guide.
-_LEAST_PROGRESS = 1 / 3
-_MOST_ON_NEW_DATA = 1.2  # times the budget, two standard errors out
-_FEWEST_BATCHES, _MOST_HELD_OUT = 16, 64
+# 8:16 relative to 2:4. It saves two of a quantized weight's eight bits where 2:4 saves three, and
+# on SmolLM2 it adds about 0.6 times as much to the log of the perplexity.
+_MILDER_SAVING, _MILDER_LOSS = 2 / 3, 0.6
+# The search aims to use 95% of the budget. It settles for 85%, or for the best of four trials.
+_TARGET_USAGE, _GOOD_USAGE, _MAX_TRIALS = 0.95, 0.85, 4
+# If a trial gets less than this fraction of the way to the target, the estimated loss increases are
+# misleading, as where attention saturates. The search then goes by the steps' savings instead.
+_MIN_PROGRESS = 1 / 3
+_NEW_DATA_MARGIN = 1.2  # The divergence plus two standard errors may be this many times the budget.
+_MIN_BATCHES, _MAX_HELD_OUT = 16, 64
 
 
 class _Step(NamedTuple):
-    layer: int
+    layer: int  # An index into the plan.
     pattern: Pattern
-    harm: float  # that it adds
-    saving: float
+    loss_increase: float
+    saving: float  # Proportional to the multiplies that the step saves.
 
 
 class _Trial(NamedTuple):
-    jobs: dict[int, Job]  # by the layer's place in the whole plan
+    jobs: dict[int, Job]  # By the layer's index in the plan.
     masks: list[Mask]
-    values: list[Tensor]  # on the CPU
+    weights: list[Tensor]  # The pruned values, on the CPU.
     divergence: float
-    load: float  # 1 at the budget
+    usage: float  # The fraction of the budget that it uses, allowing for sampling error.
 
 
-def prune_within(
-    model: nn.Module,
-    plan: Plan,
-    batches: Sequence[Batch],
-    method: Solver,
-    budget: float,
-    change: Transaction,
-) -> list[Mask | None]:
-    """As `prune_calibrated`. Each candidate gets its `choice`, or else `skipped`."""
-    with memory_advice(ADVICE):
-        search = _Search(model, plan, batches, method, budget)
-        change.on_failure(lambda: undo(search.under_way))
-        best = search.trial({at: pattern for at, (_, pattern) in enumerate(plan)})
-        harms = [
-            max(job.harm or 0, 0) if job.kept is not None else math.inf
-            for job in best.jobs.values()
-        ]
-        if best.load > 1:
-            steps, full = (
-                _steps(plan, harms, list(best.jobs.values())),
-                (best.load, best.divergence),
-            )
-            del best
-            best = search.narrow(steps, *full)
-        for at, (candidate, _) in enumerate(plan):
-            candidate.fallback = best.jobs[at].candidate.fallback if at in best.jobs else None
-        warn_of_shortfalls(list(best.jobs.values()))
-    total = sum(filter(math.isfinite, harms)) or 1
-    for at, ((candidate, asked), harm) in enumerate(zip(plan, harms, strict=True)):
-        share = f"about {harm / total:.1%} of the" if math.isfinite(harm) else "an unknown"
-        reason = f"at {asked} it causes {share} divergence"
-        if at not in best.jobs:
-            candidate.skipped = f"dense for max_divergence={budget:g}: {reason}"
+def prune_within_budget(task: PruningTask, budget: float) -> list[Mask | None]:
+    """Update the chosen weights in place, and return their masks, with None for the others.
+
+    Each candidate gets the reason for its pattern in `choice`, or for staying dense in `skipped`.
+    """
+    search = _Search(task, budget)
+    best = search.trial({layer: pattern for layer, (_, pattern) in enumerate(task.plan)})
+    # A layer that fell back to magnitude has no estimate.
+    increases = [
+        math.inf if job.kept is None else max(job.loss_increase or 0, 0)
+        for job in best.jobs.values()
+    ]
+    if best.usage > 1:
+        steps = _ranked_steps(list(best.jobs.values()), increases)
+        usage, divergence = best.usage, best.divergence
+        del best  # It holds a copy of every weight.
+        best = search.largest_fitting_trial(steps, usage, divergence)
+    warn_of_problems(list(best.jobs.values()))
+    total = sum(filter(math.isfinite, increases)) or 1
+    for layer, (candidate, requested) in enumerate(task.plan):
+        job, increase = best.jobs.get(layer), increases[layer]
+        share = f"about {increase / total:.1%} of the" if math.isfinite(increase) else "an unknown"
+        reason = f"max_divergence={budget:g}: at {requested} it causes {share} divergence"
+        candidate.fallback = job.candidate.fallback if job else None
+        if job is None:
+            candidate.skipped = f"dense for {reason}"
             if (earlier := model_state.mask_of(candidate.weight)) is not None:
-                candidate.choice = (
-                    f"stays {earlier.pattern} for max_divergence={budget:g}: {reason}"
-                )
-        elif (pattern := best.jobs[at].pattern) != asked:
-            candidate.choice = f"{pattern} for max_divergence={budget:g}: {reason}"
+                candidate.choice = f"stays {earlier.pattern} for {reason}"
+        elif job.pattern != requested:
+            candidate.choice = f"{job.pattern} for {reason}"
         else:
-            candidate.choice = f"fits max_divergence={budget:g}: {reason}"
-    for job, values in zip(best.jobs.values(), best.values, strict=True):
-        change.keep(job.weight)
+            candidate.choice = f"fits {reason}"
+    for job, values in zip(best.jobs.values(), best.weights, strict=True):
+        task.transaction.keep(job.weight)
         job.weight.copy_(values)
     masks = dict(zip(best.jobs, best.masks, strict=True))
-    return [masks.get(at) for at in range(len(plan))]
+    return [masks.get(layer) for layer in range(len(task.plan))]
 
 
 class _Search:
-    def __init__(
-        self, model: nn.Module, plan: Plan, batches: Sequence[Batch], method: Solver, budget: float
-    ) -> None:
-        self._model, self._plan, self._method, self._budget = model, plan, method, budget
-        self.under_way: list[Job] = []
-        if len(batches := split(model, batches, _FEWEST_BATCHES)) < 2:
-            raise ValueError(
-                "max_divergence checks its result on batches that it holds out, so it needs two "
-                "or more."
-            )
-        count = min(max(len(batches) // 4, 1), _MOST_HELD_OUT)
-        self._batches, self._held_out = hold_out(batches, count)
-        weights = [candidate.weight.tensor.data for candidate, _ in plan]
-        self._factors = output_factors(model, self._batches, weights)
+    def __init__(self, task: PruningTask, budget: float) -> None:
+        if len(batches := split_batches(task.model, task.batches, _MIN_BATCHES)) < 2:
+            raise ValueError("max_divergence holds some batches out, so it needs two or more.")
+        batches, self._held_out = hold_out(batches, min(max(len(batches) // 4, 1), _MAX_HELD_OUT))
+        self._task, self._budget = task._replace(batches=batches), budget
+        weights = [candidate.weight.tensor.data for candidate, _ in task.plan]
+        self._factors = fisher_factors(task.model, batches, weights)
+        self._running: list[Job] = []  # The jobs whose weights a trial may have changed.
+        task.transaction.on_failure(lambda: restore_weights(self._running))
 
     def trial(self, patterns: dict[int, Pattern]) -> _Trial:
-        """Unless it raises, it leaves the model as it was."""
-        jobs = {
-            at: Job(dataclasses.replace(self._plan[at][0]), pattern, self._factors[at], harm=0)
-            for at, pattern in sorted(patterns.items())
-        }
-        self.under_way = list(jobs.values())
-        masks = solve(self._model, self.under_way, self._batches, self._method)
-        values = [
-            stored_like(job.weight, job.weight.masked_fill(~mask.kept, 0).cpu())
-            for job, mask in zip(jobs.values(), masks, strict=True)
-        ]
-        undo(self.under_way)
-        self.under_way = []
-        for job in jobs.values():
+        """Prune these layers to these patterns, measure the result, and restore the weights."""
+        model, jobs = self._task.model, {}
+        for layer, pattern in sorted(patterns.items()):
+            candidate = dataclasses.replace(self._task.plan[layer][0])  # The trial sets `fallback`.
+            jobs[layer] = Job(candidate, pattern, self._factors[layer], loss_increase=0)
+        self._running = list(jobs.values())
+        masks, weights, swaps = solve(self._task, self._running), [], []
+        for job, mask in zip(jobs.values(), masks, strict=True):
+            weights.append(stored_like(job.weight, job.weight.masked_fill(~mask.kept, 0).cpu()))
+        restore_weights(self._running)
+        self._running = []
+        for job, values in zip(jobs.values(), weights, strict=True):
             job.original = None
-        swaps = [
-            (job.candidate.weight, own.to(job.weight.device))
-            for job, own in zip(jobs.values(), values, strict=True)
-        ]
-        totals = Totals(self._model)
-        with evaluating(self._model):
+            swaps.append((job.candidate.weight, values.to(job.weight.device)))
+        metrics = Metrics(model)
+        with evaluating(model):
             for batch in self._held_out:
                 with holding(swaps):
-                    output = output_of(self._model, batch)
-                totals.add(batch, output, output_of(self._model, batch))
-        divergence = totals.divergence()
-        on_new_data = (divergence + 2 * totals.standard_error()) / _MOST_ON_NEW_DATA
-        load = max(divergence, on_new_data) / max(self._budget, 1e-30)
-        return _Trial(jobs, masks, values, divergence, load)
+                    output = output_of(model, batch)
+                metrics.add(batch, output, output_of(model, batch))
+        divergence = metrics.divergence()
+        on_new_data = (divergence + 2 * metrics.standard_error()) / _NEW_DATA_MARGIN
+        usage = max(divergence, on_new_data) / max(self._budget, 1e-30)
+        return _Trial(jobs, masks, weights, divergence, usage)
 
-    def narrow(self, steps: list[_Step], full_load: float, smallest: float) -> _Trial:
-        """Interpolates between the most steps that fit and the fewest that do not."""
-        harms = [0.0, *itertools.accumulate(step.harm for step in steps)]
-        savings = [0.0, *itertools.accumulate(step.saving for step in steps)]
-        # One place more stands for the first trial, which also pruned what has no estimate.
-        low, high, best, scale = (0, 0.0), (len(steps) + 1, full_load), None, [*harms, harms[-1]]
+    def largest_fitting_trial(self, steps: list[_Step], usage: float, divergence: float) -> _Trial:
+        """Search for how many of the steps fit, given the first trial's usage and divergence.
+
+        Each guess interpolates between the most steps known to fit, `low`, and the fewest known not
+        to, `high`. It assumes that usage is linear in the steps' summed costs.
+        """
+        # The first trial counts as one more step, since it also pruned layers without an estimate.
+        costs = [0.0, *itertools.accumulate([*(step.loss_increase for step in steps), 0])]
+        low, low_usage, high, high_usage, best = 0, 0.0, len(steps) + 1, usage, None
         for tried in itertools.count():
-            is_settled = best is not None and (tried >= _TRIALS or best.load >= _CLOSE_ENOUGH)
-            if is_settled or high[0] - low[0] <= 1:
+            is_good = best is not None and (tried >= _MAX_TRIALS or best.usage >= _GOOD_USAGE)
+            if is_good or high - low <= 1:
                 break
-            share = (_AIM - low[1]) / (high[1] - low[1])
-            aimed = scale[low[0]] + share * (scale[high[0]] - scale[low[0]])
-            count = bisect.bisect_right(scale, aimed) - 1
-            if best is None and tried > 2:  # little may fit, so close in faster
-                count = min(count, high[0] >> tried - 2)
-            count = min(max(count, low[0] + 1), high[0] - 1)
+            share = (_TARGET_USAGE - low_usage) / (high_usage - low_usage)
+            count = bisect.bisect_right(costs, costs[low] + share * (costs[high] - costs[low])) - 1
+            if best is None and tried > 2:  # Very little may fit, so shrink ever faster.
+                count = min(count, high >> tried - 2)
+            count = min(max(count, low + 1), high - 1)
             trial = self.trial({step.layer: step.pattern for step in steps[:count]})
-            smallest = min(smallest, trial.divergence)
-            passed = low[1] if trial.load <= 1 else high[1]
-            if abs(trial.load - passed) < _LEAST_PROGRESS * abs(_AIM - passed):
-                scale = [*savings, savings[-1]]
-            if trial.load <= 1:
-                low, best = (count, trial.load), trial
+            divergence = min(divergence, trial.divergence)
+            previous = low_usage if trial.usage <= 1 else high_usage
+            if abs(trial.usage - previous) < _MIN_PROGRESS * abs(_TARGET_USAGE - previous):
+                costs = [0.0, *itertools.accumulate([*(step.saving for step in steps), 0])]
+            if trial.usage <= 1:
+                low, low_usage, best = count, trial.usage, trial
             else:
-                high = count, trial.load
+                high, high_usage = count, trial.usage
             del trial
         if best is None:
             raise ValueError(
-                f"no pruning fits max_divergence={self._budget:g} with room for unseen data. The "
-                f"smallest divergence found is {smallest:.3g}. Raise the budget, or quantize alone."
+                f"no pruning fits max_divergence={self._budget:g} with a margin for new data. The "
+                f"smallest divergence found is {divergence:.3g}. Raise the budget, or quantize "
+                "without pruning."
             )
         return best
 
 
-def _steps(plan: Plan, harms: Sequence[float], jobs: Sequence[Job]) -> list[_Step]:
-    """The best bargains first. A layer's milder step comes before its other."""
+def _ranked_steps(jobs: Sequence[Job], increases: Sequence[float]) -> list[_Step]:
+    """Return the steps, by falling saving per loss increase. A layer's 8:16 step comes first."""
     steps = []
-    for at, ((candidate, asked), harm, job) in enumerate(zip(plan, harms, jobs, strict=True)):
-        if not math.isfinite(harm):
-            continue
-        is_stricter = (
-            isinstance(asked, NM) and not asked.is_2d and asked.m < 16 and 2 * asked.n <= asked.m
-        )
-        harm, saving = harm + 1e-30, float(job.multiplies)
-        if (
-            is_stricter
-            and not candidate.mask_fn
-            and not impossible(candidate.weight, candidate.input_dim, _MILDER)
-        ):
-            steps.append(_Step(at, _MILDER, _MILDER_HARM * harm, _MILDER_SAVING * saving))
-            harm, saving = (1 - _MILDER_HARM) * harm, (1 - _MILDER_SAVING) * saving
-        steps.append(_Step(at, asked, harm, saving))
-    return sorted(steps, key=lambda step: -step.saving / step.harm)
+    for layer, (job, increase) in enumerate(zip(jobs, increases, strict=True)):
+        if math.isfinite(increase):
+            loss, saving = increase + 1e-30, float(job.multiplies)
+            if _can_be_milder(job):
+                steps.append(_Step(layer, _MILDER, _MILDER_LOSS * loss, _MILDER_SAVING * saving))
+                loss, saving = (1 - _MILDER_LOSS) * loss, (1 - _MILDER_SAVING) * saving
+            steps.append(_Step(layer, job.pattern, loss, saving))
+    return sorted(steps, key=lambda step: -step.saving / step.loss_increase)
+
+
+def _can_be_milder(job: Job) -> bool:
+    """Return whether 8:16 is milder than the job's pattern, and is possible for its weight."""
+    pattern, candidate = job.pattern, job.candidate
+    if not isinstance(pattern, NM) or pattern.is_2d or pattern.m >= 16 or 2 * pattern.n > pattern.m:
+        return False
+    return not candidate.mask_fn and not impossible(candidate.weight, candidate.input_dim, _MILDER)

@@ -1,4 +1,4 @@
-"""Share a model's unstructured sparsity among its layers."""
+"""Distributes a model's unstructured sparsity among its layers."""
 
 from __future__ import annotations
 
@@ -15,91 +15,97 @@ from asp.masks.pattern import Unstructured, parse_sparsity
 from asp.masks.scores import magnitudes
 from asp.masks.unstructured import keep_highest
 
+# One of the names below, or each layer's sparsity by its name, glob, class or module.
 Distribution = str | Mapping[Entry, float]
-_NAMES = ("uniform", "erk", "global")
+_NAMES = ["uniform", "erk", "global"]
 
 
 def check_distribution(distribution: Distribution, sparsity: float | None) -> None:
     if isinstance(distribution, Mapping):
-        for value in distribution.values():
-            if value != 0:
-                parse_sparsity(value)
+        for layer_sparsity in distribution.values():
+            if layer_sparsity != 0:
+                parse_sparsity(layer_sparsity)
     elif distribution not in _NAMES:
         raise ValueError(
-            f"unknown distribution {distribution!r}. Choose one of {list(_NAMES)}, or map layers "
-            "to their sparsity."
+            f"unknown distribution {distribution!r}. Choose one of {_NAMES}, or pass a mapping "
+            "from layers to their sparsity."
         )
     elif distribution != "uniform" and sparsity is None:
         raise ValueError(
-            f"distribution={distribution!r} shares out an unstructured sparsity, so it needs "
-            "sparsity=. With n:m every layer is equally sparse."
+            f"distribution={distribution!r} applies to unstructured pruning, so it needs "
+            "sparsity=. With n:m, every layer is equally sparse."
         )
 
 
 def distribute(
     model: nn.Module, chosen: list[Candidate], distribution: Distribution, sparsity: float | None
-) -> list[Unstructured | None]:
-    """Each candidate's pattern; None where a mapping leaves it dense."""
+) -> list[tuple[Candidate, Unstructured]]:
+    """Pair each candidate with its pattern, for any distribution except "uniform".
+
+    A candidate that a mapping leaves dense is omitted, and gets that reason in `skipped`.
+    """
     if isinstance(distribution, Mapping):
         return _by_mapping(model, chosen, distribution, sparsity)
     assert sparsity is not None
-    sizes = [each.weight.tensor.numel() for each in chosen]
-    total = Unstructured(sparsity).kept_of(sum(sizes))
-    counts = (_erk if distribution == "erk" else _global)(chosen, total) if chosen else []
-    if emptied := [
-        each.weight.name for each, count in zip(chosen, counts, strict=True) if not count
-    ]:
+    total = Unstructured(sparsity).kept_of(sum(c.weight.tensor.numel() for c in chosen))
+    count_kept = _erk_counts if distribution == "erk" else _global_counts
+    counts = list(zip(chosen, count_kept(chosen, total) if chosen else [], strict=True))
+    if emptied := [candidate.weight.name for candidate, count in counts if not count]:
         warnings.warn(
             f"distribution={distribution!r} prunes all of {emptied[0]!r}, so nothing passes "
             "through that layer. Exclude it, or lower the sparsity.",
-            stacklevel=4,
+            stacklevel=3,
         )
-    return [Unstructured(1 - count / size) for count, size in zip(counts, sizes, strict=True)]
+    return [(c, Unstructured(1 - count / c.weight.tensor.numel())) for c, count in counts]
 
 
-def _erk(chosen: list[Candidate], total: int) -> list[int]:
-    """Erdős–Rényi-kernel (Evci et al., 2020): a layer keeps in proportion to its sizes' sum."""
-    sizes = [each.weight.tensor.numel() for each in chosen]
-    shares = [sum(each.weight.tensor.shape) for each in chosen]
+def _erk_counts(chosen: list[Candidate], total: int) -> list[int]:
+    """Return how many of `total` weights each layer keeps, by Erdős–Rényi-kernel.
+
+    A layer's share is proportional to the sum of its dimensions (Evci et al., 2020).
+    """
+    sizes = [candidate.weight.tensor.numel() for candidate in chosen]
+    shares = [sum(candidate.weight.tensor.shape) for candidate in chosen]
     counts, shares_left = [0] * len(chosen), sum(shares)
-    # Those that fill up come first, and each passes what it cannot hold, and its rounding, on.
-    for at in sorted(range(len(chosen)), key=lambda at: sizes[at] / shares[at]):
-        counts[at] = min(sizes[at], round(total * shares[at] / shares_left))
-        total, shares_left = total - counts[at], shares_left - shares[at]
+    # The densest layers go first, so that the others get what does not fit, and rounding errors.
+    for i in sorted(range(len(chosen)), key=lambda i: sizes[i] / shares[i]):
+        counts[i] = min(sizes[i], round(total * shares[i] / shares_left))
+        total, shares_left = total - counts[i], shares_left - shares[i]
     return counts
 
 
-def _global(chosen: list[Candidate], total: int) -> list[int]:
-    """How many of the model's largest magnitudes lie in each layer."""
-    owner = 0  # of the latest chunk
+def _global_counts(chosen: list[Candidate], total: int) -> list[int]:
+    """Return how many of the model's `total` largest magnitudes lie in each layer."""
+    current, counts = 0, [0] * len(chosen)  # `current` is the layer of the latest chunk of scores.
 
-    def scores() -> Iterator[Tensor]:
-        nonlocal owner
-        for at, each in enumerate(chosen):
-            owner, weight = at, whole(each.weight.tensor).detach()
-            yield from (chunk.float() for chunk in magnitudes(row_chunks(weight, each.input_dim)))
+    def score_chunks() -> Iterator[Tensor]:
+        nonlocal current
+        for index, candidate in enumerate(chosen):
+            current, weight = index, whole(candidate.weight.tensor).detach()
+            yield from map(Tensor.float, magnitudes(row_chunks(weight, candidate.input_dim)))
 
-    counts = [0] * len(chosen)
-    for kept in keep_highest(scores, total):
-        counts[owner] += int(kept.count_nonzero())
+    for kept in keep_highest(score_chunks, total):
+        counts[current] += int(kept.count_nonzero())
     return counts
 
 
 def _by_mapping(
-    model: nn.Module, chosen: list[Candidate], mapping: Mapping[Entry, float], rest: float | None
-) -> list[Unstructured | None]:
-    selector = Selector(model)
-    covered = {
-        entry: {at for at, each in enumerate(chosen) if selector.covers(entry, each.weight)}
+    model: nn.Module, chosen: list[Candidate], mapping: Mapping[Entry, float], default: float | None
+) -> list[tuple[Candidate, Unstructured]]:
+    """Give each candidate the sparsity of the most specific key that matches it, or `default`."""
+    selector, sparsities = Selector(model), [default] * len(chosen)
+    matches = {
+        entry: [i for i, candidate in enumerate(chosen) if selector.covers(entry, candidate.weight)]
         for entry in selector.parse(list(mapping), "the distribution's layer")
     }
-    sparsities = [rest] * len(chosen)
-    for entry in sorted(covered, key=lambda entry: -len(covered[entry])):  # the narrowest wins
-        if not covered[entry] and mapping[entry]:
+    for entry in sorted(matches, key=lambda entry: -len(matches[entry])):
+        if not matches[entry] and mapping[entry]:
             raise ValueError(
                 f"the distribution's layer {describe(entry)} holds no weight that this call "
-                "prunes. See asp.summary(model) for the reason, and layers= to override it."
+                "prunes. asp.summary(model) shows why, and layers= overrides the default skips."
             )
-        for at in covered[entry]:
-            sparsities[at] = mapping[entry]
-    return [Unstructured(float(each)) if each else None for each in sparsities]
+        for i in matches[entry]:
+            sparsities[i] = mapping[entry]
+    for candidate, sparsity in zip(chosen, sparsities, strict=True):
+        candidate.skipped = None if sparsity else "the distribution leaves it dense"
+    return [(c, Unstructured(float(s))) for c, s in zip(chosen, sparsities, strict=True) if s]

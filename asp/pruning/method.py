@@ -1,4 +1,7 @@
-"""What a pruning method is. Each file in methods/ registers one, under the file's name."""
+"""The registry of pruning methods. Each file in methods/ registers one, under the file's name.
+
+A method is a `Chooser` if it needs no data, and a `Solver` if it reads calibration data.
+"""
 
 from __future__ import annotations
 
@@ -15,34 +18,38 @@ from asp.masks.pattern import Pattern
 from asp.pruning import methods
 from asp.state.mask import Mask
 
-_DENSEST_PRUNED = 0.99  # a few zeros are chance
+_MAX_PRUNED_DENSITY = 0.99  # In a denser weight, the few zeros are taken to be chance.
 Function = TypeVar("Function", bound=Callable[..., object])
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Traits:
     name: str
-    ranks_weights: bool = True  # so that permuting helps it
-    takes_distribution: bool = True
-    differs_by_rank: bool = False  # so that replicas take the first one's result
+    ranks_weights: bool = True  # Whether it keeps the highest scores, so that permuting helps.
+    takes_distribution: bool = True  # Whether it can be told how sparse to make each layer.
+    differs_by_rank: bool = False  # Whether data-parallel replicas may get different results.
 
 
 @dataclass(frozen=True)
 class Chooser(_Traits):
-    """Gives a weight its mask without data, and changes nothing."""
+    """A method that chooses a mask without data, and changes no kept weight."""
 
-    # Takes the seed too. It returns None for a layer that it leaves dense, having set the reason.
+    # (candidate, pattern, seed) -> mask. To leave a layer dense, it sets `candidate.skipped` to the
+    # reason and returns None.
     choose: Callable[[Candidate, Pattern, int], Mask | None]
 
 
 @dataclass(frozen=True)
 class Solver(_Traits):
-    """Gives a matrix its new values and its mask, from the second moments of its inputs."""
+    """A method that computes a matrix's mask and new values from the Hessian of its inputs."""
 
-    solve: Callable[..., tuple[Tensor, Tensor]]  # (weight, moments, pattern, damping)
-    changes_weights: bool = True  # or else it only needs the moments' diagonal
-    # It gets the weight that best gives the dense model's outputs, and then two more arguments:
-    # the entries that it may use, or None for all; and the Fisher factor's diagonal blocks.
+    solve: Callable[
+        ..., tuple[Tensor, Tensor]
+    ]  # (weight, hessian, pattern, damping) -> values, mask
+    changes_weights: bool = True  # If False, it gets only the Hessian's diagonal.
+    # If True, `weight` is first adjusted to compensate for the errors of earlier pruned layers, and
+    # `solve` gets two more arguments: a mask of the entries that may be nonzero (None for all), and
+    # the diagonal blocks of the Fisher factor that weighs the layer's outputs.
     fits_dense_model: bool = False
 
 
@@ -50,16 +57,18 @@ Method = Chooser | Solver
 _registered: dict[str, Method] = {}
 
 
-def entries_in_use(matrix: Tensor) -> Tensor | None:
-    """Of a weight that was pruned before, whose zeros must stay. None for a dense one."""
-    in_use = matrix != 0
-    return in_use if in_use.count_nonzero() <= _DENSEST_PRUNED * matrix.numel() else None
+def nonzeros_if_pruned(matrix: Tensor) -> Tensor | None:
+    """Return where an already pruned weight is nonzero, as its zeros must stay; None if dense."""
+    nonzeros = matrix != 0
+    return nonzeros if nonzeros.count_nonzero() <= _MAX_PRUNED_DENSITY * matrix.numel() else None
 
 
 def register(kind: type[Method], **traits: bool) -> Callable[[Function], Function]:
+    """Return a decorator that registers a function as a `Chooser` or `Solver`, under its name."""
+
     def add(function: Function) -> Function:
-        own = {"differs_by_rank": kind is Solver, **traits}  # each rank may have its own data
-        _registered[function.__name__] = kind(function, name=function.__name__, **own)  # type: ignore[arg-type]
+        fields = {"differs_by_rank": kind is Solver, **traits}  # Each rank may have its own data.
+        _registered[function.__name__] = kind(function, name=function.__name__, **fields)  # type: ignore[arg-type]
         return function
 
     return add
@@ -67,12 +76,14 @@ def register(kind: type[Method], **traits: bool) -> Callable[[Function], Functio
 
 @functools.cache
 def all_methods() -> dict[str, Method]:
+    """Import every file in methods/, and return the registered methods by name."""
     for name in methods.names():
         importlib.import_module(f"{methods.__name__}.{name}")
     return _registered
 
 
 def parse_method(method: str | None, is_calibrated: bool) -> Method:
+    """Return the named or default method. Raise if it does not suit the presence of data."""
     name = ("admm" if is_calibrated else "magnitude") if method is None else method
     if not isinstance(name, str) or name not in all_methods():
         choices = ", ".join(map(repr, sorted(all_methods())))
@@ -81,5 +92,5 @@ def parse_method(method: str | None, is_calibrated: bool) -> Method:
     if isinstance(found, Solver) and not is_calibrated:
         raise ValueError(f"method={name!r} needs calibration=, some batches of the model's inputs.")
     if isinstance(found, Chooser) and is_calibrated:
-        raise ValueError(f"method={name!r} reads no calibration. Leave one of them out.")
+        raise ValueError(f"method={name!r} reads no calibration data. Omit one of the two.")
     return found

@@ -1,4 +1,4 @@
-"""Read, apply and remove a model's masks."""
+"""`get_masks`, `apply_masks` and `remove_masks`, which act on the masks that a model has."""
 
 from __future__ import annotations
 
@@ -16,22 +16,24 @@ from asp.state.weights import Weight, unwrap, weights_of
 
 
 def get_masks(model: nn.Module) -> dict[str, Tensor]:
-    """Copies of the boolean masks, by parameter name, in each weight's shape."""
+    """Return copies of the boolean masks by parameter name, each in its weight's shape."""
     masks = {}
     for weight, mask in model_state.masked_weights(unwrap(model)):
-        mask.follow(weight.tensor)
+        mask.follow(weight.tensor)  # The user may have loaded other sparse weights since.
         masks[weight.name] = mask.kept_like(weight.tensor).clone()
     return masks
 
 
 def apply_masks(model: nn.Module, source: nn.Module | None = None) -> None:
-    """Zero the pruned entries again.
+    """Set the pruned entries of every masked weight to zero again.
 
-    A weight that was replaced by other sparse weights keeps them, and its mask follows.
+    If a weight was overwritten with other sparse values, as by loading a checkpoint, those values
+    stay and the mask is updated to match them.
 
     Args:
-        model: The model to change, or an EMA that holds it, such as torch's or timm's.
-        source: A model with the same parameter names, whose masks `model` takes first.
+        model: The model to change, or an exponential moving average (EMA) wrapper that holds it,
+            such as torch's or timm's.
+        source: A model with the same parameter names. If given, its masks are copied to `model`.
     """
     model = _module_of(model)
     if source is None:
@@ -49,7 +51,7 @@ def apply_masks(model: nn.Module, source: nn.Module | None = None) -> None:
 
 
 def remove_masks(model: nn.Module) -> None:
-    """Leave the zeros, and no trace of asp: no masks and no exclusions."""
+    """Remove the model's masks, exclusions and all other asp state. The zeros stay."""
     model = unwrap(model)
     reset_excluded_layers(model)
     model_state.forget_masks(model.parameters())
@@ -62,30 +64,26 @@ def remove_masks(model: nn.Module) -> None:
 
 
 def _module_of(model: Any) -> nn.Module:
-    """timm's first `ModelEma` is no module."""
+    """Unwrap a model, or timm's original `ModelEma`, which is not an `nn.Module`."""
     return unwrap(model if isinstance(model, nn.Module) else getattr(model, "ema", model))
 
 
 def _counterparts(model: nn.Module, source: nn.Module) -> tuple[nn.Module, nn.Module]:
-    """Either may be an EMA, which keeps its copy of the other as a child."""
+    """Return the two modules whose parameter names match, looking inside an EMA wrapper too."""
 
     def names(module: nn.Module) -> set[str]:
         return {weight.name for weight in weights_of(module)}
 
-    pairs = [
-        (model, source),
-        *((child, source) for child in model.children()),
-        *((model, child) for child in source.children()),
-    ]
-    alike = (
-        (ours, theirs)
-        for ours, theirs in pairs
-        if unwrap(ours) is not unwrap(theirs) and names(ours) == names(theirs)
-    )
-    return next(alike, (model, source))
+    pairs = [(target, source) for target in (model, *model.children())]
+    pairs += [(model, child) for child in source.children()]
+    for target, origin in pairs:
+        if unwrap(target) is not unwrap(origin) and names(target) == names(origin):
+            return target, origin
+    return model, source
 
 
 def _copied_masks(model: nn.Module, source: nn.Module) -> list[tuple[Weight, Mask]]:
+    """Return a copy of each of the source's masks, with the weight of `model` that it is for."""
     model, source = _counterparts(model, source)
     targets = {place.name: weight for weight in weights_of(model) for place in weight.places}
     copies = []

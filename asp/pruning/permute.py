@@ -1,4 +1,9 @@
-"""`permute_channels`."""
+"""`permute_channels`, which reorders a model's channels so that N:M pruning loses less.
+
+An *axis* is a set of tensor dimensions that must be reordered together, such as one layer's outputs
+and the next layer's inputs. A pinned axis must keep its order. `asp.permutation` finds the axes,
+searches for orders and applies them. This file decides what to search, and checks the result.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +17,7 @@ from torch import Tensor, nn
 from asp import _native
 from asp._progress import progress
 from asp.calibration.batches import Batch, evaluating
+from asp.calibration.layer_by_layer import CollectionOptions, layer_groups
 from asp.calibration.outputs import floats_of
 from asp.distributed import fsdp
 from asp.graph.capture import ExampleInputs, recorded, split_inputs
@@ -22,15 +28,17 @@ from asp.permutation import search
 from asp.permutation.axes import Axis
 from asp.permutation.dependencies import Dependencies
 from asp.permutation.folding import Folding
+from asp.pruning.calibrated import checked_hessian
 from asp.pruning.methods.wanda import scores_of
 from asp.state import model_state
 from asp.state.transaction import Transaction
 from asp.state.weights import unwrap
 
+# The search's budget of operations: so many per weight entry, and at least so many for the model.
 _WORK_PER_ENTRY, _LEAST_WORK = 1500, 6e9
-_TOLERANCE = 100  # times the rounding of the outputs' dtype, and at least:
-_LEAST_TOLERANCE = 1e-3
-_SHORTER = {"tf32": torch.float16, "bf16": torch.bfloat16}  # TF32 has float16's digits
+# The outputs may change by this many machine epsilons, relative to their norm, within these bounds.
+_TOLERANCE_IN_EPS, _MIN_TOLERANCE, _MAX_TOLERANCE = 100, 1e-3, 0.1
+_SAME_PRECISION = {"tf32": torch.float16, "bf16": torch.bfloat16}  # TF32 has float16's mantissa.
 
 
 def permute_channels(
@@ -38,13 +46,13 @@ def permute_channels(
 ) -> None:
     """Reorder the model's inner channels in place, so that pruning to n:m keeps more magnitude.
 
-    The outputs stay the same, and nothing is added at run time. Gradients and the state of live
-    optimizers follow their weights. A call that raises changes nothing.
+    The model's outputs stay the same, and nothing is added at run time. Gradients, and the state of
+    existing optimizers, are reordered with their weights. A call that raises changes nothing.
 
     Args:
         model: Any module.
-        example_inputs: A tensor, tuple or mapping to trace it with, and to check the result on.
-        n: The number kept of every `m`.
+        example_inputs: A tensor, tuple or mapping to trace the model with and check the result on.
+        n: The number of weights to keep in each group.
         m: The size of a group.
 
     >>> model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4))
@@ -55,99 +63,122 @@ def permute_channels(
     """
     model, pattern = unwrap(model), parse_nm(n, m, MASK_1D)
     fsdp.refuse_sharded(model, "permuted")
-    chosen = [each for each in select(model, pattern, None, example_inputs) if each.skipped is None]
-    with Transaction(model) as change:
-        permute(model, chosen, pattern, Batch(0, *split_inputs(example_inputs)), {}, change)
+    chosen = [c for c in select(model, pattern, None, example_inputs) if c.skipped is None]
+    with Transaction(model) as transaction:
+        permute_for_pruning(model, chosen, pattern, example_inputs, [], transaction)
 
 
-def permute(
+def permute_for_pruning(
     model: nn.Module,
     chosen: Sequence[Candidate],
     pattern: NM,
-    batch: Batch,
-    squares: Mapping[int, Tensor],
-    change: Transaction,
+    example_inputs: ExampleInputs | None,
+    batches: Sequence[Batch],
+    transaction: Transaction,
 ) -> None:
-    """`squares` weighs the inputs of the weights with those ids."""
+    """Reorder the chosen weights' input channels, and everything that must move with them.
+
+    With calibration `batches`, the order maximises the kept Wanda scores instead of magnitudes, and
+    the first batch can stand in for `example_inputs`.
+    """
     _native.require("search for a permutation")
     if pattern.m > search.LARGEST_GROUP:
         raise ValueError(f"permutation takes m up to {search.LARGEST_GROUP}, got m={pattern.m}.")
+    uses_first_batch = example_inputs is None and len(batches) > 0
+    example = batches[0] if uses_first_batch else Batch(0, *split_inputs(example_inputs))
+    squares = _input_squares(model, chosen, batches) if batches else {}
     with evaluating(model):
-        dependencies = Dependencies(model, batch)
+        dependencies = Dependencies(model, example)
         for weight, mask in model_state.masked_weights(model):
-            if not mask.is_dense:  # another order would break its pattern
+            if not mask.is_dense:  # Another order would break the pattern that it already has.
                 dependencies.axes.pin(dependencies.axes_of(weight.tensor))
         with torch.device("cpu"):
-            orders = _search(dependencies, chosen, pattern, squares)
+            orders = _best_orders(dependencies, chosen, pattern, squares)
             folding = Folding(dependencies, orders)
         if not orders:
             warnings.warn(
-                f"no channel of {type(model).__name__} was reordered: each is fixed by the model's "
-                "inputs, outputs, masks or an op that asp does not know, or no order keeps more.",
+                f"no channel of {type(model).__name__} was reordered. Either no order is better, "
+                "or its inputs, outputs, masks or ops that asp does not know fix every channel.",
                 stacklevel=3,
             )
             return
-        before = _outputs(model, batch)
-        change.on_failure(folding.undo)
+        before = _outputs(model, example)
+        transaction.on_failure(folding.undo)
         folding.apply()
-        _require_same(model, before, _outputs(model, batch))
+        _require_same(model, before, _outputs(model, example))
 
 
-def _search(
-    dependencies: Dependencies,
-    chosen: Sequence[Candidate],
-    pattern: NM,
-    squares: Mapping[int, Tensor],
+def _input_squares(
+    model: nn.Module, chosen: Sequence[Candidate], batches: Sequence[Batch]
+) -> dict[int, Tensor]:
+    """Return each input channel's sum of squares, by the weight's `id`, where it is used whole."""
+    squares, weights = {}, [candidate.weight.tensor for candidate in chosen]
+    options = CollectionOptions(accepts=lambda i, views: views[0].numel() == weights[i].numel())
+    with layer_groups(model, batches, weights, options) as groups:
+        for group in groups:
+            diagonal = checked_hessian(group, chosen[group.parts[0][0]].weight.name)
+            if diagonal is not None and diagonal.any():
+                for i, (view, *_) in group.parts:  # A convolution's kernel positions are averaged.
+                    squares[id(weights[i])] = diagonal.view(-1, view.shape[-1]).mean(dim=0)
+    return squares
+
+
+def _best_orders(
+    graph: Dependencies, chosen: Sequence[Candidate], pattern: NM, squares: Mapping[int, Tensor]
 ) -> dict[Axis, Tensor]:
-    axes, readers = dependencies.axes, dict[Axis, list[tuple[Candidate, int]]]()
+    """Return a better order for each axis that is free to move and that a chosen weight reads."""
+    # For each axis, the weights whose inputs include it, and the input channel where it starts.
+    axes, readers = graph.axes, dict[Axis, list[tuple[Candidate, int]]]()
     for candidate in chosen:
-        for axis in dependencies.axes_of(candidate.weight.tensor)[candidate.input_dim :][:1]:
-            runs = axes.runs(axis)
-            for leaf, start in runs:
-                if start % pattern.m or axes.size(leaf) % pattern.m:
-                    axes.pin([leaf])  # its groups reach into its neighbours
-                readers.setdefault(leaf, []).append((candidate, start))
-            if any(axes.size(leaf) % pattern.m for leaf, _ in runs):
-                axes.pin([axis])
-    free = sorted(axes.free() & set(readers))
-    orders = {}
-    for leaf in progress(free, "Permuting", "axis"):
-        parts = [_columns(each, start, axes.size(leaf), squares) for each, start in readers[leaf]]
-        columns = torch.cat(parts, dim=1)
-        del parts
-        work = max(_WORK_PER_ENTRY * columns.numel(), _LEAST_WORK / len(free))
-        if (order := search.best_order(columns, pattern.n, pattern.m, work)) is not None:
-            orders[leaf] = order
+        # The slice is empty if the graph does not use the weight.
+        for input_axis in graph.axes_of(candidate.weight.tensor)[candidate.input_dim :][:1]:
+            for axis, start in axes.runs(input_axis):  # A concatenation consists of several axes.
+                readers.setdefault(axis, []).append((candidate, start))
+                if axes.size(axis) % pattern.m:  # Its N:M groups would reach into its neighbours.
+                    axes.pin([axis, input_axis])
+                elif start % pattern.m:
+                    axes.pin([axis])
+    free, orders = sorted(axes.free() & set(readers)), {}
+    for axis in progress(free, "Permuting", "axis"):
+        size = axes.size(axis)
+        scores = torch.cat([_scores(c, start, size, squares) for c, start in readers[axis]], dim=1)
+        work = max(_WORK_PER_ENTRY * scores.numel(), _LEAST_WORK / len(free))
+        if (order := search.best_order(scores, pattern.n, pattern.m, work)) is not None:
+            orders[axis] = order
     return orders
 
 
-def _columns(candidate: Candidate, start: int, size: int, squares: Mapping[int, Tensor]) -> Tensor:
+def _scores(candidate: Candidate, start: int, size: int, squares: Mapping[int, Tensor]) -> Tensor:
+    """Return the weight's scores for `size` input channels from `start`, one row per channel."""
     weight, dim = candidate.weight.tensor, candidate.input_dim
-    part = weight.detach().narrow(dim, start, size).movedim(dim, 0).reshape(size, -1).float().cpu()
+    rows = weight.detach().narrow(dim, start, size).movedim(dim, 0).reshape(size, -1).float().cpu()
     if id(weight) not in squares or not squares[id(weight)].any():
-        return part.abs()
-    own = squares[id(weight)].float().cpu()
-    return scores_of(part.T, (own / own.mean())[start : start + size] + 1e-12).T
+        return rows.abs()
+    diagonal = squares[id(weight)].float().cpu()  # It is normalised, so that layers count equally.
+    return scores_of(rows.T, (diagonal / diagonal.mean())[start : start + size] + 1e-12).T
 
 
 def _outputs(model: nn.Module, batch: Batch) -> list[Tensor]:
-    return floats_of(recorded(model, *batch.fresh(model)).output)
+    """Run a recorded pass, which has no side effects and repeats its random numbers."""
+    _, _, output = recorded(model, *batch.fresh(model))
+    return floats_of(output)
 
 
-def _rounding(output: Tensor) -> float:
-    """float32 products may run in fewer bits, as a GPU's convolutions do by default."""
+def _epsilon(output: Tensor) -> float:
+    """Return the output's machine epsilon, or TF32's or bfloat16's if matmuls run in those."""
     backends: Any = torch.backends
-    kinds = (backends.mkldnn.matmul, backends.mkldnn.conv)
+    settings = (backends.mkldnn.matmul, backends.mkldnn.conv)
     if not output.is_cpu:
-        kinds = (backends.cuda.matmul, backends.cudnn.conv)
-    used = (_SHORTER.get(each.fp32_precision, output.dtype) for each in kinds)
-    return max(torch.finfo(each).eps for each in (output.dtype, *used))
+        settings = (backends.cuda.matmul, backends.cudnn.conv)
+    dtypes = (_SAME_PRECISION.get(setting.fp32_precision, output.dtype) for setting in settings)
+    return max(torch.finfo(dtype).eps for dtype in (output.dtype, *dtypes))
 
 
 def _require_same(model: nn.Module, before: list[Tensor], after: list[Tensor]) -> None:
+    """Raise if reordering has changed any output by more than rounding explains."""
     for old, new in zip(before, after, strict=True):
-        tolerance = min(max(_TOLERANCE * _rounding(old), _LEAST_TOLERANCE), 0.1)
-        old, new = (each.double().nan_to_num(0, 0, 0) for each in (old.cpu(), new.cpu()))
+        tolerance = min(max(_TOLERANCE_IN_EPS * _epsilon(old), _MIN_TOLERANCE), _MAX_TOLERANCE)
+        old, new = (output.cpu().double().nan_to_num(0, 0, 0) for output in (old, new))
         if (error := (new - old).norm() / old.norm().clamp(min=1e-30)) > tolerance:
             raise RuntimeError(
                 f"reordering changed an output of {type(model).__name__} by {error:.1%}, so it was "

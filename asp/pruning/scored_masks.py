@@ -1,4 +1,4 @@
-"""From scores to a candidate's mask, by asp's algorithms or by its registered `mask_fn`."""
+"""Turns scores into a weight's mask, with asp's algorithms or the user's registered `mask_fn`."""
 
 from __future__ import annotations
 
@@ -17,44 +17,43 @@ from asp.state.mask import Mask
 
 
 def mask_for(candidate: Candidate, kept: Tensor, pattern: Pattern) -> Mask:
-    kept = first_ranks_part(kept, candidate.weight.tensor)  # the ranks' seeds may differ
+    """Wrap a full boolean tensor as the candidate's `Mask`.
+
+    A sharded weight gets its shard of the first rank's tensor, as the ranks' seeds may differ.
+    """
+    kept = first_ranks_part(kept, candidate.weight.tensor)
     return Mask(kept, pattern, candidate.input_dim, candidate.weight.name)
 
 
 def by_scores(candidate: Candidate, pattern: Pattern, scorer: Scorer) -> Mask:
-    if candidate.mask_fn is not None and isinstance(pattern, NM):
-        kept = _by_mask_fn(candidate, pattern, scorer)
-    else:
-        kept = choose_mask(whole(candidate.weight.tensor), pattern, candidate.input_dim, scorer)
+    """Return the mask that keeps the candidate's highest scores under the pattern."""
+    weight, dim = whole(candidate.weight.tensor).detach(), candidate.input_dim
+    if candidate.mask_fn is None or not isinstance(pattern, NM):
+        return mask_for(candidate, choose_mask(weight, pattern, dim, scorer), pattern)
+    kept = torch.empty_like(weight, dtype=torch.bool)
+    # A stack of experts is passed to the user's function one matrix at a time.
+    for view, scores in zip(input_last(kept, dim), scorer(input_last(weight, dim)), strict=True):
+        write_matrix(view, call_mask_fn(candidate, pattern, to_matrix(scores, pattern.m)))
     return mask_for(candidate, kept, pattern)
 
 
-def _by_mask_fn(candidate: Candidate, pattern: NM, scorer: Scorer) -> Tensor:
-    weight, input_dim = whole(candidate.weight.tensor).detach(), candidate.input_dim
-    kept = torch.empty_like(weight, dtype=torch.bool)
-    all_scores = scorer(input_last(weight, input_dim))
-    for target, scores in zip(input_last(kept, input_dim), all_scores, strict=True):
-        write_matrix(target, by_mask_fn(candidate, pattern, to_matrix(scores, pattern.m)))
-    return kept
-
-
-def by_mask_fn(candidate: Candidate, pattern: NM, scores: Tensor) -> Tensor:
-    """The registered function's mask for one matrix, validated."""
+def call_mask_fn(candidate: Candidate, pattern: NM, scores: Tensor) -> Tensor:
+    """Call the candidate's `mask_fn` on one matrix of scores, and check the mask it returns."""
     assert candidate.mask_fn is not None
-    culprit = f"the mask_fn for {candidate.weight.name!r}"
+    subject = f"the mask_fn for {candidate.weight.name!r}"
     mask = candidate.mask_fn(scores, n=pattern.n, m=pattern.m)
     if isinstance(mask, np.ndarray):
         mask = as_tensor(mask)
     if not isinstance(mask, Tensor) or mask.shape != scores.shape or (mask != mask.bool()).any():
         got = f"{mask.dtype} {list(mask.shape)}" if isinstance(mask, Tensor) else repr(mask)
         raise ValueError(
-            f"{culprit} must return a boolean tensor, or zeros and ones, of shape "
+            f"{subject} must return a boolean tensor, or zeros and ones, of shape "
             f"{list(scores.shape)}, got {got}."
         )
     mask = mask.to(scores.device, torch.bool)
     if not holds(mask, pattern, input_dim=1):
         raise ValueError(
-            f"{culprit} returned a mask that is not {pattern} with {pattern.algo.name}. "
+            f"{subject} returned a mask that is not {pattern} with {pattern.algo.name}. "
             f"It may keep at most {pattern.n} of every {pattern.m}."
         )
     return mask

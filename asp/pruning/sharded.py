@@ -1,52 +1,38 @@
-"""Calibrated pruning of a model that `fully_shard` has spread over ranks."""
+"""Calibrated pruning of a model that `fully_shard` has spread over several ranks."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
 
-from torch import nn
-
-from asp.calibration.batches import Batch
 from asp.distributed import fsdp
 from asp.distributed.sharding import first_ranks_part, local, on_any_rank, whole
-from asp.graph.shallow_clone import unsharded
-from asp.layers.candidates import Candidate
-from asp.masks.pattern import Pattern
-from asp.pruning.calibrated import prune_calibrated
-from asp.pruning.method import Solver
+from asp.graph.shallow_clone import unsharded_clone
+from asp.pruning.calibrated import PruningTask, prune_calibrated
 from asp.pruning.scored_masks import mask_for
 from asp.state.mask import Mask
-from asp.state.transaction import Transaction, overwrite
-from asp.state.weights import Weight, weights_of
+from asp.state.transaction import overwrite
+from asp.state.weights import weights_of
 
 
-def prune_gathered(
-    model: nn.Module,
-    plan: Sequence[tuple[Candidate, Pattern]],
-    batches: Sequence[Batch],
-    method: Solver,
-    change: Transaction,
-) -> list[Mask]:
-    """Each rank prunes a whole copy, and all take their shards from the first one's. Collective."""
-    twin = unsharded(model, lambda shard: whole(shard).clone())
-    copies: dict[str, Weight] = {weight.name: weight for weight in weights_of(twin)}
-    twin_plan = [
-        (dataclasses.replace(candidate, weight=copies[candidate.weight.name]), pattern)
-        for candidate, pattern in plan
-    ]
-    masks = None
+def prune_sharded(task: PruningTask) -> list[Mask]:
+    """Do what `prune_calibrated` does, for a sharded model. Every rank must call this.
+
+    Each rank gathers and prunes a full copy. Then all take their shards from the first rank's copy.
+    """
+    clone = unsharded_clone(task.model, lambda shard: whole(shard).clone())
+    copies = {weight.name: weight for weight in weights_of(clone)}
+    plan = [(dataclasses.replace(c, weight=copies[c.weight.name]), p) for c, p in task.plan]
+    masks = []
     try:
-        masks = prune_calibrated(twin, twin_plan, batches, method, change, stacklevel=5)
-    finally:  # a rank that left alone would leave the others waiting
-        (has_failed,) = on_any_rank([masks is None], [fsdp.any_shard(model)])
+        masks = prune_calibrated(task._replace(model=clone, plan=plan), stacklevel=5)
+    finally:  # A rank that fails must still take part, or the others would wait forever.
+        (has_failed,) = on_any_rank([not masks], [fsdp.any_shard(task.model)])
     if has_failed:
         raise RuntimeError("calibration failed on another rank, so nothing was pruned.")
-    for (candidate, _), (solved, _) in zip(plan, twin_plan, strict=True):
-        weight, candidate.fallback = candidate.weight.tensor, solved.fallback
-        change.keep(local(weight.detach()))
-        overwrite(weight, first_ranks_part(solved.weight.tensor, weight))
-    return [
-        mask_for(candidate, mask.kept, mask.pattern)
-        for (candidate, _), mask in zip(plan, masks, strict=True)
-    ]
+    sharded_masks = []
+    for (candidate, _), (pruned, _), mask in zip(task.plan, plan, masks, strict=True):
+        weight, candidate.fallback = candidate.weight.tensor, pruned.fallback
+        task.transaction.keep(local(weight.detach()))
+        overwrite(weight, first_ranks_part(pruned.weight.tensor, weight))
+        sharded_masks.append(mask_for(candidate, mask.kept, mask.pattern))
+    return sharded_masks

@@ -1,1 +1,1 @@
-"""Measuring what pruning cost, and winning it back. Private."""
+"""Finds the layers that pruning hurts most, and recovers accuracy by distillation."""

@@ -1,55 +1,58 @@
-"""Compare the outputs of a model's repeated blocks with its teacher's.
+"""A distillation loss on the outputs of a model's repeated blocks, such as transformer layers.
 
-A classifier's few logits say too little to mend millions of weights from a few hundred samples.
+A classifier's few logits carry too little information to repair millions of weights from a few
+hundred samples. The hidden states between its blocks carry much more.
 """
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 from torch import Tensor, nn
 
 from asp.calibration.batches import Padding
-from asp.evaluation.divergence import error_term, floats_of, logits_of, mean_ratio
+from asp.calibration.outputs import floats_of, logits_of
+from asp.evaluation.divergence import relative_squared_error
 from asp.state import model_state
 from asp.state.weights import named_modules, plain_key
 
 
-class Blocks:
+class BlockOutputs(contextlib.ExitStack):
+    """A context that records the outputs of the model's pruned blocks, and of the teacher's."""
+
     def __init__(self, model: nn.Module, teacher: nn.Module) -> None:
-        theirs = dict(named_modules(teacher))
-        blocks = [(plain_key(name), block) for name, block in _blocks(model)]
-        self._pairs = [(block, theirs[name]) for name, block in blocks if name in theirs]
+        super().__init__()
+        teachers = dict(named_modules(teacher))
+        blocks = [(plain_key(name), block) for name, block in _pruned_blocks(model)]
+        self._pairs = [(block, teachers[name]) for name, block in blocks if name in teachers]
         self._outputs: dict[nn.Module, Tensor] = {}
+        for block in (block for pair in self._pairs for block in pair):
+            self.enter_context(block.register_forward_hook(self._record))
 
-    @contextlib.contextmanager
-    def watched(self) -> Iterator[None]:
-        with contextlib.ExitStack() as hooks:
-            for block in (each for pair in self._pairs for each in pair):
-                hooks.callback(block.register_forward_hook(self._note).remove)
-            yield
+    def loss(self, output: object, padding: Padding) -> Tensor | None:
+        """Return the blocks' mean relative squared error in the two models' latest passes.
 
-    def error(self, output: Any, padding: Padding) -> Tensor | None:
-        """Of the last passes. None if logits say more than a block does, as a vocabulary's."""
+        The result is None if there are no such blocks, or if the model's `output` has logits that
+        are at least as large as a block's output, as a language model's are.
+        """
         seen, self._outputs, logits = self._outputs, {}, logits_of(output)
         pairs = [(seen[a], seen[b]) for a, b in self._pairs if a in seen and b in seen]
-        pairs = [(ours, theirs) for ours, theirs in pairs if ours.shape == theirs.shape]
+        pairs = [(hidden, target) for hidden, target in pairs if hidden.shape == target.shape]
         if not pairs or (logits is not None and logits.numel() >= pairs[-1][0].numel()):
             return None
-        return mean_ratio([error_term(*pair, padding) for pair in pairs])
+        return relative_squared_error([a for a, _ in pairs], [b for _, b in pairs], padding)
 
-    def _note(self, block: nn.Module, inputs: Any, output: Any) -> None:
-        if floats := floats_of(output):
-            self._outputs[block] = floats[0]
+    def _record(self, block: nn.Module, inputs: object, output: object) -> None:
+        if tensors := floats_of(output):
+            self._outputs[block] = tensors[0]
 
 
-def _blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """The outermost pruned members of a list, that are more than a single layer."""
+def _pruned_blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Yield by name the outermost members of a module list that have children and masks."""
     for name, child in module.named_children():
-        is_listed = isinstance(module, (nn.ModuleList, nn.Sequential)) and any(child.children())
-        if is_listed and not isinstance(child, nn.ModuleList) and model_state.masked_weights(child):
+        is_block = isinstance(module, (nn.ModuleList, nn.Sequential)) and any(child.children())
+        if is_block and not isinstance(child, nn.ModuleList) and model_state.masked_weights(child):
             yield prefix + name, child
         else:
-            yield from _blocks(child, f"{prefix}{name}.")
+            yield from _pruned_blocks(child, f"{prefix}{name}.")

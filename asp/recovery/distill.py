@@ -1,4 +1,4 @@
-"""`distill`."""
+"""`distill`, which fine-tunes a pruned model to match the outputs of its dense teacher."""
 
 from __future__ import annotations
 
@@ -17,31 +17,34 @@ from asp.calibration.batches import (
     Calibration,
     Padding,
     evaluating,
-    memory_advice,
+    explain_out_of_memory,
     read_batches,
-    with_batch_context,
 )
 from asp.calibration.fast_matmuls import FastProducts
+from asp.calibration.outputs import logits_of
 from asp.distributed import fsdp
-from asp.evaluation.comparison import Totals, output_of
-from asp.evaluation.divergence import divergence, logits_of, output_error
-from asp.evaluation.holdout import FEWEST_TO_SPARE, set_aside, split, with_set_aside
-from asp.recovery.block_outputs import Blocks
+from asp.evaluation import holdout
+from asp.evaluation.comparison import Metrics, output_of
+from asp.evaluation.divergence import divergence, relative_squared_error
+from asp.recovery.block_outputs import BlockOutputs
 from asp.state import model_state, replicas
 from asp.state.packed import refuse_packed
 from asp.state.transaction import Transaction, overwrite
 from asp.state.weights import Weight, holding, unwrap, weights_of
 
-_EPOCHS, _FEWEST_STEPS = 2, 128
-_FEWEST_PIECES = 60  # of the data: for the same work, more and smaller steps learn more
-_RELATIVE_RATE = 1.5e-3  # of a tensor's root mean square
-_OUTPUT_SHARE = 0.1  # beside the blocks: a confident classifier's KL is all noise and spikes
-_WARM_UP = 0.05
-_FLOAT16_SCALE = 256.0
-# Of the way from the start to the trained weights. With little data, the last of it only learns
-# that data by heart.
-_SHARES = (1.0, 0.7, 0.5, 0.3, 0.1, 0.0)
-_ADVICE = "Use smaller batches or shorter sequences. Each trained weight also takes 16 bytes."
+LossFn = Callable[[Any, Any], Tensor]
+_EPOCHS, _MIN_STEPS = 2, 128
+_MIN_BATCHES = 60  # Fewer are split up: for the same work, more and smaller steps learn more.
+_RELATIVE_LR = 1.5e-3  # The default learning rate, as a fraction of a tensor's root mean square.
+# The weight of a classifier's squared logit error beside its blocks' loss. Its KL divergence is not
+# used, because that is noisy and spiky when the classifier is confident.
+_LOGIT_WEIGHT = 0.1
+_WARMUP_FRACTION = 0.05
+_FLOAT16_LOSS_SCALE = 256.0
+# After training, the weights are interpolated this far from their starting values to the trained
+# ones, and the best result is kept. With little data, the last part of the way only overfits.
+_FRACTIONS = (1.0, 0.7, 0.5, 0.3, 0.1, 0.0)
+_ADVICE = "Use smaller batches or shorter sequences. Training takes 16 bytes per weight."
 
 
 def distill(
@@ -51,253 +54,229 @@ def distill(
     *,
     steps: int | None = None,
     lr: float | None = None,
-    loss_fn: Callable[[Any, Any], Tensor] | None = None,
+    loss_fn: LossFn | None = None,
     seed: int = 0,
 ) -> list[float]:
-    """Fine-tune a pruned model towards its dense teacher's outputs, under its masks.
+    """Fine-tune a pruned model to match its dense teacher's outputs, keeping its masks.
 
-    It trains float32 copies of the masked weights, biases and norms with Adam, in eval mode, and
-    writes them back at the end. So a call that raises or is interrupted leaves the model as it
-    was, or else wholly distilled. The model goes as far towards the copies as is best on a few
-    batches that it held out. If every step is for the worse, it stays as it was, with a warning.
+    It trains float32 copies of the masked weights, biases and norms with Adam, in eval mode. Then
+    it interpolates between the starting and the trained weights, and keeps the point that does best
+    on a few held-out batches. If every point is worse than the start, the model is left unchanged,
+    with a warning. A call that raises or is interrupted leaves the model either unchanged or fully
+    distilled.
 
     Args:
         model: The pruned model.
-        teacher: A copy of it from before pruning.
-        calibration: Batches of inputs, as for `prune_model`. They need no labels, and what a
-            generator gives past 256 MB waits on disk. With `steps`, it may be endless.
-        steps: By default two passes over the data, and at least 128 steps.
-        lr: The peak learning rate. By default each tensor's is relative to its own size.
-        loss_fn: `loss_fn(output, teacher_output)`. By default the KL divergence of a language
-            model's `logits`, and the relative squared error of any other's blocks and
-            outputs.
-        seed: For the order of the batches.
+        teacher: A copy of the model from before pruning.
+        calibration: Batches of inputs, as for `prune_model`, without labels. A generator's batches
+            beyond 256 MB are stored in a temporary file. With `steps`, it may be endless.
+        steps: The number of optimizer steps. The default is two epochs, and at least 128 steps.
+        lr: The peak learning rate. By default, each tensor's is proportional to its magnitude.
+        loss_fn: Called as `loss_fn(output, teacher_output)`. The default is the KL divergence of a
+            language model's `logits`. For other models, it is the relative squared error of their
+            blocks' outputs and their final outputs.
+        seed: Seeds the order of the batches.
 
     Returns:
-        Each step's loss.
+        The loss of each step.
     """
     wrapped, model, teacher = model, unwrap(model), unwrap(teacher)
-    _check(model, teacher, steps, lr)
-    batches = read_batches(model, calibration, most=steps and with_set_aside(steps))
-    batches = held_out = split(model, batches, FEWEST_TO_SPARE)
-    if is_checked := len(batches) > 1:
-        batches, held_out = set_aside(batches)
-    batches = split(model, batches, _FEWEST_PIECES)
-    steps = steps or max(_EPOCHS * len(batches), _FEWEST_STEPS)
-    with Transaction(teacher), Transaction(model):
-        student, losses, share = _train(model, teacher, batches, held_out, steps, lr, loss_fn, seed)
-        if share:
-            if not is_checked:
-                warnings.warn(
-                    "with one batch, distilling holds none out, and may have made the model worse "
-                    "on other inputs. Give it two or more.",
-                    stacklevel=2,
-                )
-            student.write_back(share)
+    _check_arguments(model, teacher, steps, lr)
+    batches = read_batches(model, calibration, limit=steps and holdout.batches_needed(steps))
+    batches = held_out = holdout.split_batches(model, batches, holdout.MIN_BATCHES_TO_SPARE)
+    if has_held_out := len(batches) > 1:
+        batches, held_out = holdout.hold_out(batches)
+    batches = holdout.split_batches(model, batches, _MIN_BATCHES)
+    steps = steps or max(_EPOCHS * len(batches), _MIN_STEPS)
+    with Transaction(teacher), Transaction(model), evaluating(model, teacher):
+        with torch.inference_mode(False), torch.enable_grad(), explain_out_of_memory(_ADVICE):
+            student = _Student(model, lr, steps)
+            losses = _train(student, teacher, batches, loss_fn, seed)
+            fraction = _best_fraction(*_evaluate(student, teacher, held_out, loss_fn))
+        if fraction and not has_held_out:
+            warnings.warn(
+                "with only one batch, distill holds none out, so the model may have become worse "
+                "on other inputs. Pass two or more batches.",
+                stacklevel=2,
+            )
+        if fraction:
+            student.write_back(fraction)
     for wrapper in replicas.wrappers_in(wrapped):
         replicas.share(wrapper)
     return losses
 
 
 def _train(
-    model: nn.Module,
-    teacher: nn.Module,
-    batches: Sequence[Batch],
-    held_out: Sequence[Batch],
-    steps: int,
-    lr: float | None,
-    loss_fn: Callable[[Any, Any], Tensor] | None,
-    seed: int,
-) -> tuple[_Student, list[float], float]:
-    """The trained copies, each step's loss, and the best share of the way towards the copies."""
-    blocks = Blocks(model, teacher)
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        evaluating(model, teacher),
-        blocks.watched(),
-        memory_advice(_ADVICE),
-    ):
-        student = _Student(model, lr, steps)
-        losses: list[float] = []
-        order = torch.Generator().manual_seed(seed)
-        epochs = (
-            torch.randperm(len(batches), generator=order, device="cpu")
-            for _ in range(math.ceil(steps / len(batches)))
-        )
-        for number in progress(torch.cat(list(epochs))[:steps].tolist(), "Distilling", "step"):
-            batch = batches[number]
-            target = output_of(teacher, batch)
-            args, kwargs = batch.fresh(model)
-            padding = Padding(model, args, kwargs)
+    student: _Student, teacher: nn.Module, data: Sequence[Batch], loss_fn: LossFn | None, seed: int
+) -> list[float]:
+    """Train the student's copies of the weights, and return each step's loss."""
+    model, losses, generator = student.model, list[float](), torch.Generator().manual_seed(seed)
+    order: list[int] = []
+    while len(order) < student.steps:
+        order += torch.randperm(len(data), generator=generator, device="cpu").tolist()
+    with BlockOutputs(model, teacher) as blocks:
+        for step, index in enumerate(progress(order[: student.steps], "Distilling", "step")):
+            batch = data[index]
+            target, padding = output_of(teacher, batch), Padding(model, batch)
             values = student.values()
-            with holding(values), with_batch_context(batch, model), FastProducts():
-                output = model(*args, **kwargs)
+            with holding(values), FastProducts():
+                output = batch.run(model)
             if loss_fn is not None:
                 loss = loss_fn(output, target)
-            elif (inner := blocks.error(output, padding)) is None:
+            elif (block_loss := blocks.loss(output, padding)) is None:
                 loss = divergence(output, target, padding)
             else:
-                share = 1 if logits_of(output) is None else _OUTPUT_SHARE
-                loss = inner + share * output_error(output, target, padding)
-                if lr is None and not losses:  # little is left to mend after calibrated pruning
-                    student.scale_rate(min(max(2 * math.sqrt(inner.item()), 0.25), 1))
+                scale = 1 if logits_of(output) is None else _LOGIT_WEIGHT
+                loss = block_loss + scale * relative_squared_error(output, target, padding)
+                if step == 0:
+                    student.adapt_default_lr(block_loss.item())
             del output, target
             losses.append(loss.item())
             if not math.isfinite(losses[-1]):
                 raise ValueError(
-                    f"the loss is {losses[-1]} at step {len(losses) - 1}, on calibration batch "
-                    f"{batch.number}, so the model is left as it was. Check the data, or lower lr."
+                    f"the loss is {losses[-1]} at step {step}, on calibration batch "
+                    f"{batch.number}. The model is left as it was. Check the data, or lower lr."
                 )
-            with holding(values):  # activation checkpointing runs the layers again
-                student.learn(loss)
+            with holding(values):  # Activation checkpointing reruns the layers in `backward`.
+                student.step(loss)
             del values
-        losses_by_share, perplexities = _held_out(model, teacher, student, held_out, loss_fn)
-    before, after = losses_by_share.pop(0.0), losses_by_share[1.0]
-    if no_worse := [share for share, loss in losses_by_share.items() if loss <= before]:
-        return student, losses, min(no_worse, key=(perplexities or losses_by_share).__getitem__)
-    warnings.warn(
-        f"distilling raised the held-out loss from {before:.4g} to {after:.4g}, so the model is "
-        "left as it was. Lower lr, or give it more data, with batches that pruning has not seen.",
-        stacklevel=3,
-    )
-    return student, losses, 0.0
+    return losses
 
 
 @torch.no_grad()
-def _held_out(
-    model: nn.Module,
-    teacher: nn.Module,
-    student: _Student,
-    batches: Sequence[Batch],
-    loss_fn: Callable[[Any, Any], Tensor] | None,
+def _evaluate(
+    student: _Student, teacher: nn.Module, held_out: Sequence[Batch], loss_fn: LossFn | None
 ) -> tuple[dict[float, float], dict[float, float]]:
-    """By share of the way: `compare`'s divergence and any perplexity, or the user's own loss."""
-    totals, losses = {each: Totals(model) for each in _SHARES}, dict.fromkeys(_SHARES, 0.0)
-    for batch in batches:
+    """Return the held-out loss at each of `_FRACTIONS`, and a language model's perplexity at each.
+
+    The loss is the user's `loss_fn`, or else the divergence that `compare` reports.
+    """
+    metrics = {fraction: Metrics(student.model) for fraction in _FRACTIONS}
+    losses = dict.fromkeys(_FRACTIONS, 0.0)
+    for batch in held_out:
         target = output_of(teacher, batch)
-        for share in _SHARES:
-            with holding(student.values(share) if share else []):
-                output = output_of(model, batch)
+        for fraction in _FRACTIONS:
+            with holding(student.values(fraction) if fraction else []):
+                output = output_of(student.model, batch)
             if loss_fn is None:
-                totals[share].add(batch, output, target)
+                metrics[fraction].add(batch, output, target)
             else:
-                losses[share] += float(loss_fn(output, target)) / len(batches)
+                losses[fraction] += float(loss_fn(output, target)) / len(held_out)
     if loss_fn is not None:
         return losses, {}
-    found = {share: each.comparison() for share, each in totals.items()}
-    return (
-        {share: each.divergence for share, each in found.items()},
-        {share: each.perplexity for share, each in found.items() if each.perplexity},
+    results = {fraction: metrics[fraction].comparison() for fraction in _FRACTIONS}
+    perplexities = {f: result.perplexity for f, result in results.items() if result.perplexity}
+    return {fraction: result.divergence for fraction, result in results.items()}, perplexities
+
+
+def _best_fraction(losses: dict[float, float], perplexities: dict[float, float]) -> float:
+    """Among the fractions that do not raise the loss, return that of lowest perplexity or loss."""
+    if no_worse := [fraction for fraction in losses if fraction and losses[fraction] <= losses[0]]:
+        return min(no_worse, key=(perplexities or losses).__getitem__)
+    warnings.warn(
+        f"distilling raised the held-out loss from {losses[0]:.4g} to {losses[1]:.4g}, so the "
+        "model is left as it was. Lower lr, or pass more batches that pruning has not seen.",
+        stacklevel=3,
     )
+    return 0.0
 
 
 class _Student:
+    """Float32 copies of a model's trainable weights, and their optimizer.
+
+    The model's own weights do not change until `write_back`.
+    """
+
     def __init__(self, model: nn.Module, lr: float | None, steps: int) -> None:
-        self._model, self._weights = model, weights_of(model)
-        self._parameters = {weight.name: weight.tensor for weight in self._weights}
+        self.model, self.steps, self._lr, self._weights = model, steps, lr, weights_of(model)
         self._masks = {weight.name: mask for weight, mask in model_state.masked_weights(model)}
+        self._parameters = {weight.name: weight.tensor for weight in self._weights}
         for name, mask in self._masks.items():
             if not mask.follow(self._parameters[name]):
-                raise ValueError(
-                    f"{name!r} has lost its pattern. Call asp.apply_masks(model) first."
-                )
-        # Embeddings and heads are not what pruning harmed, and would only learn the data by heart.
+                raise ValueError(f"{name!r} has lost its pattern. Call asp.apply_masks(model).")
+        # If the user froze all the masked weights, as for inference, `requires_grad` is ignored.
         is_frozen = not any(self._parameters[name].requires_grad for name in self._masks)
-        self._trained = {
-            name: each.detach()
-            .to(torch.promote_types(each.dtype, torch.float32), copy=True)
-            .requires_grad_()
-            for name, each in self._parameters.items()
-            if (name in self._masks or (each.dim() == 1 and each.is_floating_point()))
-            and (each.requires_grad or is_frozen)
-        }
-        sizes = {
-            name: each.detach().square().mean().sqrt().item()
-            for name, each in self._trained.items()
-        }
-        usual = torch.tensor([sizes[name] for name in sizes if name in self._masks]).median().item()
+        self._trained: dict[str, Tensor] = {}
+        for name, parameter in self._parameters.items():
+            # Embeddings and heads are left out: pruning did not change them, and they overfit.
+            is_bias_or_norm = parameter.dim() == 1 and parameter.is_floating_point()
+            if (name in self._masks or is_bias_or_norm) and (parameter.requires_grad or is_frozen):
+                dtype = torch.promote_types(parameter.dtype, torch.float32)
+                self._trained[name] = parameter.detach().to(dtype, copy=True).requires_grad_()
+        masked = {name: t.detach() for name, t in self._trained.items() if name in self._masks}
+        rms = {name: tensor.square().mean().sqrt().item() for name, tensor in masked.items()}
+        median_rms = torch.tensor(list(rms.values())).median().item()  # For biases and norms.
         groups = [
-            {
-                "params": [each],
-                "lr": lr or _RELATIVE_RATE * (sizes[name] if name in self._masks else usual),
-            }
-            for name, each in self._trained.items()
+            {"params": [tensor], "lr": lr or _RELATIVE_LR * rms.get(name, median_rms)}
+            for name, tensor in self._trained.items()
         ]
-        is_fusable = all(each.device.type in ("cpu", "cuda") for each in self._trained.values())
-        self._optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=is_fusable)
-        rise = math.ceil(_WARM_UP * steps)
+        can_fuse = all(tensor.device.type in ("cpu", "cuda") for tensor in self._trained.values())
+        self._optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=can_fuse)
+        warmup = math.ceil(_WARMUP_FRACTION * steps)  # Then the rate decays linearly to zero.
         self._scheduler = torch.optim.lr_scheduler.LambdaLR(
-            self._optimizer, lambda t: min((t + 1) / rise, (steps - t) / max(1, steps - rise))
+            self._optimizer, lambda t: min((t + 1) / warmup, (steps - t) / max(1, steps - warmup))
         )
-        has_float16 = any(each.dtype is torch.float16 for each in self._parameters.values())
-        self._scale = _FLOAT16_SCALE if has_float16 else 1.0
+        has_float16 = any(tensor.dtype is torch.float16 for tensor in self._parameters.values())
+        self._loss_scale = _FLOAT16_LOSS_SCALE if has_float16 else 1.0
 
-    def values(self, share: float = 1.0) -> list[tuple[Weight, Tensor]]:
-        return [
-            (each, self._value(each.name, share).to(each.tensor.dtype)) for each in self._weights
-        ]
+    def values(self, fraction: float = 1.0) -> list[tuple[Weight, Tensor]]:
+        """Return each weight with values `fraction` of the way from its own to the trained ones."""
+        return [(w, self._interpolate(w.name, fraction).to(w.tensor.dtype)) for w in self._weights]
 
-    def _value(self, name: str, share: float) -> Tensor:
+    def _interpolate(self, name: str, fraction: float) -> Tensor:
         start = self._parameters[name].detach()
         if (trained := self._trained.get(name)) is None:
             return start
-        return trained if share == 1 else start.to(trained.dtype).lerp(trained, share)
+        return trained if fraction == 1 else start.to(trained.dtype).lerp(trained, fraction)
 
-    def scale_rate(self, factor: float) -> None:
+    def adapt_default_lr(self, block_loss: float) -> None:
+        """Lower the rate up to four times if little is left to repair, as after calibration."""
+        factor = 1 if self._lr else min(max(2 * math.sqrt(block_loss), 0.25), 1)
         self._scheduler.base_lrs = [factor * rate for rate in self._scheduler.base_lrs]
         for group in self._optimizer.param_groups:
             group["lr"] *= factor
 
-    def learn(self, loss: Tensor) -> None:
-        (loss * self._scale).backward(inputs=list(self._trained.values()))
-        for name, mask in self._masks.items():  # Adam then leaves the pruned entries at zero
-            if name in self._trained and (gradient := self._trained[name].grad) is not None:
-                mask.zero_pruned(gradient)
-        norm = nn.utils.get_total_norm(
-            [e.grad for e in self._trained.values() if e.grad is not None]
-        )
-        if norm.isfinite():
+    def step(self, loss: Tensor) -> None:
+        """Take one optimizer step. If float16 gradients overflow, lower the loss scale instead."""
+        # Adam is invariant to the scale of its gradients, so they need no unscaling.
+        (loss * self._loss_scale).backward(inputs=list(self._trained.values()))
+        gradients = {name: t.grad for name, t in self._trained.items() if t.grad is not None}
+        for name in gradients.keys() & self._masks.keys():
+            self._masks[name].zero_pruned(gradients[name])  # Adam then keeps these entries at zero.
+        if nn.utils.get_total_norm(gradients.values()).isfinite():
             self._optimizer.step()
             self._scheduler.step()
-        elif self._scale > 1:
-            self._scale /= 4
+        elif self._loss_scale > 1:
+            self._loss_scale /= 4
         else:
-            name = next(
-                name
-                for name, each in self._trained.items()
-                if each.grad is not None and not each.grad.norm().isfinite()
-            )
-            raise ValueError(
-                f"the gradient of {name!r} is not finite, so the model is left as it was."
-            )
+            name = max(gradients, key=lambda key: gradients[key].norm().nan_to_num(math.inf).item())
+            raise ValueError(f"{name!r} has a NaN or inf gradient. The model is left as it was.")
         self._optimizer.zero_grad()
 
-    def write_back(self, share: float) -> None:
+    def write_back(self, fraction: float) -> None:
+        """Move the model's own weights `fraction` of the way to the trained ones."""
         with torch.no_grad():
             for name, trained in self._trained.items():
-                trained.copy_(self._value(name, share))
-        with Transaction(self._model) as change:
-            change.finish(self._overwrite_weights)
+                trained.copy_(self._interpolate(name, fraction))
+        with Transaction(self.model) as transaction:
+            transaction.finish(self._overwrite_weights)
 
     def _overwrite_weights(self) -> None:
-        """It may run again after an interrupt, so it does not read the model's weights."""
+        # This runs again if it is interrupted, so it must not read the model's weights.
         for name, trained in self._trained.items():
             overwrite(self._parameters[name], trained)
             if name in self._masks:
                 self._masks[name].zero_pruned(self._parameters[name])
 
 
-def _check(model: nn.Module, teacher: nn.Module, steps: int | None, lr: float | None) -> None:
+def _check_arguments(model: nn.Module, teacher: nn.Module, steps: object, lr: object) -> None:
     refuse_packed(model, "distilled")
     fsdp.refuse_sharded(model, "distilled")
     if not model_state.masked_weights(model):
         raise ValueError("the model has no masks. Prune it with asp.prune_model first.")
     if teacher is model:
-        raise ValueError(
-            "the teacher is the model itself. Keep a copy.deepcopy from before pruning."
-        )
+        raise ValueError("the teacher is the model itself. Pass a deepcopy from before pruning.")
     if steps is not None and (not isinstance(steps, numbers.Integral) or steps < 1):
-        raise ValueError(f"steps must be a whole number from 1, got {steps!r}.")
-    if lr is not None and not (isinstance(lr, numbers.Real) and 0 < lr < math.inf):
-        raise ValueError(f"lr must be a number above 0, got {lr!r}.")
+        raise ValueError(f"steps must be a positive integer, got {steps!r}.")
+    if lr is not None and not (isinstance(lr, numbers.Real) and 0 < float(lr) < math.inf):
+        raise ValueError(f"lr must be a positive number, got {lr!r}.")

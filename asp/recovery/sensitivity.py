@@ -1,16 +1,14 @@
-"""`sensitivity`."""
+"""`sensitivity`, which ranks a model's weights by the loss increase from pruning each one."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from asp._progress import progress
-from asp.calibration import fisher
 from asp.calibration.batches import (
     Batch,
     Calibration,
@@ -19,7 +17,8 @@ from asp.calibration.batches import (
     is_batch_first,
     read_batches,
 )
-from asp.calibration.interception import Multiply, WeightIndex
+from asp.calibration.fisher import GradientHook, backpropagate
+from asp.calibration.interception import RunMatmul, WeightLookup
 from asp.calibration.matmul_calls import Use
 from asp.distributed import fsdp
 from asp.evaluation.comparison import output_of
@@ -33,17 +32,19 @@ from asp.state import offloaded
 from asp.state.transaction import Transaction
 from asp.state.weights import holding, unwrap
 
-_MOST_MEASURED = 4  # layers
-_DRAWS, _MOST_DIRECTIONS = 512, 16  # samples times directions, for noise of about a tenth
+_MAX_MEASURED_WEIGHTS = 4  # Measuring takes a forward pass per weight, so more are estimated.
+# An estimate averages over samples × backward passes. This many give a noise of about 10%.
+_WANTED_DRAWS, _MAX_PASSES_PER_BATCH = 512, 16
 
 
 def sensitivity(
     model: nn.Module, calibration: Calibration, n: int = 2, m: int = 4
 ) -> dict[str, float]:
-    """The harm of pruning each weight alone to n:m by magnitude, worst first. Changes nothing.
+    """Return the loss increase from pruning each weight alone to n:m by magnitude, worst first.
 
-    The harm is the KL divergence of `logits`, or the relative squared error of other outputs. With
-    more than four weights it is an estimate, to second order, from a few backward passes a batch.
+    The loss is the divergence from the unpruned model: the KL divergence of `logits`, or the
+    relative squared error of other outputs. With more than four weights, it is a second-order
+    estimate from a few backward passes per batch. The model is not changed.
 
     >>> list(sensitivity(nn.Linear(8, 4), [torch.randn(16, 8)]))
     ['weight']
@@ -51,86 +52,83 @@ def sensitivity(
     model, pattern = unwrap(model), parse_nm(n, m, MASK_1D)
     fsdp.refuse_sharded(model, "probed for sensitivity")
     batches = read_batches(model, calibration)
-    with Transaction(model) as change:
-        offloaded.map_weights(model, change.on_failure)
-        harms = _harms(model, batches, pattern)
-        change.undo()
-    for name, harm in harms.items():
-        if not math.isfinite(harm):
+    with Transaction(model) as transaction:
+        offloaded.map_weights(model, transaction.on_failure)
+        candidates, increases = select(model, pattern, None, None), {}
+        if not (chosen := [candidate for candidate in candidates if candidate.skipped is None]):
+            raise ValueError(nothing_to_prune(model, candidates))
+        if len(chosen) > _MAX_MEASURED_WEIGHTS:
+            increases = _estimate(model, batches, chosen, pattern)
+        # A weight with no estimate, such as one in an einsum, is measured on part of the data.
+        if rest := [candidate for candidate in chosen if candidate.weight.name not in increases]:
+            count = math.ceil(len(batches) * min(1, _MAX_MEASURED_WEIGHTS / len(rest)))
+            increases |= _measure(model, [batches[i] for i in range(count)], rest, pattern)
+        transaction.undo()  # Weights that were offloaded go back to being offloaded.
+    for name, increase in increases.items():
+        if not math.isfinite(increase):
             raise ValueError(
                 f"with {name!r} pruned, the outputs for the calibration batches hold NaN or inf. "
                 "Check the batches, and the model's dtype."
             )
-    return dict(sorted(harms.items(), key=lambda each: -each[1]))
+    return dict(sorted(increases.items(), key=lambda item: -item[1]))
 
 
-def _harms(model: nn.Module, batches: Sequence[Batch], pattern: NM) -> dict[str, float]:
-    candidates = select(model, pattern, None, None)
-    chosen = [each for each in candidates if each.skipped is None]
-    if not chosen:
-        raise ValueError(nothing_to_prune(model, candidates))
-    harms = _estimated(model, batches, chosen, pattern) if len(chosen) > _MOST_MEASURED else {}
-    # What has no estimate, such as a weight in an einsum, gets a share of the data.
-    if left := [each for each in chosen if each.weight.name not in harms]:
-        count = math.ceil(len(batches) * min(1, _MOST_MEASURED / len(left)))
-        harms |= _measured(model, [batches[at] for at in range(count)], left, pattern)
-    return harms
+def _pruned_copy(candidate: Candidate, kept: Tensor) -> Tensor:
+    return candidate.weight.tensor.detach().clone().masked_fill_(~kept, 0)
 
 
-def _pruned(candidate: Candidate, kept: Tensor) -> Tensor:
-    weight = candidate.weight.tensor.detach()
-    return weight.clone().masked_fill_(~kept, 0)
-
-
-def _measured(
+def _measure(
     model: nn.Module, batches: Sequence[Batch], chosen: Sequence[Candidate], pattern: NM
 ) -> dict[str, float]:
-    harms = {each.weight.name: 0.0 for each in chosen}
+    """Return each weight's exact loss increase, by running the model with only that one pruned."""
+    increases = {candidate.weight.name: 0.0 for candidate in chosen}
     with evaluating(model):
         for batch in progress(batches, "Probing", "batch"):
-            target, padding = output_of(model, batch), Padding(model, batch.args, batch.kwargs)
+            target, padding = output_of(model, batch), Padding(model, batch)
             for candidate in chosen:
-                values = _pruned(candidate, magnitude(candidate, pattern, seed=0).kept)
-                with holding([(candidate.weight, values)]):
-                    harm = divergence(output_of(model, batch), target, padding).item()
-                harms[candidate.weight.name] += harm / len(batches)
-    return harms
+                pruned = _pruned_copy(candidate, magnitude(candidate, pattern, seed=0).kept)
+                with holding([(candidate.weight, pruned)]):
+                    loss = divergence(output_of(model, batch), target, padding).item()
+                increases[candidate.weight.name] += loss / len(batches)
+    return increases
 
 
-def _estimated(
+def _estimate(
     model: nn.Module, batches: Sequence[Batch], chosen: Sequence[Candidate], pattern: NM
 ) -> dict[str, float]:
-    """The square of each sample's gradient times the change in a layer's outputs."""
-    masks = [magnitude(each, pattern, seed=0).kept for each in chosen]
-    index = WeightIndex([each.weight.tensor for each in chosen])
-    harms: dict[int, float] = {}
-    slopes: dict[int, Any] = {}  # by sample, summed over the weight's uses
+    """Estimate each weight's loss increase as (g · d)², summed over the samples.
 
-    def visit(number: int, use: Use, y: Tensor, multiply: Multiply) -> Callable[[Tensor], None]:
-        def values_of(at: int) -> Tensor | None:
-            return _pruned(chosen[at], masks[at]) if at == number else None
+    d is the change that pruning makes to a sample's outputs of the layer, and g is the random
+    gradient there from `backpropagate`. Weights that got no gradient are left out.
+    """
+    masks = [magnitude(candidate, pattern, seed=0).kept for candidate in chosen]
+    lookup = WeightLookup([candidate.weight.tensor for candidate in chosen])
+    increases: dict[int, float] = {}
+    dots: dict[int, Tensor] = {}  # Each sample's g · d in this pass, summed over the weight's uses.
+
+    def make_hook(index: int, use: Use, output: Tensor, run: RunMatmul) -> GradientHook:
+        def pruned(other: int) -> Tensor | None:
+            return _pruned_copy(chosen[index], masks[index]) if other == index else None
 
         with torch.no_grad():
-            change = tensors_in(multiply(lambda each: index.replaced(each, values_of)))[0] - y
+            change = tensors_in(run(lambda operand: lookup.substitute(operand, pruned)))[0] - output
 
-        def add(gradient: Tensor) -> None:
-            products = (gradient.float() * change).flatten()
-            parts = products.tensor_split(samples)
-            slopes[number] = torch.stack([each.sum() for each in parts]) + slopes.get(number, 0)
+        def add_dots(gradient: Tensor) -> None:
+            by_sample = (gradient.float() * change).flatten().tensor_split(samples)
+            dots[index] = torch.stack([terms.sum() for terms in by_sample]) + dots.get(index, 0)
 
-        return add
+        return add_dots
 
     def add_squares() -> None:
-        while slopes:
-            number, own = slopes.popitem()
-            share = float(own.square().sum()) / directions / len(batches)
-            harms[number] = harms.get(number, 0) + share
+        for index in list(dots):
+            squares = float(dots.pop(index).square().sum())
+            increases[index] = increases.get(index, 0) + squares / passes / len(batches)
 
-    draws = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(0)
     for batch in progress(batches, "Probing", "batch"):
-        inputs = [each for each in tensors_in((batch.args, batch.kwargs)) if each.dim() > 1]
+        inputs = [tensor for tensor in tensors_in(batch) if tensor.dim() > 1]
         samples = max(1, len(inputs[0])) if inputs and is_batch_first(model) else 1
-        directions = min(math.ceil(_DRAWS / samples / len(batches)), _MOST_DIRECTIONS)
-        if not fisher.backward(model, batch, index, visit, draws, directions, add_squares):
+        passes = min(math.ceil(_WANTED_DRAWS / samples / len(batches)), _MAX_PASSES_PER_BATCH)
+        if not backpropagate(model, batch, lookup, make_hook, generator, passes, add_squares):
             return {}
-    return {chosen[number].weight.name: harm for number, harm in sorted(harms.items())}
+    return {chosen[index].weight.name: increase for index, increase in sorted(increases.items())}

@@ -71,7 +71,7 @@ def test_skipping_finished_calls_changes_nothing(name, method, monkeypatch):
     data, model, expected = [*batches(), *batches(1, 9)], Wired(WIRINGS[name]), Wired(WIRINGS[name])
     state = torch.get_rng_state()
     asp.prune_model(model, method=method, calibration=data)
-    monkeypatch.setattr(activation_cache, "_units", lambda model: ())
+    monkeypatch.setattr(activation_cache, "_blocks", lambda model: ())
     asp.prune_model(expected, method=method, calibration=data)
     assert_same_state(model, snapshot(expected))
     assert torch.equal(torch.get_rng_state(), state)
@@ -92,13 +92,13 @@ def test_no_layer_runs_more_often_in_a_deeper_model(name):
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "vit"])
 def test_a_transformer_keeps_skipping_and_holds_few_activations(name, monkeypatch):
-    held, keep = [], activation_cache.ActivationCache._keep
+    held, keep = [], activation_cache.ActivationCache._store
 
     def counting(self, outputs, *more):
         keep(self, outputs, *more)
         held.append(sum(len(each.live) for each in outputs.values()))
 
-    monkeypatch.setattr(activation_cache.ActivationCache, "_keep", counting)
+    monkeypatch.setattr(activation_cache.ActivationCache, "_store", counting)
     monkeypatch.setattr(
         activation_cache.ActivationCache,
         "turn_off",
@@ -156,19 +156,19 @@ def test_too_few_tokens_warn_with_the_number_needed():
 
 
 def test_running_out_of_memory_says_what_to_lower(monkeypatch):
-    model, write = Block(), calibrated._write
+    model, write = Block(), calibrated._write_part
     before = snapshot(model)
-    monkeypatch.setattr(calibrated, "_write", lambda *a: (write(*a), torch.empty(1 << 60)))
+    monkeypatch.setattr(calibrated, "_write_part", lambda *a: (write(*a), torch.empty(1 << 60)))
     with pytest.raises(torch.OutOfMemoryError, match=r"as it was.*smaller or fewer batches"):
         asp.prune_model(model, calibration=batches())
     assert_same_state(model, before)
 
 
 def test_a_generators_later_batches_wait_on_disk(monkeypatch):
-    monkeypatch.setattr(spool, "_MOST_BYTES", 3000)
+    monkeypatch.setattr(spool, "_MAX_BYTES_IN_MEMORY", 3000)
     model, data = Block(), torch.randn(9, 24, 16)
     read = read_batches(model, iter(data))
-    assert len(read._held) == 1 and read._file.tell() < 2 * data.nbytes
+    assert len(read._in_memory) == 1 and read._file.tell() < 2 * data.nbytes
     assert torch.equal(torch.stack([each.args[0] for each in read]), data)
     expected = pruned(copy.deepcopy(model), calibration=list(data))
     assert_same_state(pruned(model, calibration=iter(data)), snapshot(expected))

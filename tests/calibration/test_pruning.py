@@ -8,7 +8,7 @@ from tiny_models import BUILDERS, inputs_for, logits, tiny
 from torch import nn
 
 import asp
-from asp.calibration.batches import Padding
+from asp.calibration.batches import Batch, Padding
 from asp.calibration.matmul_calls import uses_of
 from asp.masks.matrix import to_matrix
 from asp.pruning import calibrated
@@ -70,7 +70,7 @@ def test_a_convolutions_patches_give_its_output(rank, options):
         (x, weight),
         options,
         lambda each: each is weight,
-        Padding(nn.ReLU(), (), {}),
+        Padding(nn.ReLU(), Batch(0, (), {})),
     )
     outputs = [torch.cat(list(use.inputs(4))) @ to_matrix(use.views[0], 4).T for use in found]
     expected = convolve(x, weight, **options).movedim(1, -1).flatten(0, -2)

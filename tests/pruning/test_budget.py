@@ -84,9 +84,9 @@ def test_the_number_of_trials_does_not_grow_with_depth(monkeypatch):
     [
         ({"max_divergence": 1e-9}, r"smallest divergence found is 0\.01"),
         ({"max_divergence": 0}, "no pruning fits"),
-        ({"max_divergence": -1}, "from 0 on"),
-        ({"max_divergence": float("nan")}, "from 0 on"),
-        ({"max_divergence": "0.1"}, "from 0 on"),
+        ({"max_divergence": -1}, "must be a non-negative number"),
+        ({"max_divergence": float("nan")}, "must be a non-negative number"),
+        ({"max_divergence": "0.1"}, "must be a non-negative number"),
         ({"max_divergence": 0.1, "calibration": None}, "needs calibration"),
         ({"max_divergence": 0.1, "calibration": batches(1)}, "two or more"),
     ],
@@ -102,9 +102,9 @@ def test_a_budget_that_cannot_be_met_changes_nothing(options, cause):
 
 @pytest.mark.parametrize("share", [0.3, 0.5, 0.8])
 def test_the_budget_is_used_also_where_the_estimates_mislead(monkeypatch, share):
-    steps = budget._steps
+    steps = budget._ranked_steps
     skewed = [1.0] * 20 + [1e2, 1e3, 1e4, 1e5]  # in truth all do the same harm
-    monkeypatch.setattr(budget, "_steps", lambda plan, _, jobs: steps(plan, skewed, jobs))
+    monkeypatch.setattr(budget, "_ranked_steps", lambda jobs, _: steps(jobs, skewed))
     dense, data = Branches(24, decay=1), batches()
     whole = asp.compare(pruned(copy.deepcopy(dense), method="wanda", calibration=data), dense, data)
     limit = share * whole.divergence

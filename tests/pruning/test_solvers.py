@@ -65,7 +65,10 @@ def test_sparsegpt_equals_brain_surgery_with_explicit_inverses():
     weight, hessian = problem(outputs=6)
     falling = torch.linspace(3, 1, 160).double() / hessian.diagonal().sqrt()
     hessian *= torch.outer(falling, falling)
-    damped, expected = algebra.shifted(hessian, 0.01 * hessian.diagonal().mean()), weight.clone()
+    damped, expected = (
+        algebra.add_to_diagonal(hessian, 0.01 * hessian.diagonal().mean()),
+        weight.clone(),
+    )
     rows = [damped[at:, at:].inverse()[0] for at in range(160)]
     for at, row in enumerate(rows):
         if at % 4 == 0:
@@ -80,7 +83,7 @@ def test_sparsegpt_equals_brain_surgery_with_explicit_inverses():
 def test_admm_ends_near_the_least_squares_values_of_its_mask():
     weight, hessian = problem(outputs=4, inputs=32)
     values, kept = solved("admm", weight, hessian, NM(2, 4))
-    damped = algebra.shifted(hessian, algebra.damped_diagonal(hessian, 0.01))
+    damped = algebra.damped(hessian, 0.01)
     for row, found, own in zip(weight, values, kept, strict=True):
         best = torch.linalg.solve(damped[own][:, own], (damped @ row)[own])
         assert (found[own] - best).norm() < 0.02 * best.norm()
@@ -90,28 +93,28 @@ def test_admm_ends_near_the_least_squares_values_of_its_mask():
     st.sampled_from([1, 7, 513, 1100]),
     st.lists(st.sampled_from([0, 3, 4500]), min_size=1, max_size=2),
 )
-def test_moments_and_their_factors(size, counts):
+def test_the_hessian_and_its_factors(size, counts):
     parts = [torch.randn(3, count if size < 100 else count // 9, size) for count in counts]
     sums, (x, gap, residual) = Hessian(torch.float32, True), torch.cat(parts, dim=1)
     for rows, *gaps in parts:
         sums.add(rows, gaps[0] / 2, gaps[1][:, :1])
     if len(x) == 0:
-        assert sums.squares() is None
+        assert sums.value() is None
         return
     close = functools.partial(torch.testing.assert_close, atol=0.01, rtol=1e-4)
-    close(moments := sums.squares(), x.T @ x)
+    close(hessian := sums.value(), x.T @ x)
     weight = torch.randn(1, size) / size**0.5
     if gap.norm() < 2 * x.norm():
         close(sums.drift(weight), (gap / 2 @ weight.T + residual[:, :1]).T @ x)
-    matrix = algebra.shifted(moments / len(x), 1)
-    close(algebra.solved(moments / len(x), torch.ones(size), weight) @ matrix, weight)
-    values, vectors = algebra.eigen(matrix.clone())
+    matrix = algebra.add_to_diagonal(hessian / len(x), 1)
+    close(algebra.times_damped_inverse(weight, matrix, 0.5) @ algebra.damped(matrix, 0.5), weight)
+    values, vectors = algebra.eigh_in_place(matrix.clone())
     close(vectors.T * values @ vectors, matrix)
 
 
 def test_weighing_the_outputs_lowers_the_error_that_it_weighs():
     (weight, hessian), (_, factor) = problem(), problem(inputs=24)
-    factor = algebra.shifted(factor / factor.diagonal().mean(), 0.05)
+    factor = algebra.add_to_diagonal(factor / factor.diagonal().mean(), 0.05)
     errors = []
     for blocks in ([], [factor[:12, :12], factor[12:, 12:]], [factor]):
         error = SOLVERS["admm"](weight, hessian, NM(2, 4), 0.01, None, blocks)[0] - weight

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import asp
 from asp.calibration import fast_matmuls
-from asp.calibration.batches import Padding
+from asp.calibration.batches import Batch, Padding
 from asp.calibration.fast_matmuls import FastProducts
 from asp.evaluation.divergence import divergence
 
@@ -141,7 +141,9 @@ def test_fast_products_and_the_kl_have_torchs_gradients(is_addmm):
             )
         loss = F.kl_div((y / 9).log_softmax(1), wanted.softmax(1), reduction="sum") / 200
         if results:
-            loss = divergence({"logits": y / 9}, {"logits": wanted}, Padding(nn.ReLU(), (), {}))
+            loss = divergence(
+                {"logits": y / 9}, {"logits": wanted}, Padding(nn.ReLU(), Batch(0, (), {}))
+            )
         results.append([loss, *torch.autograd.grad(loss * 100, [x, weight, bias])])
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
 
@@ -276,7 +278,7 @@ def test_a_language_model_goes_to_the_lowest_perplexity_that_diverges_no_more(mo
     divergences = {1.0: 0.122, 0.7: 0.117, 0.3: 0.114, 0.0: 0.119}
     perplexities, shares = {1.0: 49.5, 0.7: 50.1, 0.3: 51.5, 0.0: 53.4}, []
     source = importlib.import_module("asp.recovery.distill")
-    monkeypatch.setattr(source, "_held_out", lambda *_: (divergences, perplexities))
+    monkeypatch.setattr(source, "_evaluate", lambda *_: (divergences, perplexities))
     monkeypatch.setattr(source._Student, "write_back", lambda _, share: shares.append(share))
     asp.distill(pruned(mlp()), mlp(), batches(), steps=1)
     assert shares == [0.7]

@@ -1,8 +1,8 @@
-"""One file for each pruning method, named as users name it."""
+"""The pruning methods. Each has one file, whose name is what users pass as `method=`."""
 
 import pkgutil
 
 
 def names() -> list[str]:
-    """Without importing them, and so torch, for the command's help."""
+    """List the methods without importing them, so that the command's help does not load torch."""
     return [module.name for module in pkgutil.iter_modules(__path__)]

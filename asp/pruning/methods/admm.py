@@ -1,8 +1,9 @@
-"""Operator splitting on a layer's reconstruction error, as in ALPS (Meng et al., 2024).
+"""Prunes by ADMM on a layer's reconstruction error, as in ALPS (Meng et al., 2024).
 
-It minimises tr G (W − W₀) H (W − W₀)ᵀ subject to W = Z, where Z has the pattern. H is the inputs'
-second moment and G weighs the outputs; both are scaled to a unit diagonal. The penalty p rises
-until the mask settles. Conjugate gradients then solve for the kept values.
+It minimises trace(G (W − W₀) H (W − W₀)ᵀ) subject to W = Z, where W₀ is the dense weight and Z has
+the sparsity pattern. H is the Hessian of the layer's inputs, and G is the Fisher factor that weighs
+its outputs. Both are scaled to a unit diagonal. The penalty p on W − Z rises until the mask
+settles, and conjugate gradients then refine the kept values.
 """
 
 from __future__ import annotations
@@ -12,13 +13,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from asp.calibration.algebra import damped_diagonal, eigen, shifted, times_transposed
+from asp.calibration.algebra import damped, eigh_in_place, times_transposed
 from asp.masks.create import choose_mask
 from asp.masks.pattern import Pattern
 from asp.pruning.method import Solver, register
 
 _FIRST_PENALTY, _LAST_PENALTY, _ITERATIONS = 0.08, 0.55, 14
-_GRADIENT_STEPS, _COUPLED_STEPS = 16, 3  # with G, each costs up to four times as much
+# Conjugate gradient steps. There are fewer with G, which makes each up to four times as costly.
+_CG_STEPS, _CG_STEPS_WITH_FISHER = 16, 3
 
 
 @register(Solver, fits_dense_model=True)
@@ -27,98 +29,105 @@ def admm(
     hessian: Tensor,
     pattern: Pattern,
     damping: float,
-    in_use: Tensor | None = None,
-    output_blocks: Sequence[Tensor] = (),
+    allowed: Tensor | None = None,
+    fisher_blocks: Sequence[Tensor] = (),
 ) -> tuple[Tensor, Tensor]:
-    def nearest(values: Tensor) -> tuple[Tensor, Tensor]:
-        values = values if in_use is None else values * in_use
+    """Return the new values and the mask. Entries outside `allowed` stay zero."""
+
+    def project(values: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the nearest matrix that has the pattern, and its mask."""
+        values = values if allowed is None else values * allowed
         kept = choose_mask(values, pattern, input_dim=1)
         return values * kept, kept
 
-    metric = _Metric(hessian, damping, output_blocks)
-    dense = metric.scaled(weight)
-    (sparse, kept), dual = nearest(dense), torch.zeros_like(dense)
+    curvature = _Curvature(hessian, damping, fisher_blocks)
+    dense = curvature.scale(weight)
+    (sparse, kept), dual = project(dense), torch.zeros_like(dense)
     growth = (_LAST_PENALTY / _FIRST_PENALTY) ** (1 / (_ITERATIONS - 1))
     for step in range(_ITERATIONS):
-        # W = W₀ + p (G ⊗ H + p)⁻¹ (Z − U − W₀), and Z is the sparse matrix nearest to W + U.
+        # With the scaled dual U: W = W₀ + p (G ⊗ H + p)⁻¹ (Z − U − W₀), and Z = project(W + U).
         dual /= growth
-        pulled = metric.pull(sparse.sub_(dual).sub_(dense), _FIRST_PENALTY * growth**step)
-        sparse, kept = nearest(dual.add_(pulled).add_(dense))
+        change = curvature.solve(sparse.sub_(dual).sub_(dense), _FIRST_PENALTY * growth**step)
+        sparse, kept = project(dual.add_(change).add_(dense))
         dual -= sparse
-    del dual, pulled
-    support = kept if in_use is None else kept & in_use
-    return metric.unscaled(_refined(sparse, support, dense, metric)), kept
+    del dual, change
+    support = kept if allowed is None else kept & allowed
+    return curvature.unscale(_conjugate_gradients(sparse, support, dense, curvature)), kept
 
 
 def refit(weight: Tensor, hessian: Tensor, kept: Tensor, damping: float) -> Tensor:
-    """The kept values, for a mask that was chosen elsewhere."""
-    metric = _Metric(hessian, damping, ())
-    dense = metric.scaled(weight)
-    return metric.unscaled(_refined(dense * kept, kept, dense, metric))
+    """Return the values that best reconstruct the layer's outputs under a given mask."""
+    curvature = _Curvature(hessian, damping, ())
+    dense = curvature.scale(weight)
+    return curvature.unscale(_conjugate_gradients(dense * kept, kept, dense, curvature))
 
 
-class _Metric:
-    """G ⊗ H in its eigenbasis, where every penalty's inverse is a division."""
+class _Curvature:
+    """The matrix G ⊗ H, kept in its eigenbasis, where inverting it at any penalty is a division.
 
-    def __init__(self, hessian: Tensor, damping: float, output_blocks: Sequence[Tensor]) -> None:
-        self._norms, self._values, self._basis = _factored(
-            shifted(hessian, damped_diagonal(hessian, damping))
-        )
-        self.couples_rows = bool(output_blocks)
-        self._row_norms, self._row_values = hessian.new_ones(2, 1, 1)
-        self._row_bases: Sequence[Tensor] = ()
-        if output_blocks:
-            blocks = (_factored(each.to(hessian, copy=True)) for each in output_blocks)
-            norms, values, self._row_bases = zip(*blocks, strict=True)
-            self._row_norms, self._row_values = (torch.cat(x)[:, None] for x in (norms, values))
+    H acts on a weight's columns. G acts on its rows, and is the identity if it has no blocks.
+    """
 
-    def scaled(self, weight: Tensor) -> Tensor:
-        return (weight * self._norms).mul_(self._row_norms).contiguous()
+    def __init__(self, hessian: Tensor, damping: float, fisher_blocks: Sequence[Tensor]) -> None:
+        self._h_scales, self._h_values, self._h_basis = _factorize(damped(hessian, damping))
+        self._g_scales, self._g_values = hessian.new_ones(2, 1, 1)
+        self.g_bases: Sequence[Tensor] = ()
+        if fisher_blocks:
+            factors = (_factorize(block.to(hessian, copy=True)) for block in fisher_blocks)
+            scales, values, self.g_bases = zip(*factors, strict=True)
+            self._g_scales, self._g_values = torch.cat(scales)[:, None], torch.cat(values)[:, None]
 
-    def unscaled(self, weight: Tensor) -> Tensor:
-        return weight.div_(self._norms).div_(self._row_norms)
+    def scale(self, weight: Tensor) -> Tensor:
+        """Return the weight in the units in which G and H have a unit diagonal."""
+        return (weight * self._h_scales).mul_(self._g_scales).contiguous()
 
-    def times(self, matrix: Tensor) -> Tensor:
-        return self._back(self._forth(matrix).mul_(self._values).mul_(self._row_values))
+    def unscale(self, weight: Tensor) -> Tensor:
+        return weight.div_(self._h_scales).div_(self._g_scales)
 
-    def pull(self, matrix: Tensor, penalty: float) -> Tensor:
-        return self._back(self._forth(matrix).div_(self._row_values / penalty * self._values + 1))
+    def multiply(self, x: Tensor) -> Tensor:
+        """Return (G ⊗ H) x, which is G x H."""
+        return self._from_basis(self._to_basis(x).mul_(self._h_values).mul_(self._g_values))
 
-    def _forth(self, matrix: Tensor) -> Tensor:
-        return self._turn_rows(times_transposed(matrix, self._basis), self._row_bases)
+    def solve(self, x: Tensor, p: float) -> Tensor:
+        """Return p (G ⊗ H + p)⁻¹ x."""
+        return self._from_basis(self._to_basis(x).div_(self._g_values / p * self._h_values + 1))
 
-    def _back(self, matrix: Tensor) -> Tensor:
-        turned = self._turn_rows(matrix, [each.T for each in self._row_bases])
-        return times_transposed(turned, self._basis.T)
+    def _to_basis(self, x: Tensor) -> Tensor:
+        return _rotate_rows(times_transposed(x, self._h_basis), self.g_bases)
 
-    @staticmethod
-    def _turn_rows(matrix: Tensor, bases: Sequence[Tensor]) -> Tensor:
-        parts = matrix.split([len(each) for each in bases]) if bases else ()
-        for part, basis in zip(parts, bases, strict=True):
-            part.copy_(times_transposed(basis, part.T))
-        return matrix
+    def _from_basis(self, x: Tensor) -> Tensor:
+        return times_transposed(_rotate_rows(x, [b.T for b in self.g_bases]), self._h_basis.T)
 
 
-def _factored(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Its diagonal's roots, and the eigenvalues and vectors of what is left. It is overwritten."""
-    norms = matrix.diagonal().sqrt()
-    return norms, *eigen(matrix.div_(norms).div_(norms[:, None]))
+def _rotate_rows(matrix: Tensor, blocks: Sequence[Tensor]) -> Tensor:
+    """Multiply `matrix` in place, from the left, by the block-diagonal matrix of these blocks."""
+    parts = matrix.split([len(block) for block in blocks]) if blocks else ()
+    for rows, block in zip(parts, blocks, strict=True):
+        rows.copy_(times_transposed(block, rows.T))
+    return matrix
 
 
-def _refined(sparse: Tensor, kept: Tensor, dense: Tensor, metric: _Metric) -> Tensor:
-    """Conjugate gradients on the support. Without G, each output is a system of its own."""
+def _factorize(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Scale `matrix` to a unit diagonal in place. Return the scales, eigenvalues and vectors."""
+    scales = matrix.diagonal().sqrt()
+    return scales, *eigh_in_place(matrix.div_(scales).div_(scales[:, None]))
+
+
+def _conjugate_gradients(x: Tensor, kept: Tensor, dense: Tensor, curvature: _Curvature) -> Tensor:
+    """Move the kept entries of `x` in place, to minimise its weighted distance from `dense`."""
 
     def dot(left: Tensor, right: Tensor) -> Tensor:
-        return (left * right).sum(dim=None if metric.couples_rows else 1, keepdim=True)
+        # Without G, each row is a separate linear system with its own step size.
+        return (left * right).sum(dim=None if curvature.g_bases else 1, keepdim=True)
 
-    tiny, residual = torch.finfo(dense.dtype).tiny, metric.times(dense - sparse).mul_(kept)
-    direction, size = residual.clone(), dot(residual, residual)
-    for _ in range(_COUPLED_STEPS if metric.couples_rows else _GRADIENT_STEPS):
-        bent = metric.times(direction).mul_(kept)
-        curvature = dot(direction, bent)
-        step = torch.where(curvature > tiny, size / curvature, 0)
-        sparse.addcmul_(step, direction)
-        residual.addcmul_(step, bent, value=-1)
-        size, previous = dot(residual, residual), size
-        direction.mul_(size / previous.clamp(min=tiny)).add_(residual)
-    return sparse
+    tiny, residual = torch.finfo(dense.dtype).tiny, curvature.multiply(dense - x).mul_(kept)
+    direction, squared_residual = residual.clone(), dot(residual, residual)
+    for _ in range(_CG_STEPS_WITH_FISHER if curvature.g_bases else _CG_STEPS):
+        image = curvature.multiply(direction).mul_(kept)
+        denominator = dot(direction, image)
+        step = torch.where(denominator > tiny, squared_residual / denominator, 0)
+        x.addcmul_(step, direction)
+        residual.addcmul_(step, image, value=-1)
+        squared_residual, previous = dot(residual, residual), squared_residual
+        direction.mul_(squared_residual / previous.clamp(min=tiny)).add_(residual)
+    return x

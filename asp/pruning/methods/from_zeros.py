@@ -1,4 +1,4 @@
-"""Adopt the zeros of a checkpoint that was pruned elsewhere."""
+"""Adopts as masks the zeros of a checkpoint that was pruned elsewhere."""
 
 from __future__ import annotations
 
@@ -14,20 +14,17 @@ from asp.state.mask import Mask
 @register(Chooser, ranks_weights=False, takes_distribution=False)
 def from_zeros(candidate: Candidate, pattern: Pattern, seed: int) -> Mask | None:
     weight, name = whole(candidate.weight.tensor).detach(), candidate.weight.name
-    found = infer_pattern(weight, candidate.input_dim)
-    density = calculate_density(weight)
-    if found is None or density == 0:
-        # Adopting a zero-initialised layer's zeros would freeze it for good.
-        candidate.skipped = "it is dense: no zeros to adopt" if density else "it is all zeros"
+    found, sparsity = infer_pattern(weight, candidate.input_dim), 1 - calculate_density(weight)
+    if found is None or sparsity == 1:
+        # Adopting a zero-initialised layer's zeros would stop it from ever training.
+        candidate.skipped = "it is dense: no zeros to adopt" if sparsity < 1 else "it is all zeros"
         return None
     if isinstance(pattern, Unstructured):
-        pattern = Unstructured(1 - density)
+        pattern = Unstructured(sparsity)
     elif not holds(weight, pattern, candidate.input_dim):
-        remedy = (
-            f"n={found.n}, m={found.m}" if isinstance(found, NM) else f"sparsity={1 - density:.2g}"
-        )
+        fix = f"n={found.n}, m={found.m}" if isinstance(found, NM) else f"sparsity={sparsity:.2g}"
         raise ValueError(
-            f"{name!r} holds {1 - density:.0%} zeros, but not as {pattern} with "
-            f"{pattern.algo.name}. Adopt them with {remedy}, or exclude the layer."
+            f"{name!r} holds {sparsity:.0%} zeros, but not as {pattern} with "
+            f"{pattern.algo.name}. Adopt them with {fix}, or exclude the layer."
         )
     return mask_for(candidate, weight.bool(), pattern)

@@ -1,4 +1,4 @@
-"""Keep the largest weights."""
+"""Keeps the weights of largest magnitude."""
 
 from __future__ import annotations
 
@@ -23,5 +23,6 @@ def magnitude(candidate: Candidate, pattern: Pattern, seed: int) -> Mask:
         and current.covers(weight)
         and (not is_sharded(weight) or current.follow(weight))
     ):
-        return current  # choosing again could only move it among tied zeros
+        # The weight already fits its mask, so choosing again could only swap one zero for another.
+        return current
     return by_scores(candidate, pattern, magnitudes)

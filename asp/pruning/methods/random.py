@@ -1,4 +1,4 @@
-"""Keep weights at random."""
+"""Keeps randomly chosen weights."""
 
 from __future__ import annotations
 
@@ -14,6 +14,6 @@ from asp.state.mask import Mask
 
 @register(Chooser, ranks_weights=False, differs_by_rank=True)
 def random(candidate: Candidate, pattern: Pattern, seed: int) -> Mask:
-    # Seeded by name, so that a layer's mask does not depend on which others are pruned.
+    # The name is part of the seed, so a layer's mask does not depend on which others are pruned.
     layer_seed = zlib.crc32(f"{seed}/{candidate.weight.name}".encode())
     return by_scores(candidate, pattern, random_scores(layer_seed))

@@ -1,4 +1,4 @@
-"""Wanda (Sun et al., 2023): rank by |weight| × the norm of its input, and change no weight."""
+"""Wanda (Sun et al., 2023): ranks by |weight| × the norm of its input, and updates no weight."""
 
 from __future__ import annotations
 
@@ -10,26 +10,29 @@ from asp.masks.pattern import NM, Pattern
 from asp.masks.ranking import highest
 from asp.pruning.method import Solver, register
 
-_DEAD = 1e-6  # of the largest norm, so that the weights of dead inputs still rank by magnitude
+# Norms are at least this fraction of the largest, so an always-zero input still ranks by magnitude.
+_MIN_NORM = 1e-6
 
 
 def scores_of(weight: Tensor, squares: Tensor) -> Tensor:
+    """Return the Wanda scores, given each input's sum of squares (the Hessian's diagonal)."""
     norms = squares.sqrt()
-    return weight.abs() * norms.clamp(min=_DEAD * norms.max())
+    return weight.abs() * norms.clamp(min=_MIN_NORM * norms.max())
 
 
 @register(Solver, changes_weights=False)
 def wanda(
     weight: Tensor, squares: Tensor, pattern: Pattern, damping: float
 ) -> tuple[Tensor, Tensor]:
+    """Return the unchanged weight and its mask."""
     scores = scores_of(weight, squares)
     if isinstance(pattern, NM):
         return weight, choose_mask(scores, pattern, input_dim=1)
-    # Each output keeps an equal share, and those with the best next entry keep the remainder.
-    share, remainder = divmod(pattern.kept_of(weight.numel()), len(weight))
+    # Every row keeps equally many entries. The remainder goes to the rows with the best next score.
+    per_row, remainder = divmod(pattern.kept_of(weight.numel()), len(weight))
     ranked, order = scores.sort(dim=1, descending=True, stable=True)
     by_rank = torch.zeros_like(weight, dtype=torch.bool)
-    by_rank[:, :share] = True
+    by_rank[:, :per_row] = True
     if remainder:
-        by_rank[:, share] = highest(ranked[:, share], remainder)
+        by_rank[:, per_row] = highest(ranked[:, per_row], remainder)
     return weight, torch.empty_like(by_rank).scatter_(1, order, by_rank)
