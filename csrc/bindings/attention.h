@@ -1,7 +1,7 @@
 // The attention ops.
 #pragma once
 
-#include "bindings/products.h"
+#include "bindings/matmuls.h"
 
 namespace asp {
 

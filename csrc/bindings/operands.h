@@ -5,7 +5,7 @@
 #include <initializer_list>
 
 #include "bindings/torch_abi.h"
-#include "core/problem.h"
+#include "core/kernels.h"
 
 namespace asp {
 

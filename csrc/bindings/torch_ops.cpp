@@ -7,7 +7,7 @@
 #include <map>
 
 #include "bindings/attention.h"
-#include "bindings/products.h"
+#include "bindings/matmuls.h"
 
 namespace asp {
 namespace {

@@ -5,7 +5,7 @@
 //   values   a b c d e ...
 #pragma once
 
-#include "core/problem.h"
+#include "core/kernels.h"
 
 namespace asp {
 

@@ -9,7 +9,7 @@
 #endif
 
 #include "codec/bitmask.h"
-#include "core/problem.h"
+#include "core/kernels.h"
 #include "core/runtime.h"
 
 static_assert(sizeof(void*) == sizeof(int64_t), "asp's kernels need a 64-bit platform");

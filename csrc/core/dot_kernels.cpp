@@ -1,7 +1,7 @@
 // Compiled once for each kind of dot product, with ASP_KERNELS naming the table that it defines.
 #include "dot/bfloat16.h"
 #include "dot/int8.h"
-#include "dot/product.h"
+#include "dot/matmul.h"
 
 namespace asp {
 namespace {

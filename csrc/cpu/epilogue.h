@@ -1,7 +1,7 @@
 // What happens to a finished sum on its way to memory.
 #pragma once
 
-#include "core/problem.h"
+#include "core/kernels.h"
 #include "core/simd.h"
 
 namespace asp {

@@ -22,9 +22,9 @@ constexpr int64_t kSmallestSharedGemv = 1 << 15;  // multiplies
 // 2:4 panels in flight together. They share the loads of x, hide the latency of an FMA, and give
 // the memory system more streams to fetch ahead.
 template <int Tokens>
-constexpr int kPanelsTogether = kLanes == 16                ? (Tokens <= 2 ? 4 : 2)
-                                : Tokens* kLineVectors <= 4 ? 2
-                                                            : 1;
+constexpr int kPanelsTogether = kLanes == 16                 ? (Tokens <= 2 ? 4 : 2)
+                                : Tokens * kLineVectors <= 4 ? 2
+                                                             : 1;
 
 // `x` is [slab][token][64], so that all tokens' inputs are at fixed distances from one pointer.
 template <class Scalar, int Tokens, int Panels>

@@ -1,7 +1,7 @@
 // Packing of any pattern, and unpacking. Both only move words, so one build serves every CPU.
 #include <string.h>
 
-#include "core/problem.h"
+#include "core/kernels.h"
 #include "core/runtime.h"
 
 namespace asp {

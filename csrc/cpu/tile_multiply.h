@@ -8,7 +8,7 @@
 // weights cost nothing. One load feeds one FMA, so the load units set the pace.
 #pragma once
 
-#include "core/problem.h"
+#include "core/kernels.h"
 #include "core/runtime.h"
 #include "core/simd.h"
 

@@ -2,7 +2,7 @@
 // group, and picks their activations from a window of four.
 #pragma once
 
-#include "core/problem.h"
+#include "core/kernels.h"
 #include "dot/instructions.h"
 
 namespace asp {

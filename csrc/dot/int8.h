@@ -7,7 +7,7 @@
 // One shuffle gathers each row's activations, and one dot product then stands for two dense ones.
 #pragma once
 
-#include "core/problem.h"
+#include "core/kernels.h"
 #include "dot/instructions.h"
 
 namespace asp {

@@ -7,7 +7,7 @@
 // a stash for the other tiles.
 #pragma once
 
-#include "core/problem.h"
+#include "core/kernels.h"
 #include "dot/instructions.h"
 
 namespace asp {
@@ -17,7 +17,7 @@ constexpr int kTileVectors = kLanes == 4 ? 4 : 2;
 constexpr int kTileTokens = kLanes == 16 ? 8 : 4;
 constexpr int kGroupBlocks = kScaleGroup / kBlock;
 template <class Kind>
-constexpr int kGroupBytes = kGroupBlocks* Kind::kBlockBytes;
+constexpr int kGroupBytes = kGroupBlocks * Kind::kBlockBytes;
 
 struct Tile {
   const char *values[kTileVectors], *indices[kTileVectors];

@@ -6,7 +6,7 @@
 
 #include <math.h>
 
-#include "core/problem.h"
+#include "core/kernels.h"
 #include "core/runtime.h"
 #include "core/simd.h"
 

@@ -1,7 +1,7 @@
 // Zeroes pruned weights by their bits: a float multiply would keep NaN and make -0.0.
 #pragma once
 
-#include "core/problem.h"
+#include "core/kernels.h"
 #include "core/runtime.h"
 
 namespace asp {

@@ -4,7 +4,7 @@
 // fill the columns, only their best choice matters, which leaves 36 totals to compare and not 90.
 #pragma once
 
-#include "core/problem.h"
+#include "core/kernels.h"
 #include "core/runtime.h"
 #include "core/simd.h"
 

@@ -7,8 +7,8 @@
 
 #include "core/runtime.h"
 #include "cpu/epilogue.h"
-#include "dot/band.h"
 #include "dot/schedule.h"
+#include "dot/token_block.h"
 
 namespace asp {
 namespace {
