@@ -49,7 +49,7 @@ struct Linear {
     product.activation = activation_of(activation);
     product.bias = per_output(bias, outputs, "bias");
     const bool is_read_in_place =
-        x.dim == 2 && product.tokens > kMostCopiedTokens && !is_int8(weight.format);
+        x.dim == 2 && product.tokens > kMostCopiedTokens && !weight.is_quantized();
     if (!is_read_in_place) x.convert(x.dtype);
     Sizes shape = x.shape();
     shape.back() = outputs;
@@ -109,7 +109,7 @@ inline Tensor packed_convolution(Call call) {
   Tensor y = call.out();
 
   describe({&x, &scale, &bias, &residual});
-  const bool needs_channels_last = is_int8(weight.format);
+  const bool needs_channels_last = weight.is_quantized();
   if (needs_channels_last && x.dim == 4 && x.sizes[1] > 1 && x.strides[1] != 1)
     x.convert(x.dtype, channels_last_strides(x.shape()).data());
   Image image = steps.over(x, weight_shape);

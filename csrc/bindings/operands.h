@@ -5,7 +5,7 @@
 #include <initializer_list>
 
 #include "bindings/torch_abi.h"
-#include "core/kernels.h"
+#include "core/format_traits.h"
 
 namespace asp {
 
@@ -24,6 +24,7 @@ inline void describe(std::initializer_list<Tensor*> tensors) {
 
 inline void require_done(Status status) {
   if (status == ASP_OUT_OF_MEMORY) throw std::bad_alloc();
+  if (status == ASP_UNSUPPORTED) refuse("asp has no kernel for this weight format and dtype.");
   if (status != ASP_DONE) refuse("the packed tensors are damaged: an index points outside them.");
 }
 
@@ -57,90 +58,99 @@ inline const float* per_output(Tensor& vector, int64_t outputs, const char* name
   return vector.data<float>();
 }
 
-// A sparse weight's tensors, in the order of its format's row in torch_ops.cpp.
-struct SparseWeight {
-  const Format format;
-  Tensor values, indices, counts, starts, ranges, shifts;
-
-  SparseWeight(Format format, torch::Arguments& arguments) : format(format) {
-    if (is_int8(format)) ranges = arguments.tensor();
-    values = arguments.tensor();
-    if (format != ASP_DENSE_INT8) indices = arguments.tensor();
-    if (format == ASP_GENERAL) counts = arguments.tensor(), starts = arguments.tensor();
-    if (is_int8(format)) shifts = arguments.tensor();
+class SparseWeight {
+ public:
+  SparseWeight(Format format, torch::Arguments& arguments) : format_(format) {
+    for (const formats::Operand& operand : operands()) tensors_[operand.field] = arguments.tensor();
   }
 
+  bool is_quantized() const { return formats::kTraits[format_].is_quantized(); }
+
+  torch::Scalar dtype() const { return first_tensor().dtype; }
+
   Packed checked(int64_t outputs, int64_t inputs) {
-    describe({&values, &indices, &counts, &starts, &ranges, &shifts});
-    const Dtype dtype = dtype_of(floats());
+    for (Tensor& tensor : tensors_) tensor.describe();
+    dtype_of(first_tensor());
+    const formats::WeightSizes sizes = {outputs, inputs, lines()};
+    const auto is_valid = [&](const formats::Operand& operand) { return matches(operand, sizes); };
     if (lesser(outputs, inputs) <= 0 || greater(outputs, inputs) > kLargestSize ||
-        !fits(outputs, inputs)) {
+        !std::all_of(operands().begin(), operands().end(), is_valid)) {
       refuse("the packed tensors are damaged, or belong to no weight of shape " +
              text({outputs, inputs}) + ".");
     }
-    return {format,
-            dtype,
-            outputs,
-            inputs,
-            values.numel / kPanel,
-            const_cast<void*>(values.data()),
-            const_cast<void*>(indices.data()),
-            const_cast<uint8_t*>(counts.data<uint8_t>()),
-            const_cast<int64_t*>(starts.data<int64_t>()),
-            ranges.data(),
-            shifts.numel ? shifts.data<int8_t>() : nullptr};
+    return pointers(outputs, inputs);
+  }
+
+  Packed writable(int64_t outputs, int64_t inputs, const Tensor& source) {
+    checked(outputs, inputs);
+    for (const formats::Operand& operand : operands()) {
+      const Tensor& tensor = tensors_[operand.field];
+      const auto overlaps_it = [&](const Tensor& other) { return tensor.overlaps(other); };
+      if (tensor.overlaps(source) || std::any_of(tensors_, tensors_ + operand.field, overlaps_it))
+        refuse("the packed tensors to fill share memory with each other or with the matrix.");
+    }
+    for (const formats::Operand& operand : operands()) tensors_[operand.field].writable();
+    return pointers(outputs, inputs);
   }
 
   bool overlaps(const Tensor& other) const {
-    for (const Tensor* own : {&values, &indices, &counts, &starts, &ranges, &shifts}) {
-      if (other.overlaps(*own)) return true;
-    }
-    return false;
-  }
-
-  // For filling them from `source`.
-  Packed writable(int64_t outputs, int64_t inputs, const Tensor& source) {
-    Packed packed = checked(outputs, inputs);
-    const Tensor* const all[] = {&source, &values, &indices, &counts, &starts};
-    for (int at = 1; at < 5 && *all[at]; at++) {
-      for (int earlier = 0; earlier < at; earlier++) {
-        if (all[at]->overlaps(*all[earlier])) refuse("the tensors to fill share memory.");
-      }
-    }
-    packed.values = values.writable(), packed.indices = indices.writable();
-    if (counts) {
-      packed.counts = static_cast<uint8_t*>(counts.writable());
-      packed.starts = static_cast<int64_t*>(starts.writable());
-    }
-    return packed;
+    const auto overlaps_it = [&](const Tensor& tensor) { return other.overlaps(tensor); };
+    return std::any_of(tensors_, tensors_ + formats::kFieldCount, overlaps_it);
   }
 
   void require_dtype_of(const Tensor& x) const {
-    if (x.dtype != floats().dtype)
-      refuse("expected a " + text(floats().dtype) + " input, got " + text(x.dtype) + ".");
+    if (x.dtype != dtype())
+      refuse("expected a " + text(dtype()) + " input, got " + text(x.dtype) + ".");
   }
 
  private:
-  const Tensor& floats() const { return ranges ? ranges : values; }
+  const formats::Operands& operands() const { return formats::kTraits[format_].operands; }
 
-  bool fits(int64_t outputs, int64_t inputs) const {
-    const int64_t panels = ceil_div(outputs, kPanel), blocks = panels * ceil_div(inputs, kBlock);
-    if (format == ASP_GENERAL) {
-      const int64_t lines = values.numel / kPanel, slabs = panels * ceil_div(inputs, kSlab);
-      return values.is(values.dtype, {lines, kPanel}) &&
-             indices.is(torch::kUInt8, {lines, kPanel}) &&
-             counts.is(torch::kUInt8, {slabs, kPanel}) && starts.is(torch::kInt64, {slabs + 1});
+  const Tensor& first_tensor() const { return tensors_[operands().items[0].field]; }
+
+  int64_t lines() const { return tensors_[formats::kValues].numel / kPanel; }
+
+  torch::Scalar torch_dtype(formats::ElementType type) const {
+    switch (type) {
+      case formats::kModelDtype: break;
+      case formats::kFloat16: return torch::kFloat16;
+      case formats::kInt8: return torch::kInt8;
+      case formats::kUInt8: return torch::kUInt8;
+      case formats::kInt32: return torch::kInt32;
+      case formats::kInt64: return torch::kInt64;
     }
-    if (format == ASP_TWO_FOUR) {
-      return values.is(values.dtype, {blocks * kBlockLines, kPanel}) &&
-             indices.is(torch::kInt32, {blocks, kPanel});
-    }
-    return ranges.is(ranges.dtype, {outputs}) &&
-           values.is(torch::kInt8, {blocks * int8_lines(format), kPanel, 4}) &&
-           (!indices ||
-            indices.is(torch::kUInt8, {blocks * int8_index_lines(format), kPanel, 4})) &&
-           shifts.is(torch::kInt8, {shifts.numel ? round_up(inputs, kBlock) : 0});
+    return dtype();
   }
+
+  bool matches(const formats::Operand& operand, const formats::WeightSizes& sizes) const {
+    const Tensor& tensor = tensors_[operand.field];
+    const bool is_omitted = operand.may_be_empty && !tensor.numel;
+    const formats::Shape shape = is_omitted ? formats::Shape{1, {0}} : operand.shape(sizes);
+    return tensor.is(torch_dtype(operand.dtype), shape.sizes, shape.dims);
+  }
+
+  template <class Element = void>
+  Element* pointer(formats::Field field) const {
+    return tensors_[field].numel ? const_cast<Element*>(tensors_[field].data<Element>()) : nullptr;
+  }
+
+  Packed pointers(int64_t outputs, int64_t inputs) const {
+    return {format_,
+            dtype_of(first_tensor()),
+            outputs,
+            inputs,
+            lines(),
+            pointer(formats::kValues),
+            pointer(formats::kIndices),
+            pointer<uint8_t>(formats::kCounts),
+            pointer<int64_t>(formats::kStarts),
+            pointer(formats::kScales),
+            pointer(formats::kGroupScales),
+            pointer<int8_t>(formats::kSmoothing)};
+  }
+
+  const Format format_;
+  Tensor tensors_[formats::kFieldCount];
 };
 
 // Makes `out`, unless the caller gave one. Without `strides` it is contiguous.

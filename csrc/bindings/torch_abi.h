@@ -112,7 +112,8 @@ class Tensor {
   int64_t span = 1;  // elements from the first to the last, inclusive
   const int64_t *sizes = nullptr, *strides = nullptr;
 
-  explicit Tensor(Handle handle = nullptr, bool is_lent = false) : handle_(handle, {is_lent}) {}
+  Tensor() : Tensor(nullptr) {}
+  explicit Tensor(Handle handle, bool is_lent = false) : handle_(handle, {is_lent}) {}
   explicit operator bool() const { return handle_ != nullptr; }
   Sizes shape() const { return Sizes(sizes, sizes + dim); }
   bool has_shape(const Sizes& wanted) const {
@@ -162,10 +163,11 @@ class Tensor {
     return true;
   }
 
-  // And contiguous.
+  bool is(Scalar wanted, const int64_t* shape, int64_t dims) const {
+    return dtype == wanted && is_laid_out() && std::equal(shape, shape + dims, sizes, sizes + dim);
+  }
   bool is(Scalar wanted, std::initializer_list<int64_t> shape) const {
-    return dtype == wanted && is_laid_out() &&
-           std::equal(shape.begin(), shape.end(), sizes, sizes + dim);
+    return is(wanted, shape.begin(), shape.size());
   }
 
   // Becomes a copy, unless it has this dtype and these strides.

@@ -18,7 +18,7 @@ Tensor unpacked(Call call) {
   Tensor matrix = call.out();
 
   const Packed packed = weight.checked(outputs, inputs);
-  void* data = prepare(matrix, weight.values.dtype, {outputs, inputs}, nullptr, {}, &weight);
+  void* data = prepare(matrix, weight.dtype(), {outputs, inputs}, nullptr, {}, &weight);
   require_done(asp_unpack(&packed, data, torch::threads()));
   return matrix;
 }
@@ -78,7 +78,7 @@ Tensor sparsify_into(Call call) {
 
   require_matrix(matrix);
   const Packed packed = weight.writable(matrix.sizes[flips], matrix.sizes[!flips], matrix);
-  if (matrix.dtype != weight.values.dtype) matrix.convert(torch::kFloat32);
+  if (matrix.dtype != weight.dtype()) matrix.convert(torch::kFloat32);
   Sparsify job = sparsifying(matrix);
   job.packed = packed, job.is_transposed = flips;
   require_done(asp_sparsify(&job));
@@ -179,11 +179,10 @@ class Library {
 
 const std::string kSteps = "int[] shape, int[] stride, int[] padding, int[] dilation";
 
-using Names = std::initializer_list<std::string>;
-
-std::string tensors(Names names, const std::string& suffix = "") {
+std::string tensor_arguments(Format format, const std::string& suffix = "") {
   std::string all;
-  for (const std::string& name : names) all += "Tensor " + name + suffix + ", ";
+  for (const formats::Operand& operand : formats::kTraits[format].operands)
+    all += "Tensor " + std::string(operand.name) + suffix + ", ";
   return all;
 }
 
@@ -193,56 +192,66 @@ std::string linear_options(const std::string& suffix = "") {
 }
 
 template <Format format>
-void define_products(Library& library, const std::string& overload, Names names) {
-  library.define_with_out<packed_linear<false>, format>(
-      "packed_linear." + overload, "Tensor x, " + tensors(names) + linear_options(), true);
+void define_matmuls(Library& library, const std::string& overload) {
+  const std::string x_and_weight = "Tensor x, " + tensor_arguments(format);
+  library.define_with_out<packed_linear<false>, format>("packed_linear." + overload,
+                                                        x_and_weight + linear_options(), true);
   library.define_with_out<packed_convolution, format>(
       "packed_convolution." + overload,
-      "Tensor x, " + tensors(names) + "Tensor? scale, Tensor? bias, Tensor? residual, " + kSteps +
+      x_and_weight + "Tensor? scale, Tensor? bias, Tensor? residual, " + kSteps +
           ", bool channels_last, str activation",
       false);
 }
 
 template <Format format>
-void define_float_format(Library& library, const std::string& overload, Names names) {
-  define_products<format>(library, overload, names);
-  std::string written;
-  char alias = 'a';
-  for (const std::string& name : names)
-    written += std::string(", Tensor(") + alias++ + "!) " + name;
-  const std::string weight = tensors(names) + "int outputs, int inputs";
-  library.define_with_out<unpacked, format>("unpacked." + overload, weight, true);
-  library.define<check_packed, format>("check_packed." + overload, "(" + weight + ") -> ()");
-  library.define<pack_into, format>("pack_into." + overload,
-                                    "(Tensor matrix" + written + ") -> Tensor");
+void define_fusions(Library& library, const std::string& overload) {
+  constexpr int fusions = formats::kTraits[format].fusions;
+  const auto linear = [](const char* suffix) {
+    return ", " + tensor_arguments(format, suffix) + linear_options(suffix);
+  };
+  const std::string x_and_two_linears = "(Tensor x" + linear("0") + linear("1");
+  if constexpr ((fusions & formats::kAdd) != 0) {
+    library.define_with_out<packed_linear<true>, format>(
+        "packed_linear_add." + overload,
+        "Tensor x, " + tensor_arguments(format) + "Tensor residual, " + linear_options(), true);
+  }
+  if constexpr ((fusions & formats::kPair) != 0) {
+    library.define_kernel<packed_linears<format, 0, 1>>(
+        "packed_linear_pair." + overload, x_and_two_linears + ") -> (Tensor, Tensor)");
+  }
+  if constexpr ((fusions & formats::kTriple) != 0) {
+    library.define_kernel<packed_linears<format, 0, 1, 2>>(
+        "packed_linear_triple." + overload,
+        x_and_two_linears + linear("2") + ") -> (Tensor, Tensor, Tensor)");
+  }
 }
 
 template <Format format>
-void define_int8_format(Library& library, const std::string& overload, Names names) {
-  define_products<format>(library, overload, names);
-  library.define_with_out<packed_linear<true>, format>(
-      "packed_linear_add." + overload,
-      "Tensor x, " + tensors(names) + "Tensor residual, " + linear_options(), true);
-  const auto linear = [&](const char* at) {
-    return ", " + tensors(names, at) + linear_options(at);
-  };
-  const std::string two = "(Tensor x" + linear("0") + linear("1");
-  library.define_kernel<packed_linears<format, 0, 1>>("packed_linear_pair." + overload,
-                                                      two + ") -> (Tensor, Tensor)");
-  library.define_kernel<packed_linears<format, 0, 1, 2>>(
-      "packed_linear_triple." + overload, two + linear("2") + ") -> (Tensor, Tensor, Tensor)");
+void define_packing(Library& library, const std::string& overload) {
+  std::string mutable_tensors;
+  char alias = 'a';
+  for (const formats::Operand& operand : formats::kTraits[format].operands)
+    mutable_tensors += std::string(", Tensor(") + alias++ + "!) " + std::string(operand.name);
+  const std::string weight = tensor_arguments(format) + "int outputs, int inputs";
+  library.define_with_out<unpacked, format>("unpacked." + overload, weight, true);
+  library.define<check_packed, format>("check_packed." + overload, "(" + weight + ") -> ()");
+  library.define<pack_into, format>("pack_into." + overload,
+                                    "(Tensor matrix" + mutable_tensors + ") -> Tensor");
+}
+
+template <Format format>
+void define_format(Library& library) {
+  const std::string overload = formats::kTraits[format].overload;
+  define_matmuls<format>(library, overload);
+  define_fusions<format>(library, overload);
+  if constexpr (!formats::kTraits[format].is_quantized()) define_packing<format>(library, overload);
 }
 
 Library all_ops() {
   Library library;
-  define_float_format<ASP_TWO_FOUR>(library, "two_four", {"values", "indices"});
-  define_float_format<ASP_GENERAL>(library, "general", {"values", "indices", "counts", "starts"});
-  // Inductor finds an `out` variant by its arguments' names, so no two formats may share theirs.
-  define_int8_format<ASP_TWO_FOUR_INT8>(library, "two_four_int8",
-                                        {"ranges", "codes", "indices_2bit", "shifts"});
-  define_int8_format<ASP_EIGHT_SIXTEEN_INT8>(library, "eight_sixteen_int8",
-                                             {"ranges", "codes", "indices_4bit", "shifts"});
-  define_int8_format<ASP_DENSE_INT8>(library, "dense_int8", {"ranges", "codes", "shifts"});
+#define ASP_DEFINE_OPS(format, ...) define_format<format>(library);
+  ASP_FORMATS(ASP_DEFINE_OPS)
+#undef ASP_DEFINE_OPS
   library.define_with_out<attention>(
       "attention", "Tensor q, Tensor k, Tensor v, Tensor? mask, float scale, bool is_causal", true);
   library.define_with_out<best_two_four>("best_two_four", "Tensor matrix", true);

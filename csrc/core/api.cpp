@@ -9,7 +9,7 @@
 #endif
 
 #include "codec/bitmask.h"
-#include "core/kernels.h"
+#include "core/format_traits.h"
 #include "core/runtime.h"
 
 static_assert(sizeof(void*) == sizeof(int64_t), "asp's kernels need a 64-bit platform");
@@ -78,17 +78,27 @@ const InstructionSet& active_set() {
 
 const Kernels& active() { return *active_set().kernels; }
 
-// Null for a product that the float kernels take.
-DotKernels::Kernel dot_kernel(const Product& product, const Image* image) {
-  const Packed& weights = product.weights;
-  if (is_int8(weights.format)) return active_set().dot_kernels->int8;
-  const bool fits = weights.format == ASP_TWO_FOUR && weights.dtype == ASP_BFLOAT16 &&
-                    (!image || (image->channel_stride == 1 && !image->planar_output));
-  return fits ? active_set().dot_kernels->two_four_bfloat16 : nullptr;
+bool is_known(const Packed& weight) {
+  return unsigned(weight.format) < ASP_FORMAT_COUNT && unsigned(weight.dtype) < kDtypeCount;
 }
 
-bool have_equal_shifts(const Packed& a, const Packed& b) {
-  return a.shifts && b.shifts ? !memcmp(a.shifts, b.shifts, a.inputs) : a.shifts == b.shifts;
+bool is_known(const Product& product) {
+  return is_known(product.weights) && unsigned(product.activation) <= ASP_SILU;
+}
+
+bool is_float_format(const Packed& weight) {
+  return is_known(weight) && !formats::kTraits[weight.format].is_quantized();
+}
+
+DotKernel find_dot_kernel(const Packed& weight, const Image* image) {
+  const bool is_channels_last = !image || (image->channel_stride == 1 && !image->planar_output);
+  if (is_float_format(weight) && !is_channels_last) return nullptr;
+  return active_set().dot_kernels->by_format[weight.format].by_dtype[weight.dtype];
+}
+
+bool have_equal_smoothing(const Packed& a, const Packed& b) {
+  return a.smoothing && b.smoothing ? !memcmp(a.smoothing, b.smoothing, a.inputs)
+                                    : a.smoothing == b.smoothing;
 }
 
 }  // namespace
@@ -108,37 +118,54 @@ void asp_use_team_launcher(void* launcher) {
 }
 
 AspStatus asp_check(const AspWeight* weight, int64_t threads) {
+  if (!is_known(*weight)) return ASP_UNSUPPORTED;
   return weight->format == ASP_GENERAL ? check_general(*weight, threads) : ASP_DONE;
 }
 
 AspStatus asp_pack(const AspWeight* weight, const AspDense* dense) {
+  if (!is_float_format(*weight)) return ASP_UNSUPPORTED;
   return (weight->format == ASP_GENERAL ? pack_general : active().pack_two_four)(*weight, *dense);
 }
 
 AspStatus asp_unpack(const AspWeight* weight, void* matrix, int64_t threads) {
+  if (!is_float_format(*weight)) return ASP_UNSUPPORTED;
   return asp_check(weight, threads) == ASP_DONE ? unpack(*weight, matrix, threads) : ASP_DAMAGED;
 }
 
 AspStatus asp_linear(const AspProduct* products, int64_t count) {
+  for (const Product* product = products; product < products + count; product++) {
+    if (!is_known(*product) || product->weights.format != products->weights.format)
+      return ASP_UNSUPPORTED;
+  }
   for (int64_t first = 0, end = 1; first < count && products->tokens; first = end++) {
     const Product& product = products[first];
-    const DotKernels::Kernel dot = dot_kernel(product, nullptr);
-    while (dot && end < count && have_equal_shifts(product.weights, products[end].weights)) end++;
-    const Status status = dot ? dot(&product, end - first, nullptr) : active().linear(product);
+    Status status = ASP_UNSUPPORTED;
+    if (const DotKernel kernel = find_dot_kernel(product.weights, nullptr)) {
+      while (end < count && have_equal_smoothing(product.weights, products[end].weights)) end++;
+      status = kernel(&product, end - first, nullptr);
+    } else if (is_float_format(product.weights)) {
+      status = active().linear(product);
+    }
     if (status != ASP_DONE) return status;
   }
   return ASP_DONE;
 }
 
 AspStatus asp_convolve(const AspProduct* product, const AspImage* image) {
+  if (!is_known(*product)) return ASP_UNSUPPORTED;
   if (!product->tokens) return ASP_DONE;
-  const DotKernels::Kernel dot = dot_kernel(*product, image);
-  return dot ? dot(product, 1, image) : active().convolve(*product, *image);
+  if (const DotKernel kernel = find_dot_kernel(product->weights, image))
+    return kernel(product, 1, image);
+  return is_float_format(product->weights) ? active().convolve(*product, *image) : ASP_UNSUPPORTED;
+}
+
+AspStatus asp_sparsify(const AspSparsify* job) {
+  if (!is_known(job->packed) || job->packed.format != ASP_TWO_FOUR) return ASP_UNSUPPORTED;
+  return active().sparsify(*job);
 }
 
 AspStatus asp_attend(const AspAttention* job) { return active().attend(*job); }
 AspStatus asp_attend_cached(const AspCachedAttention* job) { return active().attend_cached(*job); }
-AspStatus asp_sparsify(const AspSparsify* job) { return active().sparsify(*job); }
 AspStatus asp_kept_gradient(const AspKeptGradient* job) { return active().kept_gradient(*job); }
 
 AspStatus asp_apply_mask(void* weight, const uint8_t* kept, int64_t count, int64_t bytes,

@@ -1,52 +1,29 @@
 /* asp's CPU kernels as a C API, with no Python and no torch. Any thread may call it.
  *
  * The caller vouches for sizes and pointers. Indices may hold anything: the calls check them.
- *
- * Weights are packed in panels of 16 output rows. A line holds one kept value of each row:
- *
- *              row 0  row 1  ...  row 15
- *     line 0 [  v      v           v    ]     each row's first kept value
- *     line 1 [  v      v           v    ]     its second, and so on
- *
- * 2:4      values  [panel][block][16 lines][16]   a block is 32 inputs, so 2 lines a group
- *          indices [panel][block][16] uint32      bits 2j, 2j+1: line j's place in its group
- *
- * general  values  [line][16]                     a slab is 64 inputs, and has as many lines as
- *          indices [line][16] uint8               its fullest row needs; place within the slab
- *          counts  [panel][slab][16] uint8        how many of the lines each row uses
- *          starts  [panel][slab] + 1, int64       each slab's first line
- *
- * The int8 formats hold codes from -127 to 127, and a line holds four of each row. A weight is
- * code / 127 * its row's range / 2^(its input's shift).
- *
- * 2:4 int8    values  [panel][block][4 lines][16][4] int8    a line covers two groups
- *             indices [panel][block][16][4] uint8            bits 2j, 2j+1: line j's places
- *
- * 8:16 int8   values  [panel][block][4 lines][16][4] int8    two lines cover a group
- *             indices [panel][block][2][16][4] uint8         a group's first line in the low bits
- *
- * dense int8  values  [panel][block][8 lines][16][4] int8
- *
- * Padding is zeros. No instruction set changes this layout.
  */
 #pragma once
 
 #include <stdint.h>
+
+#include "formats.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 #pragma GCC visibility push(default)
 
-typedef enum { ASP_DONE, ASP_DOES_NOT_FIT, ASP_DAMAGED, ASP_OUT_OF_MEMORY } AspStatus;
-typedef enum { ASP_FLOAT32, ASP_BFLOAT16, ASP_FLOAT16 } AspDtype;
 typedef enum {
-  ASP_TWO_FOUR,
-  ASP_GENERAL,
-  ASP_TWO_FOUR_INT8,
-  ASP_EIGHT_SIXTEEN_INT8,
-  ASP_DENSE_INT8
-} AspFormat;
+  ASP_DONE,
+  ASP_DOES_NOT_FIT,
+  ASP_DAMAGED,
+  ASP_OUT_OF_MEMORY,
+  ASP_UNSUPPORTED
+} AspStatus;
+typedef enum { ASP_FLOAT32, ASP_BFLOAT16, ASP_FLOAT16 } AspDtype;
+#define ASP_FORMAT_VALUE(value, ...) value,
+typedef enum { ASP_FORMATS(ASP_FORMAT_VALUE) ASP_FORMAT_COUNT } AspFormat;
+#undef ASP_FORMAT_VALUE
 typedef enum { ASP_IDENTITY, ASP_RELU, ASP_GELU, ASP_GELU_TANH, ASP_SILU } AspActivation;
 
 typedef struct {
@@ -58,8 +35,9 @@ typedef struct {
   void* indices;
   uint8_t* counts;
   int64_t* starts;
-  const void* ranges;   /* [outputs] */
-  const int8_t* shifts; /* one for each input of whole blocks, or null */
+  const void* scales;
+  const void* group_scales;
+  const int8_t* smoothing; /* one for each input of whole blocks, or null */
 } AspWeight;
 
 /* y = activation(scale * (x times the weights) + bias + residual); null parts are left out. */

@@ -1,31 +1,30 @@
-// Compiled once for each kind of dot product, with ASP_KERNELS naming the table that it defines.
+// Collects the kernels that use dot-product instructions, from the last column of core/formats.h.
+//
+// setup.py compiles this file once for each instruction set, and defines ASP_KERNELS as the name of
+// that build's table, such as `dot_kernels_avx2`.
 #include "dot/bfloat16.h"
 #include "dot/int8.h"
-#include "dot/matmul.h"
 
 namespace asp {
 namespace {
 
-template <class EightSixteen>
-Status int8(const Product* products, int64_t count, const Image* image) {
-  return with_scalar(products->weights.dtype, [&](auto scalar) {
-    using Scalar = decltype(scalar);
-    switch (products->weights.format) {
-      case ASP_TWO_FOUR_INT8:
-        return dot_products<Int8<ASP_TWO_FOUR_INT8>, Scalar>(products, count, image);
-      case ASP_EIGHT_SIXTEEN_INT8:
-        return dot_products<EightSixteen, Scalar>(products, count, image);
-      default: return dot_products<Int8<ASP_DENSE_INT8>, Scalar>(products, count, image);
-    }
-  });
+constexpr FormatKernels no_dot_kernels(bool) { return {}; }
+
+// The VNNI build also holds kernels that need AVX512-BF16 and AVX512-VBMI. They are written in
+// inline assembly, so they need no build of their own, only a second table.
+constexpr DotKernels kernels_of_all_formats(bool has_bf16_and_vbmi) {
+#define ASP_KERNELS_OF(value, overload, storage, fusions, operands, ...) \
+  __VA_ARGS__(has_bf16_and_vbmi),
+  return {{ASP_FORMATS(ASP_KERNELS_OF)}};
+#undef ASP_KERNELS_OF
 }
 
 }  // namespace
 
-const DotKernels ASP_KERNELS = {int8<Int8<ASP_EIGHT_SIXTEEN_INT8>>, nullptr};
+// These are constexpr so that loading the library runs no code that the CPU may not support.
+constexpr DotKernels ASP_KERNELS = kernels_of_all_formats(false);
 #if defined(ASP_VNNI)
-const DotKernels dot_kernels_bf16 = {int8<EightSixteenVbmi>,
-                                     dot_products<TwoFourBFloat16, BFloat16>};
+constexpr DotKernels dot_kernels_bf16 = kernels_of_all_formats(true);
 #endif
 
 }  // namespace asp

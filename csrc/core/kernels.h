@@ -22,6 +22,7 @@ constexpr int kBlockLines = 16;
 constexpr int kSlab = 64;
 constexpr int kScaleGroup = 128;  // inputs of a token that share a scale in int8
 constexpr int kCacheLine = 64;
+constexpr int kDtypeCount = ASP_FLOAT16 + 1;
 constexpr int kLargestAnnealedGroup = 64;
 
 struct Annealing {
@@ -49,22 +50,19 @@ struct Kernels {
   void (*best_row_mask)(const float* scores, uint8_t* kept, int64_t groups, int64_t threads);
 };
 
-// One build of dot_kernels.cpp. Without an image, the products are linears.
+using DotKernel = Status (*)(const Product* products, int64_t count, const Image* image);
+
+struct FormatKernels {
+  DotKernel by_dtype[kDtypeCount];
+};
+
 struct DotKernels {
-  using Kernel = Status (*)(const Product* products, int64_t count, const Image* image);
-  Kernel int8, two_four_bfloat16;  // the second may be null
+  FormatKernels by_format[ASP_FORMAT_COUNT];
 };
 
 extern const Kernels kernels_portable, kernels_avx2, kernels_avx512;
 extern const DotKernels dot_kernels_portable, dot_kernels_neon, dot_kernels_avx2,
     dot_kernels_avx512, dot_kernels_vnni, dot_kernels_bf16;
-
-static constexpr bool is_int8(Format format) { return format >= ASP_TWO_FOUR_INT8; }
-// In one block of one panel.
-static constexpr int int8_lines(Format format) { return format == ASP_DENSE_INT8 ? 8 : 4; }
-static constexpr int int8_index_lines(Format format) {
-  return format == ASP_TWO_FOUR_INT8 ? 1 : format == ASP_EIGHT_SIXTEEN_INT8 ? 2 : 0;
-}
 
 Status check_general(const Packed&, int64_t threads);
 Status pack_general(const Packed&, const Dense&);

@@ -2,8 +2,7 @@
 // group, and picks their activations from a window of four.
 #pragma once
 
-#include "core/kernels.h"
-#include "dot/instructions.h"
+#include "dot/matmul.h"
 
 namespace asp {
 namespace {
@@ -45,6 +44,14 @@ struct TwoFourBFloat16 {
   }
 };
 #endif
+
+constexpr FormatKernels two_four_bfloat16_kernels([[maybe_unused]] bool has_bf16_and_vbmi) {
+  FormatKernels kernels = {};
+#if defined(ASP_VNNI)
+  if (has_bf16_and_vbmi) kernels.by_dtype[ASP_BFLOAT16] = dot_products<TwoFourBFloat16, BFloat16>;
+#endif
+  return kernels;
+}
 
 }  // namespace
 }  // namespace asp

@@ -7,18 +7,20 @@
 // One shuffle gathers each row's activations, and one dot product then stands for two dense ones.
 #pragma once
 
-#include "core/kernels.h"
-#include "dot/instructions.h"
+#include "dot/matmul.h"
 
 namespace asp {
 namespace {
 
-template <Format format>
+template <int N, int M>
 struct Int8 {
-  static constexpr bool kIsSparse = format != ASP_DENSE_INT8, kIsScaled = true;
-  static constexpr int kLines = int8_lines(format), kIndexLines = int8_index_lines(format);
+  static constexpr bool kIsSparse = N < M, kIsTwoFour = N == 2 && M == 4, kIsScaled = true;
+  static_assert(!kIsSparse || kIsTwoFour || (M == 16 && (N == 4 || N == 8)),
+                "no shuffle is written for this pattern");
+  static constexpr int kIndexBits = __builtin_ctz(M);
+  static constexpr int kLines = kBlock / 4 * N / M, kIndexLines = kLines * kIndexBits / 8;
   // A window of 8 leaves room for their negations, so a place can carry the weight's sign.
-  static constexpr bool kNegates = kMovesSigns && format == ASP_TWO_FOUR_INT8;
+  static constexpr bool kNegates = kMovesSigns && kIsTwoFour;
   static constexpr int kBlockBytes = kNegates ? 2 * kBlock : kBlock;  // of one token
 
   // The totals are kept smaller by this, so that they overflow no sooner than floats would.
@@ -34,7 +36,7 @@ struct Int8 {
   static ASP_INLINE Line expand(const char* values, const char* indices, int line) {
     const Bytes codes = load_as<Bytes>(values + line * kCacheLine);
     Line result;
-    if constexpr (format == ASP_TWO_FOUR_INT8) {
+    if constexpr (kIsTwoFour) {
       result.parts[0] = (Bytes)((load_as<Bits>(indices) >> 2 * line & 0x03030303) | 0x04040000);
       if constexpr (kNegates) result.parts[0] |= (codes < 0) & 8;
     } else if constexpr (kIsSparse) {
@@ -47,7 +49,7 @@ struct Int8 {
   }
 
   static ASP_INLINE Bytes window(const char* block, int line) {
-    if constexpr (format == ASP_EIGHT_SIXTEEN_INT8) return repeat<16>(block + line / 2 * 16);
+    if constexpr (M == 16) return repeat<16>(block + line / (N / 4) * 16);
     return repeat<kBlockBytes / kLines>(block + line * kBlockBytes / kLines);
   }
 
@@ -104,17 +106,30 @@ struct Int8 {
 
 #if defined(ASP_VNNI)
 // On Zen 4, repeating 16 bytes takes a shuffle's turn. VBMI reaches them from every lane.
-struct EightSixteenVbmi : Int8<ASP_EIGHT_SIXTEEN_INT8> {
+template <int N>
+struct Int8Vbmi : Int8<N, 16> {
+  using Line = typename Int8<N, 16>::Line;
+
   static ASP_INLINE Bytes window(const char* block, int line) {
-    return (Bytes)_mm512_castsi128_si512(load_as<__m128i>(block + line / 2 * 16));
+    return (Bytes)_mm512_castsi128_si512(load_as<__m128i>(block + line / (N / 4) * 16));
   }
 
-  static ASP_INLINE Sums add(Sums sums, const Line& line, Bytes x) {
+  static ASP_INLINE Ints add(Ints sums, const Line& line, Bytes x) {
     asm("vpermb %1, %2, %0" : "=v"(x) : "v"(x), "v"(line.parts[0]));
     return add_dots(sums, x, line.parts[1]);
   }
 };
 #endif
+
+template <int N, int M>
+constexpr FormatKernels int8_kernels([[maybe_unused]] bool has_bf16_and_vbmi) {
+#if defined(ASP_VNNI)
+  if constexpr (M == 16) {
+    if (has_bf16_and_vbmi) return kernels_for_all_dtypes<Int8Vbmi<N>>();
+  }
+#endif
+  return kernels_for_all_dtypes<Int8<N, M>>();
+}
 
 }  // namespace
 }  // namespace asp

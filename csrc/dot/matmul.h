@@ -74,7 +74,7 @@ void multiply_panels(const Product& product, const Band& band, int64_t first, in
       const Affine affine(product, output, count);
       outputs.first[v] = output, outputs.scales[v] = affine.scale, outputs.biases[v] = affine.bias;
       if constexpr (Kind::kIsScaled)
-        outputs.scales[v] *= load(static_cast<const Scalar*>(weights.ranges) + output, count) /
+        outputs.scales[v] *= load(static_cast<const Scalar*>(weights.scales) + output, count) /
                              127 * Kind::kHeadroom;
     }
     for (int64_t index = 0; index < band.tiles; index++) {
@@ -136,6 +136,11 @@ Status dot_products(const Product* products, int64_t count, const Image* image) 
     return work_on<Kind, Scalar>(products, image, schedule, band);
   };
   return schedule.run(work) ? ASP_DONE : ASP_OUT_OF_MEMORY;
+}
+
+template <class Kind>
+constexpr FormatKernels kernels_for_all_dtypes() {
+  return {{dot_products<Kind, float>, dot_products<Kind, BFloat16>, dot_products<Kind, Float16>}};
 }
 
 }  // namespace

@@ -66,7 +66,7 @@ __attribute__((noinline)) void fill_tile(const Band& band, int64_t tile, const P
                                          const Image* image, Scalar* room) {
   const int64_t inputs = product.weights.inputs, start = band.start(tile),
                 tokens = band.tokens_in(tile);
-  const int8_t* const shifts = product.weights.shifts;
+  const int8_t* const shifts = product.weights.smoothing;
   for (int token = 0; token < tokens; token++) {
     const Scalar* x = inputs_of(band.first_token + start + token, product, image, room);
     char* to = band.activations + (start * band.groups + token) * kGroupBytes<Kind>;

@@ -1,0 +1,86 @@
+/* The packed weight formats: their memory layouts, and a table with one row for each.
+ *
+ * A weight is a matrix [outputs, inputs]. A *panel* is 16 consecutive rows, and a *block* is 32
+ * consecutive inputs. A *line* holds the next stored value of each row of a panel, so that a kernel
+ * loads it as one vector:
+ *
+ *              row 0  row 1  ...  row 15
+ *     line 0 [  v      v           v    ]     each row's first stored value
+ *     line 1 [  v      v           v    ]     each row's second stored value, and so on
+ *
+ * A *group* is the M inputs of which an N:M pattern keeps N. A value's *index* is its position
+ * within its group. Padding is zeros, and the layouts are the same for every instruction set.
+ *
+ * The float formats store the values in the weight's dtype. The general format holds any sparsity
+ * pattern. It cuts the inputs into *slabs* of 64, each with as many lines as its fullest row needs.
+ *
+ * 2:4      values   [panel][block][16 lines][16]    two lines for each group
+ *          indices  [panel][block][16] uint32       bits 2j and 2j+1 are the index for line j
+ *
+ * general  values   [line][16]
+ *          indices  [line][16] uint8                each value's position within its slab
+ *          counts   [panel][slab][16] uint8         how many of the slab's lines each row uses
+ *          starts   [panels * slabs + 1] int64      each slab's first line, and then the total
+ *
+ * The int8 formats store values from -127 to 127. Their lines hold four values of each row, because
+ * a dot-product instruction sums four bytes into each 32-bit lane.
+ *
+ *     weight[row][input] = value / 127 * scales[row] / 2^smoothing[input]
+ *
+ * 2:4 int8    values   [panel][block][4 lines][16][4] int8    one line for each two groups
+ *             indices  [panel][block][16][4] uint8            bits 2j and 2j+1 are for line j
+ *
+ * 8:16 int8   values   [panel][block][4 lines][16][4] int8    two lines for each group
+ *             indices  [panel][block][2 groups][16][4] uint8  the low nibble is for the first line
+ *
+ * dense int8  values   [panel][block][8 lines][16][4] int8
+ */
+#pragma once
+
+/* The table. The enum `AspFormat`, the torch ops, their operand checks and the dispatch to a kernel
+ * are all generated from it. A row has these columns, whose terms core/format_traits.h defines:
+ *
+ *   1. The value of `AspFormat`. Add new rows at the end, so that the old values stay the same.
+ *   2. The name of its torch op overloads, which asp/formats/table.py repeats.
+ *   3. Whether it is a float or a quantized format.
+ *   4. The optional fused linears that it has.
+ *   5. Its tensors, in the order in which the ops take them. Each has its argument name, its field
+ *      of `AspWeight`, its dtype and its shape. The first tensor has the model's dtype.
+ *      No two rows may have the same list of names, because Inductor finds an op's `out` variant
+ *      by its argument names. Never rename one: a saved `torch.export` program holds the names.
+ *   6. A function that returns its kernels, from a header in dot/ that dot_kernels.cpp includes.
+ */
+/* clang-format off */
+#define ASP_FORMATS(FORMAT)                                                           \
+  FORMAT(ASP_TWO_FOUR, "two_four", kFloat, kNoFusions,                                \
+         operands(tensor("values", kValues, kModelDtype, lines_per<kBlock, 16>),      \
+                  tensor("indices", kIndices, kInt32, lines_per<kBlock, 1>)),         \
+         two_four_bfloat16_kernels)                                                   \
+                                                                                      \
+  FORMAT(ASP_GENERAL, "general", kFloat, kNoFusions,                                  \
+         operands(tensor("values", kValues, kModelDtype, any_number_of_lines),        \
+                  tensor("indices", kIndices, kUInt8, any_number_of_lines),           \
+                  tensor("counts", kCounts, kUInt8, lines_per<kSlab, 1>),             \
+                  tensor("starts", kStarts, kInt64, slab_boundaries)),                \
+         no_dot_kernels)                                                              \
+                                                                                      \
+  FORMAT(ASP_TWO_FOUR_INT8, "two_four_int8", kQuantized, kAllFusions,                 \
+         operands(tensor("ranges", kScales, kModelDtype, one_per_row),                \
+                  tensor("codes", kValues, kInt8, byte_lines_per_block<4>),           \
+                  tensor("indices_2bit", kIndices, kUInt8, byte_lines_per_block<1>),  \
+                  tensor_or_empty("shifts", kSmoothing, kInt8, one_per_input)),       \
+         int8_kernels<2, 4>)                                                          \
+                                                                                      \
+  FORMAT(ASP_EIGHT_SIXTEEN_INT8, "eight_sixteen_int8", kQuantized, kAllFusions,       \
+         operands(tensor("ranges", kScales, kModelDtype, one_per_row),                \
+                  tensor("codes", kValues, kInt8, byte_lines_per_block<4>),           \
+                  tensor("indices_4bit", kIndices, kUInt8, byte_lines_per_block<2>),  \
+                  tensor_or_empty("shifts", kSmoothing, kInt8, one_per_input)),       \
+         int8_kernels<8, 16>)                                                         \
+                                                                                      \
+  FORMAT(ASP_DENSE_INT8, "dense_int8", kQuantized, kAllFusions,                       \
+         operands(tensor("ranges", kScales, kModelDtype, one_per_row),                \
+                  tensor("codes", kValues, kInt8, byte_lines_per_block<8>),           \
+                  tensor_or_empty("shifts", kSmoothing, kInt8, one_per_input)),       \
+         int8_kernels<1, 1>)
+/* clang-format on */
