@@ -5,43 +5,50 @@
 
 namespace asp {
 
-inline bool is_heads(const Tensor& each) { return each.dim == 4 && each.dtype == torch::kFloat32; }
+inline bool is_4d_float32(const Tensor& tensor) {
+  return tensor.dim == 4 && tensor.dtype == torch::kFloat32;
+}
 
-// A size of 1 serves all.
+// Describes a tensor for the C API, after making its last dimension contiguous. A dimension of size
+// 1 is broadcast.
 inline AspHeads heads_of(Tensor& tensor) {
   if (tensor.sizes[3] > 1 && tensor.strides[3] != 1) tensor.convert(tensor.dtype);
   const auto stride = [&](int dim) { return tensor.sizes[dim] == 1 ? 0 : tensor.strides[dim]; };
   return {tensor.data<float>(), stride(0), stride(1), stride(2)};
 }
 
-// Operands are [batch, head, row, width], and the mask [batch, head, key, query].
+// q, k and v are [batch, head, row, width], and the mask is [batch, head, key, query]. The result
+// is [batch, query, head, width].
 inline Tensor attention(Call call) {
   Tensor q = call.tensor(), k = call.tensor(), v = call.tensor(), mask = call.optional_tensor();
   AspAttention job = {};
-  job.scale = call.real(), job.is_causal = call.flag();
+  job.scale = call.floating(), job.is_causal = call.flag();
   Tensor y = call.out();
 
-  describe({&q, &k, &v, &mask});
-  bool fits = is_heads(q) && is_heads(k) && is_heads(v) && v.has_shape(k.shape()) &&
-              (!mask || is_heads(mask)) && q.sizes[0] == k.sizes[0] && q.sizes[3] == k.sizes[3] &&
-              k.sizes[1] && q.sizes[1] % k.sizes[1] == 0;
+  read_metadata({&q, &k, &v, &mask});
+  bool fits = is_4d_float32(q) && is_4d_float32(k) && is_4d_float32(v) && v.has_shape(k.shape()) &&
+              (!mask || is_4d_float32(mask)) && q.sizes[0] == k.sizes[0] &&
+              q.sizes[3] == k.sizes[3] && k.sizes[1] && q.sizes[1] % k.sizes[1] == 0;
   const Sizes scores = fits ? Sizes{q.sizes[0], q.sizes[1], k.sizes[2], q.sizes[2]} : Sizes{};
   for (int dim = 0; fits && mask && dim < 4; dim++)
     fits = mask.sizes[dim] == 1 || mask.sizes[dim] == scores[dim];
   if (!fits) {
-    refuse("no attention takes the queries " + q.text() + ", keys " + k.text() + ", values " +
-           v.text() + (mask ? " and mask " + mask.text() : "") + ".");
+    throw_value_error("the operands of attention do not fit together: queries " + q.to_string() +
+                      ", keys " + k.to_string() + ", values " + v.to_string() +
+                      (mask ? " and mask " + mask.to_string() : "") + ".");
   }
   job.batches = scores[0], job.heads = scores[1], job.key_count = scores[2],
   job.query_count = scores[3];
-  job.width = q.sizes[3], job.shared_heads = job.heads / k.sizes[1], job.threads = torch::threads();
+  job.width = q.sizes[3], job.heads_per_kv_head = job.heads / k.sizes[1],
+  job.threads = torch::threads();
   if (mask && mask.sizes[3] != job.query_count)
-    mask.spread(mask.dtype, {mask.sizes[0], mask.sizes[1], mask.sizes[2], job.query_count});
+    mask.copy_and_broadcast(mask.dtype,
+                            {mask.sizes[0], mask.sizes[1], mask.sizes[2], job.query_count});
   job.queries = heads_of(q), job.keys = heads_of(k), job.values = heads_of(v);
   if (mask) job.mask = heads_of(mask);
-  job.y =
-      static_cast<float*>(prepare(y, q.dtype, {job.batches, job.query_count, job.heads, job.width},
-                                  nullptr, {&q, &k, &v, &mask}));
+  job.y = static_cast<float*>(prepare_output(y, q.dtype,
+                                             {job.batches, job.query_count, job.heads, job.width},
+                                             nullptr, {&q, &k, &v, &mask}));
   if (y.numel) require_done(asp_attend(&job));
   return y;
 }
@@ -51,26 +58,29 @@ inline bool exceeds_float16(const AspHeads& operand, int64_t heads, int64_t toke
   for (int64_t token = 0; token < tokens; token++) {
     for (int64_t head = 0; head < heads; head++) {
       const float* row = operand.data + head * operand.head_stride + token * operand.row_stride;
-      for (int64_t at = 0; at < width; at++) exceeds |= __builtin_fabsf(row[at]) > 65504.0f;
+      for (int64_t feature = 0; feature < width; feature++)
+        exceeds |= __builtin_fabsf(row[feature]) > 65504.0f;
     }
   }
   return exceeds;
 }
 
-// Operands are [1, head, token, width]. cpu/cached_attention.h draws the cache.
+// q, k and v are [1, head, token, width]. `keys` and `values` are the cache, of which
+// cpu/cached_attention.h has a diagram. The result is [1, token, head, width].
 inline Tensor cached_attention(Call call) {
   Tensor q = call.tensor(), k = call.tensor(), v = call.tensor();
   Tensor keys = call.tensor(), values = call.tensor(), slots = call.tensor(),
-         firsts = call.tensor();
+         first_slots = call.tensor();
   AspCachedAttention job = {};
-  job.scale = call.real(), job.softcap = call.real();
+  job.scale = call.floating(), job.softcap = call.floating();
 
-  describe({&q, &k, &v, &keys, &values, &slots, &firsts});
-  bool fits = is_heads(q) && is_heads(k) && is_heads(v) && keys.dim == 4 && q.sizes[0] == 1 &&
-              k.sizes[1] && q.sizes[1] && q.sizes[1] % k.sizes[1] == 0 && q.sizes[3] && v.sizes[3];
+  read_metadata({&q, &k, &v, &keys, &values, &slots, &first_slots});
+  bool fits = is_4d_float32(q) && is_4d_float32(k) && is_4d_float32(v) && keys.dim == 4 &&
+              q.sizes[0] == 1 && k.sizes[1] && q.sizes[1] && q.sizes[1] % k.sizes[1] == 0 &&
+              q.sizes[3] && v.sizes[3];
   if (fits) {
     const int64_t heads = k.sizes[1];
-    job.heads = q.sizes[1], job.shared_heads = job.heads / heads, job.tokens = q.sizes[2];
+    job.heads = q.sizes[1], job.heads_per_kv_head = job.heads / heads, job.tokens = q.sizes[2];
     job.key_width = q.sizes[3], job.value_width = v.sizes[3], job.pages = keys.sizes[1];
     fits = k.has_shape({1, heads, job.tokens, job.key_width}) &&
            v.has_shape({1, heads, job.tokens, job.value_width}) &&
@@ -78,29 +88,33 @@ inline Tensor cached_attention(Call call) {
            values.is(keys.dtype, {heads, job.pages, ASP_PAGE, round_up(job.value_width, ASP_PAGE)});
   }
   if (!fits) {
-    refuse("no attention takes the queries " + q.text() + ", keys " + k.text() + " and values " +
-           v.text() + " with a cache of " + keys.text() + " and " + values.text() + ".");
+    throw_value_error("the operands of attention do not fit together: queries " + q.to_string() +
+                      ", keys " + k.to_string() + ", values " + v.to_string() +
+                      ", and a cache of " + keys.to_string() + " and " + values.to_string() + ".");
   }
-  if (!slots.is(torch::kInt64, {job.tokens}) || !firsts.is(torch::kInt64, {job.tokens}))
-    refuse("expected a slot for each token, got " + slots.text() + " and " + firsts.text() + ".");
-  job.slots = slots.data<int64_t>(), job.firsts = firsts.data<int64_t>();
+  if (!slots.is(torch::kInt64, {job.tokens}) || !first_slots.is(torch::kInt64, {job.tokens}))
+    throw_value_error("expected a slot for each token, got " + slots.to_string() + " and " +
+                      first_slots.to_string() + ".");
+  job.slots = slots.data<int64_t>(), job.first_slots = first_slots.data<int64_t>();
   for (int64_t token = 0; token < job.tokens; token++) {
-    const int64_t first = job.firsts[token], slot = job.slots[token];
+    const int64_t first = job.first_slots[token], slot = job.slots[token];
     if (first < 0 || first > slot || slot >= job.pages * ASP_PAGE) {
-      refuse("the slots " + text(Sizes{first, slot}) + " are no range in a cache of " +
-             std::to_string(job.pages * ASP_PAGE) + ".");
+      throw_value_error("a token's first slot and its own slot, " + to_string(Sizes{first, slot}) +
+                        ", are not a valid range in a cache of " +
+                        std::to_string(job.pages * ASP_PAGE) + " slots.");
     }
   }
-  for (const Tensor* other : {&slots, &firsts}) {
-    if (keys.overlaps(*other) || values.overlaps(*other)) refuse("the cache holds its own slots.");
+  for (const Tensor* other : {&slots, &first_slots}) {
+    if (keys.overlaps(*other) || values.overlaps(*other))
+      throw_value_error("the slot indices share memory with the cache.");
   }
   job.cache_dtype = dtype_of(keys), job.threads = torch::threads();
   job.queries = heads_of(q), job.keys = heads_of(k), job.values = heads_of(v);
-  // The kernel would clip them. asp/runtime/kv_cache.py recognizes this message.
+  // The kernel would clamp such values. asp/runtime/kv_cache.py looks for the words of this error.
   if (keys.dtype == torch::kFloat16 &&
       (exceeds_float16(job.keys, k.sizes[1], job.tokens, job.key_width) ||
        exceeds_float16(job.values, v.sizes[1], job.tokens, job.value_width)))
-    refuse("a key or value is too large for a float16 cache.");
+    throw_value_error("a key or value is too large for a float16 cache.");
   job.cached_keys = keys.writable(), job.cached_values = values.writable();
   Tensor y = Tensor::empty(q.dtype, {1, job.tokens, job.heads, job.value_width});
   job.y = static_cast<float*>(y.writable());

@@ -1,4 +1,4 @@
-// The ops that multiply by a packed weight.
+// The ops that multiply by a packed weight: linears and convolutions.
 #pragma once
 
 #include <array>
@@ -9,20 +9,23 @@ namespace asp {
 
 using torch::Arguments;
 
-// An op takes its arguments, and last `out` if it `has_out`.
+// The arguments of one call of an op, and what its overload implies: the weight's format, and
+// whether a last argument `out` follows the others.
 struct Call : Arguments {
   Format format;
   bool has_out;
-  SparseWeight weight() { return SparseWeight(format, *this); }
+  WeightTensors weight() { return WeightTensors(format, *this); }
   Tensor out() { return has_out ? tensor() : Tensor(); }
-  Steps steps() { return {integers(), integers(), integers()}; }
+  ConvParameters conv_parameters() { return {integers(), integers(), integers()}; }
 };
 
-constexpr int64_t kMostCopiedTokens = 32;
+// A strided x with up to this many tokens is copied to contiguous memory, which the kernel for few
+// tokens needs. A float format reads a larger matrix in place.
+constexpr int64_t kMaxCopiedTokens = 32;
 
-// One linear's arguments after x.
+// The arguments of one linear that follow x.
 struct Linear {
-  SparseWeight weight;
+  WeightTensors weight;
   Tensor residual, bias;
   const int64_t outputs, inputs;
   const std::string activation;
@@ -34,30 +37,31 @@ struct Linear {
         bias(call.optional_tensor()),
         outputs(call.integer()),
         inputs(call.integer()),
-        activation(call.text()),
+        activation(call.string()),
         y(call.out()) {}
 
-  Product of(Tensor& x) {
-    describe({&residual, &bias});
-    Product product = {weight.checked(outputs, inputs)};
+  // Checks the arguments against x, allocates y, and returns the matmul for the C API.
+  Matmul checked_matmul(Tensor& x) {
+    read_metadata({&residual, &bias});
+    Matmul matmul = {weight.checked_for_reading(outputs, inputs)};
     weight.require_dtype_of(x);
     if (!x.dim || x.sizes[x.dim - 1] != inputs) {
-      refuse("an input of shape " + text(x.shape()) + " does not fit the weight " +
-             text({outputs, inputs}) + ".");
+      throw_value_error("an input of shape " + to_string(x.shape()) + " does not fit the weight " +
+                        to_string({outputs, inputs}) + ".");
     }
-    product.tokens = x.numel / inputs, product.threads = torch::threads();
-    product.activation = activation_of(activation);
-    product.bias = per_output(bias, outputs, "bias");
+    matmul.tokens = x.numel / inputs, matmul.threads = torch::threads();
+    matmul.activation = activation_of(activation);
+    matmul.bias = per_output_floats(bias, outputs, "bias");
     const bool is_read_in_place =
-        x.dim == 2 && product.tokens > kMostCopiedTokens && !weight.is_quantized();
+        x.dim == 2 && matmul.tokens > kMaxCopiedTokens && !weight.is_quantized();
     if (!is_read_in_place) x.convert(x.dtype);
     Sizes shape = x.shape();
     shape.back() = outputs;
     require_residual(residual, x.dtype, shape);
     if (residual) residual.convert(x.dtype);
-    product.y = prepare(y, x.dtype, shape, nullptr, {&x, &bias, &residual}, &weight);
-    product.x = x.data(), product.residual = residual.data();
-    return product;
+    matmul.y = prepare_output(y, x.dtype, shape, nullptr, {&x, &bias, &residual}, &weight);
+    matmul.x = x.data(), matmul.residual = residual.data();
+    return matmul;
   }
 };
 
@@ -66,73 +70,77 @@ Tensor packed_linear(Call call) {
   Tensor x = call.tensor();
   Linear linear(call, has_residual);
 
-  x.describe();
-  const Product product = linear.of(x);
-  if (x.is_laid_out()) {
-    require_done(asp_linear(&product, 1));
-  } else {  // a strided x is read in place, as an image of one row
-    Image rows = {linear.inputs, 1, product.tokens, 0, x.strides[1], 0, x.strides[0], x.span};
-    rows.out_width = product.tokens;
-    rows.out_height = rows.kernel_height = rows.kernel_width = rows.step_across = 1;
-    require_done(asp_convolve(&product, &rows));
+  x.read_metadata();
+  const Matmul matmul = linear.checked_matmul(x);
+  if (x.is_contiguous()) {
+    require_done(asp_linear(&matmul, 1));
+  } else {
+    // Read the strided x in place, as an image that is one pixel high.
+    Image rows = {linear.inputs, 1, matmul.tokens, 0, x.strides[1], 0, x.strides[0], x.span};
+    rows.out_width = matmul.tokens;
+    rows.out_height = rows.kernel_height = rows.kernel_width = rows.stride_x = 1;
+    require_done(asp_convolve(&matmul, &rows));
   }
   return std::move(linear.y);
 }
 
-// Several int8 linears of one input, such as a query, a key and a value.
+// Runs several linears of one input, such as the query, key and value projections. `Index` counts
+// them from 0.
 template <Format format, int... Index>
 void packed_linears(Arguments arguments, torch::Value* results) {
   Call call = {arguments, format, false};
   Tensor x = call.tensor();
   Linear linears[] = {(void(Index), Linear(call, false))...};
 
-  x.describe();
-  const Product products[] = {linears[Index].of(x)...};
-  require_done(asp_linear(products, sizeof...(Index)));
+  x.read_metadata();
+  const Matmul matmuls[] = {linears[Index].checked_matmul(x)...};
+  require_done(asp_linear(matmuls, sizeof...(Index)));
   ((results[Index] = linears[Index].y.release()), ...);
 }
 
 inline std::array<int64_t, 4> channels_last_strides(const Sizes& shape) {
-  const uint64_t row = uint64_t(shape[3]) * shape[1];  // torch refuses one that overflowed
+  // Unsigned, so that an overflow is not undefined. torch then rejects the shape as too large.
+  const uint64_t row = uint64_t(shape[3]) * shape[1];
   return {int64_t(row * shape[2]), 1, int64_t(row), shape[1]};
 }
 
 inline Tensor packed_convolution(Call call) {
   Tensor x = call.tensor();
-  SparseWeight weight = call.weight();
+  WeightTensors weight = call.weight();
   Tensor scale = call.optional_tensor(), bias = call.optional_tensor();
   Tensor residual = call.optional_tensor();
   const Sizes weight_shape = call.integers();
-  const Steps steps = call.steps();
+  const ConvParameters conv = call.conv_parameters();
   const bool channels_last = call.flag();
-  const std::string activation = call.text();
+  const std::string activation = call.string();
   Tensor y = call.out();
 
-  describe({&x, &scale, &bias, &residual});
+  read_metadata({&x, &scale, &bias, &residual});
   const bool needs_channels_last = weight.is_quantized();
   if (needs_channels_last && x.dim == 4 && x.sizes[1] > 1 && x.strides[1] != 1)
     x.convert(x.dtype, channels_last_strides(x.shape()).data());
-  Image image = steps.over(x, weight_shape);
+  Image image = conv.image_for(x, weight_shape);
   image.planar_output = !channels_last && !needs_channels_last;
   const int64_t outputs = weight_shape[0];
-  Product product = {weight.checked(outputs, matrix_inputs(image))};
+  Matmul matmul = {weight.checked_for_reading(outputs, matrix_inputs(image))};
   weight.require_dtype_of(x);
   const Sizes shape = {x.sizes[0], outputs, image.out_height, image.out_width};
-  const auto interleaved = channels_last_strides(shape);
+  const auto nhwc_strides = channels_last_strides(shape);
   require_residual(residual, x.dtype, shape);
-  if (residual) residual.convert(x.dtype, image.planar_output ? nullptr : interleaved.data());
-  product.scale = per_output(scale, outputs, "scale");
-  product.bias = per_output(bias, outputs, "bias");
-  product.activation = activation_of(activation);
-  product.y = prepare(y, x.dtype, shape, channels_last ? interleaved.data() : nullptr,
-                      {&x, &scale, &bias, &residual}, &weight);
-  Tensor between;
-  if (!image.planar_output && !y.is_laid_out(interleaved.data()))
-    product.y = prepare(between, x.dtype, shape, interleaved.data(), {});
-  product.x = x.data(), product.residual = residual.data();
-  product.tokens = y.numel / outputs, product.threads = torch::threads();
-  require_done(asp_convolve(&product, &image));
-  if (between) y.fill(between);
+  if (residual) residual.convert(x.dtype, image.planar_output ? nullptr : nhwc_strides.data());
+  matmul.scale = per_output_floats(scale, outputs, "scale");
+  matmul.bias = per_output_floats(bias, outputs, "bias");
+  matmul.activation = activation_of(activation);
+  matmul.y = prepare_output(y, x.dtype, shape, channels_last ? nhwc_strides.data() : nullptr,
+                            {&x, &scale, &bias, &residual}, &weight);
+  // If the kernel writes channels-last but the caller wants NCHW, the result takes one more copy.
+  Tensor nhwc_y;
+  if (!image.planar_output && !y.has_strides(nhwc_strides.data()))
+    matmul.y = prepare_output(nhwc_y, x.dtype, shape, nhwc_strides.data(), {});
+  matmul.x = x.data(), matmul.residual = residual.data();
+  matmul.tokens = y.numel / outputs, matmul.threads = torch::threads();
+  require_done(asp_convolve(&matmul, &image));
+  if (nhwc_y) y.copy_from(nhwc_y);
   return y;
 }
 

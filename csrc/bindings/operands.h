@@ -1,4 +1,5 @@
-// From an op's tensors to the C API's structs. Whatever would lead a kernel astray throws here.
+// Checks an op's tensors and converts them to the C API's structs. The kernels trust sizes and
+// pointers, so any argument that could make them read or write out of bounds must throw here.
 #pragma once
 
 #include <algorithm>
@@ -11,21 +12,26 @@ namespace asp {
 
 using torch::Sizes;
 using torch::Tensor;
-using torch::text;
+using torch::to_string;
 
-constexpr int64_t kLargestSize = int64_t{1} << 30;  // so that a product of two cannot overflow
+constexpr int64_t kMaxSize = int64_t{1} << 30;  // Small enough to multiply two without overflow.
 
-// It arrives in Python as a ValueError.
-[[noreturn]] inline void refuse(const std::string& cause) { throw std::invalid_argument(cause); }
-
-inline void describe(std::initializer_list<Tensor*> tensors) {
-  for (Tensor* tensor : tensors) tensor->describe();
+// torch turns std::invalid_argument into Python's ValueError.
+[[noreturn]] inline void throw_value_error(const std::string& cause) {
+  throw std::invalid_argument(cause);
 }
 
+inline void read_metadata(std::initializer_list<Tensor*> tensors) {
+  for (Tensor* tensor : tensors) tensor->read_metadata();
+}
+
+// Turns a failure of the C API into an exception.
 inline void require_done(Status status) {
   if (status == ASP_OUT_OF_MEMORY) throw std::bad_alloc();
-  if (status == ASP_UNSUPPORTED) refuse("asp has no kernel for this weight format and dtype.");
-  if (status != ASP_DONE) refuse("the packed tensors are damaged: an index points outside them.");
+  if (status == ASP_UNSUPPORTED)
+    throw_value_error("asp has no kernel for this weight format and dtype.");
+  if (status != ASP_DONE)
+    throw_value_error("the packed tensors are damaged: an index is out of bounds.");
 }
 
 inline Dtype dtype_of(const Tensor& tensor) {
@@ -34,8 +40,9 @@ inline Dtype dtype_of(const Tensor& tensor) {
     case torch::kBFloat16: return ASP_BFLOAT16;
     case torch::kFloat16: return ASP_FLOAT16;
     default:
-      refuse("asp's kernels take float32, bfloat16 or float16, got " + text(tensor.dtype) +
-             ". Convert it back, or call asp.unpack(model).");
+      throw_value_error(
+          "asp's kernels take float32, bfloat16 or float16, got " + to_string(tensor.dtype) +
+          ". Convert the model to one of those, or call asp.unpack(model) to get dense weights.");
   }
 }
 
@@ -44,50 +51,57 @@ inline Activation activation_of(const std::string& name) {
   for (int code = ASP_IDENTITY; code <= ASP_SILU; code++) {
     if (name == names[code]) return Activation(code);
   }
-  refuse("unknown activation '" + name + "'. Choose one of none, relu, gelu, gelu_tanh, silu.");
+  throw_value_error("unknown activation '" + name +
+                    "'. Choose one of none, relu, gelu, gelu_tanh, silu.");
 }
 
-// A bias or a scale, as the kernels read it.
-inline const float* per_output(Tensor& vector, int64_t outputs, const char* name) {
+// Checks an optional bias or scale, converts it to float32, and returns its data or null.
+inline const float* per_output_floats(Tensor& vector, int64_t outputs, const char* name) {
   if (!vector) return nullptr;
   if (vector.dim != 1 || vector.numel != outputs) {
-    refuse(std::string("expected a ") + name + " of shape " + text(Sizes{outputs}) + ", got " +
-           text(vector.shape()) + ".");
+    throw_value_error(std::string("expected a ") + name + " of shape " + to_string(Sizes{outputs}) +
+                      ", got " + to_string(vector.shape()) + ".");
   }
   vector.convert(torch::kFloat32);
   return vector.data<float>();
 }
 
-class SparseWeight {
+// The tensors of a packed weight, as its format's row in core/formats.h lists them.
+class WeightTensors {
  public:
-  SparseWeight(Format format, torch::Arguments& arguments) : format_(format) {
+  // Takes the tensors from the op's arguments.
+  WeightTensors(Format format, torch::Arguments& arguments) : format_(format) {
     for (const formats::Operand& operand : operands()) tensors_[operand.field] = arguments.tensor();
   }
 
   bool is_quantized() const { return formats::kTraits[format_].is_quantized(); }
 
-  torch::Scalar dtype() const { return first_tensor().dtype; }
+  // Returns the model's dtype. It is valid only after one of the two checks below.
+  torch::ScalarType dtype() const { return first_tensor().dtype; }
 
-  Packed checked(int64_t outputs, int64_t inputs) {
-    for (Tensor& tensor : tensors_) tensor.describe();
-    dtype_of(first_tensor());
+  // Returns the weight for the C API. Throws unless the tensors fit an [outputs, inputs] matrix.
+  PackedWeight checked_for_reading(int64_t outputs, int64_t inputs) {
+    for (Tensor& tensor : tensors_) tensor.read_metadata();
+    dtype_of(first_tensor());  // Throws if the kernels do not support the dtype.
     const formats::WeightSizes sizes = {outputs, inputs, lines()};
     const auto is_valid = [&](const formats::Operand& operand) { return matches(operand, sizes); };
-    if (lesser(outputs, inputs) <= 0 || greater(outputs, inputs) > kLargestSize ||
+    if (minimum(outputs, inputs) <= 0 || maximum(outputs, inputs) > kMaxSize ||
         !std::all_of(operands().begin(), operands().end(), is_valid)) {
-      refuse("the packed tensors are damaged, or belong to no weight of shape " +
-             text({outputs, inputs}) + ".");
+      throw_value_error("the packed tensors are damaged, or belong to no weight of shape " +
+                        to_string({outputs, inputs}) + ".");
     }
     return pointers(outputs, inputs);
   }
 
-  Packed writable(int64_t outputs, int64_t inputs, const Tensor& source) {
-    checked(outputs, inputs);
+  // Like `checked_for_reading`, for tensors that a kernel is about to fill from `source`.
+  PackedWeight checked_for_writing(int64_t outputs, int64_t inputs, const Tensor& source) {
+    checked_for_reading(outputs, inputs);
     for (const formats::Operand& operand : operands()) {
       const Tensor& tensor = tensors_[operand.field];
       const auto overlaps_it = [&](const Tensor& other) { return tensor.overlaps(other); };
       if (tensor.overlaps(source) || std::any_of(tensors_, tensors_ + operand.field, overlaps_it))
-        refuse("the packed tensors to fill share memory with each other or with the matrix.");
+        throw_value_error(
+            "the packed tensors to fill share memory with each other or with the matrix.");
     }
     for (const formats::Operand& operand : operands()) tensors_[operand.field].writable();
     return pointers(outputs, inputs);
@@ -100,7 +114,8 @@ class SparseWeight {
 
   void require_dtype_of(const Tensor& x) const {
     if (x.dtype != dtype())
-      refuse("expected a " + text(dtype()) + " input, got " + text(x.dtype) + ".");
+      throw_value_error("expected a " + to_string(dtype()) + " input, got " + to_string(x.dtype) +
+                        ".");
   }
 
  private:
@@ -110,7 +125,7 @@ class SparseWeight {
 
   int64_t lines() const { return tensors_[formats::kValues].numel / kPanel; }
 
-  torch::Scalar torch_dtype(formats::ElementType type) const {
+  torch::ScalarType torch_dtype(formats::ElementType type) const {
     switch (type) {
       case formats::kModelDtype: break;
       case formats::kFloat16: return torch::kFloat16;
@@ -122,6 +137,7 @@ class SparseWeight {
     return dtype();
   }
 
+  // Returns whether a tensor is contiguous, and has the dtype and the shape that its row requires.
   bool matches(const formats::Operand& operand, const formats::WeightSizes& sizes) const {
     const Tensor& tensor = tensors_[operand.field];
     const bool is_omitted = operand.may_be_empty && !tensor.numel;
@@ -129,12 +145,13 @@ class SparseWeight {
     return tensor.is(torch_dtype(operand.dtype), shape.sizes, shape.dims);
   }
 
+  // Returns null if the format does not have the field, or if its tensor is empty.
   template <class Element = void>
   Element* pointer(formats::Field field) const {
     return tensors_[field].numel ? const_cast<Element*>(tensors_[field].data<Element>()) : nullptr;
   }
 
-  Packed pointers(int64_t outputs, int64_t inputs) const {
+  PackedWeight pointers(int64_t outputs, int64_t inputs) const {
     return {format_,
             dtype_of(first_tensor()),
             outputs,
@@ -150,58 +167,64 @@ class SparseWeight {
   }
 
   const Format format_;
-  Tensor tensors_[formats::kFieldCount];
+  Tensor tensors_[formats::kFieldCount];  // The fields that the format lacks are absent tensors.
 };
 
-// Makes `out`, unless the caller gave one. Without `strides` it is contiguous.
-inline void* prepare(Tensor& out, torch::Scalar dtype, const Sizes& sizes, const int64_t* strides,
-                     std::initializer_list<const Tensor*> inputs,
-                     const SparseWeight* weight = nullptr) {
+// Returns the address to which an op writes its result. It allocates `out`, or checks `out` if the
+// caller passed one. Null strides mean contiguous.
+inline void* prepare_output(Tensor& out, torch::ScalarType dtype, const Sizes& sizes,
+                            const int64_t* strides, std::initializer_list<const Tensor*> inputs,
+                            const WeightTensors* weight = nullptr) {
   if (!out) return (out = Tensor::empty(dtype, sizes, strides)).writable();
-  out.describe();
-  if (out.dtype != dtype || !out.has_shape(sizes) || !out.is_laid_out(strides)) {
-    refuse("expected an `out` of " + text(dtype) + " " + text(sizes) +
-           " in the result's memory format, got " + out.text() + ".");
+  out.read_metadata();
+  if (out.dtype != dtype || !out.has_shape(sizes) || !out.has_strides(strides)) {
+    throw_value_error("expected an `out` of " + to_string(dtype) + " " + to_string(sizes) +
+                      " in the result's memory format, got " + out.to_string() + ".");
   }
   const auto overlaps = [&](const Tensor* input) { return out.overlaps(*input); };
   if (std::any_of(inputs.begin(), inputs.end(), overlaps) || (weight && weight->overlaps(out)))
-    refuse("`out` shares memory with an input.");
+    throw_value_error("`out` shares memory with an input.");
   return out.writable();
 }
 
-inline void require_residual(const Tensor& residual, torch::Scalar dtype, const Sizes& shape) {
+inline void require_residual(const Tensor& residual, torch::ScalarType dtype, const Sizes& shape) {
   if (residual && (residual.dtype != dtype || !residual.has_shape(shape))) {
-    refuse("expected a residual like the output, " + text(dtype) + " " + text(shape) + ", got " +
-           residual.text() + ".");
+    throw_value_error("expected a residual with the output's dtype and shape, " + to_string(dtype) +
+                      " " + to_string(shape) + ", got " + residual.to_string() + ".");
   }
 }
 
-// Each pair is (down, across). Negative paddings and dilations give a convolution's transpose.
-struct Steps {
+// The parameters of conv2d, each as (height, width). The padding and the dilation may be negative,
+// which the backward pass uses to express a transposed convolution.
+struct ConvParameters {
   Sizes stride{1, 1}, padding{0, 0}, dilation{1, 1};
 
-  // `weight` is [outputs, channels, height, width].
-  Image over(const Tensor& x, const Sizes& weight) const {
-    const auto are = [](const Sizes& sizes, size_t count, int64_t least) {
-      const auto is_in_range = [&](int64_t size) { return least <= size && size <= kLargestSize; };
+  // Describes the convolution of x with a weight of shape [outputs, channels, height, width].
+  Image image_for(const Tensor& x, const Sizes& weight) const {
+    const auto are_in_range = [](const Sizes& sizes, size_t count, int64_t min_size) {
+      const auto is_in_range = [&](int64_t size) { return min_size <= size && size <= kMaxSize; };
       return sizes.size() == count && std::all_of(sizes.begin(), sizes.end(), is_in_range);
     };
-    if (!are(stride, 2, 1) || !are(padding, 2, -kLargestSize) || !are(dilation, 2, -kLargestSize)) {
-      refuse("expected pairs, and a positive stride, got stride=" + text(stride) +
-             ", padding=" + text(padding) + ", dilation=" + text(dilation) + ".");
+    if (!are_in_range(stride, 2, 1) || !are_in_range(padding, 2, -kMaxSize) ||
+        !are_in_range(dilation, 2, -kMaxSize)) {
+      throw_value_error(
+          "stride, padding and dilation must be pairs, and the stride positive. Got stride=" +
+          to_string(stride) + ", padding=" + to_string(padding) +
+          ", dilation=" + to_string(dilation) + ".");
     }
     int64_t out[2] = {};
-    if (x.dim == 4 && are(weight, 4, 1) && x.sizes[1] == weight[1] &&
-        weight[2] * weight[3] <= kLargestSize) {
+    if (x.dim == 4 && are_in_range(weight, 4, 1) && x.sizes[1] == weight[1] &&
+        weight[2] * weight[3] <= kMaxSize) {
       for (const int axis : {0, 1}) {
-        const int64_t size = x.sizes[2 + axis],
-                      room = size + 2 * padding[axis] - dilation[axis] * (weight[2 + axis] - 1);
-        if (size > 0 && room > 0) out[axis] = ceil_div(room, stride[axis]);
+        const int64_t size = x.sizes[2 + axis], positions = size + 2 * padding[axis] -
+                                                            dilation[axis] * (weight[2 + axis] - 1);
+        if (size > 0 && positions > 0) out[axis] = ceil_div(positions, stride[axis]);
       }
     }
-    if (!out[0] || !out[1] || greater(out[0], out[1]) > kLargestSize) {
-      refuse("an input of shape " + text(x.shape()) + " does not fit the weight " + text(weight) +
-             " with padding " + text(padding) + " and dilation " + text(dilation) + ".");
+    if (!out[0] || !out[1] || maximum(out[0], out[1]) > kMaxSize) {
+      throw_value_error("an input of shape " + to_string(x.shape()) + " does not fit the weight " +
+                        to_string(weight) + " with padding " + to_string(padding) +
+                        " and dilation " + to_string(dilation) + ".");
     }
     return {x.sizes[1],   x.sizes[2],   x.sizes[3],  x.strides[0], x.strides[1],
             x.strides[2], x.strides[3], x.span,      out[0],       out[1],
@@ -210,7 +233,8 @@ struct Steps {
   }
 };
 
-// A convolution's weight as a matrix holds each tap's channels in turn, padded to whole groups.
+// Returns the number of inputs of a convolution's weight as a matrix. A row holds the channels of
+// each kernel position in turn, each time padded to a multiple of 4.
 inline int64_t matrix_inputs(const Image& image) {
   return round_up(image.channels, 4) * image.kernel_height * image.kernel_width;
 }

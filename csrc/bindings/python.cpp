@@ -1,5 +1,5 @@
-// The Python module asp._C. It loads the torch ops, and exposes the calls that are not ops. Those
-// take addresses and sizes as integers, and trust their callers in asp/.
+// The Python module asp._C. It registers the torch ops, and exposes the C API calls that are not
+// ops. Those calls take addresses and sizes as Python integers, and trust their callers in asp/.
 #define Py_LIMITED_API 0x030A0000
 #include <Python.h>
 
@@ -10,7 +10,7 @@
 #include "core/asp.h"
 
 #ifdef __ELF__
-// So that a program without Python can link this same library, to run an exported model.
+// Weak symbols let a program without Python link this same library, to run an exported model.
 #pragma weak PyArg_ParseTuple
 #pragma weak PyBool_FromLong
 #pragma weak PyErr_Format
@@ -31,15 +31,17 @@
 
 namespace {
 
-template <class... Parameters, size_t... At>
+template <class... Parameters, size_t... Index>
 AspStatus call_with(AspStatus (*function)(Parameters...), const int64_t* words,
-                    std::index_sequence<At...>) {
-  return function((Parameters)words[At]...);
+                    std::index_sequence<Index...>) {
+  return function((Parameters)words[Index]...);
 }
 
+// Converts each Python integer to its parameter's type, and calls the function with the GIL
+// released. Returns whether the status is ASP_DONE, or raises MemoryError.
 template <class... Parameters>
-PyObject* call_released(AspStatus (*function)(Parameters...), PyObject* const* arguments,
-                        Py_ssize_t count) {
+PyObject* call_without_gil(AspStatus (*function)(Parameters...), PyObject* const* arguments,
+                           Py_ssize_t count) {
   int64_t words[sizeof...(Parameters)];
   if (count != sizeof...(Parameters)) {
     return PyErr_Format(PyExc_TypeError, "expected %zu integers, got %zd: rebuild asp's extension",
@@ -55,10 +57,11 @@ PyObject* call_released(AspStatus (*function)(Parameters...), PyObject* const* a
   return status == ASP_OUT_OF_MEMORY ? PyErr_NoMemory() : PyBool_FromLong(status == ASP_DONE);
 }
 
+// Wraps a function of the C API as a Python function.
 template <auto function>
 PyMethodDef method(const char* name) {
   const auto call = +[](PyObject*, PyObject* const* arguments, Py_ssize_t count) {
-    return call_released(function, arguments, count);
+    return call_without_gil(function, arguments, count);
   };
   return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call)), METH_FASTCALL,
           nullptr};
@@ -78,6 +81,7 @@ PyObject* kernel_interface(PyObject*, PyObject*) {
   return PyLong_FromLongLong(asp::kKernelInterface);
 }
 
+// Returns the message of this thread's last failure in an exported model, and clears it.
 PyObject* take_failure(PyObject*, PyObject*) {
   return PyUnicode_FromString(std::exchange(asp::last_failure(), "").c_str());
 }

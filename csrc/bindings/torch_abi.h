@@ -1,5 +1,6 @@
-// The part of torch's stable C ABI that the ops use. It is declared here and looked up at load,
-// so the build needs no torch, and one binary serves every version from 2.11 on.
+// The part of torch's stable C ABI that the ops use, with C++ wrappers for it. The functions are
+// declared here and looked up at load time, so building needs no torch, and one binary works with
+// every torch from 2.11 on.
 #pragma once
 
 #include <dlfcn.h>
@@ -15,13 +16,14 @@
 namespace asp::torch {
 
 using Handle = void*;
-using Value = uint64_t;  // one argument or result of a boxed call
+using Value = uint64_t;  // One argument or result of a boxed call.
 using BoxedKernel = void (*)(Value* stack, uint64_t arguments, uint64_t results);
 using Sizes = std::vector<int64_t>;
 
-constexpr uint64_t kAbiVersion = uint64_t{2} << 56 | uint64_t{10} << 48;
+constexpr uint64_t kAbiVersion = uint64_t{2} << 56 | uint64_t{10} << 48;  // torch 2.10
 constexpr int32_t kCpu = 0;
-enum Scalar : int32_t {
+// The values of c10::ScalarType.
+enum ScalarType : int32_t {
   kUInt8 = 0,
   kInt8 = 1,
   kInt32 = 3,
@@ -33,184 +35,208 @@ enum Scalar : int32_t {
   kBFloat16 = 15
 };
 
-// Each returns 0 for success.
-#define ASP_TORCH_FUNCTIONS(F)                                                                   \
-  F(aoti_torch_library_init_fragment, const char*, const char*, uint32_t, Handle*)               \
-  F(aoti_torch_library_init_impl, const char*, const char*, const char*, uint32_t, Handle*)      \
-  F(aoti_torch_library_def, Handle, const char*)                                                 \
-  F(torch_library_impl, Handle, const char*, BoxedKernel, uint64_t)                              \
-  F(aoti_torch_delete_tensor_object, Handle)                                                     \
-  F(aoti_torch_get_dim, Handle, int64_t*)                                                        \
-  F(aoti_torch_get_sizes, Handle, const int64_t**)                                               \
-  F(aoti_torch_get_strides, Handle, const int64_t**)                                             \
-  F(aoti_torch_get_dtype, Handle, Scalar*)                                                       \
-  F(aoti_torch_get_device_type, Handle, int32_t*)                                                \
-  F(aoti_torch_get_storage_size, Handle, int64_t*)                                               \
-  F(aoti_torch_get_storage_offset, Handle, int64_t*)                                             \
-  F(aoti_torch_empty_strided, int64_t, const int64_t*, const int64_t*, Scalar, int32_t, int32_t, \
-    Handle*)                                                                                     \
-  F(aoti_torch_copy_, Handle, Handle, int32_t)                                                   \
-  F(torch_get_const_data_ptr, Handle, const void**)                                              \
-  F(torch_get_mutable_data_ptr, Handle, void**)                                                  \
-  F(torch_get_num_threads, uint32_t*)                                                            \
-  F(torch_list_size, Handle, size_t*)                                                            \
-  F(torch_list_get_item, Handle, size_t, Value*)                                                 \
-  F(torch_delete_list, Handle)                                                                   \
-  F(torch_string_c_str, Handle, const char**)                                                    \
+// The name and the parameter types of each required function. They all return 0 for success.
+#define ASP_TORCH_FUNCTIONS(F)                                                              \
+  F(aoti_torch_library_init_fragment, const char*, const char*, uint32_t, Handle*)          \
+  F(aoti_torch_library_init_impl, const char*, const char*, const char*, uint32_t, Handle*) \
+  F(aoti_torch_library_def, Handle, const char*)                                            \
+  F(torch_library_impl, Handle, const char*, BoxedKernel, uint64_t)                         \
+  F(aoti_torch_delete_tensor_object, Handle)                                                \
+  F(aoti_torch_get_dim, Handle, int64_t*)                                                   \
+  F(aoti_torch_get_sizes, Handle, const int64_t**)                                          \
+  F(aoti_torch_get_strides, Handle, const int64_t**)                                        \
+  F(aoti_torch_get_dtype, Handle, ScalarType*)                                              \
+  F(aoti_torch_get_device_type, Handle, int32_t*)                                           \
+  F(aoti_torch_get_storage_size, Handle, int64_t*)                                          \
+  F(aoti_torch_get_storage_offset, Handle, int64_t*)                                        \
+  F(aoti_torch_empty_strided, int64_t, const int64_t*, const int64_t*, ScalarType, int32_t, \
+    int32_t, Handle*)                                                                       \
+  F(aoti_torch_copy_, Handle, Handle, int32_t)                                              \
+  F(torch_get_const_data_ptr, Handle, const void**)                                         \
+  F(torch_get_mutable_data_ptr, Handle, void**)                                             \
+  F(torch_get_num_threads, uint32_t*)                                                       \
+  F(torch_list_size, Handle, size_t*)                                                       \
+  F(torch_list_get_item, Handle, size_t, Value*)                                            \
+  F(torch_delete_list, Handle)                                                              \
+  F(torch_string_c_str, Handle, const char**)                                               \
   F(torch_delete_string, Handle)
 
 #define ASP_DECLARE(name, ...) inline int32_t (*name)(__VA_ARGS__);
 ASP_TORCH_FUNCTIONS(ASP_DECLARE)
-ASP_DECLARE(torch_library_def_with_tags, Handle, const char*, const int32_t*, int32_t)  // 2.12
+// This one is optional, because it is new in torch 2.12.
+ASP_DECLARE(torch_library_def_with_tags, Handle, const char*, const int32_t*, int32_t)
 #undef ASP_DECLARE
 
+// Looks the functions up in `libtorch`, a handle from dlopen. Throws if a required one is missing.
 inline void resolve(void* libtorch) {
 #define ASP_FIND(name) (name = reinterpret_cast<decltype(name)>(dlsym(libtorch, #name)))
 #define ASP_REQUIRE(name, ...) \
-  if (!ASP_FIND(name)) throw std::runtime_error("this torch lacks " #name);
+  if (!ASP_FIND(name))         \
+    throw std::runtime_error("this version of torch is too old: it has no function " #name);
   ASP_TORCH_FUNCTIONS(ASP_REQUIRE)
   ASP_FIND(torch_library_def_with_tags);
 #undef ASP_REQUIRE
 #undef ASP_FIND
 }
 
-inline void succeed(int32_t error) {
-  if (error) throw std::runtime_error("a call from asp's kernels into torch failed");
+inline void require_success(int32_t error) {
+  if (error) throw std::runtime_error("a call from asp's kernels into torch's C API failed");
 }
 
 inline int64_t threads() {
   uint32_t count;
-  succeed(torch_get_num_threads(&count));
+  require_success(torch_get_num_threads(&count));
   return count;
 }
 
-inline std::string text(const Sizes& sizes) {
+inline std::string to_string(const Sizes& sizes) {
   std::string all;
   for (const int64_t size : sizes) all += (all.empty() ? "" : ", ") + std::to_string(size);
   return "[" + all + "]";
 }
 
-inline std::string text(Scalar dtype) {
+inline std::string to_string(ScalarType dtype) {
   static const char* const names[] = {"uint8", "int8",    "int16",   "int32",
                                       "int64", "float16", "float32", "float64"};
   if (dtype <= kFloat64) return names[dtype];
   return dtype == kBool ? "bool" : dtype == kBFloat16 ? "bfloat16" : "a complex or narrow dtype";
 }
 
-inline int64_t bytes_of(Scalar dtype) {
+inline int64_t element_size(ScalarType dtype) {
   if (dtype == kInt64 || dtype == kFloat64) return 8;
   if (dtype == kInt32 || dtype == kFloat32) return 4;
   return dtype == kFloat16 || dtype == kBFloat16 ? 2 : 1;
 }
 
-// Owns its handle, unless that `is_lent`. Only `describe` fills the fields, since nothing may throw
-// while a call's arguments are still being taken off the stack.
+// A torch tensor, or an absent optional one, which converts to false. It owns its handle unless it
+// `is_borrowed`.
+//
+// The public fields are valid only after `read_metadata`. The constructor cannot fill them, because
+// that may throw, and an exception would leak the arguments that are still on the dispatcher's
+// stack.
 class Tensor {
  public:
-  Scalar dtype = kUInt8;
+  ScalarType dtype = kUInt8;
   int64_t dim = 0, numel = 1;
-  int64_t span = 1;  // elements from the first to the last, inclusive
+  int64_t span = 1;  // The number of elements from the first one to the last, inclusive.
   const int64_t *sizes = nullptr, *strides = nullptr;
 
   Tensor() : Tensor(nullptr) {}
-  explicit Tensor(Handle handle, bool is_lent = false) : handle_(handle, {is_lent}) {}
+  explicit Tensor(Handle handle, bool is_borrowed = false) : handle_(handle, {is_borrowed}) {}
   explicit operator bool() const { return handle_ != nullptr; }
   Sizes shape() const { return Sizes(sizes, sizes + dim); }
   bool has_shape(const Sizes& wanted) const {
     return std::equal(wanted.begin(), wanted.end(), sizes, sizes + dim);
   }
-  std::string text() const { return torch::text(dtype) + " " + torch::text(shape()); }
+  std::string to_string() const {
+    return torch::to_string(dtype) + " " + torch::to_string(shape());
+  }
   Value release() { return reinterpret_cast<Value>(handle_.release()); }
 
-  static Tensor empty(Scalar dtype, const Sizes& sizes, const int64_t* strides = nullptr) {
+  static Tensor empty(ScalarType dtype, const Sizes& sizes, const int64_t* strides = nullptr) {
     Sizes contiguous(strides ? 0 : sizes.size(), 1);
-    for (int64_t at = int64_t(contiguous.size()) - 2; at >= 0; at--)
-      contiguous[at] = uint64_t(contiguous[at + 1]) * std::max<int64_t>(sizes[at + 1], 1);
+    for (int64_t axis = int64_t(contiguous.size()) - 2; axis >= 0; axis--)
+      contiguous[axis] = uint64_t(contiguous[axis + 1]) * std::max<int64_t>(sizes[axis + 1], 1);
     strides = strides ? strides : contiguous.data();
     Handle handle;
     if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides, dtype, kCpu, 0, &handle))
       throw std::bad_alloc();
     Tensor tensor(handle);
-    tensor.describe();
+    tensor.read_metadata();
     return tensor;
   }
 
-  void describe() {
+  // Fills the public fields. Throws unless the tensor is on the CPU and its storage is large
+  // enough.
+  void read_metadata() {
     if (!handle_) return;
     int32_t device;
-    int64_t room, offset;
-    succeed(aoti_torch_get_device_type(get(), &device));
+    int64_t storage_bytes, offset;
+    require_success(aoti_torch_get_device_type(get(), &device));
     if (device != kCpu) {
       throw std::invalid_argument(
-          "asp's kernels run on the CPU, and a tensor is on another device. Move it back, or call "
-          "asp.unpack(model).");
+          "asp's kernels run on the CPU, but a tensor is on another device. Move the model and its "
+          "inputs to the CPU, or call asp.unpack(model) to get dense weights.");
     }
-    succeed(aoti_torch_get_dim(get(), &dim) | aoti_torch_get_dtype(get(), &dtype) |
-            aoti_torch_get_sizes(get(), &sizes) | aoti_torch_get_strides(get(), &strides) |
-            aoti_torch_get_storage_size(get(), &room) |
-            aoti_torch_get_storage_offset(get(), &offset));
-    for (int64_t at = 0; at < dim; at++) numel *= sizes[at], span += (sizes[at] - 1) * strides[at];
-    if (numel && (offset + span) * bytes_of(dtype) > room)
-      throw std::invalid_argument("the memory of a tensor, " + text() + ", was released.");
-    succeed(torch_get_const_data_ptr(get(), &address_));
+    require_success(aoti_torch_get_dim(get(), &dim) | aoti_torch_get_dtype(get(), &dtype) |
+                    aoti_torch_get_sizes(get(), &sizes) | aoti_torch_get_strides(get(), &strides) |
+                    aoti_torch_get_storage_size(get(), &storage_bytes) |
+                    aoti_torch_get_storage_offset(get(), &offset));
+    for (int64_t axis = 0; axis < dim; axis++)
+      numel *= sizes[axis], span += (sizes[axis] - 1) * strides[axis];
+    if (numel && (offset + span) * element_size(dtype) > storage_bytes)
+      throw std::invalid_argument("the storage of a tensor (" + to_string() + ") was released.");
+    require_success(torch_get_const_data_ptr(get(), &address_));
   }
 
-  // Whether it has these strides, or by default is contiguous.
-  bool is_laid_out(const int64_t* wanted = nullptr) const {
-    for (int64_t at = dim - 1, run = 1; at >= 0 && numel; run *= sizes[at--]) {
-      if (sizes[at] > 1 && strides[at] != (wanted ? wanted[at] : run)) return false;
+  // Returns whether the tensor has the `wanted` strides, or is contiguous if `wanted` is null.
+  bool has_strides(const int64_t* wanted) const {
+    for (int64_t axis = dim - 1, contiguous_stride = 1; axis >= 0 && numel;
+         contiguous_stride *= sizes[axis--]) {
+      if (sizes[axis] > 1 && strides[axis] != (wanted ? wanted[axis] : contiguous_stride))
+        return false;
     }
     return true;
   }
 
-  bool is(Scalar wanted, const int64_t* shape, int64_t dims) const {
-    return dtype == wanted && is_laid_out() && std::equal(shape, shape + dims, sizes, sizes + dim);
+  bool is_contiguous() const { return has_strides(nullptr); }
+
+  // Returns whether the tensor is contiguous and has this dtype and this shape.
+  bool is(ScalarType wanted, const int64_t* shape, int64_t dims) const {
+    return dtype == wanted && is_contiguous() &&
+           std::equal(shape, shape + dims, sizes, sizes + dim);
   }
-  bool is(Scalar wanted, std::initializer_list<int64_t> shape) const {
+  bool is(ScalarType wanted, std::initializer_list<int64_t> shape) const {
     return is(wanted, shape.begin(), shape.size());
   }
 
-  // Becomes a copy, unless it has this dtype and these strides.
-  void convert(Scalar to, const int64_t* wanted = nullptr) {
-    if (dtype == to && is_laid_out(wanted)) return;
-    spread(to, shape(), wanted);
+  // Replaces the tensor with a copy, unless it already has this dtype and these strides. Null
+  // strides mean contiguous.
+  void convert(ScalarType to, const int64_t* wanted = nullptr) {
+    if (dtype == to && has_strides(wanted)) return;
+    copy_and_broadcast(to, shape(), wanted);
   }
 
-  // Becomes a copy, broadcast to these sizes.
-  void spread(Scalar to, const Sizes& sizes, const int64_t* strides = nullptr) {
+  // Replaces the tensor with a copy that is broadcast to `sizes`.
+  void copy_and_broadcast(ScalarType to, const Sizes& sizes, const int64_t* strides = nullptr) {
     Tensor copy = empty(to, sizes, strides);
-    copy.fill(*this);
+    copy.copy_from(*this);
     *this = std::move(copy);
   }
 
-  void fill(const Tensor& source) { succeed(aoti_torch_copy_(get(), source.get(), false)); }
+  void copy_from(const Tensor& source) {
+    require_success(aoti_torch_copy_(get(), source.get(), false));
+  }
 
-  // Null for an absent tensor. Unlike `writable`, it does not count as a write.
+  // Returns the address for reading, or null for an absent tensor.
   template <class Element = void>
   const Element* data() const {
     return static_cast<const Element*>(address_);
   }
 
+  // Returns the address for writing. It may differ from the earlier `data()`, because torch copies
+  // a copy-on-write tensor at this point.
   void* writable() {
     void* address;
-    succeed(torch_get_mutable_data_ptr(get(), &address));
+    require_success(torch_get_mutable_data_ptr(get(), &address));
     address_ = address;
     return address;
   }
 
+  // Returns whether the two tensors' ranges of addresses intersect.
   bool overlaps(const Tensor& other) const {
     if (!other || !numel || !other.numel) return false;
-    const uintptr_t own = reinterpret_cast<uintptr_t>(data()),
-                    theirs = reinterpret_cast<uintptr_t>(other.data());
-    return own < theirs + other.span * bytes_of(other.dtype) &&
-           theirs < own + span * bytes_of(dtype);
+    const uintptr_t start = reinterpret_cast<uintptr_t>(data()),
+                    other_start = reinterpret_cast<uintptr_t>(other.data());
+    return start < other_start + other.span * element_size(other.dtype) &&
+           other_start < start + span * element_size(dtype);
   }
 
  private:
   struct Delete {
-    bool is_lent;
+    bool is_borrowed;
     void operator()(Handle handle) const {
-      if (!is_lent) aoti_torch_delete_tensor_object(handle);
+      if (!is_borrowed) aoti_torch_delete_tensor_object(handle);
     }
   };
   Handle get() const { return handle_.get(); }
@@ -218,43 +244,46 @@ class Tensor {
   const void* address_ = nullptr;
 };
 
-// The dispatcher gives a kernel its arguments to own, so it takes all of them, in order, before
-// anything can throw. An exported model lends them, as plain C values: see `asp_call_op`.
+// Reads an op's arguments in order.
+//
+// The dispatcher passes ownership of the arguments, so an op must take all of them before it does
+// anything that can throw. An exported model passes them as borrowed, plain C values instead, as
+// `asp_call_op` in torch_ops.h describes.
 class Arguments {
  public:
-  Arguments(const Value* stack, bool are_lent) : next_(stack), are_lent_(are_lent) {}
+  Arguments(const Value* stack, bool are_borrowed) : next_(stack), are_borrowed_(are_borrowed) {}
 
   int64_t integer() { return *next_++; }
-  double real() {
+  double floating() {
     double value;
     memcpy(&value, next_++, sizeof value);
     return value;
   }
   bool flag() { return *next_++ & 0xff; }
-  Tensor tensor() { return Tensor(handle(), are_lent_); }
+  Tensor tensor() { return Tensor(handle(), are_borrowed_); }
 
   Tensor optional_tensor() {
-    if (are_lent_) return tensor();
+    if (are_borrowed_) return tensor();
     const std::unique_ptr<Value> box(static_cast<Value*>(handle()));
     return Tensor(box ? reinterpret_cast<Handle>(*box) : nullptr);
   }
 
   Sizes integers() {
     const Handle list = handle();
-    if (are_lent_)
+    if (are_borrowed_)
       return Sizes(static_cast<int64_t*>(list), static_cast<int64_t*>(list) + integer());
     size_t count = 0;
     torch_list_size(list, &count);
     Sizes all(count);
-    for (size_t at = 0; at < count; at++)
-      torch_list_get_item(list, at, reinterpret_cast<Value*>(&all[at]));
+    for (size_t i = 0; i < count; i++)
+      torch_list_get_item(list, i, reinterpret_cast<Value*>(&all[i]));
     torch_delete_list(list);
     return all;
   }
 
-  std::string text() {
+  std::string string() {
     const Handle string = handle();
-    if (are_lent_) return static_cast<const char*>(string);
+    if (are_borrowed_) return static_cast<const char*>(string);
     const char* characters = "";
     torch_string_c_str(string, &characters);
     std::string copy(characters);
@@ -265,7 +294,7 @@ class Arguments {
  private:
   Handle handle() { return reinterpret_cast<Handle>(*next_++); }
   const Value* next_;
-  bool are_lent_;
+  bool are_borrowed_;
 };
 
 }  // namespace asp::torch

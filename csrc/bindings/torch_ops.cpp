@@ -1,7 +1,9 @@
-// `torch.ops.asp`: stateless ops over the C API. Their fake kernels are in asp/ops/native.py.
+// Defines `torch.ops.asp`, a set of stateless ops over the C API. Their fake kernels, which give
+// torch the output shapes, are in asp/ops/native.py.
 //
-// An op on a sparse weight has one overload for each format, such as `packed_linear.two_four`, and
-// each op that returns one tensor has an `out` variant, such as `packed_linear.two_four_out`.
+// An op on a packed weight has one overload for each row of core/formats.h, such as
+// `packed_linear.two_four`. Most ops that return one tensor also have an `out` variant, such as
+// `packed_linear.two_four_out`.
 #include "bindings/torch_ops.h"
 
 #include <map>
@@ -13,38 +15,38 @@ namespace asp {
 namespace {
 
 Tensor unpacked(Call call) {
-  SparseWeight weight = call.weight();
+  WeightTensors weight = call.weight();
   const int64_t outputs = call.integer(), inputs = call.integer();
   Tensor matrix = call.out();
 
-  const Packed packed = weight.checked(outputs, inputs);
-  void* data = prepare(matrix, weight.dtype(), {outputs, inputs}, nullptr, {}, &weight);
+  const PackedWeight packed = weight.checked_for_reading(outputs, inputs);
+  void* data = prepare_output(matrix, weight.dtype(), {outputs, inputs}, nullptr, {}, &weight);
   require_done(asp_unpack(&packed, data, torch::threads()));
   return matrix;
 }
 
 Tensor check_packed(Call call) {
-  SparseWeight weight = call.weight();
+  WeightTensors weight = call.weight();
   const int64_t outputs = call.integer(), inputs = call.integer();
 
-  const Packed packed = weight.checked(outputs, inputs);
+  const PackedWeight packed = weight.checked_for_reading(outputs, inputs);
   require_done(asp_check(&packed, torch::threads()));
   return Tensor();
 }
 
 void require_matrix(Tensor& matrix) {
-  matrix.describe();
+  matrix.read_metadata();
   dtype_of(matrix);
-  if (matrix.dim != 2) refuse("expected a matrix, got " + matrix.text() + ".");
+  if (matrix.dim != 2) throw_value_error("expected a matrix, got " + matrix.to_string() + ".");
 }
 
-// Returns whether the matrix fitted the format.
+// Packs a matrix into existing tensors. Returns a boolean tensor: whether the format could hold it.
 Tensor pack_into(Call call) {
   Tensor matrix = call.tensor();
-  SparseWeight weight = call.weight();
+  WeightTensors weight = call.weight();
 
   require_matrix(matrix);
-  const Packed packed = weight.writable(matrix.sizes[0], matrix.sizes[1], matrix);
+  const PackedWeight packed = weight.checked_for_writing(matrix.sizes[0], matrix.sizes[1], matrix);
   weight.require_dtype_of(matrix);
   const Dense dense = {matrix.data(), matrix.strides[0], matrix.strides[1], torch::threads()};
   Tensor fits = Tensor::empty(torch::kBool, {});
@@ -52,7 +54,8 @@ Tensor pack_into(Call call) {
   return fits;
 }
 
-Sparsify sparsifying(Tensor& matrix) {
+// Makes the matrix contiguous, and returns a job that lacks only its destination.
+Sparsify sparsify_job(Tensor& matrix) {
   matrix.convert(matrix.dtype);
   Sparsify job = {};
   job.source = matrix.data(), job.packed.dtype = job.source_dtype = dtype_of(matrix);
@@ -60,72 +63,79 @@ Sparsify sparsifying(Tensor& matrix) {
   return job;
 }
 
+// Returns the matrix pruned to 2:4 along both its rows and its columns.
 Tensor best_two_four(Call call) {
   Tensor matrix = call.tensor(), masked = call.out();
 
   require_matrix(matrix);
-  Sparsify job = sparsifying(matrix);
-  job.masked = prepare(masked, matrix.dtype, matrix.shape(), nullptr, {&matrix});
+  Sparsify job = sparsify_job(matrix);
+  job.masked = prepare_output(masked, matrix.dtype, matrix.shape(), nullptr, {&matrix});
   if (matrix.numel) require_done(asp_sparsify(&job));
   return masked;
 }
 
-// Packs `best_two_four(matrix)`, or its transpose, without the matrix in between.
+// Packs `best_two_four(matrix)` or its transpose, without storing that dense matrix.
 Tensor sparsify_into(Call call) {
   Tensor matrix = call.tensor();
-  SparseWeight weight = call.weight();
-  const bool flips = call.flag();
+  WeightTensors weight = call.weight();
+  const bool is_transposed = call.flag();
 
   require_matrix(matrix);
-  const Packed packed = weight.writable(matrix.sizes[flips], matrix.sizes[!flips], matrix);
+  const PackedWeight packed =
+      weight.checked_for_writing(matrix.sizes[is_transposed], matrix.sizes[!is_transposed], matrix);
   if (matrix.dtype != weight.dtype()) matrix.convert(torch::kFloat32);
-  Sparsify job = sparsifying(matrix);
-  job.packed = packed, job.is_transposed = flips;
+  Sparsify job = sparsify_job(matrix);
+  job.packed = packed, job.is_transposed = is_transposed;
   require_done(asp_sparsify(&job));
   return Tensor();
 }
 
-// A weight's gradient in float32, as a matrix like `kept`, and zero where that is false.
+// Returns a weight's gradient in float32. It is a matrix with the shape of the mask `kept`, and is
+// zero where that mask is false.
 Tensor kept_entries(Call call) {
   Tensor grad = call.tensor(), x = call.tensor(), kept = call.tensor();
   const Sizes weight_shape = call.integers();
-  const Steps steps = call.steps();
+  const ConvParameters conv = call.conv_parameters();
   Tensor result = call.out();
 
-  describe({&grad, &x, &kept});
+  read_metadata({&grad, &x, &kept});
   KeptGradient job = {dtype_of(x)};
-  const Image& image = job.x_image = steps.over(x, weight_shape);
+  const Image& image = job.x_image = conv.image_for(x, weight_shape);
   const bool is_pointwise = image.kernel_height * image.kernel_width == 1;
   job.outputs = weight_shape[0], job.inputs = is_pointwise ? image.channels : matrix_inputs(image);
   if (grad.dtype != x.dtype || !x.numel || kept.dtype != torch::kBool ||
       grad.shape() != Sizes{x.sizes[0], job.outputs, image.out_height, image.out_width} ||
       kept.shape() != Sizes{job.outputs, job.inputs}) {
-    refuse("a gradient of " + grad.text() + " does not fit the input " + x.text() +
-           " and the mask " + kept.text() + ".");
+    throw_value_error("a gradient of " + grad.to_string() + " does not fit the input " +
+                      x.to_string() + " and the mask " + kept.to_string() + ".");
   }
   kept.convert(torch::kBool);
-  job.grad_image = Steps().over(grad, {1, job.outputs, 1, 1});
+  job.grad_image = ConvParameters().image_for(grad, {1, job.outputs, 1, 1});
   job.result = static_cast<float*>(
-      prepare(result, torch::kFloat32, kept.shape(), nullptr, {&grad, &x, &kept}));
+      prepare_output(result, torch::kFloat32, kept.shape(), nullptr, {&grad, &x, &kept}));
   job.x = x.data(), job.grad = grad.data(), job.kept = kept.data<uint8_t>();
   job.tokens = grad.numel / job.outputs, job.threads = torch::threads();
   require_done(asp_kept_gradient(&job));
   return result;
 }
 
-// Compiled loops check their indices too, but a failure on their threads ends the process.
+// Returns the indices as int64, or throws if one is out of range. If `wraps` is set, negative
+// indices count from the end. Inductor's loops check indices too, but a failure on one of their
+// worker threads aborts the process.
 Tensor checked_indices(Call call) {
   Tensor indices = call.tensor();
   const int64_t size = call.integer();
   const bool wraps = call.flag();
 
-  indices.describe();
-  indices.spread(torch::kInt64, indices.shape());
-  for (int64_t at = 0; at < indices.numel; at++) {
-    const int64_t index = indices.data<int64_t>()[at];
+  indices.read_metadata();
+  indices.copy_and_broadcast(torch::kInt64, indices.shape());
+  for (int64_t i = 0; i < indices.numel; i++) {
+    const int64_t index = indices.data<int64_t>()[i];
     if (index >= size || index < (wraps ? -size : 0)) {
-      refuse("index " + std::to_string(index) + " is out of range for " + std::to_string(size) +
-             " entries, such as a vocabulary's tokens or a model's positions.");
+      throw_value_error("index " + std::to_string(index) + " is out of range for " +
+                        std::to_string(size) +
+                        " entries. It may be a token id beyond the vocabulary, or a position "
+                        "beyond the model's limit.");
     }
   }
   return indices;
@@ -134,11 +144,12 @@ Tensor checked_indices(Call call) {
 using Kernel = void (*)(Arguments, torch::Value* results);
 
 template <Tensor (*op)(Call), Format format, bool has_out>
-void one_result(Arguments arguments, torch::Value* results) {
+void run_op_with_one_result(Arguments arguments, torch::Value* results) {
   Tensor result = op({arguments, format, has_out});
   if (results) *results = result.release();
 }
 
+// Adapts a kernel to the dispatcher's calling convention, in which results replace the arguments.
 template <Kernel kernel>
 void boxed(torch::Value* stack, uint64_t, uint64_t results) {
   kernel(Arguments(stack, false), results ? stack : nullptr);
@@ -148,37 +159,43 @@ struct Op {
   std::string signature;
   Kernel kernel;
   torch::BoxedKernel boxed;
-  bool is_flat_out;
+  bool has_out_tag;
 };
 
+// All ops, by their name and overload. The dispatcher and `asp_call_op` both use this list.
 class Library {
  public:
   std::map<std::string, Op, std::less<>> ops;
 
+  // The `format` of an op that has no packed weight is unused.
   template <Tensor (*op)(Call), Format format = ASP_TWO_FOUR>
   void define(const std::string& name, const std::string& signature) {
-    define_kernel<one_result<op, format, false>>(name, signature);
+    define_kernel<run_op_with_one_result<op, format, false>>(name, signature);
   }
 
-  // Inductor plans the result's memory if the `out` variant is tagged. It passes all tensors first
-  // and flattens lists, so only an op whose arguments are like that `is_flat`.
+  // Defines an op and its `out` variant. If that variant is tagged, Inductor calls it and plans the
+  // result's memory. But Inductor then passes all tensors first and flattens lists, so set
+  // `inductor_can_plan` only for an op whose tensors come first and that has no lists.
   template <Tensor (*op)(Call), Format format = ASP_TWO_FOUR>
-  void define_with_out(const std::string& name, const std::string& arguments, bool is_flat) {
+  void define_with_out(const std::string& name, const std::string& arguments,
+                       bool inductor_can_plan) {
     define<op, format>(name, "(" + arguments + ") -> Tensor");
-    define_kernel<one_result<op, format, true>>(
+    define_kernel<run_op_with_one_result<op, format, true>>(
         name + (name.find('.') == name.npos ? ".out" : "_out"),
-        "(" + arguments + ", *, Tensor(a!) out) -> ()", is_flat);
+        "(" + arguments + ", *, Tensor(a!) out) -> ()", inductor_can_plan);
   }
 
   template <Kernel kernel>
   void define_kernel(const std::string& name, const std::string& signature,
-                     bool is_flat_out = false) {
-    ops[name] = {signature, kernel, boxed<kernel>, is_flat_out};
+                     bool has_out_tag = false) {
+    ops[name] = {signature, kernel, boxed<kernel>, has_out_tag};
   }
 };
 
-const std::string kSteps = "int[] shape, int[] stride, int[] padding, int[] dilation";
+const std::string kConvArguments = "int[] shape, int[] stride, int[] padding, int[] dilation";
 
+// Returns the schema of a format's tensors, such as "Tensor values, Tensor indices, ". The suffix
+// distinguishes the weights of an op that takes several.
 std::string tensor_arguments(Format format, const std::string& suffix = "") {
   std::string all;
   for (const formats::Operand& operand : formats::kTraits[format].operands)
@@ -191,6 +208,7 @@ std::string linear_options(const std::string& suffix = "") {
          ", str activation" + suffix;
 }
 
+// Defines the two ops that every format has.
 template <Format format>
 void define_matmuls(Library& library, const std::string& overload) {
   const std::string x_and_weight = "Tensor x, " + tensor_arguments(format);
@@ -198,11 +216,12 @@ void define_matmuls(Library& library, const std::string& overload) {
                                                         x_and_weight + linear_options(), true);
   library.define_with_out<packed_convolution, format>(
       "packed_convolution." + overload,
-      x_and_weight + "Tensor? scale, Tensor? bias, Tensor? residual, " + kSteps +
+      x_and_weight + "Tensor? scale, Tensor? bias, Tensor? residual, " + kConvArguments +
           ", bool channels_last, str activation",
       false);
 }
 
+// Defines the fused linears that the format's row lists.
 template <Format format>
 void define_fusions(Library& library, const std::string& overload) {
   constexpr int fusions = formats::kTraits[format].fusions;
@@ -226,6 +245,7 @@ void define_fusions(Library& library, const std::string& overload) {
   }
 }
 
+// Defines the ops that pack, unpack and check a float format.
 template <Format format>
 void define_packing(Library& library, const std::string& overload) {
   std::string mutable_tensors;
@@ -258,8 +278,8 @@ Library all_ops() {
   library.define<sparsify_into>(
       "sparsify_into",
       "(Tensor matrix, Tensor(a!) values, Tensor(b!) indices, bool is_transposed) -> ()");
-  library.define_with_out<kept_entries>("kept_entries",
-                                        "Tensor grad, Tensor x, Tensor kept, " + kSteps, false);
+  library.define_with_out<kept_entries>(
+      "kept_entries", "Tensor grad, Tensor x, Tensor kept, " + kConvArguments, false);
   library.define<cached_attention>(
       "cached_attention",
       "(Tensor q, Tensor k, Tensor v, Tensor(a!) keys, Tensor(b!) values, Tensor slots, "
@@ -274,7 +294,7 @@ struct Host {
   bool has_threads;
 };
 
-// The first call finds torch, through `libtorch`.
+// Returns the ops and the threading state. The first call finds torch's functions in `libtorch`.
 const Host& host(void* libtorch) {
   static const Host found = [&] {
     torch::resolve(libtorch);
@@ -285,28 +305,32 @@ const Host& host(void* libtorch) {
   return found;
 }
 
-// Its handles are never freed: the ops last as long as the process.
-void tell_dispatcher(const Library& library, Tags tags) {
+// The library handles are never freed, because the ops must last as long as the process.
+void register_with_dispatcher(const Library& library, Tags tags) {
   torch::Handle schemas, kernels[2];
-  torch::succeed(torch::aoti_torch_library_init_fragment("asp", __FILE__, 0, &schemas));
-  torch::succeed(torch::aoti_torch_library_init_impl("asp", "CPU", __FILE__, 0, &kernels[0]));
-  // So that a GPU's tensor gets asp's message, and not the dispatcher's.
-  torch::succeed(torch::aoti_torch_library_init_impl("asp", "CUDA", __FILE__, 0, &kernels[1]));
+  torch::require_success(torch::aoti_torch_library_init_fragment("asp", __FILE__, 0, &schemas));
+  torch::require_success(
+      torch::aoti_torch_library_init_impl("asp", "CPU", __FILE__, 0, &kernels[0]));
+  // With a CUDA kernel registered, a GPU tensor gets asp's error message and not the dispatcher's.
+  torch::require_success(
+      torch::aoti_torch_library_init_impl("asp", "CUDA", __FILE__, 0, &kernels[1]));
   for (const auto& [name, op] : library.ops) {
     std::string schema = name + op.signature;
-    std::vector<int32_t> own;
-    if (tags.compliant >= 0) own.push_back(tags.compliant);
-    if (op.is_flat_out && tags.out >= 0) {
-      // torch wants a tagged one to return `out`, and can trace no other that does.
-      own.push_back(tags.out);
+    std::vector<int32_t> op_tags;
+    if (tags.compliant >= 0) op_tags.push_back(tags.compliant);
+    if (op.has_out_tag && tags.out >= 0) {
+      // torch requires a tagged variant to return `out`, but cannot trace an untagged one that
+      // does.
+      op_tags.push_back(tags.out);
       schema.replace(schema.rfind("()"), 2, "Tensor(a!)");
     }
-    torch::succeed(
-        torch::torch_library_def_with_tags
-            ? torch::torch_library_def_with_tags(schemas, schema.c_str(), own.data(), own.size())
-            : torch::aoti_torch_library_def(schemas, schema.c_str()));
+    torch::require_success(torch::torch_library_def_with_tags
+                               ? torch::torch_library_def_with_tags(schemas, schema.c_str(),
+                                                                    op_tags.data(), op_tags.size())
+                               : torch::aoti_torch_library_def(schemas, schema.c_str()));
     for (const torch::Handle device : kernels)
-      torch::succeed(torch::torch_library_impl(device, name.c_str(), op.boxed, torch::kAbiVersion));
+      torch::require_success(
+          torch::torch_library_impl(device, name.c_str(), op.boxed, torch::kAbiVersion));
   }
 }
 
@@ -319,7 +343,7 @@ std::string& last_failure() {
 
 bool register_ops(void* libtorch, Tags tags) {
   static bool is_registered = false;
-  if (!is_registered) tell_dispatcher(host(libtorch).library, tags);
+  if (!is_registered) register_with_dispatcher(host(libtorch).library, tags);
   is_registered = true;
   return host(libtorch).has_threads;
 }
@@ -339,3 +363,5 @@ const char* asp_call_op(int64_t interface, const char* name, const uint64_t* arg
     return (asp::last_failure() = error.what()).c_str();
   }
 }
+
+void asp_report_failure(const char* cause) { asp::last_failure() = cause; }

@@ -1,3 +1,4 @@
+// What the Python module and exported models need from torch_ops.cpp.
 #pragma once
 
 #include <stdint.h>
@@ -6,10 +7,12 @@
 
 namespace asp {
 
-// Exported models name it. Raise it when an op's arguments or meaning, or a layout, changes.
+// The version of the ops, which every exported model records. Raise it when an op's arguments, an
+// op's meaning or a packed layout changes. Older exports are then rejected.
 constexpr int64_t kKernelInterface = 1;
 
-// Values of torch.Tag, which differ between versions. Negative for a tag that this torch lacks.
+// The values of torch.Tag.pt2_compliant_tag and of the tag for `out` variants, which differ between
+// versions of torch. A value is negative if this torch does not have the tag.
 struct Tags {
   int32_t compliant = -1, out = -1;
 };
@@ -18,17 +21,22 @@ struct Tags {
 // whether the kernels found torch's thread pool, and throws if this torch is too old.
 bool register_ops(void* libtorch, Tags tags);
 
-// Why this thread's last `asp_call_op` failed. torch 2.11 does not pass that on.
+// The error message of this thread's last failure in an exported model. It is kept because
+// torch 2.11 drops the message of an exception that an exported model throws.
 std::string& last_failure();
 
 }  // namespace asp
 
-// How an exported model calls an op, past the dispatcher and with or without Python. Returns null,
-// or the cause of its failure. The caller keeps the arguments and owns the results.
+// Calls an op by name, without the dispatcher or Python. Exported models use it. Returns null for
+// success, or else an error message. The caller keeps ownership of the arguments, and owns the
+// results.
 //
-// An argument is one word: a tensor's handle or null, an integer, a double's bits, or a C string.
-// A list of integers is two: its address and its length.
+// Each argument is one word: a tensor's handle or null, an integer, the bits of a double, or a C
+// string. A list of integers is two words: its address and its length.
 extern "C" __attribute__((visibility("default"))) const char* asp_call_op(int64_t interface,
                                                                           const char* name,
                                                                           const uint64_t* arguments,
                                                                           uint64_t* results);
+
+// Records why an exported model is about to throw, so that Python can read it from `last_failure`.
+extern "C" __attribute__((visibility("default"))) void asp_report_failure(const char* cause);

@@ -4,29 +4,32 @@
 
 #include "core/runtime.h"
 
-static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "bitmasks are read 64 bits at a time");
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
+              "bitmasks are read as little-endian words");
 
 namespace asp {
 namespace {
 
-constexpr int64_t kRun = 64, kPiece = 1 << 16;  // entries in one word of the bitmask, and in a task
+constexpr int64_t kBitsPerWord = 64, kEntriesPerTask = 1 << 16;
 
-// Calls `visit(piece, first entry, end, a value of the words' width)` for every piece.
+// Calls `visit(task, first entry, end, word)` in parallel for consecutive ranges of entries. `word`
+// is a dummy value of the unsigned type that has the size of an entry.
 template <class Visit>
-void for_pieces(const Bitmasked& job, const Visit& visit) {
-  parallel_for(ceil_div(job.count, kPiece), job.threads, [&](int64_t piece) {
-    const int64_t first = piece * kPiece, end = lesser(first + kPiece, job.count);
-    if (job.bytes == 1) visit(piece, first, end, uint8_t{});
-    if (job.bytes == 2) visit(piece, first, end, uint16_t{});
-    if (job.bytes == 4) visit(piece, first, end, uint32_t{});
-    if (job.bytes == 8) visit(piece, first, end, uint64_t{});
+void for_each_task(const Bitmasked& job, const Visit& visit) {
+  parallel_for(ceil_div(job.count, kEntriesPerTask), job.threads, [&](int64_t task) {
+    const int64_t first = task * kEntriesPerTask, end = minimum(first + kEntriesPerTask, job.count);
+    if (job.bytes == 1) visit(task, first, end, uint8_t{});
+    if (job.bytes == 2) visit(task, first, end, uint16_t{});
+    if (job.bytes == 4) visit(task, first, end, uint32_t{});
+    if (job.bytes == 8) visit(task, first, end, uint64_t{});
   });
 }
 
+// Returns the 64 bits from entry `first` on, which is a multiple of 64. Bits past the end are zero.
 uint64_t bits_at(const Bitmasked& job, int64_t first) {
   uint64_t bits = 0;
   const int64_t left = job.count - first;
-  if (left >= kRun) {
+  if (left >= kBitsPerWord) {
     memcpy(&bits, job.bitmask + first / 8, sizeof bits);
     return bits;
   }
@@ -34,28 +37,30 @@ uint64_t bits_at(const Bitmasked& job, int64_t first) {
   return bits & ((uint64_t{1} << left) - 1);
 }
 
+// Gathers or scatters. A first pass counts bits, to find where each task's part of `values` starts.
 template <bool kGathers>
 Status move_marked(const Bitmasked& job) {
-  const int64_t pieces = ceil_div(job.count, kPiece);
-  const Memory<int64_t> starts(pieces + 1);
+  const int64_t tasks = ceil_div(job.count, kEntriesPerTask);
+  const Memory<int64_t> starts(tasks + 1);
   if (!starts.data) return ASP_OUT_OF_MEMORY;
-  for_pieces(job, [&](int64_t piece, int64_t first, int64_t end, auto) {
+  for_each_task(job, [&](int64_t task, int64_t first, int64_t end, auto) {
     int64_t marked = 0;
-    for (int64_t at = first; at < end; at += kRun) marked += __builtin_popcountll(bits_at(job, at));
-    starts.data[piece + 1] = marked;
+    for (int64_t position = first; position < end; position += kBitsPerWord)
+      marked += __builtin_popcountll(bits_at(job, position));
+    starts.data[task + 1] = marked;
   });
   starts.data[0] = 0;
-  for (int64_t piece = 0; piece < pieces; piece++) starts.data[piece + 1] += starts.data[piece];
+  for (int64_t task = 0; task < tasks; task++) starts.data[task + 1] += starts.data[task];
 
-  kGathers ? advise_huge_pages(job.values, starts.data[pieces] * job.bytes)
+  kGathers ? advise_huge_pages(job.values, starts.data[tasks] * job.bytes)
            : advise_huge_pages(job.dense, job.count * job.bytes);
-  for_pieces(job, [&](int64_t piece, int64_t first, int64_t end, auto word) {
+  for_each_task(job, [&](int64_t task, int64_t first, int64_t end, auto word) {
     auto* const dense = static_cast<decltype(word)*>(job.dense);
-    auto* value = static_cast<decltype(word)*>(job.values) + starts.data[piece];
+    auto* value = static_cast<decltype(word)*>(job.values) + starts.data[task];
     if (!kGathers) memset(dense + first, 0, (end - first) * sizeof word);
-    for (int64_t at = first; at < end; at += kRun) {
-      for (uint64_t bits = bits_at(job, at); bits; bits &= bits - 1, value++) {
-        auto& entry = dense[at + __builtin_ctzll(bits)];
+    for (int64_t position = first; position < end; position += kBitsPerWord) {
+      for (uint64_t bits = bits_at(job, position); bits; bits &= bits - 1, value++) {
+        auto& entry = dense[position + __builtin_ctzll(bits)];
         kGathers ? * value = entry : entry = *value;
       }
     }
@@ -66,18 +71,19 @@ Status move_marked(const Bitmasked& job) {
 }  // namespace
 
 Status mark_nonzero(const Bitmasked& job, uint64_t significant) {
-  for_pieces(job, [&](int64_t, int64_t first, int64_t end, auto word) {
+  for_each_task(job, [&](int64_t, int64_t first, int64_t end, auto word) {
     using Word = decltype(word);
     const Word* const dense = static_cast<const Word*>(job.dense);
     const Word wanted = static_cast<Word>(significant);
-    for (int64_t at = first; at < end; at += kRun) {
-      const int64_t length = lesser(kRun, end - at);
-      uint8_t flags[kRun] = {};
-      for (int64_t i = 0; i < length; i++) flags[i] = (dense[at + i] & wanted) != 0;
+    for (int64_t position = first; position < end; position += kBitsPerWord) {
+      const int64_t length = minimum(kBitsPerWord, end - position);
+      uint8_t flags[kBitsPerWord] = {};
+      for (int64_t i = 0; i < length; i++) flags[i] = (dense[position + i] & wanted) != 0;
       for (int64_t i = 0; i < length; i += 8) {
         uint64_t eight;
         memcpy(&eight, flags + i, sizeof eight);
-        job.bitmask[(at + i) / 8] = eight * 0x0102040810204080ull >> 56;  // byte j to bit j
+        // The multiplication moves the lowest bit of byte j to bit j of the highest byte.
+        job.bitmask[(position + i) / 8] = eight * 0x0102040810204080ull >> 56;
       }
     }
   });

@@ -1,4 +1,4 @@
-// The C API: picks an instruction set's kernels, and passes each call on.
+// The C API. Each call checks the format, and goes to the kernels of the active instruction set.
 #include <string.h>
 
 #include <atomic>
@@ -38,18 +38,19 @@ bool has_avx512() {
 
 bool has_vnni() { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
 
+// Reads the AVX512-BF16 flag with CPUID, because older compilers have no name for that feature.
 bool has_bf16() {
-  unsigned a, b, c, d;  // older compilers have no name for this feature
+  unsigned eax, ebx, ecx, edx;
   return has_vnni() && __builtin_cpu_supports("avx512vbmi") &&
-         __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 5 & 1;
+         __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 5 & 1;
 }
 #elif defined(ASP_ARM) && defined(__linux__)
 bool has_neon_dot() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
 #elif defined(ASP_ARM)
-bool has_neon_dot() { return true; }  // all of Apple's processors
+bool has_neon_dot() { return true; }  // All of Apple's processors have it.
 #endif
 
-// The fastest first.
+// In order of preference.
 const InstructionSet kInstructionSets[] = {
 #ifdef ASP_X86
     {"avx512_vnni_bf16", &kernels_avx512, &dot_kernels_bf16, has_bf16},
@@ -62,41 +63,45 @@ const InstructionSet kInstructionSets[] = {
     {"portable", &kernels_portable, &dot_kernels_portable, [] { return true; }},
 };
 
-const InstructionSet* supported(int64_t index) {
+// Returns the index-th instruction set among those that this CPU supports, or null.
+const InstructionSet* supported_set(int64_t index) {
   for (const InstructionSet& set : kInstructionSets) {
     if (set.is_supported() && index-- == 0) return &set;
   }
   return nullptr;
 }
 
-std::atomic<const InstructionSet*> chosen{nullptr};
+std::atomic<const InstructionSet*> chosen_set{nullptr};
 
 const InstructionSet& active_set() {
-  if (!chosen) asp_use_instruction_set(0);
-  return *chosen;
+  if (!chosen_set) asp_use_instruction_set(0);
+  return *chosen_set;
 }
 
-const Kernels& active() { return *active_set().kernels; }
+const Kernels& active_kernels() { return *active_set().kernels; }
 
-bool is_known(const Packed& weight) {
+// A C caller can put any integer in an enum, and these two are used as array indices.
+bool is_known(const PackedWeight& weight) {
   return unsigned(weight.format) < ASP_FORMAT_COUNT && unsigned(weight.dtype) < kDtypeCount;
 }
 
-bool is_known(const Product& product) {
-  return is_known(product.weights) && unsigned(product.activation) <= ASP_SILU;
+bool is_known(const Matmul& matmul) {
+  return is_known(matmul.weights) && unsigned(matmul.activation) <= ASP_SILU;
 }
 
-bool is_float_format(const Packed& weight) {
+bool is_float_format(const PackedWeight& weight) {
   return is_known(weight) && !formats::kTraits[weight.format].is_quantized();
 }
 
-DotKernel find_dot_kernel(const Packed& weight, const Image* image) {
+// Returns the format's dot-product kernel, or null if the active instruction set has none. Those
+// kernels need channels-last images, so a float format with another layout also gets null.
+DotKernel find_dot_kernel(const PackedWeight& weight, const Image* image) {
   const bool is_channels_last = !image || (image->channel_stride == 1 && !image->planar_output);
   if (is_float_format(weight) && !is_channels_last) return nullptr;
   return active_set().dot_kernels->by_format[weight.format].by_dtype[weight.dtype];
 }
 
-bool have_equal_smoothing(const Packed& a, const Packed& b) {
+bool have_equal_smoothing(const PackedWeight& a, const PackedWeight& b) {
   return a.smoothing && b.smoothing ? !memcmp(a.smoothing, b.smoothing, a.inputs)
                                     : a.smoothing == b.smoothing;
 }
@@ -104,12 +109,12 @@ bool have_equal_smoothing(const Packed& a, const Packed& b) {
 }  // namespace
 
 const char* asp_instruction_set(int64_t index) {
-  return supported(index) ? supported(index)->name : nullptr;
+  return supported_set(index) ? supported_set(index)->name : nullptr;
 }
 
 AspStatus asp_use_instruction_set(int64_t index) {
-  if (!supported(index)) return ASP_DOES_NOT_FIT;
-  chosen = supported(index);
+  if (!supported_set(index)) return ASP_DOES_NOT_FIT;
+  chosen_set = supported_set(index);
   return ASP_DONE;
 }
 
@@ -124,7 +129,8 @@ AspStatus asp_check(const AspWeight* weight, int64_t threads) {
 
 AspStatus asp_pack(const AspWeight* weight, const AspDense* dense) {
   if (!is_float_format(*weight)) return ASP_UNSUPPORTED;
-  return (weight->format == ASP_GENERAL ? pack_general : active().pack_two_four)(*weight, *dense);
+  return (weight->format == ASP_GENERAL ? pack_general : active_kernels().pack_two_four)(*weight,
+                                                                                         *dense);
 }
 
 AspStatus asp_unpack(const AspWeight* weight, void* matrix, int64_t threads) {
@@ -132,63 +138,69 @@ AspStatus asp_unpack(const AspWeight* weight, void* matrix, int64_t threads) {
   return asp_check(weight, threads) == ASP_DONE ? unpack(*weight, matrix, threads) : ASP_DAMAGED;
 }
 
-AspStatus asp_linear(const AspProduct* products, int64_t count) {
-  for (const Product* product = products; product < products + count; product++) {
-    if (!is_known(*product) || product->weights.format != products->weights.format)
+AspStatus asp_linear(const AspMatmul* matmuls, int64_t count) {
+  for (const Matmul* matmul = matmuls; matmul < matmuls + count; matmul++) {
+    if (!is_known(*matmul) || matmul->weights.format != matmuls->weights.format)
       return ASP_UNSUPPORTED;
   }
-  for (int64_t first = 0, end = 1; first < count && products->tokens; first = end++) {
-    const Product& product = products[first];
+  for (int64_t first = 0, end = 1; first < count && matmuls->tokens; first = end++) {
+    const Matmul& matmul = matmuls[first];
     Status status = ASP_UNSUPPORTED;
-    if (const DotKernel kernel = find_dot_kernel(product.weights, nullptr)) {
-      while (end < count && have_equal_smoothing(product.weights, products[end].weights)) end++;
-      status = kernel(&product, end - first, nullptr);
-    } else if (is_float_format(product.weights)) {
-      status = active().linear(product);
+    if (const DotKernel kernel = find_dot_kernel(matmul.weights, nullptr)) {
+      // The kernel quantizes x once for all the linears that it is given.
+      while (end < count && have_equal_smoothing(matmul.weights, matmuls[end].weights)) end++;
+      status = kernel(&matmul, end - first, nullptr);
+    } else if (is_float_format(matmul.weights)) {
+      status = active_kernels().linear(matmul);
     }
     if (status != ASP_DONE) return status;
   }
   return ASP_DONE;
 }
 
-AspStatus asp_convolve(const AspProduct* product, const AspImage* image) {
-  if (!is_known(*product)) return ASP_UNSUPPORTED;
-  if (!product->tokens) return ASP_DONE;
-  if (const DotKernel kernel = find_dot_kernel(product->weights, image))
-    return kernel(product, 1, image);
-  return is_float_format(product->weights) ? active().convolve(*product, *image) : ASP_UNSUPPORTED;
+AspStatus asp_convolve(const AspMatmul* matmul, const AspImage* image) {
+  if (!is_known(*matmul)) return ASP_UNSUPPORTED;
+  if (!matmul->tokens) return ASP_DONE;
+  if (const DotKernel kernel = find_dot_kernel(matmul->weights, image))
+    return kernel(matmul, 1, image);
+  return is_float_format(matmul->weights) ? active_kernels().convolve(*matmul, *image)
+                                          : ASP_UNSUPPORTED;
 }
 
 AspStatus asp_sparsify(const AspSparsify* job) {
   if (!is_known(job->packed) || job->packed.format != ASP_TWO_FOUR) return ASP_UNSUPPORTED;
-  return active().sparsify(*job);
+  return active_kernels().sparsify(*job);
 }
 
-AspStatus asp_attend(const AspAttention* job) { return active().attend(*job); }
-AspStatus asp_attend_cached(const AspCachedAttention* job) { return active().attend_cached(*job); }
-AspStatus asp_kept_gradient(const AspKeptGradient* job) { return active().kept_gradient(*job); }
+AspStatus asp_attend(const AspAttention* job) { return active_kernels().attend(*job); }
+AspStatus asp_attend_cached(const AspCachedAttention* job) {
+  return active_kernels().attend_cached(*job);
+}
+AspStatus asp_kept_gradient(const AspKeptGradient* job) {
+  return active_kernels().kept_gradient(*job);
+}
 
 AspStatus asp_apply_mask(void* weight, const uint8_t* kept, int64_t count, int64_t bytes,
                          int64_t threads) {
-  active().apply_mask(weight, kept, count, bytes, threads);
+  active_kernels().apply_mask(weight, kept, count, bytes, threads);
   return ASP_DONE;
 }
 
 AspStatus asp_best_mask(const float* scores, uint8_t* kept, int64_t rows, int64_t columns,
                         int64_t threads) {
-  active().best_mask(scores, kept, rows, columns, threads);
+  active_kernels().best_mask(scores, kept, rows, columns, threads);
   return ASP_DONE;
 }
 
 AspStatus asp_best_row_mask(const float* scores, uint8_t* kept, int64_t groups, int64_t threads) {
-  active().best_row_mask(scores, kept, groups, threads);
+  active_kernels().best_row_mask(scores, kept, groups, threads);
   return ASP_DONE;
 }
 
 AspStatus asp_anneal(const float* scores, int64_t* order, const float* temperatures,
                      int64_t columns, int64_t rows, int64_t n, int64_t m, int64_t block,
                      int64_t sweeps, int64_t seed, int64_t threads) {
-  return active().anneal(
+  return active_kernels().anneal(
       {scores, order, temperatures, columns, rows, n, m, block, sweeps, seed, threads});
 }
 

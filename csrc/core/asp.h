@@ -1,6 +1,9 @@
 /* asp's CPU kernels as a C API, with no Python and no torch. Any thread may call it.
  *
- * The caller vouches for sizes and pointers. Indices may hold anything: the calls check them.
+ * The calls trust the caller's sizes and pointers. They do not trust the contents of a packed
+ * weight, which may come from a file: an index that points outside its array is ASP_DAMAGED.
+ * Strides are in elements. A *token* is one row of a linear's input, or one output pixel of a
+ * convolution. formats.h has diagrams of the packed layouts.
  */
 #pragma once
 
@@ -15,144 +18,167 @@ extern "C" {
 
 typedef enum {
   ASP_DONE,
-  ASP_DOES_NOT_FIT,
-  ASP_DAMAGED,
+  ASP_DOES_NOT_FIT, /* The format cannot hold the matrix, or there is no such instruction set. */
+  ASP_DAMAGED,      /* A packed weight has an index that points outside its arrays. */
   ASP_OUT_OF_MEMORY,
-  ASP_UNSUPPORTED
+  ASP_UNSUPPORTED /* An enum value is unknown, or the call does not apply to the format. */
 } AspStatus;
+
 typedef enum { ASP_FLOAT32, ASP_BFLOAT16, ASP_FLOAT16 } AspDtype;
+typedef enum { ASP_IDENTITY, ASP_RELU, ASP_GELU, ASP_GELU_TANH, ASP_SILU } AspActivation;
+
+/* One value for each row of the table in formats.h, such as ASP_TWO_FOUR. */
 #define ASP_FORMAT_VALUE(value, ...) value,
 typedef enum { ASP_FORMATS(ASP_FORMAT_VALUE) ASP_FORMAT_COUNT } AspFormat;
 #undef ASP_FORMAT_VALUE
-typedef enum { ASP_IDENTITY, ASP_RELU, ASP_GELU, ASP_GELU_TANH, ASP_SILU } AspActivation;
 
+/* A packed [outputs, inputs] matrix. A format uses only the arrays that its row in formats.h
+ * lists. */
 typedef struct {
   AspFormat format;
-  AspDtype dtype; /* of x, y, the residual, and the values or else the ranges */
+  AspDtype dtype; /* Of x, y and the residual, and of the format's first array. */
   int64_t outputs, inputs;
-  int64_t lines; /* that `values` has room for */
+  int64_t lines; /* For the general format: the number of lines that `values` has room for. */
   void* values;
   void* indices;
   uint8_t* counts;
   int64_t* starts;
-  const void* scales;
-  const void* group_scales;
-  const int8_t* smoothing; /* one for each input of whole blocks, or null */
+  const void* scales;       /* One for each row. */
+  const void* group_scales; /* For a format that scales each run of inputs in a row separately. */
+  const int8_t* smoothing;  /* Input i is divided by 2^smoothing[i]. May be null. */
 } AspWeight;
 
-/* y = activation(scale * (x times the weights) + bias + residual); null parts are left out. */
+/* y = activation(scale * (x @ weights^T) + bias + residual) */
 typedef struct {
   AspWeight weights;
   const void* x;
   void* y;
-  const float* scale;
-  const float* bias;
-  const void* residual; /* laid out as y; a linear takes one only in int8 */
+  const float* scale;   /* One for each output, or null. */
+  const float* bias;    /* One for each output, or null. */
+  const void* residual; /* Laid out like y, or null. A linear needs a format with kAdd for it. */
   AspActivation activation;
-  int64_t tokens; /* rows of x, or output pixels of the whole batch */
+  int64_t tokens; /* For a convolution, the output pixels of the whole batch. */
   int64_t threads;
-} AspProduct;
+} AspMatmul;
 
-/* Where a convolution's inputs lie. A matrix is an image one pixel high, with a 1x1 kernel. */
+/* The shape and strides of a convolution's input, and the convolution's parameters. A strided
+ * matrix can be described as an image that is one pixel high, with a 1x1 kernel. */
 typedef struct {
   int64_t channels, height, width;
   int64_t batch_stride, channel_stride, row_stride, column_stride;
-  int64_t span; /* elements from the first input to the last, inclusive */
+  int64_t span; /* The number of elements from the first one of x to the last, inclusive. */
   int64_t out_height, out_width;
   int64_t kernel_height, kernel_width;
-  int64_t step_down, step_across, pad_top, pad_left, dilation_down, dilation_across;
-  int64_t planar_output; /* y is [batch][output][pixel] and not [batch][pixel][output] */
+  int64_t stride_y, stride_x, pad_top, pad_left, dilation_y, dilation_x; /* As in conv2d. */
+  int64_t planar_output; /* If set, y is NCHW. Otherwise it is NHWC. */
 } AspImage;
 
-/* A dense [outputs, inputs] matrix, with strides in elements. */
+/* A dense [outputs, inputs] matrix to pack. */
 typedef struct {
   const void* data;
   int64_t row_stride, column_stride;
   int64_t threads;
 } AspDense;
 
-/* A contiguous matrix to mask. It goes to `masked`, in the source's dtype, or else to `packed`. */
+/* Prunes the contiguous matrix `source` to 2:4 along both its rows and its columns. The result goes
+ * to `masked`, as a dense matrix in the source's dtype, or to `packed` if `masked` is null. */
 typedef struct {
-  AspWeight packed;
-  int64_t is_transposed; /* `packed` is the masked matrix's transpose */
+  AspWeight packed;      /* Its format must be ASP_TWO_FOUR. */
+  int64_t is_transposed; /* If set, `packed` receives the transpose of the pruned matrix. */
   void* masked;
   const void* source;
-  AspDtype source_dtype; /* float32, or that of `packed` */
+  AspDtype source_dtype; /* Either float32 or the dtype of `packed`. */
   int64_t rows, columns, threads;
 } AspSparsify;
 
-/* result = grad^T x where `kept` is set, and zero elsewhere; both contiguous [outputs, inputs]. */
+/* A weight's gradient, computed only where its mask is set: result = kept ? grad^T @ x : 0.
+ * `kept` and `result` are contiguous [outputs, inputs]. */
 typedef struct {
-  AspDtype dtype; /* of x and grad */
+  AspDtype dtype; /* Of x and grad. */
   const void* x;
-  const void* grad;
+  const void* grad; /* The gradient of the layer's output. */
   const uint8_t* kept;
   float* result;
   int64_t outputs, inputs, tokens, threads;
   AspImage x_image, grad_image;
 } AspKeptGradient;
 
-/* [batch][head][row][neighbours in memory], with strides in elements. */
+/* An operand of attention: [batch][head][row][feature], with contiguous features. */
 typedef struct {
   const float* data;
   int64_t batch_stride, head_stride, row_stride;
 } AspHeads;
 
-/* y = softmax(scale * queries keys^T + mask) values, contiguous [batch][query][head][width]. */
+/* y = softmax(scale * queries @ keys^T + mask) @ values */
 typedef struct {
   AspHeads queries, keys, values;
-  AspHeads mask; /* a row for each key, across the queries; its data may be null */
-  float* y;
+  AspHeads mask; /* [batch][head][key][query]. Its data may be null. */
+  float* y;      /* Contiguous [batch][query][head][width]. */
   int64_t batches, heads, query_count, key_count, width;
-  int64_t shared_heads; /* of queries, for each head of keys and values */
+  int64_t heads_per_kv_head; /* More than 1 for grouped-query attention. */
   int64_t is_causal, threads;
   float scale;
 } AspAttention;
 
-enum { ASP_PAGE = 16 }; /* slots of a key-value cache; cpu/cached_attention.h draws it */
+/* The slots in one page of a key-value cache. A slot holds the key and the value of one token.
+ * cpu/cached_attention.h has a diagram. */
+enum { ASP_PAGE = 16 };
 
-/* Each token's key and value go to its slot. Its queries then attend from its first slot to that
- * one, and give y, contiguous [token][head][value_width]. The operands have one batch. */
+/* Writes the key and the value of token t to slots[t] of the cache. The token's queries then attend
+ * to the slots from first_slots[t] to slots[t], inclusive. The operands have a batch size of 1. */
 typedef struct {
   AspHeads queries, keys, values;
   void *cached_keys, *cached_values;
   AspDtype cache_dtype;
-  const int64_t *slots, *firsts;
-  float* y;
-  int64_t tokens, heads, shared_heads, key_width, value_width, pages, threads;
-  float scale, softcap; /* a score becomes softcap * tanh(score / softcap), unless that is 0 */
+  const int64_t *slots, *first_slots;
+  float* y; /* Contiguous [token][head][value_width]. */
+  int64_t tokens, heads, heads_per_kv_head, key_width, value_width, pages, threads;
+  float scale;
+  float softcap; /* If it is not 0, each score becomes softcap * tanh(score / softcap). */
 } AspCachedAttention;
 
-/* The instruction sets of this CPU, the fastest first, and then null. The first is the default. */
+/* Returns the name of an instruction set that this CPU supports, or null after the last one.
+ * Index 0 is the fastest, and the default. */
 const char* asp_instruction_set(int64_t index);
 AspStatus asp_use_instruction_set(int64_t index);
-/* GOMP_parallel of the host's OpenMP runtime. Without it, the kernels run on one thread. */
+/* Lets the kernels use the host's OpenMP threads. `launcher` is its function GOMP_parallel.
+ * Until this is called, the kernels run on one thread. */
 void asp_use_team_launcher(void* launcher);
 
+/* Checks that no index of the weight points outside its arrays. */
 AspStatus asp_check(const AspWeight* weight, int64_t threads);
-/* For the float formats. asp/formats/int8.py does the same for the others. */
+/* These two support only the float formats. asp/formats/ packs the quantized ones in Python. */
 AspStatus asp_pack(const AspWeight* weight, const AspDense* dense);
 AspStatus asp_unpack(const AspWeight* weight, void* matrix, int64_t threads);
-/* The products have one x and one format. In int8, x is rounded once if their shifts are equal. */
-AspStatus asp_linear(const AspProduct* products, int64_t count);
-/* In int8, the channels must be neighbours in x and in y. */
-AspStatus asp_convolve(const AspProduct* product, const AspImage* image);
+/* Runs `count` linears that have the same format and the same contiguous x. Consecutive linears
+ * with equal smoothing exponents share the work of quantizing x. */
+AspStatus asp_linear(const AspMatmul* matmuls, int64_t count);
+/* With a quantized format, both x and y must be channels-last. */
+AspStatus asp_convolve(const AspMatmul* matmul, const AspImage* image);
 AspStatus asp_attend(const AspAttention* job);
 AspStatus asp_attend_cached(const AspCachedAttention* job);
 AspStatus asp_sparsify(const AspSparsify* job);
 AspStatus asp_kept_gradient(const AspKeptGradient* job);
 
-/* Masks, a byte for each entry. `bytes` is the width of a weight: 2, 4 or 8. See masks/. */
+/* In the next calls, `kept` is a mask with one byte for each entry. The headers in masks/ describe
+ * their algorithms. */
+
+/* Sets the pruned entries of a weight to +0.0. `bytes` is the size of an entry: 2, 4 or 8. */
 AspStatus asp_apply_mask(void* weight, const uint8_t* kept, int64_t count, int64_t bytes,
                          int64_t threads);
+/* Finds the highest-scoring mask that is 2:4 along both rows and columns. */
 AspStatus asp_best_mask(const float* scores, uint8_t* kept, int64_t rows, int64_t columns,
                         int64_t threads);
+/* Keeps the two highest scores in each group of four. */
 AspStatus asp_best_row_mask(const float* scores, uint8_t* kept, int64_t groups, int64_t threads);
+/* Improves `order`, a permutation of the columns, so that an n:m mask keeps a higher total score.
+ * `Annealing` in kernels.h describes the arguments. */
 AspStatus asp_anneal(const float* scores, int64_t* order, const float* temperatures,
                      int64_t columns, int64_t rows, int64_t n, int64_t m, int64_t block,
                      int64_t sweeps, int64_t seed, int64_t threads);
 
-/* Bitmasks over `count` words of `bytes` each. See codec/. `significant` leaves out a sign bit. */
+/* These convert between `count` dense entries of `bytes` each, and a bitmask with the non-zero
+ * entries. codec/bitmask.h describes them. */
 AspStatus asp_mark_nonzero(void* dense, uint8_t* bitmask, int64_t count, int64_t bytes,
                            int64_t threads, uint64_t significant);
 AspStatus asp_gather_marked(void* dense, uint8_t* bitmask, void* values, int64_t count,

@@ -1,4 +1,7 @@
-// Compiled once for each instruction set, with ASP_KERNELS naming the table that it defines.
+// Collects the floating-point, attention and mask kernels in one table.
+//
+// setup.py compiles this file once for each instruction set, and defines ASP_KERNELS as the name of
+// that build's table, such as `kernels_avx2`.
 #include "cpu/attention.h"
 #include "cpu/cached_attention.h"
 #include "cpu/gemm.h"
@@ -13,48 +16,58 @@
 namespace asp {
 namespace {
 
-Status convolve(const Product& product, const Image& image) {
-  if (asp_check(&product.weights, product.threads) != ASP_DONE) return ASP_DAMAGED;
-  return with_scalar(product.weights.dtype,
-                     [&](auto scalar) { return gemm<decltype(scalar)>(product, image); });
+Status convolve(const Matmul& matmul, const Image& image) {
+  if (asp_check(&matmul.weights, matmul.threads) != ASP_DONE) return ASP_DAMAGED;
+  return dispatch_dtype(matmul.weights.dtype,
+                        [&](auto scalar) { return gemm<decltype(scalar)>(matmul, image); });
 }
 
-Status linear(const Product& product) {
-  const int64_t tokens = product.tokens, inputs = product.weights.inputs;
-  if (tokens <= most_gemv_tokens(product.weights.format)) {
-    return with_scalar(product.weights.dtype,
-                       [&](auto scalar) { return gemv<decltype(scalar)>(product); });
+Status linear(const Matmul& matmul) {
+  const int64_t tokens = matmul.tokens, inputs = matmul.weights.inputs;
+  if (tokens <= max_gemv_tokens(matmul.weights.format)) {
+    return dispatch_dtype(matmul.weights.dtype,
+                          [&](auto scalar) { return gemv<decltype(scalar)>(matmul); });
   }
+  // Many tokens run as a 1x1 convolution over an image that is one pixel high.
   Image rows = {};
   rows.channels = rows.column_stride = inputs;
   rows.width = rows.out_width = tokens;
   rows.span = tokens * inputs;
   rows.height = rows.out_height = rows.channel_stride = 1;
-  rows.kernel_height = rows.kernel_width = rows.step_across = 1;
-  return convolve(product, rows);
+  rows.kernel_height = rows.kernel_width = rows.stride_x = 1;
+  return convolve(matmul, rows);
 }
 
-Status pack(const Packed& packed, const Dense& dense) {
-  return with_scalar(packed.dtype,
-                     [&](auto scalar) { return pack_two_four<decltype(scalar)>(packed, dense); });
+Status pack_any_dtype(const PackedWeight& packed, const Dense& dense) {
+  return dispatch_dtype(
+      packed.dtype, [&](auto scalar) { return pack_two_four<decltype(scalar)>(packed, dense); });
 }
 
-Status sparsify_any(const Sparsify& job) {
-  return with_scalar(job.packed.dtype, [&](auto scalar) {
+Status sparsify_any_dtype(const Sparsify& job) {
+  return dispatch_dtype(job.packed.dtype, [&](auto scalar) {
     using Scalar = decltype(scalar);
     return job.source_dtype == ASP_FLOAT32 ? sparsify<float, Scalar>(job)
                                            : sparsify<Scalar, Scalar>(job);
   });
 }
 
-Status gradient(const KeptGradient& job) {
-  return with_scalar(job.dtype, [&](auto scalar) { return kept_gradient<decltype(scalar)>(job); });
+Status kept_gradient_any_dtype(const KeptGradient& job) {
+  return dispatch_dtype(job.dtype,
+                        [&](auto scalar) { return kept_gradient<decltype(scalar)>(job); });
 }
 
 }  // namespace
 
-const Kernels ASP_KERNELS = {linear,     convolve,     attend,       attend_cached,
-                             pack,       sparsify_any, gradient,     anneal,
-                             apply_mask, best_mask,    best_row_mask};
+const Kernels ASP_KERNELS = {linear,
+                             convolve,
+                             attend,
+                             attend_cached,
+                             pack_any_dtype,
+                             sparsify_any_dtype,
+                             kept_gradient_any_dtype,
+                             anneal,
+                             apply_mask,
+                             best_mask,
+                             best_row_mask};
 
 }  // namespace asp

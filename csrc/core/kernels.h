@@ -1,4 +1,5 @@
-// What the kernels share: the sizes of the layout that asp.h draws, and the table of kernels.
+// Declarations that all kernels share: the sizes of the packed layouts, and the tables through
+// which api.cpp calls the build for one instruction set. formats.h has diagrams of the layouts.
 #pragma once
 
 #include "core/asp.h"
@@ -9,37 +10,39 @@ using Status = AspStatus;
 using Dtype = AspDtype;
 using Format = AspFormat;
 using Activation = AspActivation;
-using Packed = AspWeight;
-using Product = AspProduct;
+using PackedWeight = AspWeight;
+using Matmul = AspMatmul;
 using Image = AspImage;
 using Dense = AspDense;
 using Sparsify = AspSparsify;
 using KeptGradient = AspKeptGradient;
 
-constexpr int kPanel = 16;
-constexpr int kBlock = 32;
-constexpr int kBlockLines = 16;
-constexpr int kSlab = 64;
-constexpr int kScaleGroup = 128;  // inputs of a token that share a scale in int8
+constexpr int kPanel = 16;             // Rows of the weight in a panel.
+constexpr int kBlock = 32;             // Inputs in a block.
+constexpr int kBlockLines = 16;        // Lines in a block of the 2:4 float format.
+constexpr int kSlab = 64;              // Inputs in a slab of the general format.
+constexpr int kActivationGroup = 128;  // Inputs of a token that are quantized with one scale.
 constexpr int kCacheLine = 64;
 constexpr int kDtypeCount = ASP_FLOAT16 + 1;
-constexpr int kLargestAnnealedGroup = 64;
+constexpr int kMaxAnnealedGroup = 64;  // The largest `m` that `Annealing` supports.
 
+// The arguments of one round of the search for a column permutation, in masks/anneal.h.
 struct Annealing {
-  const float* scores;        // [columns, rows], with rows a multiple of 16
-  int64_t* order;             // the column in each slot
-  const float* temperatures;  // one for each sweep over all pairs of a block
+  const float* scores;        // [columns, rows], where rows is a multiple of 16.
+  int64_t* order;             // The column at each position. It is updated in place.
+  const float* temperatures;  // One for each sweep. A sweep tries every swap in a block.
   int64_t columns, rows, n, m;
-  int64_t block, sweeps, seed, threads;  // swaps stay within a block of so many slots
+  int64_t block;  // Columns are swapped only within runs of this many positions.
+  int64_t sweeps, seed, threads;
 };
 
-// One instruction set's build of kernels.cpp.
+// The functions in one instruction set's build of kernels.cpp.
 struct Kernels {
-  Status (*linear)(const Product&);
-  Status (*convolve)(const Product&, const Image&);
+  Status (*linear)(const Matmul&);
+  Status (*convolve)(const Matmul&, const Image&);
   Status (*attend)(const AspAttention&);
   Status (*attend_cached)(const AspCachedAttention&);
-  Status (*pack_two_four)(const Packed&, const Dense&);
+  Status (*pack_two_four)(const PackedWeight&, const Dense&);
   Status (*sparsify)(const Sparsify&);
   Status (*kept_gradient)(const KeptGradient&);
   Status (*anneal)(const Annealing&);
@@ -50,12 +53,16 @@ struct Kernels {
   void (*best_row_mask)(const float* scores, uint8_t* kept, int64_t groups, int64_t threads);
 };
 
-using DotKernel = Status (*)(const Product* products, int64_t count, const Image* image);
+// Runs `count` matmuls that share their input. They are linears if `image` is null.
+using DotKernel = Status (*)(const Matmul* matmuls, int64_t count, const Image* image);
 
+// One format's dot-product kernels, indexed by `Dtype`. A float format may have null entries, and
+// then runs on `Kernels::linear` and `Kernels::convolve`.
 struct FormatKernels {
   DotKernel by_dtype[kDtypeCount];
 };
 
+// The functions in one instruction set's build of dot_kernels.cpp, indexed by `Format`.
 struct DotKernels {
   FormatKernels by_format[ASP_FORMAT_COUNT];
 };
@@ -64,25 +71,28 @@ extern const Kernels kernels_portable, kernels_avx2, kernels_avx512;
 extern const DotKernels dot_kernels_portable, dot_kernels_neon, dot_kernels_avx2,
     dot_kernels_avx512, dot_kernels_vnni, dot_kernels_bf16;
 
-Status check_general(const Packed&, int64_t threads);
-Status pack_general(const Packed&, const Dense&);
-Status unpack(const Packed&, void* matrix, int64_t threads);
+// These are in cpu/repack.cpp, and have one build for all instruction sets.
+Status check_general(const PackedWeight&, int64_t threads);
+Status pack_general(const PackedWeight&, const Dense&);
+Status unpack(const PackedWeight&, void* matrix, int64_t threads);
 
-// Whether a slab's lines lie inside the general format's arrays.
-static inline bool has_lines(const Packed& packed, int64_t first, int64_t end) {
+// Returns whether a slab's lines, from `first` up to `end`, are inside the general format's arrays.
+static inline bool lines_are_in_bounds(const PackedWeight& packed, int64_t first, int64_t end) {
   return 0 <= first && first <= end && end <= packed.lines && end - first <= kSlab;
 }
 
-// Whether each of a line's places lies inside its slab.
-static inline bool has_places(const uint8_t* places) {
+// Returns whether all 16 indices of a line of the general format are less than kSlab.
+static inline bool indices_are_in_bounds(const uint8_t* indices) {
   uint64_t halves[2];
-  __builtin_memcpy(halves, places, sizeof halves);
+  __builtin_memcpy(halves, indices, sizeof halves);
   return !((halves[0] | halves[1]) & 0xc0c0c0c0c0c0c0c0);
 }
 
+// These are static, unlike std::min and std::max, so that the linker cannot replace one instruction
+// set's copy with that of another.
 static constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-static constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
-static constexpr int64_t greater(int64_t a, int64_t b) { return a > b ? a : b; }
+static constexpr int64_t minimum(int64_t a, int64_t b) { return a < b ? a : b; }
+static constexpr int64_t maximum(int64_t a, int64_t b) { return a > b ? a : b; }
 
 }  // namespace asp

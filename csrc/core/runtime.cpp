@@ -18,7 +18,7 @@ struct Queue {
   const void* context;
 };
 
-void drain(void* shared) {
+void run_queued_tasks(void* shared) {
   Queue& queue = *static_cast<Queue*>(shared);
   for (int64_t task; (task = queue.next.fetch_add(1, std::memory_order_relaxed)) < queue.tasks;) {
     queue.run(queue.context, task);
@@ -45,10 +45,10 @@ void run_tasks(int64_t tasks, int64_t threads, void (*run)(const void*, int64_t)
                const void* context) {
   Queue queue{{0}, tasks, run, context};
   if (team_launcher && threads > 1 && tasks > 1) {
-    // Always the whole team: OpenMP ends and restarts threads when its size changes.
-    team_launcher(drain, &queue, static_cast<unsigned>(threads), 0);
+    // Use all threads even for a few tasks: OpenMP restarts threads when the team's size changes.
+    team_launcher(run_queued_tasks, &queue, static_cast<unsigned>(threads), 0);
   } else {
-    drain(&queue);
+    run_queued_tasks(&queue);
   }
 }
 
@@ -72,7 +72,7 @@ void* allocate(size_t bytes) {
 void* scratch(size_t bytes) {
   thread_local Buffer buffer;
 #ifdef __SANITIZE_ADDRESS__
-  const bool fits = bytes == buffer.bytes;  // slack would hide overruns
+  const bool fits = bytes == buffer.bytes;  // Spare room would hide overruns from the sanitizer.
 #else
   const bool fits = bytes <= buffer.bytes;
 #endif

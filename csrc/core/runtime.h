@@ -1,4 +1,4 @@
-// Threads and scratch memory.
+// Threads and memory for the kernels.
 #pragma once
 
 #include <stddef.h>
@@ -7,14 +7,17 @@
 
 namespace asp {
 
-// GOMP_parallel of the OpenMP runtime that torch loaded. Borrowing it shares torch's thread
-// pool whichever compiler built this file; a second pool would spin against the first.
+// The type of GOMP_parallel, which runs a function on a team of OpenMP threads. asp calls the one
+// in the OpenMP runtime that torch loaded, so it shares torch's threads whichever compiler built
+// asp. The idle threads of a second pool would spin and take cores from the first.
 using TeamLauncher = void (*)(void (*)(void*), void*, unsigned threads, unsigned flags);
 void set_team_launcher(TeamLauncher launcher);
 
+// Calls `run(context, task)` for every task from 0 up to `tasks`, on at most `threads` threads.
 void run_tasks(int64_t tasks, int64_t threads, void (*run)(const void*, int64_t),
                const void* context);
 
+// Calls `task(index)` for every index from 0 up to `tasks`. A free thread takes the next index.
 template <class Task>
 void parallel_for(int64_t tasks, int64_t threads, const Task& task) {
   run_tasks(
@@ -23,15 +26,16 @@ void parallel_for(int64_t tasks, int64_t threads, const Task& task) {
       &task);
 }
 
-extern const bool has_large_l1;  // 48 KiB of data or more
+extern const bool has_large_l1;  // True if the L1 data cache holds at least 48 KiB.
 
-// Asks for huge pages under memory that is about to be filled: they fault and miss the
-// TLB far less often. It is only advice, and only to Linux.
+// Asks Linux to back memory that is about to be written with huge pages, which cause far fewer page
+// faults and TLB misses. It does nothing on other systems.
 void advise_huge_pages(void* data, size_t bytes);
 
-// Aligned to a cache line, and on huge pages where it spans some. Null if memory ran out.
+// Returns memory that is aligned to a cache line, or null if there is none. Release it with `free`.
 void* allocate(size_t bytes);
 
+// An uninitialized array that frees itself. `data` is null if the allocation failed.
 template <class Element>
 struct Memory {
   Element* const data;
@@ -40,7 +44,8 @@ struct Memory {
   ~Memory() { free(data); }
 };
 
-// This thread's reusable buffer, aligned to a page, or null if memory ran out.
+// Returns this thread's reusable, page-aligned buffer, or null if memory ran out. The next call on
+// the same thread may invalidate it.
 void* scratch(size_t bytes);
 
 }  // namespace asp

@@ -1,4 +1,4 @@
-// The vector type, and the few operations that differ between instruction sets.
+// The vector types, and the few operations on them that differ between instruction sets.
 #pragma once
 
 #include <stdint.h>
@@ -18,12 +18,13 @@
 #define UNROLLED_FOR _Pragma("GCC unroll 32") for
 #define ROLLED_FOR _Pragma("GCC unroll 1") for
 
-// Internal linkage throughout: the linker must not merge one instruction set's code with another's.
+// All kernel code is in anonymous namespaces. It is compiled once for each instruction set, and the
+// linker must not merge those copies.
 namespace asp {
 namespace {
 
 #if defined(__AVX512F__)
-constexpr int kLanes = 16;
+constexpr int kLanes = 16;  // 32-bit lanes in a vector.
 #elif defined(__AVX2__)
 constexpr int kLanes = 8;
 #else
@@ -33,7 +34,8 @@ constexpr int kLanes = 4;
 typedef float Vec __attribute__((vector_size(kLanes * 4)));
 typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
-typedef uint16_t Halves __attribute__((vector_size(kLanes * 2)));
+typedef uint16_t Halves
+    __attribute__((vector_size(kLanes * 2)));  // Half as wide: 16 bits for each lane.
 
 struct BFloat16 {
   uint16_t bits;
@@ -42,14 +44,15 @@ struct Float16 {
   uint16_t bits;
 };
 
-// Calls `run` with a value of the dtype's C++ type.
+// Calls `run` with a dummy value whose type is the dtype's C++ type.
 template <class Run>
-AspStatus with_scalar(AspDtype dtype, const Run& run) {
+AspStatus dispatch_dtype(AspDtype dtype, const Run& run) {
   return dtype == ASP_FLOAT32    ? run(float{})
          : dtype == ASP_BFLOAT16 ? run(BFloat16{})
                                  : run(Float16{});
 }
 
+// An unaligned load.
 template <class Vector>
 ASP_INLINE Vector load_as(const void* from) {
   Vector vector;
@@ -59,6 +62,7 @@ ASP_INLINE Vector load_as(const void* from) {
 
 ASP_INLINE Vec splat(float value) { return value - Vec{}; }
 
+// Loads 16-bit words and zero-extends them to 32 bits.
 ASP_INLINE Bits load_halves(const void* from) {
 #if defined(__AVX512F__)
   return (Bits)_mm512_cvtepu16_epi32(load_as<__m256i>(from));
@@ -69,11 +73,14 @@ ASP_INLINE Bits load_halves(const void* from) {
 #endif
 }
 
+// Stores the low 16 bits of each lane.
 ASP_INLINE void store_halves(void* to, Bits bits) {
   const Halves halves = __builtin_convertvector(bits, Halves);
   memcpy(to, &halves, sizeof halves);
 }
 
+// `load` converts from the array's type to float32. `store` converts back, and rounds to nearest
+// even.
 ASP_INLINE Vec load(const float* from) { return load_as<Vec>(from); }
 ASP_INLINE void store(float* to, Vec value) { memcpy(to, &value, sizeof value); }
 
@@ -91,10 +98,11 @@ ASP_INLINE Vec load(const Float16* from) {
 #elif defined(__aarch64__)
   return (Vec)vcvt_f32_f16(load_as<float16x4_t>(from));
 #else
-  const Bits half = load_halves(from), size = half & 0x7fff;
-  const Bits subnormal = (Bits)(__builtin_convertvector((Ints)size, Vec) * 0x1p-24f);
-  const Bits finite = size < 0x400 ? subnormal : (size << 13) + (112u << 23);
-  return (Vec)((size >= 0x7c00 ? (size << 13) | 0x7f800000 : finite) | ((half & 0x8000) << 16));
+  const Bits half = load_halves(from), magnitude = half & 0x7fff;
+  const Bits subnormal = (Bits)(__builtin_convertvector((Ints)magnitude, Vec) * 0x1p-24f);
+  const Bits finite = magnitude < 0x400 ? subnormal : (magnitude << 13) + (112u << 23);
+  return (Vec)((magnitude >= 0x7c00 ? (magnitude << 13) | 0x7f800000 : finite) |
+               ((half & 0x8000) << 16));
 #endif
 }
 
@@ -107,17 +115,19 @@ ASP_INLINE void store(Float16* to, Vec value) {
   const float16x4_t halves = vcvt_f16_f32((float32x4_t)value);
   memcpy(to, &halves, sizeof halves);
 #else
-  const Bits size = (Bits)value & 0x7fffffff;
-  // Adding 0.5 rounds a tiny value to a multiple of 2^-24, float16's subnormal step.
-  const Bits subnormal = (Bits)((Vec)size + 0.5f) - 0x3f000000;
-  const Bits normal = (size - (112u << 23) + 0xfff + ((size >> 13) & 1)) >> 13;
-  const Bits too_large = size > 0x7f800000 ? Bits{} + 0x7e00 : Bits{} + 0x7c00;
-  const Bits half = size >= 0x47800000 ? too_large : size < 0x38800000 ? subnormal : normal;
+  const Bits magnitude = (Bits)value & 0x7fffffff;
+  // Adding 0.5 rounds a tiny value to a multiple of 2^-24, the spacing of float16's subnormals.
+  const Bits subnormal = (Bits)((Vec)magnitude + 0.5f) - 0x3f000000;
+  const Bits normal = (magnitude - (112u << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+  const Bits too_large = magnitude > 0x7f800000 ? Bits{} + 0x7e00 : Bits{} + 0x7c00;
+  const Bits half = magnitude >= 0x47800000  ? too_large
+                    : magnitude < 0x38800000 ? subnormal
+                                             : normal;
   store_halves(to, half | (((Bits)value >> 16) & 0x8000));
 #endif
 }
 
-// The first `count` lanes; the others read as zero and are not written.
+// Loads the first `count` lanes, and sets the others to zero. `count` may be any integer.
 template <class Scalar>
 ASP_INLINE Vec load(const Scalar* from, int64_t count) {
   if (__builtin_expect(count >= kLanes, 1)) return load(from);
@@ -126,6 +136,7 @@ ASP_INLINE Vec load(const Scalar* from, int64_t count) {
   return load(padded);
 }
 
+// Stores the first `count` lanes. `count` may be any integer.
 template <class Scalar>
 ASP_INLINE void store(Scalar* to, Vec value, int64_t count) {
   if (__builtin_expect(count >= kLanes, 1)) return store(to, value);
@@ -134,27 +145,27 @@ ASP_INLINE void store(Scalar* to, Vec value, int64_t count) {
   if (count > 0) memcpy(to, padded, count * sizeof(Scalar));
 }
 
-// Lane i takes four[places[i] % 4].
-ASP_INLINE Vec pick_of_four(const float* four, Bits places) {
+// Returns four[indices[i] % 4] in lane i.
+ASP_INLINE Vec shuffle_four(const float* four, Bits indices) {
 #if defined(__AVX512F__)
-  return (Vec)_mm512_permutevar_ps(_mm512_broadcast_f32x4(_mm_loadu_ps(four)), (__m512i)places);
+  return (Vec)_mm512_permutevar_ps(_mm512_broadcast_f32x4(_mm_loadu_ps(four)), (__m512i)indices);
 #elif defined(__AVX2__)
-  return (Vec)_mm256_permutevar_ps(_mm256_broadcast_ps((const __m128*)four), (__m256i)places);
+  return (Vec)_mm256_permutevar_ps(_mm256_broadcast_ps((const __m128*)four), (__m256i)indices);
 #elif defined(__aarch64__)
-  const Bits bytes = (places & 3) * 0x04040404 + 0x03020100;
+  const Bits bytes = (indices & 3) * 0x04040404 + 0x03020100;
   return (Vec)vqtbl1q_u8(load_as<uint8x16_t>(four), (uint8x16_t)bytes);
 #else
-  const Ints odd = (places & 1) != 0;
+  const Ints odd = (indices & 1) != 0;
   const Vec low = odd ? splat(four[1]) : splat(four[0]),
             high = odd ? splat(four[3]) : splat(four[2]);
-  return (places & 2) != 0 ? high : low;
+  return (indices & 2) != 0 ? high : low;
 #endif
 }
 
-// Each of `Count` neighbouring floats in all lanes. One load serves them all, and shuffles do the
-// rest: the load units are the busier ones.
+// Sets to[i] = splat(from[i]). It uses one load and `Count` shuffles instead of `Count` broadcast
+// loads, because the callers are limited by the load units.
 template <int Count>
-ASP_INLINE void splat_each(const float* from, Vec (&to)[Count]) {
+ASP_INLINE void splat_consecutive(const float* from, Vec (&to)[Count]) {
 #if defined(__AVX2__)
   if constexpr (Count > 1) {
 #if defined(__AVX512F__)
@@ -166,7 +177,7 @@ ASP_INLINE void splat_each(const float* from, Vec (&to)[Count]) {
                              : _mm256_set1_epi64x(load_as<int64_t>(from));
 #define ASP_SPLAT(lane) (Vec) _mm256_shuffle_epi32(all, lane * 0x55)
 #endif
-    asm("" : "+v"(all));  // or the compiler turns it back into separate loads
+    asm("" : "+v"(all));  // Stops the compiler from turning this into separate loads.
     to[0] = ASP_SPLAT(0), to[1] = ASP_SPLAT(1);
     if constexpr (Count == 4) to[2] = ASP_SPLAT(2), to[3] = ASP_SPLAT(3);
 #undef ASP_SPLAT
@@ -176,21 +187,24 @@ ASP_INLINE void splat_each(const float* from, Vec (&to)[Count]) {
   UNROLLED_FOR (int i = 0; i < Count; i++) to[i] = splat(from[i]);
 }
 
-// Lane i takes slab[places[i]], of 64.
-ASP_INLINE Vec pick_of_slab(const float* slab, const uint8_t* places) {
+// Returns slab[indices[i]] in lane i. `slab` has 64 elements.
+ASP_INLINE Vec gather_from_slab(const float* slab, const uint8_t* indices) {
 #if defined(__AVX512F__)
-  const __m512i wide = _mm512_cvtepu8_epi32(load_as<__m128i>(places));
+  const __m512i wide = _mm512_cvtepu8_epi32(load_as<__m128i>(indices));
   const Vec low = (Vec)_mm512_permutex2var_ps(load(slab), wide, load(slab + 16));
   const Vec high = (Vec)_mm512_permutex2var_ps(load(slab + 32), wide, load(slab + 48));
   return ((Ints)wide & 32) != 0 ? high : low;
 #else
   Vec picked = {};
-  UNROLLED_FOR (int lane = 0; lane < kLanes; lane++) picked[lane] = slab[places[lane]];
+  UNROLLED_FOR (int lane = 0; lane < kLanes; lane++) picked[lane] = slab[indices[lane]];
   return picked;
 #endif
 }
 
-// Swaps the off-diagonal blocks of `Size` lanes between two rows of a square.
+// One stage of a transpose. It cuts both vectors into blocks of `Size` lanes, and interleaves them:
+//
+//     upper [ a0 a1 a2 a3 ]        [ a0 b0 a2 b2 ]
+//     lower [ b0 b1 b2 b3 ]   ->   [ a1 b1 a3 b3 ]
 template <int Size, int... Lane>
 ASP_INLINE void swap_blocks(Vec& upper, Vec& lower, std::integer_sequence<int, Lane...>) {
   const Vec a = upper, b = lower;
@@ -213,18 +227,19 @@ ASP_INLINE void transpose(Vec (&square)[kLanes]) {
   if constexpr (Size > 1) transpose<Size / 2>(square);
 }
 
-// All lanes folded into one value.
-template <int Size = kLanes / 2, class Fold>
-ASP_INLINE float across(Vec lanes, const Fold& fold) {
+// Reduces all lanes to one value with `combine`, such as a sum or a maximum.
+template <int Size = kLanes / 2, class Combine>
+ASP_INLINE float reduce_lanes(Vec lanes, const Combine& combine) {
   Vec others = lanes;
   swap_blocks<Size>(lanes, others, std::make_integer_sequence<int, kLanes>());
-  if constexpr (Size > 1) return across<Size / 2>(fold(lanes, others), fold);
-  return fold(lanes, others)[0];
+  if constexpr (Size > 1) return reduce_lanes<Size / 2>(combine(lanes, others), combine);
+  return combine(lanes, others)[0];
 }
 
+// Locality hints for `prefetch`.
 constexpr int kToL1 = 3, kToL2 = 1;
 
-// A hint may point outside every array, so its address is computed as an integer.
+// The address may be outside every array, so it is computed as an integer and not as a pointer.
 template <int kLocality = kToL1>
 ASP_INLINE void prefetch(const void* base, int64_t bytes_ahead) {
   __builtin_prefetch((const void*)((uintptr_t)base + bytes_ahead), 0, kLocality);

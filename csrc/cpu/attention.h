@@ -1,11 +1,13 @@
-// Softmax attention in float32. Beside int8 linears it would take a fifth of an encoder's time.
+// Softmax attention in float32. asp has its own kernel because attention would otherwise take a
+// fifth of the time of an encoder whose linears are quantized.
 //
-// A vector spans queries, so the softmax needs no sum across lanes:
+// Each lane of a vector holds one query, so the softmax needs no reduction across lanes:
 //
-//     scores [key][queries]     = keys [key][feature]    times  queries [feature][queries]
-//     sums   [feature][queries] += values [key][feature], transposed, times  weights [key][queries]
+//     scores[key][queries]    = keys[key][feature]      @ queries[feature][queries]
+//     sums[feature][queries] += values[key][feature]^T  @ exp(scores)[key][queries]
 //
-// Keys come a block at a time, and the sums are rescaled when a larger score turns up.
+// As in FlashAttention, the keys come one block at a time, and the sums so far are rescaled
+// whenever the maximum score grows.
 #pragma once
 
 #include "core/runtime.h"
@@ -15,33 +17,37 @@
 namespace asp {
 namespace {
 
+// A small matmul keeps kAttentionRows x kQueryVectors vectors of sums in registers.
 constexpr int kQueryVectors = kLanes == 16 ? 4 : 2, kAttentionRows = 6, kKeyBlock = 96;
 
-// to[row] = to[row] * kept_share, if that is given, + the sum of left[row][at] * right[at]
+// Computes to[row] = to[row] * rescale + sum over k of left[row][k] * right[k]. If `rescale` is
+// null, `to` is overwritten. `row_stride` and `stride` are the strides of `left`.
 template <int Vectors, int Rows = kAttentionRows>
-void add_rows(const float* left, int64_t row_stride, int64_t stride, int64_t rows, int64_t depth,
-              const Vec (*right)[Vectors], Vec (*to)[Vectors], const Vec* kept_share) {
+void small_matmul(const float* left, int64_t row_stride, int64_t stride, int64_t rows,
+                  int64_t depth, const Vec (*right)[Vectors], Vec (*to)[Vectors],
+                  const Vec* rescale) {
   for (; rows >= Rows; rows -= Rows, left += Rows * row_stride, to += Rows) {
     Vec sums[Rows * Vectors];
     UNROLLED_FOR (int i = 0; i < Rows * Vectors; i++)
-      sums[i] = kept_share ? to[i / Vectors][i % Vectors] * kept_share[i % Vectors] : Vec{};
-    ROLLED_FOR (int64_t at = 0; at < depth; at++) {
+      sums[i] = rescale ? to[i / Vectors][i % Vectors] * rescale[i % Vectors] : Vec{};
+    ROLLED_FOR (int64_t k = 0; k < depth; k++) {
       UNROLLED_FOR (int i = 0; i < Rows * Vectors; i++)
-        sums[i] += left[i / Vectors * row_stride + at * stride] * right[at][i % Vectors];
+        sums[i] += left[i / Vectors * row_stride + k * stride] * right[k][i % Vectors];
     }
     UNROLLED_FOR (int i = 0; i < Rows * Vectors; i++) to[i / Vectors][i % Vectors] = sums[i];
   }
   if constexpr (Rows > 1)
-    add_rows<Vectors, Rows == 6 ? 4 : Rows / 2>(left, row_stride, stride, rows, depth, right, to,
-                                                kept_share);
+    small_matmul<Vectors, Rows == 6 ? 4 : Rows / 2>(left, row_stride, stride, rows, depth, right,
+                                                    to, rescale);
 }
 
-// e^(x - largest), and zero where that is negligible.
+// Replaces x with exp(x - max_scores), or with zero where that is below 2^-100.
 template <int Vectors>
-ASP_INLINE void relative_powers(Vec (&x)[Vectors], const Vec (&largest)[Vectors]) {
+ASP_INLINE void exp_of_difference(Vec (&x)[Vectors], const Vec (&max_scores)[Vectors]) {
   Vec powers[Vectors];
-  UNROLLED_FOR (int v = 0; v < Vectors; v++) powers[v] = x[v] = (x[v] - largest[v]) * 1.44269504f;
-  power_of_two(powers);
+  UNROLLED_FOR (int v = 0; v < Vectors; v++)
+    powers[v] = x[v] = (x[v] - max_scores[v]) * 1.44269504f;
+  exp2_in_place(powers);
   UNROLLED_FOR (int v = 0; v < Vectors; v++) x[v] = x[v] < -100.0f ? Vec{} : powers[v];
 }
 
@@ -49,6 +55,7 @@ ASP_INLINE const float* head_of(const AspHeads& heads, int64_t batch, int64_t he
   return heads.data + batch * heads.batch_stride + head * heads.head_stride;
 }
 
+// Computes `count` queries of one head, from query `first` on. Returns false if memory ran out.
 template <int Vectors = kQueryVectors>
 bool attend_queries(const AspAttention& job, int64_t batch, int64_t head, int64_t first,
                     int64_t count) {
@@ -62,35 +69,37 @@ bool attend_queries(const AspAttention& job, int64_t batch, int64_t head, int64_
       scratch((2 * padded + kKeyBlock) * sizeof(Row) + kKeyBlock * padded * sizeof(float)));
   if (!queries) return false;
   Row *const sums = queries + padded, *const scores = sums + padded;
-  float* const near_values = reinterpret_cast<float*>(scores + kKeyBlock);
-  const float* const keys = head_of(job.keys, batch, head / job.shared_heads);
-  const float* const values = head_of(job.values, batch, head / job.shared_heads);
+  float* const value_block = reinterpret_cast<float*>(scores + kKeyBlock);
+  const float* const keys = head_of(job.keys, batch, head / job.heads_per_kv_head);
+  const float* const values = head_of(job.values, batch, head / job.heads_per_kv_head);
 
-  Row largest, totals = {}, places;
+  Row max_scores, totals = {}, query_indices;  // `totals` are the softmax denominators.
   for (int v = 0; v < Vectors; v++) {
     int64_t offsets[kLanes];
     for (int lane = 0; lane < kLanes; lane++) {
       const int64_t query = v * kLanes + lane;
-      offsets[lane] = query < count ? (first + query) * job.queries.row_stride : kOutside;
-      places[v][lane] = query;
+      offsets[lane] = query < count ? (first + query) * job.queries.row_stride : kOutOfBounds;
+      query_indices[v][lane] = query;
     }
     load_rows(head_of(job.queries, batch, head), offsets, width, *sums);
-    for (int64_t at = 0; at < width; at++) queries[at][v] = (*sums)[at] * job.scale;
-    largest[v] = splat(-__FLT_MAX__);  // not -inf, which a masked score would turn into NaN
+    for (int64_t feature = 0; feature < width; feature++)
+      queries[feature][v] = (*sums)[feature] * job.scale;
+    // Not -inf, because subtracting that from a masked score of -inf would give NaN.
+    max_scores[v] = splat(-__FLT_MAX__);
   }
   memset(sums, 0, padded * sizeof(Row));
 
-  const int64_t end = job.is_causal ? lesser(job.key_count, first + count) : job.key_count;
+  const int64_t end = job.is_causal ? minimum(job.key_count, first + count) : job.key_count;
   for (int64_t start = 0; start < end; start += kKeyBlock) {
-    const int64_t block = lesser(kKeyBlock, end - start);
-    add_rows<Vectors>(keys + start * job.keys.row_stride, job.keys.row_stride, 1, block, width,
-                      queries, scores, nullptr);
-    Row kept_share;
-    memcpy(kept_share, largest, sizeof largest);
+    const int64_t block = minimum(kKeyBlock, end - start);
+    small_matmul<Vectors>(keys + start * job.keys.row_stride, job.keys.row_stride, 1, block, width,
+                          queries, scores, nullptr);
+    Row rescale;
+    memcpy(rescale, max_scores, sizeof max_scores);
     for (int64_t key = 0; key < block; key++) {
-      for (int64_t at = 0; at < width * 4; at += kCacheLine) {
-        prefetch<kToL2>(values, (start + key) * job.values.row_stride * 4 + at);
-        prefetch<kToL2>(keys, (start + block + key) * job.keys.row_stride * 4 + at);
+      for (int64_t byte = 0; byte < width * 4; byte += kCacheLine) {
+        prefetch<kToL2>(values, (start + key) * job.values.row_stride * 4 + byte);
+        prefetch<kToL2>(keys, (start + block + key) * job.keys.row_stride * 4 + byte);
       }
       UNROLLED_FOR (int v = 0; v < Vectors; v++) {
         Vec& score = scores[key][v];
@@ -99,33 +108,36 @@ bool attend_queries(const AspAttention& job, int64_t batch, int64_t head, int64_
           score += load(row + first + v * kLanes, count - v * kLanes);
         }
         if (job.is_causal)
-          score = places[v] < float(start + key - first) ? splat(-__builtin_inff()) : score;
-        largest[v] = score > largest[v] ? score : largest[v];
+          score = query_indices[v] < float(start + key - first) ? splat(-__builtin_inff()) : score;
+        max_scores[v] = score > max_scores[v] ? score : max_scores[v];
       }
     }
-    relative_powers(kept_share, largest);
-    UNROLLED_FOR (int v = 0; v < Vectors; v++) totals[v] *= kept_share[v];
+    exp_of_difference(rescale, max_scores);
+    UNROLLED_FOR (int v = 0; v < Vectors; v++) totals[v] *= rescale[v];
     for (int64_t key = 0; key < block; key++) {
-      // In place, the rows of all heads lie between them, and they would share few cache sets.
+      // Copy the values together. In place, they are interleaved with those of the other heads, and
+      // that stride would map them to only a few cache sets.
       const float* const value = values + (start + key) * job.values.row_stride;
-      for (int64_t at = 0; at < width; at += kLanes)
-        store(near_values + key * padded + at, load(value + at, width - at));
-      relative_powers(scores[key], largest);
+      for (int64_t feature = 0; feature < width; feature += kLanes)
+        store(value_block + key * padded + feature, load(value + feature, width - feature));
+      exp_of_difference(scores[key], max_scores);
       UNROLLED_FOR (int v = 0; v < Vectors; v++) totals[v] += scores[key][v];
     }
-    add_rows<Vectors>(near_values, 1, padded, width, block, scores, sums, kept_share);
+    small_matmul<Vectors>(value_block, 1, padded, width, block, scores, sums, rescale);
   }
 
   for (int v = 0; v < Vectors; v++) {
-    const Vec factor = totals[v] == 0.0f ? Vec{} : 1.0f / totals[v];  // as torch, if all is masked
+    // A query whose keys are all masked gets zeros, as it does in torch.
+    const Vec factor = totals[v] == 0.0f ? Vec{} : 1.0f / totals[v];
     float* const y =
         job.y + ((batch * job.query_count + first + v * kLanes) * job.heads + head) * width;
-    for (int64_t at = 0; at < width; at += kLanes) {
+    for (int64_t feature = 0; feature < width; feature += kLanes) {
       Vec square[kLanes];
-      UNROLLED_FOR (int lane = 0; lane < kLanes; lane++) square[lane] = sums[at + lane][v] * factor;
+      UNROLLED_FOR (int lane = 0; lane < kLanes; lane++)
+        square[lane] = sums[feature + lane][v] * factor;
       transpose(square);
-      for (int lane = 0; lane < lesser(kLanes, count - v * kLanes); lane++)
-        store(y + lane * job.heads * width + at, square[lane], width - at);
+      for (int lane = 0; lane < minimum(kLanes, count - v * kLanes); lane++)
+        store(y + lane * job.heads * width + feature, square[lane], width - feature);
     }
   }
   return true;
@@ -134,14 +146,14 @@ bool attend_queries(const AspAttention& job, int64_t batch, int64_t head, int64_
 Status attend(const AspAttention& job) {
   constexpr int64_t kQueries = kQueryVectors * kLanes;
   const int64_t parts = ceil_div(job.query_count, kQueries);
-  bool ran_out = false;
+  bool out_of_memory = false;
   parallel_for(job.batches * job.heads * parts, job.threads, [&](int64_t task) {
     const int64_t head = task / parts, first = task % parts * kQueries;
     if (!attend_queries(job, head / job.heads, head % job.heads, first,
-                        lesser(kQueries, job.query_count - first)))
-      __atomic_store_n(&ran_out, true, __ATOMIC_RELAXED);
+                        minimum(kQueries, job.query_count - first)))
+      __atomic_store_n(&out_of_memory, true, __ATOMIC_RELAXED);
   });
-  return ran_out ? ASP_OUT_OF_MEMORY : ASP_DONE;
+  return out_of_memory ? ASP_OUT_OF_MEMORY : ASP_DONE;
 }
 
 }  // namespace

@@ -1,10 +1,11 @@
-// Causal attention over a key-value cache, whose slots lie in pages of 16:
+// Causal attention over a key-value cache. A *slot* holds one token, and a *page* is 16 slots:
 //
 //     keys    [head][page][feature][16 slots]
 //     values  [head][page][16 slots][features, padded to a multiple of 16]
 //
-// A tile is a few queries that share a head of the cache. One token has too few to fill a vector,
-// so vectors span slots for the scores, and features for the sums.
+// A *tile* is a few queries that use the same head of the cache. When one token is decoded, there
+// are too few queries to fill a vector. So the lanes hold slots while the scores are computed, and
+// features while the values are summed.
 #pragma once
 
 #include <type_traits>
@@ -14,83 +15,92 @@
 namespace asp {
 namespace {
 
-constexpr int kSpan = kQueryVectors * kLanes;  // slots or features in one pass
-constexpr int64_t kValueBlock = 128, kFewestPartSlots = 64, kFewestSharedTokens = 32;
+constexpr int kPassWidth = kQueryVectors * kLanes;  // The slots or features in one pass.
+constexpr int64_t kValueBlock = 128, kMinSlotsPerPart = 64, kMinParallelTokens = 32;
 
-// A row is one query: token * shared_heads + its place among the heads that share.
+// A row is one query, numbered token * heads_per_kv_head + its position among the query heads that
+// share the cache's head. Together, the tile's rows attend to the slots from `first_slot` up to
+// `end_slot`.
 struct QueryTile {
   int64_t first_row, rows, first_slot, end_slot;
 };
 
-// to[row][v] (+)= the sum of left[row][at] * right[v][at * stride]
+// Computes to[row][v] = sum over k of left[row][k] * right[v][k * stride], where `right` points
+// into the cache. With `accumulates`, the result is added to `to`.
 template <class Scalar, int Rows = kAttentionRows>
 void multiply_cached(int64_t rows, const float* left, int64_t left_stride, int64_t depth,
-                     const Scalar* const (&right)[kQueryVectors], int64_t stride, int64_t ahead,
-                     float* to, int64_t to_stride, bool adds) {
+                     const Scalar* const (&right)[kQueryVectors], int64_t stride,
+                     int64_t prefetch_bytes, float* to, int64_t to_stride, bool accumulates) {
   if constexpr (Rows > 1) {
     if (rows < Rows) {
-      return multiply_cached<Scalar, Rows - 1>(rows, left, left_stride, depth, right, stride, ahead,
-                                               to, to_stride, adds);
+      return multiply_cached<Scalar, Rows - 1>(rows, left, left_stride, depth, right, stride,
+                                               prefetch_bytes, to, to_stride, accumulates);
     }
   }
   constexpr int kVectors = kQueryVectors;
   Vec sums[Rows * kVectors];
   UNROLLED_FOR (int i = 0; i < Rows * kVectors; i++)
-    sums[i] = adds ? load(to + i / kVectors * to_stride + i % kVectors * kLanes) : Vec{};
-  ROLLED_FOR (int64_t at = 0; at < depth; at++) {
+    sums[i] = accumulates ? load(to + i / kVectors * to_stride + i % kVectors * kLanes) : Vec{};
+  ROLLED_FOR (int64_t k = 0; k < depth; k++) {
     Vec cached[kVectors];
     UNROLLED_FOR (int v = 0; v < kVectors; v++) {
-      cached[v] = load(right[v] + at * stride);
-      if (v * kLanes % ASP_PAGE == 0) prefetch<kToL2>(right[v] + at * stride, ahead);
+      cached[v] = load(right[v] + k * stride);
+      if (v * kLanes % ASP_PAGE == 0) prefetch<kToL2>(right[v] + k * stride, prefetch_bytes);
     }
     UNROLLED_FOR (int i = 0; i < Rows * kVectors; i++)
-      sums[i] += left[i / kVectors * left_stride + at] * cached[i % kVectors];
+      sums[i] += left[i / kVectors * left_stride + k] * cached[i % kVectors];
   }
   UNROLLED_FOR (int i = 0; i < Rows * kVectors; i++)
     store(to + i / kVectors * to_stride + i % kVectors * kLanes, sums[i]);
 }
 
-// The softmax over some of a row's slots. Its sums of values follow it in memory.
-struct alignas(kCacheLine) Share {
+// One query's softmax over a part of its slots, before normalization: the maximum score, and the
+// total of exp(score - maximum). The weighted sums of the values follow this struct in memory.
+struct alignas(kCacheLine) PartialSoftmax {
   float largest, total;
   float* sums() { return reinterpret_cast<float*>(this + 1); }
 };
 
-// limit * tanh(score / limit), as limit * (1 - e^-2|x|) / (1 + e^-2|x|) with the score's sign.
+// Replaces each score with limit * tanh(x), where x = score / limit.
 inline void cap_scores(float* scores, int64_t count, float limit) {
-  for (int64_t at = 0; at < count; at += kLanes) {
-    const Vec x = load(scores + at) / limit, size = x < 0.0f ? -x : x, square = x * x;
-    Vec power[] = {-2.0f * size};
-    relative_powers(power, {Vec{}});
-    const Vec far = (1.0f - power[0]) / (1.0f + power[0]);
-    const Vec near = x * (1.0f + square * (square * (2.0f / 15) - 1.0f / 3));  // no cancellation
-    store(scores + at, limit * (size < 0.1f ? near : x < 0.0f ? -far : far));
+  for (int64_t slot = 0; slot < count; slot += kLanes) {
+    const Vec x = load(scores + slot) / limit, magnitude = x < 0.0f ? -x : x, square = x * x;
+    Vec power[] = {-2.0f * magnitude};
+    exp_of_difference(power, {Vec{}});
+    // tanh(|x|) = (1 - e^-2|x|) / (1 + e^-2|x|). That cancels near 0, so a series is used there.
+    const Vec for_large_x = (1.0f - power[0]) / (1.0f + power[0]);
+    const Vec for_small_x = x * (1.0f + square * (square * (2.0f / 15) - 1.0f / 3));
+    store(scores + slot, limit * (magnitude < 0.1f ? for_small_x
+                                  : x < 0.0f       ? -for_large_x
+                                                   : for_large_x));
   }
 }
 
-// Turns scores into weights. Only those from `first` to `end` count.
-inline void weigh(float* scores, int64_t count, int64_t first, int64_t end, Share& share) {
-  for (int64_t at = 0; at < lesser(first, count); at++) scores[at] = -__builtin_inff();
-  for (int64_t at = greater(end, 0); at < count; at++) scores[at] = -__builtin_inff();
+// Replaces the scores from `first` up to `end` with exp(score - maximum), and the rest of the
+// `count` scores with zero. It records the maximum and the total in `partial`.
+inline void exponentiate_scores(float* scores, int64_t count, int64_t first, int64_t end,
+                                PartialSoftmax& partial) {
+  for (int64_t slot = 0; slot < minimum(first, count); slot++) scores[slot] = -__builtin_inff();
+  for (int64_t slot = maximum(end, 0); slot < count; slot++) scores[slot] = -__builtin_inff();
   Vec largest[kQueryVectors], totals = {};
-  for (Vec& each : largest) each = splat(-__FLT_MAX__);
-  for (int64_t at = 0; at < count; at += kSpan) {
+  for (Vec& maxima : largest) maxima = splat(-__FLT_MAX__);
+  for (int64_t slot = 0; slot < count; slot += kPassWidth) {
     UNROLLED_FOR (int v = 0; v < kQueryVectors; v++) {
-      const Vec score = load(scores + at + v * kLanes);
+      const Vec score = load(scores + slot + v * kLanes);
       largest[v] = score > largest[v] ? score : largest[v];
     }
   }
-  for (const Vec& each : largest) largest[0] = each > largest[0] ? each : largest[0];
-  share.largest = across(largest[0], [](Vec a, Vec b) { return a > b ? a : b; });
-  for (Vec& each : largest) each = splat(share.largest);
-  for (int64_t at = 0; at < count; at += kSpan) {
+  for (const Vec& maxima : largest) largest[0] = maxima > largest[0] ? maxima : largest[0];
+  partial.largest = reduce_lanes(largest[0], [](Vec a, Vec b) { return a > b ? a : b; });
+  for (Vec& maxima : largest) maxima = splat(partial.largest);
+  for (int64_t slot = 0; slot < count; slot += kPassWidth) {
     Vec weights[kQueryVectors];
-    UNROLLED_FOR (int v = 0; v < kQueryVectors; v++) weights[v] = load(scores + at + v * kLanes);
-    relative_powers(weights, largest);
+    UNROLLED_FOR (int v = 0; v < kQueryVectors; v++) weights[v] = load(scores + slot + v * kLanes);
+    exp_of_difference(weights, largest);
     UNROLLED_FOR (int v = 0; v < kQueryVectors; v++)
-      store(scores + at + v * kLanes, weights[v]), totals += weights[v];
+      store(scores + slot + v * kLanes, weights[v]), totals += weights[v];
   }
-  share.total = across(totals, [](Vec a, Vec b) { return a + b; });
+  partial.total = reduce_lanes(totals, [](Vec a, Vec b) { return a + b; });
 }
 
 template <class Scalar>
@@ -98,39 +108,40 @@ class CachedAttention {
  public:
   explicit CachedAttention(const AspCachedAttention& job)
       : job_(job),
-        padded_(round_up(job.value_width, ASP_PAGE)),
-        share_floats_(sizeof(Share) / sizeof(float) + round_up(padded_, kSpan)) {}
+        padded_value_width_(round_up(job.value_width, ASP_PAGE)),
+        partial_floats_(sizeof(PartialSoftmax) / sizeof(float) +
+                        round_up(padded_value_width_, kPassWidth)) {}
 
   Status run() const {
-    const int64_t heads = job_.heads / job_.shared_heads;
-    parallel_for(heads, job_.tokens < kFewestSharedTokens ? 1 : job_.threads,
-                 [&](int64_t head) { remember(head); });
+    const int64_t heads = job_.heads / job_.heads_per_kv_head;
+    parallel_for(heads, job_.tokens < kMinParallelTokens ? 1 : job_.threads,
+                 [&](int64_t head) { write_to_cache(head); });
 
-    const Memory<QueryTile> tiles(job_.tokens * job_.shared_heads);
+    const Memory<QueryTile> tiles(job_.tokens * job_.heads_per_kv_head);
     if (!tiles.data) return ASP_OUT_OF_MEMORY;
-    const int64_t count = split_rows(tiles.data), tasks = heads * count;
-    // With few tiles, threads share each one's slots.
+    const int64_t count = split_into_tiles(tiles.data), tasks = heads * count;
+    // If there are too few tiles for the threads, each tile's slots are split into parts.
     int64_t parts = 1;
-    for (int64_t at = 0; at < count && tasks < 4 * job_.threads; at++) {
-      const int64_t slots = tiles.data[at].end_slot - tiles.data[at].first_slot;
-      parts = greater(parts, lesser(slots / kFewestPartSlots, job_.threads));
+    for (int64_t tile = 0; tile < count && tasks < 4 * job_.threads; tile++) {
+      const int64_t slots = tiles.data[tile].end_slot - tiles.data[tile].first_slot;
+      parts = maximum(parts, minimum(slots / kMinSlotsPerPart, job_.threads));
     }
-    const int64_t tile_floats = kAttentionRows * share_floats_;
-    const Memory<float> shares(parts > 1 ? tasks * parts * tile_floats : 0);
-    bool ran_out = !shares.data;
-    parallel_for(ran_out ? 0 : tasks * parts, job_.threads, [&](int64_t task) {
-      float* const to = parts > 1 ? shares.data + task * tile_floats : nullptr;
+    const int64_t tile_floats = kAttentionRows * partial_floats_;
+    const Memory<float> partials(parts > 1 ? tasks * parts * tile_floats : 0);
+    bool out_of_memory = !partials.data;
+    parallel_for(out_of_memory ? 0 : tasks * parts, job_.threads, [&](int64_t task) {
+      float* const to = parts > 1 ? partials.data + task * tile_floats : nullptr;
       if (!attend(tiles.data[task / parts % count], task / parts / count, task % parts, parts, to))
-        __atomic_store_n(&ran_out, true, __ATOMIC_RELAXED);
+        __atomic_store_n(&out_of_memory, true, __ATOMIC_RELAXED);
     });
-    for (int64_t task = 0; task < tasks && parts > 1 && !ran_out; task++)
-      combine(tiles.data[task % count], task / count, shares.data + task * parts * tile_floats,
+    for (int64_t task = 0; task < tasks && parts > 1 && !out_of_memory; task++)
+      combine(tiles.data[task % count], task / count, partials.data + task * parts * tile_floats,
               parts);
-    return ran_out ? ASP_OUT_OF_MEMORY : ASP_DONE;
+    return out_of_memory ? ASP_OUT_OF_MEMORY : ASP_DONE;
   }
 
  private:
-  // Feature 0 of a slot. Each further one lies a page's width on.
+  // Returns the address of a key's first feature. Its features are ASP_PAGE elements apart.
   Scalar* key(int64_t head, int64_t slot) const {
     const int64_t page = head * job_.pages + slot / ASP_PAGE;
     return static_cast<Scalar*>(job_.cached_keys) + page * job_.key_width * ASP_PAGE +
@@ -139,135 +150,146 @@ class CachedAttention {
 
   Scalar* value(int64_t head, int64_t slot) const {
     return static_cast<Scalar*>(job_.cached_values) +
-           (head * job_.pages * ASP_PAGE + slot) * padded_;
+           (head * job_.pages * ASP_PAGE + slot) * padded_value_width_;
   }
 
-  static Vec in_range(Vec x) {
+  static Vec clamp_to_dtype(Vec x) {
     if constexpr (!std::is_same_v<Scalar, Float16>) return x;
     return x > 65504.0f ? splat(65504) : x < -65504.0f ? splat(-65504) : x;
   }
 
-  void remember(int64_t head) const {
+  // Writes the new tokens' keys and values for one head to their slots.
+  void write_to_cache(int64_t head) const {
     for (int64_t token = 0; token < job_.tokens; token++) {
       const float* from = head_of(job_.keys, 0, head) + token * job_.keys.row_stride;
       Scalar* to = key(head, job_.slots[token]);
-      for (int64_t at = 0; at < job_.key_width; at += kLanes) {
+      for (int64_t feature = 0; feature < job_.key_width; feature += kLanes) {
         Scalar features[kLanes];
-        store(features, in_range(load(from + at, job_.key_width - at)));
-        for (int lane = 0; lane < lesser(kLanes, job_.key_width - at); lane++)
-          to[(at + lane) * ASP_PAGE] = features[lane];
+        store(features, clamp_to_dtype(load(from + feature, job_.key_width - feature)));
+        for (int lane = 0; lane < minimum(kLanes, job_.key_width - feature); lane++)
+          to[(feature + lane) * ASP_PAGE] = features[lane];
       }
       from = head_of(job_.values, 0, head) + token * job_.values.row_stride;
       to = value(head, job_.slots[token]);
-      for (int64_t at = 0; at < padded_; at += kLanes)
-        store(to + at, in_range(load(from + at, job_.value_width - at)));
+      for (int64_t feature = 0; feature < padded_value_width_; feature += kLanes)
+        store(to + feature, clamp_to_dtype(load(from + feature, job_.value_width - feature)));
     }
   }
 
-  // A tile stays within one sequence: between two lie slots that may hold anything.
-  int64_t split_rows(QueryTile* tiles) const {
+  // Groups the queries into tiles, and returns the number of tiles. A tile never spans two
+  // sequences, because the unused slots between them may hold anything, including NaN.
+  int64_t split_into_tiles(QueryTile* tiles) const {
     int64_t count = 0;
     for (int64_t token = 0; token < job_.tokens; token++) {
-      const int64_t first = job_.firsts[token], slot = job_.slots[token];
-      bool joins = token && slot == job_.slots[token - 1] + 1 && first < slot &&
-                   first >= job_.firsts[token - 1];
-      for (int64_t at = 0; at < job_.shared_heads; at++, joins = true) {
-        if (!joins || tiles[count - 1].rows == kAttentionRows)
-          tiles[count++] = {token * job_.shared_heads + at, 0, first, 0};
+      const int64_t first = job_.first_slots[token], slot = job_.slots[token];
+      bool extends_tile = token && slot == job_.slots[token - 1] + 1 && first < slot &&
+                          first >= job_.first_slots[token - 1];
+      for (int64_t query_head_index = 0; query_head_index < job_.heads_per_kv_head;
+           query_head_index++, extends_tile = true) {
+        if (!extends_tile || tiles[count - 1].rows == kAttentionRows)
+          tiles[count++] = {token * job_.heads_per_kv_head + query_head_index, 0, first, 0};
         tiles[count - 1].rows++, tiles[count - 1].end_slot = slot + 1;
       }
     }
     return count;
   }
 
-  Share& share_of(float* shares, int64_t row) const {
-    return *reinterpret_cast<Share*>(shares + row * share_floats_);
+  PartialSoftmax& partial_of(float* partials, int64_t row) const {
+    return *reinterpret_cast<PartialSoftmax*>(partials + row * partial_floats_);
   }
 
-  // One part of the tile's slots. Without `shares` that is all of them, and it writes y.
+  // Attends to part `part` of `parts` of the tile's slots, and leaves the result in `partials`. If
+  // there is only one part, `partials` is null and y is written. Returns false if memory ran out.
   bool attend(const QueryTile& tile, int64_t head, int64_t part, int64_t parts,
-              float* shares) const {
+              float* partials) const {
     const int64_t width = job_.key_width, page_start = tile.first_slot / ASP_PAGE * ASP_PAGE;
-    const int64_t each = round_up(ceil_div(tile.end_slot - page_start, parts), ASP_PAGE);
-    const int64_t start = page_start + part * each, end = lesser(start + each, tile.end_slot);
-    const int64_t count = round_up(greater(end - start, 0), kSpan), stride = count + ASP_PAGE;
+    const int64_t slots_per_part = round_up(ceil_div(tile.end_slot - page_start, parts), ASP_PAGE);
+    const int64_t start = page_start + part * slots_per_part,
+                  end = minimum(start + slots_per_part, tile.end_slot);
+    const int64_t count = round_up(maximum(end - start, 0), kPassWidth), stride = count + ASP_PAGE;
     float* const scores = static_cast<float*>(
-        scratch(kAttentionRows * (stride + share_floats_ + width) * sizeof(float)));
+        scratch(kAttentionRows * (stride + partial_floats_ + width) * sizeof(float)));
     if (!scores) return false;
-    float* const queries = scores + kAttentionRows * (stride + share_floats_);
-    shares = shares ? shares : scores + kAttentionRows * stride;
+    float* const queries = scores + kAttentionRows * (stride + partial_floats_);
+    partials = partials ? partials : scores + kAttentionRows * stride;
 
     for (int64_t row = 0; row < tile.rows; row++) {
-      const int64_t token = (tile.first_row + row) / job_.shared_heads;
+      const int64_t token = (tile.first_row + row) / job_.heads_per_kv_head;
       const float* from =
           head_of(job_.queries, 0, query_head(tile, head, row)) + token * job_.queries.row_stride;
-      for (int64_t at = 0; at < width; at++) queries[row * width + at] = from[at] * job_.scale;
+      for (int64_t feature = 0; feature < width; feature++)
+        queries[row * width + feature] = from[feature] * job_.scale;
     }
     const Scalar* right[kQueryVectors];
-    for (int64_t at = 0; at < count; at += kSpan) {
+    for (int64_t slot_offset = 0; slot_offset < count; slot_offset += kPassWidth) {
       for (int v = 0; v < kQueryVectors; v++)
-        right[v] = key(head, lesser(start + at + v * kLanes, (end - 1) / kLanes * kLanes));
+        right[v] =
+            key(head, minimum(start + slot_offset + v * kLanes, (end - 1) / kLanes * kLanes));
       multiply_cached(tile.rows, queries, width, width, right, ASP_PAGE,
-                      greater(kSpan, ASP_PAGE) * width * sizeof(Scalar), scores + at, stride,
-                      false);
+                      maximum(kPassWidth, ASP_PAGE) * width * sizeof(Scalar), scores + slot_offset,
+                      stride, false);
     }
-    const int64_t first = greater(start, tile.first_slot);
-    for (int64_t at = 0; at < kPrefetchedValueBytes; at += kCacheLine)
-      prefetch<kToL2>(value(head, 0), first * padded_ * sizeof(Scalar) + at);
+    const int64_t first = maximum(start, tile.first_slot);
+    for (int64_t byte = 0; byte < kPrefetchedValueBytes; byte += kCacheLine)
+      prefetch<kToL2>(value(head, 0), first * padded_value_width_ * sizeof(Scalar) + byte);
     for (int64_t row = 0; row < tile.rows; row++) {
-      const int64_t token = (tile.first_row + row) / job_.shared_heads;
-      Share& share = share_of(shares, row);
+      const int64_t token = (tile.first_row + row) / job_.heads_per_kv_head;
+      PartialSoftmax& partial = partial_of(partials, row);
       if (job_.softcap) cap_scores(scores + row * stride, count, job_.softcap);
-      weigh(scores + row * stride, count, job_.firsts[token] - start,
-            lesser(job_.slots[token] + 1, end) - start, share);
-      memset(share.sums(), 0, padded_ * sizeof(float));
+      exponentiate_scores(scores + row * stride, count, job_.first_slots[token] - start,
+                          minimum(job_.slots[token] + 1, end) - start, partial);
+      memset(partial.sums(), 0, padded_value_width_ * sizeof(float));
     }
     for (int64_t slot = first; slot < end; slot += kValueBlock) {
-      for (int64_t at = 0; at < padded_; at += kSpan) {
+      for (int64_t feature = 0; feature < padded_value_width_; feature += kPassWidth) {
         for (int v = 0; v < kQueryVectors; v++)
-          right[v] = value(head, slot) + lesser(at + v * kLanes, padded_ - kLanes);
-        multiply_cached(tile.rows, scores + slot - start, stride, lesser(kValueBlock, end - slot),
-                        right, padded_, kPrefetchedValueBytes, share_of(shares, 0).sums() + at,
-                        share_floats_, slot > first);
+          right[v] =
+              value(head, slot) + minimum(feature + v * kLanes, padded_value_width_ - kLanes);
+        multiply_cached(tile.rows, scores + slot - start, stride, minimum(kValueBlock, end - slot),
+                        right, padded_value_width_, kPrefetchedValueBytes,
+                        partial_of(partials, 0).sums() + feature, partial_floats_, slot > first);
       }
     }
-    if (parts == 1) combine(tile, head, shares, 1);
+    if (parts == 1) combine(tile, head, partials, 1);
     return true;
   }
 
-  void combine(const QueryTile& tile, int64_t head, float* shares, int64_t parts) const {
+  // Merges the partial softmaxes of a tile's parts, normalizes the result, and writes it to y.
+  void combine(const QueryTile& tile, int64_t head, float* partials, int64_t parts) const {
     for (int64_t row = 0; row < tile.rows; row++) {
-      Share& whole = share_of(shares, row);
+      PartialSoftmax& merged = partial_of(partials, row);
       for (int64_t part = 1; part < parts; part++) {
-        Share& next = share_of(shares, part * kAttentionRows + row);
-        const float largest = whole.largest > next.largest ? whole.largest : next.largest;
-        Vec kept[] = {splat(whole.largest), splat(next.largest)};
-        relative_powers(kept, {splat(largest), splat(largest)});
-        whole.largest = largest, whole.total = whole.total * kept[0][0] + next.total * kept[1][0];
-        for (int64_t at = 0; at < padded_; at += kLanes)
-          store(whole.sums() + at,
-                load(whole.sums() + at) * kept[0] + load(next.sums() + at) * kept[1]);
+        PartialSoftmax& next = partial_of(partials, part * kAttentionRows + row);
+        const float largest = merged.largest > next.largest ? merged.largest : next.largest;
+        Vec rescale[] = {splat(merged.largest), splat(next.largest)};
+        exp_of_difference(rescale, {splat(largest), splat(largest)});
+        merged.largest = largest,
+        merged.total = merged.total * rescale[0][0] + next.total * rescale[1][0];
+        for (int64_t feature = 0; feature < padded_value_width_; feature += kLanes)
+          store(merged.sums() + feature, load(merged.sums() + feature) * rescale[0] +
+                                             load(next.sums() + feature) * rescale[1]);
       }
-      const int64_t token = (tile.first_row + row) / job_.shared_heads, width = job_.value_width;
+      const int64_t token = (tile.first_row + row) / job_.heads_per_kv_head,
+                    width = job_.value_width;
       float* const y = job_.y + (token * job_.heads + query_head(tile, head, row)) * width;
-      const float factor = 1 / whole.total;
-      for (int64_t at = 0; at < width; at += kLanes)
-        store(y + at, load(whole.sums() + at) * factor, width - at);
+      const float factor = 1 / merged.total;
+      for (int64_t feature = 0; feature < width; feature += kLanes)
+        store(y + feature, load(merged.sums() + feature) * factor, width - feature);
     }
   }
 
   int64_t query_head(const QueryTile& tile, int64_t head, int64_t row) const {
-    return head * job_.shared_heads + (tile.first_row + row) % job_.shared_heads;
+    return head * job_.heads_per_kv_head + (tile.first_row + row) % job_.heads_per_kv_head;
   }
 
   static constexpr int64_t kPrefetchedValueBytes = 4096;
   const AspCachedAttention& job_;
-  const int64_t padded_, share_floats_;
+  const int64_t padded_value_width_, partial_floats_;
 };
 
 Status attend_cached(const AspCachedAttention& job) {
-  return with_scalar(job.cache_dtype,
-                     [&](auto scalar) { return CachedAttention<decltype(scalar)>(job).run(); });
+  return dispatch_dtype(job.cache_dtype,
+                        [&](auto scalar) { return CachedAttention<decltype(scalar)>(job).run(); });
 }
 
 }  // namespace

@@ -1,4 +1,6 @@
-// What happens to a finished sum on its way to memory.
+// The epilogue of every matmul, which is applied to the sums in registers before they are stored:
+//
+//     y = activation(sum * scale + bias + residual)
 #pragma once
 
 #include "core/kernels.h"
@@ -7,9 +9,11 @@
 namespace asp {
 namespace {
 
-// These take `Count` vectors in step: one alone is a long chain of latencies.
+// The functions below work in place on `Count` vectors, and interleave their instructions. With one
+// vector at a time, each instruction would wait for the result of the one before it.
 #define ASP_EACH UNROLLED_FOR (int i = 0; i < Count; i++)
 
+// Evaluates a polynomial by Horner's rule. `terms` starts with the highest power's coefficient.
 template <int Count, int Terms>
 ASP_INLINE void polynomial(const float (&terms)[Terms], Vec (&x)[Count]) {
   Vec sums[Count];
@@ -18,29 +22,34 @@ ASP_INLINE void polynomial(const float (&terms)[Terms], Vec (&x)[Count]) {
   ASP_EACH x[i] = sums[i];
 }
 
-// For x from -126 to 127. The fraction's polynomial is a minimax fit, within 8e-8 of its value.
+// Computes 2^x for x from -126 to 127. The polynomial is a minimax fit of 2^fraction, with a
+// relative error below 8e-8.
 template <int Count>
-ASP_INLINE void power_of_two(Vec (&x)[Count]) {
-  const float rounder = 0x1.8p23f + 127;  // adding it leaves the exponent field in the low bits
-  Vec whole[Count];
-  ASP_EACH whole[i] = x[i] + rounder;
-  ASP_EACH x[i] -= whole[i] - rounder;
+ASP_INLINE void exp2_in_place(Vec (&x)[Count]) {
+  // Adding this to x leaves round(x) + 127, the biased exponent of the result, in the low bits.
+  const float rounder = 0x1.8p23f + 127;
+  Vec rounded[Count];
+  ASP_EACH rounded[i] = x[i] + rounder;
+  ASP_EACH x[i] -= rounded[i] - rounder;
   polynomial(
       {0.00132764914f, 0.00967554814f, 0.0555071328f, 0.240221196f, 0.693146967f, 1.00000007f}, x);
-  ASP_EACH x[i] *= (Vec)((Bits)whole[i] << 23);
+  ASP_EACH x[i] *= (Vec)((Bits)rounded[i] << 23);
 }
 
-// x * sigmoid(x * (linear + cubic * x^2))
+// Computes x * sigmoid(x * (linear + cubic * x^2)), which covers SiLU and the tanh form of GELU.
 template <int Count>
 ASP_INLINE void times_sigmoid(Vec (&x)[Count], float linear, float cubic) {
-  Vec of[Count], powers[Count];
-  ASP_EACH of[i] = x[i] * -1.44269504f * (cubic ? linear + cubic * x[i] * x[i] : splat(linear));
-  ASP_EACH powers[i] = of[i] < -126.0f ? splat(-126) : of[i];
-  power_of_two(powers);
-  ASP_EACH x[i] = of[i] > 127.0f ? x[i] * 0.0f : x[i] / (1.0f + powers[i]);
+  Vec exponents[Count], powers[Count];
+  ASP_EACH exponents[i] =
+      x[i] * -1.44269504f * (cubic ? linear + cubic * x[i] * x[i] : splat(linear));
+  ASP_EACH powers[i] = exponents[i] < -126.0f ? splat(-126) : exponents[i];
+  exp2_in_place(powers);
+  ASP_EACH x[i] = exponents[i] > 127.0f ? x[i] * 0.0f : x[i] / (1.0f + powers[i]);
 }
 
-// The polynomial is a minimax fit of the normal tail's log2 up to 6, within 1.1e-7 of the tail.
+// Computes the exact GELU from the normal distribution's tail probability, P(Z > |x|). The
+// polynomial is a minimax fit of the tail's log2 up to |x| = 6, and gives the tail to within
+// 1.1e-7.
 template <int Count>
 ASP_INLINE void gelu(Vec (&x)[Count]) {
   Vec tails[Count];
@@ -49,7 +58,7 @@ ASP_INLINE void gelu(Vec (&x)[Count]) {
   polynomial({1.91995359e-5f, -6.58752882e-4f, 0.00775472109f, -0.052965674f, -0.45906015f,
               -1.15112206f, -0.999999694f},
              tails);
-  power_of_two(tails);
+  exp2_in_place(tails);
   ASP_EACH x[i] *= x[i] < 0.0f ? (x[i] > -6.0f ? tails[i] : Vec{}) : 1.0f - tails[i];
 }
 
@@ -64,27 +73,28 @@ ASP_INLINE void activate(Vec (&x)[Count], Activation activation) {
   }
 }
 
-// Finishes `count` neighbouring elements of y from element `at` on, in each of `Count` rows.
+// Applies the epilogue to `sums[i]` and stores its first `count` lanes, for `Count` consecutive
+// tokens. `offset` is the position in y, and in the residual, of the first token's first element.
 template <class Scalar, int Count = 1>
-ASP_INLINE void finish(const Product& product, const Vec* sums, Vec scale, Vec bias, int64_t at,
-                       int64_t count) {
-  const int64_t width = product.weights.outputs;
+ASP_INLINE void apply_epilogue(const Matmul& matmul, const Vec* sums, Vec scale, Vec bias,
+                               int64_t offset, int64_t count) {
+  const int64_t width = matmul.weights.outputs;
   Vec values[Count];
   ASP_EACH values[i] = sums[i] * scale + bias;
-  if (const Scalar* residual = static_cast<const Scalar*>(product.residual))
-    ASP_EACH values[i] += load(residual + at + i * width, count);
-  activate(values, product.activation);
-  ASP_EACH store(static_cast<Scalar*>(product.y) + at + i * width, values[i], count);
+  if (const Scalar* residual = static_cast<const Scalar*>(matmul.residual))
+    ASP_EACH values[i] += load(residual + offset + i * width, count);
+  activate(values, matmul.activation);
+  ASP_EACH store(static_cast<Scalar*>(matmul.y) + offset + i * width, values[i], count);
 }
 
 #undef ASP_EACH
 
-// The scales and biases of neighbouring outputs.
-struct Affine {
+// The scales and the biases of `count` consecutive outputs, with 1 and 0 if the matmul has none.
+struct ScaleAndBias {
   Vec scale, bias;
-  ASP_INLINE Affine(const Product& product, int64_t output, int64_t count)
-      : scale(product.scale ? load(product.scale + output, count) : splat(1)),
-        bias(product.bias ? load(product.bias + output, count) : Vec{}) {}
+  ASP_INLINE ScaleAndBias(const Matmul& matmul, int64_t output, int64_t count)
+      : scale(matmul.scale ? load(matmul.scale + output, count) : splat(1)),
+        bias(matmul.bias ? load(matmul.bias + output, count) : Vec{}) {}
 };
 
 }  // namespace

@@ -1,8 +1,14 @@
-// Many tokens: cuts y into patches, and walks each patch's inputs a tile at a time.
+// The float matmul or convolution for many tokens. It cuts y into *patches*, one for each task, and
+// goes through a patch's inputs one *tile* at a time. tile_multiply.h has a diagram of a tile.
 //
-//     for each patch (up to 64 tokens x 1024 outputs; its sums stay in L2)
-//       for each tile of inputs (stays in L1)
-//         for each panel of the patch (streams past)
+//     for each patch (up to 64 tokens x 1024 outputs, whose sums stay in the L2 cache)
+//       for each tile of inputs (stays in the L1 cache)
+//         for each panel of weight rows in the patch (streams from memory)
+//
+// A *segment* is the unit in which a format stores a panel's inputs: a block of 32 in the 2:4
+// format, and a slab of 64 in the general format. A *strip* is one vector of tokens.
+//
+// core/formats.h defines panels, blocks, slabs and lines.
 #pragma once
 
 #include <type_traits>
@@ -14,67 +20,73 @@
 namespace asp {
 namespace {
 
-constexpr int64_t kMostPatchPanels = 64;
-constexpr int64_t kFewestPatchPanels = 2;
-constexpr int64_t kPrefetchingPanels = 8;  // the last ones of a tile fetch the next tile
+constexpr int64_t kMaxPatchPanels = 64;
+constexpr int64_t kMinPatchPanels = 2;
+// While the last few panels are multiplied by a tile, they prefetch the next tile's part of x.
+constexpr int64_t kPrefetchingPanels = 8;
 constexpr int64_t kTileBytes = 33 * 1024;
-constexpr int64_t kWidenedBytes = most_tile_inputs(1) * kPanel * sizeof(float);
+// Room for one panel's weights for one tile, converted to float32.
+constexpr int64_t kWidenedBytes = max_tile_inputs(1) * kPanel * sizeof(float);
 
-// Finds a panel's lines, and widens 16-bit ones.
+// Finds a panel's lines in either float format, and converts 16-bit values to float32.
 template <class Scalar>
-class Panels {
+class PanelReader {
  public:
-  Panels(const Packed& weights, float* widened)
+  PanelReader(const PackedWeight& weights, float* widened)
       : weights_(weights),
         widened_(widened),
-        piece_(weights.format == ASP_TWO_FOUR ? kBlock : kSlab),
-        pieces_(ceil_div(weights.inputs, piece_)) {}
+        segment_inputs_(weights.format == ASP_TWO_FOUR ? kBlock : kSlab),
+        segments_(ceil_div(weights.inputs, segment_inputs_)) {}
 
-  int64_t padded_inputs() const { return pieces_ * piece_; }
-  int64_t pieces_in(int64_t inputs) const { return inputs / piece_; }
-  int64_t position(int64_t panel, int64_t piece) const { return panel * pieces_ + piece; }
+  int64_t padded_inputs() const { return segments_ * segment_inputs_; }
+  int64_t segments_in(int64_t inputs) const { return inputs / segment_inputs_; }
+  // Numbers the segments of all panels in the order in which they are stored.
+  int64_t position_of(int64_t panel, int64_t segment) const { return panel * segments_ + segment; }
 
-  // `at` and `next` are positions; the lines at `next` get prefetched.
-  ASP_INLINE PanelPart part(int64_t at, int pieces, int64_t next) const {
+  // Returns `segments` segments from `position` on. The kernel will prefetch from position `next`
+  // on.
+  ASP_INLINE PanelPart part(int64_t position, int segments, int64_t next) const {
     const bool is_general = weights_.format == ASP_GENERAL;
-    return {widen(values(at), first_line(at + pieces) - first_line(at)),
-            indices(at),
-            is_general ? weights_.counts + at * kPanel : nullptr,
-            is_general ? weights_.starts + at : nullptr,
-            pieces,
+    return {widen(values(position), first_line(position + segments) - first_line(position)),
+            indices(position),
+            is_general ? weights_.counts + position * kPanel : nullptr,
+            is_general ? weights_.starts + position : nullptr,
+            segments,
             values(next),
             indices(next),
             kPanel * sizeof(Scalar)};
   }
 
  private:
-  int64_t first_line(int64_t at) const {
-    return weights_.format == ASP_TWO_FOUR ? at * kBlockLines : weights_.starts[at];
+  int64_t first_line(int64_t position) const {
+    return weights_.format == ASP_TWO_FOUR ? position * kBlockLines : weights_.starts[position];
   }
-  const Scalar* values(int64_t at) const {
-    return static_cast<const Scalar*>(weights_.values) + first_line(at) * kPanel;
+  const Scalar* values(int64_t position) const {
+    return static_cast<const Scalar*>(weights_.values) + first_line(position) * kPanel;
   }
-  const void* indices(int64_t at) const {
+  const void* indices(int64_t position) const {
     const int64_t bytes =
-        weights_.format == ASP_TWO_FOUR ? at * kPanel * 4 : first_line(at) * kPanel;
+        weights_.format == ASP_TWO_FOUR ? position * kPanel * 4 : first_line(position) * kPanel;
     return static_cast<const char*>(weights_.indices) + bytes;
   }
   const float* widen(const Scalar* from, int64_t lines) const {
     if constexpr (std::is_same_v<Scalar, float>) {
       return from;
     } else {
-      for (int64_t at = 0; at < lines * kPanel; at += kLanes) store(widened_ + at, load(from + at));
+      for (int64_t position = 0; position < lines * kPanel; position += kLanes)
+        store(widened_ + position, load(from + position));
       return widened_;
     }
   }
 
-  const Packed weights_;
+  const PackedWeight weights_;
   float* const widened_;
-  const int64_t piece_, pieces_;
+  const int64_t segment_inputs_, segments_;
 };
 
+// Computes one patch of y. Returns false if memory ran out.
 template <class Scalar>
-bool compute_patch(const Product& product, const Image& image, const Patch& patch) {
+bool compute_patch(const Matmul& matmul, const Image& image, const Patch& patch) {
   const int strips = patch.strips();
   const int64_t first_panel = patch.first_output / kPanel,
                 panel_count = ceil_div(patch.outputs, kPanel);
@@ -83,63 +95,74 @@ bool compute_patch(const Product& product, const Image& image, const Patch& patc
   if (!memory) return false;
   Vec* const tile = reinterpret_cast<Vec*>(memory);
   Vec* const sums = reinterpret_cast<Vec*>(memory + kTileBytes + kWidenedBytes);
-  const Panels<Scalar> panels(product.weights, reinterpret_cast<float*>(memory + kTileBytes));
-  const PanelKernel multiply = panel_kernel(strips, product.weights.format);
-  const Scalar* const x = static_cast<const Scalar*>(product.x);
-  const Windows windows(image, patch.first_token, patch.tokens);
+  const PanelReader<Scalar> panels(matmul.weights, reinterpret_cast<float*>(memory + kTileBytes));
+  const PanelKernel multiply = panel_kernel(strips, matmul.weights.format);
+  const Scalar* const x = static_cast<const Scalar*>(matmul.x);
+  const ConvWindows windows(image, patch.first_token, patch.tokens);
 
   const int64_t inputs = panels.padded_inputs();
   for (int64_t input = 0; input < inputs; input += tile_inputs(strips)) {
-    const int64_t end = lesser(input + tile_inputs(strips), inputs);
-    const int64_t piece = panels.pieces_in(input), pieces = panels.pieces_in(end - input);
-    const int spread = lesser(panel_count, kPrefetchingPanels);
+    const int64_t end = minimum(input + tile_inputs(strips), inputs);
+    const int64_t segment = panels.segments_in(input), segments = panels.segments_in(end - input);
+    const int prefetching_panels = minimum(panel_count, kPrefetchingPanels);
     load_tile(x, image, windows, input, end, tile);
     for (int64_t panel = 0; panel < panel_count; panel++) {
-      const int64_t next = panel + 1 < panel_count
-                               ? panels.position(first_panel + panel + 1, piece)
-                               : panels.position(first_panel, end < inputs ? piece + pieces : 0);
-      const Patch done = {patch.first_token, patch.tokens, patch.first_output + panel * kPanel,
-                          lesser(kPanel, patch.outputs - panel * kPanel)};
-      Wanted wanted[2];
+      const int64_t next =
+          panel + 1 < panel_count
+              ? panels.position_of(first_panel + panel + 1, segment)
+              : panels.position_of(first_panel, end < inputs ? segment + segments : 0);
+      const Patch panel_patch = {patch.first_token, patch.tokens,
+                                 patch.first_output + panel * kPanel,
+                                 minimum(kPanel, patch.outputs - panel * kPanel)};
+      // The last tile prefetches y and the residual. The other tiles prefetch the next part of x.
+      PrefetchRuns to_prefetch[2];
       if (end == inputs) {
-        wanted[0] = patch_memory<Scalar>(product.y, product, image, done);
-        if (product.residual)
-          wanted[1] = patch_memory<Scalar>(product.residual, product, image, done);
-      } else if (panel >= panel_count - spread) {
-        wanted[0] = tile_source(x, image, windows, end, panel - (panel_count - spread), spread);
+        to_prefetch[0] = patch_prefetch_runs<Scalar>(matmul.y, matmul, image, panel_patch);
+        if (matmul.residual)
+          to_prefetch[1] = patch_prefetch_runs<Scalar>(matmul.residual, matmul, image, panel_patch);
+      } else if (panel >= panel_count - prefetching_panels) {
+        to_prefetch[0] = tile_prefetch_runs(
+            x, image, windows, end, panel - (panel_count - prefetching_panels), prefetching_panels);
       }
+      // If one tile covers all inputs, the sums are stored at once, so all panels share their
+      // memory.
       Vec* const panel_sums = sums + (inputs > tile_inputs(strips) ? panel * kPanel * strips : 0);
-      multiply(panels.part(panels.position(first_panel + panel, piece), pieces, next), tile,
-               panel_sums, input == 0, wanted);
-      if (end == inputs) store_patch<Scalar>(product, image, done, panel_sums);
+      multiply(panels.part(panels.position_of(first_panel + panel, segment), segments, next), tile,
+               panel_sums, input == 0, to_prefetch);
+      if (end == inputs) store_patch<Scalar>(matmul, image, panel_patch, panel_sums);
     }
   }
   return true;
 }
 
 template <class Scalar>
-Status gemm(const Product& product, const Image& image) {
-  const int64_t strips = ceil_div(product.tokens, kLanes), bands = ceil_div(strips, kMostStrips);
-  const int64_t panels = ceil_div(product.weights.outputs, kPanel), threads = product.threads;
-  // Each cut across the outputs loads the inputs again, so cut only until the threads are even.
-  int64_t cuts = ceil_div(panels, kMostPatchPanels);
-  while (bands * cuts % threads != 0 && bands * cuts < 8 * threads &&
-         panels / (cuts + 1) >= kFewestPatchPanels) {
-    cuts++;
+Status gemm(const Matmul& matmul, const Image& image) {
+  const int64_t strips = ceil_div(matmul.tokens, kLanes),
+                token_splits = ceil_div(strips, kMaxStrips);
+  const int64_t panels = ceil_div(matmul.weights.outputs, kPanel), threads = matmul.threads;
+  // Every split of the outputs loads x again, so split only until the threads have equal work.
+  int64_t output_splits = ceil_div(panels, kMaxPatchPanels);
+  while (token_splits * output_splits % threads != 0 &&
+         token_splits * output_splits < 8 * threads &&
+         panels / (output_splits + 1) >= kMinPatchPanels) {
+    output_splits++;
   }
-  advise_huge_pages(product.y, product.tokens * product.weights.outputs * sizeof(Scalar));
-  bool ran_out = false;
-  parallel_for(bands * cuts, threads, [&](int64_t task) {
-    const int64_t band = task % bands, cut = task / bands;
-    const int64_t token = strips * band / bands * kLanes, output = panels * cut / cuts * kPanel;
-    const int64_t end_token = lesser(strips * (band + 1) / bands * kLanes, product.tokens);
-    const int64_t end_output = lesser(panels * (cut + 1) / cuts * kPanel, product.weights.outputs);
-    if (!compute_patch<Scalar>(product, image,
+  advise_huge_pages(matmul.y, matmul.tokens * matmul.weights.outputs * sizeof(Scalar));
+  bool out_of_memory = false;
+  parallel_for(token_splits * output_splits, threads, [&](int64_t task) {
+    const int64_t token_split = task % token_splits, output_split = task / token_splits;
+    const int64_t token = strips * token_split / token_splits * kLanes,
+                  output = panels * output_split / output_splits * kPanel;
+    const int64_t end_token =
+        minimum(strips * (token_split + 1) / token_splits * kLanes, matmul.tokens);
+    const int64_t end_output =
+        minimum(panels * (output_split + 1) / output_splits * kPanel, matmul.weights.outputs);
+    if (!compute_patch<Scalar>(matmul, image,
                                {token, end_token - token, output, end_output - output})) {
-      __atomic_store_n(&ran_out, true, __ATOMIC_RELAXED);
+      __atomic_store_n(&out_of_memory, true, __ATOMIC_RELAXED);
     }
   });
-  return ran_out ? ASP_OUT_OF_MEMORY : ASP_DONE;
+  return out_of_memory ? ASP_OUT_OF_MEMORY : ASP_DONE;
 }
 
 }  // namespace

@@ -1,8 +1,14 @@
-// Few tokens: the weights stream past once, and a vector spans output rows.
+// The float matmul for a few tokens. The weights stream from memory once, and each lane of a vector
+// holds one row of the weight:
 //
-//     line    [ w0     w1     w2    ... w15    ]     from memory
-//     picked  [ x[i0]  x[i1]  x[i2] ... x[i15] ]     one shuffle of a token's inputs
-//     sums   += line * picked
+//     line      [ w0     w1     w2    ... w15    ]     from memory
+//     shuffled  [ x[i0]  x[i1]  x[i2] ... x[i15] ]     one token's inputs, by the line's indices
+//     sums     += line * shuffled
+//
+// The tokens are first copied to float32 as x[slab][token][64 inputs], so that the inputs of all
+// tokens are at fixed distances from one pointer.
+//
+// core/formats.h defines panels, blocks, slabs and lines.
 #pragma once
 
 #include "core/runtime.h"
@@ -11,76 +17,81 @@
 namespace asp {
 namespace {
 
-constexpr int kLineVectors = kPanel / kLanes;
-constexpr int kGemvTokens = kLanes == 16 ? 12 : kLanes == 8 ? 4 : 2;  // as registers allow
-// Picking one of 64 inputs takes several times the work of picking one of 4.
+constexpr int kLineVectors = kPanel / kLanes;  // Vectors in one line of a panel.
+// The most tokens in one pass over a 2:4 weight. Their sums must fit in the registers.
+constexpr int kGemvTokens = kLanes == 16 ? 12 : kLanes == 8 ? 4 : 2;
+// The same for the general format, in which gathering from 64 inputs is several times slower.
 constexpr int kGeneralGemvTokens = kLanes == 16 ? 4 : 1;
-constexpr int64_t kRereadBytes = 1 << 17;         // weights that a second pass still finds in L2
-constexpr int64_t kPrefetchAhead = 2048;          // bytes to prefetch ahead
-constexpr int64_t kSmallestSharedGemv = 1 << 15;  // multiplies
+constexpr int64_t kRereadBytes = 1 << 17;  // How much a second pass can find in the L2 cache.
+constexpr int64_t kPrefetchAhead = 2048;   // In bytes.
+constexpr int64_t kMinParallelMultiplies = 1 << 15;
 
-// 2:4 panels in flight together. They share the loads of x, hide the latency of an FMA, and give
-// the memory system more streams to fetch ahead.
+// The number of 2:4 panels that are computed together. They share the loads of x, hide the latency
+// of an FMA, and give the hardware prefetcher more streams to follow.
 template <int Tokens>
 constexpr int kPanelsTogether = kLanes == 16                 ? (Tokens <= 2 ? 4 : 2)
                                 : Tokens * kLineVectors <= 4 ? 2
                                                              : 1;
 
-// `x` is [slab][token][64], so that all tokens' inputs are at fixed distances from one pointer.
+// Accumulates `Panels` panels, which start at `panel` and are `panel_distance` panels apart.
 template <class Scalar, int Tokens, int Panels>
-ASP_INLINE void gemv_two_four(const Packed& weights, int64_t panel, int64_t apart, const float* x,
-                              Vec (&sums)[Panels][Tokens][kLineVectors]) {
+ASP_INLINE void gemv_two_four(const PackedWeight& weights, int64_t panel, int64_t panel_distance,
+                              const float* x, Vec (&sums)[Panels][Tokens][kLineVectors]) {
   const int64_t blocks = ceil_div(weights.inputs, kBlock),
-                values_apart = apart * blocks * kBlockLines * kPanel;
+                values_distance = panel_distance * blocks * kBlockLines * kPanel;
   const Scalar* lines =
       static_cast<const Scalar*>(weights.values) + panel * blocks * kBlockLines * kPanel;
   const uint32_t* indices = static_cast<const uint32_t*>(weights.indices) + panel * blocks * kPanel;
   for (int64_t block = 0; block < blocks; block++, indices += kPanel) {
-    Bits places[Panels][kLineVectors];
+    Bits line_indices[Panels][kLineVectors];
     UNROLLED_FOR (int p = 0; p < Panels; p++) {
-      const uint32_t* own = indices + p * apart * blocks * kPanel;
+      const uint32_t* panel_indices = indices + p * panel_distance * blocks * kPanel;
       UNROLLED_FOR (int v = 0; v < kLineVectors; v++)
-        places[p][v] = load_as<Bits>(own + v * kLanes);
-      prefetch(own, 4 * kCacheLine);
+        line_indices[p][v] = load_as<Bits>(panel_indices + v * kLanes);
+      prefetch(panel_indices, 4 * kCacheLine);
     }
-    const float* four = x + block / 2 * Tokens * kSlab + block % 2 * kBlock;
+    const float* block_x = x + block / 2 * Tokens * kSlab + block % 2 * kBlock;
     ROLLED_FOR (int line = 0; line < kBlockLines; line++, lines += kPanel) {
-      Vec kept[Panels][kLineVectors];
+      Vec weight_values[Panels][kLineVectors];
       UNROLLED_FOR (int p = 0; p < Panels; p++) {
-        prefetch(lines + p * values_apart, kPrefetchAhead);
+        prefetch(lines + p * values_distance, kPrefetchAhead);
         UNROLLED_FOR (int v = 0; v < kLineVectors; v++)
-          kept[p][v] = load(lines + p * values_apart + v * kLanes);
+          weight_values[p][v] = load(lines + p * values_distance + v * kLanes);
       }
       UNROLLED_FOR (int token = 0; token < Tokens; token++) {
         UNROLLED_FOR (int i = 0; i < Panels * kLineVectors; i++) {
           const int p = i / kLineVectors, v = i % kLineVectors;
           sums[p][token][v] +=
-              kept[p][v] * pick_of_four(four + line / 2 * 4 + token * kSlab, places[p][v]);
+              weight_values[p][v] *
+              shuffle_four(block_x + line / 2 * 4 + token * kSlab, line_indices[p][v]);
         }
       }
       UNROLLED_FOR (int i = 0; i < Panels * kLineVectors; i++)
-        places[i / kLineVectors][i % kLineVectors] >>= 2;
+        line_indices[i / kLineVectors][i % kLineVectors] >>= 2;
     }
   }
 }
 
-// False for damaged indices. A pass of its own over them would cost a fifth of the product.
+// Accumulates one panel, or returns false if an index is out of bounds. The indices are checked
+// here because a separate pass over them would add a fifth to the matmul's time.
 template <class Scalar, int Tokens>
-ASP_INLINE bool gemv_general(const Packed& weights, int64_t panel, const float* x,
+ASP_INLINE bool gemv_general(const PackedWeight& weights, int64_t panel, const float* x,
                              Vec (&sums)[Tokens][kLineVectors]) {
   const int64_t slabs = ceil_div(weights.inputs, kSlab), *starts = weights.starts + panel * slabs;
   const Scalar* values = static_cast<const Scalar*>(weights.values);
-  const uint8_t* places = static_cast<const uint8_t*>(weights.indices);
+  const uint8_t* indices = static_cast<const uint8_t*>(weights.indices);
   for (int64_t slab = 0; slab < slabs; slab++, x += Tokens * kSlab) {
-    if (!has_lines(weights, starts[slab], starts[slab + 1])) return false;
-    for (int64_t at = starts[slab] * kPanel; at < starts[slab + 1] * kPanel; at += kPanel) {
-      if (!has_places(places + at)) return false;
-      prefetch(values + at, kPrefetchAhead);
-      prefetch(places + at, kPrefetchAhead / 2);
+    if (!lines_are_in_bounds(weights, starts[slab], starts[slab + 1])) return false;
+    for (int64_t offset = starts[slab] * kPanel; offset < starts[slab + 1] * kPanel;
+         offset += kPanel) {
+      if (!indices_are_in_bounds(indices + offset)) return false;
+      prefetch(values + offset, kPrefetchAhead);
+      prefetch(indices + offset, kPrefetchAhead / 2);
       UNROLLED_FOR (int v = 0; v < kLineVectors; v++) {
-        const Vec kept = load(values + at + v * kLanes);
+        const Vec weight_values = load(values + offset + v * kLanes);
         UNROLLED_FOR (int token = 0; token < Tokens; token++) {
-          sums[token][v] += kept * pick_of_slab(x + token * kSlab, places + at + v * kLanes);
+          sums[token][v] +=
+              weight_values * gather_from_slab(x + token * kSlab, indices + offset + v * kLanes);
         }
       }
     }
@@ -88,64 +99,67 @@ ASP_INLINE bool gemv_general(const Packed& weights, int64_t panel, const float* 
   return true;
 }
 
-// `sums` is [token][kLineVectors].
+// Applies the epilogue to one panel's `sums[token][kLineVectors]`, and writes them to y.
 template <class Scalar>
-__attribute__((noinline)) void store_panel(const Product product, int64_t panel, const Vec* sums) {
-  const int64_t outputs = product.weights.outputs;
+__attribute__((noinline)) void store_panel(const Matmul matmul, int64_t panel, const Vec* sums) {
+  const int64_t outputs = matmul.weights.outputs;
   for (int64_t v = 0, output = panel * kPanel; v < kLineVectors && output < outputs;
        v++, output += kLanes) {
-    const Affine affine(product, output, outputs - output);
-    for (int64_t token = 0; token < product.tokens; token++) {
-      finish<Scalar>(product, &sums[token * kLineVectors + v], affine.scale, affine.bias,
-                     token * outputs + output, outputs - output);
+    const ScaleAndBias scale_and_bias(matmul, output, outputs - output);
+    for (int64_t token = 0; token < matmul.tokens; token++) {
+      apply_epilogue<Scalar>(matmul, &sums[token * kLineVectors + v], scale_and_bias.scale,
+                             scale_and_bias.bias, token * outputs + output, outputs - output);
     }
   }
 }
 
-// Computes `Panels` panels that lie `apart` from each other.
+// Computes and stores `Panels` panels. Returns false if the weight is damaged.
 template <class Scalar, int Tokens, int Panels, Format format>
-bool gemv_panels(const Product& product, const float* x, int64_t panel, int64_t apart) {
+bool gemv_panels(const Matmul& matmul, const float* x, int64_t panel, int64_t panel_distance) {
   Vec sums[Panels][Tokens][kLineVectors] = {};
   if constexpr (format == ASP_TWO_FOUR) {
-    gemv_two_four<Scalar>(product.weights, panel, apart, x, sums);
+    gemv_two_four<Scalar>(matmul.weights, panel, panel_distance, x, sums);
   } else {
-    if (!gemv_general<Scalar>(product.weights, panel, x, sums[0])) return false;
+    if (!gemv_general<Scalar>(matmul.weights, panel, x, sums[0])) return false;
   }
-  // A copy, so that `sums` never needs an address and can live in registers.
-  constexpr int kEach = Tokens * kLineVectors;
-  Vec totals[Panels * kEach];
-  UNROLLED_FOR (int i = 0; i < Panels * kEach; i++)
-    totals[i] = sums[i / kEach][i % kEach / kLineVectors][i % kLineVectors];
+  // Copy the sums, so that their address is never taken and they can stay in registers.
+  constexpr int kVectorsPerPanel = Tokens * kLineVectors;
+  Vec totals[Panels * kVectorsPerPanel];
+  UNROLLED_FOR (int i = 0; i < Panels * kVectorsPerPanel; i++)
+    totals[i] = sums[i / kVectorsPerPanel][i % kVectorsPerPanel / kLineVectors][i % kLineVectors];
   for (int p = 0; p < Panels; p++)
-    store_panel<Scalar>(product, panel + p * apart, totals + p * kEach);
+    store_panel<Scalar>(matmul, panel + p * panel_distance, totals + p * kVectorsPerPanel);
   return true;
 }
 
+// Computes the panels from `first` up to `end`. Returns false if the weight is damaged.
 template <class Scalar, int Tokens = kGemvTokens>
-bool gemv_range(const Product& product, const float* x, int64_t first, int64_t end) {
+bool gemv_range(const Matmul& matmul, const float* x, int64_t first, int64_t end) {
   if constexpr (Tokens > 1) {
-    if (product.tokens < Tokens) return gemv_range<Scalar, Tokens - 1>(product, x, first, end);
+    if (matmul.tokens < Tokens) return gemv_range<Scalar, Tokens - 1>(matmul, x, first, end);
   }
-  if (product.weights.format == ASP_TWO_FOUR) {
+  if (matmul.weights.format == ASP_TWO_FOUR) {
     constexpr int Panels = kPanelsTogether<Tokens>;
-    const int64_t apart = (end - first) / Panels;  // so that each stream runs on without a jump
-    for (int64_t panel = first; panel < first + apart; panel++)
-      gemv_panels<Scalar, Tokens, Panels, ASP_TWO_FOUR>(product, x, panel, apart);
-    for (int64_t panel = first + apart * Panels; panel < end; panel++)
-      gemv_panels<Scalar, Tokens, 1, ASP_TWO_FOUR>(product, x, panel, 0);
+    // Panels that run together are far apart, so each one's stream continues into the next panel.
+    const int64_t panel_distance = (end - first) / Panels;
+    for (int64_t panel = first; panel < first + panel_distance; panel++)
+      gemv_panels<Scalar, Tokens, Panels, ASP_TWO_FOUR>(matmul, x, panel, panel_distance);
+    for (int64_t panel = first + panel_distance * Panels; panel < end; panel++)
+      gemv_panels<Scalar, Tokens, 1, ASP_TWO_FOUR>(matmul, x, panel, 0);
   } else if constexpr (Tokens <= kGeneralGemvTokens) {
     for (int64_t panel = first; panel < end; panel++) {
-      if (!gemv_panels<Scalar, Tokens, 1, ASP_GENERAL>(product, x, panel, 0)) return false;
+      if (!gemv_panels<Scalar, Tokens, 1, ASP_GENERAL>(matmul, x, panel, 0)) return false;
     }
   }
   return true;
 }
 
+// Copies the tokens to x[slab][token][64] as float32, padded with zeros to `padded` inputs.
 template <class Scalar>
-void copy_inputs(const Product& product, int64_t padded, float* x) {
-  const int64_t inputs = product.weights.inputs, tokens = product.tokens;
+void copy_inputs(const Matmul& matmul, int64_t padded, float* x) {
+  const int64_t inputs = matmul.weights.inputs, tokens = matmul.tokens;
   for (int64_t token = 0; token < tokens; token++) {
-    const Scalar* row = static_cast<const Scalar*>(product.x) + token * inputs;
+    const Scalar* row = static_cast<const Scalar*>(matmul.x) + token * inputs;
     for (int64_t k = 0; k < padded; k += kLanes) {
       store(x + (k / kSlab * tokens + token) * kSlab + k % kSlab,
             k < inputs ? load(row + k, inputs - k) : Vec{});
@@ -153,38 +167,41 @@ void copy_inputs(const Product& product, int64_t padded, float* x) {
   }
 }
 
-constexpr int most_gemv_tokens(Format format) {
+// Returns the number of tokens up to which `gemv` is used instead of `gemm`.
+constexpr int max_gemv_tokens(Format format) {
   return format == ASP_TWO_FOUR ? 2 * kGemvTokens : kGeneralGemvTokens;
 }
 
-// Tokens that do not fit the registers take a second pass.
+// If the tokens' sums do not fit in the registers, the tokens are split between two passes. The
+// passes alternate over a few panels at a time, so that the second finds the weights in the cache.
 template <class Scalar>
-Status gemv(const Product& product) {
-  const Packed& weights = product.weights;
+Status gemv(const Matmul& matmul) {
+  const PackedWeight& weights = matmul.weights;
   const int64_t padded = round_up(weights.inputs, kSlab),
                 panels = ceil_div(weights.outputs, kPanel);
-  float* const x = static_cast<float*>(scratch(product.tokens * padded * sizeof(float)));
+  float* const x = static_cast<float*>(scratch(matmul.tokens * padded * sizeof(float)));
   if (!x) return ASP_OUT_OF_MEMORY;
-  Product first = product, second = product;
-  if (product.tokens > kGemvTokens) first.tokens = ceil_div(product.tokens, 2);
+  Matmul first = matmul, second = matmul;
+  if (matmul.tokens > kGemvTokens) first.tokens = ceil_div(matmul.tokens, 2);
   second.tokens -= first.tokens;
-  second.x = static_cast<const Scalar*>(product.x) + first.tokens * weights.inputs;
-  second.y = static_cast<Scalar*>(product.y) + first.tokens * weights.outputs;
+  second.x = static_cast<const Scalar*>(matmul.x) + first.tokens * weights.inputs;
+  second.y = static_cast<Scalar*>(matmul.y) + first.tokens * weights.outputs;
   float* const second_x = x + first.tokens * padded;
   copy_inputs<Scalar>(first, padded, x);
   copy_inputs<Scalar>(second, padded, second_x);
 
-  const bool is_shared = panels * kPanel * padded * product.tokens >= kSmallestSharedGemv;
-  const int64_t tasks = is_shared ? lesser(product.threads, panels) : 1;
-  const int64_t step =
+  const bool is_parallel = panels * kPanel * padded * matmul.tokens >= kMinParallelMultiplies;
+  const int64_t tasks = is_parallel ? minimum(matmul.threads, panels) : 1;
+  const int64_t panels_per_pass =
       second.tokens ? 2 * ceil_div(kRereadBytes, kPanel * padded * sizeof(Scalar)) : panels;
   bool is_damaged = false;
-  parallel_for(tasks, product.threads, [&](int64_t task) {
+  parallel_for(tasks, matmul.threads, [&](int64_t task) {
     const int64_t end = panels * (task + 1) / tasks;
-    for (int64_t panel = panels * task / tasks; panel < end; panel += step) {
-      if (!gemv_range<Scalar>(first, x, panel, lesser(panel + step, end)))
+    for (int64_t panel = panels * task / tasks; panel < end; panel += panels_per_pass) {
+      if (!gemv_range<Scalar>(first, x, panel, minimum(panel + panels_per_pass, end)))
         __atomic_store_n(&is_damaged, true, __ATOMIC_RELAXED);
-      if (second.tokens) gemv_range<Scalar>(second, second_x, panel, lesser(panel + step, end));
+      if (second.tokens)
+        gemv_range<Scalar>(second, second_x, panel, minimum(panel + panels_per_pass, end));
     }
   });
   return is_damaged ? ASP_DAMAGED : ASP_DONE;

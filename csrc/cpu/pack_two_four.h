@@ -1,4 +1,8 @@
-// Dense 2:4 weights to the layout in asp.h. A vector spans rows, so no lane ever branches.
+// Packs a dense weight that has the 2:4 pattern. core/formats.h has a diagram of the result.
+//
+//     one row's group  [ 0 a 0 b ]   ->   values a, b   indices 1, 3
+//
+// Each lane of a vector holds one row, so the choice of the two values needs no branches.
 #pragma once
 
 #include "core/runtime.h"
@@ -7,16 +11,19 @@
 namespace asp {
 namespace {
 
-// Packs one block of kLanes rows. Returns the lanes that have more than two non-zeros in a group.
+// Packs one block of kLanes rows, given as one vector for each of its 32 inputs. The result is
+// non-zero in the lanes whose row has more than two non-zeros in a group.
 template <class Scalar>
-ASP_INLINE Ints pack_block(const Vec* inputs, const Packed& packed, int64_t row, int64_t block) {
-  const int64_t at = row / kPanel * ceil_div(packed.inputs, kBlock) + block;
-  Scalar* lines = static_cast<Scalar*>(packed.values) + at * kBlockLines * kPanel + row % kPanel;
-  uint32_t* indices = static_cast<uint32_t*>(packed.indices) + at * kPanel + row % kPanel;
-  Ints overfull = {}, places = {};
+ASP_INLINE Ints pack_block(const Vec* inputs, const PackedWeight& packed, int64_t row,
+                           int64_t block) {
+  const int64_t block_index = row / kPanel * ceil_div(packed.inputs, kBlock) + block;
+  Scalar* lines =
+      static_cast<Scalar*>(packed.values) + block_index * kBlockLines * kPanel + row % kPanel;
+  uint32_t* indices = static_cast<uint32_t*>(packed.indices) + block_index * kPanel + row % kPanel;
+  Ints overfull = {}, index_bits = {};
   UNROLLED_FOR (int group = 0; group < kBlock / 4; group++) {
     const Vec* in = inputs + 4 * group;
-    // By bits, since a comparison of floats may flush subnormals to zero.
+    // Test the bits, because a float comparison may treat subnormals as zero. True is -1.
     const Ints has0 = ((Bits)in[0] << 1) != 0, has1 = ((Bits)in[1] << 1) != 0;
     const Ints has2 = ((Bits)in[2] << 1) != 0, has3 = ((Bits)in[3] << 1) != 0;
     overfull |= (has0 + has1 + has2 + has3) < -2;
@@ -24,14 +31,14 @@ ASP_INLINE Ints pack_block(const Vec* inputs, const Packed& packed, int64_t row,
     store(lines + 2 * group * kPanel, first_is_2 ? in[2] : first_is_1 ? in[1] : in[0]);
     store(lines + (2 * group + 1) * kPanel, has3 ? in[3] : has2 ? in[2] : in[1]);
     const Ints first = (first_is_2 & 2) | (first_is_1 & 1), second = 1 - (has2 | has3) - has3;
-    places |= (Ints)((Bits)(first | second << 2) << (4 * group));
+    index_bits |= (Ints)((Bits)(first | second << 2) << (4 * group));
   }
-  memcpy(indices, &places, sizeof places);
+  memcpy(indices, &index_bits, sizeof index_bits);
   return overfull;
 }
 
 template <class Scalar>
-Status pack_two_four(const Packed& packed, const Dense& dense) {
+Status pack_two_four(const PackedWeight& packed, const Dense& dense) {
   const int64_t blocks = ceil_div(packed.inputs, kBlock), panels = ceil_div(packed.outputs, kPanel);
   const int64_t span =
       (packed.outputs - 1) * dense.row_stride + (packed.inputs - 1) * dense.column_stride + 1;
@@ -44,10 +51,10 @@ Status pack_two_four(const Packed& packed, const Dense& dense) {
       int64_t offsets[kLanes];
       for (int lane = 0; lane < kLanes; lane++) {
         const int64_t row = panel * kPanel + first_row + lane;
-        offsets[lane] = row < packed.outputs ? row * dense.row_stride : kOutside;
+        offsets[lane] = row < packed.outputs ? row * dense.row_stride : kOutOfBounds;
       }
       for (int64_t block = 0; block < blocks; block++) {
-        const int64_t count = lesser(kBlock, packed.inputs - block * kBlock);
+        const int64_t count = minimum(kBlock, packed.inputs - block * kBlock);
         const int64_t skipped = block * kBlock * dense.column_stride;
         const Scalar* from = static_cast<const Scalar*>(dense.data) + skipped;
         Vec inputs[kBlock];

@@ -1,4 +1,5 @@
-// Packing of any pattern, and unpacking. Both only move words, so one build serves every CPU.
+// Packs and checks the general format, and unpacks both float formats. core/formats.h has diagrams
+// of them. This code only moves words, so one build serves every instruction set.
 #include <string.h>
 
 #include "core/kernels.h"
@@ -7,122 +8,130 @@
 namespace asp {
 namespace {
 
-// Calls `visit(panel, a value of the dtype's width)` for every panel.
+// Calls `visit(panel, word)` in parallel for every panel. `word` is a dummy value of the unsigned
+// type that has the size of the weight's dtype.
 template <class Visit>
-Status for_panels(const Packed& packed, int64_t threads, const Visit& visit) {
+Status for_each_panel(const PackedWeight& packed, int64_t threads, const Visit& visit) {
   parallel_for(ceil_div(packed.outputs, kPanel), threads, [&](int64_t panel) {
     packed.dtype == ASP_FLOAT32 ? visit(panel, uint32_t{}) : visit(panel, uint16_t{});
   });
   return ASP_DONE;
 }
 
+// Ignores the sign bit, so that -0.0 counts as zero.
 template <class Word>
 bool is_nonzero(Word word) {
   return static_cast<Word>(word << 1) != 0;
 }
 
-// The places and values of one row's non-zeros in one slab. Returns how many there are.
+// Writes the indices and the values of one row's non-zeros in one slab, and returns their number.
 template <class Word>
-int collect(const Packed& packed, const Dense& dense, int64_t row, int64_t slab, uint8_t* places,
-            Word* values) {
+int collect_nonzeros(const PackedWeight& packed, const Dense& dense, int64_t row, int64_t slab,
+                     uint8_t* indices, Word* values) {
   if (row >= packed.outputs) return 0;
   const Word* from = static_cast<const Word*>(dense.data) + row * dense.row_stride;
   int count = 0;
-  for (int64_t place = 0; place < lesser(kSlab, packed.inputs - slab * kSlab); place++) {
-    const Word word = from[(slab * kSlab + place) * dense.column_stride];
-    places[count] = place, values[count] = word;
+  for (int64_t index = 0; index < minimum(kSlab, packed.inputs - slab * kSlab); index++) {
+    const Word word = from[(slab * kSlab + index) * dense.column_stride];
+    indices[count] = index, values[count] = word;
     count += is_nonzero(word);
   }
   return count;
 }
 
-// Fills counts and starts.
-void count_general(const Packed& packed, const Dense& dense) {
+// Fills the general format's `counts` and `starts`.
+void count_general(const PackedWeight& packed, const Dense& dense) {
   const int64_t slabs = ceil_div(packed.inputs, kSlab);
-  for_panels(packed, dense.threads, [&](int64_t panel, auto word) {
-    uint8_t places[kSlab];
+  for_each_panel(packed, dense.threads, [&](int64_t panel, auto word) {
+    uint8_t indices[kSlab];
     decltype(word) values[kSlab];
     for (int64_t slab = 0; slab < slabs; slab++) {
-      int64_t at = panel * slabs + slab, lines = 0;
+      int64_t slab_index = panel * slabs + slab, lines = 0;
       for (int row = 0; row < kPanel; row++) {
-        packed.counts[at * kPanel + row] =
-            collect(packed, dense, panel * kPanel + row, slab, places, values);
-        lines = greater(lines, packed.counts[at * kPanel + row]);
+        packed.counts[slab_index * kPanel + row] =
+            collect_nonzeros(packed, dense, panel * kPanel + row, slab, indices, values);
+        lines = maximum(lines, packed.counts[slab_index * kPanel + row]);
       }
-      packed.starts[at + 1] = lines;
+      packed.starts[slab_index + 1] = lines;
     }
   });
   packed.starts[0] = 0;
-  for (int64_t at = 0; at < ceil_div(packed.outputs, kPanel) * slabs; at++)
-    packed.starts[at + 1] += packed.starts[at];
+  for (int64_t slab_index = 0; slab_index < ceil_div(packed.outputs, kPanel) * slabs; slab_index++)
+    packed.starts[slab_index + 1] += packed.starts[slab_index];
 }
 
 }  // namespace
 
-Status check_general(const Packed& packed, int64_t threads) {
+Status check_general(const PackedWeight& packed, int64_t threads) {
   const int64_t slabs = ceil_div(packed.inputs, kSlab);
   bool is_damaged = packed.starts[0] != 0;
   parallel_for(ceil_div(packed.outputs, kPanel), threads, [&](int64_t panel) {
-    bool is_sound = true;
-    for (int64_t at = panel * slabs; is_sound && at < (panel + 1) * slabs; at++) {
-      const int64_t first = packed.starts[at], end = packed.starts[at + 1];
+    bool is_valid = true;
+    for (int64_t slab_index = panel * slabs; is_valid && slab_index < (panel + 1) * slabs;
+         slab_index++) {
+      const int64_t first = packed.starts[slab_index], end = packed.starts[slab_index + 1];
       uint8_t fullest = 0;
       for (int row = 0; row < kPanel; row++) {
-        const uint8_t count = packed.counts[at * kPanel + row];
+        const uint8_t count = packed.counts[slab_index * kPanel + row];
         fullest = count > fullest ? count : fullest;
       }
-      is_sound = has_lines(packed, first, end) && fullest <= end - first;
-      for (int64_t line = first; is_sound && line < end; line++)
-        is_sound = has_places(static_cast<const uint8_t*>(packed.indices) + line * kPanel);
+      is_valid = lines_are_in_bounds(packed, first, end) && fullest <= end - first;
+      for (int64_t line = first; is_valid && line < end; line++)
+        is_valid =
+            indices_are_in_bounds(static_cast<const uint8_t*>(packed.indices) + line * kPanel);
     }
-    if (!is_sound) __atomic_store_n(&is_damaged, true, __ATOMIC_RELAXED);
+    if (!is_valid) __atomic_store_n(&is_damaged, true, __ATOMIC_RELAXED);
   });
   return is_damaged ? ASP_DAMAGED : ASP_DONE;
 }
 
-Status pack_general(const Packed& packed, const Dense& dense) {
+Status pack_general(const PackedWeight& packed, const Dense& dense) {
   count_general(packed, dense);
   const int64_t slabs = ceil_div(packed.inputs, kSlab);
   const int64_t lines = packed.starts[ceil_div(packed.outputs, kPanel) * slabs];
   if (lines > packed.lines) return ASP_DOES_NOT_FIT;
   advise_huge_pages(packed.values, lines * kPanel * (packed.dtype == ASP_FLOAT32 ? 4 : 2));
-  return for_panels(packed, dense.threads, [&](int64_t panel, auto word) {
+  return for_each_panel(packed, dense.threads, [&](int64_t panel, auto word) {
     using Word = decltype(word);
-    uint8_t places[kSlab];
+    uint8_t indices[kSlab];
     Word values[kSlab];
     for (int64_t slab = 0; slab < slabs; slab++) {
       const int64_t* start = packed.starts + panel * slabs + slab;
       for (int row = 0; row < kPanel; row++) {
-        const int count = collect(packed, dense, panel * kPanel + row, slab, places, values);
+        const int count =
+            collect_nonzeros(packed, dense, panel * kPanel + row, slab, indices, values);
         for (int64_t line = 0; line < start[1] - start[0]; line++) {
-          const int64_t at = (start[0] + line) * kPanel + row;
-          static_cast<Word*>(packed.values)[at] = line < count ? values[line] : 0;
-          static_cast<uint8_t*>(packed.indices)[at] = line < count ? places[line] : 0;
+          const int64_t entry = (start[0] + line) * kPanel + row;
+          static_cast<Word*>(packed.values)[entry] = line < count ? values[line] : 0;
+          static_cast<uint8_t*>(packed.indices)[entry] = line < count ? indices[line] : 0;
         }
       }
     }
   });
 }
 
-Status unpack(const Packed& packed, void* dense, int64_t threads) {
+// A segment is a slab in the general format, and a block in the 2:4 format.
+Status unpack(const PackedWeight& packed, void* dense, int64_t threads) {
   const bool is_general = packed.format == ASP_GENERAL;
-  const int64_t pieces = ceil_div(packed.inputs, is_general ? kSlab : kBlock);
-  return for_panels(packed, threads, [&](int64_t panel, auto word) {
+  const int64_t segments = ceil_div(packed.inputs, is_general ? kSlab : kBlock);
+  return for_each_panel(packed, threads, [&](int64_t panel, auto word) {
     using Word = decltype(word);
     Word* const matrix = static_cast<Word*>(dense) + panel * kPanel * packed.inputs;
-    const int64_t rows = lesser(kPanel, packed.outputs - panel * kPanel);
+    const int64_t rows = minimum(kPanel, packed.outputs - panel * kPanel);
     memset(matrix, 0, rows * packed.inputs * sizeof(Word));
-    for (int64_t piece = 0, at = panel * pieces; piece < pieces; piece++, at++) {
-      const int64_t first = is_general ? packed.starts[at] : at * kBlockLines;
-      const int64_t lines = is_general ? packed.starts[at + 1] - first : kBlockLines;
+    for (int64_t segment = 0, segment_index = panel * segments; segment < segments;
+         segment++, segment_index++) {
+      const int64_t first = is_general ? packed.starts[segment_index] : segment_index * kBlockLines;
+      const int64_t lines = is_general ? packed.starts[segment_index + 1] - first : kBlockLines;
       for (int64_t line = 0; line < lines; line++) {
         for (int64_t row = 0; row < rows; row++) {
           const int64_t entry = (first + line) * kPanel + row;
           const Word value = static_cast<const Word*>(packed.values)[entry];
           const int64_t column =
-              is_general ? piece * kSlab + static_cast<const uint8_t*>(packed.indices)[entry]
-                         : piece * kBlock + line / 2 * 4 +
-                               ((static_cast<const uint32_t*>(packed.indices)[at * kPanel + row] >>
+              is_general ? segment * kSlab + static_cast<const uint8_t*>(packed.indices)[entry]
+                         : segment * kBlock + line / 2 * 4 +
+                               ((static_cast<const uint32_t*>(
+                                     packed.indices)[segment_index * kPanel + row] >>
                                  (2 * line)) &
                                 3);
           if (is_nonzero(value) && column < packed.inputs) {

@@ -1,10 +1,12 @@
-// Chooses the best 2D 2:4 mask of a dense matrix and packs what it keeps, in one pass over memory.
+// Finds the best 2D 2:4 mask of a dense matrix and packs the kept entries, in one pass over memory.
 //
-//               32 columns
-//     band   [ tile | tile | ... ]     a vector's lanes are tiles that lie below each other
-//            [ tile | tile | ... ]
+// Each task takes kTaskRows rows, and works through them in blocks of 32 columns:
 //
-// A masked block stays in the L1 cache, and leaves it packed, packed transposed, or as it is.
+//     lane 0  [ 4x4 tile | 4x4 tile | ... ]     a vector holds tiles that lie below each other
+//     lane 1  [ 4x4 tile | 4x4 tile | ... ]
+//
+// A masked block stays in the L1 cache until it is written out: dense, packed, or transposed and
+// packed.
 #pragma once
 
 #include "cpu/pack_two_four.h"
@@ -13,51 +15,55 @@
 namespace asp {
 namespace {
 
-constexpr int kBand = greater(kBlock, 4 * kLanes);
-using MaskedBlock = float[kBand][kBlock];
+constexpr int kTaskRows = maximum(kBlock, 4 * kLanes);
+using MaskedBlock = float[kTaskRows][kBlock];
 
-// NaN and inf rank as the largest float: they stay, so that a loss scaler sees them.
-ASP_INLINE Bits labels_of(const Vec (&columns)[4][kBlock], int first_column) {
-  typedef float HalfVec __attribute__((vector_size(kTiles * 4)));
-  typedef uint32_t HalfBits __attribute__((vector_size(kTiles * 4)));
+// Returns the pairs of columns that the rows of each lane's tile keep, encoded as `best_choices`
+// does. NaN and infinity count as the largest float. They are kept so that a loss scaler can detect
+// them.
+ASP_INLINE Bits choose_pairs(const Vec (&columns)[4][kBlock], int first_column) {
+  typedef float HalfVec __attribute__((vector_size(kTilesPerVector * 4)));
+  typedef uint32_t HalfBits __attribute__((vector_size(kTilesPerVector * 4)));
   HalfVec magnitudes[16][2];
   UNROLLED_FOR (int i = 0; i < 16; i++) {
-    const Ints size = (Ints)columns[i / 4][first_column + i % 4] & 0x7fffffff;
-    const Ints finite = size < 0x7f7fffff ? size : Ints{} + 0x7f7fffff;
+    const Ints magnitude = (Ints)columns[i / 4][first_column + i % 4] & 0x7fffffff;
+    const Ints finite = magnitude < 0x7f7fffff ? magnitude : Ints{} + 0x7f7fffff;
     memcpy(magnitudes[i], &finite, sizeof finite);
   }
-  HalfBits labels[2];
+  HalfBits choices[2];
   ROLLED_FOR (int half = 0; half < 2; half++) {
     Doubles scores[16];
     UNROLLED_FOR (int i = 0; i < 16; i++)
       scores[i] = __builtin_convertvector(magnitudes[i][half], Doubles);
-    labels[half] = __builtin_convertvector(best_labels(scores), HalfBits);
+    choices[half] = __builtin_convertvector(best_choices(scores), HalfBits);
   }
-  return load_as<Bits>(labels);
+  return load_as<Bits>(choices);
 }
 
+// Copies the block whose corner is (top, left) to `masked`, with its pruned entries set to zero.
 template <class Scalar>
 void mask_block(const Sparsify& job, int64_t top, int64_t left, MaskedBlock& masked) {
-  constexpr uint32_t kKeptBits = 0x3596ac;  // a hex digit for each of kPairs, the first lowest
+  // Hex digit i, counted from the right, is the bitmask of the columns in kPairs[i].
+  constexpr uint32_t kKeptBits = 0x3596ac;
   const Scalar* from = static_cast<const Scalar*>(job.source) + left;
-  const int64_t count = lesser(kBlock, job.columns - left);
-  for (int first = 0; first < kBand; first += 4 * kLanes) {
-    Vec columns[4][kBlock];  // [row in tile][column]
+  const int64_t count = minimum(kBlock, job.columns - left);
+  for (int first = 0; first < kTaskRows; first += 4 * kLanes) {
+    Vec columns[4][kBlock];  // [row within the tile][column]
     for (int row = 0; row < 4; row++) {
       int64_t offsets[kLanes];
       for (int lane = 0; lane < kLanes; lane++) {
-        const int64_t at = top + first + 4 * lane + row;
-        offsets[lane] = at < job.rows ? at * job.columns : kOutside;
-        prefetch(from, (at * job.columns + kBlock) * sizeof(Scalar));
-        prefetch(from, (at * job.columns + kBlock) * sizeof(Scalar) + kCacheLine);
+        const int64_t source_row = top + first + 4 * lane + row;
+        offsets[lane] = source_row < job.rows ? source_row * job.columns : kOutOfBounds;
+        prefetch(from, (source_row * job.columns + kBlock) * sizeof(Scalar));
+        prefetch(from, (source_row * job.columns + kBlock) * sizeof(Scalar) + kCacheLine);
       }
       for (int64_t padding = count; padding < kBlock; padding++) columns[row][padding] = Vec{};
       load_rows(from, offsets, count, columns[row]);
     }
     for (int column = 0; column < kBlock; column += 4) {
-      const Bits labels = labels_of(columns, column);
+      const Bits choices = choose_pairs(columns, column);
       UNROLLED_FOR (int i = 0; i < 16; i++) {
-        const Bits pair = labels >> (3 - i / 4) * kLabelBits & 7;
+        const Bits pair = choices >> (3 - i / 4) * kChoiceBits & 7;
         Vec& entry = columns[i / 4][column + i % 4];
         entry = ((Bits{} + kKeptBits) >> 4 * pair & 1 << i % 4) != 0 ? entry : Vec{};
       }
@@ -77,24 +83,26 @@ void mask_block(const Sparsify& job, int64_t top, int64_t left, MaskedBlock& mas
 
 template <class Scalar>
 void write_masked(const Sparsify& job, int64_t top, int64_t left, const MaskedBlock& masked) {
-  for (int64_t row = 0; row < lesser(kBand, job.rows - top); row++) {
+  for (int64_t row = 0; row < minimum(kTaskRows, job.rows - top); row++) {
     Scalar* to = static_cast<Scalar*>(job.masked) + (top + row) * job.columns + left;
-    for (int64_t column = 0; column < lesser(kBlock, job.columns - left); column += kLanes)
+    for (int64_t column = 0; column < minimum(kBlock, job.columns - left); column += kLanes)
       store(to + column, load(&masked[row][column]), job.columns - left - column);
   }
 }
 
 template <class Scalar>
 void write_packed(const Sparsify& job, int64_t top, int64_t left, const MaskedBlock& masked) {
-  const Packed& packed = job.packed;
-  const bool flips = job.is_transposed;
-  const int64_t first_output = flips ? left : top, first_input = flips ? top : left;
+  const PackedWeight& packed = job.packed;
+  const bool is_transposed = job.is_transposed;
+  const int64_t first_output = is_transposed ? left : top, first_input = is_transposed ? top : left;
   const int64_t outputs = round_up(packed.outputs, kPanel) - first_output;
   const int64_t inputs = packed.inputs - first_input;
-  for (int output = 0; output < lesser(flips ? kBlock : kBand, outputs); output += kLanes) {
-    for (int input = 0; input < lesser(flips ? kBand : kBlock, inputs); input += kBlock) {
+  for (int output = 0; output < minimum(is_transposed ? kBlock : kTaskRows, outputs);
+       output += kLanes) {
+    for (int input = 0; input < minimum(is_transposed ? kTaskRows : kBlock, inputs);
+         input += kBlock) {
       Vec block[kBlock];
-      if (flips) {
+      if (is_transposed) {
         UNROLLED_FOR (int i = 0; i < kBlock; i++) block[i] = load(&masked[input + i][output]);
       } else {
         int64_t offsets[kLanes];
@@ -106,6 +114,7 @@ void write_packed(const Sparsify& job, int64_t top, int64_t left, const MaskedBl
   }
 }
 
+// `Source` is the type of the dense matrix, and `Scalar` is the type of the packed values.
 template <class Source, class Scalar>
 Status sparsify(const Sparsify& job) {
   if (job.masked) {
@@ -113,11 +122,12 @@ Status sparsify(const Sparsify& job) {
   } else {
     advise_huge_pages(job.packed.values, job.rows * job.columns / 2 * sizeof(Scalar));
   }
-  parallel_for(ceil_div(job.rows, kBand), job.threads, [&](int64_t band) {
+  parallel_for(ceil_div(job.rows, kTaskRows), job.threads, [&](int64_t task) {
     alignas(Vec) MaskedBlock masked;
     for (int64_t left = 0; left < job.columns; left += kBlock) {
-      mask_block<Source>(job, band * kBand, left, masked);
-      (job.masked ? write_masked<Source> : write_packed<Scalar>)(job, band * kBand, left, masked);
+      mask_block<Source>(job, task * kTaskRows, left, masked);
+      (job.masked ? write_masked<Source> : write_packed<Scalar>)(job, task * kTaskRows, left,
+                                                                 masked);
     }
   });
   return ASP_DONE;

@@ -1,7 +1,10 @@
-// Fills a tile with some inputs of some tokens, straight from the image: there is no im2col copy.
+// Fills a tile, a range of inputs for a few tokens, directly from the image, without an im2col
+// copy. tile_multiply.h has a diagram of a tile. A *strip* is one vector of tokens.
 //
-// A token is an output pixel. Its inputs are the channels under the kernel's first tap, padded
-// to a multiple of 4, then those under the second tap, and so on.
+// A token is an output pixel, and a *tap* is one position in the convolution's kernel. A token's
+// inputs are the channels under each tap in turn, each time padded to a multiple of 4:
+//
+//     [ tap 0: c0 c1 c2 0 | tap 1: c0 c1 c2 0 | ... ]
 #pragma once
 
 #include "cpu/tile_multiply.h"
@@ -9,36 +12,38 @@
 namespace asp {
 namespace {
 
-constexpr int kMostTokens = kMostStrips * kLanes;
-constexpr int64_t kOutside = -1;
+constexpr int kMaxTileTokens = kMaxStrips * kLanes;
+constexpr int64_t kOutOfBounds =
+    -1;  // The offset of a lane that is in the padding or has no token.
 
-// Where the kernel's first tap lies, for each token of a tile.
-struct Windows {
+// For each token of a tile: the start of its image, and the top left corner of its kernel window.
+struct ConvWindows {
   int strips, tokens;
-  int64_t image_start[kMostTokens], top[kMostTokens], left[kMostTokens];
+  int64_t image_start[kMaxTileTokens], top[kMaxTileTokens], left[kMaxTileTokens];
 
-  Windows(const Image& image, int64_t first_token, int count)
+  ConvWindows(const Image& image, int64_t first_token, int count)
       : strips(ceil_div(count, kLanes)), tokens(count) {
     int64_t column = first_token % image.out_width,
             row = first_token / image.out_width % image.out_height;
     int64_t batch = first_token / image.out_width / image.out_height;
     for (int token = 0; token < count; token++) {
       image_start[token] = batch * image.batch_stride;
-      top[token] = row * image.step_down - image.pad_top;
-      left[token] = column * image.step_across - image.pad_left;
+      top[token] = row * image.stride_y - image.pad_top;
+      left[token] = column * image.stride_x - image.pad_left;
       if (++column == image.out_width) column = 0, row++;
       if (row == image.out_height) row = 0, batch++;
     }
   }
 
-  // The offset of channel 0 for each token of a strip.
-  void locate(const Image& image, int strip, int64_t down, int64_t across,
+  // Finds the offset in x of channel 0 under one tap, for each token of a strip. `tap_y` and
+  // `tap_x` are in pixels from the window's corner.
+  void locate(const Image& image, int strip, int64_t tap_y, int64_t tap_x,
               int64_t (&offsets)[kLanes]) const {
     for (int lane = 0; lane < kLanes; lane++) {
       const int token = strip * kLanes + lane;
-      offsets[lane] = kOutside;
+      offsets[lane] = kOutOfBounds;
       if (token >= tokens) continue;
-      const int64_t y = top[token] + down, x = left[token] + across;
+      const int64_t y = top[token] + tap_y, x = left[token] + tap_x;
       if (y >= 0 && y < image.height && x >= 0 && x < image.width) {
         offsets[lane] = image_start[token] + y * image.row_stride + x * image.column_stride;
       }
@@ -46,7 +51,8 @@ struct Windows {
   }
 };
 
-// Channels are neighbours in memory: read squares and transpose them.
+// Sets lane i of to[channel] to x[offsets[i] + channel], for channels that are contiguous in
+// memory. It loads squares of kLanes x kLanes elements and transposes them.
 template <class Scalar>
 ASP_INLINE void load_rows(const Scalar* x, const int64_t (&offsets)[kLanes], int64_t channels,
                           Vec* to) {
@@ -55,37 +61,40 @@ ASP_INLINE void load_rows(const Scalar* x, const int64_t (&offsets)[kLanes], int
     Vec square[kLanes];
     if (count >= kLanes) {
       UNROLLED_FOR (int lane = 0; lane < kLanes; lane++) {
-        square[lane] = offsets[lane] == kOutside ? Vec{} : load(x + offsets[lane] + channel);
+        square[lane] = offsets[lane] == kOutOfBounds ? Vec{} : load(x + offsets[lane] + channel);
       }
       transpose(square);
       UNROLLED_FOR (int lane = 0; lane < kLanes; lane++) to[channel + lane] = square[lane];
     } else {
-      Vec ragged[kLanes];
+      Vec partial_square[kLanes];
       ROLLED_FOR (int lane = 0; lane < kLanes; lane++) {
-        ragged[lane] = offsets[lane] == kOutside ? Vec{} : load(x + offsets[lane] + channel, count);
+        partial_square[lane] =
+            offsets[lane] == kOutOfBounds ? Vec{} : load(x + offsets[lane] + channel, count);
       }
-      transpose(ragged);
-      memcpy(to + channel, ragged, count * sizeof(Vec));
+      transpose(partial_square);
+      memcpy(to + channel, partial_square, count * sizeof(Vec));
     }
   }
 }
 
-// Each channel is a plane. `span` counts the elements that may be read from `x` on.
+// Sets lane i of to[channel] to x[offsets[i] + channel * stride]. `span` is the number of elements
+// that may be read from `x` on.
 template <class Scalar>
 ASP_INLINE void load_planes(const Scalar* x, const int64_t (&offsets)[kLanes], int64_t channels,
                             int64_t stride, int64_t span, Vec* to) {
   Ints inside = {};
   int64_t lane_zero = 0, readable[kLanes];
   for (int lane = 0; lane < kLanes; lane++) {
-    inside[lane] = offsets[lane] == kOutside ? 0 : -1;
-    readable[lane] = greater(offsets[lane], 0);
+    inside[lane] = offsets[lane] == kOutOfBounds ? 0 : -1;
+    readable[lane] = maximum(offsets[lane], 0);
     if (inside[lane]) lane_zero = offsets[lane] - lane;
   }
-  bool is_run = lane_zero >= 0 && lane_zero + (channels - 1) * stride + kLanes <= span;
+  // If the lanes are consecutive pixels, one masked vector load replaces a gather.
+  bool is_contiguous = lane_zero >= 0 && lane_zero + (channels - 1) * stride + kLanes <= span;
   for (int lane = 0; lane < kLanes; lane++)
-    is_run &= offsets[lane] == kOutside || offsets[lane] == lane_zero + lane;
+    is_contiguous &= offsets[lane] == kOutOfBounds || offsets[lane] == lane_zero + lane;
 
-  if (is_run) {
+  if (is_contiguous) {
     for (int64_t channel = 0; channel < channels; channel++) {
       to[channel] = (Vec)((Ints)load(x + lane_zero + channel * stride) & inside);
     }
@@ -99,55 +108,58 @@ ASP_INLINE void load_planes(const Scalar* x, const int64_t (&offsets)[kLanes], i
   }
 }
 
-// Share `part` of `parts` of the memory that `load_tile` will read from `first_input` on. It takes
-// the tokens for evenly spaced, which at an image's edges only wastes a hint.
+// Returns part `part` of `parts` of the memory that `load_tile` will read from `first_input` on. It
+// assumes that the tokens are evenly spaced. That is wrong at the edges of an image, but only
+// wastes some prefetches.
 template <class Scalar>
-Wanted tile_source(const Scalar* x, const Image& image, const Windows& windows, int64_t first_input,
-                   int part, int parts) {
-  const int64_t per_tap = round_up(image.channels, 4), tap = first_input / per_tap,
-                channel = first_input % per_tap;
+PrefetchRuns tile_prefetch_runs(const Scalar* x, const Image& image, const ConvWindows& windows,
+                                int64_t first_input, int part, int parts) {
+  const int64_t channels_per_tap = round_up(image.channels, 4),
+                tap = first_input / channels_per_tap, channel = first_input % channels_per_tap;
   if (tap >= image.kernel_height * image.kernel_width) return {};
-  const int64_t y = windows.top[0] + tap / image.kernel_width * image.dilation_down;
-  const int64_t across = windows.left[0] + tap % image.kernel_width * image.dilation_across;
+  const int64_t y = windows.top[0] + tap / image.kernel_width * image.dilation_y;
+  const int64_t column = windows.left[0] + tap % image.kernel_width * image.dilation_x;
   const int64_t first = windows.image_start[0] + y * image.row_stride +
-                        across * image.column_stride + channel * image.channel_stride;
-  const int64_t channels = lesser(tile_inputs(windows.strips), per_tap - channel);
-  const int64_t token_stride = image.step_across * image.column_stride;
-  const bool is_rows = image.channel_stride == 1;
-  const int64_t runs = is_rows ? windows.tokens : channels,
-                stride = is_rows ? token_stride : image.channel_stride;
-  const int64_t length = is_rows ? channels : windows.tokens * lesser(token_stride, 2) + 1;
+                        column * image.column_stride + channel * image.channel_stride;
+  const int64_t channels = minimum(tile_inputs(windows.strips), channels_per_tap - channel);
+  const int64_t token_stride = image.stride_x * image.column_stride;
+  const bool is_channels_last = image.channel_stride == 1;
+  const int64_t runs = is_channels_last ? windows.tokens : channels,
+                stride = is_channels_last ? token_stride : image.channel_stride;
+  const int64_t length =
+      is_channels_last ? channels : windows.tokens * minimum(token_stride, 2) + 1;
   const int64_t from = runs * part / parts, to = runs * (part + 1) / parts;
   return {reinterpret_cast<uintptr_t>(x) + (first + from * stride) * sizeof(Scalar),
           stride * int64_t{sizeof(Scalar)}, static_cast<int>(to - from),
           static_cast<int>(ceil_div(length * sizeof(Scalar), kCacheLine))};
 }
 
-// Inputs `first_input` to `end_input`; those past the last channel or tap are zero.
+// Fills the tile with the inputs from `first_input` up to `end_input`. Padding becomes zero.
 template <class Scalar>
 __attribute__((noinline)) void load_tile(const Scalar* x, const Image& image,
-                                         const Windows& windows, int64_t first_input,
+                                         const ConvWindows& windows, int64_t first_input,
                                          int64_t end_input, Vec* tile) {
-  const int64_t per_tap = round_up(image.channels, 4),
+  const int64_t channels_per_tap = round_up(image.channels, 4),
                 taps = image.kernel_height * image.kernel_width;
   for (int64_t input = first_input; input < end_input;) {
-    const int64_t tap = input / per_tap, channel = input % per_tap;
+    const int64_t tap = input / channels_per_tap, channel = input % channels_per_tap;
     const int64_t length =
-        tap < taps ? lesser(per_tap - channel, end_input - input) : end_input - input;
-    const int64_t real = tap < taps ? lesser(length, image.channels - channel) : 0;
-    const int64_t down = tap / image.kernel_width * image.dilation_down;
-    const int64_t across = tap % image.kernel_width * image.dilation_across;
+        tap < taps ? minimum(channels_per_tap - channel, end_input - input) : end_input - input;
+    const int64_t real_channels = tap < taps ? minimum(length, image.channels - channel) : 0;
+    const int64_t tap_y = tap / image.kernel_width * image.dilation_y;
+    const int64_t tap_x = tap % image.kernel_width * image.dilation_x;
     const int64_t skipped = channel * image.channel_stride;
     for (int strip = 0; strip < windows.strips; strip++) {
       Vec* to = tile + strip * strip_stride(windows.strips) + (input - first_input);
-      for (int64_t padding = real; padding < length; padding++) to[padding] = Vec{};
-      if (real == 0) continue;
+      for (int64_t padding = real_channels; padding < length; padding++) to[padding] = Vec{};
+      if (real_channels == 0) continue;
       int64_t offsets[kLanes];
-      windows.locate(image, strip, down, across, offsets);
+      windows.locate(image, strip, tap_y, tap_x, offsets);
       if (image.channel_stride == 1) {
-        load_rows(x + skipped, offsets, real, to);
+        load_rows(x + skipped, offsets, real_channels, to);
       } else {
-        load_planes(x + skipped, offsets, real, image.channel_stride, image.span - skipped, to);
+        load_planes(x + skipped, offsets, real_channels, image.channel_stride, image.span - skipped,
+                    to);
       }
     }
     input += length;

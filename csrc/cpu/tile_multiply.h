@@ -1,11 +1,14 @@
-// Many tokens: a vector spans tokens, and a tile of inputs stays in the L1 cache.
+// The innermost loop of the float matmul for many tokens. A *tile* is a range of inputs for a few
+// tokens, as float32, and stays in the L1 cache. Each lane of a vector holds one token:
 //
-//              input 0   input 1   ...
-//     tile   [ tokens 0-15 | ...         ]     one strip for each vector of tokens
-//            [ tokens 16-31 | ...        ]
+//                input 0         input 1
+//     strip 0  [ tokens 0-15   | tokens 0-15   | ... ]     a *strip* is one vector of tokens
+//     strip 1  [ tokens 16-31  | tokens 16-31  | ... ]
 //
-// For each kept weight: broadcast it, and FMA with its input's vector in every strip. Pruned
-// weights cost nothing. One load feeds one FMA, so the load units set the pace.
+// Each stored weight is broadcast, and multiplied by its input's vector in every strip. Pruned
+// weights cost nothing. Every FMA needs one load, so the load units limit the speed.
+//
+// core/formats.h defines panels, blocks, slabs and lines.
 #pragma once
 
 #include "core/kernels.h"
@@ -15,40 +18,42 @@
 namespace asp {
 namespace {
 
-constexpr int kMostStrips = kLanes == 16 ? 4 : 8;
+constexpr int kMaxStrips = kLanes == 16 ? 4 : 8;
 
-// A tile is 16 KiB, so fewer tokens leave room for more inputs. Where the L1 cache has room, one
-// of many tokens is twice that, which halves the sums' trips to L2.
-constexpr int most_tile_inputs(int strips) {
+// Returns the most inputs in a tile of this many strips, which determines the tile's layout.
+constexpr int max_tile_inputs(int strips) {
   return strips * kLanes <= 16 ? 256 : strips * kLanes <= 32 || kLanes == 16 ? 128 : 64;
 }
+// Returns the inputs in a tile on this CPU. A tile is up to 16 KiB, so fewer tokens leave room for
+// more inputs. With AVX-512 and a large L1 cache, a tile of many tokens is twice that size, which
+// halves how often the sums are loaded from the L2 cache.
 ASP_INLINE int tile_inputs(int strips) {
-  return strips * kLanes <= 32 || has_large_l1 ? most_tile_inputs(strips) : 64;
+  return strips * kLanes <= 32 || has_large_l1 ? max_tile_inputs(strips) : 64;
 }
-// One vector of slack keeps the strips out of each other's cache sets.
-constexpr int strip_stride(int strips) { return most_tile_inputs(strips) + 1; }
+// The distance between strips, in vectors. The extra vector maps them to different cache sets.
+constexpr int strip_stride(int strips) { return max_tile_inputs(strips) + 1; }
 
-// Output rows in flight together, enough to hide the latency of an FMA.
-// General rows all run as long as the fullest among them, so fewer go together.
+// The number of weight rows that are computed together, to hide the latency of an FMA. In the
+// general format, those rows all take as long as the fullest of them, so fewer may be better.
 template <int Strips, Format format>
 constexpr int kRows = Strips <= (kLanes == 16 && format == ASP_TWO_FOUR ? 4 : 2) ? 4
                       : Strips <= 6                                              ? 2
                                                                                  : 1;
 
-// One panel's lines for the inputs of one tile, as float32.
+// The part of one panel that covers the inputs of one tile, with its values as float32.
 struct PanelPart {
   const float* values;
   const void* indices;
   const uint8_t* counts;
   const int64_t* starts;
-  int pieces;                              // blocks or slabs
-  const void *next_values, *next_indices;  // to prefetch
-  int line_bytes;
+  int segments;  // The number of blocks (2:4 format) or slabs (general format).
+  const void *next_values, *next_indices;  // The part that comes next, to be prefetched.
+  int line_bytes;                          // The size of a line of `next_values`.
 };
 
-// Cache lines that a later step will need: `count` runs of `lines` each, `stride` bytes apart.
-// The multiply asks for a few between rows, which hides their latency behind its arithmetic.
-struct Wanted {
+// Memory to prefetch: `count` runs of `lines` cache lines each, which start `stride` bytes apart.
+// `multiply_panel` prefetches a few runs between rows, so that its arithmetic hides their latency.
+struct PrefetchRuns {
   uintptr_t first = 0;
   int64_t stride = 0;
   int count = 0, lines = 0;
@@ -63,9 +68,9 @@ struct Wanted {
   }
 };
 
-// `tile` moved on by `bytes`. Pinning it in a register avoids indexed loads, which Intel cores
-// split in two.
-ASP_INLINE const Vec* moved(const Vec* tile, uint64_t bytes) {
+// Returns `tile` advanced by `bytes`. The asm forces the address into one register. Otherwise the
+// compiler would use indexed addressing, for which Intel cores split an FMA into two micro-ops.
+ASP_INLINE const Vec* offset_by_bytes(const Vec* tile, uint64_t bytes) {
   const char* address = reinterpret_cast<const char*>(tile) + bytes;
   asm("" : "+r"(address));
   return reinterpret_cast<const Vec*>(address);
@@ -77,68 +82,73 @@ ASP_INLINE void accumulate(Vec (&sums)[Strips], Vec weight, const Vec* input) {
     sums[strip] += weight * input[strip * strip_stride(Strips)];
 }
 
+// Accumulates `Rows` rows of a 2:4 panel, from `row` on.
 template <int Strips, int Rows>
 ASP_INLINE void rows_two_four(const PanelPart& part, int row, const Vec* tile,
                               Vec (&sums)[Rows][Strips]) {
   const float* values = part.values + row;
   const uint32_t* indices = static_cast<const uint32_t*>(part.indices) + row;
-  ROLLED_FOR (int block = 0; block < part.pieces; block++) {
-    uint64_t offsets[Rows];
+  ROLLED_FOR (int block = 0; block < part.segments; block++) {
+    uint64_t offsets[Rows];  // Each row's 2-bit indices, scaled to byte offsets.
     UNROLLED_FOR (int r = 0; r < Rows; r++) {
       offsets[r] = indices[r] * uint64_t{sizeof(Vec)};
       prefetch(part.next_values, (block * kBlockLines + row + r) * part.line_bytes);
     }
     prefetch(part.next_indices, block * kCacheLine);
     UNROLLED_FOR (int line = 0; line < kBlockLines; line++) {
-      Vec kept[Rows];
-      splat_each(values + line * kPanel, kept);
+      Vec weights[Rows];
+      splat_consecutive(values + line * kPanel, weights);
       UNROLLED_FOR (int r = 0; r < Rows; r++) {
-        const Vec* in_first_group = moved(tile, (offsets[r] >> (2 * line)) & (3 * sizeof(Vec)));
-        accumulate<Strips>(sums[r], kept[r], in_first_group + line / 2 * 4);
+        const Vec* in_first_group =
+            offset_by_bytes(tile, (offsets[r] >> (2 * line)) & (3 * sizeof(Vec)));
+        accumulate<Strips>(sums[r], weights[r], in_first_group + line / 2 * 4);
       }
     }
     values += kBlockLines * kPanel, indices += kPanel, tile += kBlock;
   }
 }
 
+// Accumulates `Rows` rows of a panel in the general format, from `row` on.
 template <int Strips, int Rows>
 ASP_INLINE void rows_general(const PanelPart& part, int row, const Vec* tile,
                              Vec (&sums)[Rows][Strips]) {
-  ROLLED_FOR (int slab = 0; slab < part.pieces; slab++, tile += kSlab) {
+  ROLLED_FOR (int slab = 0; slab < part.segments; slab++, tile += kSlab) {
     const int64_t first_line = part.starts[slab] - part.starts[0];
     const float* values = part.values + first_line * kPanel + row;
-    const uint8_t* places = static_cast<const uint8_t*>(part.indices) + first_line * kPanel + row;
+    const uint8_t* indices = static_cast<const uint8_t*>(part.indices) + first_line * kPanel + row;
     int lines = 0;
     UNROLLED_FOR (int r = 0; r < Rows; r++)
-      lines = greater(lines, part.counts[slab * kPanel + row + r]);
+      lines = maximum(lines, part.counts[slab * kPanel + row + r]);
     for (int64_t line = first_line + row; line < part.starts[slab + 1] - part.starts[0];
          line += kPanel) {
       UNROLLED_FOR (int r = 0; r < Rows; r++)
         prefetch(part.next_values, (line + r) * part.line_bytes);
       prefetch(part.next_indices, line * kPanel);
     }
-    ROLLED_FOR (int line = 0; line < lines; line++, values += kPanel, places += kPanel) {
+    ROLLED_FOR (int line = 0; line < lines; line++, values += kPanel, indices += kPanel) {
       UNROLLED_FOR (int r = 0; r < Rows; r++) {
-        accumulate<Strips>(sums[r], splat(values[r]), moved(tile, places[r] * sizeof(Vec)));
+        accumulate<Strips>(sums[r], splat(values[r]),
+                           offset_by_bytes(tile, indices[r] * sizeof(Vec)));
       }
     }
   }
 }
 
-// Adds to `panel_sums`, [16 rows][Strips], or with `is_first` overwrites it.
+// Multiplies one panel by one tile, and adds the result to `panel_sums[16 rows][Strips]`. The first
+// tile overwrites those sums.
 template <int Strips, Format format>
-__attribute__((noinline)) void multiply_panel(const PanelPart& shared, const Vec* tile,
-                                              Vec* panel_sums, bool is_first,
-                                              const Wanted (&wanted)[2]) {
+__attribute__((noinline)) void multiply_panel(const PanelPart& arguments, const Vec* tile,
+                                              Vec* panel_sums, bool is_first_tile,
+                                              const PrefetchRuns (&to_prefetch)[2]) {
   constexpr int Rows = kRows<Strips, format>;
-  const PanelPart part = shared;
+  const PanelPart part = arguments;
   ROLLED_FOR (int row = 0; row < kPanel; row += Rows, panel_sums += Rows * Strips) {
-    if (wanted[0].count) {
-      for (const Wanted& memory : wanted) memory.prefetch_part<kPanel / Rows>(row / Rows);
+    if (to_prefetch[0].count) {
+      for (const PrefetchRuns& runs : to_prefetch) runs.prefetch_part<kPanel / Rows>(row / Rows);
     }
     Vec sums[Rows][Strips];
     UNROLLED_FOR (int i = 0; i < Rows * Strips; i++)
-      sums[i / Strips][i % Strips] = is_first ? Vec{} : panel_sums[i];
+      sums[i / Strips][i % Strips] = is_first_tile ? Vec{} : panel_sums[i];
     if constexpr (format == ASP_TWO_FOUR) {
       rows_two_four<Strips>(part, row, tile, sums);
     } else {
@@ -148,9 +158,10 @@ __attribute__((noinline)) void multiply_panel(const PanelPart& shared, const Vec
   }
 }
 
-using PanelKernel = void (*)(const PanelPart&, const Vec*, Vec*, bool, const Wanted (&)[2]);
+using PanelKernel = void (*)(const PanelPart&, const Vec*, Vec*, bool, const PrefetchRuns (&)[2]);
 
-template <int Strips = kMostStrips>
+// Returns the instance of `multiply_panel` for arguments that are known only at run time.
+template <int Strips = kMaxStrips>
 PanelKernel panel_kernel(int strips, Format format) {
   if constexpr (Strips > 1) {
     if (strips < Strips) return panel_kernel<Strips - 1>(strips, format);

@@ -1,4 +1,8 @@
-// Writes finished sums, [output][strip], to y.
+// Applies the epilogue to the finished sums of gemm.h, and writes them to y. A *strip* is one
+// vector of tokens.
+//
+//     sums  [output][strip]
+//     y     [token][output], or [batch][output][pixel] for a planar (NCHW) image
 #pragma once
 
 #include "cpu/epilogue.h"
@@ -6,53 +10,53 @@
 namespace asp {
 namespace {
 
-// The part of y that one task computes.
+// A rectangle of y: a range of tokens by a range of outputs.
 struct Patch {
   int64_t first_token, tokens, first_output, outputs;
   int strips() const { return ceil_div(tokens, kLanes); }
 };
 
-// y is [token][output].
+// Stores to y[token][output], which needs a transpose.
 template <class Scalar>
-__attribute__((noinline)) void store_rows(const Product product, const Patch patch,
-                                          const Vec* sums) {
+__attribute__((noinline)) void store_rows(const Matmul matmul, const Patch patch, const Vec* sums) {
   const int strips = patch.strips();
   for (int strip = 0; strip < strips; strip++) {
-    const int64_t tokens = lesser(kLanes, patch.tokens - strip * kLanes);
+    const int64_t tokens = minimum(kLanes, patch.tokens - strip * kLanes);
     for (int64_t output = 0; output < patch.outputs; output += kLanes) {
       Vec square[kLanes], rows[kLanes];
       UNROLLED_FOR (int lane = 0; lane < kLanes; lane++)
         square[lane] = sums[(output + lane) * strips + strip];
       transpose(square);
       UNROLLED_FOR (int lane = 0; lane < kLanes; lane++) rows[lane] = square[lane];
-      const int64_t count = patch.outputs - output, width = product.weights.outputs;
-      const Affine affine(product, patch.first_output + output, count);
-      int64_t at = (patch.first_token + strip * kLanes) * width + patch.first_output + output;
-      for (int token = 0; token < tokens; token++, at += width) {
-        finish<Scalar>(product, &rows[token], affine.scale, affine.bias, at, count);
+      const int64_t count = patch.outputs - output, width = matmul.weights.outputs;
+      const ScaleAndBias scale_and_bias(matmul, patch.first_output + output, count);
+      int64_t offset = (patch.first_token + strip * kLanes) * width + patch.first_output + output;
+      for (int token = 0; token < tokens; token++, offset += width) {
+        apply_epilogue<Scalar>(matmul, &rows[token], scale_and_bias.scale, scale_and_bias.bias,
+                               offset, count);
       }
     }
   }
 }
 
-// y is [batch][output][pixel].
+// Stores to y[batch][output][pixel], where each image has `pixels` tokens.
 template <class Scalar>
-__attribute__((noinline)) void store_planes(const Product product, const Patch patch,
-                                            int64_t pixels, const Vec* sums) {
+__attribute__((noinline)) void store_planes(const Matmul matmul, const Patch patch, int64_t pixels,
+                                            const Vec* sums) {
   const int strips = patch.strips();
-  for (int64_t token = 0; token < patch.tokens;) {  // one image's tokens at a time
+  for (int64_t token = 0; token < patch.tokens;) {  // One image of the batch at a time.
     const int64_t batch = (patch.first_token + token) / pixels,
                   pixel = (patch.first_token + token) % pixels;
-    const int64_t run = lesser(patch.tokens - token, pixels - pixel);
+    const int64_t run = minimum(patch.tokens - token, pixels - pixel);
     for (int64_t row = 0; row < patch.outputs; row++) {
       const int64_t output = patch.first_output + row;
-      const Vec scale = splat(product.scale ? product.scale[output] : 1);
-      const Vec bias = splat(product.bias ? product.bias[output] : 0);
+      const Vec scale = splat(matmul.scale ? matmul.scale[output] : 1);
+      const Vec bias = splat(matmul.bias ? matmul.bias[output] : 0);
       const float* from = reinterpret_cast<const float*>(sums + row * strips) + token;
-      const int64_t at = (batch * product.weights.outputs + output) * pixels + pixel;
+      const int64_t offset = (batch * matmul.weights.outputs + output) * pixels + pixel;
       for (int64_t done = 0; done < run; done += kLanes) {
         const Vec sum = load(from + done, run - done);
-        finish<Scalar>(product, &sum, scale, bias, at + done, run - done);
+        apply_epilogue<Scalar>(matmul, &sum, scale, bias, offset + done, run - done);
       }
     }
     token += run;
@@ -60,20 +64,20 @@ __attribute__((noinline)) void store_planes(const Product product, const Patch p
 }
 
 template <class Scalar>
-ASP_INLINE void store_patch(const Product& product, const Image& image, const Patch& patch,
+ASP_INLINE void store_patch(const Matmul& matmul, const Image& image, const Patch& patch,
                             const Vec* sums) {
   if (image.planar_output) {
-    store_planes<Scalar>(product, patch, image.out_height * image.out_width, sums);
+    store_planes<Scalar>(matmul, patch, image.out_height * image.out_width, sums);
   } else {
-    store_rows<Scalar>(product, patch, sums);
+    store_rows<Scalar>(matmul, patch, sums);
   }
 }
 
-// A patch's memory in `array`, which is y or is laid out as y.
+// Returns the memory that a patch covers in `array`, which is y or the residual.
 template <class Scalar>
-Wanted patch_memory(const void* array, const Product& product, const Image& image,
-                    const Patch& patch) {
-  const int64_t outputs = product.weights.outputs, pixels = image.out_height * image.out_width,
+PrefetchRuns patch_prefetch_runs(const void* array, const Matmul& matmul, const Image& image,
+                                 const Patch& patch) {
+  const int64_t outputs = matmul.weights.outputs, pixels = image.out_height * image.out_width,
                 bytes = sizeof(Scalar);
   const uintptr_t base = reinterpret_cast<uintptr_t>(array);
   if (!image.planar_output) {

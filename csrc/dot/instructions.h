@@ -1,4 +1,4 @@
-// Byte shuffles and dot products, as each instruction set has them.
+// The byte shuffles and dot products that the kernels in dot/ need, for each instruction set.
 #pragma once
 
 #include "core/simd.h"
@@ -8,25 +8,30 @@ namespace {
 
 typedef int8_t Bytes __attribute__((vector_size(kLanes * 4)));
 
-constexpr int kPrefetchBytes = 2048;
+constexpr int kPrefetchBytes = 2048;  // How far ahead of a stream to prefetch.
 
-// VNNI multiplies unsigned bytes by signed ones, so it gets the activations plus 128.
-// Other x86 does too, but adds pairs in 16 bits, which 255 * 127 * 2 would saturate. So it gets the
-// weights' magnitudes as the unsigned side, and their signs move to the activations.
+// x86 multiplies unsigned bytes by signed bytes, but the activations and the weights are both
+// signed.
+//
+// With VNNI, the activations are made unsigned by adding kActivationOffset.
+//
+// Without VNNI, pairs of terms are added in 16 bits, which 255 * 127 * 2 would saturate. So those
+// builds use the "sign trick": the unsigned operand is abs(weight), and the signed operand is the
+// activation times the weight's sign.
 #if defined(ASP_VNNI)
-constexpr int kByteOffset = 128;
-constexpr bool kMovesSigns = false;
+constexpr int kActivationOffset = 128;
+constexpr bool kUsesSignTrick = false;
 #elif defined(__AVX2__)
-constexpr int kByteOffset = 0;
-constexpr bool kMovesSigns = true;
+constexpr int kActivationOffset = 0;
+constexpr bool kUsesSignTrick = true;
 #else
-constexpr int kByteOffset = 0;
-constexpr bool kMovesSigns = false;
+constexpr int kActivationOffset = 0;
+constexpr bool kUsesSignTrick = false;
 #endif
 
-// `Count` bytes, over and over.
+// Fills a vector with copies of the `Count` bytes at `from`. `Count` is 4, 8 or 16.
 template <int Count>
-ASP_INLINE Bytes repeat(const char* from) {
+ASP_INLINE Bytes broadcast_bytes(const char* from) {
   typedef int64_t Longs __attribute__((vector_size(kLanes * 4)));
   if constexpr (Count == 4) return (Bytes)(Ints{} + load_as<int32_t>(from));
   if constexpr (Count == 8) return (Bytes)(Longs{} + load_as<int64_t>(from));
@@ -39,23 +44,24 @@ ASP_INLINE Bytes repeat(const char* from) {
 #endif
 }
 
-// Byte i takes window[places[i]], of 16.
-ASP_INLINE Bytes pick(Bytes window, Bytes places) {
+// Returns window[indices[i]] in byte i. Each 16 bytes of the vector are shuffled separately.
+ASP_INLINE Bytes shuffle_bytes(Bytes window, Bytes indices) {
 #if defined(__AVX512F__)
-  return (Bytes)_mm512_shuffle_epi8((__m512i)window, (__m512i)places);
+  return (Bytes)_mm512_shuffle_epi8((__m512i)window, (__m512i)indices);
 #elif defined(__AVX2__)
-  return (Bytes)_mm256_shuffle_epi8((__m256i)window, (__m256i)places);
+  return (Bytes)_mm256_shuffle_epi8((__m256i)window, (__m256i)indices);
 #elif defined(__aarch64__)
-  return (Bytes)vqtbl1q_s8((int8x16_t)window, (uint8x16_t)places);
+  return (Bytes)vqtbl1q_s8((int8x16_t)window, (uint8x16_t)indices);
 #else
-  int8_t from[16], at[16], picked[16];
-  memcpy(from, &window, 16), memcpy(at, &places, 16);
-  for (int i = 0; i < 16; i++) picked[i] = from[at[i]];
+  int8_t from[16], positions[16], picked[16];
+  memcpy(from, &window, 16), memcpy(positions, &indices, 16);
+  for (int i = 0; i < 16; i++) picked[i] = from[positions[i]];
   return load_as<Bytes>(picked);
 #endif
 }
 
-ASP_INLINE Bytes with_signs(Bytes x, [[maybe_unused]] Bytes signs) {
+// Negates the bytes of x for which `signs` is negative. Without the sign trick it returns x.
+ASP_INLINE Bytes apply_signs(Bytes x, [[maybe_unused]] Bytes signs) {
 #if defined(ASP_VNNI)
   return x;
 #elif defined(__AVX512F__)
@@ -68,9 +74,9 @@ ASP_INLINE Bytes with_signs(Bytes x, [[maybe_unused]] Bytes signs) {
 #endif
 }
 
-// Each lane gains the dot product of its four bytes. Assembly spares the build a newer compiler,
-// and keeps GCC from copying the sums between registers.
-ASP_INLINE Ints add_dots(Ints sums, Bytes x, Bytes weights) {
+// Adds the dot product of each lane's four bytes of x and `weights` to that lane of `sums`. Inline
+// assembly works with older compilers, and stops GCC from copying the sums between registers.
+ASP_INLINE Ints dot_accumulate(Ints sums, Bytes x, Bytes weights) {
 #if defined(ASP_VNNI)
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(x), "v"(weights));
   return sums;
@@ -93,15 +99,16 @@ ASP_INLINE Ints add_dots(Ints sums, Bytes x, Bytes weights) {
 #endif
 }
 
+// Stores the lowest byte of each lane.
 ASP_INLINE void store_low_bytes(char* to, Ints lanes) {
 #if defined(__AVX512F__)
   const __m128i bytes = _mm512_cvtepi32_epi8((__m512i)lanes);
 #elif defined(__AVX2__)
-  const Bytes firsts = pick((Bytes)lanes, (Bytes)(Ints{} + 0x0c080400));
-  const __m128i bytes = _mm_unpacklo_epi32(_mm256_castsi256_si128((__m256i)firsts),
-                                           _mm256_extracti128_si256((__m256i)firsts, 1));
+  const Bytes low_bytes = shuffle_bytes((Bytes)lanes, (Bytes)(Ints{} + 0x0c080400));
+  const __m128i bytes = _mm_unpacklo_epi32(_mm256_castsi256_si128((__m256i)low_bytes),
+                                           _mm256_extracti128_si256((__m256i)low_bytes, 1));
 #elif defined(__aarch64__)
-  const Bytes bytes = pick((Bytes)lanes, (Bytes)(Ints{} + 0x0c080400));
+  const Bytes bytes = shuffle_bytes((Bytes)lanes, (Bytes)(Ints{} + 0x0c080400));
 #else
   typedef int8_t Narrow __attribute__((vector_size(kLanes)));
   const Narrow bytes = __builtin_convertvector(lanes, Narrow);
@@ -109,7 +116,7 @@ ASP_INLINE void store_low_bytes(char* to, Ints lanes) {
   memcpy(to, &bytes, kLanes);
 }
 
-// Each eight low bytes, and then their negations.
+// Stores the lowest byte of each lane, and follows every eight of those with their negations.
 ASP_INLINE void store_with_negations(char* to, Ints lanes) {
 #if defined(__AVX512F__)
   const __m128i bytes = _mm512_cvtepi32_epi8((__m512i)lanes);
@@ -123,6 +130,7 @@ ASP_INLINE void store_with_negations(char* to, Ints lanes) {
 #endif
 }
 
+// Loads one byte for each lane, and sign-extends it.
 ASP_INLINE Ints load_signed_bytes(const int8_t* from) {
 #if defined(__AVX512F__)
   return (Ints)_mm512_cvtepi8_epi32(load_as<__m128i>(from));
@@ -133,8 +141,9 @@ ASP_INLINE Ints load_signed_bytes(const int8_t* from) {
 #endif
 }
 
-// Of lanes that fit 16 bits, and a factor in the low half of `factor`.
-ASP_INLINE Ints times_short(Ints lanes, const int32_t& factor) {
+// Multiplies lanes that fit in int16 by the int16 in the low half of `factor`. The high half of
+// `factor` must be zero.
+ASP_INLINE Ints multiply_int16(Ints lanes, const int32_t& factor) {
 #if defined(__AVX512F__)
   return (Ints)_mm512_madd_epi16((__m512i)lanes, _mm512_set1_epi32(factor));
 #elif defined(__AVX2__)
@@ -144,19 +153,22 @@ ASP_INLINE Ints times_short(Ints lanes, const int32_t& factor) {
 #endif
 }
 
-// The largest lane of `upper` in the first half of the result, and that of `lower` in the second.
+// Fills the first half of the result with the maximum of `upper`, and the second half with the
+// maximum of `lower`. Lanes are compared as integers.
 template <int Size = kLanes / 2>
-ASP_INLINE Ints largest_lanes(Vec upper, Vec lower) {
+ASP_INLINE Ints reduce_max_of_two(Vec upper, Vec lower) {
   swap_blocks<Size>(upper, lower, std::make_integer_sequence<int, kLanes>());
   const Ints lanes = (Ints)upper > (Ints)lower ? (Ints)upper : (Ints)lower;
-  if constexpr (Size > 1) return largest_lanes<Size / 2>((Vec)lanes, (Vec)lanes);
+  if constexpr (Size > 1) return reduce_max_of_two<Size / 2>((Vec)lanes, (Vec)lanes);
   return lanes;
 }
 
-// How one group of a token's inputs was rounded: input = step * (byte + minus_zero).
-struct Scale {
-  float step;
-  int32_t minus_zero;  // 16 bits
+// How one group of a token's activations was quantized:
+//
+//     activation = scale * (quantized + negated_zero_point)
+struct ActivationScale {
+  float scale;                 // Already divided by the microkernel's kHeadroom.
+  int32_t negated_zero_point;  // An int16 in the low half, as `multiply_int16` takes it.
 };
 
 }  // namespace

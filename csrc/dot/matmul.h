@@ -1,8 +1,10 @@
-// Products that share their input.
+// The outer loops of the dot-product matmuls, for one or more weights that share their input.
 //
-//     for each band of tokens (prepared once, and stays in L2)
-//       for each few panels (stream past once, then stay in the stash)
-//         for each tile of tokens
+//     for each token block (quantized once, then stays in the L2 cache; see token_block.h)
+//       for each chunk of weight rows (read from memory and unpacked once)
+//         for each tile of tokens (see tile.h)
+//
+// `Microkernel` is a format's arithmetic, which tile.h describes. `Scalar` is the type of x and y.
 #pragma once
 
 #include "core/runtime.h"
@@ -13,134 +15,147 @@
 namespace asp {
 namespace {
 
-// Where a tile's sums go.
-struct Outputs {
-  int64_t first[kTileVectors];  // past the last one for a vector that only fills the tile
+// The first output, the scales and the biases of each vector of rows in a tile.
+struct TileOutputs {
+  int64_t first[kTileVectors];  // One past the last output if the vector is only padding.
   Vec scales[kTileVectors], biases[kTileVectors];
 };
 
+// Applies the epilogue to a tile's sums, `totals[vector][kTileTokens]`, and writes them to y.
 template <class Scalar>
-__attribute__((noinline)) void store_tile(const Product& shared, const Outputs& outputs,
+__attribute__((noinline)) void store_tile(const Matmul& arguments, const TileOutputs& outputs,
                                           int64_t first_token, int tokens, const Vec* totals) {
-  const Product product = shared;
-  const int64_t width = product.weights.outputs;
+  const Matmul matmul = arguments;
+  const int64_t width = matmul.weights.outputs;
   for (int v = 0; v < kTileVectors; v++) {
     const int64_t count = width - outputs.first[v];
-    const int64_t at = first_token * width + outputs.first[v];
+    const int64_t offset = first_token * width + outputs.first[v];
     const Vec scale = outputs.scales[v], bias = outputs.biases[v], *sums = totals + v * kTileTokens;
     if (count >= kLanes && tokens == kTileTokens) {
-      finish<Scalar, kTileTokens>(product, sums, scale, bias, at, kLanes);
+      apply_epilogue<Scalar, kTileTokens>(matmul, sums, scale, bias, offset, kLanes);
       continue;
     }
     for (int token = 0; token < tokens && count > 0; token++)
-      finish<Scalar>(product, sums + token, scale, bias, at + token * width, count);
+      apply_epilogue<Scalar>(matmul, sums + token, scale, bias, offset + token * width, count);
   }
 }
 
-// The arithmetic of a tile hides the time that its place in y takes to arrive.
+// Prefetches a tile's part of y and of the residual, which then arrive while the tile is computed.
 template <class Scalar>
-ASP_INLINE void prefetch_tile(const Product& product, const Outputs& outputs, int64_t first_token,
+ASP_INLINE void prefetch_tile(const Matmul& matmul, const TileOutputs& outputs, int64_t first_token,
                               int tokens) {
   for (int64_t token = first_token; token < first_token + tokens; token++) {
     for (int v = 0; v < kTileVectors; v += kPanel / kLanes) {
-      const int64_t bytes = (token * product.weights.outputs + outputs.first[v]) * sizeof(Scalar);
-      prefetch(product.y, bytes);
-      if (product.residual) prefetch(product.residual, bytes);
+      const int64_t bytes = (token * matmul.weights.outputs + outputs.first[v]) * sizeof(Scalar);
+      prefetch(matmul.y, bytes);
+      if (matmul.residual) prefetch(matmul.residual, bytes);
     }
   }
 }
 
-template <class Kind, class Scalar>
-void multiply_panels(const Product& product, const Band& band, int64_t first, int64_t end,
-                     Bytes* stash) {
-  const Packed& weights = product.weights;
+// Multiplies a token block by the weight's panels from `first` up to `end`.
+template <class Microkernel, class Scalar>
+void multiply_panels(const Matmul& matmul, const TokenBlock& token_block, int64_t first,
+                     int64_t end, Bytes* unpacked_weights) {
+  const PackedWeight& weights = matmul.weights;
   Tile tile = {};
-  tile.blocks = ceil_div(weights.inputs, kBlock), tile.stash = stash,
-  tile.is_followed = band.tiles > 1;
-  // A tile's panels lie apart, so that each one's stream runs on into the next without a jump.
-  const int64_t apart = ceil_div(end - first, kTilePanels);
-  for (int64_t step = 0; step < apart; step++) {
-    Outputs outputs;
+  tile.blocks = ceil_div(weights.inputs, kBlock), tile.unpacked_weights = unpacked_weights,
+  tile.has_next_tile = token_block.tiles > 1;
+  // If a tile spans several panels, they are far apart instead of adjacent. Each of the tile's
+  // streams of weights then continues into the next panel without a jump, which suits prefetching.
+  const int64_t panel_distance = ceil_div(end - first, kTilePanels);
+  for (int64_t chunk = 0; chunk < panel_distance; chunk++) {
+    TileOutputs outputs;
     for (int v = 0; v < kTileVectors; v++) {
-      const int64_t panel = first + step + v * kLanes / kPanel * apart, row = v * kLanes % kPanel;
-      const int64_t lines = lesser(panel, end - 1) * tile.blocks * kCacheLine;
-      tile.values[v] = static_cast<const char*>(weights.values) + lines * Kind::kLines + row * 4;
-      if constexpr (Kind::kIndexLines > 0)
-        tile.indices[v] =
-            static_cast<const char*>(weights.indices) + lines * Kind::kIndexLines + row * 4;
+      const int64_t panel = first + chunk + v * kLanes / kPanel * panel_distance,
+                    row = v * kLanes % kPanel;
+      const int64_t panel_offset = minimum(panel, end - 1) * tile.blocks * kCacheLine;
+      tile.values[v] =
+          static_cast<const char*>(weights.values) + panel_offset * Microkernel::kLines + row * 4;
+      if constexpr (Microkernel::kIndexLines > 0)
+        tile.indices[v] = static_cast<const char*>(weights.indices) +
+                          panel_offset * Microkernel::kIndexLines + row * 4;
       const int64_t output =
-          panel < end ? lesser(panel * kPanel + row, weights.outputs) : weights.outputs;
+          panel < end ? minimum(panel * kPanel + row, weights.outputs) : weights.outputs;
       const int64_t count = weights.outputs - output;
-      const Affine affine(product, output, count);
-      outputs.first[v] = output, outputs.scales[v] = affine.scale, outputs.biases[v] = affine.bias;
-      if constexpr (Kind::kIsScaled)
+      const ScaleAndBias scale_and_bias(matmul, output, count);
+      outputs.first[v] = output, outputs.scales[v] = scale_and_bias.scale,
+      outputs.biases[v] = scale_and_bias.bias;
+      if constexpr (Microkernel::kIsQuantized)
         outputs.scales[v] *= load(static_cast<const Scalar*>(weights.scales) + output, count) /
-                             127 * Kind::kHeadroom;
+                             127 * Microkernel::kHeadroom;
     }
-    for (int64_t index = 0; index < band.tiles; index++) {
-      const int64_t start = band.start(index), tokens = band.tokens_in(index);
+    for (int64_t index = 0; index < token_block.tiles; index++) {
+      const int64_t start = token_block.tile_start(index), tokens = token_block.tokens_in(index);
       Vec totals[kTileTokens * kTileVectors];
-      tile.activations = band.activations + start * band.groups * kGroupBytes<Kind>;
-      tile.scales = band.scales + start * band.groups;
-      prefetch_tile<Scalar>(product, outputs, band.first_token + start, tokens);
-      tile_kernel<Kind>(tokens, index == 0)(tile, totals);
-      store_tile<Scalar>(product, outputs, band.first_token + start, tokens, totals);
+      tile.activations =
+          token_block.activations + start * token_block.groups * kGroupBytes<Microkernel>;
+      tile.scales = token_block.scales + start * token_block.groups;
+      prefetch_tile<Scalar>(matmul, outputs, token_block.first_token + start, tokens);
+      tile_kernel<Microkernel>(tokens, index == 0)(tile, totals);
+      store_tile<Scalar>(matmul, outputs, token_block.first_token + start, tokens, totals);
     }
   }
 }
 
-ASP_INLINE int64_t count_steps(const Product& product) {
-  return ceil_div(product.weights.outputs, kTilePanels * kPanel);
+ASP_INLINE int64_t count_chunks(const Matmul& matmul) {
+  return ceil_div(matmul.weights.outputs, kTilePanels * kPanel);
 }
 
-// Prepares a band, and takes steps from its queue. They count through all the products in turn.
-template <class Kind, class Scalar>
-bool work_on(const Product* products, const Image* image, Schedule& schedule, int64_t index) {
-  const int64_t inputs = products->weights.inputs;
-  Band band(schedule.first_token(index), schedule.tokens_in(index), inputs);
-  const int64_t stashed = stash_bytes<Kind>(ceil_div(inputs, kBlock)), own = band.bytes<Kind>();
-  char* const memory =
-      static_cast<char*>(scratch(stashed + own + (image ? inputs * sizeof(Scalar) : 0)));
+// Quantizes token block `index`, and multiplies it by as many chunks as this thread can claim. The
+// chunks are numbered through all the matmuls in turn. Returns false if memory ran out.
+template <class Microkernel, class Scalar>
+bool multiply_token_block(const Matmul* matmuls, const Image* image, Schedule& schedule,
+                          int64_t index) {
+  const int64_t inputs = matmuls->weights.inputs;
+  TokenBlock token_block(schedule.first_token(index), schedule.tokens_in(index), inputs);
+  const int64_t weight_bytes = unpacked_weight_bytes<Microkernel>(ceil_div(inputs, kBlock)),
+                activation_bytes = token_block.bytes<Microkernel>();
+  // The scratch memory is [unpacked weights][token block][one patch of a convolution].
+  char* const memory = static_cast<char*>(
+      scratch(weight_bytes + activation_bytes + (image ? inputs * sizeof(Scalar) : 0)));
   if (!memory) return false;
-  band.place<Kind>(memory + stashed);
-  for (int64_t tile = 0; tile < band.tiles; tile++)
-    fill_tile<Kind>(band, tile, *products, image,
-                    reinterpret_cast<Scalar*>(memory + stashed + own));
+  token_block.use_memory<Microkernel>(memory + weight_bytes);
+  for (int64_t tile = 0; tile < token_block.tiles; tile++)
+    quantize_tile<Microkernel>(token_block, tile, *matmuls, image,
+                               reinterpret_cast<Scalar*>(memory + weight_bytes + activation_bytes));
 
-  for (int64_t first, end; schedule.take(index, first, end);) {
-    for (const Product* product = products; end > 0; product++) {
-      const int64_t steps = count_steps(*product);
-      if (first < steps) {
-        multiply_panels<Kind, Scalar>(
-            *product, band, greater(first, 0) * kTilePanels,
-            lesser(end * kTilePanels, ceil_div(product->weights.outputs, kPanel)),
+  for (int64_t first, end; schedule.take_chunks(index, first, end);) {
+    for (const Matmul* matmul = matmuls; end > 0; matmul++) {
+      const int64_t chunks = count_chunks(*matmul);
+      if (first < chunks) {
+        multiply_panels<Microkernel, Scalar>(
+            *matmul, token_block, maximum(first, 0) * kTilePanels,
+            minimum(end * kTilePanels, ceil_div(matmul->weights.outputs, kPanel)),
             reinterpret_cast<Bytes*>(memory));
       }
-      first -= steps, end -= steps;
+      first -= chunks, end -= chunks;
     }
   }
   return true;
 }
 
-// Without an image, x is contiguous [tokens, inputs].
-template <class Kind, class Scalar>
-Status dot_products(const Product* products, int64_t count, const Image* image) {
-  const int64_t tokens = products->tokens, inputs = products->weights.inputs;
-  int64_t steps = 0;
-  for (const Product* product = products; product < products + count; product++) {
-    steps += count_steps(*product);
-    advise_huge_pages(product->y, tokens * product->weights.outputs * sizeof(Scalar));
+// The entry point, a `DotKernel`. If `image` is null, x is contiguous [tokens, inputs].
+template <class Microkernel, class Scalar>
+Status dot_matmuls(const Matmul* matmuls, int64_t count, const Image* image) {
+  const int64_t tokens = matmuls->tokens, inputs = matmuls->weights.inputs;
+  int64_t chunks = 0;
+  for (const Matmul* matmul = matmuls; matmul < matmuls + count; matmul++) {
+    chunks += count_chunks(*matmul);
+    advise_huge_pages(matmul->y, tokens * matmul->weights.outputs * sizeof(Scalar));
   }
-  Schedule schedule(tokens, ceil_div(inputs, kBlock) * Kind::kBlockBytes, steps, products->threads);
-  const auto work = [&](int64_t band) {
-    return work_on<Kind, Scalar>(products, image, schedule, band);
+  Schedule schedule(tokens, ceil_div(inputs, kBlock) * Microkernel::kBlockBytes, chunks,
+                    matmuls->threads);
+  const auto work = [&](int64_t token_block) {
+    return multiply_token_block<Microkernel, Scalar>(matmuls, image, schedule, token_block);
   };
   return schedule.run(work) ? ASP_DONE : ASP_OUT_OF_MEMORY;
 }
 
-template <class Kind>
+template <class Microkernel>
 constexpr FormatKernels kernels_for_all_dtypes() {
-  return {{dot_products<Kind, float>, dot_products<Kind, BFloat16>, dot_products<Kind, Float16>}};
+  return {{dot_matmuls<Microkernel, float>, dot_matmuls<Microkernel, BFloat16>,
+           dot_matmuls<Microkernel, Float16>}};
 }
 
 }  // namespace

@@ -1,6 +1,12 @@
-// How threads share a product. Each takes a band of tokens, and works through its rows in steps of
-// one tile's panels. With no band left, a thread joins another's, so that a slow core holds up
-// none.
+// Divides a dot-product matmul among threads.
+//
+//                    chunk 0   chunk 1   chunk 2  ...      a chunk is the weight rows of one tile
+//     token block 0 [ thread A ->                     ]
+//     token block 1 [ thread B ->   thread C ->       ]
+//
+// Each thread takes a token block, and works through its chunks. When no token block is left, a
+// free thread helps with the remaining chunks of another thread, so that one slow core delays
+// nobody.
 #pragma once
 
 #include "core/runtime.h"
@@ -9,73 +15,88 @@
 namespace asp {
 namespace {
 
-constexpr int kTilePanels = kTileVectors * kLanes / kPanel;
+constexpr int kTilePanels = kTileVectors * kLanes / kPanel;  // Panels in a chunk.
 
 class Schedule {
  public:
-  Schedule(int64_t tokens, int64_t token_bytes, int64_t steps, int64_t threads)
+  // `token_bytes` is the size of one token's converted activations.
+  Schedule(int64_t tokens, int64_t token_bytes, int64_t chunks, int64_t threads)
       : tokens_(tokens),
         tiles_(ceil_div(tokens, kTileTokens)),
-        steps_(steps),
-        step_bytes_(kTilePanels * kPanel * token_bytes),
-        threads_(double(steps) * step_bytes_ * tiles_ < kFewestSharedBytes ? 1 : threads),
-        bands_(count_bands(token_bytes)),
-        taken_(bands_) {}
+        chunks_(chunks),
+        chunk_bytes_(kTilePanels * kPanel * token_bytes),
+        threads_(double(chunks) * chunk_bytes_ * tiles_ < kMinParallelWork ? 1 : threads),
+        token_blocks_(count_token_blocks(token_bytes)),
+        taken_chunks_(token_blocks_) {}
 
-  int64_t first_token(int64_t band) const {
-    return lesser(tiles_ * band / bands_ * kTileTokens, tokens_);
+  int64_t first_token(int64_t token_block) const {
+    return minimum(tiles_ * token_block / token_blocks_ * kTileTokens, tokens_);
   }
-  int64_t tokens_in(int64_t band) const { return first_token(band + 1) - first_token(band); }
+  int64_t tokens_in(int64_t token_block) const {
+    return first_token(token_block + 1) - first_token(token_block);
+  }
 
-  // Calls `work(band)`, which takes steps until none is left. False if memory ran out.
+  // Calls `work(token_block)` on the threads, possibly several times for one block. `work` must
+  // call `take_chunks` until none is left. Both it and `run` return false if memory ran out.
   template <class Work>
   bool run(const Work& work) {
-    if (!taken_.data) return false;
-    memset(taken_.data, 0, bands_ * sizeof(int64_t));
-    bool ran_out = false;
-    const auto work_on = [&](int64_t band) {
-      if (!work(band)) __atomic_store_n(&ran_out, true, __ATOMIC_RELAXED);
+    if (!taken_chunks_.data) return false;
+    memset(taken_chunks_.data, 0, token_blocks_ * sizeof(int64_t));
+    bool out_of_memory = false;
+    const auto work_on = [&](int64_t token_block) {
+      if (!work(token_block)) __atomic_store_n(&out_of_memory, true, __ATOMIC_RELAXED);
     };
-    const int64_t last = lesser(bands_, threads_);
-    parallel_for(bands_ + threads_ - 1, threads_, [&](int64_t task) {
-      if (task < bands_) return work_on(task);
-      for (int64_t tried = 0; tried < last; tried++) {
-        const int64_t band = bands_ - 1 - (task + tried) % last;
-        const int64_t taken = __atomic_load_n(taken_.data + band, __ATOMIC_RELAXED);
-        if (steps_ - taken >= kFewestJoinedSteps) work_on(band);
+    const int64_t last_blocks = minimum(token_blocks_, threads_);
+    parallel_for(token_blocks_ + threads_ - 1, threads_, [&](int64_t task) {
+      if (task < token_blocks_) return work_on(task);
+      // The remaining tasks help with the blocks that were started last.
+      for (int64_t tried = 0; tried < last_blocks; tried++) {
+        const int64_t token_block = token_blocks_ - 1 - (task + tried) % last_blocks;
+        const int64_t taken = __atomic_load_n(taken_chunks_.data + token_block, __ATOMIC_RELAXED);
+        if (chunks_ - taken >= kMinChunksToHelp) work_on(token_block);
       }
     });
-    return !ran_out;
+    return !out_of_memory;
   }
 
-  // A share of what is left: long streams at first, and little to wait for at the end.
-  bool take(int64_t band, int64_t& first, int64_t& end) {
-    const int64_t fewest = ceil_div(kFewestTakenBytes, step_bytes_ * ceil_div(tiles_, bands_));
-    const int64_t sharers = threads_ == 1 ? 1 : 2 * ceil_div(threads_, lesser(bands_, threads_));
-    const int64_t left = steps_ - __atomic_load_n(taken_.data + band, __ATOMIC_RELAXED);
-    const int64_t count = greater(left / sharers, fewest);
-    first = __atomic_fetch_add(taken_.data + band, count, __ATOMIC_RELAXED);
-    end = lesser(first + count, steps_);
+  // Claims the chunks from `first` up to `end`, or returns false if none is left. It claims a
+  // fraction of the remainder: long runs stream best, and short runs at the end even out the load.
+  bool take_chunks(int64_t token_block, int64_t& first, int64_t& end) {
+    const int64_t min_count =
+        ceil_div(kMinTakenWork, chunk_bytes_ * ceil_div(tiles_, token_blocks_));
+    const int64_t divisor =
+        threads_ == 1 ? 1 : 2 * ceil_div(threads_, minimum(token_blocks_, threads_));
+    const int64_t remaining =
+        chunks_ - __atomic_load_n(taken_chunks_.data + token_block, __ATOMIC_RELAXED);
+    const int64_t count = maximum(remaining / divisor, min_count);
+    first = __atomic_fetch_add(taken_chunks_.data + token_block, count, __ATOMIC_RELAXED);
+    end = minimum(first + count, chunks_);
     return first < end;
   }
 
  private:
-  static constexpr int64_t kBandBytes = 384 << 10, kFewestBandTokens = 48, kMostBandTokens = 256;
-  // In dense weights times tiles.
-  static constexpr int64_t kFewestSharedBytes = 256 << 10, kFewestTakenBytes = 64 << 10;
-  // Joining a band means preparing it again, which takes about one step.
-  static constexpr int64_t kFewestJoinedSteps = 3, kManySteps = 64;
+  // A token block should fit in the L2 cache.
+  static constexpr int64_t kTokenBlockBytes = 384 << 10, kMinBlockTokens = 48,
+                           kMaxBlockTokens = 256;
+  // Work is measured as the bytes of a dense weight times the tiles of tokens.
+  static constexpr int64_t kMinParallelWork = 256 << 10, kMinTakenWork = 64 << 10;
+  // A helping thread must quantize the token block again, which takes about as long as one chunk.
+  static constexpr int64_t kMinChunksToHelp = 3;
+  // With half this many chunks for each thread, the threads can share token blocks.
+  static constexpr int64_t kManyChunks = 64;
 
-  // Each further band reads and expands the weights again.
-  int64_t count_bands(int64_t token_bytes) const {
-    const int64_t fitting = lesser(kBandBytes / token_bytes, kMostBandTokens);
-    const int64_t bands = ceil_div(tokens_, greater(fitting, kFewestBandTokens));
-    if (steps_ >= kManySteps * threads_ / 2) return bands;
-    return greater(bands, lesser(round_up(bands, threads_), tokens_ / kFewestBandTokens));
+  // Every token block reads and unpacks all the weights again, so fewer blocks are better. But if
+  // the weight has too few chunks to keep the threads busy, each thread gets a block of its own.
+  int64_t count_token_blocks(int64_t token_bytes) const {
+    const int64_t fitting = minimum(kTokenBlockBytes / token_bytes, kMaxBlockTokens);
+    const int64_t token_blocks = ceil_div(tokens_, maximum(fitting, kMinBlockTokens));
+    if (chunks_ >= kManyChunks * threads_ / 2) return token_blocks;
+    return maximum(token_blocks,
+                   minimum(round_up(token_blocks, threads_), tokens_ / kMinBlockTokens));
   }
 
-  const int64_t tokens_, tiles_, steps_, step_bytes_, threads_, bands_;
-  const Memory<int64_t> taken_;  // steps, of each band
+  const int64_t tokens_, tiles_, chunks_, chunk_bytes_, threads_, token_blocks_;
+  const Memory<int64_t> taken_chunks_;  // The number of claimed chunks in each token block.
 };
 
 }  // namespace

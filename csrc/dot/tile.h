@@ -1,10 +1,34 @@
-// A few vectors of rows times a few tokens, over all inputs. `Kind` is a format's arithmetic.
+// The innermost loop of a dot-product matmul. It computes one *tile* of the output: a few vectors
+// of weight rows times a few tokens, summed over all inputs. Each lane holds one row.
 //
-//     activations  [group][token][kScaleGroup inputs]
+// The tile's activations are in groups of kActivationGroup inputs, which token_block.h writes:
+//
+//     activations  [group][token][the group's inputs, in the microkernel's form]
 //     scales       [group][token]
 //
-// The first tile of tokens expands the packed lines as they stream from memory, and leaves them in
-// a stash for the other tiles.
+// Several tiles of tokens use the same rows. The first tile unpacks the weights as they stream from
+// memory and saves them in a buffer, from which the later tiles read:
+//
+//     unpacked_weights  for each group:  [vector]                     each row's sum of weights
+//                                        [block][line][vector][part]  the unpacked lines
+//
+// The sums of weights are there only for a quantized format. core/formats.h defines panels, blocks
+// and lines.
+//
+// `Microkernel` is a format's arithmetic, such as `Int8` in int8.h. It provides:
+//
+//     kIsQuantized                whether the sums are integers that need scales
+//     kLines, kIndexLines         the lines of values and of indices in one block of a panel
+//     kBlockBytes                 the size of one token's activations for one block
+//     Sums                        the type of an accumulator
+//     Line, kParts                one vector of an unpacked line, which has kParts vectors as parts
+//     kBufferedParts              how many parts go in the buffer; any other is the stored values
+//     unpack(values, indices, i)  returns line i of a block as a `Line`
+//     window(activations, i)      loads the activations from which line i selects
+//     accumulate(sums, line, x)   adds the dot products of a line and a window to the sums
+//     accumulate_weights(...)     adds a line's weights to the sums, if quantized
+//     quantize_activations(...)   converts one group of activations, and returns its scale
+//     kHeadroom                   the factor by which that scale is reduced, if quantized
 #pragma once
 
 #include "core/kernels.h"
@@ -13,118 +37,133 @@
 namespace asp {
 namespace {
 
-constexpr int kTileVectors = kLanes == 4 ? 4 : 2;
-constexpr int kTileTokens = kLanes == 16 ? 8 : 4;
-constexpr int kGroupBlocks = kScaleGroup / kBlock;
-template <class Kind>
-constexpr int kGroupBytes = kGroupBlocks * Kind::kBlockBytes;
+constexpr int kTileVectors = kLanes == 4 ? 4 : 2;        // Vectors of weight rows in a tile.
+constexpr int kTileTokens = kLanes == 16 ? 8 : 4;        // The most tokens in a tile.
+constexpr int kGroupBlocks = kActivationGroup / kBlock;  // Blocks in a group of activations.
+// The size of one group of one token's activations.
+template <class Microkernel>
+constexpr int kGroupBytes = kGroupBlocks * Microkernel::kBlockBytes;
 
+// The inputs of `multiply_tile`, which advances the pointers in its own copy.
 struct Tile {
   const char *values[kTileVectors], *indices[kTileVectors];
   const char* activations;
-  const Scale* scales;
-  int64_t blocks;
-  Bytes* stash;
-  bool is_followed;  // by a tile that reads the stash
+  const ActivationScale* scales;
+  int64_t blocks;  // The number of blocks in a row of the weight.
+  Bytes* unpacked_weights;
+  bool has_next_tile;  // If false, the unpacked lines need not be saved.
 };
 
-template <class Kind>
-constexpr int64_t stash_bytes(int64_t blocks) {
-  return (blocks * Kind::kLines * Kind::kStashed + ceil_div(blocks, kGroupBlocks)) * kTileVectors *
-         sizeof(Bytes);
+template <class Microkernel>
+constexpr int64_t unpacked_weight_bytes(int64_t blocks) {
+  return (blocks * Microkernel::kLines * Microkernel::kBufferedParts +
+          ceil_div(blocks, kGroupBlocks)) *
+         kTileVectors * sizeof(Bytes);
 }
 
-// One line of each vector. The first tile expands them, and the others find them expanded.
-template <class Kind, bool kIsFirst>
-ASP_INLINE void read_lines(Tile& tile, int line, typename Kind::Line (&lines)[kTileVectors]) {
+// Reads one line for each vector of rows. The first tile unpacks the lines and saves them in the
+// buffer, and the later tiles load them from there.
+template <class Microkernel, bool kIsFirstTile>
+ASP_INLINE void read_lines(Tile& tile, int line,
+                           typename Microkernel::Line (&lines)[kTileVectors]) {
   UNROLLED_FOR (int v = 0; v < kTileVectors; v++) {
-    if constexpr (kIsFirst) {
-      lines[v] = Kind::expand(tile.values[v], tile.indices[v], line);
-      if (v * kLanes % kPanel) continue;
+    if constexpr (kIsFirstTile) {
+      lines[v] = Microkernel::unpack(tile.values[v], tile.indices[v], line);
+      if (v * kLanes % kPanel) continue;  // A panel's vectors share a cache line.
       prefetch<kToL2>(tile.values[v], line * kCacheLine + kPrefetchBytes);
-      if (line < Kind::kIndexLines)
+      if (line < Microkernel::kIndexLines)
         prefetch<kToL2>(tile.indices[v], line * kCacheLine + kPrefetchBytes / 4);
     } else {
-      UNROLLED_FOR (int part = 0; part < Kind::kParts; part++) {
-        lines[v].parts[part] = part < Kind::kStashed
-                                   ? *tile.stash++
+      UNROLLED_FOR (int part = 0; part < Microkernel::kParts; part++) {
+        lines[v].parts[part] = part < Microkernel::kBufferedParts
+                                   ? *tile.unpacked_weights++
                                    : load_as<Bytes>(tile.values[v] + line * kCacheLine);
       }
     }
   }
-  if constexpr (kIsFirst && Kind::kStashed > 0) {
-    if (!tile.is_followed) return;
-    UNROLLED_FOR (int i = 0; i < kTileVectors * Kind::kStashed; i++)
-      tile.stash[i] = lines[i / Kind::kStashed].parts[i % Kind::kStashed];
-    tile.stash += kTileVectors * Kind::kStashed;
+  if constexpr (kIsFirstTile && Microkernel::kBufferedParts > 0) {
+    if (!tile.has_next_tile) return;
+    UNROLLED_FOR (int i = 0; i < kTileVectors * Microkernel::kBufferedParts; i++)
+      tile.unpacked_weights[i] =
+          lines[i / Microkernel::kBufferedParts].parts[i % Microkernel::kBufferedParts];
+    tile.unpacked_weights += kTileVectors * Microkernel::kBufferedParts;
   }
 }
 
-// `result` is [vector][kTileTokens].
-template <class Kind, int Tokens, bool kIsFirst>
-__attribute__((noinline)) void multiply_tile(const Tile& shared, Vec* __restrict result) {
-  using Sums = typename Kind::Sums;
+// Computes one tile of `Tokens` tokens, and writes its float sums to `result[vector][kTileTokens]`.
+template <class Microkernel, int Tokens, bool kIsFirstTile>
+__attribute__((noinline)) void multiply_tile(const Tile& arguments, Vec* __restrict result) {
+  using Sums = typename Microkernel::Sums;
   constexpr int kVectors = kTileVectors;
-  Tile tile = shared;
-  Sums sums[Tokens * kVectors] = {};
-  Vec totals[Tokens * kVectors] = {};
+  Tile tile = arguments;
+  Sums sums[Tokens * kVectors] = {};   // For the current group if quantized, else for all inputs.
+  Vec totals[Tokens * kVectors] = {};  // The scaled sums of the finished groups.
 
-  ROLLED_FOR (int64_t left = tile.blocks; left > 0; left -= kGroupBlocks) {
-    // The first tile learns each row's sum of codes on its way, and the others start from it.
-    Sums *const stashed = reinterpret_cast<Sums*>(tile.stash), code_sums[kVectors] = {};
-    if constexpr (Kind::kIsScaled) {
-      tile.stash += kVectors;
+  ROLLED_FOR (int64_t blocks_left = tile.blocks; blocks_left > 0; blocks_left -= kGroupBlocks) {
+    // The activations' zero point contributes negated_zero_point * (the row's sum of weights). The
+    // first tile computes those sums as it goes and adds the term last. Later tiles start with it.
+    Sums *const saved_weight_sums = reinterpret_cast<Sums*>(tile.unpacked_weights),
+                weight_sums[kVectors] = {};
+    if constexpr (Microkernel::kIsQuantized) {
+      tile.unpacked_weights += kVectors;
       UNROLLED_FOR (int i = 0; i < Tokens * kVectors; i++) {
-        sums[i] = kIsFirst
-                      ? Sums{}
-                      : times_short(stashed[i % kVectors], tile.scales[i / kVectors].minus_zero);
+        sums[i] = kIsFirstTile ? Sums{}
+                               : multiply_int16(saved_weight_sums[i % kVectors],
+                                                tile.scales[i / kVectors].negated_zero_point);
       }
     }
     const char* x = tile.activations;
-    int64_t blocks = lesser(left, kGroupBlocks);
+    int64_t blocks = minimum(blocks_left, kGroupBlocks);
     do {
-      UNROLLED_FOR (int line = 0; line < Kind::kLines; line++) {
-        typename Kind::Line lines[kVectors];
-        read_lines<Kind, kIsFirst>(tile, line, lines);
-        if constexpr (Kind::kIsScaled && kIsFirst) {
+      UNROLLED_FOR (int line = 0; line < Microkernel::kLines; line++) {
+        typename Microkernel::Line lines[kVectors];
+        read_lines<Microkernel, kIsFirstTile>(tile, line, lines);
+        if constexpr (Microkernel::kIsQuantized && kIsFirstTile) {
           UNROLLED_FOR (int v = 0; v < kVectors; v++)
-            code_sums[v] = Kind::add_codes(code_sums[v], lines[v]);
+            weight_sums[v] = Microkernel::accumulate_weights(weight_sums[v], lines[v]);
         }
         UNROLLED_FOR (int token = 0; token < Tokens; token++) {
-          const Bytes window = Kind::window(x + token * kGroupBytes<Kind>, line);
+          const Bytes window = Microkernel::window(x + token * kGroupBytes<Microkernel>, line);
           UNROLLED_FOR (int v = 0; v < kVectors; v++)
-            sums[token * kVectors + v] = Kind::add(sums[token * kVectors + v], lines[v], window);
+            sums[token * kVectors + v] =
+                Microkernel::accumulate(sums[token * kVectors + v], lines[v], window);
         }
-        asm("" : "+r"(x));  // or the compiler holds windows for the next line, and spills sums
+        // Stop the compiler from keeping windows in registers for the next line and spilling sums.
+        asm("" : "+r"(x));
       }
-      x += Kind::kBlockBytes;
+      x += Microkernel::kBlockBytes;
       UNROLLED_FOR (int v = 0; v < kVectors; v++) {
-        tile.values[v] += Kind::kLines * kCacheLine;
-        tile.indices[v] += Kind::kIndexLines * kCacheLine;
+        tile.values[v] += Microkernel::kLines * kCacheLine;
+        tile.indices[v] += Microkernel::kIndexLines * kCacheLine;
       }
     } while (--blocks);
-    if constexpr (Kind::kIsScaled) {
-      UNROLLED_FOR (int v = 0; v < kVectors && kIsFirst; v++) stashed[v] = code_sums[v];
+    if constexpr (Microkernel::kIsQuantized) {
+      UNROLLED_FOR (int v = 0; v < kVectors && kIsFirstTile; v++)
+        saved_weight_sums[v] = weight_sums[v];
       UNROLLED_FOR (int i = 0; i < Tokens * kVectors; i++) {
-        const Scale& scale = tile.scales[i / kVectors];
-        if constexpr (kIsFirst) sums[i] += times_short(code_sums[i % kVectors], scale.minus_zero);
-        totals[i] += __builtin_convertvector(sums[i], Vec) * scale.step;
+        const ActivationScale& group_scale = tile.scales[i / kVectors];
+        if constexpr (kIsFirstTile)
+          sums[i] += multiply_int16(weight_sums[i % kVectors], group_scale.negated_zero_point);
+        totals[i] += __builtin_convertvector(sums[i], Vec) * group_scale.scale;
       }
     }
-    tile.activations += Tokens * kGroupBytes<Kind>, tile.scales += Tokens;
+    tile.activations += Tokens * kGroupBytes<Microkernel>, tile.scales += Tokens;
   }
   UNROLLED_FOR (int i = 0; i < Tokens * kVectors; i++)
-    result[i % kVectors * kTileTokens + i / kVectors] = Kind::kIsScaled ? totals[i] : (Vec)sums[i];
+    result[i % kVectors * kTileTokens + i / kVectors] =
+        Microkernel::kIsQuantized ? totals[i] : (Vec)sums[i];
 }
 
 using TileKernel = void (*)(const Tile&, Vec*);
 
-template <class Kind, int Tokens = kTileTokens>
-TileKernel tile_kernel(int tokens, bool is_first) {
+// Returns the instance of `multiply_tile` for a number of tokens that is known only at run time.
+template <class Microkernel, int Tokens = kTileTokens>
+TileKernel tile_kernel(int tokens, bool is_first_tile) {
   if constexpr (Tokens > 1) {
-    if (tokens < Tokens) return tile_kernel<Kind, Tokens - 1>(tokens, is_first);
+    if (tokens < Tokens) return tile_kernel<Microkernel, Tokens - 1>(tokens, is_first_tile);
   }
-  return is_first ? multiply_tile<Kind, Tokens, true> : multiply_tile<Kind, Tokens, false>;
+  return is_first_tile ? multiply_tile<Microkernel, Tokens, true>
+                       : multiply_tile<Microkernel, Tokens, false>;
 }
 
 }  // namespace

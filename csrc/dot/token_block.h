@@ -1,6 +1,11 @@
-// A band of tokens, made ready once for all the rows that it meets. tile.h draws the layout.
+// Quantizes a *token block*: a run of tokens whose activations are converted once, and then stay in
+// the L2 cache while all rows of the weight are multiplied by them.
 //
-// A token is a row of x, or an output pixel of an image whose channels are neighbours in memory.
+// A token is a row of x, or an output pixel of a channels-last convolution. The block is split into
+// tiles of a few tokens each, and a group is kActivationGroup consecutive inputs:
+//
+//     activations  [tile][group][token][the group's inputs, in the microkernel's form]
+//     scales       [tile][group][token]
 #pragma once
 
 #include "dot/tile.h"
@@ -8,75 +13,88 @@
 namespace asp {
 namespace {
 
-// The tokens are spread evenly over the fewest tiles: the first `longer` have one more.
-struct Band {
-  int64_t first_token, tiles, shortest, longer, groups;
+// The tokens are spread evenly over as few tiles as possible. The first `longer_tiles` tiles have
+// one token more than the others.
+struct TokenBlock {
+  int64_t first_token, tiles, min_tile_tokens, longer_tiles, groups;
   char* activations = nullptr;
-  Scale* scales = nullptr;
+  ActivationScale* scales = nullptr;
 
-  Band(int64_t first, int64_t tokens, int64_t inputs)
+  TokenBlock(int64_t first, int64_t tokens, int64_t inputs)
       : first_token(first),
         tiles(ceil_div(tokens, kTileTokens)),
-        shortest(tokens / tiles),
-        longer(tokens % tiles),
-        groups(ceil_div(inputs, kScaleGroup)) {}
-  int64_t start(int64_t tile) const { return tile * shortest + lesser(tile, longer); }
-  int tokens_in(int64_t tile) const { return shortest + (tile < longer); }
-  int64_t slots() const { return start(tiles) * groups; }
-
-  template <class Kind>
-  int64_t bytes() const {
-    return round_up(slots() * (kGroupBytes<Kind> + sizeof(Scale)), kCacheLine);
+        min_tile_tokens(tokens / tiles),
+        longer_tiles(tokens % tiles),
+        groups(ceil_div(inputs, kActivationGroup)) {}
+  // Returns the tile's first token, counted from the start of the block.
+  int64_t tile_start(int64_t tile) const {
+    return tile * min_tile_tokens + minimum(tile, longer_tiles);
   }
-  template <class Kind>
-  void place(char* memory) {
-    activations = memory, scales = reinterpret_cast<Scale*>(memory + slots() * kGroupBytes<Kind>);
+  int tokens_in(int64_t tile) const { return min_tile_tokens + (tile < longer_tiles); }
+  int64_t total_groups() const { return tile_start(tiles) * groups; }
+
+  template <class Microkernel>
+  int64_t bytes() const {
+    return round_up(total_groups() * (kGroupBytes<Microkernel> + sizeof(ActivationScale)),
+                    kCacheLine);
+  }
+  // Puts the activations and the scales in `memory`, which must hold `bytes()`.
+  template <class Microkernel>
+  void use_memory(char* memory) {
+    activations = memory,
+    scales = reinterpret_cast<ActivationScale*>(memory + total_groups() * kGroupBytes<Microkernel>);
   }
 };
 
-// A token's inputs: in place for a linear, or else the channels of each tap, gathered in `room`.
+// Returns a token's inputs. Where possible, as for a linear, they are a part of x. Otherwise the
+// channels under each *tap*, or position in the kernel, are gathered into `patch_buffer`.
 template <class Scalar>
-ASP_INLINE const Scalar* inputs_of(int64_t token, const Product& product, const Image* image,
-                                   Scalar* room) {
-  const Scalar* x = static_cast<const Scalar*>(product.x);
-  if (!image) return x + token * product.weights.inputs;
-  const int64_t row = token / image->out_width, per_tap = round_up(image->channels, 4);
-  const int64_t top = row % image->out_height * image->step_down - image->pad_top;
-  const int64_t left = token % image->out_width * image->step_across - image->pad_left;
+ASP_INLINE const Scalar* token_inputs(int64_t token, const Matmul& matmul, const Image* image,
+                                      Scalar* patch_buffer) {
+  const Scalar* x = static_cast<const Scalar*>(matmul.x);
+  if (!image) return x + token * matmul.weights.inputs;
+  const int64_t row = token / image->out_width, channels_per_tap = round_up(image->channels, 4);
+  const int64_t top = row % image->out_height * image->stride_y - image->pad_top;
+  const int64_t left = token % image->out_width * image->stride_x - image->pad_left;
   x += row / image->out_height * image->batch_stride;
-  Scalar* to = room;
-  for (int64_t down = 0; down < image->kernel_height; down++) {
-    for (int64_t across = 0; across < image->kernel_width; across++, to += per_tap) {
-      const int64_t y = top + down * image->dilation_down,
-                    column = left + across * image->dilation_across;
+  Scalar* to = patch_buffer;
+  for (int64_t tap_y = 0; tap_y < image->kernel_height; tap_y++) {
+    for (int64_t tap_x = 0; tap_x < image->kernel_width; tap_x++, to += channels_per_tap) {
+      const int64_t y = top + tap_y * image->dilation_y, column = left + tap_x * image->dilation_x;
       int64_t copied = 0;
       if (0 <= y && y < image->height && 0 <= column && column < image->width) {
         const Scalar* pixel = x + y * image->row_stride + column * image->column_stride;
-        if (image->channels == product.weights.inputs) return pixel;
+        if (image->channels == matmul.weights.inputs) return pixel;
         memcpy(to, pixel, (copied = image->channels) * sizeof(Scalar));
       }
-      if (copied < per_tap) memset(to + copied, 0, (per_tap - copied) * sizeof(Scalar));
+      if (copied < channels_per_tap)
+        memset(to + copied, 0, (channels_per_tap - copied) * sizeof(Scalar));
     }
   }
-  return room;
+  return patch_buffer;
 }
 
-template <class Kind, class Scalar>
-__attribute__((noinline)) void fill_tile(const Band& band, int64_t tile, const Product& product,
-                                         const Image* image, Scalar* room) {
-  const int64_t inputs = product.weights.inputs, start = band.start(tile),
-                tokens = band.tokens_in(tile);
-  const int8_t* const shifts = product.weights.smoothing;
+// Quantizes the tokens of one tile into the token block.
+template <class Microkernel, class Scalar>
+__attribute__((noinline)) void quantize_tile(const TokenBlock& token_block, int64_t tile,
+                                             const Matmul& matmul, const Image* image,
+                                             Scalar* patch_buffer) {
+  const int64_t inputs = matmul.weights.inputs, first_in_block = token_block.tile_start(tile),
+                tokens = token_block.tokens_in(tile);
+  const int8_t* const smoothing = matmul.weights.smoothing;
   for (int token = 0; token < tokens; token++) {
-    const Scalar* x = inputs_of(band.first_token + start + token, product, image, room);
-    char* to = band.activations + (start * band.groups + token) * kGroupBytes<Kind>;
-    Scale* scale = band.scales + start * band.groups + token;
-    for (int64_t at = 0; at < inputs; at += kScaleGroup) {
-      // The first call has the usual case's constants.
-      *scale = at + kScaleGroup <= inputs && !shifts
-                   ? Kind::prepare(x + at, nullptr, kScaleGroup, to)
-                   : Kind::prepare(x + at, shifts ? shifts + at : nullptr, inputs - at, to);
-      to += tokens * kGroupBytes<Kind>, scale += tokens;
+    const Scalar* x =
+        token_inputs(token_block.first_token + first_in_block + token, matmul, image, patch_buffer);
+    char* to = token_block.activations +
+               (first_in_block * token_block.groups + token) * kGroupBytes<Microkernel>;
+    ActivationScale* scale = token_block.scales + first_in_block * token_block.groups + token;
+    for (int64_t input = 0; input < inputs; input += kActivationGroup) {
+      // The usual case has its own call, so that its constant arguments remove the branches.
+      *scale = input + kActivationGroup <= inputs && !smoothing
+                   ? Microkernel::quantize_activations(x + input, nullptr, kActivationGroup, to)
+                   : Microkernel::quantize_activations(
+                         x + input, smoothing ? smoothing + input : nullptr, inputs - input, to);
+      to += tokens * kGroupBytes<Microkernel>, scale += tokens;
     }
   }
 }

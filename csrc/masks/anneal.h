@@ -1,7 +1,13 @@
-// One round of simulated annealing on the order of a matrix's columns, so that n:m keeps more.
+// One round of simulated annealing on the order of a matrix's columns. It looks for an order in
+// which an n:m mask keeps a higher total score.
 //
-// A group keeps its n - 1 best other entries and the larger of two: the slot's own entry, and the
-// n-th best of the others, its `rival`. So a swap's gain needs only the two slots' rivals.
+//     order   [ 5 0 7 2 | 3 1 6 4 | ... ]    the column at each slot; a group is m slots
+//     scores  [column][row]
+//     rivals  [slot][row]
+//
+// A slot's *rival* is the n-th highest score among the other slots of its group. In each row, a
+// group keeps the n - 1 highest of those other scores, and the larger of the slot's score and its
+// rival. So the gain from swapping two columns depends only on their scores and their two rivals.
 #pragma once
 
 #include <math.h>
@@ -15,7 +21,8 @@ namespace {
 
 ASP_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 
-struct Draws {
+// A linear congruential generator of 31-bit numbers.
+struct Random {
   uint64_t state;
   uint32_t next() {
     state = state * 6364136223846793005ull + 1442695040888963407ull;
@@ -23,9 +30,10 @@ struct Draws {
   }
 };
 
+// Computes the rivals of one group. `group` points at its m entries of `order`.
 void find_rivals(const Annealing& job, const int64_t* group, float* rivals) {
   for (int64_t row = 0; row < job.rows; row += kLanes) {
-    Vec best[kLargestAnnealedGroup];
+    Vec best[kMaxAnnealedGroup];  // The n + 1 highest scores, in descending order.
     for (int64_t rank = 0; rank <= job.n; rank++) best[rank] = Vec{};
     for (int64_t slot = 0; slot < job.m; slot++) {
       Vec entry = load(job.scores + group[slot] * job.rows + row);
@@ -43,11 +51,13 @@ void find_rivals(const Annealing& job, const int64_t* group, float* rivals) {
   }
 }
 
-float swap_gain(const float* a, const float* b, const float* of_a, const float* of_b,
+// Returns the change in the kept total if the columns with scores `a` and `b` trade slots.
+float swap_gain(const float* a, const float* b, const float* rivals_of_a, const float* rivals_of_b,
                 int64_t rows) {
   Vec total = {};
   for (int64_t row = 0; row < rows; row += kLanes) {
-    const Vec x = load(a + row), y = load(b + row), s = load(of_a + row), t = load(of_b + row);
+    const Vec x = load(a + row), y = load(b + row), s = load(rivals_of_a + row),
+              t = load(rivals_of_b + row);
     total += (larger(s, y) - larger(s, x)) + (larger(t, x) - larger(t, y));
   }
   float lanes[kLanes];
@@ -63,27 +73,28 @@ Status anneal(const Annealing& job) {
   const Memory<float> all_rivals(job.columns * rows);
   if (!all_rivals.data) return ASP_OUT_OF_MEMORY;
   parallel_for(ceil_div(job.columns, job.block), job.threads, [&](int64_t block) {
-    const int64_t first = block * job.block, slots = lesser(job.block, job.columns - first);
+    const int64_t first = block * job.block, slots = minimum(job.block, job.columns - first);
     int64_t* const order = job.order + first;
     float* const rivals = all_rivals.data + first * rows;
-    const auto renew = [&](int64_t slot) {
+    const auto update_rivals = [&](int64_t slot) {
       find_rivals(job, order + slot / m * m, rivals + slot / m * m * rows);
     };
-    for (int64_t slot = 0; slot < slots; slot += m) renew(slot);
-    Draws draws = {(job.seed * 0x10001ull + block + 1) * 0x9e3779b97f4a7c15ull};
+    for (int64_t slot = 0; slot < slots; slot += m) update_rivals(slot);
+    Random random = {(job.seed * 0x10001ull + block + 1) * 0x9e3779b97f4a7c15ull};
     for (int64_t sweep = 0; sweep < job.sweeps; sweep++) {
       const float temperature = job.temperatures[sweep];
       for (int64_t i = 0; i < slots; i++) {
         for (int64_t j = (i / m + 1) * m; j < slots; j++) {
           const float gain = swap_gain(job.scores + order[i] * rows, job.scores + order[j] * rows,
                                        rivals + i * rows, rivals + j * rows, rows);
+          // The Metropolis rule. A loss of over 12 temperatures is too unlikely to be worth an exp.
           if (gain > 0 ||
-              (gain > -12 * temperature && draws.next() * 0x1p-31f < expf(gain / temperature))) {
+              (gain > -12 * temperature && random.next() * 0x1p-31f < expf(gain / temperature))) {
             const int64_t column = order[i];
             order[i] = order[j];
             order[j] = column;
-            renew(i);
-            renew(j);
+            update_rivals(i);
+            update_rivals(j);
           }
         }
       }

@@ -1,4 +1,10 @@
-// Zeroes pruned weights by their bits: a float multiply would keep NaN and make -0.0.
+// Sets the pruned entries of a contiguous weight to +0.0.
+//
+//     weight  [ a  b  c  d ]
+//     kept    [ 1  0  0  1 ]    one byte for each entry
+//     result  [ a  0  0  d ]
+//
+// It clears their bits, because multiplying by zero would keep a NaN and could give -0.0.
 #pragma once
 
 #include "core/kernels.h"
@@ -7,7 +13,7 @@
 namespace asp {
 namespace {
 
-constexpr int64_t kSmallestSharedMask = 1 << 15;  // as in torch's own pointwise ops
+constexpr int64_t kMinParallelEntries = 1 << 15;  // As in torch's own pointwise ops.
 
 template <class Word>
 void mask_words(Word* __restrict weight, const uint8_t* __restrict kept, int64_t count) {
@@ -15,7 +21,7 @@ void mask_words(Word* __restrict weight, const uint8_t* __restrict kept, int64_t
 }
 
 void apply_mask(void* weight, const uint8_t* kept, int64_t count, int64_t bytes, int64_t threads) {
-  const int64_t tasks = count < kSmallestSharedMask ? 1 : threads;
+  const int64_t tasks = count < kMinParallelEntries ? 1 : threads;
   parallel_for(tasks, threads, [&](int64_t task) {
     const int64_t first = count * task / tasks, length = count * (task + 1) / tasks - first;
     if (bytes == 2) mask_words(static_cast<uint16_t*>(weight) + first, kept + first, length);
