@@ -1,4 +1,4 @@
-"""Builds asp._C, the CPU kernels. Where that fails, asp still installs and runs dense."""
+"""Builds asp._C, the CPU kernels. If that fails, asp still installs, and uses dense kernels."""
 
 import os
 import sysconfig
@@ -11,11 +11,12 @@ from setuptools.command.build_ext import build_ext
 SOURCES = Path("csrc")
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", f"-I{SOURCES}"]
 FLAGS += ["-fno-strict-aliasing", "-fno-wrapv"]
-FLAGS += ["-Wno-uninitialized"]  # GCC 12 warns about its own intrinsics
+FLAGS += ["-Wno-uninitialized"]  # GCC 12 warns about its own intrinsics.
 AVX2 = ["-mavx2", "-mfma", "-mbmi2", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 KERNELS, DOT_KERNELS = (SOURCES / "core" / f"{name}.cpp" for name in ("kernels", "dot_kernels"))
-# By architecture: (a file, the instruction set to compile it for, the flags for that).
+# Each build is (source file, instruction set, compiler flags). Every platform gets the PORTABLE
+# builds, and those that BUILDS lists under the macro for its architecture.
 PORTABLE = [(KERNELS, "portable", []), (DOT_KERNELS, "portable", [])]
 BUILDS = {
     "ASP_X86": [
@@ -64,7 +65,7 @@ EXTENSION = Extension(
 )
 
 if __name__ == "__main__":
-    if sysconfig.get_config_var("Py_GIL_DISABLED"):  # it has no stable ABI to build for
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):  # Free-threaded Python has no stable ABI.
         setup()
     else:
         setup(

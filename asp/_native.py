@@ -1,4 +1,7 @@
-"""Loads the C++ extension, if it was built: its torch ops, and its instruction set."""
+"""Loads the C++ extension, registers its torch ops, and selects the CPU's instruction set.
+
+asp also works without the extension. `extension` is then None, and `missing` says why.
+"""
 
 from __future__ import annotations
 
@@ -17,40 +20,49 @@ from torch import Tensor, nn
 from asp._compat.library import libtorch, out_tag
 
 extension: Any = None
-missing: str | None = None  # why there is no extension
-instruction_set = ""
+missing: str | None = None  # Why the extension is unavailable, and how to get it.
+instruction_set = ""  # The one that the kernels use, such as "avx2".
 shares_torchs_threads = False
 
 
 def has_memory(tensor: Tensor) -> bool:
-    """Whether its storage and strides describe its values."""
+    """Return whether this is an ordinary strided tensor, whose storage holds its values.
+
+    A sparse tensor is not, and neither is a subclass such as a DTensor or a fake tensor.
+    """
     return type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
 
 
 def is_plain_cpu(tensor: Tensor) -> bool:
+    """Return whether C++ code can read the tensor through its data pointer."""
     return has_memory(tensor) and tensor.is_cpu
 
 
 def takes_scores(scores: Tensor) -> bool:
-    """Whether the mask kernels can read them."""
+    """Return whether the C++ kernels can compute a mask from these importance scores."""
     return extension is not None and scores.dtype is torch.float32 and is_plain_cpu(scores)
 
 
 def require(verb: str) -> None:
+    """Raise "cannot <verb>: ..." if the extension is unavailable."""
     if missing is not None:
         raise RuntimeError(f"cannot {verb}: {missing}.")
 
 
 def op(name: str, overload: str = "default") -> Any:
-    """One of the ops in csrc/bindings/torch_ops.cpp."""
-    return _refuse if extension is None else getattr(getattr(torch.ops.asp, name), overload)
+    """Return an op that csrc/bindings/torch_ops.cpp defines.
+
+    Without the extension, return a function that raises, so that modules can still be imported.
+    """
+    return _missing_op if extension is None else getattr(getattr(torch.ops.asp, name), overload)
 
 
-def _refuse(*arguments: object) -> NoReturn:
+def _missing_op(*arguments: object) -> NoReturn:
     raise RuntimeError(f"a packed weight cannot be read: {missing}.")
 
 
 def use_instruction_set(name: str) -> None:
+    """Switch all kernels to an instruction set, or raise if this CPU does not support it."""
     global instruction_set
     available = extension.instruction_sets()
     if name not in available:
@@ -63,21 +75,26 @@ def use_instruction_set(name: str) -> None:
 
 
 def share_symbols() -> None:
-    """An exported model's code calls the extension's C functions by name."""
+    """Make the extension's C functions visible to exported models, which call them by name."""
     ctypes.CDLL(extension.__file__, ctypes.RTLD_GLOBAL)
 
 
 def return_freed_memory() -> None:
-    """glibc keeps freed tensors of up to 32 MB resident when a lasting one lies behind them."""
+    """Ask glibc to give freed memory back to the operating system.
+
+    glibc allocates tensors of up to 32 MB on its heap, and keeps their memory after they are freed
+    if a live allocation lies above them. With other C libraries this function does nothing.
+    """
     with contextlib.suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def _remedy() -> str:
+    """Return advice on how to get the CPU kernels on this platform."""
     if sys.platform == "win32":
-        return "They do not build on Windows: use WSL for them"
+        return "They cannot be built on Windows. Use WSL instead"
     if sysconfig.get_config_var("Py_GIL_DISABLED"):
-        return "They use the stable ABI, which free-threaded Python lacks: use the usual build"
+        return "They need the stable ABI, which free-threaded Python lacks. Use a standard Python"
     return "Install a C++ compiler (GCC or Clang), then reinstall asp"
 
 

@@ -1,6 +1,6 @@
 """Run the kernels' tests under AddressSanitizer, and the ARM build under emulation.
 
-Needs Debian's g++, g++-aarch64-linux-gnu and qemu-user, or their like.
+This needs Debian's packages g++, g++-aarch64-linux-gnu and qemu-user, or their equivalents.
 """
 
 import os
@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parent.parent
-KERNELS = CHECKOUT / "csrc"
+SOURCES = CHECKOUT / "csrc"
 ARM_COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 SANITIZED_TESTS = (
     "tests/ops/test_kernels.py",
@@ -21,12 +21,14 @@ SANITIZED_TESTS = (
     "tests/ops/test_attention.py",
     "tests/ops/test_cached_attention.py",
     "tests/ops/test_ops.py",
+    "tests/ops/test_format_table.py",
     "tests/formats/test_bitmask.py",
     "tests/permutation/test_search.py",
 )
 
 
-def sanitized(folder: Path) -> None:
+def check_with_sanitizer(folder: Path) -> None:
+    """Build a copy of the checkout in `folder` with AddressSanitizer, and test its kernels."""
     for name in ("asp", "csrc", "tests"):
         shutil.copytree(CHECKOUT / name, folder / name, ignore=shutil.ignore_patterns("*.so"))
     for name in ("setup.py", "setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
@@ -46,17 +48,21 @@ def sanitized(folder: Path) -> None:
     subprocess.run(tests, cwd=folder, env={**os.environ, **runtime}, check=True)
 
 
-def arm(folder: Path) -> None:
+def check_on_arm(folder: Path) -> None:
+    """Cross-compile the kernels and check_arm.cpp into `folder`, and run that under emulation.
+
+    The torch and Python bindings are only checked for compile errors.
+    """
     setup = runpy.run_path(str(CHECKOUT / "setup.py"))
-    compile = [ARM_COMPILER, *setup["FLAGS"], "-Wall", "-Werror", "-DASP_ARM", f"-I{KERNELS}"]
+    compile = [ARM_COMPILER, *setup["FLAGS"], "-Wall", "-Werror", "-DASP_ARM", f"-I{SOURCES}"]
     binding = [
         f"-I{sysconfig.get_path('include')}",
         "-fsyntax-only",
-        *KERNELS.glob("bindings/*.cpp"),
+        *SOURCES.glob("bindings/*.cpp"),
     ]
     subprocess.run([*compile, *binding], check=True)
     builds = [*setup["PORTABLE"], *setup["BUILDS"]["ASP_ARM"]]
-    sources = set(KERNELS.rglob("*.cpp")) - set(KERNELS.glob("bindings/*"))
+    sources = set(SOURCES.rglob("*.cpp")) - set(SOURCES.glob("bindings/*"))
     for source, name, flags in builds:
         table, built = f"-DASP_KERNELS={source.stem}_{name}", folder / f"{source.stem}_{name}.o"
         subprocess.run([*compile, *flags, table, "-c", CHECKOUT / source, "-o", built], check=True)
@@ -68,8 +74,8 @@ def arm(folder: Path) -> None:
 
 def main() -> None:
     if missing := [tool for tool in ("g++", ARM_COMPILER, EMULATOR) if not shutil.which(tool)]:
-        sys.exit(f"not found: {', '.join(missing)}.\n{__doc__}")
-    for check in (arm, sanitized):
+        sys.exit(f"these programs are not installed: {', '.join(missing)}.\n{__doc__}")
+    for check in (check_on_arm, check_with_sanitizer):
         with tempfile.TemporaryDirectory() as folder:
             check(Path(folder))
 

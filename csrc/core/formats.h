@@ -46,8 +46,10 @@
  *   4. The optional fused linears that it has.
  *   5. Its tensors, in the order in which the ops take them. Each has its argument name, its field
  *      of `AspWeight`, its dtype and its shape. The first tensor has the model's dtype.
+ *      The int8 rows call their scales `ranges`, their values `codes` and their smoothing
+ *      exponents `shifts`. Never rename these: a saved `torch.export` program holds the names.
  *      No two rows may have the same list of names, because Inductor finds an op's `out` variant
- *      by its argument names. Never rename one: a saved `torch.export` program holds the names.
+ *      by its argument names.
  *   6. A function that returns its kernels, from a header in dot/ that dot_kernels.cpp includes.
  */
 /* clang-format off */

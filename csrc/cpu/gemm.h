@@ -73,8 +73,7 @@ class PanelReader {
     if constexpr (std::is_same_v<Scalar, float>) {
       return from;
     } else {
-      for (int64_t position = 0; position < lines * kPanel; position += kLanes)
-        store(widened_ + position, load(from + position));
+      for (int64_t i = 0; i < lines * kPanel; i += kLanes) store(widened_ + i, load(from + i));
       return widened_;
     }
   }
