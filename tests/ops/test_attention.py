@@ -55,7 +55,7 @@ def test_a_row_masked_by_the_least_float_is_an_average_and_nan_spreads():
 
 
 @pytest.mark.parametrize(
-    ("at", "bad"),
+    ("index", "bad"),
     [
         (0, torch.ones(2, 5, 8)),
         (1, torch.ones(1, 3, 5, 8)),
@@ -65,9 +65,9 @@ def test_a_row_masked_by_the_least_float_is_an_average_and_nan_spreads():
         (3, torch.ones(1, 2, 4, 5)),
     ],
 )
-def test_operands_that_do_not_fit_raise(at, bad):
+def test_operands_that_do_not_fit_raise(index, bad):
     operands = [*torch.ones(3, 1, 2, 5, 8), None]
-    operands[at] = bad
+    operands[index] = bad
     with pytest.raises(ValueError, match="attention"):
         attention(*operands, 1, False)
 

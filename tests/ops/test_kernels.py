@@ -211,7 +211,9 @@ def test_the_best_mask_is_the_one_that_other_devices_pick(rows, columns, spread,
     weight = torch.randn(rows, columns) * spread ** torch.randn(rows, columns)
     weight = weight.round() if has_ties else weight
     for algo in (asp.MASK_1D, asp.MASK_2D_BEST):
-        native, by_torch = (asp.create_mask(each, algo=algo) for each in (weight, weight.double()))
+        native, by_torch = (
+            asp.create_mask(scores, algo=algo) for scores in (weight, weight.double())
+        )
         assert torch.equal(native, by_torch)
 
 

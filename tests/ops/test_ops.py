@@ -10,7 +10,8 @@ import asp
 import asp.ops.experts
 import asp.training
 from asp.formats import table
-from asp.formats.table import GENERAL, QUANTIZED, TWO_FOUR, WITH_KERNELS
+from asp.formats.panels import matrix_of, weight_of
+from asp.formats.table import GENERAL, TWO_FOUR, WITH_KERNELS
 from asp.ops.sparsify import masked
 
 ops = torch.ops.asp
@@ -23,55 +24,72 @@ def sparse(*shape):
     return weight * asp.create_mask(weight)
 
 
+def packed_weight(format, weight):
+    """Pack a 2:4 weight, after pruning it further if the format's pattern requires that."""
+    if not format.is_quantized:
+        return format.trimmed(format.pack(weight))
+    if format.pattern is not None:
+        matrix = matrix_of(weight)
+        mask = asp.create_mask(matrix, format.pattern.n, format.pattern.m)
+        weight = weight_of(matrix * mask, weight.shape)
+    return format.pack(weight, smoothing=torch.arange(weight.shape[1]) % 3)
+
+
 def packed(format, weight):
-    if format.name in QUANTIZED:
-        return list(format.pack(weight, smoothing=torch.arange(weight.shape[1]) % 3).tensors)
-    return list(format.trimmed(format.pack(weight)).tensors)
+    return list(packed_weight(format, weight).tensors)
 
 
 def trained(*tensors):
-    return [each.clone().requires_grad_() for each in tensors]
+    return [tensor.clone().requires_grad_() for tensor in tensors]
 
 
 def samples():
-    """Arguments for each op that is no `out` variant."""
+    """Yield each op, other than the `out` variants, with arguments for it."""
     x, w, bias = torch.randn(3, 10), sparse(6, 10), torch.randn(6)
     image, kernel, grad = torch.randn(2, 8, 6, 5), sparse(6, 8, 3, 3), torch.randn(2, 6, 3, 3)
     for format in WITH_KERNELS.values():
-        own, taps = packed(format, w), packed(format, kernel)
-        for each in (x, x[0], x[:0], torch.randn(2, 20, 10)):
-            yield format.linear, (each, *own, bias, 6, 10, "gelu")
+        tensors, kernel_tensors = packed(format, w), packed(format, kernel)
+        for tokens in (x, x[0], x[:0], torch.randn(2, 20, 10)):
+            yield format.linear, (tokens, *tensors, bias, 6, 10, "gelu")
         stack, ends = packed(format, sparse(32, 10)), torch.tensor([1, 3])
         for chosen in (None, torch.tensor([1, 0])):
             yield ops.experts_matmul.default, (x, stack, format.name, [2, 6, 10], chosen, ends)
         for last in (False, True):
             yield (
                 format.convolution,
-                (image, *taps, bias, bias, grad, [6, 8, 3, 3], *STEPS, last, "relu"),
+                (image, *kernel_tensors, bias, bias, grad, [6, 8, 3, 3], *STEPS, last, "relu"),
             )
-        if format.name in QUANTIZED:
-            linear = (*own, bias, 6, 10, "silu")
-            yield format.fused_linears["add"], (x, *own, x[:, :6], None, 6, 10, "relu")
-            yield format.fused_linears["pair"], (x, *linear * 2)
-            yield format.fused_linears["triple"], (x, *linear * 3)
+        linear = (*tensors, bias, 6, 10, "silu")
+        fused_arguments = {
+            "add": (x, *tensors, x[:, :6], None, 6, 10, "relu"),
+            "pair": (x, *linear * 2),
+            "triple": (x, *linear * 3),
+        }
+        for fusion, op in format.fused_linears.items():
+            yield op, fused_arguments[fusion]
+        if format.is_quantized:
             continue
-        yield getattr(ops.unpacked, format.overload), (*own, 6, 10)
-        yield getattr(ops.check_packed, format.overload), (*own, 6, 10)
-        yield getattr(ops.pack_into, format.overload), (w, *map(torch.zeros_like, own))
-    own, taps, flipped = packed(TWO_FOUR, w), packed(TWO_FOUR, kernel), packed(GENERAL, w.T)
+        yield getattr(ops.unpacked, format.overload), (*tensors, 6, 10)
+        yield getattr(ops.check_packed, format.overload), (*tensors, 6, 10)
+        yield getattr(ops.pack_into, format.overload), (w, *map(torch.zeros_like, tensors))
+    tensors, kernel_tensors, flipped = (
+        packed(TWO_FOUR, w),
+        packed(TWO_FOUR, kernel),
+        packed(GENERAL, w.T),
+    )
     yield ops.attention.default, (image, image, image, torch.randn(2, 1, 6, 1), 0.5, True)
     cache, slots = (torch.zeros(8, 1, 5, 16), torch.zeros(8, 1, 16, 16)), torch.arange(6)
     yield ops.cached_attention.default, (*[image[:1]] * 3, *cache, slots, slots // 2, 0.5, 0.0)
     yield ops.checked_indices.default, (slots - 2, 4, True)
     yield ops.best_two_four.default, (x,)
-    yield ops.sparsify_into.default, (w, *map(torch.zeros_like, own), False)
+    yield ops.sparsify_into.default, (w, *map(torch.zeros_like, tensors), False)
     yield ops.kept_entries.default, (grad, image, torch.rand(6, 72) < 0.5, [6, 8, 3, 3], *STEPS)
     for is_sparse in ([True], [False]):
         epilogue = (None, bias, None, "relu")
-        yield ops.matmul_by_size.default, (x, w, own, "2:4", *epilogue, *LINEAR, is_sparse)
+        yield ops.matmul_by_size.default, (x, w, tensors, "2:4", *epilogue, *LINEAR, is_sparse)
         yield (
             ops.matmul_by_size.default,
-            (image, kernel, taps, "2:4", *epilogue, *STEPS, True, is_sparse),
+            (image, kernel, kernel_tensors, "2:4", *epilogue, *STEPS, True, is_sparse),
         )
         yield ops.weight_gradient.default, (x[:, :6], x, w != 0, *LINEAR, is_sparse)
         yield ops.weight_gradient.default, (grad, image, kernel != 0, *STEPS, False, is_sparse)
@@ -79,7 +97,7 @@ def samples():
         ops.differentiable_matmul.default,
         (
             *trained(x, w, bias),
-            own,
+            tensors,
             "2:4",
             [True],
             flipped,
@@ -94,7 +112,7 @@ def samples():
         ops.differentiable_matmul.default,
         (
             *trained(image, kernel, bias),
-            taps,
+            kernel_tensors,
             "2:4",
             [True],
             [],
@@ -125,9 +143,9 @@ def out_variant(op):
     return getattr(op.overloadpacket, f"{name}_out" if name else "out", None)
 
 
-@pytest.mark.parametrize("at", range(len(list(samples()))), ids=[str(op) for op, _ in samples()])
-def test_opcheck(at):
-    op, arguments = list(samples())[at]
+@pytest.mark.parametrize("index", range(len(list(samples()))), ids=[str(op) for op, _ in samples()])
+def test_opcheck(index):
+    op, arguments = list(samples())[index]
     torch.library.opcheck(op, arguments)
     if (variant := out_variant(op)) is not None:
         expected = op(*arguments)
@@ -138,12 +156,12 @@ def test_opcheck(at):
 
 
 def test_no_op_is_left_out():
-    checked = {each.name() for op, _ in samples() for each in (op, out_variant(op)) if each}
+    checked = {form.name() for op, _ in samples() for form in (op, out_variant(op)) if form}
     defined = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("asp::")}
-    assert defined - checked == {"asp::refused_gradient"}  # all that it does is raise
+    assert defined - checked == {"asp::refused_gradient"}  # This op only raises.
 
 
-def test_a_small_batch_gets_the_dense_product_with_the_same_epilogue():
+def test_a_small_batch_gets_the_dense_matmul_with_the_same_epilogue():
     x, weight = torch.randn(3, 8), torch.randn(4, 8)
     y = ops.matmul_by_size(
         x, weight, [], "", None, None, None, "relu", *LINEAR, [False] * 3 + [True]
@@ -209,9 +227,9 @@ def test_a_bad_convolution_raises(format, shape, residual, stride, message):
     ],
 )
 def test_packed_tensors_of_another_shape_or_dtype_raise(format, damage):
-    for at in range(len(format.tensor_names)):
+    for index in range(len(format.tensor_names)):
         tensors = packed(format, sparse(40, 72))
-        tensors[at] = damage(tensors[at])
+        tensors[index] = damage(tensors[index])
         with pytest.raises(ValueError, match=r"damaged|float64|released"):
             format.linear(torch.ones(72), *tensors, None, 40, 72, "none")
 
@@ -219,9 +237,9 @@ def test_packed_tensors_of_another_shape_or_dtype_raise(format, damage):
 @formats
 @pytest.mark.parametrize("size", [(0, 72), (-40, 72), (49, 72), (40, 200), (2**62, 2**62)])
 def test_a_size_that_the_tensors_do_not_hold_raises(format, size):
-    weight = format.pack(sparse(40, 72))._replace(shape=size)
+    weight = packed_weight(format, sparse(40, 72))._replace(shape=size)
     for read in (
-        table.check if format.name in QUANTIZED else table.unpack,
+        table.check if format.is_quantized else table.unpack,
         lambda weight: format.linear(torch.ones(72), *weight.tensors, None, *size, "none"),
     ):
         with pytest.raises(ValueError, match="no weight of shape"):
@@ -230,10 +248,10 @@ def test_a_size_that_the_tensors_do_not_hold_raises(format, size):
 
 @pytest.mark.usefixtures("instruction_set")
 @given(st.sampled_from([1, 3]), st.integers(0, 10**6), st.sampled_from([-(2**62), -1, 999, 2**62]))
-def test_an_index_that_points_outside_raises(which, place, start):
+def test_an_index_that_points_outside_raises(which, position, start):
     tensors = packed(GENERAL, sparse(40, 200))
     flat = tensors[which].view(-1)
-    flat[place % len(flat)] = 64 + place % 192 if which == 1 else start
+    flat[position % len(flat)] = 64 + position % 192 if which == 1 else start
     for tokens in (1, 3, 70):
         with pytest.raises(ValueError, match="damaged"):
             GENERAL.linear(torch.ones(tokens, 200), *tensors, None, 40, 200, "none")
@@ -242,10 +260,10 @@ def test_an_index_that_points_outside_raises(which, place, start):
 
 
 def test_a_bad_out_raises_and_is_left_alone():
-    x, own = torch.ones(8, 8), packed(TWO_FOUR, sparse(8, 8))
+    x, tensors = torch.ones(8, 8), packed(TWO_FOUR, sparse(8, 8))
     for out in (torch.ones(8, 7), torch.ones(8, 8).half(), torch.ones(8, 8).T, x):
         with pytest.raises(ValueError, match="`out`"):
-            ops.packed_linear.two_four_out(x, *own, None, 8, 8, "none", out=out)
+            ops.packed_linear.two_four_out(x, *tensors, None, 8, 8, "none", out=out)
         assert (out == 1).all()
 
 
