@@ -1,10 +1,10 @@
 """The public names, which `asp` hands out."""
 
 from asp._api.checkpoints import load_compressed, save_compressed
+from asp._api.export import export
 from asp._summary import Summary, summary
 from asp.compiler.api import compile
 from asp.evaluation.comparison import Comparison, compare
-from asp.exporting.export import export
 from asp.inference.pack import pack, unpack
 from asp.inference.quantize import quantize
 from asp.layers.exclusions import reset_excluded_layers, set_excluded_layers

@@ -1,4 +1,8 @@
-"""`torch.export`'s shapes and guards, and AOTInductor. Running its output imports neither."""
+"""The private torch APIs behind exports: `torch.export`'s symbolic shapes, and AOTInductor.
+
+Loading an export imports this file, and must not import Inductor or sympy. So the functions that
+need those import them when they are called.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +19,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-Run = Callable[[list[Tensor]], list[Tensor]]
+CompiledModel = Callable[[list[Tensor]], list[Tensor]]
 
-# Inductor pastes each op's declaration into an `extern "C"` block above the model's code. This one
-# leaves that block, and wraps the call with which the model takes ownership of its inputs.
+# AOTInductor has no option for adding code to a model. But it pastes each custom op's declaration
+# into an `extern "C"` block above the model's code, as `extern <declaration>;`. This pretended
+# declaration closes that block, defines the input checks, and wraps them around the function with
+# which the model takes ownership of its inputs. It then opens the block again.
 _INPUT_HOOK = """int asp_unused;
 }}
 {checks}
@@ -26,58 +32,55 @@ _INPUT_HOOK = """int asp_unused;
   asp_check_inputs(steal_from_raw_handles_to_raii_handles(__VA_ARGS__))
 extern "C" {{
 extern int asp_unused"""
-_library_paths: dict[bytes, str] = {}  # The libraries that are loaded, by their content's hash.
+_library_paths: dict[bytes, str] = {}  # The path of each loaded library, by its content's hash.
 
 
-@contextlib.contextmanager
-def unspecialized_ones() -> Iterator[None]:
-    """So that tracing does not assume that a dynamic size is 2 or more."""
+def unspecialized_ones() -> contextlib.AbstractContextManager[None]:
+    """Return a context in which tracing does not assume that a dynamic size is at least 2."""
     from torch.fx.experimental import _config
 
-    with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-        yield
+    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined,no-any-return]
 
 
-def size_expression(size: int | torch.SymInt) -> Any:
-    """As sympy's."""
+def symbolic_shape(fake: Tensor) -> list[Any]:
+    """Return the sizes of a traced tensor as sympy expressions."""
     import sympy  # type: ignore[import-untyped]
 
-    return sympy.Integer(size) if isinstance(size, int) else size.node.expr
+    sizes: Iterable[Any] = fake.shape
+    return [sympy.Integer(size) if isinstance(size, int) else size.node.expr for size in sizes]
 
 
-def assumptions(size: Any) -> tuple[list[Any], Mapping[Any, Any]]:
-    """What tracing took for granted beside this size: relations, and each symbol's range."""
-    env = size.node.shape_env
-    return [env.simplify(guard.expr) for guard in env.guards], env.var_to_range
+def shape_guards(fakes: Iterable[Tensor]) -> tuple[list[Any], Mapping[Any, Any]]:
+    """Return what the trace of these tensors assumes: sympy conditions, and each symbol's range."""
+    for size in [size for fake in fakes for size in list[Any](fake.shape)]:
+        if isinstance(size, torch.SymInt):
+            env = size.node.shape_env
+            return [env.simplify(guard.expr) for guard in env.guards], env.var_to_range
+    return [], {}
 
 
 def python_source(expression: Any) -> str:
-    """It needs the names `math` and `torch`."""
+    """Print a sympy expression over sizes in Python's syntax."""
     from torch.utils._sympy.printers import PythonPrinter
 
     return str(PythonPrinter().doprint(expression))
 
 
 def cpp_source(expression: Any) -> str:
-    """The expression in C++, for code that AOTInductor compiles."""
+    """Print a sympy expression over sizes in C++, for code that AOTInductor compiles."""
     from torch.utils._sympy.printers import CppPrinter
 
     return str(CppPrinter().doprint(expression))
 
 
-class _WithInputHook:
-    """An op's declaration, followed by the input checks.
+class _LazyDeclarations:
+    """A list of C++ declarations that is computed only when Inductor iterates over it."""
 
-    The checks are written only when Inductor reads them, because lowering the graph can add
-    assumptions about sizes.
-    """
-
-    def __init__(self, declaration: str, input_checks: Callable[[], str]) -> None:
-        self._declaration, self._input_checks = declaration, input_checks
+    def __init__(self, generate: Callable[[], Iterator[str]]) -> None:
+        self._generate = generate
 
     def __iter__(self) -> Iterator[str]:
-        yield self._declaration
-        yield _INPUT_HOOK.format(checks=self._input_checks())
+        return self._generate()
 
 
 def compile_ahead(
@@ -85,20 +88,33 @@ def compile_ahead(
     inputs: Sequence[Tensor],
     folder: Path,
     shims: Mapping[Any, str],
-    input_checks: Callable[[], str],
     decomposed_pass: Callable[[fx.Graph], None],
+    input_checks: Callable[[], str],
     settings: Mapping[str, Any],
 ) -> list[Path]:
-    """Compile `module`, and return the files that running it takes.
+    """Compile `module` with AOTInductor, and return the files that are needed to run it.
 
-    `shims` has the C++ function of each custom op. `input_checks` returns C++ that defines
-    `asp_check_inputs`, which receives the vector of inputs before the model does, and returns it.
+    Args:
+        module: The graph to compile.
+        inputs: Example inputs.
+        folder: The folder in which the files are written.
+        shims: The source of the C++ function that calls each custom op. It must not be empty.
+        decomposed_pass: Changes the graph after Inductor has decomposed its ops.
+        input_checks: Returns C++ that defines `asp_check_inputs`, which receives the vector of
+            inputs before the model does, and returns it. It is called as late as possible, because
+            Inductor adds assumptions about sizes as it goes.
+        settings: More entries for Inductor's config.
     """
     from torch._inductor import aot_compile, config
 
+    first_op, compiled_checks = next(iter(shims)), []
+
+    def first_shim_and_checks() -> Iterator[str]:
+        compiled_checks.append(input_checks())
+        yield from (shims[first_op], _INPUT_HOOK.format(checks=compiled_checks[-1]))
+
     declarations: dict[Any, Iterable[str]] = {op: [shim] for op, shim in shims.items()}
-    first = next(iter(shims))
-    declarations[first] = _WithInputHook(shims[first], input_checks)
+    declarations[first_op] = _LazyDeclarations(first_shim_and_checks)
     options = {
         "aot_inductor.package": True,
         "aot_inductor.output_path": str(folder),
@@ -110,19 +126,23 @@ def compile_ahead(
         "fx_graph_cache": False,
         **settings,
     }
-    if hasattr(config.aot_inductor, "enable_line_tables"):
+    if hasattr(config.aot_inductor, "enable_line_tables"):  # Older versions of torch lack it.
         options["aot_inductor.enable_line_tables"] = False
     files: Any = aot_compile(module, tuple(inputs), options=options)
+    # Inductor reads the declarations before it generates its loops. In the rare case that the loops
+    # assume more about the sizes, a second run compiles checks that include those assumptions.
+    if input_checks() != compiled_checks[-1]:
+        files = aot_compile(module, tuple(inputs), options=options)
     paths = [path for path in map(Path, files) if not path.name.endswith("_flags.json")]
-    paths = [path for path in paths if path.stat().st_size]  # Loaders fail on an empty blob.
+    paths = [path for path in paths if path.stat().st_size]  # Loaders fail on an empty weight file.
     for source in (path for path in paths if path.suffix == ".cpp"):
-        source.write_bytes(b"")  # torch 2.11's loader needs only its name
+        source.write_bytes(b"")  # torch 2.11's loader needs the file's name, but not its content.
     return paths
 
 
-def open_library(path: Path) -> Run:
-    """Load a compiled model with the weights beside it. The files may be deleted afterwards."""
-    runner = torch._C._aoti.AOTIModelContainerRunnerCpu(_shared_path(path), 1)  # type: ignore[attr-defined]
+def open_library(path: Path) -> CompiledModel:
+    """Load a compiled model, with the weight files beside it. The files may then be deleted."""
+    runner = torch._C._aoti.AOTIModelContainerRunnerCpu(_first_loaded_path(path), 1)  # type: ignore[attr-defined]
     for weights in path.parent.glob("*.blob"):
         runner.update_constant_buffer_from_blob(str(weights))  # type: ignore[attr-defined]
     lock = _call_lock()
@@ -134,12 +154,14 @@ def open_library(path: Path) -> Run:
     return run
 
 
-def _shared_path(library: Path) -> str:
-    """The path under which this code was first loaded, so that reloading it takes no memory.
+def _first_loaded_path(library: Path) -> str:
+    """Return the path under which identical code was first loaded, so that it is mapped only once.
 
     The dynamic linker finds a loaded library by its path even after the file is deleted.
     """
-    if library.with_suffix(".json").exists():  # torch reads the list of foreign ops from there.
+    # A model with other libraries' ops has a JSON file that lists them. torch reads that file from
+    # beside the library, so such a model needs a path that still exists.
+    if library.with_suffix(".json").exists():
         return str(library)
     digest = hashlib.sha256(library.read_bytes()).digest()
     if digest not in _library_paths:
@@ -150,10 +172,12 @@ def _shared_path(library: Path) -> str:
 
 @functools.cache
 def _call_lock() -> threading.RLock:
-    """The lock that calls hold. It costs no parallelism, because torch keeps the GIL in a call.
+    """Return the lock that every call of a compiled model holds.
 
-    Without it, a thread that waits inside torch's runner would keep the GIL from a call that is in
-    an op written in Python. A fork waits for it too, or the child would inherit a busy model.
+    It costs no parallelism, because torch keeps the GIL during a call anyway. It prevents two
+    deadlocks. An op that is written in Python can let a second thread run, which would then wait
+    for the busy model while holding the GIL. And a child that is forked during a call would inherit
+    a model that stays busy forever, so a fork waits for the lock too.
     """
     lock = threading.RLock()
     os.register_at_fork(
@@ -163,11 +187,12 @@ def _call_lock() -> threading.RLock:
 
 
 def argument_types(op: Any) -> list[tuple[str, str]]:
-    return [(each.name, str(each.type)) for each in op._schema.arguments]
+    """Return the name and the type of each argument in the op's schema."""
+    return [(argument.name, str(argument.type)) for argument in op._schema.arguments]
 
 
-def signature_of(op: Any) -> str:
-    """Its schema after its name."""
+def schema_without_name(op: Any) -> str:
+    """Return the part of the op's schema that looks like "(Tensor x) -> Tensor"."""
     return "(" + str(op._schema).partition("(")[2]
 
 

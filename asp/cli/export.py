@@ -1,14 +1,19 @@
-"""`asp export`."""
+"""`asp export`: compiles a model, optionally after quantizing it, into one `.pt2` file."""
 
 from __future__ import annotations
 
 import argparse
 import logging
+import sys
+import time
 
+import asp
 from asp.cli.calibration import open_data_files
 from asp.cli.quantize import quantize_and_report
-from asp.hf.export_inputs import export_model, require_exportable
-from asp.hf.loaded_model import open_model
+from asp.cli.text import size
+from asp.exporting.archive import writable_folder
+from asp.hf.export_inputs import export_arguments, model_to_export, require_exportable
+from asp.hf.loaded_model import LoadedModel, open_model
 from asp.runtime.archive import is_export, refuse_folder
 
 
@@ -22,9 +27,20 @@ def run(options: argparse.Namespace) -> None:
     if (options.calibration or options.eval) and not options.quantize:
         raise ValueError("--calibration and --eval apply to --quantize, which is not given.")
     files = open_data_files(options)
-    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it misses a GPU
-    opened = open_model(options.source, options)
-    require_exportable(opened, options)
+    # That module warns if it finds no CUDA runtime, which an export for the CPU does not need.
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+    loaded = open_model(options.source, options)
+    require_exportable(loaded, options.max_length)
+    writable_folder(options.out)  # If this fails, it should do so before quantizing.
     if options.quantize:
-        quantize_and_report(opened, files, options)
-    export_model(opened, options)
+        quantize_and_report(loaded, files, options)
+    export_model(loaded, options)
+
+
+def export_model(loaded: LoadedModel, options: argparse.Namespace) -> None:
+    """Compile the model, write it to `options.out`, and print its inputs and outputs."""
+    print(f"Compiling {type(loaded.model).__name__}. It takes a minute or more.", file=sys.stderr)
+    start, path = time.perf_counter(), options.out
+    asp.export(model_to_export(loaded), path, **export_arguments(loaded, options.max_length))
+    seconds, written = time.perf_counter() - start, size(path.stat().st_size)
+    print(f"Wrote {written} to {path} in {seconds:.0f} s: {asp.load_exported(path)}")

@@ -1,4 +1,4 @@
-"""`asp generate`."""
+"""`asp generate`: answers one prompt, or chats in a terminal, with an exported language model."""
 
 from __future__ import annotations
 
@@ -14,107 +14,115 @@ from torch import Tensor
 
 from asp.runtime import archive
 from asp.runtime.generation import ExportedLanguageModel
-from asp.runtime.tokenizer import Message, Text
+from asp.runtime.tokenizer import ExportedTokenizer, Message
 
-_SAMPLING = ("temperature", "top_k", "top_p")
-_CONTROLS = re.compile("[\0-\b\v-\x1f\x7f-\x9f]")  # a terminal would obey them
+_SAMPLING_OPTIONS = ("temperature", "top_k", "top_p")
+# All but tab and newline. A terminal would execute them if the model wrote an escape sequence.
+_CONTROL_CHARACTERS = re.compile("[\0-\b\v-\x1f\x7f-\x9f]")
 
 
 def run(options: argparse.Namespace) -> None:
-    contents = archive.read(Path(options.source))
-    if "language_model" not in contents.manifest:
+    export = archive.read(Path(options.source))
+    if "language_model" not in export.manifest:
         raise ValueError(
-            f"{options.source} holds {contents.manifest['model']}, which was not exported to "
-            "generate. Call it through asp.load_exported."
+            f"{options.source} holds a {export.manifest['model']}, which was not exported to "
+            "generate text. Call it in Python, through asp.load_exported."
         )
-    model, text, settings = (
-        ExportedLanguageModel(contents),
-        Text(contents.extras),
-        _settings(options),
-    )
-    is_chat = text.has_chat_template and not options.raw
+    model, tokenizer = ExportedLanguageModel(export), ExportedTokenizer(export.extras)
+    is_chat = tokenizer.has_chat_template and not options.raw
     if options.system is not None and not is_chat:
         raise ValueError("--system needs a chat template, and this model has none.")
     if options.threads:
         torch.set_num_threads(options.threads)
     torch.manual_seed(torch.seed() if options.seed is None else options.seed)
 
-    messages = [] if options.system is None else [{"role": "system", "content": options.system}]
-    # A chat keeps room for the answer, but gives it at most half of the context.
-    longest = model.max_length - min(options.max_new_tokens, model.max_length // 2)
-    for prompt in _prompts(options):
+    is_interactive = options.prompt is None and sys.stdin.isatty()
+    history = [] if options.system is None else [{"role": "system", "content": options.system}]
+    # A chat keeps room for the answer, but reserves at most half of the context for it.
+    limit = model.max_length - min(options.max_new_tokens, model.max_length // 2)
+    for prompt in _typed_prompts() if is_interactive else [_single_prompt(options.prompt)]:
         if is_chat:
-            turns = _recent_turns(text, [*messages, {"role": "user", "content": prompt}], longest)
-        tokens = text.encode_chat(turns) if is_chat else text.encode(prompt)
-        if _is_interactive(options) and len(tokens) > model.max_length:
-            _say(f"that takes {len(tokens)} tokens, and {model.max_length} fit. Shorten it.")
+            chat = _recent_turns(tokenizer, [*history, {"role": "user", "content": prompt}], limit)
+        tokens = tokenizer.encode_chat(chat) if is_chat else tokenizer.encode(prompt)
+        if is_interactive and len(tokens) > model.max_length:
+            _note(f"the prompt has {len(tokens)} tokens, but {model.max_length} fit. Shorten it.")
             continue
-        if is_chat and len(turns) <= len(messages):
-            _say("the chat is full, so its oldest turns are left out.")
-        printer = _Printer(text, "" if is_chat else prompt)
-        model.generate(
-            ids := torch.tensor([tokens]), torch.ones_like(ids), streamer=printer, **settings
-        )
+        if is_chat and len(chat) <= len(history):
+            _note("the chat is full, so its oldest turns are left out.")
+        printer, ids = _Printer(tokenizer, echo="" if is_chat else prompt), torch.tensor([tokens])
+        model.generate(ids, torch.ones_like(ids), streamer=printer, **_generation_options(options))
         if is_chat:
-            messages = [*turns, {"role": "assistant", "content": printer.answer}]
+            history = [*chat, {"role": "assistant", "content": printer.answer}]
 
 
-def _recent_turns(text: Text, messages: list[Message], longest: int) -> list[Message]:
-    """Drop the oldest questions and answers until the chat has at most `longest` tokens."""
-    first = int(messages[0]["role"] == "system")
-    while len(messages) > first + 1 and len(text.encode_chat(messages)) > longest:
-        messages = messages[:first] + messages[first + 2 :]
-    return messages
+def _recent_turns(tokenizer: ExportedTokenizer, chat: list[Message], limit: int) -> list[Message]:
+    """Drop the oldest questions and answers until the chat has at most `limit` tokens.
+
+    The system message and the last question are always kept.
+    """
+    oldest = 1 if chat[0]["role"] == "system" else 0
+    while len(chat) > oldest + 1 and len(tokenizer.encode_chat(chat)) > limit:
+        chat = chat[:oldest] + chat[oldest + 2 :]
+    return chat
 
 
-def _say(message: str) -> None:
+def _note(message: str) -> None:
     print(f"asp: {message}", file=sys.stderr)
 
 
-def _is_interactive(options: argparse.Namespace) -> bool:
-    return options.prompt is None and sys.stdin.isatty()
+def _generation_options(options: argparse.Namespace) -> dict[str, Any]:
+    """Return the flags that were given as arguments of `generate`.
 
-
-def _settings(options: argparse.Namespace) -> dict[str, Any]:
-    names = ("max_new_tokens", "repetition_penalty", *_SAMPLING)
+    Any sampling flag turns sampling on, except that a temperature of 0 means greedy decoding.
+    """
+    names = ("max_new_tokens", "repetition_penalty", *_SAMPLING_OPTIONS)
     given = {name: value for name in names if (value := getattr(options, name)) is not None}
-    if any(name in given for name in _SAMPLING):
+    if any(name in given for name in _SAMPLING_OPTIONS):
         given["do_sample"] = options.temperature != 0
     return given
 
 
-def _prompts(options: argparse.Namespace) -> Iterator[str]:
-    given = options.prompt
-    if _is_interactive(options):
-        while print("> ", end="", file=sys.stderr, flush=True) or (line := sys.stdin.readline()):
-            if line.strip():
-                yield line.rstrip("\n")
-        return
-    prompt = sys.stdin.buffer.read().decode("utf-8-sig").rstrip("\r\n") if given is None else given
+def _typed_prompts() -> Iterator[str]:
+    """Yield each line that the user types, except blank ones, until the input ends."""
+    while print("> ", end="", file=sys.stderr, flush=True) or (line := sys.stdin.readline()):
+        if line.strip():
+            yield line.rstrip("\n")
+
+
+def _single_prompt(prompt: str | None) -> str:
+    """Return the prompt from the command line or, if there is none, all of standard input."""
+    if prompt is None:
+        prompt = sys.stdin.buffer.read().decode("utf-8-sig").rstrip("\r\n")
     if not prompt.strip():
         raise ValueError("the prompt is empty.")
-    yield prompt
+    return prompt
 
 
 class _Printer:
-    """A streamer. A model without a chat template continues its prompt, so that is shown too."""
+    """A streamer for `generate` that prints the answer as it arrives, and collects it in `answer`.
 
-    def __init__(self, text: Text, opening: str) -> None:
-        self._decode, self._opening, self.answer = text.decoder(), opening, ""
+    `echo` is printed first. It is the prompt if the model continues a text, and empty in a chat.
+    """
+
+    def __init__(self, tokenizer: ExportedTokenizer, echo: str) -> None:
+        self._decoder, self._echo, self.answer = tokenizer.decoder(), echo, ""
 
     def put(self, tokens: Tensor) -> None:
+        """Receive the prompt, of shape [1, length], or one new token, of shape [1]."""
         if tokens.dim() == 1:
-            self.answer += (piece := self._decode(int(tokens)))
-            self._show(piece)
-        elif self._opening:
-            for token in tokens[0].tolist():  # whether a space follows depends on them
-                self._decode(token)
-            self._decode.flush()
-            self._show(self._opening)
+            self.answer += (text := self._decoder(int(tokens)))
+            self._print(text)
+        elif self._echo:
+            # The decoder needs the prompt's tokens to know whether the answer starts with a space.
+            for token in tokens[0].tolist():
+                self._decoder(token)
+            self._decoder.flush()
+            self._print(self._echo)
 
     def end(self) -> None:
-        self.answer += (piece := self._decode.flush())
-        self._show(piece + "\n")
+        self.answer += (text := self._decoder.flush())
+        self._print(text + "\n")
 
-    def _show(self, piece: str) -> None:
-        print(_CONTROLS.sub("", piece) if sys.stdout.isatty() else piece, end="", flush=True)
+    def _print(self, text: str) -> None:
+        text = _CONTROL_CHARACTERS.sub("", text) if sys.stdout.isatty() else text
+        print(text, end="", flush=True)

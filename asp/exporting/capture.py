@@ -1,10 +1,14 @@
-"""From a model to a graph of tensors alone, with its sparse products on asp's ops."""
+"""Traces a model into an FX graph that AOTInductor can compile.
+
+The graph takes and returns only flat tensors, and its sparse matmuls call asp's ops.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -17,23 +21,28 @@ from asp._compat.tensors import tree_leaves
 from asp.compiler import mask_lookup
 from asp.compiler.lowering import lower
 from asp.compiler.plan import PACKED, Options
-from asp.exporting.example import Example, own_copy
+from asp.exporting.example import Example
+from asp.exporting.optional_inputs import describe_optional_inputs
+from asp.exporting.signature import flatten_inputs, flatten_output
+from asp.exporting.sizes_of_one import Sizes, verified_sizes_of_one, widen_sizes_of_one
 from asp.ops.native import is_native
-from asp.runtime.optional_inputs import describe_optional
-from asp.runtime.sizes_of_one import Sizes, proven_ones, widened
-from asp.runtime.structure import Description, build, describe
+from asp.runtime.structure import unflatten
 from asp.state.runs import OUTPUT
 
-_CLOSE: dict[str, Any] = {"rtol": 1e-2, "atol": 1e-3}
-_BUILT_IN = (None, "aten", "prims", "higher_order")
+_BUILT_IN_NAMESPACES = (None, "aten", "prims", "higher_order")
+_TRACING_FAILED = "torch.export cannot capture"
 
 
 class Captured(NamedTuple):
-    module: fx.GraphModule  # takes tensors, and gives a tuple of them
-    inputs: list[Tensor]
-    fakes: list[Tensor]  # the inputs as traced
-    proven: list[Sizes]  # with a 1 among them
-    signature: dict[str, Any]  # for the manifest
+    """A traced and lowered model."""
+
+    module: fx.GraphModule  # It takes flat tensors, and returns a tuple of tensors.
+    inputs: list[Tensor]  # Example inputs.
+    # The inputs as traced: fake tensors with symbolic sizes, under their names in error messages.
+    fake_inputs: dict[str, Tensor]
+    # Assignments of the symbolic sizes that include a 1, at which the graph is known to be right.
+    verified_sizes: list[Sizes]
+    manifest: dict[str, Any]  # The entries of the export's manifest that say how to call the model.
 
     @property
     def weight_bytes(self) -> int:
@@ -43,152 +52,125 @@ class Captured(NamedTuple):
 
 
 def capture_call(model: nn.Module, example: Example, dynamic_shapes: Any) -> Captured:
-    positional, names = example.positional, list(example.arguments)
-    if isinstance(dynamic_shapes, (tuple, list)):
-        by_name = dict(zip(names, dynamic_shapes, strict=False))
-    else:
-        by_name = dynamic_shapes
-    wider = example._replace(arguments=widened(example.arguments, by_name))
-    try:
-        example, output = wider, wider.run(model)
-    except Exception:  # `Dim.AUTO` may stand at a size that has to be 1
-        output = example.run(model)
-    module = _trace(model, *example.split(), dynamic_shapes)
-    inputs, arguments = _keep_tensor_inputs(module.graph, example.arguments)
-    results = _keep_computed_outputs(module.graph, output)
-    module.recompile()
+    """Trace the model's `forward` on the example. `dynamic_shapes` is as for `torch.export`."""
+    with explain_failure(model, _TRACING_FAILED):
+        example, output = widen_sizes_of_one(model, example, dynamic_shapes)
+        module = _trace(model, *example.copy_arguments(), dynamic_shapes)
+        inputs, arguments = flatten_inputs(module, example.arguments)
 
-    def agree(tensors: list[Tensor]) -> bool:
-        smaller = {name: build(each, tensors) for name, each in arguments.items()}
-        expected = example._replace(arguments=smaller).run(model)
-        actual = build(results, _run_without_writes(module, tensors))
-        torch.testing.assert_close(*map(_leaves, (actual, expected)), equal_nan=True, **_CLOSE)
-        return True
+        def require_same_output(tensors: list[Tensor]) -> None:
+            given = {name: unflatten(nesting, tensors) for name, nesting in arguments.items()}
+            expected = _numeric_leaves(example._replace(arguments=given).run(model))
+            # The graph runs on copies of its buffers, so that the export stores them unchanged.
+            buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
+            actual = torch.func.functional_call(module, buffers, tuple(map(torch.clone, tensors)))
+            torch.testing.assert_close(
+                _numeric_leaves(actual), expected, rtol=1e-2, atol=1e-3, equal_nan=True
+            )
 
-    proven = proven_ones(inputs, _fakes(module), agree)
-    signature = {"positional": positional, "arguments": arguments, "output": results}
-    signature["optional"] = describe_optional(model, example.arguments)
-    return _lowered(module, inputs, signature, proven)
+        verified = verified_sizes_of_one([*inputs.values()], _fakes(module), require_same_output)
+        manifest = {
+            "positional": example.positional_names,
+            "arguments": arguments,
+            "output": flatten_output(module, output),
+            "optional": describe_optional_inputs(model, example.arguments),
+        }
+        return _lower(module, inputs, verified, manifest)
 
 
 def capture_step(step: Any) -> Captured:
-    args, dynamic_shapes = step.example()
-    with unspecialized_ones():
-        module = _trace(step, args, {}, dynamic_shapes)
-    _keep_computed_outputs(module.graph, torch.empty(0))
-    return _lowered(module, tree_leaves(args), {"language_model": step.description()}, [])
+    """Trace a `DecodingStep` from `asp.hf`, so that it is valid for all sizes from 1 up."""
+    with explain_failure(step.model, _TRACING_FAILED):
+        args, dynamic_shapes = step.example()
+        with unspecialized_ones():
+            module = _trace(step, args, {}, dynamic_shapes)
+        flatten_output(module, torch.empty(0))  # The step returns a single tensor.
+        names = (node.name for node in module.graph.find_nodes(op="placeholder"))
+        inputs = dict(zip(names, tree_leaves(args), strict=True))
+        return _lower(module, inputs, [], {"language_model": step.description()})
+
+
+@contextlib.contextmanager
+def explain_failure(model: nn.Module, failure: str) -> Iterator[None]:
+    """Turn an error into a short ValueError that begins with `failure` and the model's name.
+
+    The tracer's and Inductor's errors run to pages, so only their first paragraph is quoted.
+    """
+    try:
+        yield
+    except (OSError, MemoryError, Warning):
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).strip().split("\n\n")[0].split())[:600] or type(error).__name__
+        raise ValueError(
+            f"{failure} {type(model).__name__}: {cause.rstrip('.')}. asp.compile and asp.pack run "
+            "any model, and asp.save_compressed stores it."
+        ) from error
+
+
+def graph_modules(module: nn.Module) -> list[fx.GraphModule]:
+    """Return the traced module and its subgraphs, such as the branches of a `torch.cond`."""
+    return [submodule for submodule in module.modules() if isinstance(submodule, fx.GraphModule)]
 
 
 def _trace(model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> fx.GraphModule:
+    """Return the graph that `torch.export` traces, with flat inputs and outputs."""
     program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
     module: Any = program.module(check_guards=False)
-    module.graph.set_codegen(fx.graph.CodeGen())
+    module.graph.set_codegen(fx.graph.CodeGen())  # This drops the code that nests and flattens.
     return fx.GraphModule(module, module.graph)
-
-
-def _lowered(
-    module: fx.GraphModule, inputs: list[Tensor], signature: dict[str, Any], proven: list[Sizes]
-) -> Captured:
-    _merge_tied_weights(module)
-    _lower(module)
-    signature = {**signature, "ops": _foreign_ops(module)}
-    return Captured(fx.GraphModule(module, module.graph), inputs, _fakes(module), proven, signature)
-
-
-def _run_without_writes(module: fx.GraphModule, inputs: list[Tensor]) -> Any:
-    """Its buffers go into the file as they are now."""
-    copies = {name: each.clone() for name, each in module.named_buffers()}
-    return torch.func.functional_call(module, copies, tuple(map(torch.clone, inputs)))
 
 
 def _fakes(module: fx.GraphModule) -> list[Tensor]:
     return [example_value(node) for node in module.graph.find_nodes(op="placeholder")]
 
 
-def _leaves(output: Any) -> list[Any]:
-    found: list[Any] = []
-    describe(output, lambda leaf: found.append(leaf) or {})  # type: ignore[func-returns-value]
-    return [each for each in found if not isinstance(each, str)]
+def _numeric_leaves(output: Any) -> list[Any]:
+    return [leaf for leaf in tree_leaves(output) if not isinstance(leaf, str | None)]
 
 
-def graphs_of(module: nn.Module) -> list[fx.Graph]:
-    """Its own, and the branches and bodies in it."""
-    return [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
-
-
-def _keep_tensor_inputs(
-    graph: fx.Graph, arguments: Mapping[str, Any]
-) -> tuple[list[Tensor], dict[str, Description]]:
-    for node in graph.find_nodes(op="placeholder"):
-        if node.meta.get("val", node) is None:  # torch has none for a dataclass's None
-            graph.erase_node(node)
-    placeholders, tensors = iter(graph.find_nodes(op="placeholder")), []
-
-    def leaf(value: Any) -> Description:
-        if value is None:
-            return {"constant": None}
-        node = next(placeholders)
-        if isinstance(value, Tensor):
-            tensors.append(own_copy(value))
-            return {"tensor": len(tensors) - 1}
-        if node.users:
-            raise TypeError(f"only tensors can be dynamic, and {node.name} is {value!r}.")
-        graph.erase_node(node)
-        return {"constant": value}
-
-    return tensors, {name: describe(each, leaf) for name, each in arguments.items()}
-
-
-def _keep_computed_outputs(graph: fx.Graph, output: Any) -> Description:
-    last = graph.output_node()
-    traced, nodes = (each for each in tree_leaves(last.args) if each is not None), []
-
-    def leaf(value: Any) -> Description:
-        if value is None:
-            return {"constant": None}
-        if not isinstance(node := next(traced), fx.Node):
-            return {"constant": node}
-        if not isinstance(value, Tensor):
-            with graph.inserting_before(last):
-                dtype = torch.float64 if isinstance(value, float) else torch.tensor(value).dtype
-                node = graph.call_function(
-                    torch.ops.aten.full.default, ([], node), {"dtype": dtype}
-                )
-        nodes.append(node)
-        return {"tensor" if isinstance(value, Tensor) else "number": len(nodes) - 1}
-
-    description = describe(output, leaf)
-    last.args = (tuple(nodes),)
-    return description
-
-
-def _merge_tied_weights(module: fx.GraphModule) -> None:
-    """AOTInductor would store a tensor once for each of its names."""
-    first: dict[int, fx.Node] = {}
-    for node in list(module.graph.find_nodes(op="get_attr")):
-        kept = first.setdefault(id(operator.attrgetter(str(node.target))(module)), node)
-        if kept is not node:
-            node.replace_all_uses_with(kept)
-            module.graph.erase_node(node)
-
-
-def _lower(module: fx.GraphModule) -> None:
+def _lower(
+    module: fx.GraphModule,
+    inputs: dict[str, Tensor],
+    verified_sizes: list[Sizes],
+    manifest: dict[str, Any],
+) -> Captured:
+    """Move the graph's sparse matmuls to asp's ops, and warn of pruned weights that stay dense."""
+    _merge_tied_weights(module)
     plans, _ = lower(module, [], Options(PACKED), is_for_inductor=True)
-    left = {
+    dense = {
         mask.name: plan.runs[OUTPUT][-1].reason
         for match, plan in plans.items()
         if not plan.is_lowered
         and (mask := mask_lookup.mask_of(match.weight.parameter)) is not None
         and not mask_lookup.exclusion(match.weight.parameter)
     }
-    if left:
-        listed = "; ".join(f"{name}: {reason}" for name, reason in list(left.items())[:3])
-        warnings.warn(f"{len(left)} pruned weight(s) are exported dense ({listed}).", stacklevel=2)
+    if dense:
+        first = "; ".join(f"{name}: {reason}" for name, reason in list(dense.items())[:3])
+        warnings.warn(f"{len(dense)} pruned weight(s) are exported dense ({first}).", stacklevel=2)
     module.graph.eliminate_dead_code()
+    # A new GraphModule keeps only the attributes that its graph reads, so the dense weights go.
+    module = fx.GraphModule(module, module.graph)
+    fake_inputs = dict(zip(inputs, _fakes(module), strict=True))
+    manifest = {**manifest, "ops": _foreign_ops(module)}
+    return Captured(module, list(inputs.values()), fake_inputs, verified_sizes, manifest)
+
+
+def _merge_tied_weights(module: fx.GraphModule) -> None:
+    """Read a tied weight through one node. AOTInductor would store a copy for each of its names."""
+    first_nodes: dict[int, fx.Node] = {}
+    for node in list(module.graph.find_nodes(op="get_attr")):
+        first = first_nodes.setdefault(id(operator.attrgetter(str(node.target))(module)), node)
+        if first is not node:
+            node.replace_all_uses_with(first)
+            module.graph.erase_node(node)
 
 
 def _foreign_ops(module: fx.GraphModule) -> list[str]:
-    """Those that run through the dispatcher, so that their library must be loaded."""
-    targets = {node.target for graph in graphs_of(module) for node in graph.nodes}
-    foreign = (each for each in targets if op_namespace(each) not in _BUILT_IN)
-    return sorted({str(each).rpartition(".")[0] for each in foreign if not is_native(each)})
+    """Return the "namespace.name" of each custom op in the graph that is not one of asp's C++ ops.
+
+    The export calls those through torch's dispatcher, so their libraries must be imported first.
+    """
+    ops = {node.target for part in graph_modules(module) for node in part.graph.nodes}
+    custom = (op for op in ops if op_namespace(op) not in _BUILT_IN_NAMESPACES)
+    return sorted({str(op).rpartition(".")[0] for op in custom if not is_native(op)})

@@ -1,4 +1,4 @@
-"""What an export traces: a stand-in for the model, and example arguments of its own."""
+"""Prepares what an export traces: a clone of the model, and the example's arguments by name."""
 
 from __future__ import annotations
 
@@ -16,38 +16,47 @@ from asp.graph.shallow_clone import shallow_clone
 from asp.state import model_state
 
 
-def for_inference(model: nn.Module) -> nn.Module:
-    """A stand-in in eval mode. Its Parameters are its own, so their packed copies go with it."""
+def inference_clone(model: nn.Module) -> nn.Module:
+    """Return a clone of the model in eval mode, which tracing may change.
+
+    The clone shares the memory of the model's weights, but has its own `Parameter` objects. The
+    compiler keeps packed weights per `Parameter`, so those are freed together with the clone.
+    """
     for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
         if nn.parameter.is_lazy(tensor) or not tensor.is_cpu:
             raise ValueError(
                 f"an export runs on the CPU, and {name!r} is not loaded there. Move the model to "
                 "the CPU, with all its weights."
             )
-    twin, configs = shallow_clone(model, keeps_hooks=True).eval(), dict[int, Any]()
-    own = {each: nn.Parameter(each.detach(), requires_grad=False) for each in model.parameters()}
-    for original, module in zip(model.modules(), twin.modules(), strict=True):
+    clone = shallow_clone(model, keeps_hooks=True).eval()
+    parameters = {p: nn.Parameter(p.detach(), requires_grad=False) for p in model.parameters()}
+    config_copies: dict[int, Any] = {}  # Modules that shared a config will share its copy.
+    for original, module in zip(model.modules(), clone.modules(), strict=True):
         model_state.copy_helper(original, module)
         for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            setattr(module, name, own[parameter])
-        if hasattr(config := vars(module).get("config"), "to_diff_dict"):  # transformers'
-            vars(module)["config"] = config = copy.deepcopy(config, configs)
-            if getattr(config, "use_cache", False):  # its cache object cannot leave a graph
-                config.use_cache = False  # type: ignore[union-attr]
-    return twin
+            setattr(module, name, parameters[parameter])
+        config: Any = vars(module).get("config")
+        if hasattr(config, "to_diff_dict"):  # It is a transformers config.
+            vars(module)["config"] = config = copy.deepcopy(config, config_copies)
+            if getattr(config, "use_cache", False):
+                config.use_cache = False  # A graph cannot return transformers' cache object.
+    return clone
 
 
 class Example(NamedTuple):
-    positional: list[str]  # the names of the arguments that the model takes by position
-    arguments: dict[str, Any]
-    by_position: int  # the first so many of them
+    """The example arguments of a call of the model."""
+
+    positional_names: list[str]  # The parameters that `forward` accepts by position, in order.
+    arguments: dict[str, Any]  # All the arguments by name, starting with the positional ones.
+    positional_count: int  # The number of `arguments` that are passed by position.
 
     @classmethod
-    def of(cls, model: nn.Module, given: Any) -> Example:
+    def from_inputs(cls, model: nn.Module, example_inputs: Any) -> Example:
+        """Name the arguments in `example_inputs`. Raises if the model cannot run on them."""
         parameters = inspect.signature(model.forward).parameters.values()
-        names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-        args, kwargs = split_inputs(given)
-        names += [f"args[{at}]" for at in range(len(names), len(args))]
+        names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        args, kwargs = split_inputs(example_inputs)
+        names += [f"args[{index}]" for index in range(len(names), len(args))]  # These fill *args.
         example = cls(names, dict(zip(names, args, strict=False)) | kwargs, len(args))
         try:
             example.run(model)
@@ -55,16 +64,18 @@ class Example(NamedTuple):
             raise ValueError(f"{type(model).__name__} fails on example_inputs: {error}") from error
         return example
 
-    def split(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Copies of the arguments, as a model may write to them."""
-        items = list(tree_map_only(Tensor, own_copy, self.arguments).items())
-        return tuple(each for _, each in items[: self.by_position]), dict(items[self.by_position :])
+    def copy_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Return `(args, kwargs)` with copies of the tensors, since a model may write to them."""
+        items = list(tree_map_only(Tensor, contiguous_copy, self.arguments).items())
+        count = self.positional_count
+        return tuple(value for _, value in items[:count]), dict(items[count:])
 
     def run(self, model: nn.Module) -> Any:
-        args, kwargs = self.split()
+        """Return the model's output, without changing the model or the example."""
+        args, kwargs = self.copy_arguments()
         return shallow_clone(model, keeps_hooks=True)(*args, **kwargs)
 
 
-def own_copy(tensor: Tensor) -> Tensor:
-    """A graph would take one tensor that is passed twice for a single input."""
+def contiguous_copy(tensor: Tensor) -> Tensor:
+    """Copy an input. The trace would treat a tensor that is passed twice as a single input."""
     return tensor.detach().clone(memory_format=torch.contiguous_format)

@@ -1,51 +1,58 @@
-"""Checks indices before the compiled loops use them. A loop's own check would end the process."""
+"""Checks index tensors before an export's compiled loops use them.
+
+Inductor checks indices inside its parallel loops, where a failure terminates the process. A check
+ahead of the loop raises an ordinary error instead.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from asp._compat.dynamo import example_value
 from asp.graph.matmuls import operation_name
 
-_SCATTERS = ("gather", "scatter", "scatter_add", "scatter_reduce")  # (tensor, dim, indices, ...)
-_SUBSCRIPTS = ("index", "index_put")  # (tensor, [indices or None], ...)
+# Their arguments are (tensor, dim, indices, ...).
+_GATHER_AND_SCATTER = ("gather", "scatter", "scatter_add", "scatter_reduce")
+# Their arguments are (tensor, [indices or None for each dimension], ...).
+_ADVANCED_INDEXING = ("index", "index_put")
 
 
-def check_indices(graph: fx.Graph, checked_indices: Any) -> None:
-    """On Inductor's decomposed graph, where few ops are left that take indices."""
-    nodes: list[Any] = list(graph.nodes)
-    for node in nodes:
-        name = operation_name(node).removesuffix("_")
-        check = _checker(node, checked_indices)
+def check_indices(graph: fx.Graph, check_op: Any) -> None:
+    """Pass every index tensor through `check_op`, which raises if an index is out of range.
+
+    The graph must have been decomposed by Inductor, which leaves only a few ops that take indices.
+    `check_op(indices, size, allow_negative)` returns the indices.
+    """
+
+    def checked(node: Any, indices: fx.Node, dim: int, allow_negative: bool = False) -> fx.Node:
+        """Insert a check of `indices` against dimension `dim` of the tensor that `node` indexes."""
+        indexed, fake_indices = example_value(node.args[0]), example_value(indices)
+        size = size_argument = indexed.shape[dim] if indexed.dim() else 1
+        with graph.inserting_before(node):
+            if not isinstance(size, int):
+                size_argument = graph.call_function(
+                    torch.ops.aten.sym_size.int, (node.args[0], dim)
+                )
+                size_argument.meta["val"] = size
+            check = graph.call_function(check_op, (indices, size_argument, allow_negative))
+        with fake_indices.fake_mode:
+            check.meta["val"] = check_op(fake_indices, size, allow_negative)
+        return check
+
+    for node in list[Any](graph.nodes):
+        name = operation_name(node).removesuffix("_")  # In-place variants count too.
         if name == "embedding":
-            node.update_arg(1, check(node.args[1], 0, False))
-        elif name in _SCATTERS:
-            node.update_arg(2, check(node.args[2], node.args[1], False))
-        elif name in _SUBSCRIPTS and all(map(_holds_places, subscripts := node.args[1])):
-            by_dim = enumerate(subscripts)
-            node.update_arg(1, [each and check(each, dim, True) for dim, each in by_dim])
+            node.update_arg(1, checked(node, node.args[1], 0))
+        elif name in _GATHER_AND_SCATTER:
+            node.update_arg(2, checked(node, node.args[2], node.args[1]))
+        elif name in _ADVANCED_INDEXING and not any(map(_is_mask, node.args[1])):
+            by_dim = enumerate(node.args[1])
+            node.update_arg(1, [index and checked(node, index, dim, True) for dim, index in by_dim])
 
 
-def _holds_places(subscript: Any) -> bool:
-    return subscript is None or example_value(subscript).dtype in (torch.int64, torch.int32)
-
-
-def _checker(node: fx.Node, checked_indices: Any) -> Callable[[Any, Any, bool], fx.Node]:
-    def check(indices: Any, dim: Any, wraps: bool) -> fx.Node:
-        source: Any = node.args[0]
-        fake: Tensor = example_value(source)
-        size: Any = fake.shape[dim] if fake.dim() else 1
-        with node.graph.inserting_before(node):
-            if not isinstance(value := size, int):
-                size = node.graph.call_function(torch.ops.aten.sym_size.int, (source, dim))
-                size.meta["val"] = value
-            checked = node.graph.call_function(checked_indices, (indices, size, wraps))
-        with example_value(indices).fake_mode:
-            checked.meta["val"] = checked_indices(example_value(indices), value, wraps)
-        return checked
-
-    return check
+def _is_mask(index: fx.Node | None) -> bool:
+    """Return whether a subscript is a boolean mask, which cannot be out of range."""
+    return index is not None and example_value(index).dtype not in (torch.int64, torch.int32)

@@ -1,8 +1,9 @@
-"""Has an exported model call asp's ops from C++, without the dispatcher or Python.
+"""Lets an exported model call asp's ops straight from C++, without the dispatcher or Python.
 
-AOTInductor calls a C function that is named after an op, whatever the overload. So each overload
-gets a twin op of its own name. The twin's function is compiled into the model, and only passes its
-arguments to `asp_call_op` (csrc/bindings/torch_ops.h).
+AOTInductor calls a custom op directly if it is given a C function for the op, called a *shim*. It
+derives the shim's name from the op's name, and ignores the overload. So each overload of asp's ops
+gets an *alias*: an equivalent op under a name of its own. The alias's shim is compiled into the
+model, and only forwards its arguments to `asp_call_op` in csrc/bindings/torch_ops.h.
 """
 
 from __future__ import annotations
@@ -14,11 +15,12 @@ import torch
 from torch import fx
 
 from asp import _native
-from asp._compat.ahead_of_time import argument_types, count_results, signature_of
+from asp._compat.ahead_of_time import argument_types, count_results, schema_without_name
 from asp.ops.native import is_native
 
-# By an argument's type: its C parameters, and the words that stand for it.
-_PASSED = {
+# For each type in an op's schema: the C parameters through which the shim receives the argument,
+# and the 64-bit words in which `asp_call_op` takes it. `{0}` is the argument's name.
+_C_ARGUMENTS = {
     "Tensor": ("AtenTensorHandle {0}", "uint64_t({0})"),
     "Optional[Tensor]": ("const AtenTensorHandle* {0}", "uint64_t({0} ? *{0} : nullptr)"),
     "int": ("int64_t {0}", "uint64_t({0})"),
@@ -27,49 +29,45 @@ _PASSED = {
     "str": ("const char* {0}", "uint64_t({0})"),
     "List[int]": ("const int64_t* {0}, int64_t {0}_count", "uint64_t({0}), uint64_t({0}_count)"),
 }
-_FUNCTION = """
-const char* asp_call_op(int64_t, const char*, const uint64_t*, uint64_t*);
-static __attribute__((noinline)) AOTITorchError aoti_torch_cpu_{twin}({parameters}) {{
+_SHIM = """const char* asp_call_op(int64_t, const char*, const uint64_t*, uint64_t*);
+static __attribute__((noinline)) AOTITorchError aoti_torch_cpu_{alias}({parameters}) {{
   const uint64_t arguments[] = {{{words}}};
-  uint64_t results[{count}];
-  if (const char* failure = asp_call_op({interface}, "{name}", arguments, results))
+  uint64_t results[{result_count}];
+  if (const char* failure = asp_call_op({interface}, "{op}", arguments, results))
     throw std::runtime_error(failure);
-  {stores}
+  {store_results}
   return 0;
 }}"""
 _library = torch.library.Library("asp_exported", "FRAGMENT")
-_functions: dict[Any, str] = {}
+SOURCES: dict[Any, str] = {}  # The C++ shim of every alias that has been defined so far.
 
 
-def use_twins(graph: fx.Graph) -> None:
-    for node in graph.nodes:
+def use_aliases(module: fx.GraphModule) -> None:
+    """Replace each of asp's C++ ops in the module's graph by its alias."""
+    for node in module.graph.nodes:
         if is_native(node.target):
-            node.target = twin(node.target)
-
-
-def shims() -> dict[Any, str]:
-    """The function of every twin so far."""
-    return dict(_functions)
+            node.target = alias_of(node.target)
+    module.recompile()
 
 
 @functools.cache
-def twin(op: Any) -> Any:
-    name = str(op).removeprefix("asp.").removesuffix(".default")
-    own_name = f"asp_{name.replace('.', '_')}"
-    _library.define(own_name + signature_of(op))
-    own_op = getattr(torch.ops.asp_exported, own_name).default
-    _library.impl(own_op, op, "CompositeExplicitAutograd")
-    torch.library.register_fake(own_op, op, lib=_library)
-    passed = [[each.format(own) for each in _PASSED[type]] for own, type in argument_types(op)]
-    parameters, words = zip(*passed, strict=True)
-    results = range(count_results(op))
-    _functions[own_op] = _FUNCTION.format(
-        twin=own_name,
-        parameters=", ".join([*parameters, *(f"AtenTensorHandle* result{at}" for at in results)]),
-        words=", ".join(words),
-        count=len(results) or 1,
+def alias_of(op: Any) -> Any:
+    """Define and return the alias of one overload of an op, and add its shim to `SOURCES`."""
+    op_name = str(op).removeprefix("asp.").removesuffix(".default")
+    alias_name = f"asp_{op_name.replace('.', '_')}"
+    _library.define(alias_name + schema_without_name(op))
+    alias = getattr(torch.ops.asp_exported, alias_name).default
+    _library.impl(alias, op, "CompositeExplicitAutograd")
+    torch.library.register_fake(alias, op, lib=_library)
+    arguments, results = argument_types(op), range(count_results(op))
+    parameters = [_C_ARGUMENTS[type][0].format(name) for name, type in arguments]
+    SOURCES[alias] = _SHIM.format(
+        alias=alias_name,
+        parameters=", ".join(parameters + [f"AtenTensorHandle* result{i}" for i in results]),
+        words=", ".join(_C_ARGUMENTS[type][1].format(name) for name, type in arguments),
+        result_count=len(results) or 1,  # A C array cannot be empty.
         interface=_native.extension.kernel_interface(),
-        name=name,
-        stores=" ".join(f"*result{at} = AtenTensorHandle(results[{at}]);" for at in results),
-    ).lstrip()
-    return own_op
+        op=op_name,
+        store_results=" ".join(f"*result{i} = AtenTensorHandle(results[{i}]);" for i in results),
+    )
+    return alias

@@ -1,7 +1,12 @@
-"""One step of any transformers causal model, over asp's key-value cache, for `asp.export`.
+"""Wraps a transformers causal language model as the *decoding step* that `asp.export` compiles.
 
-The model runs without a cache of its own. asp registers an attention function that keeps the keys
-and values, and a mask function that tells it the first position that each token may see.
+The step takes a flat list of tokens, which may belong to several sequences. Each token comes with
+its position in its sequence and its *slot*, which is its index in asp's key-value cache. A sequence
+owns consecutive slots, so a token attends to the range from some *first slot* up to its own.
+
+The model runs without a cache of its own. Instead, asp registers two functions with transformers.
+The mask function returns each token's first slot in place of an attention mask. The attention
+function writes the new keys and values to their slots, and attends over the cache.
 """
 
 from __future__ import annotations
@@ -11,8 +16,8 @@ import inspect
 import itertools
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -27,163 +32,161 @@ from asp.hf.positions import freeze_rope, take_over_query_scaling
 from asp.inference.packed_layers import PackedLayer
 from asp.runtime.kv_cache import PAGE, empty_cache
 
-_NAME = "asp_cached"
-_cached_attention = _native.op("cached_attention")
-_running = threading.local()  # the step that this thread is in
+_ATTENTION_NAME = "asp_cached"  # The name under which the two functions are registered.
 _EXAMPLE_TOKENS = 64
-_UNSUPPORTED_ARGUMENTS = {"s_aux": "sinks", "position_bias": "a position bias"}
-# A float16 cache keeps its precision, with room to spare, where the largest value is in this range.
+# Arguments of transformers' attention functions that asp's kernel lacks, and what they stand for.
+_UNSUPPORTED_ARGUMENTS = {"s_aux": "attention sinks", "position_bias": "a position bias"}
+# A float16 cache keeps its precision, with room to spare, if its largest value is in this range.
 _FLOAT16_RANGE = (1e-3, 1e4)
+_cached_attention = _native.op("cached_attention")
+# `_running.call` is this thread's `_Call`. The registered functions have no other way to reach it.
+_running = threading.local()
 
 
 class DecodingStep(nn.Module):
-    """It changes `model`, and raises unless that then gives the logits that it gave before."""
+    """Changes `model` in place to use asp's cache, and raises if its logits then differ."""
 
     def __init__(self, model: Any, max_length: int) -> None:
         super().__init__()
-        self.model, self._max_length = model, max_length
-        self._layers: list[tuple[int, int, int]] = []  # heads, key width, value width
-        self._peaks: list[float] = []  # The largest magnitude of each layer's keys, and values.
-        self.first_positions = nn.ParameterList()  # for each mask: by position, the first it sees
         if model.dtype is torch.float64:
-            raise ValueError("asp's attention takes float32, bfloat16 or float16")
-        self._vocabulary = model.get_input_embeddings().weight.shape[0]
-        self._picks_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+            raise ValueError("asp's attention takes float32, bfloat16 or float16, not float64")
+        self.model, self.max_length = model, max_length
+        # The first call of the step is a dry run without a cache, which fills in the next three.
+        self.cache_shapes: list[tuple[int, int, int]] = []  # (heads, key width, value width)
+        self.peaks: list[float] = []  # The largest magnitude of each layer's keys and values.
+        self.window_starts = nn.ParameterList()  # A table from `_window_starts` for each mask.
+        self._takes_logit_indices = "logits_to_keep" in inspect.signature(model.forward).parameters
 
         probe = Probe(model, min(max_length, count_positions(model) or max_length))
-        self._logits = probe.logit_count
-        self._rope_switch = freeze_rope(model, max_length, lambda: _running.step.is_long)
-        self._query_scales = take_over_query_scaling(model)
-        transformers.AttentionInterface.register(_NAME, _attend)
-        transformers.AttentionMaskInterface.register(_NAME, _first_positions)
-        use_attention(model, _NAME)
-        self._discover(probe.tokens[:_EXAMPLE_TOKENS])
+        self._logit_count = probe.logit_count
+        self._rope_switch = freeze_rope(model, max_length, lambda: _running.call.uses_long_rope)
+        self.query_scales = take_over_query_scaling(model)
+        transformers.AttentionInterface.register(_ATTENTION_NAME, _attend)
+        transformers.AttentionMaskInterface.register(_ATTENTION_NAME, _first_slots)
+        use_attention(model, _ATTENTION_NAME)
+        positions = torch.arange(len(tokens := probe.tokens[:_EXAMPLE_TOKENS]))
+        self(tokens, positions, positions, positions[:1], cache=[])
+        if not self.cache_shapes:
+            raise ValueError("its attention does not go through transformers' AttentionInterface")
 
         is_float32 = model.dtype is torch.float32
         is_quantized = any(isinstance(m, PackedLayer) and m.is_quantized for m in model.modules())
-        cache = empty_cache(self._layers, model.dtype, len(probe.tokens) + 1)
+        cache = empty_cache(self.cache_shapes, model.dtype, len(probe.tokens) + 1)
         decode = functools.partial(self._decode, cache)
         probe.require_agreement(decode, is_exact=is_float32 and not is_quantized)
-        # Only `quantize` trades precision. Over a long text, the cache is a third of what is read.
+        # Over a long text, the cache is a third of the memory that a step reads, so float16 saves
+        # time. It also rounds, which is allowed only if the user chose to quantize the model.
         low, high = _FLOAT16_RANGE
-        fits = all(low < peak < high for peak in self._peaks)
-        self._dtype = torch.float16 if is_float32 and is_quantized and fits else model.dtype
+        uses_float16 = is_float32 and is_quantized and all(low < peak < high for peak in self.peaks)
+        self._cache_dtype = torch.float16 if uses_float16 else model.dtype
 
     def forward(
-        self, tokens: Tensor, positions: Tensor, slots: Tensor, wanted: Tensor, cache: list[Tensor]
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        slots: Tensor,
+        logit_indices: Tensor,
+        cache: list[Tensor],
     ) -> Tensor:
-        """The logits after the `wanted` ones of the tokens. Without a cache, it notes its sizes.
+        """Run the tokens, and return the float32 logits that follow those at `logit_indices`.
 
-        In a sequence that is past LongRoPE's switch, every position has `max_length` added to it.
+        Args:
+            tokens: The token ids, of shape [tokens].
+            positions: Each token's position in its sequence. `max_length` is added to all the
+                positions of a sequence that uses LongRoPE's long frequencies.
+            slots: Each token's index in the cache.
+            logit_indices: Indices into `tokens`.
+            cache: The cache from `empty_cache`, which is updated. It is empty for the dry run.
         """
-        is_long = None
+        uses_long_rope = None
         if self._rope_switch is not None:
-            is_long, positions = positions >= self._max_length, positions % self._max_length
-        _running.step = _Step(self, positions, is_long, slots, cache)
+            uses_long_rope, positions = positions >= self.max_length, positions % self.max_length
+        layers = iter(cache) if cache else None
+        _running.call = _Call(self, positions, uses_long_rope, slots, layers, itertools.count())
         try:
-            logits = self.model(
+            logits: Tensor = self.model(
                 input_ids=tokens[None],
                 position_ids=positions[None],
-                # Without one, the model looks for packed sequences in the positions' values.
+                # Without a mask, transformers would search the positions for packed sequences.
                 attention_mask=torch.ones_like(tokens)[None],
                 use_cache=False,
                 return_dict=True,
-                **({"logits_to_keep": wanted} if self._picks_logits else {}),
+                **({"logits_to_keep": logit_indices} if self._takes_logit_indices else {}),
             ).logits[0]
         finally:
-            del _running.step
-        return (logits if self._picks_logits else logits[wanted]).float()  # type: ignore[no-any-return]
+            del _running.call
+        return (logits if self._takes_logit_indices else logits[logit_indices]).float()
 
     def example(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        """Arguments to trace with, and their dynamic shapes."""
-        tokens, wanted, pages = torch.export.dims("tokens", "wanted", "pages")
-        columns = [torch.zeros(_EXAMPLE_TOKENS, dtype=torch.int64) for _ in range(3)]
-        cache = empty_cache(self._layers, self._dtype, 3 * PAGE)
-        shapes = (*[{0: tokens}] * 3, {0: wanted}, [{1: pages}] * len(cache))
-        return (*columns, torch.arange(2), cache), shapes
+        """Return arguments to trace `forward` with, and their `dynamic_shapes`."""
+        tokens, outputs, pages = torch.export.dims("tokens", "outputs", "pages")
+        per_token = [torch.zeros(_EXAMPLE_TOKENS, dtype=torch.int64) for _ in range(3)]
+        cache = empty_cache(self.cache_shapes, self._cache_dtype, 3 * PAGE)
+        shapes = (*[{0: tokens}] * 3, {0: outputs}, [{1: pages}] * len(cache))
+        return (*per_token, torch.arange(2), cache), shapes
 
     def description(self) -> dict[str, Any]:
-        """For the manifest."""
+        """Return what the runtime must know to call the step. The export's manifest stores it."""
         return {
-            "max_length": self._max_length,
-            "vocabulary": self._vocabulary,
-            "logits": self._logits,
-            "layers": self._layers,
-            "cache_dtype": str(self._dtype).removeprefix("torch."),
+            "max_length": self.max_length,
+            "vocabulary": self.model.get_input_embeddings().weight.shape[0],
+            "logits": self._logit_count,
+            "layers": self.cache_shapes,
+            "cache_dtype": str(self._cache_dtype).removeprefix("torch."),
             "rope_switch": self._rope_switch,
             "defaults": generation_defaults(self.model),
         }
 
-    def _discover(self, tokens: Tensor) -> None:
-        positions = torch.arange(len(tokens))
-        self(tokens, positions, positions, positions[:1], [])
-        if not self._layers:
-            raise ValueError("it does not attend through transformers' AttentionInterface")
+    def check_max_length(self) -> None:
+        """Raise or warn if `max_length` exceeds the number of positions in the model's config.
 
-    def require_positions(self) -> None:
-        """A table of positions ends, while rotary ones go on."""
-        zero = torch.zeros(1, dtype=torch.int64)
-        limit = count_positions(self.model)
-        if limit and self._max_length > limit:
-            excess = f"max_length is {self._max_length}, and the model has {limit} positions"
+        A model with a table of position embeddings fails past its end, which is an error. A model
+        with rotary embeddings still runs, which gets a warning.
+        """
+        limit, zero = count_positions(self.model), torch.zeros(1, dtype=torch.int64)
+        if limit and self.max_length > limit:
+            problem = f"max_length is {self.max_length}, but the model has {limit} positions."
             try:
-                cache = empty_cache(self._layers, self.model.dtype, 1)
-                self._decode(cache, zero, zero + self._max_length - 1, zero, self._max_length)
+                cache = empty_cache(self.cache_shapes, self.model.dtype, 1)
+                self._decode(cache, zero, zero + self.max_length - 1, zero, self.max_length)
             except IndexError as error:
-                raise ValueError(excess) from error
-            warnings.warn(f"{excess}. Past those, its text may be poor.", stacklevel=2)
+                raise ValueError(problem) from error
+            warnings.warn(f"{problem} Beyond those, its text may be poor.", stacklevel=2)
 
     def _decode(
         self, cache: list[Tensor], tokens: Tensor, positions: Tensor, slots: Tensor, length: int
     ) -> Tensor:
-        """The logits after the last of the tokens, which belong to a sequence of `length`."""
+        """Return the logits after the last of `tokens`, which belong to a sequence of `length`."""
         if self._rope_switch is not None and length > self._rope_switch:
-            positions = positions + self._max_length
+            positions = positions + self.max_length
         return self(tokens, positions, slots, torch.tensor([len(tokens) - 1]), cache)[0]  # type: ignore[no-any-return]
 
 
-class _Step:
-    """One call of the model. Its layers and masks are told apart by their order."""
+class _Call(NamedTuple):
+    """One call of the step. Layers and masks are identified by the order in which they run."""
 
-    def __init__(
-        self,
-        owner: DecodingStep,
-        positions: Tensor,
-        is_long: Tensor | None,
-        slots: Tensor,
-        cache: Sequence[Tensor],
-    ) -> None:
-        self._owner, self._positions, self.is_long, self._slots = owner, positions, is_long, slots
-        self._cache: Iterator[Tensor] | None = iter(cache) if cache else None
-        self._masks = itertools.count()
-
-    def first_slots(self, may_see: Callable[..., Tensor]) -> Tensor:
-        tables = self._owner.first_positions
-        if self._cache is None:
-            tables.append(nn.Parameter(_bisect(may_see, self._owner._max_length), False))
-        table, starts = tables[next(self._masks)], self._slots - self._positions
-        firsts = starts + table[self._positions] if len(table) else starts
-        return firsts.clamp(min=0)[None, None, :, None]  # A probe skips its earlier positions.
-
-    def attend(
-        self, module: nn.Module, operands: Sequence[Tensor], firsts: Any, *scaling: float
-    ) -> Tensor:
-        query, key, value = operands
-        if self._cache is None:
-            self._owner._layers.append((key.shape[1], key.shape[3], value.shape[3]))
-            self._owner._peaks += [float(key.abs().max()), float(value.abs().max())]
-            return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
-        if (scale := self._owner._query_scales.get(module)) is not None:
-            operands = (query * scale(self._positions)[:, None], key, value)
-        if not isinstance(firsts, Tensor) or firsts.dtype is not torch.int64:
-            raise ValueError("it builds or changes its attention mask itself")
-        cache, floats = itertools.islice(self._cache, 2), (each.float() for each in operands)
-        y = _cached_attention(*floats, *cache, self._slots, firsts.flatten(), *scaling)
-        return y.to(query.dtype)  # type: ignore[no-any-return]
+    step: DecodingStep
+    positions: Tensor
+    uses_long_rope: Tensor | None  # A flag for each token, if the model has LongRoPE.
+    slots: Tensor
+    cache: Iterator[Tensor] | None  # The cache of the layers still to run, or None in the dry run.
+    mask_numbers: Iterator[int]
 
 
-def _first_positions(*_: Any, mask_function: Callable[..., Tensor], **__: Any) -> Tensor:
-    return _running.step.first_slots(mask_function)  # type: ignore[no-any-return]
+def _first_slots(*_: Any, mask_function: Callable[..., Tensor], **__: Any) -> Tensor:
+    """Return the first slot that each token may attend to, shaped like an attention mask.
+
+    transformers calls this once for each kind of mask in the model, such as full or sliding window.
+    """
+    call: _Call = _running.call
+    tables = call.step.window_starts
+    if call.cache is None:
+        table = _window_starts(mask_function, call.step.max_length)
+        tables.append(nn.Parameter(table, requires_grad=False))
+    table, sequence_starts = tables[next(call.mask_numbers)], call.slots - call.positions
+    first_slots = sequence_starts + table[call.positions] if len(table) else sequence_starts
+    # A result is negative only for `Probe`, which runs late positions without the earlier tokens.
+    return first_slots.clamp(min=0)[None, None, :, None]
 
 
 def _attend(
@@ -194,24 +197,43 @@ def _attend(
     attention_mask: Tensor | None,
     scaling: float | None = None,
     softcap: float | None = None,
-    **others: Any,
+    **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    for name, noun in _UNSUPPORTED_ARGUMENTS.items():
-        if others.get(name) is not None:
-            raise ValueError(f"its attention has {noun}")
-    scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
-    operands = (query, key, value)
-    return _running.step.attend(module, operands, attention_mask, scale, softcap or 0.0), None
+    """Attend over the cache. The operands are [1, heads, tokens, width], as transformers has them.
+
+    `attention_mask` is the result of `_first_slots`.
+    """
+    for name, feature in _UNSUPPORTED_ARGUMENTS.items():
+        if kwargs.get(name) is not None:
+            raise ValueError(f"the model uses {feature}, which asp's attention kernel lacks")
+    call: _Call = _running.call
+    if call.cache is None:
+        call.step.cache_shapes.append((key.shape[1], key.shape[3], value.shape[3]))
+        call.step.peaks += [float(key.abs().max()), float(value.abs().max())]
+        return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3]), None
+    if not isinstance(attention_mask, Tensor) or attention_mask.dtype is not torch.int64:
+        raise ValueError("the model builds or changes its attention mask itself")
+    dtype, scale = query.dtype, query.shape[-1] ** -0.5 if scaling is None else float(scaling)
+    if (query_scale := call.step.query_scales.get(module)) is not None:
+        query = query * query_scale(call.positions)[:, None]
+    operands = (query.float(), key.float(), value.float(), next(call.cache), next(call.cache))
+    first_slots = attention_mask.flatten()
+    output = _cached_attention(*operands, call.slots, first_slots, scale, softcap or 0.0)
+    return output.to(dtype), None
 
 
-def _bisect(may_see: Callable[..., Tensor], length: int) -> Tensor:
-    """For each position, the first that it may see. Empty if that is always 0."""
+def _window_starts(may_attend: Callable[..., Tensor], length: int) -> Tensor:
+    """Return the first position that each position may attend to, found by binary search.
+
+    `may_attend(batch, head, query position, key position)` is a mask function of transformers. The
+    result is empty if every position attends to the whole sequence before it.
+    """
     zero, positions = torch.zeros((), dtype=torch.int64), torch.arange(length)
-    if may_see(zero, zero, positions[:-1], positions[1:]).any():
-        raise ValueError("its tokens see later ones")
+    if may_attend(zero, zero, positions[:-1], positions[1:]).any():
+        raise ValueError("the model's tokens attend to later tokens")
     low, high = torch.zeros_like(positions), positions
     for _ in range(length.bit_length()):
         middle = (low + high) // 2
-        sees = may_see(zero, zero, positions, middle)
-        low, high = low.where(sees, middle + 1), middle.where(sees, high)
+        is_visible = may_attend(zero, zero, positions, middle)
+        low, high = low.where(is_visible, middle + 1), middle.where(is_visible, high)
     return high.int() if high.any() else high[:0]

@@ -1,110 +1,91 @@
-"""Export a loaded model with the example inputs and dynamic shapes that suit its kind."""
+"""Chooses the arguments of `asp.export` for a model that the `asp export` command has loaded."""
 
 from __future__ import annotations
 
-import argparse
 import inspect
-import sys
-import time
 import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.export import Dim
 
-import asp
 from asp._compat.language_models import count_positions, is_causal
-from asp.cli.text import size
 from asp.folders.libraries import DIFFUSERS, SENTENCE_TRANSFORMERS
 from asp.hf.example_inputs import dummy_inputs, main_input, processed_examples
+from asp.hf.generation_defaults import generation_defaults
 from asp.hf.loaded_model import LoadedModel, NoTokenizerError
 from asp.hf.sentence_modules import SentenceModel
-from asp.runtime.archive import writable_folder
 
-_EXAMPLE_TOKENS, _USUAL_LENGTH = 32, 2048
+_EXAMPLE_TOKENS = 32
+_DEFAULT_MAX_LENGTH = 2048  # For a language model whose config gives no number of positions.
 
 
-def require_exportable(opened: LoadedModel, options: argparse.Namespace) -> None:
-    """Refuse a model or an option that cannot be exported, before any long work starts."""
-    from asp.hf.generation_defaults import generation_defaults
-
-    model, name = opened.model, type(opened.model).__name__
-    if opened.library == DIFFUSERS:
-        raise ValueError("export a diffusers model in Python, with asp.export and an example.")
-    if options.max_length and main_input(opened) != "input_ids":
+def require_exportable(loaded: LoadedModel, max_length: int | None) -> None:
+    """Refuse a model or a `--max-length` that cannot be exported, before any long work starts."""
+    model, name = loaded.model, type(loaded.model).__name__
+    if loaded.library == DIFFUSERS:
+        raise ValueError("export a diffusers model in Python, with asp.export and example inputs.")
+    if max_length and main_input(loaded) != "input_ids":
         raise ValueError(f"--max-length counts tokens, and {name} reads no text.")
     if is_causal(model):
-        generation_defaults(model)
-    elif opened.is_transformer:
+        generation_defaults(model)  # This raises for settings that an export cannot follow.
+    elif loaded.is_transformer:
         if model.can_generate():
             raise ValueError(
                 f"{name} is an encoder-decoder model, and its export could not generate. Use "
                 "asp.compile(model).generate in Python. To export a single forward pass, call "
                 "asp.export with example inputs."
             )
-        positions = count_positions(model)
-        if options.max_length and positions and options.max_length > positions:
-            raise ValueError(
-                f"--max-length {options.max_length} is more than the {positions} positions."
-            )
-        _whole_model(opened)
-    writable_folder(options.out)
+        if max_length and (limit := count_positions(model)) and max_length > limit:
+            raise ValueError(f"--max-length is {max_length}, but {name} has {limit} positions.")
+        model_to_export(loaded)  # This raises for modules that an export cannot reproduce.
 
 
-def export_model(opened: LoadedModel, options: argparse.Namespace) -> None:
-    """Compile the model, write it to `options.out`, and print what the file accepts."""
-    model = opened.model
-    tokenizer = _tokenizer(opened) if is_causal(model) else None
-    print(f"Compiling {type(model).__name__}. It takes a minute or more.", file=sys.stderr)
-    start = time.perf_counter()
-    if is_causal(model):
-        length = options.max_length or count_positions(model) or _USUAL_LENGTH
-        asp.export(model, options.out, max_length=length, tokenizer=tokenizer)
-    else:
-        inputs, shapes = _example(opened, options.max_length)
-        asp.export(_whole_model(opened), options.out, inputs, dynamic_shapes=shapes)
-    seconds, written = time.perf_counter() - start, size(options.out.stat().st_size)
-    print(f"Wrote {written} to {options.out} in {seconds:.0f} s: {asp.load_exported(options.out)}")
+def model_to_export(loaded: LoadedModel) -> nn.Module:
+    """Return the model, followed by any sentence-transformers modules such as pooling."""
+    model: nn.Module = loaded.model
+    return SentenceModel(model, loaded.folder) if loaded.library == SENTENCE_TRANSFORMERS else model
 
 
-def _whole_model(opened: LoadedModel) -> nn.Module:
-    """The model, with any modules that sentence-transformers runs after it."""
-    model: nn.Module = opened.model
-    return SentenceModel(model, opened.folder) if opened.library == SENTENCE_TRANSFORMERS else model
-
-
-def _tokenizer(opened: LoadedModel) -> Any:
+def export_arguments(loaded: LoadedModel, max_length: int | None) -> dict[str, Any]:
+    """Return the keyword arguments with which `asp.export` should export the model."""
+    if not is_causal(loaded.model):
+        inputs, dynamic_shapes = _example(loaded, max_length)
+        return {"example_inputs": inputs, "dynamic_shapes": dynamic_shapes}
+    arguments = {"max_length": max_length or count_positions(loaded.model) or _DEFAULT_MAX_LENGTH}
     try:
-        return opened.tokenizer()
+        return {**arguments, "tokenizer": loaded.tokenizer()}
     except NoTokenizerError as error:
         warnings.warn(f"asp generate will not run this export: {error}", stacklevel=2)
-        return None
+        return arguments
 
 
-def _example(
-    opened: LoadedModel, max_length: int | None
-) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Example inputs, and dynamic shapes for any batch size and all that a processor may vary."""
-    model, dim = opened.model, torch.export.Dim
-    processed = processed_examples(opened, 2)
-    positions = count_positions(model) if opened.is_transformer else None
+def _example(loaded: LoadedModel, max_length: int | None) -> tuple[dict[str, Tensor], Any]:
+    """Return example inputs by name, and their `dynamic_shapes`.
+
+    The batch size is dynamic. So are the length of a text or a sound, and any other size that
+    differs between two outputs of the model's image or audio processor.
+    """
+    model, processed = loaded.model, processed_examples(loaded, 2)
+    positions = count_positions(model) if loaded.is_transformer else None
     tokens = min(_EXAMPLE_TOKENS, max_length or positions or _EXAMPLE_TOKENS)
-    inputs = dict(processed[0]) if processed else dummy_inputs(opened, 2, tokens)
-    taken, (first, *_) = inspect.signature(model.forward).parameters, inputs.values()
+    inputs = dict(processed[0]) if processed else dummy_inputs(loaded, 2, tokens)
+    parameters, main = inspect.signature(model.forward).parameters, next(iter(inputs.values()))
     # Speech models with group normalization are not meant to get a mask, and run faster without.
-    is_maskable = not processed or getattr(model.config, "feat_extract_norm", None) == "layer"
-    if first.dim() == 2 and "attention_mask" in taken and is_maskable:
-        inputs.setdefault("attention_mask", torch.ones_like(first, dtype=torch.int64))
+    uses_mask = not processed or getattr(model.config, "feat_extract_norm", None) == "layer"
+    if main.dim() == 2 and "attention_mask" in parameters and uses_mask:
+        inputs.setdefault("attention_mask", torch.ones_like(main, dtype=torch.int64))
     # The tokenizer of a model with several token types returns them too.
-    if "token_type_ids" in taken and getattr(model.config, "type_vocab_size", 0) > 1:
-        inputs["token_type_ids"] = torch.zeros_like(first)
+    if "token_type_ids" in parameters and getattr(model.config, "type_vocab_size", 0) > 1:
+        inputs["token_type_ids"] = torch.zeros_like(main)
 
-    shapes: dict[str, Any] = {name: {0: dim.AUTO} for name in inputs}
+    shapes: dict[str, Any] = {name: {0: Dim.AUTO} for name in inputs}
     for name, tensor in inputs.items():
         if tensor.dim() == 2:
-            # Unlike AUTO, DYNAMIC fails where the trace would fix the length to the example's.
-            shapes[name][1] = dim.DYNAMIC(max=max_length) if max_length else dim.DYNAMIC
+            # If the trace fixes the length to the example's, DYNAMIC raises, and AUTO would not.
+            shapes[name][1] = Dim.DYNAMIC(max=max_length) if max_length else Dim.DYNAMIC
         elif processed:
             pairs = enumerate(zip(tensor.shape, processed[1][name].shape, strict=True))
-            shapes[name] |= {at: dim.AUTO for at, (one, other) in pairs if one != other}
+            shapes[name] |= {dim: Dim.AUTO for dim, (size, other) in pairs if size != other}
     return inputs, shapes

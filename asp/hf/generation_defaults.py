@@ -1,12 +1,13 @@
-"""The settings of a model's generation config that an export stores."""
+"""Reads the settings in a model's generation config that an export stores as its defaults."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from asp.runtime.generation_options import NAMES, GenerationOptions
+from asp.runtime.generation_options import OPTION_NAMES, GenerationOptions
 
-# Settings that change the text and that an export lacks, with the value at which they do nothing.
+# Settings that change the generated text, but that an export's `generate` does not implement. Each
+# maps to the value at which it has no effect.
 _UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(("num_beams", "num_return_sequences", "num_beam_groups"), 1),
     **dict.fromkeys(("typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
@@ -19,12 +20,12 @@ _UNSUPPORTED: dict[str, Any] = {
 
 
 def generation_defaults(model: Any) -> dict[str, Any]:
-    """The model's defaults for `generate`. Raises if an export would generate other text."""
+    """Return the model's defaults for `generate`. Raises if an export could not follow them."""
     config = model.generation_config
     unsupported = [
         f"{name}={getattr(config, name)!r}"
-        for name, idle in _UNSUPPORTED.items()
-        if getattr(config, name, None) not in (None, [], {}, idle)
+        for name, no_effect in _UNSUPPORTED.items()
+        if getattr(config, name, None) not in (None, [], {}, no_effect)
     ]
     if unsupported:
         raise ValueError(
@@ -32,6 +33,7 @@ def generation_defaults(model: Any) -> dict[str, Any]:
             "an export cannot follow. Remove that from generation_config.json or from "
             "model.generation_config, or generate with asp.compile(model).generate."
         )
-    defaults = {name: value for name in NAMES if (value := getattr(config, name)) is not None}
-    GenerationOptions(**defaults)
+    values = {name: getattr(config, name) for name in OPTION_NAMES}
+    defaults = {name: value for name, value in values.items() if value is not None}
+    GenerationOptions(**defaults)  # This raises if a value is invalid.
     return defaults

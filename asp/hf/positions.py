@@ -1,8 +1,12 @@
-"""Make a model's position encoding depend on each token alone, as an export requires.
+"""Makes a model's position encoding depend on each token alone, as an export requires.
 
-One decoding step mixes tokens of several sequences and holds no transformers cache. Some models,
-however, read the largest position of a call (LongRoPE, dynamic RoPE) or the cache's length
-(Llama 4).
+One decoding step mixes the tokens of several sequences, and has no transformers cache. But three
+kinds of position encoding look beyond the single token:
+
+- LongRoPE switches from its short to its long rotary frequencies when the largest position in a
+  call passes the model's original context length.
+- Dynamic RoPE keeps its frequencies up to that length, and rescales them for every longer input.
+- Llama 4 scales its queries by an "attention temperature" that it derives from the cache's length.
 """
 
 from __future__ import annotations
@@ -17,11 +21,13 @@ from torch import Tensor, nn
 
 
 def freeze_rope(model: nn.Module, max_length: int, is_long: Callable[[], Tensor]) -> int | None:
-    """Fix the frequencies of every rotary embedding that changes them at run time.
+    """Fix the frequencies of every rotary embedding that would change them at run time.
+
+    A LongRoPE module computes the rotations for both sets of frequencies, and picks one per token.
 
     Args:
-        model: It is changed in place.
-        max_length: The longest sequence that will run.
+        model: The model, which is changed in place.
+        max_length: The length of the longest sequence that will run.
         is_long: During a step, returns for each token whether it takes LongRoPE's long frequencies.
 
     Returns:
@@ -37,12 +43,12 @@ def freeze_rope(model: nn.Module, max_length: int, is_long: Callable[[], Tensor]
                 f"token, so max_length must be at most {rope.original_max_seq_len}"
             )
         lengths = [_original_length(rope, layer) for layer in kinds if kinds[layer] == "longrope"]
-        if reached := {length for length in lengths if length < max_length}:
-            switches |= reached
-            rope.long_context = _freeze(copy.deepcopy(rope), max(reached))
+        if reachable := {length for length in lengths if length < max_length}:
+            switches |= reachable
+            rope.long_context = _freeze(copy.deepcopy(rope), max(reachable))
         if is_dynamic or lengths:
             _freeze(rope, 0)
-        if reached:
+        if reachable:  # The hook comes last, because `_freeze` calls the module outside a step.
             rope.register_forward_hook(functools.partial(_select, is_long), with_kwargs=True)
     if len(switches) > 1:
         raise ValueError(f"its layers switch to LongRoPE at different lengths, {sorted(switches)}")
@@ -50,7 +56,7 @@ def freeze_rope(model: nn.Module, max_length: int, is_long: Callable[[], Tensor]
 
 
 def bound_dynamic_rope(model: nn.Module) -> None:
-    """Make dynamic RoPE traceable in a plain forward pass, for the lengths at which it is fixed."""
+    """Make dynamic RoPE traceable in a plain forward pass, up to its original context length."""
 
     def require_length(rope: Any, args: Any, kwargs: Any) -> None:
         positions = kwargs["position_ids"] if "position_ids" in kwargs else args[1]
@@ -65,7 +71,11 @@ def bound_dynamic_rope(model: nn.Module) -> None:
 
 
 def take_over_query_scaling(model: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
-    """Turn off Llama 4's attention temperature, and return each layer's factor by position."""
+    """Turn off Llama 4's attention temperature, so that the caller can apply it instead.
+
+    Returns:
+        For each attention module that had it, a function from positions to the queries' factors.
+    """
     scales: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
     for attention in list[Any](model.modules()):
         if getattr(attention, "attn_temperature_tuning", False) and not attention.use_rope:
@@ -75,12 +85,16 @@ def take_over_query_scaling(model: nn.Module) -> dict[nn.Module, Callable[[Tenso
 
 
 def _temperature(attention: Any, positions: Tensor) -> Tensor:
+    """Compute Llama 4's factor for the query at each position, by transformers' formula."""
     periods = ((positions.float() + 1) / attention.floor_scale).floor()
     return periods.log1p() * float(attention.attn_scale) + 1
 
 
 def _rope_types(module: Any) -> dict[str | None, str]:
-    """By layer type, which is None where all layers share one. Empty for any other module."""
+    """Return a rotary embedding's kind of RoPE for each layer type, or {} for any other module.
+
+    If all layers use the same kind, the only key is None.
+    """
     kinds = getattr(module, "rope_type", None)
     if not hasattr(module, "original_max_seq_len"):
         return {}
@@ -88,22 +102,27 @@ def _rope_types(module: Any) -> dict[str | None, str]:
 
 
 def _original_length(rope: Any, layer_type: str | None) -> int:
+    """Return the context length past which LongRoPE uses its long frequencies."""
     parameters = rope.config.rope_parameters
     parameters = parameters if layer_type is None else parameters[layer_type]
     return int(parameters["original_max_position_embeddings"])
 
 
 def _freeze(rope: Any, position: int) -> Any:
-    """Keep the frequencies that a call at `position` chooses."""
+    """Return the rotary embedding, fixed to the frequencies that it chooses at `position`."""
     kinds = _rope_types(rope)
     for layer_type in kinds:
         rope(torch.zeros(1), torch.tensor([[position]]), *([layer_type] if layer_type else []))
+    # transformers never updates the frequencies of the "default" kind.
     rope.rope_type = "default" if None in kinds else dict.fromkeys(kinds, "default")
     return rope
 
 
 def _select(is_long: Callable[[], Tensor], rope: Any, args: Any, kwargs: Any, short: Any) -> Any:
-    """Choose between the two rotations, each of which is [1, tokens, width], for every token."""
+    """As a forward hook, replace the short-context rotation by the long one for flagged tokens.
+
+    A rotation is a (cos, sin) pair or one complex tensor, of shape [1, tokens, width].
+    """
     long, mask = rope.long_context(*args, **kwargs), is_long()[None, :, None]
     if isinstance(short, Tensor):
         return torch.where(mask, long, short)

@@ -1,91 +1,68 @@
-"""The exported file: torch's `.pt2` package, with asp's manifest and the tokenizer as extras."""
+"""Reads an exported file. `asp.exporting.archive` writes it.
+
+An export is a zip archive in the layout of torch's `.pt2` package. It holds the model as a shared
+library, its weights, and extra text files. One extra is the *manifest*, a JSON file that describes
+the machine that the code was compiled for and the model's inputs and outputs.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import functools
 import json
-import os
+import re
 import sys
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import torch
+from torch import Tensor
 
 from asp import _native
-from asp._compat.ahead_of_time import Run, open_library
+from asp._compat.ahead_of_time import CompiledModel, open_library
 from asp._scratch import scratch_folder
 from asp.runtime.disk_space import reporting_full_disk
 
-_VERSION = 2
-_CODE, _EXTRA = "model/data/aotinductor/model/", "model/extra/"
-_MANIFEST = "asp.json"
-_PACKAGE_FILES = {"model/archive_format": "pt2", "model/archive_version": "0", "model/version": "1"}
-_AGAIN = "Export the model again."
+CODE_FOLDER, EXTRAS_FOLDER = "model/data/aotinductor/model/", "model/extra/"
+MANIFEST = "asp.json"
+_FORMAT_VERSION = 2
+# The entries of `describe_machine` that must match exactly, with their names in an error message.
+_MUST_MATCH = {
+    "version": "export format",
+    "kernel_interface": "asp's kernel interface",
+    "torch": "torch",
+    "platform": "the platform",
+}
+# The message of a failed input check. `asp.exporting.input_checks` compiles those into the model.
+_WRONG_INPUT = re.compile(r"wrong (dtype|shape|layout) for input (\d+): (.*)")
 
 
-class Contents(NamedTuple):
+class LoadedExport(NamedTuple):
+    """An exported file whose code and weights are in memory."""
+
     manifest: dict[str, Any]
-    extras: dict[str, str]
-    run: Run
+    extras: dict[str, str]  # The text of each extra file, such as the tokenizer, by file name.
+    run: CompiledModel
 
 
 def refuse_folder(path: Path) -> None:
     if path.is_dir():
-        raise IsADirectoryError(
-            f"{path} is a folder, such as a checkpoint, and an export is one file."
-        )
+        raise IsADirectoryError(f"{path} is a folder, but an export is a single file.")
 
 
 def is_export(path: Path) -> bool:
-    """Whether `asp.export` wrote this file, in any version."""
+    """Return whether any version of `asp.export` wrote this file."""
     try:
         with zipfile.ZipFile(path) as archive:
-            return _EXTRA + _MANIFEST in archive.namelist()
+            return EXTRAS_FOLDER + MANIFEST in archive.namelist()
     except (OSError, zipfile.BadZipFile):
         return False
 
 
-def writable_folder(path: Path) -> Path:
-    """Create the folder that `path` is written in, and raise if it cannot be written to."""
-    refuse_folder(path)
-    folder = path.resolve().parent
-    folder.mkdir(parents=True, exist_ok=True)
-    with scratch_folder(folder):
-        return folder
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a file to write, which takes the place of `path` only if the block succeeds."""
-    with reporting_full_disk(f"writing {path}"), scratch_folder(writable_folder(path)) as folder:
-        yield (draft := folder / "draft")
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(path.resolve())
-
-
-def write(
-    path: Path, code: Sequence[Path], manifest: Mapping[str, Any], extras: Mapping[str, str]
-) -> None:
-    # The manifest comes last, so that a list of members which has it has them all.
-    extras = {**extras, _MANIFEST: json.dumps({**_machine(), **manifest})}
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, text in _PACKAGE_FILES.items():
-            archive.writestr(name, text)
-        for file in code:
-            archive.write(file, _CODE + file.name)
-        for name, text in extras.items():
-            archive.writestr(_EXTRA + name, text, zipfile.ZIP_DEFLATED)
-
-
-def read(path: Path) -> Contents:
-    """None of the file's code runs until it is known to be whole, and made for this machine."""
-    if _native.missing is not None:
-        raise RuntimeError(f"cannot load an export: {_native.missing}.")
+def read(path: Path) -> LoadedExport:
+    """Load an export. Its code runs only once the file has proved intact and fits this machine."""
+    _native.require("load an export")
     refuse_folder(path)
     with (
         path.open("rb") as file,
@@ -93,76 +70,69 @@ def read(path: Path) -> Contents:
         scratch_folder() as folder,
     ):
         try:
-            manifest = _extract(file, folder)
-        except _Refusal as refusal:
-            raise ValueError(f"{path} {refusal}. {_AGAIN}") from None
-        except Exception as error:  # zipfile has a dozen kinds for a broken file
+            problem = _extract(file, folder)
+        except Exception as error:  # zipfile raises a dozen exception types for a broken file.
             if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
-                raise
-            raise ValueError(
-                f"{path} is cut short, damaged or no export ({error}). {_AGAIN}"
-            ) from error
-        _require_ops(manifest["ops"])
+                raise  # The disk failed, and the file may be fine.
+            problem = f"is cut short, damaged or not an export ({error})"
+        if problem:
+            raise ValueError(f"{path} {problem}. Export the model again.")
+        extras = {item.name: item.read_text("utf-8") for item in (folder / EXTRAS_FOLDER).iterdir()}
+        manifest = json.loads(extras[MANIFEST])
+        for op in manifest["ops"]:  # These are other libraries' custom ops, as "namespace.name".
+            namespace, name = op.split(".")
+            if not hasattr(getattr(torch.ops, namespace), name):
+                raise RuntimeError(f"the model calls the op {op}. Import its library first.")
         _native.share_symbols()
-        extras = {each.name: each.read_text("utf-8") for each in Path(folder, _EXTRA).iterdir()}
-        (library,) = Path(folder, _CODE).glob("*.so")
-        return Contents(manifest, extras, functools.partial(_run, open_library(library)))
+        (library,) = (folder / CODE_FOLDER).glob("*.so")
+        return LoadedExport(manifest, extras, functools.partial(run_model, open_library(library)))
 
 
-def _run(model: Run, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Call the model. AOTInductor raises one RuntimeError for all failures, so add the cause."""
+def run_model(model: CompiledModel, inputs: list[Tensor]) -> list[Tensor]:
+    """Call the compiled model, and raise the exception that suits the cause if it fails.
+
+    AOTInductor raises RuntimeError for every failure, and torch 2.11 also drops the message. So
+    asp's ops and input checks leave their message with the C++ extension.
+    """
     try:
         return model(inputs)
     except RuntimeError:
         if not (cause := _native.extension.take_failure()):
             raise
-        raise (IndexError if cause.startswith("index") else RuntimeError)(cause) from None
+    if not (wrong_input := _WRONG_INPUT.fullmatch(cause)):
+        raise (IndexError if cause.startswith("index") else RuntimeError)(cause)
+    fault, index, requirement = wrong_input.groups()
+    if fault == "dtype":
+        raise TypeError(f"{requirement}, got {inputs[int(index)].dtype}.")
+    raise ValueError(f"{requirement}, got shape {list(inputs[int(index)].shape)}.")
 
 
-def _extract(file: BinaryIO, folder: Path) -> Any:
-    """Gives the manifest."""
-    with zipfile.ZipFile(file) as archive:
-        if _EXTRA + _MANIFEST not in archive.namelist():
-            raise _Refusal("was not written by asp.export")
-        _require_this_machine(manifest := json.loads(archive.read(_EXTRA + _MANIFEST)))
-        archive.extractall(folder)  # which checks each member's CRC
-    return manifest
+def describe_machine() -> dict[str, Any]:
+    """Return the manifest entries that say where code that is compiled here can run.
 
-
-class _Refusal(Exception):
-    """Its message follows the file's name."""
-
-
-def _machine() -> dict[str, Any]:
-    """Inductor compiles for all the instructions that the processor has."""
-    processor = torch.cpu.get_capabilities()
+    Inductor may use any instruction that this CPU has, so all of them are listed. The CPU's model
+    does not matter: the code runs on every CPU that has those instructions.
+    """
+    capabilities = torch.cpu.get_capabilities()
     return {
-        "version": _VERSION,
+        "version": _FORMAT_VERSION,
         "kernel_interface": _native.extension.kernel_interface(),
         "torch": str(torch.__version__),
-        "platform": f"{sys.platform} {processor['architecture']}",
-        "instructions": sorted(name for name, has in processor.items() if has is True),
+        "platform": f"{sys.platform} {capabilities['architecture']}",
+        "instructions": sorted(name for name, value in capabilities.items() if value is True),
     }
 
 
-def _require_this_machine(manifest: Mapping[str, Any]) -> None:
-    here = _machine()
-    for key, noun in (
-        ("version", "export format"),
-        ("kernel_interface", "asp's kernel interface"),
-        ("torch", "torch"),
-        ("platform", "the platform"),
-    ):
-        if manifest[key] != here[key]:
-            raise _Refusal(f"was made for {noun} {manifest[key]}, and this is {here[key]}")
-    if lacking := sorted(set(manifest["instructions"]) - set(here["instructions"])):
-        raise _Refusal(
-            f"was made for an instruction set with {', '.join(lacking)}, unlike this CPU's"
-        )
-
-
-def _require_ops(names: Sequence[str]) -> None:
-    for name in names:
-        namespace, own = name.split(".")
-        if not hasattr(getattr(torch.ops, namespace), own):
-            raise RuntimeError(f"the model calls the op {name}. Import its library first.")
+def _extract(file: BinaryIO, folder: Path) -> str | None:
+    """Unpack an export into `folder`, or return the reason why it cannot run on this machine."""
+    with zipfile.ZipFile(file) as archive:
+        if EXTRAS_FOLDER + MANIFEST not in archive.namelist():
+            return "was not written by asp.export"
+        manifest, here = json.loads(archive.read(EXTRAS_FOLDER + MANIFEST)), describe_machine()
+        for key, label in _MUST_MATCH.items():
+            if manifest[key] != here[key]:
+                return f"was made for {label} {manifest[key]}, but this machine has {here[key]}"
+        if missing := ", ".join(sorted(set(manifest["instructions"]) - set(here["instructions"]))):
+            return f"was made for an instruction set with {missing}, which this CPU lacks"
+        archive.extractall(folder)  # This also verifies the checksum of each member.
+    return None

@@ -1,18 +1,18 @@
-"""`generate`'s options, with transformers' names and meanings."""
+"""The options of an exported model's `generate`, with transformers' names and meanings."""
 
 from __future__ import annotations
 
 import difflib
 import math
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from numbers import Real
 from typing import Any
 
 
 @dataclass(frozen=True)
 class GenerationOptions:
-    """The defaults are transformers' own, for a model that sets none."""
+    """Validated options. The defaults are what transformers uses for a model that sets none."""
 
     max_new_tokens: int | None = None
     max_length: int | None = None
@@ -29,72 +29,74 @@ class GenerationOptions:
     suppress_tokens: Sequence[int] | None = None
     begin_suppress_tokens: Sequence[int] | None = None
     forced_bos_token_id: int | None = None
-    forced_eos_token_id: Any = None
-    eos_token_id: Any = None
+    forced_eos_token_id: int | Sequence[int] | None = None
+    eos_token_id: int | Sequence[int] | None = None
     pad_token_id: int | None = None
 
     @classmethod
-    def of(cls, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> GenerationOptions:
-        for name in given.keys() - set(NAMES):
-            close = difflib.get_close_matches(name, NAMES, 1)
-            raise TypeError(
-                f"an exported model's generate has no option {name!r}. "
-                + (f"Did you mean {close[0]!r}? " if close else "")
-                + f"It takes attention_mask, streamer, {', '.join(NAMES)}. "
-                "asp.compile(model).generate takes all of transformers'."
-            )
+    def for_call(cls, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> GenerationOptions:
+        """Combine the model's `defaults` with the options `given` to one call of `generate`."""
+        options = dict(defaults)
         if given.get("max_length") is not None:
-            defaults = {**defaults, "max_new_tokens": None}
-        plain = {name: getattr(each, "tolist", lambda v=each: v)() for name, each in given.items()}
-        return cls(**{**defaults, **plain})
+            options["max_new_tokens"] = None  # A default for it would override the given length.
+        for name, value in given.items():
+            if name not in OPTION_NAMES:
+                similar = difflib.get_close_matches(name, OPTION_NAMES, 1)
+                hint = f" Did you mean {similar[0]!r}?" if similar else ""
+                raise TypeError(
+                    f"an exported model's generate has no option {name!r}.{hint} It takes "
+                    f"attention_mask, streamer, {', '.join(OPTION_NAMES)}. "
+                    "asp.compile(model).generate takes all of transformers' options."
+                )
+            options[name] = value.tolist() if hasattr(value, "tolist") else value
+        return cls(**options)
 
     def __post_init__(self) -> None:
-        def require(name: str, kind: type, holds: Callable[[Any], bool], wanted: str) -> None:
+        def require(name: str, kind: type, is_valid: Callable[[Any], bool], expected: str) -> None:
             value = getattr(self, name)
             has_kind = isinstance(value, kind) and not isinstance(value, bool)
-            if value is not None and not (has_kind and holds(value)):
-                raise ValueError(f"{name} must be {wanted}, got {value!r}.")
+            if value is not None and not (has_kind and is_valid(value)):
+                raise ValueError(f"{name} must be {expected}, got {value!r}.")
 
         for name in ("max_new_tokens", "max_length"):
-            require(name, int, lambda count: count > 0, "a whole number above 0")
+            require(name, int, lambda count: count > 0, "a positive integer")
         for name in ("min_new_tokens", "min_length", "top_k", "no_repeat_ngram_size"):
-            require(name, int, lambda count: count >= 0, "a whole number from 0 on")
-        require("pad_token_id", int, lambda _: True, "a token's id")
-        require("forced_bos_token_id", int, lambda token: token >= 0, "a token's id")
+            require(name, int, lambda count: count >= 0, "a non-negative integer")
+        require("pad_token_id", int, lambda _: True, "a token id")  # Some configs hold -1.
+        require("forced_bos_token_id", int, lambda token: token >= 0, "a token id")
         for name in ("top_p", "min_p"):
-            require(name, numbers.Real, lambda share: 0 <= share <= 1, "from 0 to 1")
-        require("repetition_penalty", numbers.Real, lambda x: 0 < x < math.inf, "above 0")
-        require(
-            "temperature",
-            numbers.Real,
-            lambda x: 0 < x < math.inf or not self.do_sample,
-            "above 0 (for greedy decoding, set do_sample=False)",
-        )
+            require(name, Real, lambda probability: 0 <= probability <= 1, "between 0 and 1")
+        require("repetition_penalty", Real, _is_positive, "positive")
+        positive = "positive (for greedy decoding, set do_sample=False)"
+        require("temperature", Real, lambda x: _is_positive(x) or not self.do_sample, positive)
         if self.do_sample not in (True, False, None):
             raise ValueError(f"do_sample must be True or False, got {self.do_sample!r}.")
         for name in ("eos_token_id", "forced_eos_token_id"):
-            require(name, object, lambda ids: _are_ids(as_list(ids)), "one or more ids")
+            require(name, object, lambda ids: _is_id_list(as_list(ids)), "one or more token ids")
         for name in ("suppress_tokens", "begin_suppress_tokens"):
-            require(name, Sequence, _are_ids, "a list of ids")
-        require(
-            "bad_words_ids",
-            Sequence,
-            lambda words: all(_are_ids(word) and word for word in words),
-            "a list of lists of ids",
-        )
+            require(name, Sequence, _is_id_list, "a list of token ids")
+        require("bad_words_ids", Sequence, _is_word_list, "a list of lists of token ids")
 
     @property
     def end_tokens(self) -> list[int]:
         return as_list(self.eos_token_id)
 
 
+OPTION_NAMES = [field.name for field in fields(GenerationOptions)]
+
+
 def as_list(ids: Any) -> list[int]:
-    """transformers takes no id, one id or a list of them for its end tokens."""
+    """Return an option that may be None, one token id or a list of ids as a list."""
     return [] if ids is None else list(ids) if isinstance(ids, (list, tuple)) else [ids]
 
 
-def _are_ids(ids: Any) -> bool:
+def _is_positive(number: float) -> bool:
+    return 0 < number < math.inf
+
+
+def _is_id_list(ids: object) -> bool:
     return isinstance(ids, (list, tuple)) and all(type(id) is int and id >= 0 for id in ids)
 
 
-NAMES = [each.name for each in fields(GenerationOptions)]
+def _is_word_list(words: Sequence[object]) -> bool:
+    return all(_is_id_list(word) and word for word in words)

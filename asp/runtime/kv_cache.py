@@ -1,4 +1,13 @@
-"""The memory of a language model's keys and values. csrc/cpu/cached_attention.h draws it."""
+"""Allocates the key-value cache of an exported language model.
+
+A *slot* holds the keys and values of one token, and slots are stored in pages of 16. A cache is a
+list with two tensors for each attention layer:
+
+    keys    [heads, pages, key width, 16 slots]
+    values  [heads, pages, 16 slots, value width rounded up to a multiple of 16]
+
+The kernel that reads and writes them is in csrc/cpu/cached_attention.h.
+"""
 
 from __future__ import annotations
 
@@ -8,27 +17,34 @@ import torch
 from torch import Tensor
 
 PAGE = 16
-OVERFLOW = "too large for a float16 cache"  # From the error in csrc/bindings/attention.h.
+# Part of the error that csrc/bindings/attention.h raises for a key or value that does not fit.
+OVERFLOW = "too large for a float16 cache"
 
 
 def empty_cache(layers: Sequence[Sequence[int]], dtype: torch.dtype, slots: int) -> list[Tensor]:
-    """Keys and values in turn, for layers of (heads, key width, value width).
+    """Allocate a cache of at least `slots` slots. Each layer is (heads, key width, value width).
 
-    The system backs a page with memory only once it is written to.
+    Unused slots cost no memory, because the system maps memory only when it is first written.
     """
-    pages = -(-slots // PAGE)
+    pages = _count_pages(slots)
     return [
-        torch.empty(heads, pages, *page, dtype=dtype, device="cpu")
+        torch.empty(heads, pages, *page_shape, dtype=dtype, device="cpu")
         for heads, key_width, value_width in layers
-        for page in ((key_width, PAGE), (PAGE, -(-value_width // PAGE) * PAGE))
+        for page_shape in ((key_width, PAGE), (PAGE, _count_pages(value_width) * PAGE))
     ]
 
 
 def capacity(cache: Sequence[Tensor]) -> int:
+    """Return the number of slots in the cache."""
     return cache[0].shape[1] * PAGE
 
 
 def copy_slots(source: Sequence[Tensor], target: Sequence[Tensor], count: int) -> None:
-    pages = -(-count // PAGE)
+    """Copy the pages that hold the first `count` slots from one cache to another."""
+    pages = _count_pages(count)
     for old, new in zip(source, target, strict=True):
         new[:, :pages] = old[:, :pages]
+
+
+def _count_pages(slots: int) -> int:
+    return (slots + PAGE - 1) // PAGE

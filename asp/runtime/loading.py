@@ -1,36 +1,45 @@
-"""`load_exported`."""
+"""`asp.load_exported`, and the callable that it returns for a model that does not generate text."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from asp.runtime import archive
 from asp.runtime.generation import ExportedLanguageModel
-from asp.runtime.optional_inputs import complete
-from asp.runtime.shapes import Shapes
-from asp.runtime.structure import build, tensors_in
+from asp.runtime.structure import flatten_argument, unflatten
 
 
 def load_exported(path: str | os.PathLike[str]) -> Any:
-    """Open a file that `export` wrote. It holds machine code: open only files that you trust.
+    """Open a file that `export` wrote. It holds machine code, so open only files that you trust.
 
-    It needs no compiler and none of the model's code, and several threads may call the result.
+    Loading needs neither a compiler nor the model's Python code. Several threads may call the
+    result.
 
     Returns:
-        A callable that takes the example's arguments, and gives the model's output. A causal
-        language model takes `input_ids` and `attention_mask`, and also has `generate`.
+        A callable that takes the same arguments as the example given to `export`, and returns the
+        model's output. For a causal language model it takes `input_ids` and `attention_mask`, and
+        also has a `generate` method.
     """
-    contents = archive.read(Path(path))
-    is_language_model = "language_model" in contents.manifest
-    return (ExportedLanguageModel if is_language_model else ExportedModel)(contents)
+    export = archive.read(Path(path))
+    is_language_model = "language_model" in export.manifest
+    return ExportedLanguageModel(export) if is_language_model else ExportedModel(export)
 
 
 class ExportedModel:
-    def __init__(self, contents: archive.Contents) -> None:
-        self._manifest, self._run = contents.manifest, contents.run
-        self._shapes = Shapes(self._manifest["shapes"])
+    """Calls a compiled model with the arguments of the original model's `forward`.
+
+    The compiled code takes and returns flat lists of tensors, and checks their dtypes and shapes
+    itself. This class converts between those lists and the model's nested arguments and output.
+    """
+
+    def __init__(self, export: archive.LoadedExport) -> None:
+        self._manifest, self._run = export.manifest, export.run
 
     def __repr__(self) -> str:
         call = f"{self._manifest['model']}({', '.join(self._manifest['arguments'])})"
@@ -38,21 +47,46 @@ class ExportedModel:
         return f"<exported {call} -> {', '.join(fields)}>" if fields else f"<exported {call}>"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        positional, wanted = self._manifest["positional"], self._manifest["arguments"]
-        given = dict(zip(positional, args, strict=False), **kwargs)
+        given = dict(zip(self._manifest["positional"], args, strict=False), **kwargs)
         if len(given) != len(args) + len(kwargs):
             raise TypeError(f"{self!r} got too many arguments, or one of them twice.")
-        complete(given, self._manifest["optional"])
-        if unknown := [name for name in given if name not in wanted and given[name] is not None]:
-            raise TypeError(f"{self!r} was exported without {unknown[0]!r}.")
-        if lacking := [
-            name for name in wanted if name not in given and "constant" not in wanted[name]
-        ]:
-            raise TypeError(f"{self!r} needs {lacking[0]!r}.")
-        tensors = [
-            each
-            for name, description in wanted.items()
-            if name in given
-            for each in tensors_in(given[name], description, name)
-        ]
-        return build(self._manifest["output"], self._run(self._shapes.checked(tensors)))
+        _apply_optional_inputs(given, self._manifest["optional"])
+        expected = self._manifest["arguments"]
+        for name, value in given.items():
+            if name not in expected and value is not None:
+                raise TypeError(f"{self!r} was exported without {name!r}.")
+        inputs = []
+        for name, description in expected.items():
+            if name in given:
+                inputs += [
+                    _plain(*pair) for pair in flatten_argument(given[name], description, name)
+                ]
+            elif "constant" not in description:
+                raise TypeError(f"{self!r} needs {name!r}.")
+        return unflatten(self._manifest["output"], self._run(inputs))
+
+
+def _apply_optional_inputs(given: dict[str, Any], optional: Mapping[str, Any]) -> None:
+    """Drop the arguments that the model ignores, and fill in omitted ones that have a default.
+
+    `optional` maps an argument's name to None if the model ignores it. Otherwise it holds the name
+    of the model's main input, the dimensions that the argument shares with that input, and the
+    argument's default value and dtype.
+    """
+    for name, default in optional.items():
+        if default is None:
+            given.pop(name, None)
+            continue
+        main_name, dims, value, dtype = default
+        if isinstance(tensor := given.get(name), Tensor):
+            given[name] = tensor.to(getattr(torch, dtype))  # Processors return int32 or int64.
+        elif tensor is None and isinstance(main := given.get(main_name), Tensor):
+            shape = [main.shape[dim] for dim in dims if dim < main.dim()]
+            given[name] = main.new_full(shape, value, dtype=getattr(torch, dtype))
+
+
+def _plain(name: str, tensor: Tensor) -> Tensor:
+    """Return the tensor in the form that compiled code reads: its values in contiguous memory."""
+    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
+        raise ValueError(f"{name} must be a dense tensor on the CPU, neither sparse nor nested.")
+    return tensor.detach().resolve_neg().resolve_conj().contiguous()

@@ -1,4 +1,8 @@
-"""Choosing the next token, as transformers does. NumPy's calls cost a tenth of torch's here."""
+"""Chooses the next token from one row of logits, by the same rules as transformers.
+
+This runs once for every token, and uses NumPy because a NumPy call on so small an array takes a
+tenth of the time of a torch call.
+"""
 
 from __future__ import annotations
 
@@ -13,80 +17,92 @@ from asp.runtime.generation_options import GenerationOptions, as_list
 
 
 class Progress(NamedTuple):
-    """How far a call of `generate` has come, in tokens."""
+    """How far a call of `generate` has come. All three fields count tokens."""
 
     prompt_length: int  # It includes the padding, as in transformers.
-    made: int
-    wanted: int
+    generated: int
+    max_new_tokens: int
 
 
 def constrain(
-    scores: NDArray[np.float32], seen: list[int], progress: Progress, options: GenerationOptions
+    logits: NDArray[np.float32], history: list[int], progress: Progress, options: GenerationOptions
 ) -> None:
-    """Apply the penalty and the rules that ban or force tokens. `seen` holds no padding."""
+    """Apply the repetition penalty, and the options that ban or force tokens, to `logits` in place.
+
+    `history` holds the sequence's prompt and generated tokens, without padding.
+    """
     if (penalty := options.repetition_penalty) not in (None, 1):
-        repeated = scores[seen]
-        scores[seen] = np.where(repeated < 0, repeated * penalty, repeated / penalty)
+        repeated = logits[history]
+        logits[history] = np.where(repeated < 0, repeated * penalty, repeated / penalty)
     if forced := _forced_tokens(progress, options):
-        if max(forced) >= len(scores):
+        if max(forced) >= len(logits):
             raise ValueError(f"the forced token {max(forced)} is outside the vocabulary.")
-        scores.fill(-np.inf)
-        scores[forced] = 0
-    elif banned := [token for token in _banned(seen, progress, options) if token < len(scores)]:
-        scores[banned] = -np.inf
+        logits.fill(-np.inf)
+        logits[forced] = 0
+    elif banned := [id for id in _banned_tokens(history, progress, options) if id < len(logits)]:
+        logits[banned] = -np.inf
 
 
-def next_token(scores: NDArray[np.float32], options: GenerationOptions) -> int:
-    """Samples come from torch's generator, so `manual_seed` holds."""
-    best = int(scores.argmax())
-    if not np.isfinite(scores[best]):  # NaN counts as the largest
-        raise RuntimeError(f"the model's largest logit is {scores[best]}, so no token follows.")
-    return _sample(scores, best, options) if options.do_sample else best
+def next_token(logits: NDArray[np.float32], options: GenerationOptions) -> int:
+    """Return the most likely token, or a random sample, which follows `torch.manual_seed`."""
+    best = int(logits.argmax())
+    if not np.isfinite(logits[best]):  # This finds any NaN, as argmax takes NaN for the largest.
+        raise RuntimeError(f"cannot choose a token: the model's largest logit is {logits[best]}.")
+    return _sample(logits, best, options) if options.do_sample else best
 
 
 def _forced_tokens(progress: Progress, options: GenerationOptions) -> list[int]:
-    if options.forced_eos_token_id is not None and progress.made + 1 == progress.wanted:
+    """Return the only tokens that may come next, or an empty list if no token is forced."""
+    is_last = progress.generated + 1 == progress.max_new_tokens
+    if is_last and options.forced_eos_token_id is not None:
         return as_list(options.forced_eos_token_id)
-    is_first = progress.prompt_length + progress.made == 1
-    return as_list(options.forced_bos_token_id) if is_first else []
+    # transformers forces the beginning-of-sequence token only after a prompt of one token.
+    is_second = progress.prompt_length + progress.generated == 1
+    return as_list(options.forced_bos_token_id) if is_second else []
 
 
-def _banned(seen: list[int], progress: Progress, options: GenerationOptions) -> Iterator[int]:
-    fewest = options.min_new_tokens
-    if fewest is None:
-        fewest = (options.min_length or 0) - progress.prompt_length
-    if progress.made < fewest:
+def _banned_tokens(
+    history: list[int], progress: Progress, options: GenerationOptions
+) -> Iterator[int]:
+    """Yield the tokens that must not come next."""
+    min_new_tokens = options.min_new_tokens
+    if min_new_tokens is None:
+        min_new_tokens = (options.min_length or 0) - progress.prompt_length
+    if progress.generated < min_new_tokens:
         yield from options.end_tokens
     yield from options.suppress_tokens or ()
+    # `begin_suppress_tokens` applies to the first token that is not forced.
     forced_count = int(progress.prompt_length == 1 and options.forced_bos_token_id is not None)
-    if progress.made == forced_count:
+    if progress.generated == forced_count:
         yield from options.begin_suppress_tokens or ()
-    if size := options.no_repeat_ngram_size:
-        prefix = seen[len(seen) - size + 1 :]
-        ends = range(size - 1, len(seen))
-        yield from (seen[end] for end in ends if seen[end - size + 1 : end] == prefix)
-    for *start, last in options.bad_words_ids or ():
-        is_lone_end_token = not start and last in options.end_tokens
-        if not is_lone_end_token and seen[len(seen) - len(start) :] == start:
+    if n := options.no_repeat_ngram_size:
+        # Ban each token that has already followed the last n - 1 tokens.
+        prefix, ends = history[len(history) - n + 1 :], range(n - 1, len(history))
+        yield from (history[end] for end in ends if history[end - n + 1 : end] == prefix)
+    for *prefix, last in options.bad_words_ids or ():
+        is_lone_end_token = not prefix and last in options.end_tokens  # transformers ignores it.
+        if not is_lone_end_token and history[len(history) - len(prefix) :] == prefix:
             yield last
 
 
-def _sample(scores: NDArray[np.float32], best: int, options: GenerationOptions) -> int:
-    top_k, top_p = options.top_k or len(scores), options.top_p
-    if top_k < len(scores):
-        tokens = np.flatnonzero(scores >= np.partition(scores, -top_k)[-top_k])
+def _sample(logits: NDArray[np.float32], best: int, options: GenerationOptions) -> int:
+    """Draw a token under top-k, temperature, top-p and min-p. `best` has the largest logit."""
+    top_k, top_p = options.top_k or len(logits), options.top_p
+    if top_k < len(logits):
+        tokens = np.flatnonzero(logits >= np.partition(logits, -top_k)[-top_k])
     else:
-        tokens = np.arange(len(scores))
-    is_nucleus = top_p is not None and top_p < 1
-    if is_nucleus:
-        tokens = tokens[np.argsort(-scores[tokens])]
-    below_best = scores[tokens].astype(np.float64) - scores[best]
+        tokens = np.arange(len(logits))
+    uses_top_p = top_p is not None and top_p < 1
+    if uses_top_p:
+        tokens = tokens[np.argsort(-logits[tokens])]
+    below_best = logits[tokens].astype(np.float64) - logits[best]
     with np.errstate(over="ignore"):
-        weights = np.exp(below_best / (options.temperature or 1))  # The likeliest token has 1.
-    shares = weights.cumsum()
-    if is_nucleus:
-        shares = shares[: np.searchsorted(shares, top_p * shares[-1]) + 1]
+        # The weights are probabilities, scaled so that the most likely token has weight 1.
+        weights = np.exp(below_best / (options.temperature or 1))
+    cumulative = weights.cumsum()
+    if uses_top_p:
+        cumulative = cumulative[: np.searchsorted(cumulative, top_p * cumulative[-1]) + 1]
     if options.min_p:
-        shares = np.where(weights >= options.min_p, weights, 0)[: len(shares)].cumsum()
-    drawn = torch.rand((), dtype=torch.float64, device="cpu").item() * shares[-1]
-    return int(tokens[np.searchsorted(shares, drawn, side="right")])
+        cumulative = np.where(weights >= options.min_p, weights, 0)[: len(cumulative)].cumsum()
+    drawn = torch.rand((), dtype=torch.float64, device="cpu").item() * cumulative[-1]
+    return int(tokens[np.searchsorted(cumulative, drawn, side="right")])

@@ -1,7 +1,15 @@
-"""How a model's inputs and outputs nest, as JSON, so that serving needs none of its classes.
+"""Converts between a model's nested arguments or output and the flat tensors of its compiled code.
 
-A description is {"tensor": its place among the flat tensors}, {"constant": value},
-{"tuple" or "list": [descriptions]}, or {"dict", "record" or "namedtuple": [[key, description]]}.
+The export stores a JSON *description* of each nested value, so that running it needs none of the
+model's own classes. `asp.exporting.signature` writes the descriptions. Each has one of these forms:
+
+    {"tensor": i}       the i-th of the flat tensors
+    {"number": i}       a Python number, which the code returns as the i-th of the flat tensors
+    {"constant": value} a value that was fixed when the model was exported
+    {"tuple" or "list": [description, ...]}
+    {"dict", "record" or "namedtuple": [[key, description], ...], "name": the name of its class}
+
+A "record" was a dataclass in the original model, and becomes a `Record`.
 """
 
 from __future__ import annotations
@@ -9,17 +17,20 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from asp._compat.pickles import pinned
+
 Description = dict[str, Any]
-_PLAIN = (type(None), bool, int, float, str)
+CONSTANT_TYPES = (type(None), bool, int, float, str)
 
 
+@pinned
 class Record(dict[str, Any]):
-    """Stands for a dataclass or a transformers output: read it by attribute, key or position."""
+    """Replaces a dataclass or a transformers output. Read it by attribute, key or position."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -33,78 +44,64 @@ class Record(dict[str, Any]):
         return tuple(self.values())
 
 
-def describe(value: Any, leaf: Callable[[Any], Description]) -> Description:
-    """`leaf` meets the leaves in the order in which torch flattens them."""
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        kind, items = "namedtuple", list(zip(value._fields, value, strict=True))
-    elif isinstance(value, (tuple, list)):
-        kind = "tuple" if isinstance(value, tuple) else "list"
-        return {kind: [describe(each, leaf) for each in value]}
-    elif (fields := _fields(value)) is not None:
-        kind, items = "record" if dataclasses.is_dataclass(value) else "dict", list(fields.items())
-    elif isinstance(value, (Tensor, *_PLAIN)):
-        return leaf(value)
-    else:
-        raise TypeError(
-            f"an exported model takes and gives tensors, numbers and strings, in tuples, lists, "
-            f"dicts and dataclasses, but this one has a {type(value).__name__}."
-        )
-    if odd := [key for key, _ in items if not isinstance(key, _PLAIN)]:
-        raise TypeError(f"an exported model's dicts have strings or numbers as keys, not {odd[0]}.")
-    return {
-        kind: [[key, describe(each, leaf)] for key, each in items],
-        "name": type(value).__name__,
-    }
-
-
-def build(description: Description, tensors: Sequence[Tensor]) -> Any:
+def unflatten(description: Description, tensors: Sequence[Tensor]) -> Any:
+    """Build the described value from the flat tensors."""
     kind, content = next(iter(description.items()))
     if kind in ("tensor", "number"):
         return tensors[content] if kind == "tensor" else tensors[content].item()
     if kind == "constant":
         return content
     if kind in ("tuple", "list"):
-        parts = [build(each, tensors) for each in content]
-        return parts if kind == "list" else tuple(parts)
-    fields = {key: build(each, tensors) for key, each in content}
+        items = [unflatten(item, tensors) for item in content]
+        return items if kind == "list" else tuple(items)
+    fields = {key: unflatten(field, tensors) for key, field in content}
     if kind == "namedtuple":
-        return _namedtuple(description["name"], tuple(fields))(*fields.values())
+        return _namedtuple_class(description["name"], tuple(fields))(*fields.values())
     return Record(fields) if kind == "record" else fields
 
 
-def tensors_in(value: Any, description: Description, name: str) -> Iterator[tuple[str, Tensor]]:
-    """Each with its name. Raises where `value` nests otherwise, or has another constant."""
+def flatten_argument(
+    value: Any, description: Description, name: str
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield each tensor in the argument called `name`, with a name such as `extra['ids']`.
+
+    Raises if the argument's nesting or one of its constants differs from the description.
+    """
     kind, content = next(iter(description.items()))
     if kind == "tensor":
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(value).__name__}.")
         yield name, value
     elif kind == "constant":
-        if not isinstance(value, _PLAIN) or value != content:
-            shown = repr(value) if isinstance(value, _PLAIN) else f"a {type(value).__name__}"
-            raise ValueError(f"{name} was fixed to {content!r} by the export, got {shown}.")
+        if not isinstance(value, CONSTANT_TYPES) or value != content:
+            got = repr(value) if isinstance(value, CONSTANT_TYPES) else f"a {type(value).__name__}"
+            raise ValueError(f"{name} was fixed to {content!r} by the export, got {got}.")
     elif kind in ("tuple", "list", "namedtuple"):
         if not isinstance(value, (tuple, list)) or len(value) != len(content):
-            raise TypeError(f"{name} must be a sequence of {len(content)}, as in the export.")
-        for at, (part, each) in enumerate(zip(value, content, strict=True)):
-            yield from tensors_in(part, each[1] if kind == "namedtuple" else each, f"{name}[{at}]")
+            raise TypeError(f"{name} must be a sequence of {len(content)} items, as when exported.")
+        for index, entry in enumerate(content):
+            item = entry[1] if kind == "namedtuple" else entry
+            yield from flatten_argument(value[index], item, f"{name}[{index}]")
     else:
-        fields, keys = _fields(value), [key for key, _ in content]
+        fields, keys = exported_fields(value), [key for key, _ in content]
         if fields is None or fields.keys() != set(keys):
-            raise TypeError(f"{name} must have the keys {keys}, as in the export.")
-        for key, each in content:
-            yield from tensors_in(fields[key], each, f"{name}[{key!r}]")
+            raise TypeError(f"{name} must have the keys {keys}, as when exported.")
+        for key, field in content:
+            yield from flatten_argument(fields[key], field, f"{name}[{key!r}]")
 
 
-def _fields(value: Any) -> Mapping[Any, Any] | None:
-    """Only what `torch.export` flattens, so no namespace, and no attribute that is not a field."""
+def exported_fields(value: Any) -> Mapping[Any, Any] | None:
+    """Return the items of a mapping or the fields of a dataclass, and None for any other value.
+
+    This follows `torch.export`, which ignores a dataclass's attributes that are not fields.
+    """
     if isinstance(value, Mapping):
         return value
     if not dataclasses.is_dataclass(value):
         return None
-    return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
 
 @functools.cache
-def _namedtuple(name: str, fields: tuple[str, ...]) -> Any:
+def _namedtuple_class(name: str, fields: tuple[str, ...]) -> Any:
     return collections.namedtuple(name, fields, rename=True)

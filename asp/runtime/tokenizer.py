@@ -1,113 +1,87 @@
-"""The tokenizer and chat template in an exported file. Using them needs no transformers."""
+"""The tokenizer and chat template stored in an export. Using them needs no transformers."""
 
 from __future__ import annotations
 
-import contextlib
 import datetime
+import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from asp._optional import require
 
-_TOKENIZER, _CHAT = "tokenizer.json", "chat.json"
-_ANSWER = "An answer that no template contains"
-Message = dict[str, str]
+# The first is in the tokenizers library's format. The second has "template" and "special_tokens".
+TOKENIZER_FILE, CHAT_FILE = "tokenizer.json", "chat.json"
+Message = dict[str, str]  # One turn of a chat, with the keys "role" and "content".
 
 
-def tokenizer_files(tokenizer: Any) -> dict[str, str]:
-    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
-        raise TypeError(
-            "tokenizer must be one of transformers' that the tokenizers library backs, got a "
-            f"{type(tokenizer).__name__}."
-        )
-    template = tokenizer.get_chat_template() if tokenizer.chat_template else None
-    chat = {"template": template, "special_tokens": tokenizer.special_tokens_map}
-    return {_TOKENIZER: backend.to_str(), _CHAT: json.dumps(chat)}
+class ExportedTokenizer:
+    """Encodes prompts and chats. `files` holds the text of an export's extra files, by name."""
 
-
-class Text:
     def __init__(self, files: Mapping[str, str]) -> None:
-        if _TOKENIZER not in files:
+        if TOKENIZER_FILE not in files:
             raise ValueError(
                 "the file holds no tokenizer. Make it with `asp export`, or pass tokenizer= to "
                 "asp.export."
             )
         tokenizers = require("tokenizers", "reading text")
-        self._tokenizer = tokenizers.Tokenizer.from_str(files[_TOKENIZER])
-        self._tokenizer.no_truncation()  # it keeps the settings of its last call
+        self._tokenizer = tokenizers.Tokenizer.from_str(files[TOKENIZER_FILE])
+        # A saved tokenizer keeps the truncation and padding of its last call in transformers.
+        self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        self._chat = json.loads(files[_CHAT])
-
-    @property
-    def has_chat_template(self) -> bool:
-        return self._chat["template"] is not None
+        self._chat = json.loads(files[CHAT_FILE])
+        self.has_chat_template = self._chat["template"] is not None
 
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text).ids)
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        """Up to where the assistant's answer begins."""
-        return list(self._tokenizer.encode(self._render(messages), add_special_tokens=False).ids)
-
-    def end_tokens(self) -> list[int]:
-        """The tokenizer's end token, and the special token that ends the assistant's turn."""
-        ends = [self._tokenizer.token_to_id(self._chat["special_tokens"].get("eos_token", ""))]
-        if self.has_chat_template:
-            turns = [("user", "Hi"), ("assistant", _ANSWER), ("user", "Bye")]
-            with contextlib.suppress(Exception):  # The template may refuse this conversation.
-                chat = self._render([{"role": role, "content": text} for role, text in turns])
-                rest = chat.partition(_ANSWER)[2].lstrip()
-                for id, token in self._tokenizer.get_added_tokens_decoder().items():
-                    if token.special and rest.startswith(token.content):
-                        ends.append(id)
-        return [id for id in ends if id is not None]
+        """Return the tokens of the chat, up to the point where the assistant's answer begins."""
+        text = _render(self._chat["template"], messages=messages, **self._chat["special_tokens"])
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
     def decoder(self) -> StreamDecoder:
-        return StreamDecoder(self._tokenizer)
-
-    def _render(self, messages: Sequence[Message]) -> str:
-        return _render(self._chat["template"], messages=messages, **self._chat["special_tokens"])
+        return StreamDecoder(self._tokenizer.decode)
 
 
 class StreamDecoder:
-    """Turns tokens into text as they arrive. A character may take several tokens.
+    """Turns tokens into text as they arrive. One character may take several byte tokens.
 
-    tokenizers' own `DecodeStream` raises when a stray byte follows a character spelled in bytes.
+    The tokenizers library has a `DecodeStream` for this, but that raises when an invalid byte
+    follows a character that was made of byte tokens.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._decode = tokenizer.decode
-        self._previous: list[int] = []  # Whether a token starts with a space depends on them.
-        self._pending: list[int] = []
+    def __init__(self, decode: Callable[[list[int]], str]) -> None:
+        self._decode = decode
+        # The tokens of the last text that was returned. They decide whether a space comes next.
+        self._previous: list[int] = []
+        self._pending: list[int] = []  # The tokens whose text has not been returned yet.
 
     def __call__(self, token: int) -> str:
-        """The text that `token` completes."""
+        """Return the text that `token` completes, or "" in the middle of a character."""
         self._pending.append(token)
-        text = self._pending_text()
-        return self.flush() if text and not text.endswith("\N{REPLACEMENT CHARACTER}") else ""
+        return "" if self._pending_text().endswith("\N{REPLACEMENT CHARACTER}") else self.flush()
 
     def flush(self) -> str:
-        """The text that is held back, with a replacement character for each unfinished one."""
+        """Return all pending text. An unfinished character becomes the replacement character."""
         if text := self._pending_text():
             self._previous, self._pending = self._pending, []
         return text
 
     def _pending_text(self) -> str:
         before, whole = self._decode(self._previous), self._decode(self._previous + self._pending)
-        # One invalid byte spoils a whole run of byte tokens, including those already shown.
-        return str(
-            whole[len(before) :] if whole.startswith(before) else self._decode(self._pending)
-        )
+        # One invalid byte spoils a whole run of byte tokens, including those that were already
+        # returned as text. In that case the pending tokens are decoded alone.
+        return whole[len(before) :] if whole.startswith(before) else self._decode(self._pending)
 
 
 def _render(template: str, **variables: Any) -> str:
-    """With the settings and functions that transformers gives a chat template."""
+    """Render a Jinja chat template with the settings and functions that transformers provides."""
     import jinja2.ext
     import jinja2.sandbox
 
-    class Generation(jinja2.ext.Extension):
-        """`{% generation %}` marks the assistant's text for training, and changes none."""
+    class GenerationTag(jinja2.ext.Extension):
+        """Accepts `{% generation %}` blocks, which only mark the assistant's text for training."""
 
         tags = {"generation"}  # noqa: RUF012
 
@@ -115,18 +89,19 @@ def _render(template: str, **variables: Any) -> str:
             next(parser.stream)
             return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
-    def refuse(message: str) -> NoReturn:
+    def raise_exception(message: str) -> NoReturn:
         raise ValueError(f"the chat template refuses the messages: {message}")
 
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, jinja2.ext.loopcontrols]
+        trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, jinja2.ext.loopcontrols]
     )
-    environment.filters["tojson"] = lambda x, **how: json.dumps(x, **{"ensure_ascii": False, **how})
+    # Jinja's own filter escapes HTML characters and non-ASCII text, and transformers' does not.
+    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     return environment.from_string(template).render(
         **variables,
         tools=None,
         documents=None,
         add_generation_prompt=True,
-        raise_exception=refuse,
+        raise_exception=raise_exception,
         strftime_now=datetime.datetime.now().strftime,
     )

@@ -15,7 +15,8 @@ from tokenizers import Tokenizer, decoders, models
 
 import asp
 from asp.cli.main import main
-from asp.runtime.tokenizer import Text, tokenizer_files
+from asp.exporting.archive import tokenizer_files
+from asp.runtime.tokenizer import ExportedTokenizer
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +97,7 @@ def test_raw_text_is_continued_and_a_seed_repeats_it(chat, capsys):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["--prompt", " "], "empty"),
+        ([" "], "empty"),
         (["x" * 800], "max_length is 700"),
         (["x", "--top-p", "2"], "top_p"),
     ],
@@ -108,7 +109,7 @@ def test_bad_input_is_one_line(chat, arguments, cause, capsys):
 
 
 def test_a_character_of_several_tokens_streams_whole_and_a_template_may_refuse():
-    text = Text(tokenizer_files(byte_tokenizer()))
+    text = ExportedTokenizer(tokenizer_files(byte_tokenizer()))
     assert list(map(text.decoder(), text.encode("a€"))) == ["a", "", "", "€"]
     with pytest.raises(ValueError, match="late"):
         text.encode_chat([{"role": role, "content": ""} for role in ("user", "system")])
@@ -127,7 +128,7 @@ def test_a_stray_byte_spoils_only_itself(pieces, expected):
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)])
     tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>")
-    decode = Text(tokenizer_files(tokenizer)).decoder()
+    decode = ExportedTokenizer(tokenizer_files(tokenizer)).decoder()
     assert "".join(map(decode, vocabulary.values())) + decode.flush() == expected
 
 
@@ -153,7 +154,7 @@ def test_a_step_widens_its_cache_switches_its_rope_and_knows_the_tokenizers_ends
     asp.quantize(model, layers=["*.mlp"], calibration=[torch.arange(6, 20)[None]])
     asp.export(model, tmp_path / "x.pt2", max_length=24, tokenizer=tokenizer)
     served = asp.load_exported(tmp_path / "x.pt2")
-    assert served._own["cache_dtype"] == "float16"
+    assert served._config["cache_dtype"] == "float16"
     for start, end in ((6, 7), (6, 22), (6, 30), (0, 20)):
         ids = torch.arange(start, end)[None]
         torch.testing.assert_close(served(ids).logits, model(ids).logits, atol=0.2, rtol=0)

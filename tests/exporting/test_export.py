@@ -4,8 +4,10 @@ import collections
 import dataclasses
 import errno
 import functools
+import itertools
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,15 +21,15 @@ import torch
 from support import assert_same_state, mlp, pruned, rows, snapshot
 from torch import nn
 from torch.export import Dim
+from uncompiled_export import uncompiled_export
 
 import asp
 from asp._compat import ahead_of_time
-from asp._scratch import scratch_folder
+from asp._scratch import replacing, scratch_folder
 from asp.exporting.capture import capture_call
-from asp.exporting.example import Example, for_inference
-from asp.runtime import archive, disk_space
-from asp.runtime.shapes import Shapes, describe_shapes
-from asp.runtime.structure import build
+from asp.exporting.example import Example, inference_clone
+from asp.runtime import archive
+from asp.runtime.structure import unflatten
 
 Pair = collections.namedtuple("Pair", "first second")
 MANIFEST = "model/extra/asp.json"
@@ -276,25 +278,43 @@ class Function(nn.Module):
     ],
 )
 @torch.no_grad()
-def test_sizes_at_which_the_model_takes_another_branch_are_refused(function, taken, refused):
+def test_sizes_at_which_the_model_takes_another_branch_are_refused(
+    function, taken, refused, tmp_path
+):
     model = Function(function)
-    captured = capture_call(model, Example.of(model, torch.ones(8, 3)), ({0: Dim.AUTO},))
-    shapes = Shapes(describe_shapes(captured.fakes, captured.proven))
+    captured = capture_call(model, Example.from_inputs(model, torch.ones(8, 3)), ({0: Dim.AUTO},))
+    served = uncompiled_export(captured, tmp_path)
     for size in taken:
-        (x,) = shapes.checked([("x", torch.randn(size, 3))])
-        torch.testing.assert_close(captured.module(x)[0], model(x))
+        x = torch.randn(size, 3)
+        torch.testing.assert_close(served(x), model(x))
     for size in refused:
         with pytest.raises(ValueError, match=r"x.shape\[0\]"):
-            shapes.checked([("x", torch.ones(size, 3))])
+            served(torch.ones(size, 3))
+
+
+def test_a_size_that_inductor_assumes_after_reading_the_checks_is_checked(tmp_path, monkeypatch):
+    sources = []
+
+    def aot_compile(module, inputs, options):
+        declarations = options["aot_inductor.custom_ops_to_c_shims"].values()
+        sources.append("".join(itertools.chain(*declarations)))
+        (x,) = module.graph.find_nodes(op="placeholder")
+        assert x.meta["val"].shape[0] < 10  # Comparing a symbolic size adds an assumption.
+        return []
+
+    monkeypatch.setattr("torch._inductor.aot_compile", aot_compile)
+    model, shapes = Function(torch.relu), ({0: Dim.AUTO},)
+    asp.export(model, tmp_path / "model.pt2", torch.ones(4, 3), dynamic_shapes=shapes)
+    assert ["x.shape[0] must be at most 9" in source for source in sources] == [False, True]
 
 
 @torch.no_grad()
 def test_a_pruned_layer_without_a_kernel_warns():
-    model = for_inference(
+    model = inference_clone(
         pruned(nn.Sequential(nn.Conv2d(16, 16, 1, groups=2), nn.Conv2d(16, 16, 1)))
     )
     with pytest.warns(UserWarning, match="1 pruned weight.*0.weight.*grouped"):
-        captured = capture_call(model, Example.of(model, torch.ones(1, 16, 2, 2)), None)
+        captured = capture_call(model, Example.from_inputs(model, torch.ones(1, 16, 2, 2)), None)
     assert [name for name in captured.module.state_dict() if "weight" in name] == ["0.weight"]
 
 
@@ -325,7 +345,7 @@ def test_a_failed_export_names_its_cause_and_keeps_the_earlier_file(
 
 def test_an_interrupt_while_writing_keeps_the_earlier_file(tmp_path):
     (path := tmp_path / "model.pt2").write_text("earlier")
-    with pytest.raises(KeyboardInterrupt), archive.replacing(path) as draft:
+    with pytest.raises(KeyboardInterrupt), replacing(path) as draft:
         draft.write_text("half")
         assert path.read_text() == "earlier"  # as a kill would leave it
         raise KeyboardInterrupt
@@ -337,7 +357,7 @@ def test_a_killed_exports_draft_is_removed_and_a_running_ones_is_not(tmp_path):
     (abandoned / "draft").write_text("half")
     (users := tmp_path / ".asp-scratch-notes").mkdir()
     with scratch_folder(tmp_path) as running:
-        with archive.replacing(tmp_path / "model.pt2") as draft:
+        with replacing(tmp_path / "model.pt2") as draft:
             draft.write_text("whole")
         assert running.exists()
     assert set(tmp_path.iterdir()) == {users, tmp_path / "model.pt2"}
@@ -351,8 +371,8 @@ def test_a_full_disk_is_named_as_the_cause(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space left on device while compiling") as caught:
         asp.export(nn.Linear(8, 8), tmp_path / "model.pt2", torch.ones(2, 8))
     assert caught.value.errno == errno.ENOSPC
-    usage = disk_space.shutil.disk_usage(tmp_path)._replace(free=100)
-    monkeypatch.setattr(disk_space.shutil, "disk_usage", lambda _: usage)
+    usage = shutil.disk_usage(tmp_path)._replace(free=100)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(OSError, match="needs at least"):
         asp.export(nn.Linear(8, 8), tmp_path / "model.pt2", torch.ones(2, 8))
     assert not list(tmp_path.iterdir())
@@ -371,6 +391,6 @@ torch.export.register_dataclass(Optional, serialized_type_name="test_export.Opti
 def test_none_may_stand_in_a_dataclass_or_beside_it():
     model = Function(lambda x: (None, Optional(None, x[1].value + 1)))
     given = ((None, Optional(None, torch.ones(2))),)
-    captured = capture_call(model, Example.of(model, given), None)
-    nothing, result = build(captured.signature["output"], captured.module(torch.zeros(2)))
+    captured = capture_call(model, Example.from_inputs(model, given), None)
+    nothing, result = unflatten(captured.manifest["output"], captured.module(torch.zeros(2)))
     assert nothing is None and result.before is None and result.value.tolist() == [1, 1]

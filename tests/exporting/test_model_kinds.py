@@ -1,4 +1,4 @@
-"""`asp export` gives each kind of model its own inputs and outputs. Nothing here is compiled."""
+"""`asp export` gives each kind of model its own inputs and outputs. No model here is compiled."""
 
 import json
 
@@ -8,14 +8,12 @@ import torch
 import transformers as hf
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
+from uncompiled_export import uncompiled_export
 
 import asp
+from asp._api.export import _capture_forward
 from asp.cli.main import main
-from asp.exporting.example import for_inference
-from asp.exporting.export import _capture
-from asp.runtime.archive import Contents
-from asp.runtime.loading import ExportedModel
-from asp.runtime.shapes import describe_shapes
+from asp.exporting.example import inference_clone
 
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 2, "vocab_size": 12, "initializer_range": 0.2}
@@ -28,11 +26,9 @@ def export(tmp_path, monkeypatch):
     loaded = []
 
     @torch.no_grad()
-    def trace(model, path, inputs, dynamic_shapes):
-        captured = _capture(for_inference(model), inputs, dynamic_shapes, None)
-        shapes = describe_shapes(captured.fakes, captured.proven)
-        manifest = {"model": "Tiny", "shapes": shapes, **captured.signature}
-        loaded.append(ExportedModel(Contents(manifest, {}, lambda given: captured.module(*given))))
+    def trace(model, path, example_inputs, dynamic_shapes):
+        captured = _capture_forward(inference_clone(model), example_inputs, dynamic_shapes)
+        loaded.append(uncompiled_export(captured, tmp_path))
         path.touch()
 
     def run(*parts):

@@ -11,11 +11,11 @@ from support import assert_same_state, pruned, snapshot
 
 import asp
 from asp.exporting.capture import capture_step
-from asp.exporting.example import for_inference
+from asp.exporting.example import inference_clone
 from asp.hf import decoding_probe, decoding_step
 from asp.hf.decoding_step import DecodingStep
 from asp.runtime import generation
-from asp.runtime.archive import Contents
+from asp.runtime.archive import LoadedExport
 from asp.runtime.generation_options import GenerationOptions
 from asp.runtime.sampling import next_token
 
@@ -36,23 +36,23 @@ def causal(kind, **more):
 @torch.no_grad()
 def lowered(model, max_length=48):
     """The model to serve, and the number of tokens in each of its steps."""
-    captured, steps = capture_step(DecodingStep(for_inference(model), max_length)), []
+    captured, steps = capture_step(DecodingStep(inference_clone(model), max_length)), []
 
     def run(inputs):
         steps.append(len(inputs[0]))
         return captured.module(*inputs)
 
-    contents = Contents({"model": "Tiny", **captured.signature}, {}, run)
+    contents = LoadedExport({"model": "Tiny", **captured.manifest}, {}, run)
     return generation.ExportedLanguageModel(contents), steps
 
 
 @torch.no_grad()
 def eager(model, max_length=48):
     """The model to serve, on a step that is not traced."""
-    step = DecodingStep(for_inference(model), max_length)
+    step = DecodingStep(inference_clone(model), max_length)
     run = torch.no_grad()(lambda inputs: [step(*inputs[:4], inputs[4:])])
     manifest = {"model": "Tiny", "language_model": step.description()}
-    return generation.ExportedLanguageModel(Contents(manifest, {}, run))
+    return generation.ExportedLanguageModel(LoadedExport(manifest, {}, run))
 
 
 @functools.cache
@@ -145,7 +145,7 @@ def long_rope():
 
 @torch.no_grad()
 def test_long_rope_follows_the_length_of_each_sequence(monkeypatch):
-    monkeypatch.setattr(generation, "_STEP_TOKENS", 8)
+    monkeypatch.setattr(generation, "_MAX_STEP_TOKENS", 8)
     model, ids = long_rope(), prompt(2, 30)
     served, mask = lowered(model)[0], torch.arange(30) < torch.tensor([[16], [30]])
     logits = served(ids, mask).logits
@@ -190,7 +190,7 @@ def test_llama4_scales_queries_by_position_and_not_by_place_in_the_step():
     ],
 )
 def test_an_unknown_use_of_positions_is_refused(build, handler, max_length, monkeypatch):
-    monkeypatch.setattr(decoding_probe, "_MOST_TOKENS", 64)
+    monkeypatch.setattr(decoding_probe, "_MAX_TOKENS", 64)
     monkeypatch.setattr(decoding_step, handler, lambda *_: None if "rope" in handler else {})
     with pytest.raises(ValueError, match="changes its logits"):
         eager(build(), max_length)
@@ -211,7 +211,7 @@ def test_values_outside_the_range_of_float16_keep_their_precision(token, factor,
     attention.o_proj.weight /= factor
     served = eager(asp.quantize(model, layers=["*.mlp"], calibration=[prompt(1, 9)]), 12)
     ids = torch.tensor([[4, 5, 7, 8]])
-    assert served._own["cache_dtype"] == dtype
+    assert served._config["cache_dtype"] == dtype
     torch.testing.assert_close(served(ids).logits, model(ids).logits, atol=0.1, rtol=0)
 
 
@@ -243,7 +243,8 @@ def test_a_seed_repeats_a_sample():
 
 
 def test_a_chat_runs_only_its_new_tokens():
-    model, (served, steps) = llama()[0], lowered(llama()[0])
+    model, served, steps = llama()
+    served._previous.clear()  # Other tests share this model, and have left their cache in it.
     options, ids = {"max_new_tokens": 3, "min_new_tokens": 3}, prompt(1, 10)
     for turn, first_step in [(None, 10), (prompt(1, 6, seed=1), 7), (prompt(1, 2), 3)]:
         ids = ids if turn is None else torch.cat([ids, turn], 1)
@@ -258,7 +259,7 @@ def test_a_chat_runs_only_its_new_tokens():
 
 
 def test_a_long_prompt_runs_in_parts(monkeypatch):
-    monkeypatch.setattr(generation, "_STEP_TOKENS", 8)
+    monkeypatch.setattr(generation, "_MAX_STEP_TOKENS", 8)
     (model, served, steps), ids = llama(), prompt(2, 21, seed=5)
     steps.clear()
     assert torch.equal(served.generate(ids), model.generate(ids)) and max(steps) == 8

@@ -1,0 +1,90 @@
+"""`asp.export`, which chooses between exporting a forward pass and a language model's decoding."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from asp._compat.language_models import is_causal
+from asp.distributed import fsdp
+from asp.exporting.archive import tokenizer_files
+from asp.exporting.capture import Captured, capture_call
+from asp.exporting.example import Example
+from asp.exporting.export import export_to_file
+from asp.state.weights import unwrap
+
+
+def export(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    example_inputs: Any = None,
+    *,
+    dynamic_shapes: Any = None,
+    max_length: int | None = None,
+    tokenizer: Any = None,
+) -> None:
+    """Compile a model ahead of time into a file that `load_exported` opens.
+
+    The file holds machine code for this CPU and this build of torch. Sparse weights are stored
+    packed, and always run on the sparse kernels. The model is exported in eval mode, and is not
+    changed. If the export fails, an existing file at `path` is left as it was.
+
+    Args:
+        model: A pruned, packed, quantized or dense model on the CPU.
+        path: The file to write. Its name usually ends in `.pt2`.
+        example_inputs: A tensor, a tuple of positional arguments, or a dict of keyword arguments.
+        dynamic_shapes: The sizes that may vary, as for `torch.export.export`. Without it, the
+            export accepts only the example's shapes.
+        max_length: For a transformers causal language model, pass this instead of `example_inputs`
+            and `dynamic_shapes`. It is the most tokens that a prompt and its answer may have
+            together. The loaded model then has a `generate` method.
+        tokenizer: A transformers tokenizer to store in the file, for the `asp generate` command.
+            Generation then also stops at the tokenizer's end token, and at the token that ends a
+            turn in its chat template.
+    """
+    model = unwrap(model)
+    fsdp.refuse_sharded(model, "exported")
+    _check_arguments(model, example_inputs, dynamic_shapes, max_length)
+
+    def capture(clone: nn.Module) -> Captured:
+        if max_length is None:
+            return _capture_forward(clone, example_inputs, dynamic_shapes)
+        from asp.hf.decoding_export import capture_decoding
+
+        return capture_decoding(clone, max_length, tokenizer)
+
+    extras = {} if tokenizer is None else tokenizer_files(tokenizer)
+    export_to_file(model, Path(path), capture, extras)
+
+
+def _check_arguments(model: nn.Module, example: Any, dynamic_shapes: Any, max_length: Any) -> None:
+    name = type(model).__name__
+    if max_length is None:
+        if example is None:
+            needed = "max_length" if is_causal(model) else "example_inputs"
+            raise ValueError(f"exporting {name} needs {needed}.")
+    elif isinstance(max_length, bool) or not isinstance(max_length, int) or max_length < 2:
+        raise ValueError(f"max_length must be a whole number of at least 2, got {max_length!r}.")
+    elif not is_causal(model):
+        raise ValueError(
+            f"max_length is for transformers' causal language models, and {name} is not one. "
+            "Pass example_inputs to export its forward pass, or generate through asp.compile."
+        )
+    elif example is not None or dynamic_shapes is not None:
+        raise ValueError("with max_length, leave out example_inputs and dynamic_shapes.")
+
+
+def _capture_forward(model: nn.Module, example_inputs: Any, dynamic_shapes: Any) -> Captured:
+    """Trace one forward pass. A transformers model's dynamic RoPE is made traceable first."""
+    example = Example.from_inputs(model, example_inputs)
+    is_transformers = any(hasattr(module, "main_input_name") for module in model.modules())
+    has_rope = is_transformers and any(hasattr(module, "rope_type") for module in model.modules())
+    # With explicit positions, a limit on the input's length would not limit the positions.
+    if has_rope and "position_ids" not in example.arguments:
+        from asp.hf.positions import bound_dynamic_rope
+
+        bound_dynamic_rope(model)
+    return capture_call(model, example, dynamic_shapes)

@@ -1,0 +1,106 @@
+"""Reduces a traced graph's inputs and outputs to tensors, and describes how they were nested.
+
+Compiled code takes and returns only tensors. The JSON descriptions go into the export's manifest.
+`asp.runtime.structure` defines their format, and uses them to restore the model's own signature.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from asp._compat.tensors import tree_leaves
+from asp.exporting.example import contiguous_copy
+from asp.runtime.structure import CONSTANT_TYPES, Description, exported_fields
+
+
+def flatten_inputs(
+    module: fx.GraphModule, arguments: Mapping[str, Any]
+) -> tuple[dict[str, Tensor], dict[str, Description]]:
+    """Remove the graph's inputs that are not tensors. The trace has already fixed their values.
+
+    Returns:
+        Copies of the tensors in `arguments`, under names such as `extra['ids']`, and the
+        description of each argument.
+    """
+    graph, tensors = module.graph, dict[str, Tensor]()
+    # torch gives a None argument a placeholder, except inside a dataclass. Removing all of these
+    # leaves exactly one placeholder for each leaf that is not None.
+    for node in graph.find_nodes(op="placeholder"):
+        if node.meta.get("val", node) is None:
+            graph.erase_node(node)
+    placeholders = iter(graph.find_nodes(op="placeholder"))
+
+    def describe_leaf(value: Any, name: str) -> Description:
+        node = next(placeholders)
+        if isinstance(value, Tensor):
+            tensors[name] = contiguous_copy(value)
+            return {"tensor": len(tensors) - 1}
+        if node.users:
+            raise TypeError(f"only tensors can be dynamic, and {name} is {value!r}.")
+        graph.erase_node(node)
+        return {"constant": value}
+
+    described = {name: _describe(value, name, describe_leaf) for name, value in arguments.items()}
+    module.recompile()
+    return tensors, described
+
+
+def flatten_output(module: fx.GraphModule, output: Any) -> Description:
+    """Make the graph return only tensors, and describe the model's example `output`.
+
+    Constants move from the graph into the description. A number that the graph computes, such as
+    a dynamic size, becomes a tensor without dimensions.
+    """
+    graph, output_node, nodes = module.graph, module.graph.output_node(), []
+    traced = (leaf for leaf in tree_leaves(output_node.args) if leaf is not None)
+
+    def describe_leaf(value: Any, name: str) -> Description:
+        if not isinstance(node := next(traced), fx.Node):
+            return {"constant": node}
+        if not isinstance(value, Tensor):
+            dtype = torch.float64 if isinstance(value, float) else torch.tensor(value).dtype
+            with graph.inserting_before(output_node):
+                full = torch.ops.aten.full.default
+                node = graph.call_function(full, ([], node), {"dtype": dtype})
+        nodes.append(node)
+        return {"tensor" if isinstance(value, Tensor) else "number": len(nodes) - 1}
+
+    description = _describe(output, "output", describe_leaf)
+    output_node.args = (tuple(nodes),)
+    return description
+
+
+def _describe(
+    value: Any, name: str, describe_leaf: Callable[[Any, str], Description]
+) -> Description:
+    """Describe a nested value that error messages call `name`.
+
+    `describe_leaf` is called with each leaf other than None and its name, in the order in which
+    torch flattens the value.
+    """
+    if value is None:
+        return {"constant": None}
+    if isinstance(value, (Tensor, *CONSTANT_TYPES)):
+        return describe_leaf(value, name)
+    is_sequence = isinstance(value, (tuple, list))
+    fields = dict(enumerate(value)) if is_sequence else exported_fields(value)
+    if fields is None:
+        raise TypeError(
+            "an exported model takes and returns only tensors, numbers and strings, nested in "
+            f"tuples, lists, dicts and dataclasses, but {name} is a {type(value).__name__}."
+        )
+    if invalid := [key for key in fields if not isinstance(key, CONSTANT_TYPES)]:
+        raise TypeError(f"the keys of {name} must be strings or numbers, got {invalid[0]}.")
+    items = [_describe(item, f"{name}[{key!r}]", describe_leaf) for key, item in fields.items()]
+    if not is_sequence:
+        kind, keys = "record" if dataclasses.is_dataclass(value) else "dict", list(fields)
+    elif hasattr(value, "_fields"):
+        kind, keys = "namedtuple", value._fields
+    else:
+        return {"tuple" if isinstance(value, tuple) else "list": items}
+    return {kind: list(zip(keys, items, strict=True)), "name": type(value).__name__}
