@@ -1,8 +1,13 @@
-"""Which dimensions of a model's tensors must be reordered together.
+"""Tracks which dimensions of a model's tensors must be reordered together.
 
-An axis is a node of a graph. It may be defined by others, to which its edges then lead: as the same
-axis, as their product (heads × head size), or as their concatenation. Undefined axes can be
-permuted, unless a path leads to them from `PINNED`.
+An *axis* is a set of channels with one order. For example, the outputs of one linear and the inputs
+of the next are the same axis. An axis can be defined by others in three ways: as the same axis, as
+their product (hidden size = heads × head size), or as their concatenation. An axis without such a
+definition is a *leaf*. Only leaves get a new order, and the order of the others follows from them.
+
+A *pinned* axis must keep its order, and so must all axes that define it. The axes are the nodes of
+a directed graph, with an edge from each axis to those that define it, and from `PINNED` to each
+pinned axis.
 """
 
 from __future__ import annotations
@@ -15,18 +20,21 @@ import torch
 from torch import Tensor
 
 Axis = int
-PINNED, UNIT = 0, 1
+PINNED, UNIT = 0, 1  # `UNIT` is the axis of every dimension of size 1.
 PRODUCT, CONCATENATION = "product", "concatenation"
 
 
 class Axes:
+    """All axes of one model, and the relations between them."""
+
     def __init__(self) -> None:
         self._graph: nx.DiGraph[Axis] = nx.DiGraph()
         self._graph.add_nodes_from((PINNED, UNIT), size=1)
-        self._same: dict[Axis, Axis] = {}
-        self._parts: dict[Axis, tuple[str, list[Axis]]] = {}
+        self._same_as: dict[Axis, Axis] = {}
+        self._parts: dict[Axis, tuple[str, list[Axis]]] = {}  # With PRODUCT or CONCATENATION.
 
     def new(self, size: int) -> Axis:
+        """Return a new leaf."""
         if size == 1:
             return UNIT
         self._graph.add_node(axis := len(self._graph), size=size)
@@ -36,121 +44,124 @@ class Axes:
         return int(self._graph.nodes[axis]["size"])
 
     def pin(self, axes: Iterable[Axis]) -> None:
+        """Forbid reordering these axes."""
         self._graph.add_edges_from((PINNED, axis) for axis in axes)
 
     def product(self, parts: Sequence[Axis]) -> Axis:
+        """Return the axis that results from flattening dimensions with these axes into one."""
         parts = [part for part in parts if part != UNIT]
         if len(parts) <= 1:
             return parts[0] if parts else UNIT
         return self._define(self.new(math.prod(map(self.size, parts))), PRODUCT, parts)
 
     def concatenation(self, parts: Sequence[Axis]) -> Axis:
+        """Return the axis that results from concatenating dimensions with these axes."""
         if len(parts) == 1:
             return parts[0]
         return self._define(self.new(sum(map(self.size, parts))), CONCATENATION, list(parts))
 
     def unify(self, first: Axis, second: Axis) -> None:
-        first, second = self._resolved(first), self._resolved(second)
-        if first == second or UNIT in (first, second):  # a size of 1 is broadcast
+        """Require both axes to have the same order. If their structures conflict, pin both."""
+        first, second = self._resolve(first), self._resolve(second)
+        if first == second or UNIT in (first, second):  # A dimension of size 1 is broadcast.
             return
-        if first in self._parts:
+        if first in self._parts:  # If either axis is a leaf, make it the first.
             first, second = second, first
         if self.size(first) != self.size(second) or self.size(first) == 0:
             return self.pin((first, second))
         if first not in self._parts:
-            self._same[first] = second
+            self._same_as[first] = second
             self._graph.add_edge(first, second)
             return
-        (kind, ours), (other_kind, theirs) = self._parts[first], self._parts[second]
+        (kind, parts), (other_kind, other_parts) = self._parts[first], self._parts[second]
+        sizes = list(map(self.size, parts))
         if kind == other_kind == PRODUCT:
-            theirs = self.regroup(theirs, list(map(self.size, ours)))
-        elif kind != other_kind or list(map(self.size, ours)) != list(map(self.size, theirs)):
+            other_parts = self.reshape(other_parts, sizes)
+        elif kind != other_kind or sizes != list(map(self.size, other_parts)):
             return self.pin((first, second))
-        for pair in zip(ours, theirs, strict=True):
+        for pair in zip(parts, other_parts, strict=True):
             self.unify(*pair)
 
-    def regroup(self, axes: Sequence[Axis], sizes: Sequence[int]) -> list[Axis]:
-        """The axes of a tensor after a reshape. Where that cuts across them, all are pinned."""
-        left, result = [factor for axis in axes for factor in self._factors(axis)], []
-        for size in sizes:
+    def reshape(self, axes: Sequence[Axis], shape: Sequence[int]) -> list[Axis]:
+        """Return the axes of a tensor after it is reshaped from `axes` to `shape`.
+
+        A leaf is split into a product where the new shape requires it. If the two shapes have no
+        common factorisation, such as [4, 6] and [6, 4], all axes are pinned.
+        """
+        unused, result = [factor for axis in axes for factor in self._factors(axis)], []
+        for missing in shape:  # The part of this dimension's size that `taken` does not cover yet.
             taken: list[Axis] = []
-            while size > 1 and left:
-                factor, *more = self._factors(left.pop(0))
-                left[:0] = more
-                if size % max(1, self.size(factor)) == 0 and self.size(factor):
-                    taken.append(factor)
-                    size //= self.size(factor)
-                elif (
-                    self.size(factor) % size == 0
-                    and self.size(factor)
-                    and factor not in self._parts
-                ):
-                    left.insert(
-                        0,
-                        self._define(
-                            factor, PRODUCT, [self.new(size), self.new(self.size(factor) // size)]
-                        ),
-                    )
+            while missing > 1 and unused:
+                unused[:1] = self._factors(unused[0])  # It may have been split in the meantime.
+                factor, size = unused[0], self.size(unused[0])
+                if size and missing % size == 0:
+                    taken.append(unused.pop(0))
+                    missing //= size
+                elif size and size % missing == 0 and factor not in self._parts:
+                    self._define(factor, PRODUCT, [self.new(missing), self.new(size // missing)])
                 else:
                     break
-            if size != 1:
-                pinned = list(map(self.new, sizes))
-                self.pin([*axes, *pinned])
-                return pinned
+            if missing != 1:
+                result = list(map(self.new, shape))
+                self.pin([*axes, *result])
+                return result
             result.append(self.product(taken))
         return result
 
     def free(self) -> set[Axis]:
-        bound = nx.descendants(self._graph, PINNED) | {PINNED, UNIT, *self._same, *self._parts}
-        return set(self._graph) - bound
+        """Return the leaves that are not pinned, and so can be reordered."""
+        pinned = nx.descendants(self._graph, PINNED) | {PINNED, UNIT}
+        return set(self._graph).difference(pinned, self._same_as, self._parts)
 
     def leaves(self, axis: Axis) -> set[Axis]:
-        below = nx.descendants(self._graph, axis) | {axis}
-        return {each for each in below if each not in self._same and each not in self._parts}
+        """Return the leaves whose orders determine the order of `axis`."""
+        return {axis, *nx.descendants(self._graph, axis)}.difference(self._same_as, self._parts)
 
-    def index(self, axis: Axis, orders: Mapping[Axis, Tensor]) -> Tensor:
-        """For each place along `axis`, the place that it comes from."""
-        axis = self._resolved(axis)
+    def indices(self, axis: Axis, orders: Mapping[Axis, Tensor]) -> Tensor:
+        """Return the indices that reorder `axis`, given new orders for some of the leaves."""
+        axis = self._resolve(axis)
         if axis not in self._parts:
             return orders[axis] if axis in orders else torch.arange(self.size(axis))
         kind, parts = self._parts[axis]
-        index = torch.zeros(int(kind == PRODUCT), dtype=torch.int64)
-        for part in parts:
-            own = self.index(part, orders)
-            index = (
-                (index[:, None] * len(own) + own).flatten()
-                if kind == PRODUCT
-                else torch.cat([index, len(index) + own])
-            )
-        return index
+        indices, *others = (self.indices(part, orders) for part in parts)
+        for other in others:
+            if kind == PRODUCT:
+                indices = (indices[:, None] * len(other) + other).flatten()
+            else:
+                indices = torch.cat([indices, len(indices) + other])
+        return indices
 
     def runs(self, axis: Axis) -> list[tuple[Axis, int]]:
-        """Each undefined axis whose entries lie side by side along `axis`, and where they start."""
-        axis = self._resolved(axis)
+        """Split `axis` into contiguous segments of one leaf each, and return (leaf, start) pairs.
+
+        For heads × head size, the result has the head-size axis once for each head.
+        """
+        axis = self._resolve(axis)
         if axis not in self._parts:
             return [(axis, 0)]
         kind, parts = self._parts[axis]
-        if kind == PRODUCT:
-            starts = range(0, self.size(axis), self.size(parts[-1]))
-            parts = parts[-1:] * len(starts)
-        runs, start = [], 0
+        if kind == PRODUCT:  # Only the last factor is contiguous, and it repeats.
+            parts = [parts[-1] for _ in range(0, self.size(axis), self.size(parts[-1]))]
+        segments, start = [], 0
         for part in parts:
-            runs += [(leaf, start + offset) for leaf, offset in self.runs(part)]
+            segments += [(leaf, start + offset) for leaf, offset in self.runs(part)]
             start += self.size(part)
-        return runs
+        return segments
 
     def _define(self, axis: Axis, kind: str, parts: list[Axis]) -> Axis:
         self._parts[axis] = (kind, parts)
         self._graph.add_edges_from((axis, part) for part in parts)
         return axis
 
-    def _resolved(self, axis: Axis) -> Axis:
-        while axis in self._same:
-            axis = self._same[axis]
+    def _resolve(self, axis: Axis) -> Axis:
+        """Return the axis that represents all those which were unified with `axis`."""
+        while axis in self._same_as:
+            axis = self._same_as[axis]
         return axis
 
     def _factors(self, axis: Axis) -> list[Axis]:
-        axis = self._resolved(axis)
+        """Expand nested products into a flat list of axes, without those of size 1."""
+        axis = self._resolve(axis)
         kind, parts = self._parts.get(axis, ("", []))
         if kind == PRODUCT:
             return [factor for part in parts for factor in self._factors(part)]

@@ -1,9 +1,13 @@
-"""Follow a model's FX graph, and give each dimension of each parameter and buffer its axis."""
+"""Walks a model's graph, and assigns an axis to each dimension of each parameter and buffer.
+
+An *axis* is a set of channels with one order: dimensions with the same axis must be reordered
+together. A *pinned* axis must keep its order.
+"""
 
 from __future__ import annotations
 
+import collections
 import operator
-from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, fx, nn
@@ -14,106 +18,90 @@ from asp._compat.tensors import tree_leaves
 from asp.calibration.batches import Batch
 from asp.graph.capture import all_tensors, recorded
 from asp.permutation.axes import Axes, Axis
-from asp.permutation.rules import Value, rule_for
+from asp.permutation.rules import TensorAxes, rule_for
 
-_ONLY_LOOK = ("aten._assert_tensor_metadata", "aten.sym_size")
+_READS_ONLY_METADATA = ("aten._assert_tensor_metadata", "aten.sym_size")
 
 
 class Dependencies:
+    """The axes of a model's tensors, found by recording one forward pass on `batch`."""
+
     def __init__(self, model: nn.Module, batch: Batch) -> None:
         self.axes = Axes()
-        self._held: dict[int, tuple[Tensor, Value]] = {}
+        # The model's tensors that the forward pass uses, with their axes. The keys are their ids.
+        self.tensors: dict[int, tuple[Tensor, TensorAxes]] = {}
         try:
-            graph, tensors, _ = recorded(model, *batch.fresh(model))
+            graph, tensor_of, _ = recorded(model, *batch.fresh(model))
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             raise ValueError(
-                f"permutation needs the graph of {type(model).__name__}, and it cannot be "
+                f"permutation needs the graph of {type(model).__name__}, which cannot be "
                 f"captured with these inputs ({type(error).__name__}: {cause})."
             ) from error
-        values: dict[fx.Node, Any] = {}
+        results: dict[fx.Node, Any] = {}  # What each node returns, with `TensorAxes` for tensors.
         for node in graph.nodes:
-            if node in tensors:
-                if node.users:
-                    entry = (tensors[node], self._fresh(node.meta["val"]))
-                    values[node] = self._held.setdefault(id(tensors[node]), entry)[1]
-            else:
-                values[node] = self._result(
-                    node, *fx.node.map_arg((node.args, node.kwargs), values.get)
-                )
-        self._pin_lookalikes(all_tensors(model))
-        saved = _saved_tensors(model)
-        for tensor, own in self.tensors():
-            if id(tensor) not in saved:  # a new model would make it in the old order
-                self.axes.pin(own)
-
-    def tensors(self) -> Iterator[tuple[Tensor, list[Axis]]]:
-        return ((tensor, list(value.axes)) for tensor, value in self._held.values())
+            if node not in tensor_of:
+                args, kwargs = fx.node.map_arg((node.args, node.kwargs), results.get)
+                results[node] = self._propagate(node, args, kwargs)
+            elif node.users:
+                entry = (tensor_of[node], self._new_axes(node.meta["val"]))
+                results[node] = self.tensors.setdefault(id(tensor_of[node]), entry)[1]
+        self._pin_unsafe_axes(model)
 
     def axes_of(self, tensor: Tensor) -> list[Axis]:
-        """Empty for one that the graph does not use."""
-        return list(self._held[id(tensor)][1].axes) if id(tensor) in self._held else []
+        """Return the axis of each dimension, or [] if the forward pass does not use the tensor."""
+        return list(self.tensors[id(tensor)][1]) if id(tensor) in self.tensors else []
 
-    def _result(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        if node.target is operator.getitem and isinstance(args[0], (list, tuple)):
+    def _propagate(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        """Return the axes of the node's result. Its tensor arguments come as `TensorAxes`."""
+        if node.target is operator.getitem and type(args[0]) in (list, tuple):
             return args[0][args[1]]
-        if str(node.target).startswith(_ONLY_LOOK):
+        if str(node.target).startswith(_READS_ONLY_METADATA):
             return None
         example: Any = node.meta.get("val")
-        rule = rule_for(node.target)
-        examples = list(example) if isinstance(example, (list, tuple)) else [example]
-        operands = [each.meta.get("val") for each in node.all_input_nodes]
-        if rule is not None and all(map(_is_static, [*examples, *operands])):
-            given = bound_arguments(node.target, args, kwargs)
-            is_single = isinstance(example, Tensor)
-            found = rule(
-                self.axes, given, example.shape if is_single else [each.shape for each in examples]
-            )
+        is_list, rule = isinstance(example, (list, tuple)), rule_for(node.target)
+        outputs = list(example) if is_list else [example]
+        operands = [operand.meta.get("val") for operand in node.all_input_nodes]
+        if rule is not None and all(map(_has_static_shape, [*outputs, *operands])):
+            shape = [output.shape for output in outputs] if is_list else example.shape
+            found = rule(self.axes, bound_arguments(node.target, args, kwargs), shape)
             if found is not None:
-                return Value(found) if is_single else list(map(Value, found))
-        result = (
-            list(map(self._fresh, examples))
-            if isinstance(example, (list, tuple))
-            else self._fresh(example)
-        )
-        for each in tree_leaves((args, kwargs, result)):
-            if isinstance(each, Value):
-                self.axes.pin(each.axes)
+                return list(map(TensorAxes, found)) if is_list else TensorAxes(found)
+        # Nothing is known about this op, so none of its operands and results may be reordered.
+        result = list(map(self._new_axes, outputs)) if is_list else self._new_axes(example)
+        for leaf in tree_leaves((args, kwargs, result)):
+            if isinstance(leaf, TensorAxes):
+                self.axes.pin(leaf)
         return result
 
-    def _fresh(self, example: Any) -> Any:
+    def _new_axes(self, example: object) -> Any:
+        """Return new axes for a tensor, or None for another value. A dynamic size counts as 0."""
         if not isinstance(example, Tensor):
             return None
-        return Value(
-            [self.axes.new(size if isinstance(size, int) else 0) for size in example.shape]
-        )
+        return TensorAxes(self.axes.new(n if isinstance(n, int) else 0) for n in example.shape)
 
-    def _pin_lookalikes(self, tensors: list[Tensor]) -> None:
-        """A tensor on a branch that the graph did not take may meet any channels of its sizes."""
-        sizes = {
-            size
-            for each in tensors
-            if id(each) not in self._held and each.is_floating_point()
-            for size in each.shape
-        }
-        storages: dict[int, list[Tensor]] = {}
-        for tensor in tensors:
-            storages.setdefault(tensor.data_ptr(), []).append(tensor)
-        for tensor, own in self.tensors():
-            is_aliased = len(storages[tensor.data_ptr()]) > 1  # it would be reordered twice
-            self.axes.pin(axis for axis in own if is_aliased or self.axes.size(axis) in sizes)
+    def _pin_unsafe_axes(self, model: nn.Module) -> None:
+        """Pin the axes that the graph alone would allow to be reordered, but that are not safe."""
+        tensors, saved = all_tensors(model), _saved_tensor_ids(model)
+        # A tensor on a branch that this forward pass did not take may meet any axis of its sizes.
+        unused = (t for t in tensors if id(t) not in self.tensors and t.is_floating_point())
+        unused_sizes = {size for tensor in unused for size in tensor.shape}
+        count_by_address = collections.Counter(tensor.data_ptr() for tensor in tensors)
+        for tensor, axes in self.tensors.values():
+            self.axes.pin(axis for axis in axes if self.axes.size(axis) in unused_sizes)
+            # Shared memory would be reordered twice. A tensor that checkpoints do not hold would be
+            # built again in the old order when the model is loaded.
+            if count_by_address[tensor.data_ptr()] > 1 or id(tensor) not in saved:
+                self.axes.pin(axes)
 
 
-def _saved_tensors(model: nn.Module) -> set[int]:
-    """The ids of those that a checkpoint holds."""
-    unsaved = {
-        f"{name}.{key}".lstrip(".")
-        for name, module in model.named_modules()
-        for key in unsaved_keys(module)
-    }
+def _saved_tensor_ids(model: nn.Module) -> set[int]:
+    """Return the ids of the tensors that a checkpoint of the model holds."""
+    modules = model.named_modules()
+    unsaved = {f"{name}.{key}".lstrip(".") for name, mod in modules for key in unsaved_keys(mod)}
     state = model.state_dict(keep_vars=True)
-    return {id(each) for key, each in state.items() if key not in unsaved}
+    return {id(tensor) for key, tensor in state.items() if key not in unsaved}
 
 
-def _is_static(example: Any) -> bool:
+def _has_static_shape(example: object) -> bool:
     return isinstance(example, Tensor) and all(isinstance(size, int) for size in example.shape)

@@ -1,4 +1,7 @@
-"""Reorder parameters and buffers in place, with their gradients and optimizer state."""
+"""Applies new channel orders to a model's parameters, buffers, gradients and optimizer state.
+
+The tensors are reordered in place, so the permutation is folded into them and costs nothing later.
+"""
 
 from __future__ import annotations
 
@@ -15,52 +18,61 @@ from asp.state.transaction import overwrite
 
 
 class Folding:
-    """Making one changes nothing, and raises for optimizer state that cannot follow."""
+    """A list of reorderings that can be applied, and undone without a copy of the whole model.
+
+    `orders` maps each axis (a set of channels that share one order) to its new order. The
+    constructor changes nothing, and raises if some optimizer state cannot be reordered.
+    """
 
     def __init__(self, dependencies: Dependencies, orders: Mapping[Axis, Tensor]) -> None:
         optimizers = live_instances(Optimizer)
-        self._moves: dict[tuple[int, int], tuple[Tensor, int, Tensor]] = {}
-        for tensor, own in dependencies.tensors():
-            for dim, axis in enumerate(own):
+        # Each step is (tensor, dimension, indices). The keys make sure that none is done twice.
+        self._steps: dict[tuple[int, int], tuple[Tensor, int, Tensor]] = {}
+        for tensor, axes in dependencies.tensors.values():
+            for dim, axis in enumerate(axes):
                 if not dependencies.axes.leaves(axis).isdisjoint(orders):
-                    index = dependencies.axes.index(axis, orders)
-                    for each in (tensor, tensor.grad, *_states(tensor, optimizers)):
-                        if each is not None:
-                            self._moves[id(each), dim] = (each, dim, index)
-        self._done = 0
-        self._under_way: tuple[int, Tensor, Tensor] | None = None  # the count, a tensor, its values
+                    indices = dependencies.axes.indices(axis, orders)
+                    for target in (tensor, tensor.grad, *_optimizer_state(tensor, optimizers)):
+                        if target is not None:
+                            self._steps[id(target), dim] = (target, dim, indices)
+        self._steps_done = 0
+        # From the start of the latest step: `_steps_done`, the step's tensor, and its old values.
+        self._backup: tuple[int, Tensor, Tensor] | None = None
 
     def apply(self) -> None:
-        for tensor, dim, index in self._moves.values():
-            self._reorder(tensor, dim, index, +1)
-        self._under_way = None
+        for tensor, dim, indices in self._steps.values():
+            self._reorder(tensor, dim, indices, direction=+1)
+        self._backup = None
 
     def undo(self) -> None:
-        if self._under_way is not None and self._under_way[0] == self._done:
-            overwrite(*self._under_way[1:])
-        self._under_way = None
-        for tensor, dim, index in reversed(list(self._moves.values())[: self._done]):
-            self._reorder(tensor, dim, index.argsort(), -1)
+        """Restore the old order, also if `apply` or an earlier `undo` was interrupted."""
+        if self._backup is not None and self._backup[0] == self._steps_done:  # It was cut short.
+            overwrite(*self._backup[1:])
+        self._backup = None
+        for tensor, dim, indices in reversed(list(self._steps.values())[: self._steps_done]):
+            self._reorder(tensor, dim, indices.argsort(), direction=-1)
 
-    def _reorder(self, tensor: Tensor, dim: int, index: Tensor, step: int) -> None:
+    def _reorder(self, tensor: Tensor, dim: int, indices: Tensor, direction: int) -> None:
         old = tensor.detach().clone()
-        self._under_way = self._done, tensor, old
-        overwrite(tensor, old.index_select(dim, index.to(tensor.device)))
-        self._done += step
+        self._backup = self._steps_done, tensor, old
+        overwrite(tensor, old.index_select(dim, indices.to(tensor.device)))
+        self._steps_done += direction
 
 
-def _states(parameter: Tensor, optimizers: list[Optimizer]) -> Iterator[Tensor]:
+def _optimizer_state(parameter: Tensor, optimizers: list[Optimizer]) -> Iterator[Tensor]:
+    """Yield the state tensors with the parameter's shape. Raise for other non-scalar state."""
     for optimizer in optimizers:
-        groups, all_states = vars(optimizer).get("param_groups", ()), vars(optimizer).get("state")
-        if not all_states or not any(p is parameter for group in groups for p in group["params"]):
+        # An optimizer whose constructor has failed lacks these attributes.
+        groups, states = vars(optimizer).get("param_groups", ()), vars(optimizer).get("state")
+        if not states or not any(p is parameter for group in groups for p in group["params"]):
             continue
-        is_flat = isinstance(optimizer, torch.optim.LBFGS)
-        for name, value in ({"history": []} if is_flat else all_states.get(parameter, {})).items():
+        # LBFGS stores one flattened history for all parameters, under the first of them.
+        is_lbfgs = isinstance(optimizer, torch.optim.LBFGS)
+        for name, value in ({"history": []} if is_lbfgs else states.get(parameter, {})).items():
+            is_array = isinstance(value, Tensor) and value.numel() > 1
             if isinstance(value, Tensor) and value.shape == parameter.shape:
                 yield value
-            elif isinstance(value, (list, tuple, dict)) or (
-                isinstance(value, Tensor) and value.numel() > 1
-            ):
+            elif is_array or isinstance(value, (list, tuple, dict)):
                 raise ValueError(
                     f"a live {type(optimizer).__name__} holds the state {name!r}, which cannot be "
                     "reordered with the weights. Permute before training, or delete the optimizer."

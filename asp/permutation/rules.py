@@ -1,13 +1,16 @@
-"""How each ATen op ties the axes of its operands to those of its result.
+"""One rule for each kind of ATen op, which relates the axes of its operands and of its result.
 
-A rule gets the op's arguments by name, with each tensor as a `Value`. It returns the result's axes,
-or None if it cannot vouch for this call. An op without a rule pins all that it touches.
+An *axis* is a set of channels with one order. A rule *unifies* axes that must have the same order,
+and *pins* those that must not be reordered at all.
+
+Each rule takes the model's `Axes`, the op's arguments by name (with a `TensorAxes` in place of each
+tensor), and the shape of the result. It returns the axes of the result, or None if it does not
+understand the call. In that case, and for an op without a rule, all axes involved are pinned.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,26 +19,29 @@ from asp._compat.library import is_op
 from asp.permutation.axes import UNIT, Axes, Axis
 
 
-@dataclass(frozen=True)
-class Value:
-    axes: Sequence[Axis]
+class TensorAxes(tuple[Axis, ...]):
+    """The axis of each dimension of one tensor. The class tells it apart from a list of sizes."""
 
 
 Arguments = dict[str, Any]
 Shape = Sequence[int]
+Result = list[Axis] | None
 Rule = Callable[[Axes, Arguments, Any], Any]
 _RULES: dict[str, Rule] = {}
 
 
 def rule_for(op: Any) -> Rule | None:
+    """Return the rule for an ATen op or for its in-place variant, or None if there is none."""
     if not is_op(op) or op.namespace != "aten":
         return None
     name = op.overloadpacket.__name__
-    found = _RULES.get(name) or _RULES.get(name.removesuffix("_"))
-    return found or (pointwise if torch.Tag.pointwise in op.tags else None)
+    rule = _RULES.get(name) or _RULES.get(name.removesuffix("_"))
+    return rule or (pointwise if torch.Tag.pointwise in op.tags else None)
 
 
 def _rule(names: str) -> Callable[[Rule], Rule]:
+    """Register the decorated function for the ops in a space-separated list."""
+
     def register(rule: Rule) -> Rule:
         _RULES.update(dict.fromkeys(names.split(), rule))
         return rule
@@ -43,210 +49,195 @@ def _rule(names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _first(given: Arguments) -> list[Axis]:
-    return list(next(iter(given.values())).axes)
+def _input_axes(given: Arguments) -> list[Axis]:
+    """Return the axes of the op's first argument as a new list."""
+    return list(next(iter(given.values())))
 
 
 def _broadcast(axes: Axes, operands: Sequence[Sequence[Axis]], shape: Shape) -> list[Axis]:
+    """Unify the dimensions that broadcasting lines up, and return the axes of the result."""
     result = [UNIT] * len(shape)
     for operand in operands:
-        for dim, axis in zip(range(len(shape) - len(operand), len(shape)), operand, strict=True):
+        for dim, axis in enumerate(operand, start=len(shape) - len(operand)):
             axes.unify(result[dim], axis)
             result[dim] = axis if result[dim] == UNIT else result[dim]
-    return [
-        axes.new(size) if axis == UNIT else axis for axis, size in zip(result, shape, strict=True)
-    ]
+    return [axes.new(shape[dim]) if axis == UNIT else axis for dim, axis in enumerate(result)]
 
 
-def _renewed(axes: Axes, own: list[Axis], dims: Sequence[int], shape: Shape) -> list[Axis]:
-    """`own`, but that the op mixes or cuts the entries along `dims`."""
+def _pin_dims(axes: Axes, result: list[Axis], dims: Sequence[int], shape: Shape) -> list[Axis]:
+    """Pin the dimensions in which an op depends on position, and give them new, pinned axes."""
     for dim in dims:
-        axes.pin([own[dim]])
-        own[dim] = axes.new(shape[dim])
-        axes.pin([own[dim]])
-    return own
+        old, result[dim] = result[dim], axes.new(shape[dim])
+        axes.pin([old, result[dim]])
+    return result
 
 
-def _per_channel(axes: Axes, channels: Axis, given: Arguments) -> None:
+def _unify_per_channel(axes: Axes, channels: Axis, given: Arguments) -> None:
+    """Unify `channels` with those arguments that hold one value for each channel."""
     for name in ("weight", "bias", "running_mean", "running_var"):
-        if isinstance(given.get(name), Value):
-            axes.unify(channels, axes.product(given[name].axes))
+        if isinstance(given.get(name), TensorAxes):
+            axes.unify(channels, axes.product(given[name]))
 
 
+# Softmax and the layer norms are included, as they treat all positions of a dimension alike.
 @_rule(
     "alias clone contiguous detach dropout feature_dropout expand expand_as masked_fill where "
     "softmax log_softmax _softmax _log_softmax ones_like zeros_like _to_copy relu relu6 gelu silu "
-    "mish elu selu celu leaky_relu hardtanh hardswish hardsigmoid softplus log_sigmoid square rsub"
+    "mish elu selu celu leaky_relu hardtanh hardswish hardsigmoid softplus log_sigmoid square rsub "
+    "layer_norm rms_norm"
 )
-def pointwise(axes: Axes, given: Arguments, shape: Shape) -> Any:
-    operands = [each.axes for each in given.values() if isinstance(each, Value)]
-    if (
-        not operands
-        or not isinstance(shape, torch.Size)
-        or ("condition" in given and len(given) == 1)
-    ):
+def pointwise(axes: Axes, given: Arguments, shape: Shape) -> Result:
+    operands = [value for value in given.values() if isinstance(value, TensorAxes)]
+    # Ops with several results, and `where(condition)` which returns indices, are not pointwise.
+    if not operands or not isinstance(shape, torch.Size) or list(given) == ["condition"]:
         return None
     return _broadcast(axes, operands, shape)
 
 
 @_rule("to type_as")
-def cast(axes: Axes, given: Arguments, shape: Shape) -> Any:
-    return _first(given)
+def cast(axes: Axes, given: Arguments, shape: Shape) -> Result:
+    return _input_axes(given)
 
 
 @_rule("view reshape _unsafe_view flatten unflatten squeeze unsqueeze view_as reshape_as")
-def reshape(axes: Axes, given: Arguments, shape: Shape) -> Any:
-    return None if "dtype" in given else axes.regroup(_first(given), shape)
+def reshape(axes: Axes, given: Arguments, shape: Shape) -> Result:
+    # `view(dtype)` reinterprets the bytes.
+    return None if "dtype" in given else axes.reshape(_input_axes(given), shape)
 
 
 @_rule("permute transpose t numpy_T mT swapaxes")
-def permute(axes: Axes, given: Arguments, shape: Shape) -> Any:
-    own, dims = _first(given), list(given.values())[1:]
+def permute(axes: Axes, given: Arguments, shape: Shape) -> Result:
+    x, swapped = _input_axes(given), list(given.values())[1:]
     if "dims" in given:
-        return [own[dim] for dim in given["dims"]]
-    if not dims and len(own) != 2:
+        return [x[dim] for dim in given["dims"]]
+    if not swapped and len(x) != 2:
         return None
-    first, second = dims or (0, 1)
-    own[first], own[second] = own[second], own[first]
-    return own
+    first, second = swapped or (0, 1)
+    x[first], x[second] = x[second], x[first]
+    return x
 
 
 @_rule("mean sum amax amin var std linalg_vector_norm logsumexp")
-def reduction(axes: Axes, given: Arguments, shape: Shape) -> Any:
-    own, dims = _first(given), given.get("dim")
-    dims = {
-        dim % max(1, len(own))
-        for dim in ([dims] if isinstance(dims, int) else dims or range(len(own)))
-    }
-    if len(shape) == len(own):
-        return [UNIT if dim in dims else axis for dim, axis in enumerate(own)]
-    return [axis for dim, axis in enumerate(own) if dim not in dims]
+def reduction(axes: Axes, given: Arguments, shape: Shape) -> Result:
+    x, dims = _input_axes(given), given.get("dim")
+    dims = [dims] if isinstance(dims, int) else dims or range(len(x))
+    reduced = {dim % max(1, len(x)) for dim in dims}
+    if len(shape) == len(x):  # The op was called with `keepdim=True`.
+        return [UNIT if dim in reduced else axis for dim, axis in enumerate(x)]
+    return [axis for dim, axis in enumerate(x) if dim not in reduced]
 
 
 @_rule("linear")
-def linear(axes: Axes, given: Arguments, shape: Shape) -> Any:
-    *leading, inputs = given["input"].axes
-    *outputs, own_inputs = given["weight"].axes
-    axes.unify(inputs, own_inputs)
-    bias = [] if given.get("bias") is None else given["bias"].axes
-    return _broadcast(axes, [[*leading, *outputs], bias], shape)
+def linear(axes: Axes, given: Arguments, shape: Shape) -> Result:
+    (*tokens, features), (*outputs, inputs) = given["input"], given["weight"]
+    axes.unify(features, inputs)
+    return _broadcast(axes, [[*tokens, *outputs], given["bias"] or ()], shape)
 
 
 @_rule("matmul mm bmm addmm baddbmm")
-def matmul(axes: Axes, given: Arguments, shape: Shape) -> Any:
-    *added, left, right = [each.axes for each in given.values() if isinstance(each, Value)]
+def matmul(axes: Axes, given: Arguments, shape: Shape) -> Result:
+    *bias, left, right = (value for value in given.values() if isinstance(value, TensorAxes))
     if min(len(left), len(right)) < 2:
         return None
     axes.unify(left[-1], right[-2])
-    return _broadcast(axes, [[*left[:-1], UNIT], [*right[:-2], UNIT, right[-1]], *added], shape)
+    return _broadcast(axes, [[*left[:-1], UNIT], [*right[:-2], UNIT, right[-1]], *bias], shape)
 
 
 @_rule("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
-def convolution(axes: Axes, given: Arguments, shape: Shape) -> Any:
-    own, (whole, part, *taps), count = _first(given), given["weight"].axes, given["groups"]
-    channels = len(own) - len(taps) - 1
-    groups, _ = axes.regroup([whole], [count, axes.size(whole) // count])
-    inputs, outputs = axes.product([groups, part]), whole
-    if "output_padding" in given:
+def convolution(axes: Axes, given: Arguments, shape: Shape) -> Result:
+    # The weight is [groups * outputs per group, inputs per group, *kernel].
+    x, (outputs, inputs_per_group, *kernel) = _input_axes(given), given["weight"]
+    channel_dim, count = len(x) - len(kernel) - 1, given["groups"]
+    groups, _ = axes.reshape([outputs], [count, axes.size(outputs) // count])
+    inputs = axes.product([groups, inputs_per_group])
+    if "output_padding" in given:  # In a transposed convolution's weight, the roles are swapped.
         inputs, outputs = outputs, inputs
-    axes.unify(own[channels], inputs)
-    own[channels] = outputs
-    _per_channel(axes, outputs, {"bias": given.get("bias")})
-    axes.pin(taps)
-    return _renewed(axes, own, range(channels + 1, len(own)), shape)
+    axes.unify(x[channel_dim], inputs)
+    x[channel_dim] = outputs
+    _unify_per_channel(axes, outputs, {"bias": given["bias"]})
+    axes.pin(kernel)
+    return _pin_dims(axes, x, range(channel_dim + 1, len(x)), shape)
 
 
 @_rule("batch_norm instance_norm prelu group_norm")
-def channel_norm(axes: Axes, given: Arguments, shape: Shape) -> Any:
-    own = _first(given)
-    if len(own) < 2:
+def per_channel(axes: Axes, given: Arguments, shape: Shape) -> Result:
+    x = _input_axes(given)
+    if len(x) < 2:
         return None
-    if (count := given.get("num_groups")) is not None:
-        axes.regroup([own[1]], [count, shape[1] // count])
-    _per_channel(axes, own[1], given)
-    return own
-
-
-@_rule("layer_norm rms_norm")
-def layer_norm(axes: Axes, given: Arguments, shape: Shape) -> Any:
-    return pointwise(axes, given, shape)
+    if (groups := given.get("num_groups")) is not None:
+        axes.reshape([x[1]], [groups, shape[1] // groups])  # Channels must stay in their groups.
+    _unify_per_channel(axes, x[1], given)
+    return x
 
 
 def _spatial(rank: int) -> Rule:
-    return lambda axes, given, shape: _renewed(axes, _first(given), range(-rank, 0), shape)
+    """Return the rule for pooling or upsampling in the last `rank` dimensions."""
+    return lambda axes, given, shape: _pin_dims(axes, _input_axes(given), range(-rank, 0), shape)
 
 
-for _rank, _linear in ((1, "linear"), (2, "bilinear"), (3, "trilinear")):
-    _KINDS = (
-        "max_pool",
-        "avg_pool",
-        "adaptive_avg_pool",
-        "upsample_nearest",
-        f"upsample_{_linear}",
-    )
-    _rule(" ".join(f"{kind}{_rank}d" for kind in _KINDS))(_spatial(_rank))
+for _rank, _mode in ((1, "linear"), (2, "bilinear"), (3, "trilinear")):
+    for _op in ("max_pool", "avg_pool", "adaptive_avg_pool", "upsample_nearest"):
+        _RULES[f"{_op}{_rank}d"] = _spatial(_rank)
+    _RULES[f"upsample_{_mode}{_rank}d"] = _spatial(_rank)
 
 
 @_rule("pad constant_pad_nd")
-def pad(axes: Axes, given: Arguments, shape: Shape) -> Any:
-    dims = {-1 - at // 2 for at, amount in enumerate(given["pad"]) if amount}
-    return _renewed(axes, _first(given), sorted(dims), shape)
+def pad(axes: Axes, given: Arguments, shape: Shape) -> Result:
+    # `pad` has two amounts for each dimension, starting with the last dimension.
+    padded = {-1 - index // 2 for index, amount in enumerate(given["pad"]) if amount}
+    return _pin_dims(axes, _input_axes(given), sorted(padded), shape)
 
 
 @_rule("slice narrow")
-def part(axes: Axes, given: Arguments, shape: Shape) -> Any:
-    own, dim = _first(given), given["dim"]
-    return own if axes.size(own[dim]) == shape[dim] else _renewed(axes, own, [dim], shape)
+def narrow(axes: Axes, given: Arguments, shape: Shape) -> Result:
+    x, dim = _input_axes(given), given["dim"]
+    return x if axes.size(x[dim]) == shape[dim] else _pin_dims(axes, x, [dim], shape)
 
 
 @_rule("select")
-def select(axes: Axes, given: Arguments, shape: Shape) -> Any:
-    own = _first(given)
-    axes.pin([own.pop(given["dim"])])
-    return own
+def select(axes: Axes, given: Arguments, shape: Shape) -> Result:
+    x = _input_axes(given)
+    axes.pin([x.pop(given["dim"])])
+    return x
 
 
 @_rule("unbind")
-def unbind(axes: Axes, given: Arguments, shapes: Sequence[Shape]) -> Any:
+def unbind(axes: Axes, given: Arguments, shapes: Sequence[Shape]) -> list[Result]:
     return [select(axes, given, ())] * len(shapes)
 
 
 @_rule("split chunk split_with_sizes")
-def split(axes: Axes, given: Arguments, shapes: Sequence[Shape]) -> Any:
-    own, dim = _first(given), given["dim"]
+def split(axes: Axes, given: Arguments, shapes: Sequence[Shape]) -> list[Result]:
+    x = _input_axes(given)
+    dim = given["dim"] % len(x)
     pieces = [axes.new(shape[dim]) for shape in shapes]
-    axes.unify(own[dim], axes.concatenation(pieces))
-    dim %= len(own)
-    return [[*own[:dim], piece, *own[dim + 1 :]] for piece in pieces]
+    axes.unify(x[dim], axes.concatenation(pieces))
+    return [[*x[:dim], piece, *x[dim + 1 :]] for piece in pieces]
 
 
 @_rule("cat concat")
-def cat(axes: Axes, given: Arguments, shape: Shape) -> Any:
+def cat(axes: Axes, given: Arguments, shape: Shape) -> Result:
     dim = given["dim"] % len(shape)
-    operands = [
-        each.axes
-        for each in given["tensors"]
-        if len(each.axes) == len(shape) and axes.size(each.axes[dim])
-    ]
+    # Leave out empty tensors, which torch accepts even with a different number of dimensions.
+    operands = [x for x in given["tensors"] if len(x) == len(shape) and axes.size(x[dim])]
     if not operands:
         return None
-    others = [[*own[:dim], UNIT, *own[dim + 1 :]] for own in operands]
-    result = _broadcast(axes, others, shape)
-    result[dim] = axes.concatenation([own[dim] for own in operands])
+    result = _broadcast(axes, [[*x[:dim], UNIT, *x[dim + 1 :]] for x in operands], shape)
+    result[dim] = axes.concatenation([x[dim] for x in operands])
     return result
 
 
 @_rule("embedding")
-def embedding(axes: Axes, given: Arguments, shape: Shape) -> Any:
-    rows, features = given["weight"].axes
-    axes.pin([rows])
-    return [*given["indices"].axes, features]
+def embedding(axes: Axes, given: Arguments, shape: Shape) -> Result:
+    vocabulary, features = given["weight"]
+    axes.pin([vocabulary])
+    return [*given["indices"], features]
 
 
 @_rule("scaled_dot_product_attention")
-def attention(axes: Axes, given: Arguments, shape: Shape) -> Any:
-    query, key, value = (given[name].axes for name in ("query", "key", "value"))
+def attention(axes: Axes, given: Arguments, shape: Shape) -> Result:
+    query, key, value = given["query"], given["key"], given["value"]
     axes.unify(query[-1], key[-1])
-    mask = [] if given.get("attn_mask") is None else given["attn_mask"].axes
-    axes.pin([*key[:-1], *value[:-1], *mask])  # heads and positions
-    return _renewed(axes, [*query[:-1], value[-1]], range(len(query) - 1), shape)
+    # Only the channels within a head may be reordered, and not the heads or the positions.
+    axes.pin([*key[:-1], *value[:-1], *(given["attn_mask"] or ())])
+    return _pin_dims(axes, [*query[:-1], value[-1]], range(len(query) - 1), shape)

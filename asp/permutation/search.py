@@ -1,4 +1,11 @@
-"""Find an order of a matrix's columns in which n:m keeps more; kernels/cpu/anneal.h swaps them."""
+"""Searches for an order of a matrix's columns in which N:M pruning keeps a higher total score.
+
+The method is simulated annealing. csrc/masks/anneal.h swaps columns between the groups of m within
+a *block* of neighbouring columns. This file sets the temperatures, and shuffles the groups between
+*rounds*, so that different ones share a block. A *sweep* tries the swaps within each block once.
+
+Scores are passed transposed, as [columns, rows], so that each column is contiguous.
+"""
 
 from __future__ import annotations
 
@@ -9,72 +16,74 @@ from torch import Tensor
 from asp import _native
 from asp.masks.one_d import best_1d
 
-LARGEST_GROUP = 64
-_LANES = 16
-_BLOCK_ENTRIES, _BLOCK_COLUMNS = 1 << 16, (32, 128)  # a block and its rivals should stay in cache
-_MOST_ROUNDS, _MOST_SWEEPS = 64, 20000
-_HOT, _COLD = 0.18, 0.06  # in standard deviations of a swap's gain
-_ANNEALED_FROM = 30  # tries of each pair; with fewer, heat only undoes progress
-_PROBES = 32
+LARGEST_GROUP = 64  # The largest m that the C++ code supports.
+_LANES = 16  # The C++ code reads the rows in vectors of this length.
+# A block has about this many scores, so that it stays in the cache, within limits on its columns.
+_BLOCK_ENTRIES, _MIN_BLOCK_COLUMNS, _MAX_BLOCK_COLUMNS = 1 << 16, 32, 128
+_MAX_ROUNDS, _MAX_SWEEPS = 64, 20000
+_HOT, _COLD = 0.18, 0.06  # The first and last temperature, in standard deviations of a swap's gain.
+# If each pair of columns is tried less often than this, the search is greedy: it would not have
+# time to recover from accepting bad swaps.
+_MIN_TRIES_TO_ANNEAL = 30
+_SAMPLED_SWAPS = 32
 
 
 def kept_total(columns: Tensor, n: int, m: int) -> float:
-    """Of scores [columns, rows]."""
-    parts = columns.view(-1, m, columns.shape[1]).split(max(1, (1 << 20) // (m * columns.shape[1])))
-    return sum(float((part * _largest(part, n)).sum(dtype=torch.float64)) for part in parts)
-
-
-def _largest(groups: Tensor, n: int) -> Tensor:
-    rows = groups.mT.reshape(-1, groups.shape[1])
-    return best_1d(rows, n, groups.shape[1]).view(groups.mT.shape).mT
+    """Return the sum of the scores that n:m pruning keeps, for scores of shape [columns, rows]."""
+    rows, total = columns.shape[1], 0.0
+    for groups in columns.view(-1, m, rows).split(max(1, (1 << 20) // (m * rows))):  # Saves memory.
+        scores = groups.mT.reshape(-1, m)
+        total += float((scores * best_1d(scores, n, m)).sum(dtype=torch.float64))
+    return total
 
 
 def best_order(columns: Tensor, n: int, m: int, work: float) -> Tensor | None:
-    """None if none beats the present one. `work` is roughly the entries that it may read."""
+    """Return the best order of the columns that was found, or None if none beats the present one.
+
+    `work` limits the search. It is roughly the number of scores that may be read.
+    """
     count = len(columns)
     if count <= m or not columns.any():
         return None
-    scores = F.pad(
-        columns.float().cpu() / columns.max().item(), (0, -columns.shape[1] % _LANES)
-    ).contiguous()
-    rows, draws = scores.shape[1], torch.Generator().manual_seed(0)
-    block = min(max(_BLOCK_ENTRIES // rows, _BLOCK_COLUMNS[0]), _BLOCK_COLUMNS[1])
-    block = min(count, max(2, block // m) * m)
-    sweeps = max(
-        1,
-        min(
-            int(2 * work / (count * block * (rows + 64))),
-            _MOST_SWEEPS * count // block,
-            count**3 // 8,
-        ),
-    )
-    temperatures = torch.zeros(sweeps, dtype=torch.float32)
-    if sweeps * block / count >= _ANNEALED_FROM:
-        hot = sweeps * 9 // 10
-        start = max(_HOT, 4 / count)  # few columns leave few ways out of a local best
-        temperatures[:hot] = torch.linspace(start, _COLD, hot) * _spread(scores, n, m, draws)
+    scores = columns.float().cpu() / columns.max().item()
+    scores = F.pad(scores, (0, -columns.shape[1] % _LANES)).contiguous()
+    rows, generator = scores.shape[1], torch.Generator().manual_seed(0)
+    block = min(max(_BLOCK_ENTRIES // rows, _MIN_BLOCK_COLUMNS), _MAX_BLOCK_COLUMNS)
+    block = min(count, max(2, block // m) * m)  # It holds at least two whole groups.
+    # A sweep tries count * block / 2 swaps. Each reads the rows, and has a fixed cost of about 64.
+    affordable = int(2 * work / (count * block * (rows + 64)))
+    sweeps = max(1, min(affordable, _MAX_SWEEPS * count // block, count**3 // 8))
+    temperatures = torch.zeros(sweeps, dtype=torch.float32)  # At zero, only gains are accepted.
+    if sweeps * block / count >= _MIN_TRIES_TO_ANNEAL:
+        warm_sweeps, deviation = sweeps * 9 // 10, _gain_deviation(scores, n, m, generator)
+        hottest = max(_HOT, 4 / count)  # With few columns, it is harder to leave a local optimum.
+        temperatures[:warm_sweeps] = torch.linspace(hottest, _COLD, warm_sweeps) * deviation
 
-    order, rounds = torch.arange(count), temperatures.chunk(_MOST_ROUNDS)
-    best, most = None, kept_total(scores, n, m) * (1 + 1e-9)
-    for seed, own in enumerate(rounds):
-        order = order.view(-1, m)[torch.randperm(count // m, generator=draws)].flatten()
-        addresses = (scores.data_ptr(), order.data_ptr(), own.data_ptr())
-        sizes = (count, rows, n, m, block, len(own))
+    order, rounds = torch.arange(count), temperatures.chunk(_MAX_ROUNDS)
+    best, best_total = None, kept_total(scores, n, m) * (1 + 1e-9)
+    for seed, schedule in enumerate(rounds):
+        order = order.view(-1, m)[torch.randperm(count // m, generator=generator)].flatten()
+        addresses = (scores.data_ptr(), order.data_ptr(), schedule.data_ptr())
+        sizes = (count, rows, n, m, block, len(schedule))
         _native.extension.anneal(*addresses, *sizes, seed, torch.get_num_threads())
-        is_judged = own is rounds[-1] or scores.numel() <= _BLOCK_ENTRIES
-        if is_judged and (total := kept_total(scores[order], n, m)) > most:
-            best, most = order, total
+        # Evaluating a large matrix is slow, so that is done only after the last round.
+        should_evaluate = schedule is rounds[-1] or scores.numel() <= _BLOCK_ENTRIES
+        if should_evaluate and (total := kept_total(scores[order], n, m)) > best_total:
+            best, best_total = order, total
     return best
 
 
-def _spread(scores: Tensor, n: int, m: int, draws: torch.Generator) -> float:
-    """The part of a swap's gain that is chance: what the rows' own gains add up to in squares."""
-    spreads = []
-    for _ in range(_PROBES):
-        pair = scores[torch.randperm(len(scores), generator=draws)[: 2 * m]]
+def _gain_deviation(scores: Tensor, n: int, m: int, generator: torch.Generator) -> float:
+    """Estimate the standard deviation of the gain from swapping two columns at random.
+
+    A swap's gain is a sum over the rows, which are taken to be independent.
+    """
+    deviations = []
+    for _ in range(_SAMPLED_SWAPS):
+        two_groups = scores[torch.randperm(len(scores), generator=generator)[: 2 * m]]
         before, after = (
-            each.view(2, m, -1).topk(n, dim=1).values.sum(dim=(0, 1))
-            for each in (pair, pair.roll(1, 0))
+            columns.view(2, m, -1).topk(n, dim=1).values.sum(dim=(0, 1))
+            for columns in (two_groups, two_groups.roll(1, 0))  # Rolling swaps one pair of columns.
         )
-        spreads.append((after - before).std() * scores.shape[1] ** 0.5)
-    return float(torch.stack(spreads).median())
+        deviations.append((after - before).std() * scores.shape[1] ** 0.5)
+    return float(torch.stack(deviations).median())
