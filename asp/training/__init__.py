@@ -1,4 +1,7 @@
-"""Runtime 2:4 sparsity for training, call-compatible with `torchao.sparsity.training`."""
+"""Speeds up training by choosing a 2:4 mask for weights or activations on every forward pass.
+
+The functions and classes take the same arguments as those in `torchao.sparsity.training`.
+"""
 
 from asp.training.functional import (
     GRADIENT_TYPE,

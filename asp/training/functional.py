@@ -1,4 +1,4 @@
-"""`semi_structured_sparsify` and `semi_structured_sparsify_like`."""
+"""Functions that make any tensor 2:4 sparse during training, with the names that torchao uses."""
 
 from __future__ import annotations
 
@@ -8,11 +8,16 @@ from torch import Tensor
 
 from asp.training import ops
 
+# For each `algo`, whether it ranks entries by their signed value instead of their magnitude.
 _IS_SIGNED = {"": False, "largest_abs_values_greedy": False, "largest_values_greedy": True}
 
 
 class GRADIENT_TYPE(enum.Enum):
-    """DENSE and SPARSE both mask the gradient. STE passes all of it straight through."""
+    """How `semi_structured_sparsify_like` treats the gradient.
+
+    DENSE and SPARSE both zero it at the pruned entries. STE, the straight-through estimator, passes
+    it on unchanged.
+    """
 
     DENSE = 1
     SPARSE = 2
@@ -20,23 +25,23 @@ class GRADIENT_TYPE(enum.Enum):
 
 
 class Backend(str, enum.Enum):
-    """torchao's backends. They are only hints: asp picks the kernel by the device."""
+    """torchao's names for its GPU libraries. asp accepts either, and picks a kernel by device."""
 
     CUTLASS = "cutlass"
     CUSPARSELT = "cusparselt"
 
 
 def semi_structured_sparsify(x: Tensor, algo: str = "", backend: str = "cutlass") -> Tensor:
-    """`x` with two entries kept in each row and column of every 4×4 tile.
+    """Return `x` with only two entries kept in each row and each column of every 4×4 tile.
 
     The result is a plain tensor, and its gradient passes straight through to `x`. Under
     `asp.compile`, a linear that consumes it runs sparse.
 
     Args:
-        x: Floats of any shape. Its leading dimensions together count as the rows.
-        algo: "" or "largest_abs_values_greedy" keep the most magnitude, as `MASK_2D_BEST` does.
-            "largest_values_greedy" keeps the largest signed sum.
-        backend: A `Backend` or its value.
+        x: A floating-point tensor. Its leading dimensions are flattened to form the rows.
+        algo: "" and "largest_abs_values_greedy" keep the largest sum of magnitudes, as
+            `MASK_2D_BEST` does. "largest_values_greedy" keeps the largest sum of signed values.
+        backend: "cutlass", "cusparselt" or a `Backend`. It has no effect on the result.
 
     >>> import torch
     >>> semi_structured_sparsify(torch.tensor([[1.0, -5.0, 2.0, 0.5]]))
@@ -53,7 +58,12 @@ def semi_structured_sparsify(x: Tensor, algo: str = "", backend: str = "cutlass"
 def semi_structured_sparsify_like(
     x: Tensor, pattern: Tensor, gradient: GRADIENT_TYPE = GRADIENT_TYPE.SPARSE
 ) -> Tensor:
-    """`x` where `pattern`, a result of `semi_structured_sparsify`, is not zero; zero elsewhere.
+    """Return `x` with zeros wherever `pattern` is zero.
+
+    Args:
+        x: A floating-point tensor.
+        pattern: A result of `semi_structured_sparsify`, with the same shape as `x`.
+        gradient: Whether the gradient is masked too (SPARSE or DENSE), or passed on whole (STE).
 
     >>> import torch
     >>> semi_structured_sparsify_like(torch.ones(4), torch.tensor([0.0, -5.0, 2.0, 0.0]))
@@ -66,7 +76,7 @@ def semi_structured_sparsify_like(
             f"got {type(pattern).__name__} and {gradient!r}."
         )
     if pattern.shape != x.shape:
-        raise ValueError(f"x has shape {list(x.shape)}, but the pattern {list(pattern.shape)}.")
+        raise ValueError(f"x has shape {list(x.shape)}, but pattern has {list(pattern.shape)}.")
     return ops.sparsify_like(x, pattern, gradient is GRADIENT_TYPE.STE)
 
 

@@ -14,17 +14,19 @@ from asp.state import model_state
 from asp.training import ops
 
 Layer = TypeVar("Layer", bound=nn.Linear)
-_KERNELS = "auto"  # `asp.compile` puts its own option in the graph
+_KERNELS = "auto"  # `asp.compile` replaces this argument by its own `kernels` option.
 
 
 class SparsifyingLinear(nn.Linear):
+    """The base class of linears that mask one operand to 2:4: the weight, or else the input."""
+
     _sparsifies_weight: ClassVar[bool]
 
     def forward(self, x: Tensor) -> Tensor:
         if x.is_nested:
             return fused_path.map_nested(self.forward, x)
-        weight, device = self.weight, x.device.type
-        dtype = x.dtype
+        weight, device, dtype = self.weight, x.device.type, x.dtype
+        # Autocast does not apply to asp's op, so the dtype that it would choose is passed in.
         if device != "meta" and dtype != torch.float64 and torch.is_autocast_enabled(device):
             dtype = torch.get_autocast_dtype(device)
         elif dtype != weight.dtype:
@@ -33,44 +35,44 @@ class SparsifyingLinear(nn.Linear):
             raise ValueError(
                 f"an input of shape {list(x.shape)} does not fit the weight {list(weight.shape)}."
             )
-        options = (dtype, self._sparsifies_weight, False, _KERNELS)
+        options = (dtype, self._sparsifies_weight, False, _KERNELS)  # False: it is not masked yet.
         return ops.sparsifying_linear(x, weight, self.bias, *options)
 
     @classmethod
     def from_dense(cls: type[Layer], linear: nn.Module) -> Layer:
-        """A layer of this class with the same Parameters, hooks and mode as `linear`."""
-        return _recast(linear, cls)
+        """Return a layer of this class with the Parameters, hooks and training mode of `linear`."""
+        return _copy_as(linear, cls)
 
     @classmethod
     def to_dense(cls, semi_sparse_linear: nn.Linear) -> nn.Linear:
-        """An `nn.Linear` with the same Parameters, hooks and mode. Its weight is not masked."""
-        linear = _recast(semi_sparse_linear, nn.Linear)
-        fused_path.reopen(linear)
+        """Return an `nn.Linear` with the layer's Parameters, hooks and mode. It applies no mask."""
+        linear = _copy_as(semi_sparse_linear, nn.Linear)
+        fused_path.reopen(linear)  # An encoder layer around it may use torch's fast path again.
         return linear
 
 
 class SemiSparseLinear(SparsifyingLinear):
-    """`F.linear(x, semi_structured_sparsify(weight), bias)`, without ever forming that weight.
+    """Computes `F.linear(x, semi_structured_sparsify(weight), bias)`, masking as it packs.
 
-    The output and the input's gradient use sparse kernels. The weight stays dense, and its
-    gradient passes straight through.
+    The output and the input's gradient use sparse kernels. The weight stays dense, and all its
+    entries receive a gradient, as if no mask had been applied.
     """
 
     _sparsifies_weight = True
 
 
 class SemiSparseActivationLinear(SparsifyingLinear):
-    """`F.linear(semi_structured_sparsify(x), weight, bias)`.
+    """Computes `F.linear(semi_structured_sparsify(x), weight, bias)`.
 
-    The output and the weight's gradient use sparse kernels. A tile spans four tokens, so each
-    token's result depends on its neighbours in the batch.
+    The output and the weight's gradient use sparse kernels. The mask is chosen in tiles of four
+    tokens by four features, so each token's result depends on its neighbours in the batch.
     """
 
     _sparsifies_weight = False
 
 
 def unsupported_reason(layer: nn.Module) -> str | None:
-    """Why changing the class of `layer` would change more than its sparsity."""
+    """Return why `layer` cannot become a sparsifying linear, or None if it can."""
     if not isinstance(layer, nn.Linear):
         return f"it is a {type(layer).__name__}, not an nn.Linear"
     if type(layer).forward is not nn.Linear.forward and not isinstance(layer, SparsifyingLinear):
@@ -80,16 +82,17 @@ def unsupported_reason(layer: nn.Module) -> str | None:
     if nn.utils.parametrize.is_parametrized(layer):
         return "it has a parametrization"
     if nn.parameter.is_lazy(layer.weight):
-        return "it is lazy; run one forward pass first"
+        return "it is a lazy module. Run one forward pass first"
     return None
 
 
-def _recast(layer: nn.Module, cls: type[Layer]) -> Layer:
+def _copy_as(layer: nn.Module, cls: type[Layer]) -> Layer:
+    """Return a shallow copy of `layer` that is an instance of `cls`."""
     if (reason := unsupported_reason(layer)) is not None:
         raise TypeError(f"cannot convert the layer to {cls.__name__}: {reason}.")
-    recast = cls.__new__(cls)  # __init__ would draw random weights
+    converted = cls.__new__(cls)  # Calling `__init__` would advance the random generator.
     for name, value in vars(layer).items():
-        vars(recast)[name] = copy.copy(value) if isinstance(value, (dict, set)) else value
-    drop_compiled_call(recast)
-    model_state.copy_helper(layer, recast)
-    return recast
+        vars(converted)[name] = copy.copy(value) if isinstance(value, (dict, set)) else value
+    drop_compiled_call(converted)
+    model_state.copy_helper(layer, converted)  # This carries over its masks and exclusions.
+    return converted

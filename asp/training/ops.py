@@ -1,8 +1,13 @@
-"""Runtime sparsification and its gradients, as ops that the backend can find in a graph."""
+"""The differentiable ops behind `asp.training`, which choose a 2:4 mask on every call.
+
+They are registered in `torch.ops.asp`, so that the compiler can find them in a graph. All use the
+straight-through estimator: the gradient flows to the dense tensor as if no mask had been applied.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,58 +20,60 @@ from asp.ops.sparsify import masked_matmul, masked_matrix
 
 
 def _rows(x: Tensor) -> Tensor:
+    """Flatten the leading dimensions. Unlike `reshape(-1, ...)`, this accepts empty tensors."""
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-class _Sparsify(torch.autograd.Function):
+class _StraightThrough(torch.autograd.Function):
+    """Computes `function(x)`, and passes the gradient back to `x` unchanged."""
+
     @staticmethod
-    def forward(ctx: Any, matrix: Tensor, is_signed: bool) -> Tensor:
-        if not is_signed or matrix.numel() == 0:
-            return masked_matrix(matrix)
-        # Every pattern keeps 8 of a tile, so one shift of all the scores changes no ranking.
-        wide = matrix.to(torch.promote_types(matrix.dtype, torch.float32))
-        lowest = wide.nan_to_num(0, 0, 0).amin()
-        scores = (wide - lowest).clamp_(min=torch.finfo(wide.dtype).tiny)
-        return torch.where(masked_matrix(scores) != 0, matrix, 0)
+    def forward(ctx: Any, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        return function(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
 
 
-sparsify = define_composite(
-    "sparsify(Tensor x, bool is_signed) -> Tensor",
-    lambda x, is_signed: _Sparsify.apply(_rows(x), is_signed).view(x.shape),
-)
+def _masked_by_signed_value(matrix: Tensor) -> Tensor:
+    """Apply the transposable 2:4 mask that keeps the largest signed sum."""
+    # `masked_matrix` ranks by magnitude, so shift all values above zero. Every mask keeps 8 entries
+    # of a 4×4 tile, so the shift does not change which mask is best.
+    wide = matrix.to(torch.promote_types(matrix.dtype, torch.float32))
+    scores = (wide - wide.nan_to_num(0, 0, 0).amin()).clamp_(min=torch.finfo(wide.dtype).tiny)
+    return torch.where(masked_matrix(scores) != 0, matrix, 0)
 
 
-def _mask_of(pattern: Tensor) -> Tensor:
+def _sparsify(x: Tensor, is_signed: bool) -> Tensor:
+    apply_mask = _masked_by_signed_value if is_signed and x.numel() != 0 else masked_matrix
+    return _StraightThrough.apply(_rows(x), apply_mask).view(x.shape)
+
+
+sparsify = define_composite("sparsify(Tensor x, bool is_signed) -> Tensor", _sparsify)
+
+
+def _checked_mask(pattern: Tensor) -> Tensor:
+    """Return `pattern != 0`. It is checked only on the CPU, as a check would stall a GPU."""
     kept = (pattern != 0).contiguous()
-    if pattern.is_cpu and not holds(_rows(kept), NM(2, 4), input_dim=1):  # a GPU would stall
+    if pattern.is_cpu and not holds(_rows(kept), NM(2, 4), input_dim=1):
         raise ValueError("the pattern is not 2:4. Pass a result of semi_structured_sparsify.")
     return kept
 
 
+# The check depends on values, so it has to be in an op that the compiler does not trace into.
 _mask_of_pattern = define_kernel(
     "mask_of_pattern(Tensor pattern) -> Tensor",
-    _mask_of,
+    _checked_mask,
     lambda pattern: pattern.new_empty(pattern.shape, dtype=torch.bool),
 )
 
 
-class _StraightThrough(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, kept: Tensor) -> Tensor:
-        return torch.where(kept, x, 0)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
-
-
 def _sparsify_like(x: Tensor, pattern: Tensor, is_straight_through: bool) -> Tensor:
     kept = _mask_of_pattern(pattern.detach())
-    return _StraightThrough.apply(x, kept) if is_straight_through else torch.where(kept, x, 0)
+    if is_straight_through:
+        return _StraightThrough.apply(x, lambda x: torch.where(kept, x, 0))
+    return torch.where(kept, x, 0)
 
 
 sparsify_like = define_composite(
@@ -74,16 +81,19 @@ sparsify_like = define_composite(
 )
 
 
-class _Product(torch.autograd.Function):
-    """`masked_matmul`. The gradient passes straight through to the sparse operand."""
+class _MaskedMatmul(torch.autograd.Function):
+    """Adds gradients to `masked_matmul`, which multiplies `dense` by S, the masked `sparse`.
+
+    The result is `dense @ S` if `is_transposed`. Otherwise it is `dense @ S.T` if `sparse` is the
+    layer's weight (`is_weight`), and `S @ dense.T` if `sparse` is the layer's input.
+    """
 
     @staticmethod
-    def forward(
-        ctx: Any, sparse: Tensor, dense: Tensor, bias: Tensor | None, *options: Any
-    ) -> Tensor:
-        ctx.options = options
+    def forward(ctx: Any, sparse: Tensor, dense: Tensor, bias: Any, *options: Any) -> Tensor:
+        ctx.options, (sparse_needs_grad, dense_needs_grad) = options, ctx.needs_input_grad[:2]
+        # Each operand is needed only for the gradient of the other one.
         ctx.save_for_backward(
-            sparse if ctx.needs_input_grad[1] else None, dense if ctx.needs_input_grad[0] else None
+            sparse if dense_needs_grad else None, dense if sparse_needs_grad else None
         )
         return masked_matmul(sparse, dense, bias, *options)
 
@@ -91,27 +101,30 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         sparse, dense = ctx.saved_tensors
         dtype, is_weight, is_transposed, is_masked, kernels = ctx.options
-        of_bias = grad.sum(dim=0) if ctx.needs_input_grad[2] else None
-        grad = grad if is_weight or is_transposed else grad.T  # as for dense @ S.T
-        of_sparse = of_dense = None
+        grad_bias = grad.sum(dim=0) if ctx.needs_input_grad[2] else None
+        # `S @ dense.T` is the transpose of `dense @ S.T`, so the same formulas serve both.
+        grad = grad if is_weight or is_transposed else grad.T
+        grad_sparse = grad_dense = None
         if dense is not None:
             dense = dense.to(dtype)
-            of_sparse = dense.T @ grad if is_transposed else grad.T @ dense
+            grad_sparse = dense.T @ grad if is_transposed else grad.T @ dense
         if sparse is not None:
             options = (dtype, is_weight, not is_transposed, is_masked, kernels)
-            of_dense = _Product.apply(sparse, grad, None, *options)
-            of_dense = of_dense.T if is_transposed and not is_weight else of_dense
-        return of_sparse, of_dense, of_bias, *[None] * 5
+            grad_dense = _MaskedMatmul.apply(sparse, grad, None, *options)
+            grad_dense = grad_dense.T if is_transposed and not is_weight else grad_dense
+        return grad_sparse, grad_dense, grad_bias, *(None for _ in ctx.options)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     dtype, is_weight, is_masked, kernels = options
-    operands = (weight, _rows(x).to(dtype)) if is_weight else (_rows(x), weight)
-    y = _Product.apply(*operands, bias, dtype, is_weight, False, is_masked, kernels)
+    sparse, dense = (weight, _rows(x).to(dtype)) if is_weight else (_rows(x), weight)
+    y = _MaskedMatmul.apply(sparse, dense, bias, dtype, is_weight, False, is_masked, kernels)
     return y.view(*x.shape[:-1], weight.shape[0])
 
 
-# A linear in `dtype` that sparsifies its weight or else its input, unless that `is_masked` already.
+# Computes `F.linear` in `dtype` with one operand masked to 2:4: the weight if `is_weight`, and
+# otherwise the input. `is_masked` says that this operand is 2:4 already. `kernels` is the option of
+# `asp.compile`.
 sparsifying_linear = define_composite(
     "sparsifying_linear(Tensor x, Tensor weight, Tensor? bias, ScalarType dtype, "
     "bool is_weight, bool is_masked, str kernels) -> Tensor",

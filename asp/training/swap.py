@@ -1,4 +1,4 @@
-"""Swap a model's linear layers for sparsifying ones, and back."""
+"""Swaps a model's linear layers for those that choose a 2:4 mask on every call, and back."""
 
 from __future__ import annotations
 
@@ -16,21 +16,23 @@ from asp.state.transaction import Transaction
 from asp.state.weights import named_modules, unwrap, weights_of
 from asp.training.layers import SemiSparseLinear, SparsifyingLinear, unsupported_reason
 
+_Swaps = dict[nn.Module, type[SparsifyingLinear]]  # The new class for each layer.
 _READ_BY_ATTENTION = "MultiheadAttention reads its weight and never calls it"
 
 
 def swap_linear_with_semi_sparse_linear(
     model: nn.Module, config: Mapping[str, type[nn.Linear]] | None = None, current: str = ""
 ) -> None:
-    """Replace linear layers in place. They keep their Parameters, so an optimizer carries on.
+    """Replace linear layers in place. They keep their Parameters, so optimizers stay valid.
 
-    A call that raises changes nothing.
+    If the call raises an error, the model is unchanged.
 
     Args:
         model: The module that holds the layers.
         config: Maps a layer's name to `SemiSparseLinear` or `SemiSparseActivationLinear`. Without
-            it, every plain `nn.Linear` that `prune_model` would prune becomes the former.
-        current: The name of `model` within the names of `config`, if it is part of a larger one.
+            it, every plain `nn.Linear` that `prune_model` would prune becomes a `SemiSparseLinear`.
+        current: If `model` is a submodule, and the names in `config` are relative to a larger
+            model, the name of `model` in that larger model.
 
     >>> model = nn.Sequential(nn.Linear(8, 4))
     >>> swap_linear_with_semi_sparse_linear(model, {"0": SemiSparseLinear})
@@ -38,40 +40,44 @@ def swap_linear_with_semi_sparse_linear(
     SemiSparseLinear(in_features=8, out_features=4, bias=True)
     """
     model = unwrap(model)
-    _require_parent(model, nn.Linear, "SemiSparseLinear.from_dense(layer)")
-    chosen = _eligible(model) if config is None else _named(model, config, current)
+    _refuse_bare_layer(model, nn.Linear, "SemiSparseLinear.from_dense(layer)")
+    chosen = _default_layers(model) if config is None else _named_layers(model, config, current)
     with Transaction(model):
         _replace(model, {layer: cls.from_dense(layer) for layer, cls in chosen.items()})
 
 
 def swap_semi_sparse_linear_with_linear(model: nn.Module, current: str = "") -> None:
-    """Undo the swap, in place and with the same Parameters. `current` has no effect."""
+    """Turn each swapped layer back into an `nn.Linear`, in place and with the same Parameters.
+
+    `current` is accepted for compatibility with torchao, and has no effect.
+    """
     model = unwrap(model)
-    _require_parent(model, SparsifyingLinear, "SemiSparseLinear.to_dense(layer)")
-    layers = (each for each in model.modules() if isinstance(each, SparsifyingLinear))
+    _refuse_bare_layer(model, SparsifyingLinear, "SemiSparseLinear.to_dense(layer)")
+    layers = (layer for layer in model.modules() if isinstance(layer, SparsifyingLinear))
     with Transaction(model):
         _replace(model, {layer: layer.to_dense(layer) for layer in layers})
 
 
-def _require_parent(model: nn.Module, cls: type[nn.Module], remedy: str) -> None:
+def _refuse_bare_layer(model: nn.Module, cls: type[nn.Module], alternative: str) -> None:
     if isinstance(model, cls):
-        raise ValueError(f"the model is itself the layer, so it cannot be swapped. Use {remedy}.")
+        raise ValueError(f"a single layer cannot be swapped in place. Use {alternative}.")
 
 
-def _eligible(model: nn.Module) -> dict[nn.Module, type[SparsifyingLinear]]:
+def _default_layers(model: nn.Module) -> _Swaps:
+    """Choose each plain `nn.Linear` that `prune_model` would prune to 2:4."""
     load_from_configs(model)
     excluded, defaults, pattern = excluded_parameters(), DefaultSkips(model), NM(2, 4)
-    hidden = fused_path.read_by_attention(model)
-    chosen: dict[nn.Module, type[SparsifyingLinear]] = {
+    uncalled = fused_path.read_by_attention(model)
+    chosen: _Swaps = {
         place.module: SemiSparseLinear
         for weight in weights_of(model)
         for place in weight.places
         if place.attribute == "weight"
-        and not (isinstance(place.module, SparsifyingLinear) or place.module in hidden)
+        and not (isinstance(place.module, SparsifyingLinear) or place.module in uncalled)
         and not (unsupported_reason(place.module) or id(weight.tensor) in excluded)
         and not (impossible(weight, 1, pattern) or defaults.reason(weight, 1, pattern))
     }
-    if not chosen and not any(isinstance(each, SparsifyingLinear) for each in model.modules()):
+    if not chosen and not any(isinstance(layer, SparsifyingLinear) for layer in model.modules()):
         raise ValueError(
             f"nothing to swap in {type(model).__name__}: it has no plain nn.Linear that "
             "asp.prune_model would prune. Name the layers in `config`."
@@ -79,13 +85,12 @@ def _eligible(model: nn.Module) -> dict[nn.Module, type[SparsifyingLinear]]:
     return chosen
 
 
-def _named(
-    model: nn.Module, config: Mapping[str, type[nn.Linear]], current: str
-) -> dict[nn.Module, type[SparsifyingLinear]]:
+def _named_layers(model: nn.Module, config: Mapping[str, type[nn.Linear]], current: str) -> _Swaps:
+    """Look up the layers that `config` names, and raise for any that cannot be swapped."""
     if not isinstance(config, Mapping):
         raise TypeError(f"config must map names to layer classes, got {type(config).__name__}.")
     modules = dict(named_modules(model, current))
-    hidden, chosen = fused_path.read_by_attention(model), {}
+    uncalled, chosen = fused_path.read_by_attention(model), {}
     for name, cls in config.items():
         if not (isinstance(cls, type) and issubclass(cls, SparsifyingLinear)):
             raise TypeError(
@@ -94,13 +99,13 @@ def _named(
             )
         if name not in modules:
             if current and not str(name).startswith(f"{current}."):
-                continue  # it belongs to another part of the larger model
-            linears = [each for each, layer in modules.items() if isinstance(layer, nn.Linear)]
+                continue  # The layer is in another part of the larger model.
+            linears = [known for known, layer in modules.items() if isinstance(layer, nn.Linear)]
             nearest = difflib.get_close_matches(str(name), linears, cutoff=0.3)
             hint = f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
             raise ValueError(f"{name!r} matches no layer of {type(model).__name__}.{hint}")
         layer = modules[name]
-        if reason := unsupported_reason(layer) or (layer in hidden and _READ_BY_ATTENTION):
+        if reason := unsupported_reason(layer) or (layer in uncalled and _READ_BY_ATTENTION):
             raise ValueError(f"{name!r} cannot be swapped: {reason}.")
         chosen[layer] = cls
     return chosen
@@ -112,4 +117,4 @@ def _replace(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> N
             if child is not None and child in replacements:
                 new = children_in(parent)[name] = replacements[child]
                 if isinstance(parent, nn.TransformerEncoderLayer) and type(new) is not nn.Linear:
-                    fused_path.close(new)
+                    fused_path.close(new)  # torch's fast path would bypass the new `forward`.
