@@ -218,4 +218,4 @@ def _explain_missing_run(module: nn.Module, weight: Tensor) -> Run:
     if weight.dim() == 3 and not isinstance(module, (nn.Conv1d, nn.ConvTranspose1d)):
         return Run(DENSE, runs.STACKED_EXPERTS)
     reason = "not compiled: the layer was not called, or torch.compile skipped the code around it"
-    return Run(DENSE, f"{reason}; {runs.LIMIT}" if recompile_limit_hits() else reason)
+    return Run(DENSE, f"{reason}; {runs.LIMIT_REACHED}" if recompile_limit_hits() else reason)

@@ -1,4 +1,7 @@
-"""Dynamo, Inductor and their fake tensors. They are slow to import, so that waits for a use."""
+"""Private APIs of Dynamo and Inductor, and of the fake tensors that they trace with.
+
+Both packages are slow to import, so each function imports what it needs when it is called.
+"""
 
 from __future__ import annotations
 
@@ -15,20 +18,24 @@ from torch._C._dynamo import eval_frame
 
 TAKES_RECOMPILE_LIMIT = "recompile_limit" in inspect.signature(torch.compile).parameters
 
-# What compiles new frames in this thread: None outside `torch.compile`. It is a C function, as
-# Dynamo would step into a Python one.
+# Returns the callback that compiles Python frames in this thread, or None outside `torch.compile`.
+# This names torch's C function directly, because Dynamo would trace into a Python wrapper.
 current_compiler = eval_frame.get_eval_frame_callback
 
 
 def is_building_graph() -> bool:
-    """In this thread alone, which `torch.compiler.is_compiling` does not tell."""
+    """Return whether this thread is compiling. `torch.compiler.is_compiling` covers all threads."""
     from torch._guards import CompileContext
 
     return CompileContext.try_get() is not None
 
 
 def call_under(compiler: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call `function` as the enclosing `torch.compile` would, with its backend and options."""
+    """Call `function` with `compiler`, a result of `current_compiler()`, in effect.
+
+    The function is then compiled with the backend and options of that `torch.compile` call. If
+    `compiler` is None, it runs uncompiled.
+    """
     previous = eval_frame.set_eval_frame(compiler)
     try:
         return function(*args, **kwargs)
@@ -48,9 +55,7 @@ def compile_with(
     from torch._inductor.compile_fx import compile_fx
 
     settings = dict(list_mode_options(options["mode"])) if "mode" in options else {}
-    settings.update(
-        {key.replace("-", "_"): value for key, value in options.get("options", {}).items()}
-    )
+    settings |= {key.replace("-", "_"): value for key, value in options.get("options", {}).items()}
     return compile_fx(graph, inputs, config_patches=settings)  # type: ignore[return-value]
 
 
@@ -64,45 +69,55 @@ def inductor_finds_cpp_compiler() -> bool:
     return True
 
 
-def recompile_limit_of(least: int) -> contextlib.AbstractContextManager[Any]:
-    """For the versions whose `torch.compile` takes no limit of its own."""
+def recompile_limit_at_least(limit: int) -> contextlib.AbstractContextManager[Any]:
+    """Return a context that raises Dynamo's global recompile limit.
+
+    It does nothing in versions of torch whose `torch.compile` takes a `recompile_limit` argument.
+    """
     if TAKES_RECOMPILE_LIMIT:
         return contextlib.nullcontext()
     from torch._dynamo import config
 
-    return config.patch(recompile_limit=max(least, config.recompile_limit))  # type: ignore[no-any-return]
+    return config.patch(recompile_limit=max(limit, config.recompile_limit))  # type: ignore[no-any-return]
 
 
 def recompile_limit_hits() -> int:
-    """How often Dynamo has given up on a function in this process."""
+    """Return how often Dynamo has reached its recompile limit in this process."""
     utils = sys.modules.get("torch._dynamo.utils")
     reasons = {} if utils is None else utils.counters.get("unimplemented", {})
     return sum(count for reason, count in reasons.items() if "recompile limit" in reason)
 
 
 def example_value(node: fx.Node) -> Any:
-    """The fake tensor that the node gave while Dynamo or `torch.export` traced it."""
+    """Return the fake tensor or other value that tracing recorded for the node, or None."""
     return node.meta.get("example_value", node.meta.get("val"))
 
 
 def is_transformed(fake: Tensor) -> bool:
-    """Whether it was computed under `torch.func.grad`, `jvp` or `vmap`."""
+    """Return whether the tensor was computed under `torch.func.grad`, `jvp` or `vmap`."""
     return torch._C._functorch.is_functorch_wrapped_tensor(fake)
 
 
 def size_hint(size: int | torch.SymInt) -> int | None:
-    """The size in the call being compiled, without fixing the graph to it; None if data sets it."""
+    """Return the value of a size in the call being compiled, without specialising the graph on it.
+
+    The result is None if the size depends on a tensor's values.
+    """
     hint = size if isinstance(size, int) else size.node.hint
     return None if hint is None else int(hint)
 
 
 def size_formula(size: Any, symbols: Sequence[torch.SymInt]) -> Callable[[Sequence[int]], int]:
-    """`size` from the values of `symbols`. It keeps nothing of the trace alive."""
+    """Return a function that computes a symbolic `size` from the values of `symbols`.
+
+    If values are missing, the function returns the size in the call being compiled. It holds only
+    sympy expressions, and so does not keep the trace alive.
+    """
     formula, hint = size if isinstance(size, int) else size.node.expr, size_hint(size) or 1
     names = [symbol.node.expr for symbol in symbols]
 
     def evaluate(values: Sequence[int]) -> int:
-        known = dict(zip(names, values, strict=False))  # a graph that is all dense notes none
+        known = dict(zip(names, values, strict=False))
         result = formula if isinstance(formula, int) else formula.xreplace(known)
         return hint if getattr(result, "free_symbols", None) else int(result)
 
@@ -110,15 +125,21 @@ def size_formula(size: Any, symbols: Sequence[torch.SymInt]) -> Callable[[Sequen
 
 
 def detach_graph(module: fx.GraphModule) -> None:
-    """Give the module a copy of its graph: Dynamo goes on to read the inputs of the original."""
+    """Replace the module's graph by a copy, to which a backend may add inputs.
+
+    Dynamo reads the placeholders of the original graph again after the backend has returned.
+    """
     originals = module.graph.find_nodes(op="placeholder")
     module.graph = copy.deepcopy(module.graph)
-    for original, own in zip(originals, module.graph.find_nodes(op="placeholder"), strict=True):
-        own._dynamo_source = getattr(original, "_dynamo_source", None)
+    for original, node in zip(originals, module.graph.find_nodes(op="placeholder"), strict=True):
+        node._dynamo_source = getattr(original, "_dynamo_source", None)
 
 
 def describe_input(placeholder: fx.Node, tensor: Tensor, is_static: bool) -> None:
-    """For an input that Dynamo did not see. CUDA graphs do not copy one that `is_static`."""
+    """Give an input that a backend has added the metadata that Dynamo gives its own inputs.
+
+    `is_static` promises that the tensor keeps its address, so that CUDA graphs need not copy it.
+    """
     from torch._guards import TracingContext
 
     placeholder._dynamo_source = None  # type: ignore[attr-defined]
@@ -133,18 +154,22 @@ def describe_input(placeholder: fx.Node, tensor: Tensor, is_static: bool) -> Non
 def add_guard(
     placeholders: Sequence[fx.Node], check: Callable[..., bool], description: str
 ) -> None:
-    """Have Dynamo compile again whenever `check(*the placeholders' tensors)` is false."""
+    """Add a guard to the graph that Dynamo is compiling. For other graphs, do nothing.
+
+    Before each call, Dynamo passes the placeholders' tensors to `check`. If it returns False,
+    Dynamo does not use this graph, and logs `description` as the reason for recompiling.
+    """
     from torch._guards import TracingContext
 
     sources = [getattr(node, "_dynamo_source", None) for node in placeholders]
-    if TracingContext.try_get() is not None and all(sources):  # else it is not Dynamo's graph
+    if TracingContext.try_get() is not None and all(sources):
         _install_guard(sources, check, description)
 
 
 def _install_guard(sources: Sequence[Any], check: Callable[..., bool], description: str) -> None:
     from torch._dynamo.guards import _get_closure_vars, install_guard
 
-    def ASP_CHECK(builder: Any, guard: Any) -> None:  # named like Dynamo's own in its logs
+    def ASP_CHECK(builder: Any, guard: Any) -> None:  # Dynamo's logs show this name.
         arguments = ", ".join(builder.arg_ref(source.name) for source in sources)
         scope = {**_get_closure_vars(), "___asp_check": check}
         builder.add_python_lambda_leaf_guard_to_root(
@@ -155,12 +180,12 @@ def _install_guard(sources: Sequence[Any], check: Callable[..., bool], descripti
 
 
 def never_traced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compiler.disable`, except that Dynamo is only imported at the first call."""
+    """Do what `torch.compiler.disable` does, but import Dynamo only at the first call."""
     return torch._disable_dynamo(function)  # type: ignore[no-any-return]
 
 
 def guarded_call(check: Callable[[Any], bool], value: object) -> bool:
-    """For code that Dynamo is tracing: `check(value)` on the real object, with no graph break.
+    """Call `check` on the real `value` from code that Dynamo is tracing, without a graph break.
 
     The result is a constant of the graph, and Dynamo compiles again when the result changes.
     """
@@ -170,10 +195,11 @@ def guarded_call(check: Callable[[Any], bool], value: object) -> bool:
     return _take_check_result()
 
 
-_check_results: list[bool] = []  # a `comptime` callback cannot return a value
+_check_results: list[bool] = []  # A `comptime` callback cannot return a value, so it is left here.
 
 
 def _run_check(context: Any) -> None:
+    """Read `guarded_call`'s arguments from the traced frame, call the check, and guard on it."""
     function, argument = (
         context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
         for name in ("check", "value")
@@ -189,4 +215,5 @@ def _take_check_result() -> bool:
     return _check_results.pop()
 
 
-vars(_take_check_result)["_dynamo_marked_constant"] = True  # `assume_constant_result`, unimported
+# This is what `torch.compiler.assume_constant_result` does, without importing Dynamo.
+vars(_take_check_result)["_dynamo_marked_constant"] = True

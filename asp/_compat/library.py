@@ -1,4 +1,4 @@
-"""torch's shared libraries, the schemas of its ops, and what it keeps to itself of oneDNN."""
+"""Private torch APIs for its shared libraries, the schemas of its ops, and oneDNN."""
 
 from __future__ import annotations
 
@@ -12,28 +12,29 @@ from torch import Tensor
 
 
 def libtorch() -> int:
-    """A handle through which dlsym finds torch's C functions, and its OpenMP runtime's."""
+    """Return a handle with which `dlsym` finds the C functions of torch and its OpenMP runtime."""
     return ctypes.CDLL(torch._C.__file__)._handle
 
 
 def out_tag() -> int:
-    """The tag by which Inductor finds an op's `out` variant; -1 where it does not look for one."""
+    """Return the tag that marks an op's `out` variant for Inductor, or -1 if torch has none."""
     return getattr(getattr(torch.Tag, "out", None), "value", -1)
 
 
 def is_op(target: object) -> bool:
+    """Return whether `target` is one overload of an op, such as `torch.ops.aten.add.Tensor`."""
     return isinstance(target, torch._ops.OpOverload)
 
 
 def op_namespace(target: object) -> str | None:
-    """ "aten" for `torch.ops.aten.add` and its overloads; None for what is no op."""
+    """Return the namespace, such as "aten", of an op or its overload, and None for other values."""
     module = getattr(target, "__module__", None) or ""
-    return (
-        module.removeprefix("torch._ops").lstrip(".") if module.startswith("torch._ops") else None
-    )
+    namespace = module.removeprefix("torch._ops")
+    return None if namespace == module else namespace.lstrip(".")
 
 
 def is_higher_order(target: object) -> bool:
+    """Return whether `target` is an op that takes a subgraph, such as `torch.cond`."""
     return isinstance(target, torch._ops.HigherOrderOperator)
 
 
@@ -42,34 +43,37 @@ def argument_names(op: Any) -> list[str]:
 
 
 def has_result(op: Any) -> bool:
+    """Return whether the op returns anything."""
     return bool(op._schema.returns)
 
 
 def bound_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """By name, with the defaults filled in."""
-    given = {each.name: kwargs.get(each.name, each.default_value) for each in op._schema.arguments}
+    """Return the arguments of a call of `op` by name, including the defaults."""
+    given = {arg.name: kwargs.get(arg.name, arg.default_value) for arg in op._schema.arguments}
     given.update(zip(given, args, strict=False))
     return given
 
 
 def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Any]:
+    """Yield the arguments of a call of `op` that its schema says are modified in place."""
     for argument in op._schema.arguments:
         if argument.alias_info is not None and argument.alias_info.is_write:
             yield bound_arguments(op, args, kwargs)[argument.name]
 
 
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Compute `x @ weight.T` with oneDNN instead of torch's default BLAS library."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")  # type: ignore[no-any-return]
 
 
 @functools.cache
 def emulated_floats() -> frozenset[torch.dtype]:
-    """The 16-bit dtypes that this processor has no instructions to multiply."""
+    """Return the 16-bit float dtypes for which this processor has no matmul instructions."""
     has_onednn, onednn = torch.backends.mkldnn.is_available(), torch.ops.mkldnn
-    # oneDNN claims bfloat16 with any AVX-512, and emulates it where that lacks the instruction.
-    is_claimed_only = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    # oneDNN reports bfloat16 support on every AVX-512 processor, even if it has to emulate it.
+    emulates_bf16 = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
     is_native = {
-        torch.bfloat16: has_onednn and onednn._is_mkldnn_bf16_supported() and not is_claimed_only,
+        torch.bfloat16: has_onednn and onednn._is_mkldnn_bf16_supported() and not emulates_bf16,
         torch.float16: has_onednn and onednn._is_mkldnn_fp16_supported(),
     }
-    return frozenset(dtype for dtype, has_it in is_native.items() if not has_it)
+    return frozenset(dtype for dtype in is_native if not is_native[dtype])

@@ -1,1 +1,1 @@
-"""The torch.compile backend and its graph passes. Private."""
+"""The `torch.compile` backend and its graph passes. Private. Start reading at lowering.py."""

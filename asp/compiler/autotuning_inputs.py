@@ -1,4 +1,4 @@
-"""What the autotuner times for a match: its real weight, on made-up inputs."""
+"""Builds the sparse and dense calls that the autotuner times: real weights on random inputs."""
 
 from __future__ import annotations
 
@@ -15,121 +15,133 @@ from asp._compat.dynamo import size_hint
 from asp.backends.autotune import TOO_SMALL, Candidates, autotune
 from asp.backends.backend import TuningProblem
 from asp.backends.devices import backend_for
-from asp.backends.matmul import NO_EPILOGUE, Geometry
+from asp.backends.matmul import NO_EPILOGUE
 from asp.compiler.fuse import has_epilogue
 from asp.compiler.match import Match
-from asp.compiler.packed_copies import Recipe, copy_of
-from asp.compiler.packed_inputs import Need
+from asp.compiler.packed_copies import CopySpec, copy_of, snapshot_of
+from asp.compiler.packed_inputs import Requirement
 from asp.ops.gradients import weight_gradient
 from asp.state.runs import INPUT_GRADIENT, OUTPUT, WEIGHT_GRADIENT, Run, bucket_of
 from asp.state.versions import is_unwatchable
 
-_SATURATING_MULTIPLIES = 1 << 29
-_ROTATED_TOKENS, _ROTATED_BYTES = 32, 96 << 20
-_IMAGE_WIDTH, _RANDOM_VALUES = 32, 4099
+_SATURATING_MULTIPLICATIONS = 1 << 29  # In a matmul this large, fixed costs no longer matter.
+# With up to this many tokens, a timing cycles through similar weights of up to this total size.
+_MAX_CYCLED_TOKENS, _MAX_CYCLED_BYTES = 32, 96 << 20
+_MAX_IMAGE_WIDTH = 32
+_RANDOM_VALUES = 4099  # A prime, so that the repeated values do not line up with the rows.
 
 
-def most_expected_tokens(match: Match) -> int:
-    tokens, many = match.tokens, backend_for(match.weight.parameter).saturating_tokens
-    return max(tokens, 1) if isinstance(tokens, int) else max(size_hint(tokens) or 0, many)
+def max_expected_tokens(match: Match) -> int:
+    """Return the matmul's token count or, if that is dynamic, the largest count worth timing."""
+    tokens, saturating = match.tokens, backend_for(match.weight.parameter).saturating_tokens
+    return max(tokens, 1) if isinstance(tokens, int) else max(size_hint(tokens) or 0, saturating)
 
 
 class Trial:
+    """Times sparse against dense for one matmul of a layer.
+
+    `role` says which: the forward pass (OUTPUT), or one of the two gradients. `spec` describes the
+    packed copy of the weight. `similar` lists the model's weights of the same shape and format.
+    """
+
     def __init__(
-        self, match: Match, role: str, recipe: Recipe, similar: Sequence[tuple[Tensor, Recipe]] = ()
+        self,
+        match: Match,
+        role: str,
+        spec: CopySpec,
+        similar: Sequence[tuple[Tensor, CopySpec]] = (),
     ) -> None:
-        self._match, self._role, self.recipe, self._similar = match, role, recipe, similar
+        self._match, self._role, self.spec, self._similar = match, role, spec, similar
         self._parameter, self._backend = match.weight.parameter, backend_for(match.weight.parameter)
-        self.layout: Any = copy_of(self._parameter, recipe).current(self._parameter).layout
+        self.traits: Any = snapshot_of(self._parameter, spec).traits
+        # If the weight may change between any two calls, packing is part of each call's cost.
         self._repacks = match.is_trained or is_unwatchable(self._parameter)
         geometry = match.geometry.backwards if role == INPUT_GRADIENT else match.geometry
         self._is_fused = role == OUTPUT and not geometry.is_linear and has_epilogue(match.node)
-        # Fused convolutions hand their results to each other in channels_last.
+        # Fused convolutions pass their results to each other in channels_last.
         self._geometry = geometry._replace(channels_last=True) if self._is_fused else geometry
 
     def tune(self, kernels: str) -> list[Run]:
-        """With dynamic shapes, a decision for every bucket of tokens that the graph may meet."""
-        shape, tokens = self.recipe.view.shape, self._match.tokens
-        kind = (
-            self._role == WEIGHT_GRADIENT,
-            self._geometry,
-            self._is_fused,
-            self._parameter.dtype,
-        )
+        """Return the kernel for each bucket of token counts, or just one if the count is fixed.
 
-        def at(count: int) -> Run:
-            problem = TuningProblem(kind, shape, self.layout, count, self._repacks)
-            with torch.autocast(self._parameter.device.type, enabled=False):
+        Bucket `b` holds the counts up to `2**b`. `kernels` is the option of `asp.compile`.
+        """
+        parameter, shape, tokens = self._parameter, self.spec.view.shape, self._match.tokens
+        kind = (self._role == WEIGHT_GRADIENT, self._geometry, self._is_fused, parameter.dtype)
+
+        def tune_for(count: int) -> Run:
+            problem = TuningProblem(kind, shape, self.traits, count, self._repacks)
+            with torch.autocast(parameter.device.type, enabled=False):
                 return autotune(self._backend, problem, kernels, lambda: self.candidates(count))
 
-        # More would give the same answer, so a timing need not be as large as the real call.
+        # More tokens than `enough` would give the same answer, and only take longer to time.
         enough = self._backend.saturating_tokens * (4 if self._repacks else 1)
-        enough = max(enough, _SATURATING_MULTIPLIES // math.prod(shape))
-        most = min(most_expected_tokens(self._match), enough)
+        enough = max(enough, _SATURATING_MULTIPLICATIONS // math.prod(shape))
+        largest = min(max_expected_tokens(self._match), enough)
         if isinstance(tokens, int) or size_hint(tokens) is None:
-            return [at(most)]
-        runs = [at(3 << bucket_of(most) >> 2)]  # the middle of each bucket
-        for bucket in reversed(range(bucket_of(most))):
-            is_met = bucket and not statically_known_true(tokens > 1 << bucket)
-            run = at(max(2, 3 << bucket >> 2)) if is_met else TOO_SMALL
-            # Where it makes no odds, agreeing with the next saves choosing at run time.
+            return [tune_for(largest)]
+        runs = [tune_for(3 * 2 ** bucket_of(largest) // 4)]  # Each bucket is timed at its middle.
+        for bucket in reversed(range(bucket_of(largest))):
+            # Dynamo compiles a separate graph for a size of 1, so bucket 0 never occurs.
+            can_occur = bucket > 0 and not statically_known_true(tokens > 2**bucket)
+            run = tune_for(max(2, 3 * 2**bucket // 4)) if can_occur else TOO_SMALL
+            # If the choice does not matter, follow the next larger bucket. When all buckets agree,
+            # the graph can call the kernel directly instead of choosing at run time.
             runs.insert(0, runs[0] if run is TOO_SMALL else run)
         return runs
 
     def candidates(self, tokens: int) -> Candidates:
-        parameter, geometry, x = self._parameter, self._geometry, self._input(tokens)
+        """Return the functions to time for this many tokens: the sparse one, then dense ones."""
+        parameter, geometry, x = self._parameter, self._geometry, self._random_input(tokens)
         if self._role == WEIGHT_GRADIENT:
-            grad = self._random(geometry.output_shape(x, self.recipe.view.shape), geometry)
-            operands = (
-                grad,
-                x,
-                *(Need(self.recipe, None).fetcher(parameter)(parameter) or ()),
-                *geometry,
-            )
-            return [functools.partial(weight_gradient, *operands, [on]) for on in (True, False)]
-        # With few tokens, a model's layers push each other out of the cache. Timing one weight
-        # over and over would hide that.
-        weights = [(parameter, self.recipe)]
-        if tokens <= _ROTATED_TOKENS and not self._repacks:
-            weights += [each for each in self._similar if each[0] is not parameter]
-        weights = weights[: max(1, _ROTATED_BYTES // parameter.nbytes)]
-        packed: list[Any] = [copy_of(p, recipe).current(p).weight for p, recipe in weights]
-        denses, own = [recipe.view.of(p) for p, recipe in weights], copy_of(parameter, self.recipe)
+            grad = self._random(geometry.output_shape(x, self.spec.view.shape))
+            (mask,) = Requirement(self.spec, None).fetch_mask(parameter) or ()
+            gradient = functools.partial(weight_gradient, grad, x, mask, *geometry)
+            return [functools.partial(gradient, [is_sparse]) for is_sparse in (True, False)]
+        # With few tokens, speed depends on memory, and a model's layers evict each other from the
+        # cache. Timing one weight over and over would keep it cached, so similar ones take turns.
+        weights = [(parameter, self.spec)]
+        if tokens <= _MAX_CYCLED_TOKENS and not self._repacks:
+            weights += [(other, spec) for other, spec in self._similar if other is not parameter]
+        weights = weights[: max(1, _MAX_CYCLED_BYTES // parameter.nbytes)]
+        packed_weights: list[Any] = [snapshot_of(weight, spec).packed for weight, spec in weights]
+        dense_weights = [spec.view.of(weight) for weight, spec in weights]
+        copy = copy_of(parameter, self.spec)
 
         def sparse() -> Tensor:
             if self._repacks:
-                packed[0] = own.renewed(parameter).weight
-            for weight in packed:
+                packed_weights[0] = copy.repack(parameter).packed
+            for weight in packed_weights:
                 y = self._backend.run(x, weight, geometry, NO_EPILOGUE)
             return y
 
         def dense(x: Tensor) -> Tensor:
-            for weight in denses:
+            for weight in dense_weights:
                 y = geometry.dense(x, weight, NO_EPILOGUE)
-                y = y.relu_() if self._is_fused else y  # the pass that fusing saves
+                y = y.relu_() if self._is_fused else y  # Stands for the pass that fusion saves.
             return y
 
-        # Inductor moves dense convolutions to channels_last, so that format is timed too.
+        # Inductor converts dense convolutions to channels_last, so that layout is timed as well.
         others = [] if geometry.channels_last else [x.contiguous(memory_format=torch.channels_last)]
-        return [sparse, *(functools.partial(dense, each) for each in (x, *others))]
+        return [sparse, *(functools.partial(dense, variant) for variant in (x, *others))]
 
-    def _input(self, tokens: int) -> Tensor:
-        shape, geometry = self.recipe.view.shape, self._geometry
+    def _random_input(self, tokens: int) -> Tensor:
+        """Return `tokens` rows for a linear, or images that give about as many output pixels."""
+        shape, geometry = self.spec.view.shape, self._geometry
         if geometry.is_linear:
-            return self._random((tokens, shape[1]), geometry)
-        width = tokens if shape[2] == 1 < shape[3] else min(_IMAGE_WIDTH, round(tokens**0.5))
-        height = min(width, -(-tokens // width))
-        sizes = (
+            return self._random((tokens, shape[1]))
+        is_1d = shape[2] == 1 and shape[3] > 1
+        width = tokens if is_1d else min(_MAX_IMAGE_WIDTH, round(tokens**0.5))
+        height = min(width, math.ceil(tokens / width))
+        input_sizes = (
             max(1, (size - 1) * geometry.stride[axis] + geometry.reach(shape, axis))
             for axis, size in enumerate((height, width))
         )
-        return self._random((max(1, tokens // (height * width)), shape[1], *sizes), geometry)
+        return self._random((max(1, tokens // (height * width)), shape[1], *input_sizes))
 
-    def _random(self, shape: Sequence[int], geometry: Geometry) -> Tensor:
-        """A short run of values over and over, as drawing all could take longer than timing."""
+    def _random(self, shape: Sequence[int]) -> Tensor:
+        """Fill a tensor by repeating a few random values. Drawing all could outlast the timing."""
         count, generator = math.prod(shape), torch.Generator().manual_seed(0)
         values = torch.randn(_RANDOM_VALUES, generator=generator, device="cpu")
-        values = values.to(self.recipe.device, self.recipe.dtype).repeat(
-            count // _RANDOM_VALUES + 1
-        )
-        return values[:count].view(shape).contiguous(memory_format=geometry.memory_format)
+        values = values.to(self.spec.device, self.spec.dtype).repeat(count // _RANDOM_VALUES + 1)
+        return values[:count].view(shape).contiguous(memory_format=self._geometry.memory_format)

@@ -1,4 +1,7 @@
-"""The `asp` backend: lowers the sparse products, and hands the rest of the graph on."""
+"""asp's backend for `torch.compile`.
+
+It replaces a graph's sparse matmuls by asp's ops, and has another backend compile the result.
+"""
 
 from __future__ import annotations
 
@@ -11,48 +14,49 @@ from typing import Any
 from torch import Tensor, fx
 
 from asp._compat import dynamo
-from asp.compiler.guard import Guard
+from asp.compiler.guard import WeightGuard
 from asp.compiler.lowering import lower
 from asp.compiler.plan import Options
 
-
-@dataclass(frozen=True)
-class Backend:
-    """Equal backends share Dynamo's cache."""
-
-    kernels: str = "auto"
-    rest: str | Callable[..., Any] = "inductor"
-    sparse_weight_grad: bool = False
-
-    __name__ = "asp"
-
-    def __call__(
-        self, graph: fx.GraphModule, inputs: Sequence[Any], **options: Any
-    ) -> Callable[..., Any]:
-        is_inductor = self.rest == "inductor"
-        is_on_cpu = any(isinstance(each, Tensor) and each.is_cpu for each in inputs)
-        lacks_compiler = is_inductor and is_on_cpu and not _has_cpp_compiler()
-        dynamo.detach_graph(graph)
-        passes = Options(self.kernels, self.sparse_weight_grad)
-        plans, supplies = lower(graph, inputs, passes, is_inductor and not lacks_compiler)
-        guard = Guard(graph.graph, plans, supplies)
-        if lacks_compiler:
-            warnings.warn(
-                "Inductor found no C++ compiler, so the graph runs without it. "
-                "Install one (GCC or Clang) for full speed.",
-                stacklevel=2,
-            )
-            return guard.wrap(graph.forward)
-        new = (each for supply in supplies.values() for each in supply.items())
-        inputs = [*inputs, *(tensor for node, tensor in new if node.op == "placeholder")]
-        return guard.wrap(dynamo.compile_with(self.rest, graph, inputs, **options))
-
-
+Compiled = Callable[..., Any]
 _has_cpp_compiler = functools.cache(dynamo.inductor_finds_cpp_compiler)
 
 
-def default_backend(
-    graph: fx.GraphModule, inputs: Sequence[Any], **options: Any
-) -> Callable[..., Any]:
-    """`torch.compile(model, backend="asp")`."""
-    return Backend()(graph, inputs, **options)
+@dataclass(frozen=True)
+class DynamoBackend:
+    """The backend with the options of `asp.compile`. Equal instances share Dynamo's cache."""
+
+    kernels: str = "auto"
+    rest: str | Callable[..., Any] = "inductor"  # The backend that compiles the rest of the graph.
+    sparse_weight_grad: bool = False
+
+    __name__ = "asp"  # Dynamo's logs and errors show this name.
+
+    def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Compiled:
+        is_inductor = self.rest == "inductor"
+        is_on_cpu = any(isinstance(value, Tensor) and value.is_cpu for value in inputs)
+        lacks_compiler = is_inductor and is_on_cpu and not _has_cpp_compiler()
+        dynamo.detach_graph(graph)
+        pass_options = Options(self.kernels, self.sparse_weight_grad)
+        plans, added = lower(graph, inputs, pass_options, is_inductor and not lacks_compiler)
+        guard = WeightGuard(graph.graph, plans, added)
+        if lacks_compiler:
+            warnings.warn(
+                "Inductor found no C++ compiler, so the graph runs without Inductor. "
+                "Install GCC or Clang for full speed.",
+                stacklevel=2,
+            )
+            return guard.wrap(graph.forward)
+        new_nodes = (item for tensors in added.values() for item in tensors.items())
+        inputs = [*inputs, *(tensor for node, tensor in new_nodes if node.op == "placeholder")]
+        return guard.wrap(dynamo.compile_with(self.rest, graph, inputs, **options))
+
+
+# Pickled models name this class `asp.compiler.backend.Backend`, and hold its fields.
+Backend = DynamoBackend
+DynamoBackend.__qualname__ = "Backend"
+
+
+def default_backend(graph: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Compiled:
+    """Compile with the default options. `torch.compile(model, backend="asp")` calls this."""
+    return DynamoBackend()(graph, inputs, **options)

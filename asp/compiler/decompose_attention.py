@@ -1,10 +1,15 @@
-"""Open torch's attention ops, which hide their projections inside one node."""
+"""Decomposes torch's fused attention ops, which hide their linears inside a single node.
+
+`nn.MultiheadAttention` and `nn.TransformerEncoderLayer` call these ops. Once a node is decomposed,
+the other passes see its projections as ordinary linears.
+"""
 
 from __future__ import annotations
 
 import math
 import operator
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,53 +18,46 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from asp._compat.dynamo import example_value
+from asp._compat.library import bound_arguments
 from asp.graph.matmuls import operation_name
 
-_PADDING_MASK = 1  # torch's mask_type for [batch, keys]
+_PADDING_MASK = 1  # torch's `mask_type` for a mask of shape [batch, keys].
 
 
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    width: int,
-    heads: int,
-    qkv_weight: Tensor,
-    qkv_bias: Tensor,
-    out_weight: Tensor,
-    out_bias: Tensor,
-    mask: Tensor | None = None,
-    need_weights: bool = True,
-    average_attn_weights: bool = True,
-    mask_type: int | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    if query is key is value:
-        projections = list(F.linear(query, qkv_weight, qkv_bias).chunk(3, dim=-1))
+def _attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+    """Compute `torch._native_multi_head_attention`, from the same arguments, with ordinary ops."""
+    op = torch.ops.aten._native_multi_head_attention.default
+    given = SimpleNamespace(**bound_arguments(op, args, kwargs))
+    if given.query is given.key is given.value:
+        projections = list(F.linear(given.query, given.qkv_weight, given.qkv_bias).chunk(3, dim=-1))
     else:
+        inputs = (given.query, given.key, given.value)
         projections = list(
-            map(F.linear, (query, key, value), qkv_weight.chunk(3), qkv_bias.chunk(3))
+            map(F.linear, inputs, given.qkv_weight.chunk(3), given.qkv_bias.chunk(3))
         )
-    q, k, v = (each.unflatten(-1, (heads, -1)).transpose(1, 2) for each in projections)
-    if mask is not None:  # the fused op reads any non-zero as "hidden"
-        mask = (mask[:, None, None] if mask_type == _PADDING_MASK else mask) != 0
-    weights = None
-    if need_weights:
-        scores = q @ k.mT / math.sqrt(width // heads)
+    q, k, v = (x.unflatten(-1, (given.num_head, -1)).transpose(1, 2) for x in projections)
+    mask, weights = given.mask, None
+    if mask is not None:  # The fused op hides each position at which the mask is not zero.
+        mask = (mask[:, None, None] if given.mask_type == _PADDING_MASK else mask) != 0
+    if given.need_weights:
+        scores = q @ k.mT / math.sqrt(given.embed_dim // given.num_head)
         weights = (scores if mask is None else scores.masked_fill(mask, -math.inf)).softmax(dim=-1)
-        mixed = weights @ v
-        weights = weights.mean(dim=1) if average_attn_weights else weights
+        heads = weights @ v
+        weights = weights.mean(dim=1) if given.average_attn_weights else weights
     else:
-        mixed = F.scaled_dot_product_attention(q, k, v, None if mask is None else ~mask)
-    return F.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias), weights
+        heads = F.scaled_dot_product_attention(q, k, v, None if mask is None else ~mask)
+    return F.linear(heads.transpose(1, 2).flatten(2), given.proj_weight, given.proj_bias), weights
 
 
-def _encoder_layer(x: Tensor, width: int, heads: int, *arguments: Any) -> Tensor:
-    projections, (use_gelu, norm_first, eps) = arguments[:4], arguments[4:7]
-    norm1, norm2, up, down = (arguments[at : at + 2] for at in range(7, 15, 2))
-    mask, mask_type = (*arguments[15:], None, None)[:2]
+def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+    """Compute `torch._transformer_encoder_layer_fwd`, from its arguments, with ordinary ops."""
+    projections, (use_gelu, norm_first, eps) = rest[:4], rest[4:7]
+    norm1, norm2, up, down = rest[7:9], rest[9:11], rest[11:13], rest[13:15]  # (weight, bias) each.
+    mask, mask_type = (*rest[15:], None, None)[:2]
 
     def attend(x: Tensor) -> Tensor:
-        return _attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]  # type: ignore[call-arg, arg-type]
+        arguments = (x, x, x, width, heads, *projections, mask)
+        return _attention(*arguments, need_weights=False, mask_type=mask_type)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
         return F.linear((F.gelu if use_gelu else F.relu)(F.linear(x, *up)), *down)
@@ -72,26 +70,28 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *arguments: Any) -> Tensor
     return x
 
 
-_OPENED: dict[str, Callable[..., Any]] = {
-    "multi_head_attention_forward": F.multi_head_attention_forward,
+_DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+    "multi_head_attention_forward": F.multi_head_attention_forward,  # It is Python code already.
     "_native_multi_head_attention": _attention,
     "_transformer_encoder_layer_fwd": _encoder_layer,
 }
 
 
 def first_output(node: fx.Node) -> Tensor:
+    """Return the fake tensor of the node's result, or of its first result if it has several."""
     value = example_value(node)
     return value[0] if isinstance(value, (tuple, list)) else value
 
 
 def is_attention(node: fx.Node) -> bool:
-    return operation_name(node) in _OPENED
+    """Return whether `node` is one of the fused ops that `decompose_attention` knows."""
+    return operation_name(node) in _DECOMPOSITIONS
 
 
-def open_attention(node: fx.Node) -> None:
-    """Replace `node` by the ATen ops that it stands for."""
-    function, graph = _OPENED[operation_name(node)], node.graph
-    arguments = node.all_input_nodes  # each once, which keeps `query is key`
+def decompose_attention(node: fx.Node) -> None:
+    """Replace `node` by the ATen ops that tracing its decomposition gives."""
+    function, graph = _DECOMPOSITIONS[operation_name(node)], node.graph
+    arguments = node.all_input_nodes  # Each node is listed once, which preserves `query is key`.
 
     def call(*values: Any) -> Any:
         value_of = dict(zip(arguments, values, strict=True))
@@ -100,20 +100,19 @@ def open_attention(node: fx.Node) -> None:
 
     output: Any = first_output(node)
     fakes = [example_value(argument) for argument in arguments]
-    is_autocast = any(
-        isinstance(each, Tensor) and each.is_floating_point() and each.dtype != output.dtype
-        for each in fakes
-    )
-    is_autocast &= output.dtype in (torch.bfloat16, torch.float16)
+    dtypes = {fake.dtype for fake in fakes if isinstance(fake, Tensor) and fake.is_floating_point()}
+    # A 16-bit result from inputs of another dtype shows that the node was traced under autocast.
+    is_autocast = output.dtype in (torch.bfloat16, torch.float16) and dtypes != {output.dtype}
     with (
         output.fake_mode,
         torch.set_grad_enabled(output.requires_grad),
         torch.autocast("cpu", output.dtype if is_autocast else None, is_autocast),
     ):
         traced = make_fx(call, pre_dispatch=True)(*fakes)
-        # On Dynamo's own fake tensors, so that views of weights still alias them.
-        values = fx.Interpreter(traced, garbage_collect_values=False)
-        values.run(*fakes)
+        # Compute the new nodes' example values from the graph's own fake tensors, so that a view of
+        # a weight shares its storage. `origin_of` relies on that.
+        interpreter = fx.Interpreter(traced, garbage_collect_values=False)
+        interpreter.run(*fakes)
 
     placeholders = traced.graph.find_nodes(op="placeholder")
     copies = dict(zip(placeholders, arguments, strict=True))
@@ -121,10 +120,10 @@ def open_attention(node: fx.Node) -> None:
         result = graph.graph_copy(traced.graph, copies)
     for original, copy in copies.items():
         if original.op != "placeholder":
-            copy.meta = {"example_value": values.env[original]}
+            copy.meta = {"example_value": interpreter.env[original]}
     if isinstance(result, fx.Node):
         node.replace_all_uses_with(result)
-    for user in list(node.users):
+    for user in list(node.users):  # If the op returns a tuple, its users each pick one item.
         assert user.target is operator.getitem and isinstance(result, (tuple, list))
         part: Any = result[user.args[1]]  # type: ignore[index]
         if part is not None:

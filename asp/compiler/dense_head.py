@@ -1,68 +1,65 @@
-"""A large dense weight times one token, as in a language model's output head.
+"""Speeds up a large dense linear on very few tokens, such as a language model's output head.
 
-With the other layers sparse, it can take a third of each token's time. The product only has to
-read memory, and Inductor's own loop does that at full bandwidth where a BLAS may not.
+Once the other layers are sparse, the head can take a third of the time for each token. Its speed is
+limited by reading the weight. Written as a multiplication and a sum, it becomes a loop of
+Inductor's own, which reads at full memory bandwidth where a BLAS library may not.
 """
 
 from __future__ import annotations
-
-import functools
-import operator
-from typing import Any
 
 import torch
 from torch import fx
 
 from asp.compiler.match import Match
-from asp.compiler.rewrite import replace_linear
+from asp.compiler.rewrite import Proxy, replace_matmul
 from asp.graph.matmuls import matmuls_of
 
 aten = torch.ops.aten
-_FEWEST_BYTES = 16 << 20
-_MOST_TOKENS = 3  # the loop reads the weight once for each
+_MIN_BYTES = 16 << 20
+_MAX_TOKENS = 3  # The loop reads the whole weight once for each token, so it loses beyond this.
 
 
-def sum_rows_if_large(match: Match) -> None:
-    if match.view is None or match.product is None or match.product.operation != "linear":
+def speed_up_dense_head(match: Match) -> None:
+    """Rewrite a linear that stays dense, if it is large and may be called with a single token."""
+    if match.view is None or match.matmul is None or match.matmul.operation != "linear":
         return
     weight, output = match.view.of(match.weight.parameter), match.output
+    is_static = isinstance(match.tokens, int)
     if not (
-        weight.nbytes >= _FEWEST_BYTES
+        weight.nbytes >= _MIN_BYTES
         and weight.is_cpu
         and weight.is_contiguous()
         and weight.dtype == output.dtype == torch.float32
         and not output.requires_grad
+        # Dynamo compiles a separate static graph for one token. An export, which holds its weights
+        # as attributes, has one graph for all token counts.
+        and (match.tokens == 1 if is_static else match.weight.node.op == "get_attr")
     ):
         return
-    product = next(matmuls_of(match.node))  # its input may have been replaced
-    if isinstance(match.tokens, int):
-        if match.tokens == 1:
-            replace_linear(product, functools.partial(_with_bias, _sum_rows))
-    elif match.weight.node.op == "get_attr":  # Dynamo would make a graph of its own for one token
-        by_size = functools.partial(_by_size, match.scope.module, weight.shape[1])
-        replace_linear(product, functools.partial(_with_bias, by_size))
+
+    def emit_op(x: Proxy, weight: Proxy, bias: Proxy) -> Proxy:
+        y = _multiply_and_sum(x, weight) if is_static else _choose_at_run_time(match, x, weight)
+        return y if bias is None else aten.add.Tensor(y, bias)
+
+    # Read the node again, because `rewrite` may have replaced the input that `match.matmul` holds.
+    replace_matmul(next(matmuls_of(match.node)), emit_op)
 
 
-def _with_bias(multiply: Any, x: Any, weight: Any, bias: Any) -> Any:
-    y = multiply(x, weight)
-    return y if bias is None else aten.add.Tensor(y, bias)
-
-
-def _sum_rows(x: Any, weight: Any) -> Any:
+def _multiply_and_sum(x: Proxy, weight: Proxy) -> Proxy:
     return aten.sum.dim_IntList(aten.mul.Tensor(aten.unsqueeze.default(x, -2), weight), [-1])
 
 
-def _by_size(module: fx.GraphModule, inputs: int, x: Any, weight: Any) -> Any:
-    """One graph for all sizes has to choose as it runs."""
-    ways = {
-        "asp_sum_rows": lambda x, weight: (_sum_rows(x, weight),),
+def _choose_at_run_time(match: Match, x: Proxy, weight: Proxy) -> Proxy:
+    """Add a `torch.cond` that uses the loop for few tokens, and an ordinary linear for more."""
+    assert match.view is not None
+    branches = {
+        "asp_sum_rows": lambda x, weight: (_multiply_and_sum(x, weight),),
         "asp_linear": lambda x, weight: (aten.linear.default(x, weight),),
     }
-    for name, way in ways.items():
-        module.add_module(name, fx.symbolic_trace(way))
-    proxy = x.tracer.create_proxy
-    is_few = operator.le(aten.sym_numel.default(x), _MOST_TOKENS * inputs)
-    branches = (proxy("get_attr", name, (), {}) for name in ways)
-    return proxy(
-        "call_function", torch.ops.higher_order.cond, (is_few, *branches, (x, weight)), {}
-    )[0]
+    for name, branch in branches.items():
+        match.scope.module.add_module(name, fx.symbolic_trace(branch))
+    add_node = x.tracer.create_proxy
+    has_few_tokens = aten.sym_numel.default(x) <= _MAX_TOKENS * match.view.shape[1]
+    subgraphs = (add_node("get_attr", name, (), {}) for name in branches)
+    arguments = (has_few_tokens, *subgraphs, (x, weight))
+    return add_node("call_function", torch.ops.higher_order.cond, arguments, {})[0]

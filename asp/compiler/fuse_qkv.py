@@ -1,4 +1,8 @@
-"""Fuse quantized linears that share an input into one call, which quantizes that input once."""
+"""Fuses two or three packed linears with the same input into one call, if their format allows.
+
+Typical cases are the query, key and value projections, and the gate and up projections of an MLP.
+For a quantized format, the fused call quantizes the shared input only once.
+"""
 
 from __future__ import annotations
 
@@ -7,52 +11,50 @@ import operator
 from torch import fx
 
 from asp._compat.dynamo import example_value
-from asp.compiler.fuse import can_pass, format_of
-from asp.formats.panels import PAIR, TRIPLE
+from asp.compiler.fuse import can_move_past, format_of
+from asp.formats.panels import PAIR, TRIPLE, PanelFormat
 from asp.graph.matmuls import replace_node
 
-_MOST = 3
+_FUSION_BY_COUNT = {2: PAIR, 3: TRIPLE}
 
 
-def join_linears(graph: fx.Graph) -> None:
-    groups: list[list[fx.Node]] = []
-    joinable: dict[object, list[fx.Node]] = {}  # by op and input
+def fuse_qkv(graph: fx.Graph) -> None:
+    """Replace each group of linears with one format and one input by a fused op."""
+    groups: list[tuple[PanelFormat, list[fx.Node]]] = []
+    open_groups: dict[object, list[fx.Node]] = {}  # Those that can still grow, by format and input.
     for node in graph.nodes:
         format, output = format_of(node), example_value(node)
-        if not can_pass(node):
-            joinable.clear()
+        if not can_move_past(node):
+            open_groups.clear()
         elif (
-            format
-            and PAIR in format.fusions
-            and node.target is format.linear
-            and not output.requires_grad
+            format and format.fusions and node.target is format.linear and not output.requires_grad
         ):
-            group = joinable.get(key := (node.target, node.args[0]))
-            if group and len(group) < _MOST and all(map(_is_given, node.args[1:])):
+            group = open_groups.get(key := (format, node.args[0]), [])
+            if _FUSION_BY_COUNT.get(len(group) + 1) in format.fusions and _can_run_early(node):
                 group.append(node)
             else:
-                joinable[key] = [node]
-                groups.append(joinable[key])
-    for group in groups:
+                open_groups[key] = [node]
+                groups.append((format, open_groups[key]))
+    for format, group in groups:
         if len(group) > 1:
-            _join(graph, group)
+            _fuse_group(graph, format, group)
 
 
-def _is_given(argument: object) -> bool:
-    """Whether it is there from the graph's start, so that its linear can run sooner."""
-    return not isinstance(argument, fx.Node) or argument.op in ("placeholder", "get_attr")
+def _can_run_early(linear: fx.Node) -> bool:
+    """Return whether all arguments except the input are available from the start of the graph."""
+    nodes = (argument for argument in linear.args[1:] if isinstance(argument, fx.Node))
+    return all(node.op in ("placeholder", "get_attr") for node in nodes)
 
 
-def _join(graph: fx.Graph, group: list[fx.Node]) -> None:
-    first, format = group[0], format_of(group[0])
-    assert format is not None
-    for argument in (each for node in group[1:] for each in node.all_input_nodes):
-        if argument > first:
+def _fuse_group(graph: fx.Graph, format: PanelFormat, group: list[fx.Node]) -> None:
+    """Replace the linears by one call, at the position of the first of them."""
+    first, op = group[0], format.fused_linears[_FUSION_BY_COUNT[len(group)]]
+    for argument in (argument for node in group[1:] for argument in node.all_input_nodes):
+        if argument > first:  # Nodes compare by their position in the graph.
             first.prepend(argument)
-    op = format.fused_linears[PAIR if len(group) == 2 else TRIPLE]
     with graph.inserting_before(first):
-        arguments = (each for node in group for each in node.args[1:])
+        arguments = (argument for node in group for argument in node.args[1:])
         call = graph.call_function(op, (first.args[0], *arguments))
-        results = [graph.call_function(operator.getitem, (call, at)) for at in range(len(group))]
+        results = [graph.call_function(operator.getitem, (call, i)) for i in range(len(group))]
     for node, result in zip(group, results, strict=True):
         replace_node(node, result)

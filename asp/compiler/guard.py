@@ -1,7 +1,9 @@
-"""Keeps a compiled graph true to its weights, which Dynamo checks only by shape and dtype.
+"""Keeps a compiled graph consistent with the values of its weights.
 
-Before each call the guard fetches what the graph needs of them. If one no longer fits its plan the
-guard fails, and Dynamo compiles again. Otherwise it leaves the tensors for the call to pass on.
+Dynamo checks only a weight's shape and dtype, but a lowered graph also depends on its values. So
+before each call, an extra Dynamo guard fetches each weight's packed tensors, which repacks them if
+the weight was modified. If a weight no longer fits its plan, for example because it has lost its
+pattern, the guard fails and Dynamo compiles again. Otherwise the tensors are passed to the graph.
 """
 
 from __future__ import annotations
@@ -18,106 +20,127 @@ from asp.compiler.match import Match
 from asp.compiler.packed_copies import track
 from asp.compiler.packed_inputs import Fetch
 from asp.compiler.plan import Plan
-from asp.compiler.rewrite import Supplies
+from asp.compiler.rewrite import AddedTensors
 from asp.state import model_state, runs
-from asp.state.runs import Call
 from asp.state.versions import rearm_write_mark
 
-_MOST_BINDINGS = 1024
-Binding = tuple[Call, list[tuple[int, Fetch]]]  # the graph with one model's weights
+_MAX_BINDINGS = 1024
+# Models of one class share a graph. A binding is the graph's state for one model's weights: the
+# record of its latest call, and pairs of a weight's index and the function that fetches its inputs.
+Binding = tuple[runs.GraphCall, list[tuple[int, Fetch]]]
 
 
-class Guard:
-    """It holds no tensor and no node: they must not outlive the compilation."""
+class WeightGuard:
+    """Checks the weights of one graph before each call, and passes in their packed tensors.
 
-    def __init__(self, graph: fx.Graph, plans: Mapping[Match, Plan], supplies: Supplies) -> None:
-        inputs = {node: at for at, node in enumerate(graph.find_nodes(op="placeholder"))}
-        fakes = {at: dynamo.example_value(node) for node, at in inputs.items()}
-        sizes = {at: fake for at, fake in fakes.items() if isinstance(fake, torch.SymInt)}
-        # Lowered products last, so that they speak for a weight that has several.
-        own = sorted(
-            (m for m in plans if m.weight.node in inputs), key=lambda m: plans[m].is_lowered
-        )
-        index = {node: at for at, node in enumerate(dict.fromkeys(m.weight.node for m in own))}
+    It refers to the graph's arguments by position. Holding a node or a tensor would keep the trace
+    or the model alive for as long as Dynamo caches the graph.
+    """
 
-        self._weights, self._sizes = [inputs[node] for node in index], list(sizes)
+    def __init__(self, graph: fx.Graph, plans: Mapping[Match, Plan], added: AddedTensors) -> None:
+        position_of = {node: i for i, node in enumerate(graph.find_nodes(op="placeholder"))}
+        fakes = {position: dynamo.example_value(node) for node, position in position_of.items()}
+        sizes = {i: fake for i, fake in fakes.items() if isinstance(fake, torch.SymInt)}
+        matches = [match for match in plans if match.weight.node in position_of]
+        # If a weight has several matmuls, the summary reports the last, so lowered ones go last.
+        matches.sort(key=lambda match: plans[match].is_lowered)
+        weight_nodes = list(dict.fromkeys(match.weight.node for match in matches))
+        index_of = {node: index for index, node in enumerate(weight_nodes)}
+
+        self._weight_positions = [position_of[node] for node in weight_nodes]
+        self._size_positions, symbols = list(sizes), list(sizes.values())
+        # In the next two lists, each item starts with the index of a weight in `weight_nodes`.
         self._plans = [
-            (index[m.weight.node], plans[m], dynamo.size_formula(m.tokens, list(sizes.values())))
-            for m in own
+            (index_of[match.weight.node], plans[match], dynamo.size_formula(match.tokens, symbols))
+            for match in matches
         ]
-        self._needs = [
-            (index[weight.node], need) for weight, need in supplies if weight.node in index
+        self._requirements = [
+            *(
+                (index_of[weight.node], needed)
+                for weight, needed in added
+                if weight.node in index_of
+            ),
+            *((index, plan.stays_dense) for index, plan, _ in self._plans if plan.stays_dense),
         ]
-        self._needs += [(at, plan.dense_need) for at, plan, _ in self._plans if plan.dense_need]
-        # Inductor's own loops and CUDA graphs read through `data_ptr()`, which passes for a write.
-        read = (each.node for each, _ in supplies if each.node.users or each.parameter.is_cuda)
-        self._read = {inputs[node] for node in read if node in inputs}
+        # Inductor's loops and CUDA graphs read a dense weight through `data_ptr()`, which asp's
+        # write detection takes for a write. It is re-armed after each call, to avoid repacking.
+        read = (weight.node for weight, _ in added if weight.node.users or weight.parameter.is_cuda)
+        self._positions_to_rearm = {position_of[node] for node in read if node in position_of}
+        # The `model_state.generation()` for which the bindings are valid, and the bindings by the
+        # ids of the weights. None stands for weights that do not fit this graph.
         self._bindings: tuple[int, dict[tuple[int, ...], Binding | None]] = (-1, {})
-        self._ready, self._limit_hits = threading.local(), dynamo.recompile_limit_hits()
+        self._fetched = threading.local()  # Carries the guard's result to the call that follows.
+        self._limit_hits = dynamo.recompile_limit_hits()
         self._is_guarded = any(plan.still_holds for _, plan, _ in self._plans)
         if self._is_guarded:
-            dynamo.add_guard(list(index), self._check, "asp: which weights are sparse has changed")
+            dynamo.add_guard(weight_nodes, self._check, "asp: the sparsity of a weight has changed")
 
     def wrap(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
-        """`compiled` takes the supplies after the graph's own inputs, and the result does not."""
-        if not self._weights:
+        """Return a function of the graph's original arguments, which appends the packed tensors."""
+        if not self._weight_positions:
             return compiled
-        first, last = self._weights[0], (0, 0, Call())
+        first_weight = self._weight_positions[0]
+        cached = (0, 0, runs.GraphCall())  # The first weight's id, the generation, and their call.
 
         def run(*args: Any) -> Any:
-            ready = vars(self._ready).pop("inputs", None)
-            ready = ready or self._prepare([args[at] for at in self._weights])
-            if ready is None:
-                raise RuntimeError("the weights no longer fit a graph whose guards were skipped.")
-            call, supplied = ready
-            call.at, call.caller = next(runs.clock), runs.current_caller
-            if self._sizes:
-                call.sizes = [args[at] for at in self._sizes]
-            result = compiled(*args, *supplied)
-            for at in self._read:
-                rearm_write_mark(args[at])
+            fetched = vars(self._fetched).pop("result", None)  # None if Dynamo skipped the guard.
+            fetched = fetched or self._fetch([args[i] for i in self._weight_positions])
+            if fetched is None:
+                raise RuntimeError(
+                    "the sparsity of a weight has changed, and the graph cannot be compiled again "
+                    "because its guards were skipped."
+                )
+            call, packed_tensors = fetched
+            call.ran_at, call.caller = next(runs.clock), runs.current_caller
+            if self._size_positions:
+                call.sizes = [args[i] for i in self._size_positions]
+            result = compiled(*args, *packed_tensors)
+            for position in self._positions_to_rearm:
+                rearm_write_mark(args[position])
             return result
 
         def run_dense(*args: Any) -> Any:
-            """With nothing to check or supply, as for a model that is too small, speed counts."""
-            nonlocal last
-            if last[0] != id(args[first]) or last[1] != model_state.generation():
-                ready: Any = self._prepare([args[at] for at in self._weights])
-                last = id(args[first]), model_state.generation(), ready[0]
-            last[2].at, last[2].caller = next(runs.clock), runs.current_caller
+            """Only record the call. Models too small for a kernel would feel any more overhead."""
+            nonlocal cached
+            if cached[0] != id(args[first_weight]) or cached[1] != model_state.generation():
+                fetched: Any = self._fetch([args[i] for i in self._weight_positions])
+                cached = id(args[first_weight]), model_state.generation(), fetched[0]
+            cached[2].ran_at, cached[2].caller = next(runs.clock), runs.current_caller
             return compiled(*args)
 
         return run if self._is_guarded else run_dense
 
     def _check(self, *weights: Tensor) -> bool:
-        self._ready.inputs = None  # so that new copies can take the memory of old ones
-        self._ready.inputs = ready = self._prepare(weights)
-        return ready is not None
+        """Return whether the weights fit the graph. Dynamo calls this as a guard."""
+        self._fetched.result = None  # Free the old packed tensors before new ones are allocated.
+        self._fetched.result = fetched = self._fetch(weights)
+        return fetched is not None
 
-    def _prepare(self, weights: Sequence[Tensor]) -> tuple[Call, list[Tensor]] | None:
+    def _fetch(self, weights: Sequence[Tensor]) -> tuple[runs.GraphCall, list[Tensor]] | None:
+        """Return the call record and the graph's added inputs. None if a weight does not fit."""
         key, (generation, bindings) = tuple(map(id, weights)), self._bindings
         if generation != model_state.generation() or key not in bindings:
-            track(weights)
-            if generation != model_state.generation() or len(bindings) >= _MOST_BINDINGS:
+            track(weights)  # This may start a new generation.
+            if generation != model_state.generation() or len(bindings) >= _MAX_BINDINGS:
                 self._bindings = _, bindings = model_state.generation(), {}
             bindings[key] = self._bind(weights)
         if (binding := bindings[key]) is None:
             return None
-        supplied: list[Tensor] = []
-        for at, fetch in binding[1]:
-            if (tensors := fetch(weights[at])) is None:
+        packed_tensors: list[Tensor] = []
+        for index, fetch in binding[1]:
+            if (tensors := fetch(weights[index])) is None:
                 return None
-            supplied += tensors
-        return binding[0], supplied
+            packed_tensors += tensors
+        return binding[0], packed_tensors
 
     def _bind(self, weights: Sequence[Tensor]) -> Binding | None:
-        """The checks and look-ups that only a new mask, exclusion or model can change."""
-        if not all(
-            plan.still_holds(weights[at]) for at, plan, _ in self._plans if plan.still_holds
-        ):
-            return None
-        call = Call(limit_hits=self._limit_hits)
-        for at, plan, count_tokens in self._plans:
+        """Do the slow checks and look-ups, which only a new mask, exclusion or model can affect."""
+        for index, plan, _ in self._plans:
+            if plan.still_holds and not plan.still_holds(weights[index]):
+                return None
+        call = runs.GraphCall(limit_hits=self._limit_hits)
+        for index, plan, count_tokens in self._plans:
             for role, by_bucket in plan.runs.items():
-                runs.enter(weights[at], role, id(self), runs.Entry(call, by_bucket, count_tokens))
-        return call, [(at, need.fetcher(weights[at])) for at, need in self._needs]
+                planned = runs.PlannedRuns(call, by_bucket, count_tokens)
+                runs.register_plan(weights[index], role, id(self), planned)
+        return call, [(i, needed.fetcher(weights[i])) for i, needed in self._requirements]

@@ -1,4 +1,7 @@
-"""Beside int8 linears, attention is much of what is left. Use asp's kernel where it wins."""
+"""Replaces `scaled_dot_product_attention` by asp's float32 CPU kernel where that is faster.
+
+The pass runs on graphs with quantized linears, in which attention takes much of the remaining time.
+"""
 
 from __future__ import annotations
 
@@ -16,84 +19,84 @@ from asp._compat.dynamo import example_value, size_hint
 from asp.backends.autotune import Candidates, autotune
 from asp.backends.backend import TuningProblem, WeightTraits
 from asp.backends.cpu import CPU
-from asp.graph.matmuls import operation_name, replace_node
+from asp.graph.matmuls import named_arguments, operation_name, replace_node
 from asp.state.runs import DENSE, bucket_of
 
 aten, _attention = torch.ops.aten, _native.op("attention")
 _ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
-_FEWEST_QUERIES = 8  # the kernel's vectors span queries
-_MOST_TIMED = 512  # queries, and keys
+_MIN_QUERIES = 8  # The kernel vectorises across queries, so it gains nothing with fewer.
+_MAX_TIMED_LENGTH = 512  # A timing uses at most this many queries, and this many keys.
 _TIMED_HEADS = 16
 
 
-def lower_attention(graph: fx.Graph, kernels: str) -> None:
+def lower_sdpa(graph: fx.Graph, kernels: str) -> None:
+    """Lower the graph's attention nodes. `kernels` is the option of `asp.compile`."""
     proxy: Any = GraphAppendingTracer(graph).proxy
     for node in list(graph.nodes):
         if operation_name(node) != "scaled_dot_product_attention":
             continue
-        given: Any = {**dict(zip(_ARGUMENTS, node.args, strict=False)), **node.kwargs}
-        if not _is_supported(node, given) or not _wins(given, kernels):
+        given: Any = named_arguments(_ARGUMENTS, node.args, node.kwargs)
+        if not _is_supported(node, given) or not _is_faster(given, kernels):
             continue
         query, key, value, mask = (given.get(name) for name in _ARGUMENTS[:4])
         scale = given.get("scale")
         scale = example_value(query).shape[-1] ** -0.5 if scale is None else float(scale)
         with graph.inserting_before(node):
-            mask = None if mask is None else _by_key(proxy(mask), example_value(mask))
+            mask = None if mask is None else _additive_mask(proxy(mask), example_value(mask))
             operands = map(proxy, (query, key, value))
             y = _attention(*operands, mask, scale, given.get("is_causal", False))
-            y = aten.transpose.int(y, 1, 2)
+            y = aten.transpose.int(y, 1, 2)  # The kernel returns [batch, query, head, width].
             y = aten.contiguous.default(y) if example_value(node).is_contiguous() else y
         replace_node(node, y.node)
 
 
 def _is_supported(node: fx.Node, given: dict[str, Any]) -> bool:
+    """Return whether the kernel supports the node, whose arguments are `given` by name."""
     output = example_value(node)
-    query, key, value = tensors = [example_value(given[name]) for name in _ARGUMENTS[:3]]
+    query, key, value = (example_value(given[name]) for name in _ARGUMENTS[:3])
+    tensors = (query, key, value, output)
     return (
-        not any(isinstance(given.get(name), fx.Node) for name in (*_ARGUMENTS[4:], "scale"))
+        not any(
+            isinstance(given.get(name), fx.Node) for name in ("dropout_p", "is_causal", "scale")
+        )
         and not (given.get("dropout_p") or output.requires_grad or output.is_nested)
-        and all(
-            each.is_cpu and each.dtype is torch.float32 and each.dim() == 4
-            for each in (output, *tensors)
-        )
+        and all(x.is_cpu and x.dtype is torch.float32 and x.dim() == 4 for x in tensors)
         and isinstance(query.shape[3], int)
-        and statically_known_true(
-            sym_eq((query.shape[0], *key.shape), (key.shape[0], *value.shape))
-        )
+        and statically_known_true(sym_eq(query.shape[0], key.shape[0]))
+        and statically_known_true(sym_eq(key.shape, value.shape))
         and (output.is_contiguous() or output.transpose(1, 2).is_contiguous())
         and statically_known_true(sym_eq(output.shape, query.shape))
-        and (size_hint(query.shape[2]) or 0) >= _FEWEST_QUERIES
+        and (size_hint(query.shape[2]) or 0) >= _MIN_QUERIES
     )
 
 
-def _wins(given: dict[str, Any], kernels: str) -> bool:
-    query, key = (example_value(given[name]) for name in _ARGUMENTS[:2])
-    queries, keys = (min(size_hint(each.shape[2]) or 1, _MOST_TIMED) for each in (query, key))
+def _is_faster(given: dict[str, Any], kernels: str) -> bool:
+    """Ask the autotuner whether asp's kernel beats torch's on random inputs of about this size."""
+    query, key = example_value(given["query"]), example_value(given["key"])
+    queries, keys = (min(size_hint(x.shape[2]) or 1, _MAX_TIMED_LENGTH) for x in (query, key))
     keys, width, is_causal = 1 << bucket_of(keys), query.shape[3], given.get("is_causal", False)
 
     def candidates() -> Candidates:
-        draws = torch.Generator().manual_seed(0)
-        q, k = (
-            torch.randn(
-                1, count, _TIMED_HEADS, width, generator=draws, dtype=torch.float32, device="cpu"
-            ).transpose(1, 2)
-            for count in (queries, keys)
-        )
+        generator, shape = torch.Generator().manual_seed(0), (queries + keys, _TIMED_HEADS, width)
+        values = torch.randn(1, *shape, generator=generator, dtype=torch.float32, device="cpu")
+        q, k = values.transpose(1, 2).split([queries, keys], dim=2)
         return [
             functools.partial(_attention, q, k, k, None, width**-0.5, is_causal),
             functools.partial(F.scaled_dot_product_attention, q, k, k, is_causal=is_causal),
         ]
 
-    layout, shape = WeightTraits("attention", torch.float32, 1.0), (_TIMED_HEADS * keys, 2 * width)
+    # The autotuner knows only matmuls, so describe one with the same number of multiplications.
+    traits, shape = WeightTraits("attention", torch.float32, 1.0), (_TIMED_HEADS * keys, 2 * width)
+    problem = TuningProblem(is_causal, shape, traits, queries, repacks=False)
     with torch.autocast("cpu", enabled=False):
-        run = autotune(
-            CPU, TuningProblem(is_causal, shape, layout, queries, False), kernels, candidates
-        )
-    return run.kernel != DENSE
+        return autotune(CPU, problem, kernels, candidates).kernel != DENSE
 
 
-def _by_key(mask: Any, fake: Tensor) -> Any:
-    """What to add to the scores, as [batch, head, key, query]. Sizes of 1 stay."""
+def _additive_mask(mask: Any, fake: Tensor) -> Any:
+    """Convert an attention mask to floats to add to the scores, as [batch, head, key, query].
+
+    `mask` is an `fx.Proxy`, and `fake` is its fake tensor. Dimensions of size 1 are not expanded.
+    """
     for _ in range(4 - fake.dim()):
         mask = aten.unsqueeze.default(mask, 0)
     if fake.dtype is torch.bool:

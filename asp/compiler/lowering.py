@@ -1,4 +1,12 @@
-"""The compiler: match, plan, rewrite, fuse. It takes Dynamo's graphs and `torch.export`'s."""
+"""Runs the compiler's passes on a graph from Dynamo or from `torch.export`.
+
+To *lower* a matmul is to replace it by one of asp's ops, which takes a packed weight.
+
+1. match.py finds the matmuls with a weight.
+2. plan.py chooses the sparse or the dense kernel for each of them.
+3. rewrite.py lowers those that run sparse.
+4. fuse.py and fuse_qkv.py merge neighbouring nodes into asp's ops.
+"""
 
 from __future__ import annotations
 
@@ -7,15 +15,15 @@ from typing import Any
 
 from torch import fx
 
-from asp.compiler.decompose_attention import is_attention, open_attention
-from asp.compiler.dense_head import sum_rows_if_large
-from asp.compiler.fuse import format_of, fuse, is_sparse_product
-from asp.compiler.fuse_qkv import join_linears
-from asp.compiler.lower_sdpa import lower_attention
-from asp.compiler.match import Match, match, match_node
+from asp.compiler.decompose_attention import decompose_attention, is_attention
+from asp.compiler.dense_head import speed_up_dense_head
+from asp.compiler.fuse import format_of, fuse, is_packed_matmul
+from asp.compiler.fuse_qkv import fuse_qkv
+from asp.compiler.lower_sdpa import lower_sdpa
+from asp.compiler.match import Match, match_node
 from asp.compiler.packed_copies import track
-from asp.compiler.plan import Options, Plan, examine, plan
-from asp.compiler.rewrite import Supplies, rewrite
+from asp.compiler.plan import Options, Plan, plan_all, plan_without_timing
+from asp.compiler.rewrite import AddedTensors, rewrite
 from asp.compiler.sparsified import lower_sparsified
 from asp.compiler.weights import Scope, is_written, scopes_of
 from asp.inference.read_only import READ_ONLY_MESSAGE, read_only
@@ -23,44 +31,46 @@ from asp.inference.read_only import READ_ONLY_MESSAGE, read_only
 
 def lower(
     module: fx.GraphModule, inputs: Sequence[Any], options: Options, is_for_inductor: bool
-) -> tuple[dict[Match, Plan], Supplies]:
-    """Change `module` in place. Returns a plan for each product with a weight, and the new tensors.
+) -> tuple[dict[Match, Plan], AddedTensors]:
+    """Rewrite `module` in place. Return the plan of each matmul, and the tensors that were added.
 
-    `inputs` are the placeholders' values; the graph of an `ExportedProgram.module()` needs none.
+    `inputs` are the values of the graph's placeholders. They may be left empty if the graph holds
+    its weights as attributes, as that of `ExportedProgram.module()` does.
     """
     scopes = scopes_of(module, inputs)
     track(weight.parameter for weight in scopes[0].weights.values())
-    values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False))
+    matches: list[Match] = []
     for scope in scopes:
-        _refuse_writes_to_packed(scope.module.graph)
-        lower_sparsified(scope, values, options.tuning)
-        _open_sparse_attention(scope, options)
+        graph = scope.module.graph
+        # `read_only` marks the temporary dense copy that a packed layer's `weight` returns. A write
+        # to that copy would be lost.
+        if any(map(is_written, graph.find_nodes(op="call_function", target=read_only))):
+            raise RuntimeError(READ_ONLY_MESSAGE)
+        lower_sparsified(scope, options.tuning)
+        _decompose_sparse_attention(scope, options)
+        matches += [match for node in graph.nodes for match in match_node(scope, node)]
 
-    plans = plan([each for scope in scopes for each in match(scope)], options)
-    lowered = {each.node for each in plans if plans[each].is_lowered}
-    supplies = rewrite(scopes[0], plans)
-    if is_for_inductor and any(map(is_sparse_product, module.graph.nodes)):
-        for each in plans:
-            if each.node not in lowered:
-                sum_rows_if_large(each)
+    plans = plan_all(matches, options)
+    lowered = {match.node for match in matches if plans[match].is_lowered}
+    added = rewrite(scopes[0], plans)
+    if is_for_inductor and any(map(is_packed_matmul, module.graph.nodes)):
+        for match in matches:
+            if match.node not in lowered:
+                speed_up_dense_head(match)
     for scope in scopes:
-        if any(
-            format and format.is_quantized for format in map(format_of, scope.module.graph.nodes)
-        ):
-            lower_attention(scope.module.graph, options.tuning)
-        fuse(scope.module.graph)
-        join_linears(scope.module.graph)
+        graph = scope.module.graph
+        if any(format and format.is_quantized for format in map(format_of, graph.nodes)):
+            lower_sdpa(graph, options.tuning)
+        fuse(graph)
+        fuse_qkv(graph)
         scope.module.recompile()
-    return plans, supplies
+    return plans, added
 
 
-def _open_sparse_attention(scope: Scope, options: Options) -> None:
+def _decompose_sparse_attention(scope: Scope, options: Options) -> None:
+    """Decompose each of torch's fused attention ops that has a weight which could run sparse."""
     for node in list(filter(is_attention, scope.module.graph.nodes)):
-        if any(not examine(each, options).runs for each in match_node(scope, node)):
-            open_attention(node)
-
-
-def _refuse_writes_to_packed(graph: fx.Graph) -> None:
-    """In a graph, a packed layer's `weight` is a copy that is made for the occasion."""
-    if any(map(is_written, graph.find_nodes(op="call_function", target=read_only))):
-        raise RuntimeError(READ_ONLY_MESSAGE)
+        if any(
+            plan_without_timing(match, options).needs_timing for match in match_node(scope, node)
+        ):
+            decompose_attention(node)

@@ -1,4 +1,7 @@
-"""What asp knows about a parameter, beside its values: its mask, and reasons to leave it dense."""
+"""Looks up a parameter's mask, and the reasons to run it dense that do not depend on its values.
+
+A graph receives bare parameters without their modules, so the look-up is by the parameter's `id`.
+"""
 
 from __future__ import annotations
 
@@ -14,21 +17,23 @@ from asp.layers.exclusions import excluded_parameters
 from asp.state import gradient_readers, model_state
 from asp.state.mask import Mask
 
-UNMASKED = "it is being trained, and asp holds no mask for it"
+_UNMASKED = "it is being trained, and asp holds no mask for it"
 
 
 class _Index(NamedTuple):
-    """By each parameter's `id`."""
+    """Tables whose keys are the `id` of a parameter."""
 
     masks: Mapping[int, weakref.ref[Mask]]
-    exclusions: Mapping[int, str]
-    gathered: Container[int]
+    exclusions: Mapping[int, str]  # The values are the reasons for the exclusions.
+    gathered: Container[int]  # The full parameters that FSDP gathers from their shards.
 
 
 @functools.lru_cache(maxsize=1)
 def _index(generation: int) -> _Index:
+    """Build the tables. `generation` changes with any mask or exclusion, and is the cache key."""
     masks = {key: weakref.ref(mask) for key, (_, mask) in model_state.masked_parameters().items()}
     shards = {key: id(shard) for key, shard in fsdp.sharded_behind().items()}
+    # A mask belongs to the shard, but a graph sees the gathered parameter.
     masks.update({key: masks[shard] for key, shard in shards.items() if shard in masks})
     return _Index(masks, excluded_parameters(), shards)
 
@@ -39,22 +44,25 @@ def mask_of(parameter: Tensor) -> Mask | None:
 
 
 def is_gathered(parameter: Tensor) -> bool:
+    """Return whether FSDP assembles this parameter from shards for each forward pass."""
     return id(parameter) in _index(model_state.generation()).gathered
 
 
 def exclusion(parameter: Tensor) -> str | None:
+    """Return a note on how the user excluded the parameter, or None if it is not excluded."""
     return _index(model_state.generation()).exclusions.get(id(parameter))
 
 
 def dense_reason(parameter: Tensor, is_trained: bool) -> str | None:
+    """Return why the parameter must run dense whatever its values are, or None."""
     if is_gathered(parameter):
-        return fsdp.GATHERED  # a packed copy would undo the sharding, and its memory comes and goes
-    # A zero-initialised adapter looks sparse, but only until its first step.
-    return exclusion(parameter) or (UNMASKED if is_trained and not mask_of(parameter) else None)
+        return fsdp.GATHERED  # A packed copy of the whole weight would defeat the sharding.
+    # Without a mask, training does not preserve zeros. A new LoRA matrix is all zeros, for example.
+    return exclusion(parameter) or (_UNMASKED if is_trained and not mask_of(parameter) else None)
 
 
-def policy_refusal(parameter: Tensor) -> str | None:
-    """Why the parameter's gradient must stay whole."""
+def policy_conflict(parameter: Tensor) -> str | None:
+    """Return an error message if a training policy, such as RigL, needs the full gradient."""
     if mask_of(parameter) is None or (policy := gradient_readers.reader_of(parameter)) is None:
         return None
     return (

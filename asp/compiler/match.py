@@ -1,4 +1,4 @@
-"""The first pass: find every product with a weight, and see whether a kernel has its shape."""
+"""The first pass: find each matmul with a weight, and check whether a sparse kernel supports it."""
 
 from __future__ import annotations
 
@@ -19,153 +19,165 @@ from asp.compiler.weights import GraphWeight, Scope, View, is_checkpoint, origin
 from asp.graph.matmuls import Matmul, matmuls_of, operation_name
 from asp.state.runs import STACKED_EXPERTS
 
-_CHANGED_IN_GRAPH = "the graph converts or changes the weight before it multiplies"
-# They multiply by a weight, in ways that no kernel covers.
-_OTHER_PRODUCTS = (
+_CHANGED_IN_GRAPH = "the graph converts or changes the weight before the matmul"
+# These ops also multiply by a weight. They are matched so that the summary can say why it is dense.
+_OPS_WITHOUT_KERNEL = (
     *("einsum", "tensordot", "bmm", "baddbmm", "addbmm", "bilinear", "mv", "addmv", "inner"),
     *("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "convolution", "conv_tbc"),
 )
 
 
-class Unsupported(Exception):
-    """Its message is the reason."""
+class _Unsupported(Exception):
+    """No sparse kernel supports a matmul. The message is the reason that the summary shows."""
 
 
 @dataclass(frozen=True, eq=False)
 class Match:
+    """A node that multiplies by a weight. Either `unsupported_reason` or `view` is set."""
+
     scope: Scope
     node: fx.Node
     weight: GraphWeight
     unsupported_reason: str | None = None
-    view: View | None = None  # the weight as the kernels take it, unless that is unsupported
-    product: Matmul | None = None  # None too inside an attention op that is still closed
+    view: View | None = None  # The weight as [outputs, inputs] or [outputs, channels, h, w].
+    matmul: Matmul | None = None  # None if it is unsupported, or inside a fused attention op.
     geometry: Geometry = LINEAR
-    extra_padding: tuple[int, ...] = ()
+    extra_padding: tuple[int, ...] = ()  # For `F.pad`: the kernels pad both sides equally.
 
     @property
     def output(self) -> Tensor:
+        """The fake tensor of the node's result."""
         return first_output(self.node)
 
     @property
     def tokens(self) -> int | torch.SymInt:
+        """The number of rows that are multiplied: for a convolution, its output pixels."""
         return 0 if self.view is None else self.output.numel() // self.view.shape[0]
 
     @property
     def is_trained(self) -> bool:
+        """Whether this matmul contributes to a gradient of the weight."""
         return self.weight.parameter.requires_grad and getattr(self.output, "requires_grad", False)
 
 
-def match(scope: Scope) -> list[Match]:
-    return [each for node in scope.module.graph.nodes for each in match_node(scope, node)]
-
-
 def match_node(scope: Scope, node: fx.Node) -> Iterator[Match]:
-    for product in matmuls_of(node):
-        if (origin := origin_of(product.weight, scope)) is not None:
-            yield _checked(Match(scope, node, origin[0], view=origin[1], product=product))
-        elif product.input_dim >= 0:  # a matmul does not say which side is the weight
-            for weight in _computed_from(product.weight, scope):
-                is_expert = weight.parameter.dim() == 3 and product.operation == "linear"
+    """Yield a match for each weight that `node` multiplies by."""
+    for matmul in matmuls_of(node):
+        if (origin := origin_of(matmul.weight, scope)) is not None:
+            yield _check_support(Match(scope, node, origin[0], view=origin[1], matmul=matmul))
+        elif (
+            matmul.input_dim >= 0
+        ):  # Only a linear or a convolution says which operand is a weight.
+            for weight in _source_weights(matmul.weight, scope):
+                is_expert = weight.parameter.dim() == 3 and matmul.operation == "linear"
                 yield Match(
                     scope, node, weight, STACKED_EXPERTS if is_expert else _CHANGED_IN_GRAPH
                 )
-    is_other = operation_name(node) in _OTHER_PRODUCTS
-    if is_attention(node) or is_other or (is_higher_order(node.target) and not is_checkpoint(node)):
-        for weight, view in filter(None, (origin_of(each, scope) for each in node.all_input_nodes)):
+    # Apart from activation checkpoints, the passes do not enter subgraphs, such as `torch.cond`'s.
+    has_subgraph = is_higher_order(node.target) and not is_checkpoint(node)
+    if is_attention(node) or has_subgraph or operation_name(node) in _OPS_WITHOUT_KERNEL:
+        for weight, view in filter(None, (origin_of(arg, scope) for arg in node.all_input_nodes)):
             if not is_attention(node):
                 name = getattr(node.target, "__name__", node.target)
                 yield Match(scope, node, weight, f"no sparse kernel for {name}")
             elif weight.parameter.dim() == 2:
-                yield _checked(Match(scope, node, weight, view=view))
+                yield _check_support(Match(scope, node, weight, view=view))
 
 
-def _computed_from(node: fx.Node, scope: Scope, depth: int = 3) -> Iterator[GraphWeight]:
+def _source_weights(node: fx.Node, scope: Scope, depth: int = 3) -> Iterator[GraphWeight]:
+    """Yield the weights from which `node` is computed by at most `depth` ops other than matmuls."""
+    # A boolean tensor carries only a weight's pattern, as in the mask of a masked LoRA adapter.
+    is_mask = getattr(example_value(node), "dtype", None) is torch.bool
     if node in scope.weights:
         yield scope.weights[node]
-    elif getattr(example_value(node), "dtype", None) is torch.bool:
-        return  # a weight that only lends its pattern, as to a masked adapter
-    elif depth and not any(matmuls_of(node)):
+    elif depth and not is_mask and not any(matmuls_of(node)):
         for argument in node.all_input_nodes:
-            yield from _computed_from(argument, scope, depth - 1)
+            yield from _source_weights(argument, scope, depth - 1)
 
 
-def _checked(match: Match) -> Match:
-    product, view = match.product, match.view
+def _check_support(match: Match) -> Match:
+    """Return the match with the view and geometry for its kernel, or with a reason against one."""
+    matmul, view = match.matmul, match.view
     try:
         _require_plain_operands(match)
         if view is None:
-            raise Unsupported(_CHANGED_IN_GRAPH)
-        if product is None:
+            raise _Unsupported(_CHANGED_IN_GRAPH)
+        if matmul is None:
             return match
-        if not product.operation.startswith("conv"):
-            require_linear(product)
-            return replace(match, view=view.transposed if product.input_dim == -2 else view)
+        if not matmul.operation.startswith("conv"):
+            if reason := why_not_linear(matmul):
+                raise _Unsupported(reason)
+            return replace(match, view=view.transposed if matmul.input_dim == -2 else view)
         if devices.backend_for(match.weight.parameter).has_convolutions:
-            return _as_convolution(match, product, view)
-        return _as_pointwise(match, product, view)
-    except Unsupported as reason:
-        return Match(match.scope, match.node, match.weight, str(reason))
+            return _as_convolution(match, matmul, view)
+        return _as_pointwise(match, matmul, view)
+    except _Unsupported as error:
+        return Match(match.scope, match.node, match.weight, str(error))
 
 
 def _require_plain_operands(match: Match) -> None:
+    """Raise unless the kernels support the operands' tensor types, dtype and device."""
     output, parameter = match.output, match.weight.parameter
     if output.is_nested or is_transformed(output):
-        raise Unsupported("no sparse kernel for nested tensors, or under torch.func")
-    if any(getattr(example_value(each), "is_sparse", False) for each in match.node.all_input_nodes):
-        raise Unsupported("no sparse kernel for an input in a sparse layout")
-    if parameter.dtype not in (output.dtype, torch.float32):
-        raise Unsupported(f"no sparse kernel for {parameter.dtype}")
+        raise _Unsupported("no sparse kernel for nested tensors, or under torch.func")
+    if any(getattr(example_value(arg), "is_sparse", False) for arg in match.node.all_input_nodes):
+        raise _Unsupported("no sparse kernel for an input in a sparse layout")
+    if parameter.dtype not in (output.dtype, torch.float32):  # Autocast converts float32 weights.
+        raise _Unsupported(f"no sparse kernel for {parameter.dtype}")
     if match.view is not None and 0 in match.view.shape:
-        raise Unsupported("the weight is empty")
+        raise _Unsupported("the weight is empty")
     if (reason := devices.unsupported_reason(parameter, output.dtype)) is not None:
-        raise Unsupported(reason)
+        raise _Unsupported(reason)
 
 
-def require_linear(product: Matmul) -> None:
-    if example_value(product.weight).dim() != 2:
-        raise Unsupported("no sparse kernel for a batch of matrices")
-    options = product.options
-    is_plain = all(isinstance(option, (int, float)) for option in options.values())
-    if not is_plain or not set(options) <= {"alpha", "beta"}:
-        raise Unsupported(f"no sparse kernel for {product.operation} with {', '.join(options)}")
+def why_not_linear(matmul: Matmul) -> str | None:
+    """Return why a matmul cannot be rewritten as a linear, or None if it can."""
+    if example_value(matmul.weight).dim() != 2:
+        return "no sparse kernel for a batch of matrices"
+    for name, value in matmul.options.items():
+        if name not in ("alpha", "beta") or not isinstance(value, (int, float)):
+            return f"no sparse kernel for {matmul.operation} with the argument {name!r}"
+    return None
 
 
-def steps_of(product: Matmul, name: str, default: int) -> tuple[Any, ...]:
-    """A convolution's option, once for each of its dimensions."""
-    value, rank = product.options.get(name, default), example_value(product.weight).dim() - 2
-    steps = tuple(value) if isinstance(value, (tuple, list)) else (value,)
-    if not all(isinstance(each, (int, str)) for each in steps):
-        raise Unsupported("no sparse kernel for a stride or padding that changes between calls")
-    return (steps * rank)[:rank]
+def option_per_axis(convolution: Matmul, name: str, default: int) -> tuple[Any, ...]:
+    """Return a convolution's stride, padding or dilation, with one item for each spatial axis."""
+    value = convolution.options.get(name, default)
+    values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
+    if not all(isinstance(item, (int, str)) for item in values):
+        raise _Unsupported("no sparse kernel for a stride or padding that changes between calls")
+    axes = example_value(convolution.weight).dim() - 2
+    return (values * axes)[:axes]
 
 
-def _as_pointwise(match: Match, product: Matmul, view: View) -> Match:
-    """A 1x1 convolution is a linear."""
-    steps_of(product, "stride", 1)
+def _as_pointwise(match: Match, matmul: Matmul, view: View) -> Match:
+    """Match a 1x1 convolution as a linear, for a device that has no sparse convolutions."""
+    option_per_axis(matmul, "stride", 1)  # This raises if the stride is not a constant.
     if (
-        "transpose" in product.operation
+        "transpose" in matmul.operation
         or math.prod(view.shape[2:]) != 1
-        or product.options.get("groups", 1) != 1
-        or not set(steps_of(product, "padding", 0)) <= {0, "same", "valid"}
+        or matmul.options.get("groups", 1) != 1
+        or not set(option_per_axis(matmul, "padding", 0)) <= {0, "same", "valid"}
     ):
-        raise Unsupported("on a GPU, only 1x1 convolutions without groups or padding have a kernel")
-    return replace(match, view=view.arranged(0, 1))
+        raise _Unsupported("on a GPU, only 1x1 convolutions without groups or padding run sparse")
+    return replace(match, view=view.with_dims(0, 1))
 
 
-def _as_convolution(match: Match, product: Matmul, view: View) -> Match:
-    if product.operation not in ("conv1d", "conv2d"):
-        kind = "transposed" if "transpose" in product.operation else "3D"
-        raise Unsupported(f"no sparse kernel for {kind} convolutions")
-    if product.options.get("groups", 1) != 1:
-        raise Unsupported("no sparse kernel for grouped convolutions")
-    if product.operation == "conv1d":  # an image one pixel high
-        view = view.arranged(0, 1, None, 2)
+def _as_convolution(match: Match, matmul: Matmul, view: View) -> Match:
+    """Match a 2D convolution, or a 1D convolution as one whose images are one pixel high."""
+    if matmul.operation not in ("conv1d", "conv2d"):
+        kind = "transposed" if "transpose" in matmul.operation else "3D"
+        raise _Unsupported(f"no sparse kernel for {kind} convolutions")
+    if matmul.options.get("groups", 1) != 1:
+        raise _Unsupported("no sparse kernel for grouped convolutions")
+    if matmul.operation == "conv1d":
+        view = view.with_dims(0, 1, None, 2)
     stride, padding, dilation = (
-        (default, *steps_of(product, name, default))[-2:]
+        (default, *option_per_axis(matmul, name, default))[-2:]  # 1D uses the default for height.
         for name, default in (("stride", 1), ("padding", 0), ("dilation", 1))
     )
-    named = padding[1] if isinstance(padding[1], str) else None
-    padding, extra = split_padding(named or padding, dilation, view.shape)
+    same_or_valid = padding[1] if isinstance(padding[1], str) else None
+    padding, extra_padding = split_padding(same_or_valid or padding, dilation, view.shape)
     channels_last = match.output.dim() == 4 and not match.output.is_contiguous()
     geometry = Geometry(stride, padding, dilation, channels_last)
-    return replace(match, view=view, geometry=geometry, extra_padding=tuple(extra))
+    return replace(match, view=view, geometry=geometry, extra_padding=tuple(extra_padding))

@@ -1,7 +1,9 @@
-"""A model's methods that loop or tokenize around its forward pass. Only that pass is compiled.
+"""Compiles only the forward pass inside methods such as `generate` and `encode`.
 
-Dynamo would trace the rest too, again for each new text. And `torch.compile(model).generate()`
-compiles nothing at all.
+Such a method loops or tokenizes around the model's forward pass. If the whole method were compiled,
+Dynamo would trace that code too, and again for each new text. And `torch.compile(model).generate()`
+compiles nothing at all. So the method runs on a shallow copy of the model whose `forward` is
+compiled, which also leaves the user's model as it is.
 """
 
 from __future__ import annotations
@@ -13,32 +15,40 @@ from typing import Any
 
 from torch import Tensor
 
-from asp._compat.dynamo import recompile_limit_of
+from asp._compat.dynamo import recompile_limit_at_least
 from asp._compat.tensors import tree_leaves
 
-RECOMPILE_LIMIT = 64  # models of one class share it, and past it they run dense
+# All models of one class share torch's recompile limit, and run uncompiled once it is reached.
+RECOMPILE_LIMIT = 64
 Function = Callable[..., Any]
 
 
 class CompiledGenerate:
+    """The `generate` method of a transformers model, with its forward passes compiled.
+
+    `compile` is `asp.compile` with the user's options.
+    """
+
     def __init__(self, model: Any, compile: Function) -> None:
         self._model, self._compile = model, compile
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # A shallow copy takes the compiled methods, so that the user's model stays as it is.
-        view = copy.copy(model := self._model)
-        view.forward = self._compile(model.forward)
+        clone = copy.copy(model := self._model)
+        clone.forward = self._compile(model.forward)
         if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
-            encoder = self._compile(model.get_encoder())
-            view.get_encoder = lambda *_, **__: encoder
-        with recompile_limit_of(RECOMPILE_LIMIT):
-            return view.generate(*args, **kwargs)
+            encoder = self._compile(model.get_encoder())  # `generate` calls the encoder directly.
+            clone.get_encoder = lambda *_, **__: encoder
+        with recompile_limit_at_least(RECOMPILE_LIMIT):
+            return clone.generate(*args, **kwargs)
 
 
-def around_text(method: Any, whole: Function, compile: Function) -> Function:
-    """`whole` is the method, compiled. It serves calls without text, and methods that turn out
-    not to go through their model's forward pass."""
-    model, calls_forward = method.__self__, None
+def compile_forward_for_text(method: Any, compiled_method: Function, compile: Function) -> Function:
+    """Wrap a model's bound `method`, so that a call with text compiles only the forward pass.
+
+    Other calls go to `compiled_method`, which is the method compiled as a whole. So do all later
+    calls if the first call with text shows that the method never calls the model's `forward`.
+    """
+    model, calls_forward = method.__self__, None  # It is None until a call with text has shown it.
     compiled_forward = functools.cache(lambda: compile(model.forward))
 
     @functools.wraps(model.forward)
@@ -47,21 +57,22 @@ def around_text(method: Any, whole: Function, compile: Function) -> Function:
         calls_forward = True
         return compiled_forward()(*args, **kwargs)
 
-    @functools.wraps(whole)
+    @functools.wraps(compiled_method)
     def call(*args: Any, **kwargs: Any) -> Any:
         nonlocal calls_forward
         leaves = tree_leaves((args, kwargs))
-        is_text = any(isinstance(each, str) for each in leaves)
-        if calls_forward is False or not is_text or any(isinstance(x, Tensor) for x in leaves):
-            return whole(*args, **kwargs)
-        view = copy.copy(model)
-        view.forward = forward
-        before = dict(vars(view))
+        has_text = any(isinstance(leaf, str) for leaf in leaves)
+        if calls_forward is False or not has_text or any(isinstance(x, Tensor) for x in leaves):
+            return compiled_method(*args, **kwargs)
+        clone = copy.copy(model)
+        clone.forward = forward
+        before = dict(vars(clone))
         try:
-            result = method.__func__(view, *args, **kwargs)
-        finally:  # what the method set belongs to the model
-            changed = (key for key, each in vars(view).items() if before.get(key, view) is not each)
-            vars(model).update({key: vars(view)[key] for key in changed})
+            result = method.__func__(clone, *args, **kwargs)
+        finally:  # Attributes that the method has set on the clone belong on the model.
+            for name, value in vars(clone).items():
+                if name not in before or before[name] is not value:
+                    vars(model)[name] = value
         calls_forward = bool(calls_forward)
         return result
 

@@ -1,6 +1,7 @@
-"""The packed copies of weights that may still change. They are the runtime's only cache.
+"""A cache of packed copies of the parameters that compiled graphs multiply by.
 
-A copy belongs to its Parameter, goes with it, and is made again whenever that has been written to.
+Under `asp.compile`, a model keeps its dense parameters, and the user may modify them at any time.
+A packed copy is rebuilt after each such write, and is freed together with its parameter.
 """
 
 from __future__ import annotations
@@ -30,95 +31,110 @@ from asp.state.mask import Mask
 from asp.state.runs import NOT_SPARSE
 from asp.state.versions import version_of, watch
 
-_OTHER_PATTERN = "on a GPU, only 2:4 along the inputs has a kernel"
-# With fewer zeros no kernel could win, so only a mask makes such a weight count as sparse.
-_DENSEST_UNMASKED = 0.75
+_NO_GPU_KERNEL = "on a GPU, only 2:4 along the input dimension has a sparse kernel"
+# No sparse kernel could win on a denser weight, so it counts as sparse only if it has a mask.
+_MAX_DENSITY = 0.75
+_copies = WeakIdKeyDictionary()  # {parameter: {CopySpec: PackedCopy}}
 
 
-class Recipe(NamedTuple):
-    """Which copy of a parameter."""
+class CopySpec(NamedTuple):
+    """Identifies one packed copy of a parameter. Its transpose, for example, is a second copy."""
 
     view: View
     dtype: torch.dtype
     device: torch.device
-    format: str | None = None  # or else the one that suits the weight at the time
+    format: str | None = None  # None picks the format that suits the values each time.
 
 
-class Contents(NamedTuple):
-    """What a weight held at one version."""
+class Snapshot(NamedTuple):
+    """The result of packing one version of a parameter's values."""
 
     read_version: Callable[[Tensor], Hashable]
-    version: Hashable
-    layout: WeightTraits | str  # or the reason why it has none
-    weight: PackedWeight | None = None  # None too once it is released
+    version: Hashable  # The snapshot is valid while `read_version(parameter)` returns this.
+    traits: WeightTraits | str  # A string is the reason why the weight could not be packed.
+    packed: PackedWeight | None = None  # None if it could not be packed, or has been released.
 
 
 class PackedCopy:
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.is_needed = recipe, False  # by a graph
-        # One attribute, so that another thread never sees a version beside older values.
-        self._contents: Contents | None = None
-        self._replayed: PackedWeight | None = None  # at the address that CUDA graphs know
+    """The cache entry for one parameter and one `CopySpec`."""
 
-    def current(self, parameter: Tensor, keeps_tensors: bool = True) -> Contents:
-        contents = self._contents
+    def __init__(self, spec: CopySpec) -> None:
+        self.spec, self.is_needed = spec, False  # `is_needed` is True once a graph uses the copy.
+        # The snapshot is one attribute, so that no thread sees a new version with old tensors.
+        self._snapshot: Snapshot | None = None
+        # On a GPU, repacking writes into these tensors, as CUDA graphs have recorded their address.
+        self._fixed_buffer: PackedWeight | None = None
+
+    def current(self, parameter: Tensor, needs_tensors: bool = True) -> Snapshot:
+        """Return a snapshot of the parameter's current values, and repack them if necessary.
+
+        With `needs_tensors=False` only the traits are wanted, so unused tensors are not cached.
+        """
+        snapshot = self._snapshot
         if (
-            contents is not None
-            and contents.version == contents.read_version(parameter)
-            and (contents.weight or not keeps_tensors or isinstance(contents.layout, str))
-            # A CUDA graph that also updates the weight must record its packing.
+            snapshot is not None
+            and snapshot.version == snapshot.read_version(parameter)
+            and (snapshot.packed or not needs_tensors or isinstance(snapshot.traits, str))
+            # A CUDA graph that also trains the weight has to capture the packing, to replay it.
             and not (
-                self._replayed and parameter.requires_grad and backend_for(parameter).is_capturing()
+                self._fixed_buffer
+                and parameter.requires_grad
+                and backend_for(parameter).is_capturing()
             )
         ):
-            return contents
-        del contents  # so that the new copy can take its memory
-        renewed = self.renewed(parameter)
-        if not keeps_tensors:
+            return snapshot
+        del snapshot  # Free the old tensors before the new ones are allocated.
+        repacked = self.repack(parameter)
+        if not needs_tensors:
             self.release()
-        return renewed
+        return repacked
 
-    def renewed(self, parameter: Tensor) -> Contents:
-        self._contents = None
+    def repack(self, parameter: Tensor) -> Snapshot:
+        """Pack the parameter again, whether or not it has changed."""
+        self._snapshot = None
         with torch.inference_mode(False), torch.no_grad():
-            self._contents = contents = self._examine(parameter)
-        return contents
+            self._snapshot = snapshot = self._pack(parameter)
+        return snapshot
 
     def release(self) -> None:
+        """Free the packed tensors, unless a graph uses them. The traits stay cached."""
         if not self.is_needed:
-            self._contents = self._contents and self._contents._replace(weight=None)
-            self._replayed = None
+            self._snapshot = self._snapshot and self._snapshot._replace(packed=None)
+            self._fixed_buffer = None
 
-    def _examine(self, parameter: Tensor) -> Contents:
-        (view, dtype, _, format), backend = self.recipe, backend_for(parameter)
+    def _pack(self, parameter: Tensor) -> Snapshot:
+        (view, dtype, _, format), backend = self.spec, backend_for(parameter)
         mask = mask_lookup.mask_of(parameter)
-        if mask is None and calculate_density(view.of(parameter)) > _DENSEST_UNMASKED:
-            return Contents(_rough_version, _rough_version(parameter), NOT_SPARSE.reason)
-        watch(parameter)
+        if mask is None and calculate_density(view.of(parameter)) > _MAX_DENSITY:
+            return Snapshot(_cheap_version, _cheap_version(parameter), NOT_SPARSE.reason)
+        watch(parameter)  # From here on, `version_of` changes with every write to the parameter.
         version, dense = version_of(parameter), view.of(parameter)
-        fits = mask is not None and mask.follow_writes(parameter)
-        if mask is not None and not fits and calculate_density(dense) > _DENSEST_UNMASKED:
+        has_pattern = mask is not None and mask.follow_writes(parameter)
+        if mask is not None and not has_pattern and calculate_density(dense) > _MAX_DENSITY:
             mask.warn_lost("runs dense")
-            return Contents(version_of, version, NOT_SPARSE.reason)
-        is_two_four = mask is not None and fits and _vouches(mask, parameter, view)
+            return Snapshot(version_of, version, NOT_SPARSE.reason)
+        is_two_four = mask is not None and has_pattern and _implies_two_four(mask, parameter, view)
         try:
             cast = dense.to(dtype)
-            weight = format_named(format).pack(cast) if format else backend.pack(cast, is_two_four)
-        except RuntimeError as error:
+            packed = format_named(format).pack(cast) if format else backend.pack(cast, is_two_four)
+        except RuntimeError as error:  # cuSPARSELt may refuse a weight, which then runs dense.
             if isinstance(error, torch.OutOfMemoryError) or not backend.needs_verification:
                 raise
-            return Contents(version_of, version, dense_fallback(error).reason)
-        if weight is None:
-            return Contents(version_of, version, _OTHER_PATTERN)
+            return Snapshot(version_of, version, dense_fallback(error).reason)
+        if packed is None:
+            return Snapshot(version_of, version, _NO_GPU_KERNEL)
         if backend.needs_stable_addresses:
-            self._replayed = self._replayed or weight
-            self._replayed.tensors[0].copy_(weight.tensors[0])
-        layout = WeightTraits(weight.format, dtype, backend.density(weight))
-        return Contents(version_of, version, layout, self._replayed or weight)
+            self._fixed_buffer = self._fixed_buffer or packed
+            self._fixed_buffer.tensors[0].copy_(packed.tensors[0])
+        traits = WeightTraits(packed.format, dtype, backend.density(packed))
+        return Snapshot(version_of, version, traits, self._fixed_buffer or packed)
 
 
-def _vouches(mask: Mask, parameter: Tensor, view: View) -> bool:
-    """Whether the mask makes this view 2:4. Looking at a GPU's values would stall every step."""
+def _implies_two_four(mask: Mask, parameter: Tensor, view: View) -> bool:
+    """Return whether the mask guarantees that `view` is 2:4 along its input dimension.
+
+    Checking the values instead would make every training step wait for the GPU.
+    """
     pattern = mask.pattern
     return (
         isinstance(pattern, NM)
@@ -128,34 +144,42 @@ def _vouches(mask: Mask, parameter: Tensor, view: View) -> bool:
     )
 
 
-def _rough_version(parameter: Tensor) -> Hashable:
-    """For a dense weight, which runs dense and so is right whatever write this misses."""
+def _cheap_version(parameter: Tensor) -> Hashable:
+    """Return a version that may miss a write. That is harmless for a weight that runs dense."""
     is_masked = mask_lookup.mask_of(parameter) is not None
     return write_count(parameter), id(parameter.untyped_storage()), is_masked
 
 
-_copies = WeakIdKeyDictionary()  # parameter -> recipe -> copy
-
-
 def track(parameters: Iterable[Tensor]) -> None:
-    """Call it before looking parameters up by `id`: `assign=True` swaps them unannounced."""
+    """Add parameters to the cache. Call this before `copy_of` or a look-up in `mask_lookup`.
+
+    A new parameter invalidates all tables that are keyed by `id`, because
+    `load_state_dict(assign=True)` replaces parameters without asp noticing.
+    """
     for parameter in parameters:
         if parameter not in _copies:
             weakref.finalize(parameter, _free, _copies.setdefault(parameter, {}))
             if has_memory(parameter):
-                renew_searches(parameter)
+                renew_searches(parameter)  # Check again whether NumPy or DLPack shares its memory.
             model_state.note_change()
 
 
-def copy_of(parameter: Tensor, recipe: Recipe) -> PackedCopy:
-    own = _copies[parameter]
-    if any(each.device != recipe.device for each in own):  # the model has moved
-        _free(own)
-    return own.setdefault(recipe, PackedCopy(recipe))  # type: ignore[no-any-return]
+def copy_of(parameter: Tensor, spec: CopySpec) -> PackedCopy:
+    """Return the cache entry for a parameter that has been passed to `track`."""
+    copies: dict[CopySpec, PackedCopy] = _copies[parameter]
+    if any(cached.device != spec.device for cached in copies):  # The model has changed device.
+        _free(copies)
+    return copies.setdefault(spec, PackedCopy(spec))
 
 
-def _free(copies: dict[Recipe, PackedCopy]) -> None:
-    while copies:  # graphs refer to them until they next run
+def snapshot_of(parameter: Tensor, spec: CopySpec) -> Snapshot:
+    """Return the parameter's current values, packed as `spec` says."""
+    return copy_of(parameter, spec).current(parameter)
+
+
+def _free(copies: dict[CopySpec, PackedCopy]) -> None:
+    """Release the tensors explicitly, as guards refer to the entries until their next call."""
+    while copies:
         copy = copies.popitem()[1]
         copy.is_needed = False
         copy.release()

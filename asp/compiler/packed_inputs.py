@@ -1,4 +1,4 @@
-"""What a graph needs of a weight on each call: some tensors, or that it is still dense."""
+"""The per-call inputs that a compiled graph needs for a weight, and how to fetch them."""
 
 from __future__ import annotations
 
@@ -9,47 +9,60 @@ from torch import Tensor
 
 from asp.backends.backend import WeightTraits
 from asp.compiler import mask_lookup
-from asp.compiler.packed_copies import Recipe, copy_of
+from asp.compiler.packed_copies import CopySpec, copy_of
 
-# Gives the tensors as the parameter is now; None if it no longer is as the graph needs it.
+# Returns the tensors for the parameter's current values, or None if it no longer fits the graph.
 Fetch = Callable[[Tensor], Sequence[Tensor] | None]
-_DENSITY_DRIFT = 0.15  # that a weight may have before its kernel is chosen again
+_MAX_DENSITY_INCREASE = 0.15  # If a weight's density rises by more, its kernel is chosen again.
 
 
-class Need(NamedTuple):
-    recipe: Recipe
-    layout: (
-        WeightTraits | str | None
-    )  # of the copy; a reason, if it is to have none; None for the mask
+class Requirement(NamedTuple):
+    """What a graph needs from one weight on each call. The type of `expected` says what that is.
+
+    - `WeightTraits`: the packed tensors, in this format and at about this density or less.
+    - `str`: no tensors, but the weight must still run dense for this reason.
+    - None: the weight's mask, for `sparse_weight_grad=True`.
+    """
+
+    spec: CopySpec
+    expected: WeightTraits | str | None
+
+    @property
+    def format(self) -> str:
+        """The name of the packed format, or "" if no packed tensors are required."""
+        return self.expected.format if isinstance(self.expected, WeightTraits) else ""
 
     def fetcher(self, parameter: Tensor) -> Fetch:
-        copy, planned = copy_of(parameter, self.recipe), self.layout
-        copy.is_needed |= isinstance(planned, WeightTraits)
+        """Return the function that the guard calls with `parameter` before each call."""
+        copy, expected = copy_of(parameter, self.spec), self.expected
+        copy.is_needed |= isinstance(expected, WeightTraits)
+        accepted = None  # The traits that passed the last check, which need not be compared again.
 
-        approved = None
-
-        def packed(parameter: Tensor) -> Sequence[Tensor] | None:
-            nonlocal approved
-            _, _, layout, weight = copy.current(parameter)
-            if weight is None or (layout is not approved and not is_as_fast(layout, planned)):
+        def fetch_packed(parameter: Tensor) -> Sequence[Tensor] | None:
+            nonlocal accepted
+            _, _, traits, packed = copy.current(parameter)
+            if packed is None or (traits is not accepted and not is_as_fast(traits, expected)):
                 return None
-            approved = layout
-            return weight.tensors
+            accepted = traits
+            return packed.tensors
 
-        def nothing(parameter: Tensor) -> Sequence[Tensor] | None:
-            return () if copy.current(parameter).layout == planned else None
+        def check_dense(parameter: Tensor) -> Sequence[Tensor] | None:
+            return () if copy.current(parameter).traits == expected else None
 
-        return self._mask if planned is None else nothing if isinstance(planned, str) else packed
+        if expected is None:
+            return self.fetch_mask
+        return check_dense if isinstance(expected, str) else fetch_packed
 
-    def _mask(self, parameter: Tensor) -> Sequence[Tensor] | None:
+    def fetch_mask(self, parameter: Tensor) -> Sequence[Tensor] | None:
+        """Return a list of just the boolean mask, or None if the parameter has no valid mask."""
         mask = mask_lookup.mask_of(parameter)
         if mask is None or not mask.follow_writes(parameter):
             return None
-        return [self.recipe.view.of(mask.kept_with_strides(parameter))]
+        return [self.spec.view.of(mask.kept_with_strides(parameter))]
 
 
-def is_as_fast(layout: WeightTraits | str | None, other: WeightTraits | str | None) -> bool:
-    """Whether the sparse kernel runs about as fast on `layout` as on `other`, or faster."""
-    if not isinstance(layout, WeightTraits) or not isinstance(other, WeightTraits):
+def is_as_fast(traits: WeightTraits | str | None, other: WeightTraits | str | None) -> bool:
+    """Return whether the sparse kernel is about as fast for `traits` as for `other`, or faster."""
+    if not isinstance(traits, WeightTraits) or not isinstance(other, WeightTraits):
         return False
-    return layout.format == other.format and layout.density <= other.density + _DENSITY_DRIFT
+    return traits.format == other.format and traits.density <= other.density + _MAX_DENSITY_INCREASE

@@ -1,4 +1,9 @@
-"""The second pass: decide which kernel each match gets, for its output and for its gradients."""
+"""The second pass: choose the sparse or the dense kernel for each matched matmul.
+
+A choice is made for each *role* of the weight: the forward pass (OUTPUT), the gradient of the input
+and the gradient of the weight. With dynamic shapes, it is made for each *bucket* of token counts,
+which ends at a power of two.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +12,7 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -17,190 +22,199 @@ from asp.backends.autotune import FAILED, TOO_SMALL, TURNED_OFF, is_too_small
 from asp.backends.backend import WeightTraits
 from asp.backends.devices import backend_for
 from asp.compiler import mask_lookup
-from asp.compiler.autotuning_inputs import Trial, most_expected_tokens
+from asp.compiler.autotuning_inputs import Trial, max_expected_tokens
 from asp.compiler.match import Match
-from asp.compiler.packed_copies import Recipe, copy_of
-from asp.compiler.packed_inputs import Need, is_as_fast
+from asp.compiler.packed_copies import CopySpec, copy_of, snapshot_of
+from asp.compiler.packed_inputs import Requirement, is_as_fast
 from asp.formats.table import GENERAL
 from asp.state.runs import DENSE, INPUT_GRADIENT, NOT_SPARSE, OUTPUT, WEIGHT_GRADIENT, Run
 from asp.state.versions import REPACKED, is_unwatchable
 
-_OTHER_OPERAND = Run(DENSE, "the product's other operand is the sparse one")
-_NOT_TRANSPOSABLE = Run(DENSE, "the weight's transpose is not 2:4: prune with MASK_2D_BEST")
-_NO_KEPT_GRADIENT = Run(DENSE, "no sparse kernel on a GPU: it is masked afterwards")
-_NO_SMALLER = "packing would not make it smaller"
-# The `kernels` of an export: sparse wherever packing saves space, as its file holds no dense copy.
+_OTHER_OPERAND = Run(DENSE, "the matmul's other operand runs sparse, and only one operand can")
+_NOT_TRANSPOSABLE = Run(DENSE, "the weight's transpose is not 2:4. Prune with MASK_2D_BEST")
+_NO_GRADIENT_KERNEL = Run(DENSE, "no sparse kernel on a GPU, so the dense gradient is masked")
+# A value of `kernels` that only exports use. It lowers each weight that is smaller when packed,
+# without timing, because an exported file holds no dense copy to fall back on.
 PACKED = "packed"
 
 
 class Options(NamedTuple):
-    """As `asp.compile` takes them."""
+    """The options of `asp.compile` that affect the passes."""
 
     kernels: str = "auto"
     sparse_weight_grad: bool = False
 
     @property
     def tuning(self) -> str:
-        """`kernels`, as the autotuner knows it."""
+        """The value of `kernels` to pass to the autotuner, which does not know `PACKED`."""
         return "sparse" if self.kernels == PACKED else self.kernels
 
 
 @dataclass
 class Plan:
-    """For one match. Each role is one of OUTPUT, INPUT_GRADIENT and WEIGHT_GRADIENT."""
+    """The kernels chosen for one match, and the conditions under which that choice stays valid."""
 
-    runs: dict[str, list[Run]] = field(default_factory=dict)  # by role, then by token bucket
-    needs: dict[str, Need] = field(default_factory=dict)  # by role: what its op takes
-    dense_need: Need | None = None  # that a weight without a kernel stays so
-    still_holds: Callable[[Tensor], bool] | None = None  # for a weight; None if it does for any
+    runs: dict[str, list[Run]] = field(default_factory=dict)  # By role, and then by token bucket.
+    inputs: dict[str, Requirement] = field(default_factory=dict)  # By role: what asp's op takes.
+    # Set if the weight's values ruled out a sparse kernel. The guard checks it on every call.
+    stays_dense: Requirement | None = None
+    # Tells whether the plan suits a given weight. The guard calls it for each new model, and after
+    # a mask or an exclusion has changed. None if the plan suits any weight.
+    still_holds: Callable[[Tensor], bool] | None = None
 
     @property
     def is_lowered(self) -> bool:
-        return bool(self.needs)
+        """Whether the matmul is replaced by one of asp's ops."""
+        return bool(self.inputs)
+
+    @property
+    def needs_timing(self) -> bool:
+        """Whether a sparse kernel is possible, and the autotuner has yet to decide."""
+        return not self.runs
 
     def is_sparse(self, role: str) -> list[bool]:
+        """Return whether each token bucket runs sparse, or a single item if all buckets agree."""
         by_bucket = [run.kernel != DENSE for run in self.runs.get(role, ())]
         return by_bucket if len(set(by_bucket)) > 1 else [any(by_bucket)]
 
 
-def plan(matches: Sequence[Match], options: Options) -> dict[Match, Plan]:
-    # Every weight is packed before the first timing, which takes turns among the similar ones.
-    plans = {match: examine(match, options) for match in matches}
-    undecided, similar = [m for m in matches if not plans[m].runs], collections.defaultdict(list)
-    for match in undecided:
-        similar[_likeness(match)].append((match.weight.parameter, _recipe(match)))
-    lowered = set()
-    for match, own in plans.items():
-        if match.node in lowered:
-            own.runs[OUTPUT] = [_OTHER_OPERAND]
+def plan_all(matches: Sequence[Match], options: Options) -> dict[Match, Plan]:
+    """Return a complete plan for each match."""
+    # This packs all weights before any is timed, because a timing cycles through similar weights.
+    plans = {match: plan_without_timing(match, options) for match in matches}
+    to_time = [match for match in matches if plans[match].needs_timing]
+    similar = collections.defaultdict(list)
+    for match in to_time:
+        similar[_similarity_key(match)].append((match.weight.parameter, _spec(match)))
+    lowered_nodes = set()
+    for match, plan in plans.items():
+        if match.node in lowered_nodes:  # In `a @ b`, both operands can be weights.
+            plan.runs[OUTPUT] = [_OTHER_OPERAND]
             continue
-        if not own.runs:
-            _tune(match, own, similar[_likeness(match)], options)
-        if own.is_lowered:
-            lowered.add(match.node)
+        if plan.needs_timing:
+            _autotune(match, plan, similar[_similarity_key(match)], options)
+        if plan.is_lowered:
+            lowered_nodes.add(match.node)
         else:
-            _report(match, own, options.kernels)
-    for match in undecided:  # the copies that were only timed
-        for recipe in (_recipe(match), _transposed(_recipe(match))):
-            copy_of(match.weight.parameter, recipe).release()
+            _warn_or_raise_if_masked(match, plan, options.kernels)
+    for match in to_time:  # Free the copies that were packed only to be timed.
+        for is_transposed in (False, True):
+            copy_of(match.weight.parameter, _spec(match, is_transposed)).release()
     return plans
 
 
-def examine(match: Match, options: Options) -> Plan:
-    """All that can be said without timing. It has no `runs` yet if a sparse kernel could serve."""
-    parameter, is_trained, result = match.weight.parameter, match.is_trained, Plan()
-    keeps_gradient = options.sparse_weight_grad and is_trained
-    if keeps_gradient and (refusal := mask_lookup.policy_refusal(parameter)):
-        raise ValueError(refusal)
+def plan_without_timing(match: Match, options: Options) -> Plan:
+    """Return a dense plan if a sparse kernel is ruled out, and else a plan that `needs_timing`."""
+    parameter, is_trained, plan = match.weight.parameter, match.is_trained, Plan()
+    masks_gradient = options.sparse_weight_grad and is_trained
+    if masks_gradient and (conflict := mask_lookup.policy_conflict(parameter)):
+        raise ValueError(conflict)
     reason: str | None
     if options.kernels == "dense":
         reason = TURNED_OFF.reason
     elif match.view is None:
         reason = mask_lookup.exclusion(parameter) or match.unsupported_reason
-    elif options.kernels == "auto" and not keeps_gradient and _is_always_small(match):
-        # It stays dense whatever it holds, so calls need not pay for guarding it.
+    elif options.kernels == "auto" and not masks_gradient and _is_always_small(match):
+        # The layer runs dense whatever its values are, so calls need not pay for a guard.
         reason = mask_lookup.exclusion(parameter) or TOO_SMALL.reason
     else:
-        reason = known = mask_lookup.dense_reason(parameter, is_trained)
-        result.still_holds = lambda weight: (
-            mask_lookup.dense_reason(weight, is_trained) == known
-            and not (keeps_gradient and mask_lookup.policy_refusal(weight))
+        reason = original_reason = mask_lookup.dense_reason(parameter, is_trained)
+        plan.still_holds = lambda weight: (
+            mask_lookup.dense_reason(weight, is_trained) == original_reason
+            and not (masks_gradient and mask_lookup.policy_conflict(weight))
         )
-        if known is None and isinstance(found := _layout(parameter, _recipe(match)), str):
-            reason, result.dense_need = found, Need(_recipe(match), found)
-        elif known is None and options.kernels == PACKED and not _saves_space(found):
-            reason = _NO_SMALLER
+        if reason is None:
+            traits = snapshot_of(parameter, _spec(match)).traits
+            if isinstance(traits, str):
+                reason, plan.stays_dense = traits, Requirement(_spec(match), traits)
+            elif options.kernels == PACKED and not _saves_space(traits):
+                reason = "packing would not make it smaller"
     if reason is not None:
-        result.runs[OUTPUT] = [Run(DENSE, reason)]
-    return result
+        plan.runs[OUTPUT] = [Run(DENSE, reason)]
+    return plan
 
 
-def _tune(
-    match: Match, plan: Plan, similar: Sequence[tuple[Tensor, Recipe]], options: Options
+def _autotune(
+    match: Match, plan: Plan, similar: Sequence[tuple[Tensor, CopySpec]], options: Options
 ) -> None:
-    parameter, recipe, holds = match.weight.parameter, _recipe(match), plan.still_holds
-    assert match.product is not None and holds is not None
-    kernels = options.tuning
-    is_shared = is_unwatchable(parameter) and not match.is_trained  # training repacks anyway
+    """Complete `plan` by timing each role. `similar` lists the weights of this shape and format."""
+    parameter, spec, held_before = match.weight.parameter, _spec(match), plan.still_holds
+    assert match.matmul is not None and held_before is not None
+    # asp cannot see writes to memory that is shared, say with NumPy, so it repacks on every call.
+    # That makes no difference to a weight in training, which is repacked anyway.
+    is_shared = is_unwatchable(parameter) and not match.is_trained
 
-    def explained(run: Run) -> Run:
-        lost = is_shared and run.kernel == DENSE and run is not TOO_SMALL
-        return run._replace(reason=f"{run.reason} when {REPACKED}") if lost else run
+    def add_repacking_note(run: Run) -> Run:
+        lost_timing = is_shared and run.kernel == DENSE and run is not TOO_SMALL
+        return Run(DENSE, f"{run.reason} when {REPACKED}") if lost_timing else run
 
     def decide(role: str, trial: Trial) -> None:
-        plan.runs[role] = list(map(explained, trial.tune(kernels)))
+        plan.runs[role] = list(map(add_repacking_note, trial.tune(options.tuning)))
         if any(plan.is_sparse(role)):
-            # A policy may move a mask in and out of 2:4. The general format holds it all the way.
-            is_pinned = match.is_trained and trial.layout.format == GENERAL.name
-            density = math.inf if kernels == "sparse" else trial.layout.density
-            pinned = trial.recipe._replace(format=GENERAL.name if is_pinned else None)
-            plan.needs[role] = Need(pinned, trial.layout._replace(density=density))
-            copy_of(parameter, pinned).is_needed = True
+            # During training, a mask may happen to become 2:4 and then stop being so. Keeping the
+            # general format, which holds any pattern, avoids compiling again each time.
+            stays_general = match.is_trained and trial.traits.format == GENERAL.name
+            final_spec = trial.spec._replace(format=GENERAL.name if stays_general else None)
+            max_density = math.inf if options.tuning == "sparse" else trial.traits.density
+            plan.inputs[role] = Requirement(final_spec, trial.traits._replace(density=max_density))
+            copy_of(parameter, final_spec).is_needed = True
 
-    decide(OUTPUT, output := Trial(match, OUTPUT, recipe, similar))
-    if not plan.is_lowered:  # it deserves another timing once it is pruned further, or unshared
-        lost_as = output.layout
+    decide(OUTPUT, forward := Trial(match, OUTPUT, spec, similar))
+    if not plan.is_lowered:
+        # Dense won. Time the weight again if it is pruned further, or is no longer shared.
+        timed = forward.traits  # The lambda must not hold the trial, which holds the graph.
         plan.still_holds = lambda weight: (
-            holds(weight)
+            held_before(weight)
             and (not is_shared or is_unwatchable(weight))
-            and is_as_fast(
-                lost_as, copy_of(weight, recipe).current(weight, keeps_tensors=False).layout
-            )
+            and is_as_fast(timed, copy_of(weight, spec).current(weight, needs_tensors=False).traits)
         )
     if options.sparse_weight_grad and match.is_trained:
-        # Lowered either way: which entries get a gradient must not depend on a timing.
-        plan.needs[WEIGHT_GRADIENT], plan.runs[WEIGHT_GRADIENT] = (
-            Need(recipe, None),
-            [_NO_KEPT_GRADIENT],
-        )
+        # Lower it even if dense wins: which entries get a gradient must not depend on a timing.
+        plan.inputs[WEIGHT_GRADIENT] = Requirement(spec, None)
+        plan.runs[WEIGHT_GRADIENT] = [_NO_GRADIENT_KERNEL]
         if backend_for(parameter).has_kept_gradient:
-            plan.runs[WEIGHT_GRADIENT] = Trial(match, WEIGHT_GRADIENT, recipe).tune(kernels)
-    is_wanted = match.output.requires_grad and example_value(match.product.input).requires_grad
-    if plan.is_lowered and is_wanted and set(match.geometry.stride) <= {1}:
-        plan.runs[INPUT_GRADIENT] = [_NOT_TRANSPOSABLE]
-        if isinstance(_layout(parameter, _transposed(recipe)), WeightTraits):
-            decide(INPUT_GRADIENT, Trial(match, INPUT_GRADIENT, _transposed(recipe)))
+            plan.runs[WEIGHT_GRADIENT] = Trial(match, WEIGHT_GRADIENT, spec).tune(options.tuning)
+    has_input_grad = match.output.requires_grad and example_value(match.matmul.input).requires_grad
+    # The input gradient multiplies by the transposed weight. Strided convolutions have no kernel.
+    if plan.is_lowered and has_input_grad and set(match.geometry.stride) <= {1}:
+        plan.runs[INPUT_GRADIENT], transposed = [_NOT_TRANSPOSABLE], _spec(match, True)
+        if isinstance(snapshot_of(parameter, transposed).traits, WeightTraits):
+            decide(INPUT_GRADIENT, Trial(match, INPUT_GRADIENT, transposed))
 
 
-def _recipe(match: Match) -> Recipe:
+def _spec(match: Match, is_transposed: bool = False) -> CopySpec:
+    """Describe the packed copy that the forward pass, or else the input gradient, would use."""
     assert match.view is not None
-    return Recipe(match.view, match.output.dtype, match.weight.parameter.device)
+    view = match.view.transposed if is_transposed else match.view
+    return CopySpec(view, match.output.dtype, match.weight.parameter.device)
 
 
-def _likeness(match: Match) -> object:
-    recipe = _recipe(match)
-    return recipe.view.shape, recipe.device, _layout(match.weight.parameter, recipe)[:2]
+def _similarity_key(match: Match) -> object:
+    """Return the weight's shape, device, format and dtype."""
+    spec = _spec(match)
+    return spec.view.shape, spec.device, snapshot_of(match.weight.parameter, spec).traits[:2]
 
 
-def _transposed(recipe: Recipe) -> Recipe:
-    return recipe._replace(view=recipe.view.transposed)
-
-
-def _layout(parameter: Tensor, recipe: Recipe) -> WeightTraits | str:
-    return copy_of(parameter, recipe).current(parameter).layout
-
-
-def _saves_space(layout: Any) -> bool:
-    """The general format has a byte for each value's place."""
-    size = layout.dtype.itemsize
-    return layout.format != GENERAL.name or layout.density * (size + 1) < size  # type: ignore[no-any-return]
+def _saves_space(traits: WeightTraits) -> bool:
+    """Return whether packing shrinks a weight. The general format adds an index byte per value."""
+    size = traits.dtype.itemsize
+    return traits.format != GENERAL.name or traits.density * (size + 1) < size
 
 
 def _is_always_small(match: Match) -> bool:
-    return bool(match.product) and is_too_small(
-        _recipe(match).view.shape, most_expected_tokens(match)
-    )
+    """Return whether the matmul is too small for a sparse kernel at every likely token count."""
+    shape = _spec(match).view.shape
+    return match.matmul is not None and is_too_small(shape, max_expected_tokens(match))
 
 
-def _report(match: Match, plan: Plan, kernels: str) -> None:
-    """A masked layer that stays dense against the user's expectation must not do so in silence."""
+def _warn_or_raise_if_masked(match: Match, plan: Plan, kernels: str) -> None:
+    """Tell the user about a masked layer that runs dense when they would expect it not to."""
     parameter, reason = match.weight.parameter, plan.runs[OUTPUT][-1].reason
     mask = mask_lookup.mask_of(parameter)
     if kernels == "dense" or mask is None or mask_lookup.exclusion(parameter):
         return
-    if plan.still_holds is None and not mask_lookup.is_gathered(
-        parameter
-    ):  # nothing looked at it yet
+    # Packing warns about a lost pattern, but a weight without a guard has not been packed.
+    if plan.still_holds is None and not mask_lookup.is_gathered(parameter):
         mask.warn_if_lost(parameter, "runs dense")
     has_warned = reason == NOT_SPARSE.reason or reason.startswith(FAILED)
     if kernels == "sparse" and not has_warned:

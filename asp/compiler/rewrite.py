@@ -1,7 +1,9 @@
-"""The third pass: replace each product that was planned sparse by one of `torch.ops.asp`.
+"""The third pass: replace each matmul that is planned to run sparse by one of `torch.ops.asp`.
 
-The ops take packed tensors. For a weight that the graph holds, they become its buffers. For a
-weight that is an input, they become inputs too, which the caller supplies on each call.
+The ops take packed tensors. If the weight is an attribute of the graph, as in an export, they are
+added as buffers. If it is an input, they are added as inputs, which guard.py passes on each call.
+
+New nodes are built with `fx.Proxy` objects: calling an op on a proxy adds a node to its graph.
 """
 
 from __future__ import annotations
@@ -15,12 +17,11 @@ from torch import Tensor, fx
 from torch.fx.proxy import GraphAppendingTracer
 
 from asp._compat.dynamo import describe_input, example_value
-from asp.backends.backend import WeightTraits
 from asp.backends.matmul import as_images
-from asp.compiler.match import Match, steps_of
-from asp.compiler.packed_inputs import Need
+from asp.compiler.match import Match, option_per_axis
+from asp.compiler.packed_inputs import Requirement
 from asp.compiler.plan import Plan
-from asp.compiler.weights import GraphWeight, Scope, aliases
+from asp.compiler.weights import GraphWeight, Scope, shares_storage
 from asp.formats.format import PackedWeight
 from asp.formats.table import FLOAT
 from asp.graph.matmuls import Matmul, replace_node
@@ -29,136 +30,144 @@ from asp.ops.matmul import multiply
 from asp.state.runs import INPUT_GRADIENT, OUTPUT, WEIGHT_GRADIENT
 
 aten = torch.ops.aten
-Multiply = Callable[[Any, Any, Any], Any]  # (x, the dense weight, bias) -> y, all as proxies
+Proxy = Any  # An `fx.Proxy`, which stands in for a tensor in calls of ops.
+# Adds the nodes for the matmul itself. It takes (x, dense weight, bias) and returns the result.
+EmitOp = Callable[[Proxy, Proxy, Proxy], Proxy]
+# The nodes that were added to the outermost graph and their values, in the order of its inputs.
+AddedTensors = dict[tuple[GraphWeight, Requirement], dict[fx.Node, Tensor]]
 
 
-# The new tensors of the outermost graph, in the order of its inputs.
-Supplies = dict[tuple[GraphWeight, Need], dict[fx.Node, Tensor]]
-
-
-def rewrite(outermost: Scope, plans: dict[Match, Plan]) -> Supplies:
-    supplies: Supplies = {}
-    # Last to first, so that each product's operands are still in the graph when it is replaced.
+def rewrite(outermost: Scope, plans: dict[Match, Plan]) -> AddedTensors:
+    """Lower the matmuls as planned, and return the tensors that this adds to the graph."""
+    added: AddedTensors = {}
+    # Go backwards, so that a matmul's operands have not been replaced yet when it is rewritten.
     for match, plan in reversed(plans.items()):
-        if match.product is None or not plan.is_lowered:
+        if match.matmul is None or not plan.is_lowered:
             continue
-        nodes = {}
-        for role, need in plan.needs.items():
-            if (key := (match.weight, need)) not in supplies:
-                supplies[key] = _supply(outermost, *key, name=f"asp_{len(supplies)}")
-            nodes[role] = list(map(match.scope.reach, supplies[key]))
-        call = functools.partial(_multiply, match, plan, nodes)
-        if not match.product.operation.startswith("conv"):
-            replace_linear(match.product, call)
+        nodes_by_role = {}
+        for role, requirement in plan.inputs.items():
+            if (key := (match.weight, requirement)) not in added:
+                added[key] = _add_tensors(outermost, *key, name=f"asp_{len(added)}")
+            nodes_by_role[role] = list(map(match.scope.pass_in, added[key]))
+        emit_op = functools.partial(_emit_sparse_op, match, plan, nodes_by_role)
+        if not match.matmul.operation.startswith("conv"):
+            replace_matmul(match.matmul, emit_op)
         elif match.geometry.is_linear:
-            _replace(match.product, _pointwise, call)
+            replace_matmul(match.matmul, emit_op, _emit_pointwise)
         else:
-            _replace(match.product, functools.partial(_convolution, match), call)
-    return supplies
+            replace_matmul(match.matmul, emit_op, functools.partial(_emit_convolution, match))
+    return added
 
 
-def replace_linear(product: Matmul, multiply: Multiply) -> None:
-    _replace(product, _linear, multiply)
-
-
-def _supply(outermost: Scope, weight: GraphWeight, need: Need, name: str) -> dict[fx.Node, Tensor]:
-    module, nodes = outermost.module, {}
-    tensors = need.fetcher(weight.parameter)(weight.parameter) or ()
-    if weight.node.op == "get_attr" and (format := FLOAT.get(_format(need))):
+def _add_tensors(
+    outermost: Scope, weight: GraphWeight, requirement: Requirement, name: str
+) -> dict[fx.Node, Tensor]:
+    """Add a weight's packed tensors, or its mask, to the graph as buffers or as inputs."""
+    module, nodes, is_attribute = outermost.module, {}, weight.node.op == "get_attr"
+    tensors = requirement.fetcher(weight.parameter)(weight.parameter) or ()
+    if is_attribute and (format := FLOAT.get(requirement.format)):
+        # A buffer is never repacked, so it needs no spare room for a denser version of the weight.
         tensors = format.trimmed(PackedWeight(format.name, tensors, ())).tensors
-    for at, tensor in enumerate(tensors):
-        if weight.node.op == "get_attr":
-            module.register_buffer(f"{name}_{at}", tensor)
+    for index, tensor in enumerate(tensors):
+        if is_attribute:
+            module.register_buffer(f"{name}_{index}", tensor)
             with module.graph.inserting_before(weight.node):
-                node = module.graph.get_attr(f"{name}_{at}")
+                node = module.graph.get_attr(f"{name}_{index}")
         else:
-            node = outermost.add_input(f"{name}_{at}")
-            describe_input(node, tensor, is_static=need.layout is not None)
+            node = outermost.add_input(f"{name}_{index}")
+            describe_input(node, tensor, is_static=requirement.expected is not None)
         nodes[node] = tensor
     return nodes
 
 
-def _format(need: Need | None) -> str:
-    return need.layout.format if need is not None and isinstance(need.layout, WeightTraits) else ""
-
-
-def _multiply(match: Match, plan: Plan, nodes: Any, x: Any, dense: Any, bias: Any) -> Any:
+def _emit_sparse_op(
+    match: Match, plan: Plan, nodes_by_role: Any, x: Proxy, dense: Proxy, bias: Proxy
+) -> Proxy:
+    """Add the op that multiplies by the packed weight, with a backward pass if one is needed."""
     assert match.view is not None
-    proxies = fx.map_arg(nodes, x.tracer.proxy)
-    (tensors, format, is_sparse), transposed = (
-        (proxies.get(role, []), _format(plan.needs.get(role)), plan.is_sparse(role))
+    proxies = fx.map_arg(nodes_by_role, x.tracer.proxy)
+    formats = {role: requirement.format for role, requirement in plan.inputs.items()}
+    (tensors, format, is_sparse), for_input_gradient = (
+        (proxies.get(role, []), formats.get(role, ""), plan.is_sparse(role))
         for role in (OUTPUT, INPUT_GRADIENT)
     )
     if not match.output.requires_grad:
         packed = PackedWeight(format, tensors, match.view.shape)
         return multiply(x, dense, packed, match.geometry, bias, is_sparse)
-    (kept,) = proxies.get(WEIGHT_GRADIENT, [None])
-    gradients = (*transposed, kept, plan.is_sparse(WEIGHT_GRADIENT), *match.geometry)
-    return differentiable_matmul(x, dense, bias, tensors, format, is_sparse, *gradients)
+    (mask,) = proxies.get(WEIGHT_GRADIENT, [None])
+    backward = (*for_input_gradient, mask, plan.is_sparse(WEIGHT_GRADIENT), *match.geometry)
+    return differentiable_matmul(x, dense, bias, tensors, format, is_sparse, *backward)
 
 
-def _replace(product: Matmul, emit: Callable[..., Any], multiply: Multiply) -> None:
-    node, dtype = product.node, example_value(product.node).dtype
-    # Calling an op on these proxies adds its node to the graph.
-    operands = (product.input, product.weight, product.bias)
-    proxy: Any = GraphAppendingTracer(node.graph).proxy
-    x, weight, bias = fx.map_arg(operands, proxy)
-    with node.graph.inserting_before(node):
-        if example_value(product.input).dtype != dtype:  # under autocast
-            x = aten.to.dtype(x, dtype)
-        y = emit(product, x, weight, bias, multiply)
-    replace_node(node, y.node)
-    for user in list(product.weight.users):
-        if not user.users and example_value(user) is None and user.op != "output":
-            node.graph.erase_node(user)  # the dense view, which a native op does not take
-    _erase_unused_view(product.weight)
-
-
-def _erase_unused_view(node: fx.Node) -> None:
-    parent = node.args[0] if node.args else None
-    if not node.users and isinstance(parent, fx.Node) and aliases(node, parent):
-        node.graph.erase_node(node)
-        _erase_unused_view(parent)
-
-
-def _linear(product: Matmul, x: Any, weight: Any, bias: Any, multiply: Multiply) -> Any:
-    alpha, beta = product.options.get("alpha", 1), product.options.get("beta", 1)
-    is_flipped = product.input_dim == -1 and example_value(product.input).dim() > 1  # W @ x
-    outputs = example_value(product.weight).shape[product.input_dim == -2]
-    takes_bias = (
-        product.bias is not None
+def _emit_linear(matmul: Matmul, x: Proxy, weight: Proxy, bias: Proxy, emit_op: EmitOp) -> Proxy:
+    """Express a `linear`, `matmul`, `mm` or `addmm` through an op for `x @ weight.T + bias`."""
+    alpha, beta = matmul.options.get("alpha", 1), matmul.options.get("beta", 1)
+    is_weight_transposed = matmul.input_dim == -2  # As in `x @ W`.
+    # `W @ x` is computed as `(x.T @ W.T).T`.
+    is_flipped = matmul.input_dim == -1 and example_value(matmul.input).dim() > 1
+    outputs = example_value(matmul.weight).shape[1 if is_weight_transposed else 0]
+    op_adds_bias = (
+        matmul.bias is not None
         and (alpha, beta, is_flipped) == (1, 1, False)
-        and example_value(product.bias).shape == (outputs,)
+        and example_value(matmul.bias).shape == (outputs,)
     )
-    weight = aten.t.default(weight) if product.input_dim == -2 else weight
+    weight = aten.t.default(weight) if is_weight_transposed else weight
     x = aten.transpose.int(x, -1, -2) if is_flipped else x
-    # Asked for here, the copy fuses into whatever computes x.
-    y = multiply(aten.contiguous.default(x), weight, bias if takes_bias else None)
+    # The kernel needs a contiguous x. Inductor can fuse this copy into the op that computes x.
+    y = emit_op(aten.contiguous.default(x), weight, bias if op_adds_bias else None)
     if is_flipped:
         y = aten.contiguous.default(aten.transpose.int(y, -1, -2))
     if alpha != 1:
         y = aten.mul.Tensor(y, alpha)
-    if bias is not None and not takes_bias and beta != 0:
-        y = aten.add.Tensor(y, aten.to.dtype(bias, example_value(product.node).dtype), alpha=beta)
+    if bias is not None and not op_adds_bias and beta != 0:
+        y = aten.add.Tensor(y, aten.to.dtype(bias, example_value(matmul.node).dtype), alpha=beta)
     return y
 
 
-def _pointwise(product: Matmul, x: Any, weight: Any, bias: Any, multiply: Multiply) -> Any:
-    """A 1x1 convolution as a linear."""
-    stride = steps_of(product, "stride", 1)
-    channels = -len(stride) - 1
-    for dim, step in enumerate(stride, start=channels + 1):
+def _emit_pointwise(matmul: Matmul, x: Proxy, weight: Proxy, bias: Proxy, emit_op: EmitOp) -> Proxy:
+    """Express a 1x1 convolution as a linear over the channels."""
+    stride = option_per_axis(matmul, "stride", 1)
+    channel_dim = -len(stride) - 1
+    for dim, step in enumerate(stride, start=channel_dim + 1):
         x = aten.slice.Tensor(x, dim, None, None, step)
-    x = aten.contiguous.default(aten.movedim.int(x, channels, -1))
-    y = multiply(x, aten.squeeze.dims(weight, list(range(channels + 1, 0))), bias)
-    y = aten.movedim.int(y, -1, channels)
-    return aten.contiguous.default(y) if example_value(product.node).is_contiguous() else y
+    x = aten.contiguous.default(aten.movedim.int(x, channel_dim, -1))
+    y = emit_op(x, aten.squeeze.dims(weight, list(range(channel_dim + 1, 0))), bias)
+    y = aten.movedim.int(y, -1, channel_dim)
+    return aten.contiguous.default(y) if example_value(matmul.node).is_contiguous() else y
 
 
-def _convolution(
-    match: Match, product: Matmul, x: Any, weight: Any, bias: Any, multiply: Multiply
-) -> Any:
-    is_1d = product.operation == "conv1d"
-    is_batched = example_value(product.input).dim() == example_value(product.weight).dim()
+def _emit_convolution(
+    match: Match, matmul: Matmul, x: Proxy, weight: Proxy, bias: Proxy, emit_op: EmitOp
+) -> Proxy:
+    """Express a 1D or 2D convolution as an op that takes a batch of 2D images."""
+    is_1d = matmul.operation == "conv1d"
+    is_batched = example_value(matmul.input).dim() == example_value(matmul.weight).dim()
     weight = aten.unsqueeze.default(weight, -2) if is_1d else weight
-    return as_images(x, is_1d, is_batched, match.extra_padding, lambda x: multiply(x, weight, bias))
+    return as_images(x, is_1d, is_batched, match.extra_padding, lambda x: emit_op(x, weight, bias))
+
+
+def replace_matmul(
+    matmul: Matmul, emit_op: EmitOp, emit_layer: Callable[..., Proxy] = _emit_linear
+) -> None:
+    """Replace a matmul node by `emit_op`'s nodes, which `emit_layer` adapts to its operands."""
+    node, dtype = matmul.node, example_value(matmul.node).dtype
+    proxy: Any = GraphAppendingTracer(node.graph).proxy
+    x, weight, bias = fx.map_arg((matmul.input, matmul.weight, matmul.bias), proxy)
+    with node.graph.inserting_before(node):
+        if example_value(matmul.input).dtype != dtype:  # Autocast does not apply to asp's ops.
+            x = aten.to.dtype(x, dtype)
+        y = emit_layer(matmul, x, weight, bias, emit_op)
+    replace_node(node, y.node)
+    # A native op does not take the dense weight, so erase the views of it that are now unused:
+    # first those that were just added, which have no example value, and then the model's own.
+    for user in list(matmul.weight.users):
+        if not user.users and example_value(user) is None and user.op != "output":
+            node.graph.erase_node(user)
+    _erase_unused_view(matmul.weight)
+
+
+def _erase_unused_view(node: fx.Node) -> None:
+    parent = node.args[0] if node.args else None
+    if not node.users and isinstance(parent, fx.Node) and shares_storage(node, parent):
+        node.graph.erase_node(node)
+        _erase_unused_view(parent)

@@ -1,8 +1,11 @@
-"""Lower the products that consume a result of `asp.training`'s sparsifying functions."""
+"""Lowers the matmuls whose weight or input comes from `asp.training.semi_structured_sparsify`.
+
+Such an operand is called *sparsified*: it is 2:4 along both its rows and its columns, and it is
+computed anew on each call. The op `sparsifying_linear` packs it and picks a kernel at run time.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, fx, nn
@@ -13,89 +16,84 @@ from asp._native import has_memory
 from asp.backends.cpu import CPU
 from asp.backends.devices import backend_for
 from asp.compiler import mask_lookup
-from asp.compiler.match import Unsupported, require_linear
-from asp.compiler.rewrite import replace_linear
+from asp.compiler.match import why_not_linear
+from asp.compiler.rewrite import replace_matmul
 from asp.compiler.weights import Scope, is_written, origin_of
 from asp.graph.matmuls import CASTS, Matmul, is_transpose, matmuls_of, operation_name
 from asp.masks.checks import calculate_density, holds
 from asp.masks.pattern import MASK_2D_BEST, NM
 from asp.training import ops
 
-Inputs = Mapping[fx.Node, Any]  # the graph's, with their values
+# A zero in the first argument of these ops stays a zero in the result.
 _KEEPS_ZEROS = (*CASTS, "relu", "gelu", "silu", "tanh", "abs", "neg", "square", "detach", "dropout")
-_SCALINGS = ("mul", "imul", "truediv", "itruediv", "div")
 _RESHAPES = ("view", "reshape", "flatten", "unsqueeze", "squeeze")
+_SCALINGS = ("mul", "imul", "truediv", "itruediv", "div")
 
 
-def lower_sparsified(scope: Scope, inputs: Inputs, kernels: str) -> None:
+def lower_sparsified(scope: Scope, kernels: str) -> None:
+    """Replace each matmul with a sparsified operand. `kernels` is the option of `asp.compile`."""
     for node in list(scope.module.graph.nodes):
-        if node.target is ops.sparsifying_linear:
+        if node.target is ops.sparsifying_linear:  # `SemiSparseLinear` calls it with the default.
             node.update_arg(len(node.args) - 1, kernels)
-        # Of a matmul's two readings, the first has the weight on the right, as a linear does.
-        product = next(matmuls_of(node), None)
-        if product is not None and kernels != "dense" and _takes_sparsified(product, scope, inputs):
-            options = (
-                example_value(node).dtype,
-                _is_sparsified(product.weight, inputs),
-                True,
-                kernels,
-            )
-            replace_linear(
-                product, lambda *operands, rest=options: ops.sparsifying_linear(*operands, *rest)
-            )
+        # For `a @ b`, this takes `b` as the weight. Either operand may be the sparsified one.
+        matmul = next(matmuls_of(node), None)
+        if matmul is not None and kernels != "dense" and _should_lower(matmul, scope):
+            _lower(matmul, scope, kernels)
 
 
-def _takes_sparsified(product: Matmul, scope: Scope, inputs: Inputs) -> bool:
-    output = example_value(product.node)
-    if product.operation.startswith("conv") or not isinstance(output, Tensor):
+def _lower(matmul: Matmul, scope: Scope, kernels: str) -> None:
+    dtype, is_weight = example_value(matmul.node).dtype, _is_sparsified(matmul.weight, scope)
+    options = (dtype, is_weight, True, kernels)  # True says that the operand is masked already.
+    replace_matmul(matmul, lambda *operands: ops.sparsifying_linear(*operands, *options))
+
+
+def _should_lower(matmul: Matmul, scope: Scope) -> bool:
+    output = example_value(matmul.node)
+    if matmul.operation.startswith("conv") or not isinstance(output, Tensor):
         return False
-    if not any(_is_sparsified(each, inputs) for each in (product.weight, product.input)):
+    if not (_is_sparsified(matmul.weight, scope) or _is_sparsified(matmul.input, scope)):
         return False
-    origin = origin_of(product.weight, scope)
+    origin = origin_of(matmul.weight, scope)
     if origin is not None and mask_lookup.mask_of(origin[0].parameter):
-        return False  # a pruned weight need not be packed on every call
-    try:
-        require_linear(product)
-    except Unsupported:
-        return False
-    return not (output.is_nested or is_transformed(output))
+        return False  # A pruned weight is the better sparse operand, as it is packed only once.
+    return not (why_not_linear(matmul) or output.is_nested or is_transformed(output))
 
 
-def _is_sparsified(node: Any, inputs: Inputs) -> bool:
-    """Whether the node's zeros are 2:4 both ways.
+def _is_sparsified(node: object, scope: Scope) -> bool:
+    """Return whether the value of `node` is 2:4 along both its rows and its columns.
 
-    On the CPU packing checks that on every call, so a good guess will do. On a GPU nothing does.
+    On the CPU, packing verifies the pattern on every call, so a good guess is enough. Nothing
+    verifies it on a GPU, so there the answer is True only if the pattern is certain.
     """
-    value = example_value(node) if isinstance(node, fx.Node) else None
-    if not isinstance(value, Tensor) or value.dim() == 0 or not value.is_floating_point():
+    if not isinstance(node, fx.Node) or not isinstance(value := example_value(node), Tensor):
         return False
     may_guess = value.is_cpu and backend_for(value) is CPU
-    if not may_guess and is_written(node):
+    if value.dim() == 0 or not value.is_floating_point() or (not may_guess and is_written(node)):
         return False
     if node.target is ops.sparsify:
         return True
     if node.target is ops.sparsify_like:
-        return may_guess or _is_sparsified(node.args[1], inputs)
-    if node in inputs:  # sparsified outside this graph
-        return may_guess and _has_pattern(inputs[node])
+        return may_guess or _is_sparsified(node.args[1], scope)
+    if node in scope.inputs:  # It may have been sparsified before this graph.
+        return may_guess and _looks_sparsified(scope.inputs[node])
     operation = operation_name(node).removesuffix("_")
-    if operation in _SCALINGS and may_guess:  # zero times inf is not zero
+    if operation in _SCALINGS and may_guess:  # This is a guess, as zero times inf is not zero.
         operands = node.args[:2]
     elif operation in _KEEPS_ZEROS + _RESHAPES:
         operands = node.args[:1]
     else:
-        return value.dim() == 2 and is_transpose(node) and _is_sparsified(node.args[0], inputs)
-    return any(_is_sparsified(each, inputs) and _has_rows_of(each, value) for each in operands)
+        return value.dim() == 2 and is_transpose(node) and _is_sparsified(node.args[0], scope)
+    return any(_is_sparsified(arg, scope) and _has_same_rows(arg, value) for arg in operands)
 
 
-def _has_rows_of(node: Any, value: Tensor) -> bool:
-    own = example_value(node)
-    return statically_known_true(
-        sym_eq((own.numel(), own.shape[-1]), (value.numel(), value.shape[-1]))
-    )
+def _has_same_rows(operand: Any, result: Tensor) -> bool:
+    """Return whether both have the same shape once their leading dimensions are flattened."""
+    sizes = ((tensor.numel(), tensor.shape[-1]) for tensor in (example_value(operand), result))
+    return statically_known_true(sym_eq(*sizes))
 
 
-def _has_pattern(tensor: Tensor) -> bool:
+def _looks_sparsified(tensor: Tensor) -> bool:
+    """Return whether an input is 2:4 both ways, with too many non-zeros for that to be chance."""
     if isinstance(tensor, nn.Parameter) or tensor.dim() < 2 or not has_memory(tensor):
         return False
     rows = tensor.flatten(0, -2)

@@ -1,6 +1,7 @@
-"""The weights of a graph, and the way from a node back to the weight that it is a view of.
+"""Finds the weights of a graph, and traces a node back to the weight that it is a view of.
 
-Only Parameters are weights. Another input's zeros are chance, and nothing says when they change.
+Only an `nn.Parameter` counts as a weight. The zeros of any other tensor may be there by chance, and
+may be gone in the next call.
 """
 
 from __future__ import annotations
@@ -20,89 +21,100 @@ _CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 
 
 class View(NamedTuple):
-    """A part of a parameter, by its geometry alone: a graph may serve many instances of a class."""
+    """A strided view of a parameter. It holds no tensor, as one graph can serve many models."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    offset: int
+    offset: int  # Relative to the parameter's own storage offset.
 
     def of(self, tensor: Tensor) -> Tensor:
+        """Return this view of a parameter, or of another tensor with the same strides."""
         offset = tensor.storage_offset() + self.offset
         return tensor.detach().as_strided(self.shape, self.strides, offset)
 
-    def arranged(self, *dims: int | None) -> View:
-        """These dimensions, in this order. None adds one of size 1."""
+    def with_dims(self, *dims: int | None) -> View:
+        """Return a view of the given dimensions in the given order. None adds one of size 1."""
         shape = tuple(1 if dim is None else self.shape[dim] for dim in dims)
         strides = tuple(1 if dim is None else self.strides[dim] for dim in dims)
         return View(shape, strides, self.offset)
 
     @property
     def transposed(self) -> View:
-        return self.arranged(1, 0, *range(2, len(self.shape)))
+        """The view with its first two dimensions swapped."""
+        return self.with_dims(1, 0, *range(2, len(self.shape)))
 
 
 @dataclass(frozen=True, eq=False)
 class GraphWeight:
-    node: fx.Node  # an input or an attribute of the outermost graph
+    """A parameter, and the input or attribute node of the outermost graph that stands for it."""
+
+    node: fx.Node
     parameter: Tensor
 
 
 @dataclass(frozen=True, eq=False)
 class Scope:
-    """The outermost graph, or the body of an activation checkpoint in it."""
+    """A graph that the passes work on: the outermost one, or an activation checkpoint's body."""
 
     module: fx.GraphModule
-    weights: dict[fx.Node, GraphWeight]
-    outer: tuple[Scope, fx.Node] | None = None  # and its node that calls this body
+    weights: dict[fx.Node, GraphWeight]  # The keys are nodes of this scope's graph.
+    inputs: dict[fx.Node, Any]  # The real values of the placeholders. Empty for a body.
+    outer: tuple[Scope, fx.Node] | None = None  # The enclosing scope, and its node that calls this.
 
     def add_input(self, name: str) -> fx.Node:
+        """Append a placeholder to the graph's inputs."""
         graph = self.module.graph
         with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
             return graph.placeholder(name)
 
-    def reach(self, outermost: fx.Node) -> fx.Node:
-        """A node of the outermost graph, passed down into this one."""
+    def pass_in(self, outermost_node: fx.Node) -> fx.Node:
+        """Pass a node of the outermost graph down to this graph, and return its node here."""
         if self.outer is None:
-            return outermost
+            return outermost_node
         scope, call = self.outer
-        call.args = (*call.args, scope.reach(outermost))
-        return self.add_input(f"{outermost.name}_{len(call.args)}")
+        call.args = (*call.args, scope.pass_in(outermost_node))
+        return self.add_input(f"{outermost_node.name}_{len(call.args)}")
 
 
 def scopes_of(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Scope]:
-    """`inputs` are the placeholders' values. A graph that holds its weights itself needs none."""
-    values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False))
-    for node in module.graph.find_nodes(op="get_attr"):
-        values[node] = operator.attrgetter(str(node.target))(module)
+    """Return the outermost scope and all nested ones. `inputs` are the placeholders' values."""
+    given = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False))
+    attributes = module.graph.find_nodes(op="get_attr")
+    values = given | {node: operator.attrgetter(str(node.target))(module) for node in attributes}
     weights = {
         node: GraphWeight(node, value)
         for node, value in values.items()
         if isinstance(value, nn.Parameter) and value.dim() >= 2 and has_memory(value)
     }
-    return list(_with_bodies(Scope(module, weights)))
+    return list(_with_nested_scopes(Scope(module, weights, given)))
 
 
-def _with_bodies(scope: Scope) -> Iterator[Scope]:
+def _with_nested_scopes(scope: Scope) -> Iterator[Scope]:
     yield scope
     for node in filter(is_checkpoint, scope.module.graph.nodes):
         body: Any = scope.module.get_submodule(node.args[0].target)
         passed = zip(body.graph.find_nodes(op="placeholder"), node.args[1:], strict=False)
-        weights = {inner: scope.weights[each] for inner, each in passed if each in scope.weights}
-        yield from _with_bodies(Scope(body, weights, (scope, node)))
+        weights = {inner: scope.weights[outer] for inner, outer in passed if outer in scope.weights}
+        yield from _with_nested_scopes(Scope(body, weights, {}, (scope, node)))
 
 
 def is_checkpoint(node: fx.Node) -> bool:
+    """Return whether `node` runs a subgraph under activation checkpointing."""
     return getattr(node.target, "__name__", "") in _CHECKPOINTS
 
 
 def origin_of(node: fx.Node, scope: Scope) -> tuple[GraphWeight, View | None] | None:
-    """The weight that `node` is a view or a cast of. No view, if the graph changes it."""
+    """Return the weight that `node` is a view or a cast of, or None if there is no such weight.
+
+    The second item describes `node` as a view of that weight. It is None if the graph copies,
+    casts or modifies the weight, or if the view's shape is dynamic.
+    """
     source, is_view = node, True
     while source not in scope.weights:
         parent = source.args[0] if source.args else None
         if not isinstance(parent, fx.Node):
             return None
-        if not aliases(source, parent):
+        if not shares_storage(source, parent):
             if operation_name(source) not in CASTS:
                 return None
             is_view = False
@@ -112,27 +124,29 @@ def origin_of(node: fx.Node, scope: Scope) -> tuple[GraphWeight, View | None] | 
     if not is_view or is_written(source) or is_written(weight.node):
         return weight, None
     view = View(tuple(fake.shape), fake.stride(), fake.storage_offset() - whole.storage_offset())
-    is_static = all(isinstance(each, int) for each in (*view.shape, *view.strides, view.offset))
+    is_static = all(isinstance(size, int) for size in (*view.shape, *view.strides, view.offset))
     return weight, view if is_static else None
 
 
-def aliases(node: fx.Node, parent: fx.Node) -> bool:
-    own, parents = _storage(node), _storage(parent)
-    return own is not None and own is parents
+def shares_storage(node: fx.Node, other: fx.Node) -> bool:
+    storage = _storage(node)
+    return storage is not None and storage is _storage(other)
 
 
 def _storage(node: fx.Node) -> object:
+    """Return the storage of the node's fake tensor, or None if it has none."""
     value = example_value(node)
-    if isinstance(value, (tuple, list)) and value:  # the parts of a split
+    if isinstance(value, (tuple, list)) and value:  # The parts of a split all share one storage.
         value = value[0]
     try:
         return value.untyped_storage() if isinstance(value, Tensor) else None
-    except RuntimeError:  # sparse layouts and functorch's wrappers have none
+    except RuntimeError:  # Sparse layouts and the wrappers of torch.func have no storage.
         return None
 
 
 def is_written(node: fx.Node) -> bool:
+    """Return whether the graph modifies the node's tensor in place, directly or through a view."""
     return any(
-        node in written_nodes(user) or (aliases(user, node) and is_written(user))
+        node in written_nodes(user) or (shares_storage(user, node) and is_written(user))
         for user in node.users
     )

@@ -1,7 +1,14 @@
-"""Which kernel last ran each weight, and why, for the summary.
+"""Records which kernel last ran each weight, and why. `asp.summary` reports it.
 
-A compiled graph enters its weights once. After that it only updates its one `Call`, however many
-weights it has.
+The compiler's plan alone cannot tell. A model may have several graphs, such as one for the prompt
+and one for decoding. A graph with dynamic shapes picks its kernel by each call's token count. And
+once torch's recompile limit is reached, a call silently runs without any graph.
+
+To keep calls cheap, a graph registers its plan for each weight only once. After that, a call only
+updates one `GraphCall`, and `last_run` works out the kernel when the summary asks for it.
+
+A weight takes part in up to three matmuls, which are called its *roles*: the forward pass (OUTPUT),
+the gradient of the input, and the gradient of the weight itself.
 """
 
 from __future__ import annotations
@@ -19,16 +26,18 @@ from torch.utils.weak import WeakIdKeyDictionary
 from asp._compat.dynamo import recompile_limit_hits
 from asp.state.versions import REPACKED, is_unwatchable
 
-DENSE = "dense"
+DENSE = "dense"  # The kernel name for torch's own dense ops.
 OUTPUT, INPUT_GRADIENT, WEIGHT_GRADIENT = "output", "input gradient", "weight gradient"
 STACKED_EXPERTS = "stacked experts run sparse only after asp.pack or asp.quantize"
-FOREIGN = "another library has quantized it. For sparse int8, use asp.quantize instead"
-LIMIT = "torch's recompile limit is exceeded"
+FOREIGN = "another library has quantized it. To get sparse kernels, use asp.quantize instead"
+LIMIT_REACHED = "torch's recompile limit was reached"
 Decision = TypeVar("Decision")
-clock = itertools.count(1)
+clock = itertools.count(1)  # Puts calls in order. The time 0 means "never".
 
 
 class Run(NamedTuple):
+    """The name of the kernel that runs a matmul, and the reason why it was chosen."""
+
     kernel: str
     reason: str
 
@@ -38,78 +47,90 @@ NOT_SPARSE = Run(DENSE, "the weight is not sparse")
 
 @dataclass(slots=True)
 class Caller:
-    """A model or function that went through `asp.compile`."""
+    """A model or a function that was passed to `asp.compile`."""
 
-    started_at: int = 0  # its last call
+    started_at: int = 0  # When its latest call began.
 
 
 @dataclass(slots=True)
-class Call:
-    """The last time that one graph ran with one set of weights."""
+class GraphCall:
+    """The latest call of one compiled graph with one model's weights."""
 
-    at: int = 0
-    sizes: Sequence[int] = ()  # of the graph's dynamic dimensions
-    caller: Caller | None = None
-    limit_hits: int | None = None  # when the graph was compiled; None outside a graph
+    ran_at: int = 0
+    sizes: Sequence[int] = ()  # The values of the graph's dynamic dimensions.
+    caller: Caller | None = None  # None if the user called `torch.compile` and not `asp.compile`.
+    # `recompile_limit_hits()` when the graph was compiled. None for a record that `note` made.
+    limit_hits: int | None = None
 
 
-class Entry(NamedTuple):
-    call: Call
-    runs: Sequence[Run]  # by token bucket
-    count_tokens: Callable[[Sequence[int]], int] = lambda sizes: 1
+class PlannedRuns(NamedTuple):
+    """The kernels that one graph uses for one role of a weight."""
+
+    call: GraphCall
+    by_bucket: Sequence[Run]  # Indexed by `bucket_of(tokens)`.
+    count_tokens: Callable[[Sequence[int]], int] = lambda sizes: 1  # Takes `call.sizes`.
 
 
 current_caller: Caller | None = None
 _callers: weakref.WeakKeyDictionary[Any, Caller] = weakref.WeakKeyDictionary()
-_entries = WeakIdKeyDictionary()  # weight -> (role, source) -> Entry
+_records = WeakIdKeyDictionary()  # {weight: {(role, graph key): PlannedRuns}}
 
 
 def bucket_of(tokens: int) -> int:
-    """Token counts share a decision up to the next power of two, which bounds the timings."""
+    """Return ceil(log2(tokens)). All token counts in one such bucket share an autotuning result."""
     return max(tokens - 1, 0).bit_length()
 
 
 def decision_for(tokens: int, by_bucket: Sequence[Decision]) -> Decision:
-    """The last one serves all larger counts, so a graph with static shapes has only one."""
+    """Return the item for this token count. The last item also serves all larger counts."""
     return by_bucket[min(bucket_of(tokens), len(by_bucket) - 1)]
 
 
-def enter(weight: Tensor, role: str, source: Hashable, entry: Entry) -> None:
-    _entries.setdefault(weight, {})[role, source] = entry
+def register_plan(weight: Tensor, role: str, graph_key: Hashable, planned: PlannedRuns) -> None:
+    """Store what a graph will run. This replaces the record with the same role and `graph_key`."""
+    _records.setdefault(weight, {})[role, graph_key] = planned
 
 
 def note(weight: Tensor, role: str, run: Run) -> None:
-    enter(weight, role, None, Entry(Call(next(clock)), [run]))
+    """Record a kernel choice that was made just now, and not by the compiler's plan."""
+    register_plan(weight, role, None, PlannedRuns(GraphCall(next(clock)), [run]))
 
 
 def forget(weight: Tensor) -> None:
-    _entries.pop(weight, None)
+    """Drop all records of the weight."""
+    _records.pop(weight, None)
 
 
 def last_run(weight: Tensor, role: str = OUTPUT) -> Run | None:
-    own = [
-        each for key, each in _entries.get(weight, {}).items() if key[0] == role and each.call.at
-    ]
-    if not own:
+    """Return the kernel that last ran the weight in this role, or None if there is no record."""
+    records = [planned for key, planned in _records.get(weight, {}).items() if key[0] == role]
+    if not any(planned.call.ran_at for planned in records):
         return None
-    call, by_bucket, count_tokens = max(own, key=lambda entry: entry.call.at)
+    call, by_bucket, count_tokens = max(records, key=lambda planned: planned.call.ran_at)
     run = decision_for(count_tokens(call.sizes), by_bucket)
-    if run.kernel != DENSE and call.limit_hits is not None and is_unwatchable(weight):
-        run = run._replace(reason=f"{run.reason}; {REPACKED}")
-    if call.limit_hits is None or call.limit_hits >= recompile_limit_hits():
+    if call.limit_hits is None:
         return run
+    if run.kernel != DENSE and is_unwatchable(weight):
+        run = Run(run.kernel, f"{run.reason}; {REPACKED}")
+    if recompile_limit_hits() <= call.limit_hits:
+        return run
+    # Dynamo has given up on some function since this graph was compiled. If the model was called
+    # after the graph last ran, that call ran uncompiled.
     if call.caller is None:
-        return run._replace(reason=f"{run.reason}; {LIMIT} since, so calls may run uncompiled")
-    if call.caller.started_at > call.at:
-        return Run(DENSE, f"its last call was not compiled: {LIMIT}")
+        return Run(run.kernel, f"{run.reason}; {LIMIT_REACHED} later, so calls may run uncompiled")
+    if call.caller.started_at > call.ran_at:
+        return Run(DENSE, f"its last call was not compiled, because {LIMIT_REACHED}")
     return run
 
 
-def timed(function: Callable[..., Any], owner: object) -> Callable[..., Any]:
-    """`function`, noting when it starts: past its limit, Dynamo runs code without telling asp."""
+def track_calls(function: Callable[..., Any], owner: object) -> Callable[..., Any]:
+    """Wrap a compiled `function` to record when it is called, even if no graph then runs.
+
+    `owner` is the model or the function that was compiled. All its wrappers share one `Caller`.
+    """
     try:
         caller = _callers.setdefault(owner, Caller())
-    except TypeError:  # it cannot be hashed, or weakly referred to
+    except TypeError:  # The owner is unhashable, or does not support weak references.
         caller = Caller()
 
     @functools.wraps(function)
@@ -125,8 +146,8 @@ def timed(function: Callable[..., Any], owner: object) -> Callable[..., Any]:
 
 
 def has_run_compiled(model: nn.Module) -> bool:
-    """Or a part of it."""
-    calls = (call for each in model.parameters() for call, *_ in _entries.get(each, {}).values())
-    return any(call.at and call.limit_hits is not None for call in calls) or any(
+    """Return whether the model or any part of it has been called in its compiled form."""
+    calls = (call for p in model.parameters() for call, *_ in _records.get(p, {}).values())
+    return any(call.ran_at and call.limit_hits is not None for call in calls) or any(
         _callers.get(module, Caller()).started_at for module in model.modules()
     )

@@ -7,6 +7,7 @@ from tiny_models import tiny
 from torch import nn
 
 import asp
+from asp.compiler.backend import DynamoBackend
 from asp.state.runs import STACKED_EXPERTS
 
 
@@ -77,7 +78,7 @@ def test_an_exceeded_recompile_limit(is_function):
 def test_torchs_own_compile_at_least_warns_of_the_limit():
     model = pruned(mlp())
     with torch._dynamo.config.patch(accumulated_recompile_limit=1):
-        compiled = torch.compile(model, backend=asp.compiler.backend.Backend("sparse", "eager"))
+        compiled = torch.compile(model, backend=DynamoBackend("sparse", "eager"))
         compiled(torch.ones(1, 16))
         assert "recompile limit" not in reports(model)["0.weight"][1]
         compiled(torch.ones(2, 16))

@@ -225,7 +225,7 @@ def test_a_packed_copy_goes_with_its_weight():
     layer = pruned(nn.Linear(64, 32))
     forced(layer, "eager")(torch.ones(64))
     (copy,) = (each for each in packed_copies._copies[layer.weight].values() if each.is_needed)
-    values = weakref.ref(copy.current(layer.weight).weight.tensors[0].untyped_storage())
+    values = weakref.ref(copy.current(layer.weight).packed.tensors[0].untyped_storage())
     layer.weight = nn.Parameter(torch.ones(32, 64))
     gc.collect()
     assert values() is None
