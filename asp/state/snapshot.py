@@ -53,7 +53,7 @@ class Snapshot:
 
 def snapshot_modules(modules: Iterable[nn.Module]) -> Snapshot:
     """Save the modules' attributes, the containers among them, and their small buffers."""
-    containers, tensors = [], []
+    containers, tensors = list[Any](), list[Tensor]()
     for module in modules:
         attributes = vars(module).values()
         containers += [vars(module), *(v for v in attributes if isinstance(v, (dict, list, set)))]
