@@ -93,7 +93,7 @@ def _snapshot_structure(model: nn.Module) -> Rollback:
             tables += [helper.masks, helper.findings, helper.loaded_exclusions]
         if is_transformers_model(module):
             tables.append(vars(module.config))
-    # A TorchScript module has read-only wrappers in place of some of these dicts.
+    # A TorchScript module has wrapper objects in place of some of these dicts.
     snapshot = Snapshot(table for table in tables if isinstance(table, dict))
     restore_global_tables = model_state.snapshot_global_tables(list(model.parameters()))
 
