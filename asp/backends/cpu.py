@@ -63,7 +63,9 @@ class Cpu(Backend):
         return stored / math.prod(matrix_shape(weight.shape))
 
     def kernel_name(self, format: str) -> str:
-        name = f"sparse {format}" if table.format_named(format).is_sparse else format
+        # The autotuner also times asp's attention kernel, whose name is not in the format table.
+        is_dense = format in table.FORMATS and not table.FORMATS[format].is_sparse
+        name = format if is_dense else f"sparse {format}"
         return f"{name} ({_native.instruction_set})"
 
     def wins_by_heuristic(self, problem: TuningProblem) -> bool:

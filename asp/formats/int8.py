@@ -1,4 +1,4 @@
-"""The int8 formats, dense or N:M. csrc/core/asp.h has diagrams of their layouts.
+"""The int8 formats, dense or N:M. csrc/core/formats.h has diagrams of their layouts.
 
     weight[row, input] = codes[row, input] / 127 * scales[row] / 2 ** shifts[input]
 

@@ -1,4 +1,4 @@
-"""The layout that all formats with CPU kernels share. csrc/core/asp.h has diagrams of it.
+"""The layout that all formats with CPU kernels share. csrc/core/formats.h has diagrams of it.
 
 A weight is a matrix [outputs, inputs]. A *panel* is 16 consecutive rows and a *block* is 32
 consecutive inputs. A *line* holds the next stored values of each row of a panel, which is what a
