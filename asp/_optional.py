@@ -1,4 +1,4 @@
-"""Packages that only some work needs."""
+"""Imports optional dependencies, with an error that says how to install them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,13 @@ from typing import Any
 
 
 def require(module: str, purpose: str, extra: str | None = None) -> Any:
-    """The module, or an error that says what to install: asp's `extra`, or else what is missing."""
+    """Import and return `module`, or raise an error that gives the pip command to install it.
+
+    Args:
+        module: The module's dotted name.
+        purpose: What needs the module, as the subject of the message, such as "reading images".
+        extra: asp's extra that includes the module. Without it, the message names the package.
+    """
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""Progress bars, on terminals and in notebooks but not in logs."""
+"""Progress bars. They appear in terminals and notebooks, and never in redirected output."""
 
 from __future__ import annotations
 
@@ -10,19 +10,25 @@ from typing import Any, TypeVar
 Item = TypeVar("Item")
 
 
-def progress(items: Iterable[Item], doing: str, unit: str = "tensor") -> Iterable[Item]:
-    return _bar(iterable=items, desc=doing, unit=unit)  # type: ignore[no-any-return]
+def progress(items: Iterable[Item], label: str, unit: str = "tensor") -> Iterable[Item]:
+    """Iterate over `items` with a progress bar. `unit` names one item, as in "5 batch/s"."""
+    return _bar(iterable=items, desc=label, unit=unit)  # type: ignore[no-any-return]
 
 
-def counter(total: int, doing: str, unit: str) -> Any:
-    return _bar(total=total, desc=doing, unit=unit, unit_scale=total > 9999)
+def counter(total: int, label: str, unit: str) -> Any:
+    """Return a tqdm bar, which the caller advances with `update` and then closes."""
+    return _bar(total=total, desc=label, unit=unit, unit_scale=total > 9999)
 
 
 @contextlib.contextmanager
-def stages(doing: str, names: Sequence[str]) -> Iterator[Callable[[str], None]]:
-    """Yields a function to call as each stage begins. The clock runs on during a long one."""
+def stages(label: str, names: Sequence[str]) -> Iterator[Callable[[str], None]]:
+    """Show which of the named stages is running, and the time elapsed.
+
+    Yields a function that the caller calls with each stage's name as that stage begins. A thread
+    redraws the line every second, so that the clock keeps running during a long stage.
+    """
     layout = "{desc}{postfix} ({n_fmt} of {total_fmt}) [{elapsed}]"
-    bar, ended = _bar(total=len(names), desc=doing, bar_format=layout), threading.Event()
+    bar, ended = _bar(total=len(names), desc=label, bar_format=layout), threading.Event()
 
     def begin(name: str) -> None:
         bar.n = names.index(name) + 1
@@ -42,6 +48,7 @@ def stages(doing: str, names: Sequence[str]) -> Iterator[Callable[[str], None]]:
 
 
 def _bar(**options: Any) -> Any:
-    from tqdm.auto import tqdm  # in a notebook, importing it can warn
+    from tqdm.auto import tqdm  # Imported late, because the import can warn in a notebook.
 
+    # With `disable=None`, tqdm hides the bar unless its output is a terminal.
     return tqdm(**options, leave=False, disable=None)

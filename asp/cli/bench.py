@@ -1,4 +1,4 @@
-"""`asp bench`."""
+"""`asp bench`: time a forward pass in eager mode, under `torch.compile` and under `asp.compile`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import argparse
 import copy
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -16,83 +16,87 @@ from asp import _native
 from asp._compat.language_models import count_positions, is_causal
 from asp._table import table
 from asp.calibration.outputs import floats_of
-from asp.cli.prune import prune
+from asp.cli.models import open_model
+from asp.formats.table import QUANTIZED
 from asp.hf.example_inputs import dummy_inputs, main_input
-from asp.hf.loaded_model import LoadedModel, open_model
+from asp.hf.loaded_model import LoadedModel
 
-_FEWEST_ROUNDS = 5
+_MIN_ROUNDS = 5
 
 
 @torch.no_grad()
 def run(options: argparse.Namespace) -> None:
     if options.threads:
         torch.set_num_threads(options.threads)
-    opened = open_model(options.source, options)
-    model, cases = opened.model, list(_cases(opened, options))
-    if opened.is_transformer and hasattr(model.config, "use_cache"):
+    loaded = open_model(options.source, options)
+    model, cases = loaded.model, list(_inputs_to_time(loaded, options))
+    if loaded.is_transformer and hasattr(model.config, "use_cache"):
         model.config.use_cache = False
-    dtype = str(opened.dtype).removeprefix("torch.")
-    is_stored_int8 = "int8" in {each["dtype"] for each in asp.summary(model).to_dict()["layers"]}
-    if not is_stored_int8 and not asp.get_masks(model):
+    precision = str(loaded.dtype).removeprefix("torch.")
+    dtypes = {layer["dtype"] for layer in asp.summary(model).to_dict()["layers"]}
+    quantized_as = dtypes & {format.number_format for format in QUANTIZED.values()}
+    if not quantized_as and not asp.get_masks(model):
         if options.exclude:
             asp.set_excluded_layers(model, options.exclude)
-        prune(model, options)
+        asp.prune_model(model, *options.pattern, options.algo, sparsity=options.sparsity)
         print("The model was dense, so it is pruned by magnitude for this run.")
     dense = asp.unpack(copy.deepcopy(model))
     asp.remove_masks(dense)
     if options.quantize:
         asp.quantize(model, options.quantize)
-    runs = {"dense": dense, "asp": asp.compile(model, dynamic=False)}
-    if _native.missing is None:  # Inductor needs the same compiler
-        runs["dense, torch.compile"] = torch.compile(copy.deepcopy(dense), dynamic=False)
+    variants = {"dense": dense, "asp": asp.compile(model, dynamic=False)}
+    if _native.missing is None:  # Without asp's kernels there is probably no C++ compiler either.
+        variants["dense, torch.compile"] = torch.compile(copy.deepcopy(dense), dynamic=False)
 
-    dtype += ", and asp in int8" if is_stored_int8 or options.quantize else ""
-    print(f"{type(model).__name__} in {dtype}, {torch.get_num_threads()} thread(s). Compiling.")
-    for case, inputs in cases:
-        outputs = {name: floats_of(each(**inputs))[0].float() for name, each in runs.items()}
+    if number_format := options.quantize or " and ".join(sorted(quantized_as)):
+        precision += f" (asp in {number_format})"
+    print(f"{type(model).__name__} in {precision}, {torch.get_num_threads()} thread(s). Compiling.")
+    for label, inputs in cases:
+        # These first calls also compile the variants, which must not be timed.
+        outputs = {name: floats_of(call(**inputs))[0].float() for name, call in variants.items()}
         error = (outputs["asp"] - outputs["dense"]).norm() / outputs["dense"].norm()
-        seconds = _race(runs, inputs, options.seconds)
-        rows = [
-            [
-                f"  {name}",
-                f"{time * 1e3:.1f} ms",
-                "" if name == "asp" else f"asp is {time / seconds['asp']:.2f}x as fast",
-            ]
-            for name, time in seconds.items()
-        ]
-        kernels = [each["kernel"] or "" for each in asp.summary(model).to_dict()["layers"]]
+        medians, rows = _median_seconds(variants, inputs, options.seconds), []
+        for name, seconds in medians.items():
+            speedup = "" if name == "asp" else f"asp is {seconds / medians['asp']:.2f}x as fast"
+            rows.append([f"  {name}", f"{seconds * 1e3:.1f} ms", speedup])
+        kernels = [layer["kernel"] or "" for layer in asp.summary(model).to_dict()["layers"]]
         sparse = sum(kernel.startswith("sparse") for kernel in kernels)
         print(
-            f"\n{case}: {sparse} of {len(kernels)} layers ran sparse; outputs differ by {error:.1g}"
+            f"\n{label}: {sparse} of {len(kernels)} layers ran sparse; relative error {error:.1g}"
         )
         print(*table(rows), sep="\n", flush=True)
 
 
-def _cases(
-    opened: LoadedModel, options: argparse.Namespace
+def _inputs_to_time(
+    loaded: LoadedModel, options: argparse.Namespace
 ) -> Iterator[tuple[str, dict[str, Tensor]]]:
-    model, name, batch = opened.model, main_input(opened), options.batch
-    if name != "input_ids":
-        inputs = dummy_inputs(opened, batch)
+    """Yield a label and random inputs: for a text model one for each length, otherwise just one."""
+    if main_input(loaded) != "input_ids":
+        inputs = dummy_inputs(loaded, options.batch)
         name = next(iter(inputs))
         yield f"{name} of {'x'.join(map(str, inputs[name].shape))}", inputs
         return
-    longest = count_positions(model) or torch.inf
-    for tokens in options.tokens or [int(min(128, longest)), *[1] * is_causal(model)]:
+    longest = count_positions(loaded.model) or torch.inf
+    usual = int(min(128, longest))
+    # A causal model spends most of its time generating, which feeds it one token at a time.
+    for tokens in options.tokens or ([usual, 1] if is_causal(loaded.model) else [usual]):
         if tokens > longest:
             raise ValueError(f"--tokens {tokens} is more than the model's {longest} positions.")
-        yield f"{batch}x{tokens} tokens", dummy_inputs(opened, batch, tokens)
+        yield f"{options.batch}x{tokens} tokens", dummy_inputs(loaded, options.batch, tokens)
 
 
-def _race(
-    runs: dict[str, Callable[..., object]], inputs: dict[str, Tensor], seconds: float
+def _median_seconds(
+    variants: Mapping[str, Callable[..., object]], inputs: dict[str, Tensor], duration: float
 ) -> dict[str, float]:
-    """Median times. Interleaved, so that a busy moment slows all alike."""
-    laps: dict[str, list[float]] = {name: [] for name in runs}
-    end = time.perf_counter() + seconds
-    while len(laps["asp"]) < _FEWEST_ROUNDS or time.perf_counter() < end:
-        for name, each in runs.items():
+    """Return each variant's median time for one call, measured for about `duration` seconds.
+
+    The variants take turns, so that other load on the machine slows all of them alike.
+    """
+    timings: dict[str, list[float]] = {name: [] for name in variants}
+    end = time.perf_counter() + duration
+    while len(timings["asp"]) < _MIN_ROUNDS or time.perf_counter() < end:
+        for name, call in variants.items():
             start = time.perf_counter()
-            each(**inputs)
-            laps[name].append(time.perf_counter() - start)
-    return {name: statistics.median(times) for name, times in laps.items()}
+            call(**inputs)
+            timings[name].append(time.perf_counter() - start)
+    return {name: statistics.median(seconds) for name, seconds in timings.items()}

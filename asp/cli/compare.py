@@ -1,4 +1,4 @@
-"""`asp compare`."""
+"""`asp compare`: measure how far a model's outputs are from those of a reference model."""
 
 from __future__ import annotations
 
@@ -7,26 +7,24 @@ import json
 import sys
 
 import asp
-from asp.cli.calibration import EVAL_SEED, EVAL_SPLITS
-from asp.hf.batches import can_generate, data_for, open_data, own_batches, read_batches
-from asp.hf.loaded_model import open_to_measure, parse_device
+from asp.cli.calibration import EVAL_SEED, open_data
+from asp.cli.models import open_model, parse_device
+from asp.hf.batches import can_generate, describe_needed_data, generate_batches, read_batches
 
 
 def run(options: argparse.Namespace) -> None:
-    options.device = parse_device(options.device)
-    reading = open_data(options.eval, options, *EVAL_SPLITS)
-    opened, reference = (
-        open_to_measure(each, options) for each in (options.source, options.reference)
-    )
-    if reading:
-        batches, _ = read_batches(reading, reference, options)
-        print(reading, file=sys.stderr if options.json else sys.stdout)
+    device, source = parse_device(options.device), open_data(options.eval, options)
+    loaded = open_model(options.source, options).for_measuring(device)
+    reference = open_model(options.reference, options).for_measuring(device)
+    if source:
+        batches, _ = read_batches(source, reference, options.samples, options.sequence_length)
+        print(source, file=sys.stderr if options.json else sys.stdout)
     elif can_generate(reference):
-        batches = own_batches(reference, options, options.samples, EVAL_SEED)
+        batches = generate_batches(reference, options.samples, options.sequence_length, EVAL_SEED)
     else:
         raise ValueError(
-            f"{reference.kind} writes no text of its own. "
-            f"Give it {data_for(reference) or 'data'} with --eval."
+            f"{reference.class_name} cannot generate samples to compare on. "
+            f"Give it {describe_needed_data(reference) or 'data'} with --eval."
         )
-    comparison = asp.compare(opened.model, reference.model, batches)
+    comparison = asp.compare(loaded.model, reference.model, batches)
     print(json.dumps(comparison.to_dict()) if options.json else comparison)

@@ -1,4 +1,4 @@
-"""`asp compress` and `asp decompress`."""
+"""`asp compress` and `asp decompress`: rewrite a checkpoint's files without building its model."""
 
 from __future__ import annotations
 
@@ -6,54 +6,44 @@ import argparse
 import functools
 from pathlib import Path
 
-from asp.checkpoint.files import find_shards
 from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.side_files import ADAPTER_CONFIG, weight_files
+from asp.cli.sizes import print_saved, size_on_disk
 from asp.cli.sources import locate, shard_bytes
-from asp.cli.text import size
 from asp.folders import convert
 from asp.folders.components import components_of, rewrite
 from asp.folders.destination import Destination, require_writable
 
 
 def run(options: argparse.Namespace) -> None:
-    require_writable(options.target)
-    limit, source = shard_bytes(options), locate(options.source)
-    components, compresses = components_of(source), options.command == "compress"
+    target, compresses = options.target, options.command == "compress"
+    require_writable(target)
+    action = convert.compress if compresses else convert.decompress
+    write = functools.partial(action, shard_bytes=shard_bytes(options))
+    source = locate(options.source)
+    components = components_of(source)  # A pipeline has one checkpoint in each subfolder.
     for folder in {source, *components}:
-        if folder.resolve() != options.target.resolve() or not weight_files(folder):
-            _refuse_unmerged_adapter(folder)  # In place, an adapter stays beside its weights.
-    # Opening a checkpoint verifies it, so damage is found before anything is written.
-    has_int8 = any([Checkpoint(component).notes.int8 for component in components])  # noqa: C419
+        # Converting in place loses no adapter, because its files stay beside the weights.
+        if folder.resolve() != target.resolve() or not weight_files(folder):
+            _refuse_unmerged_adapter(folder)
+    # Opening a checkpoint verifies it, so open all of them before anything is written.
+    quantized = [component for component in components if Checkpoint(component).is_quantized]
+    is_lossless = compresses or not quantized  # Decompressing turns quantized weights into floats.
     destination = Destination(
-        options.target,
-        source,
-        [source],
-        is_lossless=compresses or not has_int8,
-        overwrite=options.overwrite,
+        target, source, [source], is_lossless=is_lossless, overwrite=options.overwrite
     )
-    before, action = size_on_disk(source), convert.compress if compresses else convert.decompress
+    original_bytes = size_on_disk(source)
     with destination.writing():
-        rewrite(source, options.target, components, functools.partial(action, shard_bytes=limit))
-    report_saved(options.target, size_on_disk(options.target), before)
+        rewrite(source, target, components, write)
+    print_saved(target, size_on_disk(target), original_bytes)
 
 
 def _refuse_unmerged_adapter(folder: Path) -> None:
     if (folder / ADAPTER_CONFIG).is_file():
-        from asp.hf.adapters import has_unmerged_adapter
+        from asp.hf.adapters import has_unmerged_adapter  # Only adapters need transformers.
 
         if has_unmerged_adapter(folder):
             raise ValueError(
                 f"{folder} holds an adapter that is not merged into its base model, and this "
                 "command would drop it. Use asp prune or asp quantize, which merge it."
             )
-
-
-def size_on_disk(checkpoint: Path) -> int:
-    return sum(
-        shard.stat().st_size for each in components_of(checkpoint) for shard in find_shards(each)
-    )
-
-
-def report_saved(folder: Path, after: int, before: int) -> None:
-    print(f"Wrote {size(after)} to {folder}: {after / max(before, 1):.1%} of {size(before)}.")

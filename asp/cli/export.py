@@ -9,11 +9,12 @@ import time
 
 import asp
 from asp.cli.calibration import open_data_files
+from asp.cli.models import open_model
 from asp.cli.quantize import quantize_and_report
-from asp.cli.text import size
+from asp.cli.sizes import format_size
 from asp.exporting.archive import writable_folder
 from asp.hf.export_inputs import export_arguments, model_to_export, require_exportable
-from asp.hf.loaded_model import LoadedModel, open_model
+from asp.hf.loaded_model import LoadedModel
 from asp.runtime.archive import is_export, refuse_folder
 
 
@@ -42,5 +43,5 @@ def export_model(loaded: LoadedModel, options: argparse.Namespace) -> None:
     print(f"Compiling {type(loaded.model).__name__}. It takes a minute or more.", file=sys.stderr)
     start, path = time.perf_counter(), options.out
     asp.export(model_to_export(loaded), path, **export_arguments(loaded, options.max_length))
-    seconds, written = time.perf_counter() - start, size(path.stat().st_size)
+    seconds, written = time.perf_counter() - start, format_size(path.stat().st_size)
     print(f"Wrote {written} to {path} in {seconds:.0f} s: {asp.load_exported(path)}")

@@ -1,4 +1,4 @@
-"""`asp inspect`."""
+"""`asp inspect`: list the tensors of a checkpoint without building its model."""
 
 from __future__ import annotations
 
@@ -10,50 +10,44 @@ from typing import Any
 from asp._progress import progress
 from asp._table import table
 from asp.checkpoint.metadata import MaskNote
-from asp.checkpoint.quantized import Quantized
 from asp.checkpoint.reader import DENSE, Checkpoint
 from asp.checkpoint.stored import Stored
 from asp.checkpoint.zero_counts import count_nonzero, pattern_of
+from asp.cli.sizes import format_size
 from asp.cli.sources import locate
-from asp.cli.text import size
 from asp.folders.components import components_of
 from asp.masks.checks import holds
 
 
 def run(options: argparse.Namespace) -> None:
     source = locate(options.source)
-    checkpoints = {
-        f"{each.name}/" * (each.parent == source != each): Checkpoint(each)
-        for each in (components_of(source) if source.is_dir() else [source])
-    }
-    format = next((each.format for each in checkpoints.values() if each.format != DENSE), DENSE)
-    tensors = [
-        _describe(prefix + name, stored, checkpoint.notes.masks.get(name))
-        for prefix, checkpoint in checkpoints.items()
-        for name, stored in progress(checkpoint.tensors.items(), "Reading")
-    ]
-    totals = {key: sum(each[key] for each in tensors) for key in ("bytes", "dense_bytes")}
+    format, tensors = DENSE, []
+    for component in components_of(source) if source.is_dir() else [source]:
+        checkpoint = Checkpoint(component)
+        # A pipeline has one checkpoint in each subfolder. Report the first compressed format.
+        format = checkpoint.format if format == DENSE else format
+        prefix = "" if component == source else f"{component.name}/"
+        for name, stored in progress(checkpoint.tensors.items(), "Reading"):
+            tensors.append(_describe(prefix + name, stored, checkpoint.notes.masks.get(name)))
+    totals = {key: sum(tensor[key] for tensor in tensors) for key in ("bytes", "dense_bytes")}
     if options.json:
-        print(json.dumps({"format": format, **totals, "tensors": tensors}, indent=2))
-        return
+        return print(json.dumps({"format": format, **totals, "tensors": tensors}, indent=2))
     header = ["tensor", "shape", "dtype", "pattern", "density", "size", "of dense"]
     print(*table([header, *map(_cells, tensors)]), sep="\n")
-    print(
-        f"{format}: {len(tensors)} tensors in {size(totals['bytes'])}, "
-        f"{_share(totals)} of their dense size."
-    )
+    size, share = _sizes(totals)
+    print(f"{format}: {len(tensors)} tensors in {size}, {share} of their dense size.")
 
 
 def _describe(name: str, stored: Stored, mask: MaskNote | None) -> dict[str, Any]:
+    """Return the tensor's entry in `--json`. `mask` is the pattern that the checkpoint records."""
     tensor = stored.read()
-    is_int8 = isinstance(stored, Quantized)
     nonzeros = count_nonzero(tensor)
     is_masked = mask is not None and holds(stored.kept(), *mask)
     pattern = mask.pattern if mask and is_masked else pattern_of(tensor, nonzeros)
     return {
         "name": name,
         "shape": list(stored.shape),
-        "dtype": "int8" if is_int8 else str(stored.dtype).removeprefix("torch."),
+        "dtype": stored.number_format or str(stored.dtype).removeprefix("torch."),
         "pattern": "dense" if pattern is None else str(pattern),
         "density": nonzeros / max(1, math.prod(stored.shape)),
         "masked": is_masked,
@@ -63,18 +57,13 @@ def _describe(name: str, stored: Stored, mask: MaskNote | None) -> dict[str, Any
     }
 
 
-def _cells(row: dict[str, Any]) -> list[str]:
-    shape, density = "x".join(map(str, row["shape"])) or "scalar", f"{row['density']:.1%}"
-    return [
-        row["name"],
-        shape,
-        row["dtype"],
-        row["pattern"],
-        density,
-        size(row["bytes"]),
-        _share(row),
-    ]
+def _cells(entry: dict[str, Any]) -> list[str]:
+    """Format an entry from `_describe` as a row of the table."""
+    shape, density = "x".join(map(str, entry["shape"])) or "scalar", f"{entry['density']:.1%}"
+    return [entry["name"], shape, entry["dtype"], entry["pattern"], density, *_sizes(entry)]
 
 
-def _share(row: dict[str, Any]) -> str:
-    return f"{row['bytes'] / row['dense_bytes']:.1%}" if row["dense_bytes"] else "-"
+def _sizes(entry: dict[str, Any]) -> tuple[str, str]:
+    """Format the stored size, and the percentage of the dense size that it is."""
+    share = f"{entry['bytes'] / entry['dense_bytes']:.1%}" if entry["dense_bytes"] else "-"
+    return format_size(entry["bytes"]), share

@@ -1,4 +1,4 @@
-"""Run a command, and report its failure in one line."""
+"""Runs a subcommand, and prints each warning or error as one line on standard error."""
 
 from __future__ import annotations
 
@@ -11,35 +11,39 @@ from collections.abc import Sequence
 
 from asp.cli.options import parser
 
-_MODULES = {"compress": "convert", "decompress": "convert"}
-
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit status. ASP_TRACEBACK=1 lets errors propagate."""
     options = parser().parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Samples and answers may hold characters that the console's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
-            module = _MODULES.get(options.command, options.command)
+            warnings.showwarning = lambda message, *_, **__: _print_error(f"warning: {message}")
+            # Import only this subcommand, since several of them work without transformers.
+            module = "convert" if options.command in ("compress", "decompress") else options.command
             importlib.import_module(f"asp.cli.{module}").run(options)
             sys.stdout.flush()
     except KeyboardInterrupt:
-        _say("interrupted.")
-        return 130
-    except BrokenPipeError:  # as after `| head`
+        _print_error("interrupted.")
+        return 130  # Shells report 128 plus the signal's number: 2 for SIGINT, 13 for SIGPIPE.
+    except BrokenPipeError:
+        # The reader has closed the pipe, as `head` does. Python flushes stdout again at exit, and
+        # would print a second error unless stdout is redirected.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except Exception as error:
         if os.environ.get("ASP_TRACEBACK"):
             raise
-        is_explained = isinstance(error, (ValueError, OSError, ImportError))
-        _say(str(error) if is_explained else f"{type(error).__name__}: {error}")
+        # asp raises these types with a message for the user. Other errors need their type named.
+        is_expected = isinstance(error, (ValueError, OSError, ImportError))
+        _print_error(str(error) if is_expected else f"{type(error).__name__}: {error}")
         return 1
     return 0
 
 
-def _say(message: str) -> None:
+def _print_error(message: str) -> None:
+    """Print the message as one line, escaping control characters that a terminal would obey."""
     line = " ".join(message.split())
     print("asp:", line if line.isprintable() else ascii(line), file=sys.stderr)

@@ -1,4 +1,4 @@
-"""`asp quantize`, and the same step within `asp export --quantize`."""
+"""`asp quantize`: quantize a model, measure it, and save it. `asp export` shares the first two."""
 
 from __future__ import annotations
 
@@ -7,54 +7,38 @@ import contextlib
 
 import asp
 from asp import _native
-from asp.cli import cost
-from asp.cli.calibration import Data, DataFiles, open_data_files, read_data
-from asp.cli.sources import shard_bytes
-from asp.folders.destination import Destination, require_writable
+from asp.cli import report
+from asp.cli.calibration import DataFiles, read_data
+from asp.cli.models import ModelToRewrite
 from asp.hf.example_inputs import dummy_inputs
-from asp.hf.loaded_model import LoadedModel, open_model, use_final_outputs
+from asp.hf.loaded_model import LoadedModel
 
-_RANDOM_SAMPLES, _RANDOM_TOKENS = 8, 64
+_RANDOM_BATCH_SIZE, _RANDOM_TOKENS = 8, 64
 
 
 def run(options: argparse.Namespace) -> None:
-    limit = shard_bytes(options)
-    require_writable(options.out)
     _native.require("quantize")
-    files = open_data_files(options)
-    opened = open_model(options.source, options)
-    destination = Destination(
-        options.out, opened.folder, opened.sources, is_lossless=False, overwrite=options.overwrite
-    )
-    asp.unpack(opened.model)  # An int8 checkpoint is quantized again, with these options.
-    if options.exclude:
-        asp.set_excluded_layers(opened.model, options.exclude)
-    original_bytes = opened.parameter_bytes()
-    quantize_and_report(opened, files, options)
-    opened.save(destination, limit, original_bytes)
+    job = ModelToRewrite(options)
+    quantize_and_report(job.loaded, job.files, options)
+    job.save()
 
 
-def quantize_and_report(opened: LoadedModel, files: DataFiles, options: argparse.Namespace) -> None:
-    """Quantize `opened.model` in place, and print its summary and how far its outputs moved."""
-    with use_final_outputs(opened) or contextlib.nullcontext():
-        data = read_data(opened, files, options)
+def quantize_and_report(loaded: LoadedModel, files: DataFiles, options: argparse.Namespace) -> None:
+    """Quantize `loaded.model` in place, and print what was quantized and its accuracy cost."""
+    with loaded.add_output_hook() or contextlib.nullcontext():
+        data = read_data(loaded, files, options)
         if not data.evaluation:
-            _evaluate_on_random_inputs(opened, data)
-        asp.quantize(opened.model, options.quantize, calibration=data.calibration or None)
-        print(asp.summary(opened.model))
+            # Some models need inputs that asp cannot make up, or lack the usual config fields.
+            with contextlib.suppress(ValueError, AttributeError):
+                batch = dummy_inputs(loaded, _RANDOM_BATCH_SIZE, _RANDOM_TOKENS)
+                asp.compare(loaded.model, loaded.model, [batch])  # Raises if the model rejects it.
+                data.evaluation = [batch]
+                data.origin = "random inputs (give --eval DATA to measure on real ones)"
+        asp.quantize(loaded.model, options.quantize, calibration=data.calibration or None)
+        report.print_quantized(asp.summary(loaded.model), options.quantize)
         if not data.evaluation:
-            return cost.report_unmeasured(opened, data.origin, options.out, options.source)
-        # Loaded only now, when the float weights of the first copy have been freed.
-        original = opened.reopen(options)
-        comparison = asp.compare(opened.model, original.model, data.evaluation)
-    remedy = "--calibration on data like yours, or leave the fragile layers out with --exclude"
-    cost.report(comparison, data.origin, f"quantizing damaged this model heavily. Use {remedy}.")
-
-
-def _evaluate_on_random_inputs(opened: LoadedModel, data: Data) -> None:
-    # Some models need inputs that asp cannot make up, or lack the usual config fields.
-    with contextlib.suppress(ValueError, AttributeError):
-        batch = dummy_inputs(opened, _RANDOM_SAMPLES, _RANDOM_TOKENS)
-        asp.compare(opened.model, opened.model, [batch])
-        data.evaluation = [batch]
-        data.origin = "random inputs (give --eval DATA for the cost on real ones)"
+            return report.print_unmeasured(loaded, data.origin, options.out, options.source)
+        # The original is loaded only now, after quantizing has freed the first float weights.
+        comparison = asp.compare(loaded.model, loaded.reload(), data.evaluation)
+    advice = "Use --calibration on data like yours, or leave sensitive layers out with --exclude."
+    report.print_cost(comparison, data.origin, f"quantizing damaged this model heavily. {advice}")

@@ -1,121 +1,158 @@
-"""Choose the fields that the model reads, by their names and a sample of their values."""
+"""Chooses which fields of a record the model reads, by their names and some of their values.
+
+When the choice is unclear, the functions here raise an error that lists the candidates. They never
+guess, because calibrating on ids or labels would silently give a bad model.
+"""
 
 from __future__ import annotations
 
 import re
 import statistics
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from asp.data.media import TEXT, kind_of
-from asp.data.samples import CHATS, Columns, is_chat
+from asp.data.samples import CHAT_NAMES, Fields, is_chat
 
-TEXTS = (*CHATS, "text", "content", "sentence", "body")
-PROMPTS = ("prompt", "instruction", "question", "query", "input")
-ANSWERS = ("completion", "response", "answer", "output")
-PAIR_STARTS = (*PROMPTS, "premise", "sentence1", "question1", "text1", "anchor")
-PAIR_ENDS = (*ANSWERS, "text", "passage", "document", "context", "hypothesis", "sentence2")
-METADATA = re.compile(
+# Conventional field names, in order of preference.
+TEXT_NAMES = (*CHAT_NAMES, "text", "content", "sentence", "body")
+PROMPT_NAMES = ("prompt", "instruction", "question", "query", "input")
+_ANSWER_NAMES = ("completion", "response", "answer", "output")
+PAIR_FIRST_NAMES = (*PROMPT_NAMES, "premise", "sentence1", "question1", "text1", "anchor")
+_PASSAGE_NAMES = ("text", "passage", "document", "context", "hypothesis", "sentence2")
+PAIR_NAMES = (*PAIR_FIRST_NAMES, *_ANSWER_NAMES, *_PASSAGE_NAMES)
+# Matches the names of fields that hold strings but no text, such as "url" or "user_id".
+METADATA_NAME = re.compile(
     r"(.*[ _.-])?(q?id|idx|uid|uuid|guid|key|index|hash|url|link|file|filename|path|label|"
     r"date|time|timestamp)s?"
 )
 
 
 @dataclass
-class Request:
-    """What the user and the model ask of a source."""
+class ReadOptions:
+    """What the user and the model ask of a data source. Every reader gets this object."""
 
-    fields: list[str]
-    splits: tuple[str, ...]
-    most_files: int
+    fields: list[str]  # The field names that the user gave. If it is empty, they are detected.
+    splits: tuple[str, ...]  # The preferred splits, such as "train", in order.
+    max_files: int  # The most images or sounds to take from a folder.
     encoding: str | None
-    kind: str | None = None
-    wants_pairs: bool = False
+    kind: str | None = None  # What the model reads: "text", "image" or "sound". None if unknown.
+    wants_pairs: bool = False  # Whether the model scores pairs of texts.
+    # The readers add what they chose, such as "utf-8" or "train split", to be shown to the user.
+    notes: set[str] = field(default_factory=set)
+
+    def asks_for(self, part: str) -> bool:
+        """Tell whether the user named this list or sheet, as "results.text" names "results"."""
+        return any(f"{name}.".startswith(f"{part}.") for name in self.fields)
 
 
-def choose(columns: Columns, request: Request, place: str) -> list[str]:
-    """Return the names of the fields to read, or raise an error that lists the candidates."""
-    if request.fields:
-        return _requested(columns, request.fields, place)
-    filled = {name: values for name, values in columns.items() if values}
+def choose_fields(fields: Fields, options: ReadOptions, position: str) -> list[str]:
+    """Return the names of the fields to read. `fields` pools the values of several records."""
+    if options.fields:
+        return _check_requested(fields, options.fields, position)
+    filled = {name: values for name, values in fields.items() if values}
     kinds = {name: kind_of(values[0]) for name, values in filled.items()}
     media = [name for name, kind in kinds.items() if kind != TEXT]
-    if media and request.kind != TEXT:
-        return [next((name for name in media if kinds[name] == request.kind), media[0])]
+    if media and options.kind != TEXT:
+        return [next((name for name in media if kinds[name] == options.kind), media[0])]
     strings = [
         name
         for name, values in filled.items()
         if all(isinstance(value, str) for value in values)
-        and not (METADATA.fullmatch(name) or all(map(is_number, values)))
+        and not (METADATA_NAME.fullmatch(name) or all(map(is_number, values)))
     ]
     prose = [name for name in strings if is_prose(filled[name])]
     tokens = ["input_ids"] if "input_ids" in filled else []
-    if request.wants_pairs:
-        pair = [name for name in strings if name in (*PAIR_STARTS, *PAIR_ENDS, *prose)]
+    if options.wants_pairs:
+        pair = [name for name in strings if name in (*PAIR_NAMES, *prose)]
         if len(pair) == 2:
-            return sorted(pair, key=lambda name: name not in PAIR_STARTS)
+            return sorted(pair, key=lambda name: name not in PAIR_FIRST_NAMES)
         if tokens:
             return tokens
         raise ValueError(
-            f"this model scores pairs of texts, and {place} has no clear pair among "
-            f"{listed(columns)}. Name two fields, as in --field query,passage. If the model "
+            f"this model scores pairs of texts, and {position} has no clear pair among "
+            f"{list_names(fields)}. Name two fields, as in --field query,passage. If the model "
             "scores single texts, name one."
         )
-    if known := _known_fields(columns, strings, prose):
-        return known
+    if conventional := _find_conventional(fields, strings, prose):
+        return conventional
+    # No name is conventional, so judge by the values. The first non-empty group below decides.
     chats = [name for name, values in filled.items() if is_chat(values[0])]
-    nested = [name for name in prose if name.rpartition(".")[2] in TEXTS]
-    # A field of a few short, repeated values holds categories.
+    nested = [name for name in prose if name.rpartition(".")[2] in TEXT_NAMES]  # As in "doc.text".
+    # A field whose values mostly repeat holds categories.
     varied = [name for name in strings if len(set(filled[name])) > len(filled[name]) / 2]
-    only = strings if len(columns) == 1 else []
+    only = strings if len(fields) == 1 else []
     candidates = chats or nested or prose or tokens or varied or only or media
-    # Prose beside a short field named "content" leaves it open which of them is the metadata.
-    if len(candidates) == 1 and not (prose and set(strings).intersection(TEXTS)):
+    # If prose stands beside a short field with a name such as "content", either may be the text.
+    if len(candidates) == 1 and not (prose and set(strings).intersection(TEXT_NAMES)):
         return candidates
     raise ValueError(
-        f"it is unclear which field holds the text at {place}. "
-        f"Choose with --field among {listed(columns)}."
+        f"it is unclear which field holds the text at {position}. "
+        f"Choose with --field among {list_names(fields)}."
     )
 
 
-def _requested(columns: Columns, fields: list[str], place: str) -> list[str]:
-    whole = ",".join(fields)  # A column's own name may contain a comma.
-    names = [name for name in columns if re.sub(" *, *", ",", name) == whole] or fields
-    if missing := [name for name in names if name not in columns]:
-        raise ValueError(f"{place} has no field {missing[0]!r}. Choose among {listed(columns)}.")
+def choose_part(names: list[str], options: ReadOptions, path: Path) -> str:
+    """Choose among a JSON document's lists or a workbook's sheets, by --field or else by split."""
+    found = [*filter(options.asks_for, names), *filter(names.__contains__, options.splits)]
+    if not found and len(names) > 1:
+        raise ValueError(
+            f"it is unclear which part of {path} holds the records: {list_names(names)}. "
+            f"Choose one, as in --field {names[0] + '.text'!r}."
+        )
+    return (found or names)[0]
+
+
+def _check_requested(fields: Fields, requested: list[str], position: str) -> list[str]:
+    """Return the fields that the user named, or raise if the record lacks one."""
+    whole = ",".join(requested)  # The option is split at commas, but a name may contain one.
+    names = [name for name in fields if re.sub(" *, *", ",", name) == whole] or requested
+    if absent := [name for name in names if name not in fields]:
+        choices = list_names(fields)
+        raise ValueError(f"{position} has no field {absent[0]!r}. Choose among {choices}.")
     if len(names) > 2 or len(set(names)) < len(names):
         raise ValueError(f"--field takes one name or two different names, got {whole!r}.")
     return names
 
 
-def _known_fields(columns: Columns, strings: list[str], prose: list[str]) -> list[str]:
-    """Find a conversation, a text, or a prompt with its answer, by their conventional names."""
-    for name in TEXTS:
+def _find_conventional(fields: Fields, strings: list[str], prose: list[str]) -> list[str]:
+    """Find a conversation, a text, or a prompt with its answer, by their conventional names.
+
+    `strings` names the fields that hold strings other than metadata, and `prose` those of them
+    that hold sentences. The result is empty if no field has a conventional name.
+    """
+    for name in TEXT_NAMES:
+        # Only "text" is trusted with short values. A short "content" may be a content type.
         is_text = name in (strings if name == "text" else prose)
-        if is_text or any(map(is_chat, columns.get(name, ()))):
+        if is_text or any(map(is_chat, fields.get(name, ()))):
             return [name]
-    prompts, answers = ([name for name in kind if name in strings] for kind in (PROMPTS, ANSWERS))
+    prompts = [name for name in PROMPT_NAMES if name in strings]
+    answers = [name for name in _ANSWER_NAMES if name in strings]
     if prompts and answers:
-        extras = [name for name in ("input", "context", "system") if name in columns]
+        extras = [name for name in ("input", "context", "system") if name in fields]
         return list(dict.fromkeys([prompts[0], *extras, answers[0]]))
     if "prompt" in strings:
         return ["prompt"]
-    named = [name for name in TEXTS if name in columns and not prose]
-    return [name for name in named if columns[name]][:1] or named[:1]
+    # With no prose anywhere, accept a conventional name whose values are short, or even missing.
+    named = [name for name in TEXT_NAMES if name in fields and not prose]
+    return [name for name in named if fields[name]][:1] or named[:1]
 
 
 def is_prose(texts: Sequence[str]) -> bool:
+    """Tell whether the typical text has at least three words."""
     # Chinese, Japanese and Thai have no spaces, so two of their characters count as a word.
-    words = [
-        len(re.findall(r"[\u0e00-\ud7ff]{2}|[^\s\u0e00-\ud7ff]+", text[:200])) for text in texts
-    ]
-    return bool(words) and statistics.median(words) >= 3
+    word = r"[\u0e00-\ud7ff]{2}|[^\s\u0e00-\ud7ff]+"
+    counts = [len(re.findall(word, text[:200])) for text in texts]
+    return bool(counts) and statistics.median(counts) >= 3
 
 
 def is_number(text: str) -> bool:
+    """Tell whether the text is a number, a percentage, or a date or time in digits."""
     return re.fullmatch(r"\s*[-+]?\d[\d.,:/ -]*([eE][-+]?\d+)?%?", text.rstrip()) is not None
 
 
-def listed(names: Iterable[str]) -> str:
+def list_names(names: Iterable[str]) -> str:
+    """Quote the names for an error message, shortening long names and long lists."""
     quoted = [repr(name[:40]) for name in names]
-    return ", ".join(quoted[:30]) + (", ..." if quoted[30:] else "")
+    return ", ".join(quoted[:30]) + (", ..." if len(quoted) > 30 else "")

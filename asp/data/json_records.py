@@ -1,4 +1,4 @@
-"""Stream the records of JSON and JSON Lines files."""
+"""Streams the records of JSON and JSON Lines files."""
 
 from __future__ import annotations
 
@@ -9,90 +9,92 @@ from typing import Any
 
 import json_stream  # type: ignore[import-untyped]
 
-from asp.data.fields import PROMPTS, TEXTS, Request, is_prose, listed
-from asp.data.samples import CHATS, is_turn, normal_name
-from asp.data.text_files import PIECE, TextFile
+from asp.data.fields import PROMPT_NAMES, TEXT_NAMES, ReadOptions, choose_part, is_prose
+from asp.data.samples import CHAT_NAMES, Records, is_turn, normalize_name
+from asp.data.text_files import CHUNK, TextFile
 
-_TEXT_NAMES = (*TEXTS, *PROMPTS)
-_Keys = tuple[Any, ...]
+_KNOWN_NAMES = (*TEXT_NAMES, *PROMPT_NAMES)
+_Keys = tuple[Any, ...]  # The keys and indices that lead to a value in a document.
 
 
-def json_records(file: TextFile, request: Request) -> Iterator[tuple[str, Any]]:
-    first_line, _, rest = file.head.partition("\n")
+def json_records(file: TextFile, options: ReadOptions) -> Records:
+    """Yield each line of a JSON Lines file, or each element of a document's list of records."""
     records: Iterator[Any]
-    if rest.strip() and _parses(first_line):
-        records = (_loads(line) for line in file.lines() if line.strip())
+    if _is_json_lines(file.head):
+        records = (_parse_line(line) for line in file.lines() if line.strip())
     else:
-        records = _stream(file, _find_records(file, request), request.fields)
+        records = _stream_list(file, _find_record_list(file, options), options)
     try:
         for record in records:
             yield file.end_record(), record
     except (ValueError, KeyError, OSError) as error:
         cause = str(getattr(error, "msg", error))
         fault = "cut short" if "end of file" in cause else "not valid JSON"
-        raise file.error or ValueError(
-            f"{file.path} is {fault} at line {file.line}: {cause}."
-        ) from None
+        message = f"{file.path} is {fault} at line {file.line}: {cause}."
+        raise file.error or ValueError(message) from None
 
 
-def choose_part(names: list[str], request: Request, source: str) -> str:
-    """Choose one of a document's lists or a workbook's sheets, by --field or by the split."""
-    asked = [name for name in names if any(f"{f}.".startswith(f"{name}.") for f in request.fields)]
-    if found := asked or [split for split in request.splits if split in names]:
-        return found[0]
-    if len(names) > 1:
-        raise ValueError(
-            f"it is unclear which part of {source} holds the records: {listed(names)}. "
-            f"Choose one, as in --field {names[0] + '.text'!r}."
-        )
-    return names[0]
-
-
-def _loads(line: str) -> Any:
-    return json.loads(line.rstrip().removesuffix(","), strict=False)
-
-
-def _parses(line: str) -> bool:
+def _is_json_lines(head: str) -> bool:
+    """Tell whether the first line is a whole JSON value, and more lines follow."""
+    first_line, _, rest = head.partition("\n")
     with contextlib.suppress(ValueError):
-        return _loads(line) is not None
+        return bool(rest.strip()) and _parse_line(first_line) is not None
     return False
 
 
-def _stream(file: TextFile, keys: _Keys | None, fields: list[str]) -> Iterator[Any]:
-    name = ".".join(map(normal_name, keys or ()))
-    is_named = any(f"{field}.".startswith(f"{name}.") for field in fields)
-    for node in json_stream.load_many(file.lines(PIECE)):
+def _parse_line(line: str) -> Any:
+    """Parse one line of JSON, tolerating a trailing comma and control characters in strings."""
+    return json.loads(line.rstrip().removesuffix(","), strict=False)
+
+
+def _stream_list(file: TextFile, keys: _Keys | None, options: ReadOptions) -> Iterator[Any]:
+    """Yield the elements of the list at `keys`, or the whole document if `keys` is None."""
+    name = _dotted(keys or ())
+    for node in json_stream.load_many(file.lines(CHUNK)):
         for key in keys or ():
             node = node[key]
         for element in [node] if keys is None else node:
             record = json_stream.to_standard_types(element)
-            yield {name: record} if is_named else record
+            # With --field results.text, the record's field must be named "results.text" too.
+            yield {name: record} if options.asks_for(name) else record
 
 
-def _find_records(file: TextFile, request: Request) -> _Keys | None:
-    """Return the keys that lead to the list of records, or None if the document is one record."""
+def _find_record_list(file: TextFile, options: ReadOptions) -> _Keys | None:
+    """Return the keys that lead to the list of records, or None if the document is one record.
+
+    Only `file.head` is examined, and only lists that are not inside another list are candidates.
+    """
+    # For each list, its scalars. Each comes with its key in the list's element, or with () if the
+    # scalar is itself an element.
     lists: dict[_Keys, list[tuple[_Keys, Any]]] = {}
-    scalars: dict[str, Any] = {}
+    top_fields: list[str] = []  # The fields that the document has if it is read as one record.
 
-    def note(value: Any, keys: _Keys) -> None:
+    def visit_scalar(value: Any, keys: _Keys) -> None:
         depth = next((i for i, key in enumerate(keys) if isinstance(key, int)), None)
         if depth is None:
-            scalars[".".join(map(normal_name, keys))] = value
+            top_fields.append(_dotted(keys))
         else:
             lists.setdefault(keys[:depth], []).append((keys[depth + 1 : depth + 2], value))
 
-    with contextlib.suppress(ValueError, StopIteration):  # The preview may end anywhere.
-        json_stream.visit([file.head], note)
+    with contextlib.suppress(ValueError, StopIteration):  # The head may end anywhere.
+        json_stream.visit([file.head], visit_scalar)
     parts: dict[str, _Keys | None] = {}
-    has_objects = False
-    for keys, leaves in lists.items():
-        name, inner = ".".join(map(normal_name, keys)), {key for keys, _ in leaves for key in keys}
-        texts = [value for _, value in leaves if isinstance(value, str)]
-        if is_turn(inner) or name in CHATS:
-            scalars[name or "messages"] = texts
-        elif inner or is_prose(texts) or (texts and name in ("", "data", "texts", *_TEXT_NAMES)):
-            parts[name], has_objects = keys, has_objects or bool(inner)
-    if not parts or (len(parts) > 1 and not has_objects):  # Parallel lists are columns.
+    has_objects = False  # Whether the elements of any candidate are objects or rows.
+    for keys, scalars in lists.items():
+        name, inner_keys = _dotted(keys), {key for inner, _ in scalars for key in inner}
+        texts = [value for _, value in scalars if isinstance(value, str)]
+        has_data_name = name in ("", "data", "texts", *_KNOWN_NAMES)
+        if is_turn(inner_keys) or name in CHAT_NAMES:  # A conversation is one field, and no list.
+            top_fields.append(name or "messages")
+        elif inner_keys or is_prose(texts) or (texts and has_data_name):
+            parts[name], has_objects = keys, has_objects or bool(inner_keys)
+    # Several lists of bare texts are the columns of one table, and are read as one record.
+    if not parts or (len(parts) > 1 and not has_objects):
         return None
-    parts |= {name: None for name in scalars if name in (*_TEXT_NAMES, *request.fields)}
-    return parts[choose_part(list(parts), request, str(file.path))]
+    # A text field beside the lists is a candidate too, and stands for the whole document.
+    parts |= {name: None for name in top_fields if name in (*_KNOWN_NAMES, *options.fields)}
+    return parts[choose_part(list(parts), options, file.path)]
+
+
+def _dotted(keys: _Keys) -> str:
+    return ".".join(map(normalize_name, keys))

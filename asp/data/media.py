@@ -1,4 +1,4 @@
-"""Open images and sounds."""
+"""Recognizes and decodes images and sounds."""
 
 from __future__ import annotations
 
@@ -10,73 +10,83 @@ import numpy as np
 
 from asp._optional import require
 
-TEXT, IMAGE, SOUND = "text", "image", "sound"
+TEXT, IMAGE, SOUND = "text", "image", "sound"  # The kinds of sample.
 _IMAGES = ".jpg .jpeg .jfif .png .bmp .gif .webp .avif .tif .tiff .ppm .pgm"
 _SOUNDS = ".wav .flac .mp3 .ogg .opus .aiff .aif"
-KINDS = dict.fromkeys(_IMAGES.split(), IMAGE) | dict.fromkeys(_SOUNDS.split(), SOUND)
-_SOUND_MARKS = (b"fLaC", b"OggS", b"ID3", b"FORM", b"\xff\xfb", b"\xff\xf3", b"\xff\xf2")
-_LONGEST_SECONDS = 30  # Whisper hears no more, and other models' memory grows with its square.
-_WIDEST_ASPECT = 50  # Processors enlarge the short side, so a thin image would become huge.
-_MOST_PIXELS = 50_000_000
-Media = Path | io.BytesIO
+KIND_BY_SUFFIX = dict.fromkeys(_IMAGES.split(), IMAGE) | dict.fromkeys(_SOUNDS.split(), SOUND)
+# The first bytes of FLAC, Ogg, AIFF and MP3 files. A WAV file has "WAVE" at bytes 8 to 11.
+_SOUND_SIGNATURES = (b"fLaC", b"OggS", b"FORM", b"ID3", b"\xff\xfb", b"\xff\xf3", b"\xff\xf2")
+_MAX_SECONDS = 30  # Whisper reads no more, and other models need memory quadratic in the length.
+_MAX_ASPECT_RATIO = 50  # Processors enlarge the short side, so a thin image would become huge.
+_MAX_PIXELS = 50_000_000
+Media = Path | io.BytesIO  # An image or sound file, on disk or in memory.
 
 
-def kind_of(value: Any) -> str:
-    """Classify a sample. The datasets library stores media as {"bytes": ..., "path": ...}."""
+def as_media(value: object) -> Media | None:
+    """Return the value as a media file, or None if it is not one.
+
+    The datasets library stores such a file as {"bytes": ..., "path": ...}.
+    """
     if isinstance(value, dict) and value.keys() == {"bytes", "path"}:
-        value = io.BytesIO(value["bytes"]) if value["bytes"] else Path(value["path"])
-    if isinstance(value, io.BytesIO):
-        start = value.getvalue()[:12]
-        return SOUND if start.startswith(_SOUND_MARKS) or start.endswith(b"WAVE") else IMAGE
-    return KINDS.get(value.suffix.lower(), IMAGE) if isinstance(value, Path) else TEXT
+        return io.BytesIO(value["bytes"]) if value["bytes"] else Path(value["path"])
+    return value if isinstance(value, Media) else None
 
 
-def open_image(file: Media) -> Any:
-    """Return the image upright and in 8-bit RGB, as a viewer shows it."""
-    images, ops, stat = (
-        require(f"PIL.{name}", "reading images", extra="data")
-        for name in ("Image", "ImageOps", "ImageStat")
-    )
+def kind_of(sample: object) -> str:
+    """Return IMAGE or SOUND for a media file, and TEXT for anything else."""
+    if isinstance(file := as_media(sample), io.BytesIO):
+        start = file.getvalue()[:12]
+        return SOUND if start.startswith(_SOUND_SIGNATURES) or start.endswith(b"WAVE") else IMAGE
+    return KIND_BY_SUFFIX.get(file.suffix.lower(), IMAGE) if file else TEXT
+
+
+def open_image(file: Media, channels: int = 3) -> Any:
+    """Return a PIL image as a viewer shows it: upright, opaque, and in 8-bit RGB or 8-bit grey."""
+    require("PIL", "reading images", extra="data")
+    from PIL import Image, ImageOps, ImageStat
+
     try:
-        with images.open(file) as stored:
+        with Image.open(file) as stored:
             stored.draft(None, (2048, 2048))  # This decodes a huge JPEG at a reduced size.
-            if stored.width * stored.height > _MOST_PIXELS:
-                raise ValueError(f"{name_of(file)} has over {_MOST_PIXELS:,} pixels. Shrink it.")
-            image = ops.exif_transpose(stored)
-    except (OSError, SyntaxError, images.DecompressionBombError) as error:
-        raise ValueError(f"{name_of(file)} is no readable image ({error}). Remove it.") from error
-    width, height = (min(side, _WIDEST_ASPECT * min(image.size)) for side in image.size)
+            if stored.width * stored.height > _MAX_PIXELS:
+                raise ValueError(f"{name_of(file)} has over {_MAX_PIXELS:,} pixels. Shrink it.")
+            image = ImageOps.exif_transpose(stored)
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ValueError(f"{name_of(file)} is not a valid image ({error}). Remove it.") from error
+    width, height = (min(side, _MAX_ASPECT_RATIO * min(image.size)) for side in image.size)
     left, top = (image.width - width) // 2, (image.height - height) // 2
     image = image.crop((left, top, left + width, top + height))
-    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255.
+    if image.mode.startswith(("I", "F")):
+        # Pillow would clip these 16-bit, 32-bit and float images at 255. Scale them instead, by the
+        # smallest usual range that holds their values: 0 to 1, or 8, 12 or 16 bits.
         pixels = np.nan_to_num(np.array(image, np.float32), posinf=0, neginf=0)
         pixels -= min(0, pixels.min())
         peak = pixels.max()
         white = next((level for level in (1, 255, 4095, 65535) if peak <= level), peak)
-        image = images.fromarray((pixels * (255 / white)).round().astype(np.uint8))
-    if not image.has_transparency_data:
-        return image.convert("RGB")
-    image = image.convert("RGBA")
-    visible = stat.Stat(image.convert("L"), image.getchannel("A"))
-    is_light = visible.sum[0] > 224 * visible.count[0]  # Light strokes would vanish on white.
-    background = images.new("RGBA", image.size, "black" if is_light else "white")
-    return images.alpha_composite(background, image).convert("RGB")
+        image = Image.fromarray((pixels * (255 / white)).round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        visible = ImageStat.Stat(image.convert("L"), image.getchannel("A"))
+        is_light = visible.sum[0] > 224 * visible.count[0]  # Light strokes would vanish on white.
+        background = Image.new("RGBA", image.size, "black" if is_light else "white")
+        image = Image.alpha_composite(background, image)
+    return image.convert("RGB").convert("L" if channels == 1 else "RGB")
 
 
-def open_sound(file: Media, rate: int) -> Any:
-    """Return the start of the sound, in one channel and at `rate` samples a second."""
-    sounds, resampling = (
-        require(name, "reading sounds", extra="data") for name in ("soundfile", "soxr")
-    )
+def open_sound(file: Media, rate: int) -> np.ndarray:
+    """Return at most the first 30 seconds, in one channel and at `rate` samples a second."""
+    soundfile = require("soundfile", "reading sounds", extra="data")
+    soxr = require("soxr", "reading sounds", extra="data")
     try:
-        with sounds.SoundFile(file) as sound:
-            samples = sound.read(_LONGEST_SECONDS * sound.samplerate, "float32", always_2d=True)
+        with soundfile.SoundFile(file) as sound:
+            samples = sound.read(_MAX_SECONDS * sound.samplerate, "float32", always_2d=True)
             if not len(samples):
-                raise sounds.SoundFileError("it is empty")
-            return resampling.resample(samples.mean(axis=1), sound.samplerate, rate)
-    except sounds.SoundFileError as error:
-        raise ValueError(f"{name_of(file)} is no readable sound ({error}). Remove it.") from error
+                raise soundfile.SoundFileError("it is empty")
+            return soxr.resample(samples.mean(axis=1), sound.samplerate, rate)
+    except soundfile.SoundFileError as error:
+        raise ValueError(f"{name_of(file)} is not a valid sound ({error}). Remove it.") from error
 
 
 def name_of(file: Media) -> str:
+    """Name the file in a message: by its path, or by its size if it is in memory."""
     return str(file) if isinstance(file, Path) else f"a file of {len(file.getvalue()):,} bytes"

@@ -1,123 +1,67 @@
-"""Stream the records of a file, a folder or a hub data set."""
+"""Streams the records of a file, a folder or a hub data set, with the reader for each format.
+
+A record is a line of text, a table's row as a dict, or a JSON value. It comes with its position,
+such as "line 3 of a.csv", for error messages.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from asp._optional import require
-from asp.data.fields import PAIR_STARTS, TEXTS, Request
-from asp.data.folders import ARROW, DATA, JSON, TABLES, WORKBOOKS, files_in, suffix_of
-from asp.data.json_records import choose_part, json_records
-from asp.data.media import KINDS
-from asp.data.samples import normal_name
-from asp.data.tables import TITLE_ROWS, csv_rows, starts_with_header, table_records
-from asp.data.text_files import DAMAGE, OPENERS, PIECE, TextFile
+from asp.data.fields import ReadOptions
+from asp.data.folders import ARROW, CSV, DATA_SUFFIXES, EXCEL, JSON, files_in, suffix_of
+from asp.data.json_records import json_records
+from asp.data.media import KIND_BY_SUFFIX
+from asp.data.samples import Records
+from asp.data.tables import csv_records, excel_records, starts_with_header
+from asp.data.text_files import CHUNK, open_text
 
-_UNREADABLE = (".xls", ".ods", ".doc", ".docx", ".pdf", ".zip", ".tar")
-_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
+_UNSUPPORTED = (".xls", ".ods", ".doc", ".docx", ".pdf", ".zip", ".tar")
+_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")  # owner/name or owner/name:subset
+_JSON_START = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:')  # {"key": or [{"key":
 _ROWS_AT_ONCE = 64
-Records = Iterator[tuple[str, Any]]  # Each record comes with its position, for messages.
 
 
-def records_of(path: Path, request: Request, notes: set[str]) -> Records:
-    """Yield the records, and add the encodings and the split that were chosen to `notes`."""
-    hub_name = _HUB_NAME.fullmatch(path.as_posix())
+def records_of(path: Path, options: ReadOptions) -> Records:
+    """Yield the records of `path`, and add the chosen encodings and split to `options.notes`."""
     if path.is_dir():
-        files, split = files_in(path, request)
-        notes.update([f"{split} split"] if split else [])
-        for file in files:
-            yield from records_of(file, request, notes)
-    elif path.exists():
-        yield from ((f"{at} of {path}", record) for at, record in _file(path, request, notes))
-    elif hub_name and not path.parent.is_dir() and suffix_of(path) not in (*DATA, *KINDS):
-        failure = f"{hub_name[1]!r} is no file or folder, and the hub does not give it either"
-        rows = _numbered(_hub_rows(hub_name[1], hub_name[2], request, notes), failure)
-        yield from ((f"{at} of {path}", record) for at, record in rows)
+        for file in files_in(path, options):
+            yield from records_of(file, options)
     else:
-        raise FileNotFoundError(f"{str(path)!r}: no such file or folder.")
+        records = _file_records(path, options) if path.exists() else _hub_records(path, options)
+        yield from ((f"{position} of {path}", record) for position, record in records)
 
 
-def _file(path: Path, request: Request, notes: set[str]) -> Records:
+def _file_records(path: Path, options: ReadOptions) -> Records:
     suffix = suffix_of(path)
-    if suffix in _UNREADABLE:
+    if suffix in _UNSUPPORTED:
         raise ValueError(f"asp does not read {path}. Save it as CSV, .xlsx or plain text.")
-    if suffix in KINDS:
-        yield "the content", {KINDS[suffix]: path}
-    elif suffix in WORKBOOKS:
-        yield from _workbook(path, request)
-    elif suffix in (".parquet", *ARROW):
+    if suffix in KIND_BY_SUFFIX:
+        yield "the content", {KIND_BY_SUFFIX[suffix]: path}
+    elif suffix in EXCEL:
+        yield from excel_records(path, options)
+    elif suffix in ARROW:
         yield from _numbered(_arrow_rows(path), f"{path} cannot be read")
     else:
-        yield from _text_file(path, request, notes)
-
-
-def _text_file(path: Path, request: Request, notes: set[str]) -> Records:
-    suffix, file = suffix_of(path), None
-    try:
-        with OPENERS.get(path.suffix.lower(), open)(path, "rb") as content:
-            file = TextFile(path, content, request.encoding)
-            notes.add(file.encoding)
-            if suffix in JSON or re.match(r'(\[\s*)?\{\s*"[^"\n]*"\s*:', file.head):
-                yield from json_records(file, request)
-            elif suffix in TABLES or starts_with_header(file.head, request.fields):
-                yield from table_records(csv_rows(file, request.fields), path, request.fields)
+        with open_text(path, options.encoding) as file:
+            options.notes.add(file.encoding)
+            # JSON and tables are recognized by their content too, as they are often named .txt.
+            if suffix in JSON or _JSON_START.match(file.head):
+                yield from json_records(file, options)
+            elif suffix in CSV or starts_with_header(file.head, options.fields):
+                yield from csv_records(file, options.fields)
             else:
-                yield from ((file.end_record(), line) for line in file.lines(PIECE))
-    except UnicodeError as error:
-        where = f" after line {file.line}" if file and file.line else ""
-        raise ValueError(
-            f"{path} is not readable text{where}. Save it as UTF-8, or pass --encoding."
-        ) from error
-    except RecursionError:
-        raise ValueError(f"{path} is nested too deeply. Flatten its records.") from None
-    except DAMAGE as error:
-        kind = "gzip" if path.suffix.lower() == ".gz" else "compressed"
-        raise ValueError(f"{path} is a damaged {kind} file ({error}). Copy it again.") from error
+                yield from ((file.end_record(), line) for line in file.lines(CHUNK))
 
 
-def _workbook(path: Path, request: Request) -> Records:
-    openpyxl = require("openpyxl", "reading Excel files", extra="data")
-    with path.open("rb") as file:
-        try:
-            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-        except Exception as error:  # openpyxl passes on the errors of zipfile and its XML parser.
-            raise ValueError(f"{path} cannot be read ({error}). Save it as CSV.") from error
-        for sheet in book:
-            sheet.reset_dimensions()  # Some programs write a wrong size, which would hide rows.
-        visible = (sheet for sheet in book if sheet.sheet_state == "visible")
-        sheets = {
-            normal_name(sheet.title): sheet for sheet in visible if any(map(any, sheet.values))
-        }
-        if not sheets:
-            return
-        # A sheet of notes beside the data has none of the expected column names.
-        expected = set(request.fields or (*TEXTS, *PAIR_STARTS))
-        with_header = [
-            name
-            for name, sheet in sheets.items()
-            if any(
-                expected & set(map(normal_name, row)) for row in islice(sheet.values, TITLE_ROWS)
-            )
-        ]
-        name = choose_part(with_header or list(sheets), request, str(path))
-        fields = [field.removeprefix(f"{name}.") for field in request.fields]
-        rows = (
-            (f"row {number}", ["" if cell is None else str(cell) for cell in cells])
-            for number, cells in enumerate(sheets[name].values, 1)
-        )
-        for place, record in table_records(rows, path, fields):
-            yield place, record if fields == request.fields else {name: record}
-
-
-def _arrow_rows(path: Path) -> Iterator[Any]:
-    arrow, parquet = (
-        require(name, "reading Parquet or Arrow", extra="data")
-        for name in ("pyarrow", "pyarrow.parquet")
-    )
+def _arrow_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield the rows of a Parquet or Arrow file, holding only a few of them in memory."""
+    arrow = require("pyarrow", "reading Parquet or Arrow", extra="data")
+    parquet = require("pyarrow.parquet", "reading Parquet or Arrow", extra="data")
     with arrow.memory_map(str(path)) as file:
         if suffix_of(path) == ".parquet":
             reader = parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
@@ -132,24 +76,35 @@ def _arrow_rows(path: Path) -> Iterator[Any]:
                 yield from batch.slice(start, _ROWS_AT_ONCE).to_pylist()
 
 
-def _hub_rows(name: str, subset: str | None, request: Request, notes: set[str]) -> Iterator[Any]:
+def _hub_records(path: Path, options: ReadOptions) -> Records:
+    """Read a path that does not exist as a hub data set, unless it looks like a mistyped file."""
+    name = _HUB_NAME.fullmatch(path.as_posix())
+    if not name or path.parent.is_dir() or suffix_of(path) in (*DATA_SUFFIXES, *KIND_BY_SUFFIX):
+        raise FileNotFoundError(f"{str(path)!r}: no such file or folder.")
+    failure = f"{name[1]!r} is not a file or folder, and could not be read from the hub"
+    return _numbered(_hub_rows(name[1], name[2], options), failure)
+
+
+def _hub_rows(name: str, subset: str | None, options: ReadOptions) -> Iterator[dict[str, Any]]:
+    """Stream the first preferred split that the data set has, or else its first split."""
     datasets = require("datasets", "reading a hub data set", extra="data")
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # It logs each error that it raises.
     splits = datasets.load_dataset(name, subset, streaming=True)
-    split = next(s for wanted in (*request.splits, "") for s in splits if s.startswith(wanted))
-    notes.add(f"{split} split")
+    split = next(s for wanted in (*options.splits, "") for s in splits if s.startswith(wanted))
+    options.notes.add(f"{split} split")
     rows = splits[split]
+    # asp decodes images and sounds itself. Undecoded, each is {"bytes": ..., "path": ...}.
     for row in rows.decode(False) if rows.features else rows:
         for cell in row.values():
             if isinstance(cell, dict) and cell.keys() == {"bytes", "path"} and not cell["bytes"]:
-                with datasets.utils.file_utils.xopen(
-                    cell["path"], "rb"
-                ) as file:  # It may be a URL.
+                # The path may be a URL or lie in an archive, and only datasets can open those.
+                with datasets.utils.file_utils.xopen(cell["path"], "rb") as file:
                     cell["bytes"] = file.read()
         yield row
 
 
-def _numbered(rows: Iterator[Any], failure: str) -> Records:
+def _numbered(rows: Iterator[dict[str, Any]], failure: str) -> Records:
+    """Give each row its position. An error becomes a ValueError that starts with `failure`."""
     try:
         yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
     except ModuleNotFoundError:

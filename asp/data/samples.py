@@ -1,73 +1,106 @@
-"""Flatten a record into named values, and turn the chosen values into samples."""
+"""Flattens a record into named fields, and turns the chosen fields into samples.
+
+A record is a line of text, a table's row or a JSON value. A sample is one input for a model: a line
+of text, a conversation, a pair of texts, token ids, or an image or sound file.
+"""
 
 from __future__ import annotations
 
 import ast
 import contextlib
-import io
 import itertools
 import json
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from asp.data.media import TEXT, Media, kind_of
+from asp.data.media import Media, as_media
 
-CHATS = ("messages", "conversations", "conversation")
-_TOKEN_FIELDS = ("input_ids", "token_type_ids", "attention_mask")
+CHAT_NAMES = ("messages", "conversations", "conversation")
+_TOKEN_NAMES = ("input_ids", "token_type_ids", "attention_mask")
+# Data sets have their own names for the roles that chat templates expect.
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 
 class Pair(NamedTuple):
+    """Two texts that a model reads together, such as a query and a passage."""
+
     first: str
     second: str
 
 
-Chat = list[dict[str, str]]
-Tokens = dict[str, list[int]]
-Item = str | Chat | Pair | Tokens | Media
-Columns = dict[str, list[Any]]  # From a field's dotted path to its values.
+Chat = list[dict[str, str]]  # Each turn has a "role" and a "content".
+Tokens = dict[str, list[int]]  # "input_ids", and perhaps "token_type_ids".
+Sample = str | Chat | Pair | Tokens | Media
+Records = Iterator[tuple[str, Any]]  # Each record follows its position, such as "line 3".
+Fields = dict[str, list[Any]]  # Maps a field's dotted name, such as "doc.text", to its values.
 
 
-def columns_of(record: Any) -> Columns:
-    """Flatten a record. A bare value is named "text", and a list's cells "1", "2" and so on."""
-    if not isinstance(record, dict) or _is_leaf(record):
-        is_row = isinstance(record, list) and not _is_leaf(record)
-        record = dict(enumerate(record, 1)) if is_row else {"text": record}
-    columns: Columns = {}
+def flatten(record: Any) -> Fields:
+    """Return the record's fields. A list gives its field several values, and a blank gives none.
 
-    def add(path: str, value: Any) -> None:
-        values = columns.setdefault(path, [])
+    A record that is a bare value has one field, "text". If it is a list, its cells are the fields
+    "1", "2" and so on.
+
+    >>> flatten({"Doc": {"text": ["a", "b"]}, "note": " "})
+    {'doc': [], 'doc.text': ['a', 'b'], 'note': []}
+    """
+    if _is_single_value(record):
+        record = {"text": record}
+    fields: Fields = {}
+
+    def add(name: str, value: Any) -> None:
+        values = fields.setdefault(name, [])
         if isinstance(value, str):
             values += [_clean(value)] if value.strip() else []
-        elif _is_leaf(value):
-            values += [] if value is None or value != value else [value]  # pandas writes NaN.
+        elif _is_single_value(value):
+            # pandas writes NaN for a missing value, and only NaN differs from itself.
+            values += [] if value is None or value != value else [value]
         elif isinstance(value, list):
             for element in value:
-                lacks_role = path in CHATS and isinstance(element, dict)
-                add(path, element.get("content") if lacks_role else element)
+                # Messages without roles are not a conversation, so only their content is read.
+                is_message = name in CHAT_NAMES and isinstance(element, dict)
+                add(name, element.get("content") if is_message else element)
         else:
             for key, element in value.items():  # pandas saves a column as {"0": ..., "1": ...}.
-                add(path if str(key).isdigit() else f"{path}.{normal_name(key)}", element)
+                add(name if str(key).isdigit() else f"{name}.{normalize_name(key)}", element)
 
-    for name, value in record.items():
-        add(normal_name(name), _parse_cell(normal_name(name), value))
-    return columns
+    for key, value in enumerate(record, 1) if isinstance(record, list) else record.items():
+        add(normalize_name(key), _parse_cell(normalize_name(key), value))
+    return fields
 
 
-def items_of(columns: Columns, names: Sequence[str], is_pair: bool, place: str) -> Iterator[Item]:
-    values = [columns.get(name, []) for name in names]
+def samples_of(
+    fields: Fields, names: Sequence[str], is_pair: bool, position: str
+) -> Iterator[Sample]:
+    """Yield the samples in the named fields of one record.
+
+    One field gives its values, with texts split into lines. Two fields give text pairs if
+    `is_pair`. Otherwise several fields give one conversation, in which the last is the answer.
+    """
+    values = [fields.get(name, []) for name in names]
     if len(names) == 1:
-        yield from (_item(value, columns, names[0], place) for value in values[0])
+        for value in values[0]:
+            if isinstance(value, str):
+                yield from lines_of(value)
+            elif file := as_media(value):
+                yield file
+            elif is_chat(value):
+                yield list(map(_standard_turn, value))
+            elif isinstance(value, list):
+                yield _unpadded_tokens(value, fields, position)
+            else:
+                raise ValueError(f"{names[0]!r} is not text at {position}. Name another --field.")
     elif is_pair:
         firsts, seconds = values
         if len(firsts) == 1:  # One query may have a list of passages.
             firsts = firsts * len(seconds)
         is_uneven = firsts and seconds and len(firsts) != len(seconds)
         if is_uneven or not all(isinstance(value, str) for value in firsts + seconds):
-            raise ValueError(f"the fields {names} are no text pair at {place}. Check --field.")
+            raise ValueError(
+                f"the fields {names} are not a text pair at {position}. Check --field."
+            )
         yield from map(Pair, map(str.strip, firsts), map(str.strip, seconds))
     else:
         texts = dict(zip(names, map(_text_of, values), strict=True))
@@ -78,40 +111,61 @@ def items_of(columns: Columns, names: Sequence[str], is_pair: bool, place: str) 
             yield chat
 
 
-def _item(value: Any, columns: Columns, name: str, place: str) -> Item:
-    if isinstance(value, str | Path):
-        return value
-    if isinstance(value, dict):
-        return io.BytesIO(value["bytes"]) if value["bytes"] else Path(value["path"])
-    if is_chat(value):
-        return [_turn({normal_name(key): part for key, part in turn.items()}) for turn in value]
-    if not isinstance(value, list):
-        raise ValueError(f"{name!r} is no text at {place}. Choose another field with --field.")
-    mask = (columns.get("attention_mask") or [[1] * len(value)])[0]
-    rows = {"input_ids": value}
-    if columns.get("token_type_ids"):
-        rows["token_type_ids"] = columns["token_type_ids"][0]
-    if any(not isinstance(row, list) or len(row) != len(value) for row in (mask, *rows.values())):
-        raise ValueError(f"the token ids and their mask differ in length at {place}.")
-    return {key: list(itertools.compress(row, mask)) for key, row in rows.items()}
+def lines_of(text: str) -> Iterator[str]:
+    """Yield the non-empty lines, so that the same texts give the same samples in every format."""
+    for line in text.split("\n"):
+        # Indentation stays, but a single leading space goes, as it often follows a CSV separator.
+        if line := line.rstrip() if line.startswith("  ") else line.lstrip(" ").rstrip():
+            yield line
 
 
-def _turn(turn: dict[str, Any]) -> dict[str, str]:
-    role = normal_name(turn.get("role", turn.get("from")))
+def is_chat(value: Any) -> bool:
+    """Tell whether the value is a non-empty list of conversation turns."""
+    is_list = isinstance(value, list) and bool(value)
+    return is_list and all(isinstance(turn, dict) and is_turn(turn) for turn in value)
+
+
+def is_turn(keys: Iterable[Any]) -> bool:
+    """Tell whether an object with these keys is a turn, in OpenAI's or in ShareGPT's layout."""
+    names = set(map(normalize_name, keys))
+    has_content = not names.isdisjoint(("content", "tool_calls", "function_call"))
+    return names >= {"from", "value"} or ("role" in names and has_content)
+
+
+def normalize_name(name: object) -> str:
+    return str(name).strip().lower()
+
+
+def _unpadded_tokens(ids: list[int], fields: Fields, position: str) -> Tokens:
+    """Return the ids and their token types, without the padding that the record's mask marks."""
+    mask = (fields.get("attention_mask") or [[1] * len(ids)])[0]
+    rows = {"input_ids": ids}
+    if fields.get("token_type_ids"):
+        rows["token_type_ids"] = fields["token_type_ids"][0]
+    if any(not isinstance(row, list) or len(row) != len(ids) for row in (mask, *rows.values())):
+        raise ValueError(f"the token ids and their mask differ in length at {position}.")
+    return {name: list(itertools.compress(row, mask)) for name, row in rows.items()}
+
+
+def _standard_turn(turn: dict[str, Any]) -> dict[str, str]:
+    """Convert a turn to the "role" and "content" that chat templates expect."""
+    turn = {normalize_name(key): value for key, value in turn.items()}
+    role = normalize_name(turn.get("role", turn.get("from")))
     content = _text_of(turn.get("content", turn.get("value")))
     return {"role": _ROLES.get(role, role), "content": content}
 
 
 def _parse_cell(name: str, value: Any) -> Any:
-    """A table stores a conversation or token ids as JSON, or as pandas prints a Python list."""
-    if isinstance(value, str) and name in (*CHATS, *_TOKEN_FIELDS):
-        for parse in (json.loads, ast.literal_eval) if value.startswith("[") else ():
+    """Parse a conversation or token ids that a table stores as JSON, or as a Python literal."""
+    if isinstance(value, str) and name in (*CHAT_NAMES, *_TOKEN_NAMES) and value.startswith("["):
+        for parse in (json.loads, ast.literal_eval):
             with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError):
                 return parse(value)
     return value
 
 
 def _text_of(content: Any) -> str:
+    """Return a message's content as one string."""
     if isinstance(content, list):  # A multimodal message is a list of parts, some of them text.
         parts = (part.get("text") if isinstance(part, dict) else part for part in content)
         content = "\n".join(str(part) for part in parts if part is not None)
@@ -119,28 +173,15 @@ def _text_of(content: Any) -> str:
 
 
 def _clean(text: str) -> str:
+    """Remove the differences that only reflect which program or system wrote the text."""
     text = text.encode(errors="replace").decode()  # JSON may hold half of a surrogate pair.
     if unicodedata.is_normalized("NFD", text):  # macOS stores accents as separate characters.
         text = unicodedata.normalize("NFC", text)
     return re.sub(r"\r\n?", "\n", text).replace("\xa0", " ").replace("\0", "")
 
 
-def _is_leaf(value: Any) -> bool:
+def _is_single_value(value: Any) -> bool:
+    """Tell whether this is a scalar, a conversation, token ids or a media file."""
     if isinstance(value, list):
         return is_chat(value) or (bool(value) and all(type(token) is int for token in value))
-    return not isinstance(value, dict) or kind_of(value) != TEXT
-
-
-def is_chat(value: Any) -> bool:
-    is_list = isinstance(value, list) and bool(value)
-    return is_list and all(isinstance(turn, dict) and is_turn(turn) for turn in value)
-
-
-def is_turn(keys: Iterable[Any]) -> bool:
-    names = set(map(normal_name, keys))
-    has_content = not names.isdisjoint(("content", "tool_calls", "function_call"))
-    return names >= {"from", "value"} or ("role" in names and has_content)
-
-
-def normal_name(name: object) -> str:
-    return str(name).strip().lower()
+    return not isinstance(value, dict) or as_media(value) is not None

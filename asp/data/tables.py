@@ -1,4 +1,8 @@
-"""Read CSV, TSV and Excel files, and find their header among titles and empty rows."""
+"""Reads CSV, TSV and Excel files as spreadsheets save them.
+
+Such a table may have any of four separators, titles and empty rows above its header, or no header
+at all. Throughout this file, `fields` holds the column names that the user asked for, if any.
+"""
 
 from __future__ import annotations
 
@@ -7,32 +11,79 @@ import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
-from asp.data.fields import METADATA, PAIR_ENDS, PAIR_STARTS, TEXTS, is_number, is_prose
-from asp.data.samples import normal_name
-from asp.data.text_files import LONGEST_RECORD, TextFile
+from asp._optional import require
+from asp.data.fields import (
+    METADATA_NAME,
+    PAIR_FIRST_NAMES,
+    PAIR_NAMES,
+    TEXT_NAMES,
+    ReadOptions,
+    choose_part,
+    is_number,
+    is_prose,
+)
+from asp.data.samples import Records, normalize_name
+from asp.data.text_files import MAX_RECORD, TextFile
 
-_SEPARATORS, _ONE_COLUMN = "\t;|,", "\x1f"
-TITLE_ROWS, _SAMPLED_ROWS = 10, 30
-_COLUMN_NAMES = {*TEXTS, *PAIR_STARTS, *PAIR_ENDS, "review", "comment", "message", "tweet"}
-_COLUMN_NAMES |= {"title", "description", "summary", "abstract", "caption", "feedback", "article"}
-Row = tuple[str, list[str]]  # A position for messages, and the cells.
+_SEPARATORS = "\t;|,"  # In order of preference.
+_NO_SEPARATOR = "\x1f"  # A character that text never has, for reading a table of one column.
+_TITLE_ROWS = 10  # The header must be among this many first rows.
+_HEAD_ROWS = 30  # How many rows are examined to find the header.
+_COMMON_NAMES = {*TEXT_NAMES, *PAIR_NAMES, "review", "comment", "message", "tweet", "title"}
+_COMMON_NAMES |= {"description", "summary", "abstract", "caption", "feedback", "article"}
+_Row = tuple[str, list[str]]  # A position for messages, and the cells.
 
 
-def starts_with_header(head: str, fields: list[str]) -> bool:
-    """Tell a table from plain text. Excel saves its "Unicode text" tables as .txt."""
-    first_line = head.partition("\n")[0].replace('"', "")
-    names = list(map(normal_name, re.split(f"[{_SEPARATORS}]", first_line)))
-    known = {name for name in names if _is_known(name, fields)}
-    has_names = len(known) > 1 or (len(names) > 1 and not known.isdisjoint((*TEXTS, *fields)))
-    return has_names and not any(map(_is_value, names))
+def starts_with_header(text: str, fields: list[str]) -> bool:
+    """Tell whether the first line is clearly a header of several columns, and not plain text."""
+    first_line = text.partition("\n")[0].replace('"', "")
+    names = list(map(normalize_name, re.split(f"[{_SEPARATORS}]", first_line)))
+    known = {name for name in names if _looks_like_name(name, fields)}
+    has_names = len(known) > 1 or (len(names) > 1 and not known.isdisjoint((*TEXT_NAMES, *fields)))
+    return has_names and not any(map(_looks_like_value, names))
 
 
-def csv_rows(file: TextFile, fields: list[str]) -> Iterator[Row]:
-    csv.field_size_limit(LONGEST_RECORD)
-    separator, lines = _separator(file.head, fields), file.lines()
+def csv_records(file: TextFile, fields: list[str]) -> Records:
+    """Yield each row below the header as a dict."""
+    return _named_rows(_csv_rows(file, _find_separator(file.head, fields)), file.path, fields)
+
+
+def excel_records(path: Path, options: ReadOptions) -> Records:
+    """Choose the sheet that holds the data, and yield each row below its header as a dict."""
+    openpyxl = require("openpyxl", "reading Excel files", extra="data")
+    with path.open("rb") as file:
+        try:
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        except Exception as error:  # openpyxl passes on the errors of zipfile and its XML parser.
+            raise ValueError(f"{path} cannot be read ({error}). Save it as CSV.") from error
+        # A sheet of notes beside the data has none of the expected column names.
+        expected = set(options.fields or (*TEXT_NAMES, *PAIR_FIRST_NAMES))
+        sheets, with_header = {}, []
+        for sheet in book:
+            sheet.reset_dimensions()  # Some programs write a wrong size, which would hide rows.
+            if sheet.sheet_state == "visible" and any(map(any, sheet.values)):
+                sheets[name := normalize_name(sheet.title)] = sheet
+                top = itertools.chain(*itertools.islice(sheet.values, _TITLE_ROWS))
+                with_header += [name] if expected.intersection(map(normalize_name, top)) else []
+        if not sheets:
+            return
+        name = choose_part(with_header or list(sheets), options, path)
+        rows = (
+            (f"row {number}", ["" if cell is None else str(cell) for cell in cells])
+            for number, cells in enumerate(sheets[name].values, 1)
+        )
+        # With --field reviews.text, the header says "text", and the record's field "reviews.text".
+        fields = [field.removeprefix(f"{name}.") for field in options.fields]
+        for position, record in _named_rows(rows, path, fields):
+            yield position, record if fields == options.fields else {name: record}
+
+
+def _csv_rows(file: TextFile, separator: str) -> Iterator[_Row]:
+    csv.field_size_limit(MAX_RECORD)
+    lines = file.lines()
     while True:
+        # A row with a stray quote must be read again, so keep an iterator at its first line.
         lines, rewound = itertools.tee(lines)
         try:
             cells = next(csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True))
@@ -40,99 +91,109 @@ def csv_rows(file: TextFile, fields: list[str]) -> Iterator[Row]:
             return
         except csv.Error as error:
             lines, line = rewound, next(rewound)
-            # Most TSV files have no quoting, so a quote that encloses no cell is text.
-            if separator not in ("\t", _ONE_COLUMN):
+            # Most TSV files have no quoting, so there a quote that encloses no cell is just text.
+            if separator not in ("\t", _NO_SEPARATOR):
                 raise ValueError(
                     f"{file.path} is not a valid table at line {file.line} ({error}). Put texts in "
                     "double quotes, and double the quotes inside them."
                 ) from error
             cells = line.rstrip("\n").split(separator)
-        place = file.end_record()
-        if not re.fullmatch(r"sep=.?|```\w*", "".join(cells)):  # Excel's hint, or a code fence.
-            yield place, cells
+        position = file.end_record()
+        # Skip Excel's "sep=;" hint, and the Markdown code fence around a pasted table.
+        if not re.fullmatch(r"sep=.?|```\w*", "".join(cells)):
+            yield position, cells
 
 
-def table_records(
-    rows: Iterable[Row], source: Path, fields: list[str]
-) -> Iterator[tuple[str, Any]]:
-    """Name each row's cells by the header, or "1", "2" and so on if there is none."""
-    rows = (row for row in rows if _width(row[1]))
-    head = list(itertools.islice(rows, _SAMPLED_ROWS))
+def _named_rows(rows: Iterable[_Row], path: Path, fields: list[str]) -> Records:
+    """Name each row's cells by the header, or "1", "2" and so on if there is no header."""
+    rows = (row for row in rows if _count_filled(row[1]))
+    head = list(itertools.islice(rows, _HEAD_ROWS))
     start = _find_header([cells for _, cells in head], fields)
     if start is None:
         header = [""] * max((len(cells) for _, cells in head), default=0)
     else:
-        header, head = list(map(normal_name, head[start][1])), head[start + 1 :]
+        header, head = list(map(normalize_name, head[start][1])), head[start + 1 :]
     names = [name or str(number) for number, name in enumerate(header, 1)]
-    if twice := [name for name in names if names.count(name) > 1 and name in (*TEXTS, *fields)]:
-        raise ValueError(f"{source} has two columns named {twice[0]!r}. Rename one.")
+    # A repeated name is an error if that column may be read. Otherwise it gets its column's number.
+    if twice := [name for name in (*TEXT_NAMES, *fields) if names.count(name) > 1]:
+        raise ValueError(f"{path} has two columns named {twice[0]!r}. Rename one.")
     names = [f"{name} {i + 1}" if name in names[:i] else name for i, name in enumerate(names)]
-    for place, cells in itertools.chain(head, rows):
-        if _width(cells[len(names) :]):
+    for position, cells in itertools.chain(head, rows):
+        if _count_filled(cells[len(names) :]):
             raise ValueError(
-                f"{source} is not a valid table at {place} ({len(cells)} cells for {len(names)} "
+                f"{path} is not a valid table at {position} ({len(cells)} cells for {len(names)} "
                 "columns). Put texts that contain the separator in double quotes."
             )
-        if list(map(normal_name, cells)) != header:  # Concatenated files repeat their header.
-            yield place, dict(itertools.zip_longest(names, cells[: len(names)]))
+        if list(map(normalize_name, cells)) != header:  # Concatenated files repeat their header.
+            yield position, dict(itertools.zip_longest(names, cells[: len(names)]))
 
 
-def _separator(head: str, fields: list[str]) -> str:
-    """Sniff the header alone if its names are known, and otherwise the rows below any title."""
-    top = head.split("\n")[:TITLE_ROWS]
+def _find_separator(head: str, fields: list[str]) -> str:
+    """Detect the separator from a clear header if there is one, and otherwise from the rows."""
+    top = head.split("\n")[:_TITLE_ROWS]
     lines = [line for line in top if starts_with_header(line, fields)][:1]
     if not lines:
-        # Quoted cells and the punctuation of prose would mislead the sniffer.
+        # Quoted cells would mislead the sniffer, and so would punctuation followed by a space.
         bare = re.sub(r"(?<!\d)[,;|] (?!\d)", " ", re.sub(r'"[^"]*"', "0", head))
         lines = [line for line in bare.split("\n")[:200] if line.strip()]
-        lines = lines[min(TITLE_ROWS, len(lines) // 3) : max(TITLE_ROWS, len(lines) - 1)]
+        # The first lines may be titles, and the last may be cut short.
+        lines = lines[min(_TITLE_ROWS, len(lines) // 3) : max(_TITLE_ROWS, len(lines) - 1)]
     sniffer = csv.Sniffer()
     sniffer.preferred = list(_SEPARATORS)
     try:
-        skeleton = re.sub(f"[^{_SEPARATORS}\n]+", "x", "\n".join(lines))
-        return sniffer.sniff(skeleton, _SEPARATORS).delimiter
+        separators_only = re.sub(f"[^{_SEPARATORS}\n]+", "x", "\n".join(lines))
+        return sniffer.sniff(separators_only, _SEPARATORS).delimiter
     except csv.Error:
-        return _ONE_COLUMN
+        return _NO_SEPARATOR
 
 
 def _find_header(rows: list[list[str]], fields: list[str]) -> int | None:
-    """Return the header's index. A row is data unless its names or its columns show otherwise."""
-    rows, scores = [list(map(normal_name, row)) for row in rows], {}
-    for index, row in enumerate(rows[:TITLE_ROWS]):
+    """Return the header's index, or None if no row's names or columns show it to be a header.
+
+    Among candidates, the widest wins, then the one with the most known names, then the first.
+    """
+    rows, scores = [list(map(normalize_name, row)) for row in rows], {}
+    for index, row in enumerate(rows[:_TITLE_ROWS]):
         below = (other for other in rows[index + 1 :] if other != row)
-        columns = {  # A cell that recurs in its column is a value, such as a label.
+        # The values below each cell. A cell that recurs in its column is a label, and not a name.
+        columns = {
             name: list(filter(None, values))
             for name, *values in itertools.zip_longest(row, *below)
             if name and name not in values
         }
-        known = [name for name in columns if _is_known(name, fields)]
-        if any(map(_is_value, row)):  # A survey's header has whole questions beside its names.
+        known = [name for name in columns if _looks_like_name(name, fields)]
+        if any(map(_looks_like_value, row)):  # A survey's header may contain whole questions.
             is_header = any(is_prose(columns[name]) for name in known)
         else:
-            is_header = bool(known) or _differ_from_names(columns.values())
+            is_header = bool(known) or _hold_typed_values(columns.values())
         is_certain = len(known) > 1 or not {"text", *fields}.isdisjoint(known)
-        has_only_titles_above = all(_width(above) < _width(row) for above in rows[:index])
+        width = _count_filled(row)
+        has_only_titles_above = all(_count_filled(above) < width for above in rows[:index])
         if is_header and (is_certain or has_only_titles_above):
-            scores[index] = (_width(row), len(known), -index)
+            scores[index] = (width, len(known), -index)
     return max(scores, key=scores.__getitem__, default=None)
 
 
-def _differ_from_names(columns: Collection[list[str]]) -> bool:
-    """Tell whether a column holds numbers, or at least two columns hold prose or categories."""
+def _hold_typed_values(columns: Collection[list[str]]) -> bool:
+    """Tell whether a column holds numbers, or at least two columns hold prose or categories.
+
+    A row of short words above such columns is unlike the data, and so is probably the header.
+    """
     has_numbers = any(values and all(map(is_number, values)) for values in columns)
-    unlike = sum(is_prose(values) or len(set(values)) < len(values) / 2 for values in columns)
-    return has_numbers or unlike > 1
+    typed = sum(is_prose(values) or len(set(values)) < len(values) / 2 for values in columns)
+    return has_numbers or typed > 1
 
 
-def _is_known(name: str, fields: list[str]) -> bool:
-    is_common = name in _COLUMN_NAMES or (" " not in name and bool(METADATA.fullmatch(name)))
-    is_identifier = name.isidentifier() and "_" in name and not re.search(r"\d\d", name)
-    return is_common or is_identifier or (name in fields and not name.isdigit())
+def _looks_like_name(cell: str, fields: list[str]) -> bool:
+    """Tell whether the cell is a common column name, in snake_case, or one of `fields`."""
+    is_common = cell in _COMMON_NAMES or (" " not in cell and bool(METADATA_NAME.fullmatch(cell)))
+    is_snake_case = cell.isidentifier() and "_" in cell and not re.search(r"\d\d", cell)
+    return is_common or is_snake_case or (cell in fields and not cell.isdigit())
 
 
-def _is_value(cell: str) -> bool:
+def _looks_like_value(cell: str) -> bool:
     return is_number(cell) or len(cell.split()) > 3 or cell.endswith(("!", "?"))
 
 
-def _width(cells: list[str]) -> int:
+def _count_filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)

@@ -1,4 +1,8 @@
-"""Tokenize lines, conversations and text pairs, and pass on records that are already tokenized."""
+"""Tokenizes text samples with a transformers tokenizer. Tokenized records pass through.
+
+A causal language model reads windows: equal slices of all the text joined together. Any other text
+model reads one sentence, or one pair, at a time.
+"""
 
 from __future__ import annotations
 
@@ -9,95 +13,109 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asp.data.reading import lines_of
-from asp.data.samples import Chat, Pair, Tokens
+from asp.data.samples import Chat, Pair, Tokens, lines_of
 
-_CHARACTERS_PER_TOKEN = 16  # A generous bound, so that a huge text is not tokenized whole.
+# Texts are cut to this many characters for each token that is needed, before they are tokenized.
+# The bound is generous, and only keeps a huge text from being tokenized whole.
+_CHARACTERS_PER_TOKEN = 16
 Text = str | Chat | Pair
 
 
 def windows(text: str, tokenizer: Any, length: int, count: int) -> list[dict[str, Tensor]]:
-    """Cut the first `count` windows of `length` tokens, or one shorter window from a short text."""
-    return _cut(_encode(text, tokenizer, length * count), tokenizer, length, count)
+    """Return the text's first `count` windows of `length` tokens, each as a batch of one."""
+    return _cut_windows(_encode(text, tokenizer, length * count), tokenizer, length, count)
 
 
-def running_text(
-    items: Iterable[Text | Tokens], tokenizer: Any, length: int, count: int
+def joined_windows(
+    samples: Iterable[Text | Tokens], tokenizer: Any, length: int, count: int
 ) -> list[dict[str, Tensor]]:
-    """Join the items and cut them into windows, reading no more items than fill the windows."""
-    needed, total = length * count, 0
-    parts: list[str | list[int]] = []
-    for item in items:
-        part = item["input_ids"] if isinstance(item, dict) else _render(item, tokenizer)
-        parts.append(part)
-        # Two texts may share a token once they are joined, so each counts for one token less.
-        total += len(_encode(part, tokenizer, needed)) - 1 if isinstance(part, str) else len(part)
-        if total >= needed:
-            break
+    """Join the samples and cut them into windows, reading no more samples than fill the windows."""
+    needed = length * count
     ids: list[int] = []
-    for kind, run in itertools.groupby(parts, type):
-        joined: Any = list(run)
-        ids += (
-            _encode("".join(joined), tokenizer, needed) if kind is str else itertools.chain(*joined)
-        )
-    return _cut(ids, tokenizer, length, count)
+    text, text_tokens = "", 0  # The text that follows `ids`. It is tokenized again as a whole.
+    for sample in samples:
+        if isinstance(sample, dict):
+            ids += _encode(text, tokenizer, needed) + sample["input_ids"]
+            text, text_tokens = "", 0
+        else:
+            text += (rendered := _render(sample, tokenizer))
+            # Two texts may share a token once they are joined, so each counts for one token less.
+            text_tokens += len(_encode(rendered, tokenizer, needed)) - 1
+        if len(ids) + text_tokens >= needed:
+            break
+    return _cut_windows(ids + _encode(text, tokenizer, needed), tokenizer, length, count)
 
 
 def sentences(
-    items: Iterable[Text | Tokens], tokenizer: Any, length: int, joins_pairs: bool
+    samples: Iterable[Text | Tokens], tokenizer: Any, length: int, joins_pairs: bool
 ) -> Iterator[dict[str, Any]]:
-    """Yield an encoder's samples: one for each line, tokenized record or joined pair."""
-    for item in items:
-        if isinstance(item, dict):
-            rows = {name: row[:length] for name, row in item.items()}
+    """Yield the unpadded encoding of each line or tokenized record, cut to `length` tokens.
+
+    With `joins_pairs` a pair is encoded as one input. Otherwise its lines are separate inputs.
+    """
+    for sample in samples:
+        if isinstance(sample, dict):
+            rows = {name: row[:length] for name, row in sample.items()}
             yield {**rows, "attention_mask": [1] * len(rows["input_ids"])}
             continue
-        samples: Iterable[tuple[str, ...]] = zip(plain_lines([item]))
-        for texts in [item] if joins_pairs and isinstance(item, Pair) else samples:
+        single_lines: Iterable[tuple[str, ...]] = ((line,) for line in plain_lines([sample]))
+        for texts in [sample] if joins_pairs and isinstance(sample, Pair) else single_lines:
             starts = (text[: length * _CHARACTERS_PER_TOKEN] for text in texts)
             yield tokenizer(*starts, truncation=True, max_length=length, return_attention_mask=True)
 
 
-def plain_lines(items: Iterable[Text]) -> Iterator[str]:
-    for item in items:
-        for part in [item] if isinstance(item, str) else item:
+def plain_lines(samples: Iterable[Text]) -> Iterator[str]:
+    """Yield every line of the texts, including those of pairs and of conversations' messages."""
+    for sample in samples:
+        for part in [sample] if isinstance(sample, str) else sample:
             yield from lines_of(part if isinstance(part, str) else part["content"])
 
 
-def _encode(text: str, tokenizer: Any, most: int) -> list[int]:
-    start = text[: most * _CHARACTERS_PER_TOKEN]
+def with_start_tokens(ids: list[int], tokenizer: Any) -> list[int]:
+    """Prepend what the tokenizer puts before a text, such as BOS, unless `ids` starts with it."""
+    encoded = tokenizer("a", return_special_tokens_mask=True)
+    count = len(list(itertools.takewhile(bool, encoded["special_tokens_mask"])))
+    start = list(encoded["input_ids"][:count])
+    return ids if ids[:count] == start else start + ids
+
+
+def _encode(text: str, tokenizer: Any, needed: int) -> list[int]:
+    """Tokenize enough of the text for `needed` tokens, without adding special tokens."""
+    start = text[: needed * _CHARACTERS_PER_TOKEN]
     return list(tokenizer(start, add_special_tokens=False, verbose=False).input_ids)
 
 
-def _cut(ids: list[int], tokenizer: Any, length: int, count: int) -> list[dict[str, Tensor]]:
-    """Start every window with the tokenizer's BOS. Gemma's predictions are nonsense without it."""
-    from asp.hf.self_calibration import with_start_tokens
+def _cut_windows(
+    ids: list[int], tokenizer: Any, length: int, count: int
+) -> list[dict[str, Tensor]]:
+    """Cut up to `count` full windows, or a single shorter one if `ids` cannot fill any.
 
+    Every window gets the tokenizer's start tokens. Gemma's predictions are nonsense without BOS.
+    """
     rows: list[list[int]] = []
     position = 0
     while position < len(ids) and len(rows) < count:
         text = ids[position : position + length]
         row = with_start_tokens(text, tokenizer)
-        position += max(1, length - (len(row) - len(text)))
+        position += max(1, length - (len(row) - len(text)))  # The start tokens take up room.
         if len(row) >= length or not rows:
             rows.append(row[:length])
     return [{"input_ids": torch.tensor([row])} for row in rows]
 
 
-def _render(item: Text, tokenizer: Any) -> str:
-    if isinstance(item, str) or not tokenizer.chat_template:
-        return "".join(f"{line}\n" for line in plain_lines([item]))
+def _render(sample: Text, tokenizer: Any) -> str:
+    """Return the sample as text. Conversations and pairs go through the chat template, if any."""
+    if isinstance(sample, str) or not tokenizer.chat_template:
+        return "".join(f"{line}\n" for line in plain_lines([sample]))
     from jinja2 import TemplateError
 
-    if isinstance(item, Pair):
-        item = [
-            {"role": "user", "content": item.first},
-            {"role": "assistant", "content": item.second},
-        ]
+    if isinstance(sample, Pair):
+        turns = zip(("user", "assistant"), sample, strict=True)
+        sample = [{"role": role, "content": text} for role, text in turns]
     try:
-        return str(tokenizer.apply_chat_template(item, tokenize=False))
+        return str(tokenizer.apply_chat_template(sample, tokenize=False))
     except TemplateError as error:
         raise ValueError(
-            f"the model's chat template refuses the conversation that starts with "
-            f"{item[0]['content'][:40]!r} ({error}). Correct or remove it."
+            f"the model's chat template rejects the conversation that starts with "
+            f"{sample[0]['content'][:40]!r} ({error}). Correct or remove it."
         ) from error

@@ -1,273 +1,232 @@
-"""A command's batches: from a user's data, or made by the model itself."""
+"""Makes batches for a loaded model, from a user's data or from samples that the model generates.
+
+A batch is a dict of keyword arguments for the model's `forward`.
+"""
 
 from __future__ import annotations
 
-import argparse
+import functools
 import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from asp._compat.language_models import count_positions, is_causal
 from asp._progress import progress
-from asp.data import media, tokenizing
-from asp.data.folders import is_plain_text
-from asp.data.media import IMAGE, SOUND, TEXT
-from asp.data.reading import Reading
-from asp.data.samples import Pair
-from asp.folders.libraries import DIFFUSERS, SENTENCE_TRANSFORMERS, TIMM
+from asp.data import tokenizing
+from asp.data.media import IMAGE, SOUND, TEXT, Media, kind_of
+from asp.data.samples import Pair, Sample
+from asp.data.source import DataSource
+from asp.folders.libraries import DIFFUSERS, SENTENCE_TRANSFORMERS
 from asp.hf import diffusion
 from asp.hf.example_inputs import main_input
 from asp.hf.loaded_model import LoadedModel
+from asp.hf.processors import file_reader
+from asp.hf.self_calibration import generate_calibration
 
 Batches = list[dict[str, Any]]
-_Collate = Callable[[Batches], Batches]
 
-_KINDS = {"input_ids": TEXT, "pixel_values": IMAGE, "x": IMAGE}
-_KINDS |= dict.fromkeys(("input_features", "input_values"), SOUND)
-_REMEDIES = {TEXT: "a file of texts", IMAGE: "a folder of images", SOUND: "a folder of sounds"}
-_HELD_OUT = 0.2  # of all that is read
-_AT_ONCE, _LONGEST_TRANSCRIPT = 8, 96
-
-
-def open_data(path: Path | None, options: argparse.Namespace, *splits: str) -> Reading | None:
-    if path is None:
-        return None
-    # --field serves both --calibration and --eval, and one of them may have no fields.
-    sources = (getattr(options, name, None) for name in ("calibration", "eval"))
-    return Reading(
-        path,
-        options.field,
-        splits=splits,
-        most=2 * options.samples,  # This leaves enough files to hold some out.
-        encoding=options.encoding,
-        may_be_plain=any(
-            other not in (None, path) and not is_plain_text(other) for other in sources
-        ),
-    )
+_KIND_BY_INPUT = {"input_ids": TEXT, "pixel_values": IMAGE, "x": IMAGE}
+_KIND_BY_INPUT |= {"input_features": SOUND, "input_values": SOUND}
+_NEEDED_DATA = {TEXT: "a file of texts", IMAGE: "a folder of images", SOUND: "a folder of sounds"}
+_HELD_OUT_SHARE = 0.2
+_BATCH_SIZE = 8
+_MAX_DECODER_TOKENS = 96  # Of a transcript or a caption.
 
 
-def kind_read_by(opened: LoadedModel) -> str | None:
-    if opened.library == DIFFUSERS:
-        is_prompted = diffusion.takes_prompts(opened)
-        return TEXT if is_prompted else IMAGE if diffusion.takes_images(opened) else None
-    return _KINDS.get(main_input(opened))
+class _SampleStream(NamedTuple):
+    """The samples for one kind of model, how many of them to take, and how to batch them."""
+
+    samples: Iterable[Any]
+    wanted: int
+    unit: str  # What `wanted` counts: "tokens", or else whole samples such as "images".
+    collate: Callable[[list[Any]], Iterable[dict[str, Any]]]
 
 
-def data_for(opened: LoadedModel) -> str | None:
-    """Describe the data that the model needs, for messages."""
-    if _scores_pairs(opened):
+def describe_needed_data(loaded: LoadedModel) -> str | None:
+    """Describe the data that the model reads, for a message. None if asp cannot read such data."""
+    if _scores_pairs(loaded):
         return "a file of text pairs"
-    return _REMEDIES.get(kind_read_by(opened) or "")
+    return _NEEDED_DATA.get(_input_kind(loaded) or "")
 
 
-def _scores_pairs(opened: LoadedModel) -> bool:
-    """Recognize rerankers, entailment classifiers and extractive question answering models."""
-    name = type(opened.model).__name__
-    if not opened.is_transformer or kind_read_by(opened) != TEXT:
-        return False
-    if name.endswith("ForSequenceClassification"):
-        labels = [str(label).lower() for label in opened.model.config.id2label.values()]
-        return len(labels) == 1 or "entailment" in labels
-    return name.endswith(("ForQuestionAnswering", "ForNextSentencePrediction"))
+def can_generate(loaded: LoadedModel) -> bool:
+    """Tell whether this is a causal language model, or a pipeline that needs no prompt."""
+    if not loaded.is_transformer:
+        return diffusion.generates_unprompted(loaded)
+    return is_causal(loaded.model) and _input_kind(loaded) == TEXT
+
+
+def generate_batches(loaded: LoadedModel, samples: int, length: int, seed: int) -> Batches:
+    """Have a model that `can_generate` make about `samples` batches, of `length` tokens if text."""
+    if loaded.pipeline is not None:
+        no_prompts = [None] * math.ceil(samples / diffusion.STEPS)
+        return diffusion.denoiser_inputs(loaded, no_prompts, seed)
+    tokenizer, length = _tokenizer_and_length(loaded, length)
+    return generate_calibration(loaded.model, tokenizer, samples=samples, length=length, seed=seed)
 
 
 def read_batches(
-    reading: Reading, opened: LoadedModel, options: argparse.Namespace, *, holds_out: bool = False
+    source: DataSource, loaded: LoadedModel, samples: int, length: int, *, hold_out: bool = False
 ) -> tuple[Batches, Batches]:
-    """The batches, and with `holds_out` others that follow them in the data."""
-    if (kind := kind_read_by(opened)) is None:
-        raise ValueError(f"asp cannot read data for {opened.kind}. Pass it batches in Python.")
-    first = reading.start(kind, _scores_pairs(opened))
-    if kind != (found := media.kind_of(first)):
-        raise ValueError(
-            f"{reading.path} holds {found}s, and {opened.kind} reads {kind}s. "
-            f"Give it {data_for(opened)}."
-        )
-    if opened.pipeline is not None and isinstance(first, Pair | dict):
-        raise ValueError(f"{opened.kind} reads single prompts. Name one text field with --field.")
-    share = 1 / (1 - _HELD_OUT) if holds_out else 1
-    samples, sizes, asked, unit, collate = _samples(reading, kind, opened, options, share)
-    if not samples or (unit == "tokens" and sum(sizes) < 2):
-        raise ValueError(f"{reading.path} gives fewer than two tokens. Give it more text.")
-    used = sum(before < asked for before in [0, *itertools.accumulate(sizes)][:-1])
-    has_run_out = sum(sizes) < asked * share
-    if holds_out:
-        kept_back = int(len(samples) * _HELD_OUT) if has_run_out else 0
-        used = max(1, min(used, len(samples) - max(1, kept_back)))
-    if has_run_out and (size := sum(sizes[:used])) < asked:
+    """Read batches for the model, and return them with a second list of held-out batches.
+
+    Args:
+        source: The data, which is read only as far as needed. Too little of it gives a warning.
+        loaded: The model, which decides how the data is tokenized or processed.
+        samples: How many images or sounds to read. A text model reads `samples * length` tokens.
+        length: The most tokens in one sequence. It is lowered to the model's own limit.
+        hold_out: Read further, and hold out the last fifth of all that is read. Without it, the
+            second list is empty.
+    """
+    share = 1 / (1 - _HELD_OUT_SHARE) if hold_out else 1  # How much to read, relative to `wanted`.
+    stream, wanted, unit, collate = _sample_stream(source, loaded, samples, length, share)
+    taken, totals = [], [0]  # `totals[i]` is the size of the first i samples, in `unit`.
+    for sample in stream:
+        taken.append(sample)
+        size = torch.as_tensor(sample["input_ids"]).numel() if unit == "tokens" else 1
+        totals.append(totals[-1] + size)
+        if totals[-1] >= wanted * share:
+            break
+    if totals[-1] < (2 if unit == "tokens" else 1):
+        raise ValueError(f"{source.path} gives fewer than two tokens. Give it more text.")
+    used = sum(total < wanted for total in totals[:-1])
+    has_run_out = totals[-1] < wanted * share
+    if hold_out:
+        # Hold out at least one sample, unless it is the only one. Short data still gives a fifth.
+        held_out = max(1, int(len(taken) * _HELD_OUT_SHARE)) if has_run_out else 1
+        used = max(1, min(used, len(taken) - held_out))
+    if has_run_out and totals[used] < wanted:
+        besides = ", not counting those held out" if used < len(taken) else ""
         warnings.warn(
-            f"{reading.path} gives {size:,} of the {asked:,} {unit} that were asked for"
-            f"{', beside what is held out' * (used < len(samples))}. "
-            "Give it more, or lower --samples.",
+            f"{source.path} gives {totals[used]:,} of the {wanted:,} {unit} that were asked "
+            f"for{besides}. Give it more data, or lower --samples.",
             stacklevel=1,
         )
-    return collate(samples[:used]), collate(samples[used:])
+    return list(collate(taken[:used])), list(collate(taken[used:]))
 
 
-def can_generate(opened: LoadedModel) -> bool:
-    if not opened.is_transformer:
-        return diffusion.draws_unprompted(opened)
-    return is_causal(opened.model) and kind_read_by(opened) == TEXT
+def _input_kind(loaded: LoadedModel) -> str | None:
+    """Return TEXT, IMAGE or SOUND, or None if the model reads something else."""
+    if loaded.library != DIFFUSERS:
+        return _KIND_BY_INPUT.get(main_input(loaded))
+    if diffusion.takes_prompts(loaded):
+        return TEXT
+    return IMAGE if diffusion.takes_images(loaded) else None
 
 
-def own_batches(
-    opened: LoadedModel, options: argparse.Namespace, samples: int, seed: int
-) -> Batches:
-    """For a model that `can_generate`."""
-    from asp.hf import generate_calibration
-
-    if opened.pipeline is not None:
-        return diffusion.recorded_calls(opened, [None] * math.ceil(samples / diffusion.STEPS), seed)
-    tokenizer, length = _tokenizer_and_length(opened, options)
-    return generate_calibration(opened.model, tokenizer, samples=samples, length=length, seed=seed)
+def _scores_pairs(loaded: LoadedModel) -> bool:
+    """Recognize rerankers, entailment classifiers and extractive question answering models."""
+    if not loaded.is_transformer or _input_kind(loaded) != TEXT:
+        return False
+    if loaded.class_name.endswith("ForSequenceClassification"):
+        labels = [str(label).lower() for label in loaded.model.config.id2label.values()]
+        return len(labels) == 1 or "entailment" in labels
+    return loaded.class_name.endswith(("ForQuestionAnswering", "ForNextSentencePrediction"))
 
 
-def _samples(
-    reading: Iterator[Any],
-    kind: str,
-    opened: LoadedModel,
-    options: argparse.Namespace,
-    share: float,
-) -> tuple[Batches, list[int], int, str, _Collate]:
-    """The samples and their sizes, the size asked for and its unit, and how they are batched."""
-    if kind != TEXT:
-        files = list(itertools.islice(reading, math.ceil(options.samples * share)))
-        samples = list(map(_processor(opened, kind), progress(files, "Reading", "file")))
-        collate = lambda some: [_with_answer(opened, each) for each in _stacked(some)]  # noqa: E731
-        return samples, [1] * len(samples), options.samples, f"{kind}s", collate
-    if opened.pipeline is not None:
-        asked = math.ceil(options.samples / diffusion.STEPS)
-        lines = itertools.islice(tokenizing.plain_lines(reading), math.ceil(asked * share))
-        prompts = [{"prompt": each} for each in lines]
-        collate = lambda some: diffusion.recorded_calls(opened, [e["prompt"] for e in some], 0)  # noqa: E731
-        return prompts, [1] * len(prompts), asked, "prompts", collate
-    tokenizer, length = _tokenizer_and_length(opened, options)
-    asked, reading = options.samples * length, _within_vocabulary(reading, opened)
-    if is_causal(opened.model):
-        samples = tokenizing.running_text(
-            reading, tokenizer, length, math.ceil(options.samples * share)
+def _sample_stream(
+    source: DataSource, loaded: LoadedModel, count: int, length: int, share: float
+) -> _SampleStream:
+    """Check that the data suits the model, and choose how the model reads it."""
+    name, kind = loaded.class_name, _input_kind(loaded)
+    if kind is None:
+        raise ValueError(f"asp cannot read data for {name}. Pass it batches in Python.")
+    first = source.start(kind, _scores_pairs(loaded))
+    if kind != kind_of(first):
+        raise ValueError(
+            f"{source.path} holds {kind_of(first)}s, and {name} reads {kind}s. "
+            f"Give it {describe_needed_data(loaded)}."
         )
-        return samples, [each["input_ids"].numel() for each in samples], asked, "tokens", list
-    samples, sizes, total = [], [], 0
-    # An embedder encodes a query and a passage separately.
-    joins_pairs = opened.library != SENTENCE_TRANSFORMERS or hasattr(opened.model, "num_labels")
-    for sentence in tokenizing.sentences(reading, tokenizer, length, joins_pairs):
-        samples.append(sentence)
-        sizes.append(len(sentence["input_ids"]))
-        if (total := total + sizes[-1]) >= asked * share:
-            break
-    return (
-        samples,
-        sizes,
-        asked,
-        "tokens",
-        lambda some: list(_padded(some, tokenizer, opened.model)),
-    )
+    if kind != TEXT:
+        collate = functools.partial(_media_batches, loaded, kind, file_reader(loaded, kind))
+        return _SampleStream(source, count, f"{kind}s", collate)
+    texts: Iterable[Any] = source
+    if loaded.pipeline is not None:
+        if isinstance(first, Pair | dict):
+            raise ValueError(f"{name} reads single prompts. Name one text field with --field.")
+        # Each prompt gives one batch for every denoising step.
+        prompts, wanted = tokenizing.plain_lines(texts), math.ceil(count / diffusion.STEPS)
+        collate = functools.partial(diffusion.denoiser_inputs, loaded)
+        return _SampleStream(prompts, wanted, "prompts", collate)
+    tokenizer, length = _tokenizer_and_length(loaded, length)
+    texts = _check_token_ids(texts, loaded)
+    if is_causal(loaded.model):
+        windows = tokenizing.joined_windows(texts, tokenizer, length, math.ceil(count * share))
+        return _SampleStream(windows, count * length, "tokens", list)
+    # A sentence embedder encodes a query and a passage separately. A cross-encoder joins them.
+    joins_pairs = loaded.library != SENTENCE_TRANSFORMERS or hasattr(loaded.model, "num_labels")
+    sentences = tokenizing.sentences(texts, tokenizer, length, joins_pairs)
+    collate = functools.partial(_padded_batches, loaded.model, tokenizer)
+    return _SampleStream(sentences, count * length, "tokens", collate)
 
 
-def _within_vocabulary(items: Iterable[Any], opened: LoadedModel) -> Iterator[Any]:
-    size = getattr(opened.model.config.get_text_config(), "vocab_size", math.inf)
-    for item in items:
-        for token in item["input_ids"] if isinstance(item, dict) else ():
+def _tokenizer_and_length(loaded: LoadedModel, length: int) -> tuple[Any, int]:
+    """Return the tokenizer, and `length` lowered to what the model and the tokenizer accept."""
+    tokenizer, positions = loaded.tokenizer(), count_positions(loaded.model) or length
+    return tokenizer, int(min(length, positions, tokenizer.model_max_length))
+
+
+def _check_token_ids(samples: Iterable[Sample], loaded: LoadedModel) -> Iterator[Sample]:
+    """Pass the samples on, but raise if a tokenized one has an id outside the vocabulary."""
+    size = getattr(loaded.model.config.get_text_config(), "vocab_size", math.inf)
+    for sample in samples:
+        for token in sample["input_ids"] if isinstance(sample, dict) else ():
             if not 0 <= token < size:
                 raise ValueError(
-                    f"the data has the token id {token}, and {opened.kind} has {size:,} tokens. "
-                    "Give it text, or ids from its own tokenizer."
+                    f"the data has the token id {token}, and {loaded.class_name} has {size:,} "
+                    "tokens. Give it text, or ids from its own tokenizer."
                 )
-        yield item
+        yield sample
 
 
-def _padded(samples: Batches, tokenizer: Any, model: Any) -> Iterator[dict[str, Tensor]]:
-    at_once = 1 if tokenizer.pad_token is None else _AT_ONCE
-    for start in range(0, len(samples), at_once):
-        some = samples[start : start + at_once]
-        batch = dict(tokenizer.pad(some, padding=at_once > 1, return_tensors="pt"))
-        # A classifier such as BART's derives its decoder's input itself, shifted by one token.
-        if getattr(model.config, "is_encoder_decoder", False) and not hasattr(
-            model, "classification_head"
-        ):
+def _padded_batches(model: Any, tokenizer: Any, samples: Batches) -> Iterator[dict[str, Tensor]]:
+    """Batch tokenized sentences. A tokenizer without a padding token gives batches of one."""
+    size = 1 if tokenizer.pad_token is None else _BATCH_SIZE
+    is_encoder_decoder = getattr(model.config, "is_encoder_decoder", False)
+    for start in range(0, len(samples), size):
+        sentences = samples[start : start + size]
+        batch = dict(tokenizer.pad(sentences, padding=size > 1, return_tensors="pt"))
+        # The decoder reads the same text. A classifier such as BART's derives that input itself.
+        if is_encoder_decoder and not hasattr(model, "classification_head"):
             batch["decoder_input_ids"] = batch["input_ids"]
         yield batch
 
 
-def _stacked(samples: Batches) -> Iterator[dict[str, Tensor]]:
-    """Images of one size go together. Sounds stay apart, and need no padding."""
-    for _, alike in itertools.groupby(samples, lambda each: [t.shape for t in each.values()]):
-        while some := list(itertools.islice(alike, _AT_ONCE)):
-            if _KINDS.get(next(iter(some[0]))) == SOUND:
-                yield from some
-            else:
-                yield {name: torch.cat([each[name] for each in some]) for name in some[0]}
-
-
-def _processor(opened: LoadedModel, kind: str) -> Callable[[Any], dict[str, Tensor]]:
-    """From a file to a batch of one, as the model's own library does it."""
-    if opened.library == DIFFUSERS:
-        draws = torch.Generator().manual_seed(0)
-        return lambda file: diffusion.noised(opened, media.open_image(file), draws)
-    if opened.library == TIMM:
-        from timm.data import create_transform, resolve_model_data_config
-
-        config = resolve_model_data_config(opened.model)
-        transform, mode = create_transform(**config), "L" if config["input_size"][0] == 1 else "RGB"
-        return lambda file: {
-            "x": transform(media.open_image(file).convert(mode))[None].to(opened.dtype)
-        }
-    import transformers
-
-    loader: Any = (
-        transformers.AutoImageProcessor if kind == IMAGE else transformers.AutoFeatureExtractor
-    )
-    try:
-        processor = loader.from_pretrained(opened.component, trust_remote_code=False)
-    except OSError as error:
-        raise ValueError(
-            f"{opened.folder} has no processor for {kind}s. Save one there with save_pretrained."
-        ) from error
-
-    def process(file: Any) -> dict[str, Tensor]:
-        if kind == IMAGE:
-            mode = "L" if getattr(opened.model.config, "num_channels", 3) == 1 else "RGB"
-            inputs = processor(media.open_image(file).convert(mode), return_tensors="pt")
-        else:
-            rate = processor.sampling_rate
-            inputs = processor(
-                media.open_sound(file, rate), sampling_rate=rate, return_tensors="pt"
-            )
-        tensors = {name: each for name, each in inputs.items() if isinstance(each, Tensor)}
-        return {n: t.to(opened.dtype) if t.is_floating_point() else t for n, t in tensors.items()}
-
-    return process
+def _media_batches(
+    loaded: LoadedModel, kind: str, read: Callable[[Media], dict[str, Tensor]], files: list[Media]
+) -> Iterator[dict[str, Tensor]]:
+    """Batch consecutive images of the same size. Each sound is its own batch, to avoid padding."""
+    samples = map(read, progress(files, "Reading", "file"))
+    for _, alike in itertools.groupby(samples, lambda inputs: [t.shape for t in inputs.values()]):
+        while group := list(itertools.islice(alike, _BATCH_SIZE if kind == IMAGE else 1)):
+            batch = {name: torch.cat([sample[name] for sample in group]) for name in group[0]}
+            yield batch | _decoder_inputs(loaded, batch)
 
 
 @torch.no_grad()
-def _with_answer(opened: LoadedModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A decoder reads the transcript or the caption that the model gives now."""
-    model = opened.model
-    if not (opened.is_transformer and getattr(model.config, "is_encoder_decoder", False)):
-        return batch
+def _decoder_inputs(loaded: LoadedModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the input of an image or speech model's decoder, or {} if the model needs none.
+
+    The decoder reads the caption or the transcript that the model generates for this batch.
+    """
+    model = loaded.model
+    if not (loaded.is_transformer and getattr(model.config, "is_encoder_decoder", False)):
+        return {}
     if model.can_generate():
-        inputs = {name: each.to(model.device) for name, each in batch.items()}
-        most = min(_LONGEST_TRANSCRIPT, getattr(model.config, "max_target_positions", 999) // 2)
+        inputs = {name: tensor.to(model.device) for name, tensor in batch.items()}
+        # Half of the decoder's positions leave room for the start tokens, which Whisper adds.
+        limit = min(_MAX_DECODER_TOKENS, getattr(model.config, "max_target_positions", 999) // 2)
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about generation settings, which are not the user's
+            warnings.simplefilter("ignore")  # They concern these settings, not the user's.
             answer = model.generate(
-                **inputs, max_new_tokens=most, do_sample=False, return_dict_in_generate=True
+                **inputs, max_new_tokens=limit, do_sample=False, return_dict_in_generate=True
             )
-        return {**batch, "decoder_input_ids": answer["sequences"].cpu()}
+        return {"decoder_input_ids": answer["sequences"].cpu()}
     if (start := getattr(model.config, "decoder_start_token_id", None)) is None:
-        return batch  # a detector, whose decoder has queries of its own
-    count = len(next(iter(batch.values())))
-    return {**batch, "decoder_input_ids": torch.full((count, 1), start)}
-
-
-def _tokenizer_and_length(opened: LoadedModel, options: argparse.Namespace) -> tuple[Any, int]:
-    tokenizer = opened.tokenizer()
-    positions = count_positions(opened.model) or math.inf
-    return tokenizer, int(min(options.sequence_length, positions, tokenizer.model_max_length))
+        return {}  # An object detector's decoder reads learned queries, and no tokens.
+    return {"decoder_input_ids": torch.full((len(next(iter(batch.values()))), 1), start)}

@@ -1,10 +1,13 @@
-"""What a diffusers model is called with."""
+"""Makes inputs for a diffusers model: from prompts, from images, or at random.
+
+asp prunes a pipeline's denoiser, which is the U-Net or transformer that it calls at every step.
+"""
 
 from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,92 +15,100 @@ import torch
 from torch import Tensor
 
 from asp._progress import progress
+from asp.data.media import Media, open_image
 from asp.hf.loaded_model import LoadedModel
 
-STEPS = 8  # for each picture; they span all levels of noise
-_CONTEXT_TOKENS, _TIMESTEPS = 77, 1000
+STEPS = 8  # Denoising steps for each image. Even so few span all the levels of noise.
+_PROMPT_TOKENS = 77  # The length of a prompt that CLIP has encoded.
+_MIDDLE_TIMESTEP = 500  # Most schedulers have 1,000.
 
 
-def takes_prompts(opened: LoadedModel) -> bool:
-    return opened.pipeline is not None and "prompt" in _parameters(opened.pipeline.__call__)
+def takes_prompts(loaded: LoadedModel) -> bool:
+    """Tell whether the model belongs to a pipeline that generates from a text prompt."""
+    return loaded.pipeline is not None and "prompt" in inspect.signature(loaded.pipeline).parameters
 
 
-def draws_unprompted(opened: LoadedModel) -> bool:
-    if opened.pipeline is None or takes_prompts(opened):
+def generates_unprompted(loaded: LoadedModel) -> bool:
+    """Tell whether the model belongs to a pipeline that generates without any input."""
+    if loaded.pipeline is None or takes_prompts(loaded):
         return False
-    taken = _parameters(opened.pipeline.__call__).values()
-    return all(each.default is not each.empty or each.kind is each.VAR_KEYWORD for each in taken)
+    parameters = inspect.signature(loaded.pipeline).parameters.values()
+    return all(p.default is not p.empty or p.kind is p.VAR_KEYWORD for p in parameters)
 
 
-def takes_images(opened: LoadedModel) -> bool:
-    taken = _parameters(opened.model.forward)
-    needed = {name for name, each in taken.items() if each.default is each.empty}
-    return needed <= {"sample", "timestep"} and opened.model.config.get("in_channels") in (1, 3)
+def takes_images(loaded: LoadedModel) -> bool:
+    """Tell whether the model needs only grey or RGB pixels, and perhaps a timestep."""
+    parameters = inspect.signature(loaded.model.forward).parameters.values()
+    required = {parameter.name for parameter in parameters if parameter.default is parameter.empty}
+    return required <= {"sample", "timestep"} and loaded.model.config.get("in_channels") in (1, 3)
 
 
-def recorded_calls(
-    opened: LoadedModel, prompts: Iterable[str | None], seed: int, steps: int = STEPS
+def denoiser_inputs(
+    loaded: LoadedModel, prompts: Sequence[str | None], seed: int = 0, steps: int = STEPS
 ) -> list[dict[str, Any]]:
-    """The denoiser's arguments while the pipeline makes a picture for each prompt."""
-    calls: list[dict[str, Any]] = []
-    names = list(_parameters(opened.model.forward))
+    """Run the pipeline once for each prompt, and return the arguments of every denoiser call.
 
-    def record(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    For a pipeline that takes no prompt, pass None in place of each prompt.
+    """
+    calls: list[dict[str, Any]] = []
+    names = inspect.signature(loaded.model.forward).parameters
+
+    def record(_: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         calls.append(copy.deepcopy({**dict(zip(names, args, strict=False)), **kwargs}))
 
-    draws = torch.Generator().manual_seed(seed)
-    with opened.model.register_forward_pre_hook(record, with_kwargs=True), torch.no_grad():
-        for prompt in progress(list(prompts), "Drawing", "picture"):
-            more = {} if prompt is None else {"prompt": prompt, "output_type": "latent"}
-            opened.pipeline(num_inference_steps=steps, generator=draws, **more)
+    generator = torch.Generator().manual_seed(seed)
+    with loaded.model.register_forward_pre_hook(record, with_kwargs=True), torch.no_grad():
+        for prompt in progress(prompts, "Generating", "image"):
+            # Asking for latents skips decoding the image, which nobody looks at.
+            options = {} if prompt is None else {"prompt": prompt, "output_type": "latent"}
+            loaded.pipeline(num_inference_steps=steps, generator=generator, **options)
     return calls
 
 
-def noised(opened: LoadedModel, image: Any, draws: torch.Generator) -> dict[str, Tensor]:
-    """An image as the model meets it in training."""
+def noisy_inputs(loaded: LoadedModel, file: Media, generator: torch.Generator) -> dict[str, Tensor]:
+    """Read an image as the model saw it in training: in [-1, 1], with a random level of noise.
+
+    A model that takes no timestep, such as an autoencoder, gets the image without noise.
+    """
     from diffusers import DDPMScheduler
 
-    config = opened.model.config
-    image = image.convert("RGB" if config.in_channels == 3 else "L").resize(_sides(config)[::-1])
+    config = loaded.model.config
+    image = open_image(file, config.in_channels).resize(_height_and_width(config)[::-1])
     sample = torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)[None] / 127.5 - 1
-    if "timestep" not in _parameters(opened.model.forward):
-        return {"sample": sample.to(opened.dtype)}
-    schedule = DDPMScheduler.from_config(
-        opened.pipeline.scheduler.config if opened.pipeline else {}
-    )
-    timestep = torch.randint(len(schedule), (1,), generator=draws)
-    sample = schedule.add_noise(sample, torch.randn(sample.shape, generator=draws), timestep)
-    return {"sample": sample.to(opened.dtype), "timestep": timestep}
+    if "timestep" not in inspect.signature(loaded.model.forward).parameters:
+        return {"sample": sample.to(loaded.dtype)}
+    schedule = loaded.pipeline.scheduler.config if loaded.pipeline else {}
+    scheduler = DDPMScheduler.from_config(schedule)
+    timestep = torch.randint(len(scheduler), (1,), generator=generator)
+    sample = scheduler.add_noise(sample, torch.randn(sample.shape, generator=generator), timestep)
+    return {"sample": sample.to(loaded.dtype), "timestep": timestep}
 
 
-def made_up_call(opened: LoadedModel, batch: int, draws: torch.Generator) -> dict[str, Any]:
-    if takes_prompts(opened):
+def dummy_inputs(loaded: LoadedModel, batch: int) -> dict[str, Any]:
+    """Return arguments for one call of the model, recorded from its pipeline or else random."""
+    if takes_prompts(loaded):
         if batch > 1:
-            raise ValueError(f"{opened.kind} chooses its denoiser's batch. Leave --batch out.")
-        return recorded_calls(opened, ["a photograph"], 0, steps=2)[0]
-    config, inputs = opened.model.config, {}
-    for name, each in _parameters(opened.model.forward).items():
+            raise ValueError(f"{loaded.class_name} chooses its own batch size. Leave --batch out.")
+        return denoiser_inputs(loaded, ["a photograph"], steps=2)[0]
+    config, inputs, generator = loaded.model.config, {}, torch.Generator().manual_seed(0)
+    for name, parameter in inspect.signature(loaded.model.forward).parameters.items():
         if name == "timestep":
-            inputs[name] = torch.full((batch,), _TIMESTEPS // 2)
+            inputs[name] = torch.full((batch,), _MIDDLE_TIMESTEP)
         elif name == "sample" and config.get("in_channels"):
-            shape = (batch, config.in_channels, *_sides(config))
-            inputs[name] = torch.randn(shape, generator=draws).to(opened.dtype)
+            shape = (batch, config.in_channels, *_height_and_width(config))
+            inputs[name] = torch.randn(shape, generator=generator).to(loaded.dtype)
         elif name == "encoder_hidden_states" and type(config.get("cross_attention_dim")) is int:
             width = config.get("encoder_hid_dim") or config.cross_attention_dim
-            inputs[name] = torch.randn(batch, _CONTEXT_TOKENS, width, generator=draws).to(
-                opened.dtype
-            )
-        elif each.default is each.empty:
+            shape = (batch, _PROMPT_TOKENS, width)
+            inputs[name] = torch.randn(shape, generator=generator).to(loaded.dtype)
+        elif parameter.default is parameter.empty:
             raise ValueError(
-                f"asp cannot make up the {name!r} that {opened.kind} takes. Name its pipeline."
+                f"asp cannot make up a value for the argument {name!r} of {loaded.class_name}. "
+                "Name the folder of its whole pipeline instead."
             )
     return inputs
 
 
-def _sides(config: Any) -> tuple[int, ...]:
-    side = config.get("sample_size") or 64
-    return (side, side) if isinstance(side, int) else tuple(side)
-
-
-def _parameters(function: Any) -> dict[str, inspect.Parameter]:
-    return dict(inspect.signature(function).parameters)
+def _height_and_width(config: Any) -> tuple[int, ...]:
+    size = config.get("sample_size") or 64
+    return (size, size) if isinstance(size, int) else tuple(size)

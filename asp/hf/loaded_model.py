@@ -1,11 +1,15 @@
-"""The model that a command works on, from whichever library, and the way back into its folder."""
+"""Loads a model folder of any supported library, and saves the changed model in the same layout.
+
+The libraries are transformers, timm, sentence-transformers and diffusers. The `asp` command works
+on all of them through `LoadedModel`, so loading here also silences the libraries' own logging.
+"""
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import functools
 import re
+import sys
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -14,16 +18,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from asp.checkpoint.files import entry_file, read_json
 from asp.checkpoint.metadata import CONFIG
 from asp.checkpoint.reader import Checkpoint
-from asp.checkpoint.saving import Snapshot, save_module
 from asp.checkpoint.side_files import TOKENIZER_FILES, copy_side_files
 from asp.checkpoint.stored import Stored
-from asp.cli.convert import report_saved, size_on_disk
-from asp.cli.sources import locate, quieten
 from asp.folders.components import components_of, rewrite
 from asp.folders.destination import Destination
 from asp.folders.libraries import (
@@ -34,170 +38,194 @@ from asp.folders.libraries import (
     import_library,
     library_of,
 )
+from asp.folders.modules import save_module
+from asp.hf import hub, libraries, saving
+from asp.hf.adapters import resolve_adapter
+from asp.hf.auto import SparseAutoModel, SparseAutoTokenizer
 from asp.hf.sentence_modules import add_pooling_hook, is_pooled
 
 
 class NoTokenizerError(ValueError):
-    pass
+    """The model's folder has no tokenizer, or one that fails to load."""
 
 
 @dataclass
 class LoadedModel:
-    folder: Path
+    """A model, and what is needed to feed it data and to save it again."""
+
+    folder: Path  # The folder that was loaded. For a PEFT adapter, a temporary merged copy.
     library: str
-    model: Any  # what is pruned: of a pipeline its denoiser, of a SentenceTransformer its encoder
-    component: Path  # the folder of that model
-    pipeline: Any = None
-    unused_keys: Sequence[str] = ()  # stored, and not part of the model's class
-    # Where the user keeps the model. For an adapter, `folder` is a temporary merged copy.
-    sources: Sequence[Path] = ()
+    # The module to prune: the whole model, a pipeline's denoiser, or an embedder's encoder.
+    model: Any
+    component: Path  # The folder with that module's files: `folder`, or one of its subfolders.
+    pipeline: Any = None  # The diffusers pipeline that contains `model`, if there is one.
+    unused_keys: Sequence[str] = ()  # Tensors in the checkpoint that the model's class lacks.
+    sources: Sequence[Path] = ()  # The user's folders: the model's, or an adapter's and its base's.
+    requested_dtype: torch.dtype | None = None  # None means the checkpoint's own dtype.
 
     @property
     def is_transformer(self) -> bool:
+        """Whether `model` is a `transformers.PreTrainedModel`."""
         return self.library in (TRANSFORMERS, SENTENCE_TRANSFORMERS)
 
     @property
-    def kind(self) -> str:
+    def class_name(self) -> str:
         return type(self.pipeline or self.model).__name__
 
     @property
     def dtype(self) -> torch.dtype:
-        floats = (each.dtype for each in self.model.parameters() if each.is_floating_point())
+        floats = (tensor.dtype for tensor in self.model.parameters() if tensor.is_floating_point())
         return getattr(self.model, "dtype", None) or next(floats, torch.float32)
 
     def tokenizer(self) -> Any:
-        from asp.hf import SparseAutoTokenizer
-
+        """Load the model's tokenizer, or raise a `NoTokenizerError`."""
         try:
-            if not any(any(self.component.glob(each)) for each in TOKENIZER_FILES):
-                raise FileNotFoundError("no such files")
+            # Without any files, transformers may build an empty tokenizer instead of failing.
+            if not any(any(self.component.glob(pattern)) for pattern in TOKENIZER_FILES):
+                raise FileNotFoundError("no tokenizer files")
             return SparseAutoTokenizer.from_pretrained(self.component, trust_remote_code=False)
-        except Exception as error:  # tokenizers raises plain ones
+        except Exception as error:  # The tokenizers library raises bare `Exception`s.
             raise NoTokenizerError(
-                f"{self.sources[0]} has no tokenizer that opens ({error}). Save one there with "
+                f"{self.sources[0]} has no tokenizer that loads ({error}). Save one there with "
                 "save_pretrained."
             ) from error
 
-    def parameter_bytes(self) -> int:
-        return sum(parameter.nbytes for parameter in self.model.parameters())
+    def add_output_hook(self) -> RemovableHandle | None:
+        """Make `model` return what its users read, so that `asp.compare` measures that output.
 
-    def reopen(self, options: argparse.Namespace) -> LoadedModel:
-        """Load a second copy from the files, as a reference for measuring the changed one."""
-        reference = _open_folder(self.folder, options.source, options)
-        reference.sources = self.sources
-        use_final_outputs(reference)
-        return reference
+        A timm classifier's bare tensor gets the name "logits", and a sentence embedder's encoder
+        returns the pooled embeddings. Other models need no hook, and the result is then None.
+        """
+        model: nn.Module = self.model
+        if self.library == TIMM and getattr(model, "num_classes", None):
+            return model.register_forward_hook(lambda _, __, logits: {"logits": logits})
+        if self.library == SENTENCE_TRANSFORMERS:
+            return add_pooling_hook(model, self.folder)
+        return None
 
-    def save(self, destination: Destination, shard_bytes: int, original_bytes: int) -> None:
-        """Write the model with its other files, and print its size beside `original_bytes`."""
-        write, target = functools.partial(self._write, shard_bytes), destination.folder
+    def for_measuring(self, device: torch.device | str) -> LoadedModel:
+        """Move the model or its pipeline to `device`, add the output hook, and return self."""
+        (self.pipeline or self.model).to(device)
+        self.add_output_hook()
+        return self
+
+    def reload(self) -> nn.Module:
+        """Load an unchanged copy of `model` from its files, on the CPU and with the output hook."""
+        copy: nn.Module = _load(self.folder, self.requested_dtype).for_measuring("cpu").model
+        return copy
+
+    def save(self, destination: Destination, shard_bytes: int) -> Path:
+        """Save `model` compressed, copy the folder's other files, and return `model`'s folder."""
+
+        def write(source: Path, target: Path) -> None:
+            add_files = functools.partial(copy_side_files, source)
+            if self.is_transformer:
+                saving.save(self.model, target, shard_bytes, add_files, self._unused_tensors())
+            else:
+                save_module(self.model, target, shard_bytes, read_json(source / CONFIG), add_files)
+
         with destination.writing():
-            rewrite(self.folder, target, [self.component], write)
-        written = target / self.component.relative_to(self.folder)
-        report_saved(target, size_on_disk(written), original_bytes)
+            rewrite(self.folder, destination.folder, [self.component], write)
+        return destination.folder / self.component.relative_to(self.folder)
 
-    def _write(self, shard_bytes: int, source: Path, target: Path) -> None:
-        from asp.hf.saving import save
+    def _unused_tensors(self) -> list[Stored]:
+        """Return the stored tensors that the model's class lacks, so that saving keeps them.
 
-        add_files = functools.partial(copy_side_files, source)
-        if self.is_transformer:
-            save(self.model, target, shard_bytes, add_files, self._other_heads())
-        else:
-            config = read_json(source / CONFIG)
-            save_module(Snapshot(self.model), target, shard_bytes, config, add_files)
-
-    def _other_heads(self) -> list[Stored]:
-        """Such as BERT's pooler in a masked language model, which another class would load."""
+        An example is BERT's pooler in a masked language model, which a classifier would load.
+        Tensors are copied only from safetensors files, so those in a pickle get a warning.
+        """
         is_readable = self.unused_keys and entry_file(self.component)
         tensors = Checkpoint(self.component).tensors if is_readable else {}
-        if lost := [k for k in self.unused_keys if k not in tensors and k.endswith(".weight")]:
+        lost = [key for key in self.unused_keys if key not in tensors and key.endswith(".weight")]
+        if lost:
             warnings.warn(
-                f"{len(lost)} weights that {self.kind} does not use, such as {lost[0]!r}, are left "
-                "out. Keep the source if you need them.",
+                f"{len(lost)} weights that {self.class_name} does not use, such as {lost[0]!r}, "
+                "are not saved. Keep the source model if you need them.",
                 stacklevel=1,
             )
-        stored = (tensors[key] for key in self.unused_keys if key in tensors)
-        # Old checkpoints hold attention masks under that name.
-        return [each for each in stored if not (each.name.endswith(".bias") and each.shape[2:])]
+        unused = (tensors[key] for key in self.unused_keys if key in tensors)
+        # In old checkpoints such as GPT-2's, a "bias" of over two dimensions is an attention mask.
+        return [t for t in unused if not (t.name.endswith(".bias") and len(t.shape) > 2)]
 
 
-def open_model(source: str, options: argparse.Namespace) -> LoadedModel:
-    located = locate(source, with_pickles=True)
-    quieten()
-    from asp.hf.adapters import resolve_adapter
+def open_folder(
+    folder: Path, *, dtype: torch.dtype | None = None, may_densify: bool = False
+) -> LoadedModel:
+    """Load the model in `folder` on the CPU. A PEFT adapter is merged into its base model.
 
-    may_densify = options.command in ("prune", "compare")  # Neither saves the dense merge.
+    Args:
+        folder: A model's or an adapter's folder.
+        dtype: The dtype to load the model in. The default is the checkpoint's own.
+        may_densify: Allow merging a dense adapter into pruned weights, which fills their zeros.
+    """
+    _silence_libraries()
     with contextlib.ExitStack() as stack:
-        folder, sources = stack.enter_context(resolve_adapter(located, may_densify=may_densify))
-        opened = _open_folder(folder, source, options)
-        opened.sources = sources
-        weakref.finalize(opened, stack.pop_all().close)  # The folder lasts as long as `opened`.
-    return opened
+        merged, sources = stack.enter_context(resolve_adapter(folder, may_densify=may_densify))
+        loaded = _load(merged, dtype)
+        loaded.sources, loaded.requested_dtype = sources, dtype
+        # `reload` and `save` read the merged folder, so it is deleted only when `loaded` is.
+        weakref.finalize(loaded, stack.pop_all().close)
+    return loaded
 
 
-def _open_folder(folder: Path, source: str, options: argparse.Namespace) -> LoadedModel:
-    from asp.hf import SparseAutoModel, libraries
+def download_model(name: str, *, with_pickles: bool) -> Path:
+    """Call `hub.download` quietly, for a name that the user may also have meant as a folder."""
+    _silence_libraries()
+    try:
+        return hub.download(name, with_pickles=with_pickles)
+    except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise FileNotFoundError(
+            f"{name!r} is not a folder, and could not be downloaded from the hub ({cause})"
+        ) from error
 
-    library, dtype = library_of(folder), options.dtype and getattr(torch, options.dtype)
-    if library in (TIMM, DIFFUSERS):
-        import_library(library)
-        quieten()
-        whole = libraries.load_model(folder, dtype=dtype)
-        if isinstance(whole, torch.nn.Module):
-            return LoadedModel(folder, library, whole, folder)
-        denoisers = libraries.DENOISERS
-        name = next((each for each in denoisers if getattr(whole, each, None) is not None), None)
-        if name is None:
-            raise ValueError(
-                f"{type(whole).__name__} has no {' or '.join(denoisers)}. Name the subfolder of "
-                "the model that you mean."
-            )
-        whole.set_progress_bar_config(disable=True)
-        component = folder / name if (folder / name).is_dir() else folder
-        return LoadedModel(folder, library, getattr(whole, name), component, whole)
+
+def _silence_libraries() -> None:
+    """Hide the warnings of transformers and diffusers, and their progress bars in log files."""
+    for library in filter(None, (transformers, sys.modules.get("diffusers"))):
+        library.logging.set_verbosity_error()
+        if not sys.stderr.isatty():
+            library.logging.disable_progress_bar()
+
+
+def _load(folder: Path, dtype: torch.dtype | None) -> LoadedModel:
+    library = library_of(folder)
+    if library not in (TIMM, DIFFUSERS):
+        return _load_transformer(folder, library, dtype)
+    import_library(library)
+    _silence_libraries()  # Again, because diffusers has been imported only now.
+    whole = libraries.load_model(folder, dtype=dtype)
+    if isinstance(whole, nn.Module):
+        return LoadedModel(folder, library, whole, folder)
+    whole.set_progress_bar_config(disable=True)
+    for name in libraries.DENOISERS:
+        if (denoiser := getattr(whole, name, None)) is not None:
+            component = folder / name if (folder / name).is_dir() else folder
+            return LoadedModel(folder, library, denoiser, component, pipeline=whole)
+    raise ValueError(
+        f"{type(whole).__name__} has no {' or '.join(libraries.DENOISERS)}. Name the subfolder of "
+        "the model that you mean."
+    )
+
+
+def _load_transformer(folder: Path, library: str, dtype: torch.dtype | None) -> LoadedModel:
+    """Load a transformers model, or the encoder inside a sentence-transformers model."""
     component = components_of(folder)[0]
     config = read_json(component / CONFIG) if (component / CONFIG).is_file() else {}
     if "model_type" not in config:
-        raise ValueError(f"{source} holds no transformer. Call asp.prune_model on it in Python.")
+        raise ValueError(f"{folder} holds no transformer. Call asp.prune_model on it in Python.")
     is_embedder = library == SENTENCE_TRANSFORMERS and is_pooled(folder)
-    # An embedder's config may still name the class with the head that it was pretrained with.
-    named = config.get("architectures") or ()
-    bare = [name for name in named if not re.search("For[A-Z]|LMHead", name)]
-    more: dict[str, Any] = {"architectures": bare} if is_embedder else {}
-    if not is_embedder:
-        libraries.require_known_class(folder, named, config)
+    classes, overrides = config.get("architectures") or (), dict[str, Any]()
+    if is_embedder:
+        # An embedder has no head, but its config may name the class that it was pretrained as.
+        overrides["architectures"] = [c for c in classes if not re.search("For[A-Z]|LMHead", c)]
+    else:
+        libraries.require_known_class(folder, classes, config)
     model, info = SparseAutoModel.from_pretrained(
-        component, dtype=dtype, output_loading_info=True, trust_remote_code=False, **more
+        component, dtype=dtype, output_loading_info=True, trust_remote_code=False, **overrides
     )
-    unread = ("pooler.",) if is_embedder else ()
-    if missing := [key for key in info["missing_keys"] if not key.startswith(unread)]:
+    optional = ("pooler.",) if is_embedder else ()  # An embedder never calls BERT's own pooler.
+    if missing := [key for key in info["missing_keys"] if not key.startswith(optional)]:
         raise ValueError(f"{folder} lacks {min(missing)!r}, which {type(model).__name__} needs.")
-    return LoadedModel(
-        folder, library, model, component, unused_keys=sorted(info["unexpected_keys"])
-    )
-
-
-def open_to_measure(source: str, options: argparse.Namespace) -> LoadedModel:
-    """Open the model on `--device`, with `use_final_outputs` applied."""
-    opened = open_model(source, options)
-    (opened.pipeline or opened.model).to(options.device)
-    use_final_outputs(opened)
-    return opened
-
-
-def use_final_outputs(opened: LoadedModel) -> RemovableHandle | None:
-    """Add a hook that makes the model return what its users read: logits or sentence embeddings."""
-    model: torch.nn.Module = opened.model
-    if opened.library == TIMM and getattr(model, "num_classes", None):
-        return model.register_forward_hook(lambda _, __, logits: {"logits": logits})
-    if opened.library == SENTENCE_TRANSFORMERS:
-        return add_pooling_hook(model, opened.folder)
-    return None
-
-
-def parse_device(name: str) -> torch.device:
-    try:
-        return torch.ones(1, device=name).cpu().new_empty(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).partition("\n")[0].partition(". ")[0]
-        raise ValueError(f"--device {name} cannot be used ({cause}). Try --device cpu.") from error
+    unused_keys = sorted(info["unexpected_keys"])
+    return LoadedModel(folder, library, model, component, unused_keys=unused_keys)

@@ -1,9 +1,8 @@
-"""Calibration text that a causal language model writes itself."""
+"""Has a causal language model generate its own calibration text, for users who have no data."""
 
 from __future__ import annotations
 
 import copy
-import itertools
 import numbers
 from typing import Any
 
@@ -15,63 +14,61 @@ from asp._compat.language_models import count_positions, is_causal
 from asp._progress import progress
 from asp.calibration.batches import evaluating, input_device
 from asp.calibration.fast_matmuls import FastProducts
+from asp.data.tokenizing import with_start_tokens
 from asp.state.weights import unwrap
 
-_AT_ONCE = 32
-_USERS_WORDS = "Zzyzx"  # to find where a chat template puts them
+_BATCH_SIZE = 32
+_PLACEHOLDER = "Zzyzx"  # A rare word, to find where a chat template puts the user's message.
 
 
 def generate_calibration(
     model: Any, tokenizer: Any, *, samples: int = 64, length: int = 256, seed: int = 0
 ) -> list[dict[str, Tensor]]:
-    """Text that a causal language model writes itself, to calibrate, distill or compare on.
+    """Sample text from a causal language model, to calibrate, distill or compare on.
 
-    It is sampled from the model's whole distribution. With a chat template the model writes both
-    the user's turns and its own. Call it before pruning.
+    Call this before pruning. Tokens are sampled from the model's full distribution, whatever its
+    generation config says. With a chat template, the model writes both sides of a conversation.
 
     Args:
-        model: A transformers causal model. It is not changed.
-        tokenizer: Its tokenizer.
+        model: A causal language model from transformers. It is not changed.
+        tokenizer: The model's tokenizer.
         samples: The number of batches. Each is `{"input_ids": ...}`, of shape [1, length].
-        length: In tokens.
-        seed: For the sampling, which leaves torch's own generators as they were.
+        length: The number of tokens in each batch.
+        seed: Seeds the sampling. torch's global random state is not changed.
     """
     model = unwrap(model)
     if not is_causal(model):
         raise ValueError(
-            f"only a causal language model writes its own calibration, and {type(model).__name__} "
-            "is none. Give it batches of real inputs."
+            f"{type(model).__name__} is not a causal language model, so it cannot generate its own "
+            "calibration data. Give it batches of real inputs."
         )
     for name, value in (("samples", samples), ("length", length)):
         if not isinstance(value, numbers.Integral) or value < 1:
-            raise ValueError(f"{name} must be a whole number from 1, got {value!r}.")
+            raise ValueError(f"{name} must be a positive integer, got {value!r}.")
     positions = count_positions(model)
     if positions and length > positions:
-        raise ValueError(f"length is {length}, and the model has {positions} positions.")
-    if len(opening := with_start_tokens(_opening(tokenizer), tokenizer)) >= length:
-        raise ValueError(f"length is {length}, and each text's opening has {len(opening)} tokens.")
-    draws, texts = torch.Generator().manual_seed(seed), []
+        raise ValueError(f"length={length} is more than the model's {positions} positions.")
+    if len(opening := with_start_tokens(_opening_tokens(tokenizer), tokenizer)) >= length:
+        raise ValueError(f"length={length} leaves no room after the {len(opening)} opening tokens.")
+    generator, texts = torch.Generator().manual_seed(seed), []
     with evaluating(model), torch.no_grad(), FastProducts():
-        for start in progress(range(0, samples, _AT_ONCE), "Writing calibration", "batch"):
-            ids = torch.tensor(
-                [opening] * min(_AT_ONCE, samples - start), device=input_device(model)
-            )
-            texts += _continued(model, ids, length, len(tokenizer), draws).cpu().split(1)
-    return [{"input_ids": each.clone()} for each in texts]
+        for start in progress(range(0, samples, _BATCH_SIZE), "Generating text", "batch"):
+            rows = min(_BATCH_SIZE, samples - start)
+            ids = torch.tensor(opening, device=input_device(model)).repeat(rows, 1)
+            texts += _sample_continuations(model, ids, length, len(tokenizer), generator).split(1)
+    return [{"input_ids": text.to("cpu", copy=True)} for text in texts]
 
 
-def with_start_tokens(ids: list[int], tokenizer: Any) -> list[int]:
-    """Prepend what the tokenizer puts before a text, such as BOS, unless `ids` starts with it."""
-    encoded = tokenizer("a", return_special_tokens_mask=True)
-    count = len(list(itertools.takewhile(bool, encoded["special_tokens_mask"])))
-    start = list(encoded["input_ids"][:count])
-    return ids if ids[:count] == start else start + ids
+def _opening_tokens(tokenizer: Any) -> list[int]:
+    """Return the tokens that every text starts from.
 
-
-def _opening(tokenizer: Any) -> list[int]:
+    They are the first of these that exists: what the chat template puts before the user's first
+    message, the tokenizer's start tokens, its BOS or EOS token, and a newline.
+    """
     if getattr(tokenizer, "chat_template", None):
-        turn = [{"role": "user", "content": _USERS_WORDS}]
-        before = tokenizer.apply_chat_template(turn, tokenize=False).partition(_USERS_WORDS)[0]
+        chat = [{"role": "user", "content": _PLACEHOLDER}]
+        before = tokenizer.apply_chat_template(chat, tokenize=False).partition(_PLACEHOLDER)[0]
+        # A trailing space would become a token of its own, though it belongs to the next word.
         if ids := tokenizer(before.rstrip(" "), add_special_tokens=False)["input_ids"]:
             return list(ids)
     if start := with_start_tokens([], tokenizer):
@@ -82,21 +79,27 @@ def _opening(tokenizer: Any) -> list[int]:
     return list(tokenizer("\n")["input_ids"]) or [0]
 
 
-def _continued(
-    model: Any, ids: Tensor, length: int, vocabulary: int, draws: torch.Generator
+def _sample_continuations(
+    model: Any, ids: Tensor, length: int, vocab_size: int, generator: torch.Generator
 ) -> Tensor:
-    """Past any end of text, as the next one follows it in training too."""
+    """Extend each row of `ids` to `length` tokens, by sampling among the first `vocab_size`.
 
-    def draw(_: Tensor, scores: Tensor) -> Tensor:
-        shares = scores[:, :vocabulary].float().softmax(dim=1).cumsum(dim=1)
-        if not shares[:, -1].isfinite().all():
-            raise ValueError("the model's logits hold NaN or inf. Check its weights and dtype.")
-        chance = torch.rand(len(shares), 1, generator=draws, device="cpu").to(shares.device)
-        tokens = torch.searchsorted(shares, chance * shares[:, -1:]).clamp(max=shares.shape[1] - 1)
-        return torch.full_like(scores, -torch.inf).scatter_(1, tokens, 0)
+    Sampling goes on after an end-of-text token, because in training another text follows it too.
+    """
 
-    # On a shallow copy, as `generate` fills what a config leaves open from the model's own.
-    view = copy.copy(model)
-    view.generation_config = transformers.GenerationConfig(max_length=length, use_cache=True)
-    processors = transformers.LogitsProcessorList([draw])  # type: ignore[list-item]
-    return view.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=processors)  # type: ignore[no-any-return]
+    def sample(_: Tensor, logits: Tensor) -> Tensor:
+        # `generate` would sample with torch's global generator. So it runs greedily instead, and
+        # this logits processor draws a token with `generator` and sets all other logits to -inf.
+        cdf = logits[:, :vocab_size].float().softmax(dim=1).cumsum(dim=1)
+        if not cdf[:, -1].isfinite().all():
+            raise ValueError("the model's logits contain NaN or inf. Check its weights and dtype.")
+        uniform = torch.rand(len(cdf), 1, generator=generator, device="cpu").to(cdf.device)
+        tokens = torch.searchsorted(cdf, uniform * cdf[:, -1:]).clamp(max=cdf.shape[1] - 1)
+        return torch.full_like(logits, -torch.inf).scatter_(1, tokens, 0)
+
+    # `generate` takes any unset option, such as a repetition penalty, from the model's generation
+    # config. Replacing that config on a shallow copy leaves the user's model as it is.
+    clone = copy.copy(model)
+    clone.generation_config = transformers.GenerationConfig(max_length=length, use_cache=True)
+    processors = transformers.LogitsProcessorList([sample])  # type: ignore[list-item]
+    return clone.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=processors)  # type: ignore[no-any-return]

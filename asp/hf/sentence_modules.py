@@ -1,4 +1,9 @@
-"""The modules that sentence-transformers runs after the encoder, such as pooling."""
+"""Runs the modules that sentence-transformers applies after its encoder, such as pooling.
+
+A sentence-transformers folder lists its modules in modules.json. The first is a transformers
+encoder, which asp prunes. This file calls the remaining modules the head. `add_pooling_hook`
+attaches the head to the encoder for measuring accuracy, and `SentenceModel` does so for export.
+"""
 
 from __future__ import annotations
 
@@ -19,32 +24,40 @@ from asp.folders.libraries import SENTENCE_TRANSFORMERS, import_library
 
 @dataclasses.dataclass
 class Embeddings:
-    sentence_embedding: Tensor  # What `encode` returns.
+    """The output of an exported sentence embedder."""
+
+    sentence_embedding: Tensor  # What `SentenceTransformer.encode` returns.
     last_hidden_state: Tensor
 
 
 @dataclasses.dataclass
 class Scores:
+    """The output of an exported cross-encoder."""
+
     logits: Tensor
-    scores: Tensor  # What `predict` returns.
+    scores: Tensor  # What `CrossEncoder.predict` returns.
 
 
+# Exported files store these names, so the classes must not be renamed.
 for _output in (Embeddings, Scores):
     torch.export.register_dataclass(_output, serialized_type_name=f"asp.{_output.__name__}")
 
 
 def is_pooled(folder: Path) -> bool:
-    """Whether the model in `folder` pools its token embeddings into one sentence embedding."""
-    return any(module["type"].endswith(".Pooling") for module in _later_modules(folder))
+    """Tell whether the model pools its token embeddings into one sentence embedding."""
+    return any(module["type"].endswith(".Pooling") for module in _head_modules(folder))
 
 
 def add_pooling_hook(encoder: nn.Module, folder: Path) -> RemovableHandle | None:
-    """Make `encoder` return `{"sentence_embedding": ...}`, if the model in `folder` has one."""
+    """Make `encoder` return the head's sentence embeddings, or its scores if it produces those.
+
+    No hook is added, and None is returned, if the head does not pool or needs the model's own code.
+    """
     if not is_pooled(folder) or _custom_modules(folder):
         return None
     head = _Head(folder)
 
-    def embed(_: Any, __: Any, inputs: dict[str, Any], output: Any) -> dict[str, Tensor]:
+    def embed(_: nn.Module, __: object, inputs: dict[str, Any], output: Any) -> dict[str, Tensor]:
         features = head.to(output[0].device, output[0].dtype)(inputs, output)
         name = "sentence_embedding" if "sentence_embedding" in features else "scores"
         return {name: features[name]}
@@ -53,14 +66,17 @@ def add_pooling_hook(encoder: nn.Module, folder: Path) -> RemovableHandle | None
 
 
 class SentenceModel(nn.Module):
-    """An encoder with its later modules. Raises if they cannot be exported as they are."""
+    """An encoder and its head as one module to export.
+
+    Creating one raises a ValueError if the export would not give the same results as the library.
+    """
 
     def __init__(self, encoder: Any, folder: Path) -> None:
         super().__init__()
         if custom := _custom_modules(folder):
             raise ValueError(
-                f"{folder} uses the module {custom[0]}, and the command never runs a model's own "
-                "code. Load the model in Python and pass it to asp.export."
+                f"{folder} uses the custom module {custom[0]}, and the command never runs a "
+                "model's own code. Load the model in Python and pass it to asp.export."
             )
         self.transformers_model, self.head = encoder, _Head(folder).to(encoder.dtype)
         for step in self.head.steps:
@@ -98,35 +114,37 @@ class SentenceModel(nn.Module):
 
 
 class _Head(nn.Module):
-    """Takes the encoder's inputs and output, and returns sentence-transformers' features."""
+    """Maps the encoder's inputs and output to the dict of features that the last module returns."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
         settings = _read_optional(components_of(folder)[0] / "sentence_bert_config.json")
+        # The settings say which of the encoder's outputs the head reads, and under which name.
         text = settings.get("modality_config", {}).get("text", {})
         path = text.get("method_output_name") or 0
-        self._path = path if isinstance(path, list) else [path]  # It leads into the output.
-        self._name = settings.get("module_output_name", "token_embeddings")
-        self.steps = nn.Sequential(
-            *(
-                _import(module["type"]).load(str(folder), subfolder=module["path"])
-                for module in _later_modules(folder)
-            )
-        )
+        self._output_keys = path if isinstance(path, list) else [path]
+        self._feature_name = settings.get("module_output_name", "token_embeddings")
+        self.steps = nn.Sequential()
+        for module in _head_modules(folder):
+            self.steps.append(_import(module["type"]).load(str(folder), subfolder=module["path"]))
         self.requires_grad_(False).eval()
 
     def forward(self, inputs: dict[str, Any], output: Any) -> Any:
         value = output
-        for key in self._path:
+        for key in self._output_keys:
             value = value[key]
-        features = {**inputs, self._name: value}
+        features = {**inputs, self._feature_name: value}
         if (layers := getattr(output, "hidden_states", None)) is not None:
             features["all_layer_embeddings"] = layers
         return self.steps(features)
 
 
 def _pool_in_float64(pooling: nn.Module, dtype: torch.dtype) -> None:
-    """Inductor would compile a float32 sum over the tokens for at most 4,096 of them."""
+    """Make `pooling` compute in float64, and return its result in `dtype`.
+
+    Inductor specializes a float32 sum on whether it has more than 4,096 terms, which would limit
+    the export to that many tokens.
+    """
 
     def convert(features: Any, name: str, to: torch.dtype) -> Any:
         return {**features, name: features[name].to(to)}
@@ -138,7 +156,10 @@ def _pool_in_float64(pooling: nn.Module, dtype: torch.dtype) -> None:
 
 
 def _load_activation(settings: dict[str, Any], config: Any) -> Any:
-    """The function that a CrossEncoder's `predict` applies to the logits."""
+    """Return the function that `CrossEncoder.predict` applies to the logits.
+
+    Library versions store its name in different places. Only a class from torch.nn is imported.
+    """
     names = (
         settings.get("activation_fn"),
         getattr(config, "sentence_transformers", {}).get("activation_fn"),
@@ -150,6 +171,7 @@ def _load_activation(settings: dict[str, Any], config: Any) -> Any:
 
 
 def _import(name: str) -> Any:
+    """Import a class by its full dotted name."""
     return import_library(SENTENCE_TRANSFORMERS).util.import_from_string(name)
 
 
@@ -157,10 +179,12 @@ def _read_optional(path: Path) -> dict[str, Any]:
     return read_json(path) if path.is_file() else {}
 
 
-def _later_modules(folder: Path) -> list[dict[str, str]]:
+def _head_modules(folder: Path) -> list[dict[str, str]]:
+    """Return the entries of modules.json after the encoder's. Each has a "type" and a "path"."""
     return list(json.loads((folder / MODULES).read_bytes())[1:])
 
 
 def _custom_modules(folder: Path) -> list[str]:
-    kinds = (module["type"] for module in _later_modules(folder))
-    return [kind for kind in kinds if not kind.startswith("sentence_transformers.")]
+    """Return the head's classes that come from the model's own code and not from the library."""
+    classes = (module["type"] for module in _head_modules(folder))
+    return [name for name in classes if not name.startswith("sentence_transformers.")]

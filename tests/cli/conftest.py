@@ -12,7 +12,7 @@ def run(capsys):
     def call(*arguments, fails=False):
         capsys.readouterr()
         with warnings.catch_warnings():
-            warnings.filterwarnings("always", module=r"asp\.cli\.")
+            warnings.filterwarnings("always", module=r"asp\.(cli\.|hf\.(batches|loaded_model))")
             try:
                 status = main([str(each) for each in arguments])
             except SystemExit as stop:

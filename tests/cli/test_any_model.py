@@ -213,7 +213,7 @@ def test_a_model_goes_through_whole(run, data, tmp_path, kind):
 @pytest.mark.parametrize("kind", ["timm", "embedder", "unet", "stable diffusion"])
 def test_bench_takes_each_library(run, tmp_path, monkeypatch, kind):
     monkeypatch.setattr(torch, "compile", lambda model, **_: model)
-    monkeypatch.setattr("asp.cli.bench._FEWEST_ROUNDS", 1)
+    monkeypatch.setattr("asp.cli.bench._MIN_ROUNDS", 1)
     monkeypatch.setattr(asp, "compile", lambda model, **_: asp.pack(model))
     KINDS[kind][0](tmp_path)
     assert "x as fast" in run("bench", tmp_path, "--seconds", 1)
@@ -277,7 +277,7 @@ def test_a_head_that_the_class_does_not_use_stays(run, tmp_path):
     before, after = (load_file(tmp_path / name / "model.safetensors") for name in "ab")
     for key in ("cls.seq_relationship.weight", "bert.pooler.dense.bias"):
         assert torch.equal(before[key], after[key])
-    assert "The cost is unmeasured" in out and "--eval DATA" in out
+    assert "accuracy cost is unmeasured" in out and "--eval DATA" in out
 
 
 @pytest.fixture
@@ -323,7 +323,7 @@ def test_evaluating_on_the_calibration_data_gets_a_warning(run, llama, data, tmp
 
 
 def test_a_model_that_fails_to_write_is_still_pruned(run, llama, monkeypatch):
-    monkeypatch.setattr("asp.hf.generate_calibration", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("asp.hf.batches.generate_calibration", lambda *_, **__: 1 / 0)
     out = run("prune", llama, "--out", llama / "x", *MAGNITUDE)
     assert "made no samples (division by zero)" in out
 
@@ -373,7 +373,7 @@ def test_bad_models_are_one_line(run, tmp_path, monkeypatch):
     assert "describes no model of transformers, timm" in run(*command, fails=True)
     save_timm(tmp_path)
     (tmp_path / "cut.png").write_bytes(b"\x89PNG")
-    assert "cut.png is no readable image" in run(*command, "--eval", tmp_path, fails=True)
+    assert "cut.png is not a valid image" in run(*command, "--eval", tmp_path, fails=True)
     monkeypatch.setitem(sys.modules, "timm", None)
     assert "pip install timm" in run(*command, fails=True)
     assert not (tmp_path / "x").exists()

@@ -12,10 +12,11 @@ import transformers as hf
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from asp.cli.calibration import open_data
 from asp.data import media
-from asp.data.reading import Reading
+from asp.data.source import DataSource
 from asp.hf import generate_calibration
-from asp.hf.batches import open_data, read_batches
+from asp.hf.batches import read_batches
 from asp.hf.loaded_model import LoadedModel
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*that were asked for")
@@ -52,14 +53,14 @@ def classifier(*labels):
 def rows(tmp_path):
     def call(model, name, content, tokenizer=None, library="transformers", key="input_ids", **more):
         (path := tmp_path / name).write_text(content)
-        settings = {"field": None, "encoding": None, "samples": 3, "sequence_length": 6}
+        settings = {"field": None, "encoding": None, "samples": 3, "calibration": None}
         settings |= {"eval": path, **more}
-        options, opened = (
+        options, loaded = (
             argparse.Namespace(**settings),
             LoadedModel(tmp_path, library, model, tmp_path),
         )
-        opened.tokenizer = lambda: tokenizer or word_tokenizer()
-        batches, _ = read_batches(open_data(path, options), opened, options)
+        loaded.tokenizer = lambda: tokenizer or word_tokenizer()
+        batches, _ = read_batches(open_data(path, options), loaded, 3, 6)
         return [row for batch in batches for row in batch[key].tolist()]
 
     return call
@@ -160,7 +161,8 @@ def test_hub_data_sets_without_declared_features_and_with_streamed_images(tmp_pa
     with zipfile.ZipFile(tmp_path / "owner/images/train.zip", "w") as archive:
         archive.write(tmp_path / "a.png", "a.png")
     texts, images = (
-        Reading(Path("owner", name), None, splits=("test",), most=9) for name in ("texts", "images")
+        DataSource(Path("owner", name), None, splits=("test",), max_files=9)
+        for name in ("texts", "images")
     )
     assert list(texts) == ["some words"] and "train split" in str(texts)
     assert media.open_image(next(images)).size == (3, 2)

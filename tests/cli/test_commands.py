@@ -41,7 +41,8 @@ def all_tensors(folder):
 def test_prune_equals_pruning_in_memory(run, dense, tmp_path, flags, options):
     flags = [*flags, "--method", "magnitude", "--exclude", "*.q_proj"]
     out = run("prune", dense, "--out", tmp_path / "x", *flags)
-    assert "12 of 15 weights are sparse" in out
+    assert "Pruned 12 of 15 layers" in out
+    assert "('model.layers.0.self_attn.q_proj.weight', " in out and "k_proj" not in out
     model = tiny("llama")
     asp.set_excluded_layers(model, "*.q_proj")
     loaded = SparseAutoModel.from_pretrained(tmp_path / "x")
@@ -164,7 +165,7 @@ def test_damage_is_one_line(run, dense, tmp_path, command):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--pattern", "4:2"], "'4:2' is no N:M"),
+        (["--pattern", "4:2"], "'4:2' is not an N:M"),
         (["--sparsity", "60"], "sparsity=60.0 is out of range"),
         (["--sparsity", "0.5", "--pattern", "1:4"], "not allowed with"),
         (["--exclude", "q_proj"], "Did you mean '*.q_proj'?"),

@@ -14,23 +14,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asp.data.reading import Reading
 from asp.data.samples import Pair
+from asp.data.source import DataSource
 
 TEXTS = ['The café, she said, was "fine".', "Naïve code; slow loops", "It rained for 3 days"]
 
 
 def opened(path, field=None, splits=(), **options):
-    return Reading(path, field, splits=splits, most=100, **options)
+    return DataSource(path, field, splits=splits, max_files=100, **options)
 
 
 @pytest.fixture
 def read(tmp_path):
     def call(name, content, field=None, wants_pairs=False, **options):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        reading = opened(tmp_path / name, field, **options)
-        reading.start("text", wants_pairs)
-        return list(reading)
+        source = opened(tmp_path / name, field, **options)
+        source.start("text", wants_pairs)
+        return list(source)
 
     return call
 
@@ -153,7 +153,7 @@ def test_a_folder_gives_the_split_that_is_wanted(tmp_path):
     for name in ("test", "wiki.valid"):
         (tmp_path / f"{name}.txt").write_text(name)
     for splits, line in ((("train", "validation"), "wiki.valid"), (("test",), "test")):
-        assert list(Reading(tmp_path, None, splits=splits, most=9)) == [line]
+        assert list(DataSource(tmp_path, None, splits=splits, max_files=9)) == [line]
 
 
 def test_field_settles_what_is_unclear(read):
@@ -171,7 +171,7 @@ def test_field_settles_what_is_unclear(read):
         ("a.jsonl", b'{"text": "a"}\n\n{"text": oops}', "not valid JSON at line 3"),
         ("a.jsonl", b'{"text": "a"}\n{"q": "b", "a": "c"}', "at line 2.* among 'q', 'a'"),
         ("a.jsonl", b'{"id": "r1", "label": 1}', "among 'id', 'label'"),
-        ("a.jsonl", b'{"text": 3}', "'text' is no text at line 1"),
+        ("a.jsonl", b'{"text": 3}', "'text' is not text at line 1"),
         ("a.json", b'[{"text": "a"},', "cut short"),
         ("a.json", b'{"a":' * 200_000, "nested too deeply"),
         ("a.json", b'"' + b"a " * 2**24, "over 16,777,216 characters"),
@@ -249,10 +249,10 @@ def test_a_file_ten_times_larger_takes_no_more_memory(tmp_path, name, start, rec
 
 def test_the_report_escapes_what_it_quotes(tmp_path):
     (tmp_path / "a.jsonl").write_text(json_lines([{"bo\x1bdy": "red \x1b[31m\u202e text"}] * 3))
-    reading = opened(tmp_path / "a.jsonl")
-    next(reading), next(reading)
-    assert str(reading).isprintable() and "Read 2 line(s)" in str(reading)
-    assert r"(field 'bo\x1bdy', utf-8). The first: 'red \x1b[31m\u202e text'" in str(reading)
+    source = opened(tmp_path / "a.jsonl")
+    next(source), next(source)
+    assert str(source).isprintable() and "Read 2 line(s)" in str(source)
+    assert r"(field 'bo\x1bdy', utf-8). The first: 'red \x1b[31m\u202e text'" in str(source)
 
 
 ENGLISH = ["The plot moves slowly but it pays off.", "Nobody in the cast seems to care."]
@@ -343,7 +343,7 @@ def test_an_unclear_document_lists_its_candidates(read, document, names, field):
 def test_the_preview_of_a_document_may_end_anywhere(read, monkeypatch):
     content = json.dumps({"rows": [{"text": "a", "n": [-1.5e3, True, None, {}], "é": "😀"}] * 3})
     for piece in range(7, 30):
-        monkeypatch.setattr("asp.data.text_files.PIECE", piece)
+        monkeypatch.setattr("asp.data.text_files.CHUNK", piece)
         for shift in range(4):
             assert read("a.json", " " * shift + content) == ["a"] * 3
 

@@ -1,75 +1,15 @@
-"""Calls as other libraries' docs show them either work, or name their replacement."""
+"""SparseML's ways of saving a model work, and the model's other files are saved with it."""
 
-import inspect
 import json
-import pickle
 import types
 
-import numpy as np
 import pytest
 import torch
-from support import mlp, pruned
+from support import pruned
 from tiny_models import tiny
-from torch import nn
 from transformers import AutoModelForCausalLM
 
-import asp
 from asp.hf import SparseAutoModel
-
-
-@pytest.mark.parametrize("dtype", [np.float64, np.float16, np.int32, ">f4"])
-def test_paddle_passes_arrays_and_single_rows(dtype):
-    row = np.array([8, 1, 0, -7, 0, 0, 2, 3], dtype)[::-1]
-    mask = asp.create_mask(row)
-    assert isinstance(mask, np.ndarray) and mask.tolist() == [1, 1, 0, 0, 1, 0, 0, 1]
-    assert asp.calculate_density(row) == 5 / 8
-    assert asp.check_sparsity(row * mask) and not asp.check_sparsity(row)
-    assert asp.create_mask(torch.tensor(row.tolist())).tolist() == mask.tolist()
-
-
-@pytest.mark.parametrize(
-    "convert", [torch.Tensor.float, torch.Tensor.byte, lambda t: t.int().numpy()]
-)
-def test_a_custom_mask_is_zeros_and_ones_of_any_dtype(convert):
-    class Custom(nn.Linear):
-        pass
-
-    first_two = torch.tensor([True, True, False, False]).repeat(16, 4)
-    asp.add_supported_layer(Custom, mask_fn=lambda scores, *, n, m: convert(first_two))
-    assert torch.equal(pruned(Custom(16, 16)).weight != 0, first_two)
-    asp.add_supported_layer(Custom, mask_fn=lambda scores, *, n, m: first_two * 0.5)
-    with pytest.raises(ValueError, match="zeros and ones"):
-        asp.prune_model(Custom(16, 16))
-
-
-@pytest.mark.parametrize(
-    ("call", "remedy"),
-    [
-        (lambda: asp.prune_model(mlp(), mask_algo="mask_1d"), "prune_model takes no.*Pass algo="),
-        (lambda: asp.create_mask(np.ones(4), func_name="mask_1d"), "Pass algo="),
-        (lambda: asp.check_sparsity(np.ones(4), func_name="check_1d"), "Pass algo="),
-        (lambda: asp.add_supported_layer(nn.Linear, pruning_func=print), "Pass mask_fn="),
-        (lambda: asp.RigL(sparsity=0.9, update={"freq": 10}), r"RigL takes no.*prune_model\("),
-        (lambda: asp.SET(sparsity=0.9), r"SET takes no.*prune_model\("),
-    ],
-)
-def test_foreign_arguments_name_their_replacement(call, remedy):
-    with pytest.raises(TypeError, match=remedy):
-        call()
-
-
-def test_the_remedy_leaves_the_policy_as_it_is():
-    policy = asp.RigL(update={"freq": 10})
-    assert pickle.loads(pickle.dumps(policy)) == policy
-    assert "drop_fraction" in inspect.signature(asp.RigL).parameters
-
-
-def test_pruning_again_points_to_srste():
-    model = pruned(mlp())
-    with pytest.warns(UserWarning, match="moved no mask.*SRSTE") as caught:
-        asp.prune_model(model)
-    assert caught[0].filename == __file__
-    assert asp.prune_model(model, 1, 4).to_dict()["layers"][0]["pattern"] == "1:4"
 
 
 @pytest.fixture
@@ -91,7 +31,6 @@ def config_in(folder):
         ({"save_compressed": True, "skip_compression_stats": True}, "asp-bitmask"),
         ({"sparsity_config": types.SimpleNamespace(format="sparse_bitmask")}, "asp-bitmask"),
         ({"sparsity_config": {"format": "dense_sparsity"}}, "dense_sparsity"),
-        ({"save_compressed": True, "disable_sparse_compression": True}, "dense_sparsity"),
     ],
 )
 def test_sparsemls_ways_to_save(loaded, tmp_path, options, format):

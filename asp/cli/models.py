@@ -1,0 +1,62 @@
+"""Opens and saves a model as the command's options ask."""
+
+from __future__ import annotations
+
+import argparse
+
+import torch
+
+import asp
+from asp.cli.calibration import open_data_files
+from asp.cli.sizes import print_saved, size_on_disk
+from asp.cli.sources import locate, shard_bytes
+from asp.folders.destination import Destination, require_writable
+from asp.hf.loaded_model import LoadedModel, open_folder
+
+
+def open_model(source: str, options: argparse.Namespace) -> LoadedModel:
+    """Load the model that a folder or a hub name stands for, in `--dtype` and on the CPU."""
+    # Merging a dense adapter into pruned weights fills their zeros. That is harmless for `prune`,
+    # which prunes them again, and for `compare`, which saves nothing.
+    may_densify = options.command in ("prune", "compare")
+    dtype = options.dtype and getattr(torch, options.dtype)
+    return open_folder(locate(source, with_pickles=True), dtype=dtype, may_densify=may_densify)
+
+
+class ModelToRewrite:
+    """The model that `asp prune` or `asp quantize` changes, with its data and its destination.
+
+    Creating one checks the output folder and the data files first, so that a mistake in them is
+    reported before a long download.
+    """
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._shard_bytes = shard_bytes(options)
+        require_writable(options.out)
+        self.files = open_data_files(options)
+        self.loaded = loaded = open_model(options.source, options)
+        self.destination = Destination(
+            options.out,
+            loaded.folder,
+            loaded.sources,
+            is_lossless=False,
+            overwrite=options.overwrite,
+        )
+        asp.unpack(loaded.model)  # Pruning and quantizing both start from float weights.
+        if options.exclude:
+            asp.set_excluded_layers(loaded.model, options.exclude)
+        self._original_bytes = sum(parameter.nbytes for parameter in loaded.model.parameters())
+
+    def save(self) -> None:
+        """Save the model in `--out`, and print its size beside the original's."""
+        written = self.loaded.save(self.destination, self._shard_bytes)
+        print_saved(self.destination.folder, size_on_disk(written), self._original_bytes)
+
+
+def parse_device(name: str) -> torch.device:
+    """Return the device of `--device`, after checking that a tensor can be copied back from it."""
+    try:
+        return torch.ones(1, device=name).cpu().new_empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).partition("\n")[0].partition(". ")[0]
+        raise ValueError(f"--device {name} cannot be used ({cause}). Try --device cpu.") from error

@@ -1,0 +1,74 @@
+"""Prints what pruning or quantizing did to a model, and how much accuracy that cost."""
+
+from __future__ import annotations
+
+import collections
+import shlex
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+import asp
+from asp.hf.batches import describe_needed_data
+from asp.hf.loaded_model import LoadedModel
+
+# A model that is past one of these limits is so damaged that its users would notice at once.
+_MAX_KL, _MIN_TOP1_AGREEMENT, _MIN_COSINE = 0.5, 0.8, 0.9
+_NAMES_SHOWN = 3
+
+
+def print_pruned(summary: asp.Summary) -> None:
+    """Print the totals, and which layers were not pruned as the user asked, and why."""
+    print(summary.totals())
+    notes = []
+    for layer in summary.to_dict()["layers"]:
+        if reason := layer["choice"] or layer["skipped"]:
+            # A budget's note ends in a colon and figures, which differ for every layer.
+            note = reason.partition(": ")[0] if "max_divergence" in reason else f"skipped: {reason}"
+            notes.append((note, layer["name"]))
+        if layer["fallback"]:
+            notes.append((f"pruned by magnitude: {layer['fallback']}", layer["name"]))
+    _print_groups(notes)
+
+
+def print_quantized(summary: asp.Summary, number_format: str) -> None:
+    """Print how many layers run on each quantized kernel, and why the others are not quantized."""
+    layers = summary.to_dict()["layers"]
+    kernels = collections.Counter(row["kernel"] for row in layers if row["dtype"] == number_format)
+    counts = ", ".join(f"{count} {kernel}" for kernel, count in kernels.most_common())
+    print(f"Quantized {kernels.total()} of {len(layers)} layers: {counts}.")
+    floats = (row for row in layers if row["dtype"] != number_format)
+    _print_groups((row["kernel_reason"] or "not quantized", row["name"]) for row in floats)
+
+
+def _print_groups(notes: Iterable[tuple[str, str]]) -> None:
+    """Given (note, layer name) pairs, print each distinct note once, with its first few layers."""
+    groups = collections.defaultdict(list)
+    for note, name in notes:
+        groups[note].append(repr(name))
+    for note, names in groups.items():
+        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+        print(f"  {note} ({', '.join(names[:_NAMES_SHOWN])}{more})")
+
+
+def print_cost(comparison: asp.Comparison, origin: str, warning_if_heavy: str) -> None:
+    """Print the comparison with the original model. `origin` describes the evaluation data."""
+    print(f"Accuracy cost, measured on {origin}:", comparison, sep="\n", flush=True)
+    if _is_heavy_damage(comparison):
+        warnings.warn(warning_if_heavy, stacklevel=1)
+
+
+def print_unmeasured(loaded: LoadedModel, reason: str, result: Path, original: str) -> None:
+    """Say that there was no data to measure accuracy on, and how the user can measure it."""
+    command = shlex.join(["asp", "compare", str(result), original, "--eval", "DATA"])
+    data = describe_needed_data(loaded)
+    advice = f"run {command!r}, where DATA is {data}" if data else "call asp.compare in Python"
+    print(f"The accuracy cost is unmeasured, and may be large. {reason}To measure it, {advice}.")
+
+
+def _is_heavy_damage(comparison: asp.Comparison) -> bool:
+    if comparison.top1_agreement is None:
+        return comparison.cosine is not None and comparison.cosine < _MIN_COSINE
+    # A language model's next token is often a close call, so low agreement is normal there.
+    disagrees = comparison.perplexity is None and comparison.top1_agreement < _MIN_TOP1_AGREEMENT
+    return disagrees or comparison.divergence > _MAX_KL
