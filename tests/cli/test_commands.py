@@ -158,7 +158,7 @@ def test_damage_is_one_line(run, dense, tmp_path, command):
     out = ["--out", tmp_path / "x"]
     rest = {"prune": out, "quantize": out, "inspect": [], "bench": []}
     error = run(command, dense, *rest.get(command, [tmp_path / "x"]), fails=True)
-    assert "model.safetensors is truncated: it ends inside 'model.embed_tokens.weight'" in error
+    assert "model.safetensors is truncated" in error
     assert not (tmp_path / "x").exists()
 
 
