@@ -32,15 +32,11 @@ class ModelToRewrite:
 
     def __init__(self, options: argparse.Namespace) -> None:
         self._shard_bytes = shard_bytes(options)
-        require_writable(options.out)
+        require_writable(out := options.out)
         self.files = open_data_files(options)
         self.loaded = loaded = open_model(options.source, options)
         self.destination = Destination(
-            options.out,
-            loaded.folder,
-            loaded.sources,
-            is_lossless=False,
-            overwrite=options.overwrite,
+            out, loaded.folder, loaded.sources, is_lossless=False, overwrite=options.overwrite
         )
         asp.unpack(loaded.model)  # Pruning and quantizing both start from float weights.
         if options.exclude:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 import contextlib
 import re
-from argparse import ArgumentParser
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from asp.pruning import methods
 
@@ -16,33 +16,33 @@ _DATA = (
     "DATA is a text, JSON, CSV, TSV, Excel, Parquet or Arrow file, a folder of images or sounds, "
     "or the name of a data set on the Hugging Face hub."
 )
-_THREADS = "the number of CPU threads (default: PyTorch's choice)"
+_DTYPES = ("float32", "bfloat16", "float16")
+# asp.masks and asp.formats define these names too, but importing them would import torch.
 _ALGOS = ("mask_1d", "mask_2d_greedy", "mask_2d_best")
-# asp.formats.table has the same names, but importing it would import torch.
 _NUMBER_FORMATS = ("int8",)
 
 
-class _Parser(ArgumentParser):
+class _Parser(argparse.ArgumentParser):
     """Reports a usage error in one line, without argparse's usage summary."""
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}. See {self.prog} --help.\n")
 
 
-def parser() -> ArgumentParser:
+def parser() -> argparse.ArgumentParser:
     """Build the parser. Every subcommand stores its first argument as `source`."""
     top = _Parser(prog="asp", description="N:M (2:4) sparsity for PyTorch models.")
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, purpose: str, source: str, source_help: str = _MODEL) -> ArgumentParser:
+    def command(name: str, purpose: str, source: str, help: str = _MODEL) -> _Parser:
         sentence = f"{purpose[0].upper()}{purpose[1:]}."
         subparser = commands.add_parser(name, help=purpose, description=sentence)
-        subparser.add_argument("source", metavar=source, help=source_help)
+        subparser.add_argument("source", metavar=source, help=help)
         return subparser
 
-    prune = command("prune", "prune a model, save it compressed, and measure accuracy", "MODEL")
-    quantize = command("quantize", "quantize a model, save it, and measure accuracy", "MODEL")
-    compare = command("compare", "measure how far two models' outputs differ", "MODEL")
+    prune = command("prune", "prune a model, save it compressed, and measure its accuracy", "MODEL")
+    quantize = command("quantize", "quantize a model, save it, and measure its accuracy", "MODEL")
+    compare = command("compare", "measure how much two models' outputs differ", "MODEL")
     inspect = command("inspect", "list each tensor's pattern, density and size", "PATH")
     compress = command("compress", "store a checkpoint without its zeros", "SRC")
     decompress = command("decompress", "write a plain checkpoint that any tool opens", "SRC")
@@ -50,186 +50,113 @@ def parser() -> ArgumentParser:
     export = command("export", "compile a model for this machine into one file", "MODEL")
     generate = command("generate", "answer a prompt, or chat", "FILE", "a file from asp export")
 
-    _add_pruning(prune)
-    _add_accuracy_of_pruning(prune)
-    _add_quantizing(quantize)
-    _add_comparing(compare)
-    _add_pruning(bench, "These options apply only if the model is still dense.")
-    _add_timing(bench)
-    _add_exporting(export)
-    _add_generating(generate)
+    # What is written, and where.
+    savers, loaders = [prune, quantize, compress, decompress], [prune, quantize, compare, bench]
+    _add([prune, quantize], "--out DIR", "the folder to save in", type=Path, required=True)
+    _add([export], "--out FILE", "the .pt2 file to write", type=Path, required=True)
+    _add([compress, decompress], "target DST", "the folder to save in; it may be SRC", type=Path)
+    _add(savers, "--max-shard-size SIZE", "the largest weights file to write (default: 512MB)")
+    overwrite = "allow replacing the source model, or files that asp did not write"
+    _flag([*savers, export], "--overwrite", overwrite)
+    _flag([compare, inspect], "--json", "print JSON instead of a table")
 
-    # Each loop below adds an option that several subcommands share.
-    for subparser in (prune, quantize):
-        subparser.add_argument(
-            "--out", type=Path, required=True, metavar="DIR", help="the folder to save the model in"
-        )
-    for subparser in (compress, decompress):
-        subparser.add_argument("target", metavar="DST", type=Path, help="a folder; it may be SRC")
-    for subparser in (prune, bench, export):
-        subparser.add_argument(
-            "--quantize", type=str.lower, choices=_NUMBER_FORMATS, help="also quantize, for a CPU"
-        )
-    for subparser in (prune, quantize, compare, bench, export):
-        subparser.add_argument(
-            "--dtype",
-            choices=("float32", "bfloat16", "float16"),
-            help="load the model in this dtype (default: the checkpoint's dtype)",
-        )
-    for subparser in (prune, compare):
-        subparser.add_argument("--device", default="cpu", help="where to compute (default: cpu)")
-    for subparser in (compare, inspect):
-        subparser.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    for subparser in (prune, quantize, compress, decompress):
-        subparser.add_argument(
-            "--max-shard-size", metavar="SIZE", help="the largest weights file (default: 512MB)"
-        )
-    for subparser in (prune, quantize, compress, decompress, export):
-        subparser.add_argument(
-            "--overwrite",
-            action="store_true",
-            help="allow replacing the source model, or files that asp did not write",
-        )
+    # How the model is loaded and run.
+    _add([compare], "reference REFERENCE", "the model to compare with, usually the dense original")
+    _add([*loaders, export], "--dtype", "convert the model to this dtype", choices=_DTYPES)
+    _add([prune, compare], "--device", "where to compute, such as cuda", default="cpu")
+    _add([bench, generate], "--threads N", "CPU threads (default: as in PyTorch)", type=_positive)
+    longest = "the longest sequence, including generated tokens (default: the model's own limit)"
+    _add([export], "--max-length TOKENS", longest, type=_positive)
+
+    # Quantizing. `asp quantize` calls the option --weights, and the others call it --quantize.
+    formats = {"dest": "quantize", "type": str.lower, "choices": _NUMBER_FORMATS}
+    _add([prune, bench, export], "--quantize", "also quantize the weights, for a CPU", **formats)
+    _add([quantize], "--weights", "the weights' number format", default="int8", **formats)
+    names = {"nargs": "+", "action": "extend", "default": []}
+    _add([quantize], "--exclude NAME", "layers not to quantize, by name or glob", **names)
+
+    # Pruning.
+    if_dense = "These options apply only if the model is still dense."
+    pruning = [prune.add_argument_group("pruning"), bench.add_argument_group("pruning", if_dense)]
+    either = [group.add_mutually_exclusive_group() for group in pruning]
+    _add(either, "--pattern N:M", "keep N of every M weights", type=_pattern, default="2:4")
+    _add(either, "--sparsity FRACTION", "prune this fraction, with no N:M pattern", type=float)
+    algo = "how to choose a mask; the 2d ones keep N:M in the transposed weight too"
+    _add(pruning, "--algo", algo, type=str.lower, choices=_ALGOS, default="mask_1d")
+    _add(pruning, "--exclude NAME", "layers to leave dense, by name or glob", **names)
+
+    _add_accuracy(prune, [quantize, export], compare)
+    _add_timing(bench)
+    _add_generating(generate)
     return top
 
 
-def _add_pruning(command: ArgumentParser, description: str | None = None) -> None:
-    group = command.add_argument_group("pruning", description)
-    either = group.add_mutually_exclusive_group()
-    either.add_argument(
-        "--pattern", type=_pattern, default="2:4", metavar="N:M", help="keep N of M (default: 2:4)"
-    )
-    either.add_argument("--sparsity", type=float, help="prune this fraction, with no N:M pattern")
-    group.add_argument(
-        "--algo",
-        type=str.lower,
-        choices=_ALGOS,
-        default=_ALGOS[0],
-        help="the 2d masks also keep the pattern in the transposed weight (default: mask_1d)",
-    )
-    _add_exclude(group, "layers to leave dense, by name or glob")
+def _add_accuracy(prune: _Parser, quantizers: list[_Parser], compare: _Parser) -> None:
+    """Add the options for calibrating, for measuring accuracy, and for reading the data."""
+    pruning = prune.add_argument_group("accuracy", _DATA)
+    either = [pruning.add_mutually_exclusive_group()]
+    _add(either, "--calibration DATA", "typical inputs, to choose and refit weights by", type=Path)
+    _flag(either, "--self-calibrate", "let the model generate the data, as without --calibration")
+    method = "how to prune; magnitude needs no data, but its result needs fine-tuning"
+    _add([pruning], "--method", method, choices=methods.names(), default="admm")
+    budget = "leave sensitive layers 8:16 or dense, so that the divergence stays below D"
+    _add([pruning], "--max-divergence D", budget, type=_non_negative)
+    _flag([pruning], "--distill", "then fine-tune the model to match the original's outputs")
+
+    groups = [command.add_argument_group("quantization accuracy", _DATA) for command in quantizers]
+    _add(groups, "--calibration DATA", "typical inputs, to find activation outliers in", type=Path)
+    groups.append(pruning)
+    measure = "the inputs to measure accuracy on"
+    _add(groups, "--eval DATA", f"{measure} (default: held-out calibration data)", type=Path)
+    groups.append(comparing := compare.add_argument_group("data", _DATA))
+    _add([comparing], "--eval DATA", f"{measure} (default: REFERENCE generates them)", type=Path)
+    compare.set_defaults(calibration=None)
+    _add(groups, "--field NAME", "the column to read, or two for text pairs, as in query,passage")
+    _add(groups, "--encoding NAME", "the text files' encoding, such as cp1252 (default: detected)")
+    _add(groups, "--samples N", "sequences, images or sounds to read", type=_positive, default=64)
+    _add(groups, "--sequence-length N", "tokens in each sequence", type=_positive, default=256)
 
 
-def _add_accuracy_of_pruning(command: ArgumentParser) -> None:
-    group = command.add_argument_group("accuracy", _DATA)
-    either = group.add_mutually_exclusive_group()
-    _add_data(either, "--calibration", "typical inputs, used to choose and refit the kept weights")
-    either.add_argument(
-        "--self-calibrate",
-        action="store_true",
-        help="calibrate on samples that the model generates (the default without --calibration)",
-    )
-    group.add_argument(
-        "--max-divergence",
-        type=_non_negative,
-        metavar="D",
-        help="leave sensitive layers 8:16 or dense, so that the divergence stays below D",
-    )
-    group.add_argument(
-        "--method",
-        choices=methods.names(),
-        default="admm",
-        help="how to prune (default: admm); magnitude needs no data, but then needs fine-tuning",
-    )
-    group.add_argument(
-        "--distill", action="store_true", help="then fine-tune to match the original's outputs"
-    )
-    _add_evaluation(group, "held-out calibration data")
+def _add_timing(bench: _Parser) -> None:
+    lengths = "sequence lengths to time (default: 128, and also 1 for a causal language model)"
+    _add([bench], "--tokens N", lengths, type=_positive, nargs="+")
+    _add([bench], "--batch N", "the batch size", type=_positive, default=1)
+    _add([bench], "--seconds N", "how long to time each input", type=_positive, default=5)
 
 
-def _add_quantizing(command: ArgumentParser) -> None:
-    command.add_argument(
-        "--weights",
-        dest="quantize",  # The other subcommands call this option --quantize.
-        type=str.lower,
-        choices=_NUMBER_FORMATS,
-        default=_NUMBER_FORMATS[0],
-        help="the number format to store the weights in (default: %(default)s)",
-    )
-    _add_exclude(command, "layers to leave in floating point, by name or glob")
-    _add_accuracy_of_quantizing(command)
-
-
-def _add_accuracy_of_quantizing(command: ArgumentParser) -> None:
-    group = command.add_argument_group("accuracy of quantization", _DATA)
-    _add_data(group, "--calibration", "typical inputs, used to find outliers in the activations")
-    _add_evaluation(group, "held-out calibration data")
-
-
-def _add_comparing(command: ArgumentParser) -> None:
-    command.add_argument("reference", metavar="REFERENCE", help="usually the original, dense model")
-    command.set_defaults(calibration=None)
-    _add_evaluation(command.add_argument_group("data", _DATA), "samples that REFERENCE generates")
-
-
-def _add_timing(command: ArgumentParser) -> None:
-    add = command.add_argument
-    add(
-        "--tokens",
-        type=_positive,
-        nargs="+",
-        help="sequence lengths to time (default: 128, and also 1 for a causal language model)",
-    )
-    add("--batch", type=_positive, default=1, help="the batch size (default: 1)")
-    add("--threads", type=_positive, help=_THREADS)
-    add("--seconds", type=_positive, default=5, help="how long to time each input (default: 5)")
-
-
-def _add_exporting(command: ArgumentParser) -> None:
-    command.add_argument("--out", type=Path, required=True, metavar="FILE", help="a .pt2 file")
-    command.add_argument(
-        "--max-length",
-        type=_positive,
-        metavar="TOKENS",
-        help="the longest sequence, including generated tokens (default: the model's own limit)",
-    )
-    _add_accuracy_of_quantizing(command)
-
-
-def _add_generating(command: ArgumentParser) -> None:
-    prompt = command.add_argument(
-        "prompt", metavar="[PROMPT]", help="if omitted, read standard input, or chat in a terminal"
-    )
+def _add_generating(generate: _Parser) -> None:
+    prompt = "the text to answer; without it, read standard input, or chat in a terminal"
     # nargs="?" would be usual, but before Python 3.12 it misses a prompt that follows an option.
-    prompt.required = False
-    either = command.add_mutually_exclusive_group()
-    either.add_argument("--system", metavar="TEXT", help="the system message of the chat")
-    either.add_argument("--raw", action="store_true", help="do not apply the chat template")
-    command.add_argument(
-        "--max-new-tokens", type=_positive, default=256, metavar="N", help="(default: 256)"
-    )
-    command.add_argument("--threads", type=_positive, help=_THREADS)
-    add = command.add_argument_group("sampling", "The defaults are the model's own.").add_argument
-    add("--temperature", type=float, help="higher is more random; 0 takes the likeliest token")
-    add("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
-    add("--top-p", type=float, metavar="P", help="sample among the likeliest tokens that sum to P")
-    add("--repetition-penalty", type=float, metavar="FACTOR", help="above 1 discourages repeats")
-    add("--seed", type=int, help="makes sampling repeatable (default: a new seed for each run)")
+    generate.add_argument("prompt", metavar="[PROMPT]", help=prompt).required = False
+    either = [generate.add_mutually_exclusive_group()]
+    _add(either, "--system TEXT", "the chat's system message")
+    _flag(either, "--raw", "continue the prompt as it is, without the chat template")
+    _add([generate], "--max-new-tokens N", "the answer's token limit", type=_positive, default=256)
+    group = [generate.add_argument_group("sampling", "The defaults are the model's own.")]
+    _add(group, "--temperature T", "higher is more random; 0 takes the likeliest token", type=float)
+    _add(group, "--top-k K", "sample among the K likeliest tokens", type=int)
+    _add(group, "--top-p P", "sample among the likeliest tokens, up to probability P", type=float)
+    _add(group, "--repetition-penalty FACTOR", "above 1, discourages repeated tokens", type=float)
+    _add(group, "--seed N", "makes sampling repeatable (default: new for each run)", type=int)
 
 
-def _add_exclude(group: argparse._ActionsContainer, help: str) -> None:
-    group.add_argument(
-        "--exclude", nargs="+", action="extend", default=[], metavar="NAME", help=help
-    )
+def _add(
+    targets: Sequence[argparse._ActionsContainer], usage: str, help: str, **settings: Any
+) -> None:
+    """Add one argument to each of these subcommands or groups, and show its default in the help.
+
+    `usage` is the argument's name, optionally followed by its metavar, as in "--out DIR".
+    """
+    name, _, metavar = usage.partition(" ")
+    help += " (default: %(default)s)" if settings.get("default") else ""
+    for target in targets:
+        target.add_argument(name, metavar=metavar or None, help=help, **settings)
 
 
-def _add_data(group: argparse._ActionsContainer, flag: str, help: str) -> None:
-    group.add_argument(flag, type=Path, metavar="DATA", help=help)
-
-
-def _add_evaluation(group: argparse._ActionsContainer, default: str) -> None:
-    """Add --eval, and the options that say how to read both it and --calibration."""
-    _add_data(group, "--eval", f"the inputs to measure accuracy on (default: {default})")
-    add = group.add_argument
-    add("--field", metavar="NAME", help="the column to read; name two for pairs: query,passage")
-    add("--encoding", metavar="NAME", help="the text encoding, such as cp1252 (default: detected)")
-    add(
-        "--samples",
-        type=_positive,
-        default=64,
-        help="how many images, sounds, or sequences of --sequence-length to read (default: 64)",
-    )
-    add("--sequence-length", type=_positive, default=256, metavar="TOKENS", help="(default: 256)")
+def _flag(targets: Sequence[argparse._ActionsContainer], name: str, help: str) -> None:
+    """Add an option that takes no value to each of these subcommands or groups."""
+    for target in targets:
+        target.add_argument(name, action="store_true", help=help)
 
 
 def _pattern(text: str) -> tuple[int, int]:

@@ -23,7 +23,7 @@ def print_pruned(summary: asp.Summary) -> None:
     notes = []
     for layer in summary.to_dict()["layers"]:
         if reason := layer["choice"] or layer["skipped"]:
-            # A budget's note ends in a colon and figures, which differ for every layer.
+            # A note from --max-divergence ends in figures that differ for every layer. Drop them.
             note = reason.partition(": ")[0] if "max_divergence" in reason else f"skipped: {reason}"
             notes.append((note, layer["name"]))
         if layer["fallback"]:

@@ -19,11 +19,13 @@ from asp.data.samples import CHAT_NAMES, Fields, is_chat
 TEXT_NAMES = (*CHAT_NAMES, "text", "content", "sentence", "body")
 PROMPT_NAMES = ("prompt", "instruction", "question", "query", "input")
 _ANSWER_NAMES = ("completion", "response", "answer", "output")
-PAIR_FIRST_NAMES = (*PROMPT_NAMES, "premise", "sentence1", "question1", "text1", "anchor")
+_PAIR_FIRST_NAMES = (*PROMPT_NAMES, "premise", "sentence1", "question1", "text1", "anchor")
 _PASSAGE_NAMES = ("text", "passage", "document", "context", "hypothesis", "sentence2")
-PAIR_NAMES = (*PAIR_FIRST_NAMES, *_ANSWER_NAMES, *_PASSAGE_NAMES)
+_PAIR_NAMES = (*_PAIR_FIRST_NAMES, *_ANSWER_NAMES, *_PASSAGE_NAMES)
+_COMMON_NAMES = {*TEXT_NAMES, *_PAIR_NAMES, "review", "comment", "message", "tweet", "title"}
+_COMMON_NAMES |= {"description", "summary", "abstract", "caption", "feedback", "article"}
 # Matches the names of fields that hold strings but no text, such as "url" or "user_id".
-METADATA_NAME = re.compile(
+_METADATA_NAME = re.compile(
     r"(.*[ _.-])?(q?id|idx|uid|uuid|guid|key|index|hash|url|link|file|filename|path|label|"
     r"date|time|timestamp)s?"
 )
@@ -46,6 +48,20 @@ class ReadOptions:
         """Tell whether the user named this list or sheet, as "results.text" names "results"."""
         return any(f"{name}.".startswith(f"{part}.") for name in self.fields)
 
+    def may_read(self, name: str) -> bool:
+        """Tell whether the user named this field, or named none and it usually holds text."""
+        return name in (self.fields or (*TEXT_NAMES, *_PAIR_FIRST_NAMES))
+
+    def choose_part(self, names: list[str], path: Path) -> str:
+        """Choose among a JSON document's lists or a workbook's sheets, by field or by split."""
+        found = [*filter(self.asks_for, names), *(split for split in self.splits if split in names)]
+        if not found and len(names) > 1:
+            raise ValueError(
+                f"it is unclear which part of {path} holds the records: {list_names(names)}. "
+                f"Choose one, as in --field {names[0] + '.text'!r}."
+            )
+        return (found or names)[0]
+
 
 def choose_fields(fields: Fields, options: ReadOptions, position: str) -> list[str]:
     """Return the names of the fields to read. `fields` pools the values of several records."""
@@ -60,14 +76,14 @@ def choose_fields(fields: Fields, options: ReadOptions, position: str) -> list[s
         name
         for name, values in filled.items()
         if all(isinstance(value, str) for value in values)
-        and not (METADATA_NAME.fullmatch(name) or all(map(is_number, values)))
+        and not (_METADATA_NAME.fullmatch(name) or all(map(is_number, values)))
     ]
     prose = [name for name in strings if is_prose(filled[name])]
     tokens = ["input_ids"] if "input_ids" in filled else []
     if options.wants_pairs:
-        pair = [name for name in strings if name in (*PAIR_NAMES, *prose)]
+        pair = [name for name in strings if name in (*_PAIR_NAMES, *prose)]
         if len(pair) == 2:
-            return sorted(pair, key=lambda name: name not in PAIR_FIRST_NAMES)
+            return sorted(pair, key=lambda name: name not in _PAIR_FIRST_NAMES)
         if tokens:
             return tokens
         raise ValueError(
@@ -91,17 +107,6 @@ def choose_fields(fields: Fields, options: ReadOptions, position: str) -> list[s
         f"it is unclear which field holds the text at {position}. "
         f"Choose with --field among {list_names(fields)}."
     )
-
-
-def choose_part(names: list[str], options: ReadOptions, path: Path) -> str:
-    """Choose among a JSON document's lists or a workbook's sheets, by --field or else by split."""
-    found = [*filter(options.asks_for, names), *filter(names.__contains__, options.splits)]
-    if not found and len(names) > 1:
-        raise ValueError(
-            f"it is unclear which part of {path} holds the records: {list_names(names)}. "
-            f"Choose one, as in --field {names[0] + '.text'!r}."
-        )
-    return (found or names)[0]
 
 
 def _check_requested(fields: Fields, requested: list[str], position: str) -> list[str]:
@@ -137,6 +142,13 @@ def _find_conventional(fields: Fields, strings: list[str], prose: list[str]) -> 
     # With no prose anywhere, accept a conventional name whose values are short, or even missing.
     named = [name for name in TEXT_NAMES if name in fields and not prose]
     return [name for name in named if fields[name]][:1] or named[:1]
+
+
+def is_column_name(cell: str, fields: list[str]) -> bool:
+    """Tell whether the cell is a common column name, in snake_case, or one of `fields`."""
+    is_common = cell in _COMMON_NAMES or (" " not in cell and bool(_METADATA_NAME.fullmatch(cell)))
+    is_snake_case = cell.isidentifier() and "_" in cell and not re.search(r"\d\d", cell)
+    return is_common or is_snake_case or (cell in fields and not cell.isdigit())
 
 
 def is_prose(texts: Sequence[str]) -> bool:

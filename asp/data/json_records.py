@@ -9,7 +9,7 @@ from typing import Any
 
 import json_stream  # type: ignore[import-untyped]
 
-from asp.data.fields import PROMPT_NAMES, TEXT_NAMES, ReadOptions, choose_part, is_prose
+from asp.data.fields import PROMPT_NAMES, TEXT_NAMES, ReadOptions, is_prose
 from asp.data.samples import CHAT_NAMES, Records, is_turn, normalize_name
 from asp.data.text_files import CHUNK, TextFile
 
@@ -84,7 +84,7 @@ def _find_record_list(file: TextFile, options: ReadOptions) -> _Keys | None:
         name, inner_keys = _dotted(keys), {key for inner, _ in scalars for key in inner}
         texts = [value for _, value in scalars if isinstance(value, str)]
         has_data_name = name in ("", "data", "texts", *_KNOWN_NAMES)
-        if is_turn(inner_keys) or name in CHAT_NAMES:  # A conversation is one field, and no list.
+        if is_turn(inner_keys) or name in CHAT_NAMES:  # A conversation is a single field.
             top_fields.append(name or "messages")
         elif inner_keys or is_prose(texts) or (texts and has_data_name):
             parts[name], has_objects = keys, has_objects or bool(inner_keys)
@@ -93,7 +93,7 @@ def _find_record_list(file: TextFile, options: ReadOptions) -> _Keys | None:
         return None
     # A text field beside the lists is a candidate too, and stands for the whole document.
     parts |= {name: None for name in top_fields if name in (*_KNOWN_NAMES, *options.fields)}
-    return parts[choose_part(list(parts), options, file.path)]
+    return parts[options.choose_part(list(parts), file.path)]
 
 
 def _dotted(keys: _Keys) -> str:

@@ -16,7 +16,7 @@ _HEAD_RECORDS = 32  # How many records are examined to choose the fields.
 _SHOWN_CHARACTERS = 70
 
 
-class DataSource:
+class DataSource(Iterator[Sample]):
     """An iterator over lines of text, conversations, text pairs, token ids or media files.
 
     The first records are read at once, so that a bad file fails before a model is loaded.
@@ -74,9 +74,6 @@ class DataSource:
             for source in (self, other)
         )
         return bool(ours and theirs) and (ours <= theirs or theirs <= ours)
-
-    def __iter__(self) -> DataSource:
-        return self
 
     def __next__(self) -> Sample:
         sample = next(self._samples)

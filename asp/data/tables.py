@@ -13,16 +13,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from asp._optional import require
-from asp.data.fields import (
-    METADATA_NAME,
-    PAIR_FIRST_NAMES,
-    PAIR_NAMES,
-    TEXT_NAMES,
-    ReadOptions,
-    choose_part,
-    is_number,
-    is_prose,
-)
+from asp.data.fields import TEXT_NAMES, ReadOptions, is_column_name, is_number, is_prose
 from asp.data.samples import Records, normalize_name
 from asp.data.text_files import MAX_RECORD, TextFile
 
@@ -30,8 +21,6 @@ _SEPARATORS = "\t;|,"  # In order of preference.
 _NO_SEPARATOR = "\x1f"  # A character that text never has, for reading a table of one column.
 _TITLE_ROWS = 10  # The header must be among this many first rows.
 _HEAD_ROWS = 30  # How many rows are examined to find the header.
-_COMMON_NAMES = {*TEXT_NAMES, *PAIR_NAMES, "review", "comment", "message", "tweet", "title"}
-_COMMON_NAMES |= {"description", "summary", "abstract", "caption", "feedback", "article"}
 _Row = tuple[str, list[str]]  # A position for messages, and the cells.
 
 
@@ -39,7 +28,7 @@ def starts_with_header(text: str, fields: list[str]) -> bool:
     """Tell whether the first line is clearly a header of several columns, and not plain text."""
     first_line = text.partition("\n")[0].replace('"', "")
     names = list(map(normalize_name, re.split(f"[{_SEPARATORS}]", first_line)))
-    known = {name for name in names if _looks_like_name(name, fields)}
+    known = {name for name in names if is_column_name(name, fields)}
     has_names = len(known) > 1 or (len(names) > 1 and not known.isdisjoint((*TEXT_NAMES, *fields)))
     return has_names and not any(map(_looks_like_value, names))
 
@@ -57,18 +46,18 @@ def excel_records(path: Path, options: ReadOptions) -> Records:
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
         except Exception as error:  # openpyxl passes on the errors of zipfile and its XML parser.
             raise ValueError(f"{path} cannot be read ({error}). Save it as CSV.") from error
-        # A sheet of notes beside the data has none of the expected column names.
-        expected = set(options.fields or (*TEXT_NAMES, *PAIR_FIRST_NAMES))
         sheets, with_header = {}, []
         for sheet in book:
             sheet.reset_dimensions()  # Some programs write a wrong size, which would hide rows.
             if sheet.sheet_state == "visible" and any(map(any, sheet.values)):
                 sheets[name := normalize_name(sheet.title)] = sheet
                 top = itertools.chain(*itertools.islice(sheet.values, _TITLE_ROWS))
-                with_header += [name] if expected.intersection(map(normalize_name, top)) else []
+                # A sheet of notes beside the data has none of the expected column names.
+                if any(options.may_read(normalize_name(cell)) for cell in top):
+                    with_header.append(name)
         if not sheets:
             return
-        name = choose_part(with_header or list(sheets), options, path)
+        name = options.choose_part(with_header or list(sheets), path)
         rows = (
             (f"row {number}", ["" if cell is None else str(cell) for cell in cells])
             for number, cells in enumerate(sheets[name].values, 1)
@@ -161,7 +150,7 @@ def _find_header(rows: list[list[str]], fields: list[str]) -> int | None:
             for name, *values in itertools.zip_longest(row, *below)
             if name and name not in values
         }
-        known = [name for name in columns if _looks_like_name(name, fields)]
+        known = [name for name in columns if is_column_name(name, fields)]
         if any(map(_looks_like_value, row)):  # A survey's header may contain whole questions.
             is_header = any(is_prose(columns[name]) for name in known)
         else:
@@ -182,13 +171,6 @@ def _hold_typed_values(columns: Collection[list[str]]) -> bool:
     has_numbers = any(values and all(map(is_number, values)) for values in columns)
     typed = sum(is_prose(values) or len(set(values)) < len(values) / 2 for values in columns)
     return has_numbers or typed > 1
-
-
-def _looks_like_name(cell: str, fields: list[str]) -> bool:
-    """Tell whether the cell is a common column name, in snake_case, or one of `fields`."""
-    is_common = cell in _COMMON_NAMES or (" " not in cell and bool(METADATA_NAME.fullmatch(cell)))
-    is_snake_case = cell.isidentifier() and "_" in cell and not re.search(r"\d\d", cell)
-    return is_common or is_snake_case or (cell in fields and not cell.isdigit())
 
 
 def _looks_like_value(cell: str) -> bool:

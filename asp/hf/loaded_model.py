@@ -30,14 +30,7 @@ from asp.checkpoint.side_files import TOKENIZER_FILES, copy_side_files
 from asp.checkpoint.stored import Stored
 from asp.folders.components import components_of, rewrite
 from asp.folders.destination import Destination
-from asp.folders.libraries import (
-    DIFFUSERS,
-    SENTENCE_TRANSFORMERS,
-    TIMM,
-    TRANSFORMERS,
-    import_library,
-    library_of,
-)
+from asp.folders.libraries import DIFFUSERS, SENTENCE_TRANSFORMERS, TIMM, import_library, library_of
 from asp.folders.modules import save_module
 from asp.hf import hub, libraries, saving
 from asp.hf.adapters import resolve_adapter
@@ -66,7 +59,7 @@ class LoadedModel:
     @property
     def is_transformer(self) -> bool:
         """Whether `model` is a `transformers.PreTrainedModel`."""
-        return self.library in (TRANSFORMERS, SENTENCE_TRANSFORMERS)
+        return self.library not in (TIMM, DIFFUSERS)
 
     @property
     def class_name(self) -> str:
@@ -215,7 +208,8 @@ def _load_transformer(folder: Path, library: str, dtype: torch.dtype | None) -> 
     if "model_type" not in config:
         raise ValueError(f"{folder} holds no transformer. Call asp.prune_model on it in Python.")
     is_embedder = library == SENTENCE_TRANSFORMERS and is_pooled(folder)
-    classes, overrides = config.get("architectures") or (), dict[str, Any]()
+    classes = config.get("architectures") or ()
+    overrides: dict[str, Any] = {}
     if is_embedder:
         # An embedder has no head, but its config may name the class that it was pretrained as.
         overrides["architectures"] = [c for c in classes if not re.search("For[A-Z]|LMHead", c)]

@@ -194,3 +194,14 @@ def test_help_imports_no_torch():
 def test_the_package_has_its_names_when_imported_before_torch():
     script = "import asp; asp.training.SemiSparseLinear; from asp import *; prune_model, asp.pack"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_files_are_inspected_and_converted_without_transformers(tmp_path):
+    weight = torch.randn(64, 64)
+    save_file({"weight": weight * asp.create_mask(weight)}, tmp_path / "x.safetensors")
+    script = (
+        "import sys; sys.modules['transformers'] = None; from asp.cli.main import main; "
+        "commands = ('compress x.safetensors small', 'inspect small', 'decompress small plain'); "
+        "sys.exit(any(main(command.split()) for command in commands))"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

@@ -492,3 +492,8 @@ def test_the_model_decides_which_kind_of_file_a_folder_gives(tmp_path):
         (tmp_path / name).write_text("caption")
     assert opened(tmp_path).start("text", False) == "caption"
     assert opened(tmp_path).start("image", False).suffix == ".png"
+
+
+def test_a_path_alone_opens_a_source(tmp_path):
+    (tmp_path / "a.csv").write_text(FILES["a.csv"], "utf-8")
+    assert list(DataSource(str(tmp_path / "a.csv"))) == TEXTS
