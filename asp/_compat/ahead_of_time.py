@@ -12,7 +12,7 @@ import functools
 import hashlib
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +23,11 @@ CompiledModel = Callable[[list[Tensor]], list[Tensor]]
 
 # AOTInductor has no option for adding code to a model. But it pastes each custom op's declaration
 # into an `extern "C"` block above the model's code, as `extern <declaration>;`. This pretended
-# declaration closes that block, defines the input checks, and wraps them around the function with
+# declaration closes that block, includes the input checks, and wraps them around the function with
 # which the model takes ownership of its inputs. It then opens the block again.
 _INPUT_HOOK = """int asp_unused;
 }}
-{checks}
+#include "{header}"
 #define steal_from_raw_handles_to_raii_handles(...) \\
   asp_check_inputs(steal_from_raw_handles_to_raii_handles(__VA_ARGS__))
 extern "C" {{
@@ -73,16 +73,6 @@ def cpp_source(expression: Any) -> str:
     return str(CppPrinter().doprint(expression))
 
 
-class _LazyDeclarations:
-    """A list of C++ declarations that is computed only when Inductor iterates over it."""
-
-    def __init__(self, generate: Callable[[], Iterator[str]]) -> None:
-        self._generate = generate
-
-    def __iter__(self) -> Iterator[str]:
-        return self._generate()
-
-
 def compile_ahead(
     module: fx.GraphModule,
     inputs: Sequence[Tensor],
@@ -101,24 +91,32 @@ def compile_ahead(
         shims: The source of the C++ function that calls each custom op. It must not be empty.
         decomposed_pass: Changes the graph after Inductor has decomposed its ops.
         input_checks: Returns C++ that defines `asp_check_inputs`, which receives the vector of
-            inputs before the model does, and returns it. It is called as late as possible, because
-            Inductor adds assumptions about sizes as it goes.
+            inputs before the model does, and returns it. It is called only after Inductor has
+            generated the model's code, because doing that adds assumptions about sizes.
         settings: More entries for Inductor's config.
     """
     from torch._inductor import aot_compile, config
 
-    first_op, compiled_checks = next(iter(shims)), []
+    header = folder / "asp_input_checks.h"
 
-    def first_shim_and_checks() -> Iterator[str]:
-        compiled_checks.append(input_checks())
-        yield from (shims[first_op], _INPUT_HOOK.format(checks=compiled_checks[-1]))
+    class NotifyingMetadata(dict[str, str]):
+        """Writes the header at the right moment, for which Inductor has no hook.
 
-    declarations: dict[Any, Iterable[str]] = {op: [shim] for op, shim in shims.items()}
-    declarations[first_op] = _LazyDeclarations(first_shim_and_checks)
+        Inductor adds to its metadata after it has generated all code, and before it runs the C++
+        compiler. If that ever stops, the header is missing and the compiler fails.
+        """
+
+        def __setitem__(self, key: str, value: str) -> None:
+            header.write_text(input_checks())
+            super().__setitem__(key, value)
+
+    declarations = {op: [shim] for op, shim in shims.items()}
+    next(iter(declarations.values())).append(_INPUT_HOOK.format(header=header))
     options = {
         "aot_inductor.package": True,
         "aot_inductor.output_path": str(folder),
         "aot_inductor.custom_ops_to_c_shims": declarations,
+        "aot_inductor.metadata": NotifyingMetadata(),
         # A library is never unloaded, so weights inside it would stay in memory and on disk.
         "aot_inductor.package_constants_in_so": False,
         "aot_inductor.package_constants_on_disk_format": "binary_blob",
@@ -129,10 +127,6 @@ def compile_ahead(
     if hasattr(config.aot_inductor, "enable_line_tables"):  # Older versions of torch lack it.
         options["aot_inductor.enable_line_tables"] = False
     files: Any = aot_compile(module, tuple(inputs), options=options)
-    # Inductor reads the declarations before it generates its loops. In the rare case that the loops
-    # assume more about the sizes, a second run compiles checks that include those assumptions.
-    if input_checks() != compiled_checks[-1]:
-        files = aot_compile(module, tuple(inputs), options=options)
     paths = [path for path in map(Path, files) if not path.name.endswith("_flags.json")]
     paths = [path for path in paths if path.stat().st_size]  # Loaders fail on an empty weight file.
     for source in (path for path in paths if path.suffix == ".cpp"):

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import errno
 import functools
-import itertools
 import json
 import os
 import shutil
@@ -20,6 +19,7 @@ import pytest
 import torch
 from support import assert_same_state, mlp, pruned, rows, snapshot
 from torch import nn
+from torch._inductor.codegen.cpp import CppKernel
 from torch.export import Dim
 from uncompiled_export import uncompiled_export
 
@@ -113,6 +113,14 @@ def test_threads_call_one_model(exported):
         results = list(pool.map(lambda each: served(*each)["y"], batches))
     for result, each in zip(results, batches, strict=True):
         torch.testing.assert_close(result, served(*each)["y"])
+
+
+def test_a_size_that_inductor_assumes_while_generating_loops_is_checked(exported):
+    """Inductor sums up to 4096 terms with a simpler loop. The model sums over the tokens."""
+    if not hasattr(CppKernel, "need_use_acc_helper"):
+        pytest.skip("this torch has one loop for all sums")
+    with pytest.raises(ValueError, match=r"extra\['ids'\].shape\[1\] must be at most 4096"):
+        exported[2](*inputs(1, 4097))
 
 
 def with_extra(**changes):
@@ -290,22 +298,6 @@ def test_sizes_at_which_the_model_takes_another_branch_are_refused(
     for size in refused:
         with pytest.raises(ValueError, match=r"x.shape\[0\]"):
             served(torch.ones(size, 3))
-
-
-def test_a_size_that_inductor_assumes_after_reading_the_checks_is_checked(tmp_path, monkeypatch):
-    sources = []
-
-    def aot_compile(module, inputs, options):
-        declarations = options["aot_inductor.custom_ops_to_c_shims"].values()
-        sources.append("".join(itertools.chain(*declarations)))
-        (x,) = module.graph.find_nodes(op="placeholder")
-        assert x.meta["val"].shape[0] < 10  # Comparing a symbolic size adds an assumption.
-        return []
-
-    monkeypatch.setattr("torch._inductor.aot_compile", aot_compile)
-    model, shapes = Function(torch.relu), ({0: Dim.AUTO},)
-    asp.export(model, tmp_path / "model.pt2", torch.ones(4, 3), dynamic_shapes=shapes)
-    assert ["x.shape[0] must be at most 9" in source for source in sources] == [False, True]
 
 
 @torch.no_grad()
