@@ -1,4 +1,7 @@
-"""The public names, which `asp` hands out."""
+"""The public names. `asp/__init__.py` imports them from here when one is first used.
+
+The modules in this package are the entry points that choose between generic code and `asp.hf`.
+"""
 
 from asp._api.checkpoints import load_compressed, save_compressed
 from asp._api.export import export

@@ -12,19 +12,22 @@ from torch import nn
 
 
 def rescaled_linears(model: nn.Module) -> dict[nn.Module, int]:
-    """The layers that RWKV divides in place for inference, and by what each is divided now."""
-    factors: dict[nn.Module, int] = {}
+    """Return the layers whose weights the model divides for inference, with their current divisors.
+
+    A divisor is 1 while the layer holds its trained values.
+    """
+    divisors: dict[nn.Module, int] = {}
     rwkv: Any
     for rwkv in model.modules():
         if hasattr(type(rwkv), "_rescale_layers") and (every := rwkv.config.rescale_every) > 0:
-            for at, block in enumerate(rwkv.blocks):
-                factor = 2 ** (at // every) if rwkv.layers_are_rescaled else 1
-                factors |= dict.fromkeys((block.attention.output, block.feed_forward.value), factor)
-    return factors
+            for depth, block in enumerate(rwkv.blocks):
+                divisor = 2 ** (depth // every) if rwkv.layers_are_rescaled else 1
+                divisors[block.attention.output] = divisors[block.feed_forward.value] = divisor
+    return divisors
 
 
-def note_unscaled(model: nn.Module) -> None:
-    """Its weights are a checkpoint's again, so an RWKV divides them before its next inference."""
+def mark_unscaled(model: nn.Module) -> None:
+    """Tell the model that it holds trained values again, so that it rescales before inference."""
     for module in model.modules():
         if hasattr(type(module), "_rescale_layers"):
             vars(module)["layers_are_rescaled"] = False

@@ -1,4 +1,8 @@
-"""The private transformers calls for files, configs and the keys of a checkpoint."""
+"""Wraps the private parts of transformers that deal with files, configs and checkpoint keys.
+
+A checkpoint's keys can differ from the names in the model's `state_dict`. As transformers loads
+them, it *renames* some, and *converts* others by fusing, splitting or transposing their tensors.
+"""
 
 from __future__ import annotations
 
@@ -19,13 +23,16 @@ def renamed_keys(
     keys: Iterable[str],
     key_mapping: dict[str, str] | None = None,
 ) -> dict[str, str]:
-    """The model's name for each key that it takes as it is: not fused, split or transposed."""
+    """Map checkpoint keys to names in the model's `state_dict`, which is given as `entries`.
+
+    Keys that transformers would convert or ignore are left out.
+    """
     found = _conversions(model, entries, keys, key_mapping)
     return {key: name for key, name, is_converted in found if name in entries and not is_converted}
 
 
 def converts_any(model: Any, keys: Iterable[str]) -> bool:
-    """Whether one is fused, split, transposed, or renamed in more than its prefix."""
+    """Return whether any checkpoint key is converted, or renamed in more than its prefix."""
     return any(
         is_converted or not (name.endswith(key) or key.endswith(name))
         for key, name, is_converted in _conversions(model, model.state_dict(), keys)
@@ -38,11 +45,12 @@ def _conversions(
     keys: Iterable[str],
     key_mapping: dict[str, str] | None = None,
 ) -> Iterator[tuple[str, str, bool]]:
+    """Yield each checkpoint key, the name that it loads into, and whether it is converted."""
     transforms = conversion_mapping.get_model_conversion_mapping(model, key_mapping)
-    renamings = [each for each in transforms if isinstance(each, core.WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, core.WeightConverter)]
+    renamings = [step for step in transforms if isinstance(step, core.WeightRenaming)]
+    converters = [step for step in transforms if isinstance(step, core.WeightConverter)]
     prefix = model.base_model_prefix
-    for key in sorted(keys, key=core.dot_natural_key):  # some renamings depend on earlier keys
+    for key in sorted(keys, key=core.dot_natural_key):  # Some renamings depend on earlier keys.
         name, converter = core.rename_source_key(key, renamings, converters, prefix, entries)
         if name not in entries and key in entries:
             name, converter = key, None
@@ -51,12 +59,13 @@ def _conversions(
 
 @torch.no_grad()
 def as_saved(model: Any, state: dict[str, Any], storageless: type[Any]) -> dict[str, Any]:
-    """The entries that `save_pretrained` would write, under its keys.
+    """Return the entries of `state` that `save_pretrained` would write, under its keys.
 
-    Instances of `storageless` are tied only where they are one object.
+    transformers finds tied weights by their memory. `storageless` is a tensor class that has none,
+    so two of its instances count as tied only if they are the same object.
     """
     ignored = unsaved_keys(model)
-    packed = {name: each for name, each in state.items() if isinstance(each, storageless)}
+    packed = {name: value for name, value in state.items() if isinstance(value, storageless)}
     plain = {name: state[name] for name in state if name not in packed and name not in ignored}
     for tied, source in model.all_tied_weights_keys.items():
         if tied in packed and packed[tied] is packed.get(source):
@@ -66,15 +75,21 @@ def as_saved(model: Any, state: dict[str, Any], storageless: type[Any]) -> dict[
 
 
 def from_config(model_class: Any, config: Any) -> Any:
+    """Build a model of a concrete class from its config, without loading weights."""
     return model_class._from_config(config)
 
 
 def cached_file_or_none(name: str, file: str, options: dict[str, Any]) -> str | None:
+    """Return the local path of a file in a folder or a hub repository, after any download."""
     return cached_file(name, file, **options, _raise_exceptions_for_missing_entries=False)
 
 
 def use_attention(model: Any, name: str) -> None:
-    """`set_attn_implementation` reads the model's source, and only warns where it declines."""
+    """Make the model use the attention implementation that is registered under `name`.
+
+    The public `set_attn_implementation` may decline after reading the model's source code, and then
+    only warns.
+    """
     for module in model.modules():
         if hasattr(config := getattr(module, "config", None), "_attn_implementation"):
             config._attn_implementation = name  # type: ignore[union-attr]

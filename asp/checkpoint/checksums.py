@@ -1,7 +1,8 @@
-"""Notice a damaged shard, or one from another save. docs/formats.md describes the metadata.
+"""Detects a damaged shard, or a shard from another save. docs/formats.md describes the metadata.
 
-A shard's id is the hash of all that it holds, and of the id of the shard before it. So the last id
-is the whole save's, and saving the same weights twice gives the same ids.
+A shard's header holds a checksum of each tensor, and an *id*. The id is a hash of the header, which
+includes the id of the previous shard. So the last shard's id identifies the whole save, and saving
+the same weights twice gives the same ids.
 """
 
 from __future__ import annotations
@@ -11,49 +12,48 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from asp.checkpoint.files import Part, read_json
+from asp.checkpoint.files import Part, Shard, read_json
 from asp.checkpoint.metadata import DTYPES, has_checksums
 
-ID, _PREVIOUS, _CHECKSUMS = "asp_id", "asp_previous_id", "asp_checksums"
+ID, _PREVIOUS_ID, _CHECKSUMS = "asp_id", "asp_previous_id", "asp_checksums"
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_CHUNK = 1 << 20  # stays in the cache between reading and hashing
+_CHUNK_BYTES = 1 << 20  # Small enough to stay in the CPU's cache between reading and hashing.
 
 
-class Shard(NamedTuple):
-    file: Path
-    parts: dict[str, Part]  # in the file's order
-    metadata: dict[str, str]
-
-
-def sealed(
-    tensors: Mapping[str, Tensor], metadata: dict[str, str], previous: str
+def with_checksums(
+    tensors: Mapping[str, Tensor], metadata: dict[str, str], previous_id: str
 ) -> dict[str, str]:
-    """The metadata for a shard of these contiguous tensors."""
-    sums = {
-        key: _hash([each.flatten().view(torch.uint8).numpy()] if each.numel() else [])
-        for key, each in tensors.items()
+    """Return `metadata` with the checksums and ids for a shard of these contiguous tensors."""
+    checksums = {
+        key: hash_chunks([tensor.flatten().view(torch.uint8).numpy()] if tensor.numel() else [])
+        for key, tensor in tensors.items()
     }
-    metadata = metadata | {_PREVIOUS: previous, _CHECKSUMS: json.dumps(sums, separators=(",", ":"))}
-    return metadata | {ID: _id_of(tensors, metadata)}
+    encoded = json.dumps(checksums, separators=(",", ":"))
+    metadata = metadata | {_PREVIOUS_ID: previous_id, _CHECKSUMS: encoded}
+    return metadata | {ID: _shard_id(tensors, metadata)}
 
 
 def verify(shards: Sequence[Shard], entry: Path) -> None:
-    """It reads every byte. Checkpoints from before version 3, and other writers', pass."""
+    """Read every byte, and raise a ValueError unless the shards are intact and from one save.
+
+    `entry` is the checkpoint's index or its only shard. Checkpoints from before version 3, and
+    those that other libraries wrote, have no checksums and always pass.
+    """
     index = read_json(entry).get("metadata") if entry.suffix == ".json" else None
     last_id = index.get(ID) if isinstance(index, dict) else None
-    if last_id is None and not any(has_checksums(each.metadata) for each in shards):
+    if last_id is None and not any(has_checksums(shard.metadata) for shard in shards):
         return
-    shards = sorted(shards, key=lambda each: each.file)
+    shards = sorted(shards, key=lambda shard: shard.file)
     for file, parts, metadata in shards:
-        if has_checksums(metadata) and metadata.get(ID) != _id_of(parts, metadata):
-            raise ValueError(f"{file} is damaged: its names and notes do not match their checksum.")
+        if has_checksums(metadata) and metadata.get(ID) != _shard_id(parts, metadata):
+            raise ValueError(f"{file} is damaged: its header does not match its checksum.")
     for before, after in itertools.pairwise(shards):
-        if before.metadata.get(ID, "") != after.metadata.get(_PREVIOUS):
+        if before.metadata.get(ID, "") != after.metadata.get(_PREVIOUS_ID):
             raise ValueError(f"{before.file} and {after.file.name} are not from the same save.")
     if last_id not in (None, shards[-1].metadata.get(ID)):
         raise ValueError(f"{shards[-1].file} and {entry.name} are not from the same save.")
@@ -61,40 +61,41 @@ def verify(shards: Sequence[Shard], entry: Path) -> None:
         _verify_tensors(shard)
 
 
-def _verify_tensors(shard: Shard) -> None:
-    sums, parts = json.loads(shard.metadata[_CHECKSUMS]), list(shard.parts.values())
-    sizes = [each.bytes for each in parts]
-    starts = itertools.accumulate(sizes, initial=shard.file.stat().st_size - sum(sizes))
-    # One task for each thread, as a task for each tensor costs more than the hashing.
-    spans = iter(sorted(zip(parts, starts, strict=False), key=lambda span: -span[0].bytes))
-    with ThreadPoolExecutor(count := torch.get_num_threads()) as pool:
-        shares = pool.map(_hash_stored, [shard.file] * count, [spans] * count)
-        found = {key: each for share in shares for key, each in share.items()}
-    for part in parts:
-        if found[part.key] != sums.get(part.key):
-            raise ValueError(f"{part.file}: {part.key!r} is damaged: it fails its checksum.")
-
-
-def _hash_stored(file: Path, spans: Iterator[tuple[Part, int]]) -> dict[str, str]:
-    room, found = memoryview(bytearray(_CHUNK)), {}
-    with file.open("rb", buffering=0) as stream:
-        for part, start in spans:
-            stream.seek(start)
-            rest = range(part.bytes, 0, -_CHUNK)
-            found[part.key] = _hash(room[: stream.readinto(room[:left])] for left in rest)
-    return found
-
-
-def _id_of(tensors: Mapping[str, Tensor | Part], metadata: dict[str, str]) -> str:
-    layout = {key: [_DTYPE_NAMES[each.dtype], list(each.shape)] for key, each in tensors.items()}
-    notes = {key: each for key, each in metadata.items() if key != ID}
-    return _hash([json.dumps([layout, notes], sort_keys=True, separators=(",", ":")).encode()])
-
-
-def _hash(chunks: Iterable[Any]) -> str:
-    import xxhash  # late, so that `make gpu-check` needs only what comes with torch
+def hash_chunks(chunks: Iterable[Any]) -> str:
+    """Return the XXH3-64 hash, in hexadecimal, of a sequence of bytes-like objects."""
+    import xxhash  # Imported late, so that `make gpu-check` needs only what comes with torch.
 
     digest = xxhash.xxh3_64()
     for chunk in chunks:
         digest.update(chunk)
     return digest.hexdigest()
+
+
+def _verify_tensors(shard: Shard) -> None:
+    checksums, parts = json.loads(shard.metadata[_CHECKSUMS]), list(shard.parts.values())
+    sizes = [part.bytes for part in parts]
+    # safetensors stores the tensors back to back, up to the end of the file.
+    offsets = itertools.accumulate(sizes, initial=shard.file.stat().st_size - sum(sizes))
+    # The threads share one iterator, largest tensor first, because submitting a task for each
+    # tensor costs more than the hashing.
+    queue = iter(sorted(zip(parts, offsets, strict=False), key=lambda pair: -pair[0].bytes))
+    with ThreadPoolExecutor(threads := torch.get_num_threads()) as pool:
+        list(pool.map(lambda _: _verify_queue(shard.file, queue, checksums), range(threads)))
+
+
+def _verify_queue(file: Path, queue: Iterator[tuple[Part, int]], checksums: dict[str, str]) -> None:
+    """Take tensors and their file offsets from `queue` until it is empty, and verify each."""
+    buffer = memoryview(bytearray(_CHUNK_BYTES))
+    with file.open("rb", buffering=0) as stream:
+        for part, offset in queue:
+            stream.seek(offset)
+            bytes_left = range(part.bytes, 0, -_CHUNK_BYTES)
+            chunks = (buffer[: stream.readinto(buffer[:left])] for left in bytes_left)
+            if hash_chunks(chunks) != checksums.get(part.key):
+                raise ValueError(f"{file}: {part.key!r} is damaged: it fails its checksum.")
+
+
+def _shard_id(tensors: Mapping[str, Tensor | Part], metadata: dict[str, str]) -> str:
+    layout = {key: [_DTYPE_NAMES[t.dtype], list(t.shape)] for key, t in tensors.items()}
+    header = [layout, {key: value for key, value in metadata.items() if key != ID}]
+    return hash_chunks([json.dumps(header, sort_keys=True, separators=(",", ":")).encode()])

@@ -1,19 +1,23 @@
-"""What a Hugging Face config.json says about compression."""
+"""Reads and writes the entries of a Hugging Face config.json that describe compression.
+
+asp puts a "sparsity_config" inside "quantization_config", because transformers chooses a
+checkpoint's loader by that entry. SparseML and compressed-tensors put theirs in the same place, in
+"compression_config", or at the top level, depending on their version.
+"""
 
 from __future__ import annotations
 
 import copy
-import sys
 from typing import Any
 
-from asp.checkpoint.metadata import DIFFUSERS_STEM, NAME, STEM
+from asp.checkpoint.metadata import FORMAT_NAME
 from asp.checkpoint.zero_counts import ZeroCounts
 
-METHOD = "asp"
-UNCOMPRESSED = "dense_sparsity"  # SparseML's name
+QUANT_METHOD = "asp"  # The name under which asp's loader is registered with transformers.
+UNCOMPRESSED = "dense_sparsity"  # SparseML's format name for pruned weights that are stored dense.
 _QUANTIZATION, _SPARSITY = "quantization_config", "sparsity_config"
-_HOLDERS = (_QUANTIZATION, "compression_config")
-KEYS = (_SPARSITY, *_HOLDERS)
+_SECTIONS = (_QUANTIZATION, "compression_config")  # The entries that may hold a sparsity config.
+COMPRESSION_KEYS = (_SPARSITY, *_SECTIONS)
 
 
 class SparsityConfig(dict[str, Any]):
@@ -23,12 +27,9 @@ class SparsityConfig(dict[str, Any]):
     """
 
     @classmethod
-    def of(cls, zero_counts: ZeroCounts, format: str = NAME) -> SparsityConfig:
-        return cls(
-            format=format,
-            global_sparsity=zero_counts.percent,
-            sparsity_structure=zero_counts.structure,
-        )
+    def of(cls, zero_counts: ZeroCounts, format: str = FORMAT_NAME) -> SparsityConfig:
+        percent, structure = zero_counts.percent, zero_counts.structure
+        return cls(format=format, global_sparsity=percent, sparsity_structure=structure)
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -37,60 +38,43 @@ class SparsityConfig(dict[str, Any]):
 
 
 def stated_format(config: dict[str, Any]) -> str | None:
-    for holder in (config, *(config.get(key) for key in _HOLDERS)):
-        if isinstance(holder, dict) and isinstance(holder.get(_SPARSITY), dict):
-            return str(holder[_SPARSITY].get("format"))
+    """Return the format that the config's sparsity config names, or None if it has none."""
+    for section in (config, *(config.get(key) for key in _SECTIONS)):
+        if isinstance(section, dict) and isinstance(section.get(_SPARSITY), dict):
+            return str(section[_SPARSITY].get("format"))
     return None
 
 
 def is_compressed(config: dict[str, Any]) -> bool:
+    """Return whether the config says that its weights are stored in a compressed format."""
     return not (stated_format(config) or UNCOMPRESSED).startswith("dense")
 
 
-def is_diffusers(config: dict[str, Any]) -> bool:
-    return "_class_name" in config and "_diffusers_version" in config
-
-
-def is_timm(config: dict[str, Any]) -> bool:
-    return "architecture" in config and "model_type" not in config
-
-
-def shard_limit(config: dict[str, Any], shard_bytes: int) -> int:
-    return sys.maxsize if is_timm(config) else shard_bytes  # timm reads no shards
-
-
-def stem_for(config: dict[str, Any]) -> str:
-    """How the weights' file names start, for the library that wrote `config`."""
-    return DIFFUSERS_STEM if is_diffusers(config) else STEM
+def with_compression(config: dict[str, Any], zero_counts: ZeroCounts) -> dict[str, Any]:
+    """Return a copy of the config that says that asp compressed the weights."""
+    section = {"quant_method": QUANT_METHOD, _SPARSITY: dict(SparsityConfig.of(zero_counts))}
+    return without_compression(config) | {_QUANTIZATION: section}
 
 
 def without_compression(config: dict[str, Any]) -> dict[str, Any]:
-    """The config of the decompressed checkpoint. Real quantization stays."""
+    """Return a copy of the config for decompressed weights.
+
+    The settings of weights that another library quantized stay, as asp does not dequantize those.
+    """
     plain = copy.deepcopy(config)
     plain.pop(_SPARSITY, None)
-    plain.pop("transformers_weights", None)
-    for key in _HOLDERS:
-        holder = plain.get(key)
-        if not isinstance(holder, dict) or _SPARSITY not in holder:
-            continue
-        del holder[_SPARSITY]
-        if not (holder.get("config_groups") or holder.get("kv_cache_scheme")):
-            del plain[key]
+    plain.pop("transformers_weights", None)  # It names the weights file, which is being replaced.
+    for key in _SECTIONS:
+        if isinstance(section := plain.get(key), dict) and _SPARSITY in section:
+            del section[_SPARSITY]
+            if not (section.get("config_groups") or section.get("kv_cache_scheme")):
+                del plain[key]
     return plain
 
 
 def require_unquantized(config: dict[str, Any]) -> None:
     if without_compression(config).get(_QUANTIZATION):
         raise ValueError(
-            "the model is quantized, and its config.json has room for one quantization_config "
-            "only, so asp cannot compress it. Dequantize it first."
+            "the model is quantized by another library. asp cannot compress it, because "
+            "config.json can hold only one quantization_config. Dequantize the model first."
         )
-
-
-def describing(config: dict[str, Any], zero_counts: ZeroCounts, needs_asp: bool) -> dict[str, Any]:
-    """The config for weights that were just written. A dense model gets no mark."""
-    plain = without_compression(config)
-    if not needs_asp:
-        return plain
-    announcement = {"quant_method": METHOD, _SPARSITY: dict(SparsityConfig.of(zero_counts))}
-    return {**plain, _QUANTIZATION: announcement}

@@ -1,32 +1,65 @@
-"""Find a folder's safetensors files, and open them."""
+"""Finds a folder's safetensors files, and opens them.
+
+A checkpoint is one safetensors file, or several *shards* with a JSON *index* that says which shard
+holds each tensor. Its *entry file* is the one that a reader opens first: that one file, or the
+index.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from asp.checkpoint.metadata import DTYPES, ENTRIES
+from asp.checkpoint.metadata import DTYPES, ENTRY_FILES
 
 Result = TypeVar("Result")
 
 
+class Part(NamedTuple):
+    """One tensor of a safetensors file, not yet read. A compressed weight has several parts."""
+
+    file: Path
+    key: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Shard(NamedTuple):
+    """An open safetensors file."""
+
+    file: Path
+    parts: dict[str, Part]  # By key, in the order of their bytes in the file.
+    metadata: dict[str, str]
+
+
 def read_json(path: Path) -> dict[str, Any]:
+    """Read a JSON object. The file may have a byte order mark or be UTF-16, as on Windows."""
     try:
-        content = json.loads(path.read_bytes())  # from bytes, it detects a BOM and UTF-16
+        content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}.") from error
     if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold a JSON object, and holds a {type(content).__name__}.")
+        raise ValueError(f"{path} must hold a JSON object, but holds a {type(content).__name__}.")
     return content
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    """Read a JSON object, or return an empty one if the file does not exist."""
+    return read_json(path) if path.is_file() else {}
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -34,66 +67,47 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def weight_map(index: Path) -> dict[str, str]:
-    """Each tensor's shard."""
+    """Read an index, and return the file name of the shard that holds each tensor."""
     shards = read_json(index).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(each, str) for each in shards.values()):
+    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
         raise ValueError(f'{index} has no "weight_map" from tensor names to file names.')
     for key, name in shards.items():
-        path = PureWindowsPath(name)  # knows both kinds of slash
+        path = PureWindowsPath(name)  # This class treats both kinds of slash as separators.
         if path.anchor or ".." in path.parts:
             raise ValueError(f"{index} puts {key!r} in {name!r}, which is outside its folder.")
     return shards
 
 
 def with_variant(name: str, variant: str | None) -> str:
+    """Put a Hugging Face variant such as "fp16" before the extension: model.fp16.safetensors."""
     stem, _, extension = name.rpartition(".")
     return f"{stem}.{variant}.{extension}" if variant else name
 
 
 def entry_file(folder: Path, variant: str | None = None) -> Path | None:
-    for name in ENTRIES:
-        path = folder / with_variant(name, variant)
-        if path.is_file():
-            return path
-    return None
+    """Return the folder's entry file if it has one of the standard names, and otherwise None."""
+    paths = (folder / with_variant(name, variant) for name in ENTRY_FILES)
+    return next(filter(Path.is_file, paths), None)
 
 
-def stamp_of(folder: Path) -> list[object]:
-    """It changes when a save switches the folder to other files."""
-    found: list[object] = []
-    for name in ENTRIES:
-        with contextlib.suppress(OSError):
-            stat = (folder / name).stat()
-            found.append((name, stat.st_ino, stat.st_ctime_ns))
-    return found
+def require_entry_file(path: Path, variant: str | None = None) -> Path:
+    """Return the entry file for a path that the user gave, or raise a FileNotFoundError.
 
-
-def retry_if_replaced(folder: Path, read: Callable[[], Result]) -> Result:
-    """`read` again if it fails during a save."""
-    while True:
-        before = stamp_of(folder)
-        try:
-            return read()
-        except (OSError, ValueError, RuntimeError):
-            if stamp_of(folder) == before:
-                raise
-
-
-def entry_of(path: Path, variant: str | None = None) -> Path:
+    A file is its own entry file. In a folder, a single safetensors file may have any name.
+    """
     if not path.exists():
         raise FileNotFoundError(f"there is no checkpoint at {path}: no such file or folder.")
-    entry = entry_file(path, variant) if path.is_dir() else path
-    if entry is not None:
+    if entry := entry_file(path, variant) if path.is_dir() else path:
         return entry
     others = list(path.glob("*.safetensors"))
     if len(others) != 1 or "-of-" in others[0].name:
-        raise FileNotFoundError(f"{path} holds neither {ENTRIES[0]} nor {ENTRIES[1]}.")
+        raise FileNotFoundError(f"{path} holds neither {ENTRY_FILES[0]} nor {ENTRY_FILES[1]}.")
     return others[0]
 
 
 def find_shards(path: Path) -> dict[Path, list[str]]:
-    """Each shard, and the tensors that an index expects in it."""
-    entry = entry_of(path)
+    """Return each shard of a checkpoint, with the keys that the index, if any, lists for it."""
+    entry = require_entry_file(path)
     if entry.suffix != ".json":
         return {entry: []}
     shards: dict[Path, list[str]] = {}
@@ -105,58 +119,56 @@ def find_shards(path: Path) -> dict[Path, list[str]]:
     return shards
 
 
-@dataclass(frozen=True)
-class Part:
-    """One tensor of a safetensors file."""
+def save_fingerprint(folder: Path) -> list[tuple[str, int, int]]:
+    """Return a value that changes whenever a save replaces the folder's checkpoint."""
+    fingerprint = []
+    for name in ENTRY_FILES:
+        with contextlib.suppress(OSError):
+            status = (folder / name).stat()
+            fingerprint.append((name, status.st_ino, status.st_ctime_ns))
+    return fingerprint
 
-    file: Path
-    key: str
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    handle: Any
 
-    @property
-    def bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    def read(self) -> Tensor:
+def retry_if_replaced(folder: Path, read: Callable[[], Result]) -> Result:
+    """Call `read`, and call it again if it failed while a save was replacing the checkpoint."""
+    while True:
+        before = save_fingerprint(folder)
         try:
-            with torch.device("cpu"):
-                return self.handle.get_tensor(self.key)  # type: ignore[no-any-return]
-        except SafetensorError as error:
-            raise ValueError(f"{self.file}: {self.key!r} cannot be read ({error}).") from error
+            return read()
+        except (OSError, ValueError, RuntimeError):
+            if save_fingerprint(folder) == before:
+                raise
 
 
-def open_shard(file: Path) -> tuple[dict[str, Part], dict[str, str]]:
-    """The file's tensors, unread, and its metadata."""
+def open_shard(file: Path) -> Shard:
+    """Open a safetensors file, and read only its header."""
     try:
-        # Not mapped: what has been read would stay resident, and change with the file.
-        handle = safe_open(file, "pt", backend="pread")  # type: ignore[no-untyped-call]
+        # The default reader maps the file into memory. Pages that were read would then stay
+        # resident, and loaded tensors would change if the file did.
+        handle: Any = safe_open(file, "pt", backend="pread")  # type: ignore[no-untyped-call]
     except SafetensorError as error:
-        # It finds that only in a header that it has read and checked.
-        if "not fully covered" in str(error) and (key := _cut_tensor(file)) is not None:
-            raise ValueError(f"{file} is truncated: it ends inside {key!r}.") from error
         raise ValueError(
-            f"{file} is truncated, damaged, or no safetensors file ({error})."
+            f"{file} is truncated, damaged, or not a safetensors file ({error})."
         ) from error
-    parts, mapped = {}, None
-    for key in handle.offset_keys():  # type: ignore[no-untyped-call]
-        header = handle.get_slice(key)  # type: ignore[no-untyped-call]
+    parts, mapped_handle = {}, None
+    for key in handle.offset_keys():
+        header = handle.get_slice(key)
         if (dtype := DTYPES.get(header.get_dtype())) is None:
             raise ValueError(f"{file}: {key!r} has the unsupported dtype {header.get_dtype()}.")
-        shape, own = header.get_shape(), handle
+        shape, reader = header.get_shape(), handle
         if dtype is torch.float4_e2m1fn_x2 and shape:
-            # The header counts values and torch pairs, which only the mapping reader knows.
+            # The header counts 4-bit values, but torch counts pairs of them. Only the default
+            # reader converts between the two.
             shape[-1] //= 2
-            own = mapped = mapped or safe_open(file, "pt")  # type: ignore[no-untyped-call]
-        parts[key] = Part(file, key, dtype, tuple(shape), own)
-    return parts, handle.metadata() or {}  # type: ignore[no-untyped-call]
+            reader = mapped_handle = mapped_handle or safe_open(file, "pt")  # type: ignore[no-untyped-call]
+        read = functools.partial(_read_tensor, reader, file, key)
+        parts[key] = Part(file, key, dtype, tuple(shape), read)
+    return Shard(file, parts, handle.metadata() or {})
 
 
-def _cut_tensor(file: Path) -> str | None:
-    """safetensors says that a file is too short, and not in which tensor it ends."""
-    with file.open("rb") as stream:
-        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-        room = file.stat().st_size - stream.tell()
-    ends = [(each["data_offsets"][1], key) for key, each in header.items() if key != "__metadata__"]
-    return min((each for each in ends if each[0] > room), default=(0, None))[1]
+def _read_tensor(handle: Any, file: Path, key: str) -> Tensor:
+    try:
+        with torch.device("cpu"):
+            return handle.get_tensor(key)  # type: ignore[no-any-return]
+    except SafetensorError as error:
+        raise ValueError(f"{file}: {key!r} cannot be read ({error}).") from error

@@ -1,11 +1,13 @@
-"""Fill a model from a checkpoint, a tensor at a time, once everything is known to fit."""
+"""Loads a checkpoint into an existing model, one tensor at a time.
+
+All names and shapes are checked first, so a checkpoint that does not fit changes nothing.
+"""
 
 from __future__ import annotations
 
 import collections
 import copy
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,123 +16,75 @@ from torch import Tensor, nn
 
 from asp import _native
 from asp._compat.modules import buffers_in, copy_versions
-from asp._compat.rescaled_weights import note_unscaled
+from asp._compat.rescaled_weights import mark_unscaled
 from asp._progress import progress
-from asp.checkpoint.metadata import MaskNote
-from asp.checkpoint.quantized import Quantized
 from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.restoring import Restorer
+from asp.checkpoint.stored import Stored
 from asp.distributed.sharding import is_sharded, own_part
 from asp.state.transaction import Transaction, overwrite
 from asp.state.weights import Place, Weight, named_modules, plain_key, weights_of
 
-_NAMES_SHOWN = 3
-
-
-@dataclass(eq=False)
-class Source:
-    """Where one entry of a `state_dict` comes from."""
-
-    shape: tuple[int, ...]
-    read: Callable[[], Tensor]
-    origin: Path
-    mask: MaskNote | None = None
-    kept: Callable[[], Tensor] | None = None  # without it, a mask keeps the non-zeros
-    int8: Quantized | None = None
-
-
-def sources_of(checkpoint: Checkpoint) -> dict[str, Source]:
-    masks = checkpoint.notes.masks
-    sources = {
-        name: Source(
-            stored.shape,
-            stored.read,
-            stored.values.file,
-            masks.get(name),
-            stored.kept,
-            stored if isinstance(stored, Quantized) else None,
-        )
-        for name, stored in checkpoint.tensors.items()
-    }
-    return {**sources, **{name: sources[key] for name, key in checkpoint.notes.aliases.items()}}
+_NAMES_SHOWN = 3  # In an error message that lists missing or unexpected keys.
 
 
 def load(
     model: nn.Module,
     checkpoint: Checkpoint,
-    sources: Mapping[str, Source],
-    packed: bool,
-    with_mask: bool,
-    change: Transaction,
+    prepare: Callable[[Any, Checkpoint], Mapping[str, Stored]],
+    *,
+    packed: bool = False,
+    with_mask: bool = True,
 ) -> None:
-    state, held = model.state_dict(keep_vars=True), tensors_of(model)
-    keys = {plain_key(key): key for key in state}
-    entries = {name: state[key] for name, key in keys.items()}
-    names: dict[int, list[str]] = {}
-    computed: list[str] = []  # by hooks or get_extra_state: only `load_state_dict` can set them
-    for name, value in entries.items():
-        (names.setdefault(id(value), []) if id(value) in held else computed).append(name)
-    given = {**sources, **checkpoint.notes.values}
-    _require_same_names(model, checkpoint.path, [*names.values(), *zip(computed)], given)
-    for name in (name for name in computed if isinstance(entries[name], Tensor)):
-        if name in sources and not name.endswith("_extra_state"):
-            require_shape(name, sources[name], entries[name])
-    plan = [(held.pop(key), _source(group, sources, entries)) for key, group in names.items()]
-    for weight in held.values():
-        if weight.tensor.is_meta:
-            raise ValueError(
-                f"{weight.name!r} is on the meta device and in no state_dict, so no checkpoint "
-                "can fill it. Give it its values first."
-            )
-    for weight, _ in plan:
-        if is_sharded(weight.tensor) and weight.tensor.is_meta:
-            raise ValueError(
-                f"{weight.name!r} is sharded on the meta device. Call model.to_empty(device=...) "
-                "before loading."
-            )
-    rest: Any = collections.OrderedDict((keys[name], given[name]) for name in computed)
-    copy_versions(state, rest)
-    rest.update({name: each.read() for name, each in rest.items() if isinstance(each, Source)})
+    """Load the checkpoint into the model.
 
-    def fill() -> None:
-        own = [(Weight(weight.tensor, weight.places), source) for weight, source in plan]
-        restorer = Restorer(model, [weight for weight, _ in own], checkpoint, packed, with_mask)
-        for weight, source in progress(own, "Loading"):
-            if not restorer.restore_int8(weight, source.int8):
-                _fill(weight, source.read())
-                restorer.restore(weight, source.mask, source.kept)
-        note_unscaled(model)
-        restorer.finish()
-
+    Args:
+        model: An unpacked model, without wrappers such as DDP's.
+        checkpoint: The open checkpoint.
+        prepare: Takes the model and the checkpoint, and returns the stored tensors under the
+            model's own names for them. Its changes to the model are undone if loading fails.
+        packed: Pack each sparse weight as soon as it is loaded.
+        with_mask: Restore the masks.
+    """
     if packed:
         _native.require("pack")
-    if computed:
-        before = copy.deepcopy({keys[name]: _detached(entries[name]) for name in computed})
-        change.on_failure(lambda: model.load_state_dict(before, strict=False))
-        model.load_state_dict(rest, strict=False)
-    if all(weight.tensor.is_meta for weight, _ in plan):
-        fill()  # it overwrites nothing, so an interrupt need not wait for it
-    else:
-        change.finish(fill)
+    with torch.device("cpu"), torch.inference_mode(False), Transaction(model) as transaction:
+        sources = prepare(model, checkpoint)
+        state = model.state_dict(keep_vars=True)
+        pairs, computed = _match(model, state, sources, checkpoint)
+        if computed:
+            _load_computed(model, state, computed, transaction)
+
+        def fill() -> None:
+            # The transaction calls this again after an interrupt, so it works on fresh `Weight`s.
+            todo = {Weight(weight.tensor, weight.places): stored for weight, stored in pairs}
+            restorer = Restorer(model, todo, checkpoint, packed, with_mask)
+            for weight, stored in progress(todo.items(), "Loading"):
+                if not restorer.restore_quantized(weight, stored):
+                    _set_values(weight, stored.read())
+                    restorer.restore_mask(weight, stored.mask, stored.kept)
+            mark_unscaled(model)
+            restorer.warn_about_skipped_weights()
+
+        if all(weight.tensor.is_meta for weight, _ in pairs):
+            fill()  # No values are overwritten, so an interrupt can take effect at once.
+        else:
+            transaction.finish(fill)
 
 
-def _detached(entry: object) -> object:
-    return entry.detach() if isinstance(entry, Tensor) else entry
-
-
-def tensors_of(model: nn.Module) -> dict[int, Weight]:
-    """Parameters and buffers, by `id`."""
-    held = {id(weight.tensor): weight for weight in weights_of(model)}
+def parameters_and_buffers(model: nn.Module) -> dict[int, Weight]:
+    """Return each parameter and buffer with the attributes that hold it, by the tensor's `id`."""
+    weights = {id(weight.tensor): weight for weight in weights_of(model)}
     for module_name, module in named_modules(model):
         for attribute, buffer in buffers_in(module).items():
             if buffer is not None:
                 place = Place(module, module_name, attribute)
-                held.setdefault(id(buffer), Weight(buffer)).places.append(place)
-    return held
+                weights.setdefault(id(buffer), Weight(buffer)).places.append(place)
+    return weights
 
 
-def replace(weight: Weight, values: Tensor) -> None:
-    """Put a new tensor in each of the weight's places."""
+def replace_tensor(weight: Weight, values: Tensor) -> None:
+    """Put a new tensor into every module attribute that holds the weight."""
     if isinstance(weight.tensor, nn.Parameter):
         can_train = values.is_floating_point() or values.is_complex()
         values = nn.Parameter(values, weight.tensor.requires_grad and can_train)
@@ -139,50 +93,106 @@ def replace(weight: Weight, values: Tensor) -> None:
     weight.tensor = values
 
 
-def require_shape(name: str, source: Source, tensor: Tensor) -> None:
-    if not nn.parameter.is_lazy(tensor) and source.shape != tensor.shape:
-        raise ValueError(
-            f"{source.origin}: {name!r} has shape {list(source.shape)}, but in the model it has "
-            f"{list(tensor.shape)}."
-        )
+def require_shapes(sources: Mapping[str, Stored], state: Mapping[str, Any]) -> None:
+    """Raise unless each stored tensor has the shape of the `state_dict` entry of that name."""
+    for name in filter(sources.__contains__, state):
+        stored, tensor = sources[name], state[name]
+        # A module's extra state and a lazy parameter take whichever shape they are given.
+        is_fixed = not name.endswith("_extra_state") and not nn.parameter.is_lazy(tensor)
+        if isinstance(tensor, Tensor) and is_fixed and stored.shape != tensor.shape:
+            raise ValueError(
+                f"{stored.values.file}: {name!r} has shape {list(stored.shape)}, but in the model "
+                f"it has {list(tensor.shape)}."
+            )
 
 
-def _fill(weight: Weight, values: Tensor) -> None:
+def _match(
+    model: nn.Module, state: dict[str, Any], sources: Mapping[str, Stored], checkpoint: Checkpoint
+) -> tuple[list[tuple[Weight, Stored]], dict[str, Any]]:
+    """Find what to load for each entry of the model's `state_dict`, or raise if anything differs.
+
+    Returns:
+        Each parameter and buffer with its stored tensor, and the stored value for each *computed*
+        key. Those are the keys that come from `state_dict` hooks or from `get_extra_state`.
+    """
+    weights = parameters_and_buffers(model)
+    tied_names: dict[int, list[str]] = {}  # All names of each parameter and buffer, by its `id`.
+    computed: dict[str, str] = {}
+    for key, value in state.items():
+        if id(value) in weights:
+            tied_names.setdefault(id(value), []).append(plain_key(key))
+        else:
+            computed[key] = plain_key(key)
+    available = {**sources, **checkpoint.notes.values}
+    groups = [*tied_names.values(), *([name] for name in computed.values())]
+    _require_same_names(model, checkpoint.path, groups, available)
+    require_shapes(sources, {plain_key(key): value for key, value in state.items()})
+    for tensor_id, weight in weights.items():
+        if weight.tensor.is_meta and tensor_id not in tied_names:
+            raise ValueError(
+                f"{weight.name!r} is on the meta device and is not in the model's state_dict, so "
+                "no checkpoint can fill it. Give it its values first."
+            )
+        if weight.tensor.is_meta and is_sharded(weight.tensor):
+            raise ValueError(
+                f"{weight.name!r} is sharded on the meta device. Call model.to_empty(device=...) "
+                "before loading."
+            )
+    pairs = [(weights[key], _tied_source(names, sources)) for key, names in tied_names.items()]
+    return pairs, {key: available[name] for key, name in computed.items()}
+
+
+def _load_computed(
+    model: nn.Module, state: dict[str, Any], computed: dict[str, Any], transaction: Transaction
+) -> None:
+    """Load the entries that are not parameters or buffers. Only `load_state_dict` can set them."""
+    new = collections.OrderedDict(
+        (key, value.read() if isinstance(value, Stored) else value)
+        for key, value in computed.items()
+    )
+    copy_versions(state, new)
+    old = {key: state[key].detach() if torch.is_tensor(state[key]) else state[key] for key in new}
+    old = copy.deepcopy(old)
+    transaction.on_failure(lambda: model.load_state_dict(old, strict=False))
+    model.load_state_dict(new, strict=False)
+
+
+def _set_values(weight: Weight, values: Tensor) -> None:
+    """Copy the values into the weight. A meta tensor is replaced, and keeps its memory format."""
     tensor: Any = weight.tensor
     if nn.parameter.is_lazy(tensor):
         tensor.materialize(values.shape)
     if not tensor.is_meta:
-        overwrite(tensor, own_part(values, tensor))
-    elif tensor.is_contiguous():
-        replace(weight, values)
-    else:
-        replace(weight, torch.empty_like(tensor, dtype=values.dtype, device="cpu").copy_(values))
+        return overwrite(tensor, own_part(values, tensor))
+    if not tensor.is_contiguous():
+        values = torch.empty_like(tensor, dtype=values.dtype, device="cpu").copy_(values)
+    replace_tensor(weight, values)
 
 
-def _source(tied: list[str], sources: Mapping[str, Source], entries: Mapping[str, Any]) -> Source:
-    present = [name for name in tied if name in sources]
-    for name in present:
-        require_shape(name, sources[name], entries[name])
-    first = sources[present[0]]
-    for name in present[1:]:
+def _tied_source(names: Sequence[str], sources: Mapping[str, Stored]) -> Stored:
+    """Return the stored tensor for a weight with these names. Raise if it has differing ones."""
+    first_name, *other_names = (name for name in names if name in sources)
+    first = sources[first_name]
+    for name in other_names:
         if sources[name] is not first and not torch.equal(sources[name].read(), first.read()):
             raise ValueError(
-                f"{first.origin}: {present[0]!r} and {name!r} differ, but the model ties them."
+                f"{first.values.file}: {first_name!r} and {name!r} differ, but the model ties them."
             )
     return first
 
 
 def _require_same_names(
-    model: nn.Module, path: Path, groups: list[Any], given: Mapping[str, object]
+    model: nn.Module, path: Path, groups: list[list[str]], available: Collection[str]
 ) -> None:
+    """Raise unless the checkpoint has a name from each group of tied names, and no other names."""
     known = {name for group in groups for name in group}
-    missing = [group[0] for group in groups if not any(name in given for name in group)]
-    unexpected = [name for name in given if name not in known]
-    faults = [
-        f"{fault} {', '.join(map(repr, names[:_NAMES_SHOWN]))}"
+    missing = [group[0] for group in groups if not any(name in available for name in group)]
+    unexpected = [name for name in available if name not in known]
+    problems = [
+        f"{problem} {', '.join(map(repr, names[:_NAMES_SHOWN]))}"
         + (f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else "")
-        for fault, names in (("it lacks", missing), ("the model has no", unexpected))
+        for problem, names in (("it lacks", missing), ("the model has no", unexpected))
         if names
     ]
-    if faults:
-        raise ValueError(f"{path} does not fit {type(model).__name__}: {'; '.join(faults)}.")
+    if problems:
+        raise ValueError(f"{path} does not fit {type(model).__name__}: {'; '.join(problems)}.")

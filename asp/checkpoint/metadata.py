@@ -1,124 +1,165 @@
-"""The names and metadata of asp's format. docs/formats.md describes it."""
+"""The file names, key suffixes and header metadata of asp's checkpoints. See docs/formats.md.
+
+A compressed weight is stored as several tensors. The first has the weight's own key, and the others
+add a suffix to that key. The *notes* are a JSON object in each shard's header, which holds whatever
+is not a tensor.
+"""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
-from asp.formats.table import QUANTIZED
-from asp.masks.pattern import NM, Pattern, Unstructured, parse_nm
+from asp.formats import table, unnamed
+from asp.masks.pattern import Pattern, Unstructured, parse_nm
 
-_VERSIONS = ("1", "2", "3", "4")
-NAME = "asp-bitmask"
-BITMASK, SHAPE, KEPT_ZEROS = "_asp_bitmask", "_asp_shape", "_asp_kept_zeros"
-# An int8 weight's tensors after the first, which stands under the weight's own key.
-INT8_PARTS = {name: f"_asp_{name}" for each in QUANTIZED.values() for name in each.tensor_names[1:]}
-SUFFIXES = (BITMASK, SHAPE, KEPT_ZEROS, *INT8_PARTS.values())
+FORMAT_NAME = "asp-bitmask"  # What config.json and `asp inspect` call a checkpoint that asp wrote.
 CONFIG = "config.json"
-STEM, DIFFUSERS_STEM = "model", "diffusion_pytorch_model"
+# A weights file's name starts with one of these stems, and has one of these endings.
+STEM, DIFFUSERS_STEM = STEMS = "model", "diffusion_pytorch_model"
 WEIGHTS_END, INDEX_END = ".safetensors", ".safetensors.index.json"
-# What a reader opens first: the only shard or the index, in transformers' order of preference.
-ENTRIES = tuple(stem + end for stem in (STEM, DIFFUSERS_STEM) for end in (WEIGHTS_END, INDEX_END))
-_VERSION_KEY, _NOTES_KEY = "asp_version", "asp_notes"
-OWN_METADATA = "asp_"  # what its keys start with
-NO_VERSION = "its metadata, with the format version, is missing"
+# The *entry file* is the one that a reader opens first: the only shard, or the index of the shards.
+# These are its possible names, in transformers' order of preference.
+ENTRY_FILES = tuple(stem + end for stem in STEMS for end in (WEIGHTS_END, INDEX_END))
 
+METADATA_PREFIX = "asp_"  # All of asp's keys in a shard's header metadata start with this.
+_VERSION_KEY, _NOTES_KEY = "asp_version", "asp_notes"
+_VERSIONS = ("1", "2", "3", "4", "5")
+
+
+def key_suffixes(format_name: str) -> list[str]:
+    """Return the key suffix of each tensor of a weight format. The first is the empty string."""
+    return ["", *(f"_asp_{name}" for name in table.format_named(format_name).tensor_names[1:])]
+
+
+BITMASK, SHAPE, KEPT_ZEROS = "_asp_bitmask", "_asp_shape", "_asp_kept_zeros"
+_QUANTIZED_SUFFIXES = {suffix for name in table.QUANTIZED for suffix in key_suffixes(name)[1:]}
+SUFFIXES = (BITMASK, SHAPE, KEPT_ZEROS, *sorted(_QUANTIZED_SUFFIXES))
+
+# The dtypes, by their names in a safetensors header.
 DTYPES = {
     "BOOL": torch.bool,
-    "U8": torch.uint8,
-    "U16": torch.uint16,
-    "U32": torch.uint32,
-    "U64": torch.uint64,
-    "I8": torch.int8,
-    "I16": torch.int16,
-    "I32": torch.int32,
-    "I64": torch.int64,
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    "BF16": torch.bfloat16,
+    "C64": torch.complex64,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
     "F8_E5M2": torch.float8_e5m2,
     "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F32": torch.float32,
-    "F64": torch.float64,
-    "C64": torch.complex64,
     "F8_E8M0": torch.float8_e8m0fnu,
     "F4": torch.float4_e2m1fn_x2,
 }
-# They are stored as they are: the first has no zero, and the second two values in an entry.
-OPAQUE = (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)
+# The first of these has no zero, and the second packs two values into each entry.
+INCOMPRESSIBLE_DTYPES = (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)
 
 
 class MaskNote(NamedTuple):
+    """Describes a weight's mask. The stored tensors themselves show which entries it keeps."""
+
     pattern: Pattern
-    input_dim: int
+    input_dim: int  # The dimension that the matmul sums over, along which N:M groups run.
+
+
+class QuantizedNote(NamedTuple):
+    """Says how to read the tensors of a quantized weight."""
+
+    format: str  # A name in asp/formats/table.py.
+    version: int  # The version of that format.
+    input_dim: int  # The dimension that the matmul sums over.
+    experts: int  # The number of experts in a stacked MoE weight; 0 for other weights.
 
 
 @dataclass
 class Notes:
-    """What a checkpoint holds beside its tensors."""
+    """The notes of one shard, or of all shards of a checkpoint. The field names are stored."""
 
     masks: dict[str, MaskNote] = field(default_factory=dict)
-    aliases: dict[str, str] = field(default_factory=dict)  # a tied name -> the stored one
-    values: dict[str, Any] = field(default_factory=dict)  # state that is no tensor
-    int8: dict[str, int] = field(default_factory=dict)  # a quantized weight -> its input dimension
-    experts: dict[str, int] = field(default_factory=dict)  # a quantized stack -> how many it has
-    names: dict[str, str] = field(default_factory=dict)  # a key -> its name in a wrapping model
-    # An excluded parameter -> the reason. Other readers lose no weight by ignoring this note, so
-    # notes that differ only in it are equal.
+    # Tied weights are stored once. This maps each of their other names to the stored key.
+    aliases: dict[str, str] = field(default_factory=dict)
+    # The entries of the `state_dict` that are not tensors.
+    values: dict[str, Any] = field(default_factory=dict)
+    quantized: dict[str, QuantizedNote] = field(default_factory=dict)
+    # A wrapper can be saved under the keys of the model inside it. This maps those keys to the
+    # wrapper's own.
+    names: dict[str, str] = field(default_factory=dict)
+    # Why each excluded parameter is kept out of pruning. Notes are compared to learn whether other
+    # libraries can read a checkpoint, and they lose no weight by ignoring this field.
     exclusions: dict[str, str] = field(default_factory=dict, compare=False)
 
     def to_metadata(self) -> dict[str, str]:
-        masks = {name: _encode(note) for name, note in self.masks.items()}
-        notes, version = vars(self) | {"masks": masks}, "4"
-        if not self.exclusions:  # version 4 adds only these, so earlier releases can read the rest
-            del notes["exclusions"]
-            version = "3"
+        """Encode the notes in the oldest version that has them, so that more releases read it."""
+        notes = vars(self) | {
+            "masks": {key: _encode_mask(note) for key, note in self.masks.items()},
+            "quantized": {key: note._asdict() for key, note in self.quantized.items()},
+        }
+        version = "5" if self.quantized else "4" if self.exclusions else "3"
+        for optional in ("quantized", "exclusions"):
+            if not notes[optional]:
+                del notes[optional]
         return {_VERSION_KEY: version, _NOTES_KEY: json.dumps(notes, separators=(",", ":"))}
 
-    def add_metadata(self, metadata: dict[str, str]) -> bool:
-        """Take in one shard's notes. False if asp did not write that shard."""
-        if _VERSION_KEY not in metadata:
-            if _NOTES_KEY in metadata:
-                raise ValueError(NO_VERSION)
+    def add_shard(self, metadata: dict[str, str], keys: Collection[str]) -> bool:
+        """Add the notes of a shard with these tensor keys, and return whether asp wrote it."""
+        if (version := metadata.get(_VERSION_KEY)) is None:
+            if _NOTES_KEY in metadata or any(key.endswith(SUFFIXES) for key in keys):
+                raise ValueError("its metadata, with the format version, is missing")
             return False
-        if metadata[_VERSION_KEY] not in _VERSIONS:
+        if version not in _VERSIONS:
             raise ValueError(
-                f"it has format version {metadata[_VERSION_KEY]!r}, and this asp reads up to "
-                f"version {_VERSIONS[-1]}. Upgrade asp"
+                f"it has format version {version!r}, and this asp reads up to version "
+                f"{_VERSIONS[-1]}. Upgrade asp"
             )
         try:
             notes = json.loads(metadata[_NOTES_KEY])
-            self.masks.update({name: _decode(each) for name, each in notes["masks"].items()})
-            self.aliases.update({name: str(key) for name, key in notes["aliases"].items()})
-            self.values.update(notes["values"])
-            self.int8.update({name: int(dim) for name, dim in notes.get("int8", {}).items()})
-            self.experts.update({name: int(n) for name, n in notes.get("experts", {}).items()})
-            self.names.update({key: str(name) for key, name in notes.get("names", {}).items()})
-            self.exclusions.update({k: str(v) for k, v in notes.get("exclusions", {}).items()})
+            self.masks |= {key: _decode_mask(note) for key, note in notes["masks"].items()}
+            self.values |= notes["values"]
+            for kind in ("aliases", "names", "exclusions"):
+                getattr(self, kind).update({k: str(v) for k, v in notes.get(kind, {}).items()})
+            for key, note in notes.get("quantized", {}).items():
+                numbers = (int(note[name]) for name in QuantizedNote._fields[1:])
+                self.quantized[key] = QuantizedNote(str(note["format"]), *numbers)
+            self.quantized |= _quantized_notes_before_version_5(notes, keys)
         except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"its metadata is damaged ({error!r})") from error
+        for note in self.quantized.values():
+            table.stored_format(note.format, note.version)  # Raises for an unknown format.
         return True
 
 
 def has_checksums(metadata: dict[str, str]) -> bool:
+    """Return whether asp wrote this shard in version 3 or later, which added checksums."""
     return metadata.get(_VERSION_KEY) in _VERSIONS[2:]
 
 
-def _encode(note: MaskNote) -> dict[str, Any]:
+def _quantized_notes_before_version_5(
+    notes: dict[str, Any], keys: Collection[str]
+) -> dict[str, QuantizedNote]:
+    """Read the notes of versions 2 to 4, in which only a weight's tensor names tell its format."""
+    quantized = {}
+    for key, input_dim in notes.get("int8", {}).items():
+        try:
+            name = unnamed.format_name(lambda tensor: f"{key}_asp_{tensor}" in keys)  # noqa: B023
+        except ValueError as error:
+            raise ValueError(f"{key}: {error}") from error
+        experts = int(notes.get("experts", {}).get(key, 0))
+        quantized[key] = QuantizedNote(name, 1, int(input_dim), experts)
+    return quantized
+
+
+def _encode_mask(note: MaskNote) -> dict[str, Any]:
     pattern = note.pattern
     if isinstance(pattern, Unstructured):
         return {"input_dim": note.input_dim, "sparsity": pattern.sparsity}
     return {"input_dim": note.input_dim, "n": pattern.n, "m": pattern.m, "algo": pattern.algo.value}
 
 
-def _decode(fields: dict[str, Any]) -> MaskNote:
-    pattern: NM | Unstructured
+def _decode_mask(fields: dict[str, Any]) -> MaskNote:
     if "sparsity" in fields:
-        pattern = Unstructured(float(fields["sparsity"]))
-    else:
-        pattern = parse_nm(fields["n"], fields["m"], fields["algo"])
-    return MaskNote(pattern, int(fields["input_dim"]))
+        return MaskNote(Unstructured(float(fields["sparsity"])), int(fields["input_dim"]))
+    return MaskNote(parse_nm(fields["n"], fields["m"], fields["algo"]), int(fields["input_dim"]))

@@ -1,77 +1,88 @@
-"""Open a checkpoint of any known layout, and check all of it before a tensor is used."""
+"""Opens a checkpoint in any known layout, and checks all of it before a tensor is used."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from asp.checkpoint import checksums, layouts
-from asp.checkpoint.files import Part, entry_of, find_shards, open_shard, retry_if_replaced
-from asp.checkpoint.metadata import BITMASK, NAME, NO_VERSION, OWN_METADATA, Notes
-from asp.checkpoint.quantized import take_quantized
+from asp.checkpoint import checksums, files, layouts
+from asp.checkpoint.metadata import FORMAT_NAME, METADATA_PREFIX, SHAPE, Notes
 from asp.checkpoint.stored import Stored
 
 DENSE, FOREIGN = "dense", "sparse-bitmask"
 
 
 class Checkpoint:
-    """`tensors` are read on demand. `format` is NAME, FOREIGN or DENSE. `metadata` is others'."""
+    """An open checkpoint. Creating one raises an error if any of its files is damaged.
+
+    Args:
+        path: The checkpoint's folder, or a single file.
+        entry: The index or the only shard, if it is not the one that the folder would give.
+
+    Attributes:
+        tensors: The stored tensors by name, which are read on demand. Tied ones appear once.
+        notes: The masks, ties and other information from the headers of all shards.
+        format: `FORMAT_NAME` if only asp can read all of it, `FOREIGN` for the bitmasks of
+            SparseML and compressed-tensors, and otherwise `DENSE`.
+        metadata: The header metadata that is not asp's own, such as a licence.
+    """
 
     def __init__(self, path: Path, entry: Path | None = None) -> None:
-        """`entry` is the index or the only shard, where that is not the folder's usual one."""
         self.path = path
-        retry_if_replaced(path if path.is_dir() else path.parent, lambda: self._read(entry or path))
-
-    def _read(self, entry: Path) -> None:
-        self.notes, self.format, self.metadata = Notes(), DENSE, dict[str, str]()
-        parts: dict[str, Part] = {}
-        shards = [self._open(file, expected) for file, expected in find_shards(entry).items()]
-        for shard in shards:
-            parts.update(shard.parts)
-        order = {key: place for place, key in enumerate(parts)}
-
-        compressed = [*take_quantized(parts, self.notes), *layouts.take_own(parts)]
-        if self.format == DENSE and (compressed := list(layouts.take_foreign(parts))):
-            self.format = FOREIGN
-        tensors = [*map(Stored.dense, parts.values()), *compressed]
-        tensors.sort(key=lambda stored: order[stored.values.key])
-        self.tensors = {stored.name: stored for stored in tensors}
-        if not compressed and self.notes == Notes():
-            self.format = DENSE
-        self._check_notes()
-        checksums.verify(shards, entry_of(entry))
+        folder = path if path.is_dir() else path.parent
+        files.retry_if_replaced(folder, lambda: self._read(entry or path))
 
     @property
     def is_quantized(self) -> bool:
-        return any(stored.number_format for stored in self.tensors.values())
+        """Whether asp quantized any of the weights."""
+        return bool(self.notes.quantized)
 
     def with_aliases(self) -> dict[str, Stored]:
-        aliases = {name: self.tensors[key] for name, key in self.notes.aliases.items()}
-        return {**self.tensors, **aliases}
+        """Return the tensors under all their names, so that a tied one appears several times."""
+        return self.tensors | {name: self.tensors[key] for name, key in self.notes.aliases.items()}
 
-    def _open(self, file: Path, expected: Sequence[str]) -> checksums.Shard:
-        parts, metadata = open_shard(file)
-        if absent := [key for key in expected if key not in parts]:
-            raise ValueError(f"{file} lacks {absent[0]!r}, which the index puts there.")
-        compressed = [key.removesuffix(BITMASK) for key in parts if key.endswith(BITMASK)]
-        culprit = f"{file}, which holds {compressed[0]!r}," if compressed else file
+    def _read(self, entry: Path) -> None:
+        self.notes, self.format, self.metadata = Notes(), DENSE, dict[str, str]()
+        shards = [self._open(file, keys) for file, keys in files.find_shards(entry).items()]
+        parts = {key: part for shard in shards for key, part in shard.parts.items()}
+        positions = {key: position for position, key in enumerate(parts)}
+
+        if self.format == FORMAT_NAME:
+            compressed = list(layouts.take_asp_tensors(parts, self.notes, self.path))
+            if not compressed and self.notes == Notes():
+                self.format = DENSE
+        elif compressed := list(layouts.take_foreign_tensors(parts, self.path)):
+            self.format = FOREIGN
+        tensors = [*(Stored(key, part.shape, [part]) for key, part in parts.items()), *compressed]
+        tensors.sort(key=lambda stored: positions[stored.values.key])
+        self.tensors = {stored.name: stored for stored in tensors}
+        self._apply_notes()
+        checksums.verify(shards, files.require_entry_file(entry))
+
+    def _open(self, file: Path, expected_keys: Sequence[str]) -> files.Shard:
+        """Open one shard, and add its notes and its other metadata to the checkpoint's."""
+        _, parts, metadata = shard = files.open_shard(file)
+        if absent := [key for key in expected_keys if key not in parts]:
+            raise ValueError(f"{file} lacks {absent[0]!r}, which the index says that it holds.")
         try:
-            if self.notes.add_metadata(metadata):
-                self.format = NAME
-            elif compressed:
-                raise ValueError(NO_VERSION)
+            if self.notes.add_shard(metadata, parts):
+                self.format = FORMAT_NAME
         except ValueError as error:
-            raise ValueError(f"{culprit} cannot be read: {error}.") from error
-        self.metadata |= {k: v for k, v in metadata.items() if not k.startswith(OWN_METADATA)}
-        return checksums.Shard(file, parts, metadata)
+            compressed = [key.removesuffix(SHAPE) for key in parts if key.endswith(SHAPE)]
+            subject = f"{file}, which holds {compressed[0]!r}," if compressed else file
+            raise ValueError(f"{subject} cannot be read: {error}.") from error
+        self.metadata |= {k: v for k, v in metadata.items() if not k.startswith(METADATA_PREFIX)}
+        return shard
 
-    def _check_notes(self) -> None:
+    def _apply_notes(self) -> None:
+        """Give each tensor its mask note, and check that the ties and masks fit the tensors."""
         for name, key in self.notes.aliases.items():
             if key not in self.tensors:
                 raise ValueError(f"{self.path}: {name!r} is tied to {key!r}, which is missing.")
-        for name, note in self.notes.masks.items():
-            if name in self.tensors and not 0 <= note.input_dim < len(self.tensors[name].shape):
+        for name, stored in self.tensors.items():
+            stored.mask = self.notes.masks.get(name)
+            if stored.mask and not 0 <= stored.mask.input_dim < len(stored.shape):
                 raise ValueError(
-                    f"{self.tensors[name].values.file}: the mask of {name!r} runs along dimension "
-                    f"{note.input_dim}, which the tensor does not have."
+                    f"{stored.values.file}: the mask of {name!r} runs along dimension "
+                    f"{stored.mask.input_dim}, which the tensor does not have."
                 )

@@ -1,9 +1,12 @@
-"""Give weights their masks or their int8 form back, and pack them, as each is loaded."""
+"""Gives each weight its mask or its quantized form back as it is loaded, and packs it on request.
+
+Doing this for one weight at a time means that a packed model is never wholly dense in memory.
+"""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 import torch
@@ -11,8 +14,8 @@ from torch import Tensor, nn
 
 from asp import _native
 from asp.checkpoint.metadata import MaskNote
-from asp.checkpoint.quantized import Quantized
 from asp.checkpoint.reader import Checkpoint
+from asp.checkpoint.stored import Stored
 from asp.distributed.sharding import whole
 from asp.inference.packer import Packer
 from asp.layers.candidates import find_candidates
@@ -24,97 +27,113 @@ from asp.state.weights import Weight
 
 
 class Restorer:
-    """A checkpoint that records masks gives exactly those. Any other gives its layers' zeros."""
+    """Restores asp's state for the weights of a model that is being loaded.
+
+    If the checkpoint records masks, the model gets exactly those. Otherwise each prunable weight
+    that looks pruned gets its non-zeros as its mask.
+
+    Args:
+        model: The model that is being loaded.
+        weights: The weights that will be passed to the methods.
+        checkpoint: None if another library read the files.
+        packed: Pack each sparse weight.
+        with_mask: False to leave the weights without masks.
+    """
 
     def __init__(
         self,
         model: nn.Module,
-        weights: Iterable[Weight],
+        weights: Collection[Weight],
         checkpoint: Checkpoint | None,
         packed: bool,
         with_mask: bool,
     ) -> None:
-        dims = {
-            id(each.weight.tensor): each.input_dim for each in find_candidates(model, trace=False)
-        }
-        excluded = excluded_parameters()
-        # By `Weight`, as its tensor is replaced on the way.
-        self._input_dims = {each: dims.get(id(each.tensor)) for each in weights}
-        self._exclusions = {each: excluded.get(id(each.tensor)) for each in self._input_dims}
-        self._adopts = checkpoint is None or not checkpoint.notes.masks
+        prunable = find_candidates(model, trace=False)
+        input_dims = {id(layer.weight.tensor): layer.input_dim for layer in prunable}
+        exclusions = excluded_parameters()
+        # These are keyed by `Weight`, because loading may replace a weight's tensor.
+        self._input_dims = {weight: input_dims.get(id(weight.tensor)) for weight in weights}
+        self._exclusions = {weight: exclusions.get(id(weight.tensor)) for weight in weights}
+        self._infers_masks = checkpoint is None or not checkpoint.notes.masks
         self._packer = Packer(model) if packed else None
-        can_quantize = checkpoint is not None and checkpoint.notes.int8 and not _native.missing
+        can_quantize = checkpoint is not None and checkpoint.is_quantized and not _native.missing
         self._quantizer = Packer(model, "quantize") if can_quantize else None
-        self._with_mask, self._in_float = with_mask, dict[str, str]()
+        self._with_mask = with_mask
+        self._dequantized: list[str] = []  # The name of each such weight, with the reason.
 
-    def restore_int8(self, weight: Weight, stored: Quantized | None) -> bool:
-        """False if the weight is still to be filled with floats."""
-        if stored is None:
+    def restore_quantized(self, weight: Weight, stored: Stored) -> bool:
+        """Load a quantized weight as it is stored, and return whether that was possible.
+
+        If this returns False, the caller must fill the weight with floats.
+        """
+        if (packing := stored.packing) is None:
             return False
-        quantizer, tensor = self._quantizer, weight.tensor
-        reason = (
-            _native.missing
-            if quantizer is None
-            else quantizer.unsupported_reason(weight, allow_embedding=True)
-        )
-        layout = stored.packing.input_dim, stored.packing.experts
-        if reason is None and (Packer.input_dim(weight), Packer.experts(weight)) != layout:
-            reason = "it was saved from another kind of layer"
-        if quantizer is None or (reason := self._exclusions[weight] or reason) is not None:
-            self._in_float[weight.name] = str(reason)
+        reason = _native.missing
+        if self._quantizer is not None:
+            reason = self._quantizer.unsupported_reason(weight, allow_embedding=True)
+            layout = packing.input_dim, packing.experts
+            if reason is None and (Packer.input_dim(weight), Packer.experts(weight)) != layout:
+                reason = "it was saved from another kind of layer"
+        if self._quantizer is None or (reason := self._exclusions[weight] or reason) is not None:
+            self._dequantized.append(f"{weight.name!r}: {reason}")
             return False
-        packing, packed = stored.packing, stored.weight()
-        ranges, *others = packed.tensors
-        ranges = ranges.to(ranges.dtype if tensor.is_meta else tensor.dtype)
-        packing = packing if self._with_mask else replace(packing, pattern=None, kept_zeros=None)
-        if old := model_state.mask_of(weight):
-            old.warn_if_flattened(packing.pattern)
-        quantizer.add(weight, packing, packed._replace(tensors=(ranges, *others)))
-        quantizer.apply()
-        weight.tensor = torch.empty(0)  # frees the dense one
+        packed = stored.read_packed()
+        first, *others = packed.tensors  # Only a format's first tensor has the model's dtype.
+        first = first if weight.tensor.is_meta else first.to(weight.tensor.dtype)
+        if not self._with_mask:
+            packing = replace(packing, pattern=None, kept_zeros=None)
+        if old_mask := model_state.mask_of(weight):
+            old_mask.warn_if_flattened(packing.pattern)
+        self._quantizer.add(weight, packing, packed._replace(tensors=(first, *others)))
+        self._quantizer.apply()
+        weight.tensor = torch.empty(0)  # Drop the last reference to the dense tensor.
         return True
 
-    def restore(
-        self, weight: Weight, note: MaskNote | None, kept: Callable[[], Tensor] | None
+    def restore_mask(
+        self, weight: Weight, note: MaskNote | None, read_kept: Callable[[], Tensor] | None = None
     ) -> None:
+        """Give a weight that now holds its values its mask, and then pack it if that was requested.
+
+        `read_kept` returns the entries that the saved mask keeps. By default, it keeps the
+        non-zeros.
+        """
         if not isinstance(weight.tensor, nn.Parameter) or weight.tensor.is_meta:
             return
         with torch.inference_mode(False):
-            mask = self._mask(weight, note, kept) if self._with_mask else None
-        if mask and (old := model_state.mask_of(weight)):
-            old.warn_if_flattened(mask.pattern)
+            mask = self._mask(weight, note, read_kept) if self._with_mask else None
+        if mask and (old_mask := model_state.mask_of(weight)):
+            old_mask.warn_if_flattened(mask.pattern)
         model_state.set_mask(weight, mask)
         input_dim = self._input_dims[weight] if note is None else note.input_dim
         if self._packer is not None and input_dim is not None:
-            del mask
+            del mask  # So that packing can free it.
             _native.return_freed_memory()
             self._packer.plan_if_sparse(weight, input_dim, self._exclusions[weight])
             if self._packer.apply():
-                weight.tensor = torch.empty(0)  # frees the dense one
+                weight.tensor = torch.empty(0)  # Drop the last reference to the dense tensor.
             _native.return_freed_memory()
 
-    def finish(self) -> None:
-        for name, reason in list(self._in_float.items())[:1]:
+    def warn_about_skipped_weights(self) -> None:
+        """Warn if quantized weights were loaded as floats, or if nothing could be packed."""
+        if self._dequantized:
+            count, example = len(self._dequantized), self._dequantized[0]
             warnings.warn(
-                f"{len(self._in_float)} int8 weights are loaded as floats. {name!r}: {reason}.",
-                stacklevel=2,
+                f"{count} quantized weights are loaded as floats. {example}.", stacklevel=2
             )
-        if (
-            self._packer is not None
-            and (message := self._packer.nothing_packed_message()) is not None
-        ):
+        if self._packer is not None and (message := self._packer.nothing_packed_message()):
             warnings.warn(message, stacklevel=2)
 
     def _mask(
-        self, weight: Weight, note: MaskNote | None, kept: Callable[[], Tensor] | None
+        self, weight: Weight, note: MaskNote | None, read_kept: Callable[[], Tensor] | None
     ) -> Mask | None:
         tensor, input_dim = weight.tensor.detach(), self._input_dims[weight]
-        adopts = self._adopts and self._exclusions[weight] is None
-        if note is None and adopts and input_dim is not None:
-            pattern, kept = evident_pattern(whole(tensor), input_dim), None
-            note = None if pattern is None else MaskNote(pattern, input_dim)
-        if note is None:
+        if note is not None:
+            mask = Mask(read_kept() if read_kept else tensor.bool(), *note, weight.name)
+        elif not self._infers_masks or self._exclusions[weight] is not None or input_dim is None:
             return None
-        mask = Mask(tensor.bool() if kept is None else kept(), *note, weight.name)
-        mask.kept_like(tensor)
+        elif (pattern := evident_pattern(whole(tensor), input_dim)) is not None:
+            mask = Mask(tensor.bool(), pattern, input_dim, weight.name)
+        else:
+            return None
+        mask.kept_like(tensor)  # Moves the mask to the weight's device, memory format and shards.
         return mask

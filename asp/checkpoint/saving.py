@@ -1,12 +1,12 @@
-"""Write a model's state."""
+"""Collects a model's tensors and masks for saving, also if the model is packed or sharded."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import warnings
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -14,14 +14,9 @@ from torch import Tensor, nn
 
 from asp._compat.rescaled_weights import rescaled_linears
 from asp._progress import progress
-from asp.checkpoint.config import describing, is_diffusers, is_timm
-from asp.checkpoint.files import write_json
-from asp.checkpoint.metadata import CONFIG, MaskNote
-from asp.checkpoint.staging import staged
+from asp.checkpoint.metadata import MaskNote
 from asp.checkpoint.writer import Writer
-from asp.checkpoint.zero_counts import ZeroCounts
 from asp.distributed import sharding
-from asp.formats import bitmask
 from asp.inference.packed_layers import PackedLayer, packed_weights
 from asp.inference.packed_state import PACKED_KEYS
 from asp.inference.read_only import ReadOnly
@@ -32,22 +27,34 @@ from asp.state.weights import plain_state
 
 
 class Snapshot:
-    """A model's `state_dict` as if it were not packed, and the masks of those tensors."""
+    """A model's `state_dict` as it would be if the model were not packed, and its masks.
+
+    A packed weight appears in `state` as a lazy tensor, which is unpacked only when it is read.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.state = plain_state(model)
         self.exclusions = exclusions_by_name(model)
-        self._masks: dict[Hashable, Mask | PackedLayer] = {
-            identity(weight.tensor): mask for weight, mask in model_state.masked_weights(model)
+        # By `tensor_identity`. A packed weight has its layer here, which can rebuild the mask.
+        self._masks: dict[Hashable, Mask | PackedLayer | None] = {
+            tensor_identity(weight.tensor): mask
+            for weight, mask in model_state.masked_weights(model)
         }
         for weight in packed_weights(model):
-            self._unpack(cast(PackedLayer, weight.places[0].module), weight.tensor)
-        for linear, factor in rescaled_linears(model).items():
-            if factor != 1:  # a loaded RWKV divides it again
-                self._scale(cast(Tensor, linear.weight), factor)
+            layer = cast(PackedLayer, weight.places[0].module)
+            for key in self._replace(weight.tensor, layer.weight, layer):
+                for packed_key in PACKED_KEYS:
+                    self.state.pop(key + packed_key.removeprefix("weight"), None)
+        for linear, divisor in rescaled_linears(model).items():
+            if divisor != 1:  # Store the trained values, as the model divides them after loading.
+                divided = cast(Tensor, linear.weight)
+                self._replace(divided, divided.detach() * divisor, self._mask_of(divided))
 
     def save(self, write: Callable[[], object]) -> None:
-        """Call `write`; for a sharded model, on the first rank and with whole tensors."""
+        """Call `write`. For a sharded model, gather the tensors and call it on the first rank only.
+
+        Every rank of a sharded model must call this. All of them raise if `write` fails.
+        """
         shard = next(filter(sharding.is_sharded, self.state.values()), None)
         if shard is None:
             write()
@@ -61,137 +68,99 @@ class Snapshot:
             failure = f"{type(error).__name__}: {error}"
             raise
         finally:
-            failure = sharding.from_first_rank(failure, shard)  # the others wait here
+            failure = sharding.from_first_rank(failure, shard)  # The other ranks wait here.
         if failure is not None:
             raise RuntimeError(f"the first rank could not save ({failure})")
 
-    def _gather(self, keeps: bool) -> None:
-        shards = {id(each): each for each in self.state.values() if sharding.is_sharded(each)}
-        for shard in shards.values():
-            if shard.is_meta:
-                continue  # for `read` to report
-            mask = self._masks.pop(identity(shard), None)
-            if isinstance(mask, Mask):
-                values, mask = mask.gathered(shard)
+    def write(self, entries: Mapping[str, Any], writer: Writer) -> None:
+        """Add values of `state` to the writer, under any names. Tied tensors are stored once."""
+        first_names: dict[Hashable, str] = {}
+        for name, value in progress(entries.items(), "Saving"):
+            if not isinstance(value, Tensor):
+                writer.notes.values[name] = _require_json(name, value)
+            elif (first := first_names.setdefault(tensor_identity(value), name)) != name:
+                writer.notes.aliases[name] = first
+            elif (layer := self.quantized_layer(value)) is not None:
+                mask = self.checked_mask(name, value)
+                packing = replace(layer.packing, pattern=mask.pattern if mask else None)
+                writer.add_quantized(name, packing, layer.readable_weight())
+            elif mask := self.checked_mask(name, value):
+                note = MaskNote(mask.pattern, mask.input_dim)
+                writer.add(name, dense_values(value), note, mask.kept)
             else:
-                values = sharding.whole(shard)
-            if keeps:
-                values = values.cpu()
-                self.state.update({key: values for key, e in self.state.items() if e is shard})
-                if isinstance(mask, Mask):
-                    mask.kept = mask.kept.cpu()
-                    self._masks[identity(values)] = mask
+                writer.add(name, dense_values(value))
 
-    def _unpack(self, layer: PackedLayer, values: Tensor) -> None:
-        dense = layer.weight  # unpacked only when it is read
-        for key in [key for key, each in self.state.items() if each is values]:
-            self.state[key] = dense
-            for suffix in PACKED_KEYS:
-                self.state.pop(key + suffix.removeprefix("weight"), None)
-        self._masks[identity(dense)] = layer
-
-    def _scale(self, weight: Tensor, factor: int) -> None:
-        scaled = weight.detach() * factor
-        self.state.update({key: scaled for key, each in self.state.items() if each is weight})
-        if identity(weight) in self._masks:
-            self._masks[identity(scaled)] = self._masks[identity(weight)]
-
-    @staticmethod
-    def values(tensor: Tensor) -> Tensor:
-        return tensor.make() if isinstance(tensor, ReadOnly) else tensor.detach()
-
-    def read(self, name: str, tensor: Tensor) -> tuple[Tensor, Mask | None]:
-        """The values of one of the state's tensors, and its mask if it still fits."""
+    def checked_mask(self, name: str, tensor: Tensor) -> Mask | None:
+        """Return the mask to save with a tensor of `state`, or None if it has none that fits."""
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise ValueError(
                 f"{name!r} has no values: it is lazy, offloaded or on the meta device. "
                 "Give it values before saving."
             )
-        mask = self._masks.get(identity(tensor))
-        tensor = self.values(tensor)
-        if isinstance(mask, PackedLayer):
-            return tensor, mask.mask(name)
-        if mask is not None:
-            tensor, mask = mask.gathered(tensor)
-            if mask.warn_if_lost(tensor, "is saved as it is, with no mask"):
-                mask = None
-            elif mask.is_dense and mask.target is not None:
-                warnings.warn(
-                    f"{name!r} was prepared for {mask.target}, and is saved unpruned. For an "
-                    "average of weights, call asp.apply_masks(ema, source=model) first.",
-                    stacklevel=2,
-                )
-        return tensor, mask
+        mask = self._mask_of(tensor)
+        if not isinstance(mask, Mask):
+            return None if mask is None else mask.mask(name)
+        # This returns a copy of the mask, so the next check cannot change the model's own.
+        values, mask = mask.gathered(tensor.detach())
+        if mask.warn_if_lost(values, "is saved as it is, with no mask"):
+            return None
+        if mask.is_dense and mask.target is not None:
+            warnings.warn(
+                f"{name!r} was prepared for {mask.target}, but is saved unpruned. If this model is "
+                "an average of weights, call asp.apply_masks(ema, source=model) first.",
+                stacklevel=2,
+            )
+        return mask
 
-    def is_masked(self, tensor: Tensor) -> bool:
-        return identity(tensor) in self._masks
-
-    def quantized_layer(self, tensor: Tensor) -> PackedLayer | None:
-        layer = self._masks.get(identity(tensor))
+    def quantized_layer(self, tensor: object) -> PackedLayer | None:
+        """Return the layer that holds a value of `state` as its quantized weight, if any does."""
+        layer = self._mask_of(tensor) if isinstance(tensor, Tensor) else None
         return layer if isinstance(layer, PackedLayer) and layer.is_quantized else None
 
-    def write(
-        self, entries: Mapping[str, Any], writer: Writer, zero_counts: ZeroCounts | None
-    ) -> None:
-        """`entries` are the state's own, under any names. Tied ones are stored once."""
-        first_names: dict[Hashable, str] = {}
-        for name, value in progress(entries.items(), "Saving"):
-            if not isinstance(value, Tensor):
-                writer.notes.values[name] = _as_json(name, value)
-            elif (first := first_names.setdefault(identity(value), name)) != name:
-                writer.notes.aliases[name] = first
+    def _mask_of(self, tensor: Tensor) -> Mask | PackedLayer | None:
+        return self._masks.get(tensor_identity(tensor))
+
+    def _replace(self, old: Tensor, new: Tensor, mask: Mask | PackedLayer | None) -> list[str]:
+        """Put `new` in place of `old` in `state`, and return the keys that it has there."""
+        keys = [key for key, value in self.state.items() if value is old]
+        self.state.update(dict.fromkeys(keys, new))
+        self._masks[tensor_identity(new)] = mask
+        return keys
+
+    def _gather(self, is_writer: bool) -> None:
+        """Move whole copies of the sharded tensors and masks to the writing rank's CPU."""
+        shards = {id(value): value for value in self.state.values() if sharding.is_sharded(value)}
+        for shard in shards.values():
+            if shard.is_meta:
+                continue  # `checked_mask` raises the error for it.
+            if isinstance(mask := self._mask_of(shard), Mask):
+                values, mask = mask.gathered(shard)
             else:
-                tensor, mask = self.read(name, value)
-                if (layer := self.quantized_layer(value)) is not None:
-                    packing = replace(layer.packing, pattern=mask.pattern if mask else None)
-                    writer.add_int8(name, packing, layer.readable_weight())
-                elif mask is None:
-                    writer.add(name, tensor)
-                else:
-                    note = MaskNote(mask.pattern, mask.input_dim)
-                    writer.add(name, tensor, note, bitmask.of_mask(mask.kept))
-                if zero_counts is not None:
-                    zero_counts.add(tensor)
+                values = sharding.whole(shard)
+            if is_writer:
+                if isinstance(mask, Mask):
+                    mask.kept = mask.kept.cpu()
+                self._replace(shard, values.cpu(), mask)
 
 
-def save_module(
-    snapshot: Snapshot,
-    folder: Path,
-    shard_bytes: int,
-    config: dict[str, Any],
-    add_files: Callable[[Path], None] = lambda stage: None,
-) -> None:
-    """Under its own keys. A `config` of timm or diffusers is written too, with the sparsity."""
-    is_described = is_timm(config) or is_diffusers(config)
-
-    def write() -> None:
-        with staged(folder) as stage:
-            writer = Writer(stage, shard_bytes, compresses=True, config=config)
-            zero_counts = ZeroCounts() if is_described else None
-            snapshot.write(snapshot.state, writer, zero_counts)
-            writer.notes.exclusions = snapshot.exclusions
-            writer.finish()
-            if zero_counts is not None:
-                write_json(stage / CONFIG, describing(config, zero_counts, writer.needs_asp))
-            add_files(stage)
-
-    snapshot.save(write)
+def dense_values(tensor: Tensor) -> Tensor:
+    """Return the values of a tensor in `Snapshot.state`, and unpack them if need be."""
+    return tensor.make() if isinstance(tensor, ReadOnly) else tensor.detach()
 
 
-def identity(tensor: Tensor) -> Hashable:
-    """Equal for two tensors that are the same view of the same memory."""
+def tensor_identity(tensor: Tensor) -> Hashable:
+    """Return a key that is equal for two tensors that are the same view of the same memory."""
     is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
     if not is_plain or tensor.is_meta or tensor.numel() == 0:
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _as_json(name: str, value: object) -> object:
-    try:
+def _require_json(name: str, value: object) -> object:
+    """Return the value if it survives a round trip through JSON, and raise otherwise."""
+    with contextlib.suppress(TypeError, ValueError):
         if json.loads(json.dumps(value)) == value:
             return value
-    except (TypeError, ValueError):
-        pass
     raise ValueError(
         f"{name!r} is a {type(value).__name__} that JSON cannot hold exactly, and asp never "
         "pickles. Return a tensor or plain lists, dicts, strings and numbers from get_extra_state."

@@ -1,7 +1,8 @@
-"""Replace a folder's checkpoint so that, at every moment, one whole set of weights is in force.
+"""Replaces a folder's checkpoint atomically: a reader always finds one whole set of weights.
 
-Everything is written into a hidden folder first. New shards then move in beside the old ones,
-under names of their own, and one rename or removal switches readers over.
+A save writes all its files into a hidden subfolder, the *stage*. The new shards then move in beside
+the old ones, under names that are not yet taken. Finally one rename or deletion of an *entry file*
+(the index, or the only shard) switches readers to the new weights.
 """
 
 from __future__ import annotations
@@ -11,26 +12,29 @@ import itertools
 import os
 import re
 import shutil
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from asp._scratch import flush_to_disk, locked
 from asp.checkpoint.config import is_compressed
-from asp.checkpoint.files import entry_file, read_json, weight_map
-from asp.checkpoint.metadata import CONFIG, DIFFUSERS_STEM, ENTRIES, INDEX_END, STEM, WEIGHTS_END
+from asp.checkpoint.files import entry_file, read_optional_json, weight_map
+from asp.checkpoint.metadata import CONFIG, ENTRY_FILES, INDEX_END, STEMS, WEIGHTS_END
 
 _STAGE = ".asp-saving"
-_SHARD = re.compile(rf"({STEM}|{DIFFUSERS_STEM})(-asp\d+)?-\d{{5}}-of-\d{{5}}\.safetensors")
+_SHARD_NAME = re.compile(rf"({'|'.join(STEMS)})(-asp\d+)?-\d{{5}}-of-\d{{5}}\.safetensors")
 
 
 @contextlib.contextmanager
 def staged(folder: Path) -> Iterator[Path]:
-    """Yields an empty folder, whose content moves into `folder` if the block succeeds."""
-    nearest_folder(folder)
+    """Yield an empty subfolder of `folder`, whose files move into `folder` if the block succeeds.
+
+    Saves into one folder take turns, where the file system can lock it.
+    """
+    nearest_existing_folder(folder)  # Raises a clear error if a file is in the way.
     is_new, stage = not folder.exists(), folder / _STAGE
     folder.mkdir(parents=True, exist_ok=True)
-    with _locked(folder):
-        shutil.rmtree(stage, ignore_errors=True)  # left by a save that was killed
+    with locked(folder.resolve()):
+        shutil.rmtree(stage, ignore_errors=True)  # A save that was killed leaves its stage behind.
         stage.mkdir()
         try:
             yield stage
@@ -41,82 +45,69 @@ def staged(folder: Path) -> Iterator[Path]:
                 folder.rmdir()
 
 
-def nearest_folder(folder: Path) -> Path:
-    """`folder`, or the one that it would be made in. Raises where a file is in the way."""
-    nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+def nearest_existing_folder(folder: Path) -> Path:
+    """Return `folder` or its closest ancestor that exists, and raise if that is a file."""
+    nearest = next(filter(Path.exists, (folder, *folder.absolute().parents)))
     if not nearest.is_dir():
-        raise NotADirectoryError(f"{nearest} is a file, and a checkpoint is a folder.")
+        raise NotADirectoryError(f"{nearest} is a file, but a checkpoint must be a folder.")
     return nearest
 
 
-def free_shard_names(folder: Path, stem: str, count: int) -> list[str]:
-    """Names that no file in `folder` has; but a single shard replaces its namesake in one step."""
+def unused_shard_names(folder: Path, stem: str, count: int) -> list[str]:
+    """Return file names for `count` new shards that overwrite none of the old shards in `folder`.
+
+    A single shard always gets the standard name, because one rename replaces that file atomically.
+    """
     if count == 1:
         return [stem + WEIGHTS_END]
     for attempt in itertools.count():
-        own = f"{stem}-asp{attempt}" if attempt else stem
-        names = [f"{own}-{at + 1:05}-of-{count:05}.safetensors" for at in range(count)]
+        start = f"{stem}-asp{attempt}" if attempt else stem
+        names = [f"{start}-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
         if not any(os.path.lexists(folder / name) for name in names):
             break
     return names
 
 
 def _commit(stage: Path, folder: Path) -> None:
-    entry = next((name for name in ENTRIES if (stage / name).exists()), ENTRIES[0])
-    names = [path.relative_to(stage) for path in sorted(stage.rglob("*")) if path.is_file()]
-    stale = _weight_files(folder) - {str(name) for name in names}
-    if entry_file(folder) is not None:  # the old weights must not go before the new are on disk
-        for name in names:
-            with (stage / name).open("rb+") as file:
-                os.fsync(file.fileno())
+    """Move the staged files into `folder`, in an order that may be interrupted at any step."""
+    entry = next((name for name in ENTRY_FILES if (stage / name).exists()), ENTRY_FILES[0])
+    names = [str(path.relative_to(stage)) for path in sorted(stage.rglob("*")) if path.is_file()]
+    stale = _old_weight_files(folder) - set(names)
+    has_old_weights = entry_file(folder) is not None
     for name in names:
-        is_weights = str(name) in ENTRIES or _SHARD.fullmatch(str(name))
-        forerunners = (folder / each for each in (name, *(sorted(stale) if is_weights else ())))
-        if (forerunner := next(filter(Path.is_file, forerunners), None)) is not None:
-            shutil.copymode(forerunner, stage / name)
+        if has_old_weights:  # They must not be deleted before the new ones are safely on disk.
+            flush_to_disk(stage / name)
+        # A file inherits the permissions of the one that it replaces, even under another name.
+        is_weights = name in ENTRY_FILES or _SHARD_NAME.fullmatch(name)
+        replaced = (folder / old for old in (name, *(sorted(stale) if is_weights else ())))
+        if predecessor := next(filter(Path.is_file, replaced), None):
+            shutil.copymode(predecessor, stage / name)
 
-    def move_in(name: str | Path) -> None:
+    def move_in(name: str) -> None:
         if (stage / name).exists():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             os.replace(stage / name, folder / name)
 
     for name in names:
-        if str(name) not in (entry, CONFIG):
+        if name not in (entry, CONFIG):
             move_in(name)
-    # A config that announces compression also opens dense weights, but not the other way round.
-    if (stage / CONFIG).is_file() and is_compressed(read_json(stage / CONFIG)):
+    # Dense weights load under a config that announces compression, but compressed weights do not
+    # load under a plain config. So the first kind moves in before the weights, the second after.
+    if is_compressed(read_optional_json(stage / CONFIG)):
         move_in(CONFIG)
     move_in(entry)
-    for old in sorted(stale, key=lambda name: name not in ENTRIES):
+    # An old entry file of another name may still hide the new one, so it goes before its shards.
+    for old in sorted(stale, key=lambda name: name not in ENTRY_FILES):
         (folder / old).unlink(missing_ok=True)
     move_in(CONFIG)
 
 
-def _weight_files(folder: Path) -> set[str]:
-    """The present checkpoint's files, and shards that an interrupted save left."""
+def _old_weight_files(folder: Path) -> set[str]:
+    """Return the file names of the current checkpoint, and of shards from an interrupted save."""
     listed: set[str] = set()
-    for stem in (STEM, DIFFUSERS_STEM):
+    for stem in STEMS:
         with contextlib.suppress(OSError, ValueError):
             listed.update(weight_map(folder / (stem + INDEX_END)).values())
-    return {*ENTRIES} | {
-        path.name
-        for path in folder.glob("*.safetensors")
-        if path.name in listed or _SHARD.fullmatch(path.name)
-    }
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Processes that save to one folder take turns, where the system has locks."""
-    if sys.platform == "win32":
-        yield
-        return
-    import fcntl
-
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
+    present = (path.name for path in folder.glob("*.safetensors"))
+    shards = (name for name in present if name in listed or _SHARD_NAME.fullmatch(name))
+    return {*ENTRY_FILES, *shards}

@@ -1,85 +1,70 @@
-"""One tensor of a checkpoint, in any layout."""
+"""One tensor of a checkpoint, whether it is stored dense, with a bitmask, or quantized."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from asp.checkpoint.files import Part
+from asp.checkpoint.metadata import MaskNote
 from asp.formats import bitmask, table
 from asp.formats.format import PackedWeight
+from asp.inference.packing import Packing
 
-_MOST_DIMENSIONS = 64
 
-
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Stored:
+    """A tensor that has been checked, and that is read from its file on demand."""
+
     name: str
-    shape: tuple[int, ...]
-    values: Part
-    bits: Part | None = None
-    has_padded_rows: bool = False  # other writers start each row of the bitmask on a new byte
-    bytes: int = 0  # of all its parts
+    shape: tuple[int, ...]  # The shape of the dense tensor.
+    # The safetensors entries that hold it: its format's tensors in order, then any others.
+    parts: Sequence[Part]
+    format: str | None = None  # A name in asp/formats/table.py; None if it is stored dense.
+    # Maps a quantized weight from the kernels' layout back to `shape`; None for other tensors.
+    packing: Packing | None = None
+    mask: MaskNote | None = None  # None if the tensor was saved without a mask.
 
-    @classmethod
-    def dense(cls, part: Part) -> Stored:
-        return cls(part.key, part.shape, part, bytes=part.bytes)
-
-    @classmethod
-    def compressed(
-        cls, name: str, values: Part, bits: Part, shape: Part, *others: Part, has_padded_rows: bool
-    ) -> Stored:
-        """Raises unless the parts agree, so that reading cannot fail halfway through a model."""
-        size = sum(part.bytes for part in (values, bits, shape, *others))
-        try:
-            if shape.dtype != torch.int64 or math.prod(shape.shape) > _MOST_DIMENSIONS:
-                raise ValueError(f"its shape is stored as {shape.dtype} {list(shape.shape)}")
-            sizes = tuple(shape.read().flatten().tolist())
-            if has_padded_rows and sizes:
-                expected = (*sizes[:-1], bitmask.bytes_for(sizes[-1]))
-            else:
-                expected = (bitmask.bytes_for(math.prod(sizes)),)
-            if min(sizes, default=1) < 1 or (bits.dtype, bits.shape) != (torch.uint8, expected):
-                raise ValueError(
-                    f"it declares the shape {list(sizes)}, which does not fit its bitmask of "
-                    f"{bits.bytes} bytes"
-                )
-            stored = cls(name, sizes, values, bits, has_padded_rows, size)
-            table.check(stored._with_values(torch.empty(values.shape, device="meta")))
-        except ValueError as error:
-            raise ValueError(f"{values.file}: {name!r} is damaged: {error}.") from error
-        return stored
+    @property
+    def values(self) -> Part:
+        """The first part, which has the dtype of the dense tensor."""
+        return self.parts[0]
 
     @property
     def dtype(self) -> torch.dtype:
         return self.values.dtype
 
     @property
+    def bytes(self) -> int:
+        return sum(part.bytes for part in self.parts)
+
+    @property
     def is_compressed(self) -> bool:
-        return self.bits is not None
+        return self.format is not None
 
     @property
     def number_format(self) -> str | None:
-        return None
+        """The number format that the values were quantized to; None if they were not."""
+        return self.format and table.format_named(self.format).number_format
 
     def read(self) -> Tensor:
-        if self.bits is None:
-            return self.values.read()
-        return table.unpack(self._with_values(self.values.read()))
+        """Return the dense tensor. A quantized weight is dequantized."""
+        if self.packing is not None:
+            return self.packing.dense(self.read_packed())
+        return table.unpack(self.read_packed()) if self.is_compressed else self.values.read()
 
-    def bitmask(self) -> Tensor:
-        if self.bits is None:
-            return bitmask.of_nonzeros(self.read())
-        if self.has_padded_rows and self.shape:
-            return bitmask.without_row_padding(self.bits.read(), self.shape[-1])
-        return self.bits.read()
+    def read_packed(self) -> PackedWeight:
+        """Return a compressed tensor as it is stored."""
+        format = table.format_named(str(self.format))
+        tensors = [part.read() for part in self.parts[: len(format.tensor_names)]]
+        return PackedWeight(format.name, tensors, (self.packing or self).shape)
 
     def kept(self) -> Tensor:
-        """True for the stored entries, which may include zeros."""
-        return bitmask.to_mask(self.bitmask(), self.shape)
-
-    def _with_values(self, values: Tensor) -> PackedWeight:
-        return PackedWeight(table.BITMASK.name, (values, self.bitmask()), self.shape)
+        """Return a boolean tensor that is True for the unpruned entries, even where one is zero."""
+        if self.packing is not None:
+            return self.packing.kept(self.read_packed())
+        bits = self.parts[1].read() if self.is_compressed else bitmask.of_nonzeros(self.read())
+        return bitmask.to_mask(bits, self.shape)

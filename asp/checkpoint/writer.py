@@ -1,8 +1,10 @@
-"""Write tensors into shards, holding one shard at a time."""
+"""Writes tensors into a checkpoint's shards, and holds only one shard in memory at a time."""
 
 from __future__ import annotations
 
+import contextlib
 import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,143 +13,180 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from asp.checkpoint import checksums
-from asp.checkpoint.config import shard_limit, stem_for
+from asp.checkpoint import checksums, metadata
+from asp.checkpoint.config import require_unquantized, with_compression, without_compression
 from asp.checkpoint.files import write_json
-from asp.checkpoint.metadata import (
-    BITMASK,
-    DTYPES,
-    INDEX_END,
-    OPAQUE,
-    SHAPE,
-    SUFFIXES,
-    MaskNote,
-    Notes,
-)
-from asp.checkpoint.quantized import parts_of
-from asp.checkpoint.staging import free_shard_names
+from asp.checkpoint.metadata import MaskNote, Notes, QuantizedNote
+from asp.checkpoint.staging import staged, unused_shard_names
+from asp.checkpoint.zero_counts import ZeroCounts
 from asp.formats import bitmask, table
 from asp.formats.format import PackedWeight
 from asp.inference.packing import Packing
 
 SHARD_SIZE = "512MB"
-_HEADER_BYTES = 160  # for the two further keys of a compressed tensor, beside their names
+# The header entries of a bitmask and a shape take about this many bytes, beside their keys.
+_HEADER_BYTES = 160
 
 
 def parse_size(size: int | str) -> int:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", str(size).strip().upper())
-    if found is None or float(found[1]) == 0:
+    """Convert a size such as 1000, "2GB" or "2GiB" to a number of bytes."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", str(size).strip().upper())
+    if match is None or float(match[1]) == 0:
         raise ValueError(f'max_shard_size must be a number of bytes or like "2GB", got {size!r}.')
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " "))
+    number, prefix, is_binary = match.groups()
+    return int(float(number) * (1024 if is_binary else 1000) ** " KMGT".index(prefix or " "))
+
+
+@contextlib.contextmanager
+def writing(
+    folder: Path,
+    config: dict[str, Any],
+    shard_bytes: int,
+    stem: str = metadata.STEM,
+    *,
+    compress: bool = True,
+) -> Iterator[Writer]:
+    """Yield a `Writer`, whose files replace the folder's checkpoint if the block succeeds.
+
+    Args:
+        folder: The checkpoint's folder, which is created if need be.
+        config: The content of config.json, which is updated to say whether the weights are
+            compressed. If it is empty, no config.json is written.
+        shard_bytes: The largest size of a shard that holds more than one tensor.
+        stem: The start of the shards' file names.
+        compress: False to write plain safetensors, without notes or checksums.
+    """
+    if compress:
+        require_unquantized(config)
+    with staged(folder) as stage:
+        yield (writer := Writer(stage, config, shard_bytes, compress))
+        writer.finish(stem)
 
 
 class Writer:
-    """Fills a folder that `staged` made. Without `compresses` it writes a plain checkpoint."""
+    """Collects tensors into shards. Use `writing` to get one."""
 
     def __init__(
-        self,
-        stage: Path,
-        shard_bytes: int,
-        *,
-        compresses: bool,
-        config: dict[str, Any] | None = None,
+        self, stage: Path, config: dict[str, Any], shard_bytes: int, compress: bool
     ) -> None:
-        """`config` is the folder's, and says which library will read it."""
-        self.needs_asp = False  # whether other readers would miss something of what was written
-        self._stem, shard_bytes = stem_for(config or {}), shard_limit(config or {}, shard_bytes)
-        self.metadata = {"format": "pt"}  # of every shard, beside asp's own
-        self._last_id = ""
-        self.notes = Notes()  # of the shard being filled
-        self._stage, self._shard_bytes, self._compresses = stage, shard_bytes, compresses
+        self.stage = stage  # The temporary folder of the new files. Callers may add their own.
+        self.config, self._shard_bytes, self._compress = config, shard_bytes, compress
+        self.metadata = {"format": "pt"}  # Goes into the header of every shard.
+        self.notes = Notes()  # Goes into the header of the shard that is being filled.
+        self.needs_asp = False  # True once other libraries would misread or miss something.
+        self.zero_counts = ZeroCounts()  # Filled only if config.json will report the sparsity.
         self._shard: dict[str, Tensor] = {}
-        self._storages: set[int] = set()
-        self._written: list[list[str]] = []
+        self._shard_storages: set[int] = set()
+        self._keys_by_shard: list[list[str]] = []
+        self._last_id = ""
         self._bytes = self._total_bytes = 0
 
     def add(
         self, name: str, tensor: Tensor, mask: MaskNote | None = None, kept: Tensor | None = None
     ) -> None:
-        """`kept` is the mask's bitmask, which must cover the non-zeros."""
-        if tensor.dtype not in DTYPES.values() or tensor.layout is not torch.strided:
+        """Add a tensor, and compress it with a bitmask if that is worthwhile.
+
+        For a masked weight, `mask` gives the pattern and `kept` is the boolean mask itself.
+        """
+        if tensor.dtype not in metadata.DTYPES.values() or tensor.layout is not torch.strided:
             raise ValueError(
                 f"{name!r} is a {tensor.layout} tensor of {tensor.dtype}, which safetensors cannot "
                 "hold. Convert it before saving."
             )
-        if name.endswith(SUFFIXES):
-            raise ValueError(f"{name!r} ends as the format's own keys do. Rename it.")
+        if name.endswith(metadata.SUFFIXES):
+            raise ValueError(f"{name!r} ends in a suffix that asp's checkpoints use. Rename it.")
         tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-        parts = self._compressed(name, tensor, kept) if self._compresses else None
-        if parts is None:
-            storage = tensor.untyped_storage()
-            is_shared = storage.data_ptr() in self._storages or storage.nbytes() != tensor.nbytes
-            parts = {name: tensor.clone() if is_shared else tensor}  # safetensors refuses views
-        self._put(name, parts, mask)
+        if self._compress and self.config:
+            self.zero_counts.add(tensor)
+        if self._compress and (packed := _with_bitmask(name, tensor, kept)):
+            return self._add_parts(name, _parts_of(packed, tensor.shape), mask)
+        # safetensors refuses views, and tensors that share memory.
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() in self._shard_storages or storage.nbytes() != tensor.nbytes:
+            tensor = tensor.clone()
+        self._add_parts(name, {"": tensor}, mask)
 
-    def add_int8(self, name: str, packing: Packing, weight: PackedWeight) -> None:
-        pattern, input_dim = packing.pattern, packing.input_dim
-        mask = None if pattern is None else MaskNote(pattern, input_dim)
-        self._put(name, parts_of(name, packing, weight), mask)
-        self.notes.int8[name] = input_dim
-        if packing.experts:
-            self.notes.experts[name] = packing.experts
+    def add_quantized(self, name: str, packing: Packing, packed: PackedWeight) -> None:
+        """Add a quantized weight, in the same form in which the kernels read it."""
+        if self.config:
+            self.zero_counts.add(packing.dense(packed))
+        parts = _parts_of(packed, packing.weight_shape)
+        if packing.kept_zeros is not None:
+            parts[metadata.KEPT_ZEROS] = packing.kept_zeros.clone()  # Several layers may share it.
+        mask = None if packing.pattern is None else MaskNote(packing.pattern, packing.input_dim)
+        self._add_parts(name, parts, mask)
+        version = table.format_named(packed.format).version
+        note = QuantizedNote(packed.format, version, packing.input_dim, packing.experts)
+        self.notes.quantized[name] = note
 
-    def _put(self, name: str, parts: dict[str, Tensor], mask: MaskNote | None) -> None:
+    def finish(self, stem: str) -> None:
+        """Write the last shard, the index and the config, and give the shards their final names."""
+        self._write_shard()
+        names = unused_shard_names(self.stage.parent, stem, len(self._keys_by_shard))
+        index: dict[str, Any] = {"metadata": {"total_size": self._total_bytes}, "weight_map": {}}
+        for number, (name, keys) in enumerate(zip(names, self._keys_by_shard, strict=True)):
+            self._temporary_shard(number).rename(self.stage / name)
+            index["weight_map"].update(dict.fromkeys(keys, name))
+        if self._compress:
+            index["metadata"][checksums.ID] = self._last_id
+        if len(names) > 1:
+            write_json(self.stage / (stem + metadata.INDEX_END), index)
+        if self.config and self.needs_asp:
+            write_json(
+                self.stage / metadata.CONFIG, with_compression(self.config, self.zero_counts)
+            )
+        elif self.config:
+            write_json(self.stage / metadata.CONFIG, without_compression(self.config))
+
+    def _add_parts(self, name: str, parts: dict[str, Tensor], mask: MaskNote | None) -> None:
+        """Put all parts of one tensor, given by their key suffixes, into the same shard."""
         size = sum(part.nbytes for part in parts.values())
         if self._shard and self._bytes + size > self._shard_bytes:
-            self._flush()
-        self._shard.update(parts)
-        self._storages.add(parts[name].untyped_storage().data_ptr())
+            self._write_shard()
+        self._shard.update({name + suffix: part for suffix, part in parts.items()})
+        self._shard_storages.add(parts[""].untyped_storage().data_ptr())
         self._bytes += size
         self.needs_asp |= len(parts) > 1
         if mask is not None:
             self.notes.masks[name] = mask
 
-    def finish(self) -> None:
-        self._flush()
-        names = free_shard_names(self._stage.parent, self._stem, len(self._written))
-        index: dict[str, Any] = {"metadata": {"total_size": self._total_bytes}, "weight_map": {}}
-        for number, (name, keys) in enumerate(zip(names, self._written, strict=True)):
-            self._unnamed(number).rename(self._stage / name)
-            index["weight_map"].update(dict.fromkeys(keys, name))
-        if self._compresses:
-            index["metadata"][checksums.ID] = self._last_id
-        if len(names) > 1:
-            write_json(self._stage / (self._stem + INDEX_END), index)
-
-    def _compressed(
-        self, name: str, dense: Tensor, kept: Tensor | None
-    ) -> dict[str, Tensor] | None:
-        if dense.dim() < 2 or dense.numel() == 0 or dense.dtype in OPAQUE:
-            return None
-        bits = bitmask.of_nonzeros(dense)
-        if kept is not None and not torch.equal(bits, kept):
-            bits |= kept  # the zeros alone would not give this mask back, so size does not count
-        else:
-            saved = (dense.numel() - bitmask.count(bits, dense.numel())) * dense.element_size()
-            if saved <= bits.nbytes + 8 * dense.dim() + 2 * len(name) + _HEADER_BYTES:
-                return None
-        shape = torch.tensor(dense.shape, dtype=torch.int64, device="cpu")
-        values, bits = table.BITMASK.pack(dense, bits).tensors
-        return {name: values, name + BITMASK: bits, name + SHAPE: shape}
-
-    def _flush(self) -> None:
-        file = self._unnamed(len(self._written))
-        metadata = self.metadata
-        if self._compresses:
-            notes = metadata | self.notes.to_metadata()
-            metadata = checksums.sealed(self._shard, notes, self._last_id)
-            self._last_id = metadata[checksums.ID]
+    def _write_shard(self) -> None:
+        file, header = self._temporary_shard(len(self._keys_by_shard)), self.metadata
+        if self._compress:
+            header = header | self.notes.to_metadata()
+            header = checksums.with_checksums(self._shard, header, self._last_id)
+            self._last_id = header[checksums.ID]
             self.needs_asp |= self.notes != Notes()
         file.touch()
-        mode = file.stat().st_mode  # safetensors ignores the umask
+        mode = file.stat().st_mode  # safetensors ignores the umask, so restore this mode after it.
         try:
-            save_file(self._shard, file, metadata)
+            save_file(self._shard, file, header)
         except SafetensorError as error:
-            raise OSError(f"cannot write to {self._stage.parent}: {error}.") from error
+            raise OSError(f"cannot write to {self.stage.parent}: {error}.") from error
         file.chmod(mode)
-        self._written.append(list(self._shard))
+        self._keys_by_shard.append(list(self._shard))
         self._total_bytes += self._bytes
-        self._shard, self._storages, self._bytes, self.notes = {}, set(), 0, Notes()
+        self._shard, self._shard_storages, self._bytes, self.notes = {}, set(), 0, Notes()
 
-    def _unnamed(self, number: int) -> Path:
-        return self._stage / f"shard-{number}"
+    def _temporary_shard(self, number: int) -> Path:
+        """Return a shard's path until `finish`. Its final name includes the number of shards."""
+        return self.stage / f".shard-{number}"
+
+
+def _with_bitmask(name: str, dense: Tensor, kept: Tensor | None) -> PackedWeight | None:
+    """Return the tensor in the bitmask format, or None if it should be stored dense."""
+    if dense.dim() < 2 or dense.numel() == 0 or dense.dtype in metadata.INCOMPRESSIBLE_DTYPES:
+        return None
+    bits = bitmask.of_nonzeros(dense)
+    if kept is not None and not torch.equal(bits, kept_bits := bitmask.of_mask(kept)):
+        # The mask keeps some zeros. Only a bitmask can record that, even if it saves no space.
+        return table.BITMASK.pack(dense, bits | kept_bits)
+    saved_bytes = (dense.numel() - bitmask.count(bits, dense.numel())) * dense.element_size()
+    added_bytes = bits.nbytes + 8 * dense.dim() + 2 * len(name) + _HEADER_BYTES
+    return table.BITMASK.pack(dense, bits) if saved_bytes > added_bytes else None
+
+
+def _parts_of(packed: PackedWeight, dense_shape: Sequence[int]) -> dict[str, Tensor]:
+    """Return the tensors to store for a weight in any format, by the suffixes of their keys."""
+    parts = dict(zip(metadata.key_suffixes(packed.format), packed.tensors, strict=True))
+    return parts | {metadata.SHAPE: torch.tensor(dense_shape, dtype=torch.int64, device="cpu")}

@@ -1,79 +1,90 @@
-"""How sparse a set of tensors is, judged without their model."""
+"""Measures the sparsity of tensors and recognizes their patterns, without knowing their model."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from asp.checkpoint.metadata import OPAQUE
+from asp.checkpoint.metadata import INCOMPRESSIBLE_DTYPES
 from asp.formats import bitmask
 from asp.masks.checks import PRUNED_FROM, holds, infer_pattern
 from asp.masks.pattern import NM, Pattern, Unstructured
 
-_SAMPLED = 128  # rows and columns; every group size divides it
+# A pattern is guessed from this many rows and columns. Every N:M group size divides the number.
+_CORNER_SIZE = 128
+
+
+class ZeroCounts:
+    """Adds up the zeros of floating-point tensors, for the sparsity figures in config.json."""
+
+    def __init__(self) -> None:
+        self._entries = self._nonzeros = 0
+        self._patterns: set[str] = set()
+
+    def add(self, tensor: Tensor) -> None:
+        if tensor.is_floating_point() and tensor.dtype not in INCOMPRESSIBLE_DTYPES:
+            nonzeros = count_nonzero(tensor)
+            self._entries += tensor.numel()
+            self._nonzeros += nonzeros
+            if (pattern := pattern_of(tensor, nonzeros)) is not None:
+                self._patterns.add(str(pattern))
+
+    @property
+    def is_pruned(self) -> bool:
+        """Whether any of the tensors looks pruned."""
+        return bool(self._patterns)
+
+    @property
+    def percent(self) -> float:
+        """The percentage of zeros in all the tensors, including embeddings and biases."""
+        return 100 * (1 - self._nonzeros / self._entries) if self._entries else 0.0
+
+    @property
+    def structure(self) -> str:
+        """The pattern that all pruned tensors share, such as "2:4", or else "unstructured"."""
+        return min(self._patterns) if len(self._patterns) == 1 else "unstructured"
 
 
 def count_nonzero(tensor: Tensor) -> int:
-    if tensor.element_size() > 8:
+    """Count the non-zeros. Unlike torch's function, this also takes 8-bit floats."""
+    if tensor.element_size() > 8:  # The bitmask code takes entries of at most 8 bytes.
         return int(tensor.count_nonzero())
     return bitmask.count(bitmask.of_nonzeros(tensor), tensor.numel())
 
 
 def pattern_of(tensor: Tensor, nonzeros: int) -> Pattern | None:
-    """None for a tensor that does not look pruned. An n:m pattern is reported as 1D."""
+    """Return the pattern of a tensor with that many non-zeros, or None if it does not look pruned.
+
+    The tensor's layer is unknown, so each dimension that could be its input dimension is tried.
+    A 2D (transposable) N:M pattern is reported as the ordinary 1D one.
+    """
     if tensor.dim() < 2 or not 0 < nonzeros <= (1 - PRUNED_FROM) * tensor.numel():
         return None
     tensor = tensor.detach().cpu()
-    corner = _occupied(tensor[:_SAMPLED, :_SAMPLED])
+    corner = _is_nonzero(tensor[:_CORNER_SIZE, :_CORNER_SIZE])
     for input_dim in dict.fromkeys((1, 0, tensor.dim() - 1)):
-        # A corner settles most cases far sooner than the whole.
+        # Guessing from a corner and checking that one guess is far faster than trying all patterns.
         guess = infer_pattern(corner, input_dim)
-        if isinstance(guess, NM) and _holds(tensor, NM(guess.n, guess.m), input_dim):
+        if isinstance(guess, NM) and _has_pattern(tensor, NM(guess.n, guess.m), input_dim):
             return NM(guess.n, guess.m)
     sparsity = 1 - nonzeros / tensor.numel()
-    if sparsity >= 0.5:  # dead rows leave groups less than full
+    if sparsity >= 0.5:  # The guess misses a 2:4 weight that has many rows of zeros.
         for input_dim in (1, 0):
-            if holds(corner, NM(2, 4), input_dim) and _holds(tensor, NM(2, 4), input_dim):
+            if holds(corner, NM(2, 4), input_dim) and _has_pattern(tensor, NM(2, 4), input_dim):
                 return NM(2, 4)
     return Unstructured(sparsity)
 
 
-def _holds(tensor: Tensor, pattern: NM, input_dim: int) -> bool:
+def _has_pattern(tensor: Tensor, pattern: NM, input_dim: int) -> bool:
     if tensor.shape[input_dim] % pattern.m:
         return False
     if input_dim != tensor.dim() - 1 or 8 % pattern.m:
-        return holds(_occupied(tensor), pattern, input_dim)
-    present = bitmask.of_nonzeros(tensor).bincount().nonzero()[:, 0].to(torch.uint8)
-    return holds(bitmask.to_mask(present, [len(present), 8]), pattern, input_dim=1)
+        return holds(_is_nonzero(tensor), pattern, input_dim)
+    # Each byte of the bitmask covers whole groups, so it is enough to check each distinct byte.
+    distinct = bitmask.of_nonzeros(tensor).bincount().nonzero()[:, 0].to(torch.uint8)
+    return holds(bitmask.to_mask(distinct, [len(distinct), 8]), pattern, input_dim=1)
 
 
-def _occupied(tensor: Tensor) -> Tensor:
+def _is_nonzero(tensor: Tensor) -> Tensor:
+    """Return `tensor != 0`, for any dtype."""
     return bitmask.to_mask(bitmask.of_nonzeros(tensor), tensor.shape)
-
-
-class ZeroCounts:
-    def __init__(self) -> None:
-        self._entries = self._nonzeros = 0
-        self._structures: set[str] = set()
-
-    def add(self, tensor: Tensor) -> None:
-        if tensor.is_floating_point() and tensor.dtype not in OPAQUE:
-            nonzeros = count_nonzero(tensor)
-            self._entries += tensor.numel()
-            self._nonzeros += nonzeros
-            if (pattern := pattern_of(tensor, nonzeros)) is not None:
-                self._structures.add(str(pattern))
-
-    @property
-    def is_pruned(self) -> bool:
-        return bool(self._structures)
-
-    @property
-    def percent(self) -> float:
-        """Of all floating-point entries, embeddings and biases included, that are zero."""
-        return 100 * (1 - self._nonzeros / self._entries) if self._entries else 0.0
-
-    @property
-    def structure(self) -> str:
-        """Such as "2:4", if all the pruned tensors agree on it."""
-        return min(self._structures) if len(self._structures) == 1 else "unstructured"

@@ -1,1 +1,5 @@
-"""Model folders on disk: their components and side files, and safe ways to replace them."""
+"""The conventions of model folders, and safe ways to rewrite such folders.
+
+This package knows how transformers, timm, diffusers and sentence-transformers lay out their files,
+but works without them, so that `asp inspect`, `compress` and `decompress` do too.
+"""

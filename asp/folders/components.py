@@ -1,38 +1,37 @@
-"""Folders that hold a model in several subfolders, as a diffusers pipeline does."""
+"""Finds the checkpoints in a model's folder, and rewrites the folder around new ones.
+
+A *component* is one checkpoint. Most folders are a single component, but a diffusers pipeline has
+one in each of several subfolders, and so do some sentence-transformers models.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from fnmatch import fnmatch
 from pathlib import Path
 
+from asp.checkpoint import side_files
 from asp.checkpoint.files import entry_file
-from asp.checkpoint.metadata import CONFIG, ENTRIES
-from asp.checkpoint.side_files import (
-    MODULES,
-    OTHER_WEIGHTS,
-    PIPELINE,
-    TOKENIZER_FILES,
-    side_files,
-    stage_copy,
-)
+from asp.checkpoint.metadata import CONFIG, ENTRY_FILES
+from asp.checkpoint.side_files import MODULES, OTHER_WEIGHTS, PIPELINE, TOKENIZER_FILES
 from asp.checkpoint.staging import staged
 
 
 def components_of(source: Path) -> list[Path]:
-    """The checkpoints in `source`; for most models, itself alone."""
-    if source.name in ENTRIES and source.is_file():
-        # If a config or a tokenizer is beside the file, take the whole folder; otherwise only it.
-        is_at_home = any(any(source.parent.glob(each)) for each in (CONFIG, *TOKENIZER_FILES))
-        return [source.parent if is_at_home else source]
-    inside = [each for each in _subfolders(source) if entry_file(each)] if _is_split(source) else []
-    return inside or [source]
+    """Return the checkpoints in a folder or a weights file. Usually that is just `source`."""
+    if source.name in ENTRY_FILES and source.is_file():
+        # If a config or a tokenizer is beside the file, take the whole folder; otherwise the file.
+        is_model_folder = any(any(source.parent.glob(glob)) for glob in (CONFIG, *TOKENIZER_FILES))
+        return [source.parent if is_model_folder else source]
+    return list(filter(entry_file, _component_subfolders(source))) or [source]
 
 
 def rewrite(
     source: Path, target: Path, components: Sequence[Path], write: Callable[[Path, Path], None]
 ) -> None:
-    """`write(component, folder)` for each of `components`, and copy the rest of `source`."""
+    """Call `write(component, its folder in target)` for each component, and copy the other files.
+
+    `write` must copy the files that are in the component's own folder.
+    """
     if components[0].parent != source or components[0] == source:
         return write(components[0], target)
     for component in components:
@@ -42,37 +41,34 @@ def rewrite(
     with staged(target) as stage:
         for name, file in copied_files(source, target).items():
             if source / name.parts[0] not in components:
-                stage_copy(file, stage, name)
+                side_files.copy_to_stage(file, stage, name)
 
 
 def copied_files(source: Path, target: Path) -> dict[Path, Path]:
-    """The files that `rewrite` may copy from `source`, by their paths relative to `target`."""
+    """Return the files that `rewrite` may copy from `source`, by their paths within `target`."""
     if source.is_file():
         (source,) = components_of(source)
     if not source.is_dir():
         return {}
-    files = list(side_files(source, target))
-    if _is_split(source):
-        for subfolder in _subfolders(source):
-            if not target.resolve().is_relative_to(subfolder.resolve()):
-                files += _component_files(subfolder)
+    files = list(side_files.side_files(source, target))
+    for subfolder in _component_subfolders(source):
+        if not target.resolve().is_relative_to(subfolder.resolve()):
+            files += _files_to_copy(subfolder)
     return {file.relative_to(source): file for file in files}
 
 
-def _component_files(folder: Path) -> Iterator[Path]:
-    """All but hidden files, and weights in other formats where there are safetensors."""
+def _files_to_copy(folder: Path) -> Iterator[Path]:
+    """Yield a component's files, except hidden ones and other formats of its safetensors."""
     skipped = (".*", *(OTHER_WEIGHTS if entry_file(folder) else ()))
-    for file in sorted(folder.rglob("*")):
-        parts = file.relative_to(folder).parts
-        if file.is_file() and not any(fnmatch(part, glob) for part in parts for glob in skipped):
+    for file in filter(Path.is_file, sorted(folder.rglob("*"))):
+        if not any(
+            side_files.matches_any(name, skipped) for name in file.relative_to(folder).parts
+        ):
             yield file
 
 
-def _is_split(source: Path) -> bool:
-    return (source / PIPELINE).is_file() or (
-        (source / MODULES).is_file() and not (source / CONFIG).is_file()
-    )
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    return [each for each in sorted(folder.glob("[!.]*")) if each.is_dir()]
+def _component_subfolders(source: Path) -> list[Path]:
+    """Return the subfolders if the model is spread over them, and otherwise an empty list."""
+    has_no_main_model = (source / MODULES).is_file() and not (source / CONFIG).is_file()
+    is_spread = (source / PIPELINE).is_file() or has_no_main_model
+    return list(filter(Path.is_dir, sorted(source.glob("[!.]*")))) if is_spread else []

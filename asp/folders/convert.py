@@ -1,65 +1,45 @@
-"""Compress or decompress a checkpoint, a tensor at a time and without its model."""
+"""Compresses or decompresses a checkpoint one tensor at a time, without building its model."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 from asp._progress import progress
-from asp.checkpoint import config as configs
-from asp.checkpoint.files import read_json, write_json
+from asp.checkpoint.files import read_optional_json
 from asp.checkpoint.metadata import CONFIG
-from asp.checkpoint.quantized import Quantized
 from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.side_files import copy_side_files
-from asp.checkpoint.staging import staged
-from asp.checkpoint.writer import Writer
-from asp.checkpoint.zero_counts import ZeroCounts
+from asp.folders.libraries import writing_for_library
 
 
 def compress(source: Path, target: Path, shard_bytes: int) -> None:
-    checkpoint, zero_counts = Checkpoint(source), ZeroCounts()
-    config = read_json(source / CONFIG) if (source / CONFIG).is_file() else None
-    configs.require_unquantized(config or {})
-    with staged(target) as stage:
-        writer = Writer(stage, shard_bytes, compresses=True, config=config)
-        masks = dict(checkpoint.notes.masks)
+    """Write the checkpoint in asp's format, with its config, tokenizer and other side files."""
+    checkpoint = Checkpoint(source)
+    with writing_for_library(target, read_optional_json(source / CONFIG), shard_bytes) as writer:
         writer.metadata |= checkpoint.metadata
         for name, stored in progress(checkpoint.tensors.items(), "Compressing"):
-            tensor, mask = stored.read(), masks.pop(name, None)
-            if config is not None:
-                zero_counts.add(tensor)
-            if isinstance(stored, Quantized):
-                writer.add_int8(name, stored.packing, stored.weight())
+            if stored.packing is not None:
+                writer.add_quantized(name, stored.packing, stored.read_packed())
             else:
-                writer.add(name, tensor, mask, None if mask is None else stored.bitmask())
-            del tensor
-        writer.notes.masks.update(masks)
-        writer.notes.names = checkpoint.notes.names
-        writer.notes.exclusions = checkpoint.notes.exclusions
-        writer.notes.aliases, writer.notes.values = (
-            checkpoint.notes.aliases,
-            checkpoint.notes.values,
-        )
-        writer.finish()
-        if config is not None:
-            write_json(stage / CONFIG, configs.describing(config, zero_counts, writer.needs_asp))
-        copy_side_files(source, stage)
+                writer.add(name, stored.read(), stored.mask, stored.kept() if stored.mask else None)
+        # The writer has noted each tensor's mask and format. All other notes go in the last shard.
+        notes, noted = checkpoint.notes, writer.notes
+        masks = {name: mask for name, mask in notes.masks.items() if name not in checkpoint.tensors}
+        writer.notes = replace(notes, masks=noted.masks | masks, quantized=noted.quantized)
+        copy_side_files(source, writer.stage)
 
 
 def decompress(source: Path, target: Path, shard_bytes: int) -> None:
-    checkpoint = Checkpoint(source)
-    config = read_json(source / CONFIG) if (source / CONFIG).is_file() else None
+    """Write the checkpoint as plain safetensors, with its side files. Masks are not kept."""
+    checkpoint, config = Checkpoint(source), read_optional_json(source / CONFIG)
     if checkpoint.notes.values:
         raise ValueError(
-            f"{source} holds {min(checkpoint.notes.values)!r}, which is no tensor and would be "
+            f"{source} holds {min(checkpoint.notes.values)!r}, which is not a tensor and would be "
             "lost in a plain checkpoint. Open it with asp.load_compressed."
         )
-    with staged(target) as stage:
-        writer = Writer(stage, shard_bytes, compresses=False, config=config)
+    with writing_for_library(target, config, shard_bytes, compress=False) as writer:
         writer.metadata |= checkpoint.metadata
         for name, stored in progress(checkpoint.with_aliases().items(), "Decompressing"):
             writer.add(name, stored.read())
-        writer.finish()
-        if config is not None:
-            write_json(stage / CONFIG, configs.without_compression(config))
-        copy_side_files(source, stage)
+        copy_side_files(source, writer.stage)

@@ -1,14 +1,24 @@
-"""Save any `nn.Module` under its own keys."""
+"""Saves and loads any `nn.Module` under the keys of its own `state_dict`.
+
+A transformers model is stored under other keys, so `asp.hf` has its own functions for those.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
-from asp.checkpoint import saving
+from asp._compat.modules import is_transformers_model, rename_legacy_keys
+from asp.checkpoint.files import entry_file, find_shards, open_shard
+from asp.checkpoint.reader import Checkpoint
+from asp.checkpoint.saving import Snapshot
+from asp.checkpoint.stored import Stored
+from asp.folders.libraries import writing_for_library
+from asp.layers import exclusions
+from asp.state.weights import named_modules, plain_state
 
 
 def save_module(
@@ -17,5 +27,72 @@ def save_module(
     shard_bytes: int,
     config: dict[str, Any],
     add_files: Callable[[Path], None] = lambda stage: None,
+    strip_prefix: str = "",
 ) -> None:
-    saving.save_module(saving.Snapshot(model), folder, shard_bytes, config, add_files)
+    """Replace the folder's checkpoint with the model's weights, masks and exclusions.
+
+    Args:
+        model: The model, which may be packed or sharded.
+        folder: Where to save it.
+        shard_bytes: The largest size of a shard.
+        config: What to write into config.json, beside the sparsity. If it is empty, that file is
+            left alone.
+        add_files: Is called with a temporary folder, and may put more files for the save there.
+        strip_prefix: Is removed from the keys that have it. Loading restores the full names.
+    """
+    snapshot = Snapshot(model)
+    names = {name.removeprefix(strip_prefix): name for name in snapshot.state}
+    if len(names) < len(snapshot.state):
+        raise ValueError(
+            f"{type(model).__name__} and its submodule {strip_prefix.rstrip('.')!r} have keys of "
+            f"the same name, so {folder} cannot serve both. Save into an empty folder."
+        )
+
+    def write() -> None:
+        with writing_for_library(folder, config, shard_bytes) as writer:
+            snapshot.write({key: snapshot.state[name] for key, name in names.items()}, writer)
+            writer.notes.names = {key: name for key, name in names.items() if key != name}
+            writer.notes.exclusions = snapshot.exclusions
+            add_files(writer.stage)
+
+    snapshot.save(write)
+
+
+def prepare_module(model: nn.Module, checkpoint: Checkpoint) -> dict[str, Stored]:
+    """Restore the model's exclusions, and return the stored tensors under the model's names."""
+    notes = checkpoint.notes
+    sources = {notes.names.get(key, key): value for key, value in checkpoint.with_aliases().items()}
+    notes.values = {notes.names.get(key, key): value for key, value in notes.values.items()}
+    rename_legacy_keys(model, sources)
+    exclusions.restore(model, notes.exclusions)
+    return sources
+
+
+def find_wrapped_model(model: nn.Module, folder: Path, config: dict[str, Any]) -> str | None:
+    """If the folder holds a transformers model that `model` wraps, return that submodule's name.
+
+    `config` is the content of the folder's config.json.
+
+    Raises:
+        ValueError: If the folder holds an unrelated transformers model, which saving would ruin.
+    """
+    entry, has_pickles = entry_file(folder), any(folder.glob("pytorch_model*.bin"))
+    if "transformers_version" not in config or not (entry or has_pickles):
+        return None
+    matches = [
+        name
+        for name, module in named_modules(model)
+        if is_transformers_model(module)
+        and cast(Any, module.config).model_type == config.get("model_type")
+    ]
+    # A model with a head contains its own base model, so one model gives nested matches.
+    if matches and all(f"{name}.".startswith(f"{matches[0]}.") for name in matches):
+        return matches[0]
+    shards = find_shards(entry) if entry else ()
+    if plain_state(model).keys().isdisjoint(key for s in shards for key in open_shard(s).parts):
+        raise ValueError(
+            f"{folder} holds a {config.get('model_type')} model. If {type(model).__name__}'s "
+            "weights replaced its own, transformers would load it with random weights. Save into "
+            "another folder."
+        )
+    return None

@@ -1,4 +1,7 @@
-"""Hugging Face models. Importing this lets transformers and PEFT open what asp saved."""
+"""Support for transformers, timm, diffusers, sentence-transformers and PEFT.
+
+Importing this package lets transformers and PEFT open the checkpoints and adapters that asp saved.
+"""
 
 from importlib.metadata import version as _version
 from importlib.util import find_spec as _find_spec
@@ -9,7 +12,7 @@ if _find_spec("transformers") is None:
     )
 if tuple(map(int, _version("transformers").split(".")[:2])) < (5, 17):
     raise ImportError(
-        f"asp needs transformers 5.17 or later for its models, and {_version('transformers')} is "
+        f"asp needs transformers 5.17 or later for its models, but {_version('transformers')} is "
         "installed: pip install --upgrade transformers"
     )
 

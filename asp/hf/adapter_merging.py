@@ -1,4 +1,4 @@
-"""Build an adapter's base model as it was trained, and merge the adapter into it."""
+"""Builds a PEFT adapter's base model as it was during training, and merges the adapter into it."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from asp.inference.pack import unpack
 from asp.pruning.model_masks import remove_masks
 from asp.state.adapter_guards import dense_adapter
 
+# The transformers class for each of PEFT's task types.
 _AUTO_CLASSES = {
     "CAUSAL_LM": "AutoModelForCausalLM",
     "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
@@ -28,15 +29,20 @@ _AUTO_CLASSES = {
     "FEATURE_EXTRACTION": "AutoModel",
 }
 _CLASSIFIER_WEIGHT = re.compile(r"\.(classifier|score)(\.out_proj)?\.weight$")
-_SAMPLED_ENTRIES = 4096  # Of each weight, to tell merged weights from unmerged ones.
+# This many entries of each weight are compared to tell merged weights from unmerged ones.
+_SAMPLED_ENTRIES = 4096
 
 
 def merged_model(folder: Path, base: Path, *, may_densify: bool) -> Any:
-    """Return the model in `base`, with the adapter in `folder` merged into it."""
+    """Return the model in `base`, with the adapter in `folder` merged into it.
+
+    Unless `may_densify` is set, this raises if merging would fill the zeros of a pruned weight.
+    """
     model = _merge(_adapt(folder, base), folder, may_densify)
     if model.can_generate() and (folder / "generation_config.json").is_file():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-    # A causal classifier cannot read a batch without this, and an adapter has no config to hold it.
+    # A classifier on a causal model needs a padding token to read a batch. An adapter has no model
+    # config that could record the token, so it is taken from the adapter's tokenizer.
     lacks_padding = not model.can_generate() and getattr(model.config, "pad_token_id", 0) is None
     if lacks_padding and any(folder.glob("tokenizer*")):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -45,28 +51,33 @@ def merged_model(folder: Path, base: Path, *, may_densify: bool) -> Any:
 
 
 def includes_adapter(weights: Path, folder: Path, base: Path) -> bool:
-    """Tell whether `weights` holds the base model with the adapter merged, or the base model alone.
+    """Return whether the model in the folder `weights` already has the adapter merged into it.
+
+    `folder` holds the adapter, and `base` its base model.
 
     Raises:
-        ValueError: If it is close to neither.
+        ValueError: If the weights are close to neither the merged model nor the base model.
     """
     adapted = _adapt(folder, base)
     model = adapted.get_base_model()
-    names = [
-        name for name, layer in model.named_modules() if hasattr(type(layer), "get_base_layer")
-    ]
+    names = [name for name, layer in model.named_modules() if _is_adapted(layer)]
     before = _sample_weights(model, names)
     after = _sample_weights(_merge(adapted, folder, may_densify=True), names)
     del adapted, model
-    own = _sample_weights(_load_base(weights, folder, *_read_adapter(folder)), names)
+    actual = _sample_weights(_load_base(weights, folder, *_read_adapter(folder)), names)
     for is_merged, expected in ((True, after), (False, before)):
-        if (own - expected).norm() <= (after - before).norm() / 2:
+        if (actual - expected).norm() <= (after - before).norm() / 2:
             return is_merged
     raise ValueError("they match that base model neither with the adapter nor without it")
 
 
+def _is_adapted(layer: nn.Module) -> bool:
+    """Return whether the layer is one of PEFT's, which wraps a layer of the base model."""
+    return hasattr(type(layer), "get_base_layer")
+
+
 def _sample_weights(model: nn.Module, layer_names: list[str]) -> Tensor:
-    """The first entries of those layers' own parameters, without any adapter's."""
+    """Concatenate the first entries of the named layers' weights, leaving out the adapter's."""
     samples = [
         parameter.detach().flatten()[:_SAMPLED_ENTRIES].float()
         for name, parameter in model.named_parameters(remove_duplicate=False)
@@ -88,7 +99,8 @@ def _read_adapter(folder: Path) -> tuple[Any, Mapping[str, Tensor]]:
 
 
 def _adapt(folder: Path, base: Path) -> Any:
-    settings, stored = _read_adapter(folder)
+    """Return the model in `base` as a `PeftModel`, with the adapter in `folder` not yet merged."""
+    settings, stored = _read_adapter(folder)  # This raises a helpful error if PEFT is missing.
     from peft import PeftModel
 
     model = _load_base(base, folder, settings, stored)
@@ -105,6 +117,7 @@ def _adapt(folder: Path, base: Path) -> Any:
 
 
 def _merge(adapted: Any, folder: Path, may_densify: bool) -> Any:
+    """Merge a `PeftModel`'s adapter, and return the plain model. `folder` is for error messages."""
     model = adapted.get_base_model()
     while (name := dense_adapter(model)) is not None:
         if not may_densify:
@@ -119,9 +132,12 @@ def _merge(adapted: Any, folder: Path, may_densify: bool) -> Any:
 
 
 def _load_base(base: Path, folder: Path, settings: Any, stored: Mapping[str, Tensor]) -> Any:
-    """Load the base model with the head and the vocabulary that the adapter was trained with."""
-    described = folder if (folder / CONFIG).is_file() and not weight_files(folder) else base
-    config = transformers.AutoConfig.from_pretrained(described, trust_remote_code=False)
+    """Load the base model with the head and the vocabulary that the adapter was trained with.
+
+    `settings` and `stored` are the PEFT config and the tensors of the adapter in `folder`.
+    """
+    config_folder = folder if (folder / CONFIG).is_file() and not weight_files(folder) else base
+    config = transformers.AutoConfig.from_pretrained(config_folder, trust_remote_code=False)
     for key, tensor in stored.items():
         if _CLASSIFIER_WEIGHT.search(key) and len(tensor) != config.num_labels:
             config.num_labels = len(tensor)
@@ -143,14 +159,14 @@ def _load_base(base: Path, folder: Path, settings: Any, stored: Mapping[str, Ten
         is_supplied = any(key.replace(".base_layer", "").endswith(f".{name}") for key in stored)
         if not is_supplied and not name.startswith("pooler."):
             raise ValueError(f"neither the adapter in {folder} nor its base model holds {name!r}.")
-    unpack(model)  # An int8 base model cannot take an adapter.
+    unpack(model)  # A quantized base model cannot take an adapter.
     if model.main_input_name == "input_ids":
         _match_vocabulary(model, stored)
     return model
 
 
 def _match_vocabulary(model: Any, stored: Mapping[str, Tensor]) -> None:
-    """PEFT stores the embedding table or the head whole if training added tokens."""
+    """Resize the vocabulary if training added tokens. PEFT then stores the whole table or head."""
     tables = (model.get_input_embeddings(), model.get_output_embeddings())
     for name in (name for name, module in model.named_modules() if module in tables):
         for key, tensor in stored.items():
@@ -159,11 +175,11 @@ def _match_vocabulary(model: Any, stored: Mapping[str, Tensor]) -> None:
 
 
 def _untie_adapted_head(model: Any) -> None:
-    """Merging an adapter into a weight that the embedding and the head share would change both."""
+    """Untie the head from the embedding if either has an adapter, as merging would change both."""
     if (head := model.get_output_embeddings()) is None or model.main_input_name != "input_ids":
         return
     layers = (model.get_input_embeddings(), head)
-    if any(hasattr(type(layer), "get_base_layer") for layer in layers):
+    if any(map(_is_adapted, layers)):
         table, head = (getattr(layer, "base_layer", layer) for layer in layers)
         if head.weight is table.weight:
             head.weight = nn.Parameter(head.weight.detach().clone())

@@ -1,4 +1,4 @@
-"""Open folders that hold a PEFT adapter, such as a LoRA fine-tune, as ordinary model folders."""
+"""Turns a folder with a PEFT adapter, such as a LoRA fine-tune, into an ordinary model folder."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from asp.hf.saving import save
 
 
 def has_unmerged_adapter(folder: Path) -> bool:
-    """Whether the folder has an adapter that its own weights, if there are any, do not include.
+    """Return whether the folder has an adapter that is not merged into weights in that folder.
 
     Some training tools save merged weights beside the adapter, and some users put the base model
     there. Only a comparison with the base model can tell the two apart.
@@ -66,12 +66,14 @@ def resolve_adapter(
 
 
 def _save_merged(folder: Path, scratch: Path, may_densify: bool) -> tuple[Path, list[Path]]:
+    """Save the merged model in `scratch`, and return its folder and the two that it came from."""
     base = folder if weight_files(folder) else _locate_base(folder)
     readable_base = _link_without_adapter(base, scratch / "base")
     merged = scratch / "model"
 
     def add_side_files(stage: Path) -> None:
         copy_side_files(folder, stage)
+        # The adapter's own files win. It inherits the base model's where they still apply.
         inherited = ["LICENSE*", *(() if any(folder.glob("tokenizer*")) else TOKENIZER_FILES)]
         if read_json(folder / ADAPTER_CONFIG).get("task_type") in (None, "FEATURE_EXTRACTION"):
             inherited += SENTENCE_FILES
@@ -83,7 +85,10 @@ def _save_merged(folder: Path, scratch: Path, may_densify: bool) -> tuple[Path, 
 
 
 def _link_without_adapter(folder: Path, links: Path) -> Path:
-    """transformers applies any adapter that it finds beside the weights, so hide that adapter."""
+    """Fill the new folder `links` with links to all of `folder` but its adapter, and return it.
+
+    This hides the adapter from transformers, which applies any that it finds beside the weights.
+    """
     links.mkdir()
     for entry in folder.iterdir():
         if entry.name not in ADAPTER_FILES:
@@ -92,10 +97,12 @@ def _link_without_adapter(folder: Path, links: Path) -> Path:
 
 
 def _base_name(folder: Path) -> str:
+    """Return the path or the hub name of the model that the adapter was trained on."""
     return str(read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path") or "(unnamed)")
 
 
 def _locate_base(folder: Path) -> Path:
+    """Return the folder of the adapter's base model, which is downloaded if need be."""
     name, revision = _base_name(folder), read_json(folder / ADAPTER_CONFIG).get("revision")
     try:
         if Path(name).is_dir():

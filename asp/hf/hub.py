@@ -1,11 +1,8 @@
-"""From a hub name or a folder to local files."""
+"""Downloads the files of a model on the Hugging Face hub, and no more of them than asp needs."""
 
 from __future__ import annotations
 
-import contextlib
 import os
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,32 +10,58 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from asp._compat.transformers import cached_file_or_none
-from asp.checkpoint.config import stem_for
-from asp.checkpoint.files import entry_file, read_json, weight_map, with_variant
+from asp.checkpoint import side_files
+from asp.checkpoint.files import entry_file, read_optional_json, weight_map, with_variant
 from asp.checkpoint.metadata import CONFIG, INDEX_END, STEM, WEIGHTS_END
-from asp.checkpoint.side_files import (
-    ADAPTER_CONFIG,
-    ADAPTER_FILES,
-    MODULES,
-    OTHER_WEIGHTS,
-    PIPELINE,
-    TOKENIZER_FILES,
-    copy_side_files,
-    has_byte_order_mark,
-)
+from asp.checkpoint.side_files import ADAPTER_CONFIG, MODULE_FOLDERS, MODULES, PIPELINE
+from asp.folders.libraries import weights_stem
 
+# The options of `from_pretrained` that say where its files come from.
 OPTIONS = (
     *("cache_dir", "force_download", "local_files_only", "proxies"),
     *("revision", "subfolder", "token"),
 )
+_LARGE_FILES = ("*.safetensors", "onnx/*", "openvino/*", "coreml/*", "runs/*")
 # If the repository has one of these, the model would open as something else without it.
 _ESSENTIAL_FILES = (
     *(CONFIG, "generation_config.json", ADAPTER_CONFIG, PIPELINE),
-    *(MODULES, f"[0-9]*_*/{CONFIG}"),
+    *(MODULES, f"{MODULE_FOLDERS}/{CONFIG}"),
 )
 
 
+def download(name: str, *, with_pickles: bool = False, revision: str | None = None) -> Path:
+    """Download a model's small files and one copy of its weights, and return its cached folder.
+
+    Many repositories hold the same weights several times: as safetensors, as pickles, in float16
+    and for other runtimes. So the small files come first, and their configs and indexes then name
+    the weight files.
+
+    Args:
+        name: The model's name on the hub.
+        with_pickles: Download pickled weights if there are no safetensors. That is always done for
+            the subfolders of a pipeline or a sentence-transformers model.
+        revision: A branch, tag or commit.
+    """
+    root = _snapshot(name, revision, ignore_patterns=[*side_files.OTHER_WEIGHTS, *_LARGE_FILES])
+    remaining = list(side_files.ADAPTER_FILES) if (root / ADAPTER_CONFIG).is_file() else []
+    has_components = (root / PIPELINE).is_file() or (root / MODULES).is_file()
+    for subfolder in ("", *(f.parent.name for f in root.glob(f"*/{CONFIG}") if has_components)):
+        folder = root / subfolder
+        stem = weights_stem(read_optional_json(folder / CONFIG))
+        fetch_weights(name, None, {"revision": revision, "subfolder": subfolder}, stem)
+        if (with_pickles or subfolder) and not entry_file(folder) and (folder / CONFIG).is_file():
+            pickle = "pytorch_model" if stem == STEM else stem
+            # A pooling module has no weights, and the hub's client complains if no pattern matches.
+            # The config always matches.
+            wanted = (f"{pickle}.bin", f"{pickle}-?????-of-?????.bin", CONFIG)
+            remaining += [Path(subfolder, file).as_posix() for file in wanted]
+    if remaining:
+        _snapshot(name, revision, allow_patterns=remaining)
+    return root
+
+
 def fetch(name: str, file: str, options: dict[str, Any]) -> Path | None:
+    """Return the local path of one file of a folder or a hub model; None if it has no such file."""
     path = cached_file_or_none(name, file, options)
     return None if path is None else Path(path)
 
@@ -46,41 +69,26 @@ def fetch(name: str, file: str, options: dict[str, Any]) -> Path | None:
 def fetch_weights(
     name: str, variant: str | None, options: dict[str, Any], stem: str = STEM
 ) -> None:
-    """Bring a hub model's safetensors into the cache, beside its config."""
-    only, listing = (with_variant(stem + end, variant) for end in (WEIGHTS_END, INDEX_END))
-    if not os.path.isdir(name) and fetch(name, only, options) is None:
-        index = fetch(name, listing, options)
-        for shard in () if index is None else sorted(set(weight_map(index).values())):
+    """Download a hub model's safetensors, if it has any, into the cached folder of its config."""
+    single_file, index_file = (with_variant(stem + e, variant) for e in (WEIGHTS_END, INDEX_END))
+    if not os.path.isdir(name) and fetch(name, single_file, options) is None:
+        index = fetch(name, index_file, options)
+        for shard in sorted(set(weight_map(index).values())) if index else ():
             fetch(name, shard, options)
 
 
-def download(name: str, *, with_pickles: bool = False, revision: str | None = None) -> Path:
-    """A hub model's safetensors and companion files, and those of its components.
-
-    `with_pickles` takes pickled weights where there are no safetensors; a component's always come.
-    """
-    unwanted = [*OTHER_WEIGHTS, "*.safetensors", "onnx/*", "openvino/*", "coreml/*", "runs/*"]
-    folder = _snapshot(name, revision, ignore_patterns=unwanted)
-    if (folder / ADAPTER_CONFIG).is_file():
-        _snapshot(name, revision, allow_patterns=[*ADAPTER_FILES])
-    is_split = (folder / PIPELINE).is_file() or (folder / MODULES).is_file()
-    for each in (folder, *(file.parent for file in folder.glob(f"*/{CONFIG}") if is_split)):
-        options = {"revision": revision, "subfolder": "" if each == folder else each.name}
-        has_config = (each / CONFIG).is_file()
-        stem = stem_for(read_json(each / CONFIG)) if has_config else STEM
-        fetch_weights(name, None, options, stem)
-        if (with_pickles or each != folder) and entry_file(each) is None and has_config:
-            start = each.relative_to(folder) / ("pytorch_model" if stem == STEM else stem)
-            pickles = [start.as_posix() + end for end in (".bin", "-?????-of-?????.bin")]
-            # The client complains if nothing matches, and a pooling module has no weights.
-            _snapshot(name, revision, allow_patterns=[*pickles, start.with_name(CONFIG).as_posix()])
-    return folder
+def tokenizer_folder(name: str, revision: str | None) -> Path:
+    """Return a local folder with the model's tokenizer and processor files, if it has any."""
+    if os.path.isdir(name):
+        return Path(name)
+    return _snapshot(name, revision, allow_patterns=[*side_files.TOKENIZER_FILES])
 
 
 def _snapshot(name: str, revision: str | None, **patterns: Any) -> Path:
     """Download the matching files. Offline, accept a cached copy that lacks only inessential ones.
 
-    transformers caches only the files that it reads, so a model card, for one, is often missing.
+    transformers caches only the files that it reads, so the model card, for example, is often
+    missing from the cache.
     """
     try:
         return Path(snapshot_download(name, revision=revision, **patterns))
@@ -88,22 +96,3 @@ def _snapshot(name: str, revision: str | None, **patterns: Any) -> Path:
         if not hasattr(error, "snapshot_path"):  # Only the error for an incomplete copy has it.
             raise
         return Path(snapshot_download(name, revision=revision, allow_patterns=[*_ESSENTIAL_FILES]))
-
-
-def tokenizer_folder(name: str, revision: str | None) -> Path:
-    """Where a model's tokenizer and processor lie, if it has any."""
-    if os.path.isdir(name):
-        return Path(name)
-    return _snapshot(name, revision, allow_patterns=[*TOKENIZER_FILES])
-
-
-@contextlib.contextmanager
-def side_files(name: str, subfolder: str) -> Iterator[str]:
-    """`name`, or a copy of its small files without the BOMs that transformers refuses in JSON."""
-    folder = Path(name, subfolder)
-    if not any(map(has_byte_order_mark, folder.glob("*.json"))):
-        yield name
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        copy_side_files(folder, Path(scratch, "model", subfolder))
-        yield str(Path(scratch, "model"))

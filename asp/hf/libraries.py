@@ -1,4 +1,4 @@
-"""Open a model as an object of the library that wrote it."""
+"""Opens a model as an object of the library that wrote its folder."""
 
 from __future__ import annotations
 
@@ -10,28 +10,24 @@ from typing import Any
 import torch
 import transformers
 
-from asp._api.checkpoints import fill
-from asp.checkpoint import config as configs
-from asp.checkpoint.files import entry_file, read_json
+from asp.checkpoint.config import without_compression
+from asp.checkpoint.files import entry_file, read_json, read_optional_json
+from asp.checkpoint.loading import load
 from asp.checkpoint.metadata import CONFIG
 from asp.checkpoint.reader import DENSE, Checkpoint
 from asp.checkpoint.side_files import PIPELINE, SENTENCE_CONFIG
+from asp.folders import libraries
 from asp.folders.components import components_of
-from asp.folders.libraries import (
-    DIFFUSERS,
-    SENTENCE_TRANSFORMERS,
-    TIMM,
-    import_library,
-    library_of,
-)
+from asp.folders.libraries import DIFFUSERS, TIMM, import_library, library_of_config
+from asp.folders.modules import prepare_module
 from asp.hf import hub
 from asp.hf.adapters import resolve_adapter
 from asp.hf.auto import SparseAutoModel
 from asp.hf.loading import stored_dtype
 from asp.inference.pack import pack
 
-DENOISERS = ("unet", "transformer", "prior")
-_SENTENCE_CLASSES = ("CrossEncoder", "SparseEncoder", "MultiVectorEncoder")
+DENOISERS = ("unet", "transformer", "prior")  # The names that a pipeline's main model can have.
+_SENTENCE_CLASSES = ("SentenceTransformer", "CrossEncoder", "SparseEncoder", "MultiVectorEncoder")
 
 
 def load_model(
@@ -39,30 +35,28 @@ def load_model(
 ) -> Any:
     """Open a model of transformers, timm, sentence-transformers or diffusers as its own class.
 
-    It is on the CPU, in evaluation mode, and has its masks. A PEFT adapter is merged into its base
-    model. A model's own code is never run.
+    The model is on the CPU, in evaluation mode, and has its masks. A PEFT adapter is merged into
+    its base model. Custom code that comes with a model is never run.
 
     Args:
         name: A folder or a hub name, dense or compressed.
-        packed: `asp.pack` the pruned weights, for inference in less memory.
-        dtype: The default is the stored one; for a pipeline, that of its denoiser.
+        packed: Apply `asp.pack` to the pruned weights, for inference in less memory.
+        dtype: Defaults to the stored dtype. For a pipeline, that is the dtype of its denoiser.
     """
     folder = Path(name) if os.path.isdir(name) else hub.download(os.fspath(name), with_pickles=True)
     with resolve_adapter(folder) as (readable, sources):
         model = _load_folder(readable, packed, dtype)
     if readable != folder and isinstance(model, transformers.PreTrainedModel):
-        # Saving the model copies its tokenizer from this path.
-        home = next((each for each in sources if any(each.glob("tokenizer*"))), folder)
-        model.name_or_path = model.config.name_or_path = str(home)
+        # Saving the model copies its tokenizer from this path, and the temporary folder is gone.
+        with_tokenizer = (source for source in sources if any(source.glob("tokenizer*")))
+        model.name_or_path = model.config.name_or_path = str(next(with_tokenizer, folder))
     return model
 
 
 def require_known_class(folder: Path, architectures: Sequence[str], config: dict[str, Any]) -> None:
-    """Raise if transformers would open the bare encoder in place of a class that it lacks."""
-    mapped = [str(path).rpartition(".")[2] for path in config.get("auto_map", {}).values()]
-    if architectures and not any(
-        hasattr(transformers, name) or name in mapped for name in architectures
-    ):
+    """Raise if transformers lacks the model's class. It would load the model without its head."""
+    custom = [str(path).rpartition(".")[2] for path in config.get("auto_map", {}).values()]
+    if architectures and not any(hasattr(transformers, a) or a in custom for a in architectures):
         raise ValueError(
             f"{folder} holds a {architectures[0]}, which transformers lacks, so the model would "
             f'lose its head. Name its class under "architectures" in {CONFIG}, upgrade '
@@ -71,30 +65,27 @@ def require_known_class(folder: Path, architectures: Sequence[str], config: dict
 
 
 def _load_folder(folder: Path, packed: bool, dtype: torch.dtype | None) -> Any:
-    if library_of(folder) == SENTENCE_TRANSFORMERS:
-        model = _sentence_class(folder)(
-            str(folder), device="cpu", model_kwargs={"dtype": dtype or "auto"}
-        )
-        return pack(model.eval()) if packed else model.eval()
+    if libraries.library_of(folder) == libraries.SENTENCE_TRANSFORMERS:
+        options = {"dtype": dtype or "auto"}
+        model = _sentence_class(folder)(str(folder), device="cpu", model_kwargs=options).eval()
+        return pack(model) if packed else model
     if not (folder / PIPELINE).is_file():
         return _load_component(folder, packed, dtype)
     loaded = {}
-    for each in sorted(components_of(folder), key=lambda each: each.name not in DENOISERS):
-        # The pipeline opens its transformers models itself, compressed ones too.
-        if (each / CONFIG).is_file() and configs.is_diffusers(read_json(each / CONFIG)):
-            loaded[_name_in_pipeline(each, folder)] = model = _load_component(each, packed, dtype)
-            dtype = dtype or model.dtype
-    return import_library(DIFFUSERS).DiffusionPipeline.from_pretrained(
-        folder, dtype=dtype, **loaded
-    )
+    # The denoiser comes first, because its dtype is the default for the other components.
+    for component in sorted(components_of(folder), key=lambda path: path.name not in DENOISERS):
+        # The pipeline loads its transformers models itself, also if they are compressed.
+        if library_of_config(read_optional_json(component / CONFIG)) == DIFFUSERS:
+            model = _load_component(component, packed, dtype)
+            loaded[_name_in_pipeline(component, folder)], dtype = model, dtype or model.dtype
+    pipeline_class = import_library(DIFFUSERS).DiffusionPipeline
+    return pipeline_class.from_pretrained(folder, dtype=dtype, **loaded)
 
 
 def _sentence_class(folder: Path) -> Any:
-    """The class that saved the model. Any other one would replace the model's head."""
-    settings = read_json(folder / SENTENCE_CONFIG) if (folder / SENTENCE_CONFIG).is_file() else {}
-    name, library = settings.get("model_type"), import_library(SENTENCE_TRANSFORMERS)
-    if name in (None, "SentenceTransformer"):
-        return library.SentenceTransformer
+    """Return the sentence-transformers class that saved the model. Others would drop its head."""
+    library = import_library(libraries.SENTENCE_TRANSFORMERS)
+    name = read_optional_json(folder / SENTENCE_CONFIG).get("model_type") or "SentenceTransformer"
     name = "MultiVectorEncoder" if name == "ColBERT" else name  # PyLate's name for that class.
     if name not in _SENTENCE_CLASSES or not hasattr(library, name):
         raise ValueError(f"{folder} holds a {name}, which this sentence-transformers cannot open.")
@@ -102,38 +93,42 @@ def _sentence_class(folder: Path) -> Any:
 
 
 def _name_in_pipeline(component: Path, folder: Path) -> str:
-    """An old pipeline keeps its only model beside its index."""
+    """Return the name under which the pipeline in `folder` takes this component as an argument."""
     if component != folder:
         return component.name
-    entry = [DIFFUSERS, read_json(folder / CONFIG).get("_class_name")]
+    # An old pipeline keeps its only model in the top folder, so the name is looked up by class.
+    wanted = [DIFFUSERS, read_json(folder / CONFIG).get("_class_name")]
     listed = read_json(folder / PIPELINE).items()
-    return next((name for name, each in listed if each == entry), "unet")
+    return next((name for name, library_and_class in listed if library_and_class == wanted), "unet")
 
 
 def _load_component(folder: Path, packed: bool, dtype: torch.dtype | None) -> Any:
+    """Load a single model of transformers, timm or diffusers."""
     config = read_json(folder / CONFIG)
-    if not (configs.is_timm(config) or configs.is_diffusers(config)):
+    if (library := library_of_config(config)) not in (TIMM, DIFFUSERS):
         require_known_class(folder, config.get("architectures") or (), config)
         return SparseAutoModel.from_pretrained(
             folder, packed=packed, dtype=dtype, trust_remote_code=False
         )
     checkpoint = Checkpoint(folder) if entry_file(folder) else None
     compressed = checkpoint if checkpoint and checkpoint.format != DENSE else None
-    if dtype is None and checkpoint and isinstance(stored := stored_dtype(checkpoint), torch.dtype):
-        dtype = stored
-    if configs.is_timm(config):
+    if dtype is None and checkpoint is not None:
+        dtype = stored_dtype(checkpoint)
+    if library == TIMM:
         timm = import_library(TIMM)
         model = timm.create_model(f"local-dir:{folder}", pretrained=not compressed).to(dtype)
+    elif compressed:
+        model = _diffusers_class(config).from_config(without_compression(config)).to(dtype)
     else:
-        diffusers = import_library(DIFFUSERS)
-        kind = getattr(diffusers, str(config["_class_name"]), None)
-        if not (isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)):
-            raise ValueError(f"diffusers has no model {config['_class_name']!r}. Upgrade it.")
-        own: Any = kind
-        if compressed:
-            model = own.from_config(configs.without_compression(config)).to(dtype)
-        else:
-            model = own.from_pretrained(folder, dtype=dtype)
+        model = _diffusers_class(config).from_pretrained(folder, dtype=dtype)
     if compressed:
-        fill(model, compressed, packed=packed)
+        load(model, compressed, prepare_module, packed=packed)
     return model.eval()
+
+
+def _diffusers_class(config: dict[str, Any]) -> Any:
+    diffusers = import_library(DIFFUSERS)
+    model_class = getattr(diffusers, str(config["_class_name"]), None)
+    if not (isinstance(model_class, type) and issubclass(model_class, diffusers.ModelMixin)):
+        raise ValueError(f"diffusers has no model {config['_class_name']!r}. Upgrade diffusers.")
+    return model_class

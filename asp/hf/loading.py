@@ -1,9 +1,16 @@
-"""Feed a compressed checkpoint to transformers' loader, a tensor at a time."""
+"""Loads a compressed checkpoint into a transformers model, one tensor at a time.
+
+transformers renames, fuses and splits weights as it loads them, so its own loader must do that
+work. It is given lazy tensors, which decompress when it reads them. A weight that will end up
+packed or quantized is *deferred*: transformers gets a placeholder for it, and asp reads it
+afterwards, so that the model is never wholly dense in memory.
+"""
 
 from __future__ import annotations
 
 import collections
 import copy
+import math
 import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -13,16 +20,18 @@ from torch import Tensor
 
 from asp._compat.modules import unsaved_keys
 from asp._compat.transformers import renamed_keys
-from asp.checkpoint import loading
-from asp.checkpoint.loading import Source
+from asp.checkpoint.files import Part, read_optional_json
+from asp.checkpoint.loading import parameters_and_buffers, replace_tensor, require_shapes
+from asp.checkpoint.metadata import CONFIG, MaskNote
 from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.restoring import Restorer
 from asp.checkpoint.stored import Stored
+from asp.layers import exclusions
 from asp.state.weights import plain_state, weights_of
 
 
-class _Unread:
-    """What transformers expects of a slice of a safetensors file."""
+class _LazyTensor:
+    """Has the interface that transformers expects of a slice of a safetensors file."""
 
     def __init__(self, stored: Stored) -> None:
         self._stored, self.dtype, self.shape = stored, stored.dtype, torch.Size(stored.shape)
@@ -37,8 +46,8 @@ class _Unread:
         return self.dtype.is_floating_point
 
 
-class _Deferred(_Unread):
-    """Loads as a placeholder that takes no memory, in the dtype that transformers chooses."""
+class _Placeholder(_LazyTensor):
+    """Loads as zeros that take no memory, in the dtype that transformers chooses."""
 
     def __getitem__(self, index: Any) -> Any:
         return self
@@ -47,145 +56,168 @@ class _Deferred(_Unread):
         return torch.zeros((), dtype=dtype or self.dtype, device=device).expand(self.shape)
 
 
-def stored_dtype(checkpoint: Checkpoint) -> torch.dtype | str:
+def stored_dtype(checkpoint: Checkpoint) -> torch.dtype | None:
+    """Return the dtype that most entries have, or None unless it is a float of 16 bits or more."""
     entries: collections.Counter[torch.dtype] = collections.Counter()
     for stored in checkpoint.tensors.values():
-        entries[stored.dtype] += torch.Size(stored.shape).numel()
+        entries[stored.dtype] += math.prod(stored.shape)
     dtype = max(entries, key=entries.__getitem__, default=torch.uint8)
-    return dtype if dtype.is_floating_point and dtype.itemsize > 1 else "auto"
+    return dtype if dtype.is_floating_point and dtype.itemsize > 1 else None
 
 
 def from_checkpoint(
     skeleton: Any,
     checkpoint: Checkpoint,
-    arguments: tuple[Any, ...],
+    model_args: tuple[Any, ...],
     options: dict[str, Any],
     packed: bool,
     with_mask: bool,
 ) -> tuple[Any, dict[str, Any]]:
-    """A model like `skeleton`, which is on the meta device, and transformers' loading info."""
-    tensors, entries = checkpoint.with_aliases(), skeleton.state_dict()
-    names = renamed_keys(skeleton, plain_state(skeleton), tensors, options.get("key_mapping"))
-    sources = _by_name(checkpoint, names)
-    if options.get("ignore_mismatched_sizes"):
-        sources = {
-            name: each for name, each in sources.items() if each.shape == entries[name].shape
-        }
-    elif not getattr(skeleton.config, "quantization_config", None):
-        for name, source in sources.items():
-            loading.require_shape(name, source, entries[name])
+    """Return a new model with the checkpoint's weights, and transformers' loading info.
 
-    deferred: set[str] = set()
+    `skeleton` is a model on the meta device, which gives the class and the config. `model_args` and
+    `options` are passed to `from_pretrained`.
+    """
+    state = plain_state(skeleton)
+    sources, names = _match_keys(skeleton, checkpoint, options.get("key_mapping"))
+    if options.get("ignore_mismatched_sizes"):
+        sources = {name: s for name, s in sources.items() if s.shape == state[name].shape}
+    elif not getattr(skeleton.config, "quantization_config", None):
+        require_shapes(sources, state)
+
+    deferred = set()
     if str(options.get("device_map") or "cpu") == "cpu":
+        # Tied weights are not deferred, so that transformers sees their values when it ties them.
         ties = skeleton.all_tied_weights_keys
-        own = set(dict(skeleton.named_parameters())) - {*ties, *ties.values()}
-        deferred = {
-            name
-            for name in own & set(sources)
-            if sources[name].int8 or (packed and len(sources[name].shape) > 1)
-        }
-    keys = {key for key, name in names.items() if name in deferred}
-    model, info = _build(skeleton, checkpoint, keys, arguments, options)
-    restore(model, checkpoint, packed, with_mask, sources, deferred)
+        untied = dict(skeleton.named_parameters()).keys() - {*ties, *ties.values()}
+        for name in untied & sources.keys():
+            if sources[name].packing is not None or (packed and len(sources[name].shape) > 1):
+                deferred.add(name)
+    deferred_keys = {key for key, name in names.items() if name in deferred}
+    model, info = _from_pretrained(skeleton, checkpoint, deferred_keys, model_args, options)
+    restore_state(model, checkpoint, packed, with_mask, sources, deferred)
     return model, info
 
 
-def restore(
+def restore_state(
     model: Any,
     checkpoint: Checkpoint | None,
     packed: bool,
     with_mask: bool,
-    sources: Mapping[str, Source] | None = None,
+    sources: Mapping[str, Stored] | None = None,
     deferred: Collection[str] = (),
 ) -> int:
-    """After transformers has loaded a model: read what was deferred, and mask and pack it.
+    """Finish a model that transformers has loaded: read the deferred weights, then mask and pack.
 
-    Returns how many int8 weights it saw to.
+    Args:
+        model: The loaded model.
+        checkpoint: None if transformers read plain files by itself.
+        packed: Pack the sparse weights.
+        with_mask: Restore the masks.
+        sources: The stored tensors under the model's names, if they are already known.
+        deferred: The names of the weights that are still placeholders.
+
+    Returns:
+        The number of quantized weights that were found in the model and are not offloaded.
     """
-    if sources is None and checkpoint is not None:
-        sources = _by_name(
-            checkpoint, renamed_keys(model, plain_state(model), checkpoint.with_aliases())
-        )
-    sources, weights = sources or {}, weights_of(model)
-    restorer, in_int8 = Restorer(model, weights, checkpoint, packed, with_mask), 0
+    if sources is None:
+        sources = {} if checkpoint is None else _match_keys(model, checkpoint)[0]
+    weights, quantized_count = weights_of(model), 0
+    restorer = Restorer(model, weights, checkpoint, packed, with_mask)
     for weight in weights:
-        source = next((sources[p.name] for p in weight.places if p.name in sources), None)
-        if source is not None:
-            in_int8 += source.int8 is not None and not weight.tensor.is_meta
-            if source.int8 is not None and source.shape != weight.tensor.shape:
-                continue  # under `ignore_mismatched_sizes`, transformers has made a new one
-            # An offloaded weight has no place to hold int8 in.
-            if restorer.restore_int8(weight, None if weight.tensor.is_meta else source.int8):
-                continue
-            if weight.name in deferred:
-                loading.replace(weight, source.read().to(weight.tensor.dtype))
-            elif source.int8 is not None and not weight.tensor.is_meta:
-                weight.tensor.detach().copy_(source.read())  # asp's hook left zeros there
-            restorer.restore(weight, source.mask, source.kept)
-        else:
-            restorer.restore(weight, _converted_mask(model, checkpoint, weight.name), None)
-    restorer.finish()
-    offloaded = [sources.get(each.name) for each in weights if each.tensor.is_meta]
-    if with_mask and any(source and source.mask for source in offloaded):
+        stored = next((sources[p.name] for p in weight.places if p.name in sources), None)
+        if stored is None:
+            restorer.restore_mask(weight, _mask_of_converted(model, checkpoint, weight.name))
+            continue
+        # An offloaded weight is on the meta device, and cannot hold quantized tensors.
+        is_quantized = stored.packing is not None and not weight.tensor.is_meta
+        quantized_count += is_quantized
+        if is_quantized and stored.shape != weight.tensor.shape:
+            continue  # Under `ignore_mismatched_sizes`, transformers has initialized a new weight.
+        if is_quantized and restorer.restore_quantized(weight, stored):
+            continue
+        if weight.name in deferred:
+            replace_tensor(weight, stored.read().to(weight.tensor.dtype))
+        elif is_quantized:  # The hook in quantizer.py loads such a weight as zeros.
+            weight.tensor.detach().copy_(stored.read())
+        restorer.restore_mask(weight, stored.mask, stored.kept)
+    restorer.warn_about_skipped_weights()
+    offloaded = [sources.get(weight.name) for weight in weights if weight.tensor.is_meta]
+    if with_mask and any(stored and stored.mask for stored in offloaded):
         warnings.warn("weights that device_map offloads get no masks.", stacklevel=2)
-    return in_int8
+    return quantized_count
 
 
-def sources_for(model: Any, checkpoint: Checkpoint) -> dict[str, Source]:
-    """For `load_compressed`: the checkpoint under the model's own names."""
-    tensors = checkpoint.with_aliases()
-    entries = plain_state(model)
-    names = renamed_keys(model, entries, tensors)
-    sources = _by_name(checkpoint, names)
-    for name, source in sources.items():
-        loading.require_shape(name, source, entries[name])
-    unfilled = [
-        each
-        for each in loading.tensors_of(model).values()
-        if each.tensor.is_meta and each.name not in entries
-    ]
-    if len(names) == len(tensors) and not unfilled and not unsaved_keys(model):
+def prepare_transformers_model(model: Any, checkpoint: Checkpoint) -> dict[str, Stored]:
+    """Prepare an existing model for `asp.load_compressed`, and return its tensors by their names.
+
+    This also restores the model's exclusions, and computes its buffers on the meta device that no
+    checkpoint holds, such as rotary frequencies.
+    """
+    state, (sources, names) = plain_state(model), _match_keys(model, checkpoint)
+    require_shapes(sources, state)
+    exclusions.load_from_config(model, read_optional_json(checkpoint.path / CONFIG))
+    weights = parameters_and_buffers(model).values()
+    unfilled = [weight for weight in weights if weight.tensor.is_meta and weight.name not in state]
+    if len(names) == len(checkpoint.with_aliases()) and not unfilled and not unsaved_keys(model):
         return sources
 
-    # A twin, of placeholders but for what transformers has to fuse or compute.
-    options = {"dtype": stored_dtype(checkpoint)}
-    twin, info = _build(model, checkpoint, set(names), (), options)
-    if faults := [*info["missing_keys"], *info["unexpected_keys"]]:
+    # transformers must convert or compute some tensors. It does so while loading a second model,
+    # in which all other weights are placeholders.
+    helper, info = _from_pretrained(model, checkpoint, names, (), {})
+    if mismatched := [*info["missing_keys"], *info["unexpected_keys"]]:
         raise ValueError(
             f"{checkpoint.path} does not fit {type(model).__name__}: only one of them has "
-            f"{min(faults)!r}."
+            f"{min(mismatched)!r}."
         )
     for buffer in unfilled:
-        loading.replace(buffer, twin.get_buffer(buffer.name))
-    for weight in loading.tensors_of(twin).values():
-        if weight.name in entries and not any(place.name in sources for place in weight.places):
-            tensor, mask = weight.tensor, _converted_mask(model, checkpoint, weight.name)
-            sources[weight.name] = Source(tuple(tensor.shape), tensor.detach, checkpoint.path, mask)
+        replace_tensor(buffer, helper.get_buffer(buffer.name))
+    for weight in parameters_and_buffers(helper).values():
+        name, tensor = weight.name, weight.tensor
+        if name in state and not any(place.name in sources for place in weight.places):
+            part = Part(checkpoint.path, name, tensor.dtype, tuple(tensor.shape), tensor.detach)
+            mask = _mask_of_converted(model, checkpoint, name)
+            sources[name] = Stored(name, part.shape, [part], mask=mask)
     return sources
 
 
-def _build(
-    like: Any,
+def _from_pretrained(
+    template: Any,
     checkpoint: Checkpoint,
     deferred_keys: Collection[str],
-    arguments: tuple[Any, ...],
+    model_args: tuple[Any, ...],
     options: dict[str, Any],
 ) -> tuple[Any, dict[str, Any]]:
+    """Have transformers load a new model of the template's class and config from lazy tensors."""
     state = {
-        key: (_Deferred if key in deferred_keys else _Unread)(stored)
+        key: (_Placeholder if key in deferred_keys else _LazyTensor)(stored)
         for key, stored in checkpoint.with_aliases().items()
     }
-    options = {**options, "config": copy.deepcopy(like.config), "output_loading_info": True}
-    return type(like).from_pretrained(None, *arguments, state_dict=state, **options)  # type: ignore[no-any-return]
+    options = {**options, "config": copy.deepcopy(template.config), "output_loading_info": True}
+    if {options.get("dtype"), options.get("torch_dtype")} <= {None, "auto"}:
+        options["dtype"] = stored_dtype(checkpoint) or "auto"
+    return type(template).from_pretrained(None, *model_args, state_dict=state, **options)  # type: ignore[no-any-return]
 
 
-def _by_name(checkpoint: Checkpoint, names: Mapping[str, str]) -> dict[str, Source]:
-    sources = loading.sources_of(checkpoint)
-    return {name: sources[key] for key, name in names.items()}
+def _match_keys(
+    model: Any, checkpoint: Checkpoint, key_mapping: dict[str, str] | None = None
+) -> tuple[dict[str, Stored], dict[str, str]]:
+    """Find the stored tensors that transformers loads without fusing, splitting or transposing.
+
+    Returns:
+        Those tensors by their names in the model, and the model's name for each of their keys.
+    """
+    tensors = checkpoint.with_aliases()
+    names = renamed_keys(model, plain_state(model), tensors, key_mapping)
+    return {name: tensors[key] for key, name in names.items()}, names
 
 
-def _converted_mask(model: Any, checkpoint: Checkpoint | None, name: str) -> Any:
-    """A weight that is stored in pieces has its mask noted under the model's name for it."""
+def _mask_of_converted(model: Any, checkpoint: Checkpoint | None, name: str) -> MaskNote | None:
+    """Return the mask note of a weight that transformers assembles from several stored tensors.
+
+    Such a note is filed under the weight's name in the saved model. That model may have had a head
+    where this one has none, or the reverse, so the name is tried with and without the prefix.
+    """
     masks, prefix = {} if checkpoint is None else checkpoint.notes.masks, model.base_model_prefix
     spellings = (name, f"{prefix}.{name}", name.removeprefix(f"{prefix}."))
-    return next((masks[each] for each in spellings if each in masks), None)
+    return next((masks[spelling] for spelling in spellings if spelling in masks), None)

@@ -1,8 +1,9 @@
-"""The hook by which transformers' own `from_pretrained` opens asp's checkpoints.
+"""Lets transformers' own `from_pretrained` open asp's checkpoints, through its quantizer plug-ins.
 
-Without it that call raises, because a weight's key holds only the kept values, in the wrong shape.
-The hook expands each weight as it arrives. transformers allows no such step before one that fuses,
-splits or renames weights, so for those models it is given an expanded copy of the files.
+Without this hook that call raises, because a compressed weight's key holds only its kept values,
+which have the wrong shape. The hook decompresses each weight as it arrives. transformers allows no
+such step before one that fuses, splits or renames weights, so a model that needs those is loaded
+from a temporary, decompressed copy of the files.
 """
 
 from __future__ import annotations
@@ -20,131 +21,99 @@ from transformers.quantizers import auto
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from asp._api.checkpoints import load_compressed
 from asp._compat.transformers import converts_any
-from asp.checkpoint.config import METHOD
-from asp.checkpoint.files import stamp_of, weight_map
-from asp.checkpoint.metadata import BITMASK, INT8_PARTS, NAME, SHAPE, SUFFIXES
+from asp.checkpoint.config import QUANT_METHOD
+from asp.checkpoint.files import save_fingerprint, weight_map
+from asp.checkpoint.loading import load
+from asp.checkpoint.metadata import BITMASK, FORMAT_NAME, SHAPE, SUFFIXES
 from asp.checkpoint.reader import FOREIGN, Checkpoint
 from asp.checkpoint.stored import Stored
 from asp.formats import table
 from asp.formats.format import PackedWeight
-from asp.hf import loading
+from asp.hf.loading import prepare_transformers_model, restore_state
 from asp.hf.saving import attach_save_methods
 
 
+def register() -> None:
+    """Make transformers use this hook for each config.json whose `quant_method` is "asp"."""
+    if QUANT_METHOD not in auto.AUTO_QUANTIZER_MAPPING:
+        auto.register_quantization_config(QUANT_METHOD)(AspConfig)
+        auto.register_quantizer(QUANT_METHOD)(AspQuantizer)
+
+
 class AspConfig(QuantizationConfigMixin):
-    dequantize = True  # so that the loaded model is a plain one
+    """The "quantization_config" entry of a compressed checkpoint's config.json."""
+
+    dequantize = True  # This makes transformers treat the loaded model as a plain one.
 
     def __init__(self, **fields: Any) -> None:
-        vars(self).update(fields, quant_method=METHOD)
-
-
-class _Expand(ConversionOps):
-    def __init__(self, quantizer: AspQuantizer) -> None:
-        self._placeholders = quantizer.placeholders
-
-    def __deepcopy__(self, memo: Any) -> _Expand:
-        return self  # transformers copies it for each weight, and all must count in one list
-
-    def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
-        expanded = {}
-        for pattern, tensors in input_dict.items():
-            if input_dict.get(pattern + INT8_PARTS["codes"]):  # read once the model is whole
-                shapes = zip(tensors, input_dict[pattern + SHAPE], strict=True)
-                expanded[pattern] = [each.new_zeros(shape.tolist()) for each, shape in shapes]
-                self._placeholders.extend([pattern] * len(tensors))
-            elif not pattern.endswith(SUFFIXES):
-                bits, sizes = (input_dict.get(pattern + end, ()) for end in (BITMASK, SHAPE))
-                expanded[pattern] = list(map(_expand, tensors, bits, sizes)) if bits else tensors
-        return expanded
-
-
-def _expand(values: Tensor, bits: Tensor, shape: Tensor) -> Tensor:
-    weight = PackedWeight(table.BITMASK.name, (values.cpu(), bits.cpu()), tuple(shape.tolist()))
-    return table.unpack(weight).to(values.device)
-
-
-def _checkpoint_of(files: list[Path]) -> Checkpoint:
-    folder = files[0].parent
-    indexes = (each for each in sorted(folder.glob("*.index*.json")) if len(files) > 1)
-    own = (each for each in indexes if files[0].name in weight_map(each).values())
-    return Checkpoint(folder, next(own, files[0]))
-
-
-def _expanded_files(checkpoint: Checkpoint, folder: Path) -> list[str]:
-    """Under the same names, which transformers has taken from the index."""
-    shards: dict[str, dict[str, Stored]] = {}
-    for key, stored in checkpoint.with_aliases().items():
-        shards.setdefault(str(folder / stored.values.file.name), {})[key] = stored
-    for file, own in shards.items():
-        try:
-            save_file({key: each.read() for key, each in own.items()}, file, {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(
-                f"cannot expand {checkpoint.path} into {folder}: {error}. Set TMPDIR to a folder "
-                "with more room, or open it with asp.hf.SparseAutoModel, which needs none."
-            ) from error
-    return list(shards)
+        vars(self).update(fields, quant_method=QUANT_METHOD)
 
 
 class AspQuantizer(HfQuantizer):
-    requires_calibration = True  # it only loads
+    """The hook. transformers calls its methods before, during and after loading the weights."""
+
+    requires_calibration = True  # This stops transformers from using the hook to quantize a model.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.placeholders: list[str] = []  # for the int8 weights that loaded as zeros
+        self.placeholder_count = 0  # The number of quantized weights that were loaded as zeros.
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        """Check the files, and arrange for their weights to be decompressed."""
         files, self._checkpoint = kwargs.get("checkpoint_files"), None
-        self._shapes = {name: each.shape for name, each in model.named_parameters()}
+        self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         if not files or not all(str(file).endswith(".safetensors") for file in files):
             return
-        self._stamp = stamp_of(Path(files[0]).parent)
-        checkpoint = self._checkpoint = _checkpoint_of([Path(each) for each in files])
-        compressed = [key for key, each in checkpoint.tensors.items() if each.is_compressed]
-        leaves = {key.rpartition(".")[2] for key in compressed}
-        can_expand = checkpoint.format != FOREIGN and hasattr(HfQuantizer, "get_load_operations")
-        # transformers looks for a leaf anywhere in a key, and `down_proj` may name a module too.
-        can_expand &= not any(
-            leaf in key.rpartition(".")[0] for leaf in leaves for key in checkpoint.tensors
+        self._fingerprint = save_fingerprint(Path(files[0]).parent)
+        checkpoint = self._checkpoint = _checkpoint_of([Path(file) for file in files])
+        compressed = [key for key, stored in checkpoint.tensors.items() if stored.is_compressed]
+        attributes = {key.rpartition(".")[2] for key in compressed}  # Such as "weight".
+        # transformers matches an attribute anywhere in a key, and one like `down_proj` can also be
+        # the name of a module.
+        is_ambiguous = any(
+            a in k.rpartition(".")[0] for a in attributes for k in checkpoint.tensors
         )
-        if checkpoint.notes.aliases or not can_expand or converts_any(model, compressed):
+        can_hook = hasattr(HfQuantizer, "get_load_operations") and not is_ambiguous
+        needs_reader = checkpoint.format == FOREIGN or checkpoint.notes.aliases
+        if needs_reader or not can_hook or converts_any(model, compressed):
             folder = tempfile.TemporaryDirectory(prefix="asp-expanded-")
-            weakref.finalize(model, folder.cleanup)  # offloaded weights are read from it later
-            files[:] = _expanded_files(checkpoint, Path(folder.name))
+            weakref.finalize(model, folder.cleanup)  # Offloaded weights are read from it later.
+            files[:] = _write_decompressed(checkpoint, Path(folder.name))
             return
-        suffixes = SUFFIXES if checkpoint.notes.int8 else (BITMASK, SHAPE)
+        # This tells transformers which stored tensors to pass to `_Decompress` for each attribute.
+        suffixes = SUFFIXES if checkpoint.is_quantized else (BITMASK, SHAPE)
         self.serialized_names = {
-            leaf: [leaf, *(leaf + suffix for suffix in suffixes)]
-            for leaf in sorted(leaves, key=lambda leaf: (-len(leaf), leaf))
+            attribute: [attribute, *(attribute + suffix for suffix in suffixes)]
+            for attribute in sorted(attributes, key=lambda name: (-len(name), name))
         }
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        """Restore the masks and the quantized weights, and add asp's methods for saving."""
         checkpoint, self._checkpoint = self._checkpoint, None
-        # transformers 5.20 compares no shapes when a quantizer loads.
-        for name, each in model.named_parameters():
-            if self._shapes.get(name, each.shape) != each.shape:
+        # transformers 5.20 does not compare shapes when a quantizer loads the weights.
+        for name, parameter in model.named_parameters():
+            if self._shapes.get(name, parameter.shape) != parameter.shape:
                 raise ValueError(
-                    f"{name!r} is stored as {list(each.shape)}, and the model needs "
+                    f"{name!r} is stored as {list(parameter.shape)}, but the model needs "
                     f"{list(self._shapes[name])}. Open the checkpoint with asp.hf.SparseAutoModel."
                 )
-        if checkpoint is not None and stamp_of(checkpoint.path) != self._stamp:
-            load_compressed(model, checkpoint.path)  # transformers may have read a later save
-        elif loading.restore(model, checkpoint, packed=False, with_mask=True) < len(
-            self.placeholders
+        if checkpoint is not None and save_fingerprint(checkpoint.path) != self._fingerprint:
+            # A save replaced the files meanwhile, so transformers may have read a mix of both.
+            load(model, Checkpoint(checkpoint.path), prepare_transformers_model)
+        elif (
+            restore_state(model, checkpoint, packed=False, with_mask=True) < self.placeholder_count
         ):
             raise ValueError(
-                "transformers' own from_pretrained cannot offload or rename int8 weights. "
+                "transformers' own from_pretrained cannot offload or rename quantized weights. "
                 "Open the checkpoint with asp.hf.SparseAutoModel."
             )
-        attach_save_methods(
-            model, NAME if checkpoint is not None and checkpoint.format == NAME else None
-        )
+        is_asp_format = checkpoint is not None and checkpoint.format == FORMAT_NAME
+        attach_save_methods(model, FORMAT_NAME if is_asp_format else None)
         return model
 
     def get_load_operations(self) -> dict[str, Any]:
-        return {"dequantize": _Expand}
+        return {"dequantize": _Decompress}
 
     def is_serializable(self) -> bool:
         return True
@@ -154,7 +123,56 @@ class AspQuantizer(HfQuantizer):
         return True
 
 
-def register() -> None:
-    if METHOD not in auto.AUTO_QUANTIZER_MAPPING:
-        auto.register_quantization_config(METHOD)(AspConfig)
-        auto.register_quantizer(METHOD)(AspQuantizer)
+class _Decompress(ConversionOps):
+    """The loading step that turns a weight's stored tensors into one dense tensor."""
+
+    def __init__(self, quantizer: AspQuantizer) -> None:
+        self._quantizer = quantizer
+
+    def __deepcopy__(self, memo: Any) -> _Decompress:
+        return self  # transformers copies the step for each weight, but all count in one quantizer.
+
+    def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Take lists of tensors by their key patterns, and return the dense ones in that form."""
+        dense = {pattern: v for pattern, v in input_dict.items() if not pattern.endswith(SUFFIXES)}
+        for pattern, tensors in dense.items():
+            bitmasks, shapes = (input_dict.get(pattern + suffix) for suffix in (BITMASK, SHAPE))
+            if bitmasks and shapes:
+                dense[pattern] = list(map(_unpack_bitmask, tensors, bitmasks, shapes))
+            elif shapes:  # A quantized weight changes its layer's class, so it is restored later.
+                pairs = zip(tensors, shapes, strict=True)
+                dense[pattern] = [tensor.new_zeros(shape.tolist()) for tensor, shape in pairs]
+                self._quantizer.placeholder_count += len(tensors)
+        return dense
+
+
+def _unpack_bitmask(values: Tensor, bits: Tensor, shape: Tensor) -> Tensor:
+    weight = PackedWeight(table.BITMASK.name, (values.cpu(), bits.cpu()), tuple(shape.tolist()))
+    return table.unpack(weight).to(values.device)
+
+
+def _checkpoint_of(files: list[Path]) -> Checkpoint:
+    """Open the checkpoint that has these shards. Their folder may hold other variants too."""
+    folder = files[0].parent
+    indexes = sorted(folder.glob("*.index*.json")) if len(files) > 1 else []
+    matching = (index for index in indexes if files[0].name in weight_map(index).values())
+    return Checkpoint(folder, next(matching, files[0]))
+
+
+def _write_decompressed(checkpoint: Checkpoint, folder: Path) -> list[str]:
+    """Write dense copies of the shards into `folder`, and return their paths.
+
+    The copies keep the shards' file names, because transformers has already read the index.
+    """
+    shards: dict[str, dict[str, Stored]] = {}
+    for key, stored in checkpoint.with_aliases().items():
+        shards.setdefault(str(folder / stored.values.file.name), {})[key] = stored
+    for file, shard in shards.items():
+        try:
+            save_file({key: stored.read() for key, stored in shard.items()}, file, {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(
+                f"cannot decompress {checkpoint.path} into {folder}: {error}. Set TMPDIR to a "
+                "folder with more room, or use asp.hf.SparseAutoModel, which needs no copy."
+            ) from error
+    return list(shards)

@@ -1,69 +1,40 @@
-"""Save a model that wraps a transformers model into a folder that its own library wrote.
+"""Saves a wrapper of a transformers model, such as a `SentenceTransformer`, into its own folder.
 
-That library reads the folder's weights as the inner model's, and under other keys it would keep
-its random ones.
+The wrapper's library reads the weights in that folder as those of the inner model. So they must be
+stored under the inner model's keys, or the library would silently keep random weights.
 """
 
 from __future__ import annotations
 
 import copy
+import functools
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from asp.checkpoint import config as configs
-from asp.checkpoint.files import read_json, write_json
-from asp.checkpoint.metadata import CONFIG
-from asp.checkpoint.saving import Snapshot
 from asp.checkpoint.side_files import MODULES
-from asp.checkpoint.staging import staged
-from asp.checkpoint.writer import Writer
-from asp.checkpoint.zero_counts import ZeroCounts
+from asp.folders.modules import save_module
 from asp.inference.pack import unpack
 from asp.layers import exclusions
 
 
-def save(model: nn.Module, inner_name: str, folder: Path, shard_bytes: int) -> None:
-    snapshot, config = Snapshot(model), read_json(folder / CONFIG)
-    configs.require_unquantized(config)
-    names = {name.removeprefix(f"{inner_name}."): name for name in snapshot.state}
-    if len(names) < len(snapshot.state):
-        raise ValueError(
-            f"{type(model).__name__} has keys that {inner_name!r} has too, so {folder} cannot "
-            "serve both. Save into an empty folder."
-        )
-
+def save_wrapper(
+    model: nn.Module, inner_name: str, folder: Path, shard_bytes: int, config: dict[str, Any]
+) -> None:
+    """Save `model`, whose submodule `inner_name` is described by the folder's `config`."""
+    prefix, reasons = f"{inner_name}.", exclusions.exclusions_by_name(model)
     config.pop(exclusions.CONFIG_KEY, None)
-    config |= exclusions.config_entry(
-        {
-            key: snapshot.exclusions[name]
-            for key, name in names.items()
-            if name in snapshot.exclusions
-        }
-    )
-
-    def write() -> None:
-        with staged(folder) as stage:
-            writer, zero_counts = Writer(stage, shard_bytes, compresses=True), ZeroCounts()
-            snapshot.write(
-                {k: snapshot.state[name] for k, name in names.items()}, writer, zero_counts
-            )
-            writer.notes.names = {key: name for key, name in names.items() if key != name}
-            writer.notes.exclusions = snapshot.exclusions
-            writer.finish()
-            write_json(stage / CONFIG, configs.describing(config, zero_counts, writer.needs_asp))
-            if (folder / MODULES).is_file():
-                _save_later_modules(model, folder, stage)
-
-    snapshot.save(write)
+    config |= exclusions.config_entry({k.removeprefix(prefix): v for k, v in reasons.items()})
+    add_files = functools.partial(_save_sentence_modules, model, folder)
+    save_module(model, folder, shard_bytes, config, add_files, strip_prefix=prefix)
 
 
-def _save_later_modules(model: nn.Module, folder: Path, stage: Path) -> None:
-    """sentence-transformers reads each from a subfolder of its own."""
+def _save_sentence_modules(model: nn.Module, folder: Path, stage: Path) -> None:
+    """Save the modules, such as 2_Dense, that sentence-transformers reads from subfolders."""
     module: Any
-    for at, module in enumerate(model.children()):
-        own = folder / f"{at}_{type(module).__name__}"
-        if own.is_dir() and any(True for _ in module.parameters()):
-            (stage / own.name).mkdir()
-            unpack(copy.deepcopy(module)).save(str(stage / own.name))
+    for position, module in enumerate(model.children() if (folder / MODULES).is_file() else ()):
+        name = f"{position}_{type(module).__name__}"
+        if (folder / name).is_dir() and list(module.parameters()):
+            (stage / name).mkdir()
+            unpack(copy.deepcopy(module)).save(str(stage / name))

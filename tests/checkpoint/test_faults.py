@@ -124,7 +124,7 @@ FAULTS = {
     "other values": (lambda f: rewrite(f, {"": torch.neg}), "fails its checksum"),
     "huge shape": (lambda f: rewrite(f, shape(2**31, 2**31)), "declares the shape"),
     "negative shape": (lambda f: rewrite(f, shape(-8, -128)), "declares the shape"),
-    "newer version": (lambda f: rewrite(f, asp_version="5"), "version '5'.*Upgrade asp"),
+    "newer version": (lambda f: rewrite(f, asp_version="6"), "version '6'.*Upgrade asp"),
     "no version": (lambda f: rewrite(f, asp_version=None), "version, is missing"),
     "damaged notes": (lambda f: rewrite(f, asp_notes="[]"), "metadata is damaged"),
     "parent folder": (lambda f: redirect(f, "../x.safetensors"), "outside its folder"),
@@ -142,7 +142,8 @@ def test_damage_is_named_and_the_model_is_left_alone(tmp_path, fault):
     with pytest.raises((ValueError, FileNotFoundError), match=message) as caught:
         asp.load_compressed(target, tmp_path)
     assert f"{tmp_path}/model" in str(caught.value)
-    assert ("'0.bias" if fault == "missing shard" else "'2.weight") in str(caught.value)
+    if fault != "truncated":  # safetensors cannot open such a file, so only the file is named.
+        assert ("'0.bias" if fault == "missing shard" else "'2.weight") in str(caught.value)
     assert_same_state(target, snapshot(model(1)))
     torch.testing.assert_close(asp.get_masks(target), asp.get_masks(model(1)))
 
@@ -150,7 +151,7 @@ def test_damage_is_named_and_the_model_is_left_alone(tmp_path, fault):
 @pytest.mark.parametrize("content", [b"", b"version https://git-lfs", b"\x02" + bytes(7) + b"[]"])
 def test_a_file_that_is_no_safetensors_is_named(tmp_path, content):
     (tmp_path / "model.safetensors").write_bytes(content)
-    with pytest.raises(ValueError, match=r"model.safetensors is .*no safetensors file"):
+    with pytest.raises(ValueError, match=r"model.safetensors is .*not a safetensors file"):
         asp.load_compressed(mlp(), tmp_path)
 
 

@@ -80,6 +80,7 @@ def from_state_dict():
     "load",
     [
         lambda: asp.load_compressed(tied(), GOLDEN / "checkpoint"),
+        lambda: asp.load_compressed(tied(), GOLDEN / "checkpoint_v5"),
         lambda: torch.load(GOLDEN / "model.pickle", weights_only=False),
         from_state_dict,
     ],
@@ -100,7 +101,7 @@ def test_a_layer_that_cannot_hold_int8_gets_floats_and_a_warning(tmp_path):
     asp.save_compressed(model := quantized(), tmp_path)
     fresh = tied()
     asp.set_excluded_layers(fresh, "two_four")
-    with pytest.warns(UserWarning, match="1 int8 weights are loaded as floats. 'two_four.weight'"):
+    with pytest.warns(UserWarning, match="1 quantized weights .* as floats. 'two_four.weight'"):
         asp.load_compressed(fresh, tmp_path)
     assert type(fresh.two_four) is nn.Linear
     torch.testing.assert_close(contents(fresh), contents(model), atol=0, rtol=0)
@@ -125,7 +126,7 @@ def test_damage_is_named_and_changes_nothing(tmp_path, key, damage):
     asp.save_compressed(quantized(), tmp_path)
     with safe_open(file := tmp_path / "model.safetensors", "pt") as opened:
         metadata, tensors = opened.metadata(), {k: v.clone() for k, v in load_file(file).items()}
-    assert metadata["asp_version"] == "3"
+    assert metadata["asp_version"] == "5"
     part = tensors.pop(key)
     save_file(tensors | ({key: damage(part)} if damage else {}), file, metadata)
     before = snapshot(fresh := tied())
@@ -165,7 +166,7 @@ def test_offloading_gives_the_weights_or_an_error(tmp_path):
             own = type(model).from_pretrained(tmp_path, **options)
             torch.testing.assert_close(own(ids).logits, model(ids).logits, atol=0.02, rtol=0)
         else:
-            with pytest.raises(ValueError, match="cannot offload or rename int8"):
+            with pytest.raises(ValueError, match="cannot offload or rename quantized"):
                 type(model).from_pretrained(tmp_path, **options)
         loaded = asp.hf.SparseAutoModel.from_pretrained(tmp_path, **options)
     torch.testing.assert_close(loaded(ids).logits, model(ids).logits, atol=0.02, rtol=0)

@@ -36,6 +36,7 @@ def from_state_dict():
     "load",
     [
         lambda: asp.load_compressed(build(), GOLDEN / "checkpoint", packed=True),
+        lambda: asp.load_compressed(build(), GOLDEN / "checkpoint_v5", packed=True),
         lambda: torch.load(GOLDEN / "model.pickle", weights_only=False),
         from_state_dict,
     ],

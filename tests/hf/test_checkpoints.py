@@ -212,3 +212,10 @@ def test_other_writers_checkpoints_equal_their_dense_twins(sample, twin, packed)
     assert loaded.sparsity_config.sparsity_structure == structure
     assert rows(loaded)["model.layers.0.self_attn.q_proj.weight"]["pattern"] == structure
     assert len(list(loaded.parameters())) == len(list(expected.parameters()))
+
+
+def test_a_config_with_a_byte_order_mark_opens_from_a_subfolder(tmp_path):
+    model = saved("llama", tmp_path / "inner")
+    config = tmp_path / "inner" / "config.json"
+    config.write_text(config.read_text(), encoding="utf-8-sig")
+    assert_same_state(SparseAutoModel.from_pretrained(tmp_path, subfolder="inner"), snapshot(model))

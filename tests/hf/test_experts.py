@@ -13,7 +13,7 @@ from tiny_models import inputs_for, logits, tiny
 
 import asp
 from asp.hf import SparseAutoModel
-from asp.inference.stack_views import Matrices
+from asp.inference.stack_views import ExpertMatrices
 from asp.layers.experts import stacks_of
 
 SHRUNK = runpy.run_path(str(Path(__file__).parents[2] / "tools/check_architectures.py"))["shrunk"]
@@ -45,7 +45,7 @@ def stacks(model):
 
 @pytest.fixture
 def never_unpacked(monkeypatch):
-    monkeypatch.setattr(Matrices, "dense", lambda _: pytest.fail("a stack was unpacked"))
+    monkeypatch.setattr(ExpertMatrices, "dense", lambda _: pytest.fail("a stack was unpacked"))
 
 
 @pytest.mark.parametrize("kind", LAYOUTS)
