@@ -54,6 +54,11 @@ def bound_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     return given
 
 
+def fused_attention_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return by name the arguments of the fused op that `nn.MultiheadAttention` calls."""
+    return bound_arguments(torch.ops.aten._native_multi_head_attention.default, args, kwargs)
+
+
 def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Any]:
     """Yield the arguments of a call of `op` that its schema says are modified in place."""
     for argument in op._schema.arguments:

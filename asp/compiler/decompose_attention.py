@@ -18,16 +18,15 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from asp._compat.dynamo import example_value
-from asp._compat.library import bound_arguments
+from asp._compat.library import fused_attention_arguments
 from asp.graph.matmuls import operation_name
 
 _PADDING_MASK = 1  # torch's `mask_type` for a mask of shape [batch, keys].
 
 
 def _attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-    """Compute `torch._native_multi_head_attention`, from the same arguments, with ordinary ops."""
-    op = torch.ops.aten._native_multi_head_attention.default
-    given = SimpleNamespace(**bound_arguments(op, args, kwargs))
+    """Compute the fused op `_native_multi_head_attention` with ordinary ops."""
+    given = SimpleNamespace(**fused_attention_arguments(args, kwargs))
     if given.query is given.key is given.value:
         projections = list(F.linear(given.query, given.qkv_weight, given.qkv_bias).chunk(3, dim=-1))
     else:
@@ -50,7 +49,7 @@ def _attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
 
 
 def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
-    """Compute `torch._transformer_encoder_layer_fwd`, from its arguments, with ordinary ops."""
+    """Compute the fused op `_transformer_encoder_layer_fwd` with ordinary ops."""
     projections, (use_gelu, norm_first, eps) = rest[:4], rest[4:7]
     norm1, norm2, up, down = rest[7:9], rest[9:11], rest[11:13], rest[13:15]  # (weight, bias) each.
     mask, mask_type = (*rest[15:], None, None)[:2]
