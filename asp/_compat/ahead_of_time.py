@@ -54,7 +54,7 @@ def shape_guards(fakes: Iterable[Tensor]) -> tuple[list[Any], Mapping[Any, Any]]
     """Return what the trace of these tensors assumes: sympy conditions, and each symbol's range."""
     for size in [size for fake in fakes for size in list[Any](fake.shape)]:
         if isinstance(size, torch.SymInt):
-            env = size.node.shape_env
+            env: Any = size.node.shape_env
             return [env.simplify(guard.expr) for guard in env.guards], env.var_to_range
     return [], {}
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -55,12 +56,10 @@ class ExportedModel:
         for name, value in given.items():
             if name not in expected and value is not None:
                 raise TypeError(f"{self!r} was exported without {name!r}.")
-        inputs = []
+        inputs: list[Tensor] = []
         for name, description in expected.items():
             if name in given:
-                inputs += [
-                    _plain(*pair) for pair in flatten_argument(given[name], description, name)
-                ]
+                inputs += starmap(_plain, flatten_argument(given[name], description, name))
             elif "constant" not in description:
                 raise TypeError(f"{self!r} needs {name!r}.")
         return unflatten(self._manifest["output"], self._run(inputs))
