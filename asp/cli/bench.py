@@ -17,6 +17,7 @@ from asp._compat.language_models import count_positions, is_causal
 from asp._table import table
 from asp.calibration.outputs import floats_of
 from asp.cli.models import open_model
+from asp.cli.prune import pattern_arguments
 from asp.formats.table import QUANTIZED
 from asp.hf.example_inputs import dummy_inputs, main_input
 from asp.hf.loaded_model import LoadedModel
@@ -38,7 +39,7 @@ def run(options: argparse.Namespace) -> None:
     if not quantized_as and not asp.get_masks(model):
         if options.exclude:
             asp.set_excluded_layers(model, options.exclude)
-        asp.prune_model(model, *options.pattern, options.algo, sparsity=options.sparsity)
+        asp.prune_model(model, **pattern_arguments(options))
         print("The model was dense, so it is pruned by magnitude for this run.")
     dense = asp.unpack(copy.deepcopy(model))
     asp.remove_masks(dense)

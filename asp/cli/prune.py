@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+from typing import Any
 
 from torch import nn
 
@@ -24,6 +25,8 @@ _QUANTIZATION_TRIAL_BATCHES = 16
 
 def run(options: argparse.Namespace) -> None:
     is_calibrated = isinstance(all_methods()[options.method], Solver)
+    pattern = pattern_arguments(options)
+    parse_pattern(**pattern)  # This raises if the pattern is invalid, before the model is loaded.
     _check_options(options, is_calibrated)
     device = parse_device(options.device)
     job = ModelToRewrite(options)
@@ -40,14 +43,9 @@ def run(options: argparse.Namespace) -> None:
     # The perplexity after each stage but the last, which `compare` measures.
     perplexities: dict[str, float | None] = {}
 
+    batches = data.calibration if is_calibrated else None
     summary = asp.prune_model(
-        model,
-        *options.pattern,
-        options.algo,
-        sparsity=options.sparsity,
-        method=options.method,
-        calibration=data.calibration if is_calibrated else None,
-        max_divergence=budget,
+        model, **pattern, method=options.method, calibration=batches, max_divergence=budget
     )
     report.print_pruned(summary)
     stage = "pruned"
@@ -81,10 +79,14 @@ def run(options: argparse.Namespace) -> None:
     report.print_cost(comparison, data.origin, f"pruning damaged this model heavily. {advice}")
 
 
+def pattern_arguments(options: argparse.Namespace) -> dict[str, Any]:
+    """Return `--pattern`, `--algo` and `--sparsity` as keyword arguments of `asp.prune_model`."""
+    n, m = options.pattern
+    return {"n": n, "m": m, "algo": options.algo, "sparsity": options.sparsity}
+
+
 def _check_options(options: argparse.Namespace, is_calibrated: bool) -> None:
     """Raise if options conflict. `is_calibrated` says whether `--method` reads calibration data."""
-    n, m = options.pattern
-    parse_pattern(n, m, options.algo, options.sparsity)
     if options.max_divergence is not None and not is_calibrated:
         raise ValueError(f"--max-divergence needs a calibrated method, not {options.method}.")
     has_data = options.calibration or options.self_calibrate

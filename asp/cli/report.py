@@ -19,7 +19,9 @@ _NAMES_SHOWN = 3
 
 def print_pruned(summary: asp.Summary) -> None:
     """Print the totals, and which layers were not pruned as the user asked, and why."""
-    print(summary.totals())
+    # Skip the summary's table. After the totals it may name weights that asp cannot prune.
+    _, totals, remarks = str(summary).rpartition(summary.totals())
+    print(totals)
     notes = []
     for layer in summary.to_dict()["layers"]:
         if reason := layer["choice"] or layer["skipped"]:
@@ -29,6 +31,8 @@ def print_pruned(summary: asp.Summary) -> None:
         if layer["fallback"]:
             notes.append((f"pruned by magnitude: {layer['fallback']}", layer["name"]))
     _print_groups(notes)
+    if remarks:
+        print(remarks.strip())
 
 
 def print_quantized(summary: asp.Summary, number_format: str) -> None:

@@ -47,7 +47,7 @@ def files_in(folder: Path, options: ReadOptions) -> list[Path]:
     """Return the files of the kind that the model reads, or else of the folder's commonest kind.
 
     If the files belong to several splits, only the preferred split's are returned. The folder is
-    walked once for each question, because a list of millions of names would take much memory.
+    walked three times, because a list of millions of names would take much memory.
     """
     counts = collections.Counter(kind for _, kind, _ in _data_files(folder))
     if not counts:
@@ -56,9 +56,8 @@ def files_in(folder: Path, options: ReadOptions) -> list[Path]:
     examples = {split: name for name, kind, split in _data_files(folder) if kind == wanted}
     chosen = _choose_split(examples, options, folder)
     options.notes.update([f"{chosen} split"] if chosen else [])
-    names = (
-        n for n, kind, split in _data_files(folder) if kind == wanted and chosen in (None, split)
-    )
+    files = _data_files(folder)
+    names = (name for name, kind, split in files if kind == wanted and chosen in (None, split))
     if wanted == TEXT:
         return [folder / name for name in sorted(names)]
     # A fixed pseudorandom order mixes the classes, which sorting by name would keep apart.

@@ -50,6 +50,7 @@ class DataSource(Iterator[Sample]):
         self._chosen: dict[tuple[str, ...], list[str]] = {}  # By the names of a record's fields.
         self._first: Sample | None = None
         self._count = 0
+        self._samples: Iterator[Sample]
         self._open(plain_text_ignores_field)
         if self._options.fields:
             self._choose_fields(*self._head[0])  # This raises now if the data lacks the field.

@@ -19,7 +19,7 @@ from asp._compat.language_models import count_positions, is_causal
 from asp._progress import progress
 from asp.data import tokenizing
 from asp.data.media import IMAGE, SOUND, TEXT, Media, kind_of
-from asp.data.samples import Pair, Sample
+from asp.data.samples import Pair
 from asp.data.source import DataSource
 from asp.folders.libraries import DIFFUSERS, SENTENCE_TRANSFORMERS
 from asp.hf import diffusion
@@ -35,7 +35,7 @@ _KIND_BY_INPUT |= {"input_features": SOUND, "input_values": SOUND}
 _NEEDED_DATA = {TEXT: "a file of texts", IMAGE: "a folder of images", SOUND: "a folder of sounds"}
 _HELD_OUT_SHARE = 0.2
 _BATCH_SIZE = 8
-_MAX_DECODER_TOKENS = 96  # Of a transcript or a caption.
+_MAX_DECODER_TOKENS = 96  # The longest transcript or caption to generate.
 
 
 class _SampleStream(NamedTuple):
@@ -94,6 +94,7 @@ def read_batches(
             break
     if totals[-1] < (2 if unit == "tokens" else 1):
         raise ValueError(f"{source.path} gives fewer than two tokens. Give it more text.")
+    # `used` counts the samples for the first list: the fewest that reach `wanted`.
     used = sum(total < wanted for total in totals[:-1])
     has_run_out = totals[-1] < wanted * share
     if hold_out:
@@ -145,14 +146,14 @@ def _sample_stream(
     if kind != TEXT:
         collate = functools.partial(_media_batches, loaded, kind, file_reader(loaded, kind))
         return _SampleStream(source, count, f"{kind}s", collate)
-    texts: Iterable[Any] = source
+    texts: Iterable[Any] = source  # From here on, the samples are known not to be media files.
     if loaded.pipeline is not None:
         if isinstance(first, Pair | dict):
             raise ValueError(f"{name} reads single prompts. Name one text field with --field.")
         # Each prompt gives one batch for every denoising step.
         prompts, wanted = tokenizing.plain_lines(texts), math.ceil(count / diffusion.STEPS)
-        collate = functools.partial(diffusion.denoiser_inputs, loaded)
-        return _SampleStream(prompts, wanted, "prompts", collate)
+        run_pipeline = functools.partial(diffusion.denoiser_inputs, loaded)
+        return _SampleStream(prompts, wanted, "prompts", run_pipeline)
     tokenizer, length = _tokenizer_and_length(loaded, length)
     texts = _check_token_ids(texts, loaded)
     if is_causal(loaded.model):
@@ -171,7 +172,7 @@ def _tokenizer_and_length(loaded: LoadedModel, length: int) -> tuple[Any, int]:
     return tokenizer, int(min(length, positions, tokenizer.model_max_length))
 
 
-def _check_token_ids(samples: Iterable[Sample], loaded: LoadedModel) -> Iterator[Sample]:
+def _check_token_ids(samples: Iterable[Any], loaded: LoadedModel) -> Iterator[Any]:
     """Pass the samples on, but raise if a tokenized one has an id outside the vocabulary."""
     size = getattr(loaded.model.config.get_text_config(), "vocab_size", math.inf)
     for sample in samples:

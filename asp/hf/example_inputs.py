@@ -17,7 +17,7 @@ from asp.hf.loaded_model import LoadedModel
 from asp.hf.processors import Processor
 
 # Two inputs that differ in every size reveal which sizes a processor leaves variable.
-_IMAGE_SIZES, _SOUND_SECONDS = ((480, 640), (600, 400)), (1.0, 1.7)
+_IMAGE_SIZES, _DURATIONS = ((480, 640), (600, 400)), (1.0, 1.7)  # In pixels, and in seconds.
 
 
 def main_input(loaded: LoadedModel) -> str:
@@ -56,8 +56,9 @@ def processed_examples(
     accepted, random = inspect.signature(loaded.model.forward).parameters, np.random.default_rng(0)
     try:
         processor = Processor(loaded, IMAGE if name == "pixel_values" else SOUND)
+        noises: list[np.ndarray]
         if rate := processor.sampling_rate:
-            noises = [random.standard_normal(int(rate * s), np.float32) for s in _SOUND_SECONDS]
+            noises = [random.standard_normal(int(rate * time), np.float32) for time in _DURATIONS]
         else:
             shapes = [(*size, processor.channels) for size in _IMAGE_SIZES]
             noises = [random.integers(256, size=shape, dtype=np.uint8) for shape in shapes]

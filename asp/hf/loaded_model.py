@@ -37,6 +37,8 @@ from asp.hf.adapters import resolve_adapter
 from asp.hf.auto import SparseAutoModel, SparseAutoTokenizer
 from asp.hf.sentence_modules import add_pooling_hook, is_pooled
 
+_HAS_HEAD = re.compile("For[A-Z]|LMHead")  # As in BertForMaskedLM and GPT2LMHeadModel.
+
 
 class NoTokenizerError(ValueError):
     """The model's folder has no tokenizer, or one that fails to load."""
@@ -212,7 +214,7 @@ def _load_transformer(folder: Path, library: str, dtype: torch.dtype | None) -> 
     overrides: dict[str, Any] = {}
     if is_embedder:
         # An embedder has no head, but its config may name the class that it was pretrained as.
-        overrides["architectures"] = [c for c in classes if not re.search("For[A-Z]|LMHead", c)]
+        overrides["architectures"] = [name for name in classes if not _HAS_HEAD.search(name)]
     else:
         libraries.require_known_class(folder, classes, config)
     model, info = SparseAutoModel.from_pretrained(

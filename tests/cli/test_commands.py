@@ -51,6 +51,12 @@ def test_prune_equals_pruning_in_memory(run, dense, tmp_path, flags, options):
     assert not (tmp_path / "x" / "pytorch_model.bin").exists()
 
 
+def test_prune_names_the_weights_that_it_cannot_prune_and_lists_no_layers(run, tmp_path):
+    tiny("vit").save_pretrained(tmp_path)
+    out = run("prune", tmp_path, "--out", tmp_path / "x", "--method", "magnitude")
+    assert out.startswith("Pruned ") and "position_embeddings" in out
+
+
 @pytest.mark.parametrize("shard_size", ["1GB", "60KB"])
 def test_compress_and_decompress_in_place(run, dense, shard_size):
     model = pruned(tiny("llama"))
