@@ -25,7 +25,7 @@ instruction_set = ""  # The one that the kernels use, such as "avx2".
 shares_torchs_threads = False
 
 
-def has_memory(tensor: Tensor) -> bool:
+def is_plain_tensor(tensor: Tensor) -> bool:
     """Return whether this is an ordinary strided tensor, whose storage holds its values.
 
     A sparse tensor is not, and neither is a subclass such as a DTensor or a fake tensor.
@@ -35,10 +35,10 @@ def has_memory(tensor: Tensor) -> bool:
 
 def is_plain_cpu(tensor: Tensor) -> bool:
     """Return whether C++ code can read the tensor through its data pointer."""
-    return has_memory(tensor) and tensor.is_cpu
+    return is_plain_tensor(tensor) and tensor.is_cpu
 
 
-def takes_scores(scores: Tensor) -> bool:
+def can_compute_mask(scores: Tensor) -> bool:
     """Return whether the C++ kernels can compute a mask from these importance scores."""
     return extension is not None and scores.dtype is torch.float32 and is_plain_cpu(scores)
 

@@ -18,14 +18,14 @@ from asp._compat.pickles import pinned
 from asp._compat.tensors import quantized_dtype
 from asp._table import table
 from asp.distributed import fsdp
-from asp.distributed.sharding import is_sharded, whole
+from asp.distributed.sharding import gather_full, is_sharded
 from asp.layers.candidates import Candidate, find_candidates
 from asp.layers.exclusions import excluded_parameters
 from asp.layers.prunable import mark_skipped
 from asp.masks.checks import calculate_density, infer_pattern
 from asp.masks.pattern import NM, Pattern
 from asp.state import model_state, runs
-from asp.state.packed import Packed
+from asp.state.packed import PackedLayerBase
 from asp.state.runs import DENSE, Run
 from asp.state.weights import unwrap, weights_of
 
@@ -33,7 +33,7 @@ _LOST_PATTERN = "lost its pattern: call asp.apply_masks(model)"
 _MAX_NAMES_SHOWN = 4
 # The matrices of these modules are not reported as overlooked: embeddings are never pruned, and the
 # other two have a row under their layer's name.
-_ACCOUNTED_FOR = (nn.Embedding, nn.utils.parametrize.ParametrizationList, Packed)
+_ACCOUNTED_FOR = (nn.Embedding, nn.utils.parametrize.ParametrizationList, PackedLayerBase)
 
 
 @pinned
@@ -152,7 +152,7 @@ def summarize(model: nn.Module, candidates: list[Candidate]) -> Summary:
         if id(weight.tensor) not in listed
         and not nn.parameter.is_lazy(weight.tensor)
         and sum(size > 1 for size in weight.tensor.shape) >= 2
-        and not isinstance(weight.places[0].module, _ACCOUNTED_FOR)
+        and not isinstance(weight.slots[0].module, _ACCOUNTED_FOR)
     ]
     is_compiled = runs.has_run_compiled(model)
     return Summary([_describe(candidate, is_compiled) for candidate in candidates], others)
@@ -161,22 +161,26 @@ def summarize(model: nn.Module, candidates: list[Candidate]) -> Summary:
 def _describe(candidate: Candidate, is_compiled: bool) -> _Layer:
     """Build one row. `is_compiled` says whether any part of the model has run compiled."""
     tensor, mask = candidate.weight.tensor, model_state.mask_of(candidate.weight)
-    module, run = candidate.weight.places[0].module, None
+    module, run = candidate.weight.slots[0].module, None
     dtype: object = tensor.dtype
-    if isinstance(module, Packed):
+    if isinstance(module, PackedLayerBase):
         tensor, dtype, run = module.contents()
     elif (foreign := quantized_dtype(tensor)) is not None:
-        tensor, dtype, run = tensor.detach().dequantize(), foreign, Run(DENSE, runs.FOREIGN)
+        tensor, dtype, run = (
+            tensor.detach().dequantize(),
+            foreign,
+            Run(DENSE, runs.QUANTIZED_ELSEWHERE),
+        )
     is_lazy = nn.parameter.is_lazy(tensor)
     has_values = not is_lazy and not tensor.is_meta
     pattern: Pattern | None = None
     valid = True
     if mask is not None and has_values:
         tensor, mask = mask.gathered(tensor)
-        valid = mask.kept.shape == tensor.shape and mask.follow(tensor)
+        valid = mask.kept.shape == tensor.shape and mask.sync_with(tensor)
         pattern = None if mask.is_dense else mask.pattern
     elif has_values:
-        tensor = whole(tensor)
+        tensor = gather_full(tensor)
         pattern = infer_pattern(tensor, candidate.input_dim)
     # A weight that is packed or masked has not been skipped, whatever the default rules say.
     is_in_use = run is not None or (mask is not None and candidate.unprunable is None)

@@ -28,7 +28,7 @@ from benchmarks.texts import batched, encyclopedia, reviews, wikitext
 from torch import nn
 
 import asp
-from asp.calibration.fast_matmuls import FastProducts
+from asp.calibration.fast_matmuls import FastMatmuls
 from asp.data.tokenizing import windows
 from asp.evaluation.comparison import perplexity
 
@@ -76,7 +76,7 @@ def language_model(name: str, options: argparse.Namespace) -> None:
         calibration = asp.hf.generate_calibration(dense, tokenizer)
 
     def score(model: nn.Module, batches: list) -> str:
-        with FastProducts():
+        with FastMatmuls():
             if options.max_divergence is None:
                 return f"{perplexity(model, batches):.2f}"
             found = asp.compare(model, dense, batches)

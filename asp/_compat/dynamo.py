@@ -93,7 +93,7 @@ def example_value(node: fx.Node) -> Any:
     return node.meta.get("example_value", node.meta.get("val"))
 
 
-def is_transformed(fake: Tensor) -> bool:
+def is_under_torch_func(fake: Tensor) -> bool:
     """Return whether the tensor was computed under `torch.func.grad`, `jvp` or `vmap`."""
     return torch._C._functorch.is_functorch_wrapped_tensor(fake)
 

@@ -11,7 +11,7 @@ def is_causal(model: Any) -> bool:
     return bool(can_generate and not getattr(model.config, "is_encoder_decoder", False))
 
 
-def count_positions(model: Any) -> int | None:
+def max_positions(model: Any) -> int | None:
     """Return the longest sequence that the model's config allows, or None if it sets no limit."""
     count = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     return count if count and count > 0 else None

@@ -62,7 +62,7 @@ def unsaved_keys(module: nn.Module) -> Collection[str]:
     return getattr(module, "_keys_to_ignore_on_save", None) or ()
 
 
-def own_padding(convolution: Any) -> list[int]:
+def explicit_padding(convolution: Any) -> list[int]:
     """Return the padding that a convolution passes to `F.pad` if its mode is not "zeros"."""
     return convolution._reversed_padding_repeated_twice  # type: ignore[no-any-return]
 

@@ -21,7 +21,7 @@ from asp._compat import cusparselt as calls
 from asp.backends.backend import Backend, TuningProblem
 from asp.backends.matmul import ACTIVATIONS, LINEAR, Epilogue, Geometry
 from asp.formats.format import PackedWeight
-from asp.masks.checks import holds
+from asp.masks.checks import satisfies_pattern
 from asp.masks.pattern import NM
 
 KERNEL = "sparse 2:4 (cuSPARSELt)"
@@ -54,7 +54,9 @@ class CuSparseLt(Backend):
         return None
 
     def pack(self, dense: Tensor, is_two_four: bool = False) -> PackedWeight | None:
-        if is_two_four or (not self.is_capturing() and holds(dense, NM(2, 4), input_dim=1)):
+        if is_two_four or (
+            not self.is_capturing() and satisfies_pattern(dense, NM(2, 4), input_dim=1)
+        ):
             return PackedWeight(FORMAT, (compress(dense),), tuple(dense.shape))
         return None
 

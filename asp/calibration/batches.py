@@ -35,13 +35,13 @@ class Batch:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    def fresh(self, model: nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def copy_arguments(self, model: nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Copy the arguments to the model's device, since a forward pass may write to them."""
         return copy_nested((self.args, self.kwargs), input_device(model))
 
     def run(self, model: nn.Module) -> Any:
         """Return the model's output. If the model fails, raise a ValueError naming this batch."""
-        args, kwargs = self.fresh(model)
+        args, kwargs = self.copy_arguments(model)
         try:
             return model(*args, **kwargs)
         except Exception as error:
@@ -178,7 +178,7 @@ def is_batch_first(model: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def evaluating(*models: nn.Module) -> Iterator[None]:
+def eval_mode(*models: nn.Module) -> Iterator[None]:
     """Put the models in eval mode for the block, and run their compiled parts eagerly."""
     was_training = {module: module.training for model in models for module in model.modules()}
     try:

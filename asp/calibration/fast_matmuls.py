@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from asp._compat.library import emulated_floats
-from asp._native import has_memory
+from asp._native import is_plain_tensor
 from asp.calibration.algebra import MIN_ONEDNN_MULTIPLIES, times_transposed
 from asp.graph.matmuls import matmul_operands
 
@@ -45,7 +45,7 @@ class _Float32Linear(torch.autograd.Function):
         return x_grad, times_transposed(x.float().T, grad.T).T
 
 
-class FastProducts(TorchFunctionMode):
+class FastMatmuls(TorchFunctionMode):
     """A context in which every torch call goes through `call_fast`."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -97,7 +97,7 @@ def _common_dtype(operands: Iterable[object], has_mask: bool = False) -> torch.d
     With `has_mask`, a boolean tensor is taken for an attention mask and its dtype is ignored.
     """
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
-    are_ordinary = all(has_memory(t) and t.is_cpu and not t.is_nested for t in tensors)
+    are_ordinary = all(is_plain_tensor(t) and t.is_cpu and not t.is_nested for t in tensors)
     dtypes = {t.dtype for t in tensors if not (has_mask and t.dtype is torch.bool)}
     return dtypes.pop() if are_ordinary and len(dtypes) == 1 else None
 

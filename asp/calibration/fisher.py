@@ -19,17 +19,17 @@ from torch import Tensor, nn
 
 from asp._progress import progress
 from asp.calibration.algebra import full_precision, times_transposed
-from asp.calibration.batches import Batch, Padding, evaluating, is_out_of_memory
+from asp.calibration.batches import Batch, Padding, eval_mode, is_out_of_memory
 from asp.calibration.fast_matmuls import is_checkpointed
 from asp.calibration.interception import Interceptor, RunMatmul, WeightLookup
-from asp.calibration.matmul_calls import Use
-from asp.calibration.outputs import floats_of, logits_of
+from asp.calibration.matmul_calls import WeightUse
+from asp.calibration.outputs import float_tensors_of, logits_of
 from asp.state.snapshot import snapshot_modules
 
 GradientHook = Callable[[Tensor], None]
 # Called for each matmul with a weight, with the weight's index, its use, the matmul's output and a
 # function that runs the matmul again. It returns the hook that receives the output's gradient.
-MakeHook = Callable[[int, Use, Tensor, RunMatmul], GradientHook]
+MakeHook = Callable[[int, WeightUse, Tensor, RunMatmul], GradientHook]
 _ENOUGH_ROWS = 8192  # No more batches are read once half the layers have this many gradient rows.
 _MAX_TOTAL_ENTRIES, _MAX_BLOCK_SIZE = 1 << 28, 2048  # They bound the memory of all the factors.
 # How much of G is used. The rest is replaced by a multiple of the identity, because the layers that
@@ -84,7 +84,7 @@ def fisher_factors(
     total_outputs = sum(max(weight.shape) for weight in weights if weight.dim() == 2)
     block_size = min(_MAX_BLOCK_SIZE, _MAX_TOTAL_ENTRIES // max(1, total_outputs // 2))
 
-    def make_hook(index: int, use: Use, output: Tensor, run: RunMatmul) -> GradientHook:
+    def make_hook(index: int, use: WeightUse, output: Tensor, run: RunMatmul) -> GradientHook:
         factor, width = factors[index], len(use.views[0])
         rows_of = use.rows_of if use.views[0].numel() == weights[index].numel() else None
 
@@ -130,7 +130,7 @@ def backpropagate(
     The gradients go to the hooks from `make_hook`, and no parameter gets a `.grad`. The result is
     False if the model failed in either direction.
     """
-    with evaluating(model), torch.inference_mode(False), torch.enable_grad():
+    with eval_mode(model), torch.inference_mode(False), torch.enable_grad():
         snapshot = snapshot_modules(model.modules())
         hooks = _HookInstaller(lookup, Padding(model, batch), make_hook)
         try:
@@ -167,7 +167,7 @@ class _HookInstaller(Interceptor):
         with keep_saved if is_checkpointed() else contextlib.nullcontext():
             return super().__torch_function__(*args, **kwargs)
 
-    def on_matmul(self, uses: list[tuple[int, Use]], run: RunMatmul) -> Any:
+    def on_matmul(self, uses: list[tuple[int, WeightUse]], run: RunMatmul) -> Any:
         result = run(_as_constant)
         if not uses:
             return result
@@ -193,7 +193,7 @@ def _random_vectors(
     squared error for other outputs.
     """
     logits, outputs, vectors = logits_of(output), [], []
-    tensors = floats_of(output) if logits is None else [logits]
+    tensors = float_tensors_of(output) if logits is None else [logits]
     for tensor in (tensor for tensor in tensors if tensor.requires_grad):
         rows = padding.output_rows(tensor) if logits is None else padding.logit_rows(tensor)
         vector, values = _random_signs(rows.shape, generator).to(rows.device), rows.detach().float()

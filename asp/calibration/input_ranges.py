@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asp._compat.rescaled_weights import rescaled_linears
-from asp.calibration.batches import Calibration, Padding, evaluating, read_batches
-from asp.calibration.fast_matmuls import FastProducts
+from asp.calibration.batches import Calibration, Padding, eval_mode, read_batches
+from asp.calibration.fast_matmuls import FastMatmuls
 from asp.calibration.random_inputs import random_inputs
 from asp.graph.capture import preserving_rng
 from asp.graph.shallow_clone import shallow_clone
@@ -46,7 +46,7 @@ def input_ranges(
                 ranges[layer] = largest.maximum(ranges.get(layer, largest))
 
     batches = read_batches(model, calibration)
-    with contextlib.ExitStack() as stack, evaluating(model), torch.no_grad():
+    with contextlib.ExitStack() as stack, eval_mode(model), torch.no_grad():
         for layer in layers:
             stack.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
         for batch in batches:
@@ -81,7 +81,7 @@ def input_ranges_without_data(
             # A model may lack the usual config fields, or reject the random inputs.
             with contextlib.suppress(ValueError, AttributeError):
                 batch = random_inputs(part, 1, _RANDOM_TOKENS)
-                with preserving_rng(part), FastProducts():
+                with preserving_rng(part), FastMatmuls():
                     ranges |= input_ranges(part, inside, [batch], _persistent_ranges)
     return {layer: ranges[clones[layer]] for layer in layers if clones[layer] in ranges}
 

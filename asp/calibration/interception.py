@@ -15,11 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from asp._native import has_memory
+from asp._native import is_plain_tensor
 from asp.calibration import matmul_calls
 from asp.calibration.batches import Padding
 from asp.calibration.fast_matmuls import call_fast
-from asp.calibration.matmul_calls import Use
+from asp.calibration.matmul_calls import WeightUse
 from asp.graph.matmuls import is_matmul
 
 # Runs an intercepted matmul and returns its result. Each tensor operand is first passed through
@@ -37,7 +37,7 @@ class WeightLookup:
 
     def index_of(self, tensor: object) -> int | None:
         """Return the index of the weight that `tensor` is, or is a view of; None if none."""
-        if not isinstance(tensor, Tensor) or not has_memory(tensor) or tensor.is_nested:
+        if not isinstance(tensor, Tensor) or not is_plain_tensor(tensor) or tensor.is_nested:
             return None
         for index in self._by_storage.get(tensor.untyped_storage().data_ptr(), ()):
             if 0 <= tensor.data_ptr() - self.weights[index].data_ptr() < self.weights[index].nbytes:
@@ -71,7 +71,7 @@ class Interceptor(TorchFunctionMode):
         """Return whether the uses of this weight should be reported to `on_matmul`."""
         return True
 
-    def on_matmul(self, uses: list[tuple[int, Use]], run: RunMatmul) -> Any:
+    def on_matmul(self, uses: list[tuple[int, WeightUse]], run: RunMatmul) -> Any:
         """Return the matmul's result, usually by calling `run`.
 
         `uses` has the index of each wanted weight in the matmul, with the matrices and input rows
@@ -89,13 +89,15 @@ class Interceptor(TorchFunctionMode):
             return self._attention(matmul_calls.attention_arguments(args, kwargs))
         if not is_matmul(name):
             return call_fast(func, args, kwargs)
-        uses = matmul_calls.uses_of(name, args, kwargs, self._is_wanted_operand, self.padding)
+        uses = matmul_calls.uses_in_call(name, args, kwargs, self._is_wanted_operand, self.padding)
         return self._report(uses, func, args, kwargs)
 
     def _is_wanted_operand(self, operand: object) -> bool:
         return (index := self.lookup.index_of(operand)) is not None and self.is_wanted(index)
 
-    def _report(self, uses: Iterable[Use], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _report(
+        self, uses: Iterable[WeightUse], func: Any, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
         def run(convert: Callable[[Tensor], Tensor]) -> Any:
             new_args = [convert(arg) if isinstance(arg, Tensor) else arg for arg in args]
             new_kwargs = {k: convert(v) if isinstance(v, Tensor) else v for k, v in kwargs.items()}

@@ -25,10 +25,10 @@ import torch
 from torch import Tensor, nn
 
 from asp.calibration.activation_cache import ActivationCache
-from asp.calibration.batches import Batch, Padding, evaluating
+from asp.calibration.batches import Batch, Padding, eval_mode
 from asp.calibration.hessian import Hessian
 from asp.calibration.interception import Interceptor, RunMatmul, WeightLookup, same_view
-from asp.calibration.matmul_calls import Use
+from asp.calibration.matmul_calls import WeightUse
 
 _ADDITIONS = ("add", "add_", "__add__", "__radd__", "__iadd__")
 _MAX_HESSIAN_ENTRIES = 1 << 27  # Collected at once. An MoE layer's experts may need several rounds.
@@ -66,7 +66,7 @@ def layer_groups(
     model uses several times in a pass gets the inputs of its first use only.
     """
     cache = ActivationCache(model)
-    with evaluating(model), torch.no_grad(), cache.installed():
+    with eval_mode(model), torch.no_grad(), cache.installed():
         yield _Collector(model, batches, WeightLookup(weights), options, cache).groups()
 
 
@@ -148,14 +148,16 @@ class _Collector:
             for parts, hessian in zip(groups, hessians, strict=True)
         ]
 
-    def _check_against_survey(self, uses: dict[_Part, Use]) -> None:
+    def _check_against_survey(self, uses: dict[_Part, WeightUse]) -> None:
         """Raise unless the parts have the inputs that they had in the survey, without the cache."""
         for part, use in uses.items():
             now, before = _fingerprint(use), self.fingerprints.get(part, torch.empty(0))
             if now.shape != before.shape or not (now - before).norm() <= 1e-3 * before.norm():
                 raise _CacheMismatch
 
-    def _group_by_input(self, uses: dict[_Part, Use]) -> tuple[list[list[_Part]], list[_Part]]:
+    def _group_by_input(
+        self, uses: dict[_Part, WeightUse]
+    ) -> tuple[list[list[_Part]], list[_Part]]:
         """Return the groups of parts that share a Hessian, and the parts that the options reject.
 
         Parts beyond the memory limit are in neither list, so the next search finds them again.
@@ -211,7 +213,7 @@ class _Pass(Interceptor):
     def __init__(self, collector: _Collector, padding: Padding, is_dense: bool) -> None:
         super().__init__(collector.lookup, padding)
         self._collector, self._is_dense = collector, is_dense
-        self.uses: dict[_Part, Use] = {}
+        self.uses: dict[_Part, WeightUse] = {}
         # If the pass found a single linear, the rows of the tensor that its output is added to.
         self.residual: Tensor | None = None
         self._linear_output: Tensor | None = None
@@ -232,7 +234,7 @@ class _Pass(Interceptor):
                 self.residual = use.rows_of(residual) if use.rows_of else None
                 raise _AbortPass
 
-    def _new_parts(self, uses: list[tuple[int, Use]]) -> dict[_Part, Use]:
+    def _new_parts(self, uses: list[tuple[int, WeightUse]]) -> dict[_Part, WeightUse]:
         """Return the uses of unfinished parts that this pass has not recorded yet."""
         parts = {_part_of(index, use): use for index, use in uses}
         if unfinished := [part for part in parts if part not in self._collector.finished]:
@@ -251,7 +253,7 @@ class _SurveyPass(_Pass):
     def on_call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._collector.cache.record_reads(name, args, kwargs)
 
-    def on_matmul(self, uses: list[tuple[int, Use]], run: RunMatmul) -> Any:
+    def on_matmul(self, uses: list[tuple[int, WeightUse]], run: RunMatmul) -> Any:
         for index, use in uses:
             self._collector.fingerprints.setdefault(_part_of(index, use), _fingerprint(use))
         return self._compute(run)
@@ -260,13 +262,13 @@ class _SurveyPass(_Pass):
 class _SearchPass(_Pass):
     """Finds the next unfinished parts: those of one call, or consecutive linears of one input."""
 
-    def on_matmul(self, uses: list[tuple[int, Use]], run: RunMatmul) -> Any:
+    def on_matmul(self, uses: list[tuple[int, WeightUse]], run: RunMatmul) -> Any:
         if not (new := self._new_parts(uses)):
             return self._compute(run)
         first, *others = [*self.uses.values(), *new.values()]
         if self.uses and any(use.source is not first.source for use in others):
             raise _AbortPass
-        self.uses.update({part: use.kept() for part, use in new.items()})
+        self.uses.update({part: use.with_copied_inputs() for part, use in new.items()})
         if first.source is None:  # Only a linear has a `source`, the input that others may share.
             raise _AbortPass
         self._linear_output = self._compute(run)
@@ -276,9 +278,9 @@ class _SearchPass(_Pass):
 class _CollectPass(_Pass):
     """Takes the inputs of the parts that the collector wants, and their residual if wanted too."""
 
-    def on_matmul(self, uses: list[tuple[int, Use]], run: RunMatmul) -> Any:
+    def on_matmul(self, uses: list[tuple[int, WeightUse]], run: RunMatmul) -> Any:
         new, wanted = self._new_parts(uses), self._collector.wanted
-        taken = {part: use.kept() for part, use in new.items() if part in wanted}
+        taken = {part: use.with_copied_inputs() for part, use in new.items() if part in wanted}
         if new and self.uses and not taken:  # The pass has moved on to a later layer.
             raise _AbortPass
         if not taken:
@@ -294,12 +296,12 @@ class _CollectPass(_Pass):
         return self._linear_output
 
 
-def _part_of(weight_index: int, use: Use) -> _Part:
+def _part_of(weight_index: int, use: WeightUse) -> _Part:
     view = use.views[0]
     return _Part(weight_index, int(view.storage_offset()), tuple(view.shape), view.stride())
 
 
-def _fingerprint(use: Use) -> Tensor:
+def _fingerprint(use: WeightUse) -> Tensor:
     """Return a few hundred of the inputs and their scaled norm: enough to notice a change."""
     flat = next(use.inputs(1), torch.empty(0)).flatten().float()
     step = len(flat) // _FINGERPRINT_ENTRIES | 1  # An odd step does not stay in a few channels.

@@ -23,7 +23,7 @@ _MAX_PATCH_ENTRIES = 1 << 24  # A convolution's patches are built in chunks of a
 ATTENTION = F.multi_head_attention_forward
 
 
-class Use(NamedTuple):
+class WeightUse(NamedTuple):
     """One multiplication of a weight, or of a part of it, with some inputs."""
 
     # Views of the weight that all multiply the same inputs, each [outputs, *kernel_size, inputs].
@@ -37,16 +37,16 @@ class Use(NamedTuple):
     source: Tensor | None = None
     rows_of: Callable[[Tensor], Tensor] | None = None
 
-    def kept(self) -> Use:
+    def with_copied_inputs(self) -> WeightUse:
         """Copy a linear's input rows, so that later in-place ops of the model cannot alter them."""
         if self.source is None:
             return self
         return self._replace(inputs=_matrix_use(self.views[0], next(self.inputs(1)).clone()).inputs)
 
 
-def uses_of(
+def uses_in_call(
     name: str, args: Any, kwargs: Any, is_wanted: Callable[[Any], bool], padding: Padding
-) -> Iterator[Use]:
+) -> Iterator[WeightUse]:
     """Yield the uses of a weight in one call of the matmul function `name`.
 
     `is_wanted` says whether an operand is a weight that is being calibrated. `padding` knows which
@@ -71,13 +71,13 @@ def uses_of(
         yield _matrix_use(left, padding.rows(right.mT if right.dim() > 1 else right))
 
 
-def _matrix_use(matrix: Tensor, rows: Tensor) -> Use:
+def _matrix_use(matrix: Tensor, rows: Tensor) -> WeightUse:
     """Describe `rows @ matrix.T`. If the shapes do not fit, torch is left to raise its error."""
     fits = rows.shape[1] == matrix.shape[-1]
-    return Use([matrix] if fits else [], lambda m: iter([to_matrix(rows, m)]))
+    return WeightUse([matrix] if fits else [], lambda m: iter([to_matrix(rows, m)]))
 
 
-def linear_use(matrix: Tensor, x: Tensor, rows_of: Callable[[Tensor], Tensor]) -> Use:
+def linear_use(matrix: Tensor, x: Tensor, rows_of: Callable[[Tensor], Tensor]) -> WeightUse:
     """Describe `F.linear(x, matrix)`, where `rows_of(x)` gives the rows that are not padding."""
     return _matrix_use(matrix, rows_of(x))._replace(source=x, rows_of=rows_of)
 
@@ -87,7 +87,7 @@ def attention_arguments(args: Any, kwargs: Any) -> dict[str, Any]:
     return dict(inspect.signature(ATTENTION).bind(*args, **kwargs).arguments)
 
 
-def projection_uses(arguments: dict[str, Any], padding: Padding) -> Iterator[Use]:
+def projection_uses(arguments: dict[str, Any], padding: Padding) -> Iterator[WeightUse]:
     """Yield the query, key and value projections, given the result of `attention_arguments`."""
     if arguments.get("use_separate_proj_weight"):
         weights = [arguments[f"{letter}_proj_weight"] for letter in "qkv"]
@@ -99,7 +99,7 @@ def projection_uses(arguments: dict[str, Any], padding: Padding) -> Iterator[Use
 
 def _convolution_uses(
     x: Tensor, weight: Tensor, options: dict[str, Any], is_transposed: bool
-) -> Iterator[Use]:
+) -> Iterator[WeightUse]:
     """Yield one use for each group of a convolution, or nothing if the shapes do not fit."""
     groups = options.get("groups", 1)
     channels = len(weight) if is_transposed else groups * weight.shape[1]
@@ -113,12 +113,12 @@ def _convolution_uses(
             views = [filters.movedim(0, -1)]
             while views[0].dim() > 2:
                 views = [position for view in views for position in view.unbind(1)]
-            yield Use(
+            yield WeightUse(
                 views, _matrix_use(views[0], group_input.movedim(1, -1).flatten(0, -2)).inputs
             )
         else:
             patches = functools.partial(_patches, group_input, weight.shape[2:], options)
-            yield Use([filters.movedim(1, -1)], patches)
+            yield WeightUse([filters.movedim(1, -1)], patches)
 
 
 def _patches(x: Tensor, kernel: Sequence[int], options: dict[str, Any], m: int) -> Iterator[Tensor]:

@@ -15,7 +15,7 @@ def logits_of(output: object) -> Tensor | None:
     return logits if has_classes else None
 
 
-def floats_of(output: object) -> list[Tensor]:
+def float_tensors_of(output: object) -> list[Tensor]:
     """Return the output's floating-point tensors, except a loss or a passed-through mask."""
     if isinstance(output, Mapping):
         output = [value for key, value in output.items() if key not in ("loss", "attention_mask")]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from asp._compat.language_models import count_positions
+from asp._compat.language_models import max_positions
 
 _IMAGE_SIDE, _MAX_IMAGE_CHANNELS, _AUDIO_SAMPLES = 224, 4, 16000
 
@@ -46,7 +46,7 @@ def random_inputs(model: Any, batch: int, tokens: int) -> dict[str, Tensor] | Te
 
     config = model.config
     if name == "input_ids":
-        length = min(tokens, count_positions(model) or tokens)
+        length = min(tokens, max_positions(model) or tokens)
         inputs = {name: ids(config.get_text_config().vocab_size, length)}
     elif name == "pixel_values":
         side = getattr(config, "image_size", None) or _IMAGE_SIDE
@@ -60,7 +60,7 @@ def random_inputs(model: Any, batch: int, tokens: int) -> dict[str, Tensor] | Te
     else:
         raise ValueError(f"asp cannot make up the {name!r} that {type(model).__name__} takes.")
     if getattr(config, "is_encoder_decoder", False) and model.can_generate():
-        positions = getattr(config, "max_target_positions", None) or count_positions(model)
+        positions = getattr(config, "max_target_positions", None) or max_positions(model)
         vocabulary = config.get_text_config(decoder=True).vocab_size
         inputs["decoder_input_ids"] = ids(vocabulary, min(tokens, positions or tokens))
     return inputs

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from asp._native import has_memory
+from asp._native import is_plain_tensor
 from asp.graph.nested import copy_nested, tensors_in
 
 Item = TypeVar("Item")
@@ -29,7 +29,9 @@ class Spool(Sequence[Item]):
         self._file_offsets: list[int] = []
         total_bytes = 0
         for item in items:
-            total_bytes += sum(tensor.nbytes for tensor in tensors_in(item) if has_memory(tensor))
+            total_bytes += sum(
+                tensor.nbytes for tensor in tensors_in(item) if is_plain_tensor(tensor)
+            )
             if total_bytes <= _MAX_BYTES_IN_MEMORY:
                 self._in_memory.append(copy_nested(item))
                 continue

@@ -21,9 +21,9 @@ from asp._progress import progress
 from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.restoring import Restorer
 from asp.checkpoint.stored import Stored
-from asp.distributed.sharding import is_sharded, own_part
+from asp.distributed.sharding import is_sharded, shard_like
 from asp.state.transaction import Transaction, overwrite
-from asp.state.weights import Place, Weight, named_modules, plain_key, weights_of
+from asp.state.weights import Weight, WeightSlot, named_modules, unwrapped_key, weights_of
 
 _NAMES_SHOWN = 3  # In an error message that lists missing or unexpected keys.
 
@@ -57,7 +57,7 @@ def load(
 
         def fill() -> None:
             # The transaction calls this again after an interrupt, so it works on fresh `Weight`s.
-            todo = {Weight(weight.tensor, weight.places): stored for weight, stored in pairs}
+            todo = {Weight(weight.tensor, weight.slots): stored for weight, stored in pairs}
             restorer = Restorer(model, todo, checkpoint, packed, with_mask)
             for weight, stored in progress(todo.items(), "Loading"):
                 if not restorer.restore_quantized(weight, stored):
@@ -78,8 +78,8 @@ def parameters_and_buffers(model: nn.Module) -> dict[int, Weight]:
     for module_name, module in named_modules(model):
         for attribute, buffer in buffers_in(module).items():
             if buffer is not None:
-                place = Place(module, module_name, attribute)
-                weights.setdefault(id(buffer), Weight(buffer)).places.append(place)
+                slot = WeightSlot(module, module_name, attribute)
+                weights.setdefault(id(buffer), Weight(buffer)).slots.append(slot)
     return weights
 
 
@@ -88,8 +88,8 @@ def replace_tensor(weight: Weight, values: Tensor) -> None:
     if isinstance(weight.tensor, nn.Parameter):
         can_train = values.is_floating_point() or values.is_complex()
         values = nn.Parameter(values, weight.tensor.requires_grad and can_train)
-    for place in weight.places:
-        setattr(place.module, place.attribute, values)
+    for slot in weight.slots:
+        setattr(slot.module, slot.attribute, values)
     weight.tensor = values
 
 
@@ -120,13 +120,13 @@ def _match(
     computed: dict[str, str] = {}
     for key, value in state.items():
         if id(value) in weights:
-            tied_names.setdefault(id(value), []).append(plain_key(key))
+            tied_names.setdefault(id(value), []).append(unwrapped_key(key))
         else:
-            computed[key] = plain_key(key)
+            computed[key] = unwrapped_key(key)
     available = {**sources, **checkpoint.notes.values}
     groups = [*tied_names.values(), *([name] for name in computed.values())]
     _require_same_names(model, checkpoint.path, groups, available)
-    require_shapes(sources, {plain_key(key): value for key, value in state.items()})
+    require_shapes(sources, {unwrapped_key(key): value for key, value in state.items()})
     for tensor_id, weight in weights.items():
         if weight.tensor.is_meta and tensor_id not in tied_names:
             raise ValueError(
@@ -163,7 +163,7 @@ def _set_values(weight: Weight, values: Tensor) -> None:
     if nn.parameter.is_lazy(tensor):
         tensor.materialize(values.shape)
     if not tensor.is_meta:
-        return overwrite(tensor, own_part(values, tensor))
+        return overwrite(tensor, shard_like(values, tensor))
     if not tensor.is_contiguous():
         values = torch.empty_like(tensor, dtype=values.dtype, device="cpu").copy_(values)
     replace_tensor(weight, values)

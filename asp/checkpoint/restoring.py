@@ -16,11 +16,11 @@ from asp import _native
 from asp.checkpoint.metadata import MaskNote
 from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.stored import Stored
-from asp.distributed.sharding import whole
+from asp.distributed.sharding import gather_full
 from asp.inference.packer import Packer
 from asp.layers.candidates import find_candidates
 from asp.layers.exclusions import excluded_parameters
-from asp.masks.checks import evident_pattern
+from asp.masks.checks import infer_clear_pattern
 from asp.state import model_state
 from asp.state.mask import Mask
 from asp.state.weights import Weight
@@ -83,7 +83,7 @@ class Restorer:
         if not self._with_mask:
             packing = replace(packing, pattern=None, kept_zeros=None)
         if old_mask := model_state.mask_of(weight):
-            old_mask.warn_if_flattened(packing.pattern)
+            old_mask.warn_if_2d_pattern_replaced(packing.pattern)
         self._quantizer.add(weight, packing, packed._replace(tensors=(first, *others)))
         self._quantizer.apply()
         weight.tensor = torch.empty(0)  # Drop the last reference to the dense tensor.
@@ -102,7 +102,7 @@ class Restorer:
         with torch.inference_mode(False):
             mask = self._mask(weight, note, read_kept) if self._with_mask else None
         if mask and (old_mask := model_state.mask_of(weight)):
-            old_mask.warn_if_flattened(mask.pattern)
+            old_mask.warn_if_2d_pattern_replaced(mask.pattern)
         model_state.set_mask(weight, mask)
         input_dim = self._input_dims[weight] if note is None else note.input_dim
         if self._packer is not None and input_dim is not None:
@@ -131,7 +131,7 @@ class Restorer:
             mask = Mask(read_kept() if read_kept else tensor.bool(), *note, weight.name)
         elif not self._infers_masks or self._exclusions[weight] is not None or input_dim is None:
             return None
-        elif (pattern := evident_pattern(whole(tensor), input_dim)) is not None:
+        elif (pattern := infer_clear_pattern(gather_full(tensor), input_dim)) is not None:
             mask = Mask(tensor.bool(), pattern, input_dim, weight.name)
         else:
             return None

@@ -23,7 +23,7 @@ from asp.inference.read_only import ReadOnly
 from asp.layers.exclusions import exclusions_by_name
 from asp.state import model_state
 from asp.state.mask import Mask
-from asp.state.weights import plain_state
+from asp.state.weights import unwrapped_state_dict
 
 
 class Snapshot:
@@ -33,7 +33,7 @@ class Snapshot:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self.state = plain_state(model)
+        self.state = unwrapped_state_dict(model)
         self.exclusions = exclusions_by_name(model)
         # By `tensor_identity`. A packed weight has its layer here, which can rebuild the mask.
         self._masks: dict[Hashable, Mask | PackedLayer | None] = {
@@ -41,7 +41,7 @@ class Snapshot:
             for weight, mask in model_state.masked_weights(model)
         }
         for weight in packed_weights(model):
-            layer = cast(PackedLayer, weight.places[0].module)
+            layer = cast(PackedLayer, weight.slots[0].module)
             for key in self._replace(weight.tensor, layer.weight, layer):
                 for packed_key in PACKED_KEYS:
                     self.state.pop(key + packed_key.removeprefix("weight"), None)
@@ -136,7 +136,7 @@ class Snapshot:
             if isinstance(mask := self._mask_of(shard), Mask):
                 values, mask = mask.gathered(shard)
             else:
-                values = sharding.whole(shard)
+                values = sharding.gather_full(shard)
             if is_writer:
                 if isinstance(mask, Mask):
                     mask.kept = mask.kept.cpu()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from asp.checkpoint.metadata import INCOMPRESSIBLE_DTYPES
 from asp.formats import bitmask
-from asp.masks.checks import PRUNED_FROM, holds, infer_pattern
+from asp.masks.checks import MIN_PRUNED_SPARSITY, infer_pattern, satisfies_pattern
 from asp.masks.pattern import NM, Pattern, Unstructured
 
 # A pattern is guessed from this many rows and columns. Every N:M group size divides the number.
@@ -26,7 +26,7 @@ class ZeroCounts:
             nonzeros = count_nonzero(tensor)
             self._entries += tensor.numel()
             self._nonzeros += nonzeros
-            if (pattern := pattern_of(tensor, nonzeros)) is not None:
+            if (pattern := recognize_pattern(tensor, nonzeros)) is not None:
                 self._patterns.add(str(pattern))
 
     @property
@@ -52,13 +52,13 @@ def count_nonzero(tensor: Tensor) -> int:
     return bitmask.count(bitmask.of_nonzeros(tensor), tensor.numel())
 
 
-def pattern_of(tensor: Tensor, nonzeros: int) -> Pattern | None:
+def recognize_pattern(tensor: Tensor, nonzeros: int) -> Pattern | None:
     """Return the pattern of a tensor with that many non-zeros, or None if it does not look pruned.
 
     The tensor's layer is unknown, so each dimension that could be its input dimension is tried.
     A 2D (transposable) N:M pattern is reported as the ordinary 1D one.
     """
-    if tensor.dim() < 2 or not 0 < nonzeros <= (1 - PRUNED_FROM) * tensor.numel():
+    if tensor.dim() < 2 or not 0 < nonzeros <= (1 - MIN_PRUNED_SPARSITY) * tensor.numel():
         return None
     tensor = tensor.detach().cpu()
     corner = _is_nonzero(tensor[:_CORNER_SIZE, :_CORNER_SIZE])
@@ -70,7 +70,9 @@ def pattern_of(tensor: Tensor, nonzeros: int) -> Pattern | None:
     sparsity = 1 - nonzeros / tensor.numel()
     if sparsity >= 0.5:  # The guess misses a 2:4 weight that has many rows of zeros.
         for input_dim in (1, 0):
-            if holds(corner, NM(2, 4), input_dim) and _has_pattern(tensor, NM(2, 4), input_dim):
+            if satisfies_pattern(corner, NM(2, 4), input_dim) and _has_pattern(
+                tensor, NM(2, 4), input_dim
+            ):
                 return NM(2, 4)
     return Unstructured(sparsity)
 
@@ -79,10 +81,10 @@ def _has_pattern(tensor: Tensor, pattern: NM, input_dim: int) -> bool:
     if tensor.shape[input_dim] % pattern.m:
         return False
     if input_dim != tensor.dim() - 1 or 8 % pattern.m:
-        return holds(_is_nonzero(tensor), pattern, input_dim)
+        return satisfies_pattern(_is_nonzero(tensor), pattern, input_dim)
     # Each byte of the bitmask covers whole groups, so it is enough to check each distinct byte.
     distinct = bitmask.of_nonzeros(tensor).bincount().nonzero()[:, 0].to(torch.uint8)
-    return holds(bitmask.to_mask(distinct, [len(distinct), 8]), pattern, input_dim=1)
+    return satisfies_pattern(bitmask.to_mask(distinct, [len(distinct), 8]), pattern, input_dim=1)
 
 
 def _is_nonzero(tensor: Tensor) -> Tensor:

@@ -13,9 +13,9 @@ from torch import Tensor
 
 import asp
 from asp import _native
-from asp._compat.language_models import count_positions, is_causal
+from asp._compat.language_models import is_causal, max_positions
 from asp._table import table
-from asp.calibration.outputs import floats_of
+from asp.calibration.outputs import float_tensors_of
 from asp.cli.models import open_model
 from asp.cli.prune import pattern_arguments
 from asp.formats.table import QUANTIZED
@@ -54,7 +54,9 @@ def run(options: argparse.Namespace) -> None:
     print(f"{type(model).__name__} in {precision}, {torch.get_num_threads()} thread(s). Compiling.")
     for label, inputs in cases:
         # These first calls also compile the variants, which must not be timed.
-        outputs = {name: floats_of(call(**inputs))[0].float() for name, call in variants.items()}
+        outputs = {
+            name: float_tensors_of(call(**inputs))[0].float() for name, call in variants.items()
+        }
         error = (outputs["asp"] - outputs["dense"]).norm() / outputs["dense"].norm()
         medians, rows = _median_seconds(variants, inputs, options.seconds), []
         for name, seconds in medians.items():
@@ -77,7 +79,7 @@ def _inputs_to_time(
         name = next(iter(inputs))
         yield f"{name} of {'x'.join(map(str, inputs[name].shape))}", inputs
         return
-    longest = count_positions(loaded.model) or torch.inf
+    longest = max_positions(loaded.model) or torch.inf
     usual = int(min(128, longest))
     # A causal model spends most of its time generating, which feeds it one token at a time.
     for tokens in options.tokens or ([usual, 1] if is_causal(loaded.model) else [usual]):

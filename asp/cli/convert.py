@@ -7,12 +7,12 @@ import functools
 from pathlib import Path
 
 from asp.checkpoint.reader import Checkpoint
-from asp.checkpoint.side_files import ADAPTER_CONFIG, weight_files
 from asp.cli.sizes import print_saved, size_on_disk
 from asp.cli.sources import locate, shard_bytes
 from asp.folders import convert
-from asp.folders.components import components_of, rewrite
+from asp.folders.components import components_of, rewrite_folder
 from asp.folders.destination import Destination, require_writable
+from asp.folders.side_files import ADAPTER_CONFIG, weight_files
 
 
 def run(options: argparse.Namespace) -> None:
@@ -34,7 +34,7 @@ def run(options: argparse.Namespace) -> None:
     )
     original_bytes = size_on_disk(source)
     with destination.writing():
-        rewrite(source, target, components, write)
+        rewrite_folder(source, target, components, write)
     print_saved(target, size_on_disk(target), original_bytes)
 
 

@@ -12,11 +12,11 @@ from asp._table import table
 from asp.checkpoint.metadata import MaskNote
 from asp.checkpoint.reader import DENSE, Checkpoint
 from asp.checkpoint.stored import Stored
-from asp.checkpoint.zero_counts import count_nonzero, pattern_of
+from asp.checkpoint.zero_counts import count_nonzero, recognize_pattern
 from asp.cli.sizes import format_size
 from asp.cli.sources import locate
 from asp.folders.components import components_of
-from asp.masks.checks import holds
+from asp.masks.checks import satisfies_pattern
 
 
 def run(options: argparse.Namespace) -> None:
@@ -42,8 +42,8 @@ def _describe(name: str, stored: Stored, mask: MaskNote | None) -> dict[str, Any
     """Return the tensor's entry in `--json`. `mask` is the pattern that the checkpoint records."""
     tensor = stored.read()
     nonzeros = count_nonzero(tensor)
-    is_masked = mask is not None and holds(stored.kept(), *mask)
-    pattern = mask.pattern if mask and is_masked else pattern_of(tensor, nonzeros)
+    is_masked = mask is not None and satisfies_pattern(stored.kept(), *mask)
+    pattern = mask.pattern if mask and is_masked else recognize_pattern(tensor, nonzeros)
     return {
         "name": name,
         "shape": list(stored.shape),

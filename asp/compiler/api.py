@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from asp._compat.dynamo import TAKES_RECOMPILE_LIMIT
-from asp._native import has_memory
+from asp._native import is_plain_tensor
 from asp.compiler.backend import DynamoBackend
 from asp.compiler.methods import RECOMPILE_LIMIT, CompiledGenerate, compile_forward_for_text
 from asp.distributed import fsdp
@@ -90,9 +90,11 @@ def _warn_if_pattern_lost(model: nn.Module) -> None:
 
     The backend warns too, but Dynamo does not call it if a graph for this model is cached already.
     """
-    gathered_by_fsdp = fsdp.sharded_behind()
+    gathered_by_fsdp = fsdp.sharded_by_gathered_id()
     for weight, mask in model_state.masked_weights(model):
         tensor = weight.tensor
-        is_readable = has_memory(tensor) and not (tensor.is_meta or id(tensor) in gathered_by_fsdp)
+        is_readable = is_plain_tensor(tensor) and not (
+            tensor.is_meta or id(tensor) in gathered_by_fsdp
+        )
         if is_readable and mask.warn_if_lost(tensor, "runs dense"):
             return

@@ -37,7 +37,7 @@ def max_expected_tokens(match: Match) -> int:
     return max(tokens, 1) if isinstance(tokens, int) else max(size_hint(tokens) or 0, saturating)
 
 
-class Trial:
+class MatmulTuner:
     """Times sparse against dense for one matmul of a layer.
 
     `role` says which: the forward pass (OUTPUT), or one of the two gradients. `spec` describes the

@@ -32,7 +32,7 @@ class _Index(NamedTuple):
 def _index(generation: int) -> _Index:
     """Build the tables. `generation` changes with any mask or exclusion, and is the cache key."""
     masks = {key: weakref.ref(mask) for key, (_, mask) in model_state.masked_parameters().items()}
-    shards = {key: id(shard) for key, shard in fsdp.sharded_behind().items()}
+    shards = {key: id(shard) for key, shard in fsdp.sharded_by_gathered_id().items()}
     # A mask belongs to the shard, but a graph sees the gathered parameter.
     masks.update({key: masks[shard] for key, shard in shards.items() if shard in masks})
     return _Index(masks, excluded_parameters(), shards)
@@ -63,7 +63,10 @@ def dense_reason(parameter: Tensor, is_trained: bool) -> str | None:
 
 def policy_conflict(parameter: Tensor) -> str | None:
     """Return an error message if a training policy, such as RigL, needs the full gradient."""
-    if mask_of(parameter) is None or (policy := gradient_readers.reader_of(parameter)) is None:
+    if (
+        mask_of(parameter) is None
+        or (policy := gradient_readers.policy_needing_dense_gradient(parameter)) is None
+    ):
         return None
     return (
         f"sparse_weight_grad=True leaves out the gradients of pruned entries, which {policy} "

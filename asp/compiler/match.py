@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from asp._compat.dynamo import example_value, is_transformed
+from asp._compat.dynamo import example_value, is_under_torch_func
 from asp._compat.library import is_higher_order
 from asp.backends import devices
 from asp.backends.matmul import LINEAR, Geometry, split_padding
@@ -118,7 +118,7 @@ def _check_support(match: Match) -> Match:
 def _require_plain_operands(match: Match) -> None:
     """Raise unless the kernels support the operands' tensor types, dtype and device."""
     output, parameter = match.output, match.weight.parameter
-    if output.is_nested or is_transformed(output):
+    if output.is_nested or is_under_torch_func(output):
         raise _Unsupported("no sparse kernel for nested tensors, or under torch.func")
     if any(getattr(example_value(arg), "is_sparse", False) for arg in match.node.all_input_nodes):
         raise _Unsupported("no sparse kernel for an input in a sparse layout")

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from asp._compat.tensors import write_count
-from asp._native import has_memory
+from asp._native import is_plain_tensor
 from asp.backends.autotune import dense_fallback
 from asp.backends.backend import WeightTraits
 from asp.backends.devices import backend_for
@@ -26,7 +26,7 @@ from asp.formats.table import format_named
 from asp.masks.checks import calculate_density
 from asp.masks.pattern import NM
 from asp.state import model_state
-from asp.state.aliases import renew_searches
+from asp.state.aliases import reset_search_limit
 from asp.state.mask import Mask
 from asp.state.runs import NOT_SPARSE
 from asp.state.versions import version_of, watch
@@ -109,7 +109,7 @@ class PackedCopy:
             return Snapshot(_cheap_version, _cheap_version(parameter), NOT_SPARSE.reason)
         watch(parameter)  # From here on, `version_of` changes with every write to the parameter.
         version, dense = version_of(parameter), view.of(parameter)
-        has_pattern = mask is not None and mask.follow_writes(parameter)
+        has_pattern = mask is not None and mask.sync_if_written(parameter)
         if mask is not None and not has_pattern and calculate_density(dense) > _MAX_DENSITY:
             mask.warn_lost("runs dense")
             return Snapshot(version_of, version, NOT_SPARSE.reason)
@@ -159,9 +159,11 @@ def track(parameters: Iterable[Tensor]) -> None:
     for parameter in parameters:
         if parameter not in _copies:
             weakref.finalize(parameter, _free, _copies.setdefault(parameter, {}))
-            if has_memory(parameter):
-                renew_searches(parameter)  # Check again whether NumPy or DLPack shares its memory.
-            model_state.note_change()
+            if is_plain_tensor(parameter):
+                reset_search_limit(
+                    parameter
+                )  # Check again whether NumPy or DLPack shares its memory.
+            model_state.invalidate_caches()
 
 
 def copy_of(parameter: Tensor, spec: CopySpec) -> PackedCopy:
@@ -183,4 +185,4 @@ def _free(copies: dict[CopySpec, PackedCopy]) -> None:
         copy = copies.popitem()[1]
         copy.is_needed = False
         copy.release()
-    model_state.note_change()
+    model_state.invalidate_caches()

@@ -56,7 +56,7 @@ class Requirement(NamedTuple):
     def fetch_mask(self, parameter: Tensor) -> Sequence[Tensor] | None:
         """Return a list of just the boolean mask, or None if the parameter has no valid mask."""
         mask = mask_lookup.mask_of(parameter)
-        if mask is None or not mask.follow_writes(parameter):
+        if mask is None or not mask.sync_if_written(parameter):
             return None
         return [self.spec.view.of(mask.kept_with_strides(parameter))]
 

@@ -22,7 +22,7 @@ from asp.backends.autotune import FAILED, TOO_SMALL, TURNED_OFF, is_too_small
 from asp.backends.backend import WeightTraits
 from asp.backends.devices import backend_for
 from asp.compiler import mask_lookup
-from asp.compiler.autotuning_inputs import Trial, max_expected_tokens
+from asp.compiler.autotuning_inputs import MatmulTuner, max_expected_tokens
 from asp.compiler.match import Match
 from asp.compiler.packed_copies import CopySpec, copy_of, snapshot_of
 from asp.compiler.packed_inputs import Requirement, is_as_fast
@@ -148,7 +148,7 @@ def _autotune(
         lost_timing = is_shared and run.kernel == DENSE and run is not TOO_SMALL
         return Run(DENSE, f"{run.reason} when {REPACKED}") if lost_timing else run
 
-    def decide(role: str, trial: Trial) -> None:
+    def decide(role: str, trial: MatmulTuner) -> None:
         plan.runs[role] = list(map(add_repacking_note, trial.tune(options.tuning)))
         if any(plan.is_sparse(role)):
             # During training, a mask may happen to become 2:4 and then stop being so. Keeping the
@@ -159,7 +159,7 @@ def _autotune(
             plan.inputs[role] = Requirement(final_spec, trial.traits._replace(density=max_density))
             copy_of(parameter, final_spec).is_needed = True
 
-    decide(OUTPUT, forward := Trial(match, OUTPUT, spec, similar))
+    decide(OUTPUT, forward := MatmulTuner(match, OUTPUT, spec, similar))
     if not plan.is_lowered:
         # Dense won. Time the weight again if it is pruned further, or is no longer shared.
         timed = forward.traits  # The lambda must not hold the trial, which holds the graph.
@@ -173,13 +173,15 @@ def _autotune(
         plan.inputs[WEIGHT_GRADIENT] = Requirement(spec, None)
         plan.runs[WEIGHT_GRADIENT] = [_NO_GRADIENT_KERNEL]
         if backend_for(parameter).has_kept_gradient:
-            plan.runs[WEIGHT_GRADIENT] = Trial(match, WEIGHT_GRADIENT, spec).tune(options.tuning)
+            plan.runs[WEIGHT_GRADIENT] = MatmulTuner(match, WEIGHT_GRADIENT, spec).tune(
+                options.tuning
+            )
     has_input_grad = match.output.requires_grad and example_value(match.matmul.input).requires_grad
     # The input gradient multiplies by the transposed weight. Strided convolutions have no kernel.
     if plan.is_lowered and has_input_grad and set(match.geometry.stride) <= {1}:
         plan.runs[INPUT_GRADIENT], transposed = [_NOT_TRANSPOSABLE], _spec(match, True)
         if isinstance(snapshot_of(parameter, transposed).traits, WeightTraits):
-            decide(INPUT_GRADIENT, Trial(match, INPUT_GRADIENT, transposed))
+            decide(INPUT_GRADIENT, MatmulTuner(match, INPUT_GRADIENT, transposed))
 
 
 def _spec(match: Match, is_transposed: bool = False) -> CopySpec:

@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor, fx, nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from asp._compat.dynamo import example_value, is_transformed
-from asp._native import has_memory
+from asp._compat.dynamo import example_value, is_under_torch_func
+from asp._native import is_plain_tensor
 from asp.backends.cpu import CPU
 from asp.backends.devices import backend_for
 from asp.compiler import mask_lookup
@@ -20,7 +20,7 @@ from asp.compiler.match import why_not_linear
 from asp.compiler.rewrite import replace_matmul
 from asp.compiler.weights import Scope, is_written, origin_of
 from asp.graph.matmuls import CASTS, Matmul, is_transpose, matmuls_of, operation_name
-from asp.masks.checks import calculate_density, holds
+from asp.masks.checks import calculate_density, satisfies_pattern
 from asp.masks.pattern import MASK_2D_BEST, NM
 from asp.training import ops
 
@@ -56,7 +56,7 @@ def _should_lower(matmul: Matmul, scope: Scope) -> bool:
     origin = origin_of(matmul.weight, scope)
     if origin is not None and mask_lookup.mask_of(origin[0].parameter):
         return False  # A pruned weight is the better sparse operand, as it is packed only once.
-    return not (why_not_linear(matmul) or output.is_nested or is_transformed(output))
+    return not (why_not_linear(matmul) or output.is_nested or is_under_torch_func(output))
 
 
 def _is_sparsified(node: object, scope: Scope) -> bool:
@@ -94,7 +94,9 @@ def _has_same_rows(operand: Any, result: Tensor) -> bool:
 
 def _looks_sparsified(tensor: Tensor) -> bool:
     """Return whether an input is 2:4 both ways, with too many non-zeros for that to be chance."""
-    if isinstance(tensor, nn.Parameter) or tensor.dim() < 2 or not has_memory(tensor):
+    if isinstance(tensor, nn.Parameter) or tensor.dim() < 2 or not is_plain_tensor(tensor):
         return False
     rows = tensor.flatten(0, -2)
-    return 0.25 < calculate_density(rows) <= 0.5 and holds(rows, NM(2, 4, MASK_2D_BEST), 1)
+    return 0.25 < calculate_density(rows) <= 0.5 and satisfies_pattern(
+        rows, NM(2, 4, MASK_2D_BEST), 1
+    )

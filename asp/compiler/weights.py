@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx, nn
 
 from asp._compat.dynamo import example_value
-from asp._native import has_memory
+from asp._native import is_plain_tensor
 from asp.graph.matmuls import CASTS, operation_name, written_nodes
 
 _CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
@@ -84,7 +84,7 @@ def scopes_of(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Scope]:
     weights = {
         node: GraphWeight(node, value)
         for node, value in values.items()
-        if isinstance(value, nn.Parameter) and value.dim() >= 2 and has_memory(value)
+        if isinstance(value, nn.Parameter) and value.dim() >= 2 and is_plain_tensor(value)
     }
     return list(_with_nested_scopes(Scope(module, weights, given)))
 

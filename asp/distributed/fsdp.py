@@ -25,7 +25,7 @@ def reshard(model: nn.Module) -> None:
         cast(Any, module).reshard()
 
 
-def sharded_behind() -> dict[int, Tensor]:
+def sharded_by_gathered_id() -> dict[int, Tensor]:
     """Map the `id` of each gathered parameter in the process to its sharded parameter."""
     pairs = gathered_parameters(fsdp_class) if (fsdp_class := _fsdp_class()) else ()
     return {id(gathered): sharded for gathered, sharded in pairs}
@@ -62,7 +62,7 @@ def weight_and_bias(layer: Any, like: Tensor) -> tuple[Tensor, Tensor | None]:
         return layer(like.new_empty(0, *layer.weight.shape[1:]))  # type: ignore[no-any-return]
 
 
-def release(clone: nn.Module) -> None:
+def remove_fsdp_from_clone(clone: nn.Module) -> None:
     """Remove FSDP's class and hooks from a shallow copy, so that running it leaves FSDP alone."""
     if not _is_fsdp_module(clone):
         return

@@ -19,33 +19,33 @@ def is_sharded(tensor: object) -> bool:
     return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
-def local(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     """Return this rank's shard, without copying it. A plain tensor is returned as it is."""
     return local_part(tensor) if is_sharded(tensor) else tensor
 
 
-def whole(tensor: Any) -> Tensor:
+def gather_full(tensor: Any) -> Tensor:
     """Gather all shards into one plain tensor. A plain tensor is returned as it is. Collective."""
     if not is_sharded(tensor):
         return tensor  # type: ignore[no-any-return]
     gathered = _to_mesh_device(tensor.detach(), tensor).full_tensor()
     if hasattr(gathered, "wait"):
         gathered = gathered.wait()
-    return gathered.contiguous().to(local(tensor).device)  # type: ignore[no-any-return]
+    return gathered.contiguous().to(local_shard(tensor).device)  # type: ignore[no-any-return]
 
 
-def own_part(values: Tensor, like: Any) -> Tensor:
+def shard_like(values: Tensor, like: Any) -> Tensor:
     """Return `values` sharded in the same way as `like`, or unsharded if `like` is plain.
 
     Each rank takes its shard from its own `values`. Collective if `values` must be resharded.
     """
     if is_sharded(values):
         has_same_layout = is_sharded(like) and _layout(values) == _layout(like)
-        return values if has_same_layout else own_part(whole(values), like)
+        return values if has_same_layout else shard_like(gather_full(values), like)
     return _distribute(values, like, source=None) if is_sharded(like) else values
 
 
-def first_ranks_part(values: Tensor, like: Any) -> Tensor:
+def shard_from_first_rank(values: Tensor, like: Any) -> Tensor:
     """Shard the first rank's `values` in the same way as `like`. Collective."""
     return _distribute(values, like, source=0) if is_sharded(like) else values
 
@@ -79,7 +79,7 @@ def copy_to_replicas(tensor: Any) -> None:
     for dim, placement in enumerate(tensor.placements if is_sharded(tensor) else ()):
         if placement.is_replicate():
             mesh = tensor.device_mesh
-            broadcast(local(tensor), mesh.get_group(dim), mesh.device_type)
+            broadcast(local_shard(tensor), mesh.get_group(dim), mesh.device_type)
 
 
 @torch.no_grad()
@@ -114,5 +114,5 @@ def _distribute(values: Tensor, like: Any, source: int | None) -> Tensor:
     view = distribute_tensor(full, like.device_mesh, like.placements, src_data_rank=source)
     # Copy the shard out, because a view would keep the full tensor in memory.
     sharded = torch.empty_like(like, dtype=values.dtype, requires_grad=False)
-    local(sharded).copy_(local(view))
+    local_shard(sharded).copy_(local_shard(view))
     return sharded

@@ -14,9 +14,9 @@ from asp._compat.language_models import is_causal
 from asp._compat.pickles import pinned
 from asp._progress import progress
 from asp._table import table
-from asp.calibration.batches import Batch, Calibration, Padding, evaluating, iter_batches
-from asp.calibration.fast_matmuls import FastProducts
-from asp.calibration.outputs import field_of, floats_of, logits_of
+from asp.calibration.batches import Batch, Calibration, Padding, eval_mode, iter_batches
+from asp.calibration.fast_matmuls import FastMatmuls
+from asp.calibration.outputs import field_of, float_tensors_of, logits_of
 from asp.evaluation.divergence import divergence_ratios, mean_ratio
 from asp.state.weights import unwrap
 
@@ -70,7 +70,7 @@ def compare(model: nn.Module, reference: nn.Module, inputs: Calibration) -> Comp
     """
     model, reference = unwrap(model), unwrap(reference)
     metrics = Metrics(model)
-    with evaluating(model, reference):
+    with eval_mode(model, reference):
         for batch in progress(iter_batches(model, inputs, "inputs"), "Comparing", "batch"):
             metrics.add(batch, output_of(model, batch), output_of(reference, batch))
     return metrics.comparison()
@@ -79,7 +79,7 @@ def compare(model: nn.Module, reference: nn.Module, inputs: Calibration) -> Comp
 def perplexity(model: nn.Module, inputs: Calibration) -> float | None:
     """Return the perplexity that `compare` reports, without running a reference model."""
     metrics = Metrics(model)
-    with evaluating(model):
+    with eval_mode(model):
         for batch in progress(iter_batches(model, inputs, "inputs"), "Evaluating", "batch"):
             metrics.add(batch, output := output_of(model, batch), output)
     return metrics.comparison().perplexity
@@ -87,7 +87,7 @@ def perplexity(model: nn.Module, inputs: Calibration) -> float | None:
 
 def output_of(model: nn.Module, batch: Batch) -> Any:
     """Run the model on a batch, without gradients and with the fastest CPU matmuls."""
-    with torch.no_grad(), FastProducts():
+    with torch.no_grad(), FastMatmuls():
         return batch.run(model)
 
 
@@ -158,5 +158,7 @@ def _next_token_losses(logits: Tensor, ids: Tensor, is_real: Tensor) -> Tensor:
 def _embeddings(output: object) -> Tensor:
     """Return the output's embeddings, or else its first tensor. An image becomes one vector."""
     fields = (field_of(output, name) for name in _EMBEDDING_FIELDS)
-    tensor = next((field for field in fields if isinstance(field, Tensor)), floats_of(output)[0])
+    tensor = next(
+        (field for field in fields if isinstance(field, Tensor)), float_tensors_of(output)[0]
+    )
     return tensor.flatten(1) if tensor.dim() > 3 else torch.atleast_1d(tensor)

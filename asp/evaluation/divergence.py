@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from asp.calibration.batches import Padding
-from asp.calibration.outputs import field_of, floats_of, logits_of
+from asp.calibration.outputs import field_of, float_tensors_of, logits_of
 
 # A numerator and a denominator. They are kept apart so that each can be summed over batches.
 Ratio = tuple[Tensor, Tensor | int]
@@ -61,7 +61,7 @@ def divergence_ratios(output: object, target: object, padding: Padding) -> list[
 
 def _squared_error_ratios(output: object, target: object, padding: Padding) -> list[Ratio]:
     """Return the squared error and the target's squared norm, for each floating-point tensor."""
-    tensors, targets, ratios = floats_of(output), floats_of(target), list[Ratio]()
+    tensors, targets, ratios = float_tensors_of(output), float_tensors_of(target), list[Ratio]()
     if not tensors or len(tensors) != len(targets):
         raise ValueError(
             f"the model returns {len(tensors)} floating-point tensors and the reference returns "

@@ -28,7 +28,7 @@ def inference_clone(model: nn.Module) -> nn.Module:
                 f"an export runs on the CPU, and {name!r} is not loaded there. Move the model to "
                 "the CPU, with all its weights."
             )
-    clone = shallow_clone(model, keeps_hooks=True).eval()
+    clone = shallow_clone(model, keep_hooks=True).eval()
     parameters = {p: nn.Parameter(p.detach(), requires_grad=False) for p in model.parameters()}
     config_copies: dict[int, Any] = {}  # Modules that shared a config will share its copy.
     for original, module in zip(model.modules(), clone.modules(), strict=True):
@@ -73,7 +73,7 @@ class Example(NamedTuple):
     def run(self, model: nn.Module) -> Any:
         """Return the model's output, without changing the model or the example."""
         args, kwargs = self.copy_arguments()
-        return shallow_clone(model, keeps_hooks=True)(*args, **kwargs)
+        return shallow_clone(model, keep_hooks=True)(*args, **kwargs)
 
 
 def contiguous_copy(tensor: Tensor) -> Tensor:

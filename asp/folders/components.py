@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from asp.checkpoint import side_files
 from asp.checkpoint.files import entry_file
 from asp.checkpoint.metadata import CONFIG, ENTRY_FILES
-from asp.checkpoint.side_files import MODULES, OTHER_WEIGHTS, PIPELINE, TOKENIZER_FILES
 from asp.checkpoint.staging import staged
+from asp.folders import side_files
+from asp.folders.side_files import MODULES, OTHER_WEIGHTS, PIPELINE, TOKENIZER_FILES
 
 
 def components_of(source: Path) -> list[Path]:
@@ -25,7 +25,7 @@ def components_of(source: Path) -> list[Path]:
     return list(filter(entry_file, _component_subfolders(source))) or [source]
 
 
-def rewrite(
+def rewrite_folder(
     source: Path, target: Path, components: Sequence[Path], write: Callable[[Path, Path], None]
 ) -> None:
     """Call `write(component, its folder in target)` for each component, and copy the other files.
@@ -45,7 +45,7 @@ def rewrite(
 
 
 def copied_files(source: Path, target: Path) -> dict[Path, Path]:
-    """Return the files that `rewrite` may copy from `source`, by their paths within `target`."""
+    """Return the files `rewrite_folder` may copy from `source`, by path within `target`."""
     if source.is_file():
         (source,) = components_of(source)
     if not source.is_dir():

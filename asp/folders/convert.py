@@ -9,8 +9,8 @@ from asp._progress import progress
 from asp.checkpoint.files import read_optional_json
 from asp.checkpoint.metadata import CONFIG
 from asp.checkpoint.reader import Checkpoint
-from asp.checkpoint.side_files import copy_side_files
 from asp.folders.libraries import writing_for_library
+from asp.folders.side_files import copy_side_files
 
 
 def compress(source: Path, target: Path, shard_bytes: int) -> None:

@@ -15,9 +15,9 @@ from pathlib import Path
 
 from asp.checkpoint.checksums import hash_chunks
 from asp.checkpoint.files import find_shards, read_json, require_entry_file, write_json
-from asp.checkpoint.side_files import ADAPTER_FILES, is_documentation, model_files
 from asp.checkpoint.staging import nearest_existing_folder
 from asp.folders.components import components_of, copied_files
+from asp.folders.side_files import ADAPTER_FILES, is_documentation, model_files
 
 RECORD, _RECORD_VERSION = ".asp-files.json", 1
 

@@ -10,8 +10,8 @@ from typing import Any
 from asp._optional import require
 from asp.checkpoint.files import read_json
 from asp.checkpoint.metadata import CONFIG, DIFFUSERS_STEM, STEM
-from asp.checkpoint.side_files import MODULES, PIPELINE
 from asp.checkpoint.writer import Writer, writing
+from asp.folders.side_files import MODULES, PIPELINE
 
 TRANSFORMERS, TIMM, DIFFUSERS = "transformers", "timm", "diffusers"
 SENTENCE_TRANSFORMERS = "sentence_transformers"

@@ -18,7 +18,7 @@ from asp.checkpoint.saving import Snapshot
 from asp.checkpoint.stored import Stored
 from asp.folders.libraries import writing_for_library
 from asp.layers import exclusions
-from asp.state.weights import named_modules, plain_state
+from asp.state.weights import named_modules, unwrapped_state_dict
 
 
 def save_module(
@@ -89,7 +89,11 @@ def find_wrapped_model(model: nn.Module, folder: Path, config: dict[str, Any]) -
     if matches and all(f"{name}.".startswith(f"{matches[0]}.") for name in matches):
         return matches[0]
     shards = find_shards(entry) if entry else ()
-    if plain_state(model).keys().isdisjoint(key for s in shards for key in open_shard(s).parts):
+    if (
+        unwrapped_state_dict(model)
+        .keys()
+        .isdisjoint(key for s in shards for key in open_shard(s).parts)
+    ):
         raise ValueError(
             f"{folder} holds a {config.get('model_type')} model. If {type(model).__name__}'s "
             "weights replaced its own, transformers would load it with random weights. Save into "

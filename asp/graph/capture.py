@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from asp._native import has_memory
+from asp._native import is_plain_tensor
 from asp.distributed import fsdp
-from asp.distributed.sharding import local
+from asp.distributed.sharding import local_shard
 from asp.graph import symbolic
 from asp.graph.nested import copy_nested, tensors_in
 from asp.graph.recording import DisableFastPaths, Recorder
@@ -35,14 +35,14 @@ def parameter_nodes(
     """
     if fsdp.any_shard(model) is not None:
         # Capturing needs only the parameters' shapes, so their shards are not gathered.
-        clone = unsharded_clone(model, lambda shard: local(shard).new_empty(shard.shape))
+        clone = unsharded_clone(model, lambda shard: local_shard(shard).new_empty(shard.shape))
         originals = dict(zip(map(id, clone.parameters()), model.parameters(), strict=True))
         nodes = parameter_nodes(clone, example_inputs)
         return {node: originals[id(parameter)] for node, parameter in nodes.items()}
     if example_inputs is not None:
         args, kwargs = split_inputs(example_inputs)
         try:
-            _, nodes, _ = recorded(model, args, kwargs, keeps_hooks=False)
+            _, nodes, _ = record_forward_pass(model, args, kwargs, keep_hooks=False)
             return {node: value for node, value in nodes.items() if isinstance(value, nn.Parameter)}
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
@@ -75,8 +75,8 @@ def split_inputs(
     )
 
 
-def recorded(
-    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], keeps_hooks: bool = True
+def record_forward_pass(
+    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], keep_hooks: bool = True
 ) -> tuple[fx.Graph, dict[fx.Node, Tensor], Any]:
     """Record one forward pass of a shallow clone. Repeated calls draw the same random numbers.
 
@@ -87,9 +87,9 @@ def recorded(
     aliases = {
         id(parameter): nn.Parameter(parameter.detach(), requires_grad=False)
         for parameter in model.parameters()
-        if has_memory(parameter)
+        if is_plain_tensor(parameter)
     }
-    clone = shallow_clone(model, keeps_hooks, aliases)
+    clone = shallow_clone(model, keep_hooks, aliases)
     args, kwargs = copy_nested((args, kwargs))
     recorder = Recorder(clone)
     pairs = zip(all_tensors(clone), all_tensors(model), strict=True)

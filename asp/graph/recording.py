@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from asp._compat.library import written_arguments
 from asp._compat.tensors import TorchDispatchMode, tree_map_only
-from asp._native import has_memory
+from asp._native import is_plain_tensor
 from asp.graph.nested import tensors_in
 
 # These hand a tensor's values to Python, which may then branch on them.
@@ -103,4 +103,4 @@ def _meta_like(tensor: Tensor) -> Tensor:
 
 
 def _storage_id(tensor: Tensor) -> int:
-    return id(tensor.untyped_storage() if has_memory(tensor) else tensor)
+    return id(tensor.untyped_storage() if is_plain_tensor(tensor) else tensor)

@@ -31,17 +31,17 @@ _OUTPUT_CAPTURING = "transformers.utils.output_capturing"
 
 
 def shallow_clone(
-    module: nn.Module, keeps_hooks: bool = False, parameters: Mapping[int, object] | None = None
+    module: nn.Module, keep_hooks: bool = False, parameters: Mapping[int, object] | None = None
 ) -> nn.Module:
     """Return a copy that shares the parameters, but nothing else that a forward pass may write to.
 
     Args:
         module: The module to copy, with its submodules.
-        keeps_hooks: Whether the clone keeps the user's forward hooks. Pre-hooks are always kept,
+        keep_hooks: Whether the clone keeps the user's forward hooks. Pre-hooks are always kept,
             because some of them compute the weight.
         parameters: Replacements for some parameters in the clone, by the parameter's `id`.
     """
-    clone = _Cloner(keeps_hooks).clone_module(module)
+    clone = _Cloner(keep_hooks).clone_module(module)
     if parameters:
         for table in map(modules.parameters_in, clone.modules()):
             table.update({name: parameters.get(id(old), old) for name, old in table.items()})
@@ -58,8 +58,8 @@ def unsharded_clone(model: nn.Module, full_tensor: Callable[[Tensor], Tensor]) -
 class _Cloner:
     """Copies each object once, so that the clone's objects refer to each other as the model's."""
 
-    def __init__(self, keeps_hooks: bool) -> None:
-        self._keeps_hooks, self._copies = keeps_hooks, dict[int, Any]()  # By the original's id.
+    def __init__(self, keep_hooks: bool) -> None:
+        self._keeps_hooks, self._copies = keep_hooks, dict[int, Any]()  # By the original's id.
 
     def clone_module(self, module: nn.Module) -> nn.Module:
         if id(module) not in self._copies:
@@ -71,7 +71,7 @@ class _Cloner:
             if "forward" in vars(clone):
                 vars(clone)["forward"] = self._rebind(vars(clone)["forward"])
             modules.drop_compiled_call(clone)
-            fsdp.release(clone)
+            fsdp.remove_fsdp_from_clone(clone)
             hooks = modules.forward_hooks(clone)
             for key, hook in list(hooks.items()):
                 if self._keeps_hooks or getattr(hook, "__module__", "") == _OUTPUT_CAPTURING:

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from asp._optional import require
 from asp.checkpoint.metadata import CONFIG
-from asp.checkpoint.side_files import weight_files
+from asp.folders.side_files import weight_files
 from asp.inference.pack import unpack
 from asp.pruning.model_masks import remove_masks
-from asp.state.adapter_guards import dense_adapter
+from asp.state.adapter_guards import find_unmergeable_layer
 
 # The transformers class for each of PEFT's task types.
 _AUTO_CLASSES = {
@@ -119,7 +119,7 @@ def _adapt(folder: Path, base: Path) -> Any:
 def _merge(adapted: Any, folder: Path, may_densify: bool) -> Any:
     """Merge a `PeftModel`'s adapter, and return the plain model. `folder` is for error messages."""
     model = adapted.get_base_model()
-    while (name := dense_adapter(model)) is not None:
+    while (name := find_unmergeable_layer(model)) is not None:
         if not may_densify:
             raise ValueError(
                 f"the adapter in {folder} is dense, so merging it would fill the zeros of its "

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from asp._scratch import scratch_folder
 from asp.checkpoint.files import read_json
-from asp.checkpoint.side_files import (
+from asp.checkpoint.writer import SHARD_SIZE, parse_size
+from asp.folders.side_files import (
     ADAPTER_CONFIG,
     ADAPTER_FILES,
     SENTENCE_FILES,
@@ -16,7 +17,6 @@ from asp.checkpoint.side_files import (
     copy_side_files,
     weight_files,
 )
-from asp.checkpoint.writer import SHARD_SIZE, parse_size
 from asp.hf import hub
 from asp.hf.adapter_merging import includes_adapter, merged_model
 from asp.hf.saving import save

@@ -18,7 +18,7 @@ from asp.checkpoint import config as configs
 from asp.checkpoint.files import entry_file, read_json, require_entry_file, retry_if_replaced
 from asp.checkpoint.metadata import CONFIG
 from asp.checkpoint.reader import DENSE, FOREIGN, Checkpoint
-from asp.checkpoint.side_files import copy_side_files, has_byte_order_mark
+from asp.folders.side_files import copy_side_files, has_byte_order_mark
 from asp.hf import hub, loading
 from asp.hf.saving import attach_save_methods
 

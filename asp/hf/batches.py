@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from asp._compat.language_models import count_positions, is_causal
+from asp._compat.language_models import is_causal, max_positions
 from asp._progress import progress
 from asp.data import tokenizing
 from asp.data.media import IMAGE, SOUND, TEXT, Media, kind_of
@@ -168,7 +168,7 @@ def _sample_stream(
 
 def _tokenizer_and_length(loaded: LoadedModel, length: int) -> tuple[Any, int]:
     """Return the tokenizer, and `length` lowered to what the model and the tokenizer accept."""
-    tokenizer, positions = loaded.tokenizer(), count_positions(loaded.model) or length
+    tokenizer, positions = loaded.tokenizer(), max_positions(loaded.model) or length
     return tokenizer, int(min(length, positions, tokenizer.model_max_length))
 
 

@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 from asp.optim.decorate import decorate, require_policy
 from asp.optim.mask_applier import parameters_of
 from asp.optim.policies.policy import Policy
-from asp.state.adapter_guards import dense_adapter
+from asp.state.adapter_guards import find_unmergeable_layer
 from asp.state.model_state import masked_weights
 from asp.state.weights import unwrap
 
@@ -45,7 +45,7 @@ class SparsityCallback(TrainerCallback):
                 "SparsityCallback has no masks to keep. Call asp.prune_model or asp.prepare before "
                 'train(). For weights that were pruned elsewhere, pass method="from_zeros".'
             )
-        if (name := dense_adapter(model)) is not None:
+        if (name := find_unmergeable_layer(model)) is not None:
             raise ValueError(
                 f"the adapter of {name!r} is dense, so it could not be merged without filling the "
                 "zeros. Call asp.hf.mask_lora(model) before training. To train a dense adapter "

@@ -24,7 +24,7 @@ import transformers
 from torch import Tensor, nn
 
 from asp import _native
-from asp._compat.language_models import count_positions
+from asp._compat.language_models import max_positions
 from asp._compat.transformers import use_attention
 from asp.hf.decoding_probe import Probe
 from asp.hf.generation_defaults import generation_defaults
@@ -57,7 +57,7 @@ class DecodingStep(nn.Module):
         self.window_starts = nn.ParameterList()  # A table from `_window_starts` for each mask.
         self._takes_logit_indices = "logits_to_keep" in inspect.signature(model.forward).parameters
 
-        probe = Probe(model, min(max_length, count_positions(model) or max_length))
+        probe = Probe(model, min(max_length, max_positions(model) or max_length))
         self._logit_count = probe.logit_count
         self._rope_switch = freeze_rope(model, max_length, lambda: _running.call.uses_long_rope)
         self.query_scales = take_over_query_scaling(model)
@@ -143,7 +143,7 @@ class DecodingStep(nn.Module):
         A model with a table of position embeddings fails past its end, which is an error. A model
         with rotary embeddings still runs, which gets a warning.
         """
-        limit, zero = count_positions(self.model), torch.zeros(1, dtype=torch.int64)
+        limit, zero = max_positions(self.model), torch.zeros(1, dtype=torch.int64)
         if limit and self.max_length > limit:
             problem = f"max_length is {self.max_length}, but the model has {limit} positions."
             try:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim
 
-from asp._compat.language_models import count_positions, is_causal
+from asp._compat.language_models import is_causal, max_positions
 from asp.folders.libraries import DIFFUSERS, SENTENCE_TRANSFORMERS
 from asp.hf.example_inputs import dummy_inputs, main_input, processed_examples
 from asp.hf.generation_defaults import generation_defaults
@@ -37,7 +37,7 @@ def require_exportable(loaded: LoadedModel, max_length: int | None) -> None:
                 "asp.compile(model).generate in Python. To export a single forward pass, call "
                 "asp.export with example inputs."
             )
-        if max_length and (limit := count_positions(model)) and max_length > limit:
+        if max_length and (limit := max_positions(model)) and max_length > limit:
             raise ValueError(f"--max-length is {max_length}, but {name} has {limit} positions.")
         model_to_export(loaded)  # This raises for modules that an export cannot reproduce.
 
@@ -53,7 +53,7 @@ def export_arguments(loaded: LoadedModel, max_length: int | None) -> dict[str, A
     if not is_causal(loaded.model):
         inputs, dynamic_shapes = _example(loaded, max_length)
         return {"example_inputs": inputs, "dynamic_shapes": dynamic_shapes}
-    arguments = {"max_length": max_length or count_positions(loaded.model) or _DEFAULT_MAX_LENGTH}
+    arguments = {"max_length": max_length or max_positions(loaded.model) or _DEFAULT_MAX_LENGTH}
     try:
         return {**arguments, "tokenizer": loaded.tokenizer()}
     except NoTokenizerError as error:
@@ -68,7 +68,7 @@ def _example(loaded: LoadedModel, max_length: int | None) -> tuple[dict[str, Ten
     differs between two outputs of the model's image or audio processor.
     """
     model, processed = loaded.model, processed_examples(loaded, 2)
-    positions = count_positions(model) if loaded.is_transformer else None
+    positions = max_positions(model) if loaded.is_transformer else None
     tokens = min(_EXAMPLE_TOKENS, max_length or positions or _EXAMPLE_TOKENS)
     inputs = dict(processed[0]) if processed else dummy_inputs(loaded, 2, tokens)
     parameters, main = inspect.signature(model.forward).parameters, next(iter(inputs.values()))

@@ -10,11 +10,11 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from asp._compat.transformers import cached_file_or_none
-from asp.checkpoint import side_files
 from asp.checkpoint.files import entry_file, read_optional_json, weight_map, with_variant
 from asp.checkpoint.metadata import CONFIG, INDEX_END, STEM, WEIGHTS_END
-from asp.checkpoint.side_files import ADAPTER_CONFIG, MODULE_FOLDERS, MODULES, PIPELINE
+from asp.folders import side_files
 from asp.folders.libraries import weights_stem
+from asp.folders.side_files import ADAPTER_CONFIG, MODULE_FOLDERS, MODULES, PIPELINE
 
 # The options of `from_pretrained` that say where its files come from.
 OPTIONS = (

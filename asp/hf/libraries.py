@@ -15,11 +15,11 @@ from asp.checkpoint.files import entry_file, read_json, read_optional_json
 from asp.checkpoint.loading import load
 from asp.checkpoint.metadata import CONFIG
 from asp.checkpoint.reader import DENSE, Checkpoint
-from asp.checkpoint.side_files import PIPELINE, SENTENCE_CONFIG
 from asp.folders import libraries
 from asp.folders.components import components_of
 from asp.folders.libraries import DIFFUSERS, TIMM, import_library, library_of_config
 from asp.folders.modules import prepare_module
+from asp.folders.side_files import PIPELINE, SENTENCE_CONFIG
 from asp.hf import hub
 from asp.hf.adapters import resolve_adapter
 from asp.hf.auto import SparseAutoModel

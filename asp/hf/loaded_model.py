@@ -26,12 +26,12 @@ from torch.utils.hooks import RemovableHandle
 from asp.checkpoint.files import entry_file, read_json
 from asp.checkpoint.metadata import CONFIG
 from asp.checkpoint.reader import Checkpoint
-from asp.checkpoint.side_files import TOKENIZER_FILES, copy_side_files
 from asp.checkpoint.stored import Stored
-from asp.folders.components import components_of, rewrite
+from asp.folders.components import components_of, rewrite_folder
 from asp.folders.destination import Destination
 from asp.folders.libraries import DIFFUSERS, SENTENCE_TRANSFORMERS, TIMM, import_library, library_of
 from asp.folders.modules import save_module
+from asp.folders.side_files import TOKENIZER_FILES, copy_side_files
 from asp.hf import hub, libraries, saving
 from asp.hf.adapters import resolve_adapter
 from asp.hf.auto import SparseAutoModel, SparseAutoTokenizer
@@ -120,7 +120,7 @@ class LoadedModel:
                 save_module(self.model, target, shard_bytes, read_json(source / CONFIG), add_files)
 
         with destination.writing():
-            rewrite(self.folder, destination.folder, [self.component], write)
+            rewrite_folder(self.folder, destination.folder, [self.component], write)
         return destination.folder / self.component.relative_to(self.folder)
 
     def _unused_tensors(self) -> list[Stored]:

@@ -27,7 +27,7 @@ from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.restoring import Restorer
 from asp.checkpoint.stored import Stored
 from asp.layers import exclusions
-from asp.state.weights import plain_state, weights_of
+from asp.state.weights import unwrapped_state_dict, weights_of
 
 
 class _LazyTensor:
@@ -78,7 +78,7 @@ def from_checkpoint(
     `skeleton` is a model on the meta device, which gives the class and the config. `model_args` and
     `options` are passed to `from_pretrained`.
     """
-    state = plain_state(skeleton)
+    state = unwrapped_state_dict(skeleton)
     sources, names = _match_keys(skeleton, checkpoint, options.get("key_mapping"))
     if options.get("ignore_mismatched_sizes"):
         sources = {name: s for name, s in sources.items() if s.shape == state[name].shape}
@@ -125,7 +125,7 @@ def restore_state(
     weights, quantized_count = weights_of(model), 0
     restorer = Restorer(model, weights, checkpoint, packed, with_mask)
     for weight in weights:
-        stored = next((sources[p.name] for p in weight.places if p.name in sources), None)
+        stored = next((sources[p.name] for p in weight.slots if p.name in sources), None)
         if stored is None:
             restorer.restore_mask(weight, _mask_of_converted(model, checkpoint, weight.name))
             continue
@@ -154,7 +154,7 @@ def prepare_transformers_model(model: Any, checkpoint: Checkpoint) -> dict[str, 
     This also restores the model's exclusions, and computes its buffers on the meta device that no
     checkpoint holds, such as rotary frequencies.
     """
-    state, (sources, names) = plain_state(model), _match_keys(model, checkpoint)
+    state, (sources, names) = unwrapped_state_dict(model), _match_keys(model, checkpoint)
     require_shapes(sources, state)
     exclusions.load_from_config(model, read_optional_json(checkpoint.path / CONFIG))
     weights = parameters_and_buffers(model).values()
@@ -174,7 +174,7 @@ def prepare_transformers_model(model: Any, checkpoint: Checkpoint) -> dict[str, 
         replace_tensor(buffer, helper.get_buffer(buffer.name))
     for weight in parameters_and_buffers(helper).values():
         name, tensor = weight.name, weight.tensor
-        if name in state and not any(place.name in sources for place in weight.places):
+        if name in state and not any(slot.name in sources for slot in weight.slots):
             part = Part(checkpoint.path, name, tensor.dtype, tuple(tensor.shape), tensor.detach)
             mask = _mask_of_converted(model, checkpoint, name)
             sources[name] = Stored(name, part.shape, [part], mask=mask)
@@ -208,7 +208,7 @@ def _match_keys(
         Those tensors by their names in the model, and the model's name for each of their keys.
     """
     tensors = checkpoint.with_aliases()
-    names = renamed_keys(model, plain_state(model), tensors, key_mapping)
+    names = renamed_keys(model, unwrapped_state_dict(model), tensors, key_mapping)
     return {name: tensors[key] for key, name in names.items()}, names
 
 

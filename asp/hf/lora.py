@@ -18,10 +18,10 @@ from torch import nn
 from asp._compat import peft_hooks
 from asp._optional import require
 from asp.checkpoint.files import read_json
-from asp.distributed.sharding import whole
-from asp.masks.checks import evident_pattern
+from asp.distributed.sharding import gather_full
+from asp.masks.checks import infer_clear_pattern
 from asp.state import model_state
-from asp.state.packed import Packed, refuse_packed
+from asp.state.packed import PackedLayerBase, refuse_packed
 from asp.state.transaction import Transaction
 from asp.state.weights import Weight, named_modules, unwrap, weights_of
 
@@ -171,7 +171,7 @@ def _layers_to_mask(model: nn.Module, adapter: str | None = None) -> list[Any]:
 
 
 def _has_sparse_base(name: str, layer: Any) -> bool:
-    if isinstance(base := layer.get_base_layer(), Packed):
+    if isinstance(base := layer.get_base_layer(), PackedLayerBase):
         return not base.contents().kept.all()
     return any(_is_sparse(name, weight) for weight in weights_of(base) if weight.tensor.dim() > 1)
 
@@ -180,9 +180,12 @@ def _is_sparse(name: str, weight: Weight) -> bool:
     if weight.tensor.is_meta:
         return True  # The values are offloaded. If they are dense, masking is harmless.
     if (mask := model_state.mask_of(weight)) is None:
-        is_lookup = isinstance(weight.places[0].module, nn.Embedding)
-        return not is_lookup and evident_pattern(whole(weight.tensor), input_dim=1) is not None
-    if not mask.follow(weight.tensor):
+        is_lookup = isinstance(weight.slots[0].module, nn.Embedding)
+        return (
+            not is_lookup
+            and infer_clear_pattern(gather_full(weight.tensor), input_dim=1) is not None
+        )
+    if not mask.sync_with(weight.tensor):
         raise ValueError(
             f"the base weight of {name!r} has lost its {mask.pattern} pattern. Unmerge its "
             "adapters, or call asp.apply_masks(model)."

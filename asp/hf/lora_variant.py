@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from asp._compat import peft as lora
 from asp._compat.modules import convolve_with
 from asp.distributed import fsdp
-from asp.distributed.sharding import whole
+from asp.distributed.sharding import gather_full
 
 
 class MaskedLora(lora.LoraVariant):
@@ -90,7 +90,10 @@ def _masked_update(module: Any, adapter: str, kept: Tensor) -> Tensor:
 def _masked_output(module: Any, x: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     """Return the adapter's contribution to the output: the layer applied with the masked update."""
     base = module.get_base_layer()
-    update, pruned = (b.flatten(1) @ a.flatten(1)).view(-1, *a.shape[1:]), whole(base.weight) == 0
+    update, pruned = (
+        (b.flatten(1) @ a.flatten(1)).view(-1, *a.shape[1:]),
+        gather_full(base.weight) == 0,
+    )
     if isinstance(module, lora.CONVOLUTIONS):
         return convolve_with(base, x, update.masked_fill(pruned, 0), bias)
     return F.linear(x, update.masked_fill(pruned.T if module.fan_in_fan_out else pruned, 0), bias)

@@ -19,12 +19,12 @@ from asp.checkpoint.config import UNCOMPRESSED, SparsityConfig, is_compressed
 from asp.checkpoint.files import read_json
 from asp.checkpoint.metadata import CONFIG, MaskNote
 from asp.checkpoint.saving import Snapshot, dense_values, tensor_identity
-from asp.checkpoint.side_files import TOKENIZER_FILES, copy_side_files
 from asp.checkpoint.stored import Stored
 from asp.checkpoint.writer import SHARD_SIZE, Writer, parse_size, writing
 from asp.checkpoint.zero_counts import ZeroCounts
 from asp.distributed import fsdp
 from asp.distributed.sharding import is_sharded
+from asp.folders.side_files import TOKENIZER_FILES, copy_side_files
 from asp.hf import hub
 from asp.inference.read_only import ReadOnly
 from asp.layers import exclusions

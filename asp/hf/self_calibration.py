@@ -10,10 +10,10 @@ import torch
 import transformers
 from torch import Tensor
 
-from asp._compat.language_models import count_positions, is_causal
+from asp._compat.language_models import is_causal, max_positions
 from asp._progress import progress
-from asp.calibration.batches import evaluating, input_device
-from asp.calibration.fast_matmuls import FastProducts
+from asp.calibration.batches import eval_mode, input_device
+from asp.calibration.fast_matmuls import FastMatmuls
 from asp.data.tokenizing import with_start_tokens
 from asp.state.weights import unwrap
 
@@ -45,13 +45,13 @@ def generate_calibration(
     for name, value in (("samples", samples), ("length", length)):
         if not isinstance(value, numbers.Integral) or value < 1:
             raise ValueError(f"{name} must be a positive integer, got {value!r}.")
-    positions = count_positions(model)
+    positions = max_positions(model)
     if positions and length > positions:
         raise ValueError(f"length={length} is more than the model's {positions} positions.")
     if len(opening := with_start_tokens(_opening_tokens(tokenizer), tokenizer)) >= length:
         raise ValueError(f"length={length} leaves no room after the {len(opening)} opening tokens.")
     generator, texts = torch.Generator().manual_seed(seed), []
-    with evaluating(model), torch.no_grad(), FastProducts():
+    with eval_mode(model), torch.no_grad(), FastMatmuls():
         for start in progress(range(0, samples, _BATCH_SIZE), "Generating text", "batch"):
             rows = min(_BATCH_SIZE, samples - start)
             ids = torch.tensor(opening, device=input_device(model)).repeat(rows, 1)

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from asp.checkpoint.files import read_json
-from asp.checkpoint.side_files import MODULES
 from asp.folders.components import components_of
 from asp.folders.libraries import SENTENCE_TRANSFORMERS, import_library
+from asp.folders.side_files import MODULES
 
 
 @dataclasses.dataclass

@@ -13,8 +13,8 @@ from typing import Any
 
 from torch import nn
 
-from asp.checkpoint.side_files import MODULES
 from asp.folders.modules import save_module
+from asp.folders.side_files import MODULES
 from asp.inference.pack import unpack
 from asp.layers import exclusions
 

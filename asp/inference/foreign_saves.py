@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from asp.state.packed import Packed
+from asp.state.packed import PackedLayerBase
 
 
 def save_methods(module: nn.Module) -> list[str]:
@@ -32,7 +32,7 @@ def remove_guard(module: nn.Module) -> None:
 
 def save_unless_packed(module: nn.Module, name: str, /, *args: Any, **options: Any) -> Any:
     """Pickled models name this function, so it must stay here."""
-    if any(isinstance(layer, Packed) for layer in module.modules()):
+    if any(isinstance(layer, PackedLayerBase) for layer in module.modules()):
         raise ValueError(
             f"{type(module).__name__}.{name} could not load a packed model again. Use "
             "asp.save_compressed(model, folder), or call asp.unpack(model) first."

@@ -65,19 +65,19 @@ def unpack(model: Model) -> Model:
 
 def _unpack(root: nn.Module) -> None:
     for packed in packed_weights(root):
-        layers = [place.module for place in packed.places if isinstance(place.module, PackedLayer)]
+        layers = [slot.module for slot in packed.slots if isinstance(slot.module, PackedLayer)]
         with torch.inference_mode(False):
             parameter = nn.Parameter(layers[0].dense_weight(), packed.tensor.requires_grad)
-            mask = layers[0].mask(layers[0].place(packed.places[0].module_name).name)
+            mask = layers[0].mask(layers[0].slot(packed.slots[0].module_name).name)
         if isinstance(layers[0], PackedStack):
-            places = [unpack_stack(root, place, parameter) for place in packed.places]
+            slots = [unpack_stack(root, slot, parameter) for slot in packed.slots]
         else:
-            places = [place._replace(attribute="weight") for place in packed.places]
+            slots = [slot._replace(attribute="weight") for slot in packed.slots]
             for layer in set(layers):
                 make_plain(layer, parameter)
-        model_state.set_mask(Weight(parameter, places), mask)
-        model_state.note_replaced(packed.tensor, by="asp.unpack")
+        model_state.set_mask(Weight(parameter, slots), mask)
+        model_state.record_replaced(packed.tensor, by="asp.unpack")
     for module in root.modules():
         if isinstance(module, nn.TransformerEncoderLayer):
-            fused_path.reopen(module)
+            fused_path.enable_fast_path(module)
         foreign_saves.remove_guard(module)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asp._compat.modules import buffers_in, own_padding, parameters_in
+from asp._compat.modules import buffers_in, explicit_padding, parameters_in
 from asp._compat.pickles import pinned
 from asp.backends.backend import Backend
 from asp.backends.cpu import CPU
@@ -29,10 +29,10 @@ from asp.inference.packed_state import (
 from asp.inference.packing import Packing
 from asp.inference.read_only import READ_ONLY_MESSAGE, ReadOnly, read_only
 from asp.layers.fused_path import map_nested
-from asp.masks.checks import evident_pattern
+from asp.masks.checks import infer_clear_pattern
 from asp.ops.gradients import refuse_training, untrainable
 from asp.state.mask import Mask
-from asp.state.packed import Contents, Packed
+from asp.state.packed import PackedLayerBase, PackedLayerInfo
 from asp.state.runs import Run
 from asp.state.weights import Weight, weights_of
 
@@ -40,7 +40,7 @@ _PARAMETER = "weight_values"  # The format's first tensor. In a `state_dict` its
 _BACKEND: Backend = CPU  # Only the CPU runs the stored formats directly.
 
 
-class PackedLayer(Packed):
+class PackedLayer(PackedLayerBase):
     """A mixin for a layer's original class. The layer keeps its attributes, hooks and methods."""
 
     packing: Packing
@@ -113,12 +113,12 @@ class PackedLayer(Packed):
     def mask(self, name: str) -> Mask | None:
         return self.packing.mask(self.readable_weight(), name)
 
-    def contents(self) -> Contents:
+    def contents(self) -> PackedLayerInfo:
         format = table.format_named(self.weight_format)
         kept, pattern = self.packing.kept(self.readable_weight()), self.packing.pattern
         reason = "quantized" if format.is_quantized else "packed"
         if format.number_format and not format.is_sparse:
-            pattern = pattern or evident_pattern(kept.half(), self.input_dim)
+            pattern = pattern or infer_clear_pattern(kept.half(), self.input_dim)
             if pattern is None:
                 kept.fill_(True)  # The weight is dense, and its zeros come from rounding.
             else:
@@ -127,7 +127,7 @@ class PackedLayer(Packed):
                     f"{format.number_format} kernels, and it is {pattern}"
                 )
         dtype = format.number_format or str(self._values.dtype).removeprefix("torch.")
-        return Contents(kept, dtype, Run(_BACKEND.kernel_name(format.name), reason))
+        return PackedLayerInfo(kept, dtype, Run(_BACKEND.kernel_name(format.name), reason))
 
     def forget_mask(self) -> None:
         self.packing = replace(self.packing, pattern=None, kept_zeros=None)
@@ -144,7 +144,7 @@ class PackedLayer(Packed):
         conv = cast(Any, self)
         padding, rank = conv.padding, len(self.packing.weight_shape) - 2
         if conv.padding_mode != "zeros":
-            x, padding = F.pad(x, own_padding(conv), conv.padding_mode), "valid"
+            x, padding = F.pad(x, explicit_padding(conv), conv.padding_mode), "valid"
         stride, dilation = ((1, *conv.stride)[-2:], (1, *conv.dilation)[-2:])
         padding, extra = split_padding(
             padding if isinstance(padding, str) else (0, *padding)[-2:], dilation, weight.shape
@@ -250,8 +250,8 @@ def packed_weights(model: nn.Module) -> list[Weight]:
     return [
         weight
         for weight in weights_of(model)
-        if isinstance(weight.places[0].module, PackedLayer)
-        and weight.places[0].attribute == _PARAMETER
+        if isinstance(weight.slots[0].module, PackedLayer)
+        and weight.slots[0].attribute == _PARAMETER
     ]
 
 

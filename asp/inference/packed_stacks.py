@@ -20,7 +20,7 @@ from asp.inference.packed_state import PACKED_KEYS
 from asp.inference.packing import Packing, kernel_view
 from asp.inference.read_only import READ_ONLY_MESSAGE
 from asp.inference.stack_views import ExpertMatrices, StackView
-from asp.state.weights import Place, named_modules
+from asp.state.weights import WeightSlot, named_modules
 
 _CHILD = "packed_"  # The child module's name is this prefix and the parameter's name.
 _KEY_SUFFIXES = ["", *(key.removeprefix("weight") for key in PACKED_KEYS)]
@@ -29,13 +29,13 @@ _KEY_SUFFIXES = ["", *(key.removeprefix("weight") for key in PACKED_KEYS)]
 class PackedStack(PackedLayer):
     """The child module that holds one packed stack. Pickled models name this class."""
 
-    def place(self, module_name: str) -> Place:
+    def slot(self, module_name: str) -> WeightSlot:
         holder_name, _, own_name = module_name.rpartition(".")
-        return Place(self, holder_name, own_name.removeprefix(_CHILD))
+        return WeightSlot(self, holder_name, own_name.removeprefix(_CHILD))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(entries := dict[str, Any](), "", keep_vars)
-        name = self.place(prefix.removesuffix(".")).name
+        name = self.slot(prefix.removesuffix(".")).name
         destination.update(
             {name + key.removeprefix("weight"): value for key, value in entries.items()}
         )
@@ -75,26 +75,24 @@ class _PackedExperts(nn.Module):
         return _new_holder, (self.original,), self.__getstate__()
 
 
-def pack_stack(place: Place, packing: Packing, weight: PackedWeight) -> None:
-    holder = place.module
+def pack_stack(slot: WeightSlot, packing: Packing, weight: PackedWeight) -> None:
+    holder = slot.module
     if not isinstance(holder, _PackedExperts):
         holder.__class__ = _packed_class(type(holder))  # type: ignore[arg-type]
     # The entry stays, because an optimizer's state identifies parameters by position.
-    parameters_in(holder)[place.attribute] = None
-    children_in(holder)[_CHILD + place.attribute] = _stack_of(packing, weight).train(
-        holder.training
-    )
+    parameters_in(holder)[slot.attribute] = None
+    children_in(holder)[_CHILD + slot.attribute] = _stack_of(packing, weight).train(holder.training)
 
 
-def unpack_stack(root: nn.Module, packed: Place, weight: nn.Parameter) -> Place:
+def unpack_stack(root: nn.Module, packed: WeightSlot, weight: nn.Parameter) -> WeightSlot:
     """Put the dense `weight` back into the experts' module, and return where it is now held."""
-    place = cast(PackedStack, packed.module).place(packed.module_name)
-    holder: Any = dict(named_modules(root))[place.module_name]
-    children_in(holder).pop(_CHILD + place.attribute, None)
-    parameters_in(holder)[place.attribute] = weight
+    slot = cast(PackedStack, packed.module).slot(packed.module_name)
+    holder: Any = dict(named_modules(root))[slot.module_name]
+    children_in(holder).pop(_CHILD + slot.attribute, None)
+    parameters_in(holder)[slot.attribute] = weight
     if isinstance(holder, _PackedExperts) and not _stacks(holder):
         holder.__class__ = holder.original  # type: ignore[assignment]
-    return place._replace(module=holder)
+    return slot._replace(module=holder)
 
 
 def _stacks(holder: nn.Module) -> dict[str, PackedStack]:

@@ -24,7 +24,7 @@ from asp.layers.experts import count_experts, stacks_of
 from asp.masks.checks import infer_pattern
 from asp.state import model_state, runs
 from asp.state.mask import Mask
-from asp.state.weights import Place, Weight
+from asp.state.weights import Weight, WeightSlot
 
 _GPT2_FORWARD = "transformers.pytorch_utils.Conv1D.forward"
 
@@ -70,22 +70,22 @@ class Packer:
         """Record why a weight is not packed, for the summary and for error messages."""
         self._skipped[weight.name] = reason
         done = self._verb.removesuffix("e") + "ed"
-        runs.note(weight.tensor, runs.OUTPUT, runs.Run(runs.DENSE, f"not {done}: {reason}"))
+        runs.record_run(weight.tensor, runs.OUTPUT, runs.Run(runs.DENSE, f"not {done}: {reason}"))
 
     def unsupported_reason(self, weight: Weight, allow_embedding: bool = False) -> str | None:
         """Return why the weight cannot be packed, or None if it can."""
         tensor = weight.tensor
         if quantized_dtype(tensor) is not None:
-            return runs.FOREIGN
-        if not _native.has_memory(tensor):
+            return runs.QUANTIZED_ELSEWHERE
+        if not _native.is_plain_tensor(tensor):
             return f"no kernel for a {type(tensor).__name__} in layout {tensor.layout}"
         if not (tensor.is_cpu or tensor.is_meta) or tensor.dtype not in DTYPES:
             return f"no sparse kernel for {tensor.dtype} on {tensor.device.type}"
-        if any(place.module in self._rescaled for place in weight.places):
+        if any(slot.module in self._rescaled for slot in weight.slots):
             return "the model rescales it in place"
         input_dims = {
-            None if place.module in self._read_by_attention else _input_dim(place, allow_embedding)
-            for place in weight.places
+            None if slot.module in self._read_by_attention else _input_dim(slot, allow_embedding)
+            for slot in weight.slots
         }
         if None in input_dims or len(input_dims) > 1:
             return "it has a use other than a plain Linear, Conv1D, or ungrouped Conv1d or Conv2d"
@@ -94,12 +94,12 @@ class Packer:
     @staticmethod
     def input_dim(weight: Weight) -> int:
         """The dimension that the matmul sums over, for a weight that can be packed."""
-        return _input_dim(weight.places[0], allow_embedding=True) or 0
+        return _input_dim(weight.slots[0], allow_embedding=True) or 0
 
     @staticmethod
     def experts(weight: Weight) -> int:
         """The number of experts in a stacked MoE weight; 0 for other weights."""
-        module, _, attribute = weight.places[0]
+        module, _, attribute = weight.slots[0]
         if isinstance(module, PackedLayer):
             return module.packing.experts
         return count_experts(module, weight.tensor) if attribute in stacks_of(module) else 0
@@ -111,15 +111,15 @@ class Packer:
             values, *others = packed.tensors
             parameter = nn.Parameter(values, weight.tensor.requires_grad)
             model_state.set_mask(weight, None)
-            model_state.note_replaced(weight.tensor, by=f"asp.{self._verb}")
+            model_state.record_replaced(weight.tensor, by=f"asp.{self._verb}")
             packed = packed._replace(tensors=(parameter, *others))
-            for place in {place.module: place for place in weight.places}.values():
-                if packing.experts and not isinstance(place.module, PackedStack):
-                    pack_stack(place, packing, packed)
+            for slot in {slot.module: slot for slot in weight.slots}.values():
+                if packing.experts and not isinstance(slot.module, PackedStack):
+                    pack_stack(slot, packing, packed)
                 else:
-                    make_packed(place.module, packing, packed)
+                    make_packed(slot.module, packing, packed)
         for encoder in self._encoders if plans else ():
-            fused_path.close(encoder)
+            fused_path.disable_fast_path(encoder)
         for saver in self._savers if plans else ():
             foreign_saves.guard(saver)
         return bool(plans)
@@ -141,7 +141,7 @@ class Packer:
 
 
 def require_pattern(mask: Mask, weight: Tensor, action: str) -> None:
-    if not mask.follow(weight):
+    if not mask.sync_with(weight):
         raise ValueError(
             f"{mask.name!r} has lost its {mask.pattern} pattern. Call asp.apply_masks(model) "
             f"before {action}."
@@ -158,18 +158,18 @@ def _is_sparse(weight: Weight, input_dim: int) -> bool:
     return True
 
 
-def _input_dim(place: Place, allow_embedding: bool) -> int | None:
+def _input_dim(slot: WeightSlot, allow_embedding: bool) -> int | None:
     """Return the weight's input dimension, or None if `PackedLayer` cannot reproduce the layer."""
-    module, forward = place.module, type(place.module).forward
+    module, forward = slot.module, type(slot.module).forward
     if isinstance(module, PackedLayer):
         return module.input_dim
-    if place.attribute in (stacks := stacks_of(module)):
+    if slot.attribute in (stacks := stacks_of(module)):
         # `stack_views` knows only the ways in which transformers' own code uses a stack.
         is_known = forward.__module__.startswith("transformers.") and "forward" not in vars(module)
-        has_experts = count_experts(module, getattr(module, place.attribute)) > 0
-        return stacks[place.attribute] if is_known and has_experts else None
+        has_experts = count_experts(module, getattr(module, slot.attribute)) > 0
+        return stacks[slot.attribute] if is_known and has_experts else None
     if (
-        place.attribute != "weight"
+        slot.attribute != "weight"
         or "forward" in vars(module)
         or nn.utils.parametrize.is_parametrized(module)
     ):

@@ -14,7 +14,7 @@ from asp._compat.pickles import pinned
 from asp.formats import table
 from asp.formats.format import PackedWeight
 from asp.formats.panels import PANEL
-from asp.masks.checks import holds, infer_pattern
+from asp.masks.checks import infer_pattern, satisfies_pattern
 from asp.masks.pattern import (
     MASK_1D,
     MASK_2D_BEST,
@@ -98,7 +98,7 @@ class Packing:
         if (pattern := self.pattern) is None:
             return None
         kept = self.kept(packed)
-        if not holds(kept, pattern, self.input_dim):  # Another weight was loaded since.
+        if not satisfies_pattern(kept, pattern, self.input_dim):  # Another weight was loaded since.
             pattern = infer_pattern(kept, self.input_dim)
         return None if pattern is None else Mask(kept, pattern, self.input_dim, name)
 

@@ -84,7 +84,7 @@ def _quantize(
     ranges = {}
     if chosen:
         unstacked = (weight for weight in chosen if not packer.experts(weight))
-        modules = {place.module for weight in unstacked for place in weight.places}
+        modules = {slot.module for weight in unstacked for slot in weight.slots}
         matmuls = [module for module in modules if not isinstance(module, nn.Embedding)]
         if calibration is None:
             ranges = input_ranges_without_data(root, matmuls)
@@ -92,7 +92,7 @@ def _quantize(
             ranges = input_ranges(root, matmuls, calibration)
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         for weight in chosen:
-            seen = [ranges[place.module] for place in weight.places if place.module in ranges]
+            seen = [ranges[slot.module] for slot in weight.slots if slot.module in ranges]
             largest = torch.stack(seen).amax(dim=0) if seen else None
             packer.add(weight, *_quantized(weight, number_format, largest))
     for weight, reason in skipped.items():
@@ -116,7 +116,7 @@ def _choose(
         reason = excluded.get(id(weight.tensor)) or (None if weight in selected else NOT_SELECTED)
         if reason is None:
             _require_on_cpu(weight)
-        if _is_quantized(weight.places[0].module):
+        if _is_quantized(weight.slots[0].module):
             continue
         reason = (
             reason or packer.unsupported_reason(weight, allow_embedding=True) or _too_small(weight)
@@ -143,7 +143,7 @@ def _require_on_cpu(weight: Weight) -> None:
 
 
 def _too_small(weight: Weight) -> str | None:
-    layer, tensor = weight.places[0].module, weight.tensor
+    layer, tensor = weight.slots[0].module, weight.tensor
     if isinstance(layer, PackedLayer):
         shape = layer.packing.shape
     else:
@@ -160,7 +160,7 @@ def _too_small(weight: Weight) -> str | None:
 def _quantized(
     weight: Weight, number_format: str, input_ranges: Tensor | None
 ) -> tuple[Packing, PackedWeight]:
-    layer, input_dim = weight.places[0].module, Packer.input_dim(weight)
+    layer, input_dim = weight.slots[0].module, Packer.input_dim(weight)
     mask: Mask | None
     if isinstance(layer, PackedLayer):
         tensor = layer.dense_weight()

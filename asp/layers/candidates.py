@@ -19,8 +19,8 @@ from asp.graph.shallow_clone import shallow_clone
 from asp.layers.exclusions import load_from_configs
 from asp.layers.registry import MaskFn, spec_for
 from asp.state import model_state
-from asp.state.packed import Packed
-from asp.state.weights import Place, Weight, named_modules, weights_of
+from asp.state.packed import PackedLayerBase
+from asp.state.weights import Weight, WeightSlot, named_modules, weights_of
 
 
 @dataclass
@@ -61,14 +61,14 @@ def find_candidates(
             candidate.is_embedding_table = None in dims
             candidates.append(candidate)
     order = {name: index for index, (name, _) in enumerate(named_modules(model))}
-    return sorted(candidates, key=lambda candidate: order[candidate.weight.places[0].module_name])
+    return sorted(candidates, key=lambda candidate: order[candidate.weight.slots[0].module_name])
 
 
 def _as_candidate(weight: Weight, traced_dims: list[int]) -> Candidate | None:
     """Return the weight as a candidate, or None if nothing shows that a matmul uses it."""
-    for place in weight.places:
-        if (spec := spec_for(place.module)) and place.attribute in spec.weights:
-            input_dim = _checked_dim(place, weight.tensor, spec.weights[place.attribute])
+    for slot in weight.slots:
+        if (spec := spec_for(slot.module)) and slot.attribute in spec.weights:
+            input_dim = _checked_dim(slot, weight.tensor, spec.weights[slot.attribute])
             return Candidate(weight, input_dim, "registry", spec.mask_fn)
     if traced_dims:
         return Candidate(weight, traced_dims[0], "graph")
@@ -79,13 +79,13 @@ def _as_candidate(weight: Weight, traced_dims: list[int]) -> Candidate | None:
     return None
 
 
-def _checked_dim(place: Place, tensor: Tensor, dim: int) -> int:
+def _checked_dim(slot: WeightSlot, tensor: Tensor, dim: int) -> int:
     """Check a registered input dimension against the tensor, and make it non-negative."""
     if nn.parameter.is_lazy(tensor):
         return dim
     if tensor.dim() < 2 or not -tensor.dim() <= dim < tensor.dim():
         raise ValueError(
-            f"{place.name!r} has shape {list(tensor.shape)}, so it is not a matrix with input "
+            f"{slot.name!r} has shape {list(tensor.shape)}, so it is not a matrix with input "
             f"dimension {dim}. Correct `weights` in asp.add_supported_layer."
         )
     return dim % tensor.dim()
@@ -95,19 +95,19 @@ def _unprunable_candidates(model: nn.Module) -> Iterator[Candidate]:
     """Yield the weights of known layers that are not parameters, and so cannot keep zeros."""
     first_names = {module: name for name, module in reversed(list(named_modules(model)))}
     for module, module_name in first_names.items():
-        if isinstance(module, Packed):
+        if isinstance(module, PackedLayerBase):
             # A packed embedding shares its weight with the output head, which is listed instead.
             if not isinstance(module, nn.Embedding):
-                weight = Weight(module.weight, [module.place(module_name)])
+                weight = Weight(module.weight, [module.slot(module_name)])
                 yield Candidate(weight, module.input_dim, "registry", unprunable="it is packed")
         elif (spec := spec_for(module)) is not None:
             for attribute, dim in spec.weights.items():
                 if attribute not in parameters_in(module):
-                    yield _computed_weight(Place(module, module_name, attribute), dim)
+                    yield _computed_weight(WeightSlot(module, module_name, attribute), dim)
 
 
-def _computed_weight(place: Place, dim: int) -> Candidate:
-    module, _, attribute = place
+def _computed_weight(slot: WeightSlot, dim: int) -> Candidate:
+    module, _, attribute = slot
     if nn.utils.parametrize.is_parametrized(module, attribute):
         with torch.no_grad():  # Use a clone, because spectral_norm updates buffers when it runs.
             tensor = getattr(shallow_clone(module), attribute)
@@ -118,7 +118,7 @@ def _computed_weight(place: Place, dim: int) -> Candidate:
     if not isinstance(tensor, Tensor):
         raise ValueError(
             f"{type(module).__name__} is registered with the weight {attribute!r}, but "
-            f"{place.name!r} is not a tensor. Correct `weights` in asp.add_supported_layer."
+            f"{slot.name!r} is not a tensor. Correct `weights` in asp.add_supported_layer."
         )
-    input_dim = _checked_dim(place, tensor, dim)
-    return Candidate(Weight(tensor, [place]), input_dim, "registry", unprunable=reason)
+    input_dim = _checked_dim(slot, tensor, dim)
+    return Candidate(Weight(tensor, [slot]), input_dim, "registry", unprunable=reason)

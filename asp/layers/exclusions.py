@@ -15,7 +15,7 @@ from torch import nn
 from asp._compat.modules import is_transformers_model, parameters_in
 from asp.layers.selection import Entries, Selector, describe, enclosing_names
 from asp.state import model_state
-from asp.state.packed import Packed, refuse_packed
+from asp.state.packed import PackedLayerBase, refuse_packed
 from asp.state.weights import named_modules, unwrap, weights_of
 
 CONFIG_KEY, _CONFIG_VERSION = "asp_exclusions", 1
@@ -35,7 +35,7 @@ def set_excluded_layers(model: nn.Module, names: Entries) -> None:
     model = unwrap(model)
     entries = Selector(model).parse(names, "excluded layer")
     model_state.helper_of(model).exclusions.extend(entries)
-    model_state.note_change()
+    model_state.invalidate_caches()
     record_on_save(model)
 
 
@@ -51,7 +51,7 @@ def reset_excluded_layers(model: nn.Module) -> None:
             helper.loaded_exclusions.clear()
             if not helper.masks and not helper.findings:
                 model_state.drop_helper(module)
-    model_state.note_change()
+    model_state.invalidate_caches()
 
 
 def excluded_parameters() -> dict[int, str]:
@@ -81,7 +81,7 @@ def exclusions_by_name(model: nn.Module) -> dict[str, str]:
         weight.name: reasons[id(weight.tensor)]
         for weight in weights_of(model)
         # A layer that was packed before it was excluded is left out, so that it loads packed again.
-        if id(weight.tensor) in reasons and not isinstance(weight.places[0].module, Packed)
+        if id(weight.tensor) in reasons and not isinstance(weight.slots[0].module, PackedLayerBase)
     }
 
 
@@ -98,7 +98,7 @@ def restore(model: nn.Module, reasons: Mapping[str, str]) -> None:
             key in reasons for key, _ in modules[layer_name].named_parameters(prefix=layer_name)
         )
         loaded[layer_name if is_whole_layer else name] = reason
-    model_state.note_change()
+    model_state.invalidate_caches()
     record_on_save(model)
 
 

@@ -21,14 +21,14 @@ def read_by_attention(model: nn.Module) -> set[nn.Module]:
     return {part for attention in attentions for part in attention.modules()}
 
 
-def close(module: nn.Module) -> None:
+def disable_fast_path(module: nn.Module) -> None:
     """Turn off the fast path of the encoder layer that is, or contains, `module`."""
-    reopen(module)
+    enable_fast_path(module)
     module.register_forward_pre_hook(_do_nothing)
 
 
-def reopen(module: nn.Module) -> None:
-    """Undo `close`."""
+def enable_fast_path(module: nn.Module) -> None:
+    """Undo `disable_fast_path`."""
     for key, hook in list(forward_pre_hooks(module).items()):
         if hook is _do_nothing:
             del forward_pre_hooks(module)[key]

@@ -43,7 +43,7 @@ def skip_negligible(candidates: Sequence[Candidate]) -> None:
 def _skip_reason(candidate: Candidate, total_entries: int, model_is_trainable: bool) -> str | None:
     if model_state.mask_of(candidate.weight) is not None:
         return None
-    tensor, module = candidate.weight.tensor, candidate.weight.places[0].module
+    tensor, module = candidate.weight.tensor, candidate.weight.slots[0].module
     is_small = tensor.numel() < _SMALL_FRACTION * total_entries
     is_small_exception = model_is_trainable and is_small and tensor.numel() < _MAX_FROZEN_ENTRIES
     if not tensor.requires_grad and (is_small_exception or _looks_like_formula(tensor)):

@@ -9,7 +9,7 @@ from asp.layers.candidates import Candidate, find_candidates
 from asp.layers.exclusions import excluded_parameters
 from asp.layers.negligible import skip_negligible
 from asp.layers.selection import Entries, Selector
-from asp.layers.skips import TIED_TO_EMBEDDING, DefaultSkips, impossible
+from asp.layers.skips import TIED_TO_EMBEDDING, DefaultSkips, impossible_reason
 from asp.masks.checks import require_finite
 from asp.masks.pattern import Pattern
 from asp.state.packed import refuse_packed
@@ -25,7 +25,7 @@ def mark_skipped(
     candidates: list[Candidate],
     pattern: Pattern,
     layers: Entries | None = None,
-    takes_negligible: bool = False,
+    include_negligible: bool = False,
 ) -> None:
     """Set each candidate's `skipped` to the reason why it stays dense, or to None.
 
@@ -34,7 +34,7 @@ def mark_skipped(
         candidates: The result of `find_candidates`.
         pattern: The pattern to prune to.
         layers: The user's `layers=`. It skips all other layers, and overrides asp's default skips.
-        takes_negligible: If true, tiny heads and fixed formulas are not skipped.
+        include_negligible: If true, tiny heads and fixed formulas are not skipped.
     """
     excluded, defaults = excluded_parameters(), DefaultSkips(model)
     weights = [candidate.weight for candidate in candidates]
@@ -46,21 +46,21 @@ def mark_skipped(
         if reason is None and selected is not None and weight not in selected:
             reason = NOT_SELECTED
         if reason is None and not nn.parameter.is_lazy(weight.tensor):
-            reason = impossible(weight, input_dim, pattern)
+            reason = impossible_reason(weight, input_dim, pattern)
             if reason is None and selected is None:
                 reason = defaults.reason(weight, input_dim, pattern)
                 reason = reason or (TIED_TO_EMBEDDING if candidate.is_embedding_table else None)
         candidate.skipped = reason
-    if selected is None and not takes_negligible:
+    if selected is None and not include_negligible:
         skip_negligible([candidate for candidate in candidates if candidate.skipped is None])
 
 
-def select(
+def select_candidates(
     model: nn.Module,
     pattern: Pattern,
     layers: Entries | None,
     example_inputs: ExampleInputs | None,
-    takes_negligible: bool = False,
+    include_negligible: bool = False,
 ) -> list[Candidate]:
     """Return all of the model's candidates. Those to prune have `skipped` set to None.
 
@@ -68,7 +68,7 @@ def select(
     """
     refuse_packed(model, "pruned")
     candidates = find_candidates(model, example_inputs)
-    mark_skipped(model, candidates, pattern, layers, takes_negligible)
+    mark_skipped(model, candidates, pattern, layers, include_negligible)
     for candidate in candidates:
         if candidate.skipped is None:
             _require_values(candidate.weight)
@@ -89,7 +89,7 @@ def _require_values(weight: Weight) -> None:
     require_finite(weight.tensor, repr(weight.name))
 
 
-def nothing_to_prune(model: nn.Module, candidates: list[Candidate]) -> str:
+def nothing_to_prune_message(model: nn.Module, candidates: list[Candidate]) -> str:
     """Return the error message for a model in which no weight is left to prune."""
     opening = f"nothing to prune in {type(model).__name__}"
     if not candidates:

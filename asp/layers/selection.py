@@ -24,7 +24,7 @@ class Selector:
     def __init__(self, model: nn.Module) -> None:
         self._model_name = type(model).__name__
         self._modules = dict(named_modules(model))
-        parameter_names = (place.name for weight in weights_of(model) for place in weight.places)
+        parameter_names = (slot.name for weight in weights_of(model) for slot in weight.slots)
         self._names = [*self._modules, *parameter_names]
 
     def parse(self, entries: Entries, role: str) -> list[Entry]:
@@ -80,8 +80,8 @@ class Selector:
 
 def enclosing_names(weight: Weight) -> Iterator[str]:
     """Yield the weight's names, and the names of all the modules that contain it."""
-    for place in weight.places:
-        parts = place.name.split(".")
+    for slot in weight.slots:
+        parts = slot.name.split(".")
         yield from (".".join(parts[:end]) for end in range(len(parts) + 1))
 
 

@@ -7,13 +7,13 @@ import re
 from torch import nn
 
 from asp.masks.pattern import NM, Pattern
-from asp.state.weights import Place, Weight, named_modules
+from asp.state.weights import Weight, WeightSlot, named_modules
 
 _ROUTER_CLASS = re.compile(r"Router|Gating|Mo[eE]Gate")
 TIED_TO_EMBEDDING = "tied to an embedding"
 
 
-def impossible(weight: Weight, input_dim: int, pattern: Pattern) -> str | None:
+def impossible_reason(weight: Weight, input_dim: int, pattern: Pattern) -> str | None:
     """Return why the weight cannot have the pattern at all, or None if it can."""
     if not weight.tensor.is_floating_point():
         return f"its dtype {weight.tensor.dtype} is not a real floating-point type"
@@ -34,29 +34,29 @@ class DefaultSkips:
 
     def reason(self, weight: Weight, input_dim: int, pattern: Pattern) -> str | None:
         """Return why the weight stays dense by default, or None if it is pruned."""
-        for place in weight.places:
-            if (role := self._sensitive_role(place)) is not None:
+        for slot in weight.slots:
+            if (role := self._sensitive_role(slot)) is not None:
                 return role
         if isinstance(pattern, NM):
-            inputs, module = weight.tensor.shape[input_dim], weight.places[0].module
+            inputs, module = weight.tensor.shape[input_dim], weight.slots[0].module
             if getattr(module, "transposed", False) is True:
                 inputs //= getattr(module, "groups", 1)  # Its dim 0 spans all convolution groups.
             if inputs % pattern.m:
                 return f"its input dimension ({inputs}) is not divisible by {pattern.m}"
         return None
 
-    def _sensitive_role(self, place: Place) -> str | None:
+    def _sensitive_role(self, slot: WeightSlot) -> str | None:
         """Describe the layer's role, if it is one in which pruning costs much accuracy."""
-        if isinstance(place.module, (nn.Embedding, nn.EmbeddingBag)):
+        if isinstance(slot.module, (nn.Embedding, nn.EmbeddingBag)):
             return TIED_TO_EMBEDDING
-        parent_name, _, attribute = place.module_name.rpartition(".")
-        if attribute == "lm_head" or id(place.module) in self._output_heads:
+        parent_name, _, attribute = slot.module_name.rpartition(".")
+        if attribute == "lm_head" or id(slot.module) in self._output_heads:
             return "a language model's output head"
-        if any(part.startswith("lora_") for part in place.name.split(".")):
+        if any(part.startswith("lora_") for part in slot.name.split(".")):
             return "a LoRA adapter"
         parent = self._modules[parent_name]
         if (
-            _is_router(place.module)
+            _is_router(slot.module)
             or _is_router(parent)
             or (
                 attribute in ("gate", "router", "shared_expert_gate") and hasattr(parent, "experts")

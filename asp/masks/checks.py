@@ -9,14 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from asp.distributed.sharding import whole
+from asp.distributed.sharding import gather_full
 from asp.masks.matrix import row_chunks, to_matrix, to_tiles
 from asp.masks.pattern import MASK_1D, MASK_2D_BEST, NM, MaskAlgo, Pattern, Unstructured, parse_nm
 
 # A weight with a lower fraction of zeros has no pattern. Dense weights have a few by chance.
 _MIN_SPARSITY = 0.01
 # A weight without a mask counts as pruned from this fraction of zeros. Dead units leave fewer.
-PRUNED_FROM = 0.1
+MIN_PRUNED_SPARSITY = 0.1
 _GROUP_SIZES = (4, 8, 16, 32)  # The values of m that `infer_pattern` tries.
 # A weight counts as n:m only if its density is at least this fraction of n/m. A much sparser
 # unstructured weight may satisfy n:m by chance.
@@ -34,7 +34,7 @@ def check_sparsity(
     True
     """
     pattern = parse_nm(n, m, algo)
-    return holds(whole(as_matrix(tensor)), pattern, input_dim=1)
+    return satisfies_pattern(gather_full(as_matrix(tensor)), pattern, input_dim=1)
 
 
 def calculate_density(tensor: Tensor | NDArray[Any]) -> float:
@@ -44,10 +44,10 @@ def calculate_density(tensor: Tensor | NDArray[Any]) -> float:
     0.5
     """
     tensor = as_tensor(tensor)
-    return int(torch.count_nonzero(whole(tensor).detach())) / max(tensor.numel(), 1)
+    return int(torch.count_nonzero(gather_full(tensor).detach())) / max(tensor.numel(), 1)
 
 
-def holds(weight: Tensor, pattern: Pattern, input_dim: int) -> bool:
+def satisfies_pattern(weight: Tensor, pattern: Pattern, input_dim: int) -> bool:
     """Return whether the weight has all the zeros that `pattern` requires. It may have more."""
     if isinstance(pattern, Unstructured):
         zeros = weight.numel() - int(torch.count_nonzero(weight.detach()))
@@ -75,11 +75,15 @@ def infer_pattern(weight: Tensor, input_dim: int) -> Pattern | None:
         )
         if 0 < fullest < m and 1 - sparsity >= _MIN_FILL * fullest / m:
             transposable = NM(fullest, m, MASK_2D_BEST)
-            return transposable if holds(weight, transposable, input_dim) else NM(fullest, m)
+            return (
+                transposable
+                if satisfies_pattern(weight, transposable, input_dim)
+                else NM(fullest, m)
+            )
     return Unstructured(sparsity)
 
 
-def evident_pattern(weight: Tensor, input_dim: int) -> Pattern | None:
+def infer_clear_pattern(weight: Tensor, input_dim: int) -> Pattern | None:
     """Return the weight's pattern only if it was clearly pruned, and otherwise None.
 
     This is stricter than `infer_pattern`. Use it to turn zeros into a mask that the user did not
@@ -88,10 +92,14 @@ def evident_pattern(weight: Tensor, input_dim: int) -> Pattern | None:
     if not weight.is_floating_point() or weight.element_size() < 2:
         return None
     density = calculate_density(weight)
-    if not 0 < density <= 1 - PRUNED_FROM:
+    if not 0 < density <= 1 - MIN_PRUNED_SPARSITY:
         return None
     pattern = infer_pattern(weight, input_dim) or Unstructured(1 - density)
-    if isinstance(pattern, Unstructured) and density <= 0.5 and holds(weight, NM(2, 4), input_dim):
+    if (
+        isinstance(pattern, Unstructured)
+        and density <= 0.5
+        and satisfies_pattern(weight, NM(2, 4), input_dim)
+    ):
         return NM(2, 4)  # It is 2:4 with extra zeros, for example in dead rows.
     return pattern
 
@@ -117,7 +125,7 @@ def as_matrix(value: Tensor | NDArray[Any]) -> Tensor:
 
 def require_finite(tensor: Tensor, name: str) -> None:
     if tensor.numel() and tensor.is_floating_point():
-        least, greatest = torch.aminmax(whole(tensor).detach())
+        least, greatest = torch.aminmax(gather_full(tensor).detach())
         if not (least.isfinite() and greatest.isfinite()):
             raise ValueError(
                 f"{name} holds NaN or inf, so its entries cannot be ranked. "

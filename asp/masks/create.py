@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from asp.distributed.sharding import own_part, whole
+from asp.distributed.sharding import gather_full, shard_like
 from asp.masks.checks import as_matrix, require_finite
 from asp.masks.matrix import row_chunks, to_matrix, write_matrix
 from asp.masks.one_d import best_1d
@@ -42,7 +42,7 @@ def create_mask(tensor: _Array, n: int = 2, m: int = 4, algo: MaskAlgo | str = M
     pattern = parse_nm(n, m, algo)
     matrix = as_matrix(tensor)
     require_finite(matrix, "the tensor")
-    mask = own_part(choose_mask(whole(matrix), pattern, input_dim=1), matrix)
+    mask = shard_like(choose_mask(gather_full(matrix), pattern, input_dim=1), matrix)
     mask = mask[0] if tensor.ndim == 1 else mask
     return mask if isinstance(tensor, Tensor) else mask.numpy()
 
@@ -68,7 +68,7 @@ def choose_mask(
         solve, n, m = _ALGORITHMS[pattern.algo], pattern.n, pattern.m
         parts = (solve(to_matrix(scores, m), n, m) for scores in score_chunks())
     else:
-        parts = keep_highest(score_chunks, pattern.kept_of(weight.numel()))
+        parts = keep_highest(score_chunks, pattern.count_kept(weight.numel()))
     for chunk, part in zip(row_chunks(mask, input_dim, tile_rows), parts, strict=True):
         write_matrix(chunk, part)
     return mask

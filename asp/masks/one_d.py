@@ -14,7 +14,7 @@ _LARGEST_RANKED_GROUP = 32
 def best_1d(scores: Tensor, n: int, m: int) -> Tensor:
     """Keep the n highest scores of every m in a row. Of equal scores, the first wins."""
     groups = scores.reshape(-1, m)
-    if (n, m) == (2, 4) and _native.takes_scores(groups):
+    if (n, m) == (2, 4) and _native.can_compute_mask(groups):
         groups, mask = groups.contiguous(), scores.new_empty(scores.shape, dtype=torch.bool)
         _native.extension.best_row_mask(
             groups.data_ptr(), mask.data_ptr(), len(groups), torch.get_num_threads()

@@ -45,7 +45,7 @@ class Unstructured:
 
     sparsity: float
 
-    def kept_of(self, entries: int) -> int:
+    def count_kept(self, entries: int) -> int:
         """Return how many entries to keep in a weight that has `entries` in total."""
         return entries - round(self.sparsity * entries)
 

@@ -18,7 +18,7 @@ def as_scores(values: Tensor, favoured: Tensor) -> Tensor:
     return scores.masked_fill_(favoured & (scores == 0), torch.finfo(scores.dtype).tiny)
 
 
-def highest(scores: Tensor, count: int, required: Tensor | None = None) -> Tensor:
+def top_k_mask(scores: Tensor, count: int, required: Tensor | None = None) -> Tensor:
     """Return the mask of the `count` highest scores. `required` entries rank above all others.
 
     Of equal scores, the earlier entry wins.

@@ -56,7 +56,7 @@ def _matmul_by_size(
         lambda: _dense_matmul(x, dense, geometry, epilogue),
     )
     if failure is not None:
-        runs.note(dense, runs.OUTPUT, failure)
+        runs.record_run(dense, runs.OUTPUT, failure)
     return y
 
 

@@ -131,7 +131,7 @@ def _masked_matmul(sparse: Tensor, dense: Tensor, bias: Tensor | None, *options:
         except _NotTwoFour:
             result, run = run_dense(), NOT_SPARSE
     if type(weight) is nn.Parameter:
-        runs.note(weight, INPUT_GRADIENT if is_transposed else OUTPUT, run)
+        runs.record_run(weight, INPUT_GRADIENT if is_transposed else OUTPUT, run)
     return result
 
 

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from asp._compat.modules import parameters_in
-from asp.distributed.sharding import copy_to_replicas, local, on_any_rank
+from asp.distributed.sharding import copy_to_replicas, local_shard, on_any_rank
 from asp.graph.shallow_clone import shallow_clone
 from asp.optim import dcp
 from asp.optim.mask_updater import MaskedParameters, MaskUpdater, Progress
 from asp.state import model_state, replicas
 from asp.state.mask import Mask
-from asp.state.versions import leave_file, version_of
+from asp.state.versions import copy_out_of_mapped_file, version_of
 
 
 class MaskApplier:
@@ -43,7 +43,7 @@ class MaskApplier:
             self._cache_key = cache_key
             self._step_error = _step_error(parameters_of(optimizer))
             for weight, _ in self._masked:
-                leave_file(weight)
+                copy_out_of_mapped_file(weight)
         return self._masked
 
     def check_weights(self, optimizer: Optimizer) -> None:
@@ -61,13 +61,13 @@ class MaskApplier:
         if self._step_error is not None:
             self._cache_key = None  # Check again at the next step, in case the user has fixed it.
             raise RuntimeError(self._step_error)
-        # For a sharded weight, every rank must call `follow`, even if only one rank saw a write.
+        # For a sharded weight, every rank must call `sync_with`, even if only one rank saw a write.
         written = [version_of(weight) != mask.agreed for weight, mask in masked]
         written = on_any_rank(written, [weight for weight, _ in masked])
         lost = [
             (weight, mask)
             for (weight, mask), is_written in zip(masked, written, strict=True)
-            if is_written and not mask.follow(weight)
+            if is_written and not mask.sync_with(weight)
         ]
         if lost:
             others = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
@@ -94,7 +94,7 @@ class MaskApplier:
     def mask_gradients(self, optimizer: Optimizer) -> None:
         for weight, mask in self.masked(optimizer):
             if weight.grad is not None:
-                local(weight.grad).masked_fill_(~local(mask.kept_like(weight)), 0)
+                local_shard(weight.grad).masked_fill_(~local_shard(mask.kept_like(weight)), 0)
 
     def _synchronize_new_masks(self, optimizer: Optimizer) -> None:
         """Give every replica the first rank's masks and weights, if there is a new mask.
@@ -104,7 +104,7 @@ class MaskApplier:
         known = self._synchronized
         if known is None or any(mask not in known for _, mask in self.masked(optimizer)):
             for wrapper in replicas.wrappers_of(parameters_of(optimizer)):
-                replicas.share(wrapper)
+                replicas.broadcast_masks_and_weights(wrapper)
             for weight, mask in self.masked(optimizer):
                 for tensor in (weight, mask.kept_like(weight)):
                     copy_to_replicas(tensor)

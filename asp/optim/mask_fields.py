@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asp.distributed.sharding import own_part
+from asp.distributed.sharding import shard_like
 from asp.masks.pattern import NM, MaskAlgo, Unstructured, parse_nm
 from asp.optim.mask_updater import MaskUpdater, Progress
 from asp.optim.policies.policy import BY_NUMBER
@@ -113,4 +113,4 @@ def _copy_like(weight: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:
     """Return a copy of `values` with the weight's device, memory format and sharding."""
     if values.shape != weight.shape:
         raise ValueError(f"it has shape {list(values.shape)}")
-    return torch.empty_like(weight, dtype=dtype).copy_(own_part(values, weight))
+    return torch.empty_like(weight, dtype=dtype).copy_(shard_like(values, weight))

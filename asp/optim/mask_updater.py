@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from asp._compat.pickles import pinned
-from asp.distributed.sharding import first_ranks_part, local, whole
+from asp.distributed.sharding import gather_full, local_shard, shard_from_first_rank
 from asp.optim.policies.policy import Layer, Policy, State
 from asp.state import replicas
 from asp.state.mask import Mask
@@ -227,18 +227,18 @@ def _update_mask(optimizer: Optimizer, weight: Tensor, mask: Mask, step: _Step, 
     policy, old, gradient = step.policy, mask.kept_like(weight), step.gradients.get(weight)
     values, full_mask = mask.gathered(weight)
     values = values.detach().requires_grad_(weight.requires_grad)
-    layer = Layer(values, full_mask, None if gradient is None else whole(gradient), seed)
+    layer = Layer(values, full_mask, None if gradient is None else gather_full(gradient), seed)
     if (choice := policy._choose(layer, step.amount)) is None:
         return
     full_kept, pattern = choice
     if policy._draws_at_random:  # The ranks may have different seeds, so the first rank decides.
         full_kept = replicas.first_replicas_choice(mask, full_kept)
-    kept = first_ranks_part(full_kept, weight)
-    flipped = full_mask.kept ^ (whole(kept) if policy._draws_at_random else full_kept)
+    kept = shard_from_first_rank(full_kept, weight)
+    flipped = full_mask.kept ^ (gather_full(kept) if policy._draws_at_random else full_kept)
     mask.changed = flipped.count_nonzero() / flipped.numel()
     if not step.is_dense:
         mask.apply(weight)  # The old mask is applied first, so that grown entries start at zero.
-        _reset_state(optimizer, weight, local(kept) & ~local(old))
+        _reset_state(optimizer, weight, local_shard(kept) & ~local_shard(old))
     mask.kept, mask.pattern = kept, pattern  # Not in place: a `state_dict` may hold the old tensor.
     if not step.is_dense:
         mask.apply(weight)
@@ -251,4 +251,4 @@ def _reset_state(optimizer: Optimizer, weight: Tensor, grown: Tensor) -> None:
     initial = {"step_size": group.get("lr"), "sum": group.get("initial_accumulator_value")}
     for name, value in optimizer.state.get(weight, {}).items():
         if isinstance(value, Tensor) and value.shape == weight.shape and value.is_floating_point():
-            local(value).masked_fill_(grown.to(value.device), float(initial.get(name) or 0))
+            local_shard(value).masked_fill_(grown.to(value.device), float(initial.get(name) or 0))

@@ -75,9 +75,11 @@ class SavedState:
             if (mask := masks.get(id(weight))) is None:
                 continue
             if is_sharded(weight):
-                mask.kept_like(weight)  # `follow` needs every rank, so it waits for the next step.
+                mask.kept_like(
+                    weight
+                )  # `sync_with` needs every rank, so it waits for the next step.
             else:
-                mask.follow(weight)
+                mask.sync_with(weight)
             fields = encode(weight, mask, self._applier.updater)
             if saved["state"].get(key):
                 saved["state"][key].update(fields)
@@ -113,7 +115,7 @@ class SavedState:
             model_state.attach_masks(new)
         for weight, loaded_mask in loaded.masks:
             if (mask := current.get(id(weight))) is not None:
-                mask.warn_if_flattened(loaded_mask.pattern)
+                mask.warn_if_2d_pattern_replaced(loaded_mask.pattern)
                 mask.copy_from(loaded_mask)
         self._applier.updater.progress = loaded.progress
         excluded = exclusions.excluded_parameters() if loaded.exclusions else {}

@@ -1,5 +1,5 @@
 """Reorders a model's channels so that N:M pruning keeps more of the large weights. Private.
 
 dependencies.py finds which tensor dimensions must share one order, using rules.py and axes.py.
-search.py finds a good order, and folding.py applies it to the model's tensors.
+search.py finds a good order, and reordering.py applies it to the model's tensors.
 """

@@ -108,7 +108,7 @@ class Axes:
             result.append(self.product(taken))
         return result
 
-    def free(self) -> set[Axis]:
+    def free_leaves(self) -> set[Axis]:
         """Return the leaves that are not pinned, and so can be reordered."""
         pinned = nx.descendants(self._graph, PINNED) | {PINNED, UNIT}
         return set(self._graph).difference(pinned, self._same_as, self._parts)
@@ -131,7 +131,7 @@ class Axes:
                 indices = torch.cat([indices, len(indices) + other])
         return indices
 
-    def runs(self, axis: Axis) -> list[tuple[Axis, int]]:
+    def segments(self, axis: Axis) -> list[tuple[Axis, int]]:
         """Split `axis` into contiguous segments of one leaf each, and return (leaf, start) pairs.
 
         For heads × head size, the result has the head-size axis once for each head.
@@ -144,7 +144,7 @@ class Axes:
             parts = [parts[-1] for _ in range(0, self.size(axis), self.size(parts[-1]))]
         segments, start = [], 0
         for part in parts:
-            segments += [(leaf, start + offset) for leaf, offset in self.runs(part)]
+            segments += [(leaf, start + offset) for leaf, offset in self.segments(part)]
             start += self.size(part)
         return segments
 

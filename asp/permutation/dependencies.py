@@ -16,7 +16,7 @@ from asp._compat.library import bound_arguments
 from asp._compat.modules import unsaved_keys
 from asp._compat.tensors import tree_leaves
 from asp.calibration.batches import Batch
-from asp.graph.capture import all_tensors, recorded
+from asp.graph.capture import all_tensors, record_forward_pass
 from asp.permutation.axes import Axes, Axis
 from asp.permutation.rules import TensorAxes, rule_for
 
@@ -31,7 +31,7 @@ class Dependencies:
         # The model's tensors that the forward pass uses, with their axes. The keys are their ids.
         self.tensors: dict[int, tuple[Tensor, TensorAxes]] = {}
         try:
-            graph, tensor_of, _ = recorded(model, *batch.fresh(model))
+            graph, tensor_of, _ = record_forward_pass(model, *batch.copy_arguments(model))
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             raise ValueError(

@@ -16,7 +16,7 @@ from torch import Tensor
 from asp import _native
 from asp.masks.one_d import best_1d
 
-LARGEST_GROUP = 64  # The largest m that the C++ code supports.
+MAX_GROUP_SIZE = 64  # The largest m that the C++ code supports.
 _LANES = 16  # The C++ code reads the rows in vectors of this length.
 # A block has about this many scores, so that it stays in the cache, within limits on its columns.
 _BLOCK_ENTRIES, _MIN_BLOCK_COLUMNS, _MAX_BLOCK_COLUMNS = 1 << 16, 32, 128

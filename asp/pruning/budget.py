@@ -18,17 +18,17 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from asp.calibration.batches import evaluating
+from asp.calibration.batches import eval_mode
 from asp.calibration.fisher import fisher_factors
 from asp.evaluation.comparison import Metrics, output_of
 from asp.evaluation.holdout import hold_out, split_batches
-from asp.layers.skips import impossible
+from asp.layers.skips import impossible_reason
 from asp.masks.pattern import NM, Pattern
 from asp.pruning.calibrated import Job, PruningTask, restore_weights, solve, warn_of_problems
 from asp.state import model_state
 from asp.state.mask import Mask
 from asp.state.offloaded import stored_like
-from asp.state.weights import holding
+from asp.state.weights import substituted_weights
 
 _MILDER = NM(8, 16)
 # 8:16 relative to 2:4. It saves two of a quantized weight's eight bits where 2:4 saves three, and
@@ -91,7 +91,7 @@ def prune_within_budget(task: PruningTask, budget: float) -> list[Mask | None]:
         else:
             candidate.choice = f"fits {reason}"
     for job, values in zip(best.jobs.values(), best.weights, strict=True):
-        task.transaction.keep(job.weight)
+        task.transaction.save_values(job.weight)
         job.weight.copy_(values)
     masks = dict(zip(best.jobs, best.masks, strict=True))
     return [masks.get(layer) for layer in range(len(task.plan))]
@@ -124,9 +124,9 @@ class _Search:
             job.original = None
             swaps.append((job.candidate.weight, values.to(job.weight.device)))
         metrics = Metrics(model)
-        with evaluating(model):
+        with eval_mode(model):
             for batch in self._held_out:
-                with holding(swaps):
+                with substituted_weights(swaps):
                     output = output_of(model, batch)
                 metrics.add(batch, output, output_of(model, batch))
         divergence = metrics.divergence()
@@ -189,4 +189,6 @@ def _can_be_milder(job: Job) -> bool:
     pattern, candidate = job.pattern, job.candidate
     if not isinstance(pattern, NM) or pattern.is_2d or pattern.m >= 16 or 2 * pattern.n > pattern.m:
         return False
-    return not candidate.mask_fn and not impossible(candidate.weight, candidate.input_dim, _MILDER)
+    return not candidate.mask_fn and not impossible_reason(
+        candidate.weight, candidate.input_dim, _MILDER
+    )

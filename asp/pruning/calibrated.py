@@ -23,7 +23,7 @@ from asp.calibration.interception import same_view
 from asp.calibration.layer_by_layer import CollectionOptions, LayerGroup, layer_groups
 from asp.evaluation.holdout import MIN_BATCHES_TO_SPARE, hold_out
 from asp.layers.candidates import Candidate
-from asp.masks.checks import calculate_density, holds
+from asp.masks.checks import calculate_density, satisfies_pattern
 from asp.masks.create import choose_mask
 from asp.masks.matrix import to_matrix, write_matrix
 from asp.masks.pattern import NM, Pattern, Unstructured
@@ -261,9 +261,9 @@ def _final_mask(job: Job) -> Mask:
         job.kept = torch.where(job.solved, job.kept, choose_mask(job.weight, pattern, dim))
     elif job.solved is not None:
         job.kept[~job.solved] = choose_mask(job.weight[~job.solved][None], pattern, 1)[0]
-    if isinstance(pattern, Unstructured) and not holds(job.kept, pattern, dim):
+    if isinstance(pattern, Unstructured) and not satisfies_pattern(job.kept, pattern, dim):
         pattern = Unstructured(1 - calculate_density(job.kept))  # Each part rounded its own count.
-    elif not holds(job.kept, pattern, dim):
+    elif not satisfies_pattern(job.kept, pattern, dim):
         raise ValueError(
             f"the model uses slices of {candidate.weight.name!r} that cut across its {pattern} "
             "groups. Exclude it, or prune it by magnitude."

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from torch import Tensor, nn
 
-from asp.distributed.sharding import whole
+from asp.distributed.sharding import gather_full
 from asp.layers.candidates import Candidate
 from asp.layers.selection import Entry, Selector, describe
 from asp.masks.matrix import row_chunks
@@ -47,7 +47,7 @@ def distribute(
     if isinstance(distribution, Mapping):
         return _by_mapping(model, chosen, distribution, sparsity)
     assert sparsity is not None
-    total = Unstructured(sparsity).kept_of(sum(c.weight.tensor.numel() for c in chosen))
+    total = Unstructured(sparsity).count_kept(sum(c.weight.tensor.numel() for c in chosen))
     count_kept = _erk_counts if distribution == "erk" else _global_counts
     counts = list(zip(chosen, count_kept(chosen, total) if chosen else [], strict=True))
     if emptied := [candidate.weight.name for candidate, count in counts if not count]:
@@ -81,7 +81,7 @@ def _global_counts(chosen: list[Candidate], total: int) -> list[int]:
     def score_chunks() -> Iterator[Tensor]:
         nonlocal current
         for index, candidate in enumerate(chosen):
-            current, weight = index, whole(candidate.weight.tensor).detach()
+            current, weight = index, gather_full(candidate.weight.tensor).detach()
             yield from map(Tensor.float, magnitudes(row_chunks(weight, candidate.input_dim)))
 
     for kept in keep_highest(score_chunks, total):

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from asp.distributed.sharding import own_part
+from asp.distributed.sharding import shard_like
 from asp.layers.exclusions import reset_excluded_layers
 from asp.state import model_state, runs
 from asp.state.mask import Mask
-from asp.state.packed import Packed
+from asp.state.packed import PackedLayerBase
 from asp.state.weights import Weight, unwrap, weights_of
 
 
@@ -19,7 +19,7 @@ def get_masks(model: nn.Module) -> dict[str, Tensor]:
     """Return copies of the boolean masks by parameter name, each in its weight's shape."""
     masks = {}
     for weight, mask in model_state.masked_weights(unwrap(model)):
-        mask.follow(weight.tensor)  # The user may have loaded other sparse weights since.
+        mask.sync_with(weight.tensor)  # The user may have loaded other sparse weights since.
         masks[weight.name] = mask.kept_like(weight.tensor).clone()
     return masks
 
@@ -39,12 +39,12 @@ def apply_masks(model: nn.Module, source: nn.Module | None = None) -> None:
     if source is None:
         masked = model_state.masked_weights(model)
         for weight, mask in masked:
-            mask.follow(weight.tensor)
+            mask.sync_with(weight.tensor)
     else:
         masked = _copied_masks(model, _module_of(source))
         for weight, mask in masked:
             if old := model_state.mask_of(weight):
-                old.warn_if_flattened(mask.pattern)
+                old.warn_if_2d_pattern_replaced(mask.pattern)
             model_state.set_mask(weight, mask)
     for weight, mask in masked:
         mask.zero_pruned(weight.tensor)
@@ -59,7 +59,7 @@ def remove_masks(model: nn.Module) -> None:
         runs.forget(parameter)
     for module in model.modules():
         model_state.drop_helper(module)
-        if isinstance(module, Packed):
+        if isinstance(module, PackedLayerBase):
             module.forget_mask()
 
 
@@ -85,7 +85,7 @@ def _counterparts(model: nn.Module, source: nn.Module) -> tuple[nn.Module, nn.Mo
 def _copied_masks(model: nn.Module, source: nn.Module) -> list[tuple[Weight, Mask]]:
     """Return a copy of each of the source's masks, with the weight of `model` that it is for."""
     model, source = _counterparts(model, source)
-    targets = {place.name: weight for weight in weights_of(model) for place in weight.places}
+    targets = {slot.name: weight for weight in weights_of(model) for slot in weight.slots}
     copies = []
     for weight, mask in model_state.masked_weights(source):
         target = targets.get(weight.name)
@@ -94,8 +94,8 @@ def _copied_masks(model: nn.Module, source: nn.Module) -> list[tuple[Weight, Mas
                 f"the source masks {weight.name!r} of shape {list(weight.tensor.shape)}, but the "
                 "model has no such parameter. Pass two models of the same architecture."
             )
-        mask.follow(weight.tensor)
-        kept = own_part(mask.kept, target.tensor).clone()
+        mask.sync_with(weight.tensor)
+        kept = shard_like(mask.kept, target.tensor).clone()
         copies.append((target, dataclasses.replace(mask, kept=kept, agreed=None)))
     if not copies:
         raise ValueError("the source has no masks. Prune it with asp.prune_model first.")

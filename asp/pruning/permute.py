@@ -16,18 +16,18 @@ from torch import Tensor, nn
 
 from asp import _native
 from asp._progress import progress
-from asp.calibration.batches import Batch, evaluating
+from asp.calibration.batches import Batch, eval_mode
 from asp.calibration.layer_by_layer import CollectionOptions, layer_groups
-from asp.calibration.outputs import floats_of
+from asp.calibration.outputs import float_tensors_of
 from asp.distributed import fsdp
-from asp.graph.capture import ExampleInputs, recorded, split_inputs
+from asp.graph.capture import ExampleInputs, record_forward_pass, split_inputs
 from asp.layers.candidates import Candidate
-from asp.layers.prunable import select
+from asp.layers.prunable import select_candidates
 from asp.masks.pattern import MASK_1D, NM, parse_nm
 from asp.permutation import search
 from asp.permutation.axes import Axis
 from asp.permutation.dependencies import Dependencies
-from asp.permutation.folding import Folding
+from asp.permutation.reordering import Reordering
 from asp.pruning.calibrated import checked_hessian
 from asp.pruning.methods.wanda import scores_of
 from asp.state import model_state
@@ -35,7 +35,7 @@ from asp.state.transaction import Transaction
 from asp.state.weights import unwrap
 
 # The search's budget of operations: so many per weight entry, and at least so many for the model.
-_WORK_PER_ENTRY, _LEAST_WORK = 1500, 6e9
+_WORK_PER_ENTRY, _MIN_WORK = 1500, 6e9
 # The outputs may change by this many machine epsilons, relative to their norm, within these bounds.
 _TOLERANCE_IN_EPS, _MIN_TOLERANCE, _MAX_TOLERANCE = 100, 1e-3, 0.1
 _SAME_PRECISION = {"tf32": torch.float16, "bf16": torch.bfloat16}  # TF32 has float16's mantissa.
@@ -63,7 +63,9 @@ def permute_channels(
     """
     model, pattern = unwrap(model), parse_nm(n, m, MASK_1D)
     fsdp.refuse_sharded(model, "permuted")
-    chosen = [c for c in select(model, pattern, None, example_inputs) if c.skipped is None]
+    chosen = [
+        c for c in select_candidates(model, pattern, None, example_inputs) if c.skipped is None
+    ]
     with Transaction(model) as transaction:
         permute_for_pruning(model, chosen, pattern, example_inputs, [], transaction)
 
@@ -82,19 +84,19 @@ def permute_for_pruning(
     the first batch can stand in for `example_inputs`.
     """
     _native.require("search for a permutation")
-    if pattern.m > search.LARGEST_GROUP:
-        raise ValueError(f"permutation takes m up to {search.LARGEST_GROUP}, got m={pattern.m}.")
+    if pattern.m > search.MAX_GROUP_SIZE:
+        raise ValueError(f"permutation takes m up to {search.MAX_GROUP_SIZE}, got m={pattern.m}.")
     uses_first_batch = example_inputs is None and len(batches) > 0
     example = batches[0] if uses_first_batch else Batch(0, *split_inputs(example_inputs))
     squares = _input_squares(model, chosen, batches) if batches else {}
-    with evaluating(model):
+    with eval_mode(model):
         dependencies = Dependencies(model, example)
         for weight, mask in model_state.masked_weights(model):
             if not mask.is_dense:  # Another order would break the pattern that it already has.
                 dependencies.axes.pin(dependencies.axes_of(weight.tensor))
         with torch.device("cpu"):
             orders = _best_orders(dependencies, chosen, pattern, squares)
-            folding = Folding(dependencies, orders)
+            reordering = Reordering(dependencies, orders)
         if not orders:
             warnings.warn(
                 f"no channel of {type(model).__name__} was reordered. Either no order is better, "
@@ -103,9 +105,9 @@ def permute_for_pruning(
             )
             return
         before = _outputs(model, example)
-        transaction.on_failure(folding.undo)
-        folding.apply()
-        _require_same(model, before, _outputs(model, example))
+        transaction.on_failure(reordering.undo)
+        reordering.apply()
+        _check_outputs_unchanged(model, before, _outputs(model, example))
 
 
 def _input_squares(
@@ -132,17 +134,19 @@ def _best_orders(
     for candidate in chosen:
         # The slice is empty if the graph does not use the weight.
         for input_axis in graph.axes_of(candidate.weight.tensor)[candidate.input_dim :][:1]:
-            for axis, start in axes.runs(input_axis):  # A concatenation consists of several axes.
+            for axis, start in axes.segments(
+                input_axis
+            ):  # A concatenation consists of several axes.
                 readers.setdefault(axis, []).append((candidate, start))
                 if axes.size(axis) % pattern.m:  # Its N:M groups would reach into its neighbours.
                     axes.pin([axis, input_axis])
                 elif start % pattern.m:
                     axes.pin([axis])
-    free, orders = sorted(axes.free() & set(readers)), {}
+    free, orders = sorted(axes.free_leaves() & set(readers)), {}
     for axis in progress(free, "Permuting", "axis"):
         size = axes.size(axis)
         scores = torch.cat([_scores(c, start, size, squares) for c, start in readers[axis]], dim=1)
-        work = max(_WORK_PER_ENTRY * scores.numel(), _LEAST_WORK / len(free))
+        work = max(_WORK_PER_ENTRY * scores.numel(), _MIN_WORK / len(free))
         if (order := search.best_order(scores, pattern.n, pattern.m, work)) is not None:
             orders[axis] = order
     return orders
@@ -160,8 +164,8 @@ def _scores(candidate: Candidate, start: int, size: int, squares: Mapping[int, T
 
 def _outputs(model: nn.Module, batch: Batch) -> list[Tensor]:
     """Run a recorded pass, which has no side effects and repeats its random numbers."""
-    _, _, output = recorded(model, *batch.fresh(model))
-    return floats_of(output)
+    _, _, output = record_forward_pass(model, *batch.copy_arguments(model))
+    return float_tensors_of(output)
 
 
 def _epsilon(output: Tensor) -> float:
@@ -174,7 +178,7 @@ def _epsilon(output: Tensor) -> float:
     return max(torch.finfo(dtype).eps for dtype in (output.dtype, *dtypes))
 
 
-def _require_same(model: nn.Module, before: list[Tensor], after: list[Tensor]) -> None:
+def _check_outputs_unchanged(model: nn.Module, before: list[Tensor], after: list[Tensor]) -> None:
     """Raise if reordering has changed any output by more than rounding explains."""
     for old, new in zip(before, after, strict=True):
         tolerance = min(max(_TOLERANCE_IN_EPS * _epsilon(old), _MIN_TOLERANCE), _MAX_TOLERANCE)

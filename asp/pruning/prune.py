@@ -13,11 +13,11 @@ from torch import nn
 from asp._summary import Summary, summarize
 from asp.calibration.batches import Calibration, explain_out_of_memory, read_batches
 from asp.distributed import fsdp
-from asp.distributed.sharding import whole
+from asp.distributed.sharding import gather_full
 from asp.graph.capture import ExampleInputs
 from asp.layers import exclusions
 from asp.layers.candidates import Candidate
-from asp.layers.prunable import NOT_SELECTED, nothing_to_prune, select
+from asp.layers.prunable import NOT_SELECTED, nothing_to_prune_message, select_candidates
 from asp.layers.selection import Entries
 from asp.masks.pattern import MASK_1D, NM, MaskAlgo, Pattern, Unstructured, parse_nm, parse_pattern
 from asp.pruning.budget import prune_within_budget
@@ -29,7 +29,7 @@ from asp.pruning.sharded import prune_sharded
 from asp.state import model_state, offloaded, replicas
 from asp.state.mask import Mask
 from asp.state.transaction import Transaction
-from asp.state.versions import leave_file
+from asp.state.versions import copy_out_of_mapped_file
 from asp.state.weights import Weight, unwrap
 
 _MEMORY_ADVICE = (
@@ -110,21 +110,23 @@ def prune_model(
         fsdp.refuse_sharded(model, "permuted")
     batches = [] if calibration is None else read_batches(model, calibration)
     with Transaction(model) as transaction:
-        offloaded.map_weights(model, transaction.on_failure)
+        offloaded.memory_map_weights(model, transaction.on_failure)
         # Layers too small to matter are skipped, unless a mapping or their own zeros ask for them.
         is_per_layer = has_mapping or not pruner.takes_distribution
-        candidates = select(model, pattern, layers, example_inputs, takes_negligible=is_per_layer)
+        candidates = select_candidates(
+            model, pattern, layers, example_inputs, include_negligible=is_per_layer
+        )
         chosen = [candidate for candidate in candidates if candidate.skipped is None]
         plan: Sequence[tuple[Candidate, Pattern]] = [(candidate, pattern) for candidate in chosen]
         if distribution != "uniform":
             plan = distribute(model, chosen, distribution, sparsity)
         if not plan:
-            raise ValueError(nothing_to_prune(model, candidates))
+            raise ValueError(nothing_to_prune_message(model, candidates))
         weights = [candidate.weight for candidate, _ in plan]
         for weight in weights:
             # A weight may still be a private memory map of its checkpoint. Copy it out before it is
             # written to, or the modified pages would stay in memory beside the later copy.
-            leave_file(weight.tensor)
+            copy_out_of_mapped_file(weight.tensor)
         if permute and isinstance(pattern, NM):
             permute_for_pruning(model, chosen, pattern, example_inputs, batches, transaction)
         masks: Sequence[Mask | None]
@@ -152,7 +154,7 @@ def prune_model(
         _commit(model, candidates, masked, with_mask, transaction)
     if permute or pruner.differs_by_rank:  # Data-parallel replicas take the first rank's result.
         for wrapper in replicas.wrappers_in(wrapped):
-            replicas.share(wrapper, even_unmasked=True)
+            replicas.broadcast_masks_and_weights(wrapper, even_unmasked=True)
     return summarize(model, candidates)
 
 
@@ -160,7 +162,7 @@ def _already_has(weight: Weight, mask: Mask) -> bool:
     current = model_state.mask_of(weight)
     if current is None or current.pattern != mask.pattern:
         return False
-    return torch.equal(whole(current.kept).cpu(), whole(mask.kept).cpu())
+    return torch.equal(gather_full(current.kept).cpu(), gather_full(mask.kept).cpu())
 
 
 def _check_budget(model: nn.Module, budget: float, calibration: Calibration | None) -> None:
@@ -189,10 +191,10 @@ def prepare(
     1.0
     """
     model, target = unwrap(model), parse_nm(n, m, algo)
-    candidates, masked = select(model, target, layers, example_inputs), []
+    candidates, masked = select_candidates(model, target, layers, example_inputs), []
     for candidate in (candidate for candidate in candidates if candidate.skipped is None):
         weight, mask = candidate.weight, model_state.mask_of(candidate.weight)
-        if mask is None or not mask.follow(weight.tensor):
+        if mask is None or not mask.sync_with(weight.tensor):
             with torch.inference_mode(False):
                 all_kept = torch.ones_like(weight.tensor, dtype=torch.bool)
             mask = Mask(all_kept, Unstructured(0.0), candidate.input_dim, weight.name)
@@ -211,7 +213,7 @@ def _commit(
 ) -> None:
     """Attach the masks to the model, and zero the pruned entries as the transaction's last step."""
     if not masked:
-        raise ValueError(nothing_to_prune(model, candidates))
+        raise ValueError(nothing_to_prune_message(model, candidates))
     for weight, mask in masked:
         mask.kept = offloaded.stored_like(weight.tensor, mask.kept_like(weight.tensor))
         model_state.set_mask(weight, mask if with_mask else None)

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asp.distributed.sharding import first_ranks_part, whole
+from asp.distributed.sharding import gather_full, shard_from_first_rank
 from asp.layers.candidates import Candidate
-from asp.masks.checks import as_tensor, holds
+from asp.masks.checks import as_tensor, satisfies_pattern
 from asp.masks.create import choose_mask
 from asp.masks.matrix import input_last, to_matrix, write_matrix
 from asp.masks.pattern import NM, Pattern
@@ -21,13 +21,13 @@ def mask_for(candidate: Candidate, kept: Tensor, pattern: Pattern) -> Mask:
 
     A sharded weight gets its shard of the first rank's tensor, as the ranks' seeds may differ.
     """
-    kept = first_ranks_part(kept, candidate.weight.tensor)
+    kept = shard_from_first_rank(kept, candidate.weight.tensor)
     return Mask(kept, pattern, candidate.input_dim, candidate.weight.name)
 
 
 def by_scores(candidate: Candidate, pattern: Pattern, scorer: Scorer) -> Mask:
     """Return the mask that keeps the candidate's highest scores under the pattern."""
-    weight, dim = whole(candidate.weight.tensor).detach(), candidate.input_dim
+    weight, dim = gather_full(candidate.weight.tensor).detach(), candidate.input_dim
     if candidate.mask_fn is None or not isinstance(pattern, NM):
         return mask_for(candidate, choose_mask(weight, pattern, dim, scorer), pattern)
     kept = torch.empty_like(weight, dtype=torch.bool)
@@ -51,7 +51,7 @@ def call_mask_fn(candidate: Candidate, pattern: NM, scores: Tensor) -> Tensor:
             f"{list(scores.shape)}, got {got}."
         )
     mask = mask.to(scores.device, torch.bool)
-    if not holds(mask, pattern, input_dim=1):
+    if not satisfies_pattern(mask, pattern, input_dim=1):
         raise ValueError(
             f"{subject} returned a mask that is not {pattern} with {pattern.algo.name}. "
             f"It may keep at most {pattern.n} of every {pattern.m}."

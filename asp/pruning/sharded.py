@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from asp.distributed import fsdp
-from asp.distributed.sharding import first_ranks_part, local, on_any_rank, whole
+from asp.distributed.sharding import gather_full, local_shard, on_any_rank, shard_from_first_rank
 from asp.graph.shallow_clone import unsharded_clone
 from asp.pruning.calibrated import PruningTask, prune_calibrated
 from asp.pruning.scored_masks import mask_for
@@ -19,7 +19,7 @@ def prune_sharded(task: PruningTask) -> list[Mask]:
 
     Each rank gathers and prunes a full copy. Then all take their shards from the first rank's copy.
     """
-    clone = unsharded_clone(task.model, lambda shard: whole(shard).clone())
+    clone = unsharded_clone(task.model, lambda shard: gather_full(shard).clone())
     copies = {weight.name: weight for weight in weights_of(clone)}
     plan = [(dataclasses.replace(c, weight=copies[c.weight.name]), p) for c, p in task.plan]
     masks = []
@@ -32,7 +32,7 @@ def prune_sharded(task: PruningTask) -> list[Mask]:
     sharded_masks = []
     for (candidate, _), (pruned, _), mask in zip(task.plan, plan, masks, strict=True):
         weight, candidate.fallback = candidate.weight.tensor, pruned.fallback
-        task.transaction.keep(local(weight.detach()))
-        overwrite(weight, first_ranks_part(pruned.weight.tensor, weight))
+        task.transaction.save_values(local_shard(weight.detach()))
+        overwrite(weight, shard_from_first_rank(pruned.weight.tensor, weight))
         sharded_masks.append(mask_for(candidate, mask.kept, mask.pattern))
     return sharded_masks

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 
 from asp.calibration.batches import Padding
-from asp.calibration.outputs import floats_of, logits_of
+from asp.calibration.outputs import float_tensors_of, logits_of
 from asp.evaluation.divergence import relative_squared_error
 from asp.state import model_state
-from asp.state.weights import named_modules, plain_key
+from asp.state.weights import named_modules, unwrapped_key
 
 
 class BlockOutputs(contextlib.ExitStack):
@@ -24,7 +24,7 @@ class BlockOutputs(contextlib.ExitStack):
     def __init__(self, model: nn.Module, teacher: nn.Module) -> None:
         super().__init__()
         teachers = dict(named_modules(teacher))
-        blocks = [(plain_key(name), block) for name, block in _pruned_blocks(model)]
+        blocks = [(unwrapped_key(name), block) for name, block in _pruned_blocks(model)]
         self._pairs = [(block, teachers[name]) for name, block in blocks if name in teachers]
         self._outputs: dict[nn.Module, Tensor] = {}
         for block in (block for pair in self._pairs for block in pair):
@@ -44,7 +44,7 @@ class BlockOutputs(contextlib.ExitStack):
         return relative_squared_error([a for a, _ in pairs], [b for _, b in pairs], padding)
 
     def _record(self, block: nn.Module, inputs: object, output: object) -> None:
-        if tensors := floats_of(output):
+        if tensors := float_tensors_of(output):
             self._outputs[block] = tensors[0]
 
 

@@ -16,11 +16,11 @@ from asp.calibration.batches import (
     Batch,
     Calibration,
     Padding,
-    evaluating,
+    eval_mode,
     explain_out_of_memory,
     read_batches,
 )
-from asp.calibration.fast_matmuls import FastProducts
+from asp.calibration.fast_matmuls import FastMatmuls
 from asp.calibration.outputs import logits_of
 from asp.distributed import fsdp
 from asp.evaluation import holdout
@@ -30,7 +30,7 @@ from asp.recovery.block_outputs import BlockOutputs
 from asp.state import model_state, replicas
 from asp.state.packed import refuse_packed
 from asp.state.transaction import Transaction, overwrite
-from asp.state.weights import Weight, holding, unwrap, weights_of
+from asp.state.weights import Weight, substituted_weights, unwrap, weights_of
 
 LossFn = Callable[[Any, Any], Tensor]
 _EPOCHS, _MIN_STEPS = 2, 128
@@ -88,7 +88,7 @@ def distill(
         batches, held_out = holdout.hold_out(batches)
     batches = holdout.split_batches(model, batches, _MIN_BATCHES)
     steps = steps or max(_EPOCHS * len(batches), _MIN_STEPS)
-    with Transaction(teacher), Transaction(model), evaluating(model, teacher):
+    with Transaction(teacher), Transaction(model), eval_mode(model, teacher):
         with torch.inference_mode(False), torch.enable_grad(), explain_out_of_memory(_ADVICE):
             student = _Student(model, lr, steps)
             losses = _train(student, teacher, batches, loss_fn, seed)
@@ -102,7 +102,7 @@ def distill(
         if fraction:
             student.write_back(fraction)
     for wrapper in replicas.wrappers_in(wrapped):
-        replicas.share(wrapper)
+        replicas.broadcast_masks_and_weights(wrapper)
     return losses
 
 
@@ -119,7 +119,7 @@ def _train(
             batch = data[index]
             target, padding = output_of(teacher, batch), Padding(model, batch)
             values = student.values()
-            with holding(values), FastProducts():
+            with substituted_weights(values), FastMatmuls():
                 output = batch.run(model)
             if loss_fn is not None:
                 loss = loss_fn(output, target)
@@ -137,7 +137,9 @@ def _train(
                     f"the loss is {losses[-1]} at step {step}, on calibration batch "
                     f"{batch.number}. The model is left as it was. Check the data, or lower lr."
                 )
-            with holding(values):  # Activation checkpointing reruns the layers in `backward`.
+            with substituted_weights(
+                values
+            ):  # Activation checkpointing reruns the layers in `backward`.
                 student.step(loss)
             del values
     return losses
@@ -156,7 +158,7 @@ def _evaluate(
     for batch in held_out:
         target = output_of(teacher, batch)
         for fraction in _FRACTIONS:
-            with holding(student.values(fraction) if fraction else []):
+            with substituted_weights(student.values(fraction) if fraction else []):
                 output = output_of(student.model, batch)
             if loss_fn is None:
                 metrics[fraction].add(batch, output, target)
@@ -192,7 +194,7 @@ class _Student:
         self._masks = {weight.name: mask for weight, mask in model_state.masked_weights(model)}
         self._parameters = {weight.name: weight.tensor for weight in self._weights}
         for name, mask in self._masks.items():
-            if not mask.follow(self._parameters[name]):
+            if not mask.sync_with(self._parameters[name]):
                 raise ValueError(f"{name!r} has lost its pattern. Call asp.apply_masks(model).")
         # If the user froze all the masked weights, as for inference, `requires_grad` is ignored.
         is_frozen = not any(self._parameters[name].requires_grad for name in self._masks)

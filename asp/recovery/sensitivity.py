@@ -13,24 +13,24 @@ from asp.calibration.batches import (
     Batch,
     Calibration,
     Padding,
-    evaluating,
+    eval_mode,
     is_batch_first,
     read_batches,
 )
 from asp.calibration.fisher import GradientHook, backpropagate
 from asp.calibration.interception import RunMatmul, WeightLookup
-from asp.calibration.matmul_calls import Use
+from asp.calibration.matmul_calls import WeightUse
 from asp.distributed import fsdp
 from asp.evaluation.comparison import output_of
 from asp.evaluation.divergence import divergence
 from asp.graph.nested import tensors_in
 from asp.layers.candidates import Candidate
-from asp.layers.prunable import nothing_to_prune, select
+from asp.layers.prunable import nothing_to_prune_message, select_candidates
 from asp.masks.pattern import MASK_1D, NM, parse_nm
 from asp.pruning.methods.magnitude import magnitude
 from asp.state import offloaded
 from asp.state.transaction import Transaction
-from asp.state.weights import holding, unwrap
+from asp.state.weights import substituted_weights, unwrap
 
 _MAX_MEASURED_WEIGHTS = 4  # Measuring takes a forward pass per weight, so more are estimated.
 # An estimate averages over samples × backward passes. This many give a noise of about 10%.
@@ -53,17 +53,17 @@ def sensitivity(
     fsdp.refuse_sharded(model, "probed for sensitivity")
     batches = read_batches(model, calibration)
     with Transaction(model) as transaction:
-        offloaded.map_weights(model, transaction.on_failure)
-        candidates, increases = select(model, pattern, None, None), {}
+        offloaded.memory_map_weights(model, transaction.on_failure)
+        candidates, increases = select_candidates(model, pattern, None, None), {}
         if not (chosen := [candidate for candidate in candidates if candidate.skipped is None]):
-            raise ValueError(nothing_to_prune(model, candidates))
+            raise ValueError(nothing_to_prune_message(model, candidates))
         if len(chosen) > _MAX_MEASURED_WEIGHTS:
             increases = _estimate(model, batches, chosen, pattern)
         # A weight with no estimate, such as one in an einsum, is measured on part of the data.
         if rest := [candidate for candidate in chosen if candidate.weight.name not in increases]:
             count = math.ceil(len(batches) * min(1, _MAX_MEASURED_WEIGHTS / len(rest)))
             increases |= _measure(model, [batches[i] for i in range(count)], rest, pattern)
-        transaction.undo()  # Weights that were offloaded go back to being offloaded.
+        transaction.roll_back()  # Weights that were offloaded go back to being offloaded.
     for name, increase in increases.items():
         if not math.isfinite(increase):
             raise ValueError(
@@ -82,12 +82,12 @@ def _measure(
 ) -> dict[str, float]:
     """Return each weight's exact loss increase, by running the model with only that one pruned."""
     increases = {candidate.weight.name: 0.0 for candidate in chosen}
-    with evaluating(model):
+    with eval_mode(model):
         for batch in progress(batches, "Probing", "batch"):
             target, padding = output_of(model, batch), Padding(model, batch)
             for candidate in chosen:
                 pruned = _pruned_copy(candidate, magnitude(candidate, pattern, seed=0).kept)
-                with holding([(candidate.weight, pruned)]):
+                with substituted_weights([(candidate.weight, pruned)]):
                     loss = divergence(output_of(model, batch), target, padding).item()
                 increases[candidate.weight.name] += loss / len(batches)
     return increases
@@ -106,7 +106,7 @@ def _estimate(
     increases: dict[int, float] = {}
     dots: dict[int, Tensor] = {}  # Each sample's g · d in this pass, summed over the weight's uses.
 
-    def make_hook(index: int, use: Use, output: Tensor, run: RunMatmul) -> GradientHook:
+    def make_hook(index: int, use: WeightUse, output: Tensor, run: RunMatmul) -> GradientHook:
         def pruned(other: int) -> Tensor | None:
             return _pruned_copy(chosen[index], masks[index]) if other == index else None
 

@@ -37,7 +37,7 @@ def guard_peft() -> None:
         peft_hooks.wrap_method(cls, "merge", _merge_layer)
 
 
-def dense_adapter(model: nn.Module, adapters: Iterable[str] | None = None) -> str | None:
+def find_unmergeable_layer(model: nn.Module, adapters: Iterable[str] | None = None) -> str | None:
     """Return the name of a layer whose zeros would be filled by merging `adapters`, if any.
 
     By default this checks the active adapters.
@@ -71,7 +71,7 @@ def _pruned_weights(model: nn.Module) -> list[Weight]:
 
 def _merge_model(call: Callable[[], Any], tuner: Any, arguments: dict[str, Any]) -> Any:
     """Check every layer first, so that an error leaves the whole model unmerged."""
-    if (name := dense_adapter(tuner.model, arguments.get("adapter_names"))) is not None:
+    if (name := find_unmergeable_layer(tuner.model, arguments.get("adapter_names"))) is not None:
         raise _merge_error(repr(name))
     return call()
 
@@ -102,7 +102,7 @@ def _inject(call: Callable[[], Any], tuner: Any, arguments: dict[str, Any]) -> A
     method = str(getattr(config, "init_lora_weights", "")).lower()
     if method.startswith(_REWRITING_INITS):
         for weight in _pruned_weights(arguments["model"]):
-            name = weight.places[0].module_name.removesuffix(".base_layer")
+            name = weight.slots[0].module_name.removesuffix(".base_layer")
             if peft_hooks.is_targeted(tuner, config, name):
                 raise ValueError(
                     f"init_lora_weights={method!r} rewrites the base weights, which would fill the "

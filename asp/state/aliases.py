@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from asp._compat.tensors import alias_count, base_of, has_aliases, native_references
-from asp._native import has_memory
+from asp._native import is_plain_tensor
 
 # The limit for one storage. A search for aliases is slow, because it visits every Python object.
 _MAX_SEARCHES = 8
@@ -51,7 +51,7 @@ def may_be_exported(weight: Tensor) -> bool:
     return not _is_accounted_for(weight)
 
 
-def renew_searches(weight: Tensor) -> None:
+def reset_search_limit(weight: Tensor) -> None:
     """Reset the weight's search limit before it is compiled, since training may have reached it."""
     _aliases_of(weight.untyped_storage()).searches = 0
 
@@ -86,7 +86,7 @@ def _search() -> None:
     """Record the aliases of all parameters in one pass, since a `state_dict` aliases them all."""
     by_storage: dict[int, list[Tensor]] = collections.defaultdict(list)
     for tensor in gc.get_objects():
-        if type(tensor) in (Tensor, nn.Parameter) and has_memory(tensor):
+        if type(tensor) in (Tensor, nn.Parameter) and is_plain_tensor(tensor):
             try:
                 by_storage[id(tensor.untyped_storage())].append(tensor)
             except (NotImplementedError, RuntimeError):

@@ -22,10 +22,10 @@ def register(optimizer: Optimizer, query: PolicyQuery) -> None:
     """Add a decorated optimizer, or make it the most recent one."""
     _queries.pop(optimizer, None)
     _queries[optimizer] = query
-    model_state.note_change()
+    model_state.invalidate_caches()
 
 
-def reader_of(parameter: Tensor) -> str | None:
+def policy_needing_dense_gradient(parameter: Tensor) -> str | None:
     """Return the name of the policy that needs the parameter's dense gradient, if there is one."""
     # The most recent optimizer decides, since one that it replaced may not be collected yet.
     for optimizer, query in reversed(list(_queries.items())):

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from asp import _native
 from asp._compat.pickles import pinned
-from asp.distributed.sharding import is_sharded, local, on_any_rank, own_part, whole
-from asp.masks.checks import calculate_density, holds, infer_pattern
+from asp.distributed.sharding import gather_full, is_sharded, local_shard, on_any_rank, shard_like
+from asp.masks.checks import calculate_density, infer_pattern, satisfies_pattern
 from asp.masks.create import choose_mask
 from asp.masks.matrix import row_chunks
 from asp.masks.pattern import NM, Pattern, Unstructured
@@ -69,12 +69,12 @@ class Mask:
             )
         if is_sharded(weight) or is_sharded(self.kept):
             with torch.inference_mode(False):
-                self.kept = own_part(self.kept, weight)
-        kept, shard = local(self.kept), local(weight)
+                self.kept = shard_like(self.kept, weight)
+        kept, shard = local_shard(self.kept), local_shard(weight)
         if kept.device != shard.device or (kept.stride() != shard.stride() and shard.numel()):
             with torch.inference_mode(False):
                 self.kept = torch.empty_like(weight, dtype=torch.bool)
-                local(self.kept).copy_(kept)
+                local_shard(self.kept).copy_(kept)
         return self.kept
 
     def kept_with_strides(self, weight: Tensor) -> Tensor:
@@ -86,24 +86,24 @@ class Mask:
 
     def gathered(self, weight: Tensor) -> tuple[Tensor, Mask]:
         """Return the unsharded weight, and an unsharded copy of this mask. Collective."""
-        full_mask, values = copy.copy(self), whole(weight)
+        full_mask, values = copy.copy(self), gather_full(weight)
         if is_sharded(weight) and self.kept.shape == weight.shape:
-            full_mask.kept = whole(self.kept_like(weight))
+            full_mask.kept = gather_full(self.kept_like(weight))
             # If the ranks pruned different values before sharding, their shards come from
             # different masks, and together they may break the pattern.
-            if not holds(full_mask.kept, self.pattern, self.input_dim):
+            if not satisfies_pattern(full_mask.kept, self.pattern, self.input_dim):
                 full_mask.kept = choose_mask(values, self.pattern, self.input_dim)
         return values, full_mask
 
     def covers(self, weight: Tensor) -> bool:
         """Return whether the weight is zero at every pruned entry. Collective."""
-        value_chunks = row_chunks(local(weight).detach(), 1)
-        kept_chunks = row_chunks(local(self.kept_like(weight)), 1)
+        value_chunks = row_chunks(local_shard(weight).detach(), 1)
+        kept_chunks = row_chunks(local_shard(self.kept_like(weight)), 1)
         pairs = zip(value_chunks, kept_chunks, strict=True)
         is_violated = any((values.bool() & ~kept).any() for values, kept in pairs)
         return not on_any_rank([is_violated], [weight])[0]
 
-    def follow(self, weight: Tensor) -> bool:
+    def sync_with(self, weight: Tensor) -> bool:
         """Update the mask if other sparse values were loaded into `weight`. Collective.
 
         Returns:
@@ -112,9 +112,9 @@ class Mask:
         """
         if is_sharded(weight):
             values, full_mask = self.gathered(weight)
-            matches = full_mask.follow(values)
+            matches = full_mask.sync_with(values)
             with torch.inference_mode(False):
-                self.kept, self.pattern = own_part(full_mask.kept, weight), full_mask.pattern
+                self.kept, self.pattern = shard_like(full_mask.kept, weight), full_mask.pattern
             return matches
         if not self.covers(weight):
             if (pattern := self._pattern_of_loaded_values(weight.detach())) is None:
@@ -124,21 +124,21 @@ class Mask:
                 self.kept, self.pattern = weight.detach().bool(), pattern
         return True
 
-    def follow_writes(self, weight: Tensor) -> bool:
-        """Call `follow`, unless the weight is unchanged since it last matched this mask."""
+    def sync_if_written(self, weight: Tensor) -> bool:
+        """Call `sync_with`, unless the weight is unchanged since it last matched this mask."""
         version = version_of(weight)
-        matches = version == self.agreed or self.follow(weight)
+        matches = version == self.agreed or self.sync_with(weight)
         self.agreed = version if matches else None
         return matches
 
-    def warn_if_flattened(self, pattern: Pattern | None) -> None:
+    def warn_if_2d_pattern_replaced(self, pattern: Pattern | None) -> None:
         """Warn if this is a 2D mask that is about to be replaced by a different `pattern`."""
         if pattern is not None and isinstance(self.pattern, NM) and self.pattern.is_2d:
             self._warn_if_pattern_differs(pattern)
 
     def warn_if_lost(self, weight: Tensor, consequence: str) -> bool:
-        """Call `follow`. If the weight has lost its pattern, warn and return True."""
-        if is_lost := not self.follow(weight):
+        """Call `sync_with`. If the weight has lost its pattern, warn and return True."""
+        if is_lost := not self.sync_with(weight):
             self.warn_lost(consequence)
         return is_lost
 
@@ -157,7 +157,7 @@ class Mask:
 
     def zero_pruned(self, weight: Tensor) -> None:
         """Set the pruned entries to +0.0, even if they hold NaN or infinity."""
-        kept, weight = local(self.kept_like(weight)), local(weight)
+        kept, weight = local_shard(self.kept_like(weight)), local_shard(weight)
         if _native.extension and _native.is_plain_cpu(weight) and _suits_kernel(weight, kept):
             _native.extension.apply_mask(
                 weight.data_ptr(),
@@ -186,7 +186,7 @@ class Mask:
         """
         if isinstance(self.pattern, NM):
             for pattern in (self.pattern, NM(self.pattern.n, self.pattern.m)):
-                if holds(weight, pattern, self.input_dim):
+                if satisfies_pattern(weight, pattern, self.input_dim):
                     return pattern
         inferred = infer_pattern(weight, self.input_dim)
         if not isinstance(inferred, Unstructured):

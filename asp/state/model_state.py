@@ -23,7 +23,7 @@ from asp._compat.modules import parameters_in
 from asp._compat.peft_hooks import when_peft_is_used
 from asp._compat.pickles import pinned
 from asp.distributed import fsdp
-from asp.state.holders import live_instances
+from asp.state.live_objects import live_instances
 from asp.state.mask import Mask
 from asp.state.weights import Weight, weights_of
 
@@ -71,8 +71,8 @@ class ASPHelper:
         _helpers.add(self)
         _install_hooks()
         # Caches go by `id`, and new parameters may reuse the ids of this module's freed ones.
-        weakref.finalize(self, note_change)
-        note_change()
+        weakref.finalize(self, invalidate_caches)
+        invalidate_caches()
 
 
 _helpers: weakref.WeakSet[ASPHelper] = weakref.WeakSet()
@@ -122,7 +122,7 @@ class _MaskPropagator:
         if _mask_at(module, attribute) is None and (mask := self._mask_of(parameter)) is not None:
             helper_of(module).masks[attribute] = mask
             _propagated_masks.add(mask)
-            note_change()
+            invalidate_caches()
         if _mask_at(module, attribute) is not None:
             self._owners[id(parameter)] = weakref.ref(module), attribute
         self._generation = _generation
@@ -149,7 +149,7 @@ def generation() -> int:
     return _generation
 
 
-def note_change() -> None:
+def invalidate_caches() -> None:
     """Invalidate every cache that depends on `generation`."""
     global _generation
     _generation += 1
@@ -160,7 +160,7 @@ def existing_helper(module: nn.Module) -> ASPHelper | None:
     helper: ASPHelper | None = vars(module).get(_ATTRIBUTE)
     if helper is not None and helper.module() is None:  # A shallow copy outlived its original.
         helper.module = weakref.ref(module)
-        note_change()
+        invalidate_caches()
     return helper
 
 
@@ -184,7 +184,7 @@ def drop_helper(module: nn.Module) -> None:
     """Remove all of asp's state from the module itself. Submodules keep theirs."""
     if (helper := vars(module).pop(_ATTRIBUTE, None)) is not None:
         _helpers.discard(helper)
-        note_change()
+        invalidate_caches()
 
 
 def live_helpers() -> Iterator[tuple[nn.Module, ASPHelper]]:
@@ -199,8 +199,8 @@ def mask_of(weight: Weight) -> Mask | None:
     """Return the weight's mask, or None if it has none."""
     if weight.tensor in _unattached_masks:
         set_mask(weight, _unattached_masks[weight.tensor])
-    for place in weight.places:
-        if (mask := _mask_at(place.module, place.attribute)) is not None:
+    for slot in weight.slots:
+        if (mask := _mask_at(slot.module, slot.attribute)) is not None:
             return mask
     return None
 
@@ -210,12 +210,12 @@ def set_mask(weight: Weight, mask: Mask | None) -> None:
     _unattached_masks.pop(weight.tensor, None)
     if (old := mask_of(weight)) is not None and old is not mask and old in _propagated_masks:
         forget_masks([weight.tensor])  # A module outside this model may still have the old mask.
-    for place in weight.places:
+    for slot in weight.slots:
         if mask is not None:
-            helper_of(place.module).masks[place.attribute] = mask
-        elif (helper := existing_helper(place.module)) is not None:
-            helper.masks.pop(place.attribute, None)
-    note_change()
+            helper_of(slot.module).masks[slot.attribute] = mask
+        elif (helper := existing_helper(slot.module)) is not None:
+            helper.masks.pop(slot.attribute, None)
+    invalidate_caches()
 
 
 def find_owners(
@@ -225,7 +225,7 @@ def find_owners(
 
     Without `model`, this searches every module in the process, which is slow.
     """
-    wanted, sharded = set(map(id, parameters)), fsdp.sharded_behind()
+    wanted, sharded = set(map(id, parameters)), fsdp.sharded_by_gathered_id()
     for module in live_instances(nn.Module) if model is None else model.modules():
         for attribute, parameter in parameters_in(module).items():
             parameter = sharded.get(id(parameter), parameter)
@@ -242,13 +242,16 @@ def attach_masks(masks: list[tuple[Tensor, Mask]], model: nn.Module | None = Non
     for parameter, mask in masks:
         if id(parameter) not in attached:
             _unattached_masks[parameter] = mask
-            weakref.finalize(mask, note_change)
-    note_change()
+            weakref.finalize(mask, invalidate_caches)
+    invalidate_caches()
 
 
 def forget_masks(parameters: Iterable[Tensor]) -> None:
     """Remove the parameters' masks from every module, including any that has left its model."""
-    sharded, wanted = fsdp.sharded_behind(), {id(parameter): parameter for parameter in parameters}
+    sharded, wanted = (
+        fsdp.sharded_by_gathered_id(),
+        {id(parameter): parameter for parameter in parameters},
+    )
     for module, helper in live_helpers():
         for attribute in list(helper.masks):
             parameter = parameters_in(module).get(attribute)
@@ -256,7 +259,7 @@ def forget_masks(parameters: Iterable[Tensor]) -> None:
                 del helper.masks[attribute]
     for parameter in wanted.values():
         _unattached_masks.pop(parameter, None)
-    note_change()
+    invalidate_caches()
 
 
 def snapshot_global_tables(parameters: list[Tensor]) -> Callable[[], None]:
@@ -269,7 +272,7 @@ def snapshot_global_tables(parameters: list[Tensor]) -> Callable[[], None]:
             table.pop(parameter, None)
             if entry is not None:
                 table[parameter] = entry
-        note_change()
+        invalidate_caches()
 
     return restore
 
@@ -282,7 +285,7 @@ def masked_weights(model: nn.Module) -> list[tuple[Weight, Mask]]:
 def masked_parameters() -> dict[int, tuple[Tensor, Mask]]:
     """Return every masked parameter in the process with its mask, keyed by the parameter's `id`."""
     found = {id(parameter): (parameter, mask) for parameter, mask in _unattached_masks.items()}
-    sharded = fsdp.sharded_behind()
+    sharded = fsdp.sharded_by_gathered_id()
     for module, helper in live_helpers():
         for attribute, mask in helper.masks.items():
             if (parameter := parameters_in(module).get(attribute)) is not None:
@@ -291,13 +294,13 @@ def masked_parameters() -> dict[int, tuple[Tensor, Mask]]:
     return found
 
 
-def note_replaced(parameter: Tensor, by: str) -> None:
+def record_replaced(parameter: Tensor, by: str) -> None:
     """Record that the call named `by` has taken the parameter out of its model.
 
     An optimizer that still holds the parameter then raises, instead of training nothing.
     """
     _replaced[parameter] = by
-    note_change()
+    invalidate_caches()
 
 
 def replaced_by(parameter: Tensor) -> str | None:
@@ -307,11 +310,11 @@ def replaced_by(parameter: Tensor) -> str | None:
 
 def finding_of(weight: Weight) -> Finding | None:
     """Return what pruning last concluded about the weight, or None if it never looked at it."""
-    place = weight.places[0]
-    helper = existing_helper(place.module)
-    return None if helper is None else helper.findings.get(place.attribute)
+    slot = weight.slots[0]
+    helper = existing_helper(slot.module)
+    return None if helper is None else helper.findings.get(slot.attribute)
 
 
 def set_finding(weight: Weight, finding: Finding) -> None:
-    for place in weight.places:
-        helper_of(place.module).findings[place.attribute] = finding
+    for slot in weight.slots:
+        helper_of(slot.module).findings[slot.attribute] = finding

@@ -19,10 +19,12 @@ from torch import Tensor, nn
 
 from asp._compat.accelerate import device_hook, offload_folder, remove_hook
 from asp._compat.modules import buffers_in, parameters_in
-from asp._native import has_memory, return_freed_memory
+from asp._native import is_plain_tensor, return_freed_memory
 
 
-def map_weights(model: nn.Module, on_failure: Callable[[Callable[[], object]], None]) -> None:
+def memory_map_weights(
+    model: nn.Module, on_failure: Callable[[Callable[[], object]], None]
+) -> None:
     """Replace the model's offloaded weights with memory-mapped ones. Do nothing if it has none.
 
     `on_failure` registers a rollback with a `Transaction`. Rolling back offloads the weights again.
@@ -42,14 +44,16 @@ def map_weights(model: nn.Module, on_failure: Callable[[Callable[[], object]], N
 
 
 def stored_like(weight: Tensor, values: Tensor) -> Tensor:
-    """Return `values`, moved to a memory-mapped file if `map_weights` put `weight` in one."""
+    """Return `values`, moved to a memory-mapped file if `weight` lives in such a file."""
     folder = _folder_of(weight)
     return _copy_to_file(values, folder) if folder and not _folder_of(values) else values
 
 
 def _folder_of(tensor: Tensor) -> str | None:
     """Return the folder that `_copy_to_file` used for the tensor, or None for other tensors."""
-    return getattr(tensor.untyped_storage(), "asp_folder", None) if has_memory(tensor) else None
+    return (
+        getattr(tensor.untyped_storage(), "asp_folder", None) if is_plain_tensor(tensor) else None
+    )
 
 
 def _map_module(module: nn.Module, hook: Any, mapped: dict[int, Tensor]) -> None:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from asp.state.runs import Run
-from asp.state.weights import Place
+from asp.state.weights import WeightSlot
 
 
-class Contents(NamedTuple):
+class PackedLayerInfo(NamedTuple):
     """What a packed layer reports about its weight."""
 
     kept: Tensor  # Boolean, in the weight's shape. False where an entry is pruned.
@@ -22,7 +22,7 @@ class Contents(NamedTuple):
     run: Run  # The kernel that runs the layer, and why.
 
 
-class Packed(nn.Module):
+class PackedLayerBase(nn.Module):
     """A layer that holds its weight only in a packed format."""
 
     @property
@@ -35,11 +35,11 @@ class Packed(nn.Module):
         """Return the dimension of the weight that its matmul sums over."""
         raise NotImplementedError
 
-    def place(self, module_name: str) -> Place:
+    def slot(self, module_name: str) -> WeightSlot:
         """Return the module and attribute under which the weight was known before packing."""
-        return Place(self, module_name, "weight")
+        return WeightSlot(self, module_name, "weight")
 
-    def contents(self) -> Contents:
+    def contents(self) -> PackedLayerInfo:
         raise NotImplementedError
 
     def forget_mask(self) -> None:
@@ -49,5 +49,5 @@ class Packed(nn.Module):
 
 def refuse_packed(model: nn.Module, action: str) -> None:
     """Raise if the model has a packed layer. `action` is a participle, such as "pruned"."""
-    if any(isinstance(module, Packed) for module in model.modules()):
+    if any(isinstance(module, PackedLayerBase) for module in model.modules()):
         raise ValueError(f"a packed model cannot be {action}. Call asp.unpack(model) first.")

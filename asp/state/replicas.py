@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from asp._compat.modules import children_in
 from asp.distributed.sharding import broadcast, is_sharded
 from asp.state import model_state
-from asp.state.holders import live_instances
+from asp.state.live_objects import live_instances
 from asp.state.mask import Mask
 
 # The process group across which each mask has been shared.
@@ -43,7 +43,9 @@ def wrappers_of(parameters: Iterable[Tensor]) -> list[DistributedDataParallel]:
     return list(dict.fromkeys(owners[key] for key in map(id, parameters) if key in owners))
 
 
-def share(wrapper: DistributedDataParallel, *, even_unmasked: bool = False) -> None:
+def broadcast_masks_and_weights(
+    wrapper: DistributedDataParallel, *, even_unmasked: bool = False
+) -> None:
     """Copy the first rank's masks, parameters and buffers to every rank. Collective.
 
     Unmasked tensors are copied too, since a rank may have permuted or distilled on its own data.
@@ -89,7 +91,7 @@ def _without_tensor(mask: Mask | None, parameter: Tensor) -> Mask | None:
     """Return an up-to-date copy of the mask with an empty `kept`, which is cheap to pickle."""
     if mask is None:
         return None
-    mask.follow(parameter)
+    mask.sync_with(parameter)
     changed = None if mask.changed is None else float(mask.changed)
     return dataclasses.replace(mask, kept=torch.empty(0, device="cpu"), changed=changed)
 

@@ -29,7 +29,9 @@ from asp.state.versions import REPACKED, is_unwatchable
 DENSE = "dense"  # The kernel name for torch's own dense ops.
 OUTPUT, INPUT_GRADIENT, WEIGHT_GRADIENT = "output", "input gradient", "weight gradient"
 STACKED_EXPERTS = "stacked experts run sparse only after asp.pack or asp.quantize"
-FOREIGN = "another library has quantized it. To get sparse kernels, use asp.quantize instead"
+QUANTIZED_ELSEWHERE = (
+    "another library has quantized it. To get sparse kernels, use asp.quantize instead"
+)
 LIMIT_REACHED = "torch's recompile limit was reached"
 Decision = TypeVar("Decision")
 clock = itertools.count(1)  # Puts calls in order. The time 0 means "never".
@@ -59,7 +61,7 @@ class GraphCall:
     ran_at: int = 0
     sizes: Sequence[int] = ()  # The values of the graph's dynamic dimensions.
     caller: Caller | None = None  # None if the user called `torch.compile` and not `asp.compile`.
-    # `recompile_limit_hits()` when the graph was compiled. None for a record that `note` made.
+    # `recompile_limit_hits()` when the graph was compiled. None if `record_run` made the record.
     limit_hits: int | None = None
 
 
@@ -91,7 +93,7 @@ def register_plan(weight: Tensor, role: str, graph_key: Hashable, planned: Plann
     _records.setdefault(weight, {})[role, graph_key] = planned
 
 
-def note(weight: Tensor, role: str, run: Run) -> None:
+def record_run(weight: Tensor, role: str, run: Run) -> None:
     """Record a kernel choice that was made just now, and not by the compiler's plan."""
     register_plan(weight, role, None, PlannedRuns(GraphCall(next(clock)), [run]))
 

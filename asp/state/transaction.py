@@ -22,7 +22,7 @@ class Transaction:
     """A context that restores the model if its block raises.
 
     It restores each module's class, attributes, parameters, buffers, hooks and masks. It does not
-    copy the values inside tensors, so code that writes to a tensor in place must use `keep`,
+    copy the values inside tensors, so code that writes to a tensor in place must use `save_values`,
     `on_failure` or `finish`.
 
     This is a class and not a `contextlib` generator, because an interrupt could leave a generator
@@ -41,7 +41,7 @@ class Transaction:
             self._rollbacks = []
             return
         try:
-            self.undo()
+            self.roll_back()
         except Exception as error:
             raise RuntimeError(
                 f"{type(self._model).__name__} is left partly changed, because restoring it failed "
@@ -52,7 +52,7 @@ class Transaction:
         """Register a rollback. It must be safe to call twice, or before anything has changed."""
         self._rollbacks.append(rollback)
 
-    def keep(self, tensor: Tensor) -> None:
+    def save_values(self, tensor: Tensor) -> None:
         """Copy the tensor's values now, so that a rollback restores them too."""
         saved = stored_like(tensor, tensor.detach().to("cpu", copy=True))
         self.on_failure(lambda: overwrite(tensor, saved))
@@ -66,7 +66,7 @@ class Transaction:
         self._rollbacks = [step, _snapshot_structure(self._model)]
         step()
 
-    def undo(self) -> None:
+    def roll_back(self) -> None:
         """Run the rollbacks, newest first. A rollback that is interrupted runs again."""
         while self._rollbacks:
             # The error that started the rollback is raised afterwards, so a further Ctrl-C can be

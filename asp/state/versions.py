@@ -9,7 +9,7 @@ This file keeps its state in attributes of the storage object:
     asp_epoch: The current epoch.
     asp_was_marked: Whether the last attempt to set the mark succeeded.
     asp_is_foreign: Present if torch does not own the memory, so that it can never be marked.
-    asp_not_file_backed: Present once `leave_file` has found that there is nothing to copy.
+    asp_not_file_backed: Present once `copy_out_of_mapped_file` has found nothing to copy.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from torch import Tensor
 
 from asp import _native
 from asp._compat.tensors import has_aliases, is_marked, mark, write_count
-from asp.distributed.sharding import is_sharded, local
+from asp.distributed.sharding import is_sharded, local_shard
 from asp.state.aliases import may_be_exported
 
 # The summary's note on a compiled weight for which `is_unwatchable` is true.
@@ -42,9 +42,9 @@ def version_of(weight: Tensor) -> Hashable:
     If writes cannot be detected, every call returns a new value. On an accelerator the value is
     based on autograd's counter alone, unless the weight was passed to `watch`.
     """
-    if not _native.has_memory(weight):
+    if not _native.is_plain_tensor(weight):
         # A write to a DTensor may raise the counter of the DTensor or that of its local shard.
-        return write_count(weight), is_sharded(weight) and version_of(local(weight))
+        return write_count(weight), is_sharded(weight) and version_of(local_shard(weight))
     storage: Any = weight.untyped_storage()
     epoch = getattr(storage, "asp_epoch", None)
     if epoch is None and not weight.is_cpu:
@@ -57,7 +57,7 @@ def version_of(weight: Tensor) -> Hashable:
 
 def watch(weight: Tensor) -> None:
     """Make `version_of` detect all writes to the weight on any device, if its memory allows."""
-    leave_file(weight)
+    copy_out_of_mapped_file(weight)
     vars(weight.untyped_storage()).setdefault("asp_epoch", next(_epochs))
 
 
@@ -77,7 +77,7 @@ def rearm_write_mark(weight: Tensor) -> None:
         mark(weight)
 
 
-def leave_file(weight: Tensor) -> None:
+def copy_out_of_mapped_file(weight: Tensor) -> None:
     """Copy the weight into ordinary memory if it is a private memory mapping of a file.
 
     transformers leaves loaded weights in such mappings, which cannot take the write mark. Nobody

@@ -16,7 +16,7 @@ from asp._compat.modules import WRAPPED, children_in, parameters_in
 from asp.distributed import fsdp
 
 
-class Place(NamedTuple):
+class WeightSlot(NamedTuple):
     """A module attribute that holds a weight. A tied weight is held by several."""
 
     module: nn.Module
@@ -33,12 +33,12 @@ class Weight:
     """A parameter, and every module attribute that holds it."""
 
     tensor: Tensor
-    places: list[Place] = field(default_factory=list)
+    slots: list[WeightSlot] = field(default_factory=list)
 
     @property
     def name(self) -> str:
         """Return the name that `named_parameters()` gives the weight in an unwrapped model."""
-        return self.places[0].name
+        return self.slots[0].name
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -62,14 +62,14 @@ def named_modules(model: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Mo
             yield from named_modules(child, f"{name}.{attribute}" if name else attribute)
 
 
-def plain_key(key: str) -> str:
+def unwrapped_key(key: str) -> str:
     """Return a `state_dict` key without the levels that wrappers such as `torch.compile` add."""
     return ".".join(part for part in key.split(".") if part not in WRAPPED)
 
 
-def plain_state(model: nn.Module) -> dict[str, Any]:
-    """Return the model's `state_dict`, with its live parameters and with `plain_key` as keys."""
-    return {plain_key(key): value for key, value in model.state_dict(keep_vars=True).items()}
+def unwrapped_state_dict(model: nn.Module) -> dict[str, Any]:
+    """Return the model's `state_dict`, with live parameters and with `unwrapped_key` as keys."""
+    return {unwrapped_key(key): value for key, value in model.state_dict(keep_vars=True).items()}
 
 
 def _strip_wrappers(module: nn.Module) -> nn.Module:
@@ -86,11 +86,11 @@ def weights_of(model: nn.Module) -> list[Weight]:
         for attribute, parameter in parameters_in(module).items():
             if parameter is not None:
                 weight = weights.setdefault(id(parameter), Weight(parameter))
-                weight.places.append(Place(module, module_name, attribute))
+                weight.slots.append(WeightSlot(module, module_name, attribute))
     return list(weights.values())
 
 
-class holding:
+class substituted_weights:
     """A context in which the model uses the given tensors instead of some of its weights.
 
     Unlike `functional_call`, it can span a backward pass. Use it inside a `Transaction`, which
@@ -110,5 +110,5 @@ class holding:
 
 def _put(swaps: Sequence[tuple[Weight, Tensor]]) -> None:
     for weight, values in swaps:
-        for place in weight.places:
-            parameters_in(place.module)[place.attribute] = values
+        for slot in weight.slots:
+            parameters_in(slot.module)[slot.attribute] = values

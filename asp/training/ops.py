@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asp.masks.checks import holds
+from asp.masks.checks import satisfies_pattern
 from asp.masks.pattern import NM
 from asp.ops.library import define_composite, define_kernel
 from asp.ops.sparsify import masked_matmul, masked_matrix
@@ -56,7 +56,7 @@ sparsify = define_composite("sparsify(Tensor x, bool is_signed) -> Tensor", _spa
 def _checked_mask(pattern: Tensor) -> Tensor:
     """Return `pattern != 0`. It is checked only on the CPU, as a check would stall a GPU."""
     kept = (pattern != 0).contiguous()
-    if pattern.is_cpu and not holds(_rows(kept), NM(2, 4), input_dim=1):
+    if pattern.is_cpu and not satisfies_pattern(_rows(kept), NM(2, 4), input_dim=1):
         raise ValueError("the pattern is not 2:4. Pass a result of semi_structured_sparsify.")
     return kept
 

@@ -10,7 +10,7 @@ from torch import nn
 from asp._compat.modules import children_in
 from asp.layers import fused_path
 from asp.layers.exclusions import excluded_parameters, load_from_configs
-from asp.layers.skips import DefaultSkips, impossible
+from asp.layers.skips import DefaultSkips, impossible_reason
 from asp.masks.pattern import NM
 from asp.state.transaction import Transaction
 from asp.state.weights import named_modules, unwrap, weights_of
@@ -69,13 +69,13 @@ def _default_layers(model: nn.Module) -> _Swaps:
     excluded, defaults, pattern = excluded_parameters(), DefaultSkips(model), NM(2, 4)
     uncalled = fused_path.read_by_attention(model)
     chosen: _Swaps = {
-        place.module: SemiSparseLinear
+        slot.module: SemiSparseLinear
         for weight in weights_of(model)
-        for place in weight.places
-        if place.attribute == "weight"
-        and not (isinstance(place.module, SparsifyingLinear) or place.module in uncalled)
-        and not (unsupported_reason(place.module) or id(weight.tensor) in excluded)
-        and not (impossible(weight, 1, pattern) or defaults.reason(weight, 1, pattern))
+        for slot in weight.slots
+        if slot.attribute == "weight"
+        and not (isinstance(slot.module, SparsifyingLinear) or slot.module in uncalled)
+        and not (unsupported_reason(slot.module) or id(weight.tensor) in excluded)
+        and not (impossible_reason(weight, 1, pattern) or defaults.reason(weight, 1, pattern))
     }
     if not chosen and not any(isinstance(layer, SparsifyingLinear) for layer in model.modules()):
         raise ValueError(
@@ -117,4 +117,6 @@ def _replace(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> N
             if child is not None and child in replacements:
                 new = children_in(parent)[name] = replacements[child]
                 if isinstance(parent, nn.TransformerEncoderLayer) and type(new) is not nn.Linear:
-                    fused_path.close(new)  # torch's fast path would bypass the new `forward`.
+                    fused_path.disable_fast_path(
+                        new
+                    )  # torch's fast path would bypass the new `forward`.

@@ -169,7 +169,7 @@ def test_convolutions():
             pass
 
     layer, x = nn.Conv2d(2, 2, 3, padding=(1, 2), padding_mode="reflect"), torch.randn(2, 5, 5)
-    assert list(modules.own_padding(layer)) == [2, 2, 1, 1]
+    assert list(modules.explicit_padding(layer)) == [2, 2, 1, 1]
     assert torch.equal(modules.convolve_with(layer, x, layer.weight, layer.bias), layer(x))
     assert modules.convolves_like(layer, nn.Conv2d)
     assert not modules.convolves_like(Own(2, 2, 1), nn.Conv2d)
@@ -220,7 +220,7 @@ def test_dynamo_takes_a_guard_a_new_input_and_sizes():
         size, x = module.graph.find_nodes(op="placeholder")
         symbol = dynamo.example_value(size)
         formulas.append((dynamo.size_hint(symbol), dynamo.size_formula(symbol * 2, [symbol])([7])))
-        assert not dynamo.is_transformed(dynamo.example_value(x))
+        assert not dynamo.is_under_torch_func(dynamo.example_value(x))
         with module.graph.inserting_after(x):
             dynamo.describe_input(module.graph.placeholder("new"), extra := torch.ones(9), True)
         module.recompile()

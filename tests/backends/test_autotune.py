@@ -8,7 +8,7 @@ from torch import nn
 import asp
 from asp.backends import autotune
 from asp.backends.cpu import Cpu
-from asp.compiler.autotuning_inputs import Trial
+from asp.compiler.autotuning_inputs import MatmulTuner
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def timings(monkeypatch, untuned):
         costs = (1.0, 2.0 if tokens >= 100 else 0.5)
         return [lambda cost=cost: now.__setitem__(0, now[0] + cost) for cost in costs]
 
-    monkeypatch.setattr(Trial, "candidates", candidates)
+    monkeypatch.setattr(MatmulTuner, "candidates", candidates)
     monkeypatch.setattr(autotune, "perf_counter", lambda: now[0])
     with torch.no_grad():
         yield counts
@@ -105,7 +105,7 @@ def test_a_surprising_loss_gets_a_longer_rematch(timings, monkeypatch):
 
     monkeypatch.setattr(autotune, "perf_counter", lambda: clock[0])
     monkeypatch.setattr(Cpu, "wins_by_heuristic", lambda *_: True)
-    monkeypatch.setattr(Trial, "candidates", lambda *_: [lambda: lap(0.25), lambda: lap(0.5)])
+    monkeypatch.setattr(MatmulTuner, "candidates", lambda *_: [lambda: lap(0.25), lambda: lap(0.5)])
     model = layer()
     asp.compile(model, backend="eager")(torch.ones(128, 512))
     assert "2.00x" in rows(model)["weight"]["kernel_reason"]

@@ -9,7 +9,7 @@ from torch import nn
 
 import asp
 from asp.calibration.batches import Batch, Padding
-from asp.calibration.matmul_calls import uses_of
+from asp.calibration.matmul_calls import uses_in_call
 from asp.masks.matrix import to_matrix
 from asp.pruning import calibrated
 
@@ -65,7 +65,7 @@ def test_a_convolutions_patches_give_its_output(rank, options):
         torch.randn(2, 12, *[7] * rank),
         torch.randn(8, 12 // options.get("groups", 1), *[3] * rank),
     )
-    found = uses_of(
+    found = uses_in_call(
         convolve.__name__,
         (x, weight),
         options,

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import asp
-from asp.graph.capture import all_tensors, parameter_nodes, recorded, split_inputs
+from asp.graph.capture import all_tensors, parameter_nodes, record_forward_pass, split_inputs
 
 
 class Matmul(nn.Module):
@@ -50,7 +50,7 @@ def test_a_recording_repeats_and_changes_no_model_input_or_generator():
 
     model, x = Meddling(), torch.ones(2, 8)
     weight, states = model.weight.clone(), (torch.get_rng_state(), random.getstate())
-    first, second = (recorded(model, (x,), {})[2] for _ in range(2))
+    first, second = (record_forward_pass(model, (x,), {})[2] for _ in range(2))
     assert torch.equal(first, second) and torch.equal(x, torch.ones(2, 8))
     assert torch.equal(model.weight, weight) and model.calls == 0
     assert torch.equal(torch.get_rng_state(), states[0]) and random.getstate() == states[1]
@@ -58,7 +58,7 @@ def test_a_recording_repeats_and_changes_no_model_input_or_generator():
 
 def test_a_recording_maps_its_nodes_to_the_models_own_tensors():
     model, x = Matmul(), torch.ones(2, 8)
-    graph, tensors, output = recorded(model, (), {"x": x})
+    graph, tensors, output = record_forward_pass(model, (), {"x": x})
     expected = list(map(id, [model.weight, model.calls, model.offset]))
     assert list(map(id, tensors.values())) == list(map(id, all_tensors(model))) == expected
     assert set(tensors) < set(graph.nodes) and torch.equal(output, model(x))

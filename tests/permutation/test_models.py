@@ -16,7 +16,7 @@ from asp.pruning import permute
 
 @pytest.fixture(autouse=True)
 def short_search(monkeypatch):
-    monkeypatch.setattr(permute, "_LEAST_WORK", 1e7)
+    monkeypatch.setattr(permute, "_MIN_WORK", 1e7)
 
 
 def magnitude_kept(model, x=None):
@@ -244,9 +244,9 @@ def test_the_check_allows_for_shorter_products(monkeypatch):
     before = [torch.randn(99)]
     after = [before[0] * 1.004]
     with pytest.raises(RuntimeError, match="undone"):
-        permute._require_same(mlp(), before, after)
+        permute._check_outputs_unchanged(mlp(), before, after)
     monkeypatch.setattr(torch.backends.mkldnn, "conv", types.SimpleNamespace(fp32_precision="tf32"))
-    permute._require_same(mlp(), before, after)
+    permute._check_outputs_unchanged(mlp(), before, after)
 
 
 def test_a_hook_that_changes_an_output_is_part_of_the_model():

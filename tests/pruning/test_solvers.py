@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import asp
 from asp.calibration import algebra
 from asp.calibration.hessian import Hessian
-from asp.masks.checks import holds
+from asp.masks.checks import satisfies_pattern
 from asp.masks.pattern import NM, Unstructured
 from asp.pruning.method import all_methods
 
@@ -43,8 +43,8 @@ def test_each_method_holds_the_pattern_and_beats_the_one_before(pattern):
     errors = []
     for method in SOLVERS:
         values, kept = solved(method, weight, hessian, pattern)
-        assert holds(kept, pattern, 1)
-        assert isinstance(pattern, NM) or kept.sum() == pattern.kept_of(kept.numel())
+        assert satisfies_pattern(kept, pattern, 1)
+        assert isinstance(pattern, NM) or kept.sum() == pattern.count_kept(kept.numel())
         errors.append(((values - weight) @ hessian * (values - weight)).sum())
     assert errors[0] > errors[1] > errors[2]
 

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import asp
 from asp.calibration import fast_matmuls
 from asp.calibration.batches import Batch, Padding
-from asp.calibration.fast_matmuls import FastProducts
+from asp.calibration.fast_matmuls import FastMatmuls
 from asp.evaluation.divergence import divergence
 
 
@@ -132,7 +132,7 @@ def test_fast_products_and_the_kl_have_torchs_gradients(is_addmm):
         torch.randn(each, requires_grad=True) for each in [(200, 96), (3000, 96), 3000]
     )
     wanted, results = torch.randn(200, 3000), []
-    for mode in (contextlib.nullcontext(), FastProducts()):
+    for mode in (contextlib.nullcontext(), FastMatmuls()):
         with mode:
             y = (
                 torch.addmm(bias, x, weight.T.contiguous())
@@ -174,7 +174,7 @@ def test_emulated_16_bit_products_run_in_float32_and_round_once(name, dtype, mon
                 seen.add(args[0].dtype)
             return op(*args, **(kwargs or {}))
 
-    with Watcher(), FastProducts():
+    with Watcher(), FastMatmuls():
         y = function(*narrow)
         found = [y, *torch.autograd.grad(y, narrow, grad := torch.randn_like(y))]
     expected = [y := function(*wide), *torch.autograd.grad(y, wide, grad.float())]
@@ -184,7 +184,7 @@ def test_emulated_16_bit_products_run_in_float32_and_round_once(name, dtype, mon
 
 def test_a_product_that_torch_refuses_stays_refused(monkeypatch):
     monkeypatch.setattr(fast_matmuls, "emulated_floats", lambda: {torch.bfloat16})
-    with FastProducts(), pytest.raises(RuntimeError, match="same dtype"):
+    with FastMatmuls(), pytest.raises(RuntimeError, match="same dtype"):
         F.linear(torch.ones(20, 96).bfloat16(), torch.ones(40, 96).bool())
 
 

@@ -86,7 +86,7 @@ def observable_state(model):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_an_interrupt_leaves_no_mixed_model(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(permute, "_LEAST_WORK", 1e5)
+    monkeypatch.setattr(permute, "_MIN_WORK", 1e5)
     (build, call), outcomes = CALLS[name], set()
     asp.save_compressed(pruned(dense(1), 4, 8), tmp_path)
     call(model := build(), tmp_path)

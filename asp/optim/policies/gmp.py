@@ -9,7 +9,7 @@ from torch import Tensor
 from asp._compat.pickles import pinned
 from asp.masks.create import choose_mask
 from asp.masks.pattern import Pattern, Unstructured
-from asp.masks.ranking import as_scores, highest, with_priority
+from asp.masks.ranking import as_scores, top_k_mask, with_priority
 from asp.optim.policies.policy import Layer, Policy
 from asp.optim.policies.schedules import ScheduleSpec
 from asp.optim.policies.updates import UpdateSpec
@@ -53,7 +53,9 @@ class GMP(Policy, number=2):
         mask, entries = layer.mask, layer.weight.numel()
         scores = as_scores(layer.weight, mask.kept).masked_fill_(~mask.kept, 0)
         if self.sparsity is not None:
-            return highest(scores, Unstructured(amount).kept_of(entries)), Unstructured(amount)
+            return top_k_mask(scores, Unstructured(amount).count_kept(entries)), Unstructured(
+                amount
+            )
         if mask.target is None:
             return None
         # Prune only entries that the final n:m mask would prune, so that the ramp can reach it.
@@ -63,4 +65,4 @@ class GMP(Policy, number=2):
             return final, mask.target
         pruned = round(amount * (entries - int(final.count_nonzero())))
         pruned = max(pruned, entries - int(mask.kept.count_nonzero()))
-        return highest(scores, entries - pruned, final), Unstructured(pruned / entries)
+        return top_k_mask(scores, entries - pruned, final), Unstructured(pruned / entries)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from asp._compat.pickles import pinned
 from asp.masks.pattern import NM, Pattern
-from asp.masks.ranking import as_scores, highest, refill
+from asp.masks.ranking import as_scores, refill, top_k_mask
 from asp.masks.scores import random_scores
 from asp.optim.policies.policy import Layer, Policy
 from asp.optim.policies.schedules import ScheduleSpec
@@ -71,11 +71,11 @@ class _Regrowth(Policy):
         counts = [int(block.count_nonzero()) for block in kept.chunk(blocks, dim)]
         targets = counts if isinstance(mask.pattern, NM) else _evened(counts)
         survivor_counts = map(min, counts, [int((1 - amount) * target) for target in targets])
-        survivors = list(map(highest, magnitudes.chunk(blocks, dim), survivor_counts))
+        survivors = list(map(top_k_mask, magnitudes.chunk(blocks, dim), survivor_counts))
         if isinstance(mask.pattern, NM):
             grown = refill(kept, torch.cat(survivors, dim), growth, mask.pattern, mask.input_dim)
             return grown, mask.pattern
-        grown_blocks = list(map(highest, growth.chunk(blocks, dim), targets, survivors))
+        grown_blocks = list(map(top_k_mask, growth.chunk(blocks, dim), targets, survivors))
         return torch.cat(grown_blocks, dim), mask.pattern
 
     def _balance(self) -> tuple[str, int]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from asp.distributed.sharding import whole
+from asp.distributed.sharding import gather_full
 from asp.layers.candidates import Candidate
-from asp.masks.checks import calculate_density, holds, infer_pattern
+from asp.masks.checks import calculate_density, infer_pattern, satisfies_pattern
 from asp.masks.pattern import NM, Pattern, Unstructured
 from asp.pruning.method import Chooser, register
 from asp.pruning.scored_masks import mask_for
@@ -13,7 +13,7 @@ from asp.state.mask import Mask
 
 @register(Chooser, ranks_weights=False, takes_distribution=False)
 def from_zeros(candidate: Candidate, pattern: Pattern, seed: int) -> Mask | None:
-    weight, name = whole(candidate.weight.tensor).detach(), candidate.weight.name
+    weight, name = gather_full(candidate.weight.tensor).detach(), candidate.weight.name
     found, sparsity = infer_pattern(weight, candidate.input_dim), 1 - calculate_density(weight)
     if found is None or sparsity == 1:
         # Adopting a zero-initialised layer's zeros would stop it from ever training.
@@ -21,7 +21,7 @@ def from_zeros(candidate: Candidate, pattern: Pattern, seed: int) -> Mask | None
         return None
     if isinstance(pattern, Unstructured):
         pattern = Unstructured(sparsity)
-    elif not holds(weight, pattern, candidate.input_dim):
+    elif not satisfies_pattern(weight, pattern, candidate.input_dim):
         fix = f"n={found.n}, m={found.m}" if isinstance(found, NM) else f"sparsity={sparsity:.2g}"
         raise ValueError(
             f"{name!r} holds {sparsity:.0%} zeros, but not as {pattern} with "

@@ -21,7 +21,7 @@ def magnitude(candidate: Candidate, pattern: Pattern, seed: int) -> Mask:
         and (current.pattern, current.input_dim) == (pattern, candidate.input_dim)
         and current.kept.shape == weight.shape
         and current.covers(weight)
-        and (not is_sharded(weight) or current.follow(weight))
+        and (not is_sharded(weight) or current.sync_with(weight))
     ):
         # The weight already fits its mask, so choosing again could only swap one zero for another.
         return current

@@ -14,7 +14,7 @@ from torch import Tensor
 from asp.calibration.algebra import add_to_diagonal, cholesky, times_transposed
 from asp.masks.create import choose_mask
 from asp.masks.pattern import NM, Pattern
-from asp.masks.ranking import highest
+from asp.masks.ranking import top_k_mask
 from asp.pruning.method import Solver, nonzeros_if_pruned, register
 
 _BLOCK = 128  # The columns after a block of this many are updated together, in one matmul.
@@ -71,5 +71,5 @@ def _choose_group(scores: Tensor, pattern: Pattern, entries_before: int) -> Tens
     """Return one group's mask. Unstructured groups round their counts to give the exact total."""
     if isinstance(pattern, NM):
         return choose_mask(scores, pattern, input_dim=0)
-    count = pattern.kept_of(entries_before + scores.numel()) - pattern.kept_of(entries_before)
-    return highest(scores, count)
+    count = pattern.count_kept(entries_before + scores.numel()) - pattern.count_kept(entries_before)
+    return top_k_mask(scores, count)

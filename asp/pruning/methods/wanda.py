@@ -7,7 +7,7 @@ from torch import Tensor
 
 from asp.masks.create import choose_mask
 from asp.masks.pattern import NM, Pattern
-from asp.masks.ranking import highest
+from asp.masks.ranking import top_k_mask
 from asp.pruning.method import Solver, register
 
 # Norms are at least this fraction of the largest, so an always-zero input still ranks by magnitude.
@@ -29,10 +29,10 @@ def wanda(
     if isinstance(pattern, NM):
         return weight, choose_mask(scores, pattern, input_dim=1)
     # Every row keeps equally many entries. The remainder goes to the rows with the best next score.
-    per_row, remainder = divmod(pattern.kept_of(weight.numel()), len(weight))
+    per_row, remainder = divmod(pattern.count_kept(weight.numel()), len(weight))
     ranked, order = scores.sort(dim=1, descending=True, stable=True)
     by_rank = torch.zeros_like(weight, dtype=torch.bool)
     by_rank[:, :per_row] = True
     if remainder:
-        by_rank[:, per_row] = highest(ranked[:, per_row], remainder)
+        by_rank[:, per_row] = top_k_mask(ranked[:, per_row], remainder)
     return weight, torch.empty_like(by_rank).scatter_(1, order, by_rank)

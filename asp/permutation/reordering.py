@@ -13,11 +13,11 @@ from torch.optim import Optimizer
 
 from asp.permutation.axes import Axis
 from asp.permutation.dependencies import Dependencies
-from asp.state.holders import live_instances
+from asp.state.live_objects import live_instances
 from asp.state.transaction import overwrite
 
 
-class Folding:
+class Reordering:
     """A list of reorderings that can be applied, and undone without a copy of the whole model.
 
     `orders` maps each axis (a set of channels that share one order) to its new order. The
