@@ -47,7 +47,7 @@ def save_compressed(
     with contextlib.suppress(OSError, ValueError):
         config = read_json(folder / CONFIG)
     if (inner_name := find_wrapped_model(model, folder, config)) is not None:
-        from asp.hf.wrapping import save_wrapper
+        from asp.hf.saving import save_wrapper
 
         return save_wrapper(model, inner_name, folder, shard_bytes, config)
     # Any other config.json may be the user's own file, so it is not rewritten.

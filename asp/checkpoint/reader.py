@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from asp.checkpoint import checksums, files, layouts
+from asp.checkpoint import checksums, files
 from asp.checkpoint.metadata import FORMAT_NAME, METADATA_PREFIX, SHAPE, Notes
-from asp.checkpoint.stored import Stored
+from asp.checkpoint.stored import Stored, take_asp_tensors, take_foreign_tensors
 
 DENSE, FOREIGN = "dense", "sparse-bitmask"
 
@@ -48,10 +48,10 @@ class Checkpoint:
         positions = {key: position for position, key in enumerate(parts)}
 
         if self.format == FORMAT_NAME:
-            compressed = list(layouts.take_asp_tensors(parts, self.notes, self.path))
+            compressed = list(take_asp_tensors(parts, self.notes, self.path))
             if not compressed and self.notes == Notes():
                 self.format = DENSE
-        elif compressed := list(layouts.take_foreign_tensors(parts, self.path)):
+        elif compressed := list(take_foreign_tensors(parts, self.path)):
             self.format = FOREIGN
         tensors = [*(Stored(key, part.shape, [part]) for key, part in parts.items()), *compressed]
         tensors.sort(key=lambda stored: positions[stored.values.key])

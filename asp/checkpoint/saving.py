@@ -26,7 +26,7 @@ from asp.state.mask import Mask
 from asp.state.weights import unwrapped_state_dict
 
 
-class Snapshot:
+class StateToSave:
     """A model's `state_dict` as it would be if the model were not packed, and its masks.
 
     A packed weight appears in `state` as a lazy tensor, which is unpacked only when it is read.
@@ -144,7 +144,7 @@ class Snapshot:
 
 
 def dense_values(tensor: Tensor) -> Tensor:
-    """Return the values of a tensor in `Snapshot.state`, and unpack them if need be."""
+    """Return the values of a tensor in `StateToSave.state`, and unpack them if need be."""
     return tensor.make() if isinstance(tensor, ReadOnly) else tensor.detach()
 
 

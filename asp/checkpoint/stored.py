@@ -1,18 +1,31 @@
-"""One tensor of a checkpoint, whether it is stored dense, with a bitmask, or quantized."""
+"""The tensors of a checkpoint, whether they are stored dense, with a bitmask, or quantized.
+
+A compressed tensor is stored as several safetensors entries, its *parts*. Each `take_` function
+removes the parts that it recognizes from a dict, checks that they agree with each other, and groups
+them into a `Stored`. So loading cannot fail halfway through a model. These functions never consult
+config.json, which may be missing, or may belong to a save that is still in progress.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from asp.checkpoint.files import Part
-from asp.checkpoint.metadata import MaskNote
+from asp.checkpoint.metadata import KEPT_ZEROS, SHAPE, SUFFIXES, MaskNote, Notes, key_suffixes
 from asp.formats import bitmask, table
 from asp.formats.format import PackedWeight
-from asp.inference.packing import Packing
+from asp.inference.packing import Packing, kernel_view
+
+_FOREIGN_SUFFIXES = (".compressed", ".bitmask", ".shape")
+_MAX_DIMENSIONS = 64
+_MAX_ENTRIES = 1 << 48  # Far beyond any real tensor, but too few to overflow torch's sizes.
 
 
 @dataclass(eq=False)
@@ -68,3 +81,122 @@ class Stored:
             return self.packing.kept(self.read_packed())
         bits = self.parts[1].read() if self.is_compressed else bitmask.of_nonzeros(self.read())
         return bitmask.to_mask(bits, self.shape)
+
+
+def take_asp_tensors(parts: dict[str, Part], notes: Notes, path: Path) -> Iterator[Stored]:
+    """Yield the tensors that asp compressed. `path` is the checkpoint, for error messages."""
+    for name in dict.fromkeys([*notes.quantized, *_stems(parts, SUFFIXES)]):
+        format = notes.quantized[name].format if name in notes.quantized else table.BITMASK.name
+        with _reporting_damage(parts[name].file if name in parts else path, name):
+            taken = _take(parts, name, [*key_suffixes(format), SHAPE])
+            stored = Stored(name, _read_shape(taken[-1]), taken, format)
+            if name in notes.quantized:
+                kept_zeros = parts.pop(name + KEPT_ZEROS, None)
+                stored.packing = _checked_packing(stored, notes, kept_zeros and kept_zeros.read())
+                stored.parts = [*taken, kept_zeros] if kept_zeros else taken
+            else:
+                _check_bitmask(stored, (bitmask.bytes_for(math.prod(stored.shape)),))
+        yield stored
+
+
+def take_foreign_tensors(parts: dict[str, Part], path: Path) -> Iterator[Stored]:
+    """Yield the tensors that SparseML or compressed-tensors stored with a bitmask."""
+    # One matching key is not enough, as an ordinary tensor could be called "shape".
+    stems = [
+        stem
+        for stem in _stems(parts, _FOREIGN_SUFFIXES)
+        if sum(stem + suffix in parts for suffix in _FOREIGN_SUFFIXES) > 1
+    ]
+    # From compressed-tensors 0.9 on, a stem is the name of the module instead of its weight.
+    ending = "" if any(stem.rpartition(".")[2] == "weight" for stem in stems) else ".weight"
+    for stem in stems:
+        values = parts.get(stem + _FOREIGN_SUFFIXES[0])
+        with _reporting_damage(values.file if values else path, stem + ending):
+            taken = _take(parts, stem, _FOREIGN_SUFFIXES)
+            if row_offsets := parts.pop(f"{stem}.row_offsets", None):
+                taken.append(row_offsets)  # They count toward the size, but are never read.
+            shape = _read_shape(taken[2])
+            *rows, columns = shape or (1,)
+            taken[1] = _without_row_padding(taken[1], columns)
+            stored = Stored(stem + ending, shape, taken, table.BITMASK.name)
+            _check_bitmask(stored, (*rows, bitmask.bytes_for(columns)))
+        yield stored
+
+
+@contextlib.contextmanager
+def _reporting_damage(file: Path, name: str) -> Iterator[None]:
+    """Add the file and the tensor's name to a ValueError."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{file}: {name!r} is damaged: {error}.") from error
+
+
+def _stems(parts: dict[str, Part], suffixes: Sequence[str]) -> list[str]:
+    """Find the keys that end in one of the suffixes, and return them without it, once each."""
+    stems = (key.removesuffix(end) for key in parts for end in suffixes if key.endswith(end))
+    return list(dict.fromkeys(stems))
+
+
+def _take(parts: dict[str, Part], stem: str, suffixes: Sequence[str]) -> list[Part]:
+    if missing := [stem + suffix for suffix in suffixes if stem + suffix not in parts]:
+        raise ValueError(f"{missing[0]!r} is missing")
+    return [parts.pop(stem + suffix) for suffix in suffixes]
+
+
+def _read_shape(part: Part) -> tuple[int, ...]:
+    if part.dtype is not torch.int64 or math.prod(part.shape) > _MAX_DIMENSIONS:
+        raise ValueError(f"its shape is stored as {part.dtype} {list(part.shape)}")
+    shape = tuple(part.read().flatten().tolist())
+    if min(shape, default=1) < 1 or math.prod(shape) > _MAX_ENTRIES:
+        raise ValueError(f"it declares the shape {list(shape)}, which is impossible")
+    return shape
+
+
+def _without_row_padding(bits: Part, columns: int) -> Part:
+    """Make a bitmask in which each row starts on a new byte read as one of asp's flat ones."""
+    return bits._replace(read=lambda: bitmask.without_row_padding(bits.read(), columns))
+
+
+def _check_bitmask(stored: Stored, expected_shape: tuple[int, ...]) -> None:
+    """Check the size of the bitmask, and that it marks as many entries as there are values."""
+    values, bits = stored.parts[:2]
+    if (bits.dtype, bits.shape) != (torch.uint8, expected_shape):
+        raise ValueError(
+            f"it declares the shape {list(stored.shape)}, which does not fit its bitmask of "
+            f"{bits.bytes} bytes"
+        )
+    table.check(PackedWeight(table.BITMASK.name, (_placeholder(values), bits.read()), stored.shape))
+
+
+def _checked_packing(stored: Stored, notes: Notes, kept_zeros: Tensor | None) -> Packing:
+    """Check a quantized weight against its note, and return how to restore its dense form.
+
+    `kept_zeros` are the flat indices of entries that the mask keeps but the format stores as zero.
+    """
+    shape, note = stored.shape, notes.quantized[stored.name]
+    rank, experts, input_dim = len(shape), note.experts, note.input_dim
+    if note.format not in table.QUANTIZED or rank not in (2, 3, 4):
+        raise ValueError(
+            f"no quantized weight has the format {note.format} and shape {list(shape)}"
+        )
+    if experts and (experts < 0 or rank > 3 or shape[0] % experts):
+        raise ValueError(f"its shape {list(shape)} cannot be split into {experts} experts")
+    # Matrices may be transposed. The inputs of a convolution are always in dimension 1.
+    if input_dim not in ((rank - 2, rank - 1) if experts or rank == 2 else (1,)):
+        raise ValueError(f"its inputs cannot run along dimension {input_dim}")
+    if kept_zeros is not None and (
+        kept_zeros.dtype is not torch.int64
+        or ((kept_zeros < 0) | (kept_zeros >= math.prod(shape))).any()
+    ):
+        raise ValueError("its mask keeps an entry that lies outside the weight")
+    kernel_shape = tuple(kernel_view(torch.empty(shape, device="meta"), input_dim, experts).shape)
+    # The last part is the shape, which is not among the format's tensors.
+    table.check(PackedWeight(note.format, [*map(_placeholder, stored.parts[:-1])], kernel_shape))
+    pattern = notes.masks[stored.name].pattern if stored.name in notes.masks else None
+    return Packing(kernel_shape, shape, input_dim, pattern, kept_zeros, experts)
+
+
+def _placeholder(part: Part) -> Tensor:
+    """Return a meta tensor with the part's shape and dtype, for checks that need no values."""
+    return torch.empty(part.shape, dtype=part.dtype, device="meta")

@@ -19,7 +19,7 @@ from asp.calibration.outputs import float_tensors_of
 from asp.cli.models import open_model
 from asp.cli.prune import pattern_arguments
 from asp.formats.table import QUANTIZED
-from asp.hf.example_inputs import dummy_inputs, main_input
+from asp.hf.inputs import dummy_inputs, main_input
 from asp.hf.loaded_model import LoadedModel
 
 _MIN_ROUNDS = 5

@@ -7,8 +7,7 @@ import functools
 from pathlib import Path
 
 from asp.checkpoint.reader import Checkpoint
-from asp.cli.sizes import print_saved, size_on_disk
-from asp.cli.sources import locate, shard_bytes
+from asp.cli.checkpoints import locate, print_saved, shard_bytes, size_on_disk
 from asp.folders import convert
 from asp.folders.components import components_of, rewrite_folder
 from asp.folders.destination import Destination, require_writable

@@ -9,9 +9,9 @@ import time
 
 import asp
 from asp.cli.calibration import open_data_files
+from asp.cli.checkpoints import format_size
 from asp.cli.models import open_model
 from asp.cli.quantize import quantize_and_report
-from asp.cli.sizes import format_size
 from asp.exporting.archive import writable_folder
 from asp.hf.export_inputs import export_arguments, model_to_export, require_exportable
 from asp.hf.loaded_model import LoadedModel

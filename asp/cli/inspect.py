@@ -13,8 +13,7 @@ from asp.checkpoint.metadata import MaskNote
 from asp.checkpoint.reader import DENSE, Checkpoint
 from asp.checkpoint.stored import Stored
 from asp.checkpoint.zero_counts import count_nonzero, recognize_pattern
-from asp.cli.sizes import format_size
-from asp.cli.sources import locate
+from asp.cli.checkpoints import format_size, locate
 from asp.folders.components import components_of
 from asp.masks.checks import satisfies_pattern
 

@@ -8,8 +8,7 @@ import torch
 
 import asp
 from asp.cli.calibration import open_data_files
-from asp.cli.sizes import print_saved, size_on_disk
-from asp.cli.sources import locate, shard_bytes
+from asp.cli.checkpoints import locate, print_saved, shard_bytes, size_on_disk
 from asp.folders.destination import Destination, require_writable
 from asp.hf.loaded_model import LoadedModel, open_folder
 

@@ -10,7 +10,7 @@ from asp import _native
 from asp.cli import report
 from asp.cli.calibration import DataFiles, read_data
 from asp.cli.models import ModelToRewrite
-from asp.hf.example_inputs import dummy_inputs
+from asp.hf.inputs import dummy_inputs
 from asp.hf.loaded_model import LoadedModel
 
 _RANDOM_BATCH_SIZE, _RANDOM_TOKENS = 8, 64

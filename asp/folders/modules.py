@@ -14,7 +14,7 @@ from torch import nn
 from asp._compat.modules import is_transformers_model, rename_legacy_keys
 from asp.checkpoint.files import entry_file, find_shards, open_shard
 from asp.checkpoint.reader import Checkpoint
-from asp.checkpoint.saving import Snapshot
+from asp.checkpoint.saving import StateToSave
 from asp.checkpoint.stored import Stored
 from asp.folders.libraries import writing_for_library
 from asp.layers import exclusions
@@ -40,9 +40,9 @@ def save_module(
         add_files: Is called with a temporary folder, and may put more files for the save there.
         strip_prefix: Is removed from the keys that have it. Loading restores the full names.
     """
-    snapshot = Snapshot(model)
-    names = {name.removeprefix(strip_prefix): name for name in snapshot.state}
-    if len(names) < len(snapshot.state):
+    to_save = StateToSave(model)
+    names = {name.removeprefix(strip_prefix): name for name in to_save.state}
+    if len(names) < len(to_save.state):
         raise ValueError(
             f"{type(model).__name__} and its submodule {strip_prefix.rstrip('.')!r} have keys of "
             f"the same name, so {folder} cannot serve both. Save into an empty folder."
@@ -50,12 +50,12 @@ def save_module(
 
     def write() -> None:
         with writing_for_library(folder, config, shard_bytes) as writer:
-            snapshot.write({key: snapshot.state[name] for key, name in names.items()}, writer)
+            to_save.write({key: to_save.state[name] for key, name in names.items()}, writer)
             writer.notes.names = {key: name for key, name in names.items() if key != name}
-            writer.notes.exclusions = snapshot.exclusions
+            writer.notes.exclusions = to_save.exclusions
             add_files(writer.stage)
 
-    snapshot.save(write)
+    to_save.save(write)
 
 
 def prepare_module(model: nn.Module, checkpoint: Checkpoint) -> dict[str, Stored]:

@@ -23,9 +23,8 @@ from asp.data.samples import Pair
 from asp.data.source import DataSource
 from asp.folders.libraries import DIFFUSERS, SENTENCE_TRANSFORMERS
 from asp.hf import diffusion
-from asp.hf.example_inputs import main_input
+from asp.hf.inputs import file_reader, main_input
 from asp.hf.loaded_model import LoadedModel
-from asp.hf.processors import file_reader
 from asp.hf.self_calibration import generate_calibration
 
 Batches = list[dict[str, Any]]

@@ -12,8 +12,8 @@ from torch.export import Dim
 
 from asp._compat.language_models import is_causal, max_positions
 from asp.folders.libraries import DIFFUSERS, SENTENCE_TRANSFORMERS
-from asp.hf.example_inputs import dummy_inputs, main_input, processed_examples
 from asp.hf.generation_defaults import generation_defaults
+from asp.hf.inputs import dummy_inputs, main_input, processed_examples
 from asp.hf.loaded_model import LoadedModel, NoTokenizerError
 from asp.hf.sentence_modules import SentenceModel
 

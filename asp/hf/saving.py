@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.dynamic_module_utils import custom_object_save
 
 from asp import _native
@@ -18,14 +18,16 @@ from asp._compat.transformers import as_saved, renamed_keys
 from asp.checkpoint.config import UNCOMPRESSED, SparsityConfig, is_compressed
 from asp.checkpoint.files import read_json
 from asp.checkpoint.metadata import CONFIG, MaskNote
-from asp.checkpoint.saving import Snapshot, dense_values, tensor_identity
+from asp.checkpoint.saving import StateToSave, dense_values, tensor_identity
 from asp.checkpoint.stored import Stored
 from asp.checkpoint.writer import SHARD_SIZE, Writer, parse_size, writing
 from asp.checkpoint.zero_counts import ZeroCounts
 from asp.distributed import fsdp
 from asp.distributed.sharding import is_sharded
-from asp.folders.side_files import TOKENIZER_FILES, copy_side_files
+from asp.folders.modules import save_module
+from asp.folders.side_files import MODULES, TOKENIZER_FILES, copy_side_files
 from asp.hf import hub
+from asp.inference.pack import unpack
 from asp.inference.read_only import ReadOnly
 from asp.layers import exclusions
 from asp.state import model_state
@@ -51,15 +53,15 @@ def save(
         add_files: Is called with a temporary folder, and may put more files for the save there.
         extra_tensors: Tensors to store beside the model's own, such as another task's head.
     """
-    snapshot = Snapshot(unwrap(model))
+    to_save = StateToSave(unwrap(model))
 
     def write() -> None:
         config = copy.deepcopy(model.config)
-        vars(config).update(exclusions.config_entry(snapshot.exclusions))
+        vars(config).update(exclusions.config_entry(to_save.exclusions))
         config.dtype = model.dtype
         config.architectures = [type(model).__name__.removeprefix("FSDP")]  # FSDP renames classes.
         with writing(folder, config.to_dict(), shard_bytes) as writer:
-            _write_tensors(model, snapshot, writer)
+            _write_tensors(model, to_save, writer)
             for stored in extra_tensors:
                 writer.add(stored.name, stored.read())
             if model.is_remote_code():
@@ -73,7 +75,23 @@ def save(
             sparsity = SparsityConfig.of(writer.zero_counts)
             model.sparsity_config = sparsity if writer.needs_asp else None
 
-    snapshot.save(write)
+    to_save.save(write)
+
+
+def save_wrapper(
+    model: nn.Module, inner_name: str, folder: Path, shard_bytes: int, config: dict[str, Any]
+) -> None:
+    """Save a wrapper of a transformers model, such as a `SentenceTransformer`, in its own folder.
+
+    `config` is that folder's config.json, and describes the submodule `inner_name`. The wrapper's
+    library reads the folder's weights as those of that submodule. So they are stored under its
+    keys, or the library would silently keep random weights.
+    """
+    prefix, reasons = f"{inner_name}.", exclusions.exclusions_by_name(model)
+    config.pop(exclusions.CONFIG_KEY, None)
+    config |= exclusions.config_entry({k.removeprefix(prefix): v for k, v in reasons.items()})
+    add_files = functools.partial(_save_sentence_modules, model, folder)
+    save_module(model, folder, shard_bytes, config, add_files, strip_prefix=prefix)
 
 
 def attach_save_methods(model: Any, stored_format: str | None) -> None:
@@ -86,7 +104,7 @@ def attach_save_methods(model: Any, stored_format: str | None) -> None:
     model.save_pretrained = functools.partial(save_pretrained, model)
     model.sparsity_config = None
     if stored_format is not None:
-        zero_counts = _count_zeros(Snapshot(model).state.values())
+        zero_counts = _count_zeros(StateToSave(model).state.values())
         model.sparsity_config = SparsityConfig.of(zero_counts, stored_format)
 
 
@@ -153,24 +171,24 @@ def _save_compressed(
         save(model, folder, shard_bytes, add_files)
 
 
-def _write_tensors(model: Any, snapshot: Snapshot, writer: Writer) -> None:
+def _write_tensors(model: Any, to_save: StateToSave, writer: Writer) -> None:
     """Write the model's state under the keys that `save_pretrained` would use."""
     # transformers stores a stack of experts as one tensor per expert, but a quantized stack cannot
     # be split. It is stored whole, provided that transformers also loads it under that name.
-    state = snapshot.state
-    layers = {name: snapshot.quantized_layer(value) for name, value in state.items()}
+    state = to_save.state
+    layers = {name: to_save.quantized_layer(value) for name, value in state.items()}
     stacks = [name for name, layer in layers.items() if layer and layer.packing.experts]
     loaded_as = renamed_keys(model, state, stacks) if stacks else {}
     whole = {name: state[name] for name in stacks if loaded_as.get(name) == name}
     entries = as_saved(model, {k: v for k, v in state.items() if k not in whole}, ReadOnly) | whole
-    snapshot.write(entries, writer)
+    to_save.write(entries, writer)
 
     # A weight that transformers split or transposed was written without its mask or quantized form.
     written = {tensor_identity(value) for value in entries.values() if isinstance(value, Tensor)}
     for name, value in state.items():
         if not isinstance(value, Tensor) or value.is_meta or tensor_identity(value) in written:
             continue
-        if mask := snapshot.checked_mask(name, value):
+        if mask := to_save.checked_mask(name, value):
             writer.notes.masks.setdefault(name, MaskNote(mask.pattern, mask.input_dim))
         if layers[name]:
             warnings.warn(
@@ -210,3 +228,13 @@ def _copy_tokenizer(model: Any, stage: Path) -> None:
         return
     absent = [glob for glob in TOKENIZER_FILES if not any(destination.glob(glob))]
     copy_side_files(source, stage, absent)
+
+
+def _save_sentence_modules(model: nn.Module, folder: Path, stage: Path) -> None:
+    """Save the modules, such as 2_Dense, that sentence-transformers reads from subfolders."""
+    module: Any
+    for position, module in enumerate(model.children() if (folder / MODULES).is_file() else ()):
+        name = f"{position}_{type(module).__name__}"
+        if (folder / name).is_dir() and list(module.parameters()):
+            (stage / name).mkdir()
+            unpack(copy.deepcopy(module)).save(str(stage / name))

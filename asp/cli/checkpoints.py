@@ -1,4 +1,4 @@
-"""Resolves the options that say where a checkpoint is and how to shard it.
+"""Finds the checkpoint that an argument names, and reports the sizes of checkpoints.
 
 This module must import without transformers, which only a hub name needs.
 """
@@ -9,7 +9,9 @@ import argparse
 import re
 from pathlib import Path
 
+from asp.checkpoint.files import find_shards
 from asp.checkpoint.writer import SHARD_SIZE, parse_size
+from asp.folders.components import components_of
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -32,3 +34,22 @@ def locate(source: str, *, with_pickles: bool = False) -> Path:
 def shard_bytes(options: argparse.Namespace) -> int:
     """Return `--max-shard-size` in bytes."""
     return parse_size(options.max_shard_size or SHARD_SIZE)
+
+
+def format_size(byte_count: int) -> str:
+    """Format a size in decimal units, as in "1.5 MB"."""
+    for unit, power in (("GB", 9), ("MB", 6), ("kB", 3)):
+        if byte_count >= 10**power:
+            return f"{byte_count / 10**power:.1f} {unit}"
+    return f"{byte_count} B"
+
+
+def size_on_disk(model: Path) -> int:
+    """Return the bytes in the model's weight files, including those of a pipeline's subfolders."""
+    shards = (shard for component in components_of(model) for shard in find_shards(component))
+    return sum(shard.stat().st_size for shard in shards)
+
+
+def print_saved(folder: Path, new_bytes: int, original_bytes: int) -> None:
+    share = f"{new_bytes / max(original_bytes, 1):.1%} of {format_size(original_bytes)}"
+    print(f"Wrote {format_size(new_bytes)} to {folder}: {share}.")
