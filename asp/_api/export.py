@@ -52,7 +52,7 @@ def export(
     def capture(clone: nn.Module) -> Captured:
         if max_length is None:
             return _capture_forward(clone, example_inputs, dynamic_shapes)
-        from asp.hf.decoding_export import capture_decoding
+        from asp.hf.decoding_step import capture_decoding
 
         return capture_decoding(clone, max_length, tokenizer)
 

@@ -27,8 +27,10 @@ class SparsityConfig(dict[str, Any]):
     """
 
     @classmethod
-    def of(cls, zero_counts: ZeroCounts, format: str = FORMAT_NAME) -> SparsityConfig:
-        percent, structure = zero_counts.percent, zero_counts.structure
+    def of(cls, counts: ZeroCounts, format: str = FORMAT_NAME) -> SparsityConfig:
+        """Report the percentage of zeros in all counted tensors, and the pattern they share."""
+        percent = 100 * (1 - counts.nonzeros / counts.entries) if counts.entries else 0.0
+        structure = min(counts.patterns) if len(counts.patterns) == 1 else "unstructured"
         return cls(format=format, global_sparsity=percent, sparsity_structure=structure)
 
     def __getattr__(self, name: str) -> Any:
@@ -50,10 +52,10 @@ def is_compressed(config: dict[str, Any]) -> bool:
     return not (stated_format(config) or UNCOMPRESSED).startswith("dense")
 
 
-def with_compression(config: dict[str, Any], zero_counts: ZeroCounts) -> dict[str, Any]:
-    """Return a copy of the config that says that asp compressed the weights."""
+def compression_entry(zero_counts: ZeroCounts) -> dict[str, Any]:
+    """Return the entry of config.json that says that asp compressed the weights."""
     section = {"quant_method": QUANT_METHOD, _SPARSITY: dict(SparsityConfig.of(zero_counts))}
-    return without_compression(config) | {_QUANTIZATION: section}
+    return {_QUANTIZATION: section}
 
 
 def without_compression(config: dict[str, Any]) -> dict[str, Any]:

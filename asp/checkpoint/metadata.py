@@ -55,7 +55,7 @@ DTYPES = {
     "F8_E8M0": torch.float8_e8m0fnu,
     "F4": torch.float4_e2m1fn_x2,
 }
-# The first of these has no zero, and the second packs two values into each entry.
+# A bitmask cannot compress these: the first has no zero, and the second has two values per entry.
 INCOMPRESSIBLE_DTYPES = (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)
 
 
@@ -88,8 +88,8 @@ class Notes:
     # A wrapper can be saved under the keys of the model inside it. This maps those keys to the
     # wrapper's own.
     names: dict[str, str] = field(default_factory=dict)
-    # Why each excluded parameter is kept out of pruning. Notes are compared to learn whether other
-    # libraries can read a checkpoint, and they lose no weight by ignoring this field.
+    # Why each excluded parameter is kept out of pruning. A checkpoint whose notes equal
+    # `Notes()` counts as a plain one. Exclusions alone do not change that, so `==` ignores them.
     exclusions: dict[str, str] = field(default_factory=dict, compare=False)
 
     def to_metadata(self) -> dict[str, str]:

@@ -17,7 +17,7 @@ class Checkpoint:
 
     Args:
         path: The checkpoint's folder, or a single file.
-        entry: The index or the only shard, if it is not the one that the folder would give.
+        entry: The index or the only shard to read. By default, it is found in the folder.
 
     Attributes:
         tensors: The stored tensors by name, which are read on demand. Tied ones appear once.

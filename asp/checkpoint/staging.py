@@ -92,7 +92,7 @@ def _commit(stage: Path, folder: Path) -> None:
         if name not in (entry, CONFIG):
             move_in(name)
     # Dense weights load under a config that announces compression, but compressed weights do not
-    # load under a plain config. So the first kind moves in before the weights, the second after.
+    # load under a plain config. So only a config that announces it moves in before the weights.
     if is_compressed(read_optional_json(stage / CONFIG)):
         move_in(CONFIG)
     move_in(entry)

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from asp.checkpoint import checksums, metadata
-from asp.checkpoint.config import require_unquantized, with_compression, without_compression
+from asp.checkpoint.config import compression_entry, require_unquantized, without_compression
 from asp.checkpoint.files import write_json
 from asp.checkpoint.metadata import MaskNote, Notes, QuantizedNote
 from asp.checkpoint.staging import staged, unused_shard_names
@@ -131,12 +131,9 @@ class Writer:
             index["metadata"][checksums.ID] = self._last_id
         if len(names) > 1:
             write_json(self.stage / (stem + metadata.INDEX_END), index)
-        if self.config and self.needs_asp:
-            write_json(
-                self.stage / metadata.CONFIG, with_compression(self.config, self.zero_counts)
-            )
-        elif self.config:
-            write_json(self.stage / metadata.CONFIG, without_compression(self.config))
+        if self.config:
+            entry = compression_entry(self.zero_counts) if self.needs_asp else {}
+            write_json(self.stage / metadata.CONFIG, without_compression(self.config) | entry)
 
     def _add_parts(self, name: str, parts: dict[str, Tensor], mask: MaskNote | None) -> None:
         """Put all parts of one tensor, given by their key suffixes, into the same shard."""

@@ -18,31 +18,16 @@ class ZeroCounts:
     """Adds up the zeros of floating-point tensors, for the sparsity figures in config.json."""
 
     def __init__(self) -> None:
-        self._entries = self._nonzeros = 0
-        self._patterns: set[str] = set()
+        self.entries = self.nonzeros = 0
+        self.patterns: set[str] = set()  # Those of the tensors that look pruned, such as "2:4".
 
     def add(self, tensor: Tensor) -> None:
         if tensor.is_floating_point() and tensor.dtype not in INCOMPRESSIBLE_DTYPES:
             nonzeros = count_nonzero(tensor)
-            self._entries += tensor.numel()
-            self._nonzeros += nonzeros
+            self.entries += tensor.numel()
+            self.nonzeros += nonzeros
             if (pattern := recognize_pattern(tensor, nonzeros)) is not None:
-                self._patterns.add(str(pattern))
-
-    @property
-    def is_pruned(self) -> bool:
-        """Whether any of the tensors looks pruned."""
-        return bool(self._patterns)
-
-    @property
-    def percent(self) -> float:
-        """The percentage of zeros in all the tensors, including embeddings and biases."""
-        return 100 * (1 - self._nonzeros / self._entries) if self._entries else 0.0
-
-    @property
-    def structure(self) -> str:
-        """The pattern that all pruned tensors share, such as "2:4", or else "unstructured"."""
-        return min(self._patterns) if len(self._patterns) == 1 else "unstructured"
+                self.patterns.add(str(pattern))
 
 
 def count_nonzero(tensor: Tensor) -> int:
@@ -69,11 +54,9 @@ def recognize_pattern(tensor: Tensor, nonzeros: int) -> Pattern | None:
             return NM(guess.n, guess.m)
     sparsity = 1 - nonzeros / tensor.numel()
     if sparsity >= 0.5:  # The guess misses a 2:4 weight that has many rows of zeros.
-        for input_dim in (1, 0):
-            if satisfies_pattern(corner, NM(2, 4), input_dim) and _has_pattern(
-                tensor, NM(2, 4), input_dim
-            ):
-                return NM(2, 4)
+        likely_dims = (dim for dim in (1, 0) if satisfies_pattern(corner, NM(2, 4), dim))
+        if any(_has_pattern(tensor, NM(2, 4), dim) for dim in likely_dims):
+            return NM(2, 4)
     return Unstructured(sparsity)
 
 

@@ -64,10 +64,8 @@ def run(options: argparse.Namespace) -> None:
             rows.append([f"  {name}", f"{seconds * 1e3:.1f} ms", speedup])
         kernels = [layer["kernel"] or "" for layer in asp.summary(model).to_dict()["layers"]]
         sparse = sum(kernel.startswith("sparse") for kernel in kernels)
-        print(
-            f"\n{label}: {sparse} of {len(kernels)} layers ran sparse; relative error {error:.1g}"
-        )
-        print(*table(rows), sep="\n", flush=True)
+        title = f"{label}: {sparse} of {len(kernels)} layers ran sparse; relative error {error:.1g}"
+        print("", title, *table(rows), sep="\n", flush=True)
 
 
 def _inputs_to_time(

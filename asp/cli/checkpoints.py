@@ -5,12 +5,10 @@ This module must import without transformers, which only a hub name needs.
 
 from __future__ import annotations
 
-import argparse
 import re
 from pathlib import Path
 
 from asp.checkpoint.files import find_shards
-from asp.checkpoint.writer import SHARD_SIZE, parse_size
 from asp.folders.components import components_of
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -29,11 +27,6 @@ def locate(source: str, *, with_pickles: bool = False) -> Path:
     from asp.hf.loaded_model import download_model
 
     return download_model(source, with_pickles=with_pickles)
-
-
-def shard_bytes(options: argparse.Namespace) -> int:
-    """Return `--max-shard-size` in bytes."""
-    return parse_size(options.max_shard_size or SHARD_SIZE)
 
 
 def format_size(byte_count: int) -> str:

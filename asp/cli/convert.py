@@ -7,7 +7,8 @@ import functools
 from pathlib import Path
 
 from asp.checkpoint.reader import Checkpoint
-from asp.cli.checkpoints import locate, print_saved, shard_bytes, size_on_disk
+from asp.checkpoint.writer import parse_size
+from asp.cli.checkpoints import locate, print_saved, size_on_disk
 from asp.folders import convert
 from asp.folders.components import components_of, rewrite_folder
 from asp.folders.destination import Destination, require_writable
@@ -18,7 +19,7 @@ def run(options: argparse.Namespace) -> None:
     target, compresses = options.target, options.command == "compress"
     require_writable(target)
     action = convert.compress if compresses else convert.decompress
-    write = functools.partial(action, shard_bytes=shard_bytes(options))
+    write = functools.partial(action, shard_bytes=parse_size(options.max_shard_size))
     source = locate(options.source)
     components = components_of(source)  # A pipeline has one checkpoint in each subfolder.
     for folder in {source, *components}:

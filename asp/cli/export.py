@@ -8,7 +8,7 @@ import sys
 import time
 
 import asp
-from asp.cli.calibration import open_data_files
+from asp.cli.calibration import Data
 from asp.cli.checkpoints import format_size
 from asp.cli.models import open_model
 from asp.cli.quantize import quantize_and_report
@@ -27,14 +27,14 @@ def run(options: argparse.Namespace) -> None:
         )
     if (options.calibration or options.eval) and not options.quantize:
         raise ValueError("--calibration and --eval apply to --quantize, which is not given.")
-    files = open_data_files(options)
+    data = Data(options)
     # That module warns if it finds no CUDA runtime, which an export for the CPU does not need.
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
     loaded = open_model(options.source, options)
     require_exportable(loaded, options.max_length)
     writable_folder(options.out)  # If this fails, it should do so before quantizing.
     if options.quantize:
-        quantize_and_report(loaded, files, options)
+        quantize_and_report(loaded, data, options)
     export_model(loaded, options)
 
 

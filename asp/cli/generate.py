@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from asp.cli.main import notify
 from asp.runtime import archive
 from asp.runtime.generation import ExportedLanguageModel
 from asp.runtime.tokenizer import ExportedTokenizer, Message
@@ -45,10 +46,10 @@ def run(options: argparse.Namespace) -> None:
             chat = _recent_turns(tokenizer, [*history, {"role": "user", "content": prompt}], limit)
         tokens = tokenizer.encode_chat(chat) if is_chat else tokenizer.encode(prompt)
         if is_interactive and len(tokens) > model.max_length:
-            _note(f"the prompt has {len(tokens)} tokens, but {model.max_length} fit. Shorten it.")
+            notify(f"the prompt has {len(tokens)} tokens, but {model.max_length} fit. Shorten it.")
             continue
         if is_chat and len(chat) <= len(history):
-            _note("the chat is full, so its oldest turns are left out.")
+            notify("the chat is full, so its oldest turns are left out.")
         printer, ids = _Printer(tokenizer, echo="" if is_chat else prompt), torch.tensor([tokens])
         model.generate(ids, torch.ones_like(ids), streamer=printer, **_generation_options(options))
         if is_chat:
@@ -64,10 +65,6 @@ def _recent_turns(tokenizer: ExportedTokenizer, chat: list[Message], limit: int)
     while len(chat) > oldest + 1 and len(tokenizer.encode_chat(chat)) > limit:
         chat = chat[:oldest] + chat[oldest + 2 :]
     return chat
-
-
-def _note(message: str) -> None:
-    print(f"asp: {message}", file=sys.stderr)
 
 
 def _generation_options(options: argparse.Namespace) -> dict[str, Any]:

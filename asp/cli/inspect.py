@@ -9,7 +9,6 @@ from typing import Any
 
 from asp._progress import progress
 from asp._table import table
-from asp.checkpoint.metadata import MaskNote
 from asp.checkpoint.reader import DENSE, Checkpoint
 from asp.checkpoint.stored import Stored
 from asp.checkpoint.zero_counts import count_nonzero, recognize_pattern
@@ -27,7 +26,7 @@ def run(options: argparse.Namespace) -> None:
         format = checkpoint.format if format == DENSE else format
         prefix = "" if component == source else f"{component.name}/"
         for name, stored in progress(checkpoint.tensors.items(), "Reading"):
-            tensors.append(_describe(prefix + name, stored, checkpoint.notes.masks.get(name)))
+            tensors.append(_describe(prefix + name, stored))
     totals = {key: sum(tensor[key] for tensor in tensors) for key in ("bytes", "dense_bytes")}
     if options.json:
         return print(json.dumps({"format": format, **totals, "tensors": tensors}, indent=2))
@@ -37,9 +36,9 @@ def run(options: argparse.Namespace) -> None:
     print(f"{format}: {len(tensors)} tensors in {size}, {share} of their dense size.")
 
 
-def _describe(name: str, stored: Stored, mask: MaskNote | None) -> dict[str, Any]:
-    """Return the tensor's entry in `--json`. `mask` is the pattern that the checkpoint records."""
-    tensor = stored.read()
+def _describe(name: str, stored: Stored) -> dict[str, Any]:
+    """Return the tensor's entry in `--json`."""
+    tensor, mask = stored.read(), stored.mask
     nonzeros = count_nonzero(tensor)
     is_masked = mask is not None and satisfies_pattern(stored.kept(), *mask)
     pattern = mask.pattern if mask and is_masked else recognize_pattern(tensor, nonzeros)

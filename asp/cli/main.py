@@ -20,13 +20,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _print_error(f"warning: {message}")
+            warnings.showwarning = lambda message, *_, **__: notify(f"warning: {message}")
             # Import only this subcommand, since several of them work without transformers.
             module = "convert" if options.command in ("compress", "decompress") else options.command
             importlib.import_module(f"asp.cli.{module}").run(options)
             sys.stdout.flush()
     except KeyboardInterrupt:
-        _print_error("interrupted.")
+        notify("interrupted.")
         return 130  # Shells report 128 plus the signal's number: 2 for SIGINT, 13 for SIGPIPE.
     except BrokenPipeError:
         # The reader has closed the pipe, as `head` does. Python flushes stdout again at exit, and
@@ -38,12 +38,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         # asp raises these types with a message for the user. Other errors need their type named.
         is_expected = isinstance(error, (ValueError, OSError, ImportError))
-        _print_error(str(error) if is_expected else f"{type(error).__name__}: {error}")
+        notify(str(error) if is_expected else f"{type(error).__name__}: {error}")
         return 1
     return 0
 
 
-def _print_error(message: str) -> None:
-    """Print the message as one line, escaping control characters that a terminal would obey."""
+def notify(message: str) -> None:
+    """Print the message to standard error as one line, with any control characters escaped."""
     line = " ".join(message.split())
     print("asp:", line if line.isprintable() else ascii(line), file=sys.stderr)

@@ -7,8 +7,9 @@ import argparse
 import torch
 
 import asp
-from asp.cli.calibration import open_data_files
-from asp.cli.checkpoints import locate, print_saved, shard_bytes, size_on_disk
+from asp.checkpoint.writer import parse_size
+from asp.cli.calibration import Data
+from asp.cli.checkpoints import locate, print_saved, size_on_disk
 from asp.folders.destination import Destination, require_writable
 from asp.hf.loaded_model import LoadedModel, open_folder
 
@@ -30,9 +31,9 @@ class ModelToRewrite:
     """
 
     def __init__(self, options: argparse.Namespace) -> None:
-        self._shard_bytes = shard_bytes(options)
+        self._shard_bytes = parse_size(options.max_shard_size)
         require_writable(out := options.out)
-        self.files = open_data_files(options)
+        self.data = Data(options)
         self.loaded = loaded = open_model(options.source, options)
         self.destination = Destination(
             out, loaded.folder, loaded.sources, is_lossless=False, overwrite=options.overwrite

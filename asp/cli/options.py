@@ -55,7 +55,7 @@ def parser() -> argparse.ArgumentParser:
     _add([prune, quantize], "--out DIR", "the folder to save in", type=Path, required=True)
     _add([export], "--out FILE", "the .pt2 file to write", type=Path, required=True)
     _add([compress, decompress], "target DST", "the folder to save in; it may be SRC", type=Path)
-    _add(savers, "--max-shard-size SIZE", "the largest weights file to write (default: 512MB)")
+    _add(savers, "--max-shard-size SIZE", "the largest weights file to write", default="512MB")
     overwrite = "allow replacing the source model, or files that asp did not write"
     _flag([*savers, export], "--overwrite", overwrite)
     _flag([compare, inspect], "--json", "print JSON instead of a table")

@@ -12,7 +12,6 @@ import asp
 from asp import _native
 from asp._compat.language_models import is_causal
 from asp.cli import report
-from asp.cli.calibration import read_data
 from asp.cli.models import ModelToRewrite, parse_device
 from asp.evaluation.comparison import perplexity
 from asp.hf.batches import Batches, can_generate, describe_needed_data
@@ -30,16 +29,16 @@ def run(options: argparse.Namespace) -> None:
     _check_options(options, is_calibrated)
     device = parse_device(options.device)
     job = ModelToRewrite(options)
-    loaded, model = job.loaded.for_measuring(device), job.loaded.model
+    loaded, model, data = job.loaded.for_measuring(device), job.loaded.model, job.data
 
     needs_data = is_calibrated or options.distill or options.self_calibrate
-    self_calibrate = needs_data and not job.files.calibration
+    self_calibrate = needs_data and not options.calibration
     if self_calibrate:
         _require_self_calibration(loaded, options)
-    data = read_data(loaded, job.files, options, self_calibrate)
+    data.read(loaded, self_calibrate)
     budget = _pruning_budget(model, data.calibration, options)
     original = copy.deepcopy(model) if options.distill else None
-    shows_perplexity = bool(job.files.evaluation) and is_causal(model)
+    shows_perplexity = bool(options.eval) and is_causal(model)
     # The perplexity after each stage but the last, which `compare` measures.
     perplexities: dict[str, float | None] = {}
 

@@ -8,7 +8,7 @@ import contextlib
 import asp
 from asp import _native
 from asp.cli import report
-from asp.cli.calibration import DataFiles, read_data
+from asp.cli.calibration import Data
 from asp.cli.models import ModelToRewrite
 from asp.hf.inputs import dummy_inputs
 from asp.hf.loaded_model import LoadedModel
@@ -19,14 +19,14 @@ _RANDOM_BATCH_SIZE, _RANDOM_TOKENS = 8, 64
 def run(options: argparse.Namespace) -> None:
     _native.require("quantize")
     job = ModelToRewrite(options)
-    quantize_and_report(job.loaded, job.files, options)
+    quantize_and_report(job.loaded, job.data, options)
     job.save()
 
 
-def quantize_and_report(loaded: LoadedModel, files: DataFiles, options: argparse.Namespace) -> None:
+def quantize_and_report(loaded: LoadedModel, data: Data, options: argparse.Namespace) -> None:
     """Quantize `loaded.model` in place, and print what was quantized and its accuracy cost."""
     with loaded.add_output_hook() or contextlib.nullcontext():
-        data = read_data(loaded, files, options)
+        data.read(loaded)
         if not data.evaluation:
             # Some models need inputs that asp cannot make up, or lack the usual config fields.
             with contextlib.suppress(ValueError, AttributeError):

@@ -90,7 +90,8 @@ def _hub_rows(name: str, subset: str | None, options: ReadOptions) -> Iterator[d
     datasets = require("datasets", "reading a hub data set", extra="data")
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # It logs each error that it raises.
     splits = datasets.load_dataset(name, subset, streaming=True)
-    split = next(s for wanted in (*options.splits, "") for s in splits if s.startswith(wanted))
+    prefixes = (*options.splits, "")  # A split may have a longer name, such as "train_sft".
+    split = next(split for prefix in prefixes for split in splits if split.startswith(prefix))
     options.notes.add(f"{split} split")
     rows = splits[split]
     # asp decodes images and sounds itself. Undecoded, each is {"bytes": ..., "path": ...}.

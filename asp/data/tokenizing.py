@@ -95,9 +95,9 @@ def _cut_windows(
     rows: list[list[int]] = []
     position = 0
     while position < len(ids) and len(rows) < count:
-        text = ids[position : position + length]
-        row = with_start_tokens(text, tokenizer)
-        position += max(1, length - (len(row) - len(text)))  # The start tokens take up room.
+        window = ids[position : position + length]
+        row = with_start_tokens(window, tokenizer)
+        position += max(1, length - (len(row) - len(window)))  # The start tokens take up room.
         if len(row) >= length or not rows:
             rows.append(row[:length])
     return [{"input_ids": torch.tensor([row])} for row in rows]

@@ -45,7 +45,7 @@ def rewrite_folder(
 
 
 def copied_files(source: Path, target: Path) -> dict[Path, Path]:
-    """Return the files `rewrite_folder` may copy from `source`, by path within `target`."""
+    """Return the files that `rewrite_folder` may copy, by their paths within `target`."""
     if source.is_file():
         (source,) = components_of(source)
     if not source.is_dir():
@@ -61,9 +61,8 @@ def _files_to_copy(folder: Path) -> Iterator[Path]:
     """Yield a component's files, except hidden ones and other formats of its safetensors."""
     skipped = (".*", *(OTHER_WEIGHTS if entry_file(folder) else ()))
     for file in filter(Path.is_file, sorted(folder.rglob("*"))):
-        if not any(
-            side_files.matches_any(name, skipped) for name in file.relative_to(folder).parts
-        ):
+        names = file.relative_to(folder).parts
+        if not any(side_files.matches_any(name, skipped) for name in names):
             yield file
 
 

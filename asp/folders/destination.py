@@ -81,9 +81,8 @@ class Destination:
         }
         for file in old - written:
             file.unlink(missing_ok=True)
-            if (
-                is_documentation(file) and file in self._copies
-            ):  # Saving left the old README in place.
+            if is_documentation(file) and file in self._copies:
+                # A save never replaces a README, so the source's is copied only now.
                 shutil.copyfile(self._copies[file], file)
                 written.add(file)
             elif not any(file.parent.iterdir()):

@@ -89,11 +89,8 @@ def find_wrapped_model(model: nn.Module, folder: Path, config: dict[str, Any]) -
     if matches and all(f"{name}.".startswith(f"{matches[0]}.") for name in matches):
         return matches[0]
     shards = find_shards(entry) if entry else ()
-    if (
-        unwrapped_state_dict(model)
-        .keys()
-        .isdisjoint(key for s in shards for key in open_shard(s).parts)
-    ):
+    stored_keys = {key for shard in shards for key in open_shard(shard).parts}
+    if stored_keys.isdisjoint(unwrapped_state_dict(model)):
         raise ValueError(
             f"{folder} holds a {config.get('model_type')} model. If {type(model).__name__}'s "
             "weights replaced its own, transformers would load it with random weights. Save into "

@@ -3,17 +3,16 @@
 Importing this package lets transformers and PEFT open the checkpoints and adapters that asp saved.
 """
 
-from importlib.metadata import version as _version
-from importlib.util import find_spec as _find_spec
+# ruff: noqa: E402
 
-if _find_spec("transformers") is None:
-    raise ModuleNotFoundError(
-        "asp.hf needs transformers: pip install 'asp-sparsity[hf]'", name="transformers"
-    )
-if tuple(map(int, _version("transformers").split(".")[:2])) < (5, 17):
+from asp._optional import require as _require
+
+# The modules below would fail with obscure errors if transformers were missing or too old.
+_version = _require("transformers", "asp.hf", extra="hf").__version__
+if tuple(map(int, _version.split(".")[:2])) < (5, 17):
     raise ImportError(
-        f"asp needs transformers 5.17 or later for its models, but {_version('transformers')} is "
-        "installed: pip install --upgrade transformers"
+        f"asp needs transformers 5.17 or later for its models, but {_version} is installed: "
+        "pip install --upgrade transformers"
     )
 
 from asp._compat import peft_hooks as _peft_hooks

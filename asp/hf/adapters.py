@@ -23,13 +23,11 @@ from asp.hf.saving import save
 
 
 def has_unmerged_adapter(folder: Path) -> bool:
-    """Return whether the folder has an adapter that is not merged into weights in that folder.
+    """Return whether the folder's adapter is not merged into weights in that same folder.
 
     Some training tools save merged weights beside the adapter, and some users put the base model
     there. Only a comparison with the base model can tell the two apart.
     """
-    if not (folder / ADAPTER_CONFIG).is_file():
-        return False
     if not weight_files(folder) or Path(_base_name(folder)).resolve() == folder.resolve():
         return True
     try:

@@ -59,10 +59,8 @@ class SparseAutoModel:
                 loader = loader or _class_named_in(_read_config(readable, hub_options, options)[0])
                 if readable != name:  # transformers cannot read the configs, so it is given them.
                     config, options = _read_config(readable, hub_options, options)
-                    generation = _read_generation_config(readable, hub_options)
-                    generation = generation or transformers.GenerationConfig.from_model_config(
-                        config
-                    )
+                    stored = _read_generation_config(readable, hub_options)
+                    generation = stored or transformers.GenerationConfig.from_model_config(config)
                     options = {"generation_config": generation, **options, "config": config}
                 model, info = loader.from_pretrained(
                     name, *model_args, output_loading_info=True, **hub_options, **options

@@ -19,7 +19,7 @@ import transformers
 from torch import Tensor
 
 _COMPARED_TOKENS = 6  # Each test compares the logits of this many tokens.
-_MAX_TOKENS, _CHUNK_TOKENS = 2048, 200  # The long sequence's length at most, and per step.
+_MAX_TOKENS, _CHUNK_TOKENS = 2048, 200  # For the long sequence: in all, and in one step.
 _MAX_MULTIPLICATIONS = 2e10  # The budget for one pass over the long sequence.
 
 # Takes tokens, their positions, their slots in the key-value cache, and the length of their

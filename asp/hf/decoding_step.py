@@ -26,6 +26,7 @@ from torch import Tensor, nn
 from asp import _native
 from asp._compat.language_models import max_positions
 from asp._compat.transformers import use_attention
+from asp.exporting.capture import Captured, capture_step, explain_failure
 from asp.hf.decoding_probe import Probe
 from asp.hf.generation_defaults import generation_defaults
 from asp.hf.positions import freeze_rope, take_over_query_scaling
@@ -41,6 +42,17 @@ _FLOAT16_RANGE = (1e-3, 1e4)
 _cached_attention = _native.op("cached_attention")
 # `_running.call` is this thread's `_Call`. The registered functions have no other way to reach it.
 _running = threading.local()
+
+
+def capture_decoding(model: Any, max_length: int, tokenizer: Any) -> Captured:
+    """Trace one decoding step of `model`, which is changed in place. `tokenizer` may be None."""
+    defaults = generation_defaults(model, tokenizer)  # If this raises, no work has been wasted.
+    with explain_failure(model, "asp cannot keep a key-value cache for"):
+        step = DecodingStep(model, max_length)
+    step.check_max_length()
+    captured = capture_step(step)
+    captured.manifest["language_model"]["defaults"] = defaults
+    return captured
 
 
 class DecodingStep(nn.Module):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
-from asp.runtime.generation_options import OPTION_NAMES, GenerationOptions
+from asp.runtime.generation_options import OPTION_NAMES, GenerationOptions, as_list
 
 # Settings that change the generated text, but that an export's `generate` does not implement. Each
 # maps to the value at which it has no effect.
@@ -17,10 +18,15 @@ _UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config")),
     **dict.fromkeys(("constraints", "force_words_ids")),
 }
+_ANSWER = "An answer that no template contains"
 
 
-def generation_defaults(model: Any) -> dict[str, Any]:
-    """Return the model's defaults for `generate`. Raises if an export could not follow them."""
+def generation_defaults(model: Any, tokenizer: Any = None) -> dict[str, Any]:
+    """Return the model's defaults for `generate`. Raises if an export could not follow them.
+
+    With a tokenizer, its end tokens also stop generation. A fine-tuned model's config often still
+    names only the end token of its base model.
+    """
     config = model.generation_config
     unsupported = [
         f"{name}={getattr(config, name)!r}"
@@ -36,4 +42,21 @@ def generation_defaults(model: Any) -> dict[str, Any]:
     values = {name: getattr(config, name) for name in OPTION_NAMES}
     defaults = {name: value for name, value in values.items() if value is not None}
     GenerationOptions(**defaults)  # This raises if a value is invalid.
+    if tokenizer is not None:
+        end_tokens = [*as_list(defaults.get("eos_token_id")), *_end_tokens(tokenizer)]
+        defaults["eos_token_id"] = list(dict.fromkeys(end_tokens))
     return defaults
+
+
+def _end_tokens(tokenizer: Any) -> list[int]:
+    """Return the tokenizer's end token, and the special token that ends the assistant's turn."""
+    end_tokens = as_list(tokenizer.eos_token_id)
+    turns = [("user", "Hi"), ("assistant", _ANSWER), ("user", "Bye")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    with contextlib.suppress(Exception):  # The template may be missing, or refuse these messages.
+        chat = tokenizer.apply_chat_template(messages, tokenize=False)
+        after_answer = chat.partition(_ANSWER)[2].lstrip()
+        for token_id, token in tokenizer.added_tokens_decoder.items():
+            if token.special and after_answer.startswith(token.content):
+                end_tokens.append(token_id)
+    return end_tokens

@@ -70,8 +70,8 @@ def fetch_weights(
     name: str, variant: str | None, options: dict[str, Any], stem: str = STEM
 ) -> None:
     """Download a hub model's safetensors, if it has any, into the cached folder of its config."""
-    single_file, index_file = (with_variant(stem + e, variant) for e in (WEIGHTS_END, INDEX_END))
-    if not os.path.isdir(name) and fetch(name, single_file, options) is None:
+    only_shard, index_file = (with_variant(stem + end, variant) for end in (WEIGHTS_END, INDEX_END))
+    if not os.path.isdir(name) and fetch(name, only_shard, options) is None:
         index = fetch(name, index_file, options)
         for shard in sorted(set(weight_map(index).values())) if index else ():
             fetch(name, shard, options)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,10 +52,12 @@ def load_model(
     return model
 
 
-def require_known_class(folder: Path, architectures: Sequence[str], config: dict[str, Any]) -> None:
+def require_known_class(folder: Path, config: dict[str, Any]) -> None:
     """Raise if transformers lacks the model's class. It would load the model without its head."""
+    architectures = config.get("architectures") or ()
     custom = [str(path).rpartition(".")[2] for path in config.get("auto_map", {}).values()]
-    if architectures and not any(hasattr(transformers, a) or a in custom for a in architectures):
+    is_known = any(hasattr(transformers, name) or name in custom for name in architectures)
+    if architectures and not is_known:
         raise ValueError(
             f"{folder} holds a {architectures[0]}, which transformers lacks, so the model would "
             f'lose its head. Name its class under "architectures" in {CONFIG}, upgrade '
@@ -106,7 +107,7 @@ def _load_component(folder: Path, packed: bool, dtype: torch.dtype | None) -> An
     """Load a single model of transformers, timm or diffusers."""
     config = read_json(folder / CONFIG)
     if (library := library_of_config(config)) not in (TIMM, DIFFUSERS):
-        require_known_class(folder, config.get("architectures") or (), config)
+        require_known_class(folder, config)
         return SparseAutoModel.from_pretrained(
             folder, packed=packed, dtype=dtype, trust_remote_code=False
         )

@@ -23,7 +23,7 @@ from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from asp.checkpoint.files import entry_file, read_json
+from asp.checkpoint.files import entry_file, read_json, read_optional_json
 from asp.checkpoint.metadata import CONFIG
 from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.stored import Stored
@@ -206,17 +206,17 @@ def _load(folder: Path, dtype: torch.dtype | None) -> LoadedModel:
 def _load_transformer(folder: Path, library: str, dtype: torch.dtype | None) -> LoadedModel:
     """Load a transformers model, or the encoder inside a sentence-transformers model."""
     component = components_of(folder)[0]
-    config = read_json(component / CONFIG) if (component / CONFIG).is_file() else {}
+    config = read_optional_json(component / CONFIG)
     if "model_type" not in config:
         raise ValueError(f"{folder} holds no transformer. Call asp.prune_model on it in Python.")
     is_embedder = library == SENTENCE_TRANSFORMERS and is_pooled(folder)
-    classes = config.get("architectures") or ()
     overrides: dict[str, Any] = {}
     if is_embedder:
         # An embedder has no head, but its config may name the class that it was pretrained as.
+        classes = config.get("architectures") or ()
         overrides["architectures"] = [name for name in classes if not _HAS_HEAD.search(name)]
     else:
-        libraries.require_known_class(folder, classes, config)
+        libraries.require_known_class(folder, config)
     model, info = SparseAutoModel.from_pretrained(
         component, dtype=dtype, output_loading_info=True, trust_remote_code=False, **overrides
     )

@@ -94,7 +94,7 @@ def from_checkpoint(
             if sources[name].packing is not None or (packed and len(sources[name].shape) > 1):
                 deferred.add(name)
     deferred_keys = {key for key, name in names.items() if name in deferred}
-    model, info = _from_pretrained(skeleton, checkpoint, deferred_keys, model_args, options)
+    model, info = _from_pretrained(skeleton, checkpoint, deferred_keys, *model_args, **options)
     restore_state(model, checkpoint, packed, with_mask, sources, deferred)
     return model, info
 
@@ -102,8 +102,8 @@ def from_checkpoint(
 def restore_state(
     model: Any,
     checkpoint: Checkpoint | None,
-    packed: bool,
-    with_mask: bool,
+    packed: bool = False,
+    with_mask: bool = True,
     sources: Mapping[str, Stored] | None = None,
     deferred: Collection[str] = (),
 ) -> int:
@@ -125,7 +125,7 @@ def restore_state(
     weights, quantized_count = weights_of(model), 0
     restorer = Restorer(model, weights, checkpoint, packed, with_mask)
     for weight in weights:
-        stored = next((sources[p.name] for p in weight.slots if p.name in sources), None)
+        stored = next((sources[slot.name] for slot in weight.slots if slot.name in sources), None)
         if stored is None:
             restorer.restore_mask(weight, _mask_of_converted(model, checkpoint, weight.name))
             continue
@@ -164,7 +164,7 @@ def prepare_transformers_model(model: Any, checkpoint: Checkpoint) -> dict[str, 
 
     # transformers must convert or compute some tensors. It does so while loading a second model,
     # in which all other weights are placeholders.
-    helper, info = _from_pretrained(model, checkpoint, names, (), {})
+    helper, info = _from_pretrained(model, checkpoint, names)
     if mismatched := [*info["missing_keys"], *info["unexpected_keys"]]:
         raise ValueError(
             f"{checkpoint.path} does not fit {type(model).__name__}: only one of them has "
@@ -182,21 +182,21 @@ def prepare_transformers_model(model: Any, checkpoint: Checkpoint) -> dict[str, 
 
 
 def _from_pretrained(
-    template: Any,
-    checkpoint: Checkpoint,
-    deferred_keys: Collection[str],
-    model_args: tuple[Any, ...],
-    options: dict[str, Any],
+    template: Any, checkpoint: Checkpoint, deferred: Collection[str], /, *args: Any, **options: Any
 ) -> tuple[Any, dict[str, Any]]:
-    """Have transformers load a new model of the template's class and config from lazy tensors."""
+    """Have transformers load a new model of the template's class and config from lazy tensors.
+
+    The checkpoint's keys in `deferred` load as placeholders. The other arguments are passed to
+    `from_pretrained`.
+    """
     state = {
-        key: (_Placeholder if key in deferred_keys else _LazyTensor)(stored)
+        key: (_Placeholder if key in deferred else _LazyTensor)(stored)
         for key, stored in checkpoint.with_aliases().items()
     }
     options = {**options, "config": copy.deepcopy(template.config), "output_loading_info": True}
     if {options.get("dtype"), options.get("torch_dtype")} <= {None, "auto"}:
         options["dtype"] = stored_dtype(checkpoint) or "auto"
-    return type(template).from_pretrained(None, *model_args, state_dict=state, **options)  # type: ignore[no-any-return]
+    return type(template).from_pretrained(None, *args, state_dict=state, **options)  # type: ignore[no-any-return]
 
 
 def _match_keys(

@@ -17,8 +17,9 @@ from torch import nn
 
 from asp._compat import peft_hooks
 from asp._optional import require
-from asp.checkpoint.files import read_json
+from asp.checkpoint.files import read_optional_json
 from asp.distributed.sharding import gather_full
+from asp.folders.side_files import ADAPTER_CONFIG
 from asp.masks.checks import infer_clear_pattern
 from asp.state import model_state
 from asp.state.packed import PackedLayerBase, refuse_packed
@@ -93,8 +94,8 @@ def _load_adapter(call: Callable[[], Any], model: Any, arguments: dict[str, Any]
     A resuming `Trainer` loads in this way, and PEFT then does not read the saved config.
     """
     adapter, folder = arguments["adapter_name"], Path(arguments["model_id"])
-    file = folder / (arguments.get("subfolder") or "") / "adapter_config.json"
-    is_masked = file.is_file() and read_json(file).get("init_lora_weights") in _MARKERS
+    file = folder / (arguments.get("subfolder") or "") / ADAPTER_CONFIG
+    is_masked = read_optional_json(file).get("init_lora_weights") in _MARKERS
     if is_masked and adapter in model.peft_config:
         _mask_loaded(model, adapter, [model.peft_config])
     return call()
@@ -181,10 +182,7 @@ def _is_sparse(name: str, weight: Weight) -> bool:
         return True  # The values are offloaded. If they are dense, masking is harmless.
     if (mask := model_state.mask_of(weight)) is None:
         is_lookup = isinstance(weight.slots[0].module, nn.Embedding)
-        return (
-            not is_lookup
-            and infer_clear_pattern(gather_full(weight.tensor), input_dim=1) is not None
-        )
+        return not is_lookup and infer_clear_pattern(gather_full(weight.tensor), 1) is not None
     if not mask.sync_with(weight.tensor):
         raise ValueError(
             f"the base weight of {name!r} has lost its {mask.pattern} pattern. Unmerge its "

@@ -54,9 +54,8 @@ class MaskedLora(lora.LoraVariant):
 
     def merge_safe(self, module: Any, active_adapter: str, orig_weight: Tensor) -> Tensor:  # type: ignore[override]
         self._merged_into = orig_weight != 0
-        return orig_weight + _masked_update(module, active_adapter, self._merged_into).to(
-            orig_weight
-        )
+        update = _masked_update(module, active_adapter, self._merged_into)
+        return orig_weight + update.to(orig_weight)
 
     @torch.no_grad()
     def merge_unsafe(self, module: Any, active_adapter: str, orig_weight: Tensor) -> None:  # type: ignore[override]
@@ -90,10 +89,8 @@ def _masked_update(module: Any, adapter: str, kept: Tensor) -> Tensor:
 def _masked_output(module: Any, x: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     """Return the adapter's contribution to the output: the layer applied with the masked update."""
     base = module.get_base_layer()
-    update, pruned = (
-        (b.flatten(1) @ a.flatten(1)).view(-1, *a.shape[1:]),
-        gather_full(base.weight) == 0,
-    )
+    update = (b.flatten(1) @ a.flatten(1)).view(-1, *a.shape[1:])
+    pruned = gather_full(base.weight) == 0
     if isinstance(module, lora.CONVOLUTIONS):
         return convolve_with(base, x, update.masked_fill(pruned, 0), bias)
     return F.linear(x, update.masked_fill(pruned.T if module.fan_in_fan_out else pruned, 0), bias)

@@ -54,10 +54,8 @@ class AspQuantizer(HfQuantizer):
     """The hook. transformers calls its methods before, during and after loading the weights."""
 
     requires_calibration = True  # This stops transformers from using the hook to quantize a model.
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.placeholder_count = 0  # The number of quantized weights that were loaded as zeros.
+    is_trainable = True
+    placeholder_count = 0  # The number of quantized weights that were loaded as zeros.
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         """Check the files, and arrange for their weights to be decompressed."""
@@ -71,9 +69,8 @@ class AspQuantizer(HfQuantizer):
         attributes = {key.rpartition(".")[2] for key in compressed}  # Such as "weight".
         # transformers matches an attribute anywhere in a key, and one like `down_proj` can also be
         # the name of a module.
-        is_ambiguous = any(
-            a in k.rpartition(".")[0] for a in attributes for k in checkpoint.tensors
-        )
+        modules = {key.rpartition(".")[0] for key in checkpoint.tensors}
+        is_ambiguous = any(attribute in module for attribute in attributes for module in modules)
         can_hook = hasattr(HfQuantizer, "get_load_operations") and not is_ambiguous
         needs_reader = checkpoint.format == FOREIGN or checkpoint.notes.aliases
         if needs_reader or not can_hook or converts_any(model, compressed):
@@ -101,9 +98,7 @@ class AspQuantizer(HfQuantizer):
         if checkpoint is not None and save_fingerprint(checkpoint.path) != self._fingerprint:
             # A save replaced the files meanwhile, so transformers may have read a mix of both.
             load(model, Checkpoint(checkpoint.path), prepare_transformers_model)
-        elif (
-            restore_state(model, checkpoint, packed=False, with_mask=True) < self.placeholder_count
-        ):
+        elif restore_state(model, checkpoint) < self.placeholder_count:
             raise ValueError(
                 "transformers' own from_pretrained cannot offload or rename quantized weights. "
                 "Open the checkpoint with asp.hf.SparseAutoModel."
@@ -116,10 +111,6 @@ class AspQuantizer(HfQuantizer):
         return {"dequantize": _Decompress}
 
     def is_serializable(self) -> bool:
-        return True
-
-    @property
-    def is_trainable(self) -> bool:
         return True
 
 

@@ -145,7 +145,7 @@ def save_pretrained(
                 break
     if not options.pop("skip_compression_stats", False) and state:
         zero_counts = _count_zeros(state.values())
-        if zero_counts.is_pruned:
+        if zero_counts.patterns:
             model.config.sparsity_config = dict(SparsityConfig.of(zero_counts, UNCOMPRESSED))
     try:
         exclusions.save_pretrained(model, save_directory, *args, **options)

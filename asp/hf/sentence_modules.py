@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from asp.checkpoint.files import read_json
+from asp.checkpoint.files import read_optional_json
 from asp.folders.components import components_of
 from asp.folders.libraries import SENTENCE_TRANSFORMERS, import_library
-from asp.folders.side_files import MODULES
+from asp.folders.side_files import MODULES, SENTENCE_CONFIG
 
 
 @dataclasses.dataclass
@@ -82,7 +82,7 @@ class SentenceModel(nn.Module):
         for step in self.head.steps:
             if type(step).__name__ == "Pooling":
                 _pool_in_float64(step, encoder.dtype)
-        settings = _read_optional(folder / "config_sentence_transformers.json")
+        settings = read_optional_json(folder / SENTENCE_CONFIG)
         skips_prompt = not all(getattr(m, "include_prompt", True) for m in self.head.modules())
         if skips_prompt and any((settings.get("prompts") or {}).values()):
             raise ValueError(
@@ -118,7 +118,7 @@ class _Head(nn.Module):
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        settings = _read_optional(components_of(folder)[0] / "sentence_bert_config.json")
+        settings = read_optional_json(components_of(folder)[0] / "sentence_bert_config.json")
         # The settings say which of the encoder's outputs the head reads, and under which name.
         text = settings.get("modality_config", {}).get("text", {})
         path = text.get("method_output_name") or 0
@@ -173,10 +173,6 @@ def _load_activation(settings: dict[str, Any], config: Any) -> Any:
 def _import(name: str) -> Any:
     """Import a class by its full dotted name."""
     return import_library(SENTENCE_TRANSFORMERS).util.import_from_string(name)
-
-
-def _read_optional(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.is_file() else {}
 
 
 def _head_modules(folder: Path) -> list[dict[str, str]]:
