@@ -16,8 +16,8 @@ MIN_ONEDNN_MULTIPLIES = 1 << 24  # For a smaller matmul, calling oneDNN costs mo
 _DAMPING_FLOOR = 0.1
 
 
-class SingularMatrixError(ArithmeticError):
-    """A matrix that should be positive definite is not. More damping may help."""
+# What the factorisations raise if a matrix is not positive definite. More damping may help.
+LinAlgError: type[RuntimeError] = torch.linalg.LinAlgError  # type: ignore[attr-defined]
 
 
 def times_transposed(left: Tensor, right: Tensor) -> Tensor:
@@ -47,17 +47,9 @@ def damped(hessian: Tensor, damping: float) -> Tensor:
     return add_to_diagonal(hessian, damping * (diagonal + floor))
 
 
-def cholesky(matrix: Tensor) -> Tensor:
-    """Return the lower Cholesky factor, or raise `SingularMatrixError`."""
-    factor, failure = torch.linalg.cholesky_ex(matrix)
-    if failure:
-        raise SingularMatrixError
-    return factor  # type: ignore[no-any-return]
-
-
 def times_damped_inverse(left: Tensor, hessian: Tensor, damping: float) -> Tensor:
     """Return `left @ inverse(damped(hessian, damping))`."""
-    return torch.cholesky_solve(left.T, cholesky(damped(hessian, damping))).T
+    return torch.cholesky_solve(left.T, torch.linalg.cholesky(damped(hessian, damping))).T
 
 
 def eigh_in_place(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -66,12 +58,9 @@ def eigh_in_place(matrix: Tensor) -> tuple[Tensor, Tensor]:
     The eigenvectors overwrite `matrix`, which saves a copy of it.
     """
     eigenvalues = matrix.new_empty(len(matrix))
-    try:
-        torch.linalg.eigh(matrix.T, out=(eigenvalues, matrix.T))
-    except torch.linalg.LinAlgError as error:  # type: ignore[attr-defined]
-        raise SingularMatrixError from error
+    torch.linalg.eigh(matrix.T, out=(eigenvalues, matrix.T))
     if not eigenvalues[0] > 0:
-        raise SingularMatrixError
+        raise LinAlgError("the matrix is not positive definite")
     return eigenvalues, matrix
 
 

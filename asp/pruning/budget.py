@@ -24,10 +24,11 @@ from asp.evaluation.comparison import Metrics, output_of
 from asp.evaluation.holdout import hold_out, split_batches
 from asp.layers.skips import impossible_reason
 from asp.masks.pattern import NM, Pattern
-from asp.pruning.calibrated import Job, PruningTask, restore_weights, solve, warn_of_problems
+from asp.pruning.calibrated import Job, PruningTask, solve, warn_of_problems
 from asp.state import model_state
 from asp.state.mask import Mask
 from asp.state.offloaded import stored_like
+from asp.state.transaction import Transaction, overwrite
 from asp.state.weights import substituted_weights
 
 _MILDER = NM(8, 16)
@@ -98,6 +99,8 @@ def prune_within_budget(task: PruningTask, budget: float) -> list[Mask | None]:
 
 
 class _Search:
+    """Runs trials. It fits each one on most of the batches, and measures it on the others."""
+
     def __init__(self, task: PruningTask, budget: float) -> None:
         if len(batches := split_batches(task.model, task.batches, _MIN_BATCHES)) < 2:
             raise ValueError("max_divergence holds some batches out, so it needs two or more.")
@@ -105,24 +108,22 @@ class _Search:
         self._task, self._budget = task._replace(batches=batches), budget
         weights = [candidate.weight.tensor.data for candidate, _ in task.plan]
         self._factors = fisher_factors(task.model, batches, weights)
-        self._running: list[Job] = []  # The jobs whose weights a trial may have changed.
-        task.transaction.on_failure(lambda: restore_weights(self._running))
 
     def trial(self, patterns: dict[int, Pattern]) -> _Trial:
         """Prune these layers to these patterns, measure the result, and restore the weights."""
-        model, jobs = self._task.model, {}
+        model, jobs, weights = self._task.model, {}, []
         for layer, pattern in sorted(patterns.items()):
             candidate = dataclasses.replace(self._task.plan[layer][0])  # The trial sets `fallback`.
             jobs[layer] = Job(candidate, pattern, self._factors[layer], loss_increase=0)
-        self._running = list(jobs.values())
-        masks, weights, swaps = solve(self._task, self._running), [], []
-        for job, mask in zip(jobs.values(), masks, strict=True):
-            weights.append(stored_like(job.weight, job.weight.masked_fill(~mask.kept, 0).cpu()))
-        restore_weights(self._running)
-        self._running = []
-        for job, values in zip(jobs.values(), weights, strict=True):
-            job.original = None
-            swaps.append((job.candidate.weight, values.to(job.weight.device)))
+        with Transaction(model) as transaction:
+            masks = solve(self._task._replace(transaction=transaction), list(jobs.values()))
+            for job, mask in zip(jobs.values(), masks, strict=True):
+                weights.append(stored_like(job.weight, job.weight.masked_fill(~mask.kept, 0).cpu()))
+                if job.original is not None:
+                    overwrite(job.weight, job.original)
+                job.original = None  # The trial outlives the transaction, but this copy must not.
+        pairs = zip(jobs.values(), weights, strict=True)
+        swaps = [(job.candidate.weight, values.to(job.weight.device)) for job, values in pairs]
         metrics = Metrics(model)
         with eval_mode(model):
             for batch in self._held_out:
@@ -189,6 +190,5 @@ def _can_be_milder(job: Job) -> bool:
     pattern, candidate = job.pattern, job.candidate
     if not isinstance(pattern, NM) or pattern.is_2d or pattern.m >= 16 or 2 * pattern.n > pattern.m:
         return False
-    return not candidate.mask_fn and not impossible_reason(
-        candidate.weight, candidate.input_dim, _MILDER
-    )
+    why_not = impossible_reason(candidate.weight, candidate.input_dim, _MILDER)
+    return candidate.mask_fn is None and why_not is None

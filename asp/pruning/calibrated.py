@@ -33,7 +33,7 @@ from asp.pruning.methods.magnitude import magnitude
 from asp.pruning.scored_masks import call_mask_fn
 from asp.state.mask import Mask
 from asp.state.offloaded import stored_like
-from asp.state.transaction import Transaction, overwrite
+from asp.state.transaction import Transaction
 
 # Fractions of the Hessian's diagonal. The next is tried if the damped Hessian is still singular.
 _DAMPINGS = (0.01, 0.1, 1.0)
@@ -64,7 +64,7 @@ class Job:
     solved: Tensor | None = None  # True at the solved entries. It is None once all are solved.
     multiplies: int = 0  # The weight's multiply-adds on all the calibration data.
     # The estimated divergence that pruning this weight adds, up to a factor that all weights share.
-    # It is only computed if it starts at 0.
+    # The solver adds each part's estimate to it. Leave it at None to skip that work.
     loss_increase: float | None = None
     too_few_tokens: tuple[int, int] | None = None  # Tokens and inputs, if there are fewer tokens.
 
@@ -84,18 +84,18 @@ def prune_calibrated(task: PruningTask, stacklevel: int = 4) -> list[Mask]:
     """
     jobs, fits_dense_model = [Job(*entry) for entry in task.plan], task.solver.fits_dense_model
     if fits_dense_model and len(task.batches) >= MIN_BATCHES_TO_SPARE:
-        task = task._replace(batches=hold_out(task.batches)[0])  # `distill` checks on the others.
+        # Leave out the batches on which a later `distill` checks its result.
+        task = task._replace(batches=hold_out(task.batches)[0])
     if fits_dense_model and any(job.weight.dim() == 2 for job in jobs):
         factors = fisher_factors(task.model, task.batches, [job.weight for job in jobs])
         jobs = [Job(*entry, factor) for entry, factor in zip(task.plan, factors, strict=True)]
-    task.transaction.on_failure(lambda: restore_weights(jobs))
     masks = solve(task, jobs)
     warn_of_problems(jobs, stacklevel)
     return masks
 
 
 def solve(task: PruningTask, jobs: Sequence[Job]) -> list[Mask]:
-    """Do the jobs, and return their masks. If it raises, the caller must `restore_weights`."""
+    """Do the jobs, and return their masks. The task's transaction can undo the new weights."""
     options = CollectionOptions(
         group_size=lambda index: jobs[index].group_size,
         accepts=lambda index, views: next(_solvable_views(jobs[index], views), None) is not None,
@@ -110,16 +110,10 @@ def solve(task: PruningTask, jobs: Sequence[Job]) -> list[Mask]:
     ):
         for group in groups:
             with algebra.full_precision(weights[group.parts[0][0]].device):
-                _solve_group(jobs, group, task.solver)
+                _solve_group(task, jobs, group)
             bar.update(sum(view.numel() for _, views in group.parts for view in views))
             del group  # Free its Hessian before the next one is collected.
     return [_final_mask(job) for job in jobs]
-
-
-def restore_weights(jobs: Sequence[Job]) -> None:
-    for job in jobs:
-        if job.original is not None:
-            overwrite(job.weight, job.original)
 
 
 def warn_of_problems(jobs: Sequence[Job], stacklevel: int = 4) -> None:
@@ -148,12 +142,12 @@ def checked_hessian(group: LayerGroup, weight_name: str) -> Tensor | None:
     return group.hessian.value()
 
 
-def _solve_group(jobs: Sequence[Job], group: LayerGroup, solver: Solver) -> None:
+def _solve_group(task: PruningTask, jobs: Sequence[Job], group: LayerGroup) -> None:
     """Prune each part of a layer group, in place."""
     hessian = checked_hessian(group, jobs[group.parts[0][0]].candidate.weight.name)
     if hessian is None:
         return
-    tokens, inputs = group.hessian.tokens, len(hessian)
+    solver, tokens, inputs = task.solver, group.hessian.tokens, len(hessian)
     parts = [(jobs[i], v) for i, views in group.parts for v in _solvable_views(jobs[i], views)]
     drifts = [group.hessian.drift(_as_matrix(job, view, hessian.dtype)) for job, view in parts]
     group.hessian.free_drift_sums()
@@ -173,7 +167,7 @@ def _solve_group(jobs: Sequence[Job], group: LayerGroup, solver: Solver) -> None
         values, kept, target = solution
         if job.loss_increase is not None:
             job.loss_increase += scale * job.fisher.loss_increase(values - target, hessian)
-        _write_part(job, view, values, kept)
+        _write_part(job, view, values, kept, task.transaction)
 
 
 def _as_matrix(job: Job, view: Tensor, dtype: torch.dtype) -> Tensor:
@@ -222,12 +216,12 @@ def _solve_part(
                 if solver.changes_weights:
                     support = kept if allowed is None else kept & allowed
                     values = admm.refit(target, hessian, support, damping)
+            elif solver.fits_dense_model:
+                blocks = job.fisher.regularized_blocks()
+                values, kept = solver.solve(target, hessian, job.pattern, damping, allowed, blocks)
             else:
-                extra = (
-                    (allowed, job.fisher.regularized_blocks()) if solver.fits_dense_model else ()
-                )
-                values, kept = solver.solve(target, hessian, job.pattern, damping, *extra)
-        except algebra.SingularMatrixError:
+                values, kept = solver.solve(target, hessian, job.pattern, damping)
+        except algebra.LinAlgError:
             continue
         values = values.masked_fill(~kept, 0).to(job.weight.dtype)
         if values.isfinite().all():
@@ -235,11 +229,11 @@ def _solve_part(
     return None
 
 
-def _write_part(job: Job, view: Tensor, values: Tensor, kept: Tensor) -> None:
-    """Write a solved part into the weight and into the job's mask."""
+def _write_part(job: Job, view: Tensor, values: Tensor, kept: Tensor, undo: Transaction) -> None:
+    """Write a solved part into the weight and into the job's mask. `undo` saves the weight."""
     weight = job.weight
     if job.kept is None:
-        job.original = stored_like(weight, weight.to("cpu", copy=True))
+        job.original = undo.save_values(weight)
         job.kept = stored_like(weight, torch.ones_like(weight, dtype=torch.bool))
         job.solved = torch.zeros_like(job.kept)
     assert job.solved is not None

@@ -18,7 +18,7 @@ from asp.state.snapshot import Snapshot
 Rollback = Callable[[], object]
 
 
-class Transaction:
+class Transaction(contextlib.AbstractContextManager["Transaction"]):
     """A context that restores the model if its block raises.
 
     It restores each module's class, attributes, parameters, buffers, hooks and masks. It does not
@@ -32,9 +32,6 @@ class Transaction:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._rollbacks = [_snapshot_structure(model)]
-
-    def __enter__(self) -> Transaction:
-        return self
 
     def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
         if error_type is None:
@@ -52,10 +49,11 @@ class Transaction:
         """Register a rollback. It must be safe to call twice, or before anything has changed."""
         self._rollbacks.append(rollback)
 
-    def save_values(self, tensor: Tensor) -> None:
-        """Copy the tensor's values now, so that a rollback restores them too."""
+    def save_values(self, tensor: Tensor) -> Tensor:
+        """Return a CPU copy of the tensor, from which a rollback restores its values."""
         saved = stored_like(tensor, tensor.detach().to("cpu", copy=True))
         self.on_failure(lambda: overwrite(tensor, saved))
+        return saved
 
     def finish(self, step: Callable[[], object]) -> None:
         """Commit the changes so far, and run a final `step` that overwrites tensors in place.

@@ -11,7 +11,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from asp.calibration.algebra import add_to_diagonal, cholesky, times_transposed
+from asp.calibration.algebra import add_to_diagonal, times_transposed
 from asp.masks.create import choose_mask
 from asp.masks.pattern import NM, Pattern
 from asp.masks.ranking import top_k_mask
@@ -38,7 +38,7 @@ def _sweep(
     """Prune the columns from left to right."""
     # A Cholesky factorisation in reverse order gives H = R @ R.T with R upper, so U is R's inverse.
     shift = damping * hessian.diagonal().mean()
-    r = cholesky(add_to_diagonal(hessian, shift).flip(0, 1)).flip(0, 1)
+    r = torch.linalg.cholesky(add_to_diagonal(hessian, shift).flip(0, 1)).flip(0, 1)
     identity = torch.eye(len(hessian), dtype=hessian.dtype, device=hessian.device)
     upper = torch.linalg.solve_triangular(r, identity, upper=True).contiguous()
     scales = upper.diagonal().clone()
