@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 import weakref
 from collections.abc import Hashable
@@ -62,14 +63,10 @@ class MaskApplier:
             self._cache_key = None  # Check again at the next step, in case the user has fixed it.
             raise RuntimeError(self._step_error)
         # For a sharded weight, every rank must call `sync_with`, even if only one rank saw a write.
-        written = [version_of(weight) != mask.agreed for weight, mask in masked]
-        written = on_any_rank(written, [weight for weight, _ in masked])
-        lost = [
-            (weight, mask)
-            for (weight, mask), is_written in zip(masked, written, strict=True)
-            if is_written and not mask.sync_with(weight)
-        ]
-        if lost:
+        is_written = [version_of(weight) != mask.agreed for weight, mask in masked]
+        is_written = on_any_rank(is_written, [weight for weight, _ in masked])
+        written = itertools.compress(masked, is_written)
+        if lost := [(weight, mask) for weight, mask in written if not mask.sync_with(weight)]:
             others = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
             warnings.warn(
                 f"{lost[0][1].name!r}{others} changed outside the optimizer and lost the "
@@ -124,8 +121,7 @@ def bypassed_masks(parameters: list[Tensor]) -> list[tuple[nn.Module, str, Mask]
     ids = set(map(id, parameters))
     return [
         (module, attribute, mask)
-        for module, helper in model_state.live_helpers()
-        for attribute, mask in helper.masks.items()
+        for module, attribute, _, mask in model_state.attached_masks()
         if attribute not in parameters_in(module)
         and any(id(parameter) in ids for parameter in module.parameters() if parameter.dim() > 1)
     ]

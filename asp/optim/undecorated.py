@@ -6,7 +6,6 @@ the hook costs one cache look-up per step. It adds a guard but no graph break to
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Hashable
 
@@ -26,8 +25,8 @@ from asp.state import model_state
 _unmasked: weakref.WeakKeyDictionary[Optimizer, Hashable] = weakref.WeakKeyDictionary()
 
 
-@functools.cache
 def install_hook() -> None:
+    """Register the hook. state/model_state.py calls this once, when it first stores any state."""
     register_optimizer_step_pre_hook(_before_step)
 
 

@@ -111,11 +111,10 @@ def prune_model(
     batches = [] if calibration is None else read_batches(model, calibration)
     with Transaction(model) as transaction:
         offloaded.memory_map_weights(model, transaction.on_failure)
-        # Layers too small to matter are skipped, unless a mapping or their own zeros ask for them.
-        is_per_layer = has_mapping or not pruner.takes_distribution
-        candidates = select_candidates(
-            model, pattern, layers, example_inputs, include_negligible=is_per_layer
-        )
+        # Tiny layers are skipped by default. A mapping may name them, though, and "from_zeros" must
+        # adopt their zeros too.
+        include_negligible = has_mapping or not pruner.takes_distribution
+        candidates = select_candidates(model, pattern, layers, example_inputs, include_negligible)
         chosen = [candidate for candidate in candidates if candidate.skipped is None]
         plan: Sequence[tuple[Candidate, Pattern]] = [(candidate, pattern) for candidate in chosen]
         if distribution != "uniform":
@@ -152,9 +151,8 @@ def prune_model(
                 stacklevel=2,
             )
         _commit(model, candidates, masked, with_mask, transaction)
-    if permute or pruner.differs_by_rank:  # Data-parallel replicas take the first rank's result.
-        for wrapper in replicas.wrappers_in(wrapped):
-            replicas.broadcast_masks_and_weights(wrapper, even_unmasked=True)
+    if permute or pruner.differs_by_rank:
+        replicas.share_first_ranks_result(wrapped)
     return summarize(model, candidates)
 
 

@@ -101,8 +101,7 @@ def distill(
             )
         if fraction:
             student.write_back(fraction)
-    for wrapper in replicas.wrappers_in(wrapped):
-        replicas.broadcast_masks_and_weights(wrapper)
+    replicas.share_first_ranks_result(wrapped)
     return losses
 
 

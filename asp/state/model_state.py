@@ -69,7 +69,10 @@ class ASPHelper:
         # Exclusions from a checkpoint: maps a submodule's or parameter's exact name to the reason.
         self.loaded_exclusions: dict[str, str] = state.get("loaded_exclusions", {})
         _helpers.add(self)
-        _install_hooks()
+        # The hooks' modules import this one, so they cannot be imported at the top. They must be
+        # imported here, because unpickling a model imports no other part of asp.
+        _install_torch_hooks()
+        when_peft_is_used(importlib.import_module("asp.state.adapter_guards").guard_peft)
         # Caches go by `id`, and new parameters may reuse the ids of this module's freed ones.
         weakref.finalize(self, invalidate_caches)
         invalidate_caches()
@@ -85,18 +88,11 @@ _propagated_masks: weakref.WeakSet[Mask] = weakref.WeakSet()
 _generation = 0
 
 
-def _install_hooks() -> None:
-    """Install the process-wide hooks that preserve masks. docs/development.md lists them."""
-    _watch_parameter_registrations()
-    # These modules import this one, so they cannot be imported at the top. Nobody else may have
-    # imported them: unpickling a model imports only this module.
-    importlib.import_module("asp.optim.undecorated").install_hook()
-    when_peft_is_used(importlib.import_module("asp.state.adapter_guards").guard_peft)
-
-
 @functools.cache
-def _watch_parameter_registrations() -> None:
+def _install_torch_hooks() -> None:
+    """Install the process-wide hooks that preserve masks. docs/development.md lists them."""
     nn.modules.module.register_module_parameter_registration_hook(_MaskPropagator())
+    importlib.import_module("asp.optim.undecorated").install_hook()
 
 
 class _MaskPropagator:
@@ -195,6 +191,18 @@ def live_helpers() -> Iterator[tuple[nn.Module, ASPHelper]]:
             yield module, helper
 
 
+def attached_masks() -> Iterator[tuple[nn.Module, str, Tensor | None, Mask]]:
+    """Yield (module, attribute, parameter, mask) for every mask on a module in the process.
+
+    Under FSDP the parameter is the sharded one. It is None if the attribute is not a parameter.
+    """
+    sharded = fsdp.sharded_by_gathered_id()
+    for module, helper in live_helpers():
+        for attribute, mask in list(helper.masks.items()):
+            parameter = parameters_in(module).get(attribute)
+            yield module, attribute, sharded.get(id(parameter), parameter), mask
+
+
 def mask_of(weight: Weight) -> Mask | None:
     """Return the weight's mask, or None if it has none."""
     if weight.tensor in _unattached_masks:
@@ -248,15 +256,10 @@ def attach_masks(masks: list[tuple[Tensor, Mask]], model: nn.Module | None = Non
 
 def forget_masks(parameters: Iterable[Tensor]) -> None:
     """Remove the parameters' masks from every module, including any that has left its model."""
-    sharded, wanted = (
-        fsdp.sharded_by_gathered_id(),
-        {id(parameter): parameter for parameter in parameters},
-    )
-    for module, helper in live_helpers():
-        for attribute in list(helper.masks):
-            parameter = parameters_in(module).get(attribute)
-            if id(sharded.get(id(parameter), parameter)) in wanted:
-                del helper.masks[attribute]
+    wanted = {id(parameter): parameter for parameter in parameters}
+    for module, attribute, parameter, _ in attached_masks():
+        if id(parameter) in wanted:
+            del helper_of(module).masks[attribute]
     for parameter in wanted.values():
         _unattached_masks.pop(parameter, None)
     invalidate_caches()
@@ -285,12 +288,9 @@ def masked_weights(model: nn.Module) -> list[tuple[Weight, Mask]]:
 def masked_parameters() -> dict[int, tuple[Tensor, Mask]]:
     """Return every masked parameter in the process with its mask, keyed by the parameter's `id`."""
     found = {id(parameter): (parameter, mask) for parameter, mask in _unattached_masks.items()}
-    sharded = fsdp.sharded_by_gathered_id()
-    for module, helper in live_helpers():
-        for attribute, mask in helper.masks.items():
-            if (parameter := parameters_in(module).get(attribute)) is not None:
-                parameter = sharded.get(id(parameter), parameter)
-                found[id(parameter)] = (parameter, mask)
+    for _, _, parameter, mask in attached_masks():
+        if parameter is not None:
+            found[id(parameter)] = (parameter, mask)
     return found
 
 

@@ -32,8 +32,11 @@ def has_peers() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def wrappers_in(model: nn.Module) -> list[DistributedDataParallel]:
-    return [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+def share_first_ranks_result(model: nn.Module) -> None:
+    """Copy the first rank's masks and tensors to every replica of a DDP model. Collective."""
+    for module in model.modules():
+        if isinstance(module, DistributedDataParallel):
+            broadcast_masks_and_weights(module, even_unmasked=True)
 
 
 def wrappers_of(parameters: Iterable[Tensor]) -> list[DistributedDataParallel]:
