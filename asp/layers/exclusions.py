@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from asp._compat.modules import is_transformers_model, parameters_in
+from asp._compat.modules import is_transformers_model
 from asp.layers.selection import Entries, Selector, describe, enclosing_names
 from asp.state import model_state
 from asp.state.packed import PackedLayerBase, refuse_packed
@@ -103,8 +103,20 @@ def restore(model: nn.Module, reasons: Mapping[str, str]) -> None:
 
 
 def config_entry(reasons: Mapping[str, str]) -> dict[str, Any]:
-    """Return the items that record `reasons` in a transformers config.json."""
+    """Return the items that record `reasons` in a config.json or an optimizer's param group."""
     return {CONFIG_KEY: {"version": _CONFIG_VERSION, "parameters": reasons}} if reasons else {}
+
+
+def stored_reasons(config: Mapping[str, Any], where: str) -> Mapping[str, str]:
+    """Return the reasons that `config_entry` added to `config`. `where` names it in errors."""
+    if (entry := config.get(CONFIG_KEY)) is None:
+        return {}
+    if not isinstance(entry, dict) or entry.get("version") != _CONFIG_VERSION:
+        raise ValueError(
+            f"{CONFIG_KEY} in {where} is damaged, or is not of version {_CONFIG_VERSION}. "
+            "Upgrade asp, or remove that key."
+        )
+    return entry["parameters"]  # type: ignore[no-any-return]
 
 
 def load_from_config(model: Any, config: dict[str, Any]) -> None:
@@ -113,20 +125,11 @@ def load_from_config(model: Any, config: dict[str, Any]) -> None:
     Exclusions of parameters that the model lacks stay in `config`. For example, a base model lacks
     the task head, but shares its config with the model that has the head.
     """
-    if (entry := config.get(CONFIG_KEY)) is None:
+    if not (reasons := stored_reasons(config, "the model's config")):
         return
-    if not isinstance(entry, dict) or entry.get("version") != _CONFIG_VERSION:
-        raise ValueError(
-            f"{CONFIG_KEY} in the model's config is damaged, or is not of version "
-            f"{_CONFIG_VERSION}. Upgrade asp, or remove that key."
-        )
     prefix, found, others = f"{model.base_model_prefix}.", {}, {}
-    names = {
-        f"{module_name}.{attribute}".lstrip(".")
-        for module_name, module in named_modules(model)
-        for attribute in parameters_in(module)
-    }
-    for stored, reason in entry["parameters"].items():
+    names = {slot.name for weight in weights_of(model) for slot in weight.slots}
+    for stored, reason in reasons.items():
         # A model with a task head puts `prefix` before the names that its base model uses.
         spellings = (stored, prefix + stored, stored.removeprefix(prefix))
         # PEFT moves a layer's parameters into its `base_layer`.

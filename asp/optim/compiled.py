@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -88,29 +88,23 @@ class CompiledUpdate:
         weights = [weight for weight, _ in updated]
         masks = [mask.kept_like(weight) for weight, mask in updated]
         update = _sgd_update if isinstance(optimizer, SGD) else inspect.unwrap(type(optimizer).step)
-        with torch.no_grad(), self._traceable_groups(optimizer):
+        with torch.no_grad(), contextlib.ExitStack() as stack:
+            self._make_groups_traceable(optimizer, stack)
             call_under(compiler, self._function, update, optimizer, weights, masks)
         torch.autograd.graph.increment_version(weights)
         for weight, mask in updated:
             mask.agreed = version_of(weight)
 
-    @contextlib.contextmanager
-    def _traceable_groups(self, optimizer: Optimizer) -> Iterator[None]:
-        """Temporarily turn scheduled hyperparameters into tensors, which become graph inputs."""
-        originals = []
-        try:
-            for index, group in enumerate(optimizer.param_groups):
-                keys = [key for key in _SCHEDULED if key in group]
-                if isinstance(optimizer, SGD):
-                    keys += [key for key in _SCHEDULED_IN_SGD if group[key] != 0]
-                changes = {key: self._as_tensor(group[key], (index, key, 0)) for key in keys}
-                changes["foreach"] = False  # This default on GPUs would reject those tensors.
-                originals.append((group, {key: group[key] for key in changes}))
-                group.update(changes)
-            yield
-        finally:
-            for group, original in originals:
-                group.update(original)
+    def _make_groups_traceable(self, optimizer: Optimizer, stack: contextlib.ExitStack) -> None:
+        """Turn scheduled hyperparameters into tensors, and so graph inputs, until `stack` exits."""
+        for index, group in enumerate(optimizer.param_groups):
+            keys = [key for key in _SCHEDULED if key in group]
+            if isinstance(optimizer, SGD):
+                keys += [key for key in _SCHEDULED_IN_SGD if group[key] != 0]
+            changes = {key: self._as_tensor(group[key], (index, key, 0)) for key in keys}
+            changes["foreach"] = False  # It is the default on GPUs, and would reject those tensors.
+            stack.callback(group.update, {key: group[key] for key in changes})
+            group.update(changes)
 
     def _as_tensor(self, value: Any, slot: tuple[int, str, int]) -> Any:
         if isinstance(value, (tuple, list)):

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from typing import Any, TypeVar
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from asp._compat.optimizers import wrapped_optimizer
-from asp.optim.mask_applier import MaskApplier
-from asp.optim.mask_updater import Progress, check_policy
+from asp.optim.mask_applier import MaskApplier, parameters_of
+from asp.optim.mask_updater import MaskUpdater, Progress, check_policy
 from asp.optim.policies.policy import Policy
 from asp.optim.stepping import Stepper
-from asp.state import gradient_readers
+from asp.state import gradient_readers, model_state
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 _ATTRIBUTE = "_asp_applier"
+# The decorated optimizers, in the order in which they were last passed to `decorate`.
+_updaters: weakref.WeakKeyDictionary[Optimizer, MaskUpdater] = weakref.WeakKeyDictionary()
 
 
 def decorate(optimizer: AnyOptimizer, policy: Policy | None = None) -> AnyOptimizer:
@@ -50,19 +54,34 @@ def decorate(optimizer: AnyOptimizer, policy: Policy | None = None) -> AnyOptimi
         return optimizer
     applier = vars(optimizer).get(_ATTRIBUTE) or MaskApplier()
     if policy is not None:
-        check_policy(policy, optimizer, applier.masked(optimizer), needs_masks=False)
+        check_policy(policy, optimizer, applier.masked(optimizer))
         applier.updater.set_policy(policy)
     if not is_decorated(optimizer):
         Stepper(optimizer, applier)
         vars(optimizer)[_ATTRIBUTE] = applier
         # torch drops the hooks of a copied or pickled optimizer, so the copy must be decorated too.
         vars(optimizer)["__reduce_ex__"] = functools.partial(_reduce, optimizer)
-    gradient_readers.register(optimizer, applier.updater.gradient_reader)
+    gradient_readers.register(optimizer, applier.updater.policy_needing_dense_gradient)
+    _updaters.pop(optimizer, None)
+    _updaters[optimizer] = applier.updater
+    model_state.invalidate_caches()  # Compiled graphs must check `policy_needing_dense_gradient`.
     return optimizer
 
 
 def is_decorated(optimizer: Optimizer) -> bool:
     return _ATTRIBUTE in vars(optimizer)
+
+
+def policy_needing_dense_gradient(parameter: Tensor) -> str | None:
+    """Return the name of the policy that needs the parameter's dense gradient, if there is one.
+
+    RigL and SRSTE read the gradients of pruned entries, which `sparse_weight_grad=True` skips.
+    """
+    # The most recent optimizer decides, since one that it replaced may not be collected yet.
+    for optimizer, updater in reversed(list(_updaters.items())):
+        if id(parameter) in map(id, parameters_of(optimizer)):
+            return updater.policy_needing_dense_gradient()
+    return None
 
 
 def require_policy(policy: object) -> None:

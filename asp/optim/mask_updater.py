@@ -73,7 +73,7 @@ class MaskUpdater:
         """Return whether a step is under way in which the pruned entries hold values (SRSTE)."""
         return self._current is not None and self._current.is_dense
 
-    def gradient_reader(self) -> str | None:
+    def policy_needing_dense_gradient(self) -> str | None:
         """Return the policy's name if it will still read the gradients of pruned entries."""
         if (policy := self.policy) is None:
             return None
@@ -93,15 +93,18 @@ class MaskUpdater:
         If the policy cannot work on these masks, this raises before any weight is changed.
         """
         if (policy := self.policy) is None:
-            if (
-                self._progress.policy is not None
-            ):  # A checkpoint's progress is outdated from now on.
-                self.progress = Progress()
+            # A step without a policy makes any progress from a checkpoint out of date.
+            self.progress = Progress()
             return closure
         if self._current is not None:  # A subclass's `step` is calling `super().step()`.
             return closure
         if masked is not self._checked:
-            check_policy(policy, optimizer, masked, needs_masks=True)
+            check_policy(policy, optimizer, masked)
+            if not masked:
+                raise RuntimeError(
+                    f"{policy._name} has no mask to update: none of the optimizer's parameters is "
+                    "pruned or prepared. Call asp.prune_model or asp.prepare before the first step."
+                )
             self._checked = masked
         if self._progress.policy != policy._name:
             self.progress = Progress(policy._name)
@@ -203,22 +206,15 @@ class MaskUpdater:
             mask.apply(weight)
 
 
-def check_policy(
-    policy: Policy, optimizer: Optimizer, masked: MaskedParameters, needs_masks: bool
-) -> None:
+def check_policy(policy: Policy, optimizer: Optimizer, masked: MaskedParameters) -> None:
     """Raise if the policy cannot work with this optimizer and these masks.
 
-    `needs_masks` is false in `decorate`, because the user may prune after decorating.
+    `masked` may be empty, because the user may prune after decorating.
     """
     if policy._trains_pruned_entries and isinstance(optimizer, LBFGS):
         raise ValueError(f"{policy._name} cannot train pruned entries inside LBFGS's line search.")
     if masked:
         policy._check([mask for _, mask in masked])
-    elif needs_masks:
-        raise RuntimeError(
-            f"{policy._name} has no mask to update: none of the optimizer's parameters is pruned "
-            "or prepared. Call asp.prune_model or asp.prepare before the first step."
-        )
 
 
 @torch.no_grad()

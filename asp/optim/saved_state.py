@@ -26,7 +26,6 @@ from asp.state.mask import Mask
 # The key of a parameter group that holds the masks of its parameters that have no state yet. Adam
 # would take a non-empty state as already initialized.
 _GROUP_MASKS = "asp_masks"
-_EXCLUSIONS, _EXCLUSIONS_VERSION = "asp_exclusions", 1
 
 StateDict = dict[str, Any]
 
@@ -68,16 +67,16 @@ class SavedState:
         # DCP needs the same keys when it loads as when it saved, so a key that exists only while
         # there are exclusions would make its checkpoints unloadable.
         excluded = {} if is_called_by_distributed_checkpoint() else exclusions.excluded_parameters()
+        for group, live_group in zip(saved["param_groups"], optimizer.param_groups, strict=False):
+            ids = enumerate(map(id, live_group["params"]))
+            reasons = {str(position): excluded[key] for position, key in ids if key in excluded}
+            group.update(exclusions.config_entry(reasons))
         for group, position, key, weight in _saved_parameters(optimizer, saved):
-            if id(weight) in excluded:
-                group.setdefault(_EXCLUSIONS, {"version": _EXCLUSIONS_VERSION, "parameters": {}})
-                group[_EXCLUSIONS]["parameters"][position] = excluded[id(weight)]
             if (mask := masks.get(id(weight))) is None:
                 continue
             if is_sharded(weight):
-                mask.kept_like(
-                    weight
-                )  # `sync_with` needs every rank, so it waits for the next step.
+                # Only shard the mask. `sync_with` needs every rank, so it waits for the next step.
+                mask.kept_like(weight)
             else:
                 mask.sync_with(weight)
             fields = encode(weight, mask, self._applier.updater)
@@ -154,14 +153,7 @@ def _read(optimizer: Optimizer, saved: StateDict) -> _Loaded:
         if any(is_asp_field(name) and fields[name] is not None for name in fields):
             name = f"the optimizer's parameter {number}"
             loaded.masks.append((weight, decode(fields, weight, name, loaded.progress)))
-        if (entry := group.get(_EXCLUSIONS)) is None:
-            continue
-        if entry["version"] != _EXCLUSIONS_VERSION:
-            raise ValueError(
-                f"the optimizer's saved exclusions have format version {entry['version']}, and "
-                f"this asp reads version {_EXCLUSIONS_VERSION}. Upgrade asp."
-            )
-        if reason := entry["parameters"].get(position):
+        if reason := exclusions.stored_reasons(group, "the optimizer's state").get(position):
             loaded.exclusions[weight] = reason
     return loaded
 
@@ -177,7 +169,7 @@ def _copy_without_asp_fields(saved: StateDict) -> StateDict:
 def _remove_asp_fields(saved: StateDict) -> None:
     for group in saved["param_groups"]:
         group.pop(_GROUP_MASKS, None)
-        group.pop(_EXCLUSIONS, None)
+        group.pop(exclusions.CONFIG_KEY, None)
     for fields in saved["state"].values():
         if isinstance(fields, dict):
             for name in list(filter(is_asp_field, fields)):

@@ -119,6 +119,7 @@ class _Search:
             masks = solve(self._task._replace(transaction=transaction), list(jobs.values()))
             for job, mask in zip(jobs.values(), masks, strict=True):
                 weights.append(stored_like(job.weight, job.weight.masked_fill(~mask.kept, 0).cpu()))
+            for job in jobs.values():
                 if job.original is not None:
                     overwrite(job.weight, job.original)
                 job.original = None  # The trial outlives the transaction, but this copy must not.

@@ -91,8 +91,8 @@ _generation = 0
 @functools.cache
 def _install_torch_hooks() -> None:
     """Install the process-wide hooks that preserve masks. docs/development.md lists them."""
-    nn.modules.module.register_module_parameter_registration_hook(_MaskPropagator())
     importlib.import_module("asp.optim.undecorated").install_hook()
+    nn.modules.module.register_module_parameter_registration_hook(_MaskPropagator())
 
 
 class _MaskPropagator:

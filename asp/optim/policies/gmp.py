@@ -53,9 +53,8 @@ class GMP(Policy, number=2):
         mask, entries = layer.mask, layer.weight.numel()
         scores = as_scores(layer.weight, mask.kept).masked_fill_(~mask.kept, 0)
         if self.sparsity is not None:
-            return top_k_mask(scores, Unstructured(amount).count_kept(entries)), Unstructured(
-                amount
-            )
+            pattern = Unstructured(amount)
+            return top_k_mask(scores, pattern.count_kept(entries)), pattern
         if mask.target is None:
             return None
         # Prune only entries that the final n:m mask would prune, so that the ramp can reach it.

@@ -37,9 +37,8 @@ class SRSTE(Policy, number=3):
     decay: ScheduleSpec = 2e-4
 
     _trains_pruned_entries: ClassVar[bool] = True
-    _state_names: ClassVar[tuple[str, ...]] = (
-        "shadow",
-    )  # The hidden values of the pruned entries.
+    # The "shadow" holds the hidden values of the pruned entries.
+    _state_names: ClassVar[tuple[str, ...]] = ("shadow",)
 
     def __post_init__(self) -> None:
         self._parse(self.update, "decay", self.decay, most=math.inf)

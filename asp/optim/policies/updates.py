@@ -28,10 +28,7 @@ class Updates:
 
     def count_before(self, step: int) -> int:
         """Return the number of updates before `step`."""
-        steps = self.steps
-        if isinstance(steps, range):
-            return len(range(steps.start, min(step, steps.stop), steps.step))
-        return bisect.bisect_left(steps, step)
+        return bisect.bisect_left(self.steps, step)
 
     def any_within(self, first: int, last: int) -> bool:
         """Return whether there is an update from step `first` to step `last`, inclusive."""
