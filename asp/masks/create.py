@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -14,9 +14,12 @@ from asp.masks.checks import as_matrix, require_finite
 from asp.masks.matrix import row_chunks, to_matrix, write_matrix
 from asp.masks.one_d import best_1d
 from asp.masks.pattern import MASK_1D, MASK_2D_BEST, MASK_2D_GREEDY, NM, MaskAlgo, Pattern, parse_nm
-from asp.masks.scores import Scorer, magnitudes
 from asp.masks.two_d import best_2d, greedy_2d
 from asp.masks.unstructured import keep_highest
+
+# A scorer maps the chunks of one weight to their scores, which are non-negative and in float32 or
+# wider. The entries with the highest scores are kept. Calling it again gives the same scores.
+Scorer = Callable[[Iterable[Tensor]], Iterator[Tensor]]
 
 _ALGORITHMS = {MASK_1D: best_1d, MASK_2D_GREEDY: greedy_2d, MASK_2D_BEST: best_2d}
 _Array = TypeVar("_Array", Tensor, NDArray[Any])
@@ -45,6 +48,25 @@ def create_mask(tensor: _Array, n: int = 2, m: int = 4, algo: MaskAlgo | str = M
     mask = shard_like(choose_mask(gather_full(matrix), pattern, input_dim=1), matrix)
     mask = mask[0] if tensor.ndim == 1 else mask
     return mask if isinstance(tensor, Tensor) else mask.numpy()
+
+
+def magnitudes(chunks: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Score each entry by its absolute value."""
+    for chunk in chunks:
+        yield chunk.to(torch.float64 if chunk.dtype == torch.float64 else torch.float32).abs()
+
+
+def random_scores(seed: int) -> Scorer:
+    """Return a scorer that ignores the values and draws uniform random scores."""
+
+    def score(chunks: Iterable[Tensor]) -> Iterator[Tensor]:
+        # Draw on the CPU, so that a seed gives the same mask on every device.
+        generator = torch.Generator().manual_seed(seed)
+        for chunk in chunks:
+            draws = torch.rand(chunk.shape, generator=generator, dtype=torch.float32, device="cpu")
+            yield draws.to(chunk.device)
+
+    return score
 
 
 def choose_mask(

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from asp.distributed.sharding import gather_full
 from asp.layers.candidates import Candidate
 from asp.layers.selection import Entry, Selector, describe
+from asp.masks.create import magnitudes
 from asp.masks.matrix import row_chunks
 from asp.masks.pattern import Unstructured, parse_sparsity
-from asp.masks.scores import magnitudes
 from asp.masks.unstructured import keep_highest
 
 # One of the names below, or each layer's sparsity by its name, glob, class or module.

@@ -9,10 +9,9 @@ from torch import Tensor
 from asp.distributed.sharding import gather_full, shard_from_first_rank
 from asp.layers.candidates import Candidate
 from asp.masks.checks import as_tensor, satisfies_pattern
-from asp.masks.create import choose_mask
+from asp.masks.create import Scorer, choose_mask
 from asp.masks.matrix import input_last, to_matrix, write_matrix
 from asp.masks.pattern import NM, Pattern
-from asp.masks.scores import Scorer
 from asp.state.mask import Mask
 
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from asp._compat.pickles import pinned
+from asp.masks.create import random_scores
 from asp.masks.pattern import NM, Pattern
 from asp.masks.ranking import as_scores, refill, top_k_mask
-from asp.masks.scores import random_scores
 from asp.optim.policies.policy import Layer, Policy
 from asp.optim.policies.schedules import ScheduleSpec
 from asp.optim.policies.updates import UpdateSpec

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from asp.distributed.sharding import is_sharded
 from asp.layers.candidates import Candidate
+from asp.masks.create import magnitudes
 from asp.masks.pattern import Pattern
-from asp.masks.scores import magnitudes
 from asp.pruning.method import Chooser, register
 from asp.pruning.scored_masks import by_scores
 from asp.state import model_state

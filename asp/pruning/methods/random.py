@@ -5,8 +5,8 @@ from __future__ import annotations
 import zlib
 
 from asp.layers.candidates import Candidate
+from asp.masks.create import random_scores
 from asp.masks.pattern import Pattern
-from asp.masks.scores import random_scores
 from asp.pruning.method import Chooser, register
 from asp.pruning.scored_masks import by_scores
 from asp.state.mask import Mask
