@@ -7,6 +7,7 @@ weights that are sliced, transposed, or multiplied outside the module that owns 
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -86,7 +87,7 @@ class Interceptor(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
         self.on_call(name, args, kwargs)
         if func is matmul_calls.ATTENTION:
-            return self._attention(matmul_calls.attention_arguments(args, kwargs))
+            return self._attention(inspect.signature(func).bind(*args, **kwargs).arguments)
         if not is_matmul(name):
             return call_fast(func, args, kwargs)
         uses = matmul_calls.uses_in_call(name, args, kwargs, self._is_wanted_operand, self.padding)

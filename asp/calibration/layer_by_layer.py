@@ -305,6 +305,7 @@ def _fingerprint(use: WeightUse) -> Tensor:
     """Return a few hundred of the inputs and their scaled norm: enough to notice a change."""
     flat = next(use.inputs(1), torch.empty(0)).flatten().float()
     step = len(flat) // _FINGERPRINT_ENTRIES | 1  # An odd step does not stay in a few channels.
+    # The norm covers the inputs that the sample misses. It is scaled down so as not to dominate.
     return torch.cat([flat[::step], flat.norm()[None] / 99]).cpu()
 
 

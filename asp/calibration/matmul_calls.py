@@ -7,7 +7,6 @@ matmul, a convolution (whose rows are image patches), a stack of experts or torc
 from __future__ import annotations
 
 import functools
-import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -82,13 +81,8 @@ def linear_use(matrix: Tensor, x: Tensor, rows_of: Callable[[Tensor], Tensor]) -
     return _matrix_use(matrix, rows_of(x))._replace(source=x, rows_of=rows_of)
 
 
-def attention_arguments(args: Any, kwargs: Any) -> dict[str, Any]:
-    """Return the arguments of a call of `F.multi_head_attention_forward` by name."""
-    return dict(inspect.signature(ATTENTION).bind(*args, **kwargs).arguments)
-
-
 def projection_uses(arguments: dict[str, Any], padding: Padding) -> Iterator[WeightUse]:
-    """Yield the query, key and value projections, given the result of `attention_arguments`."""
+    """Yield the query, key and value projections, given `ATTENTION`'s arguments by name."""
     if arguments.get("use_separate_proj_weight"):
         weights = [arguments[f"{letter}_proj_weight"] for letter in "qkv"]
     else:
@@ -113,9 +107,8 @@ def _convolution_uses(
             views = [filters.movedim(0, -1)]
             while views[0].dim() > 2:
                 views = [position for view in views for position in view.unbind(1)]
-            yield WeightUse(
-                views, _matrix_use(views[0], group_input.movedim(1, -1).flatten(0, -2)).inputs
-            )
+            pixels = group_input.movedim(1, -1).flatten(0, -2)
+            yield _matrix_use(views[0], pixels)._replace(views=views)
         else:
             patches = functools.partial(_patches, group_input, weight.shape[2:], options)
             yield WeightUse([filters.movedim(1, -1)], patches)

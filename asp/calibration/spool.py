@@ -29,9 +29,7 @@ class Spool(Sequence[Item]):
         self._file_offsets: list[int] = []
         total_bytes = 0
         for item in items:
-            total_bytes += sum(
-                tensor.nbytes for tensor in tensors_in(item) if is_plain_tensor(tensor)
-            )
+            total_bytes += sum(t.nbytes for t in filter(is_plain_tensor, tensors_in(item)))
             if total_bytes <= _MAX_BYTES_IN_MEMORY:
                 self._in_memory.append(copy_nested(item))
                 continue

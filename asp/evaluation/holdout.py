@@ -18,7 +18,8 @@ from torch.utils.data import Subset
 from asp.calibration.batches import Batch, is_batch_first
 
 MIN_BATCHES_TO_SPARE = 16  # With fewer, pruning does not give up any for `distill`'s held-out set.
-_ONE_IN, _MAX_HELD_OUT = 32, 32  # That set is one batch in 32, and at most 32 batches.
+# `distill`'s held-out set is one batch in 32, and at most 32 batches.
+_ONE_IN, _MAX_HELD_OUT = 32, 32
 _MAIN_INPUTS = ("input_ids", "input_features", "input_values", "pixel_values")
 
 

@@ -45,8 +45,9 @@ def _skip_reason(candidate: Candidate, total_entries: int, model_is_trainable: b
         return None
     tensor, module = candidate.weight.tensor, candidate.weight.slots[0].module
     is_small = tensor.numel() < _SMALL_FRACTION * total_entries
-    is_small_exception = model_is_trainable and is_small and tensor.numel() < _MAX_FROZEN_ENTRIES
-    if not tensor.requires_grad and (is_small_exception or _looks_like_formula(tensor)):
+    # A small frozen weight in a model that is otherwise trained was probably never learned.
+    is_tiny_in_trained = model_is_trainable and is_small and tensor.numel() < _MAX_FROZEN_ENTRIES
+    if not tensor.requires_grad and (is_tiny_in_trained or _looks_like_formula(tensor)):
         return "a fixed formula: it is frozen, and small or made of a few values"
     outputs = getattr(module, "out_channels", None)
     if tensor.dim() == 2:

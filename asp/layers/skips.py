@@ -10,6 +10,7 @@ from asp.masks.pattern import NM, Pattern
 from asp.state.weights import Weight, WeightSlot, named_modules
 
 _ROUTER_CLASS = re.compile(r"Router|Gating|Mo[eE]Gate")
+_ROUTER_ATTRIBUTES = ("gate", "router", "shared_expert_gate")
 TIED_TO_EMBEDDING = "tied to an embedding"
 
 
@@ -55,13 +56,8 @@ class DefaultSkips:
         if any(part.startswith("lora_") for part in slot.name.split(".")):
             return "a LoRA adapter"
         parent = self._modules[parent_name]
-        if (
-            _is_router(slot.module)
-            or _is_router(parent)
-            or (
-                attribute in ("gate", "router", "shared_expert_gate") and hasattr(parent, "experts")
-            )
-        ):
+        is_gate = attribute in _ROUTER_ATTRIBUTES and hasattr(parent, "experts")
+        if is_gate or _is_router(slot.module) or _is_router(parent):
             return "a mixture-of-experts router"
         return None
 

@@ -15,7 +15,8 @@ from asp.masks.pattern import MASK_1D, MASK_2D_BEST, NM, MaskAlgo, Pattern, Unst
 
 # A weight with a lower fraction of zeros has no pattern. Dense weights have a few by chance.
 _MIN_SPARSITY = 0.01
-# A weight without a mask counts as pruned from this fraction of zeros. Dead units leave fewer.
+# A weight without a mask counts as pruned if at least this fraction of it is zero. Dead units in
+# a dense weight leave fewer zeros.
 MIN_PRUNED_SPARSITY = 0.1
 _GROUP_SIZES = (4, 8, 16, 32)  # The values of m that `infer_pattern` tries.
 # A weight counts as n:m only if its density is at least this fraction of n/m. A much sparser
@@ -74,12 +75,8 @@ def infer_pattern(weight: Tensor, input_dim: int) -> Pattern | None:
             for chunk in row_chunks(weight.detach(), input_dim)
         )
         if 0 < fullest < m and 1 - sparsity >= _MIN_FILL * fullest / m:
-            transposable = NM(fullest, m, MASK_2D_BEST)
-            return (
-                transposable
-                if satisfies_pattern(weight, transposable, input_dim)
-                else NM(fullest, m)
-            )
+            is_2d = satisfies_pattern(weight, NM(fullest, m, MASK_2D_BEST), input_dim)
+            return NM(fullest, m, MASK_2D_BEST if is_2d else MASK_1D)
     return Unstructured(sparsity)
 
 
@@ -95,13 +92,9 @@ def infer_clear_pattern(weight: Tensor, input_dim: int) -> Pattern | None:
     if not 0 < density <= 1 - MIN_PRUNED_SPARSITY:
         return None
     pattern = infer_pattern(weight, input_dim) or Unstructured(1 - density)
-    if (
-        isinstance(pattern, Unstructured)
-        and density <= 0.5
-        and satisfies_pattern(weight, NM(2, 4), input_dim)
-    ):
-        return NM(2, 4)  # It is 2:4 with extra zeros, for example in dead rows.
-    return pattern
+    # A 2:4 weight with many extra zeros, for example in dead rows, looks unstructured.
+    may_be_2_4 = isinstance(pattern, Unstructured) and density <= 0.5
+    return NM(2, 4) if may_be_2_4 and satisfies_pattern(weight, NM(2, 4), input_dim) else pattern
 
 
 def _group_counts(nonzero: Tensor, m: int) -> Tensor:

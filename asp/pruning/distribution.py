@@ -15,7 +15,7 @@ from asp.masks.matrix import row_chunks
 from asp.masks.pattern import Unstructured, parse_sparsity
 from asp.masks.unstructured import keep_highest
 
-# One of the names below, or each layer's sparsity by its name, glob, class or module.
+# One of the names below, or a mapping from layer names, globs or module types to their sparsity.
 Distribution = str | Mapping[Entry, float]
 _NAMES = ["uniform", "erk", "global"]
 

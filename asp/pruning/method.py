@@ -24,6 +24,8 @@ Function = TypeVar("Function", bound=Callable[..., object])
 
 @dataclass(frozen=True, kw_only=True)
 class _Traits:
+    """What `prune_model` needs to know about any method."""
+
     name: str
     ranks_weights: bool = True  # Whether it keeps the highest scores, so that permuting helps.
     takes_distribution: bool = True  # Whether it can be told how sparse to make each layer.
@@ -43,9 +45,8 @@ class Chooser(_Traits):
 class Solver(_Traits):
     """A method that computes a matrix's mask and new values from the Hessian of its inputs."""
 
-    solve: Callable[
-        ..., tuple[Tensor, Tensor]
-    ]  # (weight, hessian, pattern, damping) -> values, mask
+    # (weight, hessian, pattern, damping) -> (values, mask)
+    solve: Callable[..., tuple[Tensor, Tensor]]
     changes_weights: bool = True  # If False, it gets only the Hessian's diagonal.
     # If True, `weight` is first adjusted to compensate for the errors of earlier pruned layers, and
     # `solve` gets two more arguments: a mask of the entries that may be nonzero (None for all), and

@@ -63,9 +63,8 @@ def permute_channels(
     """
     model, pattern = unwrap(model), parse_nm(n, m, MASK_1D)
     fsdp.refuse_sharded(model, "permuted")
-    chosen = [
-        c for c in select_candidates(model, pattern, None, example_inputs) if c.skipped is None
-    ]
+    candidates = select_candidates(model, pattern, None, example_inputs)
+    chosen = [candidate for candidate in candidates if candidate.skipped is None]
     with Transaction(model) as transaction:
         permute_for_pruning(model, chosen, pattern, example_inputs, [], transaction)
 
@@ -134,9 +133,8 @@ def _best_orders(
     for candidate in chosen:
         # The slice is empty if the graph does not use the weight.
         for input_axis in graph.axes_of(candidate.weight.tensor)[candidate.input_dim :][:1]:
-            for axis, start in axes.segments(
-                input_axis
-            ):  # A concatenation consists of several axes.
+            # The inputs consist of several axes if they are a concatenation.
+            for axis, start in axes.segments(input_axis):
                 readers.setdefault(axis, []).append((candidate, start))
                 if axes.size(axis) % pattern.m:  # Its N:M groups would reach into its neighbours.
                     axes.pin([axis, input_axis])

@@ -136,9 +136,8 @@ def _train(
                     f"the loss is {losses[-1]} at step {step}, on calibration batch "
                     f"{batch.number}. The model is left as it was. Check the data, or lower lr."
                 )
-            with substituted_weights(
-                values
-            ):  # Activation checkpointing reruns the layers in `backward`.
+            # Activation checkpointing runs the layers again during the backward pass.
+            with substituted_weights(values):
                 student.step(loss)
             del values
     return losses
@@ -231,7 +230,7 @@ class _Student:
         return trained if fraction == 1 else start.to(trained.dtype).lerp(trained, fraction)
 
     def adapt_default_lr(self, block_loss: float) -> None:
-        """Lower the rate up to four times if little is left to repair, as after calibration."""
+        """Lower the default rate by a factor of up to four if the blocks' first loss is small."""
         factor = 1 if self._lr else min(max(2 * math.sqrt(block_loss), 0.25), 1)
         self._scheduler.base_lrs = [factor * rate for rate in self._scheduler.base_lrs]
         for group in self._optimizer.param_groups:

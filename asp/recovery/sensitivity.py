@@ -120,6 +120,7 @@ def _estimate(
         return add_dots
 
     def add_squares() -> None:
+        """Add the squares of one backward pass's dot products to the estimates."""
         for index in list(dots):
             squares = float(dots.pop(index).square().sum())
             increases[index] = increases.get(index, 0) + squares / passes / len(batches)

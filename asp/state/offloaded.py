@@ -51,9 +51,8 @@ def stored_like(weight: Tensor, values: Tensor) -> Tensor:
 
 def _folder_of(tensor: Tensor) -> str | None:
     """Return the folder that `_copy_to_file` used for the tensor, or None for other tensors."""
-    return (
-        getattr(tensor.untyped_storage(), "asp_folder", None) if is_plain_tensor(tensor) else None
-    )
+    storage = tensor.untyped_storage() if is_plain_tensor(tensor) else None
+    return getattr(storage, "asp_folder", None)
 
 
 def _map_module(module: nn.Module, hook: Any, mapped: dict[int, Tensor]) -> None:

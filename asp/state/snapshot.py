@@ -2,7 +2,8 @@
 
 Calibration uses a snapshot to undo what a forward pass leaves on the model, such as cached outputs
 and counters. Running a `shallow_clone` would not be enough there: a user's hook or closure still
-writes to the original module, and the pass may read that value back.
+writes to the original module, and the pass may read that value back. `Transaction` uses
+one to restore the modules' attributes.
 """
 
 from __future__ import annotations

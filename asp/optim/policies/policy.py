@@ -56,10 +56,10 @@ class Policy(abc.ABC):
                 raise TypeError(f"number={number} is taken by {BY_NUMBER[number].__name__}.")
             cls._number, cls._name = number, cls.__name__
 
-    def _parse(self, update: UpdateSpec, name: str, spec: ScheduleSpec, most: float = 1) -> None:
-        """Parse the user's `update`, and the hyperparameter `name`, which lies in [0, most]."""
+    def _parse(self, update: UpdateSpec, name: str, spec: ScheduleSpec, limit: float = 1) -> None:
+        """Parse the user's `update`, and the hyperparameter `name`, which lies in [0, limit]."""
         updates = parse_updates(update)
-        schedule = parse_schedule(name, spec, updates, most)
+        schedule = parse_schedule(name, spec, updates, limit)
         vars(self).update(_parsed_updates=updates, _schedule=schedule)  # The dataclass is frozen.
 
     def _before_step(  # noqa: B027

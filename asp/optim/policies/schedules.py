@@ -67,7 +67,7 @@ class Schedule:
 
     name: str
     function: Callable[[int], Any]
-    most: float
+    most: float  # The largest allowed value. Pickles hold this field under this name.
 
     def __call__(self, step: int) -> float:
         try:
@@ -82,10 +82,10 @@ class Schedule:
         return min(max(float(value), 0.0), self.most)
 
 
-def parse_schedule(name: str, spec: ScheduleSpec, updates: Updates, most: float = 1) -> Schedule:
-    """Return the schedule of the hyperparameter `name`. Raises early if it leaves [0, most]."""
+def parse_schedule(name: str, spec: ScheduleSpec, updates: Updates, limit: float = 1) -> Schedule:
+    """Return the schedule of the hyperparameter `name`. Raises early if it leaves [0, limit]."""
     if callable(spec):
-        return Schedule(name, spec, most)
+        return Schedule(name, spec, limit)
     if isinstance(spec, (list, tuple)):
         spec = {"type": "cycling", "values": spec}
     elif _is_number(spec):
@@ -94,7 +94,7 @@ def parse_schedule(name: str, spec: ScheduleSpec, updates: Updates, most: float 
         raise TypeError(
             f"{name} must be a number, a function of the step, a list or a dict, got {spec!r}."
         )
-    schedule = Schedule(name, _parse_function(name, dict(spec), updates), most)
+    schedule = Schedule(name, _parse_function(name, dict(spec), updates), limit)
     # If the updates have no end, check only the first, since the schedule may leave the range at a
     # step that training never reaches.
     count = len(spec.get("values", ())) or (_CHECKED_UPDATES if updates.has_end else 1)

@@ -41,7 +41,7 @@ class SRSTE(Policy, number=3):
     _state_names: ClassVar[tuple[str, ...]] = ("shadow",)
 
     def __post_init__(self) -> None:
-        self._parse(self.update, "decay", self.decay, most=math.inf)
+        self._parse(self.update, "decay", self.decay, limit=math.inf)
 
     def _before_step(
         self, weight: Tensor, mask: Mask, state: State, amount: float, grad_scale: Tensor | None
