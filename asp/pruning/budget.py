@@ -76,7 +76,7 @@ def prune_within_budget(task: PruningTask, budget: float) -> list[Mask | None]:
         usage, divergence = best.usage, best.divergence
         del best  # It holds a copy of every weight.
         best = search.largest_fitting_trial(steps, usage, divergence)
-    warn_of_problems(list(best.jobs.values()))
+    warn_of_problems(list(best.jobs.values()), stacklevel=4)
     total = sum(filter(math.isfinite, increases)) or 1
     for layer, (candidate, requested) in enumerate(task.plan):
         job, increase = best.jobs.get(layer), increases[layer]

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -21,7 +21,10 @@ from asp.calibration.batches import Batch
 from asp.calibration.fisher import FisherFactor, fisher_factors
 from asp.calibration.interception import same_view
 from asp.calibration.layer_by_layer import CollectionOptions, LayerGroup, layer_groups
+from asp.distributed import fsdp
+from asp.distributed.sharding import gather_full, local_shard, on_any_rank, shard_from_first_rank
 from asp.evaluation.holdout import MIN_BATCHES_TO_SPARE, hold_out
+from asp.graph.shallow_clone import unsharded_clone
 from asp.layers.candidates import Candidate
 from asp.masks.checks import calculate_density, satisfies_pattern
 from asp.masks.create import choose_mask
@@ -30,10 +33,11 @@ from asp.masks.pattern import NM, Pattern, Unstructured
 from asp.pruning.method import Solver, nonzeros_if_pruned
 from asp.pruning.methods import admm, wanda
 from asp.pruning.methods.magnitude import magnitude
-from asp.pruning.scored_masks import call_mask_fn
+from asp.pruning.scored_masks import call_mask_fn, mask_for
 from asp.state.mask import Mask
 from asp.state.offloaded import stored_like
-from asp.state.transaction import Transaction
+from asp.state.transaction import Transaction, overwrite
+from asp.state.weights import weights_of
 
 # Fractions of the Hessian's diagonal. The next is tried if the damped Hessian is still singular.
 _DAMPINGS = (0.01, 0.1, 1.0)
@@ -77,11 +81,36 @@ class Job:
         return self.pattern.m if isinstance(self.pattern, NM) else 1
 
 
-def prune_calibrated(task: PruningTask, stacklevel: int = 4) -> list[Mask]:
+def prune_calibrated(task: PruningTask) -> list[Mask]:
     """Update the planned weights in place, and return their masks.
 
     A candidate that is pruned by magnitude instead gets the reason in its `fallback`.
+
+    If the model is sharded, every rank must call this. Each one gathers and prunes a full copy, and
+    then all take their shards from the first rank's copy.
     """
+    if (shard := fsdp.any_shard(task.model)) is None:
+        return _prune_unsharded(task)
+    clone = unsharded_clone(task.model, lambda tensor: gather_full(tensor).clone())
+    copies = {weight.name: weight for weight in weights_of(clone)}
+    plan = [(replace(c, weight=copies[c.weight.name]), p) for c, p in task.plan]
+    masks = []
+    try:
+        masks = _prune_unsharded(task._replace(model=clone, plan=plan))
+    finally:  # A rank that fails must still take part, or the others would wait forever.
+        (has_failed,) = on_any_rank([not masks], [shard])
+    if has_failed:
+        raise RuntimeError("calibration failed on another rank, so nothing was pruned.")
+    sharded_masks = []
+    for (candidate, _), (pruned, _), mask in zip(task.plan, plan, masks, strict=True):
+        weight, candidate.fallback = candidate.weight.tensor, pruned.fallback
+        task.transaction.save_values(local_shard(weight.detach()))
+        overwrite(weight, shard_from_first_rank(pruned.weight.tensor, weight))
+        sharded_masks.append(mask_for(candidate, mask.kept, mask.pattern))
+    return sharded_masks
+
+
+def _prune_unsharded(task: PruningTask) -> list[Mask]:
     jobs, fits_dense_model = [Job(*entry) for entry in task.plan], task.solver.fits_dense_model
     if fits_dense_model and len(task.batches) >= MIN_BATCHES_TO_SPARE:
         # Leave out the batches on which a later `distill` checks its result.
@@ -90,7 +119,7 @@ def prune_calibrated(task: PruningTask, stacklevel: int = 4) -> list[Mask]:
         factors = fisher_factors(task.model, task.batches, [job.weight for job in jobs])
         jobs = [Job(*entry, factor) for entry, factor in zip(task.plan, factors, strict=True)]
     masks = solve(task, jobs)
-    warn_of_problems(jobs, stacklevel)
+    warn_of_problems(jobs, stacklevel=5)
     return masks
 
 
@@ -116,7 +145,7 @@ def solve(task: PruningTask, jobs: Sequence[Job]) -> list[Mask]:
     return [_final_mask(job) for job in jobs]
 
 
-def warn_of_problems(jobs: Sequence[Job], stacklevel: int = 4) -> None:
+def warn_of_problems(jobs: Sequence[Job], stacklevel: int) -> None:
     """Warn of weights that fell back to magnitude, and of the worst shortage of tokens."""
     if fallbacks := [job.candidate for job in jobs if job.candidate.fallback]:
         name, reason, count = fallbacks[0].weight.name, fallbacks[0].fallback, len(fallbacks) - 1

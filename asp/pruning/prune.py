@@ -25,7 +25,6 @@ from asp.pruning.calibrated import PruningTask, prune_calibrated
 from asp.pruning.distribution import Distribution, check_distribution, distribute
 from asp.pruning.method import Chooser, parse_method
 from asp.pruning.permute import permute_for_pruning
-from asp.pruning.sharded import prune_sharded
 from asp.state import model_state, offloaded, replicas
 from asp.state.mask import Mask
 from asp.state.transaction import Transaction
@@ -140,8 +139,7 @@ def prune_model(
                 if max_divergence is not None:
                     masks = prune_within_budget(task, float(max_divergence))
                 else:
-                    is_sharded = fsdp.any_shard(model) is not None
-                    masks = prune_sharded(task) if is_sharded else prune_calibrated(task)
+                    masks = prune_calibrated(task)
         masked = [(weight, mask) for weight, mask in zip(weights, masks, strict=True) if mask]
         is_by_magnitude = pruner.ranks_weights and not batches
         if with_mask and is_by_magnitude and masked and all(_already_has(*pair) for pair in masked):
