@@ -50,11 +50,8 @@ def add_supported_layer(
     if not (layer and isinstance(layer, str)) and not is_module_type(layer):
         raise TypeError(f"layer must be an nn.Module type or its class name, got {layer!r}.")
     weights = {"weight": 1} if weights is None else weights
-    if not (
-        isinstance(weights, Mapping)
-        and weights
-        and all(isinstance(name, str) and type(dim) is int for name, dim in weights.items())
-    ):
+    items = weights.items() if isinstance(weights, Mapping) else ()
+    if not items or not all(isinstance(name, str) and type(dim) is int for name, dim in items):
         raise TypeError(
             "weights must map parameter names to their input dimension, "
             f"such as {{'weight': 1}}, got {weights!r}."
