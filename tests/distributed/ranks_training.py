@@ -231,6 +231,15 @@ def test_ddp_replicas_stay_one_model_when_each_permutes_and_distills(is_wrapper_
     assert_sparse(model)
 
 
+def test_distilling_keeps_a_ddp_part_without_masks_equal_on_all_ranks():
+    teacher = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16))
+    model = pruned(nn.Sequential(*map(DistributedDataParallel, copy.deepcopy(teacher))))
+    torch.manual_seed(dist.get_rank())
+    asp.distill(model, teacher, [torch.randn(64, 16) for _ in range(4)], steps=16)
+    assert model[1].module.bias.any()
+    assert_ranks_agree(model.state_dict())
+
+
 def test_hybrid_shardings_replicas_take_the_first_ones_masks():
     mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicas", "shards"))
     model = fully_shard(pruned(Uneven(), method="random", seed=dist.get_rank()), mesh=mesh)

@@ -127,3 +127,11 @@ def test_the_first_stored_forms_of_exclusions_still_load():
     saved = torch.load(GOLDEN / "optimizer_exclusions_v1.pt", weights_only=True)
     asp.decorate(torch.optim.Adam(resumed.parameters())).load_state_dict(saved)
     assert excluded(from_checkpoint) == excluded(resumed) == excluded(with_exclusions())
+
+
+def test_an_optimizers_exclusions_of_a_newer_version_are_refused():
+    saved = asp.decorate(torch.optim.Adam(with_exclusions().parameters())).state_dict()
+    saved["param_groups"][0]["asp_exclusions"] = {"version": 2}
+    optimizer = asp.decorate(torch.optim.Adam(network().parameters()))
+    with pytest.raises(ValueError, match=r"the optimizer's state.*version 1\. Upgrade asp"):
+        optimizer.load_state_dict(saved)
