@@ -1,4 +1,4 @@
-"""Temporary folders, folder locks and atomic file replacement, all safe against a killed process.
+"""Writing files safely: temporary folders, folder locks, atomic replacement and full disks.
 
 A *scratch folder* is a temporary folder that a later process removes if its owner was killed.
 """
@@ -6,6 +6,7 @@ A *scratch folder* is a temporary folder that a later process removes if its own
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import shutil
 import sys
@@ -15,6 +16,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _PREFIX = ".asp-scratch-"
+# The error code for each text that means a lack of space. The last is how a program that was
+# killed by SIGXFSZ is reported.
+_NO_SPACE_CODES = {os.strerror(code): code for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)}
+_NO_SPACE_CODES["File size limit exceeded"] = errno.EFBIG
 
 
 @contextlib.contextmanager
@@ -81,3 +86,19 @@ def locked(folder: Path, *, wait: bool = True) -> Iterator[bool]:
         yield is_locked
     finally:
         os.close(descriptor)
+
+
+@contextlib.contextmanager
+def reporting_full_disk(action: str) -> Iterator[None]:
+    """Turn a failure for lack of space into an OSError that says which `action` failed.
+
+    The C++ compiler reports a full disk only in its output, which torch wraps in its own error. So
+    the cause is recognized by its text.
+    """
+    try:
+        yield
+    except Exception as error:
+        for text, code in _NO_SPACE_CODES.items():
+            if text in str(error):
+                raise OSError(code, f"{os.strerror(code)} while {action}.") from error
+        raise

@@ -166,11 +166,8 @@ def _describe(candidate: Candidate, is_compiled: bool) -> _Layer:
     if isinstance(module, PackedLayerBase):
         tensor, dtype, run = module.contents()
     elif (foreign := quantized_dtype(tensor)) is not None:
-        tensor, dtype, run = (
-            tensor.detach().dequantize(),
-            foreign,
-            Run(DENSE, runs.QUANTIZED_ELSEWHERE),
-        )
+        tensor, dtype = tensor.detach().dequantize(), foreign
+        run = Run(DENSE, runs.QUANTIZED_ELSEWHERE)
     is_lazy = nn.parameter.is_lazy(tensor)
     has_values = not is_lazy and not tensor.is_meta
     pattern: Pattern | None = None

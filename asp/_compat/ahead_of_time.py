@@ -178,17 +178,3 @@ def _call_lock() -> threading.RLock:
         before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
     )
     return lock
-
-
-def argument_types(op: Any) -> list[tuple[str, str]]:
-    """Return the name and the type of each argument in the op's schema."""
-    return [(argument.name, str(argument.type)) for argument in op._schema.arguments]
-
-
-def schema_without_name(op: Any) -> str:
-    """Return the part of the op's schema that looks like "(Tensor x) -> Tensor"."""
-    return "(" + str(op._schema).partition("(")[2]
-
-
-def count_results(op: Any) -> int:
-    return len(op._schema.returns)

@@ -38,13 +38,18 @@ def is_higher_order(target: object) -> bool:
     return isinstance(target, torch._ops.HigherOrderOperator)
 
 
-def argument_names(op: Any) -> list[str]:
-    return [argument.name for argument in op._schema.arguments]
+def argument_types(op: Any) -> dict[str, str]:
+    """Return the type of each argument in the op's schema, by the argument's name."""
+    return {argument.name: str(argument.type) for argument in op._schema.arguments}
 
 
-def has_result(op: Any) -> bool:
-    """Return whether the op returns anything."""
-    return bool(op._schema.returns)
+def count_results(op: Any) -> int:
+    return len(op._schema.returns)
+
+
+def schema_without_name(op: Any) -> str:
+    """Return the part of the op's schema that looks like "(Tensor x) -> Tensor"."""
+    return "(" + str(op._schema).partition("(")[2]
 
 
 def bound_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

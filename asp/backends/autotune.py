@@ -29,13 +29,15 @@ _RETRY_LENGTH = 5  # A second timing is this many times as long as the first.
 _STEADY = 1.15  # On an idle machine, the median time is at most this multiple of the fastest.
 _TOLERANCE = 0.03  # Relative to the largest output. It allows several roundings in bfloat16.
 
-Candidates = Sequence[Callable[[], Tensor]]  # The sparse implementation, then the dense ones.
+Candidate = Callable[[], Tensor]  # One implementation of a matmul, bound to its operands.
+Candidates = Sequence[Candidate]  # The sparse implementation, then the dense ones.
 _decisions: dict[Hashable, Run] = {}
 _failures: dict[Hashable, Run] = {}
 _lock = threading.RLock()
 
 
 def is_too_small(shape: Sequence[int], tokens: int) -> bool:
+    """Return whether a weight of this shape has too little work for a sparse kernel to win."""
     most = max(1 << bucket_of(tokens), _MEMORY_BOUND_TOKENS)
     return math.prod(shape) * most < _MIN_MULTIPLICATIONS
 
@@ -52,9 +54,9 @@ def autotune(
     if not problem.tokens or (kernels == "auto" and is_too_small(problem.shape, problem.tokens)):
         return TOO_SMALL
     if kernels == "auto" and torch.are_deterministic_algorithms_enabled():
-        kernels = "by rule"
+        kernels = "by rule"  # A timing could choose differently each time, so predict the winner.
     bucketed = problem._replace(
-        layout=problem.layout._replace(density=round(problem.layout.density, 1)),
+        traits=problem.traits._replace(density=round(problem.traits.density, 1)),
         tokens=1 << bucket_of(problem.tokens),
     )
     key = (bucketed, backend.machine(), kernels)
@@ -80,17 +82,16 @@ def _decide(
     """Return the decision, and whether it is reliable enough to store for other processes."""
     if backend.is_capturing():
         return _UNCHECKED, False
-    kernel = backend.kernel_name(problem.layout.format)
+    kernel = backend.kernel_name(problem.traits.format)
     candidates = make() if backend.needs_verification or kernels == "auto" else ()
-    if backend.needs_verification and (fault := _compare(*candidates[:2])) is not None:
+    if backend.needs_verification and (fault := _compare(backend, *candidates[:2])) is not None:
         return fault, False
     if kernels == "sparse":
         return Run(kernel, 'forced by kernels="sparse"'), False
     should_win = backend.wins_by_heuristic(problem)
     if kernels == "by rule":
-        return Run(
-            kernel if should_win else DENSE, "by rule: deterministic algorithms are on"
-        ), False
+        reason = "by rule: deterministic algorithms are on"
+        return Run(kernel if should_win else DENSE, reason), False
     speed_up, is_steady = _measure(backend, candidates, 1)
     if speed_up < _MARGIN and should_win:  # Other load may have distorted the short timing.
         speed_up, is_steady = _measure(backend, candidates, _RETRY_LENGTH)
@@ -102,7 +103,7 @@ def _decide(
 def _measure(backend: Backend, candidates: Candidates, length: int) -> tuple[float, bool]:
     """Return the speed-up over the fastest dense candidate, and whether the times were steady."""
 
-    def seconds(candidate: Callable[[], Tensor]) -> float:
+    def seconds(candidate: Candidate) -> float:
         start = perf_counter()
         candidate()
         backend.wait()
@@ -118,25 +119,23 @@ def _measure(backend: Backend, candidates: Candidates, length: int) -> tuple[flo
     return min(dense) / sparse, all(median <= _STEADY * least for median, least in times)
 
 
-def _compare(sparse: Callable[[], Tensor], dense: Callable[[], Tensor]) -> Run | None:
+def _compare(backend: Backend, sparse: Candidate, dense: Candidate) -> Run | None:
     """Return None if the two results agree, and otherwise the decision to run dense."""
     try:
         actual = sparse()
-    except torch.OutOfMemoryError:
-        raise
     except RuntimeError as error:
-        return dense_fallback(error)
+        return fall_back_or_raise(backend, error)
     expected = dense()
     largest = expected.abs().amax().item()
     if not 0 < largest < torch.inf:
         return _UNCHECKED
     if (actual - expected).abs_().amax().item() <= _TOLERANCE * largest:
         return None
-    return dense_fallback("its result differs from the dense one")
+    return _dense_fallback("its result differs from the dense one")
 
 
 def run_or_fall_back(
-    backend: Backend, problem: Hashable, sparse: Callable[[], Tensor], dense: Callable[[], Tensor]
+    backend: Backend, problem: Hashable, sparse: Candidate, dense: Candidate
 ) -> tuple[Tensor, Run | None]:
     """Run `sparse`, or `dense` if that fails. Return the result and the failure, if any.
 
@@ -146,13 +145,22 @@ def run_or_fall_back(
         try:
             return sparse(), None
         except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError) or not backend.needs_verification:
-                raise
-            failure = _failures[problem] = dense_fallback(error)
+            failure = _failures[problem] = fall_back_or_raise(backend, error)
     return dense(), failure
 
 
-def dense_fallback(cause: object) -> Run:
+def fall_back_or_raise(backend: Backend, error: RuntimeError) -> Run:
+    """Return the decision to run dense after a sparse kernel's error, or raise that error again.
+
+    Only a library that asp has to verify may refuse valid work. Running dense would not cure a lack
+    of memory, and would hide a bug in asp's own kernels.
+    """
+    if isinstance(error, torch.OutOfMemoryError) or not backend.needs_verification:
+        raise error
+    return _dense_fallback(error)
+
+
+def _dense_fallback(cause: object) -> Run:
     reason = f"{FAILED} ({str(cause).strip().splitlines()[0]})"
     warnings.warn(f"a layer runs dense: {reason}.", stacklevel=2)
     return Run(DENSE, reason)

@@ -25,7 +25,7 @@ class TuningProblem(NamedTuple):
 
     kind: Hashable  # Anything else that affects speed. Its repr must be equal in all processes.
     shape: tuple[int, ...]  # The shape of the weight.
-    layout: WeightTraits
+    traits: WeightTraits
     tokens: int
     repacks: bool  # True if the weight changes between calls, so that each call has to pack it.
 
@@ -37,7 +37,8 @@ class Backend(Protocol):
     needs_stable_addresses: ClassVar[bool]  # Packed weights must be updated in place (CUDA graphs).
     saturating_tokens: ClassVar[int]  # Beyond this token count, the speed-up stays the same.
 
-    def unsupported_reason(self, dtype: torch.dtype) -> str | None: ...
+    def unsupported_reason(self, dtype: torch.dtype) -> str | None:
+        """Return why the device has no sparse kernel for `dtype`, or None if it has one."""
 
     def pack(self, dense: Tensor, is_two_four: bool = False) -> PackedWeight | None:
         """Pack a weight in the device's layout, or return None if no kernel suits its pattern.
@@ -53,9 +54,11 @@ class Backend(Protocol):
     def run_transposed(self, x: Tensor, weight: PackedWeight) -> Tensor:
         """Compute `weight @ x.T` as a contiguous tensor."""
 
-    def density(self, weight: PackedWeight) -> float: ...
+    def density(self, weight: PackedWeight) -> float:
+        """Return the fraction of the dense matmul's multiplications that the kernel performs."""
 
-    def kernel_name(self, format: str) -> str: ...
+    def kernel_name(self, format: str) -> str:
+        """Return the name under which the summary shows the kernel for this format."""
 
     def wins_by_heuristic(self, problem: TuningProblem) -> bool:
         """Predict without timing whether sparse is faster. When in doubt, answer False."""

@@ -54,11 +54,10 @@ class CuSparseLt(Backend):
         return None
 
     def pack(self, dense: Tensor, is_two_four: bool = False) -> PackedWeight | None:
-        if is_two_four or (
-            not self.is_capturing() and satisfies_pattern(dense, NM(2, 4), input_dim=1)
-        ):
-            return PackedWeight(FORMAT, (compress(dense),), tuple(dense.shape))
-        return None
+        # Checking the pattern reads a result back, which is impossible during a graph capture.
+        if not is_two_four and (self.is_capturing() or not satisfies_pattern(dense, NM(2, 4), 1)):
+            return None
+        return PackedWeight(FORMAT, (compress(dense),), tuple(dense.shape))
 
     def run(
         self, x: Tensor, weight: PackedWeight, geometry: Geometry, epilogue: Epilogue

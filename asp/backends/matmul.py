@@ -70,9 +70,9 @@ class Geometry(NamedTuple):
         if self.is_linear and x.dim() and x.shape[-1] == inputs:
             return *x.shape[:-1], outputs
         if not self.is_linear and x.dim() == 4 and x.shape[1] == inputs:
-            slacks = (x.shape[2 + axis] - self.reach(weight_shape, axis) for axis in (0, 1))
             height, width = (
-                slack // step + 1 for slack, step in zip(slacks, self.stride, strict=True)
+                (x.shape[2 + axis] - self.reach(weight_shape, axis)) // self.stride[axis] + 1
+                for axis in (0, 1)
             )
             if height > 0 and width > 0:
                 return x.shape[0], outputs, height, width
@@ -112,16 +112,27 @@ class Geometry(NamedTuple):
 LINEAR, NO_EPILOGUE = Geometry(), Epilogue()
 
 
-def split_padding(
-    padding: str | tuple[int, ...], dilation: Sequence[int], weight_shape: Sequence[int]
-) -> tuple[tuple[int, ...], list[int]]:
-    """Split padding into a symmetric part for the kernels and a remainder for `F.pad`."""
+def convolution_geometry(
+    weight_shape: Sequence[int], stride: Any, padding: Any, dilation: Any, channels_last: bool
+) -> tuple[Geometry, tuple[int, ...]]:
+    """Convert the options of a 1D or 2D convolution, each with one item per axis, for the kernels.
+
+    A 1D convolution becomes one whose images are one pixel high, and `weight_shape` must already be
+    4D. `padding` may also be "same" or "valid". The kernels pad opposite sides equally, so the
+    second result is any remaining padding, for `F.pad`.
+    """
+    stride, dilation = (1, *stride)[-2:], (1, *dilation)[-2:]
     if not isinstance(padding, str):
-        return padding, [0, 0, 0, 0]
-    down, across = (
-        dilation[axis] * (weight_shape[2 + axis] - 1) if padding == "same" else 0 for axis in (0, 1)
-    )
-    return (down // 2, across // 2), [0, across % 2, 0, down % 2]
+        return Geometry(stride, (0, *padding)[-2:], dilation, channels_last), ()
+    spans = (dilation[axis] * (weight_shape[2 + axis] - 1) for axis in (0, 1))
+    down, across = spans if padding == "same" else (0, 0)
+    geometry = Geometry(stride, (down // 2, across // 2), dilation, channels_last)
+    return geometry, (0, across % 2, 0, down % 2)
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """Flatten the leading dimensions. Unlike `reshape(-1, ...)`, this accepts empty tensors."""
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def as_images(x: Any, is_1d: bool, is_batched: bool, padding: Sequence[int], convolve: Any) -> Any:

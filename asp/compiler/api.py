@@ -90,11 +90,9 @@ def _warn_if_pattern_lost(model: nn.Module) -> None:
 
     The backend warns too, but Dynamo does not call it if a graph for this model is cached already.
     """
-    gathered_by_fsdp = fsdp.sharded_by_gathered_id()
+    gathered = fsdp.sharded_by_gathered_id()
     for weight, mask in model_state.masked_weights(model):
         tensor = weight.tensor
-        is_readable = is_plain_tensor(tensor) and not (
-            tensor.is_meta or id(tensor) in gathered_by_fsdp
-        )
+        is_readable = is_plain_tensor(tensor) and not tensor.is_meta and id(tensor) not in gathered
         if is_readable and mask.warn_if_lost(tensor, "runs dense"):
             return

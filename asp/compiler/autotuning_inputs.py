@@ -18,7 +18,7 @@ from asp.backends.devices import backend_for
 from asp.backends.matmul import NO_EPILOGUE
 from asp.compiler.fuse import has_epilogue
 from asp.compiler.match import Match
-from asp.compiler.packed_copies import CopySpec, copy_of, snapshot_of
+from asp.compiler.packed_copies import CopySpec, copy_of, pack_cached
 from asp.compiler.packed_inputs import Requirement
 from asp.ops.gradients import weight_gradient
 from asp.state.runs import INPUT_GRADIENT, OUTPUT, WEIGHT_GRADIENT, Run, bucket_of
@@ -53,7 +53,7 @@ class MatmulTuner:
     ) -> None:
         self._match, self._role, self.spec, self._similar = match, role, spec, similar
         self._parameter, self._backend = match.weight.parameter, backend_for(match.weight.parameter)
-        self.traits: Any = snapshot_of(self._parameter, spec).traits
+        self.traits: Any = pack_cached(self._parameter, spec).traits
         # If the weight may change between any two calls, packing is part of each call's cost.
         self._repacks = match.is_trained or is_unwatchable(self._parameter)
         geometry = match.geometry.backwards if role == INPUT_GRADIENT else match.geometry
@@ -104,7 +104,7 @@ class MatmulTuner:
         if tokens <= _MAX_CYCLED_TOKENS and not self._repacks:
             weights += [(other, spec) for other, spec in self._similar if other is not parameter]
         weights = weights[: max(1, _MAX_CYCLED_BYTES // parameter.nbytes)]
-        packed_weights: list[Any] = [snapshot_of(weight, spec).packed for weight, spec in weights]
+        packed_weights: list[Any] = [pack_cached(weight, spec).packed for weight, spec in weights]
         dense_weights = [spec.view.of(weight) for weight, spec in weights]
         copy = copy_of(parameter, self.spec)
 

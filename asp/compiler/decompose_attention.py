@@ -19,6 +19,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from asp._compat.dynamo import example_value
 from asp._compat.library import fused_attention_arguments
+from asp.compiler.weights import first_output
 from asp.graph.matmuls import operation_name
 
 _PADDING_MASK = 1  # torch's `mask_type` for a mask of shape [batch, keys].
@@ -28,12 +29,10 @@ def _attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
     """Compute the fused op `_native_multi_head_attention` with ordinary ops."""
     given = SimpleNamespace(**fused_attention_arguments(args, kwargs))
     if given.query is given.key is given.value:
-        projections = list(F.linear(given.query, given.qkv_weight, given.qkv_bias).chunk(3, dim=-1))
+        projections: Any = F.linear(given.query, given.qkv_weight, given.qkv_bias).chunk(3, dim=-1)
     else:
         inputs = (given.query, given.key, given.value)
-        projections = list(
-            map(F.linear, inputs, given.qkv_weight.chunk(3), given.qkv_bias.chunk(3))
-        )
+        projections = map(F.linear, inputs, given.qkv_weight.chunk(3), given.qkv_bias.chunk(3))
     q, k, v = (x.unflatten(-1, (given.num_head, -1)).transpose(1, 2) for x in projections)
     mask, weights = given.mask, None
     if mask is not None:  # The fused op hides each position at which the mask is not zero.
@@ -74,12 +73,6 @@ _DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "_native_multi_head_attention": _attention,
     "_transformer_encoder_layer_fwd": _encoder_layer,
 }
-
-
-def first_output(node: fx.Node) -> Tensor:
-    """Return the fake tensor of the node's result, or of its first result if it has several."""
-    value = example_value(node)
-    return value[0] if isinstance(value, (tuple, list)) else value
 
 
 def is_attention(node: fx.Node) -> bool:

@@ -17,9 +17,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.proxy import GraphAppendingTracer
 
 from asp._compat.dynamo import example_value
-from asp._compat.library import argument_names, is_op
+from asp._compat.library import argument_types, bound_arguments, is_op
 from asp.backends.cpu import CPU
 from asp.backends.devices import backend_for
 from asp.formats.panels import RESIDUAL, PanelFormat
@@ -89,7 +90,7 @@ def has_epilogue(convolution: fx.Node) -> bool:
 
 
 def _arguments(node: fx.Node) -> dict[str, Any]:
-    return named_arguments(argument_names(node.target), node.args, node.kwargs)
+    return bound_arguments(node.target, node.args, node.kwargs)
 
 
 def _update(node: fx.Node, **arguments: Any) -> None:
@@ -170,8 +171,8 @@ def _absorb_batch_norm(chain: list[fx.Node]) -> dict[str, Any] | None:
     user = _sole_user(chain)
     if user is None or user.target not in (torch.nn.functional.batch_norm, aten.batch_norm.default):
         return None
-    names = argument_names(user.target) if is_op(user.target) else _BATCH_NORM_ARGUMENTS
-    norm = {"eps": 1e-5, **named_arguments(names, user.args, user.kwargs)}
+    names = argument_types(user.target) if is_op(user.target) else _BATCH_NORM_ARGUMENTS
+    norm = {"eps": 1e-5, **named_arguments(list(names), user.args, user.kwargs)}
     if norm.get("training", False) is not False or norm["input"] is not chain[-1]:
         return None
     chain.append(user)
@@ -195,21 +196,18 @@ def _absorb_residual(chain: list[fx.Node]) -> fx.Node | None:
 
 def _fold_batch_norm(graph: fx.Graph, norm: dict[str, Any], bias: Any) -> tuple[fx.Node, fx.Node]:
     """Add nodes for a float32 scale and shift such that `y * scale + shift == norm(y + bias)`."""
+    proxy: Any = GraphAppendingTracer(graph).proxy
 
-    def call(target: Any, *args: Any) -> fx.Node:
-        return graph.call_function(target, args)
+    def float32(vector: fx.Node) -> Any:
+        return aten.to.dtype(proxy(vector), torch.float32)
 
-    def float32(vector: Any) -> fx.Node:
-        return call(aten.to.dtype, vector, torch.float32)
-
-    variance = call(aten.add.Tensor, float32(norm["running_var"]), norm["eps"])
-    scale = call(aten.rsqrt.default, variance)
+    scale = aten.rsqrt.default(aten.add.Tensor(float32(norm["running_var"]), norm["eps"]))
     if norm.get("weight") is not None:
-        scale = call(aten.mul.Tensor, scale, float32(norm["weight"]))
-    shift = call(aten.neg.default, float32(norm["running_mean"]))
+        scale = aten.mul.Tensor(scale, float32(norm["weight"]))
+    shift = aten.neg.default(float32(norm["running_mean"]))
     if bias is not None:
-        shift = call(aten.add.Tensor, shift, float32(bias))
-    shift = call(aten.mul.Tensor, shift, scale)
+        shift = aten.add.Tensor(shift, float32(bias))
+    shift = aten.mul.Tensor(shift, scale)
     if norm.get("bias") is not None:
-        shift = call(aten.add.Tensor, shift, float32(norm["bias"]))
-    return scale, shift
+        shift = aten.add.Tensor(shift, float32(norm["bias"]))
+    return scale.node, shift.node

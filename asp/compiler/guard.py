@@ -55,13 +55,8 @@ class WeightGuard:
             for match in matches
         ]
         self._requirements = [
-            *(
-                (index_of[weight.node], needed)
-                for weight, needed in added
-                if weight.node in index_of
-            ),
-            *((index, plan.stays_dense) for index, plan, _ in self._plans if plan.stays_dense),
-        ]
+            (index_of[weight.node], needed) for weight, needed in added if weight.node in index_of
+        ] + [(index, plan.stays_dense) for index, plan, _ in self._plans if plan.stays_dense]
         # Inductor's loops and CUDA graphs read a dense weight through `data_ptr()`, which asp's
         # write detection takes for a write. It is re-armed after each call, to avoid repacking.
         read = (weight.node for weight, _ in added if weight.node.users or weight.parameter.is_cuda)

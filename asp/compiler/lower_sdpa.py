@@ -55,10 +55,9 @@ def _is_supported(node: fx.Node, given: dict[str, Any]) -> bool:
     output = example_value(node)
     query, key, value = (example_value(given[name]) for name in _ARGUMENTS[:3])
     tensors = (query, key, value, output)
+    options = (given.get(name) for name in ("dropout_p", "is_causal", "scale"))
     return (
-        not any(
-            isinstance(given.get(name), fx.Node) for name in ("dropout_p", "is_causal", "scale")
-        )
+        not any(isinstance(option, fx.Node) for option in options)
         and not (given.get("dropout_p") or output.requires_grad or output.is_nested)
         and all(x.is_cpu and x.dtype is torch.float32 and x.dim() == 4 for x in tensors)
         and isinstance(query.shape[3], int)

@@ -70,7 +70,6 @@ def lower(
 def _decompose_sparse_attention(scope: Scope, options: Options) -> None:
     """Decompose each of torch's fused attention ops that has a weight which could run sparse."""
     for node in list(filter(is_attention, scope.module.graph.nodes)):
-        if any(
-            plan_without_timing(match, options).needs_timing for match in match_node(scope, node)
-        ):
+        matches = match_node(scope, node)
+        if any(plan_without_timing(match, options).needs_timing for match in matches):
             decompose_attention(node)

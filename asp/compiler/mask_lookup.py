@@ -63,10 +63,8 @@ def dense_reason(parameter: Tensor, is_trained: bool) -> str | None:
 
 def policy_conflict(parameter: Tensor) -> str | None:
     """Return an error message if a training policy, such as RigL, needs the full gradient."""
-    if (
-        mask_of(parameter) is None
-        or (policy := gradient_readers.policy_needing_dense_gradient(parameter)) is None
-    ):
+    policy = mask_of(parameter) and gradient_readers.policy_needing_dense_gradient(parameter)
+    if policy is None:
         return None
     return (
         f"sparse_weight_grad=True leaves out the gradients of pruned entries, which {policy} "

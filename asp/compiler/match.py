@@ -13,9 +13,9 @@ from torch import Tensor, fx
 from asp._compat.dynamo import example_value, is_under_torch_func
 from asp._compat.library import is_higher_order
 from asp.backends import devices
-from asp.backends.matmul import LINEAR, Geometry, split_padding
-from asp.compiler.decompose_attention import first_output, is_attention
-from asp.compiler.weights import GraphWeight, Scope, View, is_checkpoint, origin_of
+from asp.backends.matmul import LINEAR, Geometry, convolution_geometry
+from asp.compiler.decompose_attention import is_attention
+from asp.compiler.weights import GraphWeight, Scope, View, first_output, is_checkpoint, origin_of
 from asp.graph.matmuls import Matmul, matmuls_of, operation_name
 from asp.state.runs import STACKED_EXPERTS
 
@@ -65,14 +65,11 @@ def match_node(scope: Scope, node: fx.Node) -> Iterator[Match]:
     for matmul in matmuls_of(node):
         if (origin := origin_of(matmul.weight, scope)) is not None:
             yield _check_support(Match(scope, node, origin[0], view=origin[1], matmul=matmul))
-        elif (
-            matmul.input_dim >= 0
-        ):  # Only a linear or a convolution says which operand is a weight.
+        elif matmul.input_dim >= 0:  # Only linears and convolutions say which operand is a weight.
             for weight in _source_weights(matmul.weight, scope):
                 is_expert = weight.parameter.dim() == 3 and matmul.operation == "linear"
-                yield Match(
-                    scope, node, weight, STACKED_EXPERTS if is_expert else _CHANGED_IN_GRAPH
-                )
+                reason = STACKED_EXPERTS if is_expert else _CHANGED_IN_GRAPH
+                yield Match(scope, node, weight, reason)
     # Apart from activation checkpoints, the passes do not enter subgraphs, such as `torch.cond`'s.
     has_subgraph = is_higher_order(node.target) and not is_checkpoint(node)
     if is_attention(node) or has_subgraph or operation_name(node) in _OPS_WITHOUT_KERNEL:
@@ -172,12 +169,9 @@ def _as_convolution(match: Match, matmul: Matmul, view: View) -> Match:
         raise _Unsupported("no sparse kernel for grouped convolutions")
     if matmul.operation == "conv1d":
         view = view.with_dims(0, 1, None, 2)
-    stride, padding, dilation = (
-        (default, *option_per_axis(matmul, name, default))[-2:]  # 1D uses the default for height.
-        for name, default in (("stride", 1), ("padding", 0), ("dilation", 1))
-    )
-    same_or_valid = padding[1] if isinstance(padding[1], str) else None
-    padding, extra_padding = split_padding(same_or_valid or padding, dilation, view.shape)
+    stride, dilation = (option_per_axis(matmul, name, 1) for name in ("stride", "dilation"))
+    padding = option_per_axis(matmul, "padding", 0)
+    options = (stride, padding[0] if isinstance(padding[0], str) else padding, dilation)
     channels_last = match.output.dim() == 4 and not match.output.is_contiguous()
-    geometry = Geometry(stride, padding, dilation, channels_last)
-    return replace(match, view=view, geometry=geometry, extra_padding=tuple(extra_padding))
+    geometry, extra_padding = convolution_geometry(view.shape, *options, channels_last)
+    return replace(match, view=view, geometry=geometry, extra_padding=extra_padding)

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from asp._compat.tensors import write_count
 from asp._native import is_plain_tensor
-from asp.backends.autotune import dense_fallback
+from asp.backends.autotune import fall_back_or_raise
 from asp.backends.backend import WeightTraits
 from asp.backends.devices import backend_for
 from asp.compiler import mask_lookup
@@ -46,11 +46,11 @@ class CopySpec(NamedTuple):
     format: str | None = None  # None picks the format that suits the values each time.
 
 
-class Snapshot(NamedTuple):
+class PackResult(NamedTuple):
     """The result of packing one version of a parameter's values."""
 
     read_version: Callable[[Tensor], Hashable]
-    version: Hashable  # The snapshot is valid while `read_version(parameter)` returns this.
+    version: Hashable  # The result is valid while `read_version(parameter)` returns this.
     traits: WeightTraits | str  # A string is the reason why the weight could not be packed.
     packed: PackedWeight | None = None  # None if it could not be packed, or has been released.
 
@@ -60,74 +60,69 @@ class PackedCopy:
 
     def __init__(self, spec: CopySpec) -> None:
         self.spec, self.is_needed = spec, False  # `is_needed` is True once a graph uses the copy.
-        # The snapshot is one attribute, so that no thread sees a new version with old tensors.
-        self._snapshot: Snapshot | None = None
+        # The result is one attribute, so that no thread sees a new version with old tensors.
+        self._result: PackResult | None = None
         # On a GPU, repacking writes into these tensors, as CUDA graphs have recorded their address.
         self._fixed_buffer: PackedWeight | None = None
 
-    def current(self, parameter: Tensor, needs_tensors: bool = True) -> Snapshot:
-        """Return a snapshot of the parameter's current values, and repack them if necessary.
+    def current(self, parameter: Tensor, needs_tensors: bool = True) -> PackResult:
+        """Return the parameter's current values, packed. They are repacked if they have changed.
 
         With `needs_tensors=False` only the traits are wanted, so unused tensors are not cached.
         """
-        snapshot = self._snapshot
+        result = self._result
+        # A CUDA graph that also trains the weight has to capture the packing, to replay it.
+        needs_capture = self._fixed_buffer and parameter.requires_grad
         if (
-            snapshot is not None
-            and snapshot.version == snapshot.read_version(parameter)
-            and (snapshot.packed or not needs_tensors or isinstance(snapshot.traits, str))
-            # A CUDA graph that also trains the weight has to capture the packing, to replay it.
-            and not (
-                self._fixed_buffer
-                and parameter.requires_grad
-                and backend_for(parameter).is_capturing()
-            )
+            result is not None
+            and result.version == result.read_version(parameter)
+            and (result.packed or not needs_tensors or isinstance(result.traits, str))
+            and not (needs_capture and backend_for(parameter).is_capturing())
         ):
-            return snapshot
-        del snapshot  # Free the old tensors before the new ones are allocated.
+            return result
+        del result  # Free the old tensors before the new ones are allocated.
         repacked = self.repack(parameter)
         if not needs_tensors:
             self.release()
         return repacked
 
-    def repack(self, parameter: Tensor) -> Snapshot:
+    def repack(self, parameter: Tensor) -> PackResult:
         """Pack the parameter again, whether or not it has changed."""
-        self._snapshot = None
+        self._result = None
         with torch.inference_mode(False), torch.no_grad():
-            self._snapshot = snapshot = self._pack(parameter)
-        return snapshot
+            self._result = result = self._pack(parameter)
+        return result
 
     def release(self) -> None:
         """Free the packed tensors, unless a graph uses them. The traits stay cached."""
         if not self.is_needed:
-            self._snapshot = self._snapshot and self._snapshot._replace(packed=None)
+            self._result = self._result and self._result._replace(packed=None)
             self._fixed_buffer = None
 
-    def _pack(self, parameter: Tensor) -> Snapshot:
+    def _pack(self, parameter: Tensor) -> PackResult:
         (view, dtype, _, format), backend = self.spec, backend_for(parameter)
         mask = mask_lookup.mask_of(parameter)
         if mask is None and calculate_density(view.of(parameter)) > _MAX_DENSITY:
-            return Snapshot(_cheap_version, _cheap_version(parameter), NOT_SPARSE.reason)
+            return PackResult(_cheap_version, _cheap_version(parameter), NOT_SPARSE.reason)
         watch(parameter)  # From here on, `version_of` changes with every write to the parameter.
         version, dense = version_of(parameter), view.of(parameter)
         has_pattern = mask is not None and mask.sync_if_written(parameter)
         if mask is not None and not has_pattern and calculate_density(dense) > _MAX_DENSITY:
             mask.warn_lost("runs dense")
-            return Snapshot(version_of, version, NOT_SPARSE.reason)
+            return PackResult(version_of, version, NOT_SPARSE.reason)
         is_two_four = mask is not None and has_pattern and _implies_two_four(mask, parameter, view)
         try:
             cast = dense.to(dtype)
             packed = format_named(format).pack(cast) if format else backend.pack(cast, is_two_four)
         except RuntimeError as error:  # cuSPARSELt may refuse a weight, which then runs dense.
-            if isinstance(error, torch.OutOfMemoryError) or not backend.needs_verification:
-                raise
-            return Snapshot(version_of, version, dense_fallback(error).reason)
+            return PackResult(version_of, version, fall_back_or_raise(backend, error).reason)
         if packed is None:
-            return Snapshot(version_of, version, _NO_GPU_KERNEL)
+            return PackResult(version_of, version, _NO_GPU_KERNEL)
         if backend.needs_stable_addresses:
             self._fixed_buffer = self._fixed_buffer or packed
             self._fixed_buffer.tensors[0].copy_(packed.tensors[0])
         traits = WeightTraits(packed.format, dtype, backend.density(packed))
-        return Snapshot(version_of, version, traits, self._fixed_buffer or packed)
+        return PackResult(version_of, version, traits, self._fixed_buffer or packed)
 
 
 def _implies_two_four(mask: Mask, parameter: Tensor, view: View) -> bool:
@@ -160,9 +155,7 @@ def track(parameters: Iterable[Tensor]) -> None:
         if parameter not in _copies:
             weakref.finalize(parameter, _free, _copies.setdefault(parameter, {}))
             if is_plain_tensor(parameter):
-                reset_search_limit(
-                    parameter
-                )  # Check again whether NumPy or DLPack shares its memory.
+                reset_search_limit(parameter)  # Check again if NumPy or DLPack shares its memory.
             model_state.invalidate_caches()
 
 
@@ -174,7 +167,7 @@ def copy_of(parameter: Tensor, spec: CopySpec) -> PackedCopy:
     return copies.setdefault(spec, PackedCopy(spec))
 
 
-def snapshot_of(parameter: Tensor, spec: CopySpec) -> Snapshot:
+def pack_cached(parameter: Tensor, spec: CopySpec) -> PackResult:
     """Return the parameter's current values, packed as `spec` says."""
     return copy_of(parameter, spec).current(parameter)
 

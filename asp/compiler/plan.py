@@ -24,7 +24,7 @@ from asp.backends.devices import backend_for
 from asp.compiler import mask_lookup
 from asp.compiler.autotuning_inputs import MatmulTuner, max_expected_tokens
 from asp.compiler.match import Match
-from asp.compiler.packed_copies import CopySpec, copy_of, snapshot_of
+from asp.compiler.packed_copies import CopySpec, copy_of, pack_cached
 from asp.compiler.packed_inputs import Requirement, is_as_fast
 from asp.formats.table import GENERAL
 from asp.state.runs import DENSE, INPUT_GRADIENT, NOT_SPARSE, OUTPUT, WEIGHT_GRADIENT, Run
@@ -124,7 +124,7 @@ def plan_without_timing(match: Match, options: Options) -> Plan:
             and not (masks_gradient and mask_lookup.policy_conflict(weight))
         )
         if reason is None:
-            traits = snapshot_of(parameter, _spec(match)).traits
+            traits = pack_cached(parameter, _spec(match)).traits
             if isinstance(traits, str):
                 reason, plan.stays_dense = traits, Requirement(_spec(match), traits)
             elif options.kernels == PACKED and not _saves_space(traits):
@@ -148,21 +148,21 @@ def _autotune(
         lost_timing = is_shared and run.kernel == DENSE and run is not TOO_SMALL
         return Run(DENSE, f"{run.reason} when {REPACKED}") if lost_timing else run
 
-    def decide(role: str, trial: MatmulTuner) -> None:
-        plan.runs[role] = list(map(add_repacking_note, trial.tune(options.tuning)))
+    def decide(role: str, tuner: MatmulTuner) -> None:
+        plan.runs[role] = list(map(add_repacking_note, tuner.tune(options.tuning)))
         if any(plan.is_sparse(role)):
             # During training, a mask may happen to become 2:4 and then stop being so. Keeping the
             # general format, which holds any pattern, avoids compiling again each time.
-            stays_general = match.is_trained and trial.traits.format == GENERAL.name
-            final_spec = trial.spec._replace(format=GENERAL.name if stays_general else None)
-            max_density = math.inf if options.tuning == "sparse" else trial.traits.density
-            plan.inputs[role] = Requirement(final_spec, trial.traits._replace(density=max_density))
+            stays_general = match.is_trained and tuner.traits.format == GENERAL.name
+            final_spec = tuner.spec._replace(format=GENERAL.name if stays_general else None)
+            max_density = math.inf if options.tuning == "sparse" else tuner.traits.density
+            plan.inputs[role] = Requirement(final_spec, tuner.traits._replace(density=max_density))
             copy_of(parameter, final_spec).is_needed = True
 
     decide(OUTPUT, forward := MatmulTuner(match, OUTPUT, spec, similar))
     if not plan.is_lowered:
         # Dense won. Time the weight again if it is pruned further, or is no longer shared.
-        timed = forward.traits  # The lambda must not hold the trial, which holds the graph.
+        timed = forward.traits  # The lambda must not hold the tuner, which holds the graph.
         plan.still_holds = lambda weight: (
             held_before(weight)
             and (not is_shared or is_unwatchable(weight))
@@ -173,14 +173,13 @@ def _autotune(
         plan.inputs[WEIGHT_GRADIENT] = Requirement(spec, None)
         plan.runs[WEIGHT_GRADIENT] = [_NO_GRADIENT_KERNEL]
         if backend_for(parameter).has_kept_gradient:
-            plan.runs[WEIGHT_GRADIENT] = MatmulTuner(match, WEIGHT_GRADIENT, spec).tune(
-                options.tuning
-            )
+            tuner = MatmulTuner(match, WEIGHT_GRADIENT, spec)
+            plan.runs[WEIGHT_GRADIENT] = tuner.tune(options.tuning)
     has_input_grad = match.output.requires_grad and example_value(match.matmul.input).requires_grad
     # The input gradient multiplies by the transposed weight. Strided convolutions have no kernel.
     if plan.is_lowered and has_input_grad and set(match.geometry.stride) <= {1}:
         plan.runs[INPUT_GRADIENT], transposed = [_NOT_TRANSPOSABLE], _spec(match, True)
-        if isinstance(snapshot_of(parameter, transposed).traits, WeightTraits):
+        if isinstance(pack_cached(parameter, transposed).traits, WeightTraits):
             decide(INPUT_GRADIENT, MatmulTuner(match, INPUT_GRADIENT, transposed))
 
 
@@ -194,7 +193,7 @@ def _spec(match: Match, is_transposed: bool = False) -> CopySpec:
 def _similarity_key(match: Match) -> object:
     """Return the weight's shape, device, format and dtype."""
     spec = _spec(match)
-    return spec.view.shape, spec.device, snapshot_of(match.weight.parameter, spec).traits[:2]
+    return spec.view.shape, spec.device, pack_cached(match.weight.parameter, spec).traits[:2]
 
 
 def _saves_space(traits: WeightTraits) -> bool:

@@ -97,6 +97,5 @@ def _looks_sparsified(tensor: Tensor) -> bool:
     if isinstance(tensor, nn.Parameter) or tensor.dim() < 2 or not is_plain_tensor(tensor):
         return False
     rows = tensor.flatten(0, -2)
-    return 0.25 < calculate_density(rows) <= 0.5 and satisfies_pattern(
-        rows, NM(2, 4, MASK_2D_BEST), 1
-    )
+    is_about_half = 0.25 < calculate_density(rows) <= 0.5
+    return is_about_half and satisfies_pattern(rows, NM(2, 4, MASK_2D_BEST), input_dim=1)

@@ -79,14 +79,18 @@ class Scope:
 def scopes_of(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Scope]:
     """Return the outermost scope and all nested ones. `inputs` are the placeholders' values."""
     given = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False))
-    attributes = module.graph.find_nodes(op="get_attr")
-    values = given | {node: operator.attrgetter(str(node.target))(module) for node in attributes}
     weights = {
         node: GraphWeight(node, value)
-        for node, value in values.items()
+        for node, value in (given | attribute_values(module)).items()
         if isinstance(value, nn.Parameter) and value.dim() >= 2 and is_plain_tensor(value)
     }
     return list(_with_nested_scopes(Scope(module, weights, given)))
+
+
+def attribute_values(module: fx.GraphModule) -> dict[fx.Node, Any]:
+    """Return the parameter, buffer or subgraph that each `get_attr` node of the graph reads."""
+    nodes = module.graph.find_nodes(op="get_attr")
+    return {node: operator.attrgetter(str(node.target))(module) for node in nodes}
 
 
 def _with_nested_scopes(scope: Scope) -> Iterator[Scope]:
@@ -128,6 +132,12 @@ def origin_of(node: fx.Node, scope: Scope) -> tuple[GraphWeight, View | None] | 
     return weight, view if is_static else None
 
 
+def first_output(node: fx.Node) -> Any:
+    """Return the fake tensor of the node's result, or of its first result if it has several."""
+    value = example_value(node)
+    return value[0] if isinstance(value, (tuple, list)) and value else value
+
+
 def shares_storage(node: fx.Node, other: fx.Node) -> bool:
     storage = _storage(node)
     return storage is not None and storage is _storage(other)
@@ -135,9 +145,7 @@ def shares_storage(node: fx.Node, other: fx.Node) -> bool:
 
 def _storage(node: fx.Node) -> object:
     """Return the storage of the node's fake tensor, or None if it has none."""
-    value = example_value(node)
-    if isinstance(value, (tuple, list)) and value:  # The parts of a split all share one storage.
-        value = value[0]
+    value = first_output(node)  # The parts of a split all share one storage.
     try:
         return value.untyped_storage() if isinstance(value, Tensor) else None
     except RuntimeError:  # Sparse layouts and the wrappers of torch.func have no storage.

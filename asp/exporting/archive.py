@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from asp._scratch import replacing, scratch_folder
+from asp._scratch import replacing, reporting_full_disk, scratch_folder
 from asp.runtime.archive import (
     CODE_FOLDER,
     EXTRAS_FOLDER,
@@ -16,7 +16,6 @@ from asp.runtime.archive import (
     describe_machine,
     refuse_folder,
 )
-from asp.runtime.disk_space import reporting_full_disk
 from asp.runtime.tokenizer import CHAT_FILE, TOKENIZER_FILE
 
 # torch's own loader recognizes a `.pt2` package by these files.

@@ -6,7 +6,6 @@ The graph takes and returns only flat tensors, and its sparse matmuls call asp's
 from __future__ import annotations
 
 import contextlib
-import operator
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -21,6 +20,7 @@ from asp._compat.tensors import tree_leaves
 from asp.compiler import mask_lookup
 from asp.compiler.lowering import lower
 from asp.compiler.plan import PACKED, Options
+from asp.compiler.weights import attribute_values
 from asp.exporting.example import Example
 from asp.exporting.optional_inputs import describe_optional_inputs
 from asp.exporting.signature import flatten_inputs, flatten_output
@@ -46,8 +46,7 @@ class Captured(NamedTuple):
 
     @property
     def weight_bytes(self) -> int:
-        nodes = self.module.graph.find_nodes(op="get_attr")
-        values = {operator.attrgetter(str(node.target))(self.module) for node in nodes}
+        values = set(attribute_values(self.module).values())
         return sum(value.nbytes for value in values if isinstance(value, Tensor))
 
 
@@ -159,9 +158,8 @@ def _lower(
 def _merge_tied_weights(module: fx.GraphModule) -> None:
     """Read a tied weight through one node. AOTInductor would store a copy for each of its names."""
     first_nodes: dict[int, fx.Node] = {}
-    for node in list(module.graph.find_nodes(op="get_attr")):
-        first = first_nodes.setdefault(id(operator.attrgetter(str(node.target))(module)), node)
-        if first is not node:
+    for node, value in attribute_values(module).items():
+        if (first := first_nodes.setdefault(id(value), node)) is not node:
             node.replace_all_uses_with(first)
             module.graph.erase_node(node)
 

@@ -18,13 +18,12 @@ from asp import _native
 from asp._compat.ahead_of_time import compile_ahead, unspecialized_ones
 from asp._compat.dynamo import inductor_finds_cpp_compiler
 from asp._progress import stages
-from asp._scratch import scratch_folder
+from asp._scratch import reporting_full_disk, scratch_folder
 from asp.exporting import archive, shims
 from asp.exporting.capture import Captured, explain_failure, graph_modules
 from asp.exporting.example import inference_clone
 from asp.exporting.index_checks import check_indices
 from asp.exporting.input_checks import input_checks
-from asp.runtime.disk_space import reporting_full_disk
 
 # The file may be run with another number of threads than it was compiled with.
 _INDUCTOR_SETTINGS: dict[str, Any] = {"cpp.dynamic_threads": True}

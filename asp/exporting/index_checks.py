@@ -14,6 +14,7 @@ from torch import fx
 from asp._compat.dynamo import example_value
 from asp.graph.matmuls import operation_name
 
+aten = torch.ops.aten
 # Their arguments are (tensor, dim, indices, ...).
 _GATHER_AND_SCATTER = ("gather", "scatter", "scatter_add", "scatter_reduce")
 # Their arguments are (tensor, [indices or None for each dimension], ...).
@@ -33,9 +34,7 @@ def check_indices(graph: fx.Graph, check_op: Any) -> None:
         size = size_argument = indexed.shape[dim] if indexed.dim() else 1
         with graph.inserting_before(node):
             if not isinstance(size, int):
-                size_argument = graph.call_function(
-                    torch.ops.aten.sym_size.int, (node.args[0], dim)
-                )
+                size_argument = graph.call_function(aten.sym_size.int, (node.args[0], dim))
                 size_argument.meta["val"] = size
             check = graph.call_function(check_op, (indices, size_argument, allow_negative))
         with fake_indices.fake_mode:

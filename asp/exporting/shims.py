@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from asp import _native
-from asp._compat.ahead_of_time import argument_types, count_results, schema_without_name
+from asp._compat.library import argument_types, count_results, schema_without_name
 from asp.ops.native import is_native
 
 # For each type in an op's schema: the C parameters through which the shim receives the argument,
@@ -59,7 +59,7 @@ def alias_of(op: Any) -> Any:
     alias = getattr(torch.ops.asp_exported, alias_name).default
     _library.impl(alias, op, "CompositeExplicitAutograd")
     torch.library.register_fake(alias, op, lib=_library)
-    arguments, results = argument_types(op), range(count_results(op))
+    arguments, results = argument_types(op).items(), range(count_results(op))
     parameters = [_C_ARGUMENTS[type][0].format(name) for name, type in arguments]
     SOURCES[alias] = _SHIM.format(
         alias=alias_name,

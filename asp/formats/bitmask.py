@@ -17,7 +17,7 @@ from asp.formats.format import Format, PackedWeight
 
 _INTEGER_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _DTYPES_WITH_NEGATIVE_ZERO = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_BYTES_AT_ONCE = 1 << 16
+_ENTRIES_AT_ONCE = 1 << 19
 
 
 class Bitmask(Format):
@@ -28,11 +28,25 @@ class Bitmask(Format):
     def pack(self, dense: Tensor, bitmask: Tensor | None = None) -> PackedWeight:
         """Store the entries that `bitmask` marks, which are the non-zeros by default."""
         bitmask = of_nonzeros(dense) if bitmask is None else bitmask
-        return PackedWeight(self.name, (_gather(dense, bitmask), bitmask), tuple(dense.shape))
+        words = _words(dense)
+        kept = _checked_count(bitmask, len(words))
+        if _native.extension is None:
+            values = words[to_mask(bitmask, words.shape)]
+        else:
+            values = words.new_empty(kept)
+            _native.extension.gather_marked(*_codec_arguments(words, bitmask, values))
+        return PackedWeight(self.name, (values.view(dense.dtype), bitmask), tuple(dense.shape))
 
     def unpack(self, weight: PackedWeight) -> Tensor:
         self.check(weight)
-        return _scatter(weight.tensors[0], weight.tensors[1], weight.shape)
+        values, bitmask = weight.tensors
+        dense = values.new_empty(tuple(weight.shape))
+        words, kept = _words(dense), _words(values)
+        if _native.extension is None:
+            words.zero_().masked_scatter_(to_mask(bitmask, words.shape), kept)
+        else:
+            _native.extension.scatter_marked(*_codec_arguments(words, bitmask, kept))
+        return dense
 
     def check(self, weight: PackedWeight) -> None:
         values, bitmask = weight.tensors
@@ -50,12 +64,12 @@ def of_nonzeros(dense: Tensor) -> Tensor:
     if _native.extension is None:
         return of_mask((words & significant if is_float else words).bool())
     bitmask = words.new_empty(bytes_for(len(words)), dtype=torch.uint8)
-    addresses = (words.data_ptr(), bitmask.data_ptr())
-    _native.extension.mark_nonzero(*addresses, *_sizes(words), significant)
+    _native.extension.mark_nonzero(*_codec_arguments(words, bitmask), significant)
     return bitmask
 
 
 def of_mask(kept: Tensor) -> Tensor:
+    """Convert a boolean tensor to a flat bitmask. `to_mask` is the inverse."""
     return torch.from_numpy(np.packbits(kept.cpu().numpy(), bitorder="little"))
 
 
@@ -78,34 +92,15 @@ def bytes_for(entries: int) -> int:
 
 def count(bitmask: Tensor, entries: int) -> int:
     """Count the set bits among the first `entries`."""
-    return sum(
-        int(np.count_nonzero(to_mask(part, [min(8 * len(part), entries - 8 * start)]).numpy()))
-        for start in range(0, len(bitmask), _BYTES_AT_ONCE)
-        for part in [bitmask[start : start + _BYTES_AT_ONCE]]
-    )
-
-
-def _gather(dense: Tensor, bitmask: Tensor) -> Tensor:
-    words = _words(dense)
-    kept = _checked_count(bitmask, len(words))
-    if _native.extension is None:
-        return words[to_mask(bitmask, words.shape)].view(dense.dtype)
-    values = words.new_empty(kept)
-    _native.extension.gather_marked(*_codec_arguments(words, bitmask, values))
-    return values.view(dense.dtype)
-
-
-def _scatter(values: Tensor, bitmask: Tensor, shape: Sequence[int]) -> Tensor:
-    dense = values.new_empty(tuple(shape))
-    words, kept = _words(dense), _words(values)
-    if _native.extension is None:
-        words.zero_().masked_scatter_(to_mask(bitmask, words.shape), kept)
-    else:
-        _native.extension.scatter_marked(*_codec_arguments(words, bitmask, kept))
-    return dense
+    total = 0
+    for start in range(0, entries, _ENTRIES_AT_ONCE):  # Each unpacked bit takes a whole byte.
+        mask = to_mask(bitmask[start // 8 :], [min(_ENTRIES_AT_ONCE, entries - start)])
+        total += int(np.count_nonzero(mask.numpy()))
+    return total
 
 
 def _checked_count(bitmask: Tensor, entries: int) -> int:
+    """Like `count`, but raise unless the bitmask has the dtype and the size for `entries`."""
     is_bytes = bitmask.dtype == torch.uint8 and bitmask.is_cpu and bitmask.is_contiguous()
     if not is_bytes or bitmask.shape != (bytes_for(entries),):
         raise ValueError(
@@ -121,9 +116,7 @@ def _words(tensor: Tensor) -> Tensor:
     return flat.as_strided(flat.shape, [1]).view(_INTEGER_DTYPES[tensor.element_size()])
 
 
-def _codec_arguments(words: Tensor, bitmask: Tensor, values: Tensor) -> tuple[int, ...]:
-    return words.data_ptr(), bitmask.data_ptr(), values.data_ptr(), *_sizes(words)
-
-
-def _sizes(words: Tensor) -> tuple[int, ...]:
-    return len(words), words.element_size(), torch.get_num_threads()
+def _codec_arguments(words: Tensor, *others: Tensor) -> tuple[int, ...]:
+    """Return the arguments with which each function of the C++ codec begins."""
+    addresses = (tensor.data_ptr() for tensor in (words, *others))
+    return *addresses, len(words), words.element_size(), torch.get_num_threads()

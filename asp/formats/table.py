@@ -78,6 +78,12 @@ def pack(dense: Tensor) -> PackedWeight:
     return next(filter(None, attempts))
 
 
+def pack_trimmed(dense: Tensor) -> PackedWeight:
+    """Like `pack`, for a weight that is never repacked and so needs no spare room."""
+    packed = pack(dense)
+    return FLOAT[packed.format].trimmed(packed)
+
+
 def quantize(
     dense: Tensor, number_format: str, kept: Tensor | None = None, smoothing: Tensor | None = None
 ) -> PackedWeight:

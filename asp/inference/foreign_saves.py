@@ -11,6 +11,7 @@ from asp.state.packed import PackedLayerBase
 
 
 def save_methods(module: nn.Module) -> list[str]:
+    """Return the names of the methods with which the module's own library saves its weights."""
     libraries = {cls.__module__.partition(".")[0] for cls in type(module).__mro__}
     if "peft" in libraries:  # PEFT saves only the adapters, which are never packed.
         return []
@@ -19,6 +20,7 @@ def save_methods(module: nn.Module) -> list[str]:
 
 
 def guard(module: nn.Module) -> None:
+    """Shadow each save method with one that raises while the module has a packed layer."""
     # Unlike a closure, a partial refers to the new module after a deep copy or a pickle.
     for name in save_methods(module):
         vars(module).setdefault(name, functools.partial(save_unless_packed, module, name))
@@ -31,7 +33,7 @@ def remove_guard(module: nn.Module) -> None:
 
 
 def save_unless_packed(module: nn.Module, name: str, /, *args: Any, **options: Any) -> Any:
-    """Pickled models name this function, so it must stay here."""
+    """Call the save method `name` if no layer is packed. Pickled models name this function."""
     if any(isinstance(layer, PackedLayerBase) for layer in module.modules()):
         raise ValueError(
             f"{type(module).__name__}.{name} could not load a packed model again. Use "

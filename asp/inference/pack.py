@@ -9,11 +9,7 @@ from torch import nn
 
 from asp.distributed import fsdp
 from asp.inference import foreign_saves
-from asp.inference.packed_layers import (
-    PackedLayer,
-    make_plain,
-    packed_weights,
-)
+from asp.inference.packed_layers import PackedLayer, make_plain, packed_weights
 from asp.inference.packed_stacks import PackedStack, unpack_stack
 from asp.inference.packer import Packer
 from asp.layers import fused_path

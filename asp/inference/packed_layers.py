@@ -14,7 +14,7 @@ from asp._compat.modules import buffers_in, explicit_padding, parameters_in
 from asp._compat.pickles import pinned
 from asp.backends.backend import Backend
 from asp.backends.cpu import CPU
-from asp.backends.matmul import LINEAR, Epilogue, Geometry, as_images, split_padding
+from asp.backends.matmul import LINEAR, Epilogue, Geometry, as_images, convolution_geometry
 from asp.formats import table, unnamed
 from asp.formats.format import PackedWeight
 from asp.formats.panels import DTYPES
@@ -133,7 +133,7 @@ class PackedLayer(PackedLayerBase):
         self.packing = replace(self.packing, pattern=None, kept_zeros=None)
 
     def set_packed_weight(self, weight: PackedWeight) -> None:
-        """The weight's first tensor must be a Parameter."""
+        """Store the weight's first tensor as the layer's parameter, and the others as buffers."""
         for name in PACKED_KEYS:
             self._buffers.pop(name, None)
         self.weight_format = weight.format
@@ -145,15 +145,11 @@ class PackedLayer(PackedLayerBase):
         padding, rank = conv.padding, len(self.packing.weight_shape) - 2
         if conv.padding_mode != "zeros":
             x, padding = F.pad(x, explicit_padding(conv), conv.padding_mode), "valid"
-        stride, dilation = ((1, *conv.stride)[-2:], (1, *conv.dilation)[-2:])
-        padding, extra = split_padding(
-            padding if isinstance(padding, str) else (0, *padding)[-2:], dilation, weight.shape
-        )
         channels_last = x.dim() == 4 and x.stride(1) == 1 and not x.is_contiguous()
-        geometry = Geometry(stride, padding, dilation, channels_last)
-        return as_images(
-            x, rank == 1, x.dim() > rank + 1, extra, lambda x: _run(x, weight, geometry, bias)
-        )
+        options = (conv.stride, padding, conv.dilation)
+        geometry, extra_padding = convolution_geometry(weight.shape, *options, channels_last)
+        convolve = functools.partial(_run, weight=weight, geometry=geometry, bias=bias)
+        return as_images(x, rank == 1, x.dim() > rank + 1, extra_padding, convolve)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -202,6 +198,7 @@ class PackedLayer(PackedLayerBase):
 
 
 def _run(x: Tensor, weight: PackedWeight, geometry: Geometry, bias: Tensor | None) -> Tensor:
+    """Run the kernel in the weight's dtype. Under autocast, return the result in autocast's."""
     if not torch.is_autocast_enabled("cpu"):
         return _BACKEND.run(x, weight, geometry, Epilogue(bias=bias))
     y = _BACKEND.run(x.to(weight.tensors[0].dtype), weight, geometry, Epilogue(bias=bias))
@@ -230,6 +227,7 @@ class _QuantizedLookup(nn.Embedding):
 
 @functools.cache
 def _packed_class(original: Any) -> Any:
+    """Return the subclass of a layer's class that holds a packed weight, such as `PackedLinear`."""
     bases: tuple[type, ...] = (PackedLayer, original)
     members = {"original": original}
     if issubclass(original, nn.Embedding):

@@ -1,7 +1,8 @@
 """Mixture-of-experts modules whose stacked expert weights are packed.
 
 A *stack* is one parameter that holds the weights of all experts. Packing replaces it with a child
-module. docs/formats.md describes the resulting `state_dict`.
+module of its *holder*, the module that had the parameter. docs/formats.md describes the resulting
+`state_dict`.
 """
 
 from __future__ import annotations
@@ -10,12 +11,12 @@ import functools
 from typing import Any, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from asp._compat.modules import children_in, parameters_in
 from asp.formats import table
 from asp.formats.format import PackedWeight
-from asp.inference.packed_layers import PackedLayer
+from asp.inference.packed_layers import PackedLayer, make_packed
 from asp.inference.packed_state import PACKED_KEYS
 from asp.inference.packing import Packing, kernel_view
 from asp.inference.read_only import READ_ONLY_MESSAGE
@@ -76,12 +77,14 @@ class _PackedExperts(nn.Module):
 
 
 def pack_stack(slot: WeightSlot, packing: Packing, weight: PackedWeight) -> None:
+    """Replace the stack in `slot` by a child module that holds the packed `weight`."""
     holder = slot.module
     if not isinstance(holder, _PackedExperts):
         holder.__class__ = _packed_class(type(holder))  # type: ignore[arg-type]
     # The entry stays, because an optimizer's state identifies parameters by position.
     parameters_in(holder)[slot.attribute] = None
-    children_in(holder)[_CHILD + slot.attribute] = _stack_of(packing, weight).train(holder.training)
+    stack = children_in(holder)[_CHILD + slot.attribute] = PackedStack().train(holder.training)
+    make_packed(stack, packing, weight)
 
 
 def unpack_stack(root: nn.Module, packed: WeightSlot, weight: nn.Parameter) -> WeightSlot:
@@ -100,17 +103,11 @@ def _stacks(holder: nn.Module) -> dict[str, PackedStack]:
     return {k.removeprefix(_CHILD): v for k, v in children if isinstance(v, PackedStack)}
 
 
-def _stack_of(packing: Packing, weight: PackedWeight) -> PackedStack:
-    stack = PackedStack()
-    stack.packing = packing
-    stack.set_packed_weight(weight)
-    return stack
-
-
-def _packed_state(packing: Packing, dense: torch.Tensor) -> dict[str, Any]:
-    packed = table.pack(kernel_view(dense.detach(), packing.input_dim, packing.experts))
-    stack, state = _stack_of(packing, table.FLOAT[packed.format].trimmed(packed)), dict[str, Any]()
-    PackedLayer._save_to_state_dict(stack, state, "", False)
+def _packed_state(packing: Packing, dense: Tensor) -> dict[str, Any]:
+    """Pack a dense stack, and return the `state_dict` entries that a packed layer would have."""
+    packed = table.pack_trimmed(kernel_view(dense.detach(), packing.input_dim, packing.experts))
+    make_packed(stack := PackedStack(), packing, packed)
+    PackedLayer._save_to_state_dict(stack, state := dict[str, Any](), "", False)
     return state
 
 

@@ -13,10 +13,7 @@ from asp.formats import table
 from asp.formats.format import PackedWeight
 from asp.formats.panels import DTYPES
 from asp.inference import foreign_saves
-from asp.inference.packed_layers import (
-    PackedLayer,
-    make_packed,
-)
+from asp.inference.packed_layers import PackedLayer, make_packed
 from asp.inference.packed_stacks import PackedStack, pack_stack
 from asp.inference.packing import Packing, kernel_view
 from asp.layers import fused_path
@@ -37,14 +34,10 @@ class Packer:
 
     def __init__(self, root: nn.Module, verb: str = "pack") -> None:
         _native.require(verb)
-        self._root, self._verb, self._read_by_attention = (
-            root,
-            verb,
-            fused_path.read_by_attention(root),
-        )
-        self._encoders = [
-            layer for layer in root.modules() if isinstance(layer, nn.TransformerEncoderLayer)
-        ]
+        self._root, self._verb = root, verb
+        # Loading calls `apply` once for each weight, so the model is searched only once, here.
+        self._read_by_attention = fused_path.read_by_attention(root)
+        self._encoders = [m for m in root.modules() if isinstance(m, nn.TransformerEncoderLayer)]
         self._rescaled = rescaled_linears(root)
         self._savers = list(filter(foreign_saves.save_methods, root.modules()))
         self._plans: list[tuple[Weight, Packing, PackedWeight]] = []
@@ -54,14 +47,15 @@ class Packer:
         """Plan to pack a sparse weight in a float format. A dense weight is ignored."""
         if quantized_dtype(weight.tensor) is None and not _is_sparse(weight, input_dim):
             return
-        reason = exclusion or self.unsupported_reason(weight)
-        if (
-            reason is None
-            and (plan := _packed_if_smaller(weight, self.input_dim(weight))) is not None
-        ):
-            self.add(weight, *plan)
-        else:
-            self.skip(weight, reason or "packing would not make it smaller")
+        if reason := exclusion or self.unsupported_reason(weight):
+            return self.skip(weight, reason)
+        tensor, input_dim = weight.tensor.detach(), self.input_dim(weight)
+        mask, experts = model_state.mask_of(weight), self.experts(weight)
+        with torch.inference_mode(False):
+            packed = table.pack_trimmed(kernel_view(tensor, input_dim, experts))
+        if sum(part.nbytes for part in packed.tensors) >= tensor.nbytes:
+            return self.skip(weight, "packing would not make it smaller")
+        self.add(weight, Packing.of(packed, tensor, input_dim, mask, experts), packed)
 
     def add(self, weight: Weight, packing: Packing, packed: PackedWeight) -> None:
         self._plans.append((weight, packing, packed))
@@ -132,15 +126,13 @@ class Packer:
 
     def skipped_message(self, otherwise: str) -> str:
         """List the first few skipped weights and their reasons, or say `otherwise`."""
-        reasons = "".join(
-            f"\n  {name}: {reason}" for name, reason in list(self._skipped.items())[:5]
-        )
-        return (
-            f"nothing to {self._verb} in {type(self._root).__name__}:{reasons or ' ' + otherwise}"
-        )
+        first = list(self._skipped.items())[:5]
+        reasons = "".join(f"\n  {name}: {reason}" for name, reason in first) or f" {otherwise}"
+        return f"nothing to {self._verb} in {type(self._root).__name__}:{reasons}"
 
 
 def require_pattern(mask: Mask, weight: Tensor, action: str) -> None:
+    """Raise if the weight no longer has its mask's pattern. `action` is a word like "packing"."""
     if not mask.sync_with(weight):
         raise ValueError(
             f"{mask.name!r} has lost its {mask.pattern} pattern. Call asp.apply_masks(model) "
@@ -149,6 +141,7 @@ def require_pattern(mask: Mask, weight: Tensor, action: str) -> None:
 
 
 def _is_sparse(weight: Weight, input_dim: int) -> bool:
+    """Return whether the weight has a mask, or has zeros that form a known pattern."""
     mask = model_state.mask_of(weight)
     if nn.parameter.is_lazy(weight.tensor) or weight.tensor.is_meta:
         return False
@@ -182,13 +175,3 @@ def _input_dim(slot: WeightSlot, allow_embedding: bool) -> int | None:
         if isinstance(module, plain) and forward is plain.forward:
             return 1 if module.groups == 1 and convolves_like(module, plain) else None
     return 1 if forward is nn.Linear.forward else None
-
-
-def _packed_if_smaller(weight: Weight, input_dim: int) -> tuple[Packing, PackedWeight] | None:
-    tensor, experts = weight.tensor.detach(), Packer.experts(weight)
-    with torch.inference_mode(False):
-        packed = table.pack(kernel_view(tensor, input_dim, experts))
-        packed = table.FLOAT[packed.format].trimmed(packed)
-    if sum(part.nbytes for part in packed.tensors) >= tensor.nbytes:
-        return None
-    return Packing.of(packed, tensor, input_dim, model_state.mask_of(weight), experts), packed

@@ -24,7 +24,6 @@ from asp.layers.exclusions import excluded_parameters
 from asp.layers.prunable import NOT_SELECTED
 from asp.layers.selection import Entries, Selector
 from asp.state import model_state
-from asp.state.mask import Mask
 from asp.state.transaction import Transaction
 from asp.state.weights import Weight, unwrap
 
@@ -118,13 +117,11 @@ def _choose(
             _require_on_cpu(weight)
         if _is_quantized(weight.slots[0].module):
             continue
-        reason = (
-            reason or packer.unsupported_reason(weight, allow_embedding=True) or _too_small(weight)
-        )
-        if reason is None:
-            chosen.append(weight)
-        else:
+        reason = reason or packer.unsupported_reason(weight, allow_embedding=True)
+        if reason := reason or _too_small(weight):
             skipped[weight] = reason
+        else:
+            chosen.append(weight)
     return chosen, skipped
 
 
@@ -143,13 +140,13 @@ def _require_on_cpu(weight: Weight) -> None:
 
 
 def _too_small(weight: Weight) -> str | None:
+    """Return why the weight is too small to gain from quantizing, or None if it is not."""
     layer, tensor = weight.slots[0].module, weight.tensor
     if isinstance(layer, PackedLayer):
         shape = layer.packing.shape
     else:
-        shape = kernel_view(
-            tensor.to("meta"), Packer.input_dim(weight), Packer.experts(weight)
-        ).shape
+        input_dim, experts = Packer.input_dim(weight), Packer.experts(weight)
+        shape = kernel_view(tensor.to("meta"), input_dim, experts).shape
     if len(shape) > 2 and shape[1] < _MIN_CHANNELS:
         return f"too small to gain: it has {shape[1]} input channels"
     if count_tiles(shape, BLOCK) * BLOCK * PANEL >= math.prod(shape) * tensor.element_size():
@@ -160,11 +157,10 @@ def _too_small(weight: Weight) -> str | None:
 def _quantized(
     weight: Weight, number_format: str, input_ranges: Tensor | None
 ) -> tuple[Packing, PackedWeight]:
+    """Quantize one weight. `input_ranges` holds the largest activation of each input channel."""
     layer, input_dim = weight.slots[0].module, Packer.input_dim(weight)
-    mask: Mask | None
     if isinstance(layer, PackedLayer):
-        tensor = layer.dense_weight()
-        mask = layer.mask(weight.name)
+        tensor, mask = layer.dense_weight(), layer.mask(weight.name)
     else:
         tensor, mask = weight.tensor.detach(), model_state.mask_of(weight)
     if not all(extreme.isfinite() for extreme in tensor.aminmax()):

@@ -45,7 +45,5 @@ class ReadOnly(Tensor):
         args, kwargs = tree_map_only(cls, lambda tensor: tensor.make(), (args, kwargs))
         result = op(*args, **kwargs)
         if op.is_view:  # A write through the view would be lost, so the view is read-only too.
-            return tree_map_only(
-                Tensor, lambda view: cls(view.contiguous, view.shape, view), result
-            )
+            return tree_map_only(Tensor, lambda x: cls(x.contiguous, x.shape, x), result)
         return result

@@ -14,14 +14,13 @@ import torch
 from torch import Tensor
 
 from asp._compat.tensors import tree_map_only, without_subclass_functions
+from asp.graph.matmuls import is_matmul, matmul_operands
 from asp.inference.packed_layers import PackedLayer
 from asp.inference.read_only import ReadOnly
 from asp.ops.experts import experts_matmul
 from asp.ops.gradients import untrainable
 
 _VIEWS = ("__getitem__", "transpose", "view", "float")
-_MATMULS = ("matmul", "__matmul__", "mm", "bmm")
-_GROUPED = ("grouped_mm", "_grouped_mm", "grouped_mm_fallback")
 
 
 class ExpertMatrices:
@@ -44,6 +43,7 @@ class ExpertMatrices:
         return cls(stack, shape, None, stack.input_dim == len(shape) - 1)
 
     def dense(self) -> Tensor:
+        """Unpack the stack, and return the part of it that this view shows."""
         packing = self._stack.packing
         whole = packing.by_expert(self._stack.dense_weight())
         part = whole if self._chosen is None else whole[self._chosen]
@@ -62,9 +62,8 @@ class ExpertMatrices:
         rank, (*leading, rows, columns) = len(self.shape), self.shape
         if self._is_flat() or {dim0 % rank, dim1 % rank} != {rank - 2, rank - 1}:
             return self.dense().transpose(dim0, dim1)
-        return ExpertMatrices(
-            self._stack, (*leading, columns, rows), self._chosen, not self._inputs_last
-        )
+        shape = (*leading, columns, rows)
+        return ExpertMatrices(self._stack, shape, self._chosen, not self._inputs_last)
 
     @property
     def T(self) -> Any:
@@ -113,11 +112,9 @@ class ExpertMatrices:
         with torch.no_grad():
             rows = x.reshape(-1, shape[2]).to(self.dtype)
             y = experts_matmul(rows, list(weight.tensors), weight.format, shape, self._chosen, ends)
-        is_cast = torch.is_autocast_enabled("cpu") and ends is None
-        y = y.view(*x.shape[:-1], shape[1]).to(
-            torch.get_autocast_dtype("cpu") if is_cast else x.dtype
-        )
-        return untrainable(y, x, self._parameter)
+        is_cast = torch.is_autocast_enabled("cpu") and ends is None  # Autocast skips `grouped_mm`.
+        dtype = torch.get_autocast_dtype("cpu") if is_cast else x.dtype
+        return untrainable(y.view(*x.shape[:-1], shape[1]).to(dtype), x, self._parameter)
 
     def _is_whole(self) -> bool:
         """Whether this is the whole stack, with one matrix for each expert."""
@@ -130,25 +127,23 @@ class ExpertMatrices:
 
 def kernel_matmul(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
     """Run the torch function `name` on the kernels, or return None if they do not support it."""
-    left, right, *more = (*args, None, None)
-    given = {key for key, value in kwargs.items() if value is not None}
-    if (
-        isinstance(left, ExpertMatrices)
-        and isinstance(right, Tensor)
-        and name == "bmm"
-        and not given
-    ):
-        y = left.multiply(right.mT, True)
+    name = name.removesuffix("_fallback")  # transformers' `grouped_mm_fallback` is a `grouped_mm`.
+    if not is_matmul(name) or name.startswith("conv"):
+        return None
+    left, right, bias, options = matmul_operands(name, args, kwargs)
+    ends = options.pop("offs", None)
+    if any(value is not None for value in (bias, *options.values())):
+        return None
+    if name == "bmm" and isinstance(left, ExpertMatrices) and isinstance(right, Tensor):
+        y = left.multiply(right.mT, inputs_last=True)
         return None if y is None else y.mT
     if not isinstance(left, Tensor) or not isinstance(right, ExpertMatrices):
         return None
-    if name in _MATMULS and not given:
-        return right.multiply(left, False)
-    if name == "linear" and not given and more[0] is None and right.dim() == 2:
-        return right.multiply(left, True)
-    if name in _GROUPED and given == {"offs"} and (left.dim(), right.dim()) == (2, 3):
-        return right.multiply(left, False, kwargs["offs"])
-    return None
+    if name == "linear" and right.dim() != 2:
+        return None
+    if "grouped" in name and (ends is None or (left.dim(), right.dim()) != (2, 3)):
+        return None
+    return right.multiply(left, inputs_last=name == "linear", ends=ends)
 
 
 class StackView(ReadOnly):
@@ -157,11 +152,9 @@ class StackView(ReadOnly):
     matrices: ExpertMatrices
 
     @staticmethod
-    def of(result: Any) -> Any:
-        if not isinstance(result, ExpertMatrices):
-            return result
-        view = StackView(result.dense, result.shape, result._parameter)
-        view.matrices = result
+    def of(matrices: ExpertMatrices) -> StackView:
+        view = StackView(matrices.dense, matrices.shape, matrices._parameter)
+        view.matrices = matrices
         return view
 
     @classmethod
@@ -170,7 +163,8 @@ class StackView(ReadOnly):
         operands = [getattr(arg, "matrices", arg) if type(arg) is cls else arg for arg in args]
         if operands and isinstance(operands[0], ExpertMatrices):
             if function == Tensor.T.__get__:  # type: ignore[attr-defined]
-                return cls.of(operands[0].T) if operands[0].dim() == 2 else operands[0].T
+                result = operands[0].T
+                return cls.of(result) if isinstance(result, ExpertMatrices) else result
             if name in _VIEWS and not kwargs:
                 result = getattr(operands[0], name)(*args[1:])
                 if isinstance(result, ExpertMatrices):

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
 from asp.backends.cpu import CPU
-from asp.backends.matmul import Geometry
+from asp.backends.matmul import Geometry, as_rows
 from asp.formats.format import PackedWeight
 from asp.ops.library import define_composite, define_kernel
 from asp.ops.matmul import GEOMETRY, multiply
@@ -24,9 +24,8 @@ def _kept_gradient(grad: Tensor, x: Tensor, kept: Tensor, *rest: Any) -> Tensor:
         return CPU.kept_gradient(grad, x, kept, geometry)
     full = grad.T @ x if geometry.is_linear else conv2d_weight(x, kept.shape, grad, *geometry[:3])
     has_output_layout = geometry.is_linear and full.dtype is torch.float32
-    return (full if has_output_layout else _like_kept(grad, x, kept).copy_(full)).masked_fill_(
-        ~kept, 0
-    )
+    full = full if has_output_layout else _like_kept(grad, x, kept).copy_(full)
+    return full.masked_fill_(~kept, 0)
 
 
 def _like_kept(grad: Tensor, x: Tensor, kept: Tensor, *_: object) -> Tensor:
@@ -43,6 +42,8 @@ weight_gradient = define_kernel(
 
 
 class _Differentiable(torch.autograd.Function):
+    """Implements `differentiable_matmul`, whose schema below names the arguments in `rest`."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, dense: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
         packed, format, is_sparse, transposed, ctx.format, ctx.is_input_sparse = rest[:6]
@@ -58,7 +59,7 @@ class _Differentiable(torch.autograd.Function):
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         leading, grad_x, grad_weight = grad.shape[:-1], None, None
         if geometry.is_linear:
-            grad, x = _rows(grad), None if x is None else _rows(x)
+            grad, x = as_rows(grad), None if x is None else as_rows(x)
         if needs_x and packed:
             swapped = dense.detach().transpose(0, 1)
             weight = PackedWeight(ctx.format, packed, tuple(swapped.shape))
@@ -74,10 +75,6 @@ class _Differentiable(torch.autograd.Function):
             grad_x = grad_x.view(*leading, dense.shape[1])
         grad_bias = grad.sum(dim=0 if geometry.is_linear else (0, 2, 3)) if needs_bias else None
         return grad_x, grad_weight, grad_bias, *[None] * 12
-
-
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(tensor.numel() // tensor.shape[-1], tensor.shape[-1])
 
 
 def _dense_gradients(

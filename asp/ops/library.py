@@ -11,22 +11,13 @@ from typing import Any
 
 import torch
 
-_library = torch.library.Library("asp", "FRAGMENT")
-
-
-def register_fake(op: Any, fake: Callable[..., Any]) -> None:
-    torch.library.register_fake(op, fake, lib=_library)
-
-
-def skip_autograd(op: Any) -> None:
-    """Save the cost of autograd's fallback for an `out` variant, which only compiled code calls."""
-    _library.impl(op, torch.library.fallthrough_kernel, "Autograd")
+LIBRARY = torch.library.Library("asp", "FRAGMENT")
 
 
 def define_kernel(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """Define an op that has no gradient and stays opaque to the compiler."""
     op = _define(schema, kernel, "CompositeExplicitAutograd")
-    register_fake(op, fake)
+    torch.library.register_fake(op, fake, lib=LIBRARY)
     return op
 
 
@@ -36,6 +27,6 @@ def define_composite(schema: str, function: Callable[..., Any]) -> Any:
 
 
 def _define(schema: str, function: Callable[..., Any], dispatch_key: str) -> Any:
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, function, dispatch_key)
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    LIBRARY.impl(name, function, dispatch_key)
     return getattr(torch.ops.asp, name).default

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from asp import _native
-from asp._compat.library import has_result, op_namespace
+from asp._compat.library import count_results, op_namespace
 from asp.backends.matmul import LINEAR, Geometry
-from asp.ops.library import register_fake, skip_autograd
+from asp.ops.library import LIBRARY
 
 
 def _like(matrix: Tensor) -> Tensor:
@@ -46,20 +46,22 @@ _FAKES: dict[str, Callable[..., Any]] = {
 
 
 def is_native(target: object) -> bool:
+    """Return whether `target` is one of asp's ops that are written in C++."""
     return op_namespace(target) == "asp" and str(target).split(".")[1] in _FAKES
 
 
-def _fake(name: str, returns: bool, *arguments: Any, out: Tensor | None = None) -> Any:
+def _fake(name: str, op: Any, *arguments: Any, out: Tensor | None = None) -> Any:
+    """Serve as the fake kernel of `op`, which is one overload of the op called `name`."""
     # torch also calls a fake kernel in eager mode if any argument is on the meta device.
     if len({arg.device for arg in (*arguments, out) if isinstance(arg, Tensor)}) > 1:
         raise ValueError("asp's kernels need all their tensors on the CPU.")
     result = _FAKES[name](*arguments)
-    return None if not returns else result if out is None else out
+    return None if not count_results(op) else result if out is None else out
 
 
 for _name in _FAKES if _native.extension is not None else ():
     for _overload in getattr(torch.ops.asp, _name).overloads():
         _op = _native.op(_name, _overload)
-        register_fake(_op, functools.partial(_fake, _name, has_result(_op)))
-        if _overload.endswith("out"):
-            skip_autograd(_op)
+        torch.library.register_fake(_op, functools.partial(_fake, _name, _op), lib=LIBRARY)
+        if _overload.endswith("out"):  # Only compiled code calls these, so skip autograd's cost.
+            LIBRARY.impl(_op, torch.library.fallthrough_kernel, "Autograd")

@@ -28,7 +28,7 @@ _best_two_four, _sparsify_into = _native.op("best_two_four"), _native.op("sparsi
 
 
 class _NotTwoFour(Exception):
-    pass
+    """An operand that was expected to be 2:4 already is not, so the matmul has to run dense."""
 
 
 def masked(matrix: Tensor) -> Tensor:
@@ -117,16 +117,15 @@ def _masked_matmul(sparse: Tensor, dense: Tensor, bias: Tensor | None, *options:
         result, run = run_dense(), Run(DENSE, reason)
     else:
         backend, shape = backend_for(sparse), (len(weight), sparse.shape[1])
-        kind, layout = ("sparsifying", *options[1:4]), WeightTraits(TWO_FOUR.name, dtype, 0.5)
-        problem = TuningProblem(kind, shape, layout, len(x) if 0 not in shape else 0, repacks=True)
+        kind, traits = ("sparsifying", *options[1:4]), WeightTraits(TWO_FOUR.name, dtype, 0.5)
+        problem = TuningProblem(kind, shape, traits, len(x) if 0 not in shape else 0, repacks=True)
         try:  # The shapes are not known before the op runs, so it is tuned on its real operands.
             run = autotune(backend, problem, kernels, lambda: (run_sparse, run_dense))
             if run.kernel == DENSE:
                 result = run_dense()
             else:
-                result, failure = run_or_fall_back(
-                    backend, (sparse.device, problem), run_sparse, run_dense
-                )
+                key = (sparse.device, problem)
+                result, failure = run_or_fall_back(backend, key, run_sparse, run_dense)
                 run = failure or run
         except _NotTwoFour:
             result, run = run_dense(), NOT_SPARSE

@@ -21,8 +21,7 @@ from torch import Tensor
 
 from asp import _native
 from asp._compat.ahead_of_time import CompiledModel, open_library
-from asp._scratch import scratch_folder
-from asp.runtime.disk_space import reporting_full_disk
+from asp._scratch import reporting_full_disk, scratch_folder
 
 CODE_FOLDER, EXTRAS_FOLDER = "model/data/aotinductor/model/", "model/extra/"
 MANIFEST = "asp.json"

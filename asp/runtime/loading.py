@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +58,7 @@ class ExportedModel:
         inputs: list[Tensor] = []
         for name, description in expected.items():
             if name in given:
-                inputs += starmap(_plain, flatten_argument(given[name], description, name))
+                inputs += flatten_argument(given[name], description, name)
             elif "constant" not in description:
                 raise TypeError(f"{self!r} needs {name!r}.")
         return unflatten(self._manifest["output"], self._run(inputs))
@@ -82,10 +81,3 @@ def _apply_optional_inputs(given: dict[str, Any], optional: Mapping[str, Any]) -
         elif tensor is None and isinstance(main := given.get(main_name), Tensor):
             shape = [main.shape[dim] for dim in dims if dim < main.dim()]
             given[name] = main.new_full(shape, value, dtype=getattr(torch, dtype))
-
-
-def _plain(name: str, tensor: Tensor) -> Tensor:
-    """Return the tensor in the form that compiled code reads: its values in contiguous memory."""
-    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
-        raise ValueError(f"{name} must be a dense tensor on the CPU, neither sparse nor nested.")
-    return tensor.detach().resolve_neg().resolve_conj().contiguous()

@@ -20,6 +20,7 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from asp._compat.pickles import pinned
@@ -60,10 +61,8 @@ def unflatten(description: Description, tensors: Sequence[Tensor]) -> Any:
     return Record(fields) if kind == "record" else fields
 
 
-def flatten_argument(
-    value: Any, description: Description, name: str
-) -> Iterator[tuple[str, Tensor]]:
-    """Yield each tensor in the argument called `name`, with a name such as `extra['ids']`.
+def flatten_argument(value: Any, description: Description, name: str) -> Iterator[Tensor]:
+    """Yield the tensors in the argument called `name`, each with its values in contiguous memory.
 
     Raises if the argument's nesting or one of its constants differs from the description.
     """
@@ -71,7 +70,9 @@ def flatten_argument(
     if kind == "tensor":
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(value).__name__}.")
-        yield name, value
+        if not value.is_cpu or value.layout is not torch.strided or value.is_nested:
+            raise ValueError(f"{name} must be a dense tensor on the CPU, not sparse or nested.")
+        yield value.detach().resolve_neg().resolve_conj().contiguous()
     elif kind == "constant":
         if not isinstance(value, CONSTANT_TYPES) or value != content:
             got = repr(value) if isinstance(value, CONSTANT_TYPES) else f"a {type(value).__name__}"

@@ -47,9 +47,8 @@ class SparsifyingLinear(nn.Linear):
     def to_dense(cls, semi_sparse_linear: nn.Linear) -> nn.Linear:
         """Return an `nn.Linear` with the layer's Parameters, hooks and mode. It applies no mask."""
         linear = _copy_as(semi_sparse_linear, nn.Linear)
-        fused_path.enable_fast_path(
-            linear
-        )  # An encoder layer around it may use torch's fast path again.
+        # An encoder layer around it may use torch's fast path again.
+        fused_path.enable_fast_path(linear)
         return linear
 
 

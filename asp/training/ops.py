@@ -6,22 +6,17 @@ straight-through estimator: the gradient flows to the dense tensor as if no mask
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from asp.backends.matmul import as_rows
 from asp.masks.checks import satisfies_pattern
 from asp.masks.pattern import NM
 from asp.ops.library import define_composite, define_kernel
 from asp.ops.sparsify import masked_matmul, masked_matrix
-
-
-def _rows(x: Tensor) -> Tensor:
-    """Flatten the leading dimensions. Unlike `reshape(-1, ...)`, this accepts empty tensors."""
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -47,7 +42,7 @@ def _masked_by_signed_value(matrix: Tensor) -> Tensor:
 
 def _sparsify(x: Tensor, is_signed: bool) -> Tensor:
     apply_mask = _masked_by_signed_value if is_signed and x.numel() != 0 else masked_matrix
-    return _StraightThrough.apply(_rows(x), apply_mask).view(x.shape)
+    return _StraightThrough.apply(as_rows(x), apply_mask).view(x.shape)
 
 
 sparsify = define_composite("sparsify(Tensor x, bool is_signed) -> Tensor", _sparsify)
@@ -56,7 +51,7 @@ sparsify = define_composite("sparsify(Tensor x, bool is_signed) -> Tensor", _spa
 def _checked_mask(pattern: Tensor) -> Tensor:
     """Return `pattern != 0`. It is checked only on the CPU, as a check would stall a GPU."""
     kept = (pattern != 0).contiguous()
-    if pattern.is_cpu and not satisfies_pattern(_rows(kept), NM(2, 4), input_dim=1):
+    if pattern.is_cpu and not satisfies_pattern(as_rows(kept), NM(2, 4), input_dim=1):
         raise ValueError("the pattern is not 2:4. Pass a result of semi_structured_sparsify.")
     return kept
 
@@ -117,7 +112,7 @@ class _MaskedMatmul(torch.autograd.Function):
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     dtype, is_weight, is_masked, kernels = options
-    sparse, dense = (weight, _rows(x).to(dtype)) if is_weight else (_rows(x), weight)
+    sparse, dense = (weight, as_rows(x).to(dtype)) if is_weight else (as_rows(x), weight)
     y = _MaskedMatmul.apply(sparse, dense, bias, dtype, is_weight, False, is_masked, kernels)
     return y.view(*x.shape[:-1], weight.shape[0])
 

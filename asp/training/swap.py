@@ -117,6 +117,4 @@ def _replace(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> N
             if child is not None and child in replacements:
                 new = children_in(parent)[name] = replacements[child]
                 if isinstance(parent, nn.TransformerEncoderLayer) and type(new) is not nn.Linear:
-                    fused_path.disable_fast_path(
-                        new
-                    )  # torch's fast path would bypass the new `forward`.
+                    fused_path.disable_fast_path(new)  # It would bypass the new `forward`.

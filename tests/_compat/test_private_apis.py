@@ -116,14 +116,15 @@ def test_schemas():
         None,
     ]
     assert library.is_higher_order(torch.ops.higher_order.cond)
-    assert library.argument_names(aten.add.out) == ["self", "other", "alpha", "out"]
+    assert list(library.argument_types(aten.add.out)) == ["self", "other", "alpha", "out"]
     assert library.bound_arguments(aten.add.Tensor, "ab", {}) == {
         "self": "a",
         "other": "b",
         "alpha": 1,
     }
     assert list(library.written_arguments(aten.add.out, "ab", {"out": "c"})) == ["c"]
-    assert library.has_result(aten.add.out) and not library.has_result(aten._foreach_add_.Scalar)
+    assert library.count_results(aten.add.out) == 1
+    assert library.count_results(aten._foreach_add_.Scalar) == 0
 
 
 def test_torchs_libraries():
