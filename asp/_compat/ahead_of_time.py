@@ -92,7 +92,7 @@ def compile_ahead(
         decomposed_pass: Changes the graph after Inductor has decomposed its ops.
         input_checks: Returns C++ that defines `asp_check_inputs`, which receives the vector of
             inputs before the model does, and returns it. It is called only after Inductor has
-            generated the model's code, because doing that adds assumptions about sizes.
+            generated the model's code, because doing that may add assumptions about sizes.
         settings: More entries for Inductor's config.
     """
     from torch._inductor import aot_compile, config
@@ -126,12 +126,37 @@ def compile_ahead(
     }
     if hasattr(config.aot_inductor, "enable_line_tables"):  # Older versions of torch lack it.
         options["aot_inductor.enable_line_tables"] = False
-    files: Any = aot_compile(module, tuple(inputs), options=options)
+    with _sums_of_any_length():
+        files: Any = aot_compile(module, tuple(inputs), options=options)
     paths = [path for path in map(Path, files) if not path.name.endswith("_flags.json")]
     paths = [path for path in paths if path.stat().st_size]  # Loaders fail on an empty weight file.
     for source in (path for path in paths if path.suffix == ".cpp"):
         source.write_bytes(b"")  # torch 2.11's loader needs the file's name, but not its content.
     return paths
+
+
+def _sums_of_any_length() -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which this thread compiles sums that accept any dynamic length.
+
+    Inductor has two loops for a float32 sum. Both are correct, but the slower one rounds less. It
+    takes that one if the example has over 4,096 terms, and then assumes that every input falls on
+    the same side of that limit. The input checks would enforce this needless assumption, and no
+    setting turns it off. So the method that chooses the loop runs without recording assumptions.
+    """
+    from unittest import mock
+
+    from torch._inductor.codegen.cpp import CppKernel
+    from torch._inductor.virtualized import V
+
+    choose_loop, thread = CppKernel.need_use_acc_helper, threading.get_ident()
+
+    def choose_without_assuming(*args: Any) -> Any:
+        if threading.get_ident() != thread:  # Another thread is compiling some other model.
+            return choose_loop(*args)
+        with V.graph.sizevars.shape_env.suppress_guards():
+            return choose_loop(*args)
+
+    return mock.patch.object(CppKernel, "need_use_acc_helper", choose_without_assuming)
 
 
 def open_library(path: Path) -> CompiledModel:

@@ -1,6 +1,7 @@
 """`asp.export` and `asp.load_exported`. Each export compiles for some seconds, so few are made."""
 
 import collections
+import contextlib
 import dataclasses
 import errno
 import functools
@@ -19,7 +20,6 @@ import pytest
 import torch
 from support import assert_same_state, mlp, pruned, rows, snapshot
 from torch import nn
-from torch._inductor.codegen.cpp import CppKernel
 from torch.export import Dim
 from uncompiled_export import uncompiled_export
 
@@ -115,12 +115,21 @@ def test_threads_call_one_model(exported):
         torch.testing.assert_close(result, served(*each)["y"])
 
 
-def test_a_size_that_inductor_assumes_while_generating_loops_is_checked(exported):
-    """Inductor sums up to 4096 terms with a simpler loop. The model sums over the tokens."""
-    if not hasattr(CppKernel, "need_use_acc_helper"):
-        pytest.skip("this torch has one loop for all sums")
-    with pytest.raises(ValueError, match=r"extra\['ids'\].shape\[1\] must be at most 4096"):
-        exported[2](*inputs(1, 4097))
+@torch.no_grad()
+def test_a_sum_takes_more_terms_than_the_example_suggests(exported, loader):
+    """Inductor picks its loop by whether a sum has over 4096 terms. The model sums over tokens."""
+    (model, _, served), (image, extra) = exported, inputs(2, 5000)
+    actual, expected = served(image, extra)["y"], model(image, extra, 2.0)["y"]
+    assert (actual - expected).norm() < 0.01 * expected.norm()
+    assert torch.equal(loader.run([image, extra["ids"], *extra["places"]])[0], actual)
+
+
+def test_a_size_that_inductor_assumes_while_generating_loops_is_checked(tmp_path, monkeypatch):
+    monkeypatch.setattr(ahead_of_time, "_sums_of_any_length", contextlib.nullcontext)
+    model, path = Function(lambda x: x.sum(0)), tmp_path / "model.pt2"
+    asp.export(model, path, torch.ones(8, 3), dynamic_shapes=({0: Dim.AUTO},))
+    with pytest.raises(ValueError, match=r"x.shape\[0\] must be at most 4096"):
+        asp.load_exported(path)(torch.ones(4097, 3))
 
 
 def with_extra(**changes):
