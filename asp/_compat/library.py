@@ -1,4 +1,4 @@
-"""Private torch APIs for its shared libraries, the schemas of its ops, and oneDNN."""
+"""Private torch APIs: its shared libraries, the schemas of its ops, oneDNN and cuSPARSELt."""
 
 from __future__ import annotations
 
@@ -87,3 +87,16 @@ def emulated_floats() -> frozenset[torch.dtype]:
         torch.float16: has_onednn and onednn._is_mkldnn_fp16_supported(),
     }
     return frozenset(dtype for dtype in is_native if not is_native[dtype])
+
+
+# cuSPARSELt is NVIDIA's library for 2:4 sparse matmuls. torch's bindings return garbage for
+# operands that break the library's rules, so backends/cusparselt.py enforces those first.
+def cusparselt_compress(matrix: Tensor) -> Tensor:
+    """Return a contiguous 2:4 matrix in cuSPARSELt's own layout, which must never be saved."""
+    return torch._cslt_compress(matrix)
+
+
+def cusparselt_mm(compressed: Tensor, b: Tensor, bias: Tensor | None, transposes: bool) -> Tensor:
+    """Return `compressed @ b` plus the bias of each row, transposed if `transposes` is true."""
+    # Every `alg_id` but 0 has been reported to give wrong results.
+    return torch._cslt_sparse_mm(compressed, b, bias=bias, transpose_result=transposes, alg_id=0)

@@ -55,16 +55,12 @@ def autotune(
         return TOO_SMALL
     if kernels == "auto" and torch.are_deterministic_algorithms_enabled():
         kernels = "by rule"  # A timing could choose differently each time, so predict the winner.
-    bucketed = problem._replace(
-        traits=problem.traits._replace(density=round(problem.traits.density, 1)),
-        tokens=1 << bucket_of(problem.tokens),
-    )
-    key = (bucketed, backend.machine(), kernels)
+    key = (_bucketed(problem), backend.machine(), kernels)
     with _lock:
         run = _decisions.get(key) or (tuning_cache.load(key) if kernels == "auto" else None)
         if run is None:
             with torch.no_grad():
-                run, is_reusable = _decide(backend, bucketed, problem.tokens, kernels, candidates)
+                run, is_reusable = _decide(backend, problem, kernels, candidates)
             if is_reusable:
                 tuning_cache.store(key, run)
         if run is not _UNCHECKED:
@@ -72,12 +68,14 @@ def autotune(
     return run
 
 
+def _bucketed(problem: TuningProblem) -> TuningProblem:
+    """Round the density and the token count, so that similar problems share one decision."""
+    traits = problem.traits._replace(density=round(problem.traits.density, 1))
+    return problem._replace(traits=traits, tokens=1 << bucket_of(problem.tokens))
+
+
 def _decide(
-    backend: Backend,
-    problem: TuningProblem,
-    tokens: int,
-    kernels: str,
-    make: Callable[[], Candidates],
+    backend: Backend, problem: TuningProblem, kernels: str, make: Callable[[], Candidates]
 ) -> tuple[Run, bool]:
     """Return the decision, and whether it is reliable enough to store for other processes."""
     if backend.is_capturing():
@@ -88,15 +86,15 @@ def _decide(
         return fault, False
     if kernels == "sparse":
         return Run(kernel, 'forced by kernels="sparse"'), False
-    should_win = backend.wins_by_heuristic(problem)
+    should_win = backend.wins_by_heuristic(_bucketed(problem))
     if kernels == "by rule":
         reason = "by rule: deterministic algorithms are on"
         return Run(kernel if should_win else DENSE, reason), False
     speed_up, is_steady = _measure(backend, candidates, 1)
     if speed_up < _MARGIN and should_win:  # Other load may have distorted the short timing.
         speed_up, is_steady = _measure(backend, candidates, _RETRY_LENGTH)
-    wins, plural = speed_up >= _MARGIN, "s" if tokens > 1 else ""
-    reason = f"sparse ran at {speed_up:.2f}x the speed of dense on {tokens} token{plural}"
+    wins, plural = speed_up >= _MARGIN, "s" if problem.tokens > 1 else ""
+    reason = f"sparse ran at {speed_up:.2f}x the speed of dense on {problem.tokens} token{plural}"
     return Run(kernel if wins else DENSE, reason), wins or is_steady or not should_win
 
 

@@ -1,6 +1,6 @@
 """The CUDA backend, which calls cuSPARSELt through torch.
 
-    y[tokens, outputs] = sparse_mm(compressed[m, k], x.T[k, n]), transposed
+    y[tokens, outputs] = cusparselt_mm(compressed[m, k], x.T[k, n]), transposed
 
 torch does not check the following rules, and breaking one gives wrong results, so this module
 enforces them. m and k are multiples of 16, and n is a multiple of 8. The matrix is contiguous and
@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from asp._compat import cusparselt as calls
+from asp._compat.library import cusparselt_compress, cusparselt_mm
 from asp.backends.backend import Backend, TuningProblem
 from asp.backends.matmul import ACTIVATIONS, LINEAR, Epilogue, Geometry
 from asp.formats.format import PackedWeight
@@ -92,7 +92,7 @@ class CuSparseLt(Backend):
 def compress(matrix: Tensor) -> Tensor:
     matrix = _padded(matrix, _WEIGHT_MULTIPLE, _WEIGHT_MULTIPLE)
     with torch.cuda.device_of(matrix):  # cuSPARSELt uses the current device.
-        return calls.compress(_aligned(matrix.contiguous()))
+        return cusparselt_compress(_aligned(matrix.contiguous()))
 
 
 def multiply(
@@ -107,7 +107,7 @@ def multiply(
             raise ValueError(f"expected a bias of shape [{outputs}], got {list(bias.shape)}.")
         bias = _aligned(_padded(bias.to(x.dtype)[None], 1, _WEIGHT_MULTIPLE)[0].contiguous())
     with torch.cuda.device_of(x):
-        y = calls.sparse_mm(compressed, x.T, bias, transposes=not is_transposed)
+        y = cusparselt_mm(compressed, x.T, bias, transposes=not is_transposed)
     rows, columns = (outputs, tokens) if is_transposed else (tokens, outputs)
     if y.shape == (rows, columns):
         return y

@@ -20,5 +20,6 @@ def unsupported_reason(tensor: Tensor, dtype: torch.dtype) -> str | None:
 
 
 def backend_for(tensor: Tensor) -> Backend:
+    """Return the backend of the tensor's device, which must be a CPU or a CUDA GPU."""
     device = tensor.device
     return _BY_DEVICE_TYPE[device.type](device)  # type: ignore[operator]

@@ -43,6 +43,7 @@ def store(key: Hashable, run: Run) -> None:
 
 
 def _content(key: Hashable, run: Run) -> dict[str, str]:
+    """Return what a decision's file holds. The digest reveals a damaged or outdated file."""
     return {"problem": repr(key), **run._asdict(), "digest": _digest(key, run)}
 
 

@@ -30,6 +30,8 @@ _MAX_CYCLED_TOKENS, _MAX_CYCLED_BYTES = 32, 96 << 20
 _MAX_IMAGE_WIDTH = 32
 _RANDOM_VALUES = 4099  # A prime, so that the repeated values do not line up with the rows.
 
+Similar = Sequence[tuple[Tensor, CopySpec]]  # A model's weights that have one shape and format.
+
 
 def max_expected_tokens(match: Match) -> int:
     """Return the matmul's token count or, if that is dynamic, the largest count worth timing."""
@@ -44,13 +46,7 @@ class MatmulTuner:
     packed copy of the weight. `similar` lists the model's weights of the same shape and format.
     """
 
-    def __init__(
-        self,
-        match: Match,
-        role: str,
-        spec: CopySpec,
-        similar: Sequence[tuple[Tensor, CopySpec]] = (),
-    ) -> None:
+    def __init__(self, match: Match, role: str, spec: CopySpec, similar: Similar = ()) -> None:
         self._match, self._role, self.spec, self._similar = match, role, spec, similar
         self._parameter, self._backend = match.weight.parameter, backend_for(match.weight.parameter)
         self.traits: Any = pack_cached(self._parameter, spec).traits

@@ -24,9 +24,10 @@ def fuse_qkv(graph: fx.Graph) -> None:
     open_groups: dict[object, list[fx.Node]] = {}  # Those that can still grow, by format and input.
     for node in graph.nodes:
         format, output = format_of(node), example_value(node)
+        is_fusable = format and format.fusions and node.target is format.linear
         if not can_move_past(node):
             open_groups.clear()
-        elif format and node.target is format.linear and not output.requires_grad:
+        elif format and is_fusable and not output.requires_grad:
             group = open_groups.get(key := (format, node.args[0]), [])
             if _FUSION_BY_COUNT.get(len(group) + 1) in format.fusions and _can_run_early(node):
                 group.append(node)

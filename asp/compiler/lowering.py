@@ -46,7 +46,7 @@ def lower(
         # to that copy would be lost.
         if any(map(is_written, graph.find_nodes(op="call_function", target=read_only))):
             raise RuntimeError(READ_ONLY_MESSAGE)
-        lower_sparsified(scope, options.tuning)
+        lower_sparsified(scope, options.kernels)
         _decompose_sparse_attention(scope, options)
         matches += [match for node in graph.nodes for match in match_node(scope, node)]
 
@@ -60,7 +60,7 @@ def lower(
     for scope in scopes:
         graph = scope.module.graph
         if any(format and format.is_quantized for format in map(format_of, graph.nodes)):
-            lower_sdpa(graph, options.tuning)
+            lower_sdpa(graph, options.kernels)
         fuse(graph)
         fuse_qkv(graph)
         scope.module.recompile()

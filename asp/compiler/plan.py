@@ -22,7 +22,7 @@ from asp.backends.autotune import FAILED, TOO_SMALL, TURNED_OFF, is_too_small
 from asp.backends.backend import WeightTraits
 from asp.backends.devices import backend_for
 from asp.compiler import mask_lookup
-from asp.compiler.autotuning_inputs import MatmulTuner, max_expected_tokens
+from asp.compiler.autotuning_inputs import MatmulTuner, Similar, max_expected_tokens
 from asp.compiler.match import Match
 from asp.compiler.packed_copies import CopySpec, copy_of, pack_cached
 from asp.compiler.packed_inputs import Requirement, is_as_fast
@@ -33,21 +33,16 @@ from asp.state.versions import REPACKED, is_unwatchable
 _OTHER_OPERAND = Run(DENSE, "the matmul's other operand runs sparse, and only one operand can")
 _NOT_TRANSPOSABLE = Run(DENSE, "the weight's transpose is not 2:4. Prune with MASK_2D_BEST")
 _NO_GRADIENT_KERNEL = Run(DENSE, "no sparse kernel on a GPU, so the dense gradient is masked")
-# A value of `kernels` that only exports use. It lowers each weight that is smaller when packed,
-# without timing, because an exported file holds no dense copy to fall back on.
-PACKED = "packed"
 
 
 class Options(NamedTuple):
-    """The options of `asp.compile` that affect the passes."""
+    """The options that affect the passes. The first two are those of `asp.compile`."""
 
     kernels: str = "auto"
     sparse_weight_grad: bool = False
-
-    @property
-    def tuning(self) -> str:
-        """The value of `kernels` to pass to the autotuner, which does not know `PACKED`."""
-        return "sparse" if self.kernels == PACKED else self.kernels
+    # An exported file holds no dense copy of a lowered weight. So an export lowers a weight only if
+    # that makes it smaller, and with `kernels="sparse"` it may still leave masked layers dense.
+    is_export: bool = False
 
 
 @dataclass
@@ -96,7 +91,7 @@ def plan_all(matches: Sequence[Match], options: Options) -> dict[Match, Plan]:
         if plan.is_lowered:
             lowered_nodes.add(match.node)
         else:
-            _warn_or_raise_if_masked(match, plan, options.kernels)
+            _warn_or_raise_if_masked(match, plan, options)
     for match in to_time:  # Free the copies that were packed only to be timed.
         for is_transposed in (False, True):
             copy_of(match.weight.parameter, _spec(match, is_transposed)).release()
@@ -127,16 +122,14 @@ def plan_without_timing(match: Match, options: Options) -> Plan:
             traits = pack_cached(parameter, _spec(match)).traits
             if isinstance(traits, str):
                 reason, plan.stays_dense = traits, Requirement(_spec(match), traits)
-            elif options.kernels == PACKED and not _saves_space(traits):
+            elif options.is_export and not _saves_space(traits):
                 reason = "packing would not make it smaller"
     if reason is not None:
         plan.runs[OUTPUT] = [Run(DENSE, reason)]
     return plan
 
 
-def _autotune(
-    match: Match, plan: Plan, similar: Sequence[tuple[Tensor, CopySpec]], options: Options
-) -> None:
+def _autotune(match: Match, plan: Plan, similar: Similar, options: Options) -> None:
     """Complete `plan` by timing each role. `similar` lists the weights of this shape and format."""
     parameter, spec, held_before = match.weight.parameter, _spec(match), plan.still_holds
     assert match.matmul is not None and held_before is not None
@@ -149,13 +142,13 @@ def _autotune(
         return Run(DENSE, f"{run.reason} when {REPACKED}") if lost_timing else run
 
     def decide(role: str, tuner: MatmulTuner) -> None:
-        plan.runs[role] = list(map(add_repacking_note, tuner.tune(options.tuning)))
+        plan.runs[role] = list(map(add_repacking_note, tuner.tune(options.kernels)))
         if any(plan.is_sparse(role)):
             # During training, a mask may happen to become 2:4 and then stop being so. Keeping the
             # general format, which holds any pattern, avoids compiling again each time.
             stays_general = match.is_trained and tuner.traits.format == GENERAL.name
             final_spec = tuner.spec._replace(format=GENERAL.name if stays_general else None)
-            max_density = math.inf if options.tuning == "sparse" else tuner.traits.density
+            max_density = math.inf if options.kernels == "sparse" else tuner.traits.density
             plan.inputs[role] = Requirement(final_spec, tuner.traits._replace(density=max_density))
             copy_of(parameter, final_spec).is_needed = True
 
@@ -174,7 +167,7 @@ def _autotune(
         plan.runs[WEIGHT_GRADIENT] = [_NO_GRADIENT_KERNEL]
         if backend_for(parameter).has_kept_gradient:
             tuner = MatmulTuner(match, WEIGHT_GRADIENT, spec)
-            plan.runs[WEIGHT_GRADIENT] = tuner.tune(options.tuning)
+            plan.runs[WEIGHT_GRADIENT] = tuner.tune(options.kernels)
     has_input_grad = match.output.requires_grad and example_value(match.matmul.input).requires_grad
     # The input gradient multiplies by the transposed weight. Strided convolutions have no kernel.
     if plan.is_lowered and has_input_grad and set(match.geometry.stride) <= {1}:
@@ -208,17 +201,17 @@ def _is_always_small(match: Match) -> bool:
     return match.matmul is not None and is_too_small(shape, max_expected_tokens(match))
 
 
-def _warn_or_raise_if_masked(match: Match, plan: Plan, kernels: str) -> None:
+def _warn_or_raise_if_masked(match: Match, plan: Plan, options: Options) -> None:
     """Tell the user about a masked layer that runs dense when they would expect it not to."""
     parameter, reason = match.weight.parameter, plan.runs[OUTPUT][-1].reason
     mask = mask_lookup.mask_of(parameter)
-    if kernels == "dense" or mask is None or mask_lookup.exclusion(parameter):
+    if options.kernels == "dense" or mask is None or mask_lookup.exclusion(parameter):
         return
     # Packing warns about a lost pattern, but a weight without a guard has not been packed.
     if plan.still_holds is None and not mask_lookup.is_gathered(parameter):
         mask.warn_if_lost(parameter, "runs dense")
     has_warned = reason == NOT_SPARSE.reason or reason.startswith(FAILED)
-    if kernels == "sparse" and not has_warned:
+    if options.kernels == "sparse" and not (has_warned or options.is_export):
         raise RuntimeError(
             f'kernels="sparse", but {mask.name!r} cannot run sparse: {reason}. '
             'Use kernels="auto" to leave such layers dense.'

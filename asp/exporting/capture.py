@@ -19,11 +19,10 @@ from asp._compat.library import op_namespace
 from asp._compat.tensors import tree_leaves
 from asp.compiler import mask_lookup
 from asp.compiler.lowering import lower
-from asp.compiler.plan import PACKED, Options
+from asp.compiler.plan import Options
 from asp.compiler.weights import attribute_values
 from asp.exporting.example import Example
-from asp.exporting.optional_inputs import describe_optional_inputs
-from asp.exporting.signature import flatten_inputs, flatten_output
+from asp.exporting.signature import describe_optional_inputs, flatten_inputs, flatten_output
 from asp.exporting.sizes_of_one import Sizes, verified_sizes_of_one, widen_sizes_of_one
 from asp.ops.native import is_native
 from asp.runtime.structure import unflatten
@@ -136,7 +135,7 @@ def _lower(
 ) -> Captured:
     """Move the graph's sparse matmuls to asp's ops, and warn of pruned weights that stay dense."""
     _merge_tied_weights(module)
-    plans, _ = lower(module, [], Options(PACKED), is_for_inductor=True)
+    plans, _ = lower(module, [], Options("sparse", is_export=True), is_for_inductor=True)
     dense = {
         mask.name: plan.runs[OUTPUT][-1].reason
         for match, plan in plans.items()

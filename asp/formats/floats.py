@@ -51,4 +51,5 @@ class FloatFormat(PanelFormat):
 
 
 def empty_lines(count: int, dtype: torch.dtype) -> Tensor:
+    """Allocate `count` lines, each with one value for every row of a panel."""
     return torch.empty(count, PANEL, dtype=dtype, device="cpu")

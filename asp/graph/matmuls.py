@@ -1,8 +1,9 @@
 """Recognises matmuls and their operands, in calls of torch functions and in FX graphs.
 
 "Matmul" includes linears and convolutions here. `_SIGNATURES` is asp's one table of these ops: the
-search for prunable layers, calibration and the compiler all read it. The graph functions accept
-both torch-level graphs (`F.linear`, `x.t()`) and ATen-level graphs (`aten.linear.default`).
+search for prunable layers, calibration, the compiler and packed experts all read it. The graph
+functions accept both torch-level graphs (`F.linear`, `x.t()`) and ATen-level graphs
+(`aten.linear.default`).
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ _SIGNATURES = {
     **{f"conv{rank}d": _CONVOLUTION for rank in (1, 2, 3)},
     **{f"conv_transpose{rank}d": _TRANSPOSED for rank in (1, 2, 3)},
 }
-# These multiply by a stack of matrices. Calibration handles them, but graph passes do not.
+# These multiply by a stack of matrices. `matmuls_of` leaves them out.
 _STACKED = ("bmm", "grouped_mm", "_grouped_mm")
 # Ops that change at most a tensor's dtype, device or memory layout.
 CASTS = ("to", "type_as", "float", "half", "bfloat16", "double", "contiguous", "clone")

@@ -19,6 +19,7 @@ BUFFER_NAMES = {
 }
 # All keys that a packed layer may have in a `state_dict`, beside "weight".
 PACKED_KEYS = (LAYOUT, MASK, *sorted({key for keys in BUFFER_NAMES.values() for key in keys}))
+# The first number of a `weight_layout` entry that names its format. Versions 1 and 2 do not.
 _NAMED_LAYOUT = 3
 
 

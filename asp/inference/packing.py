@@ -26,7 +26,7 @@ from asp.masks.pattern import (
 )
 from asp.state.mask import Mask
 
-_MASK_VERSION, _MASK_HEADER = 1, 5
+_MASK_VERSION, _MASK_HEADER = 1, 5  # The header is the first 5 numbers of a stored mask.
 _ALGOS = (MASK_1D, MASK_2D_GREEDY, MASK_2D_BEST)  # A stored mask gives its position here.
 
 
@@ -65,6 +65,7 @@ class Packing:
     def of(
         cls, packed: PackedWeight, dense: Tensor, input_dim: int, mask: Mask | None, experts: int
     ) -> Packing:
+        """Describe the weight `dense`, which has this mask and has been packed as `packed`."""
         pattern = mask.pattern if mask else None
         packing = cls(packed.shape, tuple(dense.shape), input_dim, pattern, None, experts)
         if mask is None:
@@ -88,6 +89,7 @@ class Packing:
         return self._in_weight_shape(table.unpack(packed))
 
     def kept(self, packed: PackedWeight) -> Tensor:
+        """Return a boolean tensor in the weight's shape, which is False at the pruned entries."""
         kept = self._in_weight_shape(table.format_named(packed.format).kept(packed))
         if self.kept_zeros is not None:
             kept.view(-1)[self.kept_zeros] = True

@@ -17,9 +17,10 @@ from asp._compat.tensors import tree_map_only, without_subclass_functions
 from asp.graph.matmuls import is_matmul, matmul_operands
 from asp.inference.packed_layers import PackedLayer
 from asp.inference.read_only import ReadOnly
-from asp.ops.experts import experts_matmul
 from asp.ops.gradients import untrainable
+from asp.ops.matmul import experts_matmul
 
+# The tensor methods that `ExpertMatrices` can often answer without unpacking.
 _VIEWS = ("__getitem__", "transpose", "view", "float")
 
 

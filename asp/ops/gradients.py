@@ -29,6 +29,7 @@ def _kept_gradient(grad: Tensor, x: Tensor, kept: Tensor, *rest: Any) -> Tensor:
 
 
 def _like_kept(grad: Tensor, x: Tensor, kept: Tensor, *_: object) -> Tensor:
+    """Allocate the result of `weight_gradient`. This is also the op's fake kernel."""
     return x.new_empty(kept.shape, dtype=torch.float32)
 
 
@@ -80,6 +81,7 @@ class _Differentiable(torch.autograd.Function):
 def _dense_gradients(
     grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, wanted: list[bool]
 ) -> Sequence[Tensor | None]:
+    """Return the gradients of `x` and of `weight`, as far as `wanted` asks for them."""
     if geometry.is_linear:
         return grad @ weight if wanted[0] else None, grad.T @ x if wanted[1] else None
     return torch.ops.aten.convolution_backward(

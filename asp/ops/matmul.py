@@ -1,4 +1,4 @@
-"""The matmul with a packed weight that the compiler inserts into a graph.
+"""The matmuls with a packed weight that need Python: the compiler's, and that of stacked experts.
 
 `is_sparse` holds the autotuner's decisions: one for each bucket of token counts, where the buckets
 are powers of two. If they differ, the op `matmul_by_size` picks the kernel on each call.
@@ -16,7 +16,7 @@ from asp.backends.cpu import CPU
 from asp.backends.devices import backend_for
 from asp.backends.matmul import Epilogue, Geometry
 from asp.formats.format import PackedWeight
-from asp.formats.table import WITH_KERNELS
+from asp.formats.table import WITH_KERNELS, kernel_format
 from asp.ops.library import define_kernel
 from asp.state import runs
 from asp.state.runs import decision_for
@@ -61,6 +61,7 @@ def _matmul_by_size(
 
 
 def _dense_matmul(x: Tensor, dense: Tensor, geometry: Geometry, epilogue: Epilogue) -> Tensor:
+    """Run the dense op, with the output strides that the fake kernel has promised to Inductor."""
     y = geometry.dense(x, dense, epilogue)
     if geometry.is_linear:
         return y.contiguous()
@@ -73,4 +74,38 @@ matmul_by_size = define_kernel(
     f"Tensor? bias, Tensor? residual, str activation, {GEOMETRY}, bool[] is_sparse) -> Tensor",
     _matmul_by_size,
     lambda x, dense, *rest: Geometry.of(*rest[6:10]).empty_output(x, dense.shape),
+)
+
+
+def _experts_matmul(
+    x: Tensor,
+    packed: Sequence[Tensor],
+    format: str,
+    shape: Sequence[int],
+    chosen: Tensor | None,
+    ends: Tensor | None,
+) -> Tensor:
+    """Multiply consecutive groups of the rows of `x` by one expert each.
+
+    `packed` holds all experts as one matrix, and `shape` is [experts, outputs, inputs].
+    `chosen` lists the experts, and is all of them by default. `ends` gives the row at which each
+    group ends. By default, the groups have equal sizes.
+    """
+    (count, outputs, inputs), kernels = shape, kernel_format(format)
+    experts = range(count) if chosen is None else chosen.tolist()
+    step = len(x) // max(len(experts), 1)
+    stops = [step * (index + 1) for index in range(len(experts))] if ends is None else ends.tolist()
+    y = x.new_zeros(len(x), outputs)
+    for expert, start, stop in zip(experts, [0, *stops], stops, strict=False):
+        if stop > start:
+            tensors = kernels.expert(packed, range(count)[expert], count, outputs)
+            y[start:stop] = kernels.linear(x[start:stop], *tensors, None, outputs, inputs, "none")
+    return y
+
+
+experts_matmul = define_kernel(
+    "experts_matmul(Tensor x, Tensor[] packed, str format, int[] shape, Tensor? chosen, "
+    "Tensor? ends) -> Tensor",
+    _experts_matmul,
+    lambda x, packed, format, shape, *_: x.new_empty(x.shape[0], shape[1]),
 )

@@ -20,7 +20,8 @@ def _like(matrix: Tensor) -> Tensor:
 
 
 def _linears(count: int, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    """Each fused linear's arguments end with its outputs, its inputs and its activation."""
+    """Allocate the results of `count` fused linears, which share the input `x`."""
+    # Each linear's arguments end with its output size, its input size and its activation.
     ends = range(len(rest) // count, len(rest) + 1, len(rest) // count)
     return tuple(LINEAR.empty_output(x, rest[end - 3 : end - 1]) for end in ends)
 

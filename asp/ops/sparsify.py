@@ -61,6 +61,7 @@ masked_matrix = define_kernel(
 def _output_shape(
     sparse: Tensor, dense: Tensor, is_weight: bool, is_transposed: bool
 ) -> tuple[int, int]:
+    """Return the shape of `masked_matmul`'s result, or raise if its operands do not fit."""
     if not (
         sparse.dim() == dense.dim() == 2
         and sparse.shape[not is_transposed] == dense.shape[1]
@@ -82,6 +83,7 @@ def _fake(
 
 
 def _masked_matmul(sparse: Tensor, dense: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    """Run `masked_matmul` on the kernel that the autotuner chooses, and record that choice."""
     dtype, is_weight, is_transposed, is_masked, kernels = options
     device = sparse.device.type
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from asp._compat.modules import drop_compiled_call
+from asp.backends.matmul import LINEAR
 from asp.layers import fused_path
 from asp.state import model_state
 from asp.training import ops
@@ -31,10 +32,7 @@ class SparsifyingLinear(nn.Linear):
             dtype = torch.get_autocast_dtype(device)
         elif dtype != weight.dtype:
             raise ValueError(f"the input is {dtype}, but the weight is {weight.dtype}.")
-        if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
-            raise ValueError(
-                f"an input of shape {list(x.shape)} does not fit the weight {list(weight.shape)}."
-            )
+        LINEAR.output_shape(x, weight.shape)  # This raises if the input does not fit the weight.
         options = (dtype, self._sparsifies_weight, False, _KERNELS)  # False: it is not masked yet.
         return ops.sparsifying_linear(x, weight, self.bias, *options)
 

@@ -1,7 +1,8 @@
 """The differentiable ops behind `asp.training`, which choose a 2:4 mask on every call.
 
-They are registered in `torch.ops.asp`, so that the compiler can find them in a graph. All use the
-straight-through estimator: the gradient flows to the dense tensor as if no mask had been applied.
+They are registered in `torch.ops.asp`, so that the compiler can find them in a graph. An op that
+chooses a mask uses the straight-through estimator: the gradient flows to the dense tensor as if no
+mask had been applied.
 """
 
 from __future__ import annotations

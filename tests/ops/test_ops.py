@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import asp
-import asp.ops.experts
+import asp.ops.matmul
 import asp.training
 from asp.formats import table
 from asp.formats.panels import matrix_of, weight_of
