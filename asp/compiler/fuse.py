@@ -201,7 +201,8 @@ def _fold_batch_norm(graph: fx.Graph, norm: dict[str, Any], bias: Any) -> tuple[
     def float32(vector: fx.Node) -> Any:
         return aten.to.dtype(proxy(vector), torch.float32)
 
-    scale = aten.rsqrt.default(aten.add.Tensor(float32(norm["running_var"]), norm["eps"]))
+    eps = fx.map_arg(norm["eps"], proxy)  # With dynamic shapes, it is a node.
+    scale = aten.rsqrt.default(aten.add.Tensor(float32(norm["running_var"]), eps))
     if norm.get("weight") is not None:
         scale = aten.mul.Tensor(scale, float32(norm["weight"]))
     shift = aten.neg.default(float32(norm["running_mean"]))

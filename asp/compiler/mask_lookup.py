@@ -14,7 +14,8 @@ from torch import Tensor
 
 from asp.distributed import fsdp
 from asp.layers.exclusions import excluded_parameters
-from asp.state import gradient_readers, model_state
+from asp.optim.decorate import policy_needing_dense_gradient
+from asp.state import model_state
 from asp.state.mask import Mask
 
 _UNMASKED = "it is being trained, and asp holds no mask for it"
@@ -63,7 +64,7 @@ def dense_reason(parameter: Tensor, is_trained: bool) -> str | None:
 
 def policy_conflict(parameter: Tensor) -> str | None:
     """Return an error message if a training policy, such as RigL, needs the full gradient."""
-    policy = mask_of(parameter) and gradient_readers.policy_needing_dense_gradient(parameter)
+    policy = mask_of(parameter) and policy_needing_dense_gradient(parameter)
     if policy is None:
         return None
     return (

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from asp._compat.tensors import tree_map_only, without_subclass_functions
-from asp.graph.matmuls import is_matmul, matmul_operands
+from asp.graph.matmuls import matmul_operands
 from asp.inference.packed_layers import PackedLayer
 from asp.inference.read_only import ReadOnly
 from asp.ops.gradients import untrainable
@@ -22,6 +22,8 @@ from asp.ops.matmul import experts_matmul
 
 # The tensor methods that `ExpertMatrices` can often answer without unpacking.
 _VIEWS = ("__getitem__", "transpose", "view", "float")
+_MATMULS = ("linear", "matmul", "__matmul__", "mm", "bmm")
+_GROUPED = ("grouped_mm", "_grouped_mm", "grouped_mm_fallback")  # The last is transformers' own.
 
 
 class ExpertMatrices:
@@ -128,8 +130,9 @@ class ExpertMatrices:
 
 def kernel_matmul(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
     """Run the torch function `name` on the kernels, or return None if they do not support it."""
-    name = name.removesuffix("_fallback")  # transformers' `grouped_mm_fallback` is a `grouped_mm`.
-    if not is_matmul(name) or name.startswith("conv"):
+    # Under Dynamo, `name` supports only comparisons, so it is replaced by an ordinary string.
+    name = "grouped_mm" if name in _GROUPED else next((n for n in _MATMULS if n == name), "")
+    if not name:
         return None
     left, right, bias, options = matmul_operands(name, args, kwargs)
     ends = options.pop("offs", None)
@@ -142,7 +145,7 @@ def kernel_matmul(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Ten
         return None
     if name == "linear" and right.dim() != 2:
         return None
-    if "grouped" in name and (ends is None or (left.dim(), right.dim()) != (2, 3)):
+    if name == "grouped_mm" and (ends is None or (left.dim(), right.dim()) != (2, 3)):
         return None
     return right.multiply(left, inputs_last=name == "linear", ends=ends)
 
