@@ -14,7 +14,7 @@ from asp.optim.mask_applier import MaskApplier, parameters_of
 from asp.optim.mask_updater import MaskUpdater, Progress, check_policy
 from asp.optim.policies.policy import Policy
 from asp.optim.stepping import Stepper
-from asp.state import gradient_readers, model_state
+from asp.state import model_state
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 _ATTRIBUTE = "_asp_applier"
@@ -61,7 +61,6 @@ def decorate(optimizer: AnyOptimizer, policy: Policy | None = None) -> AnyOptimi
         vars(optimizer)[_ATTRIBUTE] = applier
         # torch drops the hooks of a copied or pickled optimizer, so the copy must be decorated too.
         vars(optimizer)["__reduce_ex__"] = functools.partial(_reduce, optimizer)
-    gradient_readers.register(optimizer, applier.updater.policy_needing_dense_gradient)
     _updaters.pop(optimizer, None)
     _updaters[optimizer] = applier.updater
     model_state.invalidate_caches()  # Compiled graphs must check `policy_needing_dense_gradient`.
