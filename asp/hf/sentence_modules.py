@@ -79,9 +79,6 @@ class SentenceModel(nn.Module):
                 "model's own code. Load the model in Python and pass it to asp.export."
             )
         self.transformers_model, self.head = encoder, _Head(folder).to(encoder.dtype)
-        for step in self.head.steps:
-            if type(step).__name__ == "Pooling":
-                _pool_in_float64(step, encoder.dtype)
         settings = read_optional_json(folder / SENTENCE_CONFIG)
         skips_prompt = not all(getattr(m, "include_prompt", True) for m in self.head.modules())
         if skips_prompt and any((settings.get("prompts") or {}).values()):
@@ -137,22 +134,6 @@ class _Head(nn.Module):
         if (layers := getattr(output, "hidden_states", None)) is not None:
             features["all_layer_embeddings"] = layers
         return self.steps(features)
-
-
-def _pool_in_float64(pooling: nn.Module, dtype: torch.dtype) -> None:
-    """Make `pooling` compute in float64, and return its result in `dtype`.
-
-    Inductor specializes a float32 sum on whether it has more than 4,096 terms, which would limit
-    the export to that many tokens.
-    """
-
-    def convert(features: Any, name: str, to: torch.dtype) -> Any:
-        return {**features, name: features[name].to(to)}
-
-    pooling.register_forward_pre_hook(
-        lambda _, args: convert(args[0], "token_embeddings", torch.float64)
-    )
-    pooling.register_forward_hook(lambda _, __, out: convert(out, "sentence_embedding", dtype))
 
 
 def _load_activation(settings: dict[str, Any], config: Any) -> Any:
