@@ -1,4 +1,9 @@
-// The attention ops.
+// The ops `torch.ops.asp.attention` and `torch.ops.asp.cached_attention`. Each checks its tensors,
+// describes them in a `job` struct, and passes that struct to asp's C API.
+//
+// An op takes its arguments from a `Call` in the order of its schema. `call.out()` is the `out`
+// argument, or an absent tensor for the variant that has none. A tensor's sizes and dtype are valid
+// only after `read_metadata`. `width` is the head dimension.
 #pragma once
 
 #include "bindings/matmuls.h"
@@ -9,8 +14,9 @@ inline bool is_4d_float32(const Tensor& tensor) {
   return tensor.dim == 4 && tensor.dtype == torch::kFloat32;
 }
 
-// Describes a tensor for the C API, after making its last dimension contiguous. A dimension of size
-// 1 is broadcast.
+// Returns a 4D tensor's data and first three strides for the C API. If the last dimension is not
+// contiguous, the tensor is first replaced with a contiguous copy. A dimension of size 1 gets a
+// stride of 0, so that it is broadcast.
 inline AspHeads heads_of(Tensor& tensor) {
   if (tensor.sizes[3] > 1 && tensor.strides[3] != 1) tensor.convert(tensor.dtype);
   const auto stride = [&](int dim) { return tensor.sizes[dim] == 1 ? 0 : tensor.strides[dim]; };
@@ -41,11 +47,14 @@ inline Tensor attention(Call call) {
   job.query_count = scores[3];
   job.width = q.sizes[3], job.heads_per_kv_head = job.heads / k.sizes[1],
   job.threads = torch::threads();
+  // The kernel loads the mask for several queries at once, so it cannot broadcast that dimension.
   if (mask && mask.sizes[3] != job.query_count)
     mask.copy_and_broadcast(mask.dtype,
                             {mask.sizes[0], mask.sizes[1], mask.sizes[2], job.query_count});
   job.queries = heads_of(q), job.keys = heads_of(k), job.values = heads_of(v);
   if (mask) job.mask = heads_of(mask);
+  // Allocates a contiguous y, or checks that the caller's `out` fits and overlaps none of the
+  // inputs.
   job.y = static_cast<float*>(prepare_output(y, q.dtype,
                                              {job.batches, job.query_count, job.heads, job.width},
                                              nullptr, {&q, &k, &v, &mask}));
@@ -53,6 +62,7 @@ inline Tensor attention(Call call) {
   return y;
 }
 
+// Returns whether any element's magnitude is above 65504, the largest finite float16.
 inline bool exceeds_float16(const AspHeads& operand, int64_t heads, int64_t tokens, int64_t width) {
   int exceeds = 0;
   for (int64_t token = 0; token < tokens; token++) {
@@ -65,8 +75,12 @@ inline bool exceeds_float16(const AspHeads& operand, int64_t heads, int64_t toke
   return exceeds;
 }
 
-// q, k and v are [1, head, token, width]. `keys` and `values` are the cache, of which
-// cpu/cached_attention.h has a diagram. The result is [1, token, head, width].
+// q, k and v are the new tokens' queries, keys and values, as [1, head, token, width]. The result
+// is [1, token, head, width].
+//
+// `keys` and `values` are the cache. It has one *slot* for each token, in *pages* of ASP_PAGE (16)
+// slots. The op writes token t to slots[t], and that token attends to the slots from first_slots[t]
+// to slots[t]. If `softcap` is not 0, each score becomes softcap * tanh(score / softcap).
 inline Tensor cached_attention(Call call) {
   Tensor q = call.tensor(), k = call.tensor(), v = call.tensor();
   Tensor keys = call.tensor(), values = call.tensor(), slots = call.tensor(),
@@ -110,7 +124,8 @@ inline Tensor cached_attention(Call call) {
   }
   job.cache_dtype = dtype_of(keys), job.threads = torch::threads();
   job.queries = heads_of(q), job.keys = heads_of(k), job.values = heads_of(v);
-  // The kernel would clamp such values. asp/runtime/kv_cache.py looks for the words of this error.
+  // The kernel would silently clamp a key or value that is too large for float16.
+  // asp/runtime/kv_cache.py recognizes this error by its wording.
   if (keys.dtype == torch::kFloat16 &&
       (exceeds_float16(job.keys, k.sizes[1], job.tokens, job.key_width) ||
        exceeds_float16(job.values, v.sizes[1], job.tokens, job.value_width)))

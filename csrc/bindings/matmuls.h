@@ -1,4 +1,13 @@
-// The ops that multiply by a packed weight: linears and convolutions.
+// The torch ops that multiply by a packed weight: linears and convolutions. Each op checks its
+// tensors, describes them in a `Matmul`, and passes that struct to asp's C API.
+//
+// A *packed* weight is a matrix [outputs, inputs] that is stored as a few tensors, in a float or a
+// quantized *format*. A *token* is one row of a linear's x, or one output pixel of a convolution.
+//
+// A tensor's sizes and dtype are valid only after `read_metadata`. `tensor.convert(dtype, strides)`
+// replaces the tensor with a copy unless it already has that dtype and those strides, which are
+// contiguous by default. `prepare_output` allocates the result, or checks that the caller's `out`
+// fits and overlaps no input. `require_done` throws if the C API failed.
 #pragma once
 
 #include <array>
@@ -9,8 +18,9 @@ namespace asp {
 
 using torch::Arguments;
 
-// The arguments of one call of an op, and what its overload implies: the weight's format, and
-// whether a last argument `out` follows the others.
+// The arguments of one call of an op. Each method takes the next arguments, in the order of the
+// op's schema. The op's overload determines the weight's `format`, and whether a last argument
+// `out` follows the others. If there is no such argument, `out()` returns an absent tensor.
 struct Call : Arguments {
   Format format;
   bool has_out;
@@ -19,11 +29,11 @@ struct Call : Arguments {
   ConvParameters conv_parameters() { return {integers(), integers(), integers()}; }
 };
 
-// A strided x with up to this many tokens is copied to contiguous memory, which the kernel for few
-// tokens needs. A float format reads a larger matrix in place.
+// A non-contiguous x with up to this many tokens is copied, because the kernel for few tokens needs
+// contiguous memory. A larger x is read in place if it is 2D and the weight has a float format.
 constexpr int64_t kMaxCopiedTokens = 32;
 
-// The arguments of one linear that follow x.
+// One linear's arguments, apart from x, and its result y.
 struct Linear {
   WeightTensors weight;
   Tensor residual, bias;
@@ -65,6 +75,7 @@ struct Linear {
   }
 };
 
+// Returns activation(x @ weight^T + bias + residual).
 template <bool has_residual>
 Tensor packed_linear(Call call) {
   Tensor x = call.tensor();
@@ -75,7 +86,9 @@ Tensor packed_linear(Call call) {
   if (x.is_contiguous()) {
     require_done(asp_linear(&matmul, 1));
   } else {
-    // Read the strided x in place, as an image that is one pixel high.
+    // Only the convolution kernel takes strides. So run a 1x1 convolution over an image that is one
+    // pixel high, with one pixel for each token. The fields are the channels, height and width,
+    // then the batch, channel, row and column strides, then the number of elements that x spans.
     Image rows = {linear.inputs, 1, matmul.tokens, 0, x.strides[1], 0, x.strides[0], x.span};
     rows.out_width = matmul.tokens;
     rows.out_height = rows.kernel_height = rows.kernel_width = rows.stride_x = 1;
@@ -84,8 +97,8 @@ Tensor packed_linear(Call call) {
   return std::move(linear.y);
 }
 
-// Runs several linears of one input, such as the query, key and value projections. `Index` counts
-// them from 0.
+// Runs several linears of one input, such as the query, key and value projections. `Index` is 0, 1
+// and so on, with one value for each linear.
 template <Format format, int... Index>
 void packed_linears(Arguments arguments, torch::Value* results) {
   Call call = {arguments, format, false};
@@ -104,6 +117,8 @@ inline std::array<int64_t, 4> channels_last_strides(const Sizes& shape) {
   return {int64_t(row * shape[2]), 1, int64_t(row), shape[1]};
 }
 
+// Returns activation(scale * conv2d(x, weight) + bias + residual). The result is channels-last if
+// `channels_last` is set, and contiguous otherwise.
 inline Tensor packed_convolution(Call call) {
   Tensor x = call.tensor();
   WeightTensors weight = call.weight();
@@ -119,6 +134,8 @@ inline Tensor packed_convolution(Call call) {
   const bool needs_channels_last = weight.is_quantized();
   if (needs_channels_last && x.dim == 4 && x.sizes[1] > 1 && x.strides[1] != 1)
     x.convert(x.dtype, channels_last_strides(x.shape()).data());
+  // `image` holds x's layout and the convolution's parameters. `planar_output` makes the kernel
+  // write NCHW instead of channels-last.
   Image image = conv.image_for(x, weight_shape);
   image.planar_output = !channels_last && !needs_channels_last;
   const int64_t outputs = weight_shape[0];

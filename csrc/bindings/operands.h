@@ -1,5 +1,9 @@
 // Checks an op's tensors and converts them to the C API's structs. The kernels trust sizes and
 // pointers, so any argument that could make them read or write out of bounds must throw here.
+//
+// A *packed* weight is a matrix [outputs, inputs] that is stored as a few tensors, its *operands*.
+// `formats::kTraits` gives the dtype and the shape of each operand in each *format*. A `Tensor` may
+// be *absent*, like None, and its sizes and dtype are valid only after `read_metadata`.
 #pragma once
 
 #include <algorithm>
@@ -66,7 +70,8 @@ inline const float* per_output_floats(Tensor& vector, int64_t outputs, const cha
   return vector.data<float>();
 }
 
-// The tensors of a packed weight, as its format's row in core/formats.h lists them.
+// The tensors of one packed weight. They are indexed by `formats::Field`, which names the field of
+// the C struct `PackedWeight` that each tensor fills.
 class WeightTensors {
  public:
   // Takes the tensors from the op's arguments.
@@ -76,7 +81,8 @@ class WeightTensors {
 
   bool is_quantized() const { return formats::kTraits[format_].is_quantized(); }
 
-  // Returns the model's dtype. It is valid only after one of the two checks below.
+  // Returns the dtype that x and y must have, which is that of the format's first tensor. It is
+  // valid only after `checked_for_reading` or `checked_for_writing`.
   torch::ScalarType dtype() const { return first_tensor().dtype; }
 
   // Returns the weight for the C API. Throws unless the tensors fit an [outputs, inputs] matrix.
@@ -103,6 +109,7 @@ class WeightTensors {
         throw_value_error(
             "the packed tensors to fill share memory with each other or with the matrix.");
     }
+    // Asking for write access makes torch copy a copy-on-write tensor, which changes its address.
     for (const formats::Operand& operand : operands()) tensors_[operand.field].writable();
     return pointers(outputs, inputs);
   }
@@ -123,6 +130,7 @@ class WeightTensors {
 
   const Tensor& first_tensor() const { return tensors_[operands().items[0].field]; }
 
+  // Returns the number of *lines* in `values`. A line holds one value for each of kPanel (16) rows.
   int64_t lines() const { return tensors_[formats::kValues].numel / kPanel; }
 
   torch::ScalarType torch_dtype(formats::ElementType type) const {
@@ -137,7 +145,8 @@ class WeightTensors {
     return dtype();
   }
 
-  // Returns whether a tensor is contiguous, and has the dtype and the shape that its row requires.
+  // Returns whether an operand's tensor is contiguous, and has the dtype and the shape that the
+  // format requires.
   bool matches(const formats::Operand& operand, const formats::WeightSizes& sizes) const {
     const Tensor& tensor = tensors_[operand.field];
     const bool is_omitted = operand.may_be_empty && !tensor.numel;
@@ -151,6 +160,7 @@ class WeightTensors {
     return tensors_[field].numel ? const_cast<Element*>(tensors_[field].data<Element>()) : nullptr;
   }
 
+  // Returns the C struct that points to the tensors' data, without any checks of their shapes.
   PackedWeight pointers(int64_t outputs, int64_t inputs) const {
     return {format_,
             dtype_of(first_tensor()),
@@ -170,8 +180,9 @@ class WeightTensors {
   Tensor tensors_[formats::kFieldCount];  // The fields that the format lacks are absent tensors.
 };
 
-// Returns the address to which an op writes its result. It allocates `out`, or checks `out` if the
-// caller passed one. Null strides mean contiguous.
+// Returns the address to which an op writes its result. If `out` is absent, it is allocated.
+// Otherwise `out` must have this dtype, these sizes and these strides, and must overlap neither
+// `inputs` nor `weight`. Null strides mean contiguous.
 inline void* prepare_output(Tensor& out, torch::ScalarType dtype, const Sizes& sizes,
                             const int64_t* strides, std::initializer_list<const Tensor*> inputs,
                             const WeightTensors* weight = nullptr) {
@@ -199,7 +210,9 @@ inline void require_residual(const Tensor& residual, torch::ScalarType dtype, co
 struct ConvParameters {
   Sizes stride{1, 1}, padding{0, 0}, dilation{1, 1};
 
-  // Describes the convolution of x with a weight of shape [outputs, channels, height, width].
+  // Returns an `Image`, the C struct that holds x's layout and the convolution's parameters, for a
+  // weight of shape [outputs, channels, height, width]. Throws if x, the weight and the parameters
+  // do not fit together.
   Image image_for(const Tensor& x, const Sizes& weight) const {
     const auto are_in_range = [](const Sizes& sizes, size_t count, int64_t min_size) {
       const auto is_in_range = [&](int64_t size) { return min_size <= size && size <= kMaxSize; };
@@ -226,6 +239,7 @@ struct ConvParameters {
                         to_string(weight) + " with padding " + to_string(padding) +
                         " and dilation " + to_string(dilation) + ".");
     }
+    // The last field, `planar_output`, is false, so the output is channels-last by default.
     return {x.sizes[1],   x.sizes[2],   x.sizes[3],  x.strides[0], x.strides[1],
             x.strides[2], x.strides[3], x.span,      out[0],       out[1],
             weight[2],    weight[3],    stride[0],   stride[1],    padding[0],

@@ -1,5 +1,6 @@
-// The Python module asp._C. It registers the torch ops, and exposes the C API calls that are not
-// ops. Those calls take addresses and sizes as Python integers, and trust their callers in asp/.
+// The Python module asp._C. It registers the torch ops, and exposes the functions of asp's C API
+// (core/asp.h) that are not ops. Those functions take addresses and sizes as Python integers and do
+// not check them, so only asp's own Python code should call them.
 #define Py_LIMITED_API 0x030A0000
 #include <Python.h>
 
@@ -31,6 +32,7 @@
 
 namespace {
 
+// Calls the function with each of `words` cast to its parameter's type, an integer or a pointer.
 template <class... Parameters, size_t... Index>
 AspStatus call_with(AspStatus (*function)(Parameters...), const int64_t* words,
                     std::index_sequence<Index...>) {
@@ -38,7 +40,8 @@ AspStatus call_with(AspStatus (*function)(Parameters...), const int64_t* words,
 }
 
 // Converts each Python integer to its parameter's type, and calls the function with the GIL
-// released. Returns whether the status is ASP_DONE, or raises MemoryError.
+// released. Returns True if the function succeeded (ASP_DONE), raises MemoryError if memory ran
+// out, and returns False for any other failure.
 template <class... Parameters>
 PyObject* call_without_gil(AspStatus (*function)(Parameters...), PyObject* const* arguments,
                            Py_ssize_t count) {
@@ -67,6 +70,7 @@ PyMethodDef method(const char* name) {
           nullptr};
 }
 
+// Returns the names of the instruction sets that the kernels can use on this CPU, fastest first.
 PyObject* instruction_sets(PyObject*, PyObject*) {
   PyObject* names = PyList_New(0);
   for (int64_t index = 0; names && asp_instruction_set(index); index++) {
@@ -77,6 +81,8 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
   return names;
 }
 
+// Returns the version of the ops. An exported model, which AOTInductor has compiled to native code,
+// records this version and runs only with the same one.
 PyObject* kernel_interface(PyObject*, PyObject*) {
   return PyLong_FromLongLong(asp::kKernelInterface);
 }
@@ -86,6 +92,9 @@ PyObject* take_failure(PyObject*, PyObject*) {
   return PyUnicode_FromString(std::exchange(asp::last_failure(), "").c_str());
 }
 
+// Defines `torch.ops.asp.*`. The arguments are a dlopen handle of libtorch, and the values of two
+// members of torch.Tag: pt2_compliant_tag and the tag for `out` variants. A negative value means
+// that this torch lacks the tag. Returns whether the kernels found torch's thread pool.
 PyObject* register_ops(PyObject*, PyObject* arguments) {
   unsigned long long libtorch;
   asp::Tags tags;

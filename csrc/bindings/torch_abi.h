@@ -15,12 +15,16 @@
 
 namespace asp::torch {
 
-using Handle = void*;
+using Handle = void*;    // An opaque pointer to one of torch's objects, such as a tensor.
 using Value = uint64_t;  // One argument or result of a boxed call.
+// A *boxed* kernel reads its arguments from the dispatcher's stack, and writes its results there.
 using BoxedKernel = void (*)(Value* stack, uint64_t arguments, uint64_t results);
 using Sizes = std::vector<int64_t>;
 
+// The version of the calling convention that the kernels ask torch to use. Newer torches support
+// it.
 constexpr uint64_t kAbiVersion = uint64_t{2} << 56 | uint64_t{10} << 48;  // torch 2.10
+// The value of c10::DeviceType::CPU.
 constexpr int32_t kCpu = 0;
 // The values of c10::ScalarType.
 enum ScalarType : int32_t {
@@ -108,12 +112,12 @@ inline int64_t element_size(ScalarType dtype) {
   return dtype == kFloat16 || dtype == kBFloat16 ? 2 : 1;
 }
 
-// A torch tensor, or an absent optional one, which converts to false. It owns its handle unless it
-// `is_borrowed`.
+// A torch tensor. It can also be *absent*, for an optional argument that is None, and then converts
+// to false. It frees its handle unless it was constructed with `is_borrowed`.
 //
-// The public fields are valid only after `read_metadata`. The constructor cannot fill them, because
-// that may throw, and an exception would leak the arguments that are still on the dispatcher's
-// stack.
+// The public fields are valid only after `read_metadata`. The constructor cannot call that
+// function, because it may throw. An exception at that point would leak the op's later arguments,
+// which are still on the dispatcher's stack.
 class Tensor {
  public:
   ScalarType dtype = kUInt8;
@@ -131,8 +135,10 @@ class Tensor {
   std::string to_string() const {
     return torch::to_string(dtype) + " " + torch::to_string(shape());
   }
+  // Gives up ownership of the handle, and returns it as an op's result.
   Value release() { return reinterpret_cast<Value>(handle_.release()); }
 
+  // Allocates an uninitialized CPU tensor. Null strides mean contiguous.
   static Tensor empty(ScalarType dtype, const Sizes& sizes, const int64_t* strides = nullptr) {
     Sizes contiguous(strides ? 0 : sizes.size(), 1);
     for (int64_t axis = int64_t(contiguous.size()) - 2; axis >= 0; axis--)
@@ -146,8 +152,8 @@ class Tensor {
     return tensor;
   }
 
-  // Fills the public fields. Throws unless the tensor is on the CPU and its storage is large
-  // enough.
+  // Fills the public fields. Throws if the tensor is not on the CPU, or if its storage is too small
+  // for its shape.
   void read_metadata() {
     if (!handle_) return;
     int32_t device;
@@ -205,6 +211,7 @@ class Tensor {
   }
 
   void copy_from(const Tensor& source) {
+    // The last argument is `non_blocking`.
     require_success(aoti_torch_copy_(get(), source.get(), false));
   }
 
@@ -244,11 +251,14 @@ class Tensor {
   const void* address_ = nullptr;
 };
 
-// Reads an op's arguments in order.
+// Reads an op's arguments in order. Each method takes the next argument as the type that it names.
 //
-// The dispatcher passes ownership of the arguments, so an op must take all of them before it does
-// anything that can throw. An exported model passes them as borrowed, plain C values instead, as
-// `asp_call_op` in torch_ops.h describes.
+// The dispatcher passes ownership of the arguments to the op. So an op must take all of them before
+// it does anything that can throw, or the rest would leak.
+//
+// An exported model, which AOTInductor has compiled to native code, bypasses the dispatcher and
+// sets `are_borrowed`. It keeps ownership and passes plain C values: a string is a C string, and a
+// list is an address followed by a length.
 class Arguments {
  public:
   Arguments(const Value* stack, bool are_borrowed) : next_(stack), are_borrowed_(are_borrowed) {}
@@ -264,6 +274,7 @@ class Arguments {
 
   Tensor optional_tensor() {
     if (are_borrowed_) return tensor();
+    // The dispatcher passes null for None, or else a heap cell that holds the tensor's handle.
     const std::unique_ptr<Value> box(static_cast<Value*>(handle()));
     return Tensor(box ? reinterpret_cast<Handle>(*box) : nullptr);
   }

@@ -1,9 +1,15 @@
-// Defines `torch.ops.asp`, a set of stateless ops over the C API. Their fake kernels, which give
+// Defines `torch.ops.asp`, a set of stateless ops over asp's C API. Their fake kernels, which give
 // torch the output shapes, are in asp/ops/native.py.
 //
-// An op on a packed weight has one overload for each row of core/formats.h, such as
-// `packed_linear.two_four`. Most ops that return one tensor also have an `out` variant, such as
-// `packed_linear.two_four_out`.
+// A *packed* weight is a matrix [outputs, inputs] that is stored as a few tensors, in one of the
+// *formats* that core/formats.h lists. An op on a packed weight has one overload for each format,
+// such as `packed_linear.two_four`. Most ops that return one tensor also have an `out` variant,
+// such as `packed_linear.two_four_out`.
+//
+// An op takes its arguments from a `Call` in the order of its schema. `call.out()` is the `out`
+// argument, or an absent tensor for the variant that has none. `prepare_output` then allocates the
+// result, or checks that `out` fits and overlaps no input. `require_done` throws if the C API
+// failed.
 #include "bindings/torch_ops.h"
 
 #include <map>
@@ -14,6 +20,7 @@
 namespace asp {
 namespace {
 
+// Returns a packed weight as a dense matrix.
 Tensor unpacked(Call call) {
   WeightTensors weight = call.weight();
   const int64_t outputs = call.integer(), inputs = call.integer();
@@ -25,6 +32,8 @@ Tensor unpacked(Call call) {
   return matrix;
 }
 
+// Throws if a packed weight's tensors have the wrong shapes, or hold an index that is out of
+// bounds.
 Tensor check_packed(Call call) {
   WeightTensors weight = call.weight();
   const int64_t outputs = call.integer(), inputs = call.integer();
@@ -36,7 +45,7 @@ Tensor check_packed(Call call) {
 
 void require_matrix(Tensor& matrix) {
   matrix.read_metadata();
-  dtype_of(matrix);
+  dtype_of(matrix);  // Throws if the kernels do not support the dtype.
   if (matrix.dim != 2) throw_value_error("expected a matrix, got " + matrix.to_string() + ".");
 }
 
@@ -54,7 +63,8 @@ Tensor pack_into(Call call) {
   return fits;
 }
 
-// Makes the matrix contiguous, and returns a job that lacks only its destination.
+// Replaces the matrix with a contiguous copy if needed, and returns the arguments for
+// `asp_sparsify`. The caller must still set the destination, which is either `masked` or `packed`.
 Sparsify sparsify_job(Tensor& matrix) {
   matrix.convert(matrix.dtype);
   Sparsify job = {};
@@ -83,6 +93,7 @@ Tensor sparsify_into(Call call) {
   require_matrix(matrix);
   const PackedWeight packed =
       weight.checked_for_writing(matrix.sizes[is_transposed], matrix.sizes[!is_transposed], matrix);
+  // The kernel needs a source that has the packed weight's dtype or is float32.
   if (matrix.dtype != weight.dtype()) matrix.convert(torch::kFloat32);
   Sparsify job = sparsify_job(matrix);
   job.packed = packed, job.is_transposed = is_transposed;
@@ -90,8 +101,9 @@ Tensor sparsify_into(Call call) {
   return Tensor();
 }
 
-// Returns a weight's gradient in float32. It is a matrix with the shape of the mask `kept`, and is
-// zero where that mask is false.
+// Returns the gradient of a convolution's weight in float32, given the gradient of its output and
+// its input x. The result is a matrix with the shape of the mask `kept`, and is zero where that
+// mask is false.
 Tensor kept_entries(Call call) {
   Tensor grad = call.tensor(), x = call.tensor(), kept = call.tensor();
   const Sizes weight_shape = call.integers();
@@ -100,6 +112,7 @@ Tensor kept_entries(Call call) {
 
   read_metadata({&grad, &x, &kept});
   KeptGradient job = {dtype_of(x)};
+  // An `Image` holds a tensor's sizes and strides, and the parameters of a convolution over it.
   const Image& image = job.x_image = conv.image_for(x, weight_shape);
   const bool is_pointwise = image.kernel_height * image.kernel_width == 1;
   job.outputs = weight_shape[0], job.inputs = is_pointwise ? image.channels : matrix_inputs(image);
@@ -109,19 +122,21 @@ Tensor kept_entries(Call call) {
     throw_value_error("a gradient of " + grad.to_string() + " does not fit the input " +
                       x.to_string() + " and the mask " + kept.to_string() + ".");
   }
-  kept.convert(torch::kBool);
+  kept.convert(torch::kBool);  // Makes the mask contiguous.
+  // The kernel reads `grad` as if it were the input of a 1x1 convolution.
   job.grad_image = ConvParameters().image_for(grad, {1, job.outputs, 1, 1});
   job.result = static_cast<float*>(
       prepare_output(result, torch::kFloat32, kept.shape(), nullptr, {&grad, &x, &kept}));
   job.x = x.data(), job.grad = grad.data(), job.kept = kept.data<uint8_t>();
+  // A token is one output pixel.
   job.tokens = grad.numel / job.outputs, job.threads = torch::threads();
   require_done(asp_kept_gradient(&job));
   return result;
 }
 
-// Returns the indices as int64, or throws if one is out of range. If `wraps` is set, negative
-// indices count from the end. Inductor's loops check indices too, but a failure on one of their
-// worker threads aborts the process.
+// Returns an int64 copy of the indices, or throws if one is out of range for a dimension of this
+// size. If `wraps` is set, negative indices count from the end. Inductor's generated loops check
+// indices too, but a failed check on an OpenMP worker thread aborts the process.
 Tensor checked_indices(Call call) {
   Tensor indices = call.tensor();
   const int64_t size = call.integer();
@@ -141,8 +156,10 @@ Tensor checked_indices(Call call) {
   return indices;
 }
 
+// Runs an op, and stores its results' handles in `results` unless that is null.
 using Kernel = void (*)(Arguments, torch::Value* results);
 
+// Turns one of the functions above into a `Kernel`, for one format and one variant.
 template <Tensor (*op)(Call), Format format, bool has_out>
 void run_op_with_one_result(Arguments arguments, torch::Value* results) {
   Tensor result = op({arguments, format, has_out});
@@ -152,9 +169,13 @@ void run_op_with_one_result(Arguments arguments, torch::Value* results) {
 // Adapts a kernel to the dispatcher's calling convention, in which results replace the arguments.
 template <Kernel kernel>
 void boxed(torch::Value* stack, uint64_t, uint64_t results) {
+  // `false` means that the arguments are not borrowed: the dispatcher hands them over to the op.
   kernel(Arguments(stack, false), results ? stack : nullptr);
 }
 
+// An op's schema without its name, and its kernel in two forms: `kernel` for `asp_call_op`, and
+// `boxed` for the dispatcher. `has_out_tag` says to register it with torch's tag for `out`
+// variants.
 struct Op {
   std::string signature;
   Kernel kernel;
@@ -167,15 +188,16 @@ class Library {
  public:
   std::map<std::string, Op, std::less<>> ops;
 
-  // The `format` of an op that has no packed weight is unused.
+  // Defines an op. If the op takes no packed weight, `format` is ignored.
   template <Tensor (*op)(Call), Format format = ASP_TWO_FOUR>
   void define(const std::string& name, const std::string& signature) {
     define_kernel<run_op_with_one_result<op, format, false>>(name, signature);
   }
 
-  // Defines an op and its `out` variant. If that variant is tagged, Inductor calls it and plans the
-  // result's memory. But Inductor then passes all tensors first and flattens lists, so set
-  // `inductor_can_plan` only for an op whose tensors come first and that has no lists.
+  // Defines an op and its `out` variant. With `inductor_can_plan`, the variant gets torch's tag for
+  // `out` variants. Inductor then calls the variant, and plans the result's memory itself. In such
+  // a call, Inductor passes all tensors first and flattens lists. So set the flag only for an op
+  // whose tensors come first and that has no lists.
   template <Tensor (*op)(Call), Format format = ASP_TWO_FOUR>
   void define_with_out(const std::string& name, const std::string& arguments,
                        bool inductor_can_plan) {
@@ -203,12 +225,15 @@ std::string tensor_arguments(Format format, const std::string& suffix = "") {
   return all;
 }
 
+// Returns the schema of the arguments that follow the weight's tensors in a linear.
 std::string linear_options(const std::string& suffix = "") {
   return "Tensor? bias" + suffix + ", int outputs" + suffix + ", int inputs" + suffix +
          ", str activation" + suffix;
 }
 
-// Defines the two ops that every format has.
+// Defines the two ops that every format has. The template argument of `packed_linear` says whether
+// it takes a residual. Here and below, the last argument of `define_with_out` is
+// `inductor_can_plan`.
 template <Format format>
 void define_matmuls(Library& library, const std::string& overload) {
   const std::string x_and_weight = "Tensor x, " + tensor_arguments(format);
@@ -221,7 +246,8 @@ void define_matmuls(Library& library, const std::string& overload) {
       false);
 }
 
-// Defines the fused linears that the format's row lists.
+// Defines the fused linears that the format supports: a linear plus a residual (kAdd), and two or
+// three linears of one input (kPair and kTriple).
 template <Format format>
 void define_fusions(Library& library, const std::string& overload) {
   constexpr int fusions = formats::kTraits[format].fusions;
@@ -245,7 +271,7 @@ void define_fusions(Library& library, const std::string& overload) {
   }
 }
 
-// Defines the ops that pack, unpack and check a float format.
+// Defines the ops that pack, unpack and check a format that is not quantized.
 template <Format format>
 void define_packing(Library& library, const std::string& overload) {
   std::string mutable_tensors;
@@ -289,12 +315,14 @@ Library all_ops() {
   return library;
 }
 
+// What the ops need in the process that loaded them.
 struct Host {
   Library library;
-  bool has_threads;
+  bool has_threads;  // Whether torch's OpenMP runtime was found. If not, kernels use one thread.
 };
 
-// Returns the ops and the threading state. The first call finds torch's functions in `libtorch`.
+// Returns the process's `Host`. The first call looks up torch's functions in `libtorch`, a handle
+// from dlopen, and lets the kernels run on torch's OpenMP threads through GOMP_parallel.
 const Host& host(void* libtorch) {
   static const Host found = [&] {
     torch::resolve(libtorch);
@@ -319,8 +347,8 @@ void register_with_dispatcher(const Library& library, Tags tags) {
     std::vector<int32_t> op_tags;
     if (tags.compliant >= 0) op_tags.push_back(tags.compliant);
     if (op.has_out_tag && tags.out >= 0) {
-      // torch requires a tagged variant to return `out`, but cannot trace an untagged one that
-      // does.
+      // torch requires a tagged variant to return `out`. But torch cannot trace an untagged variant
+      // that returns `out`. So the schema returns nothing by default, and is changed only here.
       op_tags.push_back(tags.out);
       schema.replace(schema.rfind("()"), 2, "Tensor(a!)");
     }
@@ -336,11 +364,14 @@ void register_with_dispatcher(const Library& library, Tags tags) {
 
 }  // namespace
 
+// The message of this thread's last error in an exported model, for Python to read.
 std::string& last_failure() {
   thread_local std::string failure;
   return failure;
 }
 
+// Registers the ops with torch's dispatcher, once. Returns whether the kernels can use torch's
+// threads.
 bool register_ops(void* libtorch, Tags tags) {
   static bool is_registered = false;
   if (!is_registered) register_with_dispatcher(host(libtorch).library, tags);
@@ -350,6 +381,9 @@ bool register_ops(void* libtorch, Tags tags) {
 
 }  // namespace asp
 
+// Calls an op by name for an exported model, which AOTInductor has compiled to native code.
+// `interface` is the version of the ops that the model was exported with. Returns null or an error
+// message.
 const char* asp_call_op(int64_t interface, const char* name, const uint64_t* arguments,
                         uint64_t* results) {
   try {
@@ -357,6 +391,7 @@ const char* asp_call_op(int64_t interface, const char* name, const uint64_t* arg
     const auto found = ops.find(std::string_view(name));
     if (interface != asp::kKernelInterface || found == ops.end())
       return "the model was exported for another version of asp's kernels. Export it again.";
+    // `true` means that the arguments are borrowed: the exported model still owns them.
     found->second.kernel(asp::Arguments(arguments, true), results);
     return nullptr;
   } catch (const std::exception& error) {

@@ -1,4 +1,6 @@
-// What the Python module and exported models need from torch_ops.cpp.
+// The entry points of torch_ops.cpp, which defines the ops `torch.ops.asp.*`. The Python module
+// uses them to register the ops. An *exported model*, which AOTInductor has compiled to native
+// code, uses them to call the ops.
 #pragma once
 
 #include <stdint.h>
@@ -11,8 +13,9 @@ namespace asp {
 // op's meaning or a packed layout changes. Older exports are then rejected.
 constexpr int64_t kKernelInterface = 1;
 
-// The values of torch.Tag.pt2_compliant_tag and of the tag for `out` variants, which differ between
-// versions of torch. A value is negative if this torch does not have the tag.
+// The integer values of two members of torch.Tag, which differ between versions of torch.
+// `compliant` is pt2_compliant_tag, and `out` is the tag that marks an op's `out` variant. A value
+// is negative if this torch does not have the tag.
 struct Tags {
   int32_t compliant = -1, out = -1;
 };
@@ -27,12 +30,12 @@ std::string& last_failure();
 
 }  // namespace asp
 
-// Calls an op by name, without the dispatcher or Python. Exported models use it. Returns null for
-// success, or else an error message. The caller keeps ownership of the arguments, and owns the
-// results.
+// Calls an op by name, without the dispatcher or Python. Exported models use it, and pass the
+// kKernelInterface that they were exported with as `interface`. Returns null for success, or else
+// an error message. The caller keeps ownership of the arguments, and owns the results.
 //
-// Each argument is one word: a tensor's handle or null, an integer, the bits of a double, or a C
-// string. A list of integers is two words: its address and its length.
+// Each argument is one 64-bit word: a tensor's handle or null, an integer, the bits of a double, or
+// a C string. A list of integers is two words: its address and its length.
 extern "C" __attribute__((visibility("default"))) const char* asp_call_op(int64_t interface,
                                                                           const char* name,
                                                                           const uint64_t* arguments,

@@ -1,3 +1,8 @@
+// Converts between a dense array and the form that checkpoints store: a bitmask with one bit for
+// each entry, and the non-zero values. An entry is *marked* if its bit is set.
+//
+// A `Bitmasked` job points to the three arrays, `dense`, `bitmask` and `values`. Its `count` is the
+// number of dense entries, and its `bytes` is the size of one entry.
 #include "codec/bitmask.h"
 
 #include <string.h>
@@ -37,7 +42,9 @@ uint64_t bits_at(const Bitmasked& job, int64_t first) {
   return bits & ((uint64_t{1} << left) - 1);
 }
 
-// Gathers or scatters. A first pass counts bits, to find where each task's part of `values` starts.
+// If `kGathers` is set, copies the marked entries from `dense` to `values`. Otherwise it copies
+// them back, and sets the other entries of `dense` to zero. A first pass counts the marked entries,
+// to find where each task's part of `values` starts.
 template <bool kGathers>
 Status move_marked(const Bitmasked& job) {
   const int64_t tasks = ceil_div(job.count, kEntriesPerTask);
@@ -70,15 +77,17 @@ Status move_marked(const Bitmasked& job) {
 
 }  // namespace
 
+// Marks each entry that has any of the bits in `significant`. For floats, callers leave out the
+// sign bit, so that -0.0 counts as zero.
 Status mark_nonzero(const Bitmasked& job, uint64_t significant) {
   for_each_task(job, [&](int64_t, int64_t first, int64_t end, auto word) {
     using Word = decltype(word);
     const Word* const dense = static_cast<const Word*>(job.dense);
-    const Word wanted = static_cast<Word>(significant);
+    const Word tested_bits = static_cast<Word>(significant);
     for (int64_t position = first; position < end; position += kBitsPerWord) {
       const int64_t length = minimum(kBitsPerWord, end - position);
       uint8_t flags[kBitsPerWord] = {};
-      for (int64_t i = 0; i < length; i++) flags[i] = (dense[position + i] & wanted) != 0;
+      for (int64_t i = 0; i < length; i++) flags[i] = (dense[position + i] & tested_bits) != 0;
       for (int64_t i = 0; i < length; i += 8) {
         uint64_t eight;
         memcpy(&eight, flags + i, sizeof eight);

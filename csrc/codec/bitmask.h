@@ -9,11 +9,12 @@
 
 namespace asp {
 
+// The three arrays of the diagram above. An entry is *marked* if its bit in the bitmask is set.
 struct Bitmasked {
   void* dense;
   uint8_t* bitmask;
   void* values;
-  int64_t count, bytes;  // The number of dense entries, and the size of each.
+  int64_t count, bytes;  // The number of dense entries, and the size of one entry in bytes.
   int64_t threads;
 };
 

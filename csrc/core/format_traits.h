@@ -1,5 +1,11 @@
-// The rows of core/formats.h as C++ data, and the terms that those rows are written in.
-// The kernel column is not here: dot_kernels.cpp reads it, once for each instruction set.
+// core/formats.h has a table, the macro ASP_FORMATS, with one row for each packed weight format.
+// This file defines the terms that those rows are written in, and turns the rows into C++ data,
+// `kTraits`. The rows' kernels are left out: dot_kernels.cpp reads those, once for each instruction
+// set.
+//
+// A weight is a matrix [outputs, inputs]. It is stored in *panels* of kPanel (16) rows, and a
+// *line* holds one element for each row of a panel. A *block* is kBlock (32) consecutive inputs,
+// and a *slab* is kSlab (64).
 #pragma once
 
 #include <string_view>
@@ -8,12 +14,13 @@
 
 namespace asp::formats {
 
-// The C API packs and unpacks a float format, and the kernels in cpu/ multiply by it with any input
-// layout. A quantized format is packed in Python and runs only on its own kernels, which need a
-// contiguous matrix or a channels-last image.
+// A float format keeps the weight's dtype. The C API can pack and unpack it, and the kernels in
+// cpu/ accept any layout of x for it. A quantized format is packed in Python. It runs only on the
+// kernels in dot/, for which x must be a contiguous matrix or a channels-last image.
 enum Storage { kFloat, kQuantized };
 
-// Flags for the optional ops. Every format also fuses a bias and an activation function.
+// Flags for the fused torch ops that a format may have. Apart from these, every format's matmul can
+// add a bias and apply an activation function.
 enum Fusion {
   kNoFusions = 0,
   kAdd = 1,     // packed_linear_add: a linear plus a residual.
@@ -22,7 +29,7 @@ enum Fusion {
   kAllFusions = kAdd | kPair | kTriple
 };
 
-// The pointer in `AspWeight` that a tensor becomes.
+// The field of the C struct `AspWeight` that points to a tensor's data.
 enum Field { kValues, kIndices, kCounts, kStarts, kScales, kGroupScales, kSmoothing, kFieldCount };
 
 // kModelDtype is float32, bfloat16 or float16, and is also the dtype of the input and the output.
@@ -34,14 +41,16 @@ struct WeightSizes {
   int64_t lines;  // The number of elements in the `values` tensor, divided by kPanel.
 };
 
+// A tensor's shape. Only the first `dims` sizes are used.
 struct Shape {
   int dims;
   int64_t sizes[3];
 };
+// Computes the shape that a tensor must have. The next functions are the rules that the table uses.
 using ShapeRule = Shape (*)(const WeightSizes&);
 
-// Each panel has `Lines` lines for every `Inputs` inputs, and a line has one element for each row.
-// For example, lines_per<64, 1> also describes one scale for each row and each 64 inputs.
+// Each panel has `Lines` lines for every `Inputs` inputs. For example, lines_per<64, 1> is the
+// shape of a tensor that has one element for each row and each 64 inputs.
 template <int Inputs, int Lines>
 constexpr Shape lines_per(const WeightSizes& weight) {
   return {2, {ceil_div(weight.outputs, kPanel) * ceil_div(weight.inputs, Inputs) * Lines, kPanel}};
@@ -53,7 +62,8 @@ constexpr Shape byte_lines_per_block(const WeightSizes& weight) {
   return {3, {lines_per<kBlock, Lines>(weight).sizes[0], kPanel, 4}};
 }
 
-// The tensor has as many lines as `values` has.
+// For a format whose size depends on the sparsity pattern. The tensor must have as many lines as
+// the format's `values` tensor has.
 constexpr Shape any_number_of_lines(const WeightSizes& weight) {
   return {2, {weight.lines, kPanel}};
 }
@@ -70,7 +80,7 @@ constexpr Shape one_per_input(const WeightSizes& weight) {
   return {1, {round_up(weight.inputs, kBlock)}};
 }
 
-// One tensor of a format.
+// One tensor of a format. `name` is its argument name in the torch ops.
 struct Operand {
   std::string_view name;
   Field field;
@@ -88,6 +98,7 @@ constexpr Operand tensor_or_empty(std::string_view name, Field field, ElementTyp
   return {name, field, dtype, shape, true};
 }
 
+// All the tensors of a format, in the order in which the torch ops take them.
 struct Operands {
   int count;
   Operand items[kFieldCount];
@@ -100,10 +111,11 @@ constexpr Operands operands(Items... items) {
   return {sizeof...(items), {items...}};
 }
 
+// One row of the table.
 struct Traits {
-  const char* overload;
+  const char* overload;  // The format's torch op overload, as in `packed_linear.two_four`.
   Storage storage;
-  int fusions;
+  int fusions;  // A combination of `Fusion` flags.
   Operands operands;
   constexpr bool is_quantized() const { return storage == kQuantized; }
 };
@@ -129,6 +141,7 @@ constexpr bool have_equal_names(const Operands& a, const Operands& b) {
   return are_equal;
 }
 
+// Returns whether no other format has the same list of operand names.
 constexpr bool has_unique_names(const Traits& format) {
   return count_formats([&](const Traits& other) {
            return have_equal_names(format.operands, other.operands);

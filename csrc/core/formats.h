@@ -11,8 +11,9 @@
  * A *group* is the M inputs of which an N:M pattern keeps N. A value's *index* is its position
  * within its group. Padding is zeros, and the layouts are the same for every instruction set.
  *
- * The float formats store the values in the weight's dtype. The general format holds any sparsity
- * pattern. It cuts the inputs into *slabs* of 64, each with as many lines as its fullest row needs.
+ * The two float formats, 2:4 and general, store the values in the weight's dtype. The general
+ * format holds any sparsity pattern. It cuts each panel's inputs into *slabs* of 64. A slab has as
+ * many lines as the largest number of non-zeros in one of its rows.
  *
  * 2:4      values   [panel][block][16 lines][16]    two lines for each group
  *          indices  [panel][block][16] uint32       bits 2j and 2j+1 are the index for line j
@@ -23,7 +24,9 @@
  *          starts   [panels * slabs + 1] int64      each slab's first line, and then the total
  *
  * The int8 formats store values from -127 to 127. Their lines hold four values of each row, because
- * a dot-product instruction sums four bytes into each 32-bit lane.
+ * a dot-product instruction sums four bytes into each 32-bit lane. They also have one scale for
+ * each row, and optionally one *smoothing* exponent for each input. The kernel divides an
+ * activation by 2^smoothing to shrink outliers, and the stored weight is larger by the same factor:
  *
  *     weight[row][input] = value / 127 * scales[row] / 2^smoothing[input]
  *
@@ -38,19 +41,24 @@
 #pragma once
 
 /* The table. The enum `AspFormat`, the torch ops, their operand checks and the dispatch to a kernel
- * are all generated from it. A row has these columns, whose terms core/format_traits.h defines:
+ * are all generated from it. A row has these columns:
  *
  *   1. The value of `AspFormat`. Add new rows at the end, so that the old values stay the same.
- *   2. The name of its torch op overloads, which asp/formats/table.py repeats.
+ *   2. The format's torch op overload, as in `packed_linear.two_four`. asp/formats/table.py must
+ *      use the same name.
  *   3. Whether it is a float or a quantized format.
- *   4. The optional fused linears that it has.
+ *   4. Whether it has the fused ops: a linear plus a residual, and two or three linears of one x.
  *   5. Its tensors, in the order in which the ops take them. Each has its argument name, its field
  *      of `AspWeight`, its dtype and its shape. The first tensor has the model's dtype.
+ *      The shape `lines_per<I, L>` means L lines for every I inputs of a panel, where kBlock is 32
+ *      and kSlab is 64. `byte_lines_per_block<L>` means L lines of [16][4] bytes for each block.
+ *      core/format_traits.h defines these and the other shapes.
  *      The int8 rows call their scales `ranges`, their values `codes` and their smoothing
  *      exponents `shifts`. Never rename these: a saved `torch.export` program holds the names.
  *      No two rows may have the same list of names, because Inductor finds an op's `out` variant
  *      by its argument names.
- *   6. A function that returns its kernels, from a header in dot/ that dot_kernels.cpp includes.
+ *   6. A function that returns the format's kernels that use dot-product instructions. It is in a
+ *      header in dot/, which dot_kernels.cpp includes.
  */
 /* clang-format off */
 #define ASP_FORMATS(FORMAT)                                                           \

@@ -1,4 +1,6 @@
-// Collects the floating-point, attention and mask kernels in one table.
+// Collects the floating-point, attention and mask kernels in one table of function pointers,
+// through which api.cpp calls them. `dispatch_dtype` calls a lambda with a dummy value of a dtype's
+// C++ type, and so chooses the instance of a kernel's template.
 //
 // setup.py compiles this file once for each instruction set, and defines ASP_KERNELS as the name of
 // that build's table, such as `kernels_avx2`.
@@ -16,19 +18,25 @@
 namespace asp {
 namespace {
 
+// Runs a convolution with a packed weight. `image` gives x's layout and the convolution's
+// parameters.
 Status convolve(const Matmul& matmul, const Image& image) {
+  // `gemm` trusts the weight's indices, so check first that they are in bounds.
   if (asp_check(&matmul.weights, matmul.threads) != ASP_DONE) return ASP_DAMAGED;
   return dispatch_dtype(matmul.weights.dtype,
                         [&](auto scalar) { return gemm<decltype(scalar)>(matmul, image); });
 }
 
+// Runs a linear with a packed weight. `gemv` is the kernel for a few *tokens* (rows of x), and
+// `gemm` is the kernel for many.
 Status linear(const Matmul& matmul) {
   const int64_t tokens = matmul.tokens, inputs = matmul.weights.inputs;
   if (tokens <= max_gemv_tokens(matmul.weights.format)) {
     return dispatch_dtype(matmul.weights.dtype,
                           [&](auto scalar) { return gemv<decltype(scalar)>(matmul); });
   }
-  // Many tokens run as a 1x1 convolution over an image that is one pixel high.
+  // `gemm` only takes images. So describe x as an image that is one pixel high, with one pixel for
+  // each token, and run a 1x1 convolution over it.
   Image rows = {};
   rows.channels = rows.column_stride = inputs;
   rows.width = rows.out_width = tokens;
@@ -38,11 +46,14 @@ Status linear(const Matmul& matmul) {
   return convolve(matmul, rows);
 }
 
+// Packs a dense matrix that already has the 2:4 pattern.
 Status pack_any_dtype(const PackedWeight& packed, const Dense& dense) {
   return dispatch_dtype(
       packed.dtype, [&](auto scalar) { return pack_two_four<decltype(scalar)>(packed, dense); });
 }
 
+// Prunes a matrix to 2:4 along both its rows and its columns. The source is either float32 or has
+// the dtype of the packed result.
 Status sparsify_any_dtype(const Sparsify& job) {
   return dispatch_dtype(job.packed.dtype, [&](auto scalar) {
     using Scalar = decltype(scalar);
@@ -51,6 +62,7 @@ Status sparsify_any_dtype(const Sparsify& job) {
   });
 }
 
+// Computes a weight's gradient only for the entries that the weight's mask keeps.
 Status kept_gradient_any_dtype(const KeptGradient& job) {
   return dispatch_dtype(job.dtype,
                         [&](auto scalar) { return kept_gradient<decltype(scalar)>(job); });

@@ -1,11 +1,18 @@
 // Declarations that all kernels share: the sizes of the packed layouts, and the tables through
-// which api.cpp calls the build for one instruction set. formats.h has diagrams of the layouts.
+// which api.cpp calls the kernels. The kernels are compiled once for each instruction set, and each
+// of those *builds* has its own tables.
+//
+// A weight is a matrix [outputs, inputs]. It is stored in *panels* of 16 rows, and a *line* holds
+// one stored value from each row of a panel. The 2:4 format cuts a panel's inputs into *blocks*.
+// The *general format*, which holds any sparsity pattern, cuts them into *slabs*. Both are *float
+// formats*, which keep the weight's dtype. formats.h has diagrams. A *token* is one row of x.
 #pragma once
 
 #include "core/asp.h"
 
 namespace asp {
 
+// Short names for the types of the C API.
 using Status = AspStatus;
 using Dtype = AspDtype;
 using Format = AspFormat;
@@ -22,21 +29,23 @@ constexpr int kBlock = 32;             // Inputs in a block.
 constexpr int kBlockLines = 16;        // Lines in a block of the 2:4 float format.
 constexpr int kSlab = 64;              // Inputs in a slab of the general format.
 constexpr int kActivationGroup = 128;  // Inputs of a token that are quantized with one scale.
-constexpr int kCacheLine = 64;
+constexpr int kCacheLine = 64;         // In bytes.
 constexpr int kDtypeCount = ASP_FLOAT16 + 1;
 constexpr int kMaxAnnealedGroup = 64;  // The largest `m` that `Annealing` supports.
 
-// The arguments of one round of the search for a column permutation, in masks/anneal.h.
+// The arguments of masks/anneal.h, which reorders a matrix's columns by simulated annealing so that
+// an n:m mask keeps a higher total score. A score is a weight's importance, such as its magnitude.
 struct Annealing {
   const float* scores;        // [columns, rows], where rows is a multiple of 16.
   int64_t* order;             // The column at each position. It is updated in place.
-  const float* temperatures;  // One for each sweep. A sweep tries every swap in a block.
+  const float* temperatures;  // One for each sweep. A sweep tries every allowed swap once.
   int64_t columns, rows, n, m;
   int64_t block;  // Columns are swapped only within runs of this many positions.
   int64_t sweeps, seed, threads;
 };
 
-// The functions in one instruction set's build of kernels.cpp.
+// The functions in one build of kernels.cpp: everything but the matmuls in `DotKernels`. Each does
+// the work of a function in asp.h, which documents it: `linear` serves `asp_linear`, and so on.
 struct Kernels {
   Status (*linear)(const Matmul&);
   Status (*convolve)(const Matmul&, const Image&);
@@ -53,16 +62,17 @@ struct Kernels {
   void (*best_row_mask)(const float* scores, uint8_t* kept, int64_t groups, int64_t threads);
 };
 
-// Runs `count` matmuls that share their input. They are linears if `image` is null.
+// A matmul that uses the CPU's int8 or bfloat16 dot-product instructions. It runs `count` matmuls
+// that share their input. `image` describes a convolution's input, and is null for linears.
 using DotKernel = Status (*)(const Matmul* matmuls, int64_t count, const Image* image);
 
-// One format's dot-product kernels, indexed by `Dtype`. A float format may have null entries, and
-// then runs on `Kernels::linear` and `Kernels::convolve`.
+// One format's dot-product kernels, indexed by `Dtype`. A float format may have null entries. For
+// those dtypes, `Kernels::linear` and `Kernels::convolve` are used instead.
 struct FormatKernels {
   DotKernel by_dtype[kDtypeCount];
 };
 
-// The functions in one instruction set's build of dot_kernels.cpp, indexed by `Format`.
+// The dot-product kernels in one build of dot_kernels.cpp, indexed by `Format`.
 struct DotKernels {
   FormatKernels by_format[ASP_FORMAT_COUNT];
 };
@@ -71,7 +81,8 @@ extern const Kernels kernels_portable, kernels_avx2, kernels_avx512;
 extern const DotKernels dot_kernels_portable, dot_kernels_neon, dot_kernels_avx2,
     dot_kernels_avx512, dot_kernels_vnni, dot_kernels_bf16;
 
-// These are in cpu/repack.cpp, and have one build for all instruction sets.
+// These functions check the general format's indices, pack that format, and unpack either float
+// format. They are in cpu/repack.cpp, which has one build for all instruction sets.
 Status check_general(const PackedWeight&, int64_t threads);
 Status pack_general(const PackedWeight&, const Dense&);
 Status unpack(const PackedWeight&, void* matrix, int64_t threads);
@@ -88,8 +99,8 @@ static inline bool indices_are_in_bounds(const uint8_t* indices) {
   return !((halves[0] | halves[1]) & 0xc0c0c0c0c0c0c0c0);
 }
 
-// These are static, unlike std::min and std::max, so that the linker cannot replace one instruction
-// set's copy with that of another.
+// The linker keeps only one copy of a function such as std::min, and that copy may use instructions
+// that this CPU lacks. These replacements are static, so each build keeps its own copy.
 static constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 static constexpr int64_t minimum(int64_t a, int64_t b) { return a < b ? a : b; }

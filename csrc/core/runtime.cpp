@@ -1,3 +1,4 @@
+// Threads and memory for the kernels. core/runtime.h documents the public functions.
 #include "core/runtime.h"
 
 #include <stdlib.h>
@@ -9,8 +10,12 @@
 namespace asp {
 namespace {
 
+// GOMP_parallel from torch's OpenMP runtime, which runs a function on a team (a set) of threads.
+// While it is null, all tasks run on the calling thread.
 TeamLauncher team_launcher = nullptr;
 
+// The tasks of one `run_tasks` call. Each thread takes the task with index `next` until none is
+// left.
 struct Queue {
   std::atomic<int64_t> next;
   int64_t tasks;
@@ -25,6 +30,7 @@ void run_queued_tasks(void* shared) {
   }
 }
 
+// The memory that `scratch` keeps for one thread.
 struct Buffer {
   void* data = nullptr;
   size_t bytes = 0;
@@ -52,6 +58,7 @@ void run_tasks(int64_t tasks, int64_t threads, void (*run)(const void*, int64_t)
   }
 }
 
+// Asks Linux to use huge pages for the whole 2 MiB pages that lie within the range.
 void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
@@ -62,6 +69,7 @@ void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t byte
 #endif
 }
 
+// Returns memory that is aligned to a cache line, or null if memory ran out.
 void* allocate(size_t bytes) {
   void* data = nullptr;
   if (posix_memalign(&data, 64, bytes ? bytes : 1) != 0) return nullptr;
@@ -69,6 +77,7 @@ void* allocate(size_t bytes) {
   return data;
 }
 
+// Returns this thread's reusable buffer, which grows on demand, or null if memory ran out.
 void* scratch(size_t bytes) {
   thread_local Buffer buffer;
 #ifdef __SANITIZE_ADDRESS__

@@ -7,10 +7,12 @@
 
 namespace asp {
 
-// The type of GOMP_parallel, which runs a function on a team of OpenMP threads. asp calls the one
-// in the OpenMP runtime that torch loaded, so it shares torch's threads whichever compiler built
-// asp. The idle threads of a second pool would spin and take cores from the first.
+// The type of GOMP_parallel, which runs a function on a *team*, OpenMP's word for a set of threads.
+// asp calls the GOMP_parallel of the OpenMP runtime that torch loaded, and so shares torch's
+// threads whichever compiler built asp. With a thread pool of asp's own, the idle threads of one
+// pool would spin and take cores from the other pool.
 using TeamLauncher = void (*)(void (*)(void*), void*, unsigned threads, unsigned flags);
+// Until this is called, all tasks run on the calling thread.
 void set_team_launcher(TeamLauncher launcher);
 
 // Calls `run(context, task)` for every task from 0 up to `tasks`, on at most `threads` threads.
@@ -32,7 +34,7 @@ extern const bool has_large_l1;  // True if the L1 data cache holds at least 48 
 // faults and TLB misses. It does nothing on other systems.
 void advise_huge_pages(void* data, size_t bytes);
 
-// Returns memory that is aligned to a cache line, or null if there is none. Release it with `free`.
+// Returns memory aligned to a cache line, or null if memory ran out. Release it with `free`.
 void* allocate(size_t bytes);
 
 // An uninitialized array that frees itself. `data` is null if the allocation failed.
@@ -44,8 +46,8 @@ struct Memory {
   ~Memory() { free(data); }
 };
 
-// Returns this thread's reusable, page-aligned buffer, or null if memory ran out. The next call on
-// the same thread may invalidate it.
+// Returns this thread's reusable, page-aligned buffer, or null if memory ran out. The next call of
+// `scratch` on the same thread may invalidate the buffer.
 void* scratch(size_t bytes);
 
 }  // namespace asp

@@ -15,11 +15,12 @@
 #endif
 
 #define ASP_INLINE inline __attribute__((always_inline))
+// `for` loops that the compiler must unroll, and must not unroll.
 #define UNROLLED_FOR _Pragma("GCC unroll 32") for
 #define ROLLED_FOR _Pragma("GCC unroll 1") for
 
-// All kernel code is in anonymous namespaces. It is compiled once for each instruction set, and the
-// linker must not merge those copies.
+// All kernel code is in anonymous namespaces. The kernels are compiled once for each instruction
+// set, and the linker must not merge those copies.
 namespace asp {
 namespace {
 
@@ -31,6 +32,7 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
+// Vectors of kLanes floats, signed integers and unsigned integers.
 typedef float Vec __attribute__((vector_size(kLanes * 4)));
 typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
@@ -60,6 +62,7 @@ ASP_INLINE Vector load_as(const void* from) {
   return vector;
 }
 
+// Returns a vector with `value` in every lane.
 ASP_INLINE Vec splat(float value) { return value - Vec{}; }
 
 // Loads 16-bit words and zero-extends them to 32 bits.
@@ -127,7 +130,7 @@ ASP_INLINE void store(Float16* to, Vec value) {
 #endif
 }
 
-// Loads the first `count` lanes, and sets the others to zero. `count` may be any integer.
+// Loads the first `count` lanes, and sets the others to zero. `count` may be negative or too large.
 template <class Scalar>
 ASP_INLINE Vec load(const Scalar* from, int64_t count) {
   if (__builtin_expect(count >= kLanes, 1)) return load(from);
@@ -136,7 +139,7 @@ ASP_INLINE Vec load(const Scalar* from, int64_t count) {
   return load(padded);
 }
 
-// Stores the first `count` lanes. `count` may be any integer.
+// Stores the first `count` lanes. `count` may be negative or too large.
 template <class Scalar>
 ASP_INLINE void store(Scalar* to, Vec value, int64_t count) {
   if (__builtin_expect(count >= kLanes, 1)) return store(to, value);
@@ -162,8 +165,8 @@ ASP_INLINE Vec shuffle_four(const float* four, Bits indices) {
 #endif
 }
 
-// Sets to[i] = splat(from[i]). It uses one load and `Count` shuffles instead of `Count` broadcast
-// loads, because the callers are limited by the load units.
+// Sets to[i] = splat(from[i]), where `Count` is 1, 2 or 4. It uses one load and `Count` shuffles
+// instead of `Count` broadcast loads, because the CPU's load units limit the speed of its callers.
 template <int Count>
 ASP_INLINE void splat_consecutive(const float* from, Vec (&to)[Count]) {
 #if defined(__AVX2__)
@@ -187,7 +190,7 @@ ASP_INLINE void splat_consecutive(const float* from, Vec (&to)[Count]) {
   UNROLLED_FOR (int i = 0; i < Count; i++) to[i] = splat(from[i]);
 }
 
-// Returns slab[indices[i]] in lane i. `slab` has 64 elements.
+// Returns slab[indices[i]] in lane i. A *slab* is 64 consecutive elements of a matmul's input.
 ASP_INLINE Vec gather_from_slab(const float* slab, const uint8_t* indices) {
 #if defined(__AVX512F__)
   const __m512i wide = _mm512_cvtepu8_epi32(load_as<__m128i>(indices));
@@ -217,6 +220,7 @@ ASP_INLINE void swap_blocks(Vec& upper, Vec& lower, std::integer_sequence<int, L
 #endif
 }
 
+// Transposes a kLanes x kLanes matrix in place. Each vector is one row.
 template <int Size = kLanes / 2>
 ASP_INLINE void transpose(Vec (&square)[kLanes]) {
   UNROLLED_FOR (int row = 0; row < kLanes; row++) {
@@ -239,7 +243,8 @@ ASP_INLINE float reduce_lanes(Vec lanes, const Combine& combine) {
 // Locality hints for `prefetch`.
 constexpr int kToL1 = 3, kToL2 = 1;
 
-// The address may be outside every array, so it is computed as an integer and not as a pointer.
+// Prefetches the address `bytes_ahead` past `base`. That address may be outside every array, which
+// is undefined behaviour for pointer arithmetic, so it is computed as an integer.
 template <int kLocality = kToL1>
 ASP_INLINE void prefetch(const void* base, int64_t bytes_ahead) {
   __builtin_prefetch((const void*)((uintptr_t)base + bytes_ahead), 0, kLocality);

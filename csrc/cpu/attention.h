@@ -1,7 +1,8 @@
 // Softmax attention in float32. asp has its own kernel because attention would otherwise take a
 // fifth of the time of an encoder whose linears are quantized.
 //
-// Each lane of a vector holds one query, so the softmax needs no reduction across lanes:
+// Each of the kLanes lanes of a vector (`Vec`) holds one query, so the softmax needs no reduction
+// across lanes. A *feature* is an index along the head dimension, whose size is `width`:
 //
 //     scores[key][queries]    = keys[key][feature]      @ queries[feature][queries]
 //     sums[feature][queries] += values[key][feature]^T  @ exp(scores)[key][queries]
@@ -17,11 +18,14 @@
 namespace asp {
 namespace {
 
-// A small matmul keeps kAttentionRows x kQueryVectors vectors of sums in registers.
+// `small_matmul` keeps kAttentionRows x kQueryVectors vectors of sums in registers. A task computes
+// kQueryVectors vectors of queries, and reads kKeyBlock keys at a time.
 constexpr int kQueryVectors = kLanes == 16 ? 4 : 2, kAttentionRows = 6, kKeyBlock = 96;
 
-// Computes to[row] = to[row] * rescale + sum over k of left[row][k] * right[k]. If `rescale` is
-// null, `to` is overwritten. `row_stride` and `stride` are the strides of `left`.
+// Computes to[row] = to[row] * rescale + sum over k of left[row][k] * right[k], for `rows` rows and
+// for k up to `depth`. If `rescale` is null, `to` is overwritten. left[row][k] is at left[row *
+// row_stride + k * stride]. It takes `Rows` rows at a time, and calls itself with a smaller `Rows`
+// for the remainder.
 template <int Vectors, int Rows = kAttentionRows>
 void small_matmul(const float* left, int64_t row_stride, int64_t stride, int64_t rows,
                   int64_t depth, const Vec (*right)[Vectors], Vec (*to)[Vectors],
@@ -51,11 +55,13 @@ ASP_INLINE void exp_of_difference(Vec (&x)[Vectors], const Vec (&max_scores)[Vec
   UNROLLED_FOR (int v = 0; v < Vectors; v++) x[v] = x[v] < -100.0f ? Vec{} : powers[v];
 }
 
+// Returns the first row of one head of an operand, which is [batch][head][row][feature].
 ASP_INLINE const float* head_of(const AspHeads& heads, int64_t batch, int64_t head) {
   return heads.data + batch * heads.batch_stride + head * heads.head_stride;
 }
 
-// Computes `count` queries of one head, from query `first` on. Returns false if memory ran out.
+// Computes the output for `count` queries of one head, from query `first` on. Returns false if
+// memory ran out. It first calls itself with as few `Vectors` as can hold the queries.
 template <int Vectors = kQueryVectors>
 bool attend_queries(const AspAttention& job, int64_t batch, int64_t head, int64_t first,
                     int64_t count) {
@@ -65,6 +71,8 @@ bool attend_queries(const AspAttention& job, int64_t batch, int64_t head, int64_
   }
   using Row = Vec[Vectors];
   const int64_t width = job.width, padded = round_up(width, kLanes);
+  // This thread's scratch buffer holds `queries`, `sums`, `scores` and `value_block`, in that
+  // order.
   Row* const queries = static_cast<Row*>(
       scratch((2 * padded + kKeyBlock) * sizeof(Row) + kKeyBlock * padded * sizeof(float)));
   if (!queries) return false;
@@ -81,10 +89,12 @@ bool attend_queries(const AspAttention& job, int64_t batch, int64_t head, int64_
       offsets[lane] = query < count ? (first + query) * job.queries.row_stride : kOutOfBounds;
       query_indices[v][lane] = query;
     }
+    // Transpose the queries so that each lane holds one, with `sums` as temporary space. A lane
+    // whose offset is kOutOfBounds gets zeros.
     load_rows(head_of(job.queries, batch, head), offsets, width, *sums);
     for (int64_t feature = 0; feature < width; feature++)
       queries[feature][v] = (*sums)[feature] * job.scale;
-    // Not -inf, because subtracting that from a masked score of -inf would give NaN.
+    // The maximum must start out finite. A masked score is -inf, and -inf - (-inf) would be NaN.
     max_scores[v] = splat(-__FLT_MAX__);
   }
   memset(sums, 0, padded * sizeof(Row));
@@ -112,11 +122,13 @@ bool attend_queries(const AspAttention& job, int64_t batch, int64_t head, int64_
         max_scores[v] = score > max_scores[v] ? score : max_scores[v];
       }
     }
+    // `rescale` holds the old maxima, and now becomes exp(old maximum - new maximum).
     exp_of_difference(rescale, max_scores);
     UNROLLED_FOR (int v = 0; v < Vectors; v++) totals[v] *= rescale[v];
     for (int64_t key = 0; key < block; key++) {
-      // Copy the values together. In place, they are interleaved with those of the other heads, and
-      // that stride would map them to only a few cache sets.
+      // Copy the block's values to contiguous memory. In the caller's tensor they are interleaved
+      // with the values of the other heads, and that stride would map them to only a few cache
+      // sets.
       const float* const value = values + (start + key) * job.values.row_stride;
       for (int64_t feature = 0; feature < width; feature += kLanes)
         store(value_block + key * padded + feature, load(value + feature, width - feature));
@@ -143,6 +155,8 @@ bool attend_queries(const AspAttention& job, int64_t batch, int64_t head, int64_
   return true;
 }
 
+// Computes y, with one parallel task for each run of kQueries queries in each head of each
+// sequence.
 Status attend(const AspAttention& job) {
   constexpr int64_t kQueries = kQueryVectors * kLanes;
   const int64_t parts = ceil_div(job.query_count, kQueries);

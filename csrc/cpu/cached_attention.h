@@ -1,11 +1,16 @@
-// Causal attention over a key-value cache. A *slot* holds one token, and a *page* is 16 slots:
+// Causal attention over a key-value cache. It writes the key and the value of new token t to the
+// cache at slots[t]. The token's queries then attend to the slots from first_slots[t] to slots[t].
+//
+// A *slot* holds one token's key and value, and a *page* is ASP_PAGE (16) slots. A *feature* is an
+// index along the head dimension. `Scalar` is the type of the cache's elements:
 //
 //     keys    [head][page][feature][16 slots]
 //     values  [head][page][16 slots][features, padded to a multiple of 16]
 //
-// A *tile* is a few queries that use the same head of the cache. When one token is decoded, there
-// are too few queries to fill a vector. So the lanes hold slots while the scores are computed, and
-// features while the values are summed.
+// A *tile* is up to kAttentionRows (6) queries that use the same head of the cache. When one token
+// is decoded, there are too few queries to fill the kLanes lanes of a vector (`Vec`). So the lanes
+// hold slots while the scores are computed, and features while the values are summed. If there are
+// too few tiles for the threads, a tile's slots are split into *parts*, which run in parallel.
 #pragma once
 
 #include <type_traits>
@@ -15,18 +20,22 @@
 namespace asp {
 namespace {
 
-constexpr int kPassWidth = kQueryVectors * kLanes;  // The slots or features in one pass.
+// The slots or features that one call of `multiply_cached` covers, in kQueryVectors vectors.
+constexpr int kPassWidth = kQueryVectors * kLanes;
+// The slots whose values are summed at a time, the fewest slots that are worth a part of their own,
+// and the fewest new tokens that are worth writing to the cache in parallel.
 constexpr int64_t kValueBlock = 128, kMinSlotsPerPart = 64, kMinParallelTokens = 32;
 
-// A row is one query, numbered token * heads_per_kv_head + its position among the query heads that
-// share the cache's head. Together, the tile's rows attend to the slots from `first_slot` up to
-// `end_slot`.
+// A *row* is one query. With grouped-query attention, `heads_per_kv_head` query heads share a head
+// of the cache, and a token's query in the i-th of them is row token * heads_per_kv_head + i.
+// Together, the tile's rows attend to the slots from `first_slot` up to `end_slot`.
 struct QueryTile {
   int64_t first_row, rows, first_slot, end_slot;
 };
 
-// Computes to[row][v] = sum over k of left[row][k] * right[v][k * stride], where `right` points
-// into the cache. With `accumulates`, the result is added to `to`.
+// Computes to[row][v] = sum over k of left[row][k] * right[v][k * stride], for k up to `depth`.
+// Each right[v] points into the cache, where a vector is loaded, and the kernel prefetches
+// `prefetch_bytes` ahead of it. With `accumulates`, the result is added to `to`.
 template <class Scalar, int Rows = kAttentionRows>
 void multiply_cached(int64_t rows, const float* left, int64_t left_stride, int64_t depth,
                      const Scalar* const (&right)[kQueryVectors], int64_t stride,
@@ -66,8 +75,10 @@ inline void cap_scores(float* scores, int64_t count, float limit) {
   for (int64_t slot = 0; slot < count; slot += kLanes) {
     const Vec x = load(scores + slot) / limit, magnitude = x < 0.0f ? -x : x, square = x * x;
     Vec power[] = {-2.0f * magnitude};
+    // Computes exp(power - 0) in place.
     exp_of_difference(power, {Vec{}});
-    // tanh(|x|) = (1 - e^-2|x|) / (1 + e^-2|x|). That cancels near 0, so a series is used there.
+    // tanh(|x|) = (1 - e^-2|x|) / (1 + e^-2|x|). The subtraction loses precision near 0, so a
+    // Taylor series is used there.
     const Vec for_large_x = (1.0f - power[0]) / (1.0f + power[0]);
     const Vec for_small_x = x * (1.0f + square * (square * (2.0f / 15) - 1.0f / 3));
     store(scores + slot, limit * (magnitude < 0.1f ? for_small_x
@@ -113,6 +124,7 @@ class CachedAttention {
                         round_up(padded_value_width_, kPassWidth)) {}
 
   Status run() const {
+    // The number of heads in the cache. `job_.heads` counts the query heads.
     const int64_t heads = job_.heads / job_.heads_per_kv_head;
     parallel_for(heads, job_.tokens < kMinParallelTokens ? 1 : job_.threads,
                  [&](int64_t head) { write_to_cache(head); });
@@ -153,6 +165,7 @@ class CachedAttention {
            (head * job_.pages * ASP_PAGE + slot) * padded_value_width_;
   }
 
+  // Limits x to the finite range of float16, if that is the cache's type.
   static Vec clamp_to_dtype(Vec x) {
     if constexpr (!std::is_same_v<Scalar, Float16>) return x;
     return x > 65504.0f ? splat(65504) : x < -65504.0f ? splat(-65504) : x;
@@ -194,6 +207,7 @@ class CachedAttention {
     return count;
   }
 
+  // Returns entry `row` of an array of partial softmaxes, in which each is followed by its sums.
   PartialSoftmax& partial_of(float* partials, int64_t row) const {
     return *reinterpret_cast<PartialSoftmax*>(partials + row * partial_floats_);
   }
@@ -220,6 +234,7 @@ class CachedAttention {
       for (int64_t feature = 0; feature < width; feature++)
         queries[row * width + feature] = from[feature] * job_.scale;
     }
+    // scores = queries @ keys^T
     const Scalar* right[kQueryVectors];
     for (int64_t slot_offset = 0; slot_offset < count; slot_offset += kPassWidth) {
       for (int v = 0; v < kQueryVectors; v++)
@@ -240,6 +255,7 @@ class CachedAttention {
                           minimum(job_.slots[token] + 1, end) - start, partial);
       memset(partial.sums(), 0, padded_value_width_ * sizeof(float));
     }
+    // sums = exp(scores - maximum) @ values
     for (int64_t slot = first; slot < end; slot += kValueBlock) {
       for (int64_t feature = 0; feature < padded_value_width_; feature += kPassWidth) {
         for (int v = 0; v < kQueryVectors; v++)
@@ -278,12 +294,14 @@ class CachedAttention {
     }
   }
 
+  // Returns the query head of one of the tile's rows. `head` is the tile's head of the cache.
   int64_t query_head(const QueryTile& tile, int64_t head, int64_t row) const {
     return head * job_.heads_per_kv_head + (tile.first_row + row) % job_.heads_per_kv_head;
   }
 
   static constexpr int64_t kPrefetchedValueBytes = 4096;
   const AspCachedAttention& job_;
+  // `partial_floats_` is the size of a `PartialSoftmax` and its sums, counted in floats.
   const int64_t padded_value_width_, partial_floats_;
 };
 

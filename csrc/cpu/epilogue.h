@@ -1,6 +1,9 @@
 // The epilogue of every matmul, which is applied to the sums in registers before they are stored:
 //
 //     y = activation(sum * scale + bias + residual)
+//
+// A `Vec` is a SIMD vector of floats, and `splat` fills one with copies of a number. A *token* is
+// one row of y, and `Scalar` is the type of y's elements.
 #pragma once
 
 #include "core/kernels.h"
@@ -9,8 +12,9 @@
 namespace asp {
 namespace {
 
-// The functions below work in place on `Count` vectors, and interleave their instructions. With one
-// vector at a time, each instruction would wait for the result of the one before it.
+// The functions below work in place on `Count` vectors. ASP_EACH repeats a statement for each
+// vector i, which interleaves independent instructions. With one vector at a time, each instruction
+// would wait for the result of the instruction before it.
 #define ASP_EACH UNROLLED_FOR (int i = 0; i < Count; i++)
 
 // Evaluates a polynomial by Horner's rule. `terms` starts with the highest power's coefficient.
@@ -40,6 +44,7 @@ ASP_INLINE void exp2_in_place(Vec (&x)[Count]) {
 template <int Count>
 ASP_INLINE void times_sigmoid(Vec (&x)[Count], float linear, float cubic) {
   Vec exponents[Count], powers[Count];
+  // sigmoid(z) is 1 / (1 + 2^(-z * log2(e))), and log2(e) is 1.44269504.
   ASP_EACH exponents[i] =
       x[i] * -1.44269504f * (cubic ? linear + cubic * x[i] * x[i] : splat(linear));
   ASP_EACH powers[i] = exponents[i] < -126.0f ? splat(-126) : exponents[i];
@@ -47,8 +52,8 @@ ASP_INLINE void times_sigmoid(Vec (&x)[Count], float linear, float cubic) {
   ASP_EACH x[i] = exponents[i] > 127.0f ? x[i] * 0.0f : x[i] / (1.0f + powers[i]);
 }
 
-// Computes the exact GELU from the normal distribution's tail probability, P(Z > |x|). The
-// polynomial is a minimax fit of the tail's log2 up to |x| = 6, and gives the tail to within
+// Computes the exact (erf) form of GELU from the normal distribution's tail probability, P(Z >
+// |x|). The polynomial is a minimax fit of the tail's log2 up to |x| = 6. The tail's error is below
 // 1.1e-7.
 template <int Count>
 ASP_INLINE void gelu(Vec (&x)[Count]) {
@@ -73,8 +78,9 @@ ASP_INLINE void activate(Vec (&x)[Count], Activation activation) {
   }
 }
 
-// Applies the epilogue to `sums[i]` and stores its first `count` lanes, for `Count` consecutive
-// tokens. `offset` is the position in y, and in the residual, of the first token's first element.
+// Applies the epilogue and writes the result to y, for `Count` consecutive tokens. `sums[i]` holds
+// consecutive outputs of token i, and only its first `count` lanes are written. `offset` is the
+// position in y, and in the residual, of lane 0 of `sums[0]`.
 template <class Scalar, int Count = 1>
 ASP_INLINE void apply_epilogue(const Matmul& matmul, const Vec* sums, Vec scale, Vec bias,
                                int64_t offset, int64_t count) {
@@ -89,7 +95,8 @@ ASP_INLINE void apply_epilogue(const Matmul& matmul, const Vec* sums, Vec scale,
 
 #undef ASP_EACH
 
-// The scales and the biases of `count` consecutive outputs, with 1 and 0 if the matmul has none.
+// The scales and the biases of `count` consecutive outputs, from `output` on. If the matmul has no
+// scales they are 1, and if it has no biases they are 0.
 struct ScaleAndBias {
   Vec scale, bias;
   ASP_INLINE ScaleAndBias(const Matmul& matmul, int64_t output, int64_t count)

@@ -1,14 +1,19 @@
-// The float matmul or convolution for many tokens. It cuts y into *patches*, one for each task, and
-// goes through a patch's inputs one *tile* at a time. tile_multiply.h has a diagram of a tile.
+// Multiplies many tokens by a packed floating-point weight [outputs, inputs]. A *token* is one row
+// of x and of y, or one output pixel of a convolution. x always comes with an `Image`, which gives
+// its strides and a convolution's parameters. A linear is passed as a 1x1 convolution over an image
+// that is one pixel high.
 //
-//     for each patch (up to 64 tokens x 1024 outputs, whose sums stay in the L2 cache)
-//       for each tile of inputs (stays in the L1 cache)
-//         for each panel of weight rows in the patch (streams from memory)
+//     for each patch of y (up to 64 tokens x 1024 outputs, whose sums stay in the L2 cache)
+//       for each tile of x (the patch's tokens x a range of inputs; stays in the L1 cache)
+//         for each panel of the weight (16 rows; streams from memory)
 //
-// A *segment* is the unit in which a format stores a panel's inputs: a block of 32 in the 2:4
-// format, and a slab of 64 in the general format. A *strip* is one vector of tokens.
+// A thread computes one *patch* at a time. A *tile* holds its tokens in *strips*: a strip is kLanes
+// tokens, one in each lane of a vector (`Vec`).
 //
-// core/formats.h defines panels, blocks, slabs and lines.
+// The weight is in the 2:4 format, or in the *general format*, which holds any sparsity pattern.
+// Both store a *panel* as a series of *segments*. A segment covers kBlock (32) inputs in the 2:4
+// format, and kSlab (64) inputs in the general format. A segment consists of *lines*, and a line
+// holds one stored value from each of the panel's 16 rows.
 #pragma once
 
 #include <type_traits>
@@ -22,13 +27,16 @@ namespace {
 
 constexpr int64_t kMaxPatchPanels = 64;
 constexpr int64_t kMinPatchPanels = 2;
-// While the last few panels are multiplied by a tile, they prefetch the next tile's part of x.
+// The last few panels of a patch prefetch the part of x that the next tile will hold.
 constexpr int64_t kPrefetchingPanels = 8;
+// Room for the largest tile.
 constexpr int64_t kTileBytes = 33 * 1024;
-// Room for one panel's weights for one tile, converted to float32.
+// Room for one panel's weights for one tile, *widened* (converted) to float32. The argument 1 is
+// the number of strips, because a tile of one strip covers the most inputs.
 constexpr int64_t kWidenedBytes = max_tile_inputs(1) * kPanel * sizeof(float);
 
-// Finds a panel's lines in either float format, and converts 16-bit values to float32.
+// Finds a panel's lines in either format, and converts 16-bit values to float32 in the buffer
+// `widened`. `Scalar` is the type of the stored values.
 template <class Scalar>
 class PanelReader {
  public:
@@ -40,11 +48,14 @@ class PanelReader {
 
   int64_t padded_inputs() const { return segments_ * segment_inputs_; }
   int64_t segments_in(int64_t inputs) const { return inputs / segment_inputs_; }
-  // Numbers the segments of all panels in the order in which they are stored.
+  // Returns a segment's *position*: its index among the segments of all panels, in storage order.
   int64_t position_of(int64_t panel, int64_t segment) const { return panel * segments_ + segment; }
 
-  // Returns `segments` segments from `position` on. The kernel will prefetch from position `next`
-  // on.
+  // Returns `segments` segments from `position` on, as `multiply_panel` takes them. While that
+  // kernel runs, it prefetches the weights from position `next` on.
+  //
+  // Only the general format has `counts`, the number of lines that each row uses in each segment,
+  // and `starts`, the first line of each segment.
   ASP_INLINE PanelPart part(int64_t position, int segments, int64_t next) const {
     const bool is_general = weights_.format == ASP_GENERAL;
     return {widen(values(position), first_line(position + segments) - first_line(position)),
@@ -95,8 +106,10 @@ bool compute_patch(const Matmul& matmul, const Image& image, const Patch& patch)
   Vec* const tile = reinterpret_cast<Vec*>(memory);
   Vec* const sums = reinterpret_cast<Vec*>(memory + kTileBytes + kWidenedBytes);
   const PanelReader<Scalar> panels(matmul.weights, reinterpret_cast<float*>(memory + kTileBytes));
+  // The function that multiplies one panel by one tile.
   const PanelKernel multiply = panel_kernel(strips, matmul.weights.format);
   const Scalar* const x = static_cast<const Scalar*>(matmul.x);
+  // Where in x each token's convolution window lies.
   const ConvWindows windows(image, patch.first_token, patch.tokens);
 
   const int64_t inputs = panels.padded_inputs();
@@ -106,6 +119,7 @@ bool compute_patch(const Matmul& matmul, const Image& image, const Patch& patch)
     const int prefetching_panels = minimum(panel_count, kPrefetchingPanels);
     load_tile(x, image, windows, input, end, tile);
     for (int64_t panel = 0; panel < panel_count; panel++) {
+      // The weights that will be read next: the next panel, or the first panel for the next tile.
       const int64_t next =
           panel + 1 < panel_count
               ? panels.position_of(first_panel + panel + 1, segment)
@@ -113,7 +127,9 @@ bool compute_patch(const Matmul& matmul, const Image& image, const Patch& patch)
       const Patch panel_patch = {patch.first_token, patch.tokens,
                                  patch.first_output + panel * kPanel,
                                  minimum(kPanel, patch.outputs - panel * kPanel)};
-      // The last tile prefetches y and the residual. The other tiles prefetch the next part of x.
+      // `multiply` also prefetches up to two strided ranges of memory. During the last tile, those
+      // are the panel's parts of y and of the residual. During other tiles, the next part of x is
+      // prefetched.
       PrefetchRuns to_prefetch[2];
       if (end == inputs) {
         to_prefetch[0] = patch_prefetch_runs<Scalar>(matmul.y, matmul, image, panel_patch);
@@ -123,9 +139,10 @@ bool compute_patch(const Matmul& matmul, const Image& image, const Patch& patch)
         to_prefetch[0] = tile_prefetch_runs(
             x, image, windows, end, panel - (panel_count - prefetching_panels), prefetching_panels);
       }
-      // If one tile covers all inputs, the sums are stored at once, so all panels share their
-      // memory.
+      // If one tile covers all inputs, a panel's sums are finished and written to y before the next
+      // panel starts. All panels can then use the same memory for their sums.
       Vec* const panel_sums = sums + (inputs > tile_inputs(strips) ? panel * kPanel * strips : 0);
+      // The first tile (input == 0) overwrites the sums, and the later tiles add to them.
       multiply(panels.part(panels.position_of(first_panel + panel, segment), segments, next), tile,
                panel_sums, input == 0, to_prefetch);
       if (end == inputs) store_patch<Scalar>(matmul, image, panel_patch, panel_sums);
@@ -134,12 +151,14 @@ bool compute_patch(const Matmul& matmul, const Image& image, const Patch& patch)
   return true;
 }
 
+// Cuts y into `token_splits` x `output_splits` patches, and computes them in parallel.
 template <class Scalar>
 Status gemm(const Matmul& matmul, const Image& image) {
   const int64_t strips = ceil_div(matmul.tokens, kLanes),
                 token_splits = ceil_div(strips, kMaxStrips);
   const int64_t panels = ceil_div(matmul.weights.outputs, kPanel), threads = matmul.threads;
-  // Every split of the outputs loads x again, so split only until the threads have equal work.
+  // Patches that have the same tokens each load those tokens from x again. So split the outputs
+  // further only until the threads have about equal work.
   int64_t output_splits = ceil_div(panels, kMaxPatchPanels);
   while (token_splits * output_splits % threads != 0 &&
          token_splits * output_splits < 8 * threads &&

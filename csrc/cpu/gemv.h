@@ -1,14 +1,18 @@
-// The float matmul for a few tokens. The weights stream from memory once, and each lane of a vector
-// holds one row of the weight:
+// Multiplies a few *tokens* (rows of x) by a packed floating-point weight [outputs, inputs].
+//
+// The weight is stored in *panels* of kPanel (16) rows. A *line* holds one stored value from each
+// row of a panel, and each value has an index that says which input it belongs to. The 2:4 format
+// stores a panel in *blocks* of kBlock (32) inputs. The *general format*, which holds any sparsity
+// pattern, stores it in *slabs* of kSlab (64) inputs, and `starts` has each slab's first line.
+//
+// The weights stream from memory once. Each of the kLanes lanes of a vector (`Vec`) holds one row:
 //
 //     line      [ w0     w1     w2    ... w15    ]     from memory
 //     shuffled  [ x[i0]  x[i1]  x[i2] ... x[i15] ]     one token's inputs, by the line's indices
 //     sums     += line * shuffled
 //
 // The tokens are first copied to float32 as x[slab][token][64 inputs], so that the inputs of all
-// tokens are at fixed distances from one pointer.
-//
-// core/formats.h defines panels, blocks, slabs and lines.
+// tokens are at fixed distances from one pointer. `Scalar` is the type of x, y and the weights.
 #pragma once
 
 #include "core/runtime.h"
@@ -20,10 +24,13 @@ namespace {
 constexpr int kLineVectors = kPanel / kLanes;  // Vectors in one line of a panel.
 // The most tokens in one pass over a 2:4 weight. Their sums must fit in the registers.
 constexpr int kGemvTokens = kLanes == 16 ? 12 : kLanes == 8 ? 4 : 2;
-// The same for the general format, in which gathering from 64 inputs is several times slower.
+// The most tokens in one pass over a weight in the general format. It is lower because a value
+// there selects from 64 inputs instead of 4, which is several times slower.
 constexpr int kGeneralGemvTokens = kLanes == 16 ? 4 : 1;
-constexpr int64_t kRereadBytes = 1 << 17;  // How much a second pass can find in the L2 cache.
-constexpr int64_t kPrefetchAhead = 2048;   // In bytes.
+// With two passes: how many bytes of weights the second pass can still find in the L2 cache.
+constexpr int64_t kRereadBytes = 1 << 17;
+constexpr int64_t kPrefetchAhead = 2048;  // In bytes.
+// A matmul with fewer multiplications than this runs on one thread.
 constexpr int64_t kMinParallelMultiplies = 1 << 15;
 
 // The number of 2:4 panels that are computed together. They share the loads of x, hide the latency
@@ -33,7 +40,8 @@ constexpr int kPanelsTogether = kLanes == 16                 ? (Tokens <= 2 ? 4 
                                 : Tokens * kLineVectors <= 4 ? 2
                                                              : 1;
 
-// Accumulates `Panels` panels, which start at `panel` and are `panel_distance` panels apart.
+// Adds the results of `Panels` 2:4 panels to `sums`. The first of them is `panel`, and the others
+// follow at intervals of `panel_distance` panels.
 template <class Scalar, int Tokens, int Panels>
 ASP_INLINE void gemv_two_four(const PackedWeight& weights, int64_t panel, int64_t panel_distance,
                               const float* x, Vec (&sums)[Panels][Tokens][kLineVectors]) {
@@ -72,8 +80,9 @@ ASP_INLINE void gemv_two_four(const PackedWeight& weights, int64_t panel, int64_
   }
 }
 
-// Accumulates one panel, or returns false if an index is out of bounds. The indices are checked
-// here because a separate pass over them would add a fifth to the matmul's time.
+// Adds the results of one panel in the general format to `sums`, or returns false if an index is
+// out of bounds. The indices are checked here because a separate pass over them would add a fifth
+// to the matmul's time.
 template <class Scalar, int Tokens>
 ASP_INLINE bool gemv_general(const PackedWeight& weights, int64_t panel, const float* x,
                              Vec (&sums)[Tokens][kLineVectors]) {
@@ -99,7 +108,8 @@ ASP_INLINE bool gemv_general(const PackedWeight& weights, int64_t panel, const f
   return true;
 }
 
-// Applies the epilogue to one panel's `sums[token][kLineVectors]`, and writes them to y.
+// Applies the epilogue (scale, bias, residual and activation) to one panel's
+// `sums[token][kLineVectors]`, and writes the result to y.
 template <class Scalar>
 __attribute__((noinline)) void store_panel(const Matmul matmul, int64_t panel, const Vec* sums) {
   const int64_t outputs = matmul.weights.outputs;
@@ -113,7 +123,7 @@ __attribute__((noinline)) void store_panel(const Matmul matmul, int64_t panel, c
   }
 }
 
-// Computes and stores `Panels` panels. Returns false if the weight is damaged.
+// Computes `Panels` panels and writes them to y. Returns false if an index is out of bounds.
 template <class Scalar, int Tokens, int Panels, Format format>
 bool gemv_panels(const Matmul& matmul, const float* x, int64_t panel, int64_t panel_distance) {
   Vec sums[Panels][Tokens][kLineVectors] = {};
@@ -122,7 +132,7 @@ bool gemv_panels(const Matmul& matmul, const float* x, int64_t panel, int64_t pa
   } else {
     if (!gemv_general<Scalar>(matmul.weights, panel, x, sums[0])) return false;
   }
-  // Copy the sums, so that their address is never taken and they can stay in registers.
+  // `store_panel` takes an address. Give it a copy, so that `sums` itself can stay in registers.
   constexpr int kVectorsPerPanel = Tokens * kLineVectors;
   Vec totals[Panels * kVectorsPerPanel];
   UNROLLED_FOR (int i = 0; i < Panels * kVectorsPerPanel; i++)
@@ -132,7 +142,8 @@ bool gemv_panels(const Matmul& matmul, const float* x, int64_t panel, int64_t pa
   return true;
 }
 
-// Computes the panels from `first` up to `end`. Returns false if the weight is damaged.
+// Computes the panels from `first` up to `end`. Returns false if an index is out of bounds. It
+// first calls itself with fewer `Tokens` until that constant equals the matmul's number of tokens.
 template <class Scalar, int Tokens = kGemvTokens>
 bool gemv_range(const Matmul& matmul, const float* x, int64_t first, int64_t end) {
   if constexpr (Tokens > 1) {
@@ -140,7 +151,8 @@ bool gemv_range(const Matmul& matmul, const float* x, int64_t first, int64_t end
   }
   if (matmul.weights.format == ASP_TWO_FOUR) {
     constexpr int Panels = kPanelsTogether<Tokens>;
-    // Panels that run together are far apart, so each one's stream continues into the next panel.
+    // Cut the range into `Panels` equal parts, and take one panel from each part at a time. Each
+    // part is then read as one sequential stream, which suits the hardware prefetcher.
     const int64_t panel_distance = (end - first) / Panels;
     for (int64_t panel = first; panel < first + panel_distance; panel++)
       gemv_panels<Scalar, Tokens, Panels, ASP_TWO_FOUR>(matmul, x, panel, panel_distance);
@@ -167,13 +179,14 @@ void copy_inputs(const Matmul& matmul, int64_t padded, float* x) {
   }
 }
 
-// Returns the number of tokens up to which `gemv` is used instead of `gemm`.
+// Returns the most tokens for which `gemv` is used. More tokens go to `gemm`, in gemm.h.
 constexpr int max_gemv_tokens(Format format) {
   return format == ASP_TWO_FOUR ? 2 * kGemvTokens : kGeneralGemvTokens;
 }
 
-// If the tokens' sums do not fit in the registers, the tokens are split between two passes. The
-// passes alternate over a few panels at a time, so that the second finds the weights in the cache.
+// Computes the matmul. If the tokens' sums do not fit in the registers, the tokens are split
+// between two passes over the weight, `first` and `second`. The passes alternate over a few panels
+// at a time, so that the second pass finds the weights in the cache.
 template <class Scalar>
 Status gemv(const Matmul& matmul) {
   const PackedWeight& weights = matmul.weights;

@@ -1,13 +1,16 @@
-// Computes a weight's gradient only for the entries that its mask keeps. Each such entry is a dot
-// product, over the tokens, of one column of x and one column of the output's gradient.
+// Computes the gradient of a weight [outputs, inputs] only for the entries that its mask keeps.
+// Each such entry is a dot product of one column of x and one column of the output's gradient. The
+// sum runs over the *tokens*, which are the rows of x, or the output pixels of a convolution.
 //
-// The tokens are transposed one *chunk* at a time, so that each lane of a vector holds one token:
+// The tokens are transposed one *chunk* at a time, so that each of the kLanes lanes of a vector
+// (`Vec`) holds one token. A *block* is kBlock (32) consecutive inputs, and a *tile* is one block
+// of a chunk of x. A *slot* holds the running sum of one kept entry:
 //
-//     x      [block of 32 inputs][vector][input]     one block is a *tile*, and stays in the L1
-//     cache grad   [output][vector]                        streams from the L2 cache sums
-//     [block][output][slot]                   one slot for each kept entry of the block
+//     x     [block][vector][input]    one tile stays in the L1 cache
+//     grad  [output][vector]          streams from the L2 cache
+//     sums  [block][output][slot]
 //
-// Pruned entries cost nothing. Every FMA needs one load, so the load units limit the speed.
+// Pruned entries cost nothing. Every FMA needs one load, so the CPU's load units limit the speed.
 #pragma once
 
 #include "core/runtime.h"
@@ -21,11 +24,12 @@ constexpr int kEntriesPerPass = minimum(kLanes, 8);
 // A chunk is a whole number of *steps*. A step is 64 tokens, which is this many vectors.
 constexpr int kChunkStep = 64 / kLanes;
 constexpr int kMaxChunkSteps = 4;
+// A *patch* is the range of outputs that one parallel task computes.
 constexpr int64_t kMaxPatchOutputs = 256;
 constexpr int64_t kTasksPerThread = 8;
 
-// Sums the lanes of each dots[i] into dots[0]. Afterwards, the total of the original dots[i] is the
-// sum of lanes i, i + kEntriesPerPass, and so on.
+// Partly sums the lanes of every dots[i], and collects the results in dots[0]. Afterwards, the
+// total of the original dots[i] is the sum of lanes i, i + kEntriesPerPass, and so on, of dots[0].
 template <int Size = kEntriesPerPass / 2>
 ASP_INLINE void sum_lanes(Vec (&dots)[kEntriesPerPass]) {
   UNROLLED_FOR (int i = 0; i < Size; i++) {
@@ -35,8 +39,9 @@ ASP_INLINE void sum_lanes(Vec (&dots)[kEntriesPerPass]) {
   if constexpr (Size > 1) sum_lanes<Size / 2>(dots);
 }
 
-// Adds one chunk's dot products to `sums[row][slots]`, for one tile of x and `rows` outputs.
-// `kept[row]` has one bit for each input of the tile.
+// Adds one chunk's dot products to `sums[row][slots]`, for one tile of x and `rows` outputs. The
+// chunk has `Vectors` vectors of tokens. `kept[row]` is the mask, with one bit for each input of
+// the tile.
 template <int Vectors>
 __attribute__((noinline)) void dot_rows(const Vec* tile, const Vec* grad, const uint32_t* kept,
                                         int64_t rows, float* sums, int64_t slots) {
@@ -78,8 +83,10 @@ auto row_kernel(int steps) {
 }
 
 // Converts the mask to `bits[block][output]`, with one bit for each input. Returns the number of
-// slots that the fullest row of any block needs.
+// slots to allocate for each output in each block. That is the most kept entries that any output
+// has in a block, rounded up to a multiple of kEntriesPerPass.
 int64_t read_mask(const KeptGradient& job, uint32_t* bits) {
+  // Here and in `scatter_sums`, a task takes a *panel* of kPanel (16) outputs.
   int fullest = 0;
   parallel_for(ceil_div(job.outputs, kPanel), job.threads, [&](int64_t panel) {
     int panel_fullest = 0;
@@ -96,6 +103,7 @@ int64_t read_mask(const KeptGradient& job, uint32_t* bits) {
         panel_fullest = maximum(panel_fullest, __builtin_popcount(word));
       }
     }
+    // An atomic version of fullest = max(fullest, panel_fullest).
     int seen = __atomic_load_n(&fullest, __ATOMIC_RELAXED);
     while (panel_fullest > seen &&
            !__atomic_compare_exchange_n(&fullest, &seen, panel_fullest, true, __ATOMIC_RELAXED,
@@ -114,6 +122,8 @@ void load_chunk(const KeptGradient& job, int64_t first_token, int vectors, Vec* 
     const int count = maximum(0, minimum(kLanes, job.tokens - token));
     const Image& image = is_x ? job.x_image : job.grad_image;
     const Scalar* from = static_cast<const Scalar*>(is_x ? job.x : job.grad);
+    // `image` gives the tensor's layout, and `windows` finds each token's inputs in it. `load_tile`
+    // then copies a range of those inputs, with one token in each lane.
     const ConvWindows windows(image, token, count);
     for (int64_t first = 0; first < (is_x ? job.inputs : job.outputs); first += kBlock) {
       Vec grad_block[kBlock], *block = is_x ? x + first * vectors + vector * kBlock : grad_block;
@@ -144,6 +154,7 @@ void scatter_sums(const KeptGradient& job, const uint32_t* bits, const float* su
   });
 }
 
+// Fills `job.result`. `Scalar` is the type of x and of the output's gradient.
 template <class Scalar>
 Status kept_gradient(const KeptGradient& job) {
   const int64_t blocks = ceil_div(job.inputs, kBlock), outputs = job.outputs;

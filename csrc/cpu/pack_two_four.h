@@ -1,8 +1,14 @@
-// Packs a dense weight that has the 2:4 pattern. core/formats.h has a diagram of the result.
+// Packs a dense weight [outputs, inputs] that already has the 2:4 pattern. Of each *group* of four
+// inputs in a row, it stores two values and their 2-bit indices:
 //
 //     one row's group  [ 0 a 0 b ]   ->   values a, b   indices 1, 3
 //
-// Each lane of a vector holds one row, so the choice of the two values needs no branches.
+// The result is stored in *panels* of kPanel (16) rows, which are cut into *blocks* of kBlock (32)
+// inputs. A block has kBlockLines (16) *lines*, and a line holds one value from each row of the
+// panel. One uint32 holds a row's indices for a block.
+//
+// Each of the kLanes lanes of a vector holds one row, so the choice of the two values needs no
+// branches. `Scalar` is the type of the weight's elements.
 #pragma once
 
 #include "core/runtime.h"
@@ -11,8 +17,9 @@
 namespace asp {
 namespace {
 
-// Packs one block of kLanes rows, given as one vector for each of its 32 inputs. The result is
-// non-zero in the lanes whose row has more than two non-zeros in a group.
+// Packs block number `block` of the kLanes rows from `row` on. `inputs` has one vector for each of
+// the block's 32 inputs. The result is non-zero in each lane whose row is *overfull*: it has more
+// than two non-zeros in a group, and so does not fit the pattern.
 template <class Scalar>
 ASP_INLINE Ints pack_block(const Vec* inputs, const PackedWeight& packed, int64_t row,
                            int64_t block) {
@@ -23,7 +30,8 @@ ASP_INLINE Ints pack_block(const Vec* inputs, const PackedWeight& packed, int64_
   Ints overfull = {}, index_bits = {};
   UNROLLED_FOR (int group = 0; group < kBlock / 4; group++) {
     const Vec* in = inputs + 4 * group;
-    // Test the bits, because a float comparison may treat subnormals as zero. True is -1.
+    // Test the bits apart from the sign, because a float comparison may treat subnormals as zero. A
+    // vector comparison gives -1 for true, so a sum below -2 means three or four non-zeros.
     const Ints has0 = ((Bits)in[0] << 1) != 0, has1 = ((Bits)in[1] << 1) != 0;
     const Ints has2 = ((Bits)in[2] << 1) != 0, has3 = ((Bits)in[3] << 1) != 0;
     overfull |= (has0 + has1 + has2 + has3) < -2;
@@ -37,9 +45,11 @@ ASP_INLINE Ints pack_block(const Vec* inputs, const PackedWeight& packed, int64_
   return overfull;
 }
 
+// Fills the arrays of `packed` from `dense`. Returns ASP_DOES_NOT_FIT unless the matrix is 2:4.
 template <class Scalar>
 Status pack_two_four(const PackedWeight& packed, const Dense& dense) {
   const int64_t blocks = ceil_div(packed.inputs, kBlock), panels = ceil_div(packed.outputs, kPanel);
+  // The number of elements from the matrix's first one to its last, inclusive.
   const int64_t span =
       (packed.outputs - 1) * dense.row_stride + (packed.inputs - 1) * dense.column_stride + 1;
   advise_huge_pages(packed.values, panels * blocks * kBlockLines * kPanel * sizeof(Scalar));
@@ -59,6 +69,7 @@ Status pack_two_four(const PackedWeight& packed, const Dense& dense) {
         const Scalar* from = static_cast<const Scalar*>(dense.data) + skipped;
         Vec inputs[kBlock];
         for (int64_t padding = count; padding < kBlock; padding++) inputs[padding] = Vec{};
+        // Both loaders put the row that starts at offsets[i] in lane i, or zeros for kOutOfBounds.
         if (dense.column_stride == 1) {
           load_rows(from, offsets, count, inputs);
         } else {

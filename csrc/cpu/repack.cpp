@@ -1,5 +1,15 @@
-// Packs and checks the general format, and unpacks both float formats. core/formats.h has diagrams
-// of them. This code only moves words, so one build serves every instruction set.
+// Packs and checks the *general format*, which holds a weight with any sparsity pattern. It also
+// unpacks both that format and the 2:4 format to a dense matrix. This code copies the values' bits
+// and does no arithmetic on them, so it is compiled once for all instruction sets.
+//
+// A weight [outputs, inputs] is stored in *panels* of kPanel (16) rows. A *line* holds one stored
+// value from each row of a panel. The 2:4 format cuts a panel's inputs into *blocks* of kBlock
+// (32). The general format cuts them into *slabs* of kSlab (64), and has these arrays:
+//
+//     values   [line][16]           the non-zeros, padded with zeros
+//     indices  [line][16]           each value's position within its slab
+//     counts   [panel][slab][16]    the number of non-zeros in each row of a slab
+//     starts   [panels * slabs + 1] each slab's first line, and then the total number of lines
 #include <string.h>
 
 #include "core/kernels.h"
@@ -62,6 +72,7 @@ void count_general(const PackedWeight& packed, const Dense& dense) {
 
 }  // namespace
 
+// Returns ASP_DAMAGED if `starts`, `counts` or `indices` would make a kernel read out of bounds.
 Status check_general(const PackedWeight& packed, int64_t threads) {
   const int64_t slabs = ceil_div(packed.inputs, kSlab);
   bool is_damaged = packed.starts[0] != 0;
@@ -85,6 +96,8 @@ Status check_general(const PackedWeight& packed, int64_t threads) {
   return is_damaged ? ASP_DAMAGED : ASP_DONE;
 }
 
+// Fills the arrays of `packed` from a dense matrix. Returns ASP_DOES_NOT_FIT if the matrix needs
+// more lines than `packed.lines`, the number that the caller allocated.
 Status pack_general(const PackedWeight& packed, const Dense& dense) {
   count_general(packed, dense);
   const int64_t slabs = ceil_div(packed.inputs, kSlab);
@@ -110,7 +123,8 @@ Status pack_general(const PackedWeight& packed, const Dense& dense) {
   });
 }
 
-// A segment is a slab in the general format, and a block in the 2:4 format.
+// Writes the weight to the contiguous matrix `dense`. A *segment* here is a slab in the general
+// format, and a block in the 2:4 format.
 Status unpack(const PackedWeight& packed, void* dense, int64_t threads) {
   const bool is_general = packed.format == ASP_GENERAL;
   const int64_t segments = ceil_div(packed.inputs, is_general ? kSlab : kBlock);
@@ -127,6 +141,8 @@ Status unpack(const PackedWeight& packed, void* dense, int64_t threads) {
         for (int64_t row = 0; row < rows; row++) {
           const int64_t entry = (first + line) * kPanel + row;
           const Word value = static_cast<const Word*>(packed.values)[entry];
+          // The 2:4 format has two lines for each group of four inputs. One uint32 holds a row's
+          // 2-bit indices for all the lines of a block.
           const int64_t column =
               is_general ? segment * kSlab + static_cast<const uint8_t*>(packed.indices)[entry]
                          : segment * kBlock + line / 2 * 4 +

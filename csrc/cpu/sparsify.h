@@ -1,12 +1,15 @@
-// Finds the best 2D 2:4 mask of a dense matrix and packs the kept entries, in one pass over memory.
+// Prunes a dense matrix to 2:4 along both its rows and its columns, and writes the result, in one
+// pass over memory. In every 4x4 *tile*, it keeps two entries of each row and each column, chosen
+// to have the largest total magnitude.
 //
-// Each task takes kTaskRows rows, and works through them in blocks of 32 columns:
+// Each parallel task takes kTaskRows rows, and works through them in *blocks* of kBlock (32)
+// columns. Each of the kLanes lanes of a vector (`Vec`) holds the tiles of four rows:
 //
-//     lane 0  [ 4x4 tile | 4x4 tile | ... ]     a vector holds tiles that lie below each other
-//     lane 1  [ 4x4 tile | 4x4 tile | ... ]
+//     lane 0  [ 4x4 tile | 4x4 tile | ... ]     rows 0-3
+//     lane 1  [ 4x4 tile | 4x4 tile | ... ]     rows 4-7
 //
-// A masked block stays in the L1 cache until it is written out: dense, packed, or transposed and
-// packed.
+// A masked block stays in the L1 cache until it is written out. It goes to the dense matrix
+// `job.masked`, or else to `job.packed`, which stores only the kept values and their indices.
 #pragma once
 
 #include "cpu/pack_two_four.h"
@@ -18,12 +21,17 @@ namespace {
 constexpr int kTaskRows = maximum(kBlock, 4 * kLanes);
 using MaskedBlock = float[kTaskRows][kBlock];
 
-// Returns the pairs of columns that the rows of each lane's tile keep, encoded as `best_choices`
-// does. NaN and infinity count as the largest float. They are kept so that a loss scaler can detect
-// them.
+// Chooses the pair of columns that each row keeps, in each lane's tile at `first_column`. The low
+// bits of a result lane are four fields of kChoiceBits (3) bits, with row 0 in the highest. Each
+// field is an index into kPairs, the list of the six possible pairs.
+//
+// NaN and infinity count as the largest float. The mask therefore keeps them, and the loss scaler
+// of mixed-precision training can still detect an overflow.
 ASP_INLINE Bits choose_pairs(const Vec (&columns)[4][kBlock], int first_column) {
   typedef float HalfVec __attribute__((vector_size(kTilesPerVector * 4)));
   typedef uint32_t HalfBits __attribute__((vector_size(kTilesPerVector * 4)));
+  // `best_choices` searches for the masks in double precision, so it takes half the lanes at a
+  // time.
   HalfVec magnitudes[16][2];
   UNROLLED_FOR (int i = 0; i < 16; i++) {
     const Ints magnitude = (Ints)columns[i / 4][first_column + i % 4] & 0x7fffffff;
@@ -58,6 +66,7 @@ void mask_block(const Sparsify& job, int64_t top, int64_t left, MaskedBlock& mas
         prefetch(from, (source_row * job.columns + kBlock) * sizeof(Scalar) + kCacheLine);
       }
       for (int64_t padding = count; padding < kBlock; padding++) columns[row][padding] = Vec{};
+      // Puts the row that starts at offsets[i] in lane i, or zeros for kOutOfBounds.
       load_rows(from, offsets, count, columns[row]);
     }
     for (int column = 0; column < kBlock; column += 4) {
@@ -70,6 +79,7 @@ void mask_block(const Sparsify& job, int64_t top, int64_t left, MaskedBlock& mas
     }
     for (int row = 0; row < 4; row++) {
       for (int column = 0; column < kBlock; column += kLanes) {
+        // Transpose back, so that `masked` is row-major.
         Vec square[kLanes];
         UNROLLED_FOR (int lane = 0; lane < kLanes; lane++)
           square[lane] = columns[row][column + lane];
@@ -81,6 +91,7 @@ void mask_block(const Sparsify& job, int64_t top, int64_t left, MaskedBlock& mas
   }
 }
 
+// Copies the masked block whose corner is (top, left) to the dense result.
 template <class Scalar>
 void write_masked(const Sparsify& job, int64_t top, int64_t left, const MaskedBlock& masked) {
   for (int64_t row = 0; row < minimum(kTaskRows, job.rows - top); row++) {
@@ -90,11 +101,14 @@ void write_masked(const Sparsify& job, int64_t top, int64_t left, const MaskedBl
   }
 }
 
+// Packs the masked block whose corner is (top, left), or its transpose if the job asks for that.
+// The rows of the packed matrix are called outputs, and its columns are called inputs.
 template <class Scalar>
 void write_packed(const Sparsify& job, int64_t top, int64_t left, const MaskedBlock& masked) {
   const PackedWeight& packed = job.packed;
   const bool is_transposed = job.is_transposed;
   const int64_t first_output = is_transposed ? left : top, first_input = is_transposed ? top : left;
+  // The packed format pads the outputs to a multiple of kPanel (16).
   const int64_t outputs = round_up(packed.outputs, kPanel) - first_output;
   const int64_t inputs = packed.inputs - first_input;
   for (int output = 0; output < minimum(is_transposed ? kBlock : kTaskRows, outputs);
@@ -109,6 +123,7 @@ void write_packed(const Sparsify& job, int64_t top, int64_t left, const MaskedBl
         UNROLLED_FOR (int lane = 0; lane < kLanes; lane++) offsets[lane] = lane * kBlock;
         load_rows(masked[output], offsets, kBlock, block);
       }
+      // The result says whether a row breaks the 2:4 pattern, which a masked block cannot do.
       pack_block<Scalar>(block, packed, first_output + output, (first_input + input) / kBlock);
     }
   }

@@ -1,8 +1,13 @@
-// Fills a tile, a range of inputs for a few tokens, directly from the image, without an im2col
-// copy. tile_multiply.h has a diagram of a tile. A *strip* is one vector of tokens.
+// Copies a part of x into a tile for the float matmul. It reads a convolution's input directly,
+// without an im2col copy of the whole image. `Image` gives x's strides and the convolution's
+// parameters. A linear is passed as a 1x1 convolution.
 //
-// A token is an output pixel, and a *tap* is one position in the convolution's kernel. A token's
-// inputs are the channels under each tap in turn, each time padded to a multiple of 4:
+// A *token* is one output pixel, or one row of a linear's x. A *strip* is kLanes tokens, one in
+// each lane of a vector (`Vec`). A *tile* is a float32 buffer that holds a range of inputs for a
+// few strips, as tile[strip][input].
+//
+// A *tap* is one position in the convolution's kernel. A token's inputs are the channels under each
+// tap in turn, and each tap's channels are padded to a multiple of 4:
 //
 //     [ tap 0: c0 c1 c2 0 | tap 1: c0 c1 c2 0 | ... ]
 #pragma once
@@ -13,10 +18,11 @@ namespace asp {
 namespace {
 
 constexpr int kMaxTileTokens = kMaxStrips * kLanes;
-constexpr int64_t kOutOfBounds =
-    -1;  // The offset of a lane that is in the padding or has no token.
+// The offset of a lane that is in the image's padding or has no token. Such a lane is loaded as 0.
+constexpr int64_t kOutOfBounds = -1;
 
-// For each token of a tile: the start of its image, and the top left corner of its kernel window.
+// For each token of a tile: the offset in x of the batch item that the token belongs to, and the
+// top left pixel of the token's convolution window.
 struct ConvWindows {
   int strips, tokens;
   int64_t image_start[kMaxTileTokens], top[kMaxTileTokens], left[kMaxTileTokens];
@@ -77,11 +83,13 @@ ASP_INLINE void load_rows(const Scalar* x, const int64_t (&offsets)[kLanes], int
   }
 }
 
-// Sets lane i of to[channel] to x[offsets[i] + channel * stride]. `span` is the number of elements
-// that may be read from `x` on.
+// Sets lane i of to[channel] to x[offsets[i] + channel * stride], for channels that are separate
+// planes, as in NCHW. `span` is the number of elements that may be read from `x` on.
 template <class Scalar>
 ASP_INLINE void load_planes(const Scalar* x, const int64_t (&offsets)[kLanes], int64_t channels,
                             int64_t stride, int64_t span, Vec* to) {
+  // `inside` is a mask of the lanes that are in bounds. `lane_zero` is the offset that lane 0 would
+  // have if the lanes were consecutive. `readable` is `offsets`, with 0 in place of kOutOfBounds.
   Ints inside = {};
   int64_t lane_zero = 0, readable[kLanes];
   for (int lane = 0; lane < kLanes; lane++) {
@@ -108,9 +116,12 @@ ASP_INLINE void load_planes(const Scalar* x, const int64_t (&offsets)[kLanes], i
   }
 }
 
-// Returns part `part` of `parts` of the memory that `load_tile` will read from `first_input` on. It
-// assumes that the tokens are evenly spaced. That is wrong at the edges of an image, but only
-// wastes some prefetches.
+// Returns memory to prefetch, as evenly spaced runs of cache lines. The memory that `load_tile`
+// will read from `first_input` on is cut into `parts` shares, and the result is share number
+// `part`.
+//
+// It assumes that the tokens are evenly spaced in x. That is wrong at the edges of an image, but
+// the error only wastes some prefetches.
 template <class Scalar>
 PrefetchRuns tile_prefetch_runs(const Scalar* x, const Image& image, const ConvWindows& windows,
                                 int64_t first_input, int part, int parts) {
@@ -142,6 +153,7 @@ __attribute__((noinline)) void load_tile(const Scalar* x, const Image& image,
   const int64_t channels_per_tap = round_up(image.channels, 4),
                 taps = image.kernel_height * image.kernel_width;
   for (int64_t input = first_input; input < end_input;) {
+    // Each iteration loads the channels of one tap. Inputs past the last tap are padding.
     const int64_t tap = input / channels_per_tap, channel = input % channels_per_tap;
     const int64_t length =
         tap < taps ? minimum(channels_per_tap - channel, end_input - input) : end_input - input;

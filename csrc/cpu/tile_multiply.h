@@ -1,14 +1,20 @@
-// The innermost loop of the float matmul for many tokens. A *tile* is a range of inputs for a few
-// tokens, as float32, and stays in the L1 cache. Each lane of a vector holds one token:
+// The innermost loop of the float matmul for many *tokens* (rows of x, or output pixels of a
+// convolution). It multiplies one panel of a packed weight by one tile of x.
+//
+// A *tile* is a range of inputs for a few tokens, as float32, and stays in the L1 cache. It
+// consists of *strips* of kLanes tokens, with one token in each lane of a vector (`Vec`):
 //
 //                input 0         input 1
-//     strip 0  [ tokens 0-15   | tokens 0-15   | ... ]     a *strip* is one vector of tokens
+//     strip 0  [ tokens 0-15   | tokens 0-15   | ... ]
 //     strip 1  [ tokens 16-31  | tokens 16-31  | ... ]
 //
-// Each stored weight is broadcast, and multiplied by its input's vector in every strip. Pruned
-// weights cost nothing. Every FMA needs one load, so the load units limit the speed.
+// A *panel* is kPanel (16) rows of the weight. A *line* holds one stored value from each of those
+// rows, and each value has an index that says which input it belongs to. The 2:4 format stores a
+// panel in *blocks* of 32 inputs. The *general format*, which holds any sparsity pattern, stores it
+// in *slabs* of 64 inputs.
 //
-// core/formats.h defines panels, blocks, slabs and lines.
+// Each stored weight is broadcast, and multiplied by its input's vector in every strip. Pruned
+// weights cost nothing. Every FMA needs one load, so the CPU's load units limit the speed.
 #pragma once
 
 #include "core/kernels.h"
@@ -24,9 +30,9 @@ constexpr int kMaxStrips = kLanes == 16 ? 4 : 8;
 constexpr int max_tile_inputs(int strips) {
   return strips * kLanes <= 16 ? 256 : strips * kLanes <= 32 || kLanes == 16 ? 128 : 64;
 }
-// Returns the inputs in a tile on this CPU. A tile is up to 16 KiB, so fewer tokens leave room for
-// more inputs. With AVX-512 and a large L1 cache, a tile of many tokens is twice that size, which
-// halves how often the sums are loaded from the L2 cache.
+// Returns the number of inputs in a tile on this CPU. A tile normally takes up to 16 KiB, so fewer
+// tokens leave room for more inputs. With AVX-512 and a large L1 cache, a tile of many tokens takes
+// 32 KiB. The sums are loaded from the L2 cache once for each tile, so that halves those loads.
 ASP_INLINE int tile_inputs(int strips) {
   return strips * kLanes <= 32 || has_large_l1 ? max_tile_inputs(strips) : 64;
 }
@@ -34,7 +40,8 @@ ASP_INLINE int tile_inputs(int strips) {
 constexpr int strip_stride(int strips) { return max_tile_inputs(strips) + 1; }
 
 // The number of weight rows that are computed together, to hide the latency of an FMA. In the
-// general format, those rows all take as long as the fullest of them, so fewer may be better.
+// general format, all those rows run for as many lines as the row with the most non-zeros needs.
+// That wastes work, so the general format sometimes takes fewer rows.
 template <int Strips, Format format>
 constexpr int kRows = Strips <= (kLanes == 16 && format == ASP_TWO_FOUR ? 4 : 2) ? 4
                       : Strips <= 6                                              ? 2
@@ -44,20 +51,22 @@ constexpr int kRows = Strips <= (kLanes == 16 && format == ASP_TWO_FOUR ? 4 : 2)
 struct PanelPart {
   const float* values;
   const void* indices;
-  const uint8_t* counts;
-  const int64_t* starts;
-  int segments;  // The number of blocks (2:4 format) or slabs (general format).
+  const uint8_t* counts;  // General format only: how many lines each row uses in each slab.
+  const int64_t* starts;  // General format only: the first line of each slab.
+  int segments;           // The number of blocks (2:4 format) or slabs (general format).
   const void *next_values, *next_indices;  // The part that comes next, to be prefetched.
   int line_bytes;                          // The size of a line of `next_values`.
 };
 
-// Memory to prefetch: `count` runs of `lines` cache lines each, which start `stride` bytes apart.
-// `multiply_panel` prefetches a few runs between rows, so that its arithmetic hides their latency.
+// Memory to prefetch: `count` runs of `lines` cache lines each. The runs start `stride` bytes
+// apart, from the address `first` on. `multiply_panel` prefetches a few runs before each set of
+// rows, so that the prefetches overlap with its arithmetic.
 struct PrefetchRuns {
   uintptr_t first = 0;
   int64_t stride = 0;
   int count = 0, lines = 0;
 
+  // Cuts the runs into `Parts` equal shares, and prefetches share number `part`.
   template <int Parts>
   ASP_INLINE void prefetch_part(int part) const {
     ROLLED_FOR (int run = count * part / Parts; run < count * (part + 1) / Parts; run++) {
@@ -76,6 +85,7 @@ ASP_INLINE const Vec* offset_by_bytes(const Vec* tile, uint64_t bytes) {
   return reinterpret_cast<const Vec*>(address);
 }
 
+// Multiplies one weight by its input in every strip. `input` points to that input in strip 0.
 template <int Strips>
 ASP_INLINE void accumulate(Vec (&sums)[Strips], Vec weight, const Vec* input) {
   UNROLLED_FOR (int strip = 0; strip < Strips; strip++)
@@ -99,6 +109,8 @@ ASP_INLINE void rows_two_four(const PanelPart& part, int row, const Vec* tile,
       Vec weights[Rows];
       splat_consecutive(values + line * kPanel, weights);
       UNROLLED_FOR (int r = 0; r < Rows; r++) {
+        // An index selects one of a group of four inputs. Apply it to the block's first group here,
+        // and move to the line's own group below. Each group has two lines.
         const Vec* in_first_group =
             offset_by_bytes(tile, (offsets[r] >> (2 * line)) & (3 * sizeof(Vec)));
         accumulate<Strips>(sums[r], weights[r], in_first_group + line / 2 * 4);
@@ -119,6 +131,7 @@ ASP_INLINE void rows_general(const PanelPart& part, int row, const Vec* tile,
     int lines = 0;
     UNROLLED_FOR (int r = 0; r < Rows; r++)
       lines = maximum(lines, part.counts[slab * kPanel + row + r]);
+    // Prefetch these rows' share of the next part's lines.
     for (int64_t line = first_line + row; line < part.starts[slab + 1] - part.starts[0];
          line += kPanel) {
       UNROLLED_FOR (int r = 0; r < Rows; r++)
@@ -141,6 +154,7 @@ __attribute__((noinline)) void multiply_panel(const PanelPart& arguments, const 
                                               Vec* panel_sums, bool is_first_tile,
                                               const PrefetchRuns (&to_prefetch)[2]) {
   constexpr int Rows = kRows<Strips, format>;
+  // A local copy, which the compiler can keep in registers.
   const PanelPart part = arguments;
   ROLLED_FOR (int row = 0; row < kPanel; row += Rows, panel_sums += Rows * Strips) {
     if (to_prefetch[0].count) {

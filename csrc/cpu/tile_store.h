@@ -1,8 +1,11 @@
-// Applies the epilogue to the finished sums of gemm.h, and writes them to y. A *strip* is one
-// vector of tokens.
+// Writes the finished sums of the float matmul in gemm.h to y. On the way it applies the
+// *epilogue*: y = activation(sum * scale + bias + residual).
+//
+// A *token* is one row of a linear's y, or one output pixel of a convolution. A *strip* is kLanes
+// tokens, one in each lane of a vector (`Vec`). `Scalar` is the type of y.
 //
 //     sums  [output][strip]
-//     y     [token][output], or [batch][output][pixel] for a planar (NCHW) image
+//     y     [token][output], or [batch][output][pixel] for a *planar* (NCHW) image
 #pragma once
 
 #include "cpu/epilogue.h"
@@ -16,7 +19,8 @@ struct Patch {
   int strips() const { return ceil_div(tokens, kLanes); }
 };
 
-// Stores to y[token][output], which needs a transpose.
+// Writes the patch's sums to y[token][output]. A vector of `sums` holds one output of several
+// tokens, so the sums are transposed first.
 template <class Scalar>
 __attribute__((noinline)) void store_rows(const Matmul matmul, const Patch patch, const Vec* sums) {
   const int strips = patch.strips();
@@ -39,7 +43,7 @@ __attribute__((noinline)) void store_rows(const Matmul matmul, const Patch patch
   }
 }
 
-// Stores to y[batch][output][pixel], where each image has `pixels` tokens.
+// Writes the patch's sums to y[batch][output][pixel], where each image has `pixels` tokens.
 template <class Scalar>
 __attribute__((noinline)) void store_planes(const Matmul matmul, const Patch patch, int64_t pixels,
                                             const Vec* sums) {
@@ -63,6 +67,7 @@ __attribute__((noinline)) void store_planes(const Matmul matmul, const Patch pat
   }
 }
 
+// Writes the patch's sums to y in the layout that `image`, the convolution's description, asks for.
 template <class Scalar>
 ASP_INLINE void store_patch(const Matmul& matmul, const Image& image, const Patch& patch,
                             const Vec* sums) {
@@ -73,7 +78,9 @@ ASP_INLINE void store_patch(const Matmul& matmul, const Image& image, const Patc
   }
 }
 
-// Returns the memory that a patch covers in `array`, which is y or the residual.
+// Returns the memory that a patch covers in `array`, which is y or the residual, so that it can be
+// prefetched. The result is {first address, bytes between runs, number of runs, cache lines in a
+// run}.
 template <class Scalar>
 PrefetchRuns patch_prefetch_runs(const void* array, const Matmul& matmul, const Image& image,
                                  const Patch& patch) {

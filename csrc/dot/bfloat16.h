@@ -1,9 +1,15 @@
-// The microkernel of the 2:4 float format in bfloat16, for tile.h. It needs AVX512-BF16, whose dot
-// product sums two terms into each lane. So a lane holds one row's two weights of a group:
+// The *microkernel* for 2:4 weights in bfloat16: the arithmetic that the matmul loop in tile.h
+// calls. It needs AVX512-BF16, whose dot product sums two terms into each 32-bit lane. So a lane
+// holds the two weights that one row keeps in a *group* of four inputs. The *window* is that
+// group's four activations, from which a shuffle picks the two that each row needs:
 //
-//     window   [ x0 x1 x2 x3 | the same again ...  ]    one token's activations
+//     window   [ x0 x1 x2 x3 | the same again ...  ]    from one row of x
 //     indices  [ 0  2 | 1  2 | ...                 ]
 //     values   [ row 0| row 1| ...                 ]
+//
+// The weight is stored in *blocks* of kPanel (16) rows by kBlock (32) inputs. A block has
+// kBlockLines (16) stored *lines*, each with one value of every row. Only the build for
+// AVX512-VNNI, which defines ASP_VNNI, compiles this kernel.
 #pragma once
 
 #include "dot/matmul.h"
@@ -14,15 +20,20 @@ namespace {
 #if defined(ASP_VNNI)
 struct TwoFourBFloat16 {
   static constexpr bool kIsQuantized = false;
-  // A line here is two stored lines of 16-bit values, which together fill a cache line.
+  // A `Line` here is two stored lines of 16-bit values, which together fill a cache line. kLines
+  // and kIndexLines count the cache lines of values and of indices in a block. kBlockBytes is the
+  // size of a block's activations in one row of x.
   static constexpr int kLines = kBlockLines / 2, kIndexLines = 1, kBlockBytes = 2 * kBlock;
 
   using Sums = Vec;
-  static constexpr int kBufferedParts = 2, kParts = 2;  // The weights, and the byte shuffle.
+  // A `Line` has two parts, the weights and the byte shuffle. tile.h saves both in its buffer.
+  static constexpr int kBufferedParts = 2, kParts = 2;
   struct Line {
     Bytes parts[kParts];
   };
 
+  // Returns the `Line` for group number `line` of a block. It interleaves the group's two stored
+  // lines, so that each row's two weights share a lane.
   static ASP_INLINE Line unpack(const char* values, const char* indices, int line) {
     const Bits lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     const Bits interleave_lines = lanes * 0x10001 + (kPanel << 16);
@@ -38,6 +49,7 @@ struct TwoFourBFloat16 {
     return broadcast_bytes<8>(block + 8 * line);
   }
 
+  // Adds the dot products of a line and its window, `x`, to each row's sum.
   static ASP_INLINE Sums accumulate(Sums sums, const Line& line, Bytes x) {
     asm("vdpbf16ps %2, %1, %0"
         : "+v"(sums)
@@ -45,7 +57,9 @@ struct TwoFourBFloat16 {
     return sums;
   }
 
-  // Only copies the activations and pads them with zeros, because this format is not quantized.
+  // Every microkernel must have this function, but this format is not quantized. So it only copies
+  // up to kActivationGroup (128) activations, and pads them with zeros if `count` is less than
+  // that.
   static ASP_INLINE ActivationScale quantize_activations(const BFloat16* x, const int8_t*,
                                                          int64_t count, char* to) {
     if (count < kActivationGroup) memset(to, 0, 2 * kActivationGroup);
@@ -55,7 +69,8 @@ struct TwoFourBFloat16 {
 };
 #endif
 
-// The kernel column of the 2:4 row in core/formats.h. The other dtypes and CPUs use cpu/ instead.
+// Returns the 2:4 format's dot-product matmuls, by dtype. The table of formats in core/formats.h
+// names this function. Other dtypes and other CPUs get null pointers, and use the matmuls in cpu/.
 constexpr FormatKernels two_four_bfloat16_kernels([[maybe_unused]] bool has_bf16_and_vbmi) {
   FormatKernels kernels = {};
 #if defined(ASP_VNNI)

@@ -1,4 +1,7 @@
-// The byte shuffles and dot products that the kernels in dot/ need, for each instruction set.
+// The byte shuffles and dot products that the int8 and bfloat16 matmuls in dot/ need, for each
+// instruction set. `Vec`, `Ints` and `Bits` are SIMD vectors of kLanes floats, int32s and uint32s.
+// `Bytes` is a vector of the same size, with four int8s in each lane. ASP_VNNI is defined in the
+// build for AVX512-VNNI, which has an int8 dot-product instruction.
 #pragma once
 
 #include "core/simd.h"
@@ -10,14 +13,14 @@ typedef int8_t Bytes __attribute__((vector_size(kLanes * 4)));
 
 constexpr int kPrefetchBytes = 2048;  // How far ahead of a stream to prefetch.
 
-// x86 multiplies unsigned bytes by signed bytes, but the activations and the weights are both
-// signed.
+// x86 can only multiply unsigned bytes by signed bytes, but the activations and the weights are
+// both signed.
 //
 // With VNNI, the activations are made unsigned by adding kActivationOffset.
 //
-// Without VNNI, pairs of terms are added in 16 bits, which 255 * 127 * 2 would saturate. So those
-// builds use the "sign trick": the unsigned operand is abs(weight), and the signed operand is the
-// activation times the weight's sign.
+// Without VNNI, x86 adds pairs of terms in 16 bits. With the offset, a pair could reach
+// 255 * 127 * 2 and saturate. So those builds use the *sign trick* instead: the unsigned operand is
+// abs(weight), and the signed operand is the activation times the weight's sign.
 #if defined(ASP_VNNI)
 constexpr int kActivationOffset = 128;
 constexpr bool kUsesSignTrick = false;
@@ -116,7 +119,8 @@ ASP_INLINE void store_low_bytes(char* to, Ints lanes) {
   memcpy(to, &bytes, kLanes);
 }
 
-// Stores the lowest byte of each lane, and follows every eight of those with their negations.
+// Stores the lowest byte of each lane, and follows every eight of those bytes with their negations.
+// A shuffle can then choose between an activation and its negation, and so apply the sign trick.
 ASP_INLINE void store_with_negations(char* to, Ints lanes) {
 #if defined(__AVX512F__)
   const __m128i bytes = _mm512_cvtepi32_epi8((__m512i)lanes);
@@ -153,8 +157,8 @@ ASP_INLINE Ints multiply_int16(Ints lanes, const int32_t& factor) {
 #endif
 }
 
-// Fills the first half of the result with the maximum of `upper`, and the second half with the
-// maximum of `lower`. Lanes are compared as integers.
+// Fills the first half of the result with the largest lane of `upper`, and the second half with the
+// largest lane of `lower`. The lanes' bits are compared as integers.
 template <int Size = kLanes / 2>
 ASP_INLINE Ints reduce_max_of_two(Vec upper, Vec lower) {
   swap_blocks<Size>(upper, lower, std::make_integer_sequence<int, kLanes>());
@@ -163,11 +167,14 @@ ASP_INLINE Ints reduce_max_of_two(Vec upper, Vec lower) {
   return lanes;
 }
 
-// How one group of a token's activations was quantized:
+// How one group of 128 consecutive activations in a row of x was quantized:
 //
-//     activation = scale * (quantized + negated_zero_point)
+//     activation = scale * kHeadroom * (quantized + negated_zero_point)
+//
+// kHeadroom is a constant of the format's kernel. The scale is smaller by that factor so that float
+// sums cannot overflow, and the kernel multiplies its result by the factor at the end.
 struct ActivationScale {
-  float scale;                 // Already divided by the microkernel's kHeadroom.
+  float scale;
   int32_t negated_zero_point;  // An int16 in the low half, as `multiply_int16` takes it.
 };
 

@@ -1,4 +1,9 @@
-// The microkernel of the int8 formats, for tile.h. A lane holds four weights of one row. For 2:4:
+// The *microkernel* of the int8 formats: the arithmetic that the matmul loop in tile.h calls.
+//
+// A *token* is one row of x. The weight's inputs are cut into *blocks* of kBlock (32). A block of
+// 16 rows is stored as *lines* of kCacheLine (64) bytes, and a line holds four values of each row.
+// So each of the kLanes 32-bit lanes of a vector holds four weights of one row. A *window* is the
+// activations that the values of one line can refer to. For 2:4:
 //
 //     window   [ x0 x1 x2 x3 x4 x5 x6 x7 | the same again ...  ]    one token's activations
 //     indices  [ 0  2  5  7 | 1  2  4  5 | ...                 ]
@@ -6,6 +11,10 @@
 //
 // One shuffle gathers the activations that each row needs from the window. One dot product then
 // does the work of two dense ones. For an N:16 pattern, the window holds 16 activations.
+//
+// x86 can only multiply unsigned bytes by signed bytes. With VNNI, kActivationOffset is added to
+// the activations to make them unsigned. Without it, the *sign trick* multiplies abs(weight) by the
+// activation times the weight's sign.
 #pragma once
 
 #include "dot/matmul.h"
@@ -20,32 +29,38 @@ struct Int8 {
   static_assert(!kIsSparse || kIsTwoFour || (M == 16 && (N == 4 || N == 8)),
                 "no shuffle is written for this pattern");
   static constexpr int kIndexBits = __builtin_ctz(M);
+  // The number of lines of values, and of indices, in one block.
   static constexpr int kLines = kBlock / 4 * N / M, kIndexLines = kLines * kIndexBits / 8;
   // The 2:4 window fills only half of a 16-byte shuffle. With the sign trick, the other half holds
   // the negated activations, so the shuffle also applies each weight's sign.
   static constexpr bool kStoresNegations = kUsesSignTrick && kIsTwoFour;
+  // The size of one token's quantized activations for one block.
   static constexpr int kBlockBytes = kStoresNegations ? 2 * kBlock : kBlock;
 
-  // The float totals are summed before the division by 127, so they could overflow where a float
-  // matmul would not. They are therefore kept smaller by this factor until the epilogue.
+  // A weight is value / 127 * its row's scale, and that factor is applied only after all inputs are
+  // summed. Until then, the float sums could overflow where a float matmul would not. So the
+  // activations' scales are divided by kHeadroom, and the finished sums are multiplied by it.
   static constexpr float kHeadroom = 128;
 
   using Sums = Ints;
-  // A line has up to three parts, in this order: the shuffle indices (if sparse), the absolute
-  // values (with the sign trick), and the values themselves (unless the shuffle applies the signs).
-  // The values need no buffer, because they can be loaded from the weight again.
+  // An unpacked line has up to three *parts*, in this order: the shuffle indices (if sparse), the
+  // absolute values (with the sign trick), and the values themselves (unless the shuffle applies
+  // the signs). tile.h saves the first kBufferedParts of them in a buffer, to reuse them for later
+  // tokens. The values themselves need no buffer, because they can be loaded from the weight again.
   static constexpr int kBufferedParts = kIsSparse + kUsesSignTrick,
                        kParts = kBufferedParts + !kStoresNegations;
   struct Line {
     Bytes parts[kParts];
   };
 
+  // Returns line number `line` of the block whose values and indices start at these addresses.
   static ASP_INLINE Line unpack(const char* values, const char* indices, int line) {
     const Bytes weights = load_as<Bytes>(values + line * kCacheLine);
     Line result;
     if constexpr (kIsTwoFour) {
       // A lane's last two values select from the window's last four, so their indices gain 4.
       result.parts[0] = (Bytes)((load_as<Bits>(indices) >> 2 * line & 0x03030303) | 0x04040000);
+      // A negative weight selects from the negated activations, which are 8 bytes further on.
       if constexpr (kStoresNegations) result.parts[0] |= (weights < 0) & 8;
     } else if constexpr (kIsSparse) {
       const Bits two_lines = load_as<Bits>(indices + line / 2 * kCacheLine);
@@ -56,11 +71,13 @@ struct Int8 {
     return result;
   }
 
+  // Loads a line's window from one token's activations for a block, and repeats it across a vector.
   static ASP_INLINE Bytes window(const char* block, int line) {
     if constexpr (M == 16) return broadcast_bytes<16>(block + line / (N / 4) * 16);
     return broadcast_bytes<kBlockBytes / kLines>(block + line * kBlockBytes / kLines);
   }
 
+  // Adds the dot products of a line and its window, `x`, to each row's sum.
   static ASP_INLINE Sums accumulate(Sums sums, const Line& line, Bytes x) {
     if constexpr (kIsSparse) x = shuffle_bytes(x, line.parts[0]);
     if constexpr (kUsesSignTrick && !kStoresNegations)
@@ -68,7 +85,8 @@ struct Int8 {
     return dot_accumulate(sums, x, line.parts[kIsSparse]);
   }
 
-  // Adds each row's weights to `sums`, as a dot product with activations that are all 1.
+  // Adds each row's weights to `sums`, as a dot product with activations that are all 1. tile.h
+  // needs those sums to correct for the activations' zero point.
   static ASP_INLINE Sums accumulate_weights(Sums sums, const Line& line) {
     if constexpr (kStoresNegations)
       return accumulate(sums, line,
@@ -77,11 +95,14 @@ struct Int8 {
     return dot_accumulate(sums, apply_signs(ones, line.parts[kParts - 1]), line.parts[kIsSparse]);
   }
 
-  // Quantizes kActivationGroup activations of a token into `to`. Those past `count` are zeros.
+  // Quantizes kActivationGroup (128) activations of a token into `to`, and returns their scale and
+  // zero point. Activations past `count` are taken as zeros. Unless `smoothing` is null, activation
+  // i is first divided by 2^smoothing[i], which shrinks outliers.
   //
   // The range from the minimum to the maximum is extended to include zero and divided into 255
-  // levels, one of which is exactly zero. Outliers mostly have one sign, so this is about as
-  // accurate as symmetric quantization with groups of half the size.
+  // levels, one of which is exactly zero. Outliers mostly have one sign, and a symmetric range
+  // would waste levels on the other sign. This asymmetric range is about as accurate as symmetric
+  // quantization with groups of half the size.
   template <class Scalar>
   static ASP_INLINE ActivationScale quantize_activations(const Scalar* x, const int8_t* smoothing,
                                                          int64_t count, char* to) {
@@ -120,8 +141,9 @@ struct Int8 {
         store_low_bytes(to + input, quantized);
       }
     }
-    // scale - scale turns an infinite scale into NaN. Otherwise an activation function such as ReLU
-    // could turn an output of -inf into a plausible zero.
+    // (scale - scale) is zero for a finite scale, and NaN for an infinite one. An infinite
+    // activation thus gives NaN outputs. An output of -inf would be worse: ReLU would turn it into
+    // a plausible zero.
     return {scale / kHeadroom + (scale - scale), int32_t(-((Bits)zero_point)[0] & 0xffff)};
   }
 };
@@ -144,7 +166,9 @@ struct Int8Vbmi : Int8<N, 16> {
 };
 #endif
 
-// The kernel column of an int8 row in core/formats.h.
+// Returns the matmuls of an N:M int8 format, one for each dtype of x. The table of formats in
+// core/formats.h names this function. The flag says whether the CPU has AVX512-BF16 and
+// AVX512-VBMI.
 template <int N, int M>
 constexpr FormatKernels int8_kernels([[maybe_unused]] bool has_bf16_and_vbmi) {
 #if defined(ASP_VNNI)

@@ -1,10 +1,18 @@
-// The outer loops of the dot-product matmuls, for one or more weights that share their input.
+// The outer loops of the matmuls that use int8 or bfloat16 dot-product instructions, for one or
+// more weights that share their input x. A *token* is one row of x, or one output pixel of a
+// convolution.
 //
-//     for each token block (quantized once, then stays in the L2 cache; see token_block.h)
-//       for each chunk of weight rows (read from memory and unpacked once)
-//         for each tile of tokens (see tile.h)
+//     for each token block (a run of tokens that is quantized once, and stays in the L2 cache)
+//       for each chunk (a few weight rows, which are read from memory and unpacked once)
+//         for each tile (the chunk's outputs for up to kTileTokens of the block's tokens)
 //
-// `Microkernel` is a format's arithmetic, which tile.h describes. `Scalar` is the type of x and y.
+// A *chunk* is kTileVectors SIMD vectors of rows, with one row in each of a vector's kLanes lanes.
+// The weight is stored in *panels* of kPanel (16) rows, so a chunk is kTilePanels panels. A panel
+// is cut into *blocks* of kBlock (32) inputs. A block consists of *lines* of kCacheLine (64) bytes,
+// with four bytes for each row.
+//
+// `Microkernel` is a weight format's arithmetic, and its kLines and kIndexLines count the lines of
+// values and of indices in a block. `Scalar` is the type of x and y.
 #pragma once
 
 #include "core/runtime.h"
@@ -17,11 +25,12 @@ namespace {
 
 // The first output, the scales and the biases of each vector of rows in a tile.
 struct TileOutputs {
-  int64_t first[kTileVectors];  // One past the last output if the vector is only padding.
+  int64_t first[kTileVectors];  // It equals the number of outputs if the vector is only padding.
   Vec scales[kTileVectors], biases[kTileVectors];
 };
 
-// Applies the epilogue to a tile's sums, `totals[vector][kTileTokens]`, and writes them to y.
+// Applies the epilogue (scale, bias, residual and activation) to a tile's sums,
+// `totals[vector][kTileTokens]`, and writes the result to y.
 template <class Scalar>
 __attribute__((noinline)) void store_tile(const Matmul& arguments, const TileOutputs& outputs,
                                           int64_t first_token, int tokens, const Vec* totals) {
@@ -53,7 +62,8 @@ ASP_INLINE void prefetch_tile(const Matmul& matmul, const TileOutputs& outputs, 
   }
 }
 
-// Multiplies a token block by the weight's panels from `first` up to `end`.
+// Multiplies a token block by the weight's panels from `first` up to `end`. `unpacked_weights` is a
+// buffer in which a chunk's first tile saves the unpacked weights for the later tiles.
 template <class Microkernel, class Scalar>
 void multiply_panels(const Matmul& matmul, const TokenBlock& token_block, int64_t first,
                      int64_t end, Bytes* unpacked_weights) {
@@ -61,8 +71,8 @@ void multiply_panels(const Matmul& matmul, const TokenBlock& token_block, int64_
   Tile tile = {};
   tile.blocks = ceil_div(weights.inputs, kBlock), tile.unpacked_weights = unpacked_weights,
   tile.has_next_tile = token_block.tiles > 1;
-  // If a tile spans several panels, they are far apart instead of adjacent. Each of the tile's
-  // streams of weights then continues into the next panel without a jump, which suits prefetching.
+  // If a chunk has several panels, the range is cut into that many parts, and a chunk takes one
+  // panel from each part. Each part is then read as one sequential stream, which suits prefetching.
   const int64_t panel_distance = ceil_div(end - first, kTilePanels);
   for (int64_t chunk = 0; chunk < panel_distance; chunk++) {
     TileOutputs outputs;
@@ -81,6 +91,8 @@ void multiply_panels(const Matmul& matmul, const TokenBlock& token_block, int64_
       const ScaleAndBias scale_and_bias(matmul, output, count);
       outputs.first[v] = output, outputs.scales[v] = scale_and_bias.scale,
       outputs.biases[v] = scale_and_bias.bias;
+      // A weight is value / 127 * its row's scale. The activations' scales were divided by
+      // kHeadroom to keep the sums from overflowing, and that is undone here.
       if constexpr (Microkernel::kIsQuantized)
         outputs.scales[v] *= load(static_cast<const Scalar*>(weights.scales) + output, count) /
                              127 * Microkernel::kHeadroom;
@@ -92,6 +104,7 @@ void multiply_panels(const Matmul& matmul, const TokenBlock& token_block, int64_
           token_block.activations + start * token_block.groups * kGroupBytes<Microkernel>;
       tile.scales = token_block.scales + start * token_block.groups;
       prefetch_tile<Scalar>(matmul, outputs, token_block.first_token + start, tokens);
+      // `tile_kernel` returns the innermost loop. The first tile (index == 0) unpacks the weights.
       tile_kernel<Microkernel>(tokens, index == 0)(tile, totals);
       store_tile<Scalar>(matmul, outputs, token_block.first_token + start, tokens, totals);
     }
@@ -102,8 +115,9 @@ ASP_INLINE int64_t count_chunks(const Matmul& matmul) {
   return ceil_div(matmul.weights.outputs, kTilePanels * kPanel);
 }
 
-// Quantizes token block `index`, and multiplies it by as many chunks as this thread can claim. The
-// chunks are numbered through all the matmuls in turn. Returns false if memory ran out.
+// Quantizes token block `index`, and multiplies it by as many chunks as this thread can claim from
+// the schedule. The chunks of all the matmuls are numbered as one sequence, starting with those of
+// the first matmul. Returns false if memory ran out.
 template <class Microkernel, class Scalar>
 bool multiply_token_block(const Matmul* matmuls, const Image* image, Schedule& schedule,
                           int64_t index) {
@@ -111,7 +125,7 @@ bool multiply_token_block(const Matmul* matmuls, const Image* image, Schedule& s
   TokenBlock token_block(schedule.first_token(index), schedule.tokens_in(index), inputs);
   const int64_t weight_bytes = unpacked_weight_bytes<Microkernel>(ceil_div(inputs, kBlock)),
                 activation_bytes = token_block.bytes<Microkernel>();
-  // The scratch memory is [unpacked weights][token block][one patch of a convolution].
+  // The scratch memory is [unpacked weights][token block][one im2col row, for a convolution].
   char* const memory = static_cast<char*>(
       scratch(weight_bytes + activation_bytes + (image ? inputs * sizeof(Scalar) : 0)));
   if (!memory) return false;
@@ -135,7 +149,8 @@ bool multiply_token_block(const Matmul* matmuls, const Image* image, Schedule& s
   return true;
 }
 
-// The entry point, a `DotKernel`. If `image` is null, x is contiguous [tokens, inputs].
+// The entry point. It runs `count` matmuls that share x. `image` describes a convolution's input.
+// If it is null, the matmuls are linears and x is contiguous [tokens, inputs].
 template <class Microkernel, class Scalar>
 Status dot_matmuls(const Matmul* matmuls, int64_t count, const Image* image) {
   const int64_t tokens = matmuls->tokens, inputs = matmuls->weights.inputs;

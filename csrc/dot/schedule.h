@@ -1,12 +1,16 @@
-// Divides a dot-product matmul among threads.
+// Divides an int8 or bfloat16 matmul among threads.
 //
-//                    chunk 0   chunk 1   chunk 2  ...      a chunk is the weight rows of one tile
+// A *token* is one row of x. The innermost loop computes one *tile* of the output, which is up to
+// kTileTokens tokens by one *chunk* of the weight's rows. A *token block* is a run of tokens whose
+// activations a thread converts (quantizes) once, and then multiplies by many chunks.
+//
+//                    chunk 0   chunk 1   chunk 2  ...
 //     token block 0 [ thread A ->                     ]
 //     token block 1 [ thread B ->   thread C ->       ]
 //
 // Each thread takes a token block, and works through its chunks. When no token block is left, a
-// free thread helps with the remaining chunks of another thread, so that one slow core delays
-// nobody.
+// free thread helps with the remaining chunks of another thread's block, so that one slow core does
+// not hold up the whole matmul.
 #pragma once
 
 #include "core/runtime.h"
@@ -15,7 +19,8 @@
 namespace asp {
 namespace {
 
-constexpr int kTilePanels = kTileVectors * kLanes / kPanel;  // Panels in a chunk.
+// A chunk is kTileVectors vectors of kLanes rows. This is its size in *panels* of kPanel (16) rows.
+constexpr int kTilePanels = kTileVectors * kLanes / kPanel;
 
 class Schedule {
  public:
@@ -37,7 +42,8 @@ class Schedule {
   }
 
   // Calls `work(token_block)` on the threads, possibly several times for one block. `work` must
-  // call `take_chunks` until none is left. Both it and `run` return false if memory ran out.
+  // call `take_chunks` until no chunk is left, and must return false if memory ran out. `run` then
+  // returns false as well.
   template <class Work>
   bool run(const Work& work) {
     if (!taken_chunks_.data) return false;
@@ -59,8 +65,9 @@ class Schedule {
     return !out_of_memory;
   }
 
-  // Claims the chunks from `first` up to `end`, or returns false if none is left. It claims a
-  // fraction of the remainder: long runs stream best, and short runs at the end even out the load.
+  // Claims some chunks of a token block for this thread, and sets `first` and `end` to their range.
+  // Returns false if none is left. It claims a fraction of the remaining chunks, so the runs get
+  // shorter. Long runs stream best from memory, and short runs at the end even out the load.
   bool take_chunks(int64_t token_block, int64_t& first, int64_t& end) {
     const int64_t min_count =
         ceil_div(kMinTakenWork, chunk_bytes_ * ceil_div(tiles_, token_blocks_));
@@ -78,11 +85,15 @@ class Schedule {
   // A token block should fit in the L2 cache.
   static constexpr int64_t kTokenBlockBytes = 384 << 10, kMinBlockTokens = 48,
                            kMaxBlockTokens = 256;
-  // Work is measured as the bytes of a dense weight times the tiles of tokens.
+  // Work is measured as the bytes of a dense weight times the number of tiles that the tokens fill.
+  // A matmul with less than kMinParallelWork runs on one thread, and `take_chunks` claims at least
+  // kMinTakenWork at a time.
   static constexpr int64_t kMinParallelWork = 256 << 10, kMinTakenWork = 64 << 10;
   // A helping thread must quantize the token block again, which takes about as long as one chunk.
+  // So a thread helps only if at least this many chunks are left.
   static constexpr int64_t kMinChunksToHelp = 3;
-  // With half this many chunks for each thread, the threads can share token blocks.
+  // If there are at least kManyChunks / 2 chunks for each thread, all the threads can stay busy on
+  // one token block.
   static constexpr int64_t kManyChunks = 64;
 
   // Every token block reads and unpacks all the weights again, so fewer blocks are better. But if

@@ -1,7 +1,12 @@
-// The innermost loop of a dot-product matmul. It computes one *tile* of the output: a few vectors
-// of weight rows times a few tokens, summed over all inputs. Each lane holds one row.
+// The innermost loop of the matmuls that use int8 or bfloat16 dot-product instructions. It computes
+// one *tile* of the output: a few vectors of weight rows times a few *tokens* (rows of x), summed
+// over all inputs. Each of the kLanes lanes of a vector holds one weight row.
 //
-// The tile's activations are in groups of kActivationGroup inputs, which token_block.h writes:
+// The weight is stored in *panels* of kPanel (16) rows, which are cut into *blocks* of kBlock (32)
+// inputs. A block consists of *lines* of kCacheLine (64) bytes, with four bytes for each row.
+//
+// The tile's activations are in *groups* of kActivationGroup (128) inputs. In a quantized format,
+// each group of each token has its own scale and zero point:
 //
 //     activations  [group][token][the group's inputs, in the microkernel's form]
 //     scales       [group][token]
@@ -12,8 +17,7 @@
 //     unpacked_weights  for each group:  [vector]                     each row's sum of weights
 //                                        [block][line][vector][part]  the unpacked lines
 //
-// The sums of weights are there only for a quantized format. core/formats.h defines panels, blocks
-// and lines.
+// The sums of weights are there only for a quantized format, to correct for the zero point.
 //
 // `Microkernel` is a format's arithmetic, such as `Int8` in int8.h. It provides:
 //
@@ -21,14 +25,16 @@
 //     kLines, kIndexLines         the lines of values and of indices in one block of a panel
 //     kBlockBytes                 the size of one token's activations for one block
 //     Sums                        the type of an accumulator
-//     Line, kParts                one vector of an unpacked line, which has kParts vectors as parts
-//     kBufferedParts              how many parts go in the buffer; any other is the stored values
+//     Line, kParts                an unpacked line for kLanes rows; it consists of kParts vectors,
+//                                 its *parts*, such as shuffle indices and values
+//     kBufferedParts              how many parts are saved in the buffer; a part after those is
+//                                 the stored values, which are loaded from the weight again
 //     unpack(values, indices, i)  returns line i of a block as a `Line`
-//     window(activations, i)      loads the activations from which line i selects
+//     window(activations, i)      loads the *window*: the activations from which line i selects
 //     accumulate(sums, line, x)   adds the dot products of a line and a window to the sums
 //     accumulate_weights(...)     adds a line's weights to the sums, if quantized
 //     quantize_activations(...)   converts one group of activations, and returns its scale
-//     kHeadroom                   the factor by which that scale is reduced, if quantized
+//     kHeadroom                   if quantized, a divisor of that scale that prevents overflow
 #pragma once
 
 #include "core/kernels.h"
@@ -54,6 +60,7 @@ struct Tile {
   bool has_next_tile;  // If false, the unpacked lines need not be saved.
 };
 
+// Returns the size of the buffer `unpacked_weights`, for weight rows of this many blocks.
 template <class Microkernel>
 constexpr int64_t unpacked_weight_bytes(int64_t blocks) {
   return (blocks * Microkernel::kLines * Microkernel::kBufferedParts +
@@ -100,8 +107,9 @@ __attribute__((noinline)) void multiply_tile(const Tile& arguments, Vec* __restr
   Vec totals[Tokens * kVectors] = {};  // The scaled sums of the finished groups.
 
   ROLLED_FOR (int64_t blocks_left = tile.blocks; blocks_left > 0; blocks_left -= kGroupBlocks) {
-    // The activations' zero point contributes negated_zero_point * (the row's sum of weights). The
-    // first tile computes those sums as it goes and adds the term last. Later tiles start with it.
+    // The activations' zero point adds the term negated_zero_point * (the row's sum of weights) to
+    // a group's sum. The first tile computes the sums of weights as it goes, so it adds the term
+    // last. Later tiles read the saved sums of weights, and start from the term.
     Sums *const saved_weight_sums = reinterpret_cast<Sums*>(tile.unpacked_weights),
                 weight_sums[kVectors] = {};
     if constexpr (Microkernel::kIsQuantized) {
@@ -128,7 +136,8 @@ __attribute__((noinline)) void multiply_tile(const Tile& arguments, Vec* __restr
             sums[token * kVectors + v] =
                 Microkernel::accumulate(sums[token * kVectors + v], lines[v], window);
         }
-        // Stop the compiler from keeping windows in registers for the next line and spilling sums.
+        // Pretend that x changed. Otherwise the compiler would keep windows in registers for the
+        // next line, and would have to spill the sums to memory.
         asm("" : "+r"(x));
       }
       x += Microkernel::kBlockBytes;

@@ -1,11 +1,16 @@
-// Quantizes a *token block*: a run of tokens whose activations are converted once, and then stay in
-// the L2 cache while all rows of the weight are multiplied by them.
+// Quantizes the activations for the matmuls that use dot-product instructions.
 //
-// A token is a row of x, or an output pixel of a channels-last convolution. The block is split into
-// tiles of a few tokens each, and a group is kActivationGroup consecutive inputs:
+// A *token* is a row of x, or an output pixel of a channels-last convolution. A *token block* is a
+// run of tokens whose activations are converted once. They then stay in the L2 cache while all rows
+// of the weight are multiplied by them. The block is split into *tiles* of up to kTileTokens
+// tokens, which the innermost loop takes together. A *group* is kActivationGroup (128) consecutive
+// inputs of a token, which share one scale:
 //
-//     activations  [tile][group][token][the group's inputs, in the microkernel's form]
+//     activations  [tile][group][token][the group's inputs, in kGroupBytes bytes]
 //     scales       [tile][group][token]
+//
+// `Microkernel` is a weight format's arithmetic, and decides how a group is converted and stored.
+// `Scalar` is the type of x.
 #pragma once
 
 #include "dot/tile.h"
@@ -46,8 +51,9 @@ struct TokenBlock {
   }
 };
 
-// Returns a token's inputs. Where possible, as for a linear, they are a part of x. Otherwise the
-// channels under each *tap*, or position in the kernel, are gathered into `patch_buffer`.
+// Returns the address of a token's inputs. `image` describes a convolution's input, and is null for
+// a linear. Where possible, as for a linear, the address is inside x. Otherwise the channels under
+// each *tap*, or position in the kernel, are gathered into `patch_buffer`, as one row of im2col.
 template <class Scalar>
 ASP_INLINE const Scalar* token_inputs(int64_t token, const Matmul& matmul, const Image* image,
                                       Scalar* patch_buffer) {
@@ -64,6 +70,7 @@ ASP_INLINE const Scalar* token_inputs(int64_t token, const Matmul& matmul, const
       int64_t copied = 0;
       if (0 <= y && y < image->height && 0 <= column && column < image->width) {
         const Scalar* pixel = x + y * image->row_stride + column * image->column_stride;
+        // For a 1x1 kernel whose channels need no padding, the pixel itself is the token's inputs.
         if (image->channels == matmul.weights.inputs) return pixel;
         memcpy(to, pixel, (copied = image->channels) * sizeof(Scalar));
       }
@@ -81,6 +88,7 @@ __attribute__((noinline)) void quantize_tile(const TokenBlock& token_block, int6
                                              Scalar* patch_buffer) {
   const int64_t inputs = matmul.weights.inputs, first_in_block = token_block.tile_start(tile),
                 tokens = token_block.tokens_in(tile);
+  // Unless this is null, input i is divided by 2^smoothing[i] before it is quantized.
   const int8_t* const smoothing = matmul.weights.smoothing;
   for (int token = 0; token < tokens; token++) {
     const Scalar* x =
@@ -89,7 +97,8 @@ __attribute__((noinline)) void quantize_tile(const TokenBlock& token_block, int6
                (first_in_block * token_block.groups + token) * kGroupBytes<Microkernel>;
     ActivationScale* scale = token_block.scales + first_in_block * token_block.groups + token;
     for (int64_t input = 0; input < inputs; input += kActivationGroup) {
-      // The usual case has its own call, so that its constant arguments remove the branches.
+      // The usual case, a whole group without smoothing, has its own call. Its constant arguments
+      // let the compiler remove the branches from the inlined function.
       *scale = input + kActivationGroup <= inputs && !smoothing
                    ? Microkernel::quantize_activations(x + input, nullptr, kActivationGroup, to)
                    : Microkernel::quantize_activations(

@@ -1,13 +1,20 @@
-// One round of simulated annealing on the order of a matrix's columns. It looks for an order in
-// which an n:m mask keeps a higher total score.
+// Simulated annealing on the order of a matrix's columns. It looks for an order in which an n:m
+// mask keeps a higher total *score*, where a score is a weight's importance, such as its magnitude.
 //
-//     order   [ 5 0 7 2 | 3 1 6 4 | ... ]    the column at each slot; a group is m slots
+// A *slot* is a position in the order, and a *group* is m consecutive slots, of which the mask
+// keeps n in each row. Columns are swapped only within a *block* of `job.block` slots, so the
+// blocks run in parallel. A *sweep* tries each swap between two groups of a block once.
+//
+//     order   [ 5 0 7 2 | 3 1 6 4 | ... ]    the column at each slot
 //     scores  [column][row]
 //     rivals  [slot][row]
 //
 // A slot's *rival* is the n-th highest score among the other slots of its group. In each row, a
-// group keeps the n - 1 highest of those other scores, and the larger of the slot's score and its
-// rival. So the gain from swapping two columns depends only on their scores and their two rivals.
+// group keeps the n - 1 highest of those other scores, whichever column is in the slot. It also
+// keeps the larger of the slot's score and the rival. The gain from swapping two columns therefore
+// depends only on the two columns' scores and the two slots' rivals.
+//
+// A `Vec` is a SIMD vector that holds the scores of kLanes rows.
 #pragma once
 
 #include <math.h>
@@ -68,6 +75,7 @@ float swap_gain(const float* a, const float* b, const float* rivals_of_a, const 
   return lanes[0];
 }
 
+// Runs `job.sweeps` sweeps, each at its own temperature, and updates `job.order` in place.
 Status anneal(const Annealing& job) {
   const int64_t m = job.m, rows = job.rows;
   const Memory<float> all_rivals(job.columns * rows);
@@ -87,7 +95,8 @@ Status anneal(const Annealing& job) {
         for (int64_t j = (i / m + 1) * m; j < slots; j++) {
           const float gain = swap_gain(job.scores + order[i] * rows, job.scores + order[j] * rows,
                                        rivals + i * rows, rivals + j * rows, rows);
-          // The Metropolis rule. A loss of over 12 temperatures is too unlikely to be worth an exp.
+          // The Metropolis rule: accept a loss with probability exp(gain / temperature). Below
+          // exp(-12), that probability is treated as zero, which saves the call of expf.
           if (gain > 0 ||
               (gain > -12 * temperature && random.next() * 0x1p-31f < expf(gain / temperature))) {
             const int64_t column = order[i];

@@ -4,7 +4,7 @@
 //     kept    [ 1  0  0  1 ]    one byte for each entry
 //     result  [ a  0  0  d ]
 //
-// It clears their bits, because multiplying by zero would keep a NaN and could give -0.0.
+// It clears the pruned entries' bits. Multiplying by zero would keep a NaN, and could give -0.0.
 #pragma once
 
 #include "core/kernels.h"
@@ -15,11 +15,13 @@ namespace {
 
 constexpr int64_t kMinParallelEntries = 1 << 15;  // As in torch's own pointwise ops.
 
+// `Word` is the unsigned integer type that has the size of one entry.
 template <class Word>
 void mask_words(Word* __restrict weight, const uint8_t* __restrict kept, int64_t count) {
   for (int64_t i = 0; i < count; i++) weight[i] &= -static_cast<Word>(kept[i] != 0);
 }
 
+// The weight has `count` entries of `bytes` bytes each, where `bytes` is 2, 4 or 8.
 void apply_mask(void* weight, const uint8_t* kept, int64_t count, int64_t bytes, int64_t threads) {
   const int64_t tasks = count < kMinParallelEntries ? 1 : threads;
   parallel_for(tasks, threads, [&](int64_t task) {

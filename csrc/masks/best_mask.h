@@ -1,12 +1,13 @@
-// Finds the highest-scoring 2:4 masks. The results equal those of asp/masks, which other devices
-// use.
+// Finds the 2:4 masks that keep the highest total *score*, where a score is a weight's importance,
+// such as its magnitude. The masks equal those of the PyTorch code in asp/masks, which runs for
+// tensors that are not on the CPU. `kept` is a mask with one byte for each entry.
 //
-// A 2D mask keeps two entries in each row and each column of every 4x4 tile. Each row chooses one
+// A 2D mask keeps two entries in each row and each column of every 4x4 *tile*. Each row chooses one
 // of six pairs of columns, and there are 90 valid combinations:
 //
-//     upper rows  [ x . x . ]    column counts 1 1 2 0
+//     upper rows  [ x . x . ]    kept entries in each column: 1 1 2 0
 //                 [ . x x . ]
-//     lower rows  [ x . . x ]    must have the counts 1 1 0 2
+//     lower rows  [ x . . x ]    must then have the *column counts* 1 1 0 2
 //                 [ . x . x ]
 //
 // The search first finds the best choice of the lower rows for each set of column counts. That
@@ -21,7 +22,8 @@
 namespace asp {
 namespace {
 
-constexpr int kTilesPerVector = kLanes / 2;  // The lanes are 64 bits wide here.
+// kLanes counts the 32-bit lanes of a SIMD vector, and the lanes here are 64 bits wide.
+constexpr int kTilesPerVector = kLanes / 2;
 typedef double Doubles __attribute__((vector_size(kTilesPerVector * 8)));
 typedef int64_t Totals __attribute__((vector_size(kTilesPerVector * 8)));
 
@@ -31,12 +33,13 @@ constexpr int kPairs[6][2] = {{2, 3}, {1, 3}, {1, 2}, {0, 3}, {0, 2}, {0, 1}};
 // entries of each column.
 constexpr int kColumnCounts[6] = {9 + 27, 3 + 27, 3 + 9, 1 + 27, 1 + 9, 1 + 3};
 constexpr int kAllColumnsFull = 80;  // 2222 in base 3.
-// A total is a fixed-point score above four fields of this many bits, which hold each row's index
-// in kPairs. So the maximum of the totals also tells which pairs won, and ties are broken the same
-// way on every device.
+// A *total* is an integer whose high bits are a sum of scores in fixed point. Its low bits are four
+// fields of kChoiceBits bits, which hold each row's index in kPairs. The largest total therefore
+// also says which pairs won. Those low bits break ties too, in the same way on every device.
 constexpr int kChoiceBits = 3;
 
-// Returns each tile's best total. Row r's pair is `total >> (3 - r) * kChoiceBits & 7`.
+// Returns each tile's best total, for its 16 scores in row-major order. Row r's index in kPairs is
+// `total >> (3 - r) * kChoiceBits & 7`.
 ASP_INLINE Totals best_choices(const Doubles (&scores)[16]) {
   // Scale each tile by a power of two, so that its largest score has 42 bits, and round upwards.
   Doubles largest = Doubles{} + 0x1p-900;
@@ -73,8 +76,10 @@ ASP_INLINE Totals best_choices(const Doubles (&scores)[16]) {
   return best;
 }
 
-// Finds the best 2D mask. Both matrices are contiguous, and both sizes are multiples of 4.
+// Finds the best 2D mask. `scores` and `kept` are contiguous, and `rows` and `columns` are
+// multiples of 4.
 void best_mask(const float* scores, uint8_t* kept, int64_t rows, int64_t columns, int64_t threads) {
+  // The mask of one row, for each pair in kPairs.
   static constexpr uint8_t kKept[6][4] = {{0, 0, 1, 1}, {0, 1, 0, 1}, {0, 1, 1, 0},
                                           {1, 0, 0, 1}, {1, 0, 1, 0}, {1, 1, 0, 0}};
   parallel_for(rows / 4, threads, [&](int64_t tile_row) {
