@@ -10,6 +10,10 @@ from asp.backends import autotune
 from asp.formats import table
 from asp.layers import registry
 
+# Importing and tracing allocate millions of long-lived objects. At Python's default threshold, the
+# garbage collector takes a sizeable share of the suite's time.
+gc.set_threshold(100_000)
+
 settings.register_profile(
     "quick",
     derandomize=True,

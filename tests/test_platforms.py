@@ -57,9 +57,8 @@ import asp
 
 def test_an_old_transformers_spoils_only_its_own_models(tmp_path):
     program = """
-import importlib.metadata as metadata, sys, torch, transformers.modeling_utils
-usual = metadata.version
-metadata.version = lambda name: "4.57.1" if name == "transformers" else usual(name)
+import sys, torch, transformers.modeling_utils
+sys.modules["transformers"].__version__ = "4.57.1"
 import asp
 asp.prune_model(layer := torch.nn.Linear(32, 32))
 asp.save_compressed(layer, sys.argv[1])
