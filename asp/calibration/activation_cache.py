@@ -41,7 +41,7 @@ class _CachedOutput:
 
 
 @dataclass
-class _Pass:
+class _PassState:
     """The state of the forward pass in progress."""
 
     outputs: dict[CallPath, _CachedOutput] | None  # This batch's cache; None in the survey.
@@ -57,7 +57,7 @@ class ActivationCache:
     def __init__(self, model: nn.Module) -> None:
         self._model, self.is_on = model, True
         self._outputs: dict[Hashable, dict[CallPath, _CachedOutput]] = {}
-        self._pass: _Pass | None = None
+        self._pass: _PassState | None = None
         self._snapshots: dict[nn.Module, Snapshot] = {}
         # For each output leaf (call path, leaf index), the calls that read it in the survey.
         self._readers: dict[tuple[CallPath, int], set[CallPath]] = {}
@@ -85,7 +85,7 @@ class ActivationCache:
         Passes with the same `key` share their cached outputs. The key None marks the survey.
         """
         outputs = None if key is None else self._outputs.setdefault(key, {})
-        self._pass = current = _Pass(outputs, self.is_on, [((), collections.Counter())])
+        self._pass = current = _PassState(outputs, self.is_on, [((), collections.Counter())])
         try:
             yield
         finally:

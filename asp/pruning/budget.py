@@ -44,7 +44,7 @@ _NEW_DATA_MARGIN = 1.2  # The divergence plus two standard errors may be this ma
 _MIN_BATCHES, _MAX_HELD_OUT = 16, 64
 
 
-class _Step(NamedTuple):
+class _PruningStep(NamedTuple):
     layer: int  # An index into the plan.
     pattern: Pattern
     loss_increase: float
@@ -136,7 +136,9 @@ class _Search:
         usage = max(divergence, on_new_data) / max(self._budget, 1e-30)
         return _Trial(jobs, masks, weights, divergence, usage)
 
-    def largest_fitting_trial(self, steps: list[_Step], usage: float, divergence: float) -> _Trial:
+    def largest_fitting_trial(
+        self, steps: list[_PruningStep], usage: float, divergence: float
+    ) -> _Trial:
         """Search for how many of the steps fit, given the first trial's usage and divergence.
 
         Each guess interpolates between the most steps known to fit, `low`, and the fewest known not
@@ -173,16 +175,18 @@ class _Search:
         return best
 
 
-def _ranked_steps(jobs: Sequence[Job], increases: Sequence[float]) -> list[_Step]:
+def _ranked_steps(jobs: Sequence[Job], increases: Sequence[float]) -> list[_PruningStep]:
     """Return the steps, by falling saving per loss increase. A layer's 8:16 step comes first."""
     steps = []
     for layer, (job, increase) in enumerate(zip(jobs, increases, strict=True)):
         if math.isfinite(increase):
             loss, saving = increase + 1e-30, float(job.multiplies)
             if _can_be_milder(job):
-                steps.append(_Step(layer, _MILDER, _MILDER_LOSS * loss, _MILDER_SAVING * saving))
+                steps.append(
+                    _PruningStep(layer, _MILDER, _MILDER_LOSS * loss, _MILDER_SAVING * saving)
+                )
                 loss, saving = (1 - _MILDER_LOSS) * loss, (1 - _MILDER_SAVING) * saving
-            steps.append(_Step(layer, job.pattern, loss, saving))
+            steps.append(_PruningStep(layer, job.pattern, loss, saving))
     return sorted(steps, key=lambda step: -step.saving / step.loss_increase)
 
 

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from asp.runtime import archive, kv_cache
 from asp.runtime.generation_options import GenerationOptions
-from asp.runtime.sampling import Progress, constrain, next_token
+from asp.runtime.sampling import TokenCounts, constrain, next_token
 from asp.runtime.structure import Record
 
 _MAX_STEP_TOKENS = 512  # Larger steps are no faster, and their activations take more memory.
@@ -107,10 +107,10 @@ class ExportedLanguageModel:
                 streamer.put(input_ids)
             for step in range(steps):
                 logits = self._run_uncached([rows[index] for index in unfinished], cache).numpy()
-                progress = Progress(input_ids.shape[1], step, requested)
+                counts = TokenCounts(input_ids.shape[1], step, requested)
                 new_tokens = [pad] * len(rows)  # A finished row gets padding.
                 for index, row_logits in zip(unfinished, logits, strict=True):
-                    constrain(row_logits, rows[index].tokens, progress, settings)
+                    constrain(row_logits, rows[index].tokens, counts, settings)
                     new_tokens[index] = token = next_token(row_logits, settings)
                     rows[index].tokens.append(token)
                 for result, new_token in zip(results, new_tokens, strict=True):
