@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from asp._compat.dynamo import recompile_limit_hits
 from asp._compat.pickles import pinned
 from asp._compat.tensors import quantized_dtype
-from asp._table import table
+from asp._text import first_few, table
 from asp.distributed import fsdp
 from asp.distributed.sharding import gather_full, is_sharded
 from asp.layers.candidates import Candidate, find_candidates
@@ -30,7 +30,6 @@ from asp.state.runs import DENSE, Run
 from asp.state.weights import unwrap, weights_of
 
 _LOST_PATTERN = "lost its pattern: call asp.apply_masks(model)"
-_MAX_NAMES_SHOWN = 4
 # The matrices of these modules are not reported as overlooked: embeddings are never pruned, and the
 # other two have a row under their layer's name.
 _ACCOUNTED_FOR = (nn.Embedding, nn.utils.parametrize.ParametrizationList, PackedLayerBase)
@@ -114,9 +113,7 @@ class Summary:
         header = ["layer", "shape", "pattern", "density", "valid", "found by", "kernel", "note"]
         lines = [*table([header, *(layer.cells() for layer in self._layers)]), self.totals()]
         if self._others:
-            names = ", ".join(map(repr, self._others[:_MAX_NAMES_SHOWN]))
-            if len(self._others) > _MAX_NAMES_SHOWN:
-                names += f" and {len(self._others) - _MAX_NAMES_SHOWN} more"
+            names = first_few(self._others, 4)
             lines.append(f"Not seen in a linear or convolution: {names}. asp does not prune these.")
         return "\n".join(lines)
 

@@ -12,6 +12,7 @@ from time import perf_counter
 import torch
 from torch import Tensor
 
+from asp._text import first_line
 from asp.backends import tuning_cache
 from asp.backends.backend import Backend, TuningProblem
 from asp.state.runs import DENSE, Run, bucket_of
@@ -159,6 +160,6 @@ def fall_back_or_raise(backend: Backend, error: RuntimeError) -> Run:
 
 
 def _dense_fallback(cause: object) -> Run:
-    reason = f"{FAILED} ({str(cause).strip().splitlines()[0]})"
+    reason = f"{FAILED} ({first_line(cause)})"
     warnings.warn(f"a layer runs dense: {reason}.", stacklevel=2)
     return Run(DENSE, reason)

@@ -18,14 +18,13 @@ from asp import _native
 from asp._compat.modules import buffers_in, copy_versions
 from asp._compat.rescaled_weights import mark_unscaled
 from asp._progress import progress
+from asp._text import first_few
 from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.restoring import Restorer
 from asp.checkpoint.stored import Stored
 from asp.distributed.sharding import is_sharded, shard_like
 from asp.state.transaction import Transaction, overwrite
 from asp.state.weights import Weight, WeightSlot, named_modules, unwrapped_key, weights_of
-
-_NAMES_SHOWN = 3  # In an error message that lists missing or unexpected keys.
 
 
 def load(
@@ -188,11 +187,6 @@ def _require_same_names(
     known = {name for group in groups for name in group}
     missing = [group[0] for group in groups if not any(name in available for name in group)]
     unexpected = [name for name in available if name not in known]
-    problems = [
-        f"{problem} {', '.join(map(repr, names[:_NAMES_SHOWN]))}"
-        + (f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else "")
-        for problem, names in (("it lacks", missing), ("the model has no", unexpected))
-        if names
-    ]
-    if problems:
+    faults = {"it lacks": missing, "the model has no": unexpected}
+    if problems := [f"{fault} {first_few(names)}" for fault, names in faults.items() if names]:
         raise ValueError(f"{path} does not fit {type(model).__name__}: {'; '.join(problems)}.")

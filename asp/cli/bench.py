@@ -14,7 +14,7 @@ from torch import Tensor
 import asp
 from asp import _native
 from asp._compat.language_models import is_causal, max_positions
-from asp._table import table
+from asp._text import table
 from asp.calibration.outputs import float_tensors_of
 from asp.cli.models import open_model
 from asp.cli.prune import pattern_arguments

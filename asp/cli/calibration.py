@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 
 import asp
+from asp._text import first_line
 from asp.data.folders import is_plain_text
 from asp.data.source import DataSource
 from asp.hf.batches import Batches, can_generate, generate_batches, read_batches
@@ -79,7 +80,7 @@ class Data:
             except NoTokenizerError:
                 self.origin = "The model has no tokenizer that loads. "
             except Exception as error:  # A model that fails to generate can still be pruned.
-                self.origin = f"The model made no samples ({str(error).partition(chr(10))[0]}). "
+                self.origin = f"The model made no samples ({first_line(error)}). "
 
 
 def open_data(

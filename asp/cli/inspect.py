@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 from asp._progress import progress
-from asp._table import table
+from asp._text import table
 from asp.checkpoint.reader import DENSE, Checkpoint
 from asp.checkpoint.stored import Stored
 from asp.checkpoint.zero_counts import count_nonzero, recognize_pattern

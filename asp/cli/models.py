@@ -7,6 +7,7 @@ import argparse
 import torch
 
 import asp
+from asp._text import first_line
 from asp.checkpoint.writer import parse_size
 from asp.cli.calibration import Data
 from asp.cli.checkpoints import locate, print_saved, size_on_disk
@@ -54,5 +55,5 @@ def parse_device(name: str) -> torch.device:
     try:
         return torch.ones(1, device=name).cpu().new_empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).partition("\n")[0].partition(". ")[0]
+        cause = first_line(error).partition(". ")[0]
         raise ValueError(f"--device {name} cannot be used ({cause}). Try --device cpu.") from error

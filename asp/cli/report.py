@@ -9,12 +9,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import asp
+from asp._text import first_few
 from asp.hf.batches import describe_needed_data
 from asp.hf.loaded_model import LoadedModel
 
 # A model that is past one of these limits is so damaged that its users would notice at once.
 _MAX_KL, _MIN_TOP1_AGREEMENT, _MIN_COSINE = 0.5, 0.8, 0.9
-_NAMES_SHOWN = 3
 
 
 def print_pruned(summary: asp.Summary) -> None:
@@ -49,10 +49,9 @@ def _print_groups(notes: Iterable[tuple[str, str]]) -> None:
     """Given (note, layer name) pairs, print each distinct note once, with its first few layers."""
     groups = collections.defaultdict(list)
     for note, name in notes:
-        groups[note].append(repr(name))
+        groups[note].append(name)
     for note, names in groups.items():
-        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        print(f"  {note} ({', '.join(names[:_NAMES_SHOWN])}{more})")
+        print(f"  {note} ({first_few(names)})")
 
 
 def print_cost(comparison: asp.Comparison, origin: str, warning_if_heavy: str) -> None:

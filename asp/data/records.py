@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from asp._optional import require
+from asp._text import first_line
 from asp.data.fields import ReadOptions
 from asp.data.folders import ARROW, CSV, DATA_SUFFIXES, EXCEL, JSON, files_in, suffix_of
 from asp.data.json_records import json_records
@@ -111,4 +112,4 @@ def _numbered(rows: Iterator[dict[str, Any]], failure: str) -> Records:
     except ModuleNotFoundError:
         raise
     except Exception as error:  # datasets, pyarrow and the network raise many types.
-        raise ValueError(f"{failure} ({str(error).strip().partition(chr(10))[0]}).") from error
+        raise ValueError(f"{failure} ({first_line(error)}).") from error

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from asp._compat.language_models import is_causal
 from asp._compat.pickles import pinned
 from asp._progress import progress
-from asp._table import table
+from asp._text import table
 from asp.calibration.batches import Batch, Calibration, Padding, eval_mode, iter_batches
 from asp.calibration.fast_matmuls import FastMatmuls
 from asp.calibration.outputs import field_of, float_tensors_of, logits_of

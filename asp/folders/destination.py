@@ -13,6 +13,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from asp._text import first_few
 from asp.checkpoint.checksums import hash_chunks
 from asp.checkpoint.files import find_shards, read_json, require_entry_file, write_json
 from asp.checkpoint.staging import nearest_existing_folder
@@ -126,10 +127,9 @@ class Destination:
         if not files:
             return
         names = sorted(str(file.relative_to(self.folder)) for file in files)
-        listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
         self._require_overwrite(
             f"{self.folder} holds files that this command would replace or delete, and that no "
-            f"asp command wrote in their present form: {listed}."
+            f"asp command wrote in their present form: {first_few(names, 4)}."
         )
 
     def _require_overwrite(self, problem: str) -> None:

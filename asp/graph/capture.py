@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from asp._native import is_plain_tensor
+from asp._text import first_line
 from asp.distributed import fsdp
 from asp.distributed.sharding import local_shard
 from asp.graph import symbolic
@@ -45,11 +46,10 @@ def parameter_nodes(
             _, nodes, _ = record_forward_pass(model, args, kwargs, keep_hooks=False)
             return {node: value for node, value in nodes.items() if isinstance(value, nn.Parameter)}
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
             warnings.warn(
                 f"{type(model).__name__} could not be captured with example_inputs "
-                f"({type(error).__name__}: {cause}). Layers that are not registered may be missed; "
-                "register them with asp.add_supported_layer.",
+                f"({type(error).__name__}: {first_line(error)}). Layers that are not registered "
+                "may be missed; register them with asp.add_supported_layer.",
                 stacklevel=5,
             )
     # Symbolic tracing fails on most real models, because they branch on their inputs. That is no

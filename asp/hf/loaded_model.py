@@ -23,6 +23,7 @@ from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from asp._text import first_line
 from asp.checkpoint.files import entry_file, read_json, read_optional_json
 from asp.checkpoint.metadata import CONFIG
 from asp.checkpoint.reader import Checkpoint
@@ -169,9 +170,8 @@ def download_model(name: str, *, with_pickles: bool) -> Path:
     try:
         return hub.download(name, with_pickles=with_pickles)
     except (HfHubHTTPError, LocalEntryNotFoundError) as error:
-        cause = str(error).strip().partition("\n")[0]
         raise FileNotFoundError(
-            f"{name!r} is not a folder, and could not be downloaded from the hub ({cause})"
+            f"{name!r} is not a folder, and could not be downloaded from the hub ({first_line(error)})"
         ) from error
 
 

@@ -5,12 +5,12 @@ The choice consists of "entries". An entry is a module or parameter name, a glob
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 
 from torch import nn
 
+from asp._text import did_you_mean
 from asp.layers.registry import is_module_type
 from asp.state.weights import Weight, named_modules, weights_of
 
@@ -73,9 +73,8 @@ class Selector:
         names = [name for name in self._names if name]
         if any(name.endswith(f".{entry}") for name in names):
             return f"Did you mean {'*.' + entry!r}?"
-        if nearest := difflib.get_close_matches(entry, names, n=3, cutoff=0.5):
-            return f"Did you mean {' or '.join(map(repr, nearest))}?"
-        return "Use a name from model.named_modules() or model.named_parameters()."
+        advice = "Use a name from model.named_modules() or model.named_parameters()."
+        return did_you_mean(entry, names, cutoff=0.5).lstrip() or advice
 
 
 def enclosing_names(weight: Weight) -> Iterator[str]:

@@ -15,6 +15,7 @@ from torch import Tensor, fx, nn
 from asp._compat.library import bound_arguments
 from asp._compat.modules import unsaved_keys
 from asp._compat.tensors import tree_leaves
+from asp._text import first_line
 from asp.calibration.batches import Batch
 from asp.graph.capture import all_tensors, record_forward_pass
 from asp.permutation.axes import Axes, Axis
@@ -33,10 +34,9 @@ class Dependencies:
         try:
             graph, tensor_of, _ = record_forward_pass(model, *batch.copy_arguments(model))
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
             raise ValueError(
                 f"permutation needs the graph of {type(model).__name__}, which cannot be "
-                f"captured with these inputs ({type(error).__name__}: {cause})."
+                f"captured with these inputs ({type(error).__name__}: {first_line(error)})."
             ) from error
         results: dict[fx.Node, Any] = {}  # What each node returns, with `TensorAxes` for tensors.
         for node in graph.nodes:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any
+
+from asp._text import did_you_mean
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,7 @@ class GenerationOptions:
             options["max_new_tokens"] = None  # A default for it would override the given length.
         for name, value in given.items():
             if name not in OPTION_NAMES:
-                similar = difflib.get_close_matches(name, OPTION_NAMES, 1)
-                hint = f" Did you mean {similar[0]!r}?" if similar else ""
+                hint = did_you_mean(name, OPTION_NAMES, count=1)
                 raise TypeError(
                     f"an exported model's generate has no option {name!r}.{hint} It takes "
                     f"attention_mask, streamer, {', '.join(OPTION_NAMES)}. "

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Mapping
 
 from torch import nn
 
 from asp._compat.modules import children_in
+from asp._text import did_you_mean
 from asp.layers import fused_path
 from asp.layers.exclusions import excluded_parameters, load_from_configs
 from asp.layers.skips import DefaultSkips, impossible_reason
@@ -101,8 +101,7 @@ def _named_layers(model: nn.Module, config: Mapping[str, type[nn.Linear]], curre
             if current and not str(name).startswith(f"{current}."):
                 continue  # The layer is in another part of the larger model.
             linears = [known for known, layer in modules.items() if isinstance(layer, nn.Linear)]
-            nearest = difflib.get_close_matches(str(name), linears, cutoff=0.3)
-            hint = f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
+            hint = did_you_mean(str(name), linears, cutoff=0.3)
             raise ValueError(f"{name!r} matches no layer of {type(model).__name__}.{hint}")
         layer = modules[name]
         if reason := unsupported_reason(layer) or (layer in uncalled and _READ_BY_ATTENTION):
