@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 from pathlib import Path
-from typing import TypeVar
 
 from torch import nn
 
@@ -19,9 +18,7 @@ from asp.distributed import fsdp
 from asp.folders.libraries import DIFFUSERS, TIMM, library_of_config
 from asp.folders.modules import find_wrapped_model, prepare_module, save_module
 from asp.state.packed import refuse_packed
-from asp.state.weights import unwrap
-
-Model = TypeVar("Model", bound=nn.Module)
+from asp.state.weights import Model, unwrap
 
 
 def save_compressed(

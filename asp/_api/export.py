@@ -9,12 +9,11 @@ from typing import Any
 from torch import nn
 
 from asp._compat.language_models import is_causal
-from asp.distributed import fsdp
 from asp.exporting.archive import tokenizer_files
 from asp.exporting.capture import Captured, capture_call
 from asp.exporting.example import Example
 from asp.exporting.export import export_to_file
-from asp.state.weights import unwrap
+from asp.state.weights import unwrap_unsharded
 
 
 def export(
@@ -45,8 +44,7 @@ def export(
             Generation then also stops at the tokenizer's end token, and at the token that ends a
             turn in its chat template.
     """
-    model = unwrap(model)
-    fsdp.refuse_sharded(model, "exported")
+    model = unwrap_unsharded(model, "exported")
     _check_arguments(model, example_inputs, dynamic_shapes, max_length)
 
     def capture(clone: nn.Module) -> Captured:

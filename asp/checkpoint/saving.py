@@ -9,10 +9,10 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any, cast
 
-import torch
 from torch import Tensor, nn
 
 from asp._compat.rescaled_weights import rescaled_linears
+from asp._native import is_plain_tensor
 from asp._progress import progress
 from asp.checkpoint.metadata import MaskNote
 from asp.checkpoint.writer import Writer
@@ -21,6 +21,7 @@ from asp.inference.packed_layers import PackedLayer, packed_weights
 from asp.inference.packed_state import PACKED_KEYS
 from asp.inference.read_only import ReadOnly
 from asp.layers.exclusions import exclusions_by_name
+from asp.masks.checks import require_values
 from asp.state import model_state
 from asp.state.mask import Mask
 from asp.state.weights import unwrapped_state_dict
@@ -92,11 +93,7 @@ class StateToSave:
 
     def checked_mask(self, name: str, tensor: Tensor) -> Mask | None:
         """Return the mask to save with a tensor of `state`, or None if it has none that fits."""
-        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
-            raise ValueError(
-                f"{name!r} has no values: it is lazy, offloaded or on the meta device. "
-                "Give it values before saving."
-            )
+        require_values(tensor, repr(name))
         mask = self._mask_of(tensor)
         if not isinstance(mask, Mask):
             return None if mask is None else mask.mask(name)
@@ -150,8 +147,7 @@ def dense_values(tensor: Tensor) -> Tensor:
 
 def tensor_identity(tensor: Tensor) -> Hashable:
     """Return a key that is equal for two tensors that are the same view of the same memory."""
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
-    if not is_plain or tensor.is_meta or tensor.numel() == 0:
+    if not is_plain_tensor(tensor) or tensor.is_meta or tensor.numel() == 0:
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 

@@ -11,7 +11,7 @@ import copy
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
@@ -24,9 +24,8 @@ from asp.masks.checks import infer_clear_pattern
 from asp.state import model_state
 from asp.state.packed import PackedLayerBase, refuse_packed
 from asp.state.transaction import Transaction
-from asp.state.weights import Weight, named_modules, unwrap, weights_of
+from asp.state.weights import Model, Weight, named_modules, unwrap, weights_of
 
-Model = TypeVar("Model", bound=nn.Module)
 # A masked adapter's config has one of these markers as its `init_lora_weights`. Without asp, PEFT
 # then raises an error that quotes the marker. It would ignore a new config key, and silently load
 # the adapter unmasked. PEFT rejects `lora_bias=True` if `init_lora_weights` is a string, so the

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
-
 import torch
 from torch import nn
 
-from asp.distributed import fsdp
 from asp.inference import foreign_saves
 from asp.inference.packed_layers import PackedLayer, make_plain, packed_weights
 from asp.inference.packed_stacks import PackedStack, unpack_stack
@@ -17,9 +14,7 @@ from asp.layers.candidates import find_candidates
 from asp.layers.exclusions import excluded_parameters
 from asp.state import model_state
 from asp.state.transaction import Transaction
-from asp.state.weights import Weight, unwrap
-
-Model = TypeVar("Model", bound=nn.Module)
+from asp.state.weights import Model, Weight, unwrap, unwrap_unsharded
 
 
 def pack(model: Model) -> Model:
@@ -34,8 +29,7 @@ def pack(model: Model) -> Model:
     >>> pack(layer)
     PackedLinear(in_features=64, out_features=16, bias=True)
     """
-    root = unwrap(model)
-    fsdp.refuse_sharded(root, "packed")
+    root = unwrap_unsharded(model, "packed")
     packer, candidates = Packer(root), find_candidates(root, trace=False)
     excluded = excluded_parameters()
     for candidate in candidates:

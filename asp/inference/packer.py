@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from asp import _native
 from asp._compat.modules import convolves_like
@@ -20,7 +20,6 @@ from asp.layers import fused_path
 from asp.layers.experts import count_experts, stacks_of
 from asp.masks.checks import infer_pattern
 from asp.state import model_state, runs
-from asp.state.mask import Mask
 from asp.state.weights import Weight, WeightSlot
 
 _GPT2_FORWARD = "transformers.pytorch_utils.Conv1D.forward"
@@ -131,15 +130,6 @@ class Packer:
         return f"nothing to {self._verb} in {type(self._root).__name__}:{reasons}"
 
 
-def require_pattern(mask: Mask, weight: Tensor, action: str) -> None:
-    """Raise if the weight no longer has its mask's pattern. `action` is a word like "packing"."""
-    if not mask.sync_with(weight):
-        raise ValueError(
-            f"{mask.name!r} has lost its {mask.pattern} pattern. Call asp.apply_masks(model) "
-            f"before {action}."
-        )
-
-
 def _is_sparse(weight: Weight, input_dim: int) -> bool:
     """Return whether the weight has a mask, or has zeros that form a known pattern."""
     mask = model_state.mask_of(weight)
@@ -147,7 +137,7 @@ def _is_sparse(weight: Weight, input_dim: int) -> bool:
         return False
     if mask is None:
         return infer_pattern(weight.tensor, input_dim) is not None
-    require_pattern(mask, weight.tensor, "packing")
+    mask.require_pattern(weight.tensor, "packing")
     return True
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import warnings
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,22 +11,21 @@ from torch import Tensor, nn
 from asp import _native
 from asp.calibration.batches import Calibration
 from asp.calibration.input_ranges import input_ranges, input_ranges_without_data
-from asp.distributed import fsdp
 from asp.formats import table
 from asp.formats.format import PackedWeight
 from asp.formats.panels import BLOCK, PANEL, count_tiles
 from asp.inference.packed_layers import PackedLayer, packed_weights
-from asp.inference.packer import Packer, require_pattern
+from asp.inference.packer import Packer
 from asp.inference.packing import Packing, kernel_view
 from asp.layers.candidates import find_candidates
 from asp.layers.exclusions import excluded_parameters
 from asp.layers.prunable import NOT_SELECTED
 from asp.layers.selection import Entries, Selector
+from asp.masks.checks import require_finite, require_values
 from asp.state import model_state
 from asp.state.transaction import Transaction
-from asp.state.weights import Weight, unwrap
+from asp.state.weights import Model, Weight, unwrap_unsharded
 
-Model = TypeVar("Model", bound=nn.Module)
 # With fewer input channels, gathering a convolution's inputs costs more than quantizing saves.
 _MIN_CHANNELS = 8
 # As in SmoothQuant, an input channel that is r times the median is divided by about r ** strength,
@@ -67,8 +65,7 @@ def quantize(
     'int8'
     """
     table.quantized_formats(weights)  # This raises for an unknown number format.
-    root = unwrap(model)
-    fsdp.refuse_sharded(root, "quantized")
+    root = unwrap_unsharded(model, "quantized")
     with Transaction(root):
         _quantize(root, weights, calibration, layers)
     _native.return_freed_memory()
@@ -130,13 +127,12 @@ def _is_quantized(module: nn.Module) -> bool:
 
 
 def _require_on_cpu(weight: Weight) -> None:
-    if nn.parameter.is_lazy(weight.tensor):
-        raise ValueError(f"{weight.name!r} is lazy. Run the model once before quantizing it.")
     if not weight.tensor.is_cpu:
         raise ValueError(
             f"{weight.name!r} is on the device {weight.tensor.device}, but quantized layers run "
             "on the CPU. Move the model there, with all its weights loaded, before quantizing it."
         )
+    require_values(weight.tensor, repr(weight.name))
 
 
 def _too_small(weight: Weight) -> str | None:
@@ -163,13 +159,9 @@ def _quantized(
         tensor, mask = layer.dense_weight(), layer.mask(weight.name)
     else:
         tensor, mask = weight.tensor.detach(), model_state.mask_of(weight)
-    if not all(extreme.isfinite() for extreme in tensor.aminmax()):
-        raise ValueError(
-            f"{weight.name!r} holds NaN or inf, which cannot be quantized. Reload it from a good "
-            "checkpoint, or repair it with torch.nan_to_num."
-        )
+    require_finite(tensor, repr(weight.name), "quantized")
     if mask is not None:
-        require_pattern(mask, tensor, "quantizing")
+        mask.require_pattern(tensor, "quantizing")
     experts = Packer.experts(weight)
     smoothing = None if input_ranges is None else _smoothing_exponents(input_ranges, tensor)
     kept = None if mask is None else kernel_view(mask.kept, input_dim, experts)

@@ -10,10 +10,9 @@ from asp.layers.exclusions import excluded_parameters
 from asp.layers.negligible import skip_negligible
 from asp.layers.selection import Entries, Selector
 from asp.layers.skips import TIED_TO_EMBEDDING, DefaultSkips, impossible_reason
-from asp.masks.checks import require_finite
+from asp.masks.checks import require_finite, require_values
 from asp.masks.pattern import Pattern
 from asp.state.packed import refuse_packed
-from asp.state.weights import Weight
 
 NOT_SELECTED = "not selected by layers="
 _REASONS_SHOWN = 5
@@ -61,32 +60,19 @@ def select_candidates(
     layers: Entries | None,
     example_inputs: ExampleInputs | None,
     include_negligible: bool = False,
-) -> list[Candidate]:
-    """Return all of the model's candidates. Those to prune have `skipped` set to None.
+) -> tuple[list[Candidate], list[Candidate]]:
+    """Return all of the model's candidates, and those of them that are to be pruned.
 
     Raises a ValueError if one of those has no usable values. See `mark_skipped` for the arguments.
     """
     refuse_packed(model, "pruned")
     candidates = find_candidates(model, example_inputs)
     mark_skipped(model, candidates, pattern, layers, include_negligible)
-    for candidate in candidates:
-        if candidate.skipped is None:
-            _require_values(candidate.weight)
-    return candidates
-
-
-def _require_values(weight: Weight) -> None:
-    if nn.parameter.is_lazy(weight.tensor):
-        raise ValueError(
-            f"{weight.name!r} is an uninitialised lazy parameter. "
-            "Run one forward pass before pruning."
-        )
-    if weight.tensor.is_meta:
-        raise ValueError(
-            f"{weight.name!r} is on the meta device and has no values. "
-            "Load the model's weights before pruning."
-        )
-    require_finite(weight.tensor, repr(weight.name))
+    chosen = [candidate for candidate in candidates if candidate.skipped is None]
+    for weight in (candidate.weight for candidate in chosen):
+        require_values(weight.tensor, repr(weight.name))
+        require_finite(weight.tensor, repr(weight.name))
+    return candidates, chosen
 
 
 def nothing_to_prune_message(model: nn.Module, candidates: list[Candidate]) -> str:

@@ -116,12 +116,23 @@ def as_matrix(value: Tensor | NDArray[Any]) -> Tensor:
     return tensor[None] if tensor.dim() == 1 else tensor
 
 
-def require_finite(tensor: Tensor, name: str) -> None:
+def require_values(tensor: Tensor, name: str) -> None:
+    """Raise if the tensor is lazy or on the meta device. `name` is the message's subject."""
+    if torch.nn.parameter.is_lazy(tensor):
+        raise ValueError(f"{name} has no values: it is lazy. Run one forward pass first.")
+    if tensor.is_meta:
+        raise ValueError(
+            f"{name} has no values: it is offloaded or on the meta device. Load its values first."
+        )
+
+
+def require_finite(tensor: Tensor, name: str, action: str = "ranked") -> None:
+    """Raise if the tensor holds NaN or inf. `action` is what its entries then cannot be."""
     if tensor.numel() and tensor.is_floating_point():
         least, greatest = torch.aminmax(gather_full(tensor).detach())
         if not (least.isfinite() and greatest.isfinite()):
             raise ValueError(
-                f"{name} holds NaN or inf, so its entries cannot be ranked. "
+                f"{name} holds NaN or inf, so its entries cannot be {action}. "
                 "Reload it from a good checkpoint, or repair it with torch.nan_to_num."
             )
 
@@ -133,6 +144,5 @@ def as_tensor(value: object) -> Tensor:
         return torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
     if not isinstance(value, Tensor):
         raise TypeError(f"expected a torch.Tensor or a NumPy array, got {type(value).__name__}.")
-    if torch.nn.parameter.is_lazy(value) or value.is_meta:
-        raise ValueError("the tensor is lazy or on the meta device. Give it values first.")
+    require_values(value, "the tensor")
     return value

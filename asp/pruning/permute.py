@@ -19,7 +19,6 @@ from asp._progress import progress
 from asp.calibration.batches import Batch, eval_mode
 from asp.calibration.layer_by_layer import CollectionOptions, layer_groups
 from asp.calibration.outputs import float_tensors_of
-from asp.distributed import fsdp
 from asp.graph.capture import ExampleInputs, record_forward_pass, split_inputs
 from asp.layers.candidates import Candidate
 from asp.layers.prunable import select_candidates
@@ -32,7 +31,7 @@ from asp.pruning.calibrated import checked_hessian
 from asp.pruning.methods.wanda import scores_of
 from asp.state import model_state
 from asp.state.transaction import Transaction
-from asp.state.weights import unwrap
+from asp.state.weights import unwrap_unsharded
 
 # The search's budget of operations: so many per weight entry, and at least so many for the model.
 _WORK_PER_ENTRY, _MIN_WORK = 1500, 6e9
@@ -61,10 +60,8 @@ def permute_channels(
     >>> torch.allclose(model(x), before, atol=1e-6)
     True
     """
-    model, pattern = unwrap(model), parse_nm(n, m, MASK_1D)
-    fsdp.refuse_sharded(model, "permuted")
-    candidates = select_candidates(model, pattern, None, example_inputs)
-    chosen = [candidate for candidate in candidates if candidate.skipped is None]
+    model, pattern = unwrap_unsharded(model, "permuted"), parse_nm(n, m, MASK_1D)
+    _, chosen = select_candidates(model, pattern, None, example_inputs)
     with Transaction(model) as transaction:
         permute_for_pruning(model, chosen, pattern, example_inputs, [], transaction)
 

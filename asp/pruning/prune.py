@@ -113,8 +113,9 @@ def prune_model(
         # Tiny layers are skipped by default. A mapping may name them, though, and "from_zeros" must
         # adopt their zeros too.
         include_negligible = has_mapping or not pruner.takes_distribution
-        candidates = select_candidates(model, pattern, layers, example_inputs, include_negligible)
-        chosen = [candidate for candidate in candidates if candidate.skipped is None]
+        candidates, chosen = select_candidates(
+            model, pattern, layers, example_inputs, include_negligible
+        )
         plan: Sequence[tuple[Candidate, Pattern]] = [(candidate, pattern) for candidate in chosen]
         if distribution != "uniform":
             plan = distribute(model, chosen, distribution, sparsity)
@@ -187,8 +188,9 @@ def prepare(
     1.0
     """
     model, target = unwrap(model), parse_nm(n, m, algo)
-    candidates, masked = select_candidates(model, target, layers, example_inputs), []
-    for candidate in (candidate for candidate in candidates if candidate.skipped is None):
+    candidates, chosen = select_candidates(model, target, layers, example_inputs)
+    masked = []
+    for candidate in chosen:
         weight, mask = candidate.weight, model_state.mask_of(candidate.weight)
         if mask is None or not mask.sync_with(weight.tensor):
             with torch.inference_mode(False):

@@ -192,8 +192,7 @@ class _Student:
         self._masks = {weight.name: mask for weight, mask in model_state.masked_weights(model)}
         self._parameters = {weight.name: weight.tensor for weight in self._weights}
         for name, mask in self._masks.items():
-            if not mask.sync_with(self._parameters[name]):
-                raise ValueError(f"{name!r} has lost its pattern. Call asp.apply_masks(model).")
+            mask.require_pattern(self._parameters[name], "distilling")
         # If the user froze all the masked weights, as for inference, `requires_grad` is ignored.
         is_frozen = not any(self._parameters[name].requires_grad for name in self._masks)
         self._trained: dict[str, Tensor] = {}

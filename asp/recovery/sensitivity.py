@@ -20,7 +20,6 @@ from asp.calibration.batches import (
 from asp.calibration.fisher import GradientHook, backpropagate
 from asp.calibration.interception import RunMatmul, WeightLookup
 from asp.calibration.matmul_calls import WeightUse
-from asp.distributed import fsdp
 from asp.evaluation.comparison import output_of
 from asp.evaluation.divergence import divergence
 from asp.graph.nested import tensors_in
@@ -30,7 +29,7 @@ from asp.masks.pattern import MASK_1D, NM, parse_nm
 from asp.pruning.methods.magnitude import magnitude
 from asp.state import offloaded
 from asp.state.transaction import Transaction
-from asp.state.weights import substituted_weights, unwrap
+from asp.state.weights import substituted_weights, unwrap_unsharded
 
 _MAX_MEASURED_WEIGHTS = 4  # Measuring takes a forward pass per weight, so more are estimated.
 # An estimate averages over samples × backward passes. This many give a noise of about 10%.
@@ -49,14 +48,14 @@ def sensitivity(
     >>> list(sensitivity(nn.Linear(8, 4), [torch.randn(16, 8)]))
     ['weight']
     """
-    model, pattern = unwrap(model), parse_nm(n, m, MASK_1D)
-    fsdp.refuse_sharded(model, "probed for sensitivity")
+    model, pattern = unwrap_unsharded(model, "probed for sensitivity"), parse_nm(n, m, MASK_1D)
     batches = read_batches(model, calibration)
     with Transaction(model) as transaction:
         offloaded.memory_map_weights(model, transaction.on_failure)
-        candidates, increases = select_candidates(model, pattern, None, None), {}
-        if not (chosen := [candidate for candidate in candidates if candidate.skipped is None]):
+        candidates, chosen = select_candidates(model, pattern, None, None)
+        if not chosen:
             raise ValueError(nothing_to_prune_message(model, candidates))
+        increases = {}
         if len(chosen) > _MAX_MEASURED_WEIGHTS:
             increases = _estimate(model, batches, chosen, pattern)
         # A weight with no estimate, such as one in an einsum, is measured on part of the data.

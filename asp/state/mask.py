@@ -136,6 +136,14 @@ class Mask:
         if pattern is not None and isinstance(self.pattern, NM) and self.pattern.is_2d:
             self._warn_if_pattern_differs(pattern)
 
+    def require_pattern(self, weight: Tensor, action: str) -> None:
+        """Call `sync_with`, and raise if the pattern is lost. `action` is a word like "packing"."""
+        if not self.sync_with(weight):
+            raise ValueError(
+                f"{self.name!r} has lost its {self.pattern} pattern. Call asp.apply_masks(model) "
+                f"before {action}."
+            )
+
     def warn_if_lost(self, weight: Tensor, consequence: str) -> bool:
         """Call `sync_with`. If the weight has lost its pattern, warn and return True."""
         if is_lost := not self.sync_with(weight):

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
 from asp._compat.modules import WRAPPED, children_in, parameters_in
 from asp.distributed import fsdp
+
+Model = TypeVar("Model", bound=nn.Module)  # For functions that return the model they are given.
 
 
 class WeightSlot(NamedTuple):
@@ -51,6 +53,13 @@ def unwrap(model: nn.Module) -> nn.Module:
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}.")
     fsdp.reshard(model)
     return _strip_wrappers(model)
+
+
+def unwrap_unsharded(model: nn.Module, action: str) -> nn.Module:
+    """Return `unwrap(model)`, or raise if it is sharded. `action` is a word like "packed"."""
+    model = unwrap(model)
+    fsdp.refuse_sharded(model, action)
+    return model
 
 
 def named_modules(model: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
