@@ -7,6 +7,7 @@ them, it *renames* some, and *converts* others by fusing, splitting or transposi
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -79,9 +80,10 @@ def from_config(model_class: Any, config: Any) -> Any:
     return model_class._from_config(config)
 
 
-def cached_file_or_none(name: str, file: str, options: dict[str, Any]) -> str | None:
+def cached_file_or_none(name: str, file: str, options: dict[str, Any]) -> Path | None:
     """Return the local path of a file in a folder or a hub repository, after any download."""
-    return cached_file(name, file, **options, _raise_exceptions_for_missing_entries=False)
+    path = cached_file(name, file, **options, _raise_exceptions_for_missing_entries=False)
+    return None if path is None else Path(path)
 
 
 def use_attention(model: Any, name: str) -> None:

@@ -16,11 +16,9 @@ from asp import _native
 from asp.checkpoint.metadata import MaskNote
 from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.stored import Stored
-from asp.distributed.sharding import gather_full
-from asp.inference.packer import Packer
+from asp.inference.packer import Packer, layout_of
 from asp.layers.candidates import find_candidates
 from asp.layers.exclusions import excluded_parameters
-from asp.masks.checks import infer_clear_pattern
 from asp.state import model_state
 from asp.state.mask import Mask
 from asp.state.weights import Weight
@@ -71,8 +69,7 @@ class Restorer:
         reason = _native.missing
         if self._quantizer is not None:
             reason = self._quantizer.unsupported_reason(weight, allow_embedding=True)
-            layout = packing.input_dim, packing.experts
-            if reason is None and (Packer.input_dim(weight), Packer.experts(weight)) != layout:
+            if reason is None and layout_of(weight) != (packing.input_dim, packing.experts):
                 reason = "it was saved from another kind of layer"
         if self._quantizer is None or (reason := self._exclusions[weight] or reason) is not None:
             self._dequantized.append(f"{weight.name!r}: {reason}")
@@ -129,11 +126,8 @@ class Restorer:
         tensor, input_dim = weight.tensor.detach(), self._input_dims[weight]
         if note is not None:
             mask = Mask(read_kept() if read_kept else tensor.bool(), *note, weight.name)
-        elif not self._infers_masks or self._exclusions[weight] is not None or input_dim is None:
+            mask.kept_like(tensor)  # Moves it to the weight's device, memory format and shards.
+            return mask
+        if not self._infers_masks or self._exclusions[weight] is not None or input_dim is None:
             return None
-        elif (pattern := infer_clear_pattern(gather_full(tensor), input_dim)) is not None:
-            mask = Mask(tensor.bool(), pattern, input_dim, weight.name)
-        else:
-            return None
-        mask.kept_like(tensor)  # Moves the mask to the weight's device, memory format and shards.
-        return mask
+        return Mask.inferred(tensor, input_dim, weight.name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ from asp.calibration.batches import Batch, Calibration, Padding, eval_mode, iter
 from asp.calibration.fast_matmuls import FastMatmuls
 from asp.calibration.outputs import field_of, float_tensors_of, logits_of
 from asp.evaluation.divergence import divergence_ratios, mean_ratio
-from asp.state.weights import unwrap
+from asp.state.weights import Weight, substituted_weights, unwrap
 
 # The output fields that hold an embedding model's result. It may also return a vector per token.
 _EMBEDDING_FIELDS = ("sentence_embedding", "text_embeds", "image_embeds")
@@ -85,9 +86,12 @@ def perplexity(model: nn.Module, inputs: Calibration) -> float | None:
     return metrics.comparison().perplexity
 
 
-def output_of(model: nn.Module, batch: Batch) -> Any:
-    """Run the model on a batch, without gradients and with the fastest CPU matmuls."""
-    with torch.no_grad(), FastMatmuls():
+def output_of(model: nn.Module, batch: Batch, swaps: Sequence[tuple[Weight, Tensor]] = ()) -> Any:
+    """Run the model on a batch, without gradients and with the fastest CPU matmuls.
+
+    The model uses each tensor in `swaps` instead of the weight that it is paired with.
+    """
+    with substituted_weights(swaps), torch.no_grad(), FastMatmuls():
         return batch.run(model)
 
 

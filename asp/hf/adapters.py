@@ -103,8 +103,6 @@ def _locate_base(folder: Path) -> Path:
     """Return the folder of the adapter's base model, which is downloaded if need be."""
     name, revision = _base_name(folder), read_json(folder / ADAPTER_CONFIG).get("revision")
     try:
-        if Path(name).is_dir():
-            return Path(name)
         return hub.download(name, with_pickles=True, revision=revision)
     except (OSError, ValueError) as error:
         raise FileNotFoundError(

@@ -37,11 +37,13 @@ def download(name: str, *, with_pickles: bool = False, revision: str | None = No
     the weight files.
 
     Args:
-        name: The model's name on the hub.
+        name: The model's name on the hub, or a local folder, which is returned as it is.
         with_pickles: Download pickled weights if there are no safetensors. That is always done for
             the subfolders of a pipeline or a sentence-transformers model.
         revision: A branch, tag or commit.
     """
+    if os.path.isdir(name):
+        return Path(name)
     root = _snapshot(name, revision, ignore_patterns=[*side_files.OTHER_WEIGHTS, *_LARGE_FILES])
     remaining = list(side_files.ADAPTER_FILES) if (root / ADAPTER_CONFIG).is_file() else []
     has_components = (root / PIPELINE).is_file() or (root / MODULES).is_file()
@@ -60,21 +62,15 @@ def download(name: str, *, with_pickles: bool = False, revision: str | None = No
     return root
 
 
-def fetch(name: str, file: str, options: dict[str, Any]) -> Path | None:
-    """Return the local path of one file of a folder or a hub model; None if it has no such file."""
-    path = cached_file_or_none(name, file, options)
-    return None if path is None else Path(path)
-
-
 def fetch_weights(
     name: str, variant: str | None, options: dict[str, Any], stem: str = STEM
 ) -> None:
     """Download a hub model's safetensors, if it has any, into the cached folder of its config."""
     only_shard, index_file = (with_variant(stem + end, variant) for end in (WEIGHTS_END, INDEX_END))
-    if not os.path.isdir(name) and fetch(name, only_shard, options) is None:
-        index = fetch(name, index_file, options)
+    if not os.path.isdir(name) and cached_file_or_none(name, only_shard, options) is None:
+        index = cached_file_or_none(name, index_file, options)
         for shard in sorted(set(weight_map(index).values())) if index else ():
-            fetch(name, shard, options)
+            cached_file_or_none(name, shard, options)
 
 
 def tokenizer_folder(name: str, revision: str | None) -> Path:

@@ -42,7 +42,7 @@ def load_model(
         packed: Apply `asp.pack` to the pruned weights, for inference in less memory.
         dtype: Defaults to the stored dtype. For a pipeline, that is the dtype of its denoiser.
     """
-    folder = Path(name) if os.path.isdir(name) else hub.download(os.fspath(name), with_pickles=True)
+    folder = hub.download(os.fspath(name), with_pickles=True)
     with resolve_adapter(folder) as (readable, sources):
         model = _load_folder(readable, packed, dtype)
     if readable != folder and isinstance(model, transformers.PreTrainedModel):

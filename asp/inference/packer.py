@@ -48,8 +48,8 @@ class Packer:
             return
         if reason := exclusion or self.unsupported_reason(weight):
             return self.skip(weight, reason)
-        tensor, input_dim = weight.tensor.detach(), self.input_dim(weight)
-        mask, experts = model_state.mask_of(weight), self.experts(weight)
+        tensor, mask = weight.tensor.detach(), model_state.mask_of(weight)
+        input_dim, experts = layout_of(weight)
         with torch.inference_mode(False):
             packed = table.pack_trimmed(kernel_view(tensor, input_dim, experts))
         if sum(part.nbytes for part in packed.tensors) >= tensor.nbytes:
@@ -84,19 +84,6 @@ class Packer:
             return "it has a use other than a plain Linear, Conv1D, or ungrouped Conv1d or Conv2d"
         return None
 
-    @staticmethod
-    def input_dim(weight: Weight) -> int:
-        """The dimension that the matmul sums over, for a weight that can be packed."""
-        return _input_dim(weight.slots[0], allow_embedding=True) or 0
-
-    @staticmethod
-    def experts(weight: Weight) -> int:
-        """The number of experts in a stacked MoE weight; 0 for other weights."""
-        module, _, attribute = weight.slots[0]
-        if isinstance(module, PackedLayer):
-            return module.packing.experts
-        return count_experts(module, weight.tensor) if attribute in stacks_of(module) else 0
-
     def apply(self) -> bool:
         """Replace the planned weights in the model, and return whether there were any."""
         plans, self._plans = self._plans, []
@@ -128,6 +115,18 @@ class Packer:
         first = list(self._skipped.items())[:5]
         reasons = "".join(f"\n  {name}: {reason}" for name, reason in first) or f" {otherwise}"
         return f"nothing to {self._verb} in {type(self._root).__name__}:{reasons}"
+
+
+def layout_of(weight: Weight) -> tuple[int, int]:
+    """Return the input dimension and the number of experts of a weight that can be packed.
+
+    The number of experts is 0 unless the weight is a stacked MoE weight.
+    """
+    module, _, attribute = slot = weight.slots[0]
+    if isinstance(module, PackedLayer):
+        return module.input_dim, module.packing.experts
+    experts = count_experts(module, weight.tensor) if attribute in stacks_of(module) else 0
+    return _input_dim(slot, allow_embedding=True) or 0, experts
 
 
 def _is_sparse(weight: Weight, input_dim: int) -> bool:

@@ -15,19 +15,10 @@ from asp.formats import table
 from asp.formats.format import PackedWeight
 from asp.formats.panels import PANEL
 from asp.masks.checks import infer_pattern, satisfies_pattern
-from asp.masks.pattern import (
-    MASK_1D,
-    MASK_2D_BEST,
-    MASK_2D_GREEDY,
-    NM,
-    Pattern,
-    Unstructured,
-    parse_nm,
-)
+from asp.masks.pattern import STORED_ALGOS, Pattern, Unstructured, parse_nm, pattern_numbers
 from asp.state.mask import Mask
 
 _MASK_VERSION, _MASK_HEADER = 1, 5  # The header is the first 5 numbers of a stored mask.
-_ALGOS = (MASK_1D, MASK_2D_GREEDY, MASK_2D_BEST)  # A stored mask gives its position here.
 
 
 def kernel_view(weight: Tensor, input_dim: int, experts: int = 0) -> Tensor:
@@ -106,13 +97,10 @@ class Packing:
 
     def stored_mask(self) -> Tensor:
         """Encode the pattern and `kept_zeros` as the `weight_mask` entry of docs/formats.md."""
-        pattern = self.pattern
-        assert pattern is not None
-        if isinstance(pattern, NM):
-            fields = [pattern.n, pattern.m, _ALGOS.index(pattern.algo), 0]
-        else:
-            fields = [0, 0, 0, *struct.unpack("q", struct.pack("d", pattern.sparsity))]
-        header = torch.tensor([_MASK_VERSION, *fields], device="cpu")
+        assert self.pattern is not None
+        n, m, algo, sparsity = pattern_numbers(self.pattern)
+        (sparsity_bits,) = struct.unpack("q", struct.pack("d", sparsity))
+        header = torch.tensor([_MASK_VERSION, n, m, algo, sparsity_bits], device="cpu")
         return header if self.kept_zeros is None else torch.cat([header, self.kept_zeros])
 
     def with_stored_mask(self, stored: Tensor) -> Packing:
@@ -124,10 +112,10 @@ class Packing:
         if version != _MASK_VERSION:
             raise ValueError(f"its mask has version {version}. Upgrade asp.")
         is_outside = ((zeros < 0) | (zeros >= math.prod(self.weight_shape))).any()
-        if is_outside or algo not in range(len(_ALGOS)):
+        if is_outside or algo not in range(len(STORED_ALGOS)):
             raise ValueError("its mask is damaged.")
         (sparsity,) = struct.unpack("d", struct.pack("q", sparsity_bits))
-        pattern = parse_nm(n, m, _ALGOS[algo]) if m else Unstructured(sparsity)
+        pattern = parse_nm(n, m, STORED_ALGOS[algo]) if m else Unstructured(sparsity)
         return replace(self, pattern=pattern, kept_zeros=zeros if len(zeros) else None)
 
     def without_stored_mask(self, old: PackedWeight, new: PackedWeight) -> Packing:

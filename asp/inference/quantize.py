@@ -15,7 +15,7 @@ from asp.formats import table
 from asp.formats.format import PackedWeight
 from asp.formats.panels import BLOCK, PANEL, count_tiles
 from asp.inference.packed_layers import PackedLayer, packed_weights
-from asp.inference.packer import Packer
+from asp.inference.packer import Packer, layout_of
 from asp.inference.packing import Packing, kernel_view
 from asp.layers.candidates import find_candidates
 from asp.layers.exclusions import excluded_parameters
@@ -79,7 +79,7 @@ def _quantize(
     chosen, skipped = _choose(root, packer, layers)
     ranges = {}
     if chosen:
-        unstacked = (weight for weight in chosen if not packer.experts(weight))
+        unstacked = (weight for weight in chosen if not layout_of(weight)[1])
         modules = {slot.module for weight in unstacked for slot in weight.slots}
         matmuls = [module for module in modules if not isinstance(module, nn.Embedding)]
         if calibration is None:
@@ -141,8 +141,7 @@ def _too_small(weight: Weight) -> str | None:
     if isinstance(layer, PackedLayer):
         shape = layer.packing.shape
     else:
-        input_dim, experts = Packer.input_dim(weight), Packer.experts(weight)
-        shape = kernel_view(tensor.to("meta"), input_dim, experts).shape
+        shape = kernel_view(tensor.to("meta"), *layout_of(weight)).shape
     if len(shape) > 2 and shape[1] < _MIN_CHANNELS:
         return f"too small to gain: it has {shape[1]} input channels"
     if count_tiles(shape, BLOCK) * BLOCK * PANEL >= math.prod(shape) * tensor.element_size():
@@ -154,7 +153,7 @@ def _quantized(
     weight: Weight, number_format: str, input_ranges: Tensor | None
 ) -> tuple[Packing, PackedWeight]:
     """Quantize one weight. `input_ranges` holds the largest activation of each input channel."""
-    layer, input_dim = weight.slots[0].module, Packer.input_dim(weight)
+    layer = weight.slots[0].module
     if isinstance(layer, PackedLayer):
         tensor, mask = layer.dense_weight(), layer.mask(weight.name)
     else:
@@ -162,7 +161,7 @@ def _quantized(
     require_finite(tensor, repr(weight.name), "quantized")
     if mask is not None:
         mask.require_pattern(tensor, "quantizing")
-    experts = Packer.experts(weight)
+    input_dim, experts = layout_of(weight)
     smoothing = None if input_ranges is None else _smoothing_exponents(input_ranges, tensor)
     kept = None if mask is None else kernel_view(mask.kept, input_dim, experts)
     packed = table.quantize(kernel_view(tensor, input_dim, experts), number_format, kept, smoothing)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -56,12 +57,15 @@ def magnitudes(chunks: Iterable[Tensor]) -> Iterator[Tensor]:
         yield chunk.to(torch.float64 if chunk.dtype == torch.float64 else torch.float32).abs()
 
 
-def random_scores(seed: int) -> Scorer:
-    """Return a scorer that ignores the values and draws uniform random scores."""
+def random_scores(seed: int, layer: str | int) -> Scorer:
+    """Return a scorer that ignores the values and draws uniform random scores.
+
+    The scores depend only on `seed` and on `layer`, which is the layer's name or number.
+    """
 
     def score(chunks: Iterable[Tensor]) -> Iterator[Tensor]:
         # Draw on the CPU, so that a seed gives the same mask on every device.
-        generator = torch.Generator().manual_seed(seed)
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{seed}/{layer}".encode()))
         for chunk in chunks:
             draws = torch.rand(chunk.shape, generator=generator, dtype=torch.float32, device="cpu")
             yield draws.to(chunk.device)

@@ -21,6 +21,8 @@ class MaskAlgo(enum.Enum):
 MASK_1D = MaskAlgo.MASK_1D
 MASK_2D_GREEDY = MaskAlgo.MASK_2D_GREEDY
 MASK_2D_BEST = MaskAlgo.MASK_2D_BEST
+# A `state_dict` stores an algorithm as its index here, so this order never changes.
+STORED_ALGOS = (MASK_1D, MASK_2D_GREEDY, MASK_2D_BEST)
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,13 @@ class Unstructured:
 
 
 Pattern = NM | Unstructured
+
+
+def pattern_numbers(pattern: Pattern) -> tuple[int, int, int, float]:
+    """Return n, m, the index in `STORED_ALGOS` and the sparsity, with 0 for those it lacks."""
+    if isinstance(pattern, NM):
+        return pattern.n, pattern.m, STORED_ALGOS.index(pattern.algo), 0.0
+    return 0, 0, 0, pattern.sparsity
 
 
 def parse_nm(n: int, m: int, algo: MaskAlgo | str) -> NM:

@@ -13,10 +13,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from asp._compat.optimizers import is_called_by_distributed_checkpoint
-from asp.distributed.sharding import gather_full
 from asp.layers.exclusions import excluded_parameters
 from asp.layers.registry import spec_for
-from asp.masks.checks import infer_clear_pattern
 from asp.optim.policies.policy import Policy
 from asp.state import model_state
 from asp.state.mask import Mask
@@ -47,11 +45,9 @@ def recover_masks(parameters: list[Tensor], policy: Policy | None) -> None:
     model_state.forget_masks(parameters)
     for number, parameter in enumerate(parameters):
         if id(parameter) in input_dims and id(parameter) not in excluded:
-            values, input_dim = gather_full(parameter).detach(), input_dims[id(parameter)]
-            if (pattern := infer_clear_pattern(values, input_dim)) is not None:
-                name = f"the optimizer's parameter {number}"
-                masks.append((parameter, mask := Mask(values.bool(), pattern, input_dim, name)))
-                mask.kept_like(parameter)  # This shards the mask.
+            name = f"the optimizer's parameter {number}"
+            if mask := Mask.inferred(parameter, input_dims[id(parameter)], name):
+                masks.append((parameter, mask))
     if masks:
         warnings.warn(
             "torch.distributed.checkpoint loads no masks into a model that has none, so asp takes "

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from asp.distributed.sharding import shard_like
-from asp.masks.pattern import NM, MaskAlgo, Unstructured, parse_nm
+from asp.masks.pattern import NM, STORED_ALGOS, Unstructured, parse_nm, pattern_numbers
 from asp.optim.mask_updater import MaskUpdater, Progress
 from asp.optim.policies.policy import BY_NUMBER
 from asp.state.mask import Mask
@@ -20,8 +20,6 @@ from asp.state.mask import Mask
 Fields = dict[str, Any]
 MASK_FIELD = "asp_mask"
 _PREFIX, _VERSION = "asp_", 1
-# An algorithm is stored as its index here, so this order never changes.
-_ALGOS = (MaskAlgo.MASK_1D, MaskAlgo.MASK_2D_GREEDY, MaskAlgo.MASK_2D_BEST)
 
 
 def is_asp_field(name: object) -> bool:
@@ -30,20 +28,13 @@ def is_asp_field(name: object) -> bool:
 
 def encode(weight: Tensor, mask: Mask, updater: MaskUpdater) -> Fields:
     """Return the fields for the weight's mask, and for the state that the policy has for it."""
-    pattern = mask.pattern
     fields: Fields = {"version": _VERSION, "mask": mask.kept, "input_dim": mask.input_dim}
-    if isinstance(pattern, NM):
-        fields |= {**_encode_nm(pattern), "sparsity": 0.0}
-    else:
-        fields |= {"n": 0, "m": 0, "algo": 0, "sparsity": pattern.sparsity}
+    fields.update(zip(("n", "m", "algo", "sparsity"), pattern_numbers(mask.pattern), strict=True))
     if mask.target is not None:
-        fields |= {f"target_{name}": value for name, value in _encode_nm(mask.target).items()}
+        n, m, algo, _ = pattern_numbers(mask.target)
+        fields |= {"target_n": n, "target_m": m, "target_algo": algo}
     fields |= _encode_progress(weight, mask, updater)
     return {_PREFIX + name: value for name, value in fields.items()}
-
-
-def _encode_nm(pattern: NM) -> Fields:
-    return {"n": pattern.n, "m": pattern.m, "algo": _ALGOS.index(pattern.algo)}
 
 
 def _encode_progress(weight: Tensor, mask: Mask, updater: MaskUpdater) -> Fields:
@@ -106,7 +97,8 @@ def decode(fields: Fields, weight: Tensor, name: str, progress: Progress) -> Mas
 
 
 def _decode_nm(fields: Fields, prefix: str) -> NM:
-    return parse_nm(fields[f"{prefix}n"], fields[f"{prefix}m"], _ALGOS[fields[f"{prefix}algo"]])
+    n, m, algo = (fields[prefix + name] for name in ("n", "m", "algo"))
+    return parse_nm(n, m, STORED_ALGOS[algo])
 
 
 def _copy_like(weight: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:

@@ -29,7 +29,6 @@ from asp.state import model_state
 from asp.state.mask import Mask
 from asp.state.offloaded import stored_like
 from asp.state.transaction import Transaction, overwrite
-from asp.state.weights import substituted_weights
 
 _MILDER = NM(8, 16)
 # 8:16 relative to 2:4. It saves two of a quantized weight's eight bits where 2:4 saves three, and
@@ -128,9 +127,7 @@ class _Search:
         metrics = Metrics(model)
         with eval_mode(model):
             for batch in self._held_out:
-                with substituted_weights(swaps):
-                    output = output_of(model, batch)
-                metrics.add(batch, output, output_of(model, batch))
+                metrics.add(batch, output_of(model, batch, swaps), output_of(model, batch))
         divergence = metrics.divergence()
         on_new_data = (divergence + 2 * metrics.standard_error()) / _NEW_DATA_MARGIN
         usage = max(divergence, on_new_data) / max(self._budget, 1e-30)

@@ -156,8 +156,7 @@ def _evaluate(
     for batch in held_out:
         target = output_of(teacher, batch)
         for fraction in _FRACTIONS:
-            with substituted_weights(student.values(fraction) if fraction else []):
-                output = output_of(student.model, batch)
+            output = output_of(student.model, batch, student.values(fraction) if fraction else [])
             if loss_fn is None:
                 metrics[fraction].add(batch, output, target)
             else:

@@ -29,7 +29,7 @@ from asp.masks.pattern import MASK_1D, NM, parse_nm
 from asp.pruning.methods.magnitude import magnitude
 from asp.state import offloaded
 from asp.state.transaction import Transaction
-from asp.state.weights import substituted_weights, unwrap_unsharded
+from asp.state.weights import unwrap_unsharded
 
 _MAX_MEASURED_WEIGHTS = 4  # Measuring takes a forward pass per weight, so more are estimated.
 # An estimate averages over samples × backward passes. This many give a noise of about 10%.
@@ -86,8 +86,8 @@ def _measure(
             target, padding = output_of(model, batch), Padding(model, batch)
             for candidate in chosen:
                 pruned = _pruned_copy(candidate, magnitude(candidate, pattern, seed=0).kept)
-                with substituted_weights([(candidate.weight, pruned)]):
-                    loss = divergence(output_of(model, batch), target, padding).item()
+                output = output_of(model, batch, [(candidate.weight, pruned)])
+                loss = divergence(output, target, padding).item()
                 increases[candidate.weight.name] += loss / len(batches)
     return increases
 

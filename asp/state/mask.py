@@ -18,7 +18,12 @@ from torch import Tensor
 from asp import _native
 from asp._compat.pickles import pinned
 from asp.distributed.sharding import gather_full, is_sharded, local_shard, on_any_rank, shard_like
-from asp.masks.checks import calculate_density, infer_pattern, satisfies_pattern
+from asp.masks.checks import (
+    calculate_density,
+    infer_clear_pattern,
+    infer_pattern,
+    satisfies_pattern,
+)
 from asp.masks.create import choose_mask
 from asp.masks.matrix import row_chunks
 from asp.masks.pattern import NM, Pattern, Unstructured
@@ -47,6 +52,16 @@ class Mask:
     agreed: Hashable = field(default=None, repr=False)
     target: NM | None = None  # The pattern that `asp.prepare` set for a policy to reach.
     changed: Tensor | float | None = None  # The fraction of entries that a policy last flipped.
+
+    @classmethod
+    def inferred(cls, weight: Tensor, input_dim: int, name: str) -> Mask | None:
+        """Return a mask of the non-zeros if the weight is clearly pruned, else None. Collective."""
+        values = gather_full(weight).detach()
+        if (pattern := infer_clear_pattern(values, input_dim)) is None:
+            return None
+        mask = cls(values.bool(), pattern, input_dim, name)
+        mask.kept_like(weight)  # This shards the mask like the weight.
+        return mask
 
     @property
     def is_dense(self) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import numbers
-import zlib
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -108,8 +107,7 @@ class SET(_Regrowth, number=0):
             raise TypeError(f"seed must be an integer, got {self.seed!r}.")
 
     def _growth_scores(self, layer: Layer) -> Tensor:
-        seed = zlib.crc32(f"{self.seed}/{layer.seed}".encode())
-        return next(random_scores(seed)([layer.weight]))
+        return next(random_scores(self.seed, layer.seed)([layer.weight]))
 
 
 @pinned

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
-
 from asp.layers.candidates import Candidate
 from asp.masks.create import random_scores
 from asp.masks.pattern import Pattern
@@ -15,5 +13,4 @@ from asp.state.mask import Mask
 @register(Chooser, ranks_weights=False, differs_by_rank=True)
 def random(candidate: Candidate, pattern: Pattern, seed: int) -> Mask:
     # The name is part of the seed, so a layer's mask does not depend on which others are pruned.
-    layer_seed = zlib.crc32(f"{seed}/{candidate.weight.name}".encode())
-    return by_scores(candidate, pattern, random_scores(layer_seed))
+    return by_scores(candidate, pattern, random_scores(seed, candidate.weight.name))
