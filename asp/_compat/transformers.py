@@ -80,8 +80,8 @@ def from_config(model_class: Any, config: Any) -> Any:
     return model_class._from_config(config)
 
 
-def cached_file_or_none(name: str, file: str, options: dict[str, Any]) -> Path | None:
-    """Return the local path of a file in a folder or a hub repository, after any download."""
+def fetch_file(name: str, file: str, options: dict[str, Any]) -> Path | None:
+    """Return the local path of a file of a folder or a hub model; None if it has no such file."""
     path = cached_file(name, file, **options, _raise_exceptions_for_missing_entries=False)
     return None if path is None else Path(path)
 

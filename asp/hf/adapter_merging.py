@@ -17,7 +17,7 @@ from asp.checkpoint.metadata import CONFIG
 from asp.folders.side_files import weight_files
 from asp.inference.pack import unpack
 from asp.pruning.model_masks import remove_masks
-from asp.state.adapter_guards import find_unmergeable_layer
+from asp.state.adapter_guards import find_unmergeable_layer, is_adapter_layer
 
 # The transformers class for each of PEFT's task types.
 _AUTO_CLASSES = {
@@ -60,7 +60,7 @@ def includes_adapter(weights: Path, folder: Path, base: Path) -> bool:
     """
     adapted = _adapt(folder, base)
     model = adapted.get_base_model()
-    names = [name for name, layer in model.named_modules() if _is_adapted(layer)]
+    names = [name for name, layer in model.named_modules() if is_adapter_layer(layer)]
     before = _sample_weights(model, names)
     after = _sample_weights(_merge(adapted, folder, may_densify=True), names)
     del adapted, model
@@ -69,11 +69,6 @@ def includes_adapter(weights: Path, folder: Path, base: Path) -> bool:
         if (actual - expected).norm() <= (after - before).norm() / 2:
             return is_merged
     raise ValueError("they match that base model neither with the adapter nor without it")
-
-
-def _is_adapted(layer: nn.Module) -> bool:
-    """Return whether the layer is one of PEFT's, which wraps a layer of the base model."""
-    return hasattr(type(layer), "get_base_layer")
 
 
 def _sample_weights(model: nn.Module, layer_names: list[str]) -> Tensor:
@@ -179,7 +174,7 @@ def _untie_adapted_head(model: Any) -> None:
     if (head := model.get_output_embeddings()) is None or model.main_input_name != "input_ids":
         return
     layers = (model.get_input_embeddings(), head)
-    if any(map(_is_adapted, layers)):
+    if any(map(is_adapter_layer, layers)):
         table, head = (getattr(layer, "base_layer", layer) for layer in layers)
         if head.weight is table.weight:
             head.weight = nn.Parameter(head.weight.detach().clone())

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import transformers
 
-from asp._compat.transformers import cached_file_or_none, from_config
+from asp._compat.transformers import fetch_file, from_config
 from asp._scratch import scratch_folder
 from asp.checkpoint import config as configs
 from asp.checkpoint.files import entry_file, read_json, require_entry_file, retry_if_replaced
@@ -107,7 +107,7 @@ def _open_checkpoint(
     Returns:
         The checkpoint or None, and the format for `model.sparsity_config` or None if it is dense.
     """
-    if (config_file := cached_file_or_none(name, CONFIG, hub_options)) is None:
+    if (config_file := fetch_file(name, CONFIG, hub_options)) is None:
         return None, None
     config, folder = read_json(config_file), config_file.parent
     if (stated := configs.stated_format(config)) is not None:

@@ -9,7 +9,7 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 
-from asp._compat.transformers import cached_file_or_none
+from asp._compat.transformers import fetch_file
 from asp.checkpoint.files import entry_file, read_optional_json, weight_map, with_variant
 from asp.checkpoint.metadata import CONFIG, INDEX_END, STEM, WEIGHTS_END
 from asp.folders import side_files
@@ -67,10 +67,10 @@ def fetch_weights(
 ) -> None:
     """Download a hub model's safetensors, if it has any, into the cached folder of its config."""
     only_shard, index_file = (with_variant(stem + end, variant) for end in (WEIGHTS_END, INDEX_END))
-    if not os.path.isdir(name) and cached_file_or_none(name, only_shard, options) is None:
-        index = cached_file_or_none(name, index_file, options)
+    if not os.path.isdir(name) and fetch_file(name, only_shard, options) is None:
+        index = fetch_file(name, index_file, options)
         for shard in sorted(set(weight_map(index).values())) if index else ():
-            cached_file_or_none(name, shard, options)
+            fetch_file(name, shard, options)
 
 
 def tokenizer_folder(name: str, revision: str | None) -> Path:

@@ -171,7 +171,8 @@ def download_model(name: str, *, with_pickles: bool) -> Path:
         return hub.download(name, with_pickles=with_pickles)
     except (HfHubHTTPError, LocalEntryNotFoundError) as error:
         raise FileNotFoundError(
-            f"{name!r} is not a folder, and could not be downloaded from the hub ({first_line(error)})"
+            f"{name!r} is not a folder, and could not be downloaded from the hub "
+            f"({first_line(error)})"
         ) from error
 
 

@@ -118,15 +118,16 @@ class Packer:
 
 
 def layout_of(weight: Weight) -> tuple[int, int]:
-    """Return the input dimension and the number of experts of a weight that can be packed.
+    """Return the input dimension and `experts_of(weight)`, for a weight that can be packed."""
+    return _input_dim(weight.slots[0], allow_embedding=True) or 0, experts_of(weight)
 
-    The number of experts is 0 unless the weight is a stacked MoE weight.
-    """
-    module, _, attribute = slot = weight.slots[0]
+
+def experts_of(weight: Weight) -> int:
+    """Return the number of experts in a stacked MoE weight, and 0 for other weights."""
+    module, _, attribute = weight.slots[0]
     if isinstance(module, PackedLayer):
-        return module.input_dim, module.packing.experts
-    experts = count_experts(module, weight.tensor) if attribute in stacks_of(module) else 0
-    return _input_dim(slot, allow_embedding=True) or 0, experts
+        return module.packing.experts
+    return count_experts(module, weight.tensor) if attribute in stacks_of(module) else 0
 
 
 def _is_sparse(weight: Weight, input_dim: int) -> bool:

@@ -15,7 +15,7 @@ from asp.formats import table
 from asp.formats.format import PackedWeight
 from asp.formats.panels import BLOCK, PANEL, count_tiles
 from asp.inference.packed_layers import PackedLayer, packed_weights
-from asp.inference.packer import Packer, layout_of
+from asp.inference.packer import Packer, experts_of, layout_of
 from asp.inference.packing import Packing, kernel_view
 from asp.layers.candidates import find_candidates
 from asp.layers.exclusions import excluded_parameters
@@ -79,7 +79,7 @@ def _quantize(
     chosen, skipped = _choose(root, packer, layers)
     ranges = {}
     if chosen:
-        unstacked = (weight for weight in chosen if not layout_of(weight)[1])
+        unstacked = (weight for weight in chosen if not experts_of(weight))
         modules = {slot.module for weight in unstacked for slot in weight.slots}
         matmuls = [module for module in modules if not isinstance(module, nn.Embedding)]
         if calibration is None:

@@ -37,7 +37,7 @@ class Progress:
 
 
 @dataclass
-class _PolicyStep:
+class _Step:
     """The optimizer step that is under way."""
 
     policy: Policy
@@ -54,7 +54,7 @@ class MaskUpdater:
         self.policy: Policy | None = None
         self._progress = Progress()
         self._checked: MaskedParameters | None = None  # The list that `check_policy` last passed.
-        self._current: _PolicyStep | None = None
+        self._current: _Step | None = None
         # With GradScaler, a fused optimizer skips a step if its `found_inf` tensor is set. Reading
         # that tensor waits for the GPU, so the tensors collect here until the count is needed.
         self._uncounted_steps: list[Tensor] = []
@@ -114,7 +114,7 @@ class MaskUpdater:
         number = self._progress.step
         updates_masks = policy._parsed_updates.any_within(number, number)
         is_active = updates_masks or policy._trains_pruned_entries
-        step = _PolicyStep(policy, policy._schedule(number) if is_active else 0.0, updates_masks)
+        step = _Step(policy, policy._schedule(number) if is_active else 0.0, updates_masks)
         if is_active and closure is None:
             self._use_gradients(optimizer, masked, step)
         elif is_active:
@@ -162,7 +162,7 @@ class MaskUpdater:
         self._uncounted_steps.clear()
 
     def _wrap_closure(
-        self, closure: Closure, optimizer: Optimizer, masked: MaskedParameters, step: _PolicyStep
+        self, closure: Closure, optimizer: Optimizer, masked: MaskedParameters, step: _Step
     ) -> Closure:
         """Return a closure that also passes the gradients that it computes to the policy."""
 
@@ -178,9 +178,7 @@ class MaskUpdater:
         return torch.compiler.disable(wrapped, recursive=False)  # type: ignore[no-any-return]
 
     @torch.no_grad()
-    def _use_gradients(
-        self, optimizer: Optimizer, masked: MaskedParameters, step: _PolicyStep
-    ) -> None:
+    def _use_gradients(self, optimizer: Optimizer, masked: MaskedParameters, step: _Step) -> None:
         """Do the policy's work between the backward pass and the update of the weights."""
         if step.policy._grows_by_gradient:
             # Copy them, since SGD may add its momentum into a gradient, and asp masks LBFGS's.
@@ -201,7 +199,7 @@ class MaskUpdater:
                 state = self._progress.states.setdefault(weight, {})
                 step.policy._before_step(weight, mask, state, step.amount, grad_scale)
 
-    def _make_sparse(self, masked: MaskedParameters, step: _PolicyStep) -> None:
+    def _make_sparse(self, masked: MaskedParameters, step: _Step) -> None:
         """Let the policy save the values of the pruned entries, and then zero them."""
         for weight, mask in masked:
             step.policy._after_step(weight, mask, self._progress.states.setdefault(weight, {}))
@@ -220,9 +218,7 @@ def check_policy(policy: Policy, optimizer: Optimizer, masked: MaskedParameters)
 
 
 @torch.no_grad()
-def _update_mask(
-    optimizer: Optimizer, weight: Tensor, mask: Mask, step: _PolicyStep, seed: int
-) -> None:
+def _update_mask(optimizer: Optimizer, weight: Tensor, mask: Mask, step: _Step, seed: int) -> None:
     """Replace the mask with the one that the policy chooses for the unsharded weight."""
     policy, old, gradient = step.policy, mask.kept_like(weight), step.gradients.get(weight)
     values, full_mask = mask.gathered(weight)

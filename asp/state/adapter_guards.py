@@ -37,13 +37,18 @@ def guard_peft() -> None:
         peft_hooks.wrap_method(cls, "merge", _merge_layer)
 
 
+def is_adapter_layer(layer: nn.Module) -> bool:
+    """Return whether the layer is one of PEFT's, which wraps a layer of the base model."""
+    return hasattr(type(layer), "get_base_layer")
+
+
 def find_unmergeable_layer(model: nn.Module, adapters: Iterable[str] | None = None) -> str | None:
     """Return the name of a layer whose zeros would be filled by merging `adapters`, if any.
 
     By default this checks the active adapters.
     """
     for name, layer in named_modules(model):
-        if hasattr(type(layer), "get_base_layer") and _fills_zeros(layer, adapters):
+        if is_adapter_layer(layer) and _fills_zeros(layer, adapters):
             return name
     return None
 

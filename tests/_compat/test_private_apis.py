@@ -259,7 +259,7 @@ def test_transformers_keys_and_files(tmp_path):
     assert set(state) - set(hf.as_saved(model, state, type(None))) == {"lm_head.weight"}
     assert not hf.unsaved_keys(model)
     assert type(hf.from_config(type(model), model.config)) is type(model)
-    assert hf.cached_file_or_none(str(tmp_path), "tokenizer.json", {}) is None
+    assert hf.fetch_file(str(tmp_path), "tokenizer.json", {}) is None
 
 
 def test_pefts_variants():

@@ -44,7 +44,7 @@ def test_one_copy_of_the_weights_is_downloaded(tmp_path, monkeypatch, wanted, un
         return path if path.exists() else None
 
     monkeypatch.setattr(hub, "snapshot_download", snapshot_download)
-    monkeypatch.setattr(hub, "cached_file_or_none", fetch)
+    monkeypatch.setattr(hub, "fetch_file", fetch)
     hub.download("owner/name", with_pickles=True)
     files = (path for path in tmp_path.rglob("*") if path.is_file())
     assert {path.relative_to(tmp_path).as_posix() for path in files} == set(wanted)
