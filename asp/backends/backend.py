@@ -1,4 +1,9 @@
-"""The interface through which packed layers, the compiler and the autotuner use a device."""
+"""The interface through which packed layers, the compiler and the autotuner use a device.
+
+A *backend* offers one device's sparse kernels. They read a *packed* weight, which is stored in a
+compact format. The *autotuner* times the sparse kernel against the dense one and picks the faster.
+*Tokens* are the rows of a matmul's input, or a convolution's output pixels.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +20,7 @@ from asp.formats.format import PackedWeight
 class WeightTraits(NamedTuple):
     """The properties of a packed weight, other than its shape, that affect a kernel's speed."""
 
-    format: str
+    format: str  # The name of its storage format.
     dtype: torch.dtype
     density: float  # The fraction of the dense matmul's multiplications that remain.
 
@@ -23,7 +28,9 @@ class WeightTraits(NamedTuple):
 class TuningProblem(NamedTuple):
     """One matmul for the autotuner to decide on. Equal problems share one decision."""
 
-    kind: Hashable  # Anything else that affects speed. Its repr must be equal in all processes.
+    # Whatever affects speed beside the fields below. Its repr is part of the disk cache's key, so
+    # it must be the same in every process.
+    kind: Hashable
     shape: tuple[int, ...]  # The shape of the weight.
     traits: WeightTraits
     tokens: int
@@ -32,10 +39,10 @@ class TuningProblem(NamedTuple):
 
 class Backend(Protocol):
     has_convolutions: ClassVar[bool]
-    has_kept_gradient: ClassVar[bool]  # It can compute a weight gradient for kept entries only.
+    has_kept_gradient: ClassVar[bool]  # It can skip pruned entries in a weight's gradient.
     needs_verification: ClassVar[bool]  # Each shape's result is compared with dense before use.
     needs_stable_addresses: ClassVar[bool]  # Packed weights must be updated in place (CUDA graphs).
-    saturating_tokens: ClassVar[int]  # Beyond this token count, the speed-up stays the same.
+    saturating_tokens: ClassVar[int]  # Beyond this count, sparse gains no more over dense.
 
     def unsupported_reason(self, dtype: torch.dtype) -> str | None:
         """Return why the device has no sparse kernel for `dtype`, or None if it has one."""
@@ -49,7 +56,10 @@ class Backend(Protocol):
     def run(
         self, x: Tensor, weight: PackedWeight, geometry: Geometry, epilogue: Epilogue
     ) -> Tensor:
-        """Compute what `geometry.dense` would for the unpacked weight."""
+        """Compute the linear or convolution that `geometry` describes, then apply `epilogue`.
+
+        The epilogue holds the scale, bias, residual and activation function.
+        """
 
     def run_transposed(self, x: Tensor, weight: PackedWeight) -> Tensor:
         """Compute `weight @ x.T` as a contiguous tensor."""
@@ -58,7 +68,7 @@ class Backend(Protocol):
         """Return the fraction of the dense matmul's multiplications that the kernel performs."""
 
     def kernel_name(self, format: str) -> str:
-        """Return the name under which the summary shows the kernel for this format."""
+        """Return the name under which `asp.summary` shows the kernel for this format."""
 
     def wins_by_heuristic(self, problem: TuningProblem) -> bool:
         """Predict without timing whether sparse is faster. When in doubt, answer False."""

@@ -6,6 +6,8 @@ torch does not check the following rules, and breaking one gives wrong results, 
 enforces them. m and k are multiples of 16, and n is a multiple of 8. The matrix is contiguous and
 2:4. x is contiguous or an exact transpose. The bias is contiguous and has length m. All pointers
 are aligned to 16 bytes.
+
+`Backend` documents the methods and the flags of the class below. *Tokens* are the rows of x.
 """
 
 from __future__ import annotations
@@ -24,12 +26,13 @@ from asp.formats.format import PackedWeight
 from asp.masks.checks import satisfies_pattern
 from asp.masks.pattern import NM
 
-KERNEL = "sparse 2:4 (cuSPARSELt)"
-# This format is not in formats/table.py, because its private layout must never be saved or cast.
+KERNEL = "sparse 2:4 (cuSPARSELt)"  # The name that `asp.summary` shows.
+# The name of the compressed weights' format. It is left out of asp's table of storable formats
+# (formats/table.py), because cuSPARSELt's private layout must never be saved or cast.
 FORMAT = "cuSPARSELt"
 _DTYPES = (torch.float16, torch.bfloat16)  # For float32, the hardware supports 1:2 instead of 2:4.
 _WEIGHT_MULTIPLE, _TOKEN_MULTIPLE, _ALIGNMENT = 16, 8, 16
-_WINS_FROM = 4096  # By published figures, sparse wins once every dimension has this size.
+_MIN_WINNING_SIZE = 4096  # By published figures, sparse wins once m, n and k are this large.
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,8 @@ class CuSparseLt(Backend):
         return None
 
     def pack(self, dense: Tensor, is_two_four: bool = False) -> PackedWeight | None:
-        # Checking the pattern reads a result back, which is impossible during a graph capture.
+        # Check for 2:4 along dimension 1. That reads a result back from the GPU, which is
+        # impossible while a CUDA graph is being captured.
         if not is_two_four and (self.is_capturing() or not satisfies_pattern(dense, NM(2, 4), 1)):
             return None
         return PackedWeight(FORMAT, (compress(dense),), tuple(dense.shape))
@@ -67,7 +71,7 @@ class CuSparseLt(Backend):
         return ACTIVATIONS[epilogue.activation](y).view(shape)
 
     def run_transposed(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        return multiply(x, weight.tensors[0], weight.shape[0], None, True)
+        return multiply(x, weight.tensors[0], weight.shape[0], bias=None, is_transposed=True)
 
     def density(self, weight: PackedWeight) -> float:
         return 0.5
@@ -76,7 +80,7 @@ class CuSparseLt(Backend):
         return KERNEL
 
     def wins_by_heuristic(self, problem: TuningProblem) -> bool:
-        return min(*problem.shape, problem.tokens) >= _WINS_FROM
+        return min(*problem.shape, problem.tokens) >= _MIN_WINNING_SIZE
 
     def machine(self) -> Hashable:
         name = torch.cuda.get_device_name(self.device)
@@ -90,6 +94,7 @@ class CuSparseLt(Backend):
 
 
 def compress(matrix: Tensor) -> Tensor:
+    """Pad a 2:4 matrix, and convert it to cuSPARSELt's compressed layout."""
     matrix = _padded(matrix, _WEIGHT_MULTIPLE, _WEIGHT_MULTIPLE)
     with torch.cuda.device_of(matrix):  # cuSPARSELt uses the current device.
         return cusparselt_compress(_aligned(matrix.contiguous()))
@@ -98,7 +103,10 @@ def compress(matrix: Tensor) -> Tensor:
 def multiply(
     x: Tensor, compressed: Tensor, outputs: int, bias: Tensor | None, is_transposed: bool = False
 ) -> Tensor:
-    """Compute `x @ matrix.T + bias`, or its transpose, as a contiguous tensor."""
+    """Compute `x @ matrix.T + bias`, or its transpose, as a contiguous tensor.
+
+    `compressed` is `compress(matrix)`, and `outputs` is the matrix's row count before padding.
+    """
     tokens = len(x)
     x = _padded(x, _TOKEN_MULTIPLE, _WEIGHT_MULTIPLE)
     x = _aligned(x if x.stride() in ((x.shape[1], 1), (1, len(x))) else x.contiguous())
@@ -120,6 +128,8 @@ def _padded(matrix: Tensor, row_multiple: int, column_multiple: int) -> Tensor:
 
 
 def _aligned(tensor: Tensor) -> Tensor:
-    # Storages are aligned, so the offset suffices. asp would count `data_ptr()` as a write.
+    """Return the tensor, or a copy of it if its address is not a multiple of 16 bytes."""
+    # A storage always starts at an aligned address, so checking the offset is enough. `data_ptr()`
+    # is avoided because asp's detection of modified weights would take that call for a write.
     offset = tensor.storage_offset() * tensor.element_size()
     return tensor.clone() if offset % _ALIGNMENT else tensor

@@ -1,4 +1,4 @@
-"""Finds the backend for a tensor's device."""
+"""Finds the backend for a tensor's device: the object that offers that device's sparse kernels."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The parameters of a linear or a convolution: its geometry, and the fused epilogue after it."""
+"""The parameters of a linear or a convolution: its geometry, and the fused epilogue after it.
+
+The *geometry* is a convolution's stride, padding and dilation. The *epilogue* is the elementwise
+work that a kernel applies to the result before storing it.
+"""
 
 from __future__ import annotations
 
@@ -56,7 +60,9 @@ class Geometry(NamedTuple):
     def backwards(self) -> Geometry:
         """The geometry that computes the input gradient of a convolution with stride 1.
 
-        Negative dilation and padding make the kernels apply the filter in reverse.
+        It negates the dilation and the padding, which tells asp's kernels to apply the filter in
+        reverse, as a transposed convolution does. The weight's first two dimensions must be
+        swapped.
         """
         padding, dilation = (tuple(-size for size in pair) for pair in self[1:3])
         return self._replace(padding=padding, dilation=dilation)
@@ -66,6 +72,7 @@ class Geometry(NamedTuple):
         return self.dilation[axis] * (weight_shape[2 + axis] - 1) + 1 - 2 * self.padding[axis]
 
     def output_shape(self, x: Tensor, weight_shape: Sequence[int]) -> tuple[int, ...]:
+        """Return the shape of the result, or raise a ValueError if `x` does not fit the weight."""
         outputs, inputs = weight_shape[:2]
         if self.is_linear and x.dim() and x.shape[-1] == inputs:
             return *x.shape[:-1], outputs
@@ -98,6 +105,7 @@ class Geometry(NamedTuple):
         if self.dilation[0] > 0:
             y = F.conv2d(x, weight, None, *self[:3])
         else:
+            # This geometry came from `backwards`. Applying that again restores the signs.
             _, padding, dilation, _ = self.backwards
             y = F.conv_transpose2d(x, weight.transpose(0, 1), padding=padding, dilation=dilation)
         if scale is not None:
@@ -115,11 +123,14 @@ LINEAR, NO_EPILOGUE = Geometry(), Epilogue()
 def convolution_geometry(
     weight_shape: Sequence[int], stride: Any, padding: Any, dilation: Any, channels_last: bool
 ) -> tuple[Geometry, tuple[int, ...]]:
-    """Convert the options of a 1D or 2D convolution, each with one item per axis, for the kernels.
+    """Return the geometry of a 1D or 2D convolution, and any padding to apply with `F.pad` first.
 
-    A 1D convolution becomes one whose images are one pixel high, and `weight_shape` must already be
-    4D. `padding` may also be "same" or "valid". The kernels pad opposite sides equally, so the
-    second result is any remaining padding, for `F.pad`.
+    `stride`, `padding` and `dilation` have one item per axis, and `padding` may also be "same" or
+    "valid". A 1D convolution is treated as a 2D one whose images are one pixel high, and
+    `weight_shape` must already be 4D.
+
+    asp's kernels pad opposite sides equally. "same" may need one more pixel at the right or the
+    bottom, and that is the second result.
     """
     stride, dilation = (1, *stride)[-2:], (1, *dilation)[-2:]
     if not isinstance(padding, str):
@@ -136,7 +147,10 @@ def as_rows(x: Tensor) -> Tensor:
 
 
 def as_images(x: Any, is_1d: bool, is_batched: bool, padding: Sequence[int], convolve: Any) -> Any:
-    """Call `convolve`, which takes a batch of 2D images, on a 1D or unbatched input too."""
+    """Call `convolve`, which takes a batch of 2D images, on a 1D or unbatched input too.
+
+    `x` is first padded with zeros by `padding`, in the order of `F.pad`. It may be an `fx.Proxy`.
+    """
     aten = torch.ops.aten
     added_dims = [dim for dim, is_missing in ((-2, is_1d), (0, not is_batched)) if is_missing]
     for dim in added_dims:

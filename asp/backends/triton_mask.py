@@ -1,4 +1,8 @@
-"""Launches the Triton mask kernel. Triton is imported on first use, and may be absent."""
+"""Applies the best transposable 2:4 mask on a GPU, by launching a Triton kernel.
+
+That mask keeps 2 entries in each row and column of every 4x4 tile, with the largest sum of
+magnitudes. Triton is imported on first use, and may be absent.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +14,8 @@ import warnings
 import torch
 from torch import Tensor
 
-TILES_PER_PROGRAM = 128
-_has_failed = False
+TILES_PER_PROGRAM = 128  # A program is one instance of a Triton kernel.
+_has_failed = False  # After one failure, Triton is not tried again.
 
 
 @functools.cache

@@ -1,7 +1,11 @@
-"""A Triton kernel for the best transposable 2:4 mask, identical to that of asp/masks/two_d.py.
+"""A Triton kernel that applies the best transposable 2:4 mask, the same as asp/masks/two_d.py.
 
-Each thread handles one 4x4 tile. Magnitudes are converted to integers, so their sums are exact. The
-low 12 bits of a sum record the pair of columns that each row keeps (3 bits a row), and break ties.
+The mask keeps 2 entries in each row and column of every 4x4 tile. Of the 90 such patterns, the
+kernel picks the one with the largest sum of magnitudes.
+
+Each thread handles one tile. Magnitudes are converted to integers, so that their sums are exact.
+The low 12 bits of a sum record which pair of columns each row keeps, in 3 bits a row. Those bits
+identify the winning pattern, and they also break ties.
 """
 
 # Triton reads annotations as its own types, so the helpers' tuples have none.
@@ -12,7 +16,9 @@ import itertools
 import triton
 import triton.language as tl
 
+# The six pairs of columns that a row can keep.
 _PAIRS = ((2, 3), (1, 3), (1, 2), (0, 3), (0, 2), (0, 1))
+# The 90 patterns that keep each column twice, as an index into _PAIRS for each of the four rows.
 _PATTERNS = tl.constexpr(
     tuple(
         pairs
@@ -22,12 +28,14 @@ _PATTERNS = tl.constexpr(
 )
 
 
+# Returns the magnitude as a float64. NaN and inf count as the largest finite float32.
 @triton.jit
 def _score(value):
     bits = value.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
     return tl.minimum(bits, 0x7F7FFFFF).to(tl.float32, bitcast=True).to(tl.float64)
 
 
+# Returns one row's sum for each of _PAIRS, with the pair's index stored at bit SHIFT.
 @triton.jit
 def _pair_totals(values, scale, SHIFT: tl.constexpr):
     a = tl.ceil(_score(values[0]) * scale).to(tl.int64) << 12
@@ -44,6 +52,7 @@ def _pair_totals(values, scale, SHIFT: tl.constexpr):
     )
 
 
+# Loads the four entries of one row of a tile. Those outside the matrix are zero.
 @triton.jit
 def _load_row(source, row, left, rows, columns):
     start = source + row * columns + left
@@ -55,6 +64,7 @@ def _load_row(source, row, left, rows, columns):
     )
 
 
+# Writes the masked `source` to `result`. Each program handles TILES tiles.
 @triton.jit
 def keep_best(source, result, rows, columns, TILES: tl.constexpr):
     tile = tl.program_id(0).to(tl.int64) * TILES + tl.arange(0, TILES)
@@ -69,7 +79,9 @@ def keep_best(source, result, rows, columns, TILES: tl.constexpr):
     largest = _score(values[0][0])
     for i in tl.static_range(1, 16):
         largest = tl.maximum(largest, _score(values[i // 4][i % 4]))
-    # Scale the largest magnitude to about 2^41. The lower bound keeps the scale finite for zeros.
+    # Build a power of two that scales the largest magnitude to about 2^41. A float64 has its
+    # exponent at bit 52, biased by 1023. The lower bound keeps the scale finite for an all-zero
+    # tile.
     exponent = tl.maximum(largest.to(tl.int64, bitcast=True) >> 52, 512)
     scale = ((2 * 1023 + 41 - exponent) << 52).to(tl.float64, bitcast=True)
     first = _pair_totals(values[0], scale, 9)

@@ -2,6 +2,9 @@
 
 Each decision has its own file, so processes never overwrite each other's. If a file is damaged or
 cannot be accessed, the kernels are simply timed again.
+
+The autotuner times a matmul's sparse kernel against the dense one. Its decision is a `Run`: the
+name of the chosen kernel, and the reason. A `key` identifies the matmul and the machine.
 """
 
 from __future__ import annotations
@@ -20,14 +23,15 @@ from asp import _native
 from asp._scratch import replacing
 from asp.state.runs import Run
 
-VERSION = 1
-_LARGEST_FILE = 1 << 16
+VERSION = 1  # Increasing it invalidates all stored decisions.
+_MAX_FILE_BYTES = 1 << 16
 
 
 def load(key: Hashable) -> Run | None:
+    """Return the stored decision, or None if there is no valid one."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RuntimeError):
         with _path(key).open("rb") as file:
-            stored = json.loads(file.read(_LARGEST_FILE))
+            stored = json.loads(file.read(_MAX_FILE_BYTES))
         run = Run(stored["kernel"], stored["reason"])
         if stored == _content(key, run):
             return run
@@ -35,10 +39,11 @@ def load(key: Hashable) -> Run | None:
 
 
 def store(key: Hashable, run: Run) -> None:
+    """Write the decision to disk. A failure to write is ignored."""
     with contextlib.suppress(OSError, RuntimeError):  # `Path.home` may raise RuntimeError.
         path = _path(key)
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as draft:
+        with replacing(path) as draft:  # A temporary file, which then replaces `path` atomically.
             draft.write_text(json.dumps(_content(key, run)))
 
 
@@ -54,10 +59,12 @@ def _path(key: Hashable) -> Path:
 
 
 def _digest(*parts: object) -> str:
+    """Hash the `parts` together with the software versions."""
     return hashlib.sha256(repr((_software(), parts)).encode()).hexdigest()[:32]
 
 
 @functools.cache
 def _software() -> tuple[object, ...]:
+    """Identify the code that was timed: this file format, torch, and asp's C++ extension."""
     kernels = b"" if _native.extension is None else Path(_native.extension.__file__).read_bytes()
     return VERSION, str(torch.__version__), hashlib.sha256(kernels).hexdigest()

@@ -1,4 +1,8 @@
-"""`asp.compile`, which is `torch.compile` with asp's backend and a few better defaults."""
+"""`asp.compile`, which is `torch.compile` with asp's backend and a few better defaults.
+
+asp's backend replaces matmuls with a pruned weight by sparse kernels. A weight's *mask* records
+which of its entries are kept and which are pruned.
+"""
 
 from __future__ import annotations
 
@@ -42,8 +46,9 @@ def compile(
             compiles the rest of the graph.
 
     Returns:
-        The same as `torch.compile`, except that a model's `generate()` also runs compiled. If a
-        method such as `model.encode` is called with text, only its forward passes are compiled.
+        What `torch.compile` returns, with two differences. A compiled model's `generate()` also
+        runs compiled. And if a compiled method such as `model.encode` is called with text, only the
+        forward passes inside it are compiled, and not the tokenizing.
     """
     if kernels not in ("auto", "sparse", "dense"):
         raise ValueError(f"unknown kernels={kernels!r}. Choose 'auto', 'sparse' or 'dense'.")
@@ -57,40 +62,45 @@ def compile(
     if not callable(model_or_function):
         raise TypeError(f"expected a module or a function, got {type(model_or_function).__name__}.")
     if isinstance(model_or_function, nn.Module):
-        load_from_configs(model_or_function)  # A checkpoint's config may list excluded layers.
+        # A transformers config may list layers that the user excluded from sparsity. Apply that.
+        load_from_configs(model_or_function)
         _warn_if_pattern_lost(model_or_function)
     inner_backend = torch_compile_options.pop("backend", None)
     inner_backend = "inductor" if inner_backend in (None, "asp") else inner_backend
     backend = DynamoBackend(kernels, inner_backend, bool(sparse_weight_grad))
     owner: Any = getattr(model_or_function, "__self__", model_or_function)  # A method's object.
-    if isinstance(owner, nn.Module) and TAKES_RECOMPILE_LIMIT:
+    if isinstance(owner, nn.Module) and TAKES_RECOMPILE_LIMIT:  # Older torch lacks the option.
         torch_compile_options.setdefault("recompile_limit", RECOMPILE_LIMIT)
     compiled: Any = torch.compile(model_or_function, backend=backend, **torch_compile_options)
     if compiled is model_or_function:  # The environment has turned compilation off.
         return compiled
     if isinstance(model_or_function, nn.Module):
-        # torch's wrapper forwards ordinary assignments to the user's model, so these use `vars`.
+        # torch's wrapper forwards ordinary assignments to the user's model, so the attributes are
+        # set through `vars`. `track_calls` lets `asp.summary` tell if a call ran uncompiled.
         vars(compiled)["forward"] = runs.track_calls(compiled.forward, model_or_function)
         if hasattr(model_or_function, "generate"):
             vars(compiled)["generate"] = CompiledGenerate(model_or_function, with_same_options)
-            # torch would drop `generate` when it copies or pickles the wrapper, so compile again.
+            # torch would drop `generate` when it copies or pickles the wrapper. With this, the copy
+            # is made by calling `asp.compile` again.
             vars(compiled)["__reduce_ex__"] = lambda _: (with_same_options, (model_or_function,))
         return compiled
     compiled = runs.track_calls(compiled, owner)
     is_method = isinstance(owner, nn.Module) and inspect.ismethod(model_or_function)
     if not is_method or model_or_function in (owner.forward, owner.__call__):
         return compiled
+    # `can_generate` identifies a transformers model.
     if model_or_function == getattr(owner, "generate", None) and hasattr(owner, "can_generate"):
         return CompiledGenerate(owner, with_same_options)
     return compile_forward_for_text(model_or_function, compiled, with_same_options)
 
 
 def _warn_if_pattern_lost(model: nn.Module) -> None:
-    """Warn about the first masked weight that has lost its pattern.
+    """Warn about the first masked weight whose values no longer have the mask's pattern.
 
-    The backend warns too, but Dynamo does not call it if a graph for this model is cached already.
+    The backend gives the same warning. It cannot be relied on, because Dynamo does not call the
+    backend if a graph for this model is cached already.
     """
-    gathered = fsdp.sharded_by_gathered_id()
+    gathered = fsdp.sharded_by_gathered_id()  # Its keys identify FSDP's temporary full weights.
     for weight, mask in model_state.masked_weights(model):
         tensor = weight.tensor
         is_readable = is_plain_tensor(tensor) and not tensor.is_meta and id(tensor) not in gathered

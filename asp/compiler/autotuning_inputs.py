@@ -1,4 +1,11 @@
-"""Builds the sparse and dense calls that the autotuner times: real weights on random inputs."""
+"""Builds the sparse and dense calls that the autotuner times: real weights on random inputs.
+
+The autotuner picks the faster of a matmul's sparse and dense kernels. Its decision is a `Run`: the
+kernel's name and the reason. A `Match` is a matmul node of the graph together with its weight.
+*Tokens* are the matmul's input rows, or a convolution's output pixels. The sparse kernel reads a
+*packed* (compact) copy of the weight. A `CopySpec` gives that copy's dtype and which view of the
+parameter it holds, and its *traits* are its format, dtype and density.
+"""
 
 from __future__ import annotations
 
@@ -25,16 +32,18 @@ from asp.state.runs import INPUT_GRADIENT, OUTPUT, WEIGHT_GRADIENT, Run, bucket_
 from asp.state.versions import is_unwatchable
 
 _SATURATING_MULTIPLICATIONS = 1 << 29  # In a matmul this large, fixed costs no longer matter.
-# With up to this many tokens, a timing cycles through similar weights of up to this total size.
+# A timing with up to this many tokens cycles through several weights, of up to this total size.
 _MAX_CYCLED_TOKENS, _MAX_CYCLED_BYTES = 32, 96 << 20
 _MAX_IMAGE_WIDTH = 32
 _RANDOM_VALUES = 4099  # A prime, so that the repeated values do not line up with the rows.
 
-Similar = Sequence[tuple[Tensor, CopySpec]]  # A model's weights that have one shape and format.
+Similar = Sequence[tuple[Tensor, CopySpec]]  # A model's weights that share a shape and a format.
 
 
 def max_expected_tokens(match: Match) -> int:
     """Return the matmul's token count or, if that is dynamic, the largest count worth timing."""
+    # Beyond `saturating` tokens, the speed-up no longer changes. `size_hint` gives the value of a
+    # dynamic size in the call that is being compiled, or None if it depends on tensor values.
     tokens, saturating = match.tokens, backend_for(match.weight.parameter).saturating_tokens
     return max(tokens, 1) if isinstance(tokens, int) else max(size_hint(tokens) or 0, saturating)
 
@@ -42,17 +51,20 @@ def max_expected_tokens(match: Match) -> int:
 class MatmulTuner:
     """Times sparse against dense for one matmul of a layer.
 
-    `role` says which: the forward pass (OUTPUT), or one of the two gradients. `spec` describes the
-    packed copy of the weight. `similar` lists the model's weights of the same shape and format.
+    `role` says which matmul: that of the forward pass (OUTPUT), of the input's gradient or of the
+    weight's gradient. `spec` describes the packed copy of the weight. `similar` lists the model's
+    weights of the same shape and format.
     """
 
     def __init__(self, match: Match, role: str, spec: CopySpec, similar: Similar = ()) -> None:
         self._match, self._role, self.spec, self._similar = match, role, spec, similar
         self._parameter, self._backend = match.weight.parameter, backend_for(match.weight.parameter)
         self.traits: Any = pack_cached(self._parameter, spec).traits
-        # If the weight may change between any two calls, packing is part of each call's cost.
+        # Packing is part of each call's cost if the weight may change between any two calls. That
+        # is so in training, and if asp cannot detect writes to the weight's memory.
         self._repacks = match.is_trained or is_unwatchable(self._parameter)
         geometry = match.geometry.backwards if role == INPUT_GRADIENT else match.geometry
+        # A sparse convolution absorbs a batch norm, a residual or an activation that follows it.
         self._is_fused = role == OUTPUT and not geometry.is_linear and has_epilogue(match.node)
         # Fused convolutions pass their results to each other in channels_last.
         self._geometry = geometry._replace(channels_last=True) if self._is_fused else geometry
@@ -60,9 +72,11 @@ class MatmulTuner:
     def tune(self, kernels: str) -> list[Run]:
         """Return the kernel for each bucket of token counts, or just one if the count is fixed.
 
-        Bucket `b` holds the counts up to `2**b`. `kernels` is the option of `asp.compile`.
+        Bucket `b` holds the counts above `2**(b - 1)` and up to `2**b`. `kernels` is "auto",
+        "sparse" or "dense", as in `asp.compile`.
         """
         parameter, shape, tokens = self._parameter, self.spec.view.shape, self._match.tokens
+        # Matmuls share a decision only if they agree in these properties too.
         kind = (self._role == WEIGHT_GRADIENT, self._geometry, self._is_fused, parameter.dtype)
 
         def tune_for(count: int) -> Run:
@@ -81,8 +95,9 @@ class MatmulTuner:
             # Dynamo compiles a separate graph for a size of 1, so bucket 0 never occurs.
             can_occur = bucket > 0 and not statically_known_true(tokens > 2**bucket)
             run = tune_for(max(2, 3 * 2**bucket // 4)) if can_occur else TOO_SMALL
-            # If the choice does not matter, follow the next larger bucket. When all buckets agree,
-            # the graph can call the kernel directly instead of choosing at run time.
+            # For a bucket that is too small or never occurs, the choice does not matter, so copy
+            # the next larger bucket's. That helps all buckets to agree, and then the graph can call
+            # the kernel directly instead of choosing at run time.
             runs.insert(0, runs[0] if run is TOO_SMALL else run)
         return runs
 
@@ -91,11 +106,13 @@ class MatmulTuner:
         parameter, geometry, x = self._parameter, self._geometry, self._random_input(tokens)
         if self._role == WEIGHT_GRADIENT:
             grad = self._random(geometry.output_shape(x, self.spec.view.shape))
+            # This fetches the weight's boolean mask, in the shape of the packed view.
             (mask,) = Requirement(self.spec, None).fetch_mask(parameter) or ()
             gradient = functools.partial(weight_gradient, grad, x, mask, *geometry)
             return [functools.partial(gradient, [is_sparse]) for is_sparse in (True, False)]
-        # With few tokens, speed depends on memory, and a model's layers evict each other from the
-        # cache. Timing one weight over and over would keep it cached, so similar ones take turns.
+        # With few tokens, speed depends on reading the weight from memory. In a real model, the
+        # layers evict each other from the CPU's cache, while one weight that is timed over and over
+        # would stay cached. So several similar weights take turns.
         weights = [(parameter, self.spec)]
         if tokens <= _MAX_CYCLED_TOKENS and not self._repacks:
             weights += [(other, spec) for other, spec in self._similar if other is not parameter]
@@ -114,7 +131,8 @@ class MatmulTuner:
         def dense(x: Tensor) -> Tensor:
             for weight in dense_weights:
                 y = geometry.dense(x, weight, NO_EPILOGUE)
-                y = y.relu_() if self._is_fused else y  # Stands for the pass that fusion saves.
+                # The ReLU stands for the elementwise pass that the fused sparse kernel saves.
+                y = y.relu_() if self._is_fused else y
             return y
 
         # Inductor converts dense convolutions to channels_last, so that layout is timed as well.
@@ -129,6 +147,7 @@ class MatmulTuner:
         is_1d = shape[2] == 1 and shape[3] > 1
         width = tokens if is_1d else min(_MAX_IMAGE_WIDTH, round(tokens**0.5))
         height = min(width, math.ceil(tokens / width))
+        # `reach` is the input size that gives one output pixel along the axis.
         input_sizes = (
             max(1, (size - 1) * geometry.stride[axis] + geometry.reach(shape, axis))
             for axis, size in enumerate((height, width))
@@ -136,7 +155,7 @@ class MatmulTuner:
         return self._random((max(1, tokens // (height * width)), shape[1], *input_sizes))
 
     def _random(self, shape: Sequence[int]) -> Tensor:
-        """Fill a tensor by repeating a few random values. Drawing all could outlast the timing."""
+        """Fill a tensor by repeating a few random values. Drawing every value would be slow."""
         count, generator = math.prod(shape), torch.Generator().manual_seed(0)
         values = torch.randn(_RANDOM_VALUES, generator=generator, device="cpu")
         values = values.to(self.spec.device, self.spec.dtype).repeat(count // _RANDOM_VALUES + 1)

@@ -1,6 +1,7 @@
 """asp's backend for `torch.compile`.
 
-It replaces a graph's sparse matmuls by asp's ops, and has another backend compile the result.
+It *lowers* the graph: matmuls with a sparse weight are replaced by asp's ops, which take a compact
+(*packed*) copy of that weight. Another backend, by default Inductor, then compiles the result.
 """
 
 from __future__ import annotations
@@ -26,9 +27,9 @@ _has_cpp_compiler = functools.cache(dynamo.inductor_finds_cpp_compiler)
 class DynamoBackend:
     """The backend with the options of `asp.compile`. Equal instances share Dynamo's cache."""
 
-    kernels: str = "auto"
+    kernels: str = "auto"  # "auto" times each layer. "sparse" and "dense" force one kernel.
     rest: str | Callable[..., Any] = "inductor"  # The backend that compiles the rest of the graph.
-    sparse_weight_grad: bool = False
+    sparse_weight_grad: bool = False  # True leaves out the gradients of pruned entries.
 
     __name__ = "asp"  # Dynamo's logs and errors show this name.
 
@@ -36,9 +37,12 @@ class DynamoBackend:
         is_inductor = self.rest == "inductor"
         is_on_cpu = any(isinstance(value, Tensor) and value.is_cpu for value in inputs)
         lacks_compiler = is_inductor and is_on_cpu and not _has_cpp_compiler()
-        dynamo.detach_graph(graph)
+        dynamo.detach_graph(graph)  # Work on a copy, because Dynamo reads the original again.
         pass_options = Options(self.kernels, self.sparse_weight_grad)
+        # `plans` holds each matmul's kernel choice, and `added` the graph's new packed tensors. The
+        # last argument says whether Inductor will compile the graph.
         plans, added = lower(graph, inputs, pass_options, is_inductor and not lacks_compiler)
+        # Before each call, the guard checks the weights and passes in their current packed tensors.
         guard = WeightGuard(graph.graph, plans, added)
         if lacks_compiler:
             warnings.warn(

@@ -1,7 +1,7 @@
 """Decomposes torch's fused attention ops, which hide their linears inside a single node.
 
 `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` call these ops. Once a node is decomposed,
-the other passes see its projections as ordinary linears.
+the rest of asp's compiler sees its projections as ordinary linears, and can run them sparse.
 """
 
 from __future__ import annotations
@@ -27,28 +27,33 @@ _PADDING_MASK = 1  # torch's `mask_type` for a mask of shape [batch, keys].
 
 def _attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
     """Compute the fused op `_native_multi_head_attention` with ordinary ops."""
-    given = SimpleNamespace(**fused_attention_arguments(args, kwargs))
-    if given.query is given.key is given.value:
-        projections: Any = F.linear(given.query, given.qkv_weight, given.qkv_bias).chunk(3, dim=-1)
+    # The op's arguments, by the names in its schema.
+    named = SimpleNamespace(**fused_attention_arguments(args, kwargs))
+    if named.query is named.key is named.value:
+        projections: Any = F.linear(named.query, named.qkv_weight, named.qkv_bias).chunk(3, dim=-1)
     else:
-        inputs = (given.query, given.key, given.value)
-        projections = map(F.linear, inputs, given.qkv_weight.chunk(3), given.qkv_bias.chunk(3))
-    q, k, v = (x.unflatten(-1, (given.num_head, -1)).transpose(1, 2) for x in projections)
-    mask, weights = given.mask, None
+        inputs = (named.query, named.key, named.value)
+        projections = map(F.linear, inputs, named.qkv_weight.chunk(3), named.qkv_bias.chunk(3))
+    q, k, v = (x.unflatten(-1, (named.num_head, -1)).transpose(1, 2) for x in projections)
+    mask, weights = named.mask, None
     if mask is not None:  # The fused op hides each position at which the mask is not zero.
-        mask = (mask[:, None, None] if given.mask_type == _PADDING_MASK else mask) != 0
-    if given.need_weights:
-        scores = q @ k.mT / math.sqrt(given.embed_dim // given.num_head)
+        mask = (mask[:, None, None] if named.mask_type == _PADDING_MASK else mask) != 0
+    if named.need_weights:
+        scores = q @ k.mT / math.sqrt(named.embed_dim // named.num_head)
         weights = (scores if mask is None else scores.masked_fill(mask, -math.inf)).softmax(dim=-1)
         heads = weights @ v
-        weights = weights.mean(dim=1) if given.average_attn_weights else weights
+        weights = weights.mean(dim=1) if named.average_attn_weights else weights
     else:
         heads = F.scaled_dot_product_attention(q, k, v, None if mask is None else ~mask)
-    return F.linear(heads.transpose(1, 2).flatten(2), given.proj_weight, given.proj_bias), weights
+    return F.linear(heads.transpose(1, 2).flatten(2), named.proj_weight, named.proj_bias), weights
 
 
 def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
-    """Compute the fused op `_transformer_encoder_layer_fwd` with ordinary ops."""
+    """Compute the fused op `_transformer_encoder_layer_fwd` with ordinary ops.
+
+    `width` is the embedding size. `projections` below are the weight and the bias of the
+    attention's input projection, and then those of its output projection.
+    """
     projections, (use_gelu, norm_first, eps) = rest[:4], rest[4:7]
     norm1, norm2, up, down = rest[7:9], rest[9:11], rest[11:13], rest[13:15]  # (weight, bias) each.
     mask, mask_type = (*rest[15:], None, None)[:2]
@@ -83,14 +88,14 @@ def is_attention(node: fx.Node) -> bool:
 def decompose_attention(node: fx.Node) -> None:
     """Replace `node` by the ATen ops that tracing its decomposition gives."""
     function, graph = _DECOMPOSITIONS[operation_name(node)], node.graph
-    arguments = node.all_input_nodes  # Each node is listed once, which preserves `query is key`.
+    arguments = node.all_input_nodes  # Each is listed once, so `query is key` survives tracing.
 
     def call(*values: Any) -> Any:
         value_of = dict(zip(arguments, values, strict=True))
         args, kwargs = fx.map_arg((node.args, node.kwargs), value_of.__getitem__)
         return function(*args, **kwargs)
 
-    output: Any = first_output(node)
+    output: Any = first_output(node)  # The fake tensor of the node's first result.
     fakes = [example_value(argument) for argument in arguments]
     dtypes = {fake.dtype for fake in fakes if isinstance(fake, Tensor) and fake.is_floating_point()}
     # A 16-bit result from inputs of another dtype shows that the node was traced under autocast.
@@ -102,7 +107,8 @@ def decompose_attention(node: fx.Node) -> None:
     ):
         traced = make_fx(call, pre_dispatch=True)(*fakes)
         # Compute the new nodes' example values from the graph's own fake tensors, so that a view of
-        # a weight shares its storage. `origin_of` relies on that.
+        # a weight shares that weight's storage. The compiler recognises such views by their
+        # storage.
         interpreter = fx.Interpreter(traced, garbage_collect_values=False)
         interpreter.run(*fakes)
 

@@ -1,8 +1,12 @@
 """Speeds up a large dense linear on very few tokens, such as a language model's output head.
 
-Once the other layers are sparse, the head can take a third of the time for each token. Its speed is
-limited by reading the weight. Written as a multiplication and a sum, it becomes a loop of
-Inductor's own, which reads at full memory bandwidth where a BLAS library may not.
+Once the other layers are sparse, the head can take a third of the time for each token. The head's
+speed is limited by reading its weight, and a BLAS library may not read at full memory bandwidth. So
+this file rewrites the linear as a broadcast multiplication and a sum. Inductor compiles those into
+a loop that does reach the full bandwidth.
+
+A `Match` is a matmul node together with its weight. Its `view` gives the weight as [outputs,
+inputs], and `tokens` is the number of input rows. Calling an op on a `Proxy` adds a graph node.
 """
 
 from __future__ import annotations
@@ -15,8 +19,8 @@ from asp.compiler.rewrite import Proxy, replace_matmul
 from asp.graph.matmuls import matmuls_of
 
 aten = torch.ops.aten
-_MIN_BYTES = 16 << 20
-_MAX_TOKENS = 3  # The loop reads the whole weight once for each token, so it loses beyond this.
+_MIN_WEIGHT_BYTES = 16 << 20
+_MAX_TOKENS = 3  # The loop reads the whole weight for each token, so with more, BLAS is faster.
 
 
 def speed_up_dense_head(match: Match) -> None:
@@ -26,13 +30,14 @@ def speed_up_dense_head(match: Match) -> None:
     weight, output = match.view.of(match.weight.parameter), match.output
     is_static = isinstance(match.tokens, int)
     if not (
-        weight.nbytes >= _MIN_BYTES
+        weight.nbytes >= _MIN_WEIGHT_BYTES
         and weight.is_cpu
         and weight.is_contiguous()
         and weight.dtype == output.dtype == torch.float32
         and not output.requires_grad
-        # Dynamo compiles a separate static graph for one token. An export, which holds its weights
-        # as attributes, has one graph for all token counts.
+        # Dynamo compiles a separate static graph for one token, so its dynamic graphs never see a
+        # single token. An exported graph serves all token counts. It is recognised by holding its
+        # weights as attributes.
         and (match.tokens == 1 if is_static else match.weight.node.op == "get_attr")
     ):
         return
@@ -41,7 +46,8 @@ def speed_up_dense_head(match: Match) -> None:
         y = _multiply_and_sum(x, weight) if is_static else _choose_at_run_time(match, x, weight)
         return y if bias is None else aten.add.Tensor(y, bias)
 
-    # Read the node again, because `rewrite` may have replaced the input that `match.matmul` holds.
+    # `match.matmul` may be out of date: if the node before this one has become a sparse op, it
+    # still refers to the old input node. So the operands are read from the node again.
     replace_matmul(next(matmuls_of(match.node)), emit_op)
 
 

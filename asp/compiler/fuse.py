@@ -1,12 +1,16 @@
-"""The fourth pass: fuse the elementwise ops after a packed matmul into its kernel.
+"""The fourth pass of asp's compiler: fuse the elementwise ops after a matmul into its kernel.
 
-Each fused op saves one pass over the output in memory. Together they are the kernel's *epilogue*.
-The pass applies to lowered matmuls and to packed layers, if no gradient is needed.
+The pass applies to *packed matmuls*, which are asp's ops that read a weight in a compact format.
+They come from the earlier passes, or from layers that `asp.pack` or `asp.quantize` converted. A
+matmul whose result needs a gradient is left alone.
 
-A convolution can fuse a batch norm, a residual and an activation function, in that order. A linear
-can fuse an activation function, and before it a residual if its format has that fusion.
+Each fused op saves one pass over the output in memory. Together the fused ops are the kernel's
+*epilogue*. A convolution can fuse a batch norm, a residual and an activation function, in that
+order. A linear can fuse an activation function. With some weight formats, it can also fuse a
+residual before the activation function.
 
 A *chain* is a list of nodes: the matmul, followed by the nodes that it has absorbed so far.
+`example_value` returns a node's fake tensor.
 """
 
 from __future__ import annotations
@@ -36,18 +40,19 @@ def fuse(graph: fx.Graph) -> None:
     """Fuse the epilogue of each packed matmul, and choose the memory formats of convolutions."""
     convolutions: set[fx.Node] = set()
     for node in list(filter(is_packed_matmul, graph.nodes)):
-        output, given = example_value(node), _arguments(node)
-        # The GPU's kernel has no epilogue. Inductor fuses those ops with the ones after them.
+        output, named = example_value(node), _arguments(node)
+        # The GPU's kernel has no epilogue. There, Inductor fuses the elementwise ops itself.
         if output is None or output.requires_grad or backend_for(output) is not CPU:
             continue
-        if given.get("stride"):
+        if named.get("stride"):  # A linear has no stride, or an empty one.
             convolutions.add(node)
-        if given["activation"] == "none" and not (given.get("scale") or given.get("residual")):
+        if named["activation"] == "none" and not (named.get("scale") or named.get("residual")):
             _fuse_epilogue(node, is_convolution=node in convolutions)
     for node in sorted(convolutions):  # Nodes sort in graph order, which fusing may have changed.
         format = format_of(node)
         if format and format.needs_channels_last and node.args[0] not in convolutions:
-            # The kernel would copy x itself, but Inductor can fuse a copy into the op before it.
+            # The kernel would convert x to channels_last itself. An explicit node is cheaper,
+            # because Inductor can fuse it into the op that computes x.
             with graph.inserting_before(node):
                 layout: Any = {"memory_format": torch.channels_last}
                 _update(node, x=graph.call_function(aten.contiguous.default, node.args[:1], layout))
@@ -71,18 +76,19 @@ def format_of(node: fx.Node) -> PanelFormat | None:
 
 
 def can_move_past(node: fx.Node) -> bool:
-    """Return whether a matmul gives the same result before and after `node`.
+    """Return whether a matmul may be moved from one side of `node` to the other.
 
-    An in-place op could change the matmul's input, and so could an unknown function. Torch's
-    private functions include those that switch autocast or gradients on and off.
+    It may not be moved past an in-place op or an unknown function, which could change its input.
+    Nor may it be moved past a private function of torch, because some of those switch autocast or
+    gradients on and off.
     """
-    name = operation_name(node)
+    name = operation_name(node)  # It is "" unless the node calls one of torch's own operations.
     is_tensor_op = not name.startswith("_") if name else str(node.target).startswith("asp.")
     return node.op in ("placeholder", "get_attr") or (is_tensor_op and not written_nodes(node))
 
 
 def has_epilogue(convolution: fx.Node) -> bool:
-    """Return whether this dense convolution would fuse with any op if it were lowered."""
+    """Return whether this dense convolution would fuse with any op if it became a packed matmul."""
     chain = [convolution]
     for absorb in (_absorb_batch_norm, _absorb_residual, _absorb_activation):
         absorb(chain)
@@ -90,6 +96,7 @@ def has_epilogue(convolution: fx.Node) -> bool:
 
 
 def _arguments(node: fx.Node) -> dict[str, Any]:
+    """Return the arguments of an op's node, by their names in the op's schema."""
     return bound_arguments(node.target, node.args, node.kwargs)
 
 
@@ -161,8 +168,8 @@ def _absorb_inactive_dropout(chain: list[fx.Node]) -> None:
     """Append a dropout that follows, if it is in evaluation mode and so does nothing."""
     user = _sole_user(chain)
     if user is not None and operation_name(user) == "dropout":
-        given = named_arguments(("input", "p", "training"), user.args, user.kwargs)
-        if given.get("training") is False:
+        named = named_arguments(("input", "p", "training"), user.args, user.kwargs)
+        if named.get("training") is False:
             chain.append(user)
 
 
@@ -188,6 +195,7 @@ def _absorb_residual(chain: list[fx.Node]) -> fx.Node | None:
     if len(others) != 1 or not isinstance(residual := others[0], fx.Node):
         return None
     has_same_layout = _has_same_layout(example_value(residual), example_value(chain[0]))
+    # `residual += y` cannot be fused, because the residual itself has to change.
     if not has_same_layout or residual in written_nodes(user):
         return None
     chain.append(user)

@@ -2,6 +2,10 @@
 
 Typical cases are the query, key and value projections, and the gate and up projections of an MLP.
 For a quantized format, the fused call quantizes the shared input only once.
+
+A *packed linear* is asp's op for a weight that is stored in a compact format. Its first argument is
+the input. `format_of` returns the format of such a node, and the format's `fusions` list the fused
+ops that it offers: PAIR for two linears and TRIPLE for three.
 """
 
 from __future__ import annotations
@@ -21,11 +25,12 @@ _FUSION_BY_COUNT = {2: PAIR, 3: TRIPLE}
 def fuse_qkv(graph: fx.Graph) -> None:
     """Replace each group of linears with one format and one input by a fused op."""
     groups: list[tuple[PanelFormat, list[fx.Node]]] = []
-    open_groups: dict[object, list[fx.Node]] = {}  # Those that can still grow, by format and input.
+    # The groups that a later linear can still join, by format and input.
+    open_groups: dict[object, list[fx.Node]] = {}
     for node in graph.nodes:
         format, output = format_of(node), example_value(node)
         is_fusable = format and format.fusions and node.target is format.linear
-        if not can_move_past(node):
+        if not can_move_past(node):  # No linear may move up past, say, an in-place op.
             open_groups.clear()
         elif format and is_fusable and not output.requires_grad:
             group = open_groups.get(key := (format, node.args[0]), [])
@@ -48,6 +53,7 @@ def _can_run_early(linear: fx.Node) -> bool:
 def _fuse_group(graph: fx.Graph, format: PanelFormat, group: list[fx.Node]) -> None:
     """Replace the linears by one call, at the position of the first of them."""
     first, op = group[0], format.fused_linears[_FUSION_BY_COUNT[len(group)]]
+    # The later linears' weights and biases have to be defined before the fused call.
     for argument in (argument for node in group[1:] for argument in node.all_input_nodes):
         if argument > first:  # Nodes compare by their position in the graph.
             first.prepend(argument)

@@ -1,9 +1,19 @@
 """Keeps a compiled graph consistent with the values of its weights.
 
+asp's compiler *lowers* a matmul by replacing it with an op that reads a *packed* (compact) copy of
+the weight. Each matmul (a `Match`) has a `Plan`, which holds the chosen kernels and the conditions
+under which they stay valid. A `Requirement` is what the graph needs from one weight on each call:
+its packed tensors, its pruning mask, or only that it is still dense.
+
 Dynamo checks only a weight's shape and dtype, but a lowered graph also depends on its values. So
-before each call, an extra Dynamo guard fetches each weight's packed tensors, which repacks them if
-the weight was modified. If a weight no longer fits its plan, for example because it has lost its
-pattern, the guard fails and Dynamo compiles again. Otherwise the tensors are passed to the graph.
+before each call, an extra Dynamo guard fetches each weight's packed tensors, and repacks the weight
+if it was modified. If a weight no longer fits its plan, for example because it has lost its
+sparsity pattern, the guard fails and Dynamo compiles again. Otherwise the tensors are passed to the
+graph.
+
+Each call is also recorded in a `runs.GraphCall`, from which `asp.summary` tells which kernels ran.
+The *generation* is a global counter that rises whenever a mask, or the set of layers that the user
+has excluded from sparsity, changes.
 """
 
 from __future__ import annotations
@@ -25,8 +35,9 @@ from asp.state import model_state, runs
 from asp.state.versions import rearm_write_mark
 
 _MAX_BINDINGS = 1024
-# Models of one class share a graph. A binding is the graph's state for one model's weights: the
-# record of its latest call, and pairs of a weight's index and the function that fetches its inputs.
+# Models of one class share a graph, so the guard keeps a *binding* for each model's weights. A
+# binding holds the record of the latest call, and a list of (weight index, function that fetches
+# that weight's packed tensors).
 Binding = tuple[runs.GraphCall, list[tuple[int, Fetch]]]
 
 
@@ -35,6 +46,8 @@ class WeightGuard:
 
     It refers to the graph's arguments by position. Holding a node or a tensor would keep the trace
     or the model alive for as long as Dynamo caches the graph.
+
+    `added` has a key (weight, requirement) for each set of inputs that lowering added to the graph.
     """
 
     def __init__(self, graph: fx.Graph, plans: Mapping[Match, Plan], added: AddedTensors) -> None:
@@ -50,6 +63,7 @@ class WeightGuard:
         self._weight_positions = [position_of[node] for node in weight_nodes]
         self._size_positions, symbols = list(sizes), list(sizes.values())
         # In the next two lists, each item starts with the index of a weight in `weight_nodes`.
+        # `size_formula` returns a function from the graph's dynamic sizes to the matmul's rows.
         self._plans = [
             (index_of[match.weight.node], plans[match], dynamo.size_formula(match.tokens, symbols))
             for match in matches
@@ -57,15 +71,18 @@ class WeightGuard:
         self._requirements = [
             (index_of[weight.node], needed) for weight, needed in added if weight.node in index_of
         ] + [(index, plan.stays_dense) for index, plan, _ in self._plans if plan.stays_dense]
-        # Inductor's loops and CUDA graphs read a dense weight through `data_ptr()`, which asp's
-        # write detection takes for a write. It is re-armed after each call, to avoid repacking.
+        # asp detects writes to a weight by a mark on its storage, which any call of `data_ptr()`
+        # clears. Inductor's loops and CUDA graphs make that call just to read a dense weight. The
+        # mark is therefore set again after each call, or the weight would be repacked every time.
         read = (weight.node for weight, _ in added if weight.node.users or weight.parameter.is_cuda)
         self._positions_to_rearm = {position_of[node] for node in read if node in position_of}
         # The `model_state.generation()` for which the bindings are valid, and the bindings by the
         # ids of the weights. None stands for weights that do not fit this graph.
         self._bindings: tuple[int, dict[tuple[int, ...], Binding | None]] = (-1, {})
         self._fetched = threading.local()  # Carries the guard's result to the call that follows.
+        # If this count has risen later, `asp.summary` knows that calls may have run uncompiled.
         self._limit_hits = dynamo.recompile_limit_hits()
+        # A plan has no `still_holds` check if its matmul runs dense whatever the weight holds.
         self._is_guarded = any(plan.still_holds for _, plan, _ in self._plans)
         if self._is_guarded:
             dynamo.add_guard(weight_nodes, self._check, "asp: the sparsity of a weight has changed")
@@ -75,7 +92,8 @@ class WeightGuard:
         if not self._weight_positions:
             return compiled
         first_weight = self._weight_positions[0]
-        cached = (0, 0, runs.GraphCall())  # The first weight's id, the generation, and their call.
+        # For `run_dense`: the first weight's id, the generation, and the call record for those two.
+        cached = (0, 0, runs.GraphCall())
 
         def run(*args: Any) -> Any:
             fetched = vars(self._fetched).pop("result", None)  # None if Dynamo skipped the guard.
@@ -95,7 +113,7 @@ class WeightGuard:
             return result
 
         def run_dense(*args: Any) -> Any:
-            """Only record the call. Models too small for a kernel would feel any more overhead."""
+            """Run a graph that needs no guard. It is kept cheap, as the model may be tiny."""
             nonlocal cached
             if cached[0] != id(args[first_weight]) or cached[1] != model_state.generation():
                 fetched: Any = self._fetch([args[i] for i in self._weight_positions])
@@ -115,7 +133,7 @@ class WeightGuard:
         """Return the call record and the graph's added inputs. None if a weight does not fit."""
         key, (generation, bindings) = tuple(map(id, weights)), self._bindings
         if generation != model_state.generation() or key not in bindings:
-            track(weights)  # This may start a new generation.
+            track(weights)  # This adds them to the packing cache, and may raise the generation.
             if generation != model_state.generation() or len(bindings) >= _MAX_BINDINGS:
                 self._bindings = _, bindings = model_state.generation(), {}
             bindings[key] = self._bind(weights)
@@ -129,12 +147,17 @@ class WeightGuard:
         return binding[0], packed_tensors
 
     def _bind(self, weights: Sequence[Tensor]) -> Binding | None:
-        """Do the slow checks and look-ups, which only a new mask, exclusion or model can affect."""
+        """Return the binding for these weights, or None if they do not fit the graph's plans.
+
+        This does the slow checks and look-ups. Their result holds until the generation changes.
+        """
         for index, plan, _ in self._plans:
             if plan.still_holds and not plan.still_holds(weights[index]):
                 return None
         call = runs.GraphCall(limit_hits=self._limit_hits)
         for index, plan, count_tokens in self._plans:
+            # Tell `asp.summary` the planned kernels. There is a list for each role (the forward
+            # pass or a gradient), with one kernel for each range of row counts.
             for role, by_bucket in plan.runs.items():
                 planned = runs.PlannedRuns(call, by_bucket, count_tokens)
                 runs.register_plan(weights[index], role, id(self), planned)

@@ -1,6 +1,8 @@
 """Runs the compiler's passes on a graph from Dynamo or from `torch.export`.
 
-To *lower* a matmul is to replace it by one of asp's ops, which takes a packed weight.
+To *lower* a matmul is to replace it by one of asp's ops, which takes a *packed* weight: a compact
+copy that a sparse kernel reads. A `Match` is a matmul node together with its weight, and its `Plan`
+holds the chosen kernels. A *scope* is the outermost graph or an activation checkpoint's subgraph.
 
 1. match.py finds the matmuls with a weight.
 2. plan.py chooses the sparse or the dense kernel for each of them.
@@ -38,14 +40,16 @@ def lower(
     its weights as attributes, as that of `ExportedProgram.module()` does.
     """
     scopes = scopes_of(module, inputs)
+    # Register the weights with the cache of packed copies. `scopes[0]` is the outermost graph.
     track(weight.parameter for weight in scopes[0].weights.values())
     matches: list[Match] = []
     for scope in scopes:
         graph = scope.module.graph
-        # `read_only` marks the temporary dense copy that a packed layer's `weight` returns. A write
-        # to that copy would be lost.
+        # A layer that `asp.pack` has converted has no dense weight. Its `weight` attribute returns
+        # a temporary copy, marked by the op `read_only`. A write to that copy would be lost.
         if any(map(is_written, graph.find_nodes(op="call_function", target=read_only))):
             raise RuntimeError(READ_ONLY_MESSAGE)
+        # These are the matmuls whose operand `asp.training` makes 2:4 anew on each call.
         lower_sparsified(scope, options.kernels)
         _decompose_sparse_attention(scope, options)
         matches += [match for node in graph.nodes for match in match_node(scope, node)]
@@ -56,11 +60,12 @@ def lower(
     if is_for_inductor and any(map(is_packed_matmul, module.graph.nodes)):
         for match in matches:
             if match.node not in lowered:
+                # This rewrites only a large linear on very few tokens, such as an LM's head.
                 speed_up_dense_head(match)
     for scope in scopes:
         graph = scope.module.graph
         if any(format and format.is_quantized for format in map(format_of, graph.nodes)):
-            lower_sdpa(graph, options.kernels)
+            lower_sdpa(graph, options.kernels)  # It may switch to asp's own attention kernel.
         fuse(graph)
         fuse_qkv(graph)
         scope.module.recompile()
@@ -71,5 +76,6 @@ def _decompose_sparse_attention(scope: Scope, options: Options) -> None:
     """Decompose each of torch's fused attention ops that has a weight which could run sparse."""
     for node in list(filter(is_attention, scope.module.graph.nodes)):
         matches = match_node(scope, node)
+        # A plan `needs_timing` if nothing has ruled out a sparse kernel.
         if any(plan_without_timing(match, options).needs_timing for match in matches):
             decompose_attention(node)

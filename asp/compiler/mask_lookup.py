@@ -1,6 +1,9 @@
 """Looks up a parameter's mask, and the reasons to run it dense that do not depend on its values.
 
 A graph receives bare parameters without their modules, so the look-up is by the parameter's `id`.
+
+A *mask* records which entries of a weight are pruned. An *exclusion* is the user's request to keep
+a layer dense.
 """
 
 from __future__ import annotations
@@ -31,7 +34,11 @@ class _Index(NamedTuple):
 
 @functools.lru_cache(maxsize=1)
 def _index(generation: int) -> _Index:
-    """Build the tables. `generation` changes with any mask or exclusion, and is the cache key."""
+    """Build the tables.
+
+    `generation` is only the cache key. It is a counter that rises whenever a mask or an exclusion
+    is added or removed.
+    """
     masks = {key: weakref.ref(mask) for key, (_, mask) in model_state.masked_parameters().items()}
     shards = {key: id(shard) for key, shard in fsdp.sharded_by_gathered_id().items()}
     # A mask belongs to the shard, but a graph sees the gathered parameter.
@@ -40,6 +47,7 @@ def _index(generation: int) -> _Index:
 
 
 def mask_of(parameter: Tensor) -> Mask | None:
+    """Return the parameter's mask, or None if it has none."""
     found = _index(model_state.generation()).masks.get(id(parameter))
     return None if found is None else found()
 
@@ -50,7 +58,7 @@ def is_gathered(parameter: Tensor) -> bool:
 
 
 def exclusion(parameter: Tensor) -> str | None:
-    """Return a note on how the user excluded the parameter, or None if it is not excluded."""
+    """Return the reason to show if the user has excluded the parameter, and otherwise None."""
     return _index(model_state.generation()).exclusions.get(id(parameter))
 
 
@@ -58,12 +66,17 @@ def dense_reason(parameter: Tensor, is_trained: bool) -> str | None:
     """Return why the parameter must run dense whatever its values are, or None."""
     if is_gathered(parameter):
         return fsdp.GATHERED  # A packed copy of the whole weight would defeat the sharding.
-    # Without a mask, training does not preserve zeros. A new LoRA matrix is all zeros, for example.
+    # A trained weight stays sparse only if a mask holds its zeros in place. A new LoRA matrix, for
+    # example, is all zeros at first, but is dense after one step.
     return exclusion(parameter) or (_UNMASKED if is_trained and not mask_of(parameter) else None)
 
 
 def policy_conflict(parameter: Tensor) -> str | None:
-    """Return an error message if a training policy, such as RigL, needs the full gradient."""
+    """Return an error message if the parameter's training needs the gradients of pruned entries.
+
+    A *policy* is an algorithm that updates masks during training. RigL, for example, reads those
+    gradients, while SET and GMP do not. The result is None if there is no conflict.
+    """
     policy = mask_of(parameter) and policy_needing_dense_gradient(parameter)
     if policy is None:
         return None

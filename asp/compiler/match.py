@@ -1,4 +1,13 @@
-"""The first pass: find each matmul with a weight, and check whether a sparse kernel supports it."""
+"""The first pass of asp's compiler: find each matmul with a weight, and check it for support.
+
+A matmul is supported if one of asp's sparse kernels could run it. "Matmul" includes convolutions.
+
+A `Scope` is the graph being searched, with its weights. A `View` holds the shape and strides with
+which a matmul reads a parameter. A `Matmul` holds a node's operands, with one of them taken as the
+weight. Its `input_dim` is the weight's dimension that is summed over: -2 in `x @ weight`, -1 in
+`weight @ x`, and not negative for a linear or a convolution. A `Geometry` holds a convolution's
+stride, padding and dilation. `example_value` returns a node's fake tensor.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +29,8 @@ from asp.graph.matmuls import Matmul, matmuls_of, operation_name
 from asp.state.runs import STACKED_EXPERTS
 
 _CHANGED_IN_GRAPH = "the graph converts or changes the weight before the matmul"
-# These ops also multiply by a weight. They are matched so that the summary can say why it is dense.
+# These ops multiply by a weight too, but have no sparse kernel. They are matched so that
+# `asp.summary` can say why the weight runs dense.
 _OPS_WITHOUT_KERNEL = (
     *("einsum", "tensordot", "bmm", "baddbmm", "addbmm", "bilinear", "mv", "addmv", "inner"),
     *("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "convolution", "conv_tbc"),
@@ -28,7 +38,7 @@ _OPS_WITHOUT_KERNEL = (
 
 
 class _Unsupported(Exception):
-    """No sparse kernel supports a matmul. The message is the reason that the summary shows."""
+    """No sparse kernel supports a matmul. The message is the reason for `asp.summary`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,9 +50,10 @@ class Match:
     weight: GraphWeight
     unsupported_reason: str | None = None
     view: View | None = None  # The weight as [outputs, inputs] or [outputs, channels, h, w].
-    matmul: Matmul | None = None  # None if it is unsupported, or inside a fused attention op.
+    matmul: Matmul | None = None  # None if unsupported, or if it is inside a fused attention op.
     geometry: Geometry = LINEAR
-    extra_padding: tuple[int, ...] = ()  # For `F.pad`: the kernels pad both sides equally.
+    # The kernels pad opposite sides equally. This is any further padding, to apply with `F.pad`.
+    extra_padding: tuple[int, ...] = ()
 
     @property
     def output(self) -> Tensor:
@@ -63,14 +74,17 @@ class Match:
 def match_node(scope: Scope, node: fx.Node) -> Iterator[Match]:
     """Yield a match for each weight that `node` multiplies by."""
     for matmul in matmuls_of(node):
+        # `origin` is (weight, view) if the operand is a view or a cast of a parameter.
         if (origin := origin_of(matmul.weight, scope)) is not None:
             yield _check_support(Match(scope, node, origin[0], view=origin[1], matmul=matmul))
-        elif matmul.input_dim >= 0:  # Only linears and convolutions say which operand is a weight.
+        elif matmul.input_dim >= 0:  # Unlike `a @ b`, a linear says which operand is the weight.
+            # The graph computes the weight from parameters. Report why those run dense.
             for weight in _source_weights(matmul.weight, scope):
                 is_expert = weight.parameter.dim() == 3 and matmul.operation == "linear"
                 reason = STACKED_EXPERTS if is_expert else _CHANGED_IN_GRAPH
                 yield Match(scope, node, weight, reason)
-    # Apart from activation checkpoints, the passes do not enter subgraphs, such as `torch.cond`'s.
+    # The compiler enters only the subgraphs of activation checkpoints. A weight that is passed to
+    # another subgraph, such as a branch of `torch.cond`, runs dense.
     has_subgraph = is_higher_order(node.target) and not is_checkpoint(node)
     if is_attention(node) or has_subgraph or operation_name(node) in _OPS_WITHOUT_KERNEL:
         for weight, view in filter(None, (origin_of(arg, scope) for arg in node.all_input_nodes)):
@@ -83,7 +97,8 @@ def match_node(scope: Scope, node: fx.Node) -> Iterator[Match]:
 
 def _source_weights(node: fx.Node, scope: Scope, depth: int = 3) -> Iterator[GraphWeight]:
     """Yield the weights from which `node` is computed by at most `depth` ops other than matmuls."""
-    # A boolean tensor carries only a weight's pattern, as in the mask of a masked LoRA adapter.
+    # Do not follow a boolean tensor, which carries only a weight's pattern and not its values. A
+    # masked LoRA adapter, for example, computes its mask from the base weight.
     is_mask = getattr(example_value(node), "dtype", None) is torch.bool
     if node in scope.weights:
         yield scope.weights[node]
@@ -93,13 +108,13 @@ def _source_weights(node: fx.Node, scope: Scope, depth: int = 3) -> Iterator[Gra
 
 
 def _check_support(match: Match) -> Match:
-    """Return the match with the view and geometry for its kernel, or with a reason against one."""
+    """Return the match with the view and geometry for its kernel, or why it is unsupported."""
     matmul, view = match.matmul, match.view
     try:
         _require_plain_operands(match)
         if view is None:
             raise _Unsupported(_CHANGED_IN_GRAPH)
-        if matmul is None:
+        if matmul is None:  # The weight belongs to a fused attention op.
             return match
         if not matmul.operation.startswith("conv"):
             if reason := why_not_linear(matmul):
@@ -157,7 +172,7 @@ def _as_pointwise(match: Match, matmul: Matmul, view: View) -> Match:
         or not set(option_per_axis(matmul, "padding", 0)) <= {0, "same", "valid"}
     ):
         raise _Unsupported("on a GPU, only 1x1 convolutions without groups or padding run sparse")
-    return replace(match, view=view.with_dims(0, 1))
+    return replace(match, view=view.with_dims(0, 1))  # Drop the kernel's dimensions of size 1.
 
 
 def _as_convolution(match: Match, matmul: Matmul, view: View) -> Match:
@@ -168,7 +183,7 @@ def _as_convolution(match: Match, matmul: Matmul, view: View) -> Match:
     if matmul.options.get("groups", 1) != 1:
         raise _Unsupported("no sparse kernel for grouped convolutions")
     if matmul.operation == "conv1d":
-        view = view.with_dims(0, 1, None, 2)
+        view = view.with_dims(0, 1, None, 2)  # Insert a height of 1.
     stride, dilation = (option_per_axis(matmul, name, 1) for name in ("stride", "dilation"))
     padding = option_per_axis(matmul, "padding", 0)
     options = (stride, padding[0] if isinstance(padding[0], str) else padding, dilation)

@@ -1,9 +1,11 @@
 """Compiles only the forward pass inside methods such as `generate` and `encode`.
 
-Such a method loops or tokenizes around the model's forward pass. If the whole method were compiled,
-Dynamo would trace that code too, and again for each new text. And `torch.compile(model).generate()`
-compiles nothing at all. So the method runs on a shallow copy of the model whose `forward` is
-compiled, which also leaves the user's model as it is.
+Such a method loops or tokenizes around the model's forward pass. Neither obvious way to compile it
+works. `torch.compile(model.generate)` traces the surrounding code too, and again for each new text.
+`torch.compile(model).generate()` compiles nothing at all.
+
+So the method runs on a shallow copy of the model whose `forward` is compiled. The user's model
+keeps its own `forward`.
 """
 
 from __future__ import annotations
@@ -18,7 +20,8 @@ from torch import Tensor
 from asp._compat.dynamo import recompile_limit_at_least
 from asp._compat.tensors import tree_leaves
 
-# All models of one class share torch's recompile limit, and run uncompiled once it is reached.
+# asp raises torch's recompile limit to this. All models of one class count against the same limit,
+# and they run uncompiled once it is reached.
 RECOMPILE_LIMIT = 64
 Function = Callable[..., Any]
 
@@ -45,10 +48,13 @@ class CompiledGenerate:
 def compile_forward_for_text(method: Any, compiled_method: Function, compile: Function) -> Function:
     """Wrap a model's bound `method`, so that a call with text compiles only the forward pass.
 
-    Other calls go to `compiled_method`, which is the method compiled as a whole. So do all later
-    calls if the first call with text shows that the method never calls the model's `forward`.
+    A call *with text* has a string among its arguments, and no tensor. Other calls go to
+    `compiled_method`, which is the method compiled as a whole. If the first call with text shows
+    that the method never calls the model's `forward`, all later calls go to `compiled_method` too.
+
+    `compile` is `asp.compile` with the user's options.
     """
-    model, calls_forward = method.__self__, None  # It is None until a call with text has shown it.
+    model, calls_forward = method.__self__, None  # None means that it is not known yet.
     compiled_forward = functools.cache(lambda: compile(model.forward))
 
     @functools.wraps(model.forward)

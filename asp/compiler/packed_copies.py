@@ -2,6 +2,10 @@
 
 Under `asp.compile`, a model keeps its dense parameters, and the user may modify them at any time.
 A packed copy is rebuilt after each such write, and is freed together with its parameter.
+
+A *packed* copy holds a sparse weight in the compact format that a sparse kernel reads. Its *traits*
+are its format, dtype and density. A *mask* records which entries of a weight are pruned. A
+*backend* offers one device's packing and kernels.
 """
 
 from __future__ import annotations
@@ -32,7 +36,8 @@ from asp.state.runs import NOT_SPARSE
 from asp.state.versions import version_of, watch
 
 _NO_GPU_KERNEL = "on a GPU, only 2:4 along the input dimension has a sparse kernel"
-# No sparse kernel could win on a denser weight, so it counts as sparse only if it has a mask.
+# No sparse kernel could win on a weight that is denser than this. Such a weight is not packed,
+# unless it has a mask.
 _MAX_DENSITY = 0.75
 _copies = WeakIdKeyDictionary()  # {parameter: {CopySpec: PackedCopy}}
 
@@ -40,10 +45,10 @@ _copies = WeakIdKeyDictionary()  # {parameter: {CopySpec: PackedCopy}}
 class CopySpec(NamedTuple):
     """Identifies one packed copy of a parameter. Its transpose, for example, is a second copy."""
 
-    view: View
+    view: View  # The shape and strides with which the matmul reads the parameter.
     dtype: torch.dtype
     device: torch.device
-    format: str | None = None  # None picks the format that suits the values each time.
+    format: str | None = None  # A format's name. With None, each packing picks the best format.
 
 
 class PackResult(NamedTuple):
@@ -68,10 +73,12 @@ class PackedCopy:
     def current(self, parameter: Tensor, needs_tensors: bool = True) -> PackResult:
         """Return the parameter's current values, packed. They are repacked if they have changed.
 
-        With `needs_tensors=False` only the traits are wanted, so unused tensors are not cached.
+        Pass `needs_tensors=False` if only the traits are wanted. The packed tensors then stay
+        cached only if a graph uses them.
         """
         result = self._result
-        # A CUDA graph that also trains the weight has to capture the packing, to replay it.
+        # If a CUDA graph trains the weight, each replay changes the weight and has to repack it. So
+        # while a graph is being captured, the packing runs even if the copy is up to date.
         needs_capture = self._fixed_buffer and parameter.requires_grad
         if (
             result is not None
@@ -106,6 +113,7 @@ class PackedCopy:
             return PackResult(_cheap_version, _cheap_version(parameter), NOT_SPARSE.reason)
         watch(parameter)  # From here on, `version_of` changes with every write to the parameter.
         version, dense = version_of(parameter), view.of(parameter)
+        # This adopts newly loaded sparse values as the mask, and is False if the pattern is lost.
         has_pattern = mask is not None and mask.sync_if_written(parameter)
         if mask is not None and not has_pattern and calculate_density(dense) > _MAX_DENSITY:
             mask.warn_lost("runs dense")
@@ -128,19 +136,23 @@ class PackedCopy:
 def _implies_two_four(mask: Mask, parameter: Tensor, view: View) -> bool:
     """Return whether the mask guarantees that `view` is 2:4 along its input dimension.
 
-    Checking the values instead would make every training step wait for the GPU.
+    Checking the weight's values instead would make every training step wait for the GPU.
     """
     pattern = mask.pattern
     return (
         isinstance(pattern, NM)
         and (pattern.n, pattern.m) == (2, 4)
         and sorted(view.shape) == sorted(parameter.shape[:2])
+        # A 2D mask is 2:4 along both dimensions, and a 1D mask only along its `input_dim`.
         and (pattern.is_2d or view.strides[1] == parameter.stride(mask.input_dim))
     )
 
 
 def _cheap_version(parameter: Tensor) -> Hashable:
-    """Return a version that may miss a write. That is harmless for a weight that runs dense."""
+    """Like `version_of`, but it may miss a write, such as one through `.data`.
+
+    That is harmless for a weight that runs dense, because the graph reads such a weight directly.
+    """
     is_masked = mask_lookup.mask_of(parameter) is not None
     return write_count(parameter), id(parameter.untyped_storage()), is_masked
 
@@ -148,14 +160,17 @@ def _cheap_version(parameter: Tensor) -> Hashable:
 def track(parameters: Iterable[Tensor]) -> None:
     """Add parameters to the cache. Call this before `copy_of` or a look-up in `mask_lookup`.
 
-    A new parameter invalidates all tables that are keyed by `id`, because
-    `load_state_dict(assign=True)` replaces parameters without asp noticing.
+    An unknown parameter may have replaced a known one without asp noticing, as
+    `load_state_dict(assign=True)` does. So it invalidates all of asp's tables that are keyed by a
+    parameter's `id`.
     """
     for parameter in parameters:
         if parameter not in _copies:
             weakref.finalize(parameter, _free, _copies.setdefault(parameter, {}))
             if is_plain_tensor(parameter):
-                reset_search_limit(parameter)  # Check again if NumPy or DLPack shares its memory.
+                # asp limits how often it searches for NumPy or DLPack arrays that share a weight's
+                # memory. Training may have used up that limit.
+                reset_search_limit(parameter)
             model_state.invalidate_caches()
 
 
@@ -173,7 +188,11 @@ def pack_cached(parameter: Tensor, spec: CopySpec) -> PackResult:
 
 
 def _free(copies: dict[CopySpec, PackedCopy]) -> None:
-    """Release the tensors explicitly, as guards refer to the entries until their next call."""
+    """Drop all of one parameter's copies.
+
+    Their tensors are released explicitly. Otherwise they would stay alive, because a compiled
+    graph's guard refers to the `PackedCopy` objects until its next call.
+    """
     while copies:
         copy = copies.popitem()[1]
         copy.is_needed = False

@@ -1,4 +1,10 @@
-"""The per-call inputs that a compiled graph needs for a weight, and how to fetch them."""
+"""The per-call inputs that a compiled graph needs for a weight, and how to fetch them.
+
+A graph with sparse kernels takes *packed* (compact) copies of its weights as extra inputs. A Dynamo
+guard fetches them before each call, and fails if a weight no longer fits the graph. A `CopySpec`
+identifies one cached packed copy of a parameter. Its `WeightTraits` are its format, dtype and
+density. A *mask* records which entries of a weight are pruned.
+"""
 
 from __future__ import annotations
 
@@ -13,14 +19,14 @@ from asp.compiler.packed_copies import CopySpec, copy_of
 
 # Returns the tensors for the parameter's current values, or None if it no longer fits the graph.
 Fetch = Callable[[Tensor], Sequence[Tensor] | None]
-_MAX_DENSITY_INCREASE = 0.15  # If a weight's density rises by more, its kernel is chosen again.
+_MAX_DENSITY_INCREASE = 0.15  # If the density rises by more than this, the graph is recompiled.
 
 
 class Requirement(NamedTuple):
     """What a graph needs from one weight on each call. The type of `expected` says what that is.
 
     - `WeightTraits`: the packed tensors, in this format and at about this density or less.
-    - `str`: no tensors, but the weight must still run dense for this reason.
+    - `str`: no tensors, but packing the weight must still be ruled out for the same reason.
     - None: the weight's mask, for `sparse_weight_grad=True`.
     """
 
@@ -35,18 +41,19 @@ class Requirement(NamedTuple):
     def fetcher(self, parameter: Tensor) -> Fetch:
         """Return the function that the guard calls with `parameter` before each call."""
         copy, expected = copy_of(parameter, self.spec), self.expected
-        copy.is_needed |= isinstance(expected, WeightTraits)
+        copy.is_needed |= isinstance(expected, WeightTraits)  # This keeps its tensors cached.
         accepted = None  # The traits that passed the last check, which need not be compared again.
 
         def fetch_packed(parameter: Tensor) -> Sequence[Tensor] | None:
             nonlocal accepted
-            _, _, traits, packed = copy.current(parameter)
+            _, _, traits, packed = copy.current(parameter)  # It repacks a modified weight.
             if packed is None or (traits is not accepted and not is_as_fast(traits, expected)):
                 return None
             accepted = traits
             return packed.tensors
 
         def check_dense(parameter: Tensor) -> Sequence[Tensor] | None:
+            # For a weight that cannot be packed, `traits` is a string that gives the reason.
             return () if copy.current(parameter).traits == expected else None
 
         if expected is None:
@@ -56,8 +63,10 @@ class Requirement(NamedTuple):
     def fetch_mask(self, parameter: Tensor) -> Sequence[Tensor] | None:
         """Return a list of just the boolean mask, or None if the parameter has no valid mask."""
         mask = mask_lookup.mask_of(parameter)
+        # `sync_if_written` is False if the weight's values no longer have a sparsity pattern.
         if mask is None or not mask.sync_if_written(parameter):
             return None
+        # View the mask in the way that the matmul views the parameter, such as transposed.
         return [self.spec.view.of(mask.kept_with_strides(parameter))]
 
 

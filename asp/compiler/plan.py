@@ -1,8 +1,15 @@
-"""The second pass: choose the sparse or the dense kernel for each matched matmul.
+"""The second pass of asp's compiler: choose the sparse or the dense kernel for each matmul.
 
-A choice is made for each *role* of the weight: the forward pass (OUTPUT), the gradient of the input
-and the gradient of the weight. With dynamic shapes, it is made for each *bucket* of token counts,
-which ends at a power of two.
+A `Match` is a matmul node together with its weight. A choice is a `Run`: a kernel's name, and the
+reason that `asp.summary` shows. A choice is made for each *role* of the weight: the forward pass
+(OUTPUT), the gradient of the input and the gradient of the weight. With dynamic shapes, it is also
+made for each *bucket* of token counts (matmul rows). Bucket `b` ends at `2**b` tokens.
+
+To *lower* a matmul is to replace it by one of asp's ops, which reads a *packed* (compact) copy of
+the weight. A `CopySpec` identifies such a copy, and its *traits* are its format, dtype and density.
+GENERAL is the format that holds any sparsity pattern. A `Requirement` is what the graph needs from
+a weight on each call, and *the guard* is the Dynamo guard that checks it. A *mask* records which
+entries of a weight are pruned. An *exclusion* is the user's request to keep a layer dense.
 """
 
 from __future__ import annotations
@@ -38,10 +45,11 @@ _NO_GRADIENT_KERNEL = Run(DENSE, "no sparse kernel on a GPU, so the dense gradie
 class Options(NamedTuple):
     """The options that affect the passes. The first two are those of `asp.compile`."""
 
-    kernels: str = "auto"
-    sparse_weight_grad: bool = False
-    # An exported file holds no dense copy of a lowered weight. So an export lowers a weight only if
-    # that makes it smaller, and with `kernels="sparse"` it may still leave masked layers dense.
+    kernels: str = "auto"  # "auto" times each layer. "sparse" and "dense" force one kernel.
+    sparse_weight_grad: bool = False  # True leaves out the gradients of pruned entries.
+    # An exported file stores a lowered weight only in packed form, so an export lowers a weight
+    # only if packing makes it smaller. A masked layer that stays dense is then no error, even with
+    # `kernels="sparse"`.
     is_export: bool = False
 
 
@@ -50,7 +58,7 @@ class Plan:
     """The kernels chosen for one match, and the conditions under which that choice stays valid."""
 
     runs: dict[str, list[Run]] = field(default_factory=dict)  # By role, and then by token bucket.
-    inputs: dict[str, Requirement] = field(default_factory=dict)  # By role: what asp's op takes.
+    inputs: dict[str, Requirement] = field(default_factory=dict)  # The op's tensors, by role.
     # Set if the weight's values ruled out a sparse kernel. The guard checks it on every call.
     stays_dense: Requirement | None = None
     # Tells whether the plan suits a given weight. The guard calls it for each new model, and after
@@ -99,15 +107,16 @@ def plan_all(matches: Sequence[Match], options: Options) -> dict[Match, Plan]:
 
 
 def plan_without_timing(match: Match, options: Options) -> Plan:
-    """Return a dense plan if a sparse kernel is ruled out, and else a plan that `needs_timing`."""
+    """Return a dense plan if a sparse kernel is ruled out, or else a plan that `needs_timing`."""
     parameter, is_trained, plan = match.weight.parameter, match.is_trained, Plan()
     masks_gradient = options.sparse_weight_grad and is_trained
+    # Some mask-update algorithms, such as RigL, need the gradients of pruned entries.
     if masks_gradient and (conflict := mask_lookup.policy_conflict(parameter)):
         raise ValueError(conflict)
     reason: str | None
     if options.kernels == "dense":
         reason = TURNED_OFF.reason
-    elif match.view is None:
+    elif match.view is None:  # No sparse kernel supports this matmul.
         reason = mask_lookup.exclusion(parameter) or match.unsupported_reason
     elif options.kernels == "auto" and not masks_gradient and _is_always_small(match):
         # The layer runs dense whatever its values are, so calls need not pay for a guard.
@@ -120,7 +129,7 @@ def plan_without_timing(match: Match, options: Options) -> Plan:
         )
         if reason is None:
             traits = pack_cached(parameter, _spec(match)).traits
-            if isinstance(traits, str):
+            if isinstance(traits, str):  # The string says why the weight could not be packed.
                 reason, plan.stays_dense = traits, Requirement(_spec(match), traits)
             elif options.is_export and not _saves_space(traits):
                 reason = "packing would not make it smaller"
@@ -133,24 +142,27 @@ def _autotune(match: Match, plan: Plan, similar: Similar, options: Options) -> N
     """Complete `plan` by timing each role. `similar` lists the weights of this shape and format."""
     parameter, spec, held_before = match.weight.parameter, _spec(match), plan.still_holds
     assert match.matmul is not None and held_before is not None
-    # asp cannot see writes to memory that is shared, say with NumPy, so it repacks on every call.
-    # That makes no difference to a weight in training, which is repacked anyway.
+    # asp cannot see writes to memory that is shared, say with NumPy, so it repacks such a weight on
+    # every call. A weight in training is repacked anyway, so for it the sharing does not matter.
     is_shared = is_unwatchable(parameter) and not match.is_trained
 
     def add_repacking_note(run: Run) -> Run:
+        """If sparse lost a timing that included that repacking, say so in the reason."""
         lost_timing = is_shared and run.kernel == DENSE and run is not TOO_SMALL
         return Run(DENSE, f"{run.reason} when {REPACKED}") if lost_timing else run
 
     def decide(role: str, tuner: MatmulTuner) -> None:
+        """Time one role. If any bucket runs sparse, add the packed weight to the op's inputs."""
         plan.runs[role] = list(map(add_repacking_note, tuner.tune(options.kernels)))
         if any(plan.is_sparse(role)):
             # During training, a mask may happen to become 2:4 and then stop being so. Keeping the
             # general format, which holds any pattern, avoids compiling again each time.
             stays_general = match.is_trained and tuner.traits.format == GENERAL.name
             final_spec = tuner.spec._replace(format=GENERAL.name if stays_general else None)
+            # A forced sparse kernel stays in use however dense the weight becomes.
             max_density = math.inf if options.kernels == "sparse" else tuner.traits.density
             plan.inputs[role] = Requirement(final_spec, tuner.traits._replace(density=max_density))
-            copy_of(parameter, final_spec).is_needed = True
+            copy_of(parameter, final_spec).is_needed = True  # This keeps its tensors cached.
 
     decide(OUTPUT, forward := MatmulTuner(match, OUTPUT, spec, similar))
     if not plan.is_lowered:
@@ -163,13 +175,15 @@ def _autotune(match: Match, plan: Plan, similar: Similar, options: Options) -> N
         )
     if options.sparse_weight_grad and match.is_trained:
         # Lower it even if dense wins: which entries get a gradient must not depend on a timing.
-        plan.inputs[WEIGHT_GRADIENT] = Requirement(spec, None)
+        plan.inputs[WEIGHT_GRADIENT] = Requirement(spec, expected=None)  # The op takes the mask.
         plan.runs[WEIGHT_GRADIENT] = [_NO_GRADIENT_KERNEL]
+        # This asks whether the device has a kernel that computes only the kept entries' gradient.
         if backend_for(parameter).has_kept_gradient:
             tuner = MatmulTuner(match, WEIGHT_GRADIENT, spec)
             plan.runs[WEIGHT_GRADIENT] = tuner.tune(options.kernels)
     has_input_grad = match.output.requires_grad and example_value(match.matmul.input).requires_grad
-    # The input gradient multiplies by the transposed weight. Strided convolutions have no kernel.
+    # The input gradient multiplies by the transposed weight. That has a sparse kernel for linears,
+    # and for convolutions with stride 1.
     if plan.is_lowered and has_input_grad and set(match.geometry.stride) <= {1}:
         plan.runs[INPUT_GRADIENT], transposed = [_NOT_TRANSPOSABLE], _spec(match, True)
         if isinstance(pack_cached(parameter, transposed).traits, WeightTraits):
@@ -177,7 +191,7 @@ def _autotune(match: Match, plan: Plan, similar: Similar, options: Options) -> N
 
 
 def _spec(match: Match, is_transposed: bool = False) -> CopySpec:
-    """Describe the packed copy that the forward pass, or else the input gradient, would use."""
+    """Describe the weight's packed copy. The input gradient uses the transposed one."""
     assert match.view is not None
     view = match.view.transposed if is_transposed else match.view
     return CopySpec(view, match.output.dtype, match.weight.parameter.device)
@@ -207,7 +221,8 @@ def _warn_or_raise_if_masked(match: Match, plan: Plan, options: Options) -> None
     mask = mask_lookup.mask_of(parameter)
     if options.kernels == "dense" or mask is None or mask_lookup.exclusion(parameter):
         return
-    # Packing warns about a lost pattern, but a weight without a guard has not been packed.
+    # Packing a weight warns if it has lost its pattern. A plan without `still_holds` never tried to
+    # pack, so the check is made here. FSDP's temporary gathered weights are not checked.
     if plan.still_holds is None and not mask_lookup.is_gathered(parameter):
         mask.warn_if_lost(parameter, "runs dense")
     has_warned = reason == NOT_SPARSE.reason or reason.startswith(FAILED)
@@ -216,5 +231,5 @@ def _warn_or_raise_if_masked(match: Match, plan: Plan, options: Options) -> None
             f'kernels="sparse", but {mask.name!r} cannot run sparse: {reason}. '
             'Use kernels="auto" to leave such layers dense.'
         )
-    if reason == _native.missing:
+    if reason == _native.missing:  # asp's C++ extension is not built.
         warnings.warn(f"the model runs dense: {reason}.", stacklevel=2)

@@ -1,9 +1,16 @@
-"""The third pass: replace each matmul that is planned to run sparse by one of `torch.ops.asp`.
+"""The third pass of asp's compiler: replace matmuls by sparse ops from `torch.ops.asp`.
 
-The ops take packed tensors. If the weight is an attribute of the graph, as in an export, they are
-added as buffers. If it is an input, they are added as inputs, which guard.py passes on each call.
+A `Match` is a matmul node together with its weight. Its `Plan` says whether to replace (*lower*)
+it. For each *role* of the weight (the forward pass, OUTPUT, or one of the two gradients), the plan
+may hold a `Requirement`, which names the tensors that the op needs: a *packed* (compact) copy of
+the weight, or its pruning mask. A `Scope` is the outermost graph or an activation checkpoint's
+subgraph.
+
+If the weight is an attribute of the graph, as in an export, those tensors are added as buffers. If
+the weight is an input of the graph, they are added as inputs, which guard.py passes on each call.
 
 New nodes are built with `fx.Proxy` objects: calling an op on a proxy adds a node to its graph.
+`example_value` returns the fake tensor that tracing recorded for a node.
 """
 
 from __future__ import annotations
@@ -33,7 +40,8 @@ aten = torch.ops.aten
 Proxy = Any  # An `fx.Proxy`, which stands in for a tensor in calls of ops.
 # Adds the nodes for the matmul itself. It takes (x, dense weight, bias) and returns the result.
 EmitOp = Callable[[Proxy, Proxy, Proxy], Proxy]
-# The nodes that were added to the outermost graph and their values, in the order of its inputs.
+# For each weight and requirement: the nodes that were added to the outermost graph, and their
+# tensors. The order is that of the graph's new inputs.
 AddedTensors = dict[tuple[GraphWeight, Requirement], dict[fx.Node, Tensor]]
 
 
@@ -48,11 +56,12 @@ def rewrite(outermost: Scope, plans: dict[Match, Plan]) -> AddedTensors:
         for role, requirement in plan.inputs.items():
             if (key := (match.weight, requirement)) not in added:
                 added[key] = _add_tensors(outermost, *key, name=f"asp_{len(added)}")
+            # If the matmul is in a subgraph, `pass_in` hands each node down to it.
             nodes_by_role[role] = list(map(match.scope.pass_in, added[key]))
         emit_op = functools.partial(_emit_sparse_op, match, plan, nodes_by_role)
         if not match.matmul.operation.startswith("conv"):
             replace_matmul(match.matmul, emit_op)
-        elif match.geometry.is_linear:
+        elif match.geometry.is_linear:  # A 1x1 convolution that runs as a linear, on a GPU.
             replace_matmul(match.matmul, emit_op, _emit_pointwise)
         else:
             replace_matmul(match.matmul, emit_op, functools.partial(_emit_convolution, match))
@@ -64,9 +73,11 @@ def _add_tensors(
 ) -> dict[fx.Node, Tensor]:
     """Add a weight's packed tensors, or its mask, to the graph as buffers or as inputs."""
     module, nodes, is_attribute = outermost.module, {}, weight.node.op == "get_attr"
+    # `fetcher` returns a function, which gives the tensors for the parameter's current values.
     tensors = requirement.fetcher(weight.parameter)(weight.parameter) or ()
     if is_attribute and (format := FLOAT.get(requirement.format)):
-        # A buffer is never repacked, so it needs no spare room for a denser version of the weight.
+        # A float format allocates spare room, for repacking a denser version of the weight. A
+        # buffer is never repacked, so that room is dropped.
         tensors = format.trimmed(PackedWeight(format.name, tensors, ())).tensors
     for index, tensor in enumerate(tensors):
         if is_attribute:
@@ -75,6 +86,7 @@ def _add_tensors(
                 node = module.graph.get_attr(f"{name}_{index}")
         else:
             node = outermost.add_input(f"{name}_{index}")
+            # On a GPU, packed tensors keep their address between calls. A mask (None) may not.
             describe_input(node, tensor, is_static=requirement.expected is not None)
         nodes[node] = tensor
     return nodes
@@ -87,6 +99,7 @@ def _emit_sparse_op(
     assert match.view is not None
     proxies = fx.map_arg(nodes_by_role, x.tracer.proxy)
     formats = {role: requirement.format for role, requirement in plan.inputs.items()}
+    # `is_sparse` says for each range of input row counts whether to use the sparse kernel.
     (tensors, format, is_sparse), for_input_gradient = (
         (proxies.get(role, []), formats.get(role, ""), plan.is_sparse(role))
         for role in (OUTPUT, INPUT_GRADIENT)
@@ -102,7 +115,8 @@ def _emit_sparse_op(
 def _emit_linear(matmul: Matmul, x: Proxy, weight: Proxy, bias: Proxy, emit_op: EmitOp) -> Proxy:
     """Express a `linear`, `matmul`, `mm` or `addmm` through an op for `x @ weight.T + bias`."""
     alpha, beta = matmul.options.get("alpha", 1), matmul.options.get("beta", 1)
-    is_weight_transposed = matmul.input_dim == -2  # As in `x @ W`.
+    # `input_dim` is the weight's dimension that is summed over: -2 in `x @ W`, and -1 in `W @ x`.
+    is_weight_transposed = matmul.input_dim == -2
     # `W @ x` is computed as `(x.T @ W.T).T`.
     is_flipped = matmul.input_dim == -1 and example_value(matmul.input).dim() > 1
     outputs = example_value(matmul.weight).shape[1 if is_weight_transposed else 0]
@@ -149,7 +163,11 @@ def _emit_convolution(
 def replace_matmul(
     matmul: Matmul, emit_op: EmitOp, emit_layer: Callable[..., Proxy] = _emit_linear
 ) -> None:
-    """Replace a matmul node by `emit_op`'s nodes, which `emit_layer` adapts to its operands."""
+    """Replace a matmul node by new nodes.
+
+    `emit_op` adds the op itself. `emit_layer` calls `emit_op`, and adds the transposes and reshapes
+    that are needed around it.
+    """
     node, dtype = matmul.node, example_value(matmul.node).dtype
     proxy: Any = GraphAppendingTracer(node.graph).proxy
     x, weight, bias = fx.map_arg((matmul.input, matmul.weight, matmul.bias), proxy)
@@ -158,8 +176,8 @@ def replace_matmul(
             x = aten.to.dtype(x, dtype)
         y = emit_layer(matmul, x, weight, bias, emit_op)
     replace_node(node, y.node)
-    # A native op does not take the dense weight, so erase the views of it that are now unused:
-    # first those that were just added, which have no example value, and then the model's own.
+    # asp's C++ ops do not take the dense weight, so views of it may now be unused. Erase first the
+    # views that `emit_layer` just added, which have no example value, and then the model's own.
     for user in list(matmul.weight.users):
         if not user.users and example_value(user) is None and user.op != "output":
             node.graph.erase_node(user)
@@ -167,6 +185,7 @@ def replace_matmul(
 
 
 def _erase_unused_view(node: fx.Node) -> None:
+    """Erase `node` if it is a view without users, and then likewise the node that it views."""
     parent = node.args[0] if node.args else None
     if not node.users and isinstance(parent, fx.Node) and shares_storage(node, parent):
         node.graph.erase_node(node)

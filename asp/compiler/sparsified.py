@@ -1,7 +1,12 @@
-"""Lowers the matmuls whose weight or input comes from `asp.training.semi_structured_sparsify`.
+"""Runs matmuls sparse if their weight or input comes from `training.semi_structured_sparsify`.
 
 Such an operand is called *sparsified*: it is 2:4 along both its rows and its columns, and it is
-computed anew on each call. The op `sparsifying_linear` packs it and picks a kernel at run time.
+computed anew on each call. This compiler pass *lowers* the matmul, that is, replaces it by the op
+`sparsifying_linear`. At run time, that op picks the sparse or the dense kernel. For the sparse one,
+it *packs* the operand into the compact form that the kernel reads.
+
+A `Scope` is a graph with its weights and the real values of its inputs. A `Matmul` holds a node's
+operands, with one of them taken as the weight. `example_value` returns a node's fake tensor.
 """
 
 from __future__ import annotations
@@ -31,9 +36,13 @@ _SCALINGS = ("mul", "imul", "truediv", "itruediv", "div")
 
 
 def lower_sparsified(scope: Scope, kernels: str) -> None:
-    """Replace each matmul with a sparsified operand. `kernels` is the option of `asp.compile`."""
+    """Replace each matmul that has a sparsified operand.
+
+    `kernels` is "auto", "sparse" or "dense", as in `asp.compile`.
+    """
     for node in list(scope.module.graph.nodes):
-        if node.target is ops.sparsifying_linear:  # `SemiSparseLinear` calls it with the default.
+        # `SemiSparseLinear` calls the op itself. Set its last argument to the user's `kernels`.
+        if node.target is ops.sparsifying_linear:
             node.update_arg(len(node.args) - 1, kernels)
         # For `a @ b`, this takes `b` as the weight. Either operand may be the sparsified one.
         matmul = next(matmuls_of(node), None)
@@ -42,18 +51,20 @@ def lower_sparsified(scope: Scope, kernels: str) -> None:
 
 
 def _lower(matmul: Matmul, scope: Scope, kernels: str) -> None:
+    # `is_weight` tells the op whether the weight or the input is the sparsified operand.
     dtype, is_weight = example_value(matmul.node).dtype, _is_sparsified(matmul.weight, scope)
     options = (dtype, is_weight, True, kernels)  # True says that the operand is masked already.
     replace_matmul(matmul, lambda *operands: ops.sparsifying_linear(*operands, *options))
 
 
 def _should_lower(matmul: Matmul, scope: Scope) -> bool:
+    """Return whether the matmul has a sparsified operand, and can be expressed as a linear."""
     output = example_value(matmul.node)
     if matmul.operation.startswith("conv") or not isinstance(output, Tensor):
         return False
     if not (_is_sparsified(matmul.weight, scope) or _is_sparsified(matmul.input, scope)):
         return False
-    origin = origin_of(matmul.weight, scope)
+    origin = origin_of(matmul.weight, scope)  # None unless the operand comes from a parameter.
     if origin is not None and mask_lookup.mask_of(origin[0].parameter):
         return False  # A pruned weight is the better sparse operand, as it is packed only once.
     return not (why_not_linear(matmul) or output.is_nested or is_under_torch_func(output))
@@ -72,12 +83,12 @@ def _is_sparsified(node: object, scope: Scope) -> bool:
         return False
     if node.target is ops.sparsify:
         return True
-    if node.target is ops.sparsify_like:
+    if node.target is ops.sparsify_like:  # It applies the pattern of its second argument.
         return may_guess or _is_sparsified(node.args[1], scope)
     if node in scope.inputs:  # It may have been sparsified before this graph.
         return may_guess and _looks_sparsified(scope.inputs[node])
     operation = operation_name(node).removesuffix("_")
-    if operation in _SCALINGS and may_guess:  # This is a guess, as zero times inf is not zero.
+    if operation in _SCALINGS and may_guess:  # Only a guess: zero times inf is NaN, not zero.
         operands = node.args[:2]
     elif operation in _KEEPS_ZEROS + _RESHAPES:
         operands = node.args[:1]

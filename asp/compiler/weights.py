@@ -2,6 +2,9 @@
 
 Only an `nn.Parameter` counts as a weight. The zeros of any other tensor may be there by chance, and
 may be gone in the next call.
+
+`example_value` returns the fake tensor that tracing recorded for a node. A *body* is the subgraph
+that an activation checkpoint runs.
 """
 
 from __future__ import annotations
@@ -21,7 +24,7 @@ _CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 
 
 class View(NamedTuple):
-    """A strided view of a parameter. It holds no tensor, as one graph can serve many models."""
+    """Describes a strided view of a parameter. It holds no tensor, so any model can use it."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -78,13 +81,13 @@ class Scope:
 
 def scopes_of(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Scope]:
     """Return the outermost scope and all nested ones. `inputs` are the placeholders' values."""
-    given = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False))
+    input_values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False))
     weights = {
         node: GraphWeight(node, value)
-        for node, value in (given | attribute_values(module)).items()
+        for node, value in (input_values | attribute_values(module)).items()
         if isinstance(value, nn.Parameter) and value.dim() >= 2 and is_plain_tensor(value)
     }
-    return list(_with_nested_scopes(Scope(module, weights, given)))
+    return list(_with_nested_scopes(Scope(module, weights, input_values)))
 
 
 def attribute_values(module: fx.GraphModule) -> dict[fx.Node, Any]:
@@ -94,8 +97,10 @@ def attribute_values(module: fx.GraphModule) -> dict[fx.Node, Any]:
 
 
 def _with_nested_scopes(scope: Scope) -> Iterator[Scope]:
+    """Yield `scope`, and then the scope of each checkpoint's body inside it, recursively."""
     yield scope
     for node in filter(is_checkpoint, scope.module.graph.nodes):
+        # A checkpoint's arguments are its body, followed by the body's inputs.
         body: Any = scope.module.get_submodule(node.args[0].target)
         passed = zip(body.graph.find_nodes(op="placeholder"), node.args[1:], strict=False)
         weights = {inner: scope.weights[outer] for inner, outer in passed if outer in scope.weights}
@@ -108,10 +113,10 @@ def is_checkpoint(node: fx.Node) -> bool:
 
 
 def origin_of(node: fx.Node, scope: Scope) -> tuple[GraphWeight, View | None] | None:
-    """Return the weight that `node` is a view or a cast of, or None if there is no such weight.
+    """Return (weight, view) if `node` is a view or a cast of a weight, and otherwise None.
 
-    The second item describes `node` as a view of that weight. It is None if the graph copies,
-    casts or modifies the weight, or if the view's shape is dynamic.
+    `view` describes `node` as a view of that weight. `view` is None if the graph copies, casts or
+    modifies the weight, or if the shape of `node` is dynamic.
     """
     source, is_view = node, True
     while source not in scope.weights:
@@ -139,6 +144,7 @@ def first_output(node: fx.Node) -> Any:
 
 
 def shares_storage(node: fx.Node, other: fx.Node) -> bool:
+    """Return whether the two nodes' results are views of the same memory."""
     storage = _storage(node)
     return storage is not None and storage is _storage(other)
 

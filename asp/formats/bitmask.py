@@ -1,6 +1,8 @@
-"""The checkpoint format: a tensor's kept values, and a bitmask with one bit for each entry.
+"""The checkpoint format: a tensor's kept (not pruned) values, and one bit for each entry.
 
-csrc/codec/bitmask.h has a diagram. Without the C++ extension, the same work is done in torch.
+Bit `i % 8` of byte `i // 8` of the bitmask is set if entry `i` of the flattened tensor is kept.
+csrc/codec/bitmask.h has a diagram. `_native.extension` is asp's C++ extension. If it is not built,
+it is None, and the same work is done in torch.
 """
 
 from __future__ import annotations
@@ -17,7 +19,7 @@ from asp.formats.format import Format, PackedWeight
 
 _INTEGER_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _DTYPES_WITH_NEGATIVE_ZERO = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_ENTRIES_AT_ONCE = 1 << 19
+_ENTRIES_PER_CHUNK = 1 << 19
 
 
 class Bitmask(Format):
@@ -28,12 +30,12 @@ class Bitmask(Format):
     def pack(self, dense: Tensor, bitmask: Tensor | None = None) -> PackedWeight:
         """Store the entries that `bitmask` marks, which are the non-zeros by default."""
         bitmask = of_nonzeros(dense) if bitmask is None else bitmask
-        words = _words(dense)
-        kept = _checked_count(bitmask, len(words))
+        words = _as_integers(dense)
+        kept_count = _checked_count(bitmask, len(words))
         if _native.extension is None:
             values = words[to_mask(bitmask, words.shape)]
         else:
-            values = words.new_empty(kept)
+            values = words.new_empty(kept_count)
             _native.extension.gather_marked(*_codec_arguments(words, bitmask, values))
         return PackedWeight(self.name, (values.view(dense.dtype), bitmask), tuple(dense.shape))
 
@@ -41,11 +43,11 @@ class Bitmask(Format):
         self.check(weight)
         values, bitmask = weight.tensors
         dense = values.new_empty(tuple(weight.shape))
-        words, kept = _words(dense), _words(values)
+        words, kept_values = _as_integers(dense), _as_integers(values)
         if _native.extension is None:
-            words.zero_().masked_scatter_(to_mask(bitmask, words.shape), kept)
+            words.zero_().masked_scatter_(to_mask(bitmask, words.shape), kept_values)
         else:
-            _native.extension.scatter_marked(*_codec_arguments(words, bitmask, kept))
+            _native.extension.scatter_marked(*_codec_arguments(words, bitmask, kept_values))
         return dense
 
     def check(self, weight: PackedWeight) -> None:
@@ -57,14 +59,18 @@ class Bitmask(Format):
 
 
 def of_nonzeros(dense: Tensor) -> Tensor:
-    """Mark the non-zeros. Bit patterns are compared, because a CPU may flush denormals to zero."""
+    """Return the bitmask of the non-zeros of `dense`.
+
+    Entries are tested as integers, because a CPU may treat a denormal float as zero.
+    """
     is_float = dense.dtype in _DTYPES_WITH_NEGATIVE_ZERO
-    significant = 2 ** (8 * dense.element_size() - 1) - 1 if is_float else -1
-    words = _words(dense)
+    # A float's sign bit is left out, so that -0.0 counts as zero. -1 stands for all bits.
+    compared_bits = 2 ** (8 * dense.element_size() - 1) - 1 if is_float else -1
+    words = _as_integers(dense)
     if _native.extension is None:
-        return of_mask((words & significant if is_float else words).bool())
+        return of_mask((words & compared_bits if is_float else words).bool())
     bitmask = words.new_empty(bytes_for(len(words)), dtype=torch.uint8)
-    _native.extension.mark_nonzero(*_codec_arguments(words, bitmask), significant)
+    _native.extension.mark_nonzero(*_codec_arguments(words, bitmask), compared_bits)
     return bitmask
 
 
@@ -74,12 +80,13 @@ def of_mask(kept: Tensor) -> Tensor:
 
 
 def to_mask(bitmask: Tensor, shape: Sequence[int]) -> Tensor:
+    """Convert a flat bitmask to a boolean tensor of this shape."""
     bits = np.unpackbits(bitmask.numpy(), count=math.prod(shape), bitorder="little")
     return torch.from_numpy(bits.view(bool)).view(tuple(shape))
 
 
 def without_row_padding(rows: Tensor, columns: int) -> Tensor:
-    """Convert another writer's bitmask, in which each row starts on a new byte, to a flat one."""
+    """Flatten a bitmask in which each row starts on a new byte, as other libraries store it."""
     if columns % 8 == 0:
         return rows.flatten()
     bits = np.unpackbits(rows.numpy(), axis=-1, count=columns, bitorder="little")
@@ -87,14 +94,15 @@ def without_row_padding(rows: Tensor, columns: int) -> Tensor:
 
 
 def bytes_for(entries: int) -> int:
+    """Return the size in bytes of a bitmask for this many entries."""
     return -(-entries // 8)
 
 
 def count(bitmask: Tensor, entries: int) -> int:
     """Count the set bits among the first `entries`."""
     total = 0
-    for start in range(0, entries, _ENTRIES_AT_ONCE):  # Each unpacked bit takes a whole byte.
-        mask = to_mask(bitmask[start // 8 :], [min(_ENTRIES_AT_ONCE, entries - start)])
+    for start in range(0, entries, _ENTRIES_PER_CHUNK):  # Each unpacked bit takes a whole byte.
+        mask = to_mask(bitmask[start // 8 :], [min(_ENTRIES_PER_CHUNK, entries - start)])
         total += int(np.count_nonzero(mask.numpy()))
     return total
 
@@ -110,8 +118,8 @@ def _checked_count(bitmask: Tensor, entries: int) -> int:
     return count(bitmask, entries)
 
 
-def _words(tensor: Tensor) -> Tensor:
-    """View the entries as flat integers of the same width, so that any dtype can be copied."""
+def _as_integers(tensor: Tensor) -> Tensor:
+    """View the entries as flat integers of the same width (*words*), to copy any dtype alike."""
     flat = tensor.detach().cpu().contiguous().view(-1)
     return flat.as_strided(flat.shape, [1]).view(_INTEGER_DTYPES[tensor.element_size()])
 

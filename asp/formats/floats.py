@@ -1,6 +1,10 @@
 """The base class of the sparse formats that keep the weight's floating-point values.
 
-They are packed in C++, because compiled training repacks each weight after every optimizer step.
+The packing is done in C++ for speed, because compiled training repacks each weight after every
+optimizer step.
+
+A *panel* is PANEL (16) consecutive rows of a weight. A *line* holds one stored value of each row of
+a panel. `matrix_of` flattens a convolution's weight to a matrix, and `weight_of` undoes that.
 """
 
 from __future__ import annotations
@@ -17,6 +21,8 @@ from asp.formats.panels import PANEL, PanelFormat, matrix_of, matrix_shape, weig
 
 
 class FloatFormat(PanelFormat):
+    """A sparse float format. `overload` is the overload name of its ops in `torch.ops.asp`."""
+
     def __init__(self, overload: str) -> None:
         super().__init__(overload)
         self._pack_into, self._unpacked, self._check = (
@@ -28,7 +34,7 @@ class FloatFormat(PanelFormat):
         """Allocate room for any weight of this shape, so that repacking never changes a size."""
 
     def suits(self, dense: Tensor) -> bool:
-        """Return False if a later format in the table would run this weight faster."""
+        """Return False if a later row of formats/table.py would run this weight faster."""
         return True
 
     def trimmed(self, weight: PackedWeight) -> PackedWeight:
@@ -40,6 +46,7 @@ class FloatFormat(PanelFormat):
         return weight.tensors[0].numel()
 
     def pack(self, dense: Tensor) -> PackedWeight | None:
+        # The op `pack_into` fills these tensors. It returns False if the pattern does not fit.
         weight = self.empty(dense.shape, dense.dtype)
         return weight if self._pack_into(matrix_of(dense.detach()), *weight.tensors) else None
 

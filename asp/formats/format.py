@@ -1,4 +1,8 @@
-"""The interface that every weight format implements, and a weight stored in such a format."""
+"""The interface that every weight format implements, and a weight stored in such a format.
+
+A *packed* weight is stored as a few compact tensors instead of one dense tensor, for example as its
+non-zero values and their indices. formats/table.py lists the formats.
+"""
 
 from __future__ import annotations
 
@@ -12,17 +16,18 @@ from torch import Tensor
 class PackedWeight(NamedTuple):
     """A weight in a packed format. `table.format_named(weight.format)` can read it."""
 
-    format: str
+    format: str  # The format's name.
     tensors: Sequence[Tensor]  # In the order of the format's `tensor_names`.
-    shape: tuple[int, ...]  # For the kernels: [outputs, inputs] or [outputs, channels, h, w].
+    shape: tuple[int, ...]  # The dense shape: [outputs, inputs] or [outputs, channels, h, w].
 
 
 class Format(abc.ABC):
     """One way to store a weight as a few tensors."""
 
     name: str  # Checkpoints store it, so it never changes.
-    version = 1  # Stored with the name. Raise it when the meaning of the tensors changes.
-    # Only the first tensor has the model's dtype. The other names are part of stored keys.
+    version = 1  # Stored with the name. Increase it when the meaning of the tensors changes.
+    # The first tensor has the model's dtype, and the others hold integers. The names of those
+    # others appear in the keys of checkpoints and of a `state_dict`.
     tensor_names: tuple[str, ...]
     number_format: str | None = None  # Such as "int8" if the format rounds the weight's values.
     is_sparse = True  # False if the format stores every entry.

@@ -1,6 +1,13 @@
-"""The float format for any sparsity pattern.
+"""The "general" format, which holds float weights with any sparsity pattern.
 
-It stores the non-zeros of each row within each *slab* of 64 inputs, with a one-byte index for each.
+The weight is cut into *slabs* of PANEL (16) rows by 64 inputs. Each row of a slab stores only its
+non-zeros. A *line* holds one value of each of the 16 rows, so a slab takes as many lines as its
+fullest row has non-zeros. The tensors are:
+
+    values   [lines, 16]   the non-zeros, padded with zeros
+    indices  [lines, 16]   each value's input position within its slab, in one byte
+    counts   [slabs, 16]   the number of non-zeros in each row of each slab
+    starts   [slabs + 1]   each slab's first line, and then the total number of lines
 """
 
 from __future__ import annotations
@@ -14,7 +21,7 @@ from asp.formats.floats import FloatFormat, empty_lines
 from asp.formats.format import PackedWeight
 from asp.formats.panels import PANEL, count_tiles
 
-_SLAB = 64
+_SLAB_WIDTH = 64
 
 
 class General(FloatFormat):
@@ -22,14 +29,16 @@ class General(FloatFormat):
     tensor_names = ("values", "indices", "counts", "starts")
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> PackedWeight:
-        # Lines that are never written take address space but no physical memory.
-        slabs = count_tiles(shape, _SLAB)
-        values, indices = (empty_lines(slabs * _SLAB, kind) for kind in (dtype, torch.uint8))
+        # This is room for a fully dense weight. The lines that are never written take address space
+        # but no physical memory.
+        slabs = count_tiles(shape, _SLAB_WIDTH)
+        values, indices = (empty_lines(slabs * _SLAB_WIDTH, kind) for kind in (dtype, torch.uint8))
         starts = torch.empty(slabs + 1, dtype=torch.int64, device="cpu")
         tensors = values, indices, empty_lines(slabs, torch.uint8), starts
         return PackedWeight(self.name, tensors, tuple(shape))
 
     def trimmed(self, weight: PackedWeight) -> PackedWeight:
+        """Drop the lines that `empty` allocated and that packing did not use."""
         values, indices, counts, starts = weight.tensors
         used = (lines[: int(starts[-1])].clone() for lines in (values, indices))
         return weight._replace(tensors=(*used, counts, starts))
@@ -37,6 +46,7 @@ class General(FloatFormat):
     def expert(
         self, tensors: Sequence[Tensor], index: int, experts: int, outputs: int
     ) -> Sequence[Tensor]:
+        """Slice out the tensors of expert `index`, from a weight that concatenates `experts`."""
         values, indices, counts, starts = tensors
         slabs = len(counts) // experts
         counts, starts = counts[index * slabs :][:slabs], starts[index * slabs :][: slabs + 1]
@@ -44,4 +54,5 @@ class General(FloatFormat):
         return [values[lines], indices[lines], counts, starts - starts[0]]
 
     def stored_values(self, weight: PackedWeight) -> int:
+        """Count the values in the used lines, padding included. `starts[-1]` counts those lines."""
         return int(weight.tensors[-1][-1]) * PANEL

@@ -5,6 +5,10 @@
 `codes` are the quantized values, from -127 to 127. A row's scale is its largest magnitude, in the
 weight's dtype. `shifts` are SmoothQuant-style smoothing exponents: the kernels divide each
 activation by 2 ** shift before they quantize it. That tensor is empty for a weight without them.
+
+The inputs are padded to whole *blocks* of BLOCK (32), and the rows to whole *panels* of PANEL (16).
+The codes and their N:M indices are *paneled*: they have the shape [lines, PANEL, LANE], where a
+*line* holds LANE (4) consecutive bytes of each row of one panel.
 """
 
 from __future__ import annotations
@@ -24,15 +28,18 @@ from asp.formats.quantized import QuantizedFormat, all_rows
 from asp.masks.pattern import NM
 
 _MAX_VALUE = 127
-_CHUNK = 1 << 18  # Entries quantized at once, so that no temporary is as large as the weight.
+_CHUNK_ENTRIES = 1 << 18  # Quantizing in chunks keeps the temporary tensors small.
 
 
 class Int8(QuantizedFormat):
+    """One int8 format. `overload` names its ops in `torch.ops.asp`. No `pattern` means dense."""
+
+    # The kernels can also add a residual, and can run two or three linears that share an input.
     fusions = (panels.RESIDUAL, panels.PAIR, panels.TRIPLE)
     needs_channels_last = True
 
     def __init__(self, overload: str, pattern: NM | None = None) -> None:
-        super().__init__(overload, 8, pattern)
+        super().__init__(overload, bits=8, pattern=pattern)
         self._indices = None if pattern is None else NMIndices(pattern)
         # The dtype and the lines per block of each tensor that is laid out in panels.
         self._paneled = {"codes": (torch.int8, BLOCK // LANE)}
@@ -50,9 +57,10 @@ class Int8(QuantizedFormat):
         paneled = [dense.new_empty(size, dtype=dtype) for dtype, size in self._layouts(shape)]
         shifts = dense.new_empty(0, dtype=torch.int8)
         if smoothing is not None:
+            # Repeat each channel's exponent for every kernel position of a convolution.
             per_entry = smoothing.view(1, -1, *[1] * (dense.dim() - 2)).expand(1, *shape[1:])
             shifts = _padded_matrix(per_entry)[0].to(torch.int8, copy=True)
-        rows_per_chunk = PANEL * ceil_div(_CHUNK, PANEL * math.prod(shape[1:]))
+        rows_per_chunk = PANEL * ceil_div(_CHUNK_ENTRIES, PANEL * math.prod(shape[1:]))
         for first in range(0, len(dense), rows_per_chunk):
             rows = slice(first, first + rows_per_chunk)
             values = _padded_matrix(dense[rows])
@@ -75,10 +83,12 @@ class Int8(QuantizedFormat):
     def expert(
         self, tensors: Sequence[Tensor], index: int, experts: int, outputs: int
     ) -> Sequence[Tensor]:
+        """Slice out expert `index` of a stacked MoE weight. All experts share the shifts."""
         scales, *paneled = super().expert(tensors[:-1], index, experts, outputs)
         return [scales[:outputs], *paneled, tensors[-1]]
 
     def rows(self, weight: PackedWeight, row_indices: Tensor) -> Tensor:
+        """Dequantize the given rows of the weight's matrix."""
         scales, shifts = weight.tensors[0], weight.tensors[-1]
         steps = F.embedding(row_indices, scales.detach()[:, None]).float() / _MAX_VALUE
         stored = _stored_rows(weight, row_indices)
@@ -111,12 +121,13 @@ class Int8(QuantizedFormat):
 
 
 def _padded_matrix(rows: Tensor) -> Tensor:
+    """Flatten rows of a weight to a matrix, and pad its inputs to whole blocks."""
     matrix = panels.matrix_of(rows)
     return F.pad(matrix, (0, -matrix.shape[1] % BLOCK))
 
 
 def _by_row(lines: Tensor, shape: Sequence[int]) -> Tensor:
-    """View the values or the indices as [panel, row, line, lane]."""
+    """View the values or the indices as [panel, row in the panel, line, byte in the line]."""
     return lines.unflatten(0, (ceil_div(shape[0], PANEL), -1)).transpose(1, 2)
 
 

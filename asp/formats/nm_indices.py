@@ -1,9 +1,13 @@
 """How the quantized N:M formats record which entries of each group of m inputs they store.
 
-Each group has n slots. A slot holds a value and that value's index within the group. The indices
-of a group ascend. A slot that is not needed repeats the previous index and holds the value 0, and
-an empty group is marked by a first index that is greater than its second. The indices therefore
-preserve the mask even where a kept value was rounded to zero.
+Each group has n *slots*. A slot holds a value and that value's index within the group. The indices
+of the used slots ascend. An unused slot repeats the previous index and holds the value 0. A group
+that keeps nothing is marked by a first index that is greater than its second. The mask can
+therefore be read from the indices alone, even where a kept value was rounded to zero.
+
+An index takes only `bits` bits, so several share a byte. A row's indices are cut into *lines* of
+LANE (4), and byte `i` of each 4 index bytes holds index `i` of `8 // bits` consecutive lines,
+starting at its lowest bits.
 """
 
 from __future__ import annotations
@@ -15,7 +19,7 @@ from torch import Tensor
 
 from asp.masks.pattern import NM
 
-LANE = 4  # The number of consecutive bytes that belong to one row in each line of a panel.
+LANE = 4  # A dot-product instruction sums this many consecutive bytes of a row at once.
 
 
 class NMIndices:
@@ -26,6 +30,7 @@ class NMIndices:
 
     def compress(self, rows: Tensor, kept: Tensor) -> tuple[Tensor, Tensor] | None:
         """Return each row's values and index bytes, or None if a group keeps more than n."""
+        # Turn each group's mask into an integer, by which its slots are looked up in a table.
         powers = 2.0 ** torch.arange(self.m, dtype=torch.float32, device=rows.device)
         bitmasks = (kept.reshape(-1, self.m) * powers).sum(dim=1).long()
         counts, indices, is_used = (column[bitmasks] for column in _slot_table(self.n, self.m))
@@ -37,12 +42,13 @@ class NMIndices:
         return values.view(len(rows), -1), functools.reduce(torch.bitwise_or, shifted).flatten(1)
 
     def expand(self, values: Tensor, index_bytes: Tensor) -> Tensor:
-        """The inverse of `compress`."""
+        """Return the dense rows. This is the inverse of `compress`."""
         return self._scatter(values.unflatten(-1, (-1, self.n)), self._decode(index_bytes))
 
     def kept(self, index_bytes: Tensor) -> Tensor:
         """Return the mask that `compress` was given."""
         indices = self._decode(index_bytes)
+        # The first slot is used unless the group is empty, and a later slot if its index ascends.
         is_used = (indices[..., 1:2] >= indices[..., :1], indices[..., 1:] > indices[..., :-1])
         return self._scatter(torch.cat(is_used, dim=-1).to(torch.int8), indices).bool()
 
@@ -53,13 +59,17 @@ class NMIndices:
         return torch.stack(lines, dim=-2).flatten(-3).unflatten(-1, (-1, self.n))
 
     def _scatter(self, slots: Tensor, indices: Tensor) -> Tensor:
+        """Build dense rows, with the value of each slot at that slot's index in its group."""
         groups = slots.new_zeros(*slots.shape[:-1], self.m)
         return groups.scatter_add_(-1, indices.long(), slots).flatten(-2)
 
 
 @functools.cache
 def _slot_table(n: int, m: int) -> tuple[Tensor, Tensor, Tensor]:
-    """For each mask of a group: the number kept, each slot's index, and which slots are used."""
+    """Return three tables with one row for each of the 2**m masks of a group.
+
+    They give the number of kept entries, each slot's index, and whether each slot is used.
+    """
     with torch.device("cpu"):
         bits = torch.arange(1 << m)[:, None] >> torch.arange(m) & 1
         counts, slots = bits.sum(dim=1, keepdim=True), torch.arange(n)

@@ -2,7 +2,7 @@
 
 A weight is a matrix [outputs, inputs]. A *panel* is 16 consecutive rows and a *block* is 32
 consecutive inputs. A *line* holds the next stored values of each row of a panel, which is what a
-kernel loads into one vector register.
+kernel loads into one vector register. A *packed* weight is one that is stored in such a format.
 """
 
 from __future__ import annotations
@@ -17,19 +17,23 @@ from asp import _native
 from asp.formats.format import Format
 from asp.masks.matrix import to_matrix, write_matrix
 
-DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # Those that the CPU kernels accept.
 PANEL, BLOCK = 16, 32
-_CHANNEL_MULTIPLE = 4
+_CHANNEL_MULTIPLE = 4  # A convolution's input channels are padded to a multiple of this.
 
-# The optional fusions of a linear: adding a residual, and two or three linears of one input.
+# The fused linear ops that a format may offer. RESIDUAL adds a residual to the result. PAIR and
+# TRIPLE compute two or three linears that share an input in one call.
 RESIDUAL, PAIR, TRIPLE = "add", "pair", "triple"
 
 
 class PanelFormat(Format):
-    """A format that the CPU kernels multiply by. `overload` is its name in `torch.ops.asp`."""
+    """A format that the CPU kernels multiply by.
+
+    Each op in `torch.ops.asp` has one overload for each format, and `overload` is this format's.
+    """
 
     fusions: tuple[str, ...] = ()  # Every format also fuses a bias and an activation function.
-    needs_channels_last = False  # True if a convolution would otherwise have to copy its input.
+    needs_channels_last = False  # True if its convolution copies any input in another layout.
 
     def __init__(self, overload: str) -> None:
         self.overload = overload
@@ -42,12 +46,19 @@ class PanelFormat(Format):
     def expert(
         self, tensors: Sequence[Tensor], index: int, experts: int, outputs: int
     ) -> Sequence[Tensor]:
-        """Slice one expert out of a packed stack, in which each expert starts a new panel."""
+        """Return the tensors of expert `index` of a packed mixture-of-experts weight.
+
+        That weight concatenates `experts` matrices of `outputs` rows each. Each matrix is padded so
+        that the next one starts a new panel.
+        """
         return [tensor.unflatten(0, (experts, -1))[index] for tensor in tensors]
 
 
 def matrix_of(weight: Tensor) -> Tensor:
-    """Flatten a convolution's weight: the padded input channels of each kernel position in turn."""
+    """Return a weight as [outputs, inputs]. A linear's weight is returned as it is.
+
+    For a convolution, a row holds the padded input channels of each kernel position in turn.
+    """
     return weight if weight.dim() == 2 else to_matrix(weight.movedim(1, -1), _CHANNEL_MULTIPLE)
 
 

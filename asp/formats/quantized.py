@@ -1,4 +1,8 @@
-"""The base class of the formats that round a weight's values to small integers."""
+"""The base class of the formats that round a weight's values to small integers.
+
+An *N:M pattern* keeps N of every M consecutive inputs. A sparse format stores only those values,
+each with its index within the M.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,10 @@ from asp.masks.pattern import NM
 
 
 class QuantizedFormat(PanelFormat):
-    """It has two parameters: the bit width, and the N:M pattern or None for a dense format."""
+    """A format with `bits` bits for each value, and an N:M `pattern`, or None if it is dense.
+
+    `overload` is the overload name of the format's ops in `torch.ops.asp`.
+    """
 
     number_format: str
 
@@ -26,7 +33,7 @@ class QuantizedFormat(PanelFormat):
 
     @property
     def bits_per_weight(self) -> float:
-        """The size of the values and their indices, without scales and padding."""
+        """The bits of values and indices per dense entry, not counting scales or padding."""
         if self.pattern is None:
             return self.bits
         return (self.bits + (self.pattern.m - 1).bit_length()) * self.pattern.n / self.pattern.m
@@ -39,7 +46,7 @@ class QuantizedFormat(PanelFormat):
 
         Args:
             dense: The weight, with its pruned entries set to zero.
-            kept: The weight's mask, which may keep zeros too. By default, the non-zeros are kept.
+            kept: The weight's boolean mask, by default `dense != 0`. A kept entry may be zero.
             smoothing: An exponent for each input channel. The channel's weights are multiplied
                 by 2 ** exponent, and the kernels divide its activations by the same factor.
         """
@@ -49,8 +56,10 @@ class QuantizedFormat(PanelFormat):
         """Dequantize some rows of the weight's matrix, as an embedding lookup needs."""
 
     def unpack(self, weight: PackedWeight) -> Tensor:
+        # `weight_of` restores a convolution's shape from the matrix [outputs, inputs].
         return weight_of(self.rows(weight, all_rows(weight)), weight.shape)
 
 
 def all_rows(weight: PackedWeight) -> Tensor:
+    """Return the indices of all of the weight's rows."""
     return torch.arange(weight.shape[0], device=weight.tensors[0].device)

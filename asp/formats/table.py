@@ -1,4 +1,9 @@
-"""The table of all weight formats. docs/development.md says how to add one."""
+"""The table of all weight formats. docs/development.md says how to add one.
+
+A *float* format stores the non-zeros of a sparse weight in its own dtype. A *quantized* format
+rounds the values to a *number format*, such as "int8". Both kinds have CPU kernels. The bitmask
+format has none, and is only used in checkpoints.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +24,8 @@ from asp.masks.pattern import NM
 
 AnyFormat = TypeVar("AnyFormat", bound=Format)
 
+# The string that a format takes is the overload name of its ops in `torch.ops.asp`. TWO_FOUR holds
+# 2:4 weights and GENERAL holds any pattern. `pack` tries the float formats in the order of _ROWS.
 TWO_FOUR, GENERAL, BITMASK = TwoFour("two_four"), General("general"), Bitmask()
 _ROWS = (
     TWO_FOUR,
@@ -35,6 +42,7 @@ QUANTIZED = {row.name: row for row in _ROWS if isinstance(row, QuantizedFormat)}
 
 
 def format_named(name: str) -> Format:
+    """Return the format with this name, or raise a ValueError if there is none."""
     return _look_up(FORMATS, name)
 
 
@@ -44,7 +52,7 @@ def kernel_format(name: str) -> PanelFormat:
 
 
 def stored_format(name: str, version: int) -> PanelFormat:
-    """Return the format of a weight that a checkpoint or a `state_dict` describes in this way."""
+    """Return the format that a checkpoint or a `state_dict` names, if it has this `version`."""
     format = kernel_format(name)
     if version != format.version:
         raise ValueError(
@@ -66,7 +74,7 @@ def quantized_formats(number_format: str) -> list[QuantizedFormat]:
 def sparse_patterns(number_format: str) -> str:
     """List the N:M patterns that run on a sparse kernel in `number_format`, for a message."""
     patterns = [format.pattern for format in quantized_formats(number_format) if format.pattern]
-    # A format also holds each pattern of the same density whose groups are smaller.
+    # Smaller groups of the same density fit too: every 4:8 weight is also 8:16, for example.
     fitting = {(m, m * p.n // p.m) for p in patterns for m in (4, 8, 16) if m <= p.m}
     *others, last = (f"{n}:{m}" for m, n in sorted(fitting))
     return f"{', '.join(others)} and {last}" if others else last
@@ -79,7 +87,7 @@ def pack(dense: Tensor) -> PackedWeight:
 
 
 def pack_trimmed(dense: Tensor) -> PackedWeight:
-    """Like `pack`, for a weight that is never repacked and so needs no spare room."""
+    """Like `pack`, but without the spare room that `pack` leaves for repacking other values."""
     packed = pack(dense)
     return FLOAT[packed.format].trimmed(packed)
 
@@ -87,7 +95,11 @@ def pack_trimmed(dense: Tensor) -> PackedWeight:
 def quantize(
     dense: Tensor, number_format: str, kept: Tensor | None = None, smoothing: Tensor | None = None
 ) -> PackedWeight:
-    """Quantize a weight in the smallest format that holds its pattern. A dense format holds any."""
+    """Quantize a weight in the smallest format that holds its pattern. A dense format holds any.
+
+    `kept` is the weight's boolean mask. `smoothing` holds a SmoothQuant-style exponent for each
+    input channel: the channel's weights are multiplied by 2 ** exponent before they are rounded.
+    """
     attempts = (format.pack(dense, kept, smoothing) for format in quantized_formats(number_format))
     return next(filter(None, attempts))
 
@@ -97,6 +109,7 @@ def unpack(weight: PackedWeight) -> Tensor:
 
 
 def check(weight: PackedWeight) -> None:
+    """Raise a ValueError unless the weight's tensors agree with each other and with its shape."""
     format_named(weight.format).check(weight)
 
 

@@ -1,14 +1,17 @@
-"""Identifies the format of a weight that is stored without the format's name.
+"""Identifies the format of a packed weight that is stored without the format's name.
 
-Packed layouts 1 and 2, checkpoints up to version 4 and the first pickles hold only the tensors.
-Every other format is always stored with its name, so this table never grows.
+Three kinds of stored data hold a weight's tensors but not its format's name: a `state_dict` whose
+`weight_layout` entry starts with the layout version 1 or 2, asp's checkpoints up to version 4, and
+models pickled by early releases. The format then follows from which tensors are present. Formats
+that are added later are always stored with their name, so the table below never grows.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-# The packed layout version, and each format's tensors after the first.
+# By format name: the layout version that it is saved with, and the names of its tensors other than
+# the first.
 _FORMATS = {
     "2:4": (1, {"indices"}),
     "general": (1, {"indices", "counts", "starts"}),
@@ -21,7 +24,10 @@ LAYOUT_VERSIONS = {name: version for name, (version, _) in _FORMATS.items()}
 
 
 def format_name(has_tensor: Callable[[str], bool], layout_version: int | None = None) -> str:
-    """Return the name of the format with exactly the tensors for which `has_tensor` is True."""
+    """Return the name of the format with exactly the tensors for which `has_tensor` is True.
+
+    `has_tensor` takes a tensor's name. If `layout_version` is given, it has to be the format's.
+    """
     found = set(filter(has_tensor, _TENSOR_NAMES))
     for name, (version, tensor_names) in _FORMATS.items():
         if found == tensor_names:

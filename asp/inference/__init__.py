@@ -1,1 +1,1 @@
-"""`pack` and `quantize`, and the inference-only layers that hold a packed weight."""
+"""`pack` and `quantize`, and the inference-only layers that hold a weight in compact form."""

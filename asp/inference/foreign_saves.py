@@ -1,4 +1,8 @@
-"""Makes `save_pretrained` raise on a packed model, as its library could not load the result."""
+"""Makes the save methods of other libraries, such as `save_pretrained`, raise on a packed model.
+
+A model is *packed* once `asp.pack` or `asp.quantize` has replaced dense weights with compact
+tensors. A library such as transformers would save those tensors, but could not load them again.
+"""
 
 from __future__ import annotations
 
@@ -27,6 +31,7 @@ def guard(module: nn.Module) -> None:
 
 
 def remove_guard(module: nn.Module) -> None:
+    """Undo `guard`."""
     for name in save_methods(module):
         if getattr(vars(module).get(name), "func", None) is save_unless_packed:
             del vars(module)[name]

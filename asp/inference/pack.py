@@ -1,4 +1,10 @@
-"""`asp.pack` and `asp.unpack`, which convert between dense and packed weights."""
+"""`asp.pack` and `asp.unpack`, which convert between dense and packed weights.
+
+A *packed* weight is stored in the compact form that asp's sparse kernels read, with no dense copy.
+A *mask* records which entries of a weight were pruned. A *slot* is a module attribute that holds a
+weight, and a tied weight has several. A *stack* is one parameter with the weights of all experts of
+a mixture-of-experts layer.
+"""
 
 from __future__ import annotations
 
@@ -29,16 +35,18 @@ def pack(model: Model) -> Model:
     >>> pack(layer)
     PackedLinear(in_features=64, out_features=16, bias=True)
     """
+    # This strips wrappers such as DDP and torch.compile, and raises if FSDP shards the model.
     root = unwrap_unsharded(model, "packed")
+    # The candidates are the weights of the layer types that asp can prune.
     packer, candidates = Packer(root), find_candidates(root, trace=False)
-    excluded = excluded_parameters()
+    excluded = excluded_parameters()  # {id(parameter): reason} for layers that the user excluded.
     for candidate in candidates:
-        if candidate.unprunable is None:
+        if candidate.unprunable is None:  # If set, it says why the weight cannot be pruned.
             weight = candidate.weight
             packer.plan_if_sparse(weight, candidate.input_dim, excluded.get(id(weight.tensor)))
     if (message := packer.nothing_packed_message()) is not None:
         raise ValueError(message)
-    with Transaction(root):
+    with Transaction(root):  # This restores the model if the block raises.
         packer.apply()
     return model
 
@@ -58,6 +66,7 @@ def _unpack(root: nn.Module) -> None:
         layers = [slot.module for slot in packed.slots if isinstance(slot.module, PackedLayer)]
         with torch.inference_mode(False):
             parameter = nn.Parameter(layers[0].dense_weight(), packed.tensor.requires_grad)
+            # The argument is the weight's name from before it was packed, which labels the mask.
             mask = layers[0].mask(layers[0].slot(packed.slots[0].module_name).name)
         if isinstance(layers[0], PackedStack):
             slots = [unpack_stack(root, slot, parameter) for slot in packed.slots]
@@ -66,7 +75,10 @@ def _unpack(root: nn.Module) -> None:
             for layer in set(layers):
                 make_plain(layer, parameter)
         model_state.set_mask(Weight(parameter, slots), mask)
+        # Make any optimizer that still holds the packed parameter raise, as its steps would be
+        # lost.
         model_state.record_replaced(packed.tensor, by="asp.unpack")
+    # Packing turned off torch's fused encoder path, and made `save_pretrained` raise. Undo both.
     for module in root.modules():
         if isinstance(module, nn.TransformerEncoderLayer):
             fused_path.enable_fast_path(module)

@@ -1,4 +1,10 @@
-"""Linears, convolutions and embeddings that hold a packed weight in place of a dense one."""
+"""Linears, convolutions and embeddings that hold a packed weight in place of a dense one.
+
+A *packed* weight is a few compact tensors, in one of the formats of formats/table.py, which asp's
+CPU kernels read directly. The layer's `Packing` holds what else is needed to restore the dense
+weight and its *mask*, the record of which entries are pruned. In a `state_dict`, the LAYOUT entry
+gives the format and the shape, and the MASK entry gives the mask's pattern.
+"""
 
 from __future__ import annotations
 
@@ -44,8 +50,8 @@ class PackedLayer(PackedLayerBase):
     """A mixin for a layer's original class. The layer keeps its attributes, hooks and methods."""
 
     packing: Packing
-    original: type[nn.Module]
-    weight_format: str
+    original: type[nn.Module]  # The layer's class before packing.
+    weight_format: str  # The format's name.
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         # Layer classes name their one argument differently, so any keyword is accepted.
@@ -53,28 +59,29 @@ class PackedLayer(PackedLayerBase):
         if x.is_nested:
             return map_nested(self.forward, x)
         weight = self.packed_weight()
-        bias: Any = self._parameters.get("bias")
-        bias = self.bias if bias is None else bias  # `nn.Module.__getattr__` is slow.
+        bias: Any = self._parameters.get("bias")  # This avoids the slow `nn.Module.__getattr__`.
+        bias = self.bias if bias is None else bias
         if (
             len(weight.shape) == 2
             and not torch.is_autocast_enabled("cpu")
             and not (torch.is_grad_enabled() and torch.compiler.is_compiling())
         ):
             # The usual case is kept short, because a small layer's kernel takes microseconds.
-            y = _BACKEND.run(x, weight, LINEAR, Epilogue(None, bias))
-            if y.requires_grad:  # For an op without a gradient, torch's backward would only warn.
+            y = _BACKEND.run(x, weight, LINEAR, Epilogue(None, bias))  # No scale, only a bias.
+            # The op has no gradient, about which torch's backward would only warn. Make it raise.
+            if y.requires_grad:
                 y.grad_fn.register_prehook(refuse_training)  # type: ignore[union-attr]
             return y
         with torch.no_grad():
             is_linear = len(weight.shape) == 2
             y = _run(x, weight, LINEAR, bias) if is_linear else self._convolve(x, weight, bias)
-        return untrainable(y, x, weight.tensors[0], bias)
+        return untrainable(y, x, weight.tensors[0], bias)  # A backward pass through y raises.
 
     @property
     def weight(self) -> Tensor:
         """A read-only view, unpacked when its values are used. Most callers only want its dtype."""
         if torch.compiler.is_compiling():
-            return read_only(self.dense_weight())
+            return read_only(self.dense_weight())  # The op lets asp's compiler refuse writes.
         return ReadOnly(self.dense_weight, self.packing.weight_shape, self._values)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -84,6 +91,7 @@ class PackedLayer(PackedLayerBase):
 
     @property
     def input_dim(self) -> int:
+        """The dimension of the dense weight that the matmul sums over."""
         return self.packing.input_dim
 
     @property
@@ -101,6 +109,7 @@ class PackedLayer(PackedLayerBase):
         return PackedWeight(self.weight_format, tensors, self.packing.shape)
 
     def dense_weight(self) -> Tensor:
+        """Unpack the weight into a new tensor with the original shape."""
         return self.packing.dense(self.readable_weight()).to(self._values)
 
     def readable_weight(self) -> PackedWeight:
@@ -111,13 +120,16 @@ class PackedLayer(PackedLayerBase):
         return PackedWeight(self.weight_format, tensors, self.packing.shape)
 
     def mask(self, name: str) -> Mask | None:
+        """Rebuild the weight's mask, or return None if it had none. `name` is for messages."""
         return self.packing.mask(self.readable_weight(), name)
 
     def contents(self) -> PackedLayerInfo:
+        """Return what `asp.summary` shows: the kept entries, the dtype, the kernel and why."""
         format = table.format_named(self.weight_format)
         kept, pattern = self.packing.kept(self.readable_weight()), self.packing.pattern
         reason = "quantized" if format.is_quantized else "packed"
         if format.number_format and not format.is_sparse:
+            # A dense quantized format records no mask, so look for a pattern in the zeros.
             pattern = pattern or infer_clear_pattern(kept.half(), self.input_dim)
             if pattern is None:
                 kept.fill_(True)  # The weight is dense, and its zeros come from rounding.
@@ -130,6 +142,7 @@ class PackedLayer(PackedLayerBase):
         return PackedLayerInfo(kept, dtype, Run(_BACKEND.kernel_name(format.name), reason))
 
     def forget_mask(self) -> None:
+        """Drop the record of the mask, so that unpacking gives a weight without one."""
         self.packing = replace(self.packing, pattern=None, kept_zeros=None)
 
     def set_packed_weight(self, weight: PackedWeight) -> None:
@@ -149,12 +162,14 @@ class PackedLayer(PackedLayerBase):
         options = (conv.stride, padding, conv.dilation)
         geometry, extra_padding = convolution_geometry(weight.shape, *options, channels_last)
         convolve = functools.partial(_run, weight=weight, geometry=geometry, bias=bias)
+        # The kernel takes a batch of 2D images. The flags say whether x is 1D, and is batched.
         return as_images(x, rank == 1, x.dim() > rank + 1, extra_padding, convolve)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        # With the values under the key "weight", loading them into an unpacked model fails on the
-        # shape. Under any other key, a non-strict load would silently keep the random weights.
+        # The values are saved under the key "weight" on purpose: loading them into a model that is
+        # not packed then fails on the shape. Under any other key, a non-strict load would silently
+        # keep that model's random weights.
         destination[prefix + "weight"] = destination.pop(prefix + _PARAMETER)
         destination[prefix + LAYOUT] = layout_tensor(self.packed_weight())
         if self.packing.pattern is not None:
@@ -176,6 +191,7 @@ class PackedLayer(PackedLayerBase):
                 return
             parameter, (values, *others) = self._values, stored.tensors
             parameter.data = values.detach().to(parameter.dtype, copy=True)
+            # Give the layer buffers of the right sizes. `super()` then copies the values in.
             current = (self._buffers.get(name) for name in BUFFER_NAMES[stored.format])
             buffers = map(_buffer_for, others, current)
             self.set_packed_weight(stored._replace(tensors=[parameter, *buffers]))
@@ -188,6 +204,7 @@ class PackedLayer(PackedLayerBase):
             missing_keys[missing_keys.index(prefix + _PARAMETER)] = prefix + "weight"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        # Early pickles lack the format's name, so it is inferred from the buffers that they hold.
         name = state.get("weight_format") or unnamed.format_name(
             lambda tensor: state["_buffers"].get(f"weight_{tensor}") is not None
         )
@@ -208,8 +225,8 @@ def _run(x: Tensor, weight: PackedWeight, geometry: Geometry, bias: Tensor | Non
 def _buffer_for(loaded: Tensor, current: Tensor | None) -> Tensor:
     """Return the buffer that `loaded` will be copied into.
 
-    Reusing the current buffer keeps tied layers tied. It may not fit, because the size of a packed
-    tensor depends on the format and on where the zeros are.
+    The current buffer is reused if it has the right size, which keeps tied layers tied. Its size
+    can be wrong because a packed tensor's size depends on the format and on where the zeros are.
     """
     if current is None or current.is_meta or current.is_inference():
         return loaded.clone()
@@ -218,7 +235,11 @@ def _buffer_for(loaded: Tensor, current: Tensor | None) -> Tensor:
 
 
 class _QuantizedLookup(nn.Embedding):
-    """Replaces `nn.Embedding.forward`, also where a subclass calls it to scale the result."""
+    """Replaces `nn.Embedding.forward` by a look-up that dequantizes only the requested rows.
+
+    It is a base class, so it also serves a subclass that calls `super().forward` and scales the
+    result.
+    """
 
     def forward(self: Any, input: Tensor) -> Tensor:
         weight = self.packed_weight()
@@ -237,14 +258,14 @@ def _packed_class(original: Any) -> Any:
     return type(f"Packed{original.__name__}", bases, members)
 
 
-@pinned
+@pinned  # Pickles keep naming it by the module path of asp's first release.
 def _new_packed_layer(original: Any) -> PackedLayer:
     """Pickles call this function, because the packed classes are created at run time."""
     return object.__new__(_packed_class(original))
 
 
 def packed_weights(model: nn.Module) -> list[Weight]:
-    """Return the parameter of each packed weight, with the layers that share it."""
+    """Return the parameter of each packed weight, with its `slots`: the layers that share it."""
     return [
         weight
         for weight in weights_of(model)

@@ -3,6 +3,10 @@
 A *stack* is one parameter that holds the weights of all experts. Packing replaces it with a child
 module of its *holder*, the module that had the parameter. docs/formats.md describes the resulting
 `state_dict`.
+
+A *packed* weight is stored as a few compact tensors that asp's kernels read. Its `Packing` holds
+what else is needed to restore the dense weight, such as its shape. A `WeightSlot` says where a
+weight is held: (module, module name, attribute name).
 """
 
 from __future__ import annotations
@@ -23,7 +27,8 @@ from asp.inference.read_only import READ_ONLY_MESSAGE
 from asp.inference.stack_views import ExpertMatrices, StackView
 from asp.state.weights import WeightSlot, named_modules
 
-_CHILD = "packed_"  # The child module's name is this prefix and the parameter's name.
+_CHILD = "packed_"  # The child module's name is this prefix followed by the parameter's name.
+# What follows a packed stack's name in each of its `state_dict` keys, such as "_layout".
 _KEY_SUFFIXES = ["", *(key.removeprefix("weight") for key in PACKED_KEYS)]
 
 
@@ -31,10 +36,12 @@ class PackedStack(PackedLayer):
     """The child module that holds one packed stack. Pickled models name this class."""
 
     def slot(self, module_name: str) -> WeightSlot:
+        """Return the stack's names from before packing, given the name of this child module."""
         holder_name, _, own_name = module_name.rpartition(".")
         return WeightSlot(self, holder_name, own_name.removeprefix(_CHILD))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """Save the entries under the stack's original name, and not under this module's."""
         super()._save_to_state_dict(entries := dict[str, Any](), "", keep_vars)
         name = self.slot(prefix.removesuffix(".")).name
         destination.update(
@@ -42,18 +49,24 @@ class PackedStack(PackedLayer):
         )
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # Pickle normally. `PackedLayer` overrides this only for classes that are made at run time.
         return object.__reduce_ex__(self, protocol)  # type: ignore[return-value]
 
 
 class _PackedExperts(nn.Module):
-    """A mixin for the experts' module. Reading a stack's attribute gives its packed view."""
+    """A mixin for the holder's class.
 
-    original: type[nn.Module]
+    Reading a packed stack's attribute gives a view that behaves like the dense tensor, and that
+    sends matmuls to asp's kernels.
+    """
+
+    original: type[nn.Module]  # The holder's class before packing.
 
     def __getattr__(self, name: str) -> Any:
         if (stack := self._modules.get(_CHILD + name)) is None:
             return super().__getattr__(name)
         matrices = ExpertMatrices.of(stack)  # type: ignore[arg-type]
+        # `StackView` wraps the view in a tensor subclass. Dynamo traces the plain object instead.
         return matrices if torch.compiler.is_compiling() else StackView.of(matrices)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -62,11 +75,13 @@ class _PackedExperts(nn.Module):
         super().__setattr__(name, value)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        """Rename each stack's keys to those that its child module expects, and then load."""
         for name, stack in _stacks(self).items():
             key = prefix + name
             suffixes = [suffix for suffix in _KEY_SUFFIXES if key + suffix in state_dict]
             entries = {f"weight{suffix}": state_dict.pop(key + suffix) for suffix in suffixes}
-            # The first release left stacks dense, so its packed `state_dict` holds a dense stack.
+            # asp's first release did not pack stacks, so a `state_dict` that it saved from a packed
+            # model holds the stack dense.
             if suffixes == [""] and entries["weight"].shape == stack.packing.weight_shape:
                 entries = _packed_state(stack.packing, entries["weight"])
             state_dict.update({f"{prefix}{_CHILD}{name}.{k}": v for k, v in entries.items()})
@@ -81,7 +96,8 @@ def pack_stack(slot: WeightSlot, packing: Packing, weight: PackedWeight) -> None
     holder = slot.module
     if not isinstance(holder, _PackedExperts):
         holder.__class__ = _packed_class(type(holder))  # type: ignore[arg-type]
-    # The entry stays, because an optimizer's state identifies parameters by position.
+    # Setting None keeps the parameter's position for when it is unpacked. That matters because an
+    # optimizer's state identifies parameters by position.
     parameters_in(holder)[slot.attribute] = None
     stack = children_in(holder)[_CHILD + slot.attribute] = PackedStack().train(holder.training)
     make_packed(stack, packing, weight)
@@ -99,12 +115,14 @@ def unpack_stack(root: nn.Module, packed: WeightSlot, weight: nn.Parameter) -> W
 
 
 def _stacks(holder: nn.Module) -> dict[str, PackedStack]:
+    """Return the holder's packed stacks, by the names of the parameters that they replace."""
     children = children_in(holder).items()
     return {k.removeprefix(_CHILD): v for k, v in children if isinstance(v, PackedStack)}
 
 
 def _packed_state(packing: Packing, dense: Tensor) -> dict[str, Any]:
     """Pack a dense stack, and return the `state_dict` entries that a packed layer would have."""
+    # `kernel_view` concatenates the experts into the one matrix that the kernels take.
     packed = table.pack_trimmed(kernel_view(dense.detach(), packing.input_dim, packing.experts))
     make_packed(stack := PackedStack(), packing, packed)
     PackedLayer._save_to_state_dict(stack, state := dict[str, Any](), "", False)
@@ -113,9 +131,10 @@ def _packed_state(packing: Packing, dense: Tensor) -> dict[str, Any]:
 
 @functools.cache
 def _packed_class(original: type[nn.Module]) -> Any:
+    """Return the subclass of a holder's class that has the `_PackedExperts` mixin."""
     return type(f"Packed{original.__name__}", (_PackedExperts, original), {"original": original})
 
 
 def _new_holder(original: type[nn.Module]) -> nn.Module:
-    """Pickled models name this function, so it must stay here."""
+    """Create an empty holder for unpickling. Pickled models name this function, so it must stay."""
     return object.__new__(_packed_class(original))  # type: ignore[no-any-return, arg-type]

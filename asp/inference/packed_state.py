@@ -1,4 +1,14 @@
-"""A packed weight's entries in a `state_dict`. docs/formats.md describes the packed layouts."""
+"""Writes and reads a packed weight's entries in a `state_dict`. docs/formats.md describes them.
+
+A *packed* weight is a few compact tensors in one of the formats of formats/table.py. Beside those
+tensors, the entry `weight_layout` gives the format and the shape, and `weight_mask` gives the
+sparsity pattern. `weight_layout` is a vector of integers that starts with a *layout version*:
+
+    [1 or 2, *shape]                                 the format follows from the tensors' names
+    [3, format version, rank, *shape, *name bytes]   the format is named
+
+The original formats, which formats/unnamed.py lists, use versions 1 and 2. Later ones use 3.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +22,14 @@ from asp.formats.format import PackedWeight
 
 LAYOUT, MASK = "weight_layout", "weight_mask"
 # A format's first tensor is the layer's parameter, so that the model keeps its dtype and device.
-# The other tensors are buffers with these names.
+# The other tensors are buffers. These are their names, by the name of the format.
 BUFFER_NAMES = {
     name: tuple(f"weight_{tensor}" for tensor in format.tensor_names[1:])
     for name, format in table.WITH_KERNELS.items()
 }
 # All keys that a packed layer may have in a `state_dict`, beside "weight".
 PACKED_KEYS = (LAYOUT, MASK, *sorted({key for keys in BUFFER_NAMES.values() for key in keys}))
-# The first number of a `weight_layout` entry that names its format. Versions 1 and 2 do not.
+# The layout version that includes the format's name.
 _NAMED_LAYOUT = 3
 
 

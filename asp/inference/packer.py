@@ -1,4 +1,10 @@
-"""Decides which weights can be packed, and replaces them. `pack`, `quantize` and loading use it."""
+"""Decides which weights can be packed, and replaces them. `pack`, `quantize` and loading use it.
+
+To *pack* a weight is to replace it by the compact tensors that asp's CPU kernels read. A `Weight`
+is a parameter with its *slots*, the module attributes that hold it; a tied weight has several. A
+`Packing` holds what is needed to restore the dense weight. A *mask* records which entries are
+pruned. A *stack* is one parameter with the weights of all experts of a mixture-of-experts layer.
+"""
 
 from __future__ import annotations
 
@@ -32,18 +38,27 @@ class Packer:
     """
 
     def __init__(self, root: nn.Module, verb: str = "pack") -> None:
-        _native.require(verb)
+        _native.require(verb)  # This raises if asp's C++ extension is not built.
         self._root, self._verb = root, verb
-        # Loading calls `apply` once for each weight, so the model is searched only once, here.
+        # Loading a checkpoint calls `apply` once for each weight. To keep that cheap, the special
+        # modules below are searched for only once. `nn.MultiheadAttention` reads the weights of its
+        # submodules directly, so those cannot be packed.
         self._read_by_attention = fused_path.read_by_attention(root)
         self._encoders = [m for m in root.modules() if isinstance(m, nn.TransformerEncoderLayer)]
-        self._rescaled = rescaled_linears(root)
+        self._rescaled = rescaled_linears(root)  # RWKV divides some weights in place for inference.
+        # The modules that have a save method of another library, such as `save_pretrained`.
         self._savers = list(filter(foreign_saves.save_methods, root.modules()))
+        # The weights that `apply` will replace, and by name the reason for each that it will not.
         self._plans: list[tuple[Weight, Packing, PackedWeight]] = []
         self._skipped: dict[str, str] = {}
 
     def plan_if_sparse(self, weight: Weight, input_dim: int, exclusion: str | None) -> None:
-        """Plan to pack a sparse weight in a float format. A dense weight is ignored."""
+        """Plan to pack a sparse weight without quantizing it. A dense weight is ignored.
+
+        `input_dim` is the dimension that the matmul sums over. `exclusion` is the reason to show if
+        the user has excluded the layer, and otherwise None.
+        """
+        # A weight that another library has quantized goes on, to be skipped with that reason.
         if quantized_dtype(weight.tensor) is None and not _is_sparse(weight, input_dim):
             return
         if reason := exclusion or self.unsupported_reason(weight):
@@ -51,16 +66,18 @@ class Packer:
         tensor, mask = weight.tensor.detach(), model_state.mask_of(weight)
         input_dim, experts = layout_of(weight)
         with torch.inference_mode(False):
+            # `kernel_view` puts the outputs first and the inputs second, as the kernels expect.
             packed = table.pack_trimmed(kernel_view(tensor, input_dim, experts))
         if sum(part.nbytes for part in packed.tensors) >= tensor.nbytes:
             return self.skip(weight, "packing would not make it smaller")
         self.add(weight, Packing.of(packed, tensor, input_dim, mask, experts), packed)
 
     def add(self, weight: Weight, packing: Packing, packed: PackedWeight) -> None:
+        """Plan to replace `weight` by `packed`."""
         self._plans.append((weight, packing, packed))
 
     def skip(self, weight: Weight, reason: str) -> None:
-        """Record why a weight is not packed, for the summary and for error messages."""
+        """Record why a weight is not packed, for `asp.summary` and for error messages."""
         self._skipped[weight.name] = reason
         done = self._verb.removesuffix("e") + "ed"
         runs.record_run(weight.tensor, runs.OUTPUT, runs.Run(runs.DENSE, f"not {done}: {reason}"))
@@ -91,6 +108,8 @@ class Packer:
             values, *others = packed.tensors
             parameter = nn.Parameter(values, weight.tensor.requires_grad)
             model_state.set_mask(weight, None)
+            # Make any optimizer that still holds the old parameter raise, as its steps would be
+            # lost.
             model_state.record_replaced(weight.tensor, by=f"asp.{self._verb}")
             packed = packed._replace(tensors=(parameter, *others))
             for slot in {slot.module: slot for slot in weight.slots}.values():
@@ -98,8 +117,10 @@ class Packer:
                     pack_stack(slot, packing, packed)
                 else:
                     make_packed(slot.module, packing, packed)
+        # An encoder layer's fused fast path would bypass the `forward` of its packed linears.
         for encoder in self._encoders if plans else ():
             fused_path.disable_fast_path(encoder)
+        # Another library could not load what it saves from a packed model, so make saving raise.
         for saver in self._savers if plans else ():
             foreign_saves.guard(saver)
         return bool(plans)
@@ -137,6 +158,7 @@ def _is_sparse(weight: Weight, input_dim: int) -> bool:
         return False
     if mask is None:
         return infer_pattern(weight.tensor, input_dim) is not None
+    # This raises if the weight's values no longer have a sparsity pattern.
     mask.require_pattern(weight.tensor, "packing")
     return True
 
@@ -146,8 +168,9 @@ def _input_dim(slot: WeightSlot, allow_embedding: bool) -> int | None:
     module, forward = slot.module, type(slot.module).forward
     if isinstance(module, PackedLayer):
         return module.input_dim
-    if slot.attribute in (stacks := stacks_of(module)):
-        # `stack_views` knows only the ways in which transformers' own code uses a stack.
+    if slot.attribute in (stacks := stacks_of(module)):  # {attribute: input dimension}
+        # A packed stack is read through a view (stack_views.py), which supports only the ways in
+        # which transformers' own code uses a stack.
         is_known = forward.__module__.startswith("transformers.") and "forward" not in vars(module)
         has_experts = count_experts(module, getattr(module, slot.attribute)) > 0
         return stacks[slot.attribute] if is_known and has_experts else None
@@ -158,7 +181,7 @@ def _input_dim(slot: WeightSlot, allow_embedding: bool) -> int | None:
     ):
         return None
     if f"{forward.__module__}.{forward.__qualname__}" == _GPT2_FORWARD:
-        return 0
+        return 0  # GPT-2's Conv1D is a linear whose weight is [inputs, outputs].
     if isinstance(module, nn.Embedding):
         return 1 if allow_embedding and module.max_norm is None else None
     for plain in (nn.Conv1d, nn.Conv2d):

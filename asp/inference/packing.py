@@ -1,4 +1,10 @@
-"""Maps a layer's weight and mask to the shape that the kernels use, and back."""
+"""Maps a layer's weight and mask to the shape that the kernels use, and back.
+
+A *packed* weight is the set of compact tensors that asp's kernels read. A *mask* marks each entry
+as kept or pruned, and has a *pattern*, such as 2:4. A sparse format stores only the kept entries,
+so the mask can mostly be read back from the packed tensors. The exception is a kept entry whose
+value is zero, which `Packing.kept_zeros` lists.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +30,9 @@ _MASK_VERSION, _MASK_HEADER = 1, 5  # The header is the first 5 numbers of a sto
 def kernel_view(weight: Tensor, input_dim: int, experts: int = 0) -> Tensor:
     """View a weight as [outputs, inputs], or as [outputs, channels, height, width].
 
-    A stack of experts becomes one matrix, padded so that each expert starts a new panel of rows.
+    `input_dim` is the dimension of `weight` that the matmul sums over. If `experts` is not 0, the
+    weight is a stack of that many mixture-of-experts matrices. They are concatenated into one, and
+    each is padded to a multiple of PANEL (16) rows, which the kernels process together.
     """
     if experts:
         stack = _by_expert(weight, input_dim, experts)
@@ -33,11 +41,12 @@ def kernel_view(weight: Tensor, input_dim: int, experts: int = 0) -> Tensor:
 
 
 def _by_expert(weight: Tensor, input_dim: int, experts: int) -> Tensor:
+    """View a stacked weight as [experts, outputs, inputs]."""
     stack = weight.reshape(experts, -1, weight.shape[-1])
     return stack if input_dim == weight.dim() - 1 else stack.mT
 
 
-@pinned
+@pinned  # Pickles keep naming it by the module path of asp's first release.
 @dataclass(frozen=True)
 class Packing:
     """What is needed, beside the packed tensors, to restore a layer's dense weight and mask.
@@ -61,7 +70,8 @@ class Packing:
         packing = cls(packed.shape, tuple(dense.shape), input_dim, pattern, None, experts)
         if mask is None:
             return packing
-        # A float format keeps exactly the non-zeros, so it need not be unpacked.
+        # `recorded` is non-zero where the format stores an entry as kept. An unquantized format
+        # keeps exactly the non-zeros, so the dense weight can stand in without unpacking.
         recorded = packing.kept(packed) if packed.format in table.QUANTIZED else dense
         if mask.kept.count_nonzero() == recorded.count_nonzero():
             return packing
@@ -77,6 +87,7 @@ class Packing:
         return _by_expert(weight, self.input_dim, self.experts)
 
     def dense(self, packed: PackedWeight) -> Tensor:
+        """Unpack the weight, in the layer's original shape."""
         return self._in_weight_shape(table.unpack(packed))
 
     def kept(self, packed: PackedWeight) -> Tensor:
@@ -91,13 +102,19 @@ class Packing:
         if (pattern := self.pattern) is None:
             return None
         kept = self.kept(packed)
-        if not satisfies_pattern(kept, pattern, self.input_dim):  # Another weight was loaded since.
+        # The pattern is out of date if a `state_dict` with other zeros was loaded after packing.
+        if not satisfies_pattern(kept, pattern, self.input_dim):
             pattern = infer_pattern(kept, self.input_dim)
         return None if pattern is None else Mask(kept, pattern, self.input_dim, name)
 
     def stored_mask(self) -> Tensor:
-        """Encode the pattern and `kept_zeros` as the `weight_mask` entry of docs/formats.md."""
+        """Encode the pattern and `kept_zeros` as the `weight_mask` entry of a `state_dict`.
+
+        The entry is [version, n, m, algorithm, sparsity, *kept_zeros]. An unstructured pattern has
+        m = 0, and stores the bits of its float64 sparsity as an integer.
+        """
         assert self.pattern is not None
+        # `algo` is an index into STORED_ALGOS, the algorithms that choose an N:M mask.
         n, m, algo, sparsity = pattern_numbers(self.pattern)
         (sparsity_bits,) = struct.unpack("q", struct.pack("d", sparsity))
         header = torch.tensor([_MASK_VERSION, n, m, algo, sparsity_bits], device="cpu")
@@ -121,7 +138,9 @@ class Packing:
     def without_stored_mask(self, old: PackedWeight, new: PackedWeight) -> Packing:
         """Return the packing after loading a `state_dict` that has no `weight_mask` entry.
 
-        A dense format does not record a mask, so the old mask stays if it covers the new weight.
+        `old` is the layer's current weight, and `new` is the loaded one. If `new` is in a sparse
+        format, its tensors give the mask. A dense format cannot, so the old mask is then retained,
+        provided that `new` is zero at every entry that the old mask prunes.
         """
         packing = replace(self, kept_zeros=None)
         is_sparse = table.format_named(new.format).is_sparse
@@ -133,6 +152,7 @@ class Packing:
         return replace(self, kept_zeros=_flat_indices(kept & ~occupied))
 
     def _in_weight_shape(self, weight: Tensor) -> Tensor:
+        """The inverse of `kernel_view`."""
         if self.experts:
             stack = weight.new_empty(self.weight_shape)
             self.by_expert(stack).copy_(weight.unflatten(0, (self.experts, -1))[:, : self.outputs])

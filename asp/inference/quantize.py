@@ -1,4 +1,10 @@
-"""`asp.quantize`, which replaces float weights with quantized ones."""
+"""`asp.quantize`, which replaces float weights with quantized ones.
+
+A `Weight` is a parameter with its *slots*, the module attributes that hold it; a tied weight has
+several. A *packed* layer is one whose weight `asp.pack` or `asp.quantize` has already stored in
+compact form. The `Packer` collects the new weights, and its `apply` puts them into the model. A
+*mask* records which entries of a weight are pruned.
+"""
 
 from __future__ import annotations
 
@@ -28,9 +34,10 @@ from asp.state.weights import Model, Weight, unwrap_unsharded
 
 # With fewer input channels, gathering a convolution's inputs costs more than quantizing saves.
 _MIN_CHANNELS = 8
-# As in SmoothQuant, an input channel that is r times the median is divided by about r ** strength,
-# and its weights are multiplied by the same factor. A larger strength would make the weights less
-# precise, which hurts a tied embedding most.
+# Smoothing, as in SmoothQuant: if a channel's largest activation is r times the median over all
+# channels, its activations are divided by about r ** strength, and its weights are multiplied by
+# the same factor. A larger strength would make the weights less precise, which hurts a tied
+# embedding most.
 _SMOOTHING_STRENGTH, _MAX_SMOOTHING_EXPONENT = 1 / 3, 7
 
 
@@ -50,13 +57,13 @@ def quantize(
     Args:
         model: A pruned, packed or dense model.
         weights: The number format. Only "int8" is supported.
-        calibration: Batches, as for `prune_model`. They show which input channels hold outliers,
-            which are then smoothed as in SmoothQuant. Without them, a text, image or audio model
-            is calibrated on one random input.
+        calibration: Sample batches of the model's inputs, as for `prune_model`. They show which
+            input channels hold outliers, which are then smoothed as in SmoothQuant. Without any
+            batches, a text, image or audio model is calibrated on one random input.
         layers: Names, globs or module types to quantize; all by default.
 
     Returns:
-        `model`. If the call fails or is interrupted, it is unchanged or wholly quantized.
+        `model`. A call that fails or is interrupted never leaves the model partly quantized.
 
     >>> import asp
     >>> layer = nn.Linear(64, 16)
@@ -65,10 +72,11 @@ def quantize(
     'int8'
     """
     table.quantized_formats(weights)  # This raises for an unknown number format.
+    # This strips wrappers such as DDP and torch.compile, and raises if FSDP shards the model.
     root = unwrap_unsharded(model, "quantized")
-    with Transaction(root):
+    with Transaction(root):  # This restores the model if the block raises.
         _quantize(root, weights, calibration, layers)
-    _native.return_freed_memory()
+    _native.return_freed_memory()  # The C allocator would hold on to the float weights' memory.
     return model
 
 
@@ -77,8 +85,9 @@ def _quantize(
 ) -> None:
     packer = Packer(root, "quantize")
     chosen, skipped = _choose(root, packer, layers)
-    ranges = {}
+    ranges = {}  # For each layer, the largest activation magnitude of each input channel.
     if chosen:
+        # Stacked mixture-of-experts weights and embeddings are not smoothed.
         unstacked = (weight for weight in chosen if not experts_of(weight))
         modules = {slot.module for weight in unstacked for slot in weight.slots}
         matmuls = [module for module in modules if not isinstance(module, nn.Embedding)]
@@ -101,12 +110,14 @@ def _choose(
     root: nn.Module, packer: Packer, layers: Entries | None
 ) -> tuple[list[Weight], dict[Weight, str]]:
     """Return the weights to quantize, and for each other weight the reason why it is skipped."""
+    # The candidates are the weights of the layer types that asp can prune.
     candidates = find_candidates(root, trace=False)
     weights = [candidate.weight for candidate in candidates if candidate.unprunable is None]
     weights += packed_weights(root)
     selected = set(weights)
     if layers is not None:
         selected = Selector(root).select(layers, weights, "linear or convolution")
+    # `excluded` maps the `id` of each parameter that the user has excluded to the reason.
     excluded, chosen, skipped = excluded_parameters(), [], {}
     for weight in weights:
         reason = excluded.get(id(weight.tensor)) or (None if weight in selected else NOT_SELECTED)
@@ -132,6 +143,7 @@ def _require_on_cpu(weight: Weight) -> None:
             f"{weight.name!r} is on the device {weight.tensor.device}, but quantized layers run "
             "on the CPU. Move the model there, with all its weights loaded, before quantizing it."
         )
+    # This raises for a lazy layer that has not run yet.
     require_values(weight.tensor, repr(weight.name))
 
 
@@ -144,6 +156,7 @@ def _too_small(weight: Weight) -> str | None:
         shape = kernel_view(tensor.to("meta"), *layout_of(weight)).shape
     if len(shape) > 2 and shape[1] < _MIN_CHANNELS:
         return f"too small to gain: it has {shape[1]} input channels"
+    # A quantized weight takes one byte per entry, padded to tiles of PANEL rows by BLOCK inputs.
     if count_tiles(shape, BLOCK) * BLOCK * PANEL >= math.prod(shape) * tensor.element_size():
         return "too small to gain: padded for the kernels, it would be no smaller"
     return None
@@ -161,8 +174,10 @@ def _quantized(
     require_finite(tensor, repr(weight.name), "quantized")
     if mask is not None:
         mask.require_pattern(tensor, "quantizing")
+    # The dimension that the matmul sums over, and the number of stacked experts or 0.
     input_dim, experts = layout_of(weight)
     smoothing = None if input_ranges is None else _smoothing_exponents(input_ranges, tensor)
+    # `kernel_view` puts the outputs first and the inputs second, as the kernels expect.
     kept = None if mask is None else kernel_view(mask.kept, input_dim, experts)
     packed = table.quantize(kernel_view(tensor, input_dim, experts), number_format, kept, smoothing)
     return Packing.of(packed, tensor, input_dim, mask, experts), packed
@@ -172,7 +187,7 @@ def _smoothing_exponents(input_ranges: Tensor, weight: Tensor) -> Tensor | None:
     """Return a power-of-two exponent for each input channel, or None if no smoothing applies.
 
     The exponents depend only on the activations. Layers that share an input therefore get the same
-    exponents, and a fused call can quantize that input once.
+    exponents, which lets the compiler quantize that input only once for all of them.
     """
     median = input_ranges[input_ranges > 0].median()
     exponents = (_SMOOTHING_STRENGTH * (input_ranges / median).log2()).nan_to_num(0).round()

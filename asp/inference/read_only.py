@@ -1,4 +1,8 @@
-"""A lazy, read-only tensor. It is what `layer.weight` returns for a packed layer."""
+"""A lazy, read-only tensor. It is what `layer.weight` returns for a packed layer.
+
+A *packed* layer stores its weight only in a compact form. The dense weight is rebuilt each time
+that it is read, so a write to it would be lost. Writes therefore raise an error.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +18,16 @@ from asp.ops.library import define_composite
 
 READ_ONLY_MESSAGE = "a packed weight cannot be changed. Call asp.unpack(model) first."
 
-# Marks an unpacked weight in a traced graph, so that the compiler can refuse writes to it.
+# While a model is traced, `layer.weight` returns the result of this op instead of a `ReadOnly`.
+# asp's compiler finds the op in the graph, and raises if its result is written to.
 read_only = define_composite("read_only(Tensor weight) -> Tensor", torch.clone)
 
 
 class ReadOnly(Tensor):
-    """A tensor without storage, which calls `make` whenever its values are read."""
+    """A tensor without storage, which calls `make` whenever its values are read.
+
+    `make` returns the dense tensor. `like` supplies the dtype and the device.
+    """
 
     make: Callable[[], Tensor]
 
@@ -45,5 +53,6 @@ class ReadOnly(Tensor):
         args, kwargs = tree_map_only(cls, lambda tensor: tensor.make(), (args, kwargs))
         result = op(*args, **kwargs)
         if op.is_view:  # A write through the view would be lost, so the view is read-only too.
+            # The bound method `x.contiguous` serves as the new tensor's `make`.
             return tree_map_only(Tensor, lambda x: cls(x.contiguous, x.shape, x), result)
         return result

@@ -1,7 +1,11 @@
 """The objects that a model's code receives when it reads a packed stack of experts.
 
-Each architecture indexes, transposes and multiplies its stacks differently. A view records the
-indexing and the transposes, and sends matmuls to the kernels. Other operations unpack the stack.
+A *stack* is one parameter with the weights of all experts of a mixture-of-experts layer. Once it is
+*packed*, it exists only in the compact form that asp's kernels read.
+
+Each architecture indexes, transposes and multiplies its stacks differently. The views here record
+the indexing and the transposes, and send matmuls to the kernels. For any other operation, they
+unpack the stack into a temporary dense tensor.
 """
 
 from __future__ import annotations
@@ -27,10 +31,11 @@ _GROUPED = ("grouped_mm", "_grouped_mm", "grouped_mm_fallback")  # The last is t
 
 
 class ExpertMatrices:
-    """A selection of the experts in a packed stack. It is not a tensor, so Dynamo can trace it.
+    """A view of some experts of a packed stack. It is a plain object that Dynamo can trace.
 
-    `chosen` holds the selected experts' indices, or None for all. `inputs_last` says whether the
-    input features run along the last dimension of `shape`.
+    `stack` is the module that holds the packed tensors, and `shape` is the view's shape. `chosen`
+    holds the selected experts' indices, or None for all. `inputs_last` says whether the input
+    features run along the last dimension of `shape`.
     """
 
     def __init__(
@@ -42,6 +47,7 @@ class ExpertMatrices:
 
     @classmethod
     def of(cls, stack: PackedLayer) -> ExpertMatrices:
+        """Return the view of the whole stack, in the shape of the original parameter."""
         shape = stack.packing.weight_shape
         return cls(stack, shape, None, stack.input_dim == len(shape) - 1)
 
@@ -73,6 +79,7 @@ class ExpertMatrices:
         return self.transpose(0, 1) if len(self.shape) == 2 else self.dense().T
 
     def view(self, *sizes: Any) -> Any:
+        """Like `Tensor.view`. Splitting a 2D stack into its experts needs no unpacking."""
         count, columns = self._stack.packing.experts, self.shape[-1]
         shape = (count, math.prod(self.shape) // (count * columns), columns)
         asked = tuple(sizes[0]) if isinstance(sizes[0], (tuple, list)) else sizes
@@ -111,12 +118,14 @@ class ExpertMatrices:
             or (is_batch and (x.dim() != 3 or x.shape[0] != self.shape[0]))
         ):
             return None
+        # This is [experts, outputs, inputs].
         shape = [packing.experts, packing.outputs, packing.shape[1]]
         with torch.no_grad():
             rows = x.reshape(-1, shape[2]).to(self.dtype)
             y = experts_matmul(rows, list(weight.tensors), weight.format, shape, self._chosen, ends)
         is_cast = torch.is_autocast_enabled("cpu") and ends is None  # Autocast skips `grouped_mm`.
         dtype = torch.get_autocast_dtype("cpu") if is_cast else x.dtype
+        # A packed weight has no gradient, so `untrainable` makes a backward pass raise.
         return untrainable(y.view(*x.shape[:-1], shape[1]).to(dtype), x, self._parameter)
 
     def _is_whole(self) -> bool:
@@ -130,12 +139,13 @@ class ExpertMatrices:
 
 def kernel_matmul(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
     """Run the torch function `name` on the kernels, or return None if they do not support it."""
-    # Under Dynamo, `name` supports only comparisons, so it is replaced by an ordinary string.
+    # When Dynamo traces this, a function's `__name__` supports only comparisons. So `name` is
+    # replaced by the equal string constant, or by "" if it is not a matmul.
     name = "grouped_mm" if name in _GROUPED else next((n for n in _MATMULS if n == name), "")
     if not name:
         return None
     left, right, bias, options = matmul_operands(name, args, kwargs)
-    ends = options.pop("offs", None)
+    ends = options.pop("offs", None)  # The offsets at which the groups of a `grouped_mm` end.
     if any(value is not None for value in (bias, *options.values())):
         return None
     if name == "bmm" and isinstance(left, ExpertMatrices) and isinstance(right, Tensor):
@@ -151,7 +161,7 @@ def kernel_matmul(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Ten
 
 
 class StackView(ReadOnly):
-    """Wraps `ExpertMatrices` in a tensor, for eager code."""
+    """Wraps `ExpertMatrices` in a read-only tensor without storage, for eager code."""
 
     matrices: ExpertMatrices
 
@@ -175,5 +185,6 @@ class StackView(ReadOnly):
                     return cls.of(result)
         if (y := kernel_matmul(name, operands, kwargs)) is not None:
             return y
+        # Fall back on `ReadOnly`, which unpacks the stack if the function reads its values.
         with without_subclass_functions():
             return function(*args, **kwargs)

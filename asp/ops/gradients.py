@@ -1,4 +1,13 @@
-"""Autograd for matmuls with a packed weight. The gradient goes to the dense weight."""
+"""Autograd for matmuls with a packed weight, which is a compact copy of a sparse weight.
+
+Compiled training multiplies by the packed copy, and the gradient goes to the dense weight. A model
+converted by `asp.pack` has no dense weights, so `untrainable` makes its backward pass raise.
+
+A `Geometry` holds a convolution's stride, padding, dilation and output memory format, or marks a
+linear. Ops take it as the four arguments that GEOMETRY spells out. `kept` is a weight's boolean
+mask, which is False at pruned entries. Each `is_*sparse` argument is a list that says for each
+power-of-two range of token counts (matmul rows) whether to use the sparse kernel.
+"""
 
 from __future__ import annotations
 
@@ -18,8 +27,10 @@ from asp.state.runs import decision_for
 
 
 def _kept_gradient(grad: Tensor, x: Tensor, kept: Tensor, *rest: Any) -> Tensor:
+    """Implement `weight_gradient`. `rest` holds the geometry's four fields and `is_sparse`."""
     geometry, is_sparse = Geometry.of(*rest[:4]), rest[4]
     tokens = geometry.count_tokens(x, kept.shape)
+    # `decision_for` picks the item of `is_sparse` for this token count.
     if tokens and decision_for(tokens, is_sparse):
         return CPU.kept_gradient(grad, x, kept, geometry)
     full = grad.T @ x if geometry.is_linear else conv2d_weight(x, kept.shape, grad, *geometry[:3])
@@ -56,6 +67,7 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        # Here `packed` holds the tensors of the transposed weight.
         (x, dense, kept, *packed), geometry = ctx.saved_tensors, ctx.geometry
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         leading, grad_x, grad_weight = grad.shape[:-1], None, None
@@ -67,6 +79,7 @@ class _Differentiable(torch.autograd.Function):
             grad_x = multiply(grad, swapped, weight, geometry.backwards, None, ctx.is_input_sparse)
         if needs_weight and kept is not None:
             grad_weight = weight_gradient(grad, x, kept, *geometry, ctx.is_weight_sparse)
+        # Dense ops compute whichever of the gradients of (x, weight, bias) are marked here.
         wanted = [needs_x and grad_x is None, needs_weight and grad_weight is None, False]
         if any(wanted):
             gradients = _dense_gradients(grad, x, dense.to(grad.dtype), geometry, wanted)
@@ -75,6 +88,7 @@ class _Differentiable(torch.autograd.Function):
         if grad_x is not None and geometry.is_linear:
             grad_x = grad_x.view(*leading, dense.shape[1])
         grad_bias = grad.sum(dim=0 if geometry.is_linear else (0, 2, 3)) if needs_bias else None
+        # The 12 arguments in `rest` have no gradient.
         return grad_x, grad_weight, grad_bias, *[None] * 12
 
 
@@ -84,13 +98,16 @@ def _dense_gradients(
     """Return the gradients of `x` and of `weight`, as far as `wanted` asks for them."""
     if geometry.is_linear:
         return grad @ weight if wanted[0] else None, grad.T @ x if wanted[1] else None
+    # No bias sizes; stride, padding, dilation; not transposed; no output padding; one group.
     return torch.ops.aten.convolution_backward(
         grad, x, weight, None, *geometry[:3], False, [0, 0], 1, wanted
     )
 
 
-# `transposed` is the packed transpose of the weight. If it is empty, a dense matmul computes the
-# input gradient. If the mask `kept` is None, the weight gradient includes the pruned entries.
+# A linear or a convolution with a backward pass. `dense` is the weight, and `packed` holds its
+# tensors in the format named `format`. `transposed` holds those of the weight's transpose. If
+# `transposed` is empty, a dense matmul computes the input gradient. If the mask `kept` is None, the
+# weight gradient includes the pruned entries.
 differentiable_matmul = define_composite(
     "differentiable_matmul(Tensor x, Tensor dense, Tensor? bias, "
     "Tensor[] packed, str format, bool[] is_sparse, "
@@ -104,7 +121,8 @@ def refuse_training(*arguments: object) -> NoReturn:
     raise RuntimeError("a packed model cannot be trained. Call asp.unpack(model) first.")
 
 
-# An op raises the error, because the compiler traces the backward pass even if it never runs.
+# The compiler traces the backward pass even if it never runs. The error is therefore raised inside
+# an op, whose real kernel tracing does not call.
 _refused_gradient = define_kernel(
     "refused_gradient(Tensor grad, SymInt[] shape) -> Tensor",
     refuse_training,
@@ -113,6 +131,8 @@ _refused_gradient = define_kernel(
 
 
 class _Untrainable(torch.autograd.Function):
+    """Returns a copy of `y` that depends on the `sources`, and whose backward pass raises."""
+
     @staticmethod
     def forward(ctx: Any, y: Tensor, *sources: Tensor) -> Tensor:
         ctx.shapes = [source.shape for source in sources]

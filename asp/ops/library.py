@@ -1,7 +1,10 @@
-"""Helpers that define `torch.ops.asp` ops in Python.
+"""Functions that define `torch.ops.asp` ops in Python.
 
-They use `torch.library.Library`, whose calls are much cheaper than those of `custom_op`. Inductor's
-disk cache identifies an op by name, so rename an op when its schema or its decomposition changes.
+They use `torch.library.Library`, because calling such an op is much cheaper than calling a
+`custom_op`.
+
+Rename an op when its schema or its decomposition changes. Inductor's disk cache identifies an op
+only by name, and would otherwise reuse code that was compiled for the old op.
 """
 
 from __future__ import annotations
@@ -15,7 +18,10 @@ LIBRARY = torch.library.Library("asp", "FRAGMENT")
 
 
 def define_kernel(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Define an op that has no gradient and stays opaque to the compiler."""
+    """Define an op that has no gradient and stays opaque to the compiler.
+
+    `kernel` computes the result. `fake` only allocates it, and is what tracing calls.
+    """
     op = _define(schema, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake, lib=LIBRARY)
     return op

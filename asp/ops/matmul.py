@@ -1,7 +1,14 @@
-"""The matmuls with a packed weight that need Python: the compiler's, and that of stacked experts.
+"""The Python ops that multiply by a packed weight, which is a sparse weight in compact form.
 
-`is_sparse` holds the autotuner's decisions: one for each bucket of token counts, where the buckets
-are powers of two. If they differ, the op `matmul_by_size` picks the kernel on each call.
+`multiply` and `matmul_by_size` serve compiled graphs. `experts_matmul` serves mixture-of-experts
+weights.
+
+`is_sparse` holds the autotuner's decisions. Item `b` says whether the sparse kernel is used for up
+to `2**b` tokens (matmul rows), and the last item also serves all larger counts. If the items
+differ, `matmul_by_size` picks the kernel on each call.
+
+A `Geometry` holds a convolution's options, or marks a linear. An `Epilogue` holds what is applied
+to the result: (scale, bias, residual, activation). Ops take both as four separate arguments.
 """
 
 from __future__ import annotations
@@ -21,6 +28,7 @@ from asp.ops.library import define_kernel
 from asp.state import runs
 from asp.state.runs import decision_for
 
+# The part of an op's schema that holds the fields of a `Geometry`.
 GEOMETRY = "int[] stride, int[] padding, int[] dilation, bool channels_last"
 
 
@@ -32,18 +40,23 @@ def multiply(
     bias: Tensor | None,
     is_sparse: Sequence[bool],
 ) -> Tensor:
-    """Call the dense op, the native sparse op, or the op that chooses between them."""
+    """Call torch's dense op, asp's C++ op, or the op that chooses between them at run time.
+
+    `dense` and `packed` are two forms of the same weight.
+    """
     if not any(is_sparse):
         return geometry.dense(x, dense, Epilogue(bias=bias))
-    if all(is_sparse) and packed.format in WITH_KERNELS:
+    if all(is_sparse) and packed.format in WITH_KERNELS:  # These are the CPU's formats.
         return CPU.run(x, packed, geometry, Epilogue(bias=bias))
     weight = (dense, list(packed.tensors), packed.format)
+    # The epilogue has only a bias: no scale, no residual and no activation function.
     return matmul_by_size(x, *weight, None, bias, None, "none", *geometry, list(is_sparse))
 
 
 def _matmul_by_size(
     x: Tensor, dense: Tensor, packed: Sequence[Tensor], format: str, *rest: Any
 ) -> Tensor:
+    """Implement `matmul_by_size`. `rest` holds the epilogue, the geometry and `is_sparse`."""
     epilogue, geometry, is_sparse = Epilogue(*rest[:4]), Geometry.of(*rest[4:8]), rest[8]
     tokens = geometry.count_tokens(x, dense.shape)
     if not (tokens and decision_for(tokens, is_sparse)):
@@ -51,11 +64,13 @@ def _matmul_by_size(
     backend, weight = backend_for(x), PackedWeight(format, packed, dense.shape)
     y, failure = run_or_fall_back(
         backend,
+        # If the sparse kernel fails, later calls with this key go straight to the dense one.
         (x.device, x.dtype, dense.shape, tokens),
         lambda: backend.run(x, weight, geometry, epilogue),
         lambda: _dense_matmul(x, dense, geometry, epilogue),
     )
     if failure is not None:
+        # Let `asp.summary` report that this weight's forward pass ran dense, and why.
         runs.record_run(dense, runs.OUTPUT, failure)
     return y
 
@@ -87,9 +102,9 @@ def _experts_matmul(
 ) -> Tensor:
     """Multiply consecutive groups of the rows of `x` by one expert each.
 
-    `packed` holds all experts as one matrix, and `shape` is [experts, outputs, inputs].
-    `chosen` lists the experts, and is all of them by default. `ends` gives the row at which each
-    group ends. By default, the groups have equal sizes.
+    `packed` holds all experts as one matrix, and `shape` is [experts, outputs, inputs]. `chosen`
+    gives the expert of each group, or is None for all experts in order. `ends` gives the row at
+    which each group ends, or is None if the groups have equal sizes.
     """
     (count, outputs, inputs), kernels = shape, kernel_format(format)
     experts = range(count) if chosen is None else chosen.tolist()
@@ -98,7 +113,9 @@ def _experts_matmul(
     y = x.new_zeros(len(x), outputs)
     for expert, start, stop in zip(experts, [0, *stops], stops, strict=False):
         if stop > start:
+            # Indexing the range resolves a negative index, and raises for one that is too large.
             tensors = kernels.expert(packed, range(count)[expert], count, outputs)
+            # There is no bias and no activation function.
             y[start:stop] = kernels.linear(x[start:stop], *tensors, None, outputs, inputs, "none")
     return y
 

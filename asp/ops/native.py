@@ -1,4 +1,8 @@
-"""Fake kernels for the ops in csrc/bindings/torch_ops.cpp. They give torch the output shapes."""
+"""Fake kernels for the ops in csrc/bindings/torch_ops.cpp. They give torch the output shapes.
+
+An op that takes a packed (compactly stored) weight has one overload for each storage format.
+`empty_output(x, weight_shape)` allocates the result of a linear or a convolution.
+"""
 
 from __future__ import annotations
 
@@ -26,8 +30,10 @@ def _linears(count: int, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     return tuple(LINEAR.empty_output(x, rest[end - 3 : end - 1]) for end in ends)
 
 
-# One function serves all formats of an op. A format's tensors come first and vary in number, so the
-# other arguments are indexed from the end.
+# The fake kernel of each op, shared by all of its overloads. The weight's tensors come first in
+# `rest`, and their number depends on the format, so the other arguments are indexed from the end. A
+# linear's arguments end with (outputs, inputs, activation). A convolution's end with (weight shape,
+# stride, padding, dilation, channels_last, activation).
 _FAKES: dict[str, Callable[..., Any]] = {
     "packed_linear": lambda x, *rest: LINEAR.empty_output(x, rest[-3:-1]),
     "packed_linear_add": lambda x, *rest: LINEAR.empty_output(x, rest[-3:-1]),
@@ -57,12 +63,15 @@ def _fake(name: str, op: Any, *arguments: Any, out: Tensor | None = None) -> Any
     if len({arg.device for arg in (*arguments, out) if isinstance(arg, Tensor)}) > 1:
         raise ValueError("asp's kernels need all their tensors on the CPU.")
     result = _FAKES[name](*arguments)
+    # An overload returns nothing, or a new tensor, or the tensor that was passed as `out`.
     return None if not count_results(op) else result if out is None else out
 
 
+# The ops exist only if asp's C++ extension has been built.
 for _name in _FAKES if _native.extension is not None else ():
     for _overload in getattr(torch.ops.asp, _name).overloads():
         _op = _native.op(_name, _overload)
         torch.library.register_fake(_op, functools.partial(_fake, _name, _op), lib=LIBRARY)
-        if _overload.endswith("out"):  # Only compiled code calls these, so skip autograd's cost.
+        # Only compiled code calls the `out=` overloads. It needs no autograd, so save that cost.
+        if _overload.endswith("out"):
             LIBRARY.impl(_op, torch.library.fallthrough_kernel, "Autograd")

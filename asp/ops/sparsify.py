@@ -1,4 +1,10 @@
-"""The ops behind `asp.training`, which choose a new transposable 2:4 mask on every call."""
+"""The ops behind `asp.training`, which choose a new transposable 2:4 mask on every call.
+
+A *transposable* mask keeps 2 of every 4 entries along both rows and columns, so it serves the
+backward pass too. To *pack* a matrix is to store it in the compact form that a sparse kernel reads.
+A *backend* offers one device's sparse kernels. A `Run` is the name of the kernel that was chosen
+for a matmul, and the reason.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +34,7 @@ _best_two_four, _sparsify_into = _native.op("best_two_four"), _native.op("sparsi
 
 
 class _NotTwoFour(Exception):
-    """An operand that was expected to be 2:4 already is not, so the matmul has to run dense."""
+    """An operand that was passed as already masked is not 2:4, so the matmul has to run dense."""
 
 
 def masked(matrix: Tensor) -> Tensor:
@@ -43,7 +49,7 @@ def masked(matrix: Tensor) -> Tensor:
             return _best_two_four(matrix)
     wide = torch.promote_types(matrix.dtype, torch.float32)
     scores = matrix.to(wide).abs().nan_to_num_(torch.finfo(wide).max)
-    return torch.where(choose_mask(scores, NM(2, 4, MASK_2D_BEST), 1), matrix, 0)
+    return torch.where(choose_mask(scores, NM(2, 4, MASK_2D_BEST), input_dim=1), matrix, 0)
 
 
 def masked_and_packed(matrix: Tensor, dtype: torch.dtype, is_transposed: bool) -> PackedWeight:
@@ -79,11 +85,15 @@ def _output_shape(
 def _fake(
     sparse: Tensor, dense: Tensor, bias: Tensor | None, dtype: torch.dtype, *options: Any
 ) -> Tensor:
+    """Allocate the result of `masked_matmul`. `options` starts with is_weight, is_transposed."""
     return dense.new_empty(_output_shape(sparse, dense, *options[:2]), dtype=dtype)
 
 
 def _masked_matmul(sparse: Tensor, dense: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
-    """Run `masked_matmul` on the kernel that the autotuner chooses, and record that choice."""
+    """Run `masked_matmul` on the kernel that the autotuner chooses, and record that choice.
+
+    The comment at the end of the file explains the operands and the options.
+    """
     dtype, is_weight, is_transposed, is_masked, kernels = options
     device = sparse.device.type
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
@@ -115,13 +125,16 @@ def _masked_matmul(sparse: Tensor, dense: Tensor, bias: Tensor | None, *options:
         return y if bias is None else y.add_(bias)
 
     weight, x = (sparse, dense) if is_weight else (dense, sparse)
+    # This asks whether the device has a sparse kernel for the dtype.
     if (reason := unsupported_reason(sparse, dtype)) is not None:
         result, run = run_dense(), Run(DENSE, reason)
     else:
         backend, shape = backend_for(sparse), (len(weight), sparse.shape[1])
+        # The autotuner shares one decision among equal problems. 0.5 is the density of 2:4, and
+        # `repacks` says that packing is part of each call's cost.
         kind, traits = ("sparsifying", *options[1:4]), WeightTraits(TWO_FOUR.name, dtype, 0.5)
         problem = TuningProblem(kind, shape, traits, len(x) if 0 not in shape else 0, repacks=True)
-        try:  # The shapes are not known before the op runs, so it is tuned on its real operands.
+        try:  # Tuning happens here, on the real operands, as their shapes are not known earlier.
             run = autotune(backend, problem, kernels, lambda: (run_sparse, run_dense))
             if run.kernel == DENSE:
                 result = run_dense()
@@ -131,7 +144,7 @@ def _masked_matmul(sparse: Tensor, dense: Tensor, bias: Tensor | None, *options:
                 run = failure or run
         except _NotTwoFour:
             result, run = run_dense(), NOT_SPARSE
-    if type(weight) is nn.Parameter:
+    if type(weight) is nn.Parameter:  # `asp.summary` reports the record.
         runs.record_run(weight, INPUT_GRADIENT if is_transposed else OUTPUT, run)
     return result
 
@@ -142,6 +155,8 @@ def _masked_matmul(sparse: Tensor, dense: Tensor, bias: Tensor | None, *options:
 #     the weight     dense @ S.T + bias             dense @ S, the input gradient
 #     the input      S @ dense.T + bias             dense @ S, the weight gradient
 #
+# `is_weight` selects the row. The result has `dtype`. `kernels` is "auto", "sparse" or "dense", as
+# in `asp.compile`.
 # The backward pass chooses the mask again, which is cheap and saves keeping it in memory.
 masked_matmul = define_kernel(
     "masked_matmul(Tensor sparse, Tensor dense, Tensor? bias, ScalarType dtype, "
