@@ -22,7 +22,7 @@ from asp._compat.library import libtorch, out_tag
 extension: Any = None
 missing: str | None = None  # Why the extension is unavailable, and how to get it.
 instruction_set = ""  # The one that the kernels use, such as "avx2".
-shares_torchs_threads = False
+shares_torchs_threads = False  # Whether the kernels can run on torch's OpenMP thread pool.
 
 
 def is_plain_tensor(tensor: Tensor) -> bool:
@@ -75,7 +75,10 @@ def use_instruction_set(name: str) -> None:
 
 
 def share_symbols() -> None:
-    """Make the extension's C functions visible to exported models, which call them by name."""
+    """Make the extension's C functions visible to other shared libraries in the process.
+
+    A model that asp has exported is such a library, and calls these functions by name.
+    """
     ctypes.CDLL(extension.__file__, ctypes.RTLD_GLOBAL)
 
 
@@ -99,6 +102,8 @@ def _remedy() -> str:
 
 
 try:
+    # `register_ops` gets a handle to torch's library, and the values of two `torch.Tag`s to put on
+    # the ops. It returns whether it found torch's thread pool.
     _module = importlib.import_module("asp._C")
     shares_torchs_threads = _module.register_ops(
         libtorch(), torch.Tag.pt2_compliant_tag.value, out_tag()
@@ -107,6 +112,7 @@ except ImportError as error:
     missing = f"asp's CPU kernels are not built ({error}). {_remedy()}"
 else:
     extension = _module
+    # The extension lists the instruction sets that this CPU supports, best first.
     use_instruction_set(os.environ.get("ASP_ISA") or extension.instruction_sets()[0])
     if not shares_torchs_threads and torch.get_num_threads() > 1:
         warnings.warn(

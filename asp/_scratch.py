@@ -16,8 +16,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _PREFIX = ".asp-scratch-"
-# The error code for each text that means a lack of space. The last is how a program that was
-# killed by SIGXFSZ is reported.
+# Maps each error text that means a lack of space to its errno. "File size limit exceeded" is how a
+# program that was killed by SIGXFSZ is reported.
 _NO_SPACE_CODES = {os.strerror(code): code for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)}
 _NO_SPACE_CODES["File size limit exceeded"] = errno.EFBIG
 
@@ -54,13 +54,14 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
         with contextlib.suppress(OSError), locked(abandoned, wait=False) as is_locked:
             if is_locked:
                 shutil.rmtree(abandoned)
+    # Another process may take the new folder for abandoned before it is locked. Then try again.
     while True:
         folder = parent / (_PREFIX + uuid.uuid4().hex)
         folder.mkdir(mode=0o700)
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(FileNotFoundError):
                 stack.enter_context(locked(folder))
-            if folder.exists():  # Another process may have removed it before it was locked.
+            if folder.exists():  # Once it is locked, no other process removes it.
                 stack.callback(shutil.rmtree, folder, ignore_errors=True)
                 yield folder
                 return

@@ -1,7 +1,11 @@
 """`asp.summary`: a table of a model's prunable weights, their sparsity and their kernels.
 
 The figures are measured on the tensors as they are now, and not copied from earlier pruning calls.
-A *candidate* is a weight that pruning would consider, whether or not it is then skipped.
+
+A *candidate* is a weight that pruning would consider, whether or not it is then skipped (left
+dense). A *finding* is what a pruning call recorded about a candidate. A `Run` is the name of the
+kernel that ran a weight, and the reason for that choice. A *packed* layer is one that `asp.pack` or
+`asp.quantize` has converted to a compressed format.
 """
 
 from __future__ import annotations
@@ -30,27 +34,32 @@ from asp.state.runs import DENSE, Run
 from asp.state.weights import unwrap, weights_of
 
 _LOST_PATTERN = "lost its pattern: call asp.apply_masks(model)"
-# The matrices of these modules are not reported as overlooked: embeddings are never pruned, and the
-# other two have a row under their layer's name.
+# Below the table, the summary lists the matrices that asp did not recognize as a layer's weight. It
+# leaves out those of these modules. Embeddings are never pruned, and a parametrized or packed
+# weight already has a row under its layer's name.
 _ACCOUNTED_FOR = (nn.Embedding, nn.utils.parametrize.ParametrizationList, PackedLayerBase)
 
 
 @pinned
 @dataclass(frozen=True)
 class _Layer:
-    """One row of the summary. docs/api.md describes the fields, which are `to_dict`'s keys."""
+    """One row of the summary. The fields are also the keys of a row in `Summary.to_dict`."""
 
     name: str
     shape: list[int]
-    pattern: str
-    algo: str | None
-    density: float | None
-    valid: bool
-    masked: bool
-    changed: float | None
-    skipped: str | None
-    fallback: str | None
+    pattern: str  # Such as "2:4", "unstructured" or "dense".
+    algo: str | None  # The `MaskAlgo` value of an n:m pattern, such as "mask_1d".
+    density: float | None  # The fraction of non-zeros. None if the weight has no values.
+    valid: bool  # False if the weight has a mask, but has lost that mask's pattern.
+    masked: bool  # Whether asp holds a mask for the weight.
+    changed: float | None  # The fraction of the mask that its last update in training flipped.
+    skipped: str | None  # Why the weight is left dense.
+    fallback: str | None  # Why it was pruned by magnitude instead of the requested method.
+    # How asp recognized the weight: by its layer's type ("registry"), by tracing the model
+    # ("graph"), or because it had a mask ("mask").
     found_by: str
+    # The kernel that last ran the forward pass, and why. The next four fields say the same for the
+    # two matmuls of the backward pass.
     kernel: str | None
     kernel_reason: str | None
     input_grad_kernel: str | None
@@ -59,7 +68,7 @@ class _Layer:
     weight_grad_reason: str | None
     # The last two fields have defaults because older pickles lack them.
     dtype: str | None = None
-    choice: str | None = None
+    choice: str | None = None  # Why `prune_model(max_divergence=...)` chose this pattern.
 
     def cells(self) -> list[str]:
         """Return the text of each column of the printed table."""
@@ -113,7 +122,7 @@ class Summary:
         header = ["layer", "shape", "pattern", "density", "valid", "found by", "kernel", "note"]
         lines = [*table([header, *(layer.cells() for layer in self._layers)]), self.totals()]
         if self._others:
-            names = first_few(self._others, 4)
+            names = first_few(self._others, count=4)
             lines.append(f"Not seen in a linear or convolution: {names}. asp does not prune these.")
         return "\n".join(lines)
 
@@ -130,6 +139,7 @@ def summary(model: nn.Module) -> Summary:
     # A pruning call records what it found and decided, so a pruned model need not be traced again.
     was_searched = any(model_state.finding_of(weight) for weight in weights_of(model))
     candidates = find_candidates(model, trace=not was_searched)
+    # Work out which weights a default 2:4 pruning would skip. Findings override that below.
     mark_skipped(model, candidates, NM(2, 4))
     excluded = excluded_parameters()
     for candidate in candidates:
@@ -158,11 +168,14 @@ def summarize(model: nn.Module, candidates: list[Candidate]) -> Summary:
 def _describe(candidate: Candidate, is_compiled: bool) -> _Layer:
     """Build one row. `is_compiled` says whether any part of the model has run compiled."""
     tensor, mask = candidate.weight.tensor, model_state.mask_of(candidate.weight)
+    # `slots[0].module` is the first module that holds the weight.
     module, run = candidate.weight.slots[0].module, None
     dtype: object = tensor.dtype
     if isinstance(module, PackedLayerBase):
+        # `tensor` is now the boolean mask of the packed weight.
         tensor, dtype, run = module.contents()
     elif (foreign := quantized_dtype(tensor)) is not None:
+        # Another library, such as torchao, has quantized the weight.
         tensor, dtype = tensor.detach().dequantize(), foreign
         run = Run(DENSE, runs.QUANTIZED_ELSEWHERE)
     is_lazy = nn.parameter.is_lazy(tensor)
@@ -170,7 +183,8 @@ def _describe(candidate: Candidate, is_compiled: bool) -> _Layer:
     pattern: Pattern | None = None
     valid = True
     if mask is not None and has_values:
-        tensor, mask = mask.gathered(tensor)
+        tensor, mask = mask.gathered(tensor)  # Unshard both, if they are sharded.
+        # `sync_with` adopts newly loaded sparse values, and is False if the pattern is lost.
         valid = mask.kept.shape == tensor.shape and mask.sync_with(tensor)
         pattern = None if mask.is_dense else mask.pattern
     elif has_values:

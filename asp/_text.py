@@ -24,9 +24,10 @@ def first_few(names: Sequence[str], count: int = 3) -> str:
 
 
 def did_you_mean(word: str, choices: Sequence[str], count: int = 3, cutoff: float = 0.6) -> str:
-    """Return a sentence that suggests the `count` choices nearest to `word`, after a space.
+    """Return " Did you mean 'a' or 'b'?", with up to `count` choices that are nearest to `word`.
 
-    The result is empty if no choice reaches the similarity `cutoff`, which is between 0 and 1.
+    The leading space lets the caller append the result to a sentence. The result is empty if no
+    choice reaches the similarity `cutoff`, which is between 0 and 1.
     """
     nearest = difflib.get_close_matches(word, choices, count, cutoff)
     return f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""

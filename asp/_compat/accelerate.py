@@ -13,6 +13,7 @@ def device_hook(module: nn.Module) -> Any:
     If a `SequentialHook` chains several, one that offloads is preferred.
     """
     outer = getattr(module, "_hf_hook", None)
+    # Only an `AlignDevicesHook` has a `weights_map`.
     hooks = [hook for hook in getattr(outer, "hooks", [outer]) if hasattr(hook, "weights_map")]
     return max(hooks, key=lambda hook: hook.offload, default=None)
 
@@ -23,6 +24,7 @@ def remove_hook(module: nn.Module) -> None:
 
     remove_hook_from_module(module)
     vars(module).pop("hf_device_map", None)
+    # accelerate restores `forward` as an instance attribute. Drop it if it is just the class's own.
     if getattr(module.forward, "__func__", None) is type(module).forward:
         vars(module).pop("forward", None)
 

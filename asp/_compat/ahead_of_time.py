@@ -1,7 +1,8 @@
 """The private torch APIs behind exports: `torch.export`'s symbolic shapes, and AOTInductor.
 
-Loading an export imports this file, and must not import Inductor or sympy. So the functions that
-need those import them when they are called.
+An "export" is a model that asp has compiled ahead of time into a shared library. Loading one
+imports this file, and must not import Inductor or sympy, which are slow to import. So each function
+that needs Inductor or sympy imports it when the function is called.
 """
 
 from __future__ import annotations
@@ -21,10 +22,11 @@ from torch import Tensor, fx
 
 CompiledModel = Callable[[list[Tensor]], list[Tensor]]
 
-# AOTInductor has no option for adding code to a model. But it pastes each custom op's declaration
-# into an `extern "C"` block above the model's code, as `extern <declaration>;`. This pretended
-# declaration closes that block, includes the input checks, and wraps them around the function with
-# which the model takes ownership of its inputs. It then opens the block again.
+# asp adds C++ checks of the inputs to a model, but AOTInductor has no option for adding code. It
+# does paste each custom op's declaration into an `extern "C"` block above the model's code, as
+# `extern <declaration>;`. The text below poses as such a declaration. It closes that block and
+# includes the header with the checks. Its macro then routes the inputs through `asp_check_inputs`
+# where the model takes ownership of them. Finally it opens the block again.
 _INPUT_HOOK = """int asp_unused;
 }}
 #include "{header}"
@@ -51,8 +53,12 @@ def symbolic_shape(fake: Tensor) -> list[Any]:
 
 
 def shape_guards(fakes: Iterable[Tensor]) -> tuple[list[Any], Mapping[Any, Any]]:
-    """Return what the trace of these tensors assumes: sympy conditions, and each symbol's range."""
+    """Return what tracing assumed about these fake tensors' sizes.
+
+    The result is a list of sympy conditions, and the range of each symbol.
+    """
     for size in [size for fake in fakes for size in list[Any](fake.shape)]:
+        # All symbolic sizes of one trace share a shape environment, so the first one will do.
         if isinstance(size, torch.SymInt):
             env: Any = size.node.shape_env
             return [env.simplify(guard.expr) for guard in env.guards], env.var_to_range
@@ -103,7 +109,8 @@ def compile_ahead(
         """Writes the header at the right moment, for which Inductor has no hook.
 
         Inductor adds to its metadata after it has generated all code, and before it runs the C++
-        compiler. If that ever stops, the header is missing and the compiler fails.
+        compiler. If a future Inductor no longer does so, the header is missing and the compiler
+        fails.
         """
 
         def __setitem__(self, key: str, value: str) -> None:
@@ -138,10 +145,11 @@ def compile_ahead(
 def _sums_of_any_length() -> contextlib.AbstractContextManager[Any]:
     """Return a context in which this thread compiles sums that accept any dynamic length.
 
-    Inductor has two loops for a float32 sum. Both are correct, but the slower one rounds less. It
-    takes that one if the example has over 4,096 terms, and then assumes that every input falls on
-    the same side of that limit. The input checks would enforce this needless assumption, and no
-    setting turns it off. So the method that chooses the loop runs without recording assumptions.
+    Inductor has two loops for a float32 sum. Both are correct, but the slower one has less rounding
+    error. Inductor picks the slower loop if the example input has over 4,096 terms. It then assumes
+    that every later input falls on the same side of that limit, and asp's input checks would reject
+    the others. No setting turns this needless assumption off. So the method that chooses the loop
+    runs without recording assumptions.
     """
     from unittest import mock
 
@@ -161,6 +169,7 @@ def _sums_of_any_length() -> contextlib.AbstractContextManager[Any]:
 
 def open_library(path: Path) -> CompiledModel:
     """Load a compiled model, with the weight files beside it. The files may then be deleted."""
+    # The 1 is the number of model instances. One is enough, as calls never overlap.
     runner = torch._C._aoti.AOTIModelContainerRunnerCpu(_first_loaded_path(path), 1)  # type: ignore[attr-defined]
     for weights in path.parent.glob("*.blob"):
         runner.update_constant_buffer_from_blob(str(weights))  # type: ignore[attr-defined]
@@ -193,10 +202,10 @@ def _first_loaded_path(library: Path) -> str:
 def _call_lock() -> threading.RLock:
     """Return the lock that every call of a compiled model holds.
 
-    It costs no parallelism, because torch keeps the GIL during a call anyway. It prevents two
-    deadlocks. An op that is written in Python can let a second thread run, which would then wait
-    for the busy model while holding the GIL. And a child that is forked during a call would inherit
-    a model that stays busy forever, so a fork waits for the lock too.
+    The lock costs no parallelism, because torch keeps the GIL during a call anyway. It prevents two
+    deadlocks. First, an op that is written in Python can let a second thread run, which would then
+    wait for the busy model while holding the GIL. Second, a child that is forked during a call
+    would inherit a model that stays busy forever, so a fork waits for the lock too.
     """
     lock = threading.RLock()
     os.register_at_fork(

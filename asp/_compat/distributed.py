@@ -9,14 +9,18 @@ from torch import Tensor
 
 
 def local_part(sharded: Any) -> Tensor:
-    """Return a DTensor's own local shard. `to_local()` may return a new view of it instead."""
+    """Return the very tensor that holds a DTensor's local shard.
+
+    The public `to_local()` may return a new view of that tensor instead.
+    """
     return sharded._local_tensor  # type: ignore[no-any-return]
 
 
 def gathered_parameters(fsdp_module: type[Any]) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield (gathered, sharded) for every parameter in the process that FSDP has gathered.
 
-    `fsdp_module` is the class `FSDPModule`, which the caller looks up without importing it.
+    "Gathered" is the temporary full-size copy of a sharded parameter. `fsdp_module` is the class
+    `FSDPModule`. It is an argument so that this file need not import FSDP.
     """
     from torch.distributed._composable_state import _module_state_mapping
 

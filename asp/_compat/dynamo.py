@@ -24,7 +24,10 @@ current_compiler = eval_frame.get_eval_frame_callback
 
 
 def is_building_graph() -> bool:
-    """Return whether this thread is compiling. `torch.compiler.is_compiling` covers all threads."""
+    """Return whether this thread is compiling.
+
+    `torch.compiler.is_compiling` would also be true while any other thread is compiling.
+    """
     from torch._guards import CompileContext
 
     return CompileContext.try_get() is not None
@@ -70,9 +73,10 @@ def inductor_finds_cpp_compiler() -> bool:
 
 
 def recompile_limit_at_least(limit: int) -> contextlib.AbstractContextManager[Any]:
-    """Return a context that raises Dynamo's global recompile limit.
+    """Return a context in which Dynamo's global recompile limit is at least `limit`.
 
-    It does nothing in versions of torch whose `torch.compile` takes a `recompile_limit` argument.
+    If this version's `torch.compile` takes a `recompile_limit` argument, the caller should pass
+    that instead, and the context does nothing.
     """
     if TAKES_RECOMPILE_LIMIT:
         return contextlib.nullcontext()
@@ -110,8 +114,8 @@ def size_hint(size: int | torch.SymInt) -> int | None:
 def size_formula(size: Any, symbols: Sequence[torch.SymInt]) -> Callable[[Sequence[int]], int]:
     """Return a function that computes a symbolic `size` from the values of `symbols`.
 
-    If values are missing, the function returns the size in the call being compiled. It holds only
-    sympy expressions, and so does not keep the trace alive.
+    If that function gets too few values to evaluate `size`, it returns the size that was seen at
+    compile time. The function holds only sympy expressions, and so does not keep the trace alive.
     """
     formula, hint = size if isinstance(size, int) else size.node.expr, size_hint(size) or 1
     names = [symbol.node.expr for symbol in symbols]
@@ -127,7 +131,8 @@ def size_formula(size: Any, symbols: Sequence[torch.SymInt]) -> Callable[[Sequen
 def detach_graph(module: fx.GraphModule) -> None:
     """Replace the module's graph by a copy, to which a backend may add inputs.
 
-    Dynamo reads the placeholders of the original graph again after the backend has returned.
+    The original graph must stay unchanged, because Dynamo reads its placeholders again after the
+    backend has returned.
     """
     originals = module.graph.find_nodes(op="placeholder")
     module.graph = copy.deepcopy(module.graph)
@@ -167,6 +172,10 @@ def add_guard(
 
 
 def _install_guard(sources: Sequence[Any], check: Callable[..., bool], description: str) -> None:
+    """Make Dynamo call `check` on the values of `sources` before each use of the current graph.
+
+    A "source" is Dynamo's description of how to reach a value from the traced frame.
+    """
     from torch._dynamo.guards import _get_closure_vars, install_guard
 
     def ASP_CHECK(builder: Any, guard: Any) -> None:  # Dynamo's logs show this name.
@@ -191,6 +200,7 @@ def guarded_call(check: Callable[[Any], bool], value: object) -> bool:
     """
     from torch._dynamo.comptime import comptime
 
+    # Dynamo runs `_run_check` at trace time, and treats `_take_check_result()` as a constant.
     comptime(_run_check)
     return _take_check_result()
 

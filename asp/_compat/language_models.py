@@ -7,7 +7,7 @@ from typing import Any
 
 def is_causal(model: Any) -> bool:
     """Return whether `model` is a decoder-only transformers model that can generate text."""
-    can_generate = getattr(model, "can_generate", bool)()
+    can_generate = getattr(model, "can_generate", bool)()  # The default, `bool()`, gives False.
     return bool(can_generate and not getattr(model.config, "is_encoder_decoder", False))
 
 

@@ -54,9 +54,9 @@ def schema_without_name(op: Any) -> str:
 
 def bound_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Return the arguments of a call of `op` by name, including the defaults."""
-    given = {arg.name: kwargs.get(arg.name, arg.default_value) for arg in op._schema.arguments}
-    given.update(zip(given, args, strict=False))
-    return given
+    by_name = {arg.name: kwargs.get(arg.name, arg.default_value) for arg in op._schema.arguments}
+    by_name.update(zip(by_name, args, strict=False))
+    return by_name
 
 
 def fused_attention_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,6 +73,7 @@ def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
     """Compute `x @ weight.T` with oneDNN instead of torch's default BLAS library."""
+    # The last four arguments ask for no bias and no fused activation.
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")  # type: ignore[no-any-return]
 
 
@@ -92,11 +93,15 @@ def emulated_floats() -> frozenset[torch.dtype]:
 # cuSPARSELt is NVIDIA's library for 2:4 sparse matmuls. torch's bindings return garbage for
 # operands that break the library's rules, so backends/cusparselt.py enforces those first.
 def cusparselt_compress(matrix: Tensor) -> Tensor:
-    """Return a contiguous 2:4 matrix in cuSPARSELt's own layout, which must never be saved."""
+    """Convert a contiguous 2:4 matrix to cuSPARSELt's own layout.
+
+    That layout is private to the library and may change, so never save the result to a file.
+    """
     return torch._cslt_compress(matrix)
 
 
 def cusparselt_mm(compressed: Tensor, b: Tensor, bias: Tensor | None, transposes: bool) -> Tensor:
     """Return `compressed @ b` plus the bias of each row, transposed if `transposes` is true."""
-    # Every `alg_id` but 0 has been reported to give wrong results.
+    # `alg_id` selects one of cuSPARSELt's algorithms. Only 0 is safe: the others have been reported
+    # to give wrong results.
     return torch._cslt_sparse_mm(compressed, b, bias=bias, transpose_result=transposes, alg_id=0)

@@ -36,7 +36,7 @@ def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:
 
 
 def registries_of(module: nn.Module) -> list[dict[Any, Any]]:
-    """Return all five of the dicts above."""
+    """Return the module's dicts of parameters, buffers, children, forward hooks and pre-hooks."""
     getters = (parameters_in, buffers_in, children_in, forward_hooks, forward_pre_hooks)
     return [getter(module) for getter in getters]
 
@@ -78,5 +78,8 @@ def convolves_like(convolution: Any, plain: Any) -> bool:
 
 
 def rename_legacy_keys(model: nn.Module, entries: dict[str, Any]) -> None:
-    """Rename a checkpoint's outdated attention keys in place, as diffusers does when it loads."""
+    """Rename outdated attention keys in the `state_dict` `entries`, in place, as diffusers does.
+
+    This does nothing unless `model` is a diffusers model.
+    """
     getattr(model, "_fix_state_dict_keys_on_load", lambda _: None)(entries)

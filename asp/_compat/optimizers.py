@@ -23,6 +23,7 @@ def wrapped_optimizer(optimizer: Optimizer) -> Optimizer | None:
     """Return the real optimizer inside Accelerate's or Lightning's proxy, or else None."""
     attributes = vars(optimizer)
     inner = attributes.get("optimizer", attributes.get("_optimizer"))
+    # A proxy never runs `Optimizer.__init__`, so it has no table of hooks of its own.
     is_proxy = isinstance(inner, Optimizer) and "_optimizer_step_post_hooks" not in attributes
     return inner if is_proxy else None
 

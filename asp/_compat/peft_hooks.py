@@ -27,6 +27,7 @@ def when_peft_is_used(setup: Callable[[], None]) -> None:
 
 @functools.cache
 def _watch_modules() -> None:
+    """Install a global hook, once, that notices when PEFT is about to adapt a model."""
     # A tuner registers the model as its submodule "model" before it injects any adapter.
     nn.modules.module.register_module_module_registration_hook(_on_registration)
 
@@ -68,13 +69,16 @@ def wrap_method(cls: type, name: str, wrapper: Callable[..., Any]) -> None:
 def classes_defining(base: type, name: str) -> Iterator[type]:
     """Return those of `base` and its subclasses that define the method `name` themselves."""
     found = [base]
-    for cls in found:
+    for cls in found:  # The list grows as it is read, so indirect subclasses are included.
         found += cls.__subclasses__()
     return (cls for cls in dict.fromkeys(found) if name in vars(cls))
 
 
 def is_targeted(tuner: Any, config: Any, module_name: str) -> bool:
-    """Return whether `config` adapts the module. True also if PEFT has yet to choose targets."""
+    """Return whether the adapter `config` applies to the module.
+
+    The result is also True if `config` leaves the choice of modules to PEFT.
+    """
     if config.target_modules in (None, "all-linear"):
         return True
     return bool(tuner._check_target_module_exists(config, module_name))

@@ -1,9 +1,9 @@
 """Keeps old pickles loadable after the classes and functions that they name have moved.
 
-A pickle refers to a class by its module path. For each path that a release wrote and that no
-longer exists, `register_paths` puts an alias into `sys.modules`. The moved class is also decorated
-with `@pinned`, so that new pickles keep using the released path and a later move needs no second
-alias.
+A pickle refers to a class by its module path. A "released path" is one that a published version of
+asp wrote into pickles. For each released path that no longer exists, `register_paths` puts an alias
+into `sys.modules`. The moved class is also decorated with `@pinned`, so that new pickles keep using
+the released path and a later move needs no second alias.
 """
 
 from __future__ import annotations
@@ -31,7 +31,8 @@ _CURRENT_PATHS = {
     "asp.serving.structure": "asp.runtime.structure",
 }
 _RELEASED_PATHS = {current: released for released, current in _CURRENT_PATHS.items()}
-# `Packing` has a file of its own. Pickles find it through packed_layers.py, which imports it.
+# The class `Packing` was released in asp.kernels.packed_layers, but is now in a different file from
+# the rest of that module. Pickles still find it, because asp.inference.packed_layers imports it.
 _RELEASED_PATHS["asp.inference.packing"] = "asp.kernels.packed_layers"
 # Python imports a module's package before the module, so these need an (empty) alias too.
 _REMOVED_PACKAGES = ("asp.kernels", "asp.policies", "asp.serving")
@@ -41,6 +42,7 @@ def pinned(definition: Pickled) -> Pickled:
     """Make pickles name this class or function by its released module path."""
     current = definition.__module__
     released = definition.__module__ = _RELEASED_PATHS[current]
+    # This is false only for `Packing`, whose released path stands for another module.
     if _CURRENT_PATHS[released] == current:
         # inspect and doctest look the source up through sys.modules, and need the real module.
         sys.modules[released] = sys.modules[current]
@@ -48,7 +50,10 @@ def pinned(definition: Pickled) -> Pickled:
 
 
 class _Alias(types.ModuleType):
-    """Imports the real module on first use, because `import asp` must not import torch."""
+    """A stand-in for a released module path, which forwards to the module that replaced it.
+
+    It imports that module only on first use, because `import asp` must not import torch.
+    """
 
     def __getattr__(self, name: str) -> Any:
         # Tools that scan sys.modules ask for `__file__` and the like, which must import nothing.

@@ -1,7 +1,8 @@
 """Models that rescale their own weights in place when they switch to inference.
 
-transformers' RWKV is the only known one. Saving or packing its divided weights as if they were the
-trained ones would silently change its outputs.
+transformers' RWKV is the only known one. It divides some weights by powers of two, to avoid
+overflow in float16. If asp saved or compressed the divided weights as if they were the trained
+ones, the model's outputs would silently change.
 """
 
 from __future__ import annotations

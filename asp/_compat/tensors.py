@@ -19,8 +19,9 @@ is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 def mark(tensor: Tensor) -> bool:
     """Mark the storage as copy-on-write, so that `is_marked` reveals the next write.
 
-    The clone is dropped at once, so that write copies and moves nothing. Returns False if the
-    storage cannot be marked, because torch's allocator does not own the memory.
+    The mark comes from making a lazy clone. That clone is dropped at once, so the next write has no
+    data to copy, and the storage keeps its address. Returns False if the storage cannot be marked,
+    because torch's allocator does not own the memory.
     """
     try:
         torch._lazy_clone(tensor.detach())
@@ -54,12 +55,14 @@ def base_of(tensor: Tensor) -> Tensor | None:
 
 def native_references(tensor: Tensor) -> int:
     """Count the C++ references to the tensor, from views, DLPack capsules and autograd graphs."""
+    # One reference always belongs to the tensor's Python object, and is not counted.
     if tensor._use_count() == 1 or not (tensor.requires_grad and tensor.is_leaf):  # type: ignore[attr-defined]
         return tensor._use_count() - 1  # type: ignore[attr-defined, no-any-return]
     # A leaf's gradient accumulator refers to the leaf, but exists only while some graph uses it.
     # Making a view guarantees that the accumulator exists, so its reference can be subtracted.
     with torch.inference_mode(False), torch.enable_grad():
         view = tensor.view_as(tensor)
+    # Subtract the references from the Python object, from `view`, and from the accumulator.
     return tensor._use_count() - 2 - (view.grad_fn is not None)  # type: ignore[attr-defined, no-any-return]
 
 
@@ -72,6 +75,7 @@ def quantized_dtype(tensor: Tensor) -> torch.dtype | None:
     """Return the real dtype inside a quantized subclass such as torchao's, or else None."""
     if not hasattr(tensor, "__tensor_flatten__"):
         return None
+    # The first inner tensor that the subclass lists is taken to hold its values.
     inner = getattr(tensor, tensor.__tensor_flatten__()[0][0])
     return quantized_dtype(inner) or (inner.dtype if inner.dtype != tensor.dtype else None)
 

@@ -24,9 +24,10 @@ def renamed_keys(
     keys: Iterable[str],
     key_mapping: dict[str, str] | None = None,
 ) -> dict[str, str]:
-    """Map checkpoint keys to names in the model's `state_dict`, which is given as `entries`.
+    """Map the checkpoint's `keys` to names in the model's `state_dict`, which is `entries`.
 
-    Keys that transformers would convert or ignore are left out.
+    Keys that transformers would convert or ignore are left out. `key_mapping` is the argument of
+    that name to `from_pretrained`, with the user's own renamings.
     """
     found = _conversions(model, entries, keys, key_mapping)
     return {key: name for key, name, is_converted in found if name in entries and not is_converted}
@@ -62,8 +63,9 @@ def _conversions(
 def as_saved(model: Any, state: dict[str, Any], storageless: type[Any]) -> dict[str, Any]:
     """Return the entries of `state` that `save_pretrained` would write, under its keys.
 
-    transformers finds tied weights by their memory. `storageless` is a tensor class that has none,
-    so two of its instances count as tied only if they are the same object.
+    `save_pretrained` writes tied weights only once, and recognizes them by their shared memory.
+    That fails for instances of `storageless`, the tensor subclass without memory that stands in for
+    asp's packed (compressed) weights. Two of those count as tied only if they are the same object.
     """
     ignored = unsaved_keys(model)
     packed = {name: value for name, value in state.items() if isinstance(value, storageless)}
@@ -81,7 +83,10 @@ def from_config(model_class: Any, config: Any) -> Any:
 
 
 def fetch_file(name: str, file: str, options: dict[str, Any]) -> Path | None:
-    """Return the local path of a file of a folder or a hub model; None if it has no such file."""
+    """Return the local path of `file` in the folder or hub model `name`, or None if it is absent.
+
+    A file on the hub is downloaded first, unless it is cached.
+    """
     path = cached_file(name, file, **options, _raise_exceptions_for_missing_entries=False)
     return None if path is None else Path(path)
 

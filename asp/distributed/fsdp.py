@@ -1,7 +1,8 @@
 """Support for models that were sharded with `fully_shard` (FSDP2).
 
-During a forward pass, and sometimes after it, such a module holds temporary "gathered" copies of
-its parameters instead of the sharded parameters that the optimizer updates and that have the masks.
+The optimizer updates the sharded parameters, and asp's masks belong to those too. But during a
+forward pass, and sometimes after it, a module holds temporary full-size ("gathered") copies
+instead.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from asp._compat.distributed import gathered_parameters
 from asp._compat.modules import forward_hooks, forward_pre_hooks
 from asp.distributed.sharding import is_sharded
 
-# The summary's reason why a sharded weight does not run on a sparse kernel.
+# The reason that `asp.summary` gives for why a sharded weight does not run on a sparse kernel.
 GATHERED = "FSDP gathers it anew for every pass"
 
 

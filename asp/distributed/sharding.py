@@ -16,6 +16,7 @@ from asp._compat.distributed import local_part
 
 
 def is_sharded(tensor: object) -> bool:
+    """Return whether `tensor` is a DTensor, even one that is only replicated."""
     return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
@@ -51,7 +52,10 @@ def shard_from_first_rank(values: Tensor, like: Any) -> Tensor:
 
 
 def on_any_rank(flags: list[bool], tensors: list[Any]) -> list[bool]:
-    """OR each flag across the ranks that share the tensor at the same index. Collective."""
+    """Return whether each `flags[i]` is true on any rank that shares `tensors[i]`. Collective.
+
+    The flag of a plain tensor is returned unchanged.
+    """
     flags, indices_by_mesh = list(flags), dict[Any, list[int]]()
     for index, tensor in enumerate(tensors):
         if is_sharded(tensor):
@@ -75,7 +79,10 @@ def from_first_rank(value: Any, like: Any) -> Any:
 
 
 def copy_to_replicas(tensor: Any) -> None:
-    """Where several ranks hold the same shard (as in HSDP), copy the first one's. Collective."""
+    """Copy each shard from the first rank that holds it to the others that do. Collective.
+
+    Several ranks hold the same shard in hybrid sharding (HSDP). A plain tensor is left alone.
+    """
     for dim, placement in enumerate(tensor.placements if is_sharded(tensor) else ()):
         if placement.is_replicate():
             mesh = tensor.device_mesh

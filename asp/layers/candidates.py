@@ -1,7 +1,11 @@
 """Finds the candidates for pruning: the weights that a model uses in matmuls or convolutions.
 
-A weight is a candidate if its layer's type is in the registry, or if tracing the model shows such
-a use.
+A weight is a candidate if tracing the model shows such a use, or if its layer's type is in the
+"registry". That is asp's table of known layer types, which `asp.add_supported_layer` extends, and
+`spec_for` looks a module up in it.
+
+A `Weight` is a parameter together with its `slots`, the module attributes that hold it. A "packed"
+layer is one that `asp.pack` or `asp.quantize` has converted to a compressed format.
 """
 
 from __future__ import annotations
@@ -25,17 +29,21 @@ from asp.state.weights import Weight, WeightSlot, named_modules, weights_of
 
 @dataclass
 class Candidate:
-    """A weight that might be pruned. Pruning fills in the last three fields."""
+    """A weight that might be pruned. Pruning sets `skipped`, `fallback` and `choice`."""
 
     weight: Weight
     input_dim: int  # The dimension of the weight that its matmul sums over.
     found_by: str  # "registry", "graph" (tracing), or "mask" if it only has a mask already.
     mask_fn: MaskFn | None = None  # The user's algorithm, from `add_supported_layer`.
-    is_embedding_table: bool = False  # The traced graph also looks rows up in it.
-    unprunable: str | None = None  # Why it cannot be pruned, if it is not a plain parameter.
-    skipped: str | None = None  # Why it stays dense.
-    fallback: str | None = None  # Why it was pruned by magnitude, not by the calibrated method.
-    choice: str | None = None  # Why `max_divergence` chose its pattern.
+    is_embedding_table: bool = False  # The model also uses it as an embedding table.
+    # Why it can never be pruned: it is packed, or is not a parameter.
+    unprunable: str | None = None
+    skipped: str | None = None  # Why it stays dense in this pruning call, for whatever cause.
+    # Why it was pruned by magnitude, although the user chose a method that uses calibration data.
+    fallback: str | None = None
+    # Why it got its pattern under `prune_model(max_divergence=...)`, which picks one for each
+    # layer.
+    choice: str | None = None
 
 
 def find_candidates(
@@ -45,6 +53,7 @@ def find_candidates(
 
     A weight that an earlier pruning found by tracing remains a candidate, even without `trace`.
     """
+    # A transformers config may list layers to keep dense. Put those exclusions into effect first.
     load_from_configs(model)
     # For each traced parameter, the input dimension of every use. None is an embedding look-up.
     uses: dict[int, list[int | None]] = {}
@@ -72,6 +81,7 @@ def _as_candidate(weight: Weight, traced_dims: list[int]) -> Candidate | None:
             return Candidate(weight, input_dim, "registry", spec.mask_fn)
     if traced_dims:
         return Candidate(weight, traced_dims[0], "graph")
+    # A "finding" is what an earlier pruning call recorded about the weight.
     if (finding := model_state.finding_of(weight)) is not None:
         return Candidate(weight, finding.input_dim, finding.found_by)
     if (mask := model_state.mask_of(weight)) is not None:
@@ -107,6 +117,7 @@ def _unprunable_candidates(model: nn.Module) -> Iterator[Candidate]:
 
 
 def _computed_weight(slot: WeightSlot, dim: int) -> Candidate:
+    """Return an unprunable candidate for a weight that is a buffer, or is computed on each call."""
     module, _, attribute = slot
     if nn.utils.parametrize.is_parametrized(module, attribute):
         with torch.no_grad():  # Use a clone, because spectral_norm updates buffers when it runs.

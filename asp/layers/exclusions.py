@@ -1,7 +1,10 @@
 """Exclusions: the layers that the user wants to keep dense, and how checkpoints record them.
 
 On a model, an exclusion is a name, a glob or a module type. A checkpoint instead stores "reasons":
-a mapping from the name of each excluded parameter to the text that the summary shows for it.
+a mapping from the name of each excluded parameter to the text that `asp.summary` shows for it.
+
+Both forms live on the module's "helper", the object that holds asp's state for a module. The user's
+own are in `helper.exclusions`, and those from a checkpoint in `helper.loaded_exclusions`.
 """
 
 from __future__ import annotations
@@ -24,8 +27,8 @@ CONFIG_KEY, _CONFIG_VERSION = "asp_exclusions", 1
 def set_excluded_layers(model: nn.Module, names: Entries) -> None:
     """Exclude layers of `model` from later pruning and from the sparse kernels.
 
-    Each call adds to the earlier exclusions. They are saved with the model's checkpoints and with a
-    decorated optimizer's state.
+    Each call adds to the earlier exclusions. They are saved with the model's checkpoints and with
+    the state of an optimizer that was passed to `asp.decorate`.
 
     Args:
         model: The model that the names belong to.
@@ -33,7 +36,7 @@ def set_excluded_layers(model: nn.Module, names: Entries) -> None:
             submodules too. If any entry matches nothing, the call raises and adds no exclusion.
     """
     model = unwrap(model)
-    entries = Selector(model).parse(names, "excluded layer")
+    entries = Selector(model).parse(names, role="excluded layer")
     model_state.helper_of(model).exclusions.extend(entries)
     model_state.invalidate_caches()
     record_on_save(model)
@@ -44,11 +47,13 @@ def reset_excluded_layers(model: nn.Module) -> None:
     for module in unwrap(model).modules():
         if is_transformers_model(module):
             vars(module.config).pop(CONFIG_KEY, None)
+        # Undo `record_on_save`.
         if getattr(vars(module).get("save_pretrained"), "func", None) is save_pretrained:
             del vars(module)["save_pretrained"]
         if (helper := model_state.existing_helper(module)) is not None:
             helper.exclusions.clear()
             helper.loaded_exclusions.clear()
+            # Drop the helper unless it still has masks, or records ("findings") of a pruning call.
             if not helper.masks and not helper.findings:
                 model_state.drop_helper(module)
     model_state.invalidate_caches()
@@ -65,6 +70,7 @@ def excluded_parameters() -> dict[int, str]:
         if helper.exclusions or helper.loaded_exclusions:
             selector = Selector(module)
             for weight in weights_of(module):
+                # An exclusion applies if it names the weight, or any module that contains it.
                 for name in helper.loaded_exclusions.keys() & enclosing_names(weight):
                     reasons[id(weight.tensor)] = helper.loaded_exclusions[name]
                 for entry in helper.exclusions:
@@ -80,7 +86,8 @@ def exclusions_by_name(model: nn.Module) -> dict[str, str]:
     return {
         weight.name: reasons[id(weight.tensor)]
         for weight in weights_of(model)
-        # A layer that was packed before it was excluded is left out, so that it loads packed again.
+        # Leave out a layer that `asp.pack` had compressed before the user excluded it. Otherwise it
+        # would not be packed again when the checkpoint is loaded.
         if id(weight.tensor) in reasons and not isinstance(weight.slots[0].module, PackedLayerBase)
     }
 
@@ -108,7 +115,7 @@ def config_entry(reasons: Mapping[str, str]) -> dict[str, Any]:
 
 
 def stored_reasons(config: Mapping[str, Any], where: str) -> Mapping[str, str]:
-    """Return the reasons that `config_entry` added to `config`. `where` names it in errors."""
+    """Return the reasons that `config_entry` added to `config`. Errors call it `where`."""
     if (entry := config.get(CONFIG_KEY)) is None:
         return {}
     if not isinstance(entry, dict) or entry.get("version") != _CONFIG_VERSION:
@@ -120,7 +127,7 @@ def stored_reasons(config: Mapping[str, Any], where: str) -> Mapping[str, str]:
 
 
 def load_from_config(model: Any, config: dict[str, Any]) -> None:
-    """Apply the exclusions that `config` records to a transformers model, and remove them there.
+    """Move the exclusions that `config` records out of it, and onto a transformers model.
 
     Exclusions of parameters that the model lacks stay in `config`. For example, a base model lacks
     the task head, but shares its config with the model that has the head.

@@ -1,7 +1,8 @@
 """Recognizes the stacked weights of transformers' mixture-of-experts (MoE) layers.
 
 A stacked weight, or "stack", is one parameter that holds a matrix for every expert. Most have the
-shape [experts, outputs, inputs], and transposed ones have [experts, inputs, outputs].
+shape [experts, outputs, inputs], and transposed ones have [experts, inputs, outputs]. A stack's
+"input dimension" is the index of `inputs` in that shape.
 """
 
 from __future__ import annotations
@@ -11,8 +12,8 @@ from torch import Tensor, nn
 from asp._compat.modules import parameters_in
 
 _PROJECTIONS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
-# The input dimension of each stack, for classes whose layout shows neither in an `is_transposed`
-# attribute nor in their shapes. The key is the end of the class's name.
+# Some classes have no `is_transposed` attribute, and shapes that do not reveal their layout. This
+# maps the end of such a class's name to the input dimension of each of its stacks.
 _STACKS_BY_CLASS = {
     "ParallelExperts": {"weight": 2},
     "GroupedExpertsGemm": {"weight": 1},

@@ -2,7 +2,8 @@
 
 `nn.MultiheadAttention` always reads its projections' weights directly. In inference,
 `nn.TransformerEncoderLayer` has a fused fast path that does the same with its feed-forward linears.
-Either would ignore a packed or swapped linear's `forward`.
+asp replaces some linear layers by subclasses with a sparse `forward`, which either of those
+shortcuts would ignore.
 """
 
 from __future__ import annotations

@@ -2,6 +2,9 @@
 
 There are two kinds: output heads with very few outputs, and frozen weights that hold a fixed
 formula, such as a cosine transform, instead of learned values.
+
+A `Candidate` is a weight that might be pruned. Its `skipped` is the reason to leave it dense, and
+its `input_dim` is the dimension that its matmul sums over.
 """
 
 from __future__ import annotations
@@ -15,11 +18,13 @@ from asp.layers.candidates import Candidate
 from asp.state import model_state
 
 _SMALL_FRACTION = 0.01  # A layer is small if it has less than this share of all prunable entries.
-# A head is tiny if it has at most this many outputs. The second limit applies to small layers.
+# An output head is tiny if it has at most `_MAX_HEAD_OUTPUTS` outputs. If the layer is also small,
+# as defined above, the limit is `_MAX_SMALL_HEAD_OUTPUTS` instead.
 _MAX_HEAD_OUTPUTS, _MAX_SMALL_HEAD_OUTPUTS = 2, 7
-# In a model that is being trained, a frozen small layer with fewer entries counts as a formula.
+# In a mostly trainable model, a frozen small layer counts as a formula if it has fewer entries than
+# this.
 _MAX_FROZEN_ENTRIES = 1 << 12
-_MAX_INSPECTED_ENTRIES = 1 << 16  # A larger weight never counts as a formula.
+_MAX_INSPECTED_ENTRIES = 1 << 16  # A weight with more entries never counts as a formula.
 _MAX_DISTINCT_MAGNITUDES = 256  # Learned weights have more, even in bfloat16.
 _INT8_MAX = 127
 
@@ -43,6 +48,7 @@ def skip_negligible(candidates: Sequence[Candidate]) -> None:
 def _skip_reason(candidate: Candidate, total_entries: int, model_is_trainable: bool) -> str | None:
     if model_state.mask_of(candidate.weight) is not None:
         return None
+    # `slots[0].module` is the first module that holds the weight.
     tensor, module = candidate.weight.tensor, candidate.weight.slots[0].module
     is_small = tensor.numel() < _SMALL_FRACTION * total_entries
     # A small frozen weight in a model that is otherwise trained was probably never learned.
@@ -73,5 +79,6 @@ def _looks_like_formula(tensor: Tensor) -> bool:
     # A learned weight that was dequantized from int8 has few magnitudes too, at even spacing.
     levels = magnitudes * _INT8_MAX
     was_int8 = len(magnitudes) > 2 and (levels - levels.round()).abs().max() < 0.01
+    # A transform of size k has at most about k distinct magnitudes, plus zero.
     max_magnitudes = min(*tensor.shape[:2], _MAX_DISTINCT_MAGNITUDES) + 1
     return not was_int8 and len(magnitudes) <= max_magnitudes < values.numel()

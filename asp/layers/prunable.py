@@ -1,4 +1,10 @@
-"""Decides which candidate weights get pruned, and records why each of the others stays dense."""
+"""Decides which candidate weights get pruned, and records why each of the others stays dense.
+
+A "candidate" is a weight that the model uses in a matmul or a convolution. A candidate is "skipped"
+(left dense) if the user excluded it or did not select it, or if it cannot have the pattern. Unless
+the user selects layers, asp also applies its "default skips", such as output heads, and skips
+"negligible" layers: heads with very few outputs, and frozen weights that hold a fixed formula.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +21,7 @@ from asp.masks.pattern import Pattern
 from asp.state.packed import refuse_packed
 
 NOT_SELECTED = "not selected by layers="
-_REASONS_SHOWN = 5
+_REASONS_SHOWN = 5  # How many skipped layers `nothing_to_prune_message` lists.
 _HOW_TO_FIND_MORE = "Pass example_inputs so that asp can trace it, or use asp.add_supported_layer"
 
 
@@ -32,11 +38,12 @@ def mark_skipped(
         model: The model that the candidates belong to.
         candidates: The result of `find_candidates`.
         pattern: The pattern to prune to.
-        layers: The user's `layers=`. It skips all other layers, and overrides asp's default skips.
+        layers: The user's `layers=`. Only these are pruned, and no default skips apply to them.
         include_negligible: If true, tiny heads and fixed formulas are not skipped.
     """
     excluded, defaults = excluded_parameters(), DefaultSkips(model)
     weights = [candidate.weight for candidate in candidates]
+    # This completes the error "selected layer ... holds no {expected}".
     expected = f"weight that asp can prune. {_HOW_TO_FIND_MORE}"
     selected = None if layers is None else Selector(model).select(layers, weights, expected)
     for candidate in candidates:
@@ -63,7 +70,8 @@ def select_candidates(
 ) -> tuple[list[Candidate], list[Candidate]]:
     """Return all of the model's candidates, and those of them that are to be pruned.
 
-    Raises a ValueError if one of those has no usable values. See `mark_skipped` for the arguments.
+    Raises a ValueError if a weight to prune is lazy, on the meta device or not finite. See
+    `mark_skipped` for the arguments.
     """
     refuse_packed(model, "pruned")
     candidates = find_candidates(model, example_inputs)

@@ -1,4 +1,8 @@
-"""The registry of layer types whose weights asp can find without tracing the model."""
+"""The registry of layer types whose weights asp can find without tracing the model.
+
+For each type, it records which parameters are weights, and their "input dimension": the one that
+the layer's matmul sums over, and along which n:m groups run.
+"""
 
 from __future__ import annotations
 
@@ -44,8 +48,9 @@ def add_supported_layer(
             entry wins.
         weights: Maps parameter names to the dimension that the layer's matmul sums over.
             The default is `{"weight": 1}`.
-        mask_fn: Replaces the n:m algorithm. `mask_fn(scores, *, n, m)` takes [out, in] scores
-            and returns a mask of that shape, of booleans or zeros and ones. asp validates it.
+        mask_fn: Replaces the n:m algorithm. `mask_fn(scores, *, n, m)` takes the importance of each
+            entry, as an [out, in] matrix. It returns a mask of that shape, of booleans or zeros
+            and ones, which asp validates.
     """
     if not (layer and isinstance(layer, str)) and not is_module_type(layer):
         raise TypeError(f"layer must be an nn.Module type or its class name, got {layer!r}.")
@@ -72,7 +77,11 @@ def remove_supported_layer(layer: type[nn.Module] | str) -> None:
 
 
 def spec_for(module: nn.Module) -> LayerSpec | None:
-    """Return the module's most specific registry entry, or one for its stacked MoE weights."""
+    """Return the registry's most specific entry for the module, or None if asp does not know it.
+
+    transformers' mixture-of-experts layers, which stack all experts in one parameter, need no
+    entry. `stacks_of` recognizes their weights.
+    """
     for cls in type(module).__mro__:
         for key in (cls.__name__, f"{cls.__module__}.{cls.__qualname__}", cls):
             if key in _registry:

@@ -1,6 +1,10 @@
 """Matches the user's choice of layers against a model, for exclusions and for `layers=`.
 
 The choice consists of "entries". An entry is a module or parameter name, a glob or a module type.
+
+Exclusions are the layers passed to `asp.set_excluded_layers`. `layers=` is the argument with which
+`asp.prune_model` and similar calls are limited to some layers. A `Weight` is a parameter together
+with its `slots`, the module attributes that hold it. A tied weight has several names.
 """
 
 from __future__ import annotations
@@ -30,7 +34,7 @@ class Selector:
     def parse(self, entries: Entries, role: str) -> list[Entry]:
         """Return the entries as a list. Raises if one is malformed or matches nothing.
 
-        `role` names an entry in error messages, such as "excluded layer".
+        `role` is what error messages call an entry, such as "excluded layer".
         """
         single = isinstance(entries, (str, type)) or not isinstance(entries, Iterable)
         parsed: list[Entry] = [entries] if single else list(entries)  # type: ignore[list-item, arg-type]
@@ -67,6 +71,7 @@ class Selector:
         return isinstance(self._modules.get(name), entry)
 
     def _suggest(self, entry: Entry) -> str:
+        """Return a hint for the error about an entry that matches nothing."""
         if not isinstance(entry, str):
             types = sorted({type(module).__name__ for module in self._modules.values()})
             return f"Its module types are: {', '.join(types)}."

@@ -1,4 +1,8 @@
-"""Reasons to leave a weight dense that follow from its shape or its role in the model."""
+"""Reasons to leave a weight dense that follow from its shape or its role in the model.
+
+A `Weight` is a parameter together with its `slots`, the module attributes that hold it. `input_dim`
+is the dimension of the weight that its matmul sums over, and along which n:m groups run.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +13,7 @@ from torch import nn
 from asp.masks.pattern import NM, Pattern
 from asp.state.weights import Weight, WeightSlot, named_modules
 
+# A router is the small layer that picks the experts in a mixture-of-experts (MoE) block.
 _ROUTER_CLASS = re.compile(r"Router|Gating|Mo[eE]Gate")
 _ROUTER_ATTRIBUTES = ("gate", "router", "shared_expert_gate")
 TIED_TO_EMBEDDING = "tied to an embedding"
@@ -27,7 +32,7 @@ def impossible_reason(weight: Weight, input_dim: int, pattern: Pattern) -> str |
 
 
 class DefaultSkips:
-    """Finds the weights that asp leaves dense unless the user names them in `layers=`."""
+    """Finds the weights that asp leaves dense unless `prune_model(layers=...)` names them."""
 
     def __init__(self, model: nn.Module) -> None:
         self._modules = dict(named_modules(model))
@@ -41,7 +46,8 @@ class DefaultSkips:
         if isinstance(pattern, NM):
             inputs, module = weight.tensor.shape[input_dim], weight.slots[0].module
             if getattr(module, "transposed", False) is True:
-                inputs //= getattr(module, "groups", 1)  # Its dim 0 spans all convolution groups.
+                # A transposed convolution's dim 0 has the input channels of all its groups.
+                inputs //= getattr(module, "groups", 1)
             if inputs % pattern.m:
                 return f"its input dimension ({inputs}) is not divisible by {pattern.m}"
         return None

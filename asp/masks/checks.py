@@ -1,4 +1,9 @@
-"""Measures a tensor's density, and checks or infers the sparsity pattern of its zeros."""
+"""Measures a tensor's density, and checks or infers the sparsity pattern of its zeros.
+
+A pattern is `NM` (at most n non-zeros in each group of m) or `Unstructured`. Groups run along
+`input_dim`, the dimension that the weight's matmul sums over. A "2D" pattern is also n:m along the
+other dimension, so it constrains the rows and columns of each m×m tile.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +18,10 @@ from asp.distributed.sharding import gather_full
 from asp.masks.matrix import row_chunks, to_matrix, to_tiles
 from asp.masks.pattern import MASK_1D, MASK_2D_BEST, NM, MaskAlgo, Pattern, Unstructured, parse_nm
 
-# A weight with a lower fraction of zeros has no pattern. Dense weights have a few by chance.
+# `infer_pattern` calls a weight dense below this fraction of zeros. A few zeros occur by chance.
 _MIN_SPARSITY = 0.01
-# A weight without a mask counts as pruned if at least this fraction of it is zero. Dead units in
-# a dense weight leave fewer zeros.
+# The stricter limit of `infer_clear_pattern`: a weight without a mask counts as pruned if at least
+# this fraction of it is zero. Dead units in a dense weight leave fewer zeros.
 MIN_PRUNED_SPARSITY = 0.1
 _GROUP_SIZES = (4, 8, 16, 32)  # The values of m that `infer_pattern` tries.
 # A weight counts as n:m only if its density is at least this fraction of n/m. A much sparser
@@ -53,6 +58,7 @@ def satisfies_pattern(weight: Tensor, pattern: Pattern, input_dim: int) -> bool:
     if isinstance(pattern, Unstructured):
         zeros = weight.numel() - int(torch.count_nonzero(weight.detach()))
         return zeros >= round(pattern.sparsity * weight.numel())
+    # Check a few rows at a time, to bound the extra memory. `to_matrix` makes them [rows, inputs].
     for chunk in row_chunks(weight.detach(), input_dim, pattern.m):
         nonzero = to_matrix(chunk.bool(), pattern.m)
         if _group_counts(nonzero, pattern.m).amax() > pattern.n:
@@ -70,6 +76,7 @@ def infer_pattern(weight: Tensor, input_dim: int) -> Pattern | None:
     for m in _GROUP_SIZES:
         if weight.shape[input_dim] % m:
             break
+        # The most non-zeros in any group, which is the smallest n that the weight satisfies.
         fullest = max(
             int(_group_counts(to_matrix(chunk.bool()), m).amax())
             for chunk in row_chunks(weight.detach(), input_dim)
@@ -83,8 +90,8 @@ def infer_pattern(weight: Tensor, input_dim: int) -> Pattern | None:
 def infer_clear_pattern(weight: Tensor, input_dim: int) -> Pattern | None:
     """Return the weight's pattern only if it was clearly pruned, and otherwise None.
 
-    This is stricter than `infer_pattern`. Use it to turn zeros into a mask that the user did not
-    ask for.
+    This is stricter than `infer_pattern`. Use it where asp derives a mask from a weight's zeros on
+    its own, so that chance zeros do not become a mask.
     """
     if not weight.is_floating_point() or weight.element_size() < 2:
         return None
@@ -127,7 +134,7 @@ def require_values(tensor: Tensor, name: str) -> None:
 
 
 def require_finite(tensor: Tensor, name: str, action: str = "ranked") -> None:
-    """Raise if the tensor holds NaN or inf. `action` is what its entries then cannot be."""
+    """Raise "<name> holds NaN or inf, so its entries cannot be <action>" if that is so."""
     if tensor.numel() and tensor.is_floating_point():
         least, greatest = torch.aminmax(gather_full(tensor).detach())
         if not (least.isfinite() and greatest.isfinite()):

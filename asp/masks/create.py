@@ -1,4 +1,9 @@
-"""Chooses the mask of one weight, by scoring its entries and keeping the best."""
+"""Chooses the mask of one weight, by scoring its entries and keeping the best.
+
+A mask is a boolean tensor that is True where an entry is kept. `input_dim` is the dimension that
+the weight's matmul sums over, and n:m groups run along it. A "chunk" is a view of some of the
+weight's rows. A "2D" mask is n:m along both the rows and the columns of every m×m tile.
+"""
 
 from __future__ import annotations
 
@@ -46,6 +51,7 @@ def create_mask(tensor: _Array, n: int = 2, m: int = 4, algo: MaskAlgo | str = M
     pattern = parse_nm(n, m, algo)
     matrix = as_matrix(tensor)
     require_finite(matrix, "the tensor")
+    # A DTensor is gathered first, and gets a mask that is sharded in the same way.
     mask = shard_like(choose_mask(gather_full(matrix), pattern, input_dim=1), matrix)
     mask = mask[0] if tensor.ndim == 1 else mask
     return mask if isinstance(tensor, Tensor) else mask.numpy()
@@ -84,17 +90,18 @@ def choose_mask(
     mask = torch.empty_like(weight, dtype=torch.bool)
     if weight.numel() == 0:
         return mask
+    # Each chunk has a multiple of this many rows, so that no tile is split between two chunks.
     tile_rows = pattern.m if isinstance(pattern, NM) and pattern.is_2d else 1
 
     def score_chunks() -> Iterator[Tensor]:
         return scorer(row_chunks(weight, input_dim, tile_rows))
 
-    parts: Iterator[Tensor]
+    chunk_masks: Iterator[Tensor]
     if isinstance(pattern, NM):
         solve, n, m = _ALGORITHMS[pattern.algo], pattern.n, pattern.m
-        parts = (solve(to_matrix(scores, m), n, m) for scores in score_chunks())
+        chunk_masks = (solve(to_matrix(scores, m), n, m) for scores in score_chunks())
     else:
-        parts = keep_highest(score_chunks, pattern.count_kept(weight.numel()))
-    for chunk, part in zip(row_chunks(mask, input_dim, tile_rows), parts, strict=True):
-        write_matrix(chunk, part)
+        chunk_masks = keep_highest(score_chunks, pattern.count_kept(weight.numel()))
+    for chunk, chunk_mask in zip(row_chunks(mask, input_dim, tile_rows), chunk_masks, strict=True):
+        write_matrix(chunk, chunk_mask)  # `chunk` is a view, so this fills in `mask`.
     return mask

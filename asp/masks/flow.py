@@ -1,5 +1,8 @@
 """Finds the optimal 2D n:m mask of large m×m tiles, as a min-cost flow over all tiles at once.
 
+A 2D mask keeps n entries in every row and every column of a tile. The optimal one has the highest
+sum of the kept entries' importance scores.
+
 Each row starts by keeping its n best entries. That mask is optimal among those with the same column
 counts, but some columns have more than n entries and others fewer. Each round then moves one entry
 from an overfull column to an underfull one, along the cheapest chain of swaps within rows. This is
@@ -12,17 +15,18 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-_UNREACHED = 1 << 61
-_SCORE_BITS = 42
+_UNREACHED = 1 << 61  # An "infinite" cost or distance, small enough that sums do not overflow.
+_SCORE_BITS = 42  # Scores are at most 2**_SCORE_BITS.
 
 
 def best_by_flow(tiles: Tensor, n: int) -> Tensor:
     """Return the mask of `tiles`, which holds int64 scores up to 2**42 as [row, column, tile]."""
     m = tiles.shape[0]
     label_bits = m.bit_length()
-    # The low `label_bits` of a cost are left free for a row or column index, so that one `amin`
-    # finds both the minimum and its position. A path sums up to 2m costs, so for large m the scores
-    # lose some bits (rounding up) to avoid overflow.
+    # An entry's cost is its score, which is lost if the entry is dropped. The low `label_bits` of a
+    # cost are left free for a row or column index (its "label"), so that one `amin` finds both the
+    # minimum and its position. A path sums up to 2m costs. To avoid overflow for large m, the
+    # scores lose their lowest bits, rounding up.
     dropped_bits = max(0, _SCORE_BITS + 2 * label_bits + 2 - 60)
     costs = -(-tiles >> dropped_bits) << label_bits
 
@@ -39,7 +43,11 @@ def best_by_flow(tiles: Tensor, n: int) -> Tensor:
 
 
 def _move_one_entry(costs: Tensor, mask: Tensor, excess: Tensor) -> Tensor:
-    """Move one entry of each tile from an overfull column to an underfull one, at least cost."""
+    """Move one entry of each tile from an overfull column to an underfull one, at least cost.
+
+    `costs` and `mask` are [row, column, tile]. `excess` is [column, tile], and says how many
+    entries more than n each column keeps.
+    """
     m, _, count = costs.shape
     low_bits = (1 << m.bit_length()) - 1
     labels = torch.arange(m, device=costs.device)
@@ -57,6 +65,10 @@ def _move_one_entry(costs: Tensor, mask: Tensor, excess: Tensor) -> Tensor:
     column_before = torch.zeros_like(to_column)
 
     def relax(candidates: Tensor, distance: Tensor, before: Tensor) -> Tensor:
+        """Lower `distance` and update the predecessors `before`, in place. Return where it fell.
+
+        Each of `candidates` is a path's length, with the predecessor's label in the low bits.
+        """
         length = candidates & ~low_bits
         is_shorter = (length < distance) & (length < _UNREACHED // 2)
         torch.where(is_shorter, length, distance, out=distance)

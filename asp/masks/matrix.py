@@ -1,5 +1,8 @@
 """Presents a weight of any layout as an [out, in] matrix, one chunk of rows at a time.
 
+`input_dim` is the dimension of the weight that its matmul sums over. A "chunk" is a view of some of
+the weight's rows.
+
 A "tap" is one position of a convolution's kernel. A row of a convolution's matrix has all input
 channels of the first tap, then all those of the second, and so on. Each tap's channels are padded
 with zeros to a multiple of m, so that no n:m group spans two taps.
@@ -20,7 +23,11 @@ _ACCELERATOR_CHUNK = 1 << 23
 
 
 def input_last(weight: Tensor, input_dim: int) -> Iterator[Tensor]:
-    """Yield the weight as a view [out, *taps, in]. A stacked MoE weight gives one per expert."""
+    """Yield the weight as a view [out, *taps, in].
+
+    If `input_dim` is above 1, the weight stacks the matrices of a mixture-of-experts layer along
+    dim 0, and there is one view for each expert.
+    """
     if input_dim > 1:
         for expert in weight:
             yield from input_last(expert, input_dim - 1)

@@ -12,8 +12,12 @@ _LARGEST_RANKED_GROUP = 32
 
 
 def best_1d(scores: Tensor, n: int, m: int) -> Tensor:
-    """Keep the n highest scores of every m in a row. Of equal scores, the first wins."""
+    """Return the boolean mask that keeps the n highest of every m consecutive scores in a row.
+
+    `scores` has the importance of each entry of a weight. Of equal scores, the first wins.
+    """
     groups = scores.reshape(-1, m)
+    # asp's C++ extension has a faster kernel for 2:4 on float32 CPU tensors.
     if (n, m) == (2, 4) and _native.can_compute_mask(groups):
         groups, mask = groups.contiguous(), scores.new_empty(scores.shape, dtype=torch.bool)
         _native.extension.best_row_mask(

@@ -13,9 +13,10 @@ from dataclasses import dataclass
 class MaskAlgo(enum.Enum):
     """How an n:m mask is chosen. A 2D mask is also n:m when the weight is transposed."""
 
-    MASK_1D = "mask_1d"
+    MASK_1D = "mask_1d"  # Keeps the n best of every m entries in a row.
+    # Keeps entries from best to worst while their row and column of the m×m tile have room.
     MASK_2D_GREEDY = "mask_2d_greedy"
-    MASK_2D_BEST = "mask_2d_best"
+    MASK_2D_BEST = "mask_2d_best"  # Keeps the 2D set with the highest total in each tile.
 
 
 MASK_1D = MaskAlgo.MASK_1D
@@ -59,13 +60,17 @@ Pattern = NM | Unstructured
 
 
 def pattern_numbers(pattern: Pattern) -> tuple[int, int, int, float]:
-    """Return n, m, the index in `STORED_ALGOS` and the sparsity, with 0 for those it lacks."""
+    """Return (n, m, the algorithm's index in `STORED_ALGOS`, sparsity), for a `state_dict`.
+
+    A number that does not apply to this kind of pattern is 0.
+    """
     if isinstance(pattern, NM):
         return pattern.n, pattern.m, STORED_ALGOS.index(pattern.algo), 0.0
     return 0, 0, 0, pattern.sparsity
 
 
 def parse_nm(n: int, m: int, algo: MaskAlgo | str) -> NM:
+    """Check the user's arguments, and return the pattern. `algo` may be a `MaskAlgo`'s name."""
     for name, value in (("n", n), ("m", m)):
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):
             raise TypeError(f"{name} must be an integer, got {name}={value!r}. Try n=2, m=4.")
@@ -83,6 +88,7 @@ def parse_nm(n: int, m: int, algo: MaskAlgo | str) -> NM:
 
 
 def parse_sparsity(sparsity: float) -> Unstructured:
+    """Check the user's fraction of entries to prune, and return it as a pattern."""
     if isinstance(sparsity, bool) or not isinstance(sparsity, numbers.Real):
         raise TypeError(f"sparsity must be a number such as 0.6, got {sparsity!r}.")
     if not 0 < float(sparsity) < 1:
@@ -98,6 +104,7 @@ def parse_pattern(n: int, m: int, algo: MaskAlgo | str, sparsity: float | None) 
     structured = parse_nm(n, m, algo)
     if sparsity is None:
         return structured
+    # 2:4 is the default of the public functions, so any other pattern was requested explicitly.
     if structured != NM(2, 4):
         raise ValueError(
             f"sparsity= prunes without structure, so it conflicts with n={n}, m={m}, "

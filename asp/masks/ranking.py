@@ -1,4 +1,9 @@
-"""Building blocks for the policies that change masks in training: top-k choices with priorities."""
+"""Top-k choices with priorities, for RigL, SET and GMP, which change masks during training.
+
+A score is the non-negative importance of one entry of a weight. All masks here are boolean tensors
+in the weight's shape. An n:m "group" is m consecutive entries along `input_dim`, the dimension that
+the matmul sums over. A "2D" pattern is n:m in the rows and the columns of every m×m "tile".
+"""
 
 from __future__ import annotations
 
@@ -12,7 +17,10 @@ from asp.masks.unstructured import keep_highest
 
 
 def as_scores(values: Tensor, favoured: Tensor) -> Tensor:
-    """Return the magnitudes of `values` as finite scores. Among zeros, `favoured` entries win."""
+    """Return the magnitudes of `values` as finite scores.
+
+    A zero where the mask `favoured` is True gets a tiny positive score, so it beats other zeros.
+    """
     scores = values.detach().to(torch.promote_types(values.dtype, torch.float32)).abs()
     scores.nan_to_num_(nan=0.0)
     return scores.masked_fill_(favoured & (scores == 0), torch.finfo(scores.dtype).tiny)
@@ -38,9 +46,10 @@ def with_priority(scores: Tensor, required: Tensor, m: int) -> Tensor:
 
 
 def refill(kept: Tensor, survivors: Tensor, scores: Tensor, pattern: NM, input_dim: int) -> Tensor:
-    """Return an n:m mask that keeps `survivors`, and fills the free slots with the highest scores.
+    """Return an n:m mask that keeps `survivors`, and adds the highest-scoring other entries.
 
-    Each group (or each tile, for a 2D pattern) ends up with as many entries as it has in `kept`.
+    `kept` is the current mask, and `survivors` is a subset of it. Each group (or each tile, for a
+    2D pattern) ends up with as many entries as it has in `kept`.
     """
     m, ranking = pattern.m, with_priority(scores, survivors, pattern.m)
     best = NM(pattern.n, m, MASK_2D_BEST) if pattern.is_2d else pattern
@@ -51,17 +60,19 @@ def refill(kept: Tensor, survivors: Tensor, scores: Tensor, pattern: NM, input_d
         matrix = to_matrix(chunk, m)
         return to_tiles(matrix, m).flatten(0, 1).T if pattern.is_2d else matrix.reshape(-1, m)
 
-    # `chosen` has full groups, but `kept` may not: it may come from the greedy algorithm, from a
-    # weight's zeros, or from a width that m does not divide. Drop the lowest-ranked extra entries.
+    # `chosen` has n entries in every group, but `kept` may have fewer. That happens if `kept` comes
+    # from the greedy 2D algorithm or from a weight's zeros, or if m does not divide the width. In
+    # such groups, drop the lowest-ranked entries of `chosen` until the counts are equal.
     chunks = (row_chunks(tensor, input_dim, m) for tensor in (chosen, kept, ranking))
     for chunk, old_chunk, ranking_chunk in zip(*chunks, strict=True):
         new, old = groups_of(chunk), groups_of(old_chunk)
-        wanted, found = old.sum(dim=1, keepdim=True), new.sum(dim=1, keepdim=True)
-        if torch.equal(wanted, found):
+        old_counts, new_counts = old.sum(dim=1, keepdim=True), new.sum(dim=1, keepdim=True)
+        if torch.equal(old_counts, new_counts):
             continue
         chosen_scores = groups_of(ranking_chunk).masked_fill(~new, -1)
         order = chosen_scores.argsort(dim=1, descending=True, stable=True)
-        new = torch.where(found < wanted, old, order.argsort(dim=1) < wanted)
+        # A group in which `chosen` has too few entries keeps its old mask.
+        new = torch.where(new_counts < old_counts, old, order.argsort(dim=1) < old_counts)
         shape = to_matrix(chunk, m).shape
         write_matrix(chunk, from_tiles(new.T.reshape(m, m, -1), shape) if pattern.is_2d else new)
     return chosen

@@ -1,4 +1,9 @@
-"""2D (transposable) masks, which are n:m along both the rows and the columns of every m×m tile."""
+"""2D (transposable) masks, which are n:m along both the rows and the columns of every m×m tile.
+
+The functions take a matrix of non-negative scores, which give the importance of each entry of a
+weight, and return a boolean mask. `to_tiles` reshapes a matrix to [row in tile, column in tile,
+tile], and `from_tiles` undoes that. Here a "pattern" is one valid mask of a single tile.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +20,9 @@ from asp.masks.matrix import from_tiles, to_tiles
 
 _LARGEST_ENUMERATED_TILE = 4  # Up to this m, `best_2d` tries every valid pattern of a tile.
 _INDEX_BITS = 7  # Enough to number those patterns. 2:4 has the most, with 90.
-_SCORE_BITS = 42  # A sum of 12 such scores, plus a pattern's index, fits in float64's 53 bits.
+# Scores are rounded to integers of this many bits. A pattern keeps at most 12 entries (for 3:4),
+# and the sum of their scores, followed by the pattern's index, fits in float64's 53 bits.
+_SCORE_BITS = 42
 _TILES_PER_MATMUL = 2048  # This keeps the [patterns, tiles] totals in the CPU's cache.
 
 
@@ -60,6 +67,7 @@ def best_2d(scores: Tensor, n: int, m: int) -> Tensor:
 
 
 def _best_two_four_natively(scores: Tensor) -> Tensor:
+    """Compute `best_2d(scores, 2, 4)` with asp's C++ extension."""
     padding = -len(scores) % 4
     padded = (F.pad(scores, (0, 0, 0, padding)) if padding else scores).contiguous()
     mask = torch.empty_like(padded, dtype=torch.bool)
@@ -76,6 +84,7 @@ def _as_integers(tiles: Tensor) -> Tensor:
     Rounding up keeps even the smallest non-zero score above zero.
     """
     largest = tiles.amax(dim=(0, 1)).double().clamp_(min=2.0**-900)
+    # The largest power of two that does not exceed the tile's largest score.
     power_of_two = largest / torch.frexp(largest).mantissa / 2
     return tiles.to(torch.float64, copy=True).mul_(2.0 ** (_SCORE_BITS - 1) / power_of_two).ceil_()
 

@@ -1,4 +1,8 @@
-"""Finds the top-k scores of a whole weight, without sorting them or holding them all in memory."""
+"""Finds the top-k scores of a whole weight, without sorting them or holding them all in memory.
+
+A score is the importance of one entry of the weight. The scores arrive in "chunks" of a few rows.
+The k-th highest is found by radix selection on the scores' bits, one 16-bit "digit" at a time.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +44,7 @@ def _radix_select(score_chunks: Callable[[], Iterator[Tensor]], count: int) -> t
     bits found so far.
     """
     top_shift = 8 * next(score_chunks()).element_size() - _DIGIT_BITS
-    prefix = 0
+    prefix = 0  # The bits of the result that have been found so far.
     for shift in range(top_shift, -1, -_DIGIT_BITS):
         histogram = torch.zeros(_DIGITS, dtype=torch.int64, device="cpu")
         for scores in score_chunks():
@@ -48,6 +52,8 @@ def _radix_select(score_chunks: Callable[[], Iterator[Tensor]], count: int) -> t
             if shift < top_shift:
                 bits = bits[bits >> (shift + _DIGIT_BITS) == prefix]
             histogram += torch.bincount((bits >> shift) & (_DIGITS - 1), minlength=_DIGITS).cpu()
+        # `above[d]` counts the scores whose digit exceeds d. The wanted score has the lowest digit
+        # that fewer than `count` scores exceed.
         above = histogram.sum() - histogram.cumsum(0)
         digit = int((above >= max(count, 1)).sum())
         count -= int(above[digit])

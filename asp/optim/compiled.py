@@ -26,7 +26,9 @@ from asp.state.versions import version_of
 _SUPPORTED = (SGD, Adam, AdamW, Adamax, NAdam, RAdam, RMSprop)
 # The hyperparameters that schedulers change. As tensors, they can change without a recompile.
 _SCHEDULED = ("lr", "betas")
-_SCHEDULED_IN_SGD = ("momentum", "weight_decay")  # A zero stays a number, which drops its term.
+# These two become tensors only if they are non-zero. `_sgd_update` skips the term of one that is
+# not a tensor, as torch's SGD skips it for a zero.
+_SCHEDULED_IN_SGD = ("momentum", "weight_decay")
 
 
 def _update_and_mask(
@@ -74,6 +76,7 @@ class CompiledUpdate:
 
     @staticmethod
     def supports(optimizer: Optimizer) -> bool:
+        """Return whether `run` can stand in for this optimizer's `step`."""
         update = inspect.unwrap(type(optimizer).step)
         return any(update is inspect.unwrap(known.step) for known in _SUPPORTED) and not any(
             group.get("fused")
@@ -83,9 +86,14 @@ class CompiledUpdate:
         )
 
     def run(self, compiler: Any, optimizer: Optimizer, masked: MaskedParameters) -> None:
-        """Update and mask the weights, under `compiler`, the caller's `torch.compile` context."""
+        """Take one optimizer step, and zero the pruned entries, in one compiled function.
+
+        `compiler` is Dynamo's callback for the `torch.compile` call around the user's `step`.
+        `masked` pairs each masked weight with its `Mask`.
+        """
         updated = [(weight, mask) for weight, mask in masked if weight.grad is not None]
         weights = [weight for weight, _ in updated]
+        # Boolean tensors with each weight's device and layout. True means that an entry is kept.
         masks = [mask.kept_like(weight) for weight, mask in updated]
         update = _sgd_update if isinstance(optimizer, SGD) else inspect.unwrap(type(optimizer).step)
         with torch.no_grad(), contextlib.ExitStack() as stack:
@@ -93,6 +101,7 @@ class CompiledUpdate:
             call_under(compiler, self._function, update, optimizer, weights, masks)
         torch.autograd.graph.increment_version(weights)
         for weight, mask in updated:
+            # Record that the weight matches its mask, so that the next step need not check it.
             mask.agreed = version_of(weight)
 
     def _make_groups_traceable(self, optimizer: Optimizer, stack: contextlib.ExitStack) -> None:
@@ -102,16 +111,18 @@ class CompiledUpdate:
             if isinstance(optimizer, SGD):
                 keys += [key for key in _SCHEDULED_IN_SGD if group[key] != 0]
             changes = {key: self._as_tensor(group[key], (index, key, 0)) for key in keys}
-            changes["foreach"] = False  # It is the default on GPUs, and would reject those tensors.
+            # `foreach` is the default on GPUs, and rejects hyperparameters that are tensors.
+            changes["foreach"] = False
             stack.callback(group.update, {key: group[key] for key in changes})
             group.update(changes)
 
-    def _as_tensor(self, value: Any, slot: tuple[int, str, int]) -> Any:
+    def _as_tensor(self, value: Any, cache_key: tuple[int, str, int]) -> Any:
+        """Return a number as the reusable tensor for `cache_key`, or a tuple as such tensors."""
         if isinstance(value, (tuple, list)):
-            return tuple(self._as_tensor(item, (*slot[:2], i)) for i, item in enumerate(value))
+            return tuple(self._as_tensor(item, (*cache_key[:2], i)) for i, item in enumerate(value))
         if isinstance(value, Tensor):
             return value
-        if slot not in self._scalars:
+        if cache_key not in self._scalars:
             # Use float64, like a Python float. In float32, 1 - 0.999 has a relative error of 1e-5.
-            self._scalars[slot] = torch.zeros((), dtype=torch.float64, device="cpu")
-        return self._scalars[slot].fill_(float(value))
+            self._scalars[cache_key] = torch.zeros((), dtype=torch.float64, device="cpu")
+        return self._scalars[cache_key].fill_(float(value))

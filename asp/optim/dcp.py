@@ -2,7 +2,8 @@
 
 Before it saves or loads a new optimizer, DCP takes a dummy step, with a zero learning rate and zero
 gradients, so that the optimizer creates its state. It then loads only the keys that the optimizer's
-`state_dict` already has. So it cannot load masks into a model that has none.
+`state_dict` already has. asp saves masks in that `state_dict`, under keys that exist only for
+masked parameters. So DCP cannot load masks into a model that has none.
 """
 
 from __future__ import annotations
@@ -22,14 +23,16 @@ from asp.state.mask import Mask
 
 def is_dummy_step(optimizer: Optimizer) -> bool:
     """Return whether the coming step is DCP's dummy step, which asp must not count or mask."""
-    # Only the caller tells, since a real step may have a zero learning rate and zero gradients too.
+    # Look at the call stack, since a real step may have a zero learning rate and zero gradients
+    # too.
     return not optimizer.state and is_called_by_distributed_checkpoint()
 
 
 def recover_masks(parameters: list[Tensor], policy: Policy | None) -> None:
     """Derive masks from the weights' zeros, after DCP has resumed into a model without masks.
 
-    Raises if there is a policy, whose state cannot be recovered in this way. Collective.
+    Raises if there is a `policy` (such as RigL) that changes masks during training, because its
+    state cannot be recovered from the weights. With sharded parameters, every rank must call this.
     """
     if policy is not None:
         raise RuntimeError(
@@ -37,6 +40,8 @@ def recover_masks(parameters: list[Tensor], policy: Policy | None) -> None:
             "masks nor a policy's state into a model that has no masks. Prune or prepare the "
             "model as before, and then load."
         )
+    # Consider only the weights of layer types that asp knows (`spec_for`), and that the user has
+    # not excluded from pruning. A weight's input dimension is the one that its matmul sums over.
     input_dims, excluded = {}, excluded_parameters()
     for module, attribute, parameter in model_state.find_owners(parameters):
         if (spec := spec_for(module)) and attribute in spec.weights and parameter.dim() > 1:
@@ -46,6 +51,7 @@ def recover_masks(parameters: list[Tensor], policy: Policy | None) -> None:
     for number, parameter in enumerate(parameters):
         if id(parameter) in input_dims and id(parameter) not in excluded:
             name = f"the optimizer's parameter {number}"
+            # The result is None unless the weight's zeros clearly come from pruning.
             if mask := Mask.inferred(parameter, input_dims[id(parameter)], name):
                 masks.append((parameter, mask))
     if masks:

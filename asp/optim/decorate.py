@@ -17,8 +17,10 @@ from asp.optim.stepping import Stepper
 from asp.state import model_state
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
+# The optimizer's attribute that holds its `MaskApplier`, which zeroes pruned entries after a step.
 _ATTRIBUTE = "_asp_applier"
-# The decorated optimizers, in the order in which they were last passed to `decorate`.
+# Maps each decorated optimizer to the object that runs its policy. The order is that in which the
+# optimizers were last passed to `decorate`.
 _updaters: weakref.WeakKeyDictionary[Optimizer, MaskUpdater] = weakref.WeakKeyDictionary()
 
 
@@ -26,8 +28,9 @@ def decorate(optimizer: AnyOptimizer, policy: Policy | None = None) -> AnyOptimi
     """Make `optimizer` zero the pruned entries after every step, and return the same object.
 
     You may call this before or after `prune_model`, and more than once. From then on,
-    `optimizer.state_dict()` includes the masks and exclusions. If you do not call it, asp decorates
-    the optimizer, without a policy, at its first step on a masked parameter.
+    `optimizer.state_dict()` includes the masks, and the layers that are excluded from pruning. If
+    you do not call it, asp decorates the optimizer, without a policy, at its first step on a masked
+    parameter.
 
     Args:
         optimizer: Any `torch.optim.Optimizer`.
@@ -49,6 +52,7 @@ def decorate(optimizer: AnyOptimizer, policy: Policy | None = None) -> AnyOptimi
             "asp.decorate takes the optimizer, and asp.prune_model the model."
         )
     require_policy(policy)
+    # Accelerate and Lightning hand out a proxy. The real optimizer is the one to decorate.
     if (inner := wrapped_optimizer(optimizer)) is not None:
         decorate(inner, policy)
         return optimizer
@@ -57,13 +61,16 @@ def decorate(optimizer: AnyOptimizer, policy: Policy | None = None) -> AnyOptimi
         check_policy(policy, optimizer, applier.masked(optimizer))
         applier.updater.set_policy(policy)
     if not is_decorated(optimizer):
-        Stepper(optimizer, applier)
+        Stepper(optimizer, applier)  # The constructor replaces `optimizer.step`, and adds hooks.
         vars(optimizer)[_ATTRIBUTE] = applier
-        # torch drops the hooks of a copied or pickled optimizer, so the copy must be decorated too.
+        # torch drops an optimizer's hooks when it is copied or pickled. `_reduce` makes the copy a
+        # decorated optimizer again.
         vars(optimizer)["__reduce_ex__"] = functools.partial(_reduce, optimizer)
     _updaters.pop(optimizer, None)
     _updaters[optimizer] = applier.updater
-    model_state.invalidate_caches()  # Compiled graphs must check `policy_needing_dense_gradient`.
+    # Make compiled graphs ask `policy_needing_dense_gradient` again, as the answer may have
+    # changed.
+    model_state.invalidate_caches()
     return optimizer
 
 
@@ -74,9 +81,11 @@ def is_decorated(optimizer: Optimizer) -> bool:
 def policy_needing_dense_gradient(parameter: Tensor) -> str | None:
     """Return the name of the policy that needs the parameter's dense gradient, if there is one.
 
-    RigL and SRSTE read the gradients of pruned entries, which `sparse_weight_grad=True` skips.
+    RigL and SRSTE read the gradients of pruned entries. `asp.compile(sparse_weight_grad=True)`
+    would not compute those.
     """
-    # The most recent optimizer decides, since one that it replaced may not be collected yet.
+    # If several optimizers hold the parameter, the most recently decorated one decides. The others
+    # may be discarded optimizers that have not been garbage-collected yet.
     for optimizer, updater in reversed(list(_updaters.items())):
         if id(parameter) in map(id, parameters_of(optimizer)):
             return updater.policy_needing_dense_gradient()
@@ -84,11 +93,13 @@ def policy_needing_dense_gradient(parameter: Tensor) -> str | None:
 
 
 def require_policy(policy: object) -> None:
+    """Raise a TypeError unless `policy` is a `Policy` or None."""
     if policy is not None and not isinstance(policy, Policy):
         raise TypeError(f"policy must be asp.RigL(...), SET, GMP or SRSTE, got {policy!r}.")
 
 
 def _reduce(optimizer: Optimizer, protocol: int) -> tuple[Any, ...]:
+    """Serve as a decorated optimizer's `__reduce_ex__`, which also saves the policy's state."""
     updater = vars(optimizer)[_ATTRIBUTE].updater
     return _rebuild, (type(optimizer), optimizer.__getstate__(), updater.policy, updater.progress)
 

@@ -1,4 +1,8 @@
-"""Checks the masked parameters of one optimizer before a step, and masks them again after it."""
+"""Checks the masked parameters of one optimizer before a step, and masks them again after it.
+
+A "policy", such as RigL, changes the masks during training. DCP is `torch.distributed.checkpoint`.
+Before DCP saves or loads a new optimizer, it takes a dummy step to create the optimizer's state.
+"""
 
 from __future__ import annotations
 
@@ -31,12 +35,13 @@ class MaskApplier:
         self._step_error: str | None = None  # Why the optimizer must not take a step.
         # The masks that all ranks have agreed on. It is None until the first distributed step.
         self._synchronized: weakref.WeakSet[Mask] | None = None
-        self.saw_dcp_step = False  # torch.distributed.checkpoint has taken its dummy step.
-        self.was_loaded_by_dcp = False  # It has loaded state too, since the last real step.
+        self.saw_dcp_step = False  # DCP has taken its dummy step.
+        self.was_loaded_by_dcp = False  # DCP has loaded state since the last real step.
 
     def masked(self, optimizer: Optimizer) -> MaskedParameters:
-        """Return the optimizer's masked parameters, including any pruned or added later."""
+        """Return (parameter, mask) for each of the optimizer's parameters that has a mask now."""
         ids = list(map(id, parameters_of(optimizer)))
+        # `generation` changes whenever any mask in the process is added or removed.
         cache_key = (model_state.generation(), *ids)
         if cache_key != self._cache_key:
             by_id = model_state.masked_parameters()
@@ -44,6 +49,7 @@ class MaskApplier:
             self._cache_key = cache_key
             self._step_error = _step_error(parameters_of(optimizer))
             for weight, _ in self._masked:
+                # asp cannot detect writes to a weight that is memory-mapped from a checkpoint.
                 copy_out_of_mapped_file(weight)
         return self._masked
 
@@ -51,10 +57,12 @@ class MaskApplier:
         """Before a step, make the masks and weights agree again if either has changed."""
         if self.was_loaded_by_dcp:
             parameters, has_no_masks = parameters_of(optimizer), not self.masked(optimizer)
-            # When DCP broadcasts a checkpoint, the first rank may have masks that the others lack.
+            # DCP loads no masks into a model that has none, so derive them from the weights' zeros.
+            # All ranks must take part, even the first, which may have masks if DCP broadcast the
+            # checkpoint from it.
             if any(on_any_rank([has_no_masks] * len(parameters), parameters)):
                 dcp.recover_masks(parameters, self.updater.policy)
-                self.updater.progress = Progress()
+                self.updater.progress = Progress()  # Reset the policy's step count and state.
             self.was_loaded_by_dcp = False
         if replicas.has_peers():
             self._synchronize_new_masks(optimizer)
@@ -62,10 +70,14 @@ class MaskApplier:
         if self._step_error is not None:
             self._cache_key = None  # Check again at the next step, in case the user has fixed it.
             raise RuntimeError(self._step_error)
-        # For a sharded weight, every rank must call `sync_with`, even if only one rank saw a write.
+        # Find the weights that were written to since they last matched their masks (`agreed` is the
+        # weight's version at that time). For a sharded weight, all ranks must agree on the answer,
+        # because `sync_with` communicates between them.
         is_written = [version_of(weight) != mask.agreed for weight, mask in masked]
         is_written = on_any_rank(is_written, [weight for weight, _ in masked])
         written = itertools.compress(masked, is_written)
+        # If other sparse values were loaded, `sync_with` adopts their zeros as the mask. It returns
+        # False if the weight has lost its sparsity pattern instead.
         if lost := [(weight, mask) for weight, mask in written if not mask.sync_with(weight)]:
             others = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
             warnings.warn(
@@ -85,10 +97,12 @@ class MaskApplier:
         entries (such as Muon), still move the pruned entries.
         """
         for weight, mask in self.masked(optimizer):
+            # Skip a weight that has no gradient and has not been written to since it was masked.
             if weight.grad is not None or version_of(weight) != mask.agreed:
                 mask.apply(weight)
 
     def mask_gradients(self, optimizer: Optimizer) -> None:
+        """Zero the gradients of the pruned entries."""
         for weight, mask in self.masked(optimizer):
             if weight.grad is not None:
                 local_shard(weight.grad).masked_fill_(~local_shard(mask.kept_like(weight)), 0)
@@ -104,7 +118,7 @@ class MaskApplier:
                 replicas.broadcast_masks_and_weights(wrapper)
             for weight, mask in self.masked(optimizer):
                 for tensor in (weight, mask.kept_like(weight)):
-                    copy_to_replicas(tensor)
+                    copy_to_replicas(tensor)  # For DTensors whose shards several ranks hold (HSDP).
             self._synchronized = weakref.WeakSet(mask for _, mask in self.masked(optimizer))
 
 
@@ -115,8 +129,8 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 def bypassed_masks(parameters: list[Tensor]) -> list[tuple[nn.Module, str, Mask]]:
     """Return (module, attribute, mask) for each masked weight that is no longer a parameter.
 
-    That happens if `weight_norm` or another parametrization is added after pruning. Only weights
-    whose module holds a matrix among `parameters` are returned.
+    That happens if `weight_norm` or another parametrization is added after pruning. The result is
+    limited to modules that have at least one parameter of two or more dimensions in `parameters`.
     """
     ids = set(map(id, parameters))
     return [
@@ -146,7 +160,11 @@ def _step_error(parameters: list[Tensor]) -> str | None:
 
 @torch.no_grad()
 def _stays_masked(module: nn.Module, attribute: str, mask: Mask) -> bool:
-    """Return whether a computed weight keeps its zeros, because its source parameter is masked."""
+    """Return whether a weight that a parametrization computes will keep its zeros in training.
+
+    It does if the mask has moved to the underlying parameter, and the computed weight is zero at
+    every pruned entry.
+    """
     if not any(source_mask is mask for _, source_mask in model_state.masked_weights(module)):
         return False
     # Use a clone of the module, because spectral_norm updates buffers when it runs.

@@ -2,6 +2,9 @@
 
 Every field's name starts with "asp_". Its value is a number or a tensor, because torch's
 `load_state_dict` mangles strings in a parameter's state. docs/formats.md lists the fields.
+
+A "policy", such as RigL, changes the masks during training. A `MaskUpdater` runs it for one
+optimizer, and its `Progress` holds the step count and the policy's tensors for each weight.
 """
 
 from __future__ import annotations
@@ -30,6 +33,7 @@ def encode(weight: Tensor, mask: Mask, updater: MaskUpdater) -> Fields:
     """Return the fields for the weight's mask, and for the state that the policy has for it."""
     fields: Fields = {"version": _VERSION, "mask": mask.kept, "input_dim": mask.input_dim}
     fields.update(zip(("n", "m", "algo", "sparsity"), pattern_numbers(mask.pattern), strict=True))
+    # `target` is the n:m pattern that `asp.prepare` set as the goal for a policy.
     if mask.target is not None:
         n, m, algo, _ = pattern_numbers(mask.target)
         fields |= {"target_n": n, "target_m": m, "target_algo": algo}
@@ -44,8 +48,10 @@ def _encode_progress(weight: Tensor, mask: Mask, updater: MaskUpdater) -> Fields
     keys that a new optimizer's `state_dict` already has.
     """
     progress, policy = updater.progress, updater.policy
+    # Progress that is missing, or belongs to a different policy, is saved as a fresh start.
     if policy is not None and progress.policy != policy._name:
         progress = Progress(policy._name)
+    # `BY_NUMBER` maps the number that checkpoints store for a policy to its class.
     policy_class = next((cls for cls in BY_NUMBER.values() if cls._name == progress.policy), None)
     if policy_class is None:
         return {}
@@ -53,6 +59,7 @@ def _encode_progress(weight: Tensor, mask: Mask, updater: MaskUpdater) -> Fields
     for name in policy_class._state_names if policy is not None else ():
         if name not in state:
             state[name] = torch.zeros_like(weight)
+    # The fraction of the mask's entries that the last update flipped. -1 stands for None.
     changed = -1.0 if mask.changed is None else float(mask.changed)
     return {"policy": policy_class._number, "step": progress.step, "changed": changed, **state}
 
@@ -60,7 +67,8 @@ def _encode_progress(weight: Tensor, mask: Mask, updater: MaskUpdater) -> Fields
 def decode(fields: Fields, weight: Tensor, name: str, progress: Progress) -> Mask:
     """Return the mask that `fields` holds, and add the weight's policy state to `progress`.
 
-    `name` describes the weight in messages. Raises a ValueError if the fields do not fit it.
+    `name` describes the weight in messages. Raises a ValueError if the fields do not fit the
+    weight.
     """
     if fields.get("asp_version", _VERSION) != _VERSION:
         raise ValueError(
@@ -77,6 +85,7 @@ def decode(fields: Fields, weight: Tensor, name: str, progress: Progress) -> Mas
         kept = _copy_like(weight, fields[MASK_FIELD], torch.bool)
         input_dim = range(weight.dim())[fields["asp_input_dim"]]  # This checks the range.
         sparsity = float(fields["asp_sparsity"])
+        # An unstructured pattern is stored with m = 0.
         pattern = _decode_nm(fields, "asp_") if fields["asp_m"] else Unstructured(sparsity)
         target = _decode_nm(fields, "asp_target_") if "asp_target_m" in fields else None
         if "asp_policy" in fields:
@@ -93,6 +102,7 @@ def decode(fields: Fields, weight: Tensor, name: str, progress: Progress) -> Mas
             f"the saved mask of {name} cannot be restored ({type(error).__name__}: {error}). "
             "The checkpoint is damaged, or belongs to another model."
         ) from error
+    # The first None says that the mask has not yet been checked against the weight's values.
     return Mask(kept, pattern, input_dim, name, None, target, None if changed < 0 else changed)
 
 

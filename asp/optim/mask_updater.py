@@ -1,4 +1,9 @@
-"""Runs a policy around an optimizer's steps: counts the steps, and replaces masks on schedule."""
+"""Runs a policy around an optimizer's steps: counts the steps, and replaces masks on schedule.
+
+A "policy" (RigL, SET, GMP or SRSTE) chooses new masks during training. To "grow" an entry is to
+unprune it. SRSTE also trains hidden values for the pruned entries. It writes them into the weights
+just for the optimizer's update, so the weights are dense during part of each step.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +23,7 @@ from asp.state.mask import Mask
 
 MaskedParameters = list[tuple[Tensor, Mask]]
 Closure = Callable[[], Any]  # The optional argument of `optimizer.step`.
+# The longest that `MaskUpdater._uncounted_steps` may get before its steps are counted.
 _MAX_UNCOUNTED_STEPS = 256
 
 
@@ -41,8 +47,9 @@ class _Step:
     """The optimizer step that is under way."""
 
     policy: Policy
-    amount: float  # The value of the policy's schedule at this step.
-    updates_masks: bool
+    # The policy's scheduled hyperparameter at this step, such as RigL's `drop_fraction`.
+    amount: float
+    updates_masks: bool  # The policy chooses new masks at this step.
     gradients: dict[Tensor, Tensor] = field(default_factory=dict)  # Copies, keyed by weight.
     is_dense: bool = False  # The policy has put values into the pruned entries.
 
@@ -55,8 +62,9 @@ class MaskUpdater:
         self._progress = Progress()
         self._checked: MaskedParameters | None = None  # The list that `check_policy` last passed.
         self._current: _Step | None = None
-        # With GradScaler, a fused optimizer skips a step if its `found_inf` tensor is set. Reading
-        # that tensor waits for the GPU, so the tensors collect here until the count is needed.
+        # With GradScaler, a fused optimizer skips a step if its `found_inf` tensor is set, and a
+        # skipped step must not be counted. Reading that tensor waits for the GPU. So each step's
+        # `found_inf` is kept here, and read only when the count is needed.
         self._uncounted_steps: list[Tensor] = []
 
     @property
@@ -77,6 +85,7 @@ class MaskUpdater:
         """Return the policy's name if it will still read the gradients of pruned entries."""
         if (policy := self.policy) is None:
             return None
+        # `_parsed_updates.steps` lists the steps at which the policy changes the masks.
         last_update = policy._parsed_updates.steps[-1]
         is_growing = policy._grows_by_gradient and last_update >= self.progress.step
         return policy._name if is_growing or policy._trains_pruned_entries else None
@@ -96,7 +105,8 @@ class MaskUpdater:
             # A step without a policy makes any progress from a checkpoint out of date.
             self.progress = Progress()
             return closure
-        if self._current is not None:  # A subclass's `step` is calling `super().step()`.
+        # The step has begun already: an optimizer subclass's `step` is calling `super().step()`.
+        if self._current is not None:
             return closure
         if masked is not self._checked:
             check_policy(policy, optimizer, masked)
@@ -113,6 +123,7 @@ class MaskUpdater:
 
         number = self._progress.step
         updates_masks = policy._parsed_updates.any_within(number, number)
+        # Whether the policy has any work to do at this step.
         is_active = updates_masks or policy._trains_pruned_entries
         step = _Step(policy, policy._schedule(number) if is_active else 0.0, updates_masks)
         if is_active and closure is None:
@@ -129,7 +140,8 @@ class MaskUpdater:
             return
         if step.updates_masks or step.is_dense:
             for index, (weight, mask) in enumerate(masked):
-                # SRSTE makes a prepared weight n:m at the first step, whatever its schedule says.
+                # `asp.prepare` leaves a weight dense, with an n:m `target`. SRSTE prunes such a
+                # weight to its target at once, even if no update is scheduled for this step.
                 if step.updates_masks or mask.target not in (None, mask.pattern):
                     seed = self._progress.step * len(masked) + index
                     _update_mask(optimizer, weight, mask, step, seed)
@@ -144,7 +156,12 @@ class MaskUpdater:
         self._current = None
 
     def _can_ignore_step(self, policy: Policy, found_inf: Tensor | None) -> bool:
-        """Return whether GradScaler skips this step, or it can be counted later."""
+        """Return whether `begin` and `end` have nothing to do for this step.
+
+        That is so if GradScaler skips the step. It is also so if the policy has no work at this
+        step however many of the uncounted steps were skipped. The step then joins
+        `_uncounted_steps`.
+        """
         step, uncounted = self._progress.step, len(self._uncounted_steps)
         if (
             found_inf is not None
@@ -167,7 +184,9 @@ class MaskUpdater:
         """Return a closure that also passes the gradients that it computes to the policy."""
 
         def wrapped() -> Any:
-            if step.is_dense:  # The optimizer is calling it again, and it needs sparse weights.
+            # The optimizer may call the closure several times in one step, and each forward pass
+            # must see sparse weights.
+            if step.is_dense:
                 self._make_sparse(masked, step)
                 step.is_dense = False
             loss = closure()
@@ -181,7 +200,8 @@ class MaskUpdater:
     def _use_gradients(self, optimizer: Optimizer, masked: MaskedParameters, step: _Step) -> None:
         """Do the policy's work between the backward pass and the update of the weights."""
         if step.policy._grows_by_gradient:
-            # Copy them, since SGD may add its momentum into a gradient, and asp masks LBFGS's.
+            # Copy the gradients, because they may be overwritten before the policy reads them. SGD
+            # may add its momentum into them, and under LBFGS asp zeroes their pruned entries.
             step.gradients = {
                 weight: weight.grad.clone() for weight, _ in masked if weight.grad is not None
             }
@@ -219,8 +239,14 @@ def check_policy(policy: Policy, optimizer: Optimizer, masked: MaskedParameters)
 
 @torch.no_grad()
 def _update_mask(optimizer: Optimizer, weight: Tensor, mask: Mask, step: _Step, seed: int) -> None:
-    """Replace the mask with the one that the policy chooses for the unsharded weight."""
+    """Replace the mask with the one that the policy chooses for the unsharded weight.
+
+    While SRSTE has its hidden values in the weight (`step.is_dense`), the new mask is not applied
+    here. `_make_sparse` saves those values first, and then applies it.
+    """
     policy, old, gradient = step.policy, mask.kept_like(weight), step.gradients.get(weight)
+    # The `full_` names are unsharded. `old` and `kept` are boolean tensors, sharded like the
+    # weight.
     values, full_mask = mask.gathered(weight)
     values = values.detach().requires_grad_(weight.requires_grad)
     layer = Layer(values, full_mask, None if gradient is None else gather_full(gradient), seed)
@@ -231,6 +257,7 @@ def _update_mask(optimizer: Optimizer, weight: Tensor, mask: Mask, step: _Step, 
         full_kept = replicas.first_replicas_choice(mask, full_kept)
     kept = shard_from_first_rank(full_kept, weight)
     flipped = full_mask.kept ^ (gather_full(kept) if policy._draws_at_random else full_kept)
+    # The fraction of entries that this update flips, for `asp.summary`.
     mask.changed = flipped.count_nonzero() / flipped.numel()
     if not step.is_dense:
         mask.apply(weight)  # The old mask is applied first, so that grown entries start at zero.

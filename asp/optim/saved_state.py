@@ -1,5 +1,9 @@
 """Saves masks, policy state and exclusions in an optimizer's `state_dict`, and restores them.
 
+A "policy", such as RigL, changes masks during training. An "exclusion" says that the user wants a
+parameter to stay dense, and has a "reason" text for `asp.summary`. "Live" state and groups are the
+optimizer's own, as opposed to those in a saved `state_dict`.
+
 A parameter's mask is stored as extra fields of its entry in "state". Exclusions are stored in the
 parameter's group. docs/formats.md describes the format. DCP is `torch.distributed.checkpoint`.
 """
@@ -23,8 +27,8 @@ from asp.optim.mask_updater import Progress
 from asp.state import model_state
 from asp.state.mask import Mask
 
-# The key of a parameter group that holds the masks of its parameters that have no state yet. Adam
-# would take a non-empty state as already initialized.
+# If a parameter has no optimizer state yet, its mask is stored under this key of its parameter
+# group instead. A mask in "state" would make Adam think that it had initialized that state already.
 _GROUP_MASKS = "asp_masks"
 
 StateDict = dict[str, Any]
@@ -36,11 +40,14 @@ class _Loaded:
 
     masks: list[tuple[Tensor, Mask]] = field(default_factory=list)
     exclusions: dict[Tensor, str] = field(default_factory=dict)  # The reason, by parameter.
-    progress: Progress = field(default_factory=Progress)
+    progress: Progress = field(default_factory=Progress)  # The policy's step count and tensors.
 
 
 class SavedState:
-    """The hooks on one optimizer's `state_dict` and `load_state_dict`."""
+    """The hooks on one optimizer's `state_dict` and `load_state_dict`.
+
+    `applier` is the object that knows the optimizer's masked parameters and runs its policy.
+    """
 
     def __init__(self, optimizer: Optimizer, applier: MaskApplier) -> None:
         self._applier, self._has_placeholders = applier, False
@@ -64,8 +71,9 @@ class SavedState:
         self.clear_placeholders(optimizer)
         saved.update(_copy_without_asp_fields(saved))
         masks = {id(weight): mask for weight, mask in self._applier.masked(optimizer)}
-        # DCP needs the same keys when it loads as when it saved, so a key that exists only while
-        # there are exclusions would make its checkpoints unloadable.
+        # Leave the exclusions out for DCP, which needs the same keys when it loads as when it
+        # saved. Their key exists only while there are exclusions, so a model without any could not
+        # load the checkpoint.
         excluded = {} if is_called_by_distributed_checkpoint() else exclusions.excluded_parameters()
         for group, live_group in zip(saved["param_groups"], optimizer.param_groups, strict=False):
             ids = enumerate(map(id, live_group["params"]))
@@ -75,15 +83,17 @@ class SavedState:
             if (mask := masks.get(id(weight))) is None:
                 continue
             if is_sharded(weight):
-                # Only shard the mask. `sync_with` needs every rank, so it waits for the next step.
+                # Just shard the mask like the weight. `sync_with` would have to be called on every
+                # rank, so it is left to the next optimizer step.
                 mask.kept_like(weight)
             else:
-                mask.sync_with(weight)
+                mask.sync_with(weight)  # Update the mask if other sparse values were loaded.
             fields = encode(weight, mask, self._applier.updater)
             if saved["state"].get(key):
                 saved["state"][key].update(fields)
             else:
                 group.setdefault(_GROUP_MASKS, {})[position] = fields
+        # DCP may be about to load. It reveals itself by a dummy step, and is likely with sharding.
         if self._applier.saw_dcp_step or any(is_sharded(mask.kept) for mask in masks.values()):
             self._add_placeholders(optimizer, saved)
 
@@ -103,6 +113,7 @@ class SavedState:
     def _before_load(self, optimizer: Optimizer, saved: StateDict) -> StateDict:
         """Take asp's fields out of the `state_dict`, since torch would cast the masks to float."""
         self._loaded = _read(optimizer, saved)
+        # DCP takes a dummy step before it loads into a new optimizer.
         self._applier.was_loaded_by_dcp = self._applier.saw_dcp_step
         return _copy_without_asp_fields(saved)
 
@@ -114,6 +125,7 @@ class SavedState:
             model_state.attach_masks(new)
         for weight, loaded_mask in loaded.masks:
             if (mask := current.get(id(weight))) is not None:
+                # A 2D mask is n:m along both dimensions. Warn if the loaded one differs in kind.
                 mask.warn_if_2d_pattern_replaced(loaded_mask.pattern)
                 mask.copy_from(loaded_mask)
         self._applier.updater.progress = loaded.progress
@@ -138,7 +150,7 @@ def _live_state(optimizer: Optimizer) -> StateDict:
 def _saved_parameters(
     optimizer: Optimizer, saved: StateDict
 ) -> Iterator[tuple[dict[str, Any], str, Any, Tensor]]:
-    """Yield (saved group, position in the group, key in "state", live parameter) for each one."""
+    """For each parameter, yield (saved group, position in it, key in "state", live parameter)."""
     # If the lengths differ, torch's `load_state_dict` reports that itself.
     for group, live_group in zip(saved["param_groups"], optimizer.param_groups, strict=False):
         pairs = zip(group["params"], live_group["params"], strict=False)
@@ -147,6 +159,7 @@ def _saved_parameters(
 
 
 def _read(optimizer: Optimizer, saved: StateDict) -> _Loaded:
+    """Decode the masks, exclusions and policy state in `saved`, without applying them."""
     loaded = _Loaded()
     for number, (group, position, key, weight) in enumerate(_saved_parameters(optimizer, saved)):
         fields = group.get(_GROUP_MASKS, {}).get(position) or saved["state"].get(key, {})

@@ -1,4 +1,9 @@
-"""Replaces a decorated optimizer's `step` with one that also runs the policy and applies masks."""
+"""Replaces a decorated optimizer's `step` with one that also runs the policy and applies masks.
+
+An optimizer is "decorated" by `asp.decorate`. Its "policy", such as RigL, is optional and changes
+the masks during training. A `MaskApplier` checks the weights before a step and zeroes their pruned
+entries after it. The applier's `updater` runs the policy.
+"""
 
 from __future__ import annotations
 
@@ -22,21 +27,26 @@ from asp.optim.saved_state import SavedState
 class Stepper:
     """Wraps one optimizer's `step`, and also registers step hooks on it.
 
-    Both are needed. The wrapper runs exactly once per step, and works for optimizers that never run
-    hooks. The hooks work for callers that saved a reference to `step` before it was wrapped, and
-    they mask the weights before the user's own hooks see them.
+    Both the wrapper and the hooks are needed. The wrapper runs exactly once per step, and works for
+    optimizers that never run hooks. The hooks work for callers that saved a reference to `step`
+    before it was wrapped, and they mask the weights before the user's own hooks see them.
 
     In the methods below, `compiler` is the `torch.compile` context around the call of `step`, or
-    None in eager mode. asp's bookkeeping is never traced, and `call_under` re-enters that context.
+    None in eager mode. asp's own bookkeeping runs outside that context, so that it is never traced.
+    `call_under(compiler, ...)` enters the context again for the code that should be compiled.
     """
 
     def __init__(self, optimizer: Optimizer, applier: MaskApplier) -> None:
         self._applier, self._updater = applier, applier.updater
+        # `SavedState` adds the masks to the optimizer's `state_dict`. `CompiledUpdate` runs the
+        # update and the masking as one graph.
         self._saved_state, self._compiled = SavedState(optimizer, applier), CompiledUpdate()
         # An earlier wrapper of `step` on this instance, such as an LR scheduler's.
         self._previous: Callable[..., Any] | None = vars(optimizer).get("step")
-        # These describe the step that is under way. `_is_masked` means that the masks have been
-        # applied and no later code can have changed the weights.
+        # These flags describe the step that is under way. `_is_masked`: the masks have been
+        # applied, and no later code can have changed the weights. `_is_in_wrapper`: the step came
+        # through asp's wrapper. `_is_compiled`: `CompiledUpdate` has run it. `_is_dummy_step`:
+        # torch.distributed.checkpoint takes it only to create the optimizer's state.
         self._is_masked = self._is_in_wrapper = self._is_compiled = self._is_dummy_step = False
         if optimizers.takes_hooks(optimizer):
             optimizer.register_step_pre_hook(torch.compiler.disable(self._pre_hook))
@@ -45,6 +55,7 @@ class Stepper:
         optimizer.step = types.MethodType(self._make_wrapper(optimizer), optimizer)  # type: ignore[method-assign]
 
     def _make_wrapper(self, optimizer: Optimizer) -> Callable[..., Any]:
+        """Return the new `step`, which notes the `torch.compile` context and calls `_step`."""
         untraced = torch.compiler.disable(self._step)
 
         def step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -58,12 +69,14 @@ class Stepper:
         return wrapper
 
     def _step(self, optimizer: Optimizer, compiler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Check the weights, take the optimizer's step, and then update and apply the masks."""
         if dcp.is_dummy_step(optimizer):
             self._is_dummy_step = self._applier.saw_dcp_step = True
             try:
                 return self._original_step(optimizer)(*args, **kwargs)
             finally:
                 self._is_dummy_step = False
+        # `state_dict()` may have left empty keys in the optimizer's state, for a checkpoint loader.
         self._saved_state.clear_placeholders(optimizer)
         self._applier.check_weights(optimizer)
         args, kwargs = self._begin(optimizer, args, kwargs)
@@ -73,6 +86,7 @@ class Stepper:
             self._updater.end(optimizer, self._applier.masked(optimizer))
             return result
         finally:
+            # If the step raised, this makes the weights sparse again. After `end` it does nothing.
             self._updater.abandon(self._applier.masked(optimizer))
             if not self._is_masked:
                 self._applier.mask_weights(optimizer)
@@ -118,25 +132,30 @@ class Stepper:
     def _compiled_step(self, compiler: Any, optimizer: Optimizer, closure: Any = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else call_under(compiler, closure)
-        # SRSTE needs the updated values of the pruned entries, and applies the masks afterwards.
+        # The SRSTE policy trains the pruned entries too. It must read their updated values first,
+        # and applies the masks itself afterwards.
         masked = [] if self._updater.holds_dense_weights else self._applier.masked(optimizer)
         self._compiled.run(compiler, optimizer, masked)
         self._is_compiled = self._is_masked = True
         return loss
 
     def _pre_hook(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        """Begin a step that bypassed the wrapper. Return its new arguments, as torch expects."""
         if self._is_in_wrapper or self._is_dummy_step:
             return None
+        # In a nested `super().step()`, SRSTE has filled in the pruned entries on purpose.
         if not self._updater.holds_dense_weights:
             self._applier.check_weights(optimizer)
         step_args, kwargs = self._begin(optimizer, args[1:], kwargs)  # args[0] is the optimizer.
         return (args[0], *step_args), kwargs
 
     def _post_hook(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        """Finish the policy's step and apply the masks, before the user's own hooks run."""
         if self._is_dummy_step:
             return
         self._updater.end(optimizer, self._applier.masked(optimizer))
         if not self._is_compiled:
             self._applier.mask_weights(optimizer)
-            # A user's subclass may change the weights again after `super().step()`.
+            # Only torch's own optimizers are known to be finished here. A user's subclass may
+            # change the weights again after `super().step()`, so `_step` masks them once more.
             self._is_masked = type(optimizer).__module__.startswith("torch.optim.")

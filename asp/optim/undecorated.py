@@ -1,7 +1,9 @@
 """Decorates an optimizer at its first step on a masked parameter, if the user has not done so.
 
-This needs a hook on every optimizer in the process. For an optimizer without masked parameters,
-the hook costs one cache look-up per step. It adds a guard but no graph break to a compiled step.
+To "decorate" an optimizer is to call `asp.decorate` on it, which makes it keep pruned entries at
+zero. Doing that automatically needs a hook on every optimizer in the process. For an optimizer
+without masked parameters, the hook costs one cache look-up per step. In a compiled step, the hook
+adds a Dynamo guard but no graph break.
 """
 
 from __future__ import annotations
@@ -21,7 +23,7 @@ from asp.optim.mask_applier import bypassed_masks, parameters_of
 from asp.optim.saved_state import has_loaded_masks
 from asp.state import model_state
 
-# For each optimizer without masks, the cache key under which that was last checked.
+# Maps each optimizer that was found to have no masks to its `cache_key` at that time.
 _unmasked: weakref.WeakKeyDictionary[Optimizer, Hashable] = weakref.WeakKeyDictionary()
 
 
@@ -39,11 +41,12 @@ def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
 
 @never_traced
 def _decorate_if_needed(optimizer: Optimizer) -> None:
+    # torch.distributed.checkpoint takes a dummy step just to create the optimizer's state.
     if not _needs_decorating(optimizer) or dcp.is_dummy_step(optimizer):
         return
-    # A decorated wrapper such as ZeroRedundancyOptimizer already applies the masks. The optimizer
-    # inside it must not apply them too, because it may hold different parameters on each rank, and
-    # because SRSTE needs the updated values of the pruned entries.
+    # If this optimizer runs inside a decorated one, such as ZeroRedundancyOptimizer, the outer one
+    # applies the masks. The inner one must not apply them too. It may hold different parameters on
+    # each rank, and it would erase values that the SRSTE policy trains in the pruned entries.
     ids = set(map(id, parameters_of(optimizer)))
     for outer in filter(is_decorated, stepping_optimizers()):
         if ids.issubset(map(id, parameters_of(outer))):
@@ -53,10 +56,16 @@ def _decorate_if_needed(optimizer: Optimizer) -> None:
 
 
 def _needs_decorating(optimizer: Optimizer) -> bool:
+    """Return whether the optimizer is undecorated, although it has masks to take care of.
+
+    That includes masks in a checkpoint that it has loaded, and "bypassed" masks, whose weights are
+    now computed by a parametrization. A decorated optimizer raises if training would fill those in.
+    """
     if is_decorated(optimizer):
         return False
     parameters = parameters_of(optimizer)
-    # `load_state_dict` replaces `optimizer.state`, so its id shows whether masks may have loaded.
+    # The answer can change if any mask is added or removed (`generation` then changes), or if the
+    # optimizer loads a checkpoint with masks (`load_state_dict` replaces `optimizer.state`).
     cache_key = (model_state.generation(), id(optimizer.state), *map(id, parameters))
     if _unmasked.get(optimizer) == cache_key:
         return False

@@ -3,7 +3,9 @@
 Merging an ordinary LoRA adapter would fill in the pruned entries. Masking the update during the
 merge is no solution, because that would change the outputs of the trained model.
 
-The wrappers below get `call`, which runs PEFT's original method, and that method's `arguments`.
+`_merge_model`, `_merge_layer` and `_inject` each wrap a PEFT method. They receive `call`, which
+runs the original method, the method's `self`, and its `arguments` by name. In PEFT's terms, a
+"tuner" (such as `LoraModel`) wraps the whole model, and a "tuner layer" wraps one adapted layer.
 """
 
 from __future__ import annotations
@@ -57,10 +59,14 @@ def _fills_zeros(layer: Any, adapters: Iterable[str] | None) -> bool:
     """Return whether merging `adapters` into this PEFT layer would fill in pruned entries."""
     if _ZERO_PRESERVING_LAYERS & {cls.__name__ for cls in type(layer).__mro__}:
         return False
-    target = getattr(layer, "parameter_name", None)  # Set if it adapts one stacked MoE weight.
+    # PEFT sets `parameter_name` if the adapter applies to just one parameter of the base layer,
+    # such as a weight that stacks the experts of a mixture-of-experts layer.
+    target = getattr(layer, "parameter_name", None)
     weights = _pruned_weights(layer.get_base_layer())
     if not any(target in (None, weight.name) for weight in weights):
         return False
+    # Merging an adapter fills zeros if it is not merged yet and this layer has weights for it. The
+    # exception is asp's masked LoRA variant, which sets `keeps_zeros`.
     variants = getattr(layer, "lora_variant", {})
     return any(
         adapter not in layer.merged_adapters
@@ -71,6 +77,7 @@ def _fills_zeros(layer: Any, adapters: Iterable[str] | None) -> bool:
 
 
 def _pruned_weights(model: nn.Module) -> list[Weight]:
+    """Return the weights whose masks prune anything. The masks from `asp.prepare` do not yet."""
     return [weight for weight, mask in model_state.masked_weights(model) if not mask.is_dense]
 
 
@@ -82,8 +89,9 @@ def _merge_model(call: Callable[[], Any], tuner: Any, arguments: dict[str, Any])
 
 
 def _merge_layer(call: Callable[[], Any], layer: Any, arguments: dict[str, Any]) -> Any:
-    # PEFT runs an adapter on nn.MultiheadAttention or its out_proj by merging and unmerging it in
-    # every forward pass. That leaves the weight as it was, so it is allowed.
+    """Check one layer, for callers that merge it directly and not through the tuner."""
+    # For nn.MultiheadAttention and its out_proj, PEFT merges the adapter before every forward pass
+    # and unmerges it afterwards. Such a merge leaves the weight as it was, so it is allowed.
     is_temporary = isinstance(
         layer.get_base_layer(), (nn.MultiheadAttention, NonDynamicallyQuantizableLinear)
     )
@@ -107,6 +115,8 @@ def _inject(call: Callable[[], Any], tuner: Any, arguments: dict[str, Any]) -> A
     method = str(getattr(config, "init_lora_weights", "")).lower()
     if method.startswith(_REWRITING_INITS):
         for weight in _pruned_weights(arguments["model"]):
+            # Find the name that the weight's module had before PEFT wrapped it. `slots` lists the
+            # module attributes that hold the weight.
             name = weight.slots[0].module_name.removesuffix(".base_layer")
             if peft_hooks.is_targeted(tuner, config, name):
                 raise ValueError(

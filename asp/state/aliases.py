@@ -1,9 +1,12 @@
 """Decides whether code outside torch may share a weight's memory, and so write to it unnoticed.
 
-A weight is "exported" if NumPy or a DLPack consumer has its memory. A DLPack capsule leaves no
-trace except a C++ reference to the tensor that it was made from. So a weight counts as exported
-unless every reference to its storage has a harmless explanation: a tensor that only Python holds,
-as in a `state_dict`, or an autograd graph. An "alias" is another tensor with the same storage.
+Here a weight is "exported" if NumPy or a DLPack consumer has its memory. An "alias" is another
+tensor with the same storage.
+
+torch does not record a DLPack export. The only trace is a C++ reference from the DLPack capsule to
+the tensor. So a weight counts as exported unless every alias and C++ reference has a harmless
+explanation: a tensor that only Python holds, as in a `state_dict`, or an autograd graph. Finding
+those Python tensors takes a "search" through the garbage collector's objects.
 """
 
 from __future__ import annotations
@@ -19,7 +22,7 @@ from torch import Tensor, nn
 from asp._compat.tensors import alias_count, base_of, has_aliases, native_references
 from asp._native import is_plain_tensor
 
-# The limit for one storage. A search for aliases is slow, because it visits every Python object.
+# The most searches for one storage. A search is slow, because it visits every Python object.
 _MAX_SEARCHES = 8
 
 
@@ -28,7 +31,8 @@ class _Aliases:
     """The Python tensors that shared one storage at the time of the last search."""
 
     searches: int = 0
-    # Parameters are only counted, because `swap_tensors` rejects weakly referenced tensors.
+    # How many parameters share the storage besides the weight. They are counted and not listed in
+    # `tensors`, because `torch.utils.swap_tensors` rejects a parameter that has a weak reference.
     other_parameters: int = 0
     tensors: list[weakref.ref[Tensor]] = field(default_factory=list)
 
@@ -40,7 +44,9 @@ def may_be_exported(weight: Tensor) -> bool:
     if not storage.resizable() and has_aliases(weight):
         return True
     if not isinstance(weight, nn.Parameter):
-        return False  # This is an FSDP shard. Its aliases are FSDP's views, and it is never packed.
+        # This is the local shard of an FSDP parameter, whose aliases are FSDP's own views. asp
+        # never keeps a packed (compressed) copy of a shard, so no such copy can go out of date.
+        return False
     if _is_accounted_for(weight):
         return False
     aliases = _aliases_of(storage)
@@ -52,12 +58,17 @@ def may_be_exported(weight: Tensor) -> bool:
 
 
 def reset_search_limit(weight: Tensor) -> None:
-    """Reset the weight's search limit before it is compiled, since training may have reached it."""
+    """Allow `_MAX_SEARCHES` new searches for the weight's storage.
+
+    Call this before compiling a model, since training may have used up the earlier searches.
+    """
     _aliases_of(weight.untyped_storage()).searches = 0
 
 
 def _is_accounted_for(weight: Tensor) -> bool:
     """Return whether known Python tensors and autograd explain all uses of the weight's storage."""
+    # `unknown` counts the weight's aliases, and `references` the C++ references to the weight
+    # itself. Each one that has a harmless explanation is subtracted below.
     unknown, references = alias_count(weight), native_references(weight)
     if unknown:
         aliases = _aliases_of(weight.untyped_storage())
@@ -68,7 +79,8 @@ def _is_accounted_for(weight: Tensor) -> bool:
         ]
         bases = [base for base in map(base_of, tensors) if base is not None]
         views_of_weight = sum(base is weight for base in bases)
-        # Each view refers to its base from C++. Any further reference to an alias may be a capsule.
+        # Each view holds one C++ reference to its base. So the views of aliases explain that many
+        # references to the aliases, and any further reference may come from a DLPack capsule.
         if sum(map(native_references, tensors)) > len(bases) - views_of_weight:
             return False
         unknown -= len(tensors) + aliases.other_parameters
@@ -101,4 +113,5 @@ def _search() -> None:
 
 
 def _aliases_of(storage: torch.UntypedStorage) -> _Aliases:
+    """Return the search results for this storage, which are kept in an attribute on it."""
     return vars(storage).setdefault("asp_aliases", _Aliases())  # type: ignore[no-any-return]

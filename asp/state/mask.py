@@ -1,7 +1,11 @@
 """The mask of one weight, and how it adapts when other values are loaded into that weight.
 
-A method marked "collective" communicates between ranks if the weight is sharded, so every rank
-must call it.
+A mask "matches" a weight if the weight is zero at every pruned entry. A weight has "lost its
+pattern" if its pruned entries were filled in, for example by loading dense values. A "policy", such
+as RigL, changes masks during training. A "2D" pattern is n:m along both rows and columns.
+
+A method marked "collective" communicates between ranks if the weight is sharded, so every rank must
+call it.
 """
 
 from __future__ import annotations
@@ -29,10 +33,11 @@ from asp.masks.matrix import row_chunks
 from asp.masks.pattern import NM, Pattern, Unstructured
 from asp.state.versions import version_of
 
-# A weight counts as replaced once this fraction of its kept (or pruned) entries contradicts the
-# mask. Fewer can happen by chance.
+# An unstructured weight counts as newly loaded once this fraction of the mask's kept entries is
+# zero, or this fraction of its pruned entries is non-zero. Fewer can change by chance.
 _MIN_CHANGED_FRACTION = 0.05
-# A weight that was trained without its mask has some zeros from dead units, but fewer than this.
+# Zeros count as the result of pruning from this sparsity on. A weight that was trained without its
+# mask may have zeros in dead units, but fewer than this.
 _MIN_DELIBERATE_SPARSITY = 0.3
 
 
@@ -48,9 +53,10 @@ class Mask:
     pattern: Pattern
     input_dim: int  # The dimension of the weight that its matmul sums over.
     name: str  # The weight's name, for messages.
-    # The result of `version_of(weight)` when the weight was last known to match this mask.
+    # The weight's version when it was last known to match this mask, or None. `version_of` returns
+    # the version, which changes at every write to the weight.
     agreed: Hashable = field(default=None, repr=False)
-    target: NM | None = None  # The pattern that `asp.prepare` set for a policy to reach.
+    target: NM | None = None  # The n:m pattern that `asp.prepare` set as the goal for a policy.
     changed: Tensor | float | None = None  # The fraction of entries that a policy last flipped.
 
     @classmethod
@@ -72,7 +78,10 @@ class Mask:
         return {**vars(self), "agreed": None}  # A version says nothing about a copy of the weight.
 
     def copy_from(self, other: Mask) -> None:
-        """Take the contents of `other` in place, since modules and optimizers hold this object."""
+        """Take over the fields of `other`, except its name.
+
+        The change is in place, because modules and optimizers hold references to this object.
+        """
         vars(self).update(vars(other), name=self.name, agreed=None)
 
     def kept_like(self, weight: Tensor) -> Tensor:
@@ -93,7 +102,11 @@ class Mask:
         return self.kept
 
     def kept_with_strides(self, weight: Tensor) -> Tensor:
-        """Return `kept` with exactly the weight's strides, even if the weight is a slice."""
+        """Return `kept` with exactly the weight's strides.
+
+        `kept_like` copies only the order of the dimensions in memory. That gives different strides
+        if the weight is a slice of a larger tensor.
+        """
         kept = self.kept_like(weight)
         if kept.stride() == weight.stride():
             return kept
@@ -112,8 +125,9 @@ class Mask:
 
     def covers(self, weight: Tensor) -> bool:
         """Return whether the weight is zero at every pruned entry. Collective."""
-        value_chunks = row_chunks(local_shard(weight).detach(), 1)
-        kept_chunks = row_chunks(local_shard(self.kept_like(weight)), 1)
+        # Compare a few rows at a time, to bound the extra memory.
+        value_chunks = row_chunks(local_shard(weight).detach(), input_dim=1)
+        kept_chunks = row_chunks(local_shard(self.kept_like(weight)), input_dim=1)
         pairs = zip(value_chunks, kept_chunks, strict=True)
         is_violated = any((values.bool() & ~kept).any() for values, kept in pairs)
         return not on_any_rank([is_violated], [weight])[0]
@@ -140,7 +154,7 @@ class Mask:
         return True
 
     def sync_if_written(self, weight: Tensor) -> bool:
-        """Call `sync_with`, unless the weight is unchanged since it last matched this mask."""
+        """Do what `sync_with` does, but skip the work if the weight was not written to."""
         version = version_of(weight)
         matches = version == self.agreed or self.sync_with(weight)
         self.agreed = version if matches else None
@@ -181,6 +195,7 @@ class Mask:
     def zero_pruned(self, weight: Tensor) -> None:
         """Set the pruned entries to +0.0, even if they hold NaN or infinity."""
         kept, weight = local_shard(self.kept_like(weight)), local_shard(weight)
+        # Use asp's C++ kernel if it is built and can handle this weight.
         if _native.extension and _native.is_plain_cpu(weight) and _suits_kernel(weight, kept):
             _native.extension.apply_mask(
                 weight.data_ptr(),
@@ -208,6 +223,7 @@ class Mask:
         The result is None if the weight is dense, or was only trained without the mask.
         """
         if isinstance(self.pattern, NM):
+            # Try the mask's own pattern first, and then the same n:m without the 2D constraint.
             for pattern in (self.pattern, NM(self.pattern.n, self.pattern.m)):
                 if satisfies_pattern(weight, pattern, self.input_dim):
                     return pattern
@@ -217,10 +233,12 @@ class Mask:
 
         nonzero, density = weight.bool(), calculate_density(self.kept)
         if calculate_density(self.kept & ~nonzero) >= _MIN_CHANGED_FRACTION * density:
-            return inferred  # Training never turns this many kept entries into exact zeros.
+            # Training never zeroes this many kept entries, so other pruned values were loaded.
+            return inferred
         has_grown = calculate_density(nonzero & ~self.kept) >= _MIN_CHANGED_FRACTION * (1 - density)
         if isinstance(self.pattern, Unstructured) and has_grown:
-            # An earlier checkpoint of a gradual pruning run keeps a superset of the entries.
+            # Pruned entries have been filled in. If many zeros remain, the values come from an
+            # earlier checkpoint of gradual pruning. Otherwise the weight was trained unmasked.
             return inferred if inferred.sparsity >= _MIN_DELIBERATE_SPARSITY else None
         return None
 

@@ -1,9 +1,17 @@
 """Stores masks on a model, and finds them again from a module or from a bare parameter.
 
-Each module with state has an `ASPHelper` in a plain attribute. Buffers would break `AveragedModel`
-and become constants in an export, and `deepcopy` drops the attributes of a `Parameter`. An
-optimizer knows only parameters, so all helpers are also listed in a process-wide weak set. No weak
-reference points to a module's masked parameter, because `torch.utils.swap_tensors` rejects those.
+asp keeps a module's state in one `ASPHelper` object, called the module's "helper". It holds the
+masks of the module's weights, their "findings" (what pruning concluded about each weight), and
+"exclusions" (the layers that the user wants to keep dense). A `Weight` is a parameter together with
+its `slots`, the module attributes that hold it. A tied weight has several slots.
+
+The helper is a plain attribute of the module. Masks cannot be buffers, which would break
+`AveragedModel` and become constants in an export. They cannot be attributes of the `Parameter`
+either, because `deepcopy` drops those.
+
+An optimizer knows only parameters, not modules. To let it find masks, all helpers are also listed
+in a process-wide weak set. That set does not refer to the masked parameters themselves, because
+`torch.utils.swap_tensors` rejects a parameter that has a weak reference.
 """
 
 from __future__ import annotations
@@ -39,10 +47,15 @@ class Finding:
     """
 
     input_dim: int  # The dimension of the weight that its matmul sums over.
-    found_by: str  # "registry", "graph" or "mask".
+    # How asp recognized the weight: by its layer's type ("registry"), by tracing the model
+    # ("graph"), or because it already had a mask ("mask").
+    found_by: str
     skipped: str | None = None  # Why the weight was left dense.
-    fallback: str | None = None  # Why it was pruned by magnitude, not by the calibrated method.
-    choice: str | None = None  # Why `max_divergence` chose its pattern. Old pickles lack it.
+    # Why it was pruned by magnitude, although the user chose a method that uses calibration data.
+    fallback: str | None = None
+    # Why it got its pattern under `prune_model(max_divergence=...)`, which picks a pattern for each
+    # layer. Old pickles lack this field.
+    choice: str | None = None
 
 
 @pinned
@@ -69,11 +82,13 @@ class ASPHelper:
         # Exclusions from a checkpoint: maps a submodule's or parameter's exact name to the reason.
         self.loaded_exclusions: dict[str, str] = state.get("loaded_exclusions", {})
         _helpers.add(self)
-        # The hooks' modules import this one, so they cannot be imported at the top. They must be
-        # imported here, because unpickling a model imports no other part of asp.
+        # The modules that define these hooks import this file, so importing them at the top would
+        # be circular. The hooks are installed here because an unpickled model needs them too, and
+        # this may be the only code of asp that unpickling runs.
         _install_torch_hooks()
         when_peft_is_used(importlib.import_module("asp.state.adapter_guards").guard_peft)
-        # Caches go by `id`, and new parameters may reuse the ids of this module's freed ones.
+        # asp's caches identify parameters by `id`. Once this module is freed, new parameters may
+        # reuse the ids of its parameters, so the caches must be invalidated then.
         weakref.finalize(self, invalidate_caches)
         invalidate_caches()
 
@@ -83,9 +98,9 @@ _helpers: weakref.WeakSet[ASPHelper] = weakref.WeakSet()
 _unattached_masks = WeakIdKeyDictionary()
 # Maps a parameter that has left its model to the name of the call that replaced it.
 _replaced = WeakIdKeyDictionary()
-# The masks that `_MaskPropagator` gave to another module, which may be outside the model.
+# The masks that `_MaskPropagator` has shared with a second module, which may be outside the model.
 _propagated_masks: weakref.WeakSet[Mask] = weakref.WeakSet()
-_generation = 0
+_generation = 0  # See `generation`.
 
 
 @functools.cache
@@ -104,10 +119,12 @@ class _MaskPropagator:
     def __init__(self) -> None:
         # Maps the id of each masked parameter to a module and an attribute that held it.
         self._owners: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
-        self._generation = -1
+        self._generation = -1  # The value of `generation()` for which `_owners` is up to date.
 
     def __call__(self, module: nn.Module, attribute: str, parameter: Tensor) -> None:
-        if is_building_graph():  # torch's compile cache cannot hash a graph that holds a helper.
+        # While compiling, the module may be an FX graph that torch is building. torch's compile
+        # cache cannot hash a graph that holds a helper.
+        if is_building_graph():
             return
         if self._generation != _generation:
             self._owners = {
@@ -124,6 +141,7 @@ class _MaskPropagator:
         self._generation = _generation
 
     def _mask_of(self, parameter: Tensor) -> Mask | None:
+        """Return the parameter's mask, if the module recorded in `_owners` still holds it."""
         if id(parameter) not in self._owners:
             return None
         reference, name = self._owners[id(parameter)]
@@ -205,6 +223,7 @@ def attached_masks() -> Iterator[tuple[nn.Module, str, Tensor | None, Mask]]:
 
 def mask_of(weight: Weight) -> Mask | None:
     """Return the weight's mask, or None if it has none."""
+    # An optimizer may have restored the mask before any module held the weight. Attach it now.
     if weight.tensor in _unattached_masks:
         set_mask(weight, _unattached_masks[weight.tensor])
     for slot in weight.slots:
@@ -242,7 +261,10 @@ def find_owners(
 
 
 def attach_masks(masks: list[tuple[Tensor, Mask]], model: nn.Module | None = None) -> None:
-    """Store each mask on the modules that hold its parameter, in `model` or else anywhere."""
+    """Store each mask on the modules that hold its parameter, in `model` or else anywhere.
+
+    If no module holds a parameter, its mask waits in `_unattached_masks`.
+    """
     by_id, attached = {id(parameter): mask for parameter, mask in masks}, set()
     for module, attribute, parameter in find_owners((parameter for parameter, _ in masks), model):
         helper_of(module).masks[attribute] = by_id[id(parameter)]
@@ -266,7 +288,10 @@ def forget_masks(parameters: Iterable[Tensor]) -> None:
 
 
 def snapshot_global_tables(parameters: list[Tensor]) -> Callable[[], None]:
-    """Return a function that restores the parameters' entries in this file's global tables."""
+    """Return a function that resets `_unattached_masks` and `_replaced` for these parameters.
+
+    Calling it brings their entries back to what they are now.
+    """
     tables = (_unattached_masks, _replaced)
     saved = [(table, key, table.get(key)) for table in tables for key in parameters]
 
@@ -295,7 +320,7 @@ def masked_parameters() -> dict[int, tuple[Tensor, Mask]]:
 
 
 def record_replaced(parameter: Tensor, by: str) -> None:
-    """Record that the call named `by` has taken the parameter out of its model.
+    """Record that the call named `by`, such as "asp.pack", took the parameter out of its model.
 
     An optimizer that still holds the parameter then raises, instead of training nothing.
     """

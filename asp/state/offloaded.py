@@ -27,7 +27,8 @@ def memory_map_weights(
 ) -> None:
     """Replace the model's offloaded weights with memory-mapped ones. Do nothing if it has none.
 
-    `on_failure` registers a rollback with a `Transaction`. Rolling back offloads the weights again.
+    This function passes `on_failure` callbacks that turn accelerate's offloading on again. The
+    caller's `Transaction` runs them if a later step fails.
     """
     hooks = {module: hook for module in model.modules() if (hook := device_hook(module))}
     if not any(hook.offload for hook in hooks.values()):
@@ -39,7 +40,9 @@ def memory_map_weights(
             on_failure(functools.partial(vars(hook).update, dict(vars(hook))))
             with torch.inference_mode(False):
                 _map_module(module, hook, mapped)
-        if is_on_cpu:  # The hook has nothing left to move, and a hooked layer cannot be packed.
+        # On the CPU the hook has nothing left to move. It must go, because `asp.pack` cannot
+        # convert a layer that has such a hook.
+        if is_on_cpu:
             remove_hook(module)
 
 
@@ -56,7 +59,11 @@ def _folder_of(tensor: Tensor) -> str | None:
 
 
 def _map_module(module: nn.Module, hook: Any, mapped: dict[int, Tensor]) -> None:
-    """Memory-map the tensors that accelerate's `hook` loads, and turn its offloading off."""
+    """Memory-map the tensors that accelerate's `hook` loads, and turn its offloading off.
+
+    `mapped` holds the tensors that are mapped already, by the id of their meta placeholder. This
+    function adds to it.
+    """
     folder = str(offload_folder(hook) or tempfile.gettempdir())
     for prefix, submodule in module.named_modules() if hook.place_submodules else [("", module)]:
         for tensors in (parameters_in(submodule), buffers_in(submodule)):
@@ -67,6 +74,7 @@ def _map_module(module: nn.Module, hook: Any, mapped: dict[int, Tensor]) -> None
                     is_parameter = isinstance(old, nn.Parameter)
                     mapped[id(old)] = nn.Parameter(new, old.requires_grad) if is_parameter else new
                 tensors[name] = mapped[id(old)] if old.is_meta else old.cpu()
+    # From now on the hook runs the module on the CPU, and returns outputs on the inputs' device.
     hook.offload, hook.execution_device, hook.io_same_device = False, "cpu", True
 
 

@@ -1,7 +1,8 @@
 """The base class of packed layers, for packages that cannot import asp.inference.
 
 `asp.pack` and `asp.quantize` turn a layer into a packed layer, which holds a few compact tensors
-instead of its dense weight. inference/packed_layers.py implements the class.
+instead of its dense weight. The subclasses are in asp.inference. This file lets the packages that
+asp.inference depends on recognize such a layer without a circular import.
 """
 
 from __future__ import annotations
@@ -40,6 +41,7 @@ class PackedLayerBase(nn.Module):
         return WeightSlot(self, module_name, "weight")
 
     def contents(self) -> PackedLayerInfo:
+        """Return the weight's mask and dtype, and the kernel that runs the layer."""
         raise NotImplementedError
 
     def forget_mask(self) -> None:

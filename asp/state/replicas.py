@@ -33,7 +33,10 @@ def has_peers() -> bool:
 
 
 def share_first_ranks_result(model: nn.Module) -> None:
-    """Copy the first rank's masks and tensors to every replica of a DDP model. Collective."""
+    """After a change to `model`, copy the first rank's masks and tensors to all ranks. Collective.
+
+    This does nothing unless the model is, or contains, a DDP wrapper.
+    """
     for module in model.modules():
         if isinstance(module, DistributedDataParallel):
             broadcast_masks_and_weights(module, even_unmasked=True)
@@ -51,12 +54,15 @@ def broadcast_masks_and_weights(
 ) -> None:
     """Copy the first rank's masks, parameters and buffers to every rank. Collective.
 
-    Unmasked tensors are copied too, since a rank may have permuted or distilled on its own data.
-    If the first rank has no masks, tensors are copied only with `even_unmasked`.
+    Tensors without a mask are copied too. They can differ between ranks, because pruning may
+    reorder channels or fine-tune the model on each rank's own data.
+
+    If the first rank has no masks at all, nothing is copied unless `even_unmasked` is true.
     """
     group, parameters = wrapper.process_group, _replicated(wrapper)
     masks = {key: mask for key, (_, mask) in model_state.masked_parameters().items()}
-    # The masks' small fields go in one pickled list, and then their tensors go one by one.
+    # Send all fields of the masks except `kept`, the boolean tensor, in one pickled list. The loop
+    # below then sends the `kept` tensors one by one.
     first_masks = [_without_tensor(masks.get(id(weight)), weight) for weight in parameters]
     dist.broadcast_object_list(first_masks, group=group, group_src=0)
 
@@ -85,7 +91,10 @@ def broadcast_masks_and_weights(
 
 
 def first_replicas_choice(mask: Mask, kept: Tensor) -> Tensor:
-    """Return the first rank's `kept`, a proposed next value of `mask`. Collective."""
+    """Return the first rank's `kept`, a proposed next boolean tensor for `mask`. Collective.
+
+    If the mask was never shared between ranks, return this rank's `kept`.
+    """
     group = _groups[mask]() if mask in _groups else None
     return kept if group is None else broadcast(kept, group)
 
@@ -94,7 +103,8 @@ def _without_tensor(mask: Mask | None, parameter: Tensor) -> Mask | None:
     """Return an up-to-date copy of the mask with an empty `kept`, which is cheap to pickle."""
     if mask is None:
         return None
-    mask.sync_with(parameter)
+    mask.sync_with(parameter)  # Update the mask if other sparse values were loaded.
+    # `changed` is a statistic that may be a tensor on this rank's device.
     changed = None if mask.changed is None else float(mask.changed)
     return dataclasses.replace(mask, kept=torch.empty(0, device="cpu"), changed=changed)
 

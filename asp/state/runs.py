@@ -1,14 +1,16 @@
 """Records which kernel last ran each weight, and why. `asp.summary` reports it.
 
-The compiler's plan alone cannot tell. A model may have several graphs, such as one for the prompt
-and one for decoding. A graph with dynamic shapes picks its kernel by each call's token count. And
-once torch's recompile limit is reached, a call silently runs without any graph.
+For each compiled graph, asp's `torch.compile` backend makes a *plan*: the kernel to use for each
+weight at each token count (the number of rows of the matmul's input). Token counts are grouped into
+*buckets*, one for each power of two. A weight takes part in up to three matmuls, called its
+*roles*: the forward pass (OUTPUT), the gradient of the input, and the gradient of the weight.
+
+A plan alone does not show which kernel ran. A model may have several graphs, such as one for the
+prompt and one for decoding. A graph with dynamic shapes picks its kernel by each call's token
+count. And once torch's recompile limit is reached, a call silently runs without any graph.
 
 To keep calls cheap, a graph registers its plan for each weight only once. After that, a call only
 updates one `GraphCall`, and `last_run` works out the kernel when the summary asks for it.
-
-A weight takes part in up to three matmuls, which are called its *roles*: the forward pass (OUTPUT),
-the gradient of the input, and the gradient of the weight itself.
 """
 
 from __future__ import annotations
@@ -28,13 +30,17 @@ from asp.state.versions import REPACKED, is_unwatchable
 
 DENSE = "dense"  # The kernel name for torch's own dense ops.
 OUTPUT, INPUT_GRADIENT, WEIGHT_GRADIENT = "output", "input gradient", "weight gradient"
+# Reasons that the summary shows for a weight that ran dense. "Stacked experts" are the matrices of
+# a mixture-of-experts layer, held in one parameter.
 STACKED_EXPERTS = "stacked experts run sparse only after asp.pack or asp.quantize"
 QUANTIZED_ELSEWHERE = (
     "another library has quantized it. To get sparse kernels, use asp.quantize instead"
 )
 LIMIT_REACHED = "torch's recompile limit was reached"
 Decision = TypeVar("Decision")
-clock = itertools.count(1)  # Puts calls in order. The time 0 means "never".
+# A logical clock that orders calls. Every `..._at` field below holds one of its values, or 0 for
+# "never".
+clock = itertools.count(1)
 
 
 class Run(NamedTuple):
@@ -61,7 +67,8 @@ class GraphCall:
     ran_at: int = 0
     sizes: Sequence[int] = ()  # The values of the graph's dynamic dimensions.
     caller: Caller | None = None  # None if the user called `torch.compile` and not `asp.compile`.
-    # `recompile_limit_hits()` when the graph was compiled. None if `record_run` made the record.
+    # How often Dynamo had reached its recompile limit when this graph was compiled. None if this
+    # record comes from `record_run`, and so belongs to no graph.
     limit_hits: int | None = None
 
 
@@ -70,9 +77,11 @@ class PlannedRuns(NamedTuple):
 
     call: GraphCall
     by_bucket: Sequence[Run]  # Indexed by `bucket_of(tokens)`.
-    count_tokens: Callable[[Sequence[int]], int] = lambda sizes: 1  # Takes `call.sizes`.
+    # Computes the matmul's token count from `call.sizes`.
+    count_tokens: Callable[[Sequence[int]], int] = lambda sizes: 1
 
 
+# The `Caller` whose call is under way. A graph that runs copies it into its `GraphCall`.
 current_caller: Caller | None = None
 _callers: weakref.WeakKeyDictionary[Any, Caller] = weakref.WeakKeyDictionary()
 _records = WeakIdKeyDictionary()  # {weight: {(role, graph key): PlannedRuns}}
@@ -84,17 +93,20 @@ def bucket_of(tokens: int) -> int:
 
 
 def decision_for(tokens: int, by_bucket: Sequence[Decision]) -> Decision:
-    """Return the item for this token count. The last item also serves all larger counts."""
+    """Return the item for the bucket of `tokens`. The last item serves all larger counts too."""
     return by_bucket[min(bucket_of(tokens), len(by_bucket) - 1)]
 
 
 def register_plan(weight: Tensor, role: str, graph_key: Hashable, planned: PlannedRuns) -> None:
-    """Store what a graph will run. This replaces the record with the same role and `graph_key`."""
+    """Store what a graph will run. This replaces the record with the same role and `graph_key`.
+
+    `graph_key` is any value that tells the weight's graphs apart.
+    """
     _records.setdefault(weight, {})[role, graph_key] = planned
 
 
 def record_run(weight: Tensor, role: str, run: Run) -> None:
-    """Record a kernel choice that was made just now, and not by the compiler's plan."""
+    """Record that `run` is the weight's latest kernel, for a choice made outside any plan."""
     register_plan(weight, role, None, PlannedRuns(GraphCall(next(clock)), [run]))
 
 
@@ -112,12 +124,15 @@ def last_run(weight: Tensor, role: str = OUTPUT) -> Run | None:
     run = decision_for(count_tokens(call.sizes), by_bucket)
     if call.limit_hits is None:
         return run
+    # If asp cannot detect writes to the weight, it converts the weight to the sparse kernel's
+    # format again for every call. That is slow, so the summary mentions it.
     if run.kernel != DENSE and is_unwatchable(weight):
         run = Run(run.kernel, f"{run.reason}; {REPACKED}")
     if recompile_limit_hits() <= call.limit_hits:
         return run
-    # Dynamo has given up on some function since this graph was compiled. If the model was called
-    # after the graph last ran, that call ran uncompiled.
+    # Since this graph was compiled, some function has reached the recompile limit, and Dynamo now
+    # runs it uncompiled. It may be this model: if the model's latest call began after the graph
+    # last ran, that call used no graph.
     if call.caller is None:
         return Run(run.kernel, f"{run.reason}; {LIMIT_REACHED} later, so calls may run uncompiled")
     if call.caller.started_at > call.ran_at:

@@ -1,9 +1,12 @@
 """Saves the contents of containers and tensors, and later restores them in place.
 
-Calibration uses a snapshot to undo what a forward pass leaves on the model, such as cached outputs
-and counters. Running a `shallow_clone` would not be enough there: a user's hook or closure still
-writes to the original module, and the pass may read that value back. `Transaction` uses
-one to restore the modules' attributes.
+Calibration, which runs sample data through a model, uses a snapshot to undo what those forward
+passes leave on the model, such as cached outputs and counters. Running them on a copy of the model
+would not work: a user's hook or closure still writes to the original module, and the forward pass
+may need to read that value back.
+
+`Transaction`, which rolls back a failed change to a model, uses a snapshot to restore the modules'
+attributes.
 """
 
 from __future__ import annotations
@@ -29,10 +32,11 @@ class Snapshot:
     def __init__(self, containers: Iterable[Any], tensors: Iterable[Tensor] = ()) -> None:
         self._containers = [(container, copy.copy(container)) for container in containers]
         self._tensors = [(tensor, tensor.clone()) for tensor in tensors]
+        # autograd's version counters, which show whether a tensor was written to in place.
         self._write_counts = [write_count(tensor) for tensor, _ in self._tensors]
 
     def restore(self) -> None:
-        """Put back whatever has changed, in its saved order. This may be called repeatedly."""
+        """Put back whatever has changed, including the order of items. It may be called again."""
         try:
             self._restore()
         except KeyboardInterrupt:
@@ -53,7 +57,10 @@ class Snapshot:
 
 
 def snapshot_modules(modules: Iterable[nn.Module]) -> Snapshot:
-    """Save the modules' attributes, the containers among them, and their small buffers."""
+    """Save the modules' attributes and small buffers.
+
+    The contents of any attribute that is a dict, a list or a set are saved too.
+    """
     containers, tensors = list[Any](), list[Tensor]()
     for module in modules:
         attributes = vars(module).values()

@@ -51,6 +51,7 @@ class Transaction(contextlib.AbstractContextManager["Transaction"]):
 
     def save_values(self, tensor: Tensor) -> Tensor:
         """Return a CPU copy of the tensor, from which a rollback restores its values."""
+        # If the tensor is memory-mapped because the model is offloaded, the copy goes to disk too.
         saved = stored_like(tensor, tensor.detach().to("cpu", copy=True))
         self.on_failure(lambda: overwrite(tensor, saved))
         return saved
@@ -61,14 +62,15 @@ class Transaction(contextlib.AbstractContextManager["Transaction"]):
         If `step` is interrupted, it runs again instead of being rolled back, so it must be safe to
         repeat. This avoids keeping a copy of every weight.
         """
+        # A "rollback" from here on restores the structure as it is now, and then repeats `step`.
         self._rollbacks = [step, _snapshot_structure(self._model)]
         step()
 
     def roll_back(self) -> None:
         """Run the rollbacks, newest first. A rollback that is interrupted runs again."""
         while self._rollbacks:
-            # The error that started the rollback is raised afterwards, so a further Ctrl-C can be
-            # dropped. Warnings are silenced because a filter may turn them into errors.
+            # A further Ctrl-C can be dropped, because the error that started the rollback is raised
+            # afterwards anyway. Warnings are silenced because a filter may turn them into errors.
             with contextlib.suppress(KeyboardInterrupt), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 self._rollbacks[-1]()
@@ -86,13 +88,16 @@ def _snapshot_structure(model: nn.Module) -> Rollback:
     classes = {module: type(module) for module in model.modules()}
     tables: list[Any] = []
     for module in classes:
+        # `registries_of` gives the module's dicts of parameters, buffers, children and hooks.
         tables += [vars(module), *registries_of(module)]
+        # The helper holds asp's own state for the module: its masks and other records of pruning.
         if (helper := model_state.existing_helper(module)) is not None:
             tables += [helper.masks, helper.findings, helper.loaded_exclusions]
         if is_transformers_model(module):
             tables.append(vars(module.config))
     # A TorchScript module has wrapper objects in place of some of these dicts.
     snapshot = Snapshot(table for table in tables if isinstance(table, dict))
+    # asp also keeps a few process-wide records about parameters, outside any module.
     restore_global_tables = model_state.snapshot_global_tables(list(model.parameters()))
 
     def restore() -> None:

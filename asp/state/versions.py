@@ -1,5 +1,8 @@
 """Detects every write to a weight, including writes through `.data` that autograd does not count.
 
+asp needs this to know when a weight's mask, or a compressed ("packed") copy of the weight for the
+sparse kernels, is out of date.
+
 The trick is to mark the weight's storage as copy-on-write, without keeping a copy. torch clears
 this "write mark" at the next write. Whenever asp finds the mark cleared, it gives the storage a new
 "epoch" number and marks it again. Reading through `data_ptr()` clears the mark too, which causes
@@ -27,7 +30,7 @@ from asp._compat.tensors import has_aliases, is_marked, mark, write_count
 from asp.distributed.sharding import is_sharded, local_shard
 from asp.state.aliases import may_be_exported
 
-# The summary's note on a compiled weight for which `is_unwatchable` is true.
+# What `asp.summary` says about a weight in a compiled model if `is_unwatchable(weight)` is true.
 REPACKED = (
     "packed anew for every call, as its memory is shared with NumPy, DLPack, a file or another "
     "process, whose writes asp cannot see"
@@ -43,7 +46,8 @@ def version_of(weight: Tensor) -> Hashable:
     based on autograd's counter alone, unless the weight was passed to `watch`.
     """
     if not _native.is_plain_tensor(weight):
-        # A write to a DTensor may raise the counter of the DTensor or that of its local shard.
+        # `write_count` is autograd's version counter. A write to a DTensor may raise the counter of
+        # the DTensor or that of its local shard.
         return write_count(weight), is_sharded(weight) and version_of(local_shard(weight))
     storage: Any = weight.untyped_storage()
     epoch = getattr(storage, "asp_epoch", None)
@@ -64,14 +68,17 @@ def watch(weight: Tensor) -> None:
 def is_unwatchable(weight: Tensor) -> bool:
     """Return whether the weight can be written to without asp noticing, as through NumPy."""
     storage = weight.untyped_storage()
-    # Exporting the memory clears the mark, so a marked weight has not been exported.
+    # Handing the memory to NumPy or DLPack ("exporting" it) clears the mark. So the slow check for
+    # an export is needed only if the weight is not marked.
     return hasattr(storage, "asp_is_foreign") or (not is_marked(weight) and may_be_exported(weight))
 
 
 def rearm_write_mark(weight: Tensor) -> None:
     """Set the write mark again without starting a new epoch.
 
-    Call this only if the weight is known to have only been read since the last `version_of`.
+    Use this after code that reads the weight through `data_ptr()`, so that the read does not count
+    as a write. The caller must be sure that nothing wrote to the weight since the last
+    `version_of`.
     """
     if not is_marked(weight) and getattr(weight.untyped_storage(), "asp_was_marked", False):
         mark(weight)
@@ -86,6 +93,8 @@ def copy_out_of_mapped_file(weight: Tensor) -> None:
     if not _native.is_plain_cpu(weight):
         return
     storage: Any = weight.untyped_storage()
+    # A resizable storage is ordinary memory already. If another tensor shares the storage, a copy
+    # would end that sharing.
     if storage.resizable() or hasattr(storage, "asp_not_file_backed") or has_aliases(weight):
         return
     if _is_private_mapping(storage.data_ptr()):
@@ -104,7 +113,7 @@ def _mark(weight: Tensor) -> None:
     if mark(weight):
         storage.asp_was_marked = True
     else:
-        storage.asp_is_foreign = True  # Every further attempt would cost an exception.
+        storage.asp_is_foreign = True  # Do not try again, as each failure raises a slow exception.
 
 
 def _is_private_mapping(address: int) -> bool:

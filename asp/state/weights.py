@@ -19,7 +19,7 @@ Model = TypeVar("Model", bound=nn.Module)  # For functions that return the model
 
 
 class WeightSlot(NamedTuple):
-    """A module attribute that holds a weight. A tied weight is held by several."""
+    """A module attribute that holds a weight. A tied weight has several slots."""
 
     module: nn.Module
     module_name: str
@@ -84,6 +84,8 @@ def unwrapped_state_dict(model: nn.Module) -> dict[str, Any]:
 def _strip_wrappers(module: nn.Module) -> nn.Module:
     if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return _strip_wrappers(module.module)
+    # `WRAPPED` has the names of the child in which `torch.compile` and `checkpoint_wrapper` keep
+    # the module that they wrap.
     inner = next((children_in(module)[key] for key in WRAPPED if key in children_in(module)), None)
     return module if inner is None else _strip_wrappers(inner)
 
@@ -102,9 +104,11 @@ def weights_of(model: nn.Module) -> list[Weight]:
 class substituted_weights:
     """A context in which the model uses the given tensors instead of some of its weights.
 
-    Unlike `functional_call`, it can span a backward pass. Use it inside a `Transaction`, which
-    restores the weights if the swap itself is interrupted. It is a class because an interrupted
-    generator would swap the weights back much later, when it is garbage-collected.
+    Unlike `functional_call`, it can span a backward pass. Use it inside asp's `Transaction`
+    context, which restores the weights if Ctrl-C interrupts the swap itself.
+
+    This is a class and not a `contextlib` generator. An interrupt could leave a generator
+    suspended, and it would then swap the weights back much later, when it is garbage-collected.
     """
 
     def __init__(self, swaps: Sequence[tuple[Weight, Tensor]]) -> None:
@@ -118,6 +122,7 @@ class substituted_weights:
 
 
 def _put(swaps: Sequence[tuple[Weight, Tensor]]) -> None:
+    """Store each tensor in every module attribute that holds its weight."""
     for weight, values in swaps:
         for slot in weight.slots:
             parameters_in(slot.module)[slot.attribute] = values

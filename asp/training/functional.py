@@ -52,6 +52,7 @@ def semi_structured_sparsify(x: Tensor, algo: str = "", backend: str = "cutlass"
         raise ValueError(f"unknown algo {algo!r}. Choose one of {list(_IS_SIGNED)}.")
     if not isinstance(backend, Backend) and backend not in ("cutlass", "cusparselt"):
         raise ValueError(f"unknown backend {backend!r}. Choose 'cutlass' or 'cusparselt'.")
+    # This is a registered torch op, so that `asp.compile` can find it in a graph.
     return ops.sparsify(x, _IS_SIGNED[algo])
 
 

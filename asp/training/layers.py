@@ -15,7 +15,9 @@ from asp.state import model_state
 from asp.training import ops
 
 Layer = TypeVar("Layer", bound=nn.Linear)
-_KERNELS = "auto"  # `asp.compile` replaces this argument by its own `kernels` option.
+# How the op chooses between sparse and dense kernels. In a graph, `asp.compile` replaces this value
+# by that of its own `kernels` option.
+_KERNELS = "auto"
 
 
 class SparsifyingLinear(nn.Linear):
@@ -25,6 +27,7 @@ class SparsifyingLinear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         if x.is_nested:
+            # `nn.TransformerEncoder` may pass a nested tensor. Run each sequence separately.
             return fused_path.map_nested(self.forward, x)
         weight, device, dtype = self.weight, x.device.type, x.dtype
         # Autocast does not apply to asp's op, so the dtype that it would choose is passed in.
@@ -33,7 +36,8 @@ class SparsifyingLinear(nn.Linear):
         elif dtype != weight.dtype:
             raise ValueError(f"the input is {dtype}, but the weight is {weight.dtype}.")
         LINEAR.output_shape(x, weight.shape)  # This raises if the input does not fit the weight.
-        options = (dtype, self._sparsifies_weight, False, _KERNELS)  # False: it is not masked yet.
+        # The False is `is_masked`: the operand is still dense, so the op must choose its mask.
+        options = (dtype, self._sparsifies_weight, False, _KERNELS)
         return ops.sparsifying_linear(x, weight, self.bias, *options)
 
     @classmethod
@@ -45,16 +49,18 @@ class SparsifyingLinear(nn.Linear):
     def to_dense(cls, semi_sparse_linear: nn.Linear) -> nn.Linear:
         """Return an `nn.Linear` with the layer's Parameters, hooks and mode. It applies no mask."""
         linear = _copy_as(semi_sparse_linear, nn.Linear)
-        # An encoder layer around it may use torch's fast path again.
+        # Swapping a linear inside `nn.TransformerEncoderLayer` turns off that layer's fused fast
+        # path, which would bypass the new `forward`. A plain linear can use it again.
         fused_path.enable_fast_path(linear)
         return linear
 
 
 class SemiSparseLinear(SparsifyingLinear):
-    """Computes `F.linear(x, semi_structured_sparsify(weight), bias)`, masking as it packs.
+    """Computes `F.linear(x, semi_structured_sparsify(weight), bias)`.
 
-    The output and the input's gradient use sparse kernels. The weight stays dense, and all its
-    entries receive a gradient, as if no mask had been applied.
+    The mask is chosen while the weight is converted to the kernel's format. The output and the
+    input's gradient use sparse kernels. The weight stays dense, and all its entries receive a
+    gradient, as if no mask had been applied.
     """
 
     _sparsifies_weight = True
@@ -92,6 +98,8 @@ def _copy_as(layer: nn.Module, cls: type[Layer]) -> Layer:
     converted = cls.__new__(cls)  # Calling `__init__` would advance the random generator.
     for name, value in vars(layer).items():
         vars(converted)[name] = copy.copy(value) if isinstance(value, (dict, set)) else value
+    # After `layer.compile()`, the copy would otherwise still run the original layer.
     drop_compiled_call(converted)
-    model_state.copy_helper(layer, converted)  # This carries over its masks and exclusions.
+    # Carry over asp's own state: the layer's masks, and whether it is excluded from pruning.
+    model_state.copy_helper(layer, converted)
     return converted

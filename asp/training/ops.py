@@ -3,6 +3,11 @@
 They are registered in `torch.ops.asp`, so that the compiler can find them in a graph. An op that
 chooses a mask uses the straight-through estimator: the gradient flows to the dense tensor as if no
 mask had been applied.
+
+A mask here is "transposable": it keeps two entries in each row and each column of every 4×4 tile,
+so the masked matrix is 2:4 in the backward pass too. `masked_matrix` chooses and applies such a
+mask. `define_composite` registers an op that tracing replaces by its Python function, and
+`define_kernel` one that stays opaque.
 """
 
 from __future__ import annotations
@@ -42,6 +47,7 @@ def _masked_by_signed_value(matrix: Tensor) -> Tensor:
 
 
 def _sparsify(x: Tensor, is_signed: bool) -> Tensor:
+    """Mask `x` to 2:4, ranking entries by signed value if `is_signed`, and else by magnitude."""
     apply_mask = _masked_by_signed_value if is_signed and x.numel() != 0 else masked_matrix
     return _StraightThrough.apply(as_rows(x), apply_mask).view(x.shape)
 
@@ -50,7 +56,10 @@ sparsify = define_composite("sparsify(Tensor x, bool is_signed) -> Tensor", _spa
 
 
 def _checked_mask(pattern: Tensor) -> Tensor:
-    """Return `pattern != 0`. It is checked only on the CPU, as a check would stall a GPU."""
+    """Return `pattern != 0`, and raise if that mask is not 2:4.
+
+    The check runs only on the CPU, as it would stall a GPU.
+    """
     kept = (pattern != 0).contiguous()
     if pattern.is_cpu and not satisfies_pattern(as_rows(kept), NM(2, 4), input_dim=1):
         raise ValueError("the pattern is not 2:4. Pass a result of semi_structured_sparsify.")
@@ -66,6 +75,7 @@ _mask_of_pattern = define_kernel(
 
 
 def _sparsify_like(x: Tensor, pattern: Tensor, is_straight_through: bool) -> Tensor:
+    """Zero `x` wherever `pattern` is zero. Mask the gradient too, unless `is_straight_through`."""
     kept = _mask_of_pattern(pattern.detach())
     if is_straight_through:
         return _StraightThrough.apply(x, lambda x: torch.where(kept, x, 0))
@@ -79,6 +89,9 @@ sparsify_like = define_composite(
 
 class _MaskedMatmul(torch.autograd.Function):
     """Adds gradients to `masked_matmul`, which multiplies `dense` by S, the masked `sparse`.
+
+    `options` is (dtype, is_weight, is_transposed, is_masked, kernels). The comment above
+    `sparsifying_linear` explains all but `is_transposed`.
 
     The result is `dense @ S` if `is_transposed`. Otherwise it is `dense @ S.T` if `sparse` is the
     layer's weight (`is_weight`), and `S @ dense.T` if `sparse` is the layer's input.
@@ -114,13 +127,14 @@ class _MaskedMatmul(torch.autograd.Function):
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     dtype, is_weight, is_masked, kernels = options
     sparse, dense = (weight, as_rows(x).to(dtype)) if is_weight else (as_rows(x), weight)
+    # The False is `is_transposed`, which only the backward pass sets.
     y = _MaskedMatmul.apply(sparse, dense, bias, dtype, is_weight, False, is_masked, kernels)
     return y.view(*x.shape[:-1], weight.shape[0])
 
 
 # Computes `F.linear` in `dtype` with one operand masked to 2:4: the weight if `is_weight`, and
-# otherwise the input. `is_masked` says that this operand is 2:4 already. `kernels` is the option of
-# `asp.compile`.
+# otherwise the input. `is_masked` says that this operand is 2:4 already. `kernels` is the
+# `asp.compile` option of that name, which says how to choose between sparse and dense kernels.
 sparsifying_linear = define_composite(
     "sparsifying_linear(Tensor x, Tensor weight, Tensor? bias, ScalarType dtype, "
     "bool is_weight, bool is_masked, str kernels) -> Tensor",

@@ -59,15 +59,20 @@ def swap_semi_sparse_linear_with_linear(model: nn.Module, current: str = "") -> 
 
 
 def _refuse_bare_layer(model: nn.Module, cls: type[nn.Module], alternative: str) -> None:
+    """Raise if the model is itself a `cls` layer, which has no parent to be replaced in."""
     if isinstance(model, cls):
         raise ValueError(f"a single layer cannot be swapped in place. Use {alternative}.")
 
 
 def _default_layers(model: nn.Module) -> _Swaps:
     """Choose each plain `nn.Linear` that `prune_model` would prune to 2:4."""
+    # Leave out the layers that the user excluded from pruning, also by way of a transformers
+    # config, and those that asp skips by default, such as output heads.
     load_from_configs(model)
     excluded, defaults, pattern = excluded_parameters(), DefaultSkips(model), NM(2, 4)
     uncalled = fused_path.read_by_attention(model)
+    # A slot is a module attribute that holds the weight. The 1 is a linear weight's input
+    # dimension.
     chosen: _Swaps = {
         slot.module: SemiSparseLinear
         for weight in weights_of(model)
@@ -111,9 +116,11 @@ def _named_layers(model: nn.Module, config: Mapping[str, type[nn.Linear]], curre
 
 
 def _replace(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:
+    """Put each replacement wherever its original is a child of a module in `model`."""
     for parent in list(model.modules()):
         for name, child in list(children_in(parent).items()):
             if child is not None and child in replacements:
                 new = children_in(parent)[name] = replacements[child]
                 if isinstance(parent, nn.TransformerEncoderLayer) and type(new) is not nn.Linear:
-                    fused_path.disable_fast_path(new)  # It would bypass the new `forward`.
+                    # The encoder layer's fused fast path would bypass the new `forward`.
+                    fused_path.disable_fast_path(new)

@@ -1,4 +1,8 @@
-"""Gradual magnitude pruning."""
+"""Gradual magnitude pruning, a policy for `asp.decorate` that raises the sparsity in training.
+
+`asp.prepare` gives each weight a mask that prunes nothing yet, and records an n:m pattern to reach
+as the mask's `target`. A mask's `kept` is a boolean tensor that is True at unpruned entries.
+"""
 
 from __future__ import annotations
 
@@ -40,6 +44,7 @@ class GMP(Policy, number=2):
     update: UpdateSpec = None
 
     def __post_init__(self) -> None:
+        # This checks the arguments, and makes the sparsity schedule the source of `amount` below.
         self._parse(self.update, "sparsity", _FULL_RAMP if self.sparsity is None else self.sparsity)
 
     def _check(self, masks: list[Mask]) -> None:
@@ -50,7 +55,13 @@ class GMP(Policy, number=2):
             )
 
     def _choose(self, layer: Layer, amount: float) -> tuple[Tensor, Pattern] | None:
+        """Return the layer's next mask and its pattern, or None to keep the current mask.
+
+        `amount` is the schedule's value at this step. It is the sparsity if the user gave
+        `sparsity`, and otherwise the fraction of the way from dense to the target.
+        """
         mask, entries = layer.mask, layer.weight.numel()
+        # Score by magnitude. Entries that are pruned already rank below all kept ones.
         scores = as_scores(layer.weight, mask.kept).masked_fill_(~mask.kept, 0)
         if self.sparsity is not None:
             pattern = Unstructured(amount)
@@ -58,10 +69,12 @@ class GMP(Policy, number=2):
         if mask.target is None:
             return None
         # Prune only entries that the final n:m mask would prune, so that the ramp can reach it.
+        # `final` is that mask. `with_priority` makes it prefer the entries that are still kept.
         ranking = with_priority(scores, mask.kept, mask.target.m)
         final = choose_mask(ranking, mask.target, mask.input_dim) & mask.kept
         if amount == 1:
             return final, mask.target
         pruned = round(amount * (entries - int(final.count_nonzero())))
-        pruned = max(pruned, entries - int(mask.kept.count_nonzero()))
+        pruned = max(pruned, entries - int(mask.kept.count_nonzero()))  # Never unprune an entry.
+        # Keep all of `final`, and the highest-scoring other entries.
         return top_k_mask(scores, entries - pruned, final), Unstructured(pruned / entries)

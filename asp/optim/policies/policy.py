@@ -2,7 +2,11 @@
 
 A policy is an immutable description. The optimizer holds the step count and any tensors that the
 policy needs, so several optimizers can share one policy. The interface's names start with an
-underscore only to hide them from users: optim/mask_updater.py calls them.
+underscore only to hide them from users. Their caller is `MaskUpdater`, which `asp.decorate`
+attaches to the optimizer.
+
+Each policy has one scheduled hyperparameter, such as RigL's `drop_fraction`. Its value at the
+current step is called `amount`.
 """
 
 from __future__ import annotations
@@ -38,14 +42,19 @@ class Policy(abc.ABC):
     Pickled optimizers name its subclasses and their attributes, so they must stay loadable.
     """
 
-    _grows_by_gradient: ClassVar[bool] = False  # If true, `_choose` gets the dense gradient.
-    _draws_at_random: ClassVar[bool] = False  # If true, all ranks use the first rank's choice.
-    _trains_pruned_entries: ClassVar[bool] = False  # If true, `_before_step` and `_after_step` run.
+    # Whether it unprunes ("grows") entries by their gradients. If so, `_choose` gets the gradient.
+    _grows_by_gradient: ClassVar[bool] = False
+    # Whether its masks are random. If so, all ranks use the first rank's choice.
+    _draws_at_random: ClassVar[bool] = False
+    # Whether it trains hidden values for the pruned entries. Only then do `_before_step` and
+    # `_after_step` run.
+    _trains_pruned_entries: ClassVar[bool] = False
     # The names of the tensors in its `State`. Each has the weight's shape, and starts as zeros.
     _state_names: ClassVar[tuple[str, ...]] = ()
-    _number: ClassVar[int]
-    _name: ClassVar[str]
-    # `_parse` sets these two on each instance. `ClassVar` only keeps them from being fields.
+    _number: ClassVar[int]  # Identifies the policy in checkpoints.
+    _name: ClassVar[str]  # The name of the class that registered `_number`.
+    # `_parse` sets `_parsed_updates` and `_schedule` on each instance. They are declared as
+    # `ClassVar` only so that they do not become dataclass fields.
     _parsed_updates: ClassVar[Updates]  # The steps at which the masks change.
     _schedule: ClassVar[Schedule]  # Maps a step to the `amount` that the methods below get.
 
@@ -57,7 +66,11 @@ class Policy(abc.ABC):
             cls._number, cls._name = number, cls.__name__
 
     def _parse(self, update: UpdateSpec, name: str, spec: ScheduleSpec, limit: float = 1) -> None:
-        """Parse the user's `update`, and the hyperparameter `name`, which lies in [0, limit]."""
+        """Set `_parsed_updates` from the user's `update`, and `_schedule` from `spec`.
+
+        `spec` is the user's value for the scheduled hyperparameter, and `name` is the name of that
+        argument. The hyperparameter must lie in [0, limit].
+        """
         updates = parse_updates(update)
         schedule = parse_schedule(name, spec, updates, limit)
         vars(self).update(_parsed_updates=updates, _schedule=schedule)  # The dataclass is frozen.
@@ -65,10 +78,13 @@ class Policy(abc.ABC):
     def _before_step(  # noqa: B027
         self, weight: Tensor, mask: Mask, state: State, amount: float, grad_scale: Tensor | None
     ) -> None:
-        """Run between the backward pass and the update. It may fill in the pruned entries."""
+        """Run between the backward pass and the optimizer's update. It may fill in pruned entries.
+
+        `grad_scale` is the factor by which GradScaler has left the gradients scaled, or None.
+        """
 
     def _after_step(self, weight: Tensor, mask: Mask, state: State) -> None:  # noqa: B027
-        """Run after the update, when the next mask has been chosen but not yet applied."""
+        """Run after the optimizer's update, when the next mask is chosen but not yet applied."""
 
     @abc.abstractmethod
     def _check(self, masks: list[Mask]) -> None:

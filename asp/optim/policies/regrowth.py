@@ -1,4 +1,9 @@
-"""SET and RigL, which prune the smallest kept entries and unprune ("grow") as many others."""
+"""SET and RigL, which prune the smallest kept entries and unprune ("grow") as many others.
+
+Both are policies, which `asp.decorate` runs between an optimizer's steps. The "survivors" of a mask
+update are the kept entries that it does not drop. "Balancing" splits a weight into equal blocks
+along one dimension, and updates each block separately so that all keep equally many entries.
+"""
 
 from __future__ import annotations
 
@@ -30,6 +35,7 @@ class _Regrowth(Policy):
     balance_out_groups: int | None = None
 
     def __post_init__(self) -> None:
+        # This checks both arguments, and makes `drop_fraction` the source of `amount` in `_choose`.
         self._parse(self.update, "drop_fraction", self.drop_fraction)
         if self.balance_in_groups is not None and self.balance_out_groups is not None:
             raise ValueError(
@@ -59,21 +65,29 @@ class _Regrowth(Policy):
                 )
 
     def _choose(self, layer: Layer, amount: float) -> tuple[Tensor, Pattern] | None:
+        """Return the layer's next mask and its pattern, or None to keep the current mask.
+
+        `amount` is the value of `drop_fraction` at this step.
+        """
         mask, kept = layer.mask, layer.mask.kept
         is_frozen = not layer.weight.requires_grad
         if mask.is_dense or is_frozen or (growth := self._growth_scores(layer)) is None:
             return None
+        # `as_scores` takes absolute values. Among zeros, it ranks the `kept` entries first.
         growth, magnitudes = as_scores(growth, kept), as_scores(layer.weight, kept)
         magnitudes.masked_fill_(~kept, 0)
         # Without balancing, the whole weight is one block.
         blocks, dim = self._balance()[1], self._block_dim(mask)
+        # How many entries each block keeps now (`counts`), and after this update (`targets`).
         counts = [int(block.count_nonzero()) for block in kept.chunk(blocks, dim)]
         targets = counts if isinstance(mask.pattern, NM) else _evened(counts)
         survivor_counts = map(min, counts, [int((1 - amount) * target) for target in targets])
         survivors = list(map(top_k_mask, magnitudes.chunk(blocks, dim), survivor_counts))
         if isinstance(mask.pattern, NM):
+            # Keep the survivors, and fill each n:m group up again by the growth scores.
             grown = refill(kept, torch.cat(survivors, dim), growth, mask.pattern, mask.input_dim)
             return grown, mask.pattern
+        # Each block keeps its survivors, and grows to its target count by the growth scores.
         grown_blocks = list(map(top_k_mask, growth.chunk(blocks, dim), targets, survivors))
         return torch.cat(grown_blocks, dim), mask.pattern
 
@@ -86,6 +100,7 @@ class _Regrowth(Policy):
 
     def _block_dim(self, mask: Mask) -> int:
         """Return the dimension that balancing splits: the weight's output or input dimension."""
+        # The output dimension is 1 if the input dimension is 0, and otherwise the one before it.
         return abs(mask.input_dim - 1) if self.balance_in_groups is None else mask.input_dim
 
 
@@ -107,6 +122,8 @@ class SET(_Regrowth, number=0):
             raise TypeError(f"seed must be an integer, got {self.seed!r}.")
 
     def _growth_scores(self, layer: Layer) -> Tensor:
+        # `layer.seed` differs for each layer and step. `random_scores` returns a function from a
+        # list of tensors to an iterator over their scores.
         return next(random_scores(self.seed, layer.seed)([layer.weight]))
 
 

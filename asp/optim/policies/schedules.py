@@ -2,6 +2,9 @@
 
 The user's `{"type": "linear", "init": 0.1, "slope": 0.01}` calls the function `linear` below, with
 the other keys as its keyword arguments.
+
+A "policy", such as RigL, changes masks during training. An "update" is a step at which it does so,
+and an `Updates` object lists those steps.
 """
 
 from __future__ import annotations
@@ -57,7 +60,8 @@ def cycling(updates: Updates, t: int, *, values: Sequence[float]) -> float:
 
 
 _FUNCTIONS: list[Callable[..., float]] = [constant, linear, exp, power, cosine, cubic, cycling]
-_TYPES = {function.__name__: pinned(function) for function in _FUNCTIONS}  # Pickles name them.
+# `pinned` keeps the module path under which pickled policies name these functions.
+_TYPES = {function.__name__: pinned(function) for function in _FUNCTIONS}
 
 
 @pinned
@@ -83,7 +87,11 @@ class Schedule:
 
 
 def parse_schedule(name: str, spec: ScheduleSpec, updates: Updates, limit: float = 1) -> Schedule:
-    """Return the schedule of the hyperparameter `name`. Raises early if it leaves [0, limit]."""
+    """Return the schedule that the user's `spec` describes for the hyperparameter `name`.
+
+    Unless `spec` is a function, its values are checked against [0, limit] now, so that a bad
+    schedule raises before training starts.
+    """
     if callable(spec):
         return Schedule(name, spec, limit)
     if isinstance(spec, (list, tuple)):
@@ -95,11 +103,12 @@ def parse_schedule(name: str, spec: ScheduleSpec, updates: Updates, limit: float
             f"{name} must be a number, a function of the step, a list or a dict, got {spec!r}."
         )
     schedule = Schedule(name, _parse_function(name, dict(spec), updates), limit)
-    # If the updates have no end, check only the first, since the schedule may leave the range at a
-    # step that training never reaches.
+    # Check one update for each value of a list. For other schedules, check the first
+    # `_CHECKED_UPDATES` updates and the last. If the updates never end, check only the first, since
+    # the schedule may leave the range at a step that training never reaches.
     count = len(spec.get("values", ())) or (_CHECKED_UPDATES if updates.has_end else 1)
     for step in [*updates.steps[:count], updates.steps[-1 if updates.has_end else 0]]:
-        schedule(step)
+        schedule(step)  # This raises if the value is out of range.
     return schedule
 
 

@@ -1,4 +1,8 @@
-"""SR-STE, the sparse-refined straight-through estimator."""
+"""SR-STE, the sparse-refined straight-through estimator, as a policy for `asp.decorate`.
+
+A mask's `kept_like(weight)` is a boolean tensor that is True at unpruned entries. Its `target` is
+the n:m pattern that `asp.prepare` set as the goal, or None for a weight that was not prepared.
+"""
 
 from __future__ import annotations
 
@@ -41,11 +45,17 @@ class SRSTE(Policy, number=3):
     _state_names: ClassVar[tuple[str, ...]] = ("shadow",)
 
     def __post_init__(self) -> None:
+        # This checks both arguments, and makes `decay` the source of `amount` in `_before_step`.
         self._parse(self.update, "decay", self.decay, limit=math.inf)
 
     def _before_step(
         self, weight: Tensor, mask: Mask, state: State, amount: float, grad_scale: Tensor | None
     ) -> None:
+        """Put the hidden values back into the weight for the update, and add their decay.
+
+        `amount` is the value of `decay` at this step. `grad_scale` is the factor by which
+        GradScaler has left the gradients scaled, or None.
+        """
         if "shadow" in state:
             shadow = state["shadow"].to(weight).masked_fill(mask.kept_like(weight), 0)
             weight.add_(shadow)
@@ -54,6 +64,7 @@ class SRSTE(Policy, number=3):
                 weight.grad.add_(scaled, alpha=amount)
 
     def _after_step(self, weight: Tensor, mask: Mask, state: State) -> None:
+        """Save the updated values of the pruned entries, before the mask zeroes them again."""
         state["shadow"] = weight.detach().masked_fill(mask.kept_like(weight), 0)
 
     def _check(self, masks: list[Mask]) -> None:
@@ -65,5 +76,6 @@ class SRSTE(Policy, number=3):
                 )
 
     def _choose(self, layer: Layer, amount: float) -> tuple[Tensor, Pattern]:
+        """Choose the next mask by magnitude. The weight now includes the hidden values."""
         pattern = layer.mask.target or layer.mask.pattern
         return choose_mask(layer.weight, pattern, layer.mask.input_dim), pattern

@@ -1,4 +1,4 @@
-"""Parses a policy's `update` argument, which says at which steps the masks change."""
+"""Parses the `update` argument of RigL, SET, GMP and SRSTE: the steps at which masks change."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _EXAMPLES = '{"freq": 100, "start": 0, "stop": 1000}, {"steps": [...]} or None'
 @pinned
 @dataclass(frozen=True)
 class Updates:
-    """The steps at which a policy updates the masks. Pickled policies name this class."""
+    """The optimizer steps at which the masks are updated. Pickled optimizers name this class."""
 
     steps: Sequence[int]  # In ascending order.
 
@@ -36,6 +36,10 @@ class Updates:
 
 
 def parse_updates(update: UpdateSpec) -> Updates:
+    """Return the steps that `update` describes, in one of the forms in `_EXAMPLES`.
+
+    None means every step. As in `range`, the step `stop` is left out.
+    """
     if update is None:
         return Updates(range(_NEVER))
     if not isinstance(update, Mapping):
@@ -48,13 +52,13 @@ def parse_updates(update: UpdateSpec) -> Updates:
     steps: Sequence[int]
     if "steps" in update:
         listed = update["steps"] if isinstance(update["steps"], Iterable) else [update["steps"]]
-        steps = tuple(sorted({_as_integer(step, "steps", 0) for step in listed}))
+        steps = tuple(sorted({_as_integer(step, "steps", minimum=0) for step in listed}))
     else:
         start, stop = update.get("start"), update.get("stop")
         steps = range(
-            0 if start is None else _as_integer(start, "start", 0),
-            _NEVER if stop is None else _as_integer(stop, "stop", 0),
-            _as_integer(update.get("freq", 1), "freq", 1),
+            0 if start is None else _as_integer(start, "start", minimum=0),
+            _NEVER if stop is None else _as_integer(stop, "stop", minimum=0),
+            _as_integer(update.get("freq", 1), "freq", minimum=1),
         )
     if not steps:
         raise ValueError(f"update={update!r} holds no step, so the masks would never change.")
