@@ -1,6 +1,7 @@
-"""The public names. `asp/__init__.py` imports them from here when one is first used.
+"""asp's public names. `asp/__init__.py` imports them from here when one is first used.
 
-The modules in this package are the entry points that choose between generic code and `asp.hf`.
+The other modules in this package hold the public functions that treat Hugging Face models
+specially. Each calls either generic code or `asp.hf`, depending on the model.
 """
 
 from asp._api.checkpoints import load_compressed, save_compressed

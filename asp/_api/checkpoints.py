@@ -26,14 +26,17 @@ def save_compressed(
 ) -> None:
     """Save the model's `state_dict`, masks and exclusions as safetensors, without the zeros.
 
-    If the save fails or is killed, the folder's previous checkpoint stays intact. For a sharded
-    model, call this on every rank. The first rank gathers the weights on its CPU and writes them.
+    Exclusions are the layers that `asp.set_excluded_layers` keeps out of pruning.
+
+    If the save fails or is killed, the folder's previous checkpoint stays intact. For a model that
+    is sharded over ranks, as by FSDP, call this on every rank. The first rank gathers the weights
+    on its CPU and writes them.
 
     Args:
-        model: Any module, packed or not. A transformers model also gets its config.json.
+        model: Any module, even after `asp.pack`. A transformers model also gets its config.json.
         path: The folder. Its previous checkpoint is replaced, and its other files stay.
-        max_shard_size: A number of bytes, or a string such as "2GB". Saving holds one shard in
-            memory at a time.
+        max_shard_size: The size limit of one safetensors file, as a number of bytes or a string
+            such as "2GB". Saving holds one file's tensors in memory at a time.
     """
     model, folder, shard_bytes = unwrap(model), Path(path), parse_size(max_shard_size)
     if is_transformers_model(model):
@@ -43,11 +46,13 @@ def save_compressed(
     config = {}
     with contextlib.suppress(OSError, ValueError):
         config = read_json(folder / CONFIG)
+    # The folder may hold a transformers model that `model` wraps, as a SentenceTransformer does.
+    # The weights must then be saved under the inner model's keys, or transformers would miss them.
     if (inner_name := find_wrapped_model(model, folder, config)) is not None:
         from asp.hf.saving import save_wrapper
 
         return save_wrapper(model, inner_name, folder, shard_bytes, config)
-    # Any other config.json may be the user's own file, so it is not rewritten.
+    # Only a config.json from timm or diffusers is updated. Any other may be the user's own file.
     updates_config = library_of_config(config) in (TIMM, DIFFUSERS)
     save_module(model, folder, shard_bytes, config if updates_config else {})
 
@@ -64,14 +69,16 @@ def load_compressed(
         model: A module with the checkpoint's names and shapes. It keeps its devices and dtypes,
             except that tensors on the meta device are created on the CPU, in the stored dtype.
         path: The checkpoint's folder.
-        packed: Apply `pack` to each weight as it is loaded. A model on the meta device is then
-            never dense in memory.
+        packed: Convert each sparse weight to the compact form of `asp.pack` as it is loaded. A
+            model that starts on the meta device is then never wholly dense in memory.
         with_mask: Restore the masks, so that training keeps the pruned entries at zero.
     """
-    root = unwrap(model)
+    root = unwrap(model)  # The module inside wrappers such as DDP and `torch.compile`.
+    # The `refuse_` functions raise for such a model. Their second argument goes into the message.
     refuse_packed(root, "loaded into")
     if packed:
         fsdp.refuse_sharded(root, "packed")
+    # `prepare` maps the checkpoint's keys to the model's own.
     prepare = prepare_module
     if is_transformers_model(root):
         from asp.hf.loading import prepare_transformers_model as prepare

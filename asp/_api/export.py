@@ -28,8 +28,9 @@ def export(
     """Compile a model ahead of time into a file that `load_exported` opens.
 
     The file holds machine code for this CPU and this build of torch. Sparse weights are stored
-    packed, and always run on the sparse kernels. The model is exported in eval mode, and is not
-    changed. If the export fails, an existing file at `path` is left as it was.
+    without their zeros, as by `asp.pack`, and always run on asp's sparse kernels. The model is
+    exported in eval mode, and is not changed. If the export fails, an existing file at `path` is
+    left as it was.
 
     Args:
         model: A pruned, packed, quantized or dense model on the CPU.
@@ -44,10 +45,13 @@ def export(
             Generation then also stops at the tokenizer's end token, and at the token that ends a
             turn in its chat template.
     """
+    # Take the module inside wrappers such as DDP. An FSDP model raises that it cannot be
+    # "exported".
     model = unwrap_unsharded(model, "exported")
     _check_arguments(model, example_inputs, dynamic_shapes, max_length)
 
     def capture(clone: nn.Module) -> Captured:
+        """Trace a clone of the model, which may be changed, and return its graph."""
         if max_length is None:
             return _capture_forward(clone, example_inputs, dynamic_shapes)
         from asp.hf.decoding_step import capture_decoding
@@ -59,6 +63,7 @@ def export(
 
 
 def _check_arguments(model: nn.Module, example: Any, dynamic_shapes: Any, max_length: Any) -> None:
+    """Raise unless the arguments ask for either a forward pass or a causal model's decoding."""
     name = type(model).__name__
     if max_length is None:
         if example is None:
@@ -76,11 +81,17 @@ def _check_arguments(model: nn.Module, example: Any, dynamic_shapes: Any, max_le
 
 
 def _capture_forward(model: nn.Module, example_inputs: Any, dynamic_shapes: Any) -> Captured:
-    """Trace one forward pass. A transformers model's dynamic RoPE is made traceable first."""
+    """Trace one forward pass. A transformers model's dynamic RoPE is made traceable first.
+
+    Dynamic RoPE recomputes its frequencies once the positions pass the model's original context
+    length, and a trace cannot follow that branch. So the frequencies are frozen, and the export's
+    input is limited to that length.
+    """
     example = Example.from_inputs(model, example_inputs)
     is_transformers = any(hasattr(module, "main_input_name") for module in model.modules())
     has_rope = is_transformers and any(hasattr(module, "rope_type") for module in model.modules())
-    # With explicit positions, a limit on the input's length would not limit the positions.
+    # If the caller passes position_ids, even a short input can have large positions. Freezing the
+    # frequencies would then be wrong, so it is skipped.
     if has_rope and "position_ids" not in example.arguments:
         from asp.hf.positions import bound_dynamic_rope
 

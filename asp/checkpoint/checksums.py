@@ -1,8 +1,10 @@
 """Detects a damaged shard, or a shard from another save. docs/formats.md describes the metadata.
 
-A shard's header holds a checksum of each tensor, and an *id*. The id is a hash of the header, which
-includes the id of the previous shard. So the last shard's id identifies the whole save, and saving
-the same weights twice gives the same ids.
+A shard is one safetensors file of a checkpoint. Its header holds a checksum of each tensor, the id
+of the previous shard, and its own *id*, which is a hash of the rest of the header. The last shard's
+id therefore depends on every tensor in the save. Saving the same weights twice gives the same ids.
+
+A `Part` is one tensor of a shard that has not been read yet: its key, dtype, shape and byte count.
 """
 
 from __future__ import annotations
@@ -28,7 +30,10 @@ _CHUNK_BYTES = 1 << 20  # Small enough to stay in the CPU's cache between readin
 def with_checksums(
     tensors: Mapping[str, Tensor], metadata: dict[str, str], previous_id: str
 ) -> dict[str, str]:
-    """Return `metadata` with the checksums and ids for a shard of these contiguous tensors."""
+    """Return `metadata` with the checksums and ids for a shard of these contiguous tensors.
+
+    `previous_id` is the id of the shard before this one, or "" for the first shard.
+    """
     checksums = {
         key: hash_chunks([tensor.flatten().view(torch.uint8).numpy()] if tensor.numel() else [])
         for key, tensor in tensors.items()
@@ -41,8 +46,9 @@ def with_checksums(
 def verify(shards: Sequence[Shard], entry: Path) -> None:
     """Read every byte, and raise a ValueError unless the shards are intact and from one save.
 
-    `entry` is the checkpoint's index or its only shard. Checkpoints from before version 3, and
-    those that other libraries wrote, have no checksums and always pass.
+    `entry` is the JSON index that lists the shards, or the only shard if there is no index.
+    Checkpoints from before version 3 of asp's format, and those that other libraries wrote, have no
+    checksums and always pass.
     """
     index = read_json(entry).get("metadata") if entry.suffix == ".json" else None
     last_id = index.get(ID) if isinstance(index, dict) else None
@@ -72,6 +78,7 @@ def hash_chunks(chunks: Iterable[Any]) -> str:
 
 
 def _verify_tensors(shard: Shard) -> None:
+    """Hash every tensor of the shard in parallel, and raise if one fails its checksum."""
     checksums, parts = json.loads(shard.metadata[_CHECKSUMS]), list(shard.parts.values())
     sizes = [part.bytes for part in parts]
     # safetensors stores the tensors back to back, up to the end of the file.
@@ -80,6 +87,7 @@ def _verify_tensors(shard: Shard) -> None:
     # tensor costs more than the hashing.
     queue = iter(sorted(zip(parts, offsets, strict=False), key=lambda pair: -pair[0].bytes))
     with ThreadPoolExecutor(threads := torch.get_num_threads()) as pool:
+        # `list` collects the results, which re-raises any error from the threads.
         list(pool.map(lambda _: _verify_queue(shard.file, queue, checksums), range(threads)))
 
 
@@ -96,6 +104,7 @@ def _verify_queue(file: Path, queue: Iterator[tuple[Part, int]], checksums: dict
 
 
 def _shard_id(tensors: Mapping[str, Tensor | Part], metadata: dict[str, str]) -> str:
+    """Hash the tensors' keys, dtypes and shapes, and all metadata except the id itself."""
     layout = {key: [_DTYPE_NAMES[t.dtype], list(t.shape)] for key, t in tensors.items()}
     header = [layout, {key: value for key, value in metadata.items() if key != ID}]
     return hash_chunks([json.dumps(header, sort_keys=True, separators=(",", ":")).encode()])

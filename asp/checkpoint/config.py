@@ -1,8 +1,9 @@
 """Reads and writes the entries of a Hugging Face config.json that describe compression.
 
 asp puts a "sparsity_config" inside "quantization_config", because transformers chooses a
-checkpoint's loader by that entry. SparseML and compressed-tensors put theirs in the same place, in
-"compression_config", or at the top level, depending on their version.
+checkpoint's loader by "quantization_config". The libraries SparseML and compressed-tensors put
+their "sparsity_config" in that same place, in "compression_config", or at the top level, depending
+on their version.
 """
 
 from __future__ import annotations
@@ -21,14 +22,17 @@ COMPRESSION_KEYS = (_SPARSITY, *_SECTIONS)
 
 
 class SparsityConfig(dict[str, Any]):
-    """`format`, `global_sparsity` in percent and `sparsity_structure`, as keys and as attributes.
+    """The content of a "sparsity_config", whose keys can also be read as attributes.
+
+    The keys are `format` (how the weights are stored), `global_sparsity` (the percentage of zeros)
+    and `sparsity_structure` (a pattern such as "2:4", or "unstructured").
 
     Pickled models name this class, so it must stay here.
     """
 
     @classmethod
     def of(cls, counts: ZeroCounts, format: str = FORMAT_NAME) -> SparsityConfig:
-        """Report the percentage of zeros in all counted tensors, and the pattern they share."""
+        """Build the config from the element counts and patterns of a checkpoint's tensors."""
         percent = 100 * (1 - counts.nonzeros / counts.entries) if counts.entries else 0.0
         structure = min(counts.patterns) if len(counts.patterns) == 1 else "unstructured"
         return cls(format=format, global_sparsity=percent, sparsity_structure=structure)
@@ -61,7 +65,8 @@ def compression_entry(zero_counts: ZeroCounts) -> dict[str, Any]:
 def without_compression(config: dict[str, Any]) -> dict[str, Any]:
     """Return a copy of the config for decompressed weights.
 
-    The settings of weights that another library quantized stay, as asp does not dequantize those.
+    If another library quantized the weights, its settings are kept, because asp does not dequantize
+    such weights.
     """
     plain = copy.deepcopy(config)
     plain.pop(_SPARSITY, None)
@@ -69,12 +74,14 @@ def without_compression(config: dict[str, Any]) -> dict[str, Any]:
     for key in _SECTIONS:
         if isinstance(section := plain.get(key), dict) and _SPARSITY in section:
             del section[_SPARSITY]
+            # compressed-tensors keeps its quantization settings under these two keys.
             if not (section.get("config_groups") or section.get("kv_cache_scheme")):
                 del plain[key]
     return plain
 
 
 def require_unquantized(config: dict[str, Any]) -> None:
+    """Raise if the config says that another library quantized the model."""
     if without_compression(config).get(_QUANTIZATION):
         raise ValueError(
             "the model is quantized by another library. asp cannot compress it, because "

@@ -1,8 +1,8 @@
 """Finds a folder's safetensors files, and opens them.
 
 A checkpoint is one safetensors file, or several *shards* with a JSON *index* that says which shard
-holds each tensor. Its *entry file* is the one that a reader opens first: that one file, or the
-index.
+holds each tensor. A checkpoint's *entry file* is the file that a reader opens first: the index if
+there is one, and otherwise the single safetensors file.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ class Part(NamedTuple):
     key: str
     dtype: torch.dtype
     shape: tuple[int, ...]
-    read: Callable[[], Tensor]
+    read: Callable[[], Tensor]  # Reads the tensor from the file, onto the CPU.
 
     @property
     def bytes(self) -> int:
@@ -43,7 +43,7 @@ class Shard(NamedTuple):
 
     file: Path
     parts: dict[str, Part]  # By key, in the order of their bytes in the file.
-    metadata: dict[str, str]
+    metadata: dict[str, str]  # The free-form metadata in the file's header.
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -85,7 +85,7 @@ def with_variant(name: str, variant: str | None) -> str:
 
 
 def entry_file(folder: Path, variant: str | None = None) -> Path | None:
-    """Return the folder's entry file if it has one of the standard names, and otherwise None."""
+    """Return the entry file if it has a standard name such as model.safetensors, or else None."""
     paths = (folder / with_variant(name, variant) for name in ENTRY_FILES)
     return next(filter(Path.is_file, paths), None)
 
@@ -93,7 +93,8 @@ def entry_file(folder: Path, variant: str | None = None) -> Path | None:
 def require_entry_file(path: Path, variant: str | None = None) -> Path:
     """Return the entry file for a path that the user gave, or raise a FileNotFoundError.
 
-    A file is its own entry file. In a folder, a single safetensors file may have any name.
+    If `path` is a file, it is returned. If a folder has no entry file with a standard name, its
+    only safetensors file is returned, unless that is named like one shard of several.
     """
     if not path.exists():
         raise FileNotFoundError(f"there is no checkpoint at {path}: no such file or folder.")
@@ -143,8 +144,8 @@ def retry_if_replaced(folder: Path, read: Callable[[], Result]) -> Result:
 def open_shard(file: Path) -> Shard:
     """Open a safetensors file, and read only its header."""
     try:
-        # The default reader maps the file into memory. Pages that were read would then stay
-        # resident, and loaded tensors would change if the file did.
+        # Avoid the default backend, which maps the file into memory. Pages that were read would
+        # then stay resident, and loaded tensors would change if the file did.
         handle: Any = safe_open(file, "pt", backend="pread")  # type: ignore[no-untyped-call]
     except SafetensorError as error:
         raise ValueError(
@@ -158,7 +159,7 @@ def open_shard(file: Path) -> Shard:
         shape, reader = header.get_shape(), handle
         if dtype is torch.float4_e2m1fn_x2 and shape:
             # The header counts 4-bit values, but torch counts pairs of them. Only the default
-            # reader converts between the two.
+            # (memory-mapped) backend converts between those shapes.
             shape[-1] //= 2
             reader = mapped_handle = mapped_handle or safe_open(file, "pt")  # type: ignore[no-untyped-call]
         read = functools.partial(_read_tensor, reader, file, key)

@@ -1,6 +1,10 @@
 """Loads a checkpoint into an existing model, one tensor at a time.
 
 All names and shapes are checked first, so a checkpoint that does not fit changes nothing.
+
+A `Stored` is a tensor in the checkpoint, which is read on demand. A `Weight` is a parameter or
+buffer of the model, together with its *slots*: the module attributes that hold it, of which a tied
+weight has several. To *pack* a weight is to replace it by the compact form that asp's kernels read.
 """
 
 from __future__ import annotations
@@ -40,13 +44,14 @@ def load(
     Args:
         model: An unpacked model, without wrappers such as DDP's.
         checkpoint: The open checkpoint.
-        prepare: Takes the model and the checkpoint, and returns the stored tensors under the
-            model's own names for them. Its changes to the model are undone if loading fails.
+        prepare: Takes the model and the checkpoint, and returns the stored tensors, keyed by their
+            names in the model. It may change the model, which is undone if loading fails.
         packed: Pack each sparse weight as soon as it is loaded.
-        with_mask: Restore the masks.
+        with_mask: Restore the pruning masks.
     """
     if packed:
-        _native.require("pack")
+        _native.require("pack")  # Raises if asp's C++ extension is unavailable.
+    # If the block raises, the transaction undoes changes to the model's modules and attributes.
     with torch.device("cpu"), torch.inference_mode(False), Transaction(model) as transaction:
         sources = prepare(model, checkpoint)
         state = model.state_dict(keep_vars=True)
@@ -55,19 +60,23 @@ def load(
             _load_computed(model, state, computed, transaction)
 
         def fill() -> None:
-            # The transaction calls this again after an interrupt, so it works on fresh `Weight`s.
+            # This function runs again after an interrupt. It changes the `Weight` objects, so each
+            # run works on copies of them.
             todo = {Weight(weight.tensor, weight.slots): stored for weight, stored in pairs}
             restorer = Restorer(model, todo, checkpoint, packed, with_mask)
             for weight, stored in progress(todo.items(), "Loading"):
                 if not restorer.restore_quantized(weight, stored):
                     _set_values(weight, stored.read())
                     restorer.restore_mask(weight, stored.mask, stored.kept)
+            # RWKV divides some weights in place for inference. Tell it that they are undivided now.
             mark_unscaled(model)
             restorer.warn_about_skipped_weights()
 
         if all(weight.tensor.is_meta for weight, _ in pairs):
             fill()  # No values are overwritten, so an interrupt can take effect at once.
         else:
+            # Overwritten values cannot be restored. If `fill` is interrupted, `finish` therefore
+            # runs it again to its end, so that the model is not left half loaded.
             transaction.finish(fill)
 
 
@@ -112,7 +121,7 @@ def _match(
 
     Returns:
         Each parameter and buffer with its stored tensor, and the stored value for each *computed*
-        key. Those are the keys that come from `state_dict` hooks or from `get_extra_state`.
+        key. A computed key comes from a `state_dict` hook or from `get_extra_state`.
     """
     weights = parameters_and_buffers(model)
     tied_names: dict[int, list[str]] = {}  # All names of each parameter and buffer, by its `id`.
@@ -122,7 +131,9 @@ def _match(
             tied_names.setdefault(id(value), []).append(unwrapped_key(key))
         else:
             computed[key] = unwrapped_key(key)
+    # `notes.values` holds the saved entries that are not tensors.
     available = {**sources, **checkpoint.notes.values}
+    # The checkpoint needs only one name from each group, since tied weights are stored once.
     groups = [*tied_names.values(), *([name] for name in computed.values())]
     _require_same_names(model, checkpoint.path, groups, available)
     require_shapes(sources, {unwrapped_key(key): value for key, value in state.items()})
@@ -149,7 +160,7 @@ def _load_computed(
         (key, value.read() if isinstance(value, Stored) else value)
         for key, value in computed.items()
     )
-    copy_versions(state, new)
+    copy_versions(state, new)  # `load_state_dict` reads each module's version from the dict.
     old = {key: state[key].detach() if torch.is_tensor(state[key]) else state[key] for key in new}
     old = copy.deepcopy(old)
     transaction.on_failure(lambda: model.load_state_dict(old, strict=False))
@@ -169,7 +180,7 @@ def _set_values(weight: Weight, values: Tensor) -> None:
 
 
 def _tied_source(names: Sequence[str], sources: Mapping[str, Stored]) -> Stored:
-    """Return the stored tensor for a weight with these names. Raise if it has differing ones."""
+    """Return the stored tensor for a weight's tied names. Raise if two stored copies differ."""
     first_name, *other_names = (name for name in names if name in sources)
     first = sources[first_name]
     for name in other_names:

@@ -1,8 +1,8 @@
 """The file names, key suffixes and header metadata of asp's checkpoints. See docs/formats.md.
 
 A compressed weight is stored as several tensors. The first has the weight's own key, and the others
-add a suffix to that key. The *notes* are a JSON object in each shard's header, which holds whatever
-is not a tensor.
+add a suffix to that key. A *shard* is one safetensors file of a checkpoint. Its *notes* are a JSON
+object in its header that holds everything other than tensors, such as mask patterns and tied names.
 """
 
 from __future__ import annotations
@@ -36,6 +36,8 @@ def key_suffixes(format_name: str) -> list[str]:
     return ["", *(f"_asp_{name}" for name in table.format_named(format_name).tensor_names[1:])]
 
 
+# The key suffixes of a weight's extra tensors: one bit for each element that says if it is stored;
+# the dense shape; and, for a quantized weight, the indices of zeros that its mask does not prune.
 BITMASK, SHAPE, KEPT_ZEROS = "_asp_bitmask", "_asp_shape", "_asp_kept_zeros"
 _QUANTIZED_SUFFIXES = {suffix for name in table.QUANTIZED for suffix in key_suffixes(name)[1:]}
 SUFFIXES = (BITMASK, SHAPE, KEPT_ZEROS, *sorted(_QUANTIZED_SUFFIXES))
@@ -55,7 +57,8 @@ DTYPES = {
     "F8_E8M0": torch.float8_e8m0fnu,
     "F4": torch.float4_e2m1fn_x2,
 }
-# A bitmask cannot compress these: the first has no zero, and the second has two values per entry.
+# A bitmask cannot compress these dtypes. e8m0 cannot represent zero, and float4 packs two values
+# into each element.
 INCOMPRESSIBLE_DTYPES = (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)
 
 
@@ -77,7 +80,7 @@ class QuantizedNote(NamedTuple):
 
 @dataclass
 class Notes:
-    """The notes of one shard, or of all shards of a checkpoint. The field names are stored."""
+    """The notes of one shard, or of all shards of a checkpoint. Its field names are JSON keys."""
 
     masks: dict[str, MaskNote] = field(default_factory=dict)
     # Tied weights are stored once. This maps each of their other names to the stored key.
@@ -85,15 +88,20 @@ class Notes:
     # The entries of the `state_dict` that are not tensors.
     values: dict[str, Any] = field(default_factory=dict)
     quantized: dict[str, QuantizedNote] = field(default_factory=dict)
-    # A wrapper can be saved under the keys of the model inside it. This maps those keys to the
-    # wrapper's own.
+    # A module that wraps a transformers model can be saved under the inner model's keys. This maps
+    # each stored key to the key in the wrapper's `state_dict`.
     names: dict[str, str] = field(default_factory=dict)
-    # Why each excluded parameter is kept out of pruning. A checkpoint whose notes equal
-    # `Notes()` counts as a plain one. Exclusions alone do not change that, so `==` ignores them.
+    # The parameters that are excluded from pruning, each with the reason. `==` ignores this field:
+    # callers compare with an empty `Notes()` to see whether other libraries can read a checkpoint,
+    # and exclusions do not prevent that.
     exclusions: dict[str, str] = field(default_factory=dict, compare=False)
 
     def to_metadata(self) -> dict[str, str]:
-        """Encode the notes in the oldest version that has them, so that more releases read it."""
+        """Encode the notes as header metadata.
+
+        This uses the oldest format version that can hold them, so that older asp releases can read
+        as many checkpoints as possible.
+        """
         notes = vars(self) | {
             "masks": {key: _encode_mask(note) for key, note in self.masks.items()},
             "quantized": {key: note._asdict() for key, note in self.quantized.items()},
@@ -144,6 +152,7 @@ def _quantized_notes_before_version_5(
     quantized = {}
     for key, input_dim in notes.get("int8", {}).items():
         try:
+            # The format is identified by which of its tensors the shard has.
             name = unnamed.format_name(lambda tensor: f"{key}_asp_{tensor}" in keys)  # noqa: B023
         except ValueError as error:
             raise ValueError(f"{key}: {error}") from error

@@ -1,4 +1,9 @@
-"""Opens a checkpoint in any known layout, and checks all of it before a tensor is used."""
+"""Opens a dense or compressed checkpoint, and checks all of it before a tensor is used.
+
+A checkpoint is one or more safetensors files, the *shards*. A *part* is one tensor in such a file.
+A compressed weight is stored as several parts, which are grouped here into one `Stored`. The
+*notes* are the JSON that asp puts in a shard's header, for mask patterns, tied names and the like.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +14,7 @@ from asp.checkpoint import checksums, files
 from asp.checkpoint.metadata import FORMAT_NAME, METADATA_PREFIX, SHAPE, Notes
 from asp.checkpoint.stored import Stored, take_asp_tensors, take_foreign_tensors
 
+# Values of `Checkpoint.format`. The third is `FORMAT_NAME`, for asp's own format.
 DENSE, FOREIGN = "dense", "sparse-bitmask"
 
 
@@ -17,13 +23,13 @@ class Checkpoint:
 
     Args:
         path: The checkpoint's folder, or a single file.
-        entry: The index or the only shard to read. By default, it is found in the folder.
+        entry: The JSON index of the shards, or the only shard. By default, it is found in `path`.
 
     Attributes:
         tensors: The stored tensors by name, which are read on demand. Tied ones appear once.
         notes: The masks, ties and other information from the headers of all shards.
-        format: `FORMAT_NAME` if only asp can read all of it, `FOREIGN` for the bitmasks of
-            SparseML and compressed-tensors, and otherwise `DENSE`.
+        format: `FORMAT_NAME` if reading it fully needs asp, `FOREIGN` for the bitmasks of
+            the SparseML and compressed-tensors libraries, and otherwise `DENSE`.
         metadata: The header metadata that is not asp's own, such as a licence.
     """
 
@@ -42,14 +48,17 @@ class Checkpoint:
         return self.tensors | {name: self.tensors[key] for name, key in self.notes.aliases.items()}
 
     def _read(self, entry: Path) -> None:
+        """Open and verify all shards, and set the attributes."""
         self.notes, self.format, self.metadata = Notes(), DENSE, dict[str, str]()
         shards = [self._open(file, keys) for file, keys in files.find_shards(entry).items()]
         parts = {key: part for shard in shards for key, part in shard.parts.items()}
         positions = {key: position for position, key in enumerate(parts)}
 
+        # The `take_` functions remove the compressed weights from `parts`, leaving the dense ones.
         if self.format == FORMAT_NAME:
             compressed = list(take_asp_tensors(parts, self.notes, self.path))
             if not compressed and self.notes == Notes():
+                # asp wrote the files, but they hold nothing that other libraries would miss.
                 self.format = DENSE
         elif compressed := list(take_foreign_tensors(parts, self.path)):
             self.format = FOREIGN
@@ -65,9 +74,10 @@ class Checkpoint:
         if absent := [key for key in expected_keys if key not in parts]:
             raise ValueError(f"{file} lacks {absent[0]!r}, which the index says that it holds.")
         try:
-            if self.notes.add_shard(metadata, parts):
+            if self.notes.add_shard(metadata, parts):  # True if asp wrote the shard.
                 self.format = FORMAT_NAME
         except ValueError as error:
+            # Every compressed weight has a part whose key ends in `SHAPE`.
             compressed = [key.removesuffix(SHAPE) for key in parts if key.endswith(SHAPE)]
             subject = f"{file}, which holds {compressed[0]!r}," if compressed else file
             raise ValueError(f"{subject} cannot be read: {error}.") from error

@@ -1,6 +1,11 @@
 """Gives each weight its mask or its quantized form back as it is loaded, and packs it on request.
 
-Doing this for one weight at a time means that a packed model is never wholly dense in memory.
+To *pack* a weight is to replace it by the compact form that asp's kernels read. Each weight is
+packed before the next is loaded, so the whole model is never dense in memory.
+
+A `Weight` is a parameter together with the module attributes that hold it. A `Stored` is a tensor
+in the checkpoint. A weight's `input_dim` is the dimension that its matmul sums over, and its
+*exclusion* is the reason why it is excluded from pruning, or None.
 """
 
 from __future__ import annotations
@@ -27,8 +32,8 @@ from asp.state.weights import Weight
 class Restorer:
     """Restores asp's state for the weights of a model that is being loaded.
 
-    If the checkpoint records masks, the model gets exactly those. Otherwise each prunable weight
-    that looks pruned gets its non-zeros as its mask.
+    If the checkpoint records masks, the model gets exactly those masks. Otherwise each prunable
+    weight that looks pruned gets its non-zeros as its mask.
 
     Args:
         model: The model that is being loaded.
@@ -53,17 +58,22 @@ class Restorer:
         self._input_dims = {weight: input_dims.get(id(weight.tensor)) for weight in weights}
         self._exclusions = {weight: exclusions.get(id(weight.tensor)) for weight in weights}
         self._infers_masks = checkpoint is None or not checkpoint.notes.masks
+        # A `Packer` queues packed weights, and its `apply` puts them into the model. `_packer` is
+        # for sparse float weights, and `_quantizer` for weights that were saved quantized.
         self._packer = Packer(model) if packed else None
+        # `_native.missing` says why asp's C++ extension is unavailable, or is None.
         can_quantize = checkpoint is not None and checkpoint.is_quantized and not _native.missing
         self._quantizer = Packer(model, "quantize") if can_quantize else None
         self._with_mask = with_mask
-        self._dequantized: list[str] = []  # The name of each such weight, with the reason.
+        # Each quantized weight that had to be loaded as floats, as "name: reason".
+        self._dequantized: list[str] = []
 
     def restore_quantized(self, weight: Weight, stored: Stored) -> bool:
         """Load a quantized weight as it is stored, and return whether that was possible.
 
         If this returns False, the caller must fill the weight with floats.
         """
+        # Only a quantized weight has a `packing`, which describes its dense shape and its mask.
         if (packing := stored.packing) is None:
             return False
         reason = _native.missing
@@ -75,7 +85,9 @@ class Restorer:
             self._dequantized.append(f"{weight.name!r}: {reason}")
             return False
         packed = stored.read_packed()
-        first, *others = packed.tensors  # Only a format's first tensor has the model's dtype.
+        # The first tensor becomes the layer's parameter, so it must follow the model's dtype. The
+        # others, such as indices, keep the dtypes that they were stored in.
+        first, *others = packed.tensors
         first = first if weight.tensor.is_meta else first.to(weight.tensor.dtype)
         if not self._with_mask:
             packing = replace(packing, pattern=None, kept_zeros=None)
@@ -89,10 +101,11 @@ class Restorer:
     def restore_mask(
         self, weight: Weight, note: MaskNote | None, read_kept: Callable[[], Tensor] | None = None
     ) -> None:
-        """Give a weight that now holds its values its mask, and then pack it if that was requested.
+        """Set the mask of a weight whose values are loaded, and then pack it if that was requested.
 
-        `read_kept` returns the entries that the saved mask keeps. By default, it keeps the
-        non-zeros.
+        `note` gives the saved mask's pattern and input dimension, and is None if no mask was saved.
+        `read_kept` returns the saved mask as a boolean tensor that is True for unpruned elements.
+        Without `read_kept`, the non-zeros count as unpruned.
         """
         if not isinstance(weight.tensor, nn.Parameter) or weight.tensor.is_meta:
             return
@@ -106,7 +119,7 @@ class Restorer:
             del mask  # So that packing can free it.
             _native.return_freed_memory()
             self._packer.plan_if_sparse(weight, input_dim, self._exclusions[weight])
-            if self._packer.apply():
+            if self._packer.apply():  # True if the weight was packed.
                 weight.tensor = torch.empty(0)  # Drop the last reference to the dense tensor.
             _native.return_freed_memory()
 
@@ -123,6 +136,7 @@ class Restorer:
     def _mask(
         self, weight: Weight, note: MaskNote | None, read_kept: Callable[[], Tensor] | None
     ) -> Mask | None:
+        """Return the saved mask, or one inferred from the weight's zeros, or None for no mask."""
         tensor, input_dim = weight.tensor.detach(), self._input_dims[weight]
         if note is not None:
             mask = Mask(read_kept() if read_kept else tensor.bool(), *note, weight.name)

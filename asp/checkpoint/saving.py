@@ -1,4 +1,8 @@
-"""Collects a model's tensors and masks for saving, also if the model is packed or sharded."""
+"""Collects a model's tensors and masks for saving, also if the model is packed or sharded.
+
+A *packed* layer holds its weight in the compact form that asp's kernels read, which may also be
+quantized. *Sharded* means split over the ranks of a distributed job, as by FSDP.
+"""
 
 from __future__ import annotations
 
@@ -35,19 +39,26 @@ class StateToSave:
 
     def __init__(self, model: nn.Module) -> None:
         self.state = unwrapped_state_dict(model)
+        # The parameters that are excluded from pruning, each with the reason.
         self.exclusions = exclusions_by_name(model)
-        # By `tensor_identity`. A packed weight has its layer here, which can rebuild the mask.
+        # The mask of each tensor, keyed by `tensor_identity`. For a packed weight the value is its
+        # layer, which can rebuild the mask.
         self._masks: dict[Hashable, Mask | PackedLayer | None] = {
             tensor_identity(weight.tensor): mask
             for weight, mask in model_state.masked_weights(model)
         }
         for weight in packed_weights(model):
+            # `slots` lists the module attributes that hold the weight. Tied weights have several.
             layer = cast(PackedLayer, weight.slots[0].module)
+            # Swap the packed values for the lazy dense tensor `layer.weight`, and drop the layer's
+            # other packed entries, such as "weight_indices".
             for key in self._replace(weight.tensor, layer.weight, layer):
                 for packed_key in PACKED_KEYS:
                     self.state.pop(key + packed_key.removeprefix("weight"), None)
         for linear, divisor in rescaled_linears(model).items():
-            if divisor != 1:  # Store the trained values, as the model divides them after loading.
+            # RWKV divides some weights in place for inference, and would do so again after loading.
+            # So multiply them back, and store the trained values.
+            if divisor != 1:
                 divided = cast(Tensor, linear.weight)
                 self._replace(divided, divided.detach() * divisor, self._mask_of(divided))
 
@@ -74,7 +85,11 @@ class StateToSave:
             raise RuntimeError(f"the first rank could not save ({failure})")
 
     def write(self, entries: Mapping[str, Any], writer: Writer) -> None:
-        """Add values of `state` to the writer, under any names. Tied tensors are stored once."""
+        """Add `entries` to the writer. Tied tensors are stored once.
+
+        The values of `entries` come from `state`, but the caller may have renamed the keys.
+        Non-tensors and tied names go into `writer.notes`, which is saved as JSON in the header.
+        """
         first_names: dict[Hashable, str] = {}
         for name, value in progress(entries.items(), "Saving"):
             if not isinstance(value, Tensor):
@@ -83,6 +98,7 @@ class StateToSave:
                 writer.notes.aliases[name] = first
             elif (layer := self.quantized_layer(value)) is not None:
                 mask = self.checked_mask(name, value)
+                # `packing` describes the weight's dense shape and its mask.
                 packing = replace(layer.packing, pattern=mask.pattern if mask else None)
                 writer.add_quantized(name, packing, layer.readable_weight())
             elif mask := self.checked_mask(name, value):
@@ -92,15 +108,19 @@ class StateToSave:
                 writer.add(name, dense_values(value))
 
     def checked_mask(self, name: str, tensor: Tensor) -> Mask | None:
-        """Return the mask to save with a tensor of `state`, or None if it has none that fits."""
-        require_values(tensor, repr(name))
+        """Return the mask to save with a tensor of `state`, or None if it has no mask.
+
+        If the tensor's zeros no longer follow the mask's pattern, this warns and returns None.
+        """
+        require_values(tensor, repr(name))  # Raises for a lazy or meta tensor.
         mask = self._mask_of(tensor)
-        if not isinstance(mask, Mask):
+        if not isinstance(mask, Mask):  # It is None or a packed layer.
             return None if mask is None else mask.mask(name)
-        # This returns a copy of the mask, so the next check cannot change the model's own.
+        # `warn_if_lost` may update the mask. `gathered` returns a copy, which protects the model's.
         values, mask = mask.gathered(tensor.detach())
         if mask.warn_if_lost(values, "is saved as it is, with no mask"):
             return None
+        # `asp.prepare` gives a weight a mask that prunes nothing yet, and a `target` pattern.
         if mask.is_dense and mask.target is not None:
             warnings.warn(
                 f"{name!r} was prepared for {mask.target}, but is saved unpruned. If this model is "
@@ -141,7 +161,10 @@ class StateToSave:
 
 
 def dense_values(tensor: Tensor) -> Tensor:
-    """Return the values of a tensor in `StateToSave.state`, and unpack them if need be."""
+    """Return the values of a tensor in `StateToSave.state`, and unpack them if need be.
+
+    A `ReadOnly` is the lazy tensor that stands for a packed weight.
+    """
     return tensor.make() if isinstance(tensor, ReadOnly) else tensor.detach()
 
 

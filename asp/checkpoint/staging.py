@@ -1,8 +1,10 @@
 """Replaces a folder's checkpoint atomically: a reader always finds one whole set of weights.
 
-A save writes all its files into a hidden subfolder, the *stage*. The new shards then move in beside
-the old ones, under names that are not yet taken. Finally one rename or deletion of an *entry file*
-(the index, or the only shard) switches readers to the new weights.
+A save writes all its files into a hidden subfolder, the *stage*. The new shards (safetensors files)
+then move in beside the old ones, under names that are not yet taken. Readers start from the *entry
+file*, which is the JSON index of the shards, or the only shard. Moving the new entry file in
+therefore switches readers to the new weights. If an old entry file has a name that readers prefer,
+the switch comes when that file is deleted.
 """
 
 from __future__ import annotations
@@ -28,7 +30,7 @@ _SHARD_NAME = re.compile(rf"({'|'.join(STEMS)})(-asp\d+)?-\d{{5}}-of-\d{{5}}\.sa
 def staged(folder: Path) -> Iterator[Path]:
     """Yield an empty subfolder of `folder`, whose files move into `folder` if the block succeeds.
 
-    Saves into one folder take turns, where the file system can lock it.
+    Concurrent saves into one folder wait for each other, if the file system supports locks.
     """
     nearest_existing_folder(folder)  # Raises a clear error if a file is in the way.
     is_new, stage = not folder.exists(), folder / _STAGE
@@ -75,9 +77,10 @@ def _commit(stage: Path, folder: Path) -> None:
     stale = _old_weight_files(folder) - set(names)
     has_old_weights = entry_file(folder) is not None
     for name in names:
-        if has_old_weights:  # They must not be deleted before the new ones are safely on disk.
+        if has_old_weights:  # The new files must be safely on disk before the old ones are deleted.
             flush_to_disk(stage / name)
-        # A file inherits the permissions of the one that it replaces, even under another name.
+        # A new file inherits the permissions of the old file of the same name. A weights file with
+        # a new name inherits those of an old weights file.
         is_weights = name in ENTRY_FILES or _SHARD_NAME.fullmatch(name)
         replaced = (folder / old for old in (name, *(sorted(stale) if is_weights else ())))
         if predecessor := next(filter(Path.is_file, replaced), None):
@@ -92,11 +95,13 @@ def _commit(stage: Path, folder: Path) -> None:
         if name not in (entry, CONFIG):
             move_in(name)
     # Dense weights load under a config that announces compression, but compressed weights do not
-    # load under a plain config. So only a config that announces it moves in before the weights.
+    # load under a plain config. So a config that announces compression moves in before the weights,
+    # and a plain config moves in last.
     if is_compressed(read_optional_json(stage / CONFIG)):
         move_in(CONFIG)
     move_in(entry)
-    # An old entry file of another name may still hide the new one, so it goes before its shards.
+    # Readers may prefer an old entry file with another name to the new one. Delete old entry files
+    # first, so that no reader finds an index whose shards are gone.
     for old in sorted(stale, key=lambda name: name not in ENTRY_FILES):
         (folder / old).unlink(missing_ok=True)
     move_in(CONFIG)

@@ -2,8 +2,14 @@
 
 A compressed tensor is stored as several safetensors entries, its *parts*. Each `take_` function
 removes the parts that it recognizes from a dict, checks that they agree with each other, and groups
-them into a `Stored`. So loading cannot fail halfway through a model. These functions never consult
-config.json, which may be missing, or may belong to a save that is still in progress.
+them into a `Stored`. Checking this early means that a damaged tensor is found before any weight of
+a model is overwritten. These functions never consult config.json, which may be missing, or may
+belong to a save that is still in progress.
+
+A bitmask has one bit for each element, which says whether its value is stored. The *notes* are the
+JSON in the files' headers, which gives each weight's mask pattern and quantized format. *Foreign*
+tensors are those that the SparseML or compressed-tensors library wrote. A *stem* is a part's key
+without the suffix that says which part it is.
 """
 
 from __future__ import annotations
@@ -37,9 +43,12 @@ class Stored:
     # The safetensors entries that hold it: its format's tensors in order, then any others.
     parts: Sequence[Part]
     format: str | None = None  # A name in asp/formats/table.py; None if it is stored dense.
-    # Maps a quantized weight from the kernels' layout back to `shape`; None for other tensors.
+    # A quantized weight is stored in the layout that asp's kernels read. This converts it back to a
+    # dense tensor of `shape`, and rebuilds its mask. It is None for other tensors.
     packing: Packing | None = None
-    mask: MaskNote | None = None  # None if the tensor was saved without a mask.
+    # The pattern and input dimension of the pruning mask; None if it was saved without a mask.
+    # `kept` returns the boolean mask itself.
+    mask: MaskNote | None = None
 
     @property
     def values(self) -> Part:
@@ -52,6 +61,7 @@ class Stored:
 
     @property
     def bytes(self) -> int:
+        """The size of all parts on disk."""
         return sum(part.bytes for part in self.parts)
 
     @property
@@ -73,10 +83,11 @@ class Stored:
         """Return a compressed tensor as it is stored."""
         format = table.format_named(str(self.format))
         tensors = [part.read() for part in self.parts[: len(format.tensor_names)]]
+        # `packing.shape` is a quantized weight's shape in the kernels' layout.
         return PackedWeight(format.name, tensors, (self.packing or self).shape)
 
     def kept(self) -> Tensor:
-        """Return a boolean tensor that is True for the unpruned entries, even where one is zero."""
+        """Return a boolean tensor that is True for unpruned elements, even those that are zero."""
         if self.packing is not None:
             return self.packing.kept(self.read_packed())
         bits = self.parts[1].read() if self.is_compressed else bitmask.of_nonzeros(self.read())
@@ -91,6 +102,7 @@ def take_asp_tensors(parts: dict[str, Part], notes: Notes, path: Path) -> Iterat
             taken = _take(parts, name, [*key_suffixes(format), SHAPE])
             stored = Stored(name, _read_shape(taken[-1]), taken, format)
             if name in notes.quantized:
+                # This optional part lists the elements that are unpruned, yet stored as zero.
                 kept_zeros = parts.pop(name + KEPT_ZEROS, None)
                 stored.packing = _checked_packing(stored, notes, kept_zeros and kept_zeros.read())
                 stored.parts = [*taken, kept_zeros] if kept_zeros else taken
@@ -114,7 +126,7 @@ def take_foreign_tensors(parts: dict[str, Part], path: Path) -> Iterator[Stored]
         with _reporting_damage(values.file if values else path, stem + ending):
             taken = _take(parts, stem, _FOREIGN_SUFFIXES)
             if row_offsets := parts.pop(f"{stem}.row_offsets", None):
-                taken.append(row_offsets)  # They count toward the size, but are never read.
+                taken.append(row_offsets)  # The offsets count toward the size, but are never read.
             shape = _read_shape(taken[2])
             *rows, columns = shape or (1,)
             taken[1] = _without_row_padding(taken[1], columns)
@@ -139,6 +151,7 @@ def _stems(parts: dict[str, Part], suffixes: Sequence[str]) -> list[str]:
 
 
 def _take(parts: dict[str, Part], stem: str, suffixes: Sequence[str]) -> list[Part]:
+    """Remove and return the part for each suffix, and raise if one is missing."""
     if missing := [stem + suffix for suffix in suffixes if stem + suffix not in parts]:
         raise ValueError(f"{missing[0]!r} is missing")
     return [parts.pop(stem + suffix) for suffix in suffixes]
@@ -154,7 +167,10 @@ def _read_shape(part: Part) -> tuple[int, ...]:
 
 
 def _without_row_padding(bits: Part, columns: int) -> Part:
-    """Make a bitmask in which each row starts on a new byte read as one of asp's flat ones."""
+    """Return a part that reads a foreign bitmask in asp's layout.
+
+    A foreign bitmask pads each row to a whole number of bytes, and asp's has no such padding.
+    """
     return bits._replace(read=lambda: bitmask.without_row_padding(bits.read(), columns))
 
 
@@ -182,7 +198,8 @@ def _checked_packing(stored: Stored, notes: Notes, kept_zeros: Tensor | None) ->
         )
     if experts and (experts < 0 or rank > 3 or shape[0] % experts):
         raise ValueError(f"its shape {list(shape)} cannot be split into {experts} experts")
-    # Matrices may be transposed. The inputs of a convolution are always in dimension 1.
+    # In a matrix or a stack of MoE experts, either of the last two dimensions may be the input. The
+    # input channels of a convolution are always dimension 1.
     if input_dim not in ((rank - 2, rank - 1) if experts or rank == 2 else (1,)):
         raise ValueError(f"its inputs cannot run along dimension {input_dim}")
     if kept_zeros is not None and (

@@ -1,4 +1,10 @@
-"""Writes tensors into a checkpoint's shards, and holds only one shard in memory at a time."""
+"""Writes tensors into a checkpoint's shards, and holds only one shard in memory at a time.
+
+A *shard* is one safetensors file. Its *notes* are JSON in its header, for what is not a tensor,
+such as mask patterns and tied names. A compressed weight is stored as several tensors, its *parts*,
+whose keys differ by a suffix. An unquantized weight's parts are its kept values, a bitmask with one
+bit for each element, and its shape.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +30,7 @@ from asp.formats.format import PackedWeight
 from asp.inference.packing import Packing
 
 SHARD_SIZE = "512MB"
-# The header entries of a bitmask and a shape take about this many bytes, beside their keys.
+# The header entries of a bitmask and a shape take about this many bytes, not counting their keys.
 _HEADER_BYTES = 160
 
 
@@ -73,12 +79,14 @@ class Writer:
         self.config, self._shard_bytes, self._compress = config, shard_bytes, compress
         self.metadata = {"format": "pt"}  # Goes into the header of every shard.
         self.notes = Notes()  # Goes into the header of the shard that is being filled.
-        self.needs_asp = False  # True once other libraries would misread or miss something.
+        # Becomes True once the files hold something that only asp can read, such as a bitmask.
+        self.needs_asp = False
         self.zero_counts = ZeroCounts()  # Filled only if config.json will report the sparsity.
-        self._shard: dict[str, Tensor] = {}
-        self._shard_storages: set[int] = set()
+        self._shard: dict[str, Tensor] = {}  # The tensors of the shard that is being filled.
+        self._shard_storages: set[int] = set()  # Their storages' addresses, to detect sharing.
         self._keys_by_shard: list[list[str]] = []
-        self._last_id = ""
+        self._last_id = ""  # The hash of the last shard written, which the next shard records.
+        # The size so far of the shard that is being filled, and of all shards already written.
         self._bytes = self._total_bytes = 0
 
     def add(
@@ -107,12 +115,16 @@ class Writer:
         self._add_parts(name, {"": tensor}, mask)
 
     def add_quantized(self, name: str, packing: Packing, packed: PackedWeight) -> None:
-        """Add a quantized weight, in the same form in which the kernels read it."""
+        """Add a quantized weight, in the same form in which the kernels read it.
+
+        `packed` holds the quantized tensors. `packing` describes the dense shape and the mask.
+        """
         if self.config:
             self.zero_counts.add(packing.dense(packed))
         parts = _parts_of(packed, packing.weight_shape)
-        if packing.kept_zeros is not None:
-            parts[metadata.KEPT_ZEROS] = packing.kept_zeros.clone()  # Several layers may share it.
+        if packing.kept_zeros is not None:  # The indices of unpruned elements that are zero.
+            # Several layers may share this tensor, and safetensors refuses shared memory.
+            parts[metadata.KEPT_ZEROS] = packing.kept_zeros.clone()
         mask = None if packing.pattern is None else MaskNote(packing.pattern, packing.input_dim)
         self._add_parts(name, parts, mask)
         version = table.format_named(packed.format).version
@@ -136,7 +148,10 @@ class Writer:
             write_json(self.stage / metadata.CONFIG, without_compression(self.config) | entry)
 
     def _add_parts(self, name: str, parts: dict[str, Tensor], mask: MaskNote | None) -> None:
-        """Put all parts of one tensor, given by their key suffixes, into the same shard."""
+        """Put all parts of one tensor, given by their key suffixes, into the same shard.
+
+        The main part has the empty suffix. A tensor that is stored dense has no other part.
+        """
         size = sum(part.nbytes for part in parts.values())
         if self._shard and self._bytes + size > self._shard_bytes:
             self._write_shard()
@@ -148,14 +163,17 @@ class Writer:
             self.notes.masks[name] = mask
 
     def _write_shard(self) -> None:
+        """Write the collected tensors and notes to a file, and start an empty shard."""
         file, header = self._temporary_shard(len(self._keys_by_shard)), self.metadata
         if self._compress:
             header = header | self.notes.to_metadata()
             header = checksums.with_checksums(self._shard, header, self._last_id)
             self._last_id = header[checksums.ID]
             self.needs_asp |= self.notes != Notes()
+        # safetensors ignores the umask. Create the file first to learn the mode that the umask
+        # gives, and set that mode again after saving.
         file.touch()
-        mode = file.stat().st_mode  # safetensors ignores the umask, so restore this mode after it.
+        mode = file.stat().st_mode
         try:
             save_file(self._shard, file, header)
         except SafetensorError as error:
@@ -166,7 +184,7 @@ class Writer:
         self._shard, self._shard_storages, self._bytes, self.notes = {}, set(), 0, Notes()
 
     def _temporary_shard(self, number: int) -> Path:
-        """Return a shard's path until `finish`. Its final name includes the number of shards."""
+        """Return a shard's interim path. Its final name needs the shard count, not yet known."""
         return self.stage / f".shard-{number}"
 
 
@@ -179,6 +197,7 @@ def _with_bitmask(name: str, dense: Tensor, kept: Tensor | None) -> PackedWeight
         # The mask keeps some zeros. Only a bitmask can record that, even if it saves no space.
         return table.BITMASK.pack(dense, bits | kept_bits)
     saved_bytes = (dense.numel() - bitmask.count(bits, dense.numel())) * dense.element_size()
+    # Compressing adds the bitmask, an int64 shape, and a header entry for each of them.
     added_bytes = bits.nbytes + 8 * dense.dim() + 2 * len(name) + _HEADER_BYTES
     return table.BITMASK.pack(dense, bits) if saved_bytes > added_bytes else None
 

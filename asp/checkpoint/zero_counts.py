@@ -1,4 +1,8 @@
-"""Measures the sparsity of tensors and recognizes their patterns, without knowing their model."""
+"""Measures the sparsity of tensors and recognizes their patterns, without knowing their model.
+
+An N:M pattern keeps at most N of every M consecutive elements along a weight's *input dimension*,
+which is the dimension that its matmul sums over.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,8 @@ from asp.formats import bitmask
 from asp.masks.checks import MIN_PRUNED_SPARSITY, infer_pattern, satisfies_pattern
 from asp.masks.pattern import NM, Pattern, Unstructured
 
-# A pattern is guessed from this many rows and columns. Every N:M group size divides the number.
+# A pattern is guessed from the tensor's top-left corner of this many rows and columns. The number
+# is a multiple of every group size M that is tried.
 _CORNER_SIZE = 128
 
 
@@ -18,8 +23,8 @@ class ZeroCounts:
     """Adds up the zeros of floating-point tensors, for the sparsity figures in config.json."""
 
     def __init__(self) -> None:
-        self.entries = self.nonzeros = 0
-        self.patterns: set[str] = set()  # Those of the tensors that look pruned, such as "2:4".
+        self.entries = self.nonzeros = 0  # The counts of all elements, and of the non-zero ones.
+        self.patterns: set[str] = set()  # The patterns of the pruned tensors, such as "2:4".
 
     def add(self, tensor: Tensor) -> None:
         if tensor.is_floating_point() and tensor.dtype not in INCOMPRESSIBLE_DTYPES:
@@ -40,8 +45,8 @@ def count_nonzero(tensor: Tensor) -> int:
 def recognize_pattern(tensor: Tensor, nonzeros: int) -> Pattern | None:
     """Return the pattern of a tensor with that many non-zeros, or None if it does not look pruned.
 
-    The tensor's layer is unknown, so each dimension that could be its input dimension is tried.
-    A 2D (transposable) N:M pattern is reported as the ordinary 1D one.
+    The tensor's layer is unknown, so each dimension that could be its input dimension is tried. A
+    pattern that is N:M along both rows and columns (2D) is reported as ordinary N:M.
     """
     if tensor.dim() < 2 or not 0 < nonzeros <= (1 - MIN_PRUNED_SPARSITY) * tensor.numel():
         return None
@@ -53,7 +58,8 @@ def recognize_pattern(tensor: Tensor, nonzeros: int) -> Pattern | None:
         if isinstance(guess, NM) and _has_pattern(tensor, NM(guess.n, guess.m), input_dim):
             return NM(guess.n, guess.m)
     sparsity = 1 - nonzeros / tensor.numel()
-    if sparsity >= 0.5:  # The guess misses a 2:4 weight that has many rows of zeros.
+    # Many all-zero rows make a 2:4 weight look unstructured to the guess, so check 2:4 directly.
+    if sparsity >= 0.5:
         likely_dims = (dim for dim in (1, 0) if satisfies_pattern(corner, NM(2, 4), dim))
         if any(_has_pattern(tensor, NM(2, 4), dim) for dim in likely_dims):
             return NM(2, 4)
@@ -61,11 +67,13 @@ def recognize_pattern(tensor: Tensor, nonzeros: int) -> Pattern | None:
 
 
 def _has_pattern(tensor: Tensor, pattern: NM, input_dim: int) -> bool:
+    """Return whether `input_dim` divides into groups of M, each with at most N non-zeros."""
     if tensor.shape[input_dim] % pattern.m:
         return False
     if input_dim != tensor.dim() - 1 or 8 % pattern.m:
         return satisfies_pattern(_is_nonzero(tensor), pattern, input_dim)
-    # Each byte of the bitmask covers whole groups, so it is enough to check each distinct byte.
+    # The bitmask has one bit for each element. M divides 8, so each of its bytes covers whole
+    # groups, and it is enough to check each distinct byte value once.
     distinct = bitmask.of_nonzeros(tensor).bincount().nonzero()[:, 0].to(torch.uint8)
     return satisfies_pattern(bitmask.to_mask(distinct, [len(distinct), 8]), pattern, input_dim=1)
 

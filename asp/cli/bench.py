@@ -1,4 +1,8 @@
-"""`asp bench`: time a forward pass in eager mode, under `torch.compile` and under `asp.compile`."""
+"""`asp bench`: time a forward pass in eager mode, under `torch.compile` and under `asp.compile`.
+
+The first two run a dense copy of the model. `asp.compile` runs the pruned or quantized model on
+asp's kernels. `loaded` is the model together with the library and folder that it came from.
+"""
 
 from __future__ import annotations
 
@@ -35,18 +39,22 @@ def run(options: argparse.Namespace) -> None:
         model.config.use_cache = False
     precision = str(loaded.dtype).removeprefix("torch.")
     dtypes = {layer["dtype"] for layer in asp.summary(model).to_dict()["layers"]}
+    # The number formats of the layers that were saved quantized, if any.
     quantized_as = dtypes & {format.number_format for format in QUANTIZED.values()}
     if not quantized_as and not asp.get_masks(model):
         if options.exclude:
             asp.set_excluded_layers(model, options.exclude)
         asp.prune_model(model, **pattern_arguments(options))
         print("The model was dense, so it is pruned by magnitude for this run.")
+    # The baseline has the same weights, as ordinary dense float tensors.
     dense = asp.unpack(copy.deepcopy(model))
     asp.remove_masks(dense)
     if options.quantize:
         asp.quantize(model, options.quantize)
     variants = {"dense": dense, "asp": asp.compile(model, dynamic=False)}
-    if _native.missing is None:  # Without asp's kernels there is probably no C++ compiler either.
+    # `torch.compile` needs a C++ compiler. If asp's own C++ extension is missing, the machine
+    # probably has no compiler, so that variant is skipped.
+    if _native.missing is None:
         variants["dense, torch.compile"] = torch.compile(copy.deepcopy(dense), dynamic=False)
 
     if number_format := options.quantize or " and ".join(sorted(quantized_as)):
@@ -71,7 +79,10 @@ def run(options: argparse.Namespace) -> None:
 def _inputs_to_time(
     loaded: LoadedModel, options: argparse.Namespace
 ) -> Iterator[tuple[str, dict[str, Tensor]]]:
-    """Yield a label and random inputs: for a text model one for each length, otherwise just one."""
+    """Yield each case to time, as a label and random inputs.
+
+    A text model has one case for each sequence length. Any other model has a single case.
+    """
     if main_input(loaded) != "input_ids":
         inputs = dummy_inputs(loaded, options.batch)
         name = next(iter(inputs))

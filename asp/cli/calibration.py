@@ -1,4 +1,8 @@
-"""Chooses the batches that a command calibrates on, and those that it measures accuracy on."""
+"""Chooses the batches that a command calibrates on, and those that it measures accuracy on.
+
+Calibration data is typical input, on which pruning and quantizing observe the layers' activations.
+`loaded` is the model together with the library and folder that it came from.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,8 @@ from asp.data.source import DataSource
 from asp.hf.batches import Batches, can_generate, generate_batches, read_batches
 from asp.hf.loaded_model import LoadedModel, NoTokenizerError
 
-# The seeds differ, so that a model is not evaluated on the samples that it generated to calibrate.
+# A model can generate its own data. The seeds differ so that it is not evaluated on the same
+# samples that it was calibrated on.
 CALIBRATION_SEED, EVAL_SEED = 0, 1
 _MAX_GENERATED_EVAL_SAMPLES = 16
 
@@ -26,8 +31,8 @@ class Data:
     Attributes:
         calibration: The batches to calibrate on. `read` fills this list, if there are any.
         evaluation: The batches to measure accuracy on. `read` fills this list, if there are any.
-        origin: Where the evaluation batches come from. If there are none, it is a sentence that
-            says why, or "".
+        origin: Text for the printed report. If there are evaluation batches, it says where they
+            come from. Otherwise it is a sentence that says why there are none, or "".
     """
 
     def __init__(self, options: argparse.Namespace) -> None:
@@ -62,12 +67,13 @@ class Data:
                 self._calibration_file, loaded, samples, length, hold_out=not self._eval_file
             )
             self.origin = "calibration data that was held out" if self.evaluation else ""
-            print(self._calibration_file)
+            print(self._calibration_file)  # Prints how many samples were read, and the first one.
         if self._eval_file:
             self.evaluation, _ = read_batches(self._eval_file, loaded, samples, length)
             self.origin = repr(str(self._eval_file.path))
             print(self._eval_file)
-            # If the model rejects this data, fail now and not after the long work.
+            # Run one batch and discard the result, so that data that the model rejects fails now
+            # and not after pruning or quantizing.
             asp.compare(loaded.model, loaded.model, self.evaluation[:1])
         if self_calibrate:
             self.calibration = generate_batches(loaded, samples, length, CALIBRATION_SEED)
@@ -86,17 +92,22 @@ class Data:
 def open_data(
     path: Path | None, options: argparse.Namespace, splits: tuple[str, ...] = ("test", "validation")
 ) -> DataSource | None:
-    """Open the data at `path`, if one is given. The default `splits` are those for evaluation."""
+    """Open the data at `path`, if one is given.
+
+    If the data has several splits, the first of `splits` that it has is read. The default suits
+    evaluation.
+    """
     if path is None:
         return None
-    # One --field serves both --calibration and --eval. If the other of the two has columns, this
-    # one may be plain text, which has none.
+    # --field names a column, and applies to both --calibration and --eval. Plain text has no
+    # columns, so --field is normally an error for it. It is ignored instead if the other data path
+    # is not plain text, since the option is then meant for that path.
     others = {options.calibration, options.eval} - {None, path}
     return DataSource(
         path,
         options.field,
         splits=splits,
-        max_files=2 * options.samples,  # The extra files leave enough to hold some out.
+        max_files=2 * options.samples,  # Twice as many, to hold some out for evaluation.
         encoding=options.encoding,
         plain_text_ignores_field=not all(map(is_plain_text, others)),
     )

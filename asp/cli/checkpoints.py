@@ -1,6 +1,7 @@
 """Finds the checkpoint that an argument names, and reports the sizes of checkpoints.
 
-This module must import without transformers, which only a hub name needs.
+This module must be importable without transformers. Only downloading a model from the Hugging Face
+hub needs that library.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ def format_size(byte_count: int) -> str:
 
 
 def size_on_disk(model: Path) -> int:
-    """Return the bytes in the model's weight files, including those of a pipeline's subfolders."""
+    """Return the size in bytes of the weight files, also in a diffusers pipeline's subfolders."""
     shards = (shard for component in components_of(model) for shard in find_shards(component))
     return sum(shard.stat().st_size for shard in shards)
 

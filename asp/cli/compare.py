@@ -14,12 +14,16 @@ from asp.hf.batches import can_generate, describe_needed_data, generate_batches,
 
 def run(options: argparse.Namespace) -> None:
     device, source = parse_device(options.device), open_data(options.eval, options)
+    # `for_measuring` moves a model to the device, and makes it return the output that its users
+    # read, such as pooled sentence embeddings.
     loaded = open_model(options.source, options).for_measuring(device)
     reference = open_model(options.reference, options).for_measuring(device)
     if source:
         batches, _ = read_batches(source, reference, options.samples, options.sequence_length)
+        # Say how many samples were read. With --json, standard output must hold only the JSON.
         print(source, file=sys.stderr if options.json else sys.stdout)
     elif can_generate(reference):
+        # Without --eval, the reference model generates the samples.
         batches = generate_batches(reference, options.samples, options.sequence_length, EVAL_SEED)
     else:
         raise ValueError(

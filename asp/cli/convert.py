@@ -21,24 +21,27 @@ def run(options: argparse.Namespace) -> None:
     action = convert.compress if compresses else convert.decompress
     write = functools.partial(action, shard_bytes=parse_size(options.max_shard_size))
     source = locate(options.source)
-    components = components_of(source)  # A pipeline has one checkpoint in each subfolder.
+    components = components_of(source)  # A diffusers pipeline has a checkpoint per subfolder.
     for folder in {source, *components}:
-        # Converting in place loses no adapter, because its files stay beside the weights.
+        # This command does not copy a PEFT adapter's files. The check is skipped only when weights
+        # are converted in place, because the adapter's files then stay beside them.
         if folder.resolve() != target.resolve() or not weight_files(folder):
             _refuse_unmerged_adapter(folder)
     # Opening a checkpoint verifies it, so open all of them before anything is written.
     quantized = [component for component in components if Checkpoint(component).is_quantized]
     is_lossless = compresses or not quantized  # Decompressing turns quantized weights into floats.
+    # This raises if writing would destroy the user's files, and --overwrite is not given.
     destination = Destination(
         target, source, [source], is_lossless=is_lossless, overwrite=options.overwrite
     )
     original_bytes = size_on_disk(source)
-    with destination.writing():
+    with destination.writing():  # Afterwards, this deletes what remains of an older model there.
         rewrite_folder(source, target, components, write)
     print_saved(target, size_on_disk(target), original_bytes)
 
 
 def _refuse_unmerged_adapter(folder: Path) -> None:
+    """Raise if the folder has a PEFT adapter, such as LoRA, that its weights do not include."""
     if (folder / ADAPTER_CONFIG).is_file():
         from asp.hf.adapters import has_unmerged_adapter  # Only adapters need transformers.
 

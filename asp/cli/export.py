@@ -27,12 +27,14 @@ def run(options: argparse.Namespace) -> None:
         )
     if (options.calibration or options.eval) and not options.quantize:
         raise ValueError("--calibration and --eval apply to --quantize, which is not given.")
-    data = Data(options)
-    # That module warns if it finds no CUDA runtime, which an export for the CPU does not need.
+    data = Data(options)  # Opens the --calibration and --eval files, so that bad ones fail early.
+    # torch's `cpp_extension` module warns if it finds no CUDA runtime, which an export for the CPU
+    # does not need.
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
     loaded = open_model(options.source, options)
     require_exportable(loaded, options.max_length)
-    writable_folder(options.out)  # If this fails, it should do so before quantizing.
+    # Create the output's folder and check that it is writable, before the slow quantizing step.
+    writable_folder(options.out)
     if options.quantize:
         quantize_and_report(loaded, data, options)
     export_model(loaded, options)
@@ -44,4 +46,5 @@ def export_model(loaded: LoadedModel, options: argparse.Namespace) -> None:
     start, path = time.perf_counter(), options.out
     asp.export(model_to_export(loaded), path, **export_arguments(loaded, options.max_length))
     seconds, written = time.perf_counter() - start, format_size(path.stat().st_size)
+    # A loaded export prints as its arguments and outputs, or as a language model's length limit.
     print(f"Wrote {written} to {path} in {seconds:.0f} s: {asp.load_exported(path)}")

@@ -1,4 +1,8 @@
-"""`asp generate`: answers one prompt, or chats in a terminal, with an exported language model."""
+"""`asp generate`: answers one prompt, or chats in a terminal, with an exported language model.
+
+An export is the file that `asp export` writes. Its *manifest* is JSON that describes the model, and
+its *extras* are text files, such as the tokenizer.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,8 @@ from asp.runtime.generation import ExportedLanguageModel
 from asp.runtime.tokenizer import ExportedTokenizer, Message
 
 _SAMPLING_OPTIONS = ("temperature", "top_k", "top_p")
-# All but tab and newline. A terminal would execute them if the model wrote an escape sequence.
+# All control characters except tab and newline. They are removed from the model's output, because a
+# terminal would execute an escape sequence.
 _CONTROL_CHARACTERS = re.compile("[\0-\b\v-\x1f\x7f-\x9f]")
 
 
@@ -39,7 +44,8 @@ def run(options: argparse.Namespace) -> None:
 
     is_interactive = options.prompt is None and sys.stdin.isatty()
     history = [] if options.system is None else [{"role": "system", "content": options.system}]
-    # A chat keeps room for the answer, but reserves at most half of the context for it.
+    # The most tokens that a chat's prompt may have. The rest of the context, which is at most half
+    # of it, is reserved for the answer.
     limit = model.max_length - min(options.max_new_tokens, model.max_length // 2)
     for prompt in _typed_prompts() if is_interactive else [_single_prompt(options.prompt)]:
         if is_chat:
@@ -68,19 +74,20 @@ def _recent_turns(tokenizer: ExportedTokenizer, chat: list[Message], limit: int)
 
 
 def _generation_options(options: argparse.Namespace) -> dict[str, Any]:
-    """Return the flags that were given as arguments of `generate`.
+    """Convert the command-line flags that the user set into keyword arguments of `generate`.
 
     Any sampling flag turns sampling on, except that a temperature of 0 means greedy decoding.
     """
     names = ("max_new_tokens", "repetition_penalty", *_SAMPLING_OPTIONS)
-    given = {name: value for name in names if (value := getattr(options, name)) is not None}
-    if any(name in given for name in _SAMPLING_OPTIONS):
-        given["do_sample"] = options.temperature != 0
-    return given
+    kwargs = {name: value for name in names if (value := getattr(options, name)) is not None}
+    if any(name in kwargs for name in _SAMPLING_OPTIONS):
+        kwargs["do_sample"] = options.temperature != 0
+    return kwargs
 
 
 def _typed_prompts() -> Iterator[str]:
     """Yield each line that the user types, except blank ones, until the input ends."""
+    # `print` returns None, so the loop's condition is the line that is read after the prompt.
     while print("> ", end="", file=sys.stderr, flush=True) or (line := sys.stdin.readline()):
         if line.strip():
             yield line.rstrip("\n")
@@ -102,6 +109,8 @@ class _Printer:
     """
 
     def __init__(self, tokenizer: ExportedTokenizer, echo: str) -> None:
+        # Calling the decoder with a token returns the new text. Its `flush` returns any text that
+        # it held back while waiting for the rest of a multi-byte character.
         self._decoder, self._echo, self.answer = tokenizer.decoder(), echo, ""
 
     def put(self, tokens: Tensor) -> None:

@@ -19,10 +19,12 @@ from asp.masks.checks import satisfies_pattern
 
 def run(options: argparse.Namespace) -> None:
     source = locate(options.source)
+    # `format` names how the checkpoint is stored: dense, or in asp's or another library's format.
     format, tensors = DENSE, []
     for component in components_of(source) if source.is_dir() else [source]:
         checkpoint = Checkpoint(component)
-        # A pipeline has one checkpoint in each subfolder. Report the first compressed format.
+        # A diffusers pipeline has one checkpoint (component) in each subfolder. Report the format
+        # of the first one that is compressed.
         format = checkpoint.format if format == DENSE else format
         prefix = "" if component == source else f"{component.name}/"
         for name, stored in progress(checkpoint.tensors.items(), "Reading"):
@@ -37,14 +39,17 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _describe(name: str, stored: Stored) -> dict[str, Any]:
-    """Return the tensor's entry in `--json`."""
+    """Read a stored tensor, and return its description as `--json` prints it."""
     tensor, mask = stored.read(), stored.mask
     nonzeros = count_nonzero(tensor)
+    # `mask` is the saved pattern and the dimension that it runs along, and `stored.kept()` is the
+    # saved boolean mask. If they are absent or disagree, the pattern is guessed from the zeros.
     is_masked = mask is not None and satisfies_pattern(stored.kept(), *mask)
     pattern = mask.pattern if mask and is_masked else recognize_pattern(tensor, nonzeros)
     return {
         "name": name,
         "shape": list(stored.shape),
+        # Only a quantized weight has a `number_format`.
         "dtype": stored.number_format or str(stored.dtype).removeprefix("torch."),
         "pattern": "dense" if pattern is None else str(pattern),
         "density": nonzeros / max(1, math.prod(stored.shape)),
@@ -62,6 +67,6 @@ def _cells(entry: dict[str, Any]) -> list[str]:
 
 
 def _sizes(entry: dict[str, Any]) -> tuple[str, str]:
-    """Format the stored size, and the percentage of the dense size that it is."""
+    """Format the stored size, both in bytes and as a percentage of the dense size."""
     share = f"{entry['bytes'] / entry['dense_bytes']:.1%}" if entry["dense_bytes"] else "-"
     return format_size(entry["bytes"]), share

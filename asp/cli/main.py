@@ -21,7 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: notify(f"warning: {message}")
-            # Import only this subcommand, since several of them work without transformers.
+            # Import only this subcommand's module. Some modules import transformers, and the other
+            # subcommands must work where it is not installed.
             module = "convert" if options.command in ("compress", "decompress") else options.command
             importlib.import_module(f"asp.cli.{module}").run(options)
             sys.stdout.flush()

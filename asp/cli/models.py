@@ -17,8 +17,9 @@ from asp.hf.loaded_model import LoadedModel, open_folder
 
 def open_model(source: str, options: argparse.Namespace) -> LoadedModel:
     """Load the model that a folder or a hub name stands for, in `--dtype` and on the CPU."""
-    # Merging a dense adapter into pruned weights fills their zeros. That is harmless for `prune`,
-    # which prunes them again, and for `compare`, which saves nothing.
+    # A PEFT adapter such as LoRA is merged into its base model while loading. If the base model is
+    # pruned, a dense adapter fills in its zeros. That is harmless for `prune`, which prunes them
+    # again, and for `compare`, which saves nothing.
     may_densify = options.command in ("prune", "compare")
     dtype = options.dtype and getattr(torch, options.dtype)
     return open_folder(locate(source, with_pickles=True), dtype=dtype, may_densify=may_densify)
@@ -27,15 +28,17 @@ def open_model(source: str, options: argparse.Namespace) -> LoadedModel:
 class ModelToRewrite:
     """The model that `asp prune` or `asp quantize` changes, with its data and its destination.
 
-    Creating one checks the output folder and the data files first, so that a mistake in them is
-    reported before a long download.
+    The constructor checks the output folder and the data files before it loads the model, so that a
+    mistake in them is reported before a long download.
     """
 
     def __init__(self, options: argparse.Namespace) -> None:
         self._shard_bytes = parse_size(options.max_shard_size)
         require_writable(out := options.out)
-        self.data = Data(options)
+        self.data = Data(options)  # The --calibration and --eval files.
         self.loaded = loaded = open_model(options.source, options)
+        # This raises if saving would destroy the user's files, and --overwrite is not given.
+        # `is_lossless` says whether the source model could be recovered from the result.
         self.destination = Destination(
             out, loaded.folder, loaded.sources, is_lossless=False, overwrite=options.overwrite
         )
@@ -53,6 +56,7 @@ class ModelToRewrite:
 def parse_device(name: str) -> torch.device:
     """Return the device of `--device`, after checking that a tensor can be copied back from it."""
     try:
+        # The last step fills in the device's index, so that "cuda" becomes "cuda:0".
         return torch.ones(1, device=name).cpu().new_empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = first_line(error).partition(". ")[0]

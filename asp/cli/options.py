@@ -1,4 +1,4 @@
-"""The command's options and help texts. Nothing here imports torch, so `--help` is instant."""
+"""The `asp` command's options and help texts. Nothing here imports torch, so `--help` is fast."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ _DATA = (
     "or the name of a data set on the Hugging Face hub."
 )
 _DTYPES = ("float32", "bfloat16", "float16")
-# asp.masks and asp.formats define these names too, but importing them would import torch.
+# These repeat the mask algorithms of asp.masks and the number formats of asp.formats, because
+# importing those packages would import torch.
 _ALGOS = ("mask_1d", "mask_2d_greedy", "mask_2d_best")
 _NUMBER_FORMATS = ("int8",)
 
@@ -35,6 +36,7 @@ def parser() -> argparse.ArgumentParser:
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, purpose: str, source: str, help: str = _MODEL) -> _Parser:
+        """Add a subcommand. `source` and `help` are the metavar and help of its first argument."""
         sentence = f"{purpose[0].upper()}{purpose[1:]}."
         subparser = commands.add_parser(name, help=purpose, description=sentence)
         subparser.add_argument("source", metavar=source, help=help)
@@ -72,18 +74,18 @@ def parser() -> argparse.ArgumentParser:
     formats = {"dest": "quantize", "type": str.lower, "choices": _NUMBER_FORMATS}
     _add([prune, bench, export], "--quantize", "also quantize the weights, for a CPU", **formats)
     _add([quantize], "--weights", "the weights' number format", default="int8", **formats)
-    names = {"nargs": "+", "action": "extend", "default": []}
-    _add([quantize], "--exclude NAME", "layers not to quantize, by name or glob", **names)
+    name_list = {"nargs": "+", "action": "extend", "default": []}
+    _add([quantize], "--exclude NAME", "layers not to quantize, by name or glob", **name_list)
 
     # Pruning.
     if_dense = "These options apply only if the model is still dense."
     pruning = [prune.add_argument_group("pruning"), bench.add_argument_group("pruning", if_dense)]
-    either = [group.add_mutually_exclusive_group() for group in pruning]
-    _add(either, "--pattern N:M", "keep N of every M weights", type=_pattern, default="2:4")
-    _add(either, "--sparsity FRACTION", "prune this fraction, with no N:M pattern", type=float)
+    one_of = [group.add_mutually_exclusive_group() for group in pruning]
+    _add(one_of, "--pattern N:M", "keep N of every M weights", type=_pattern, default="2:4")
+    _add(one_of, "--sparsity FRACTION", "prune this fraction, with no N:M pattern", type=float)
     algo = "how to choose a mask; the 2d ones keep N:M in the transposed weight too"
     _add(pruning, "--algo", algo, type=str.lower, choices=_ALGOS, default="mask_1d")
-    _add(pruning, "--exclude NAME", "layers to leave dense, by name or glob", **names)
+    _add(pruning, "--exclude NAME", "layers to leave dense, by name or glob", **name_list)
 
     _add_accuracy(prune, [quantize, export], compare)
     _add_timing(bench)
@@ -92,17 +94,21 @@ def parser() -> argparse.ArgumentParser:
 
 
 def _add_accuracy(prune: _Parser, quantizers: list[_Parser], compare: _Parser) -> None:
-    """Add the options for calibrating, for measuring accuracy, and for reading the data."""
+    """Add the options for calibrating, for measuring accuracy, and for reading the data.
+
+    `quantizers` are the subcommands that quantize without pruning.
+    """
     pruning = prune.add_argument_group("accuracy", _DATA)
-    either = [pruning.add_mutually_exclusive_group()]
-    _add(either, "--calibration DATA", "typical inputs, to choose and refit weights by", type=Path)
-    _flag(either, "--self-calibrate", "let the model generate the data, as without --calibration")
+    one_of = [pruning.add_mutually_exclusive_group()]
+    _add(one_of, "--calibration DATA", "typical inputs, to choose and refit weights by", type=Path)
+    _flag(one_of, "--self-calibrate", "let the model generate the data, as without --calibration")
     method = "how to prune; magnitude needs no data, but its result needs fine-tuning"
     _add([pruning], "--method", method, choices=methods.names(), default="admm")
     budget = "leave sensitive layers 8:16 or dense, so that the divergence stays below D"
     _add([pruning], "--max-divergence D", budget, type=_non_negative)
     _flag([pruning], "--distill", "then fine-tune the model to match the original's outputs")
 
+    # `groups` grows as it goes: each option below is added to the groups that it holds by then.
     groups = [command.add_argument_group("quantization accuracy", _DATA) for command in quantizers]
     _add(groups, "--calibration DATA", "typical inputs, to find activation outliers in", type=Path)
     groups.append(pruning)
@@ -110,6 +116,7 @@ def _add_accuracy(prune: _Parser, quantizers: list[_Parser], compare: _Parser) -
     _add(groups, "--eval DATA", f"{measure} (default: held-out calibration data)", type=Path)
     groups.append(comparing := compare.add_argument_group("data", _DATA))
     _add([comparing], "--eval DATA", f"{measure} (default: REFERENCE generates them)", type=Path)
+    # `compare` has no --calibration, but the shared code that opens data reads that option.
     compare.set_defaults(calibration=None)
     _add(groups, "--field NAME", "the column to read, or two for text pairs, as in query,passage")
     _add(groups, "--encoding NAME", "the text files' encoding, such as cp1252 (default: detected)")
@@ -118,6 +125,7 @@ def _add_accuracy(prune: _Parser, quantizers: list[_Parser], compare: _Parser) -
 
 
 def _add_timing(bench: _Parser) -> None:
+    """Add the options of `asp bench` that say what to time."""
     lengths = "sequence lengths to time (default: 128, and also 1 for a causal language model)"
     _add([bench], "--tokens N", lengths, type=_positive, nargs="+")
     _add([bench], "--batch N", "the batch size", type=_positive, default=1)
@@ -125,12 +133,14 @@ def _add_timing(bench: _Parser) -> None:
 
 
 def _add_generating(generate: _Parser) -> None:
+    """Add the prompt, chat and sampling options of `asp generate`."""
     prompt = "the text to answer; without it, read standard input, or chat in a terminal"
-    # nargs="?" would be usual, but before Python 3.12 it misses a prompt that follows an option.
+    # The prompt is made optional by clearing `required`. nargs="?" would be usual, but before
+    # Python 3.12 it misses a prompt that follows an option.
     generate.add_argument("prompt", metavar="[PROMPT]", help=prompt).required = False
-    either = [generate.add_mutually_exclusive_group()]
-    _add(either, "--system TEXT", "the chat's system message")
-    _flag(either, "--raw", "continue the prompt as it is, without the chat template")
+    one_of = [generate.add_mutually_exclusive_group()]
+    _add(one_of, "--system TEXT", "the chat's system message")
+    _flag(one_of, "--raw", "continue the prompt as it is, without the chat template")
     _add([generate], "--max-new-tokens N", "the answer's token limit", type=_positive, default=256)
     group = [generate.add_argument_group("sampling", "The defaults are the model's own.")]
     _add(group, "--temperature T", "higher is more random; 0 takes the likeliest token", type=float)
@@ -160,6 +170,7 @@ def _flag(targets: Sequence[argparse._ActionsContainer], name: str, help: str) -
 
 
 def _pattern(text: str) -> tuple[int, int]:
+    """Parse a pattern such as "2:4" into (N, M)."""
     found = re.fullmatch(r"(\d+):(\d+)", text.strip())
     if found is None or not 1 <= int(found[1]) < int(found[2]):
         raise argparse.ArgumentTypeError(f"{text!r} is not an N:M with 1 <= N < M, such as 2:4")

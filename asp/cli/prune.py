@@ -1,4 +1,10 @@
-"""`asp prune`: prune a model, optionally distill and quantize it, save it, and measure it."""
+"""`asp prune`: prune a model, optionally distill and quantize it, save it, and measure it.
+
+A *calibrated* method chooses weights by running the model on sample data. To *self-calibrate* is to
+let the model generate that data. To *distill* is to fine-tune the pruned model to match the
+original's outputs. *Divergence* measures how far the outputs are from the original's: the KL
+divergence for logits, and otherwise the relative squared error.
+"""
 
 from __future__ import annotations
 
@@ -19,27 +25,32 @@ from asp.hf.loaded_model import LoadedModel, NoTokenizerError
 from asp.masks.pattern import parse_pattern
 from asp.pruning.method import Solver, all_methods
 
+# About this many calibration batches are used to estimate the divergence that quantizing causes.
 _QUANTIZATION_TRIAL_BATCHES = 16
 
 
 def run(options: argparse.Namespace) -> None:
+    # A `Solver` is a pruning method that needs statistics of each layer's inputs.
     is_calibrated = isinstance(all_methods()[options.method], Solver)
     pattern = pattern_arguments(options)
     parse_pattern(**pattern)  # This raises if the pattern is invalid, before the model is loaded.
     _check_options(options, is_calibrated)
     device = parse_device(options.device)
-    job = ModelToRewrite(options)
-    loaded, model, data = job.loaded.for_measuring(device), job.loaded.model, job.data
+    # This loads the model, and opens the data files and the output folder. `for_measuring` then
+    # moves the model to the device, and makes it return the output that its users read.
+    rewrite = ModelToRewrite(options)
+    loaded, model, data = rewrite.loaded.for_measuring(device), rewrite.loaded.model, rewrite.data
 
     needs_data = is_calibrated or options.distill or options.self_calibrate
     self_calibrate = needs_data and not options.calibration
     if self_calibrate:
         _require_self_calibration(loaded, options)
-    data.read(loaded, self_calibrate)
+    data.read(loaded, self_calibrate)  # Fills `data.calibration` and `data.evaluation`.
     budget = _pruning_budget(model, data.calibration, options)
     original = copy.deepcopy(model) if options.distill else None
     shows_perplexity = bool(options.eval) and is_causal(model)
-    # The perplexity after each stage but the last, which `compare` measures.
+    # The perplexity after each stage: pruning, distilling and quantizing. The last stage is left
+    # out, because `asp.compare` measures the final model below.
     perplexities: dict[str, float | None] = {}
 
     batches = data.calibration if is_calibrated else None
@@ -60,13 +71,16 @@ def run(options: argparse.Namespace) -> None:
         asp.quantize(model.to(device), options.quantize, calibration=data.calibration or None)
         report.print_quantized(asp.summary(model), options.quantize)
 
-    # Two models may not fit in memory, so save the result before loading the original again,
-    # unless saving destroys the original.
-    if data.evaluation and original is None and job.destination.replaces_source:
+    # Measuring needs the original model too, and two models may not fit in memory. So the result is
+    # normally saved first, where running out of memory cannot lose it. But if saving overwrites the
+    # original's files, the original must be loaded first.
+    if data.evaluation and original is None and rewrite.destination.replaces_source:
         original = loaded.reload()
-    job.save()
+    rewrite.save()
     if not data.evaluation:
-        reference = "DENSE_COPY" if job.destination.replaces_source else options.source
+        # The message suggests an `asp compare` command. If the original was overwritten, a
+        # placeholder stands for the user's own copy of it.
+        reference = "DENSE_COPY" if rewrite.destination.replaces_source else options.source
         return report.print_unmeasured(loaded, data.origin, options.out, reference)
     original = loaded.reload() if original is None else original
     comparison = asp.compare(model, original.to(device), data.evaluation)
@@ -92,7 +106,7 @@ def _check_options(options: argparse.Namespace, is_calibrated: bool) -> None:
     if has_data and not (is_calibrated or options.distill or options.quantize):
         raise ValueError(f"--method {options.method} does not use calibration data. Leave one out.")
     if options.quantize:
-        _native.require("quantize")
+        _native.require("quantize")  # Raises if asp's C++ extension is unavailable.
 
 
 def _require_self_calibration(loaded: LoadedModel, options: argparse.Namespace) -> None:
@@ -107,7 +121,7 @@ def _require_self_calibration(loaded: LoadedModel, options: argparse.Namespace) 
             f"{loaded.class_name} needs calibration data to stay accurate, and cannot generate its "
             f"own. {advice}{alternative}"
         )
-    if loaded.is_transformer:
+    if loaded.is_transformer:  # A model of the transformers library, and not a diffusion model.
         try:
             loaded.tokenizer()
         except NoTokenizerError as error:
@@ -119,8 +133,8 @@ def _pruning_budget(
 ) -> float | None:
     """Return the part of `--max-divergence` that quantizing leaves for pruning.
 
-    Rounding errors are independent of pruning errors, so the two divergences add. The divergence
-    of quantizing is measured on a quantized copy of the dense model.
+    Rounding errors are independent of pruning errors, so the divergences of quantizing and of
+    pruning add up. The divergence of quantizing is measured on a quantized copy of the dense model.
     """
     budget: float | None = options.max_divergence
     if budget is None or not options.quantize:

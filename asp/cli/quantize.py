@@ -1,4 +1,7 @@
-"""`asp quantize`: quantize a model, measure it, and save it. `asp export` shares the first two."""
+"""`asp quantize`: quantize a model, measure its accuracy, and save it.
+
+`asp export --quantize` also calls `quantize_and_report`.
+"""
 
 from __future__ import annotations
 
@@ -13,20 +16,22 @@ from asp.cli.models import ModelToRewrite
 from asp.hf.inputs import dummy_inputs
 from asp.hf.loaded_model import LoadedModel
 
-_RANDOM_BATCH_SIZE, _RANDOM_TOKENS = 8, 64
+_RANDOM_BATCH_SIZE, _RANDOM_TOKENS = 8, 64  # For measuring on random inputs, if there is no data.
 
 
 def run(options: argparse.Namespace) -> None:
-    _native.require("quantize")
-    job = ModelToRewrite(options)
-    quantize_and_report(job.loaded, job.data, options)
-    job.save()
+    _native.require("quantize")  # Raises if asp's C++ extension is unavailable.
+    rewrite = ModelToRewrite(options)  # Loads the model, and opens the data and the output folder.
+    quantize_and_report(rewrite.loaded, rewrite.data, options)
+    rewrite.save()
 
 
 def quantize_and_report(loaded: LoadedModel, data: Data, options: argparse.Namespace) -> None:
     """Quantize `loaded.model` in place, and print what was quantized and its accuracy cost."""
+    # The hook makes the model return the output that its users read, such as pooled embeddings. It
+    # is None if the model needs no hook, and is removed when the block ends.
     with loaded.add_output_hook() or contextlib.nullcontext():
-        data.read(loaded)
+        data.read(loaded)  # Fills `data.calibration` and `data.evaluation`, if there is any data.
         if not data.evaluation:
             # Some models need inputs that asp cannot make up, or lack the usual config fields.
             with contextlib.suppress(ValueError, AttributeError):
@@ -38,7 +43,8 @@ def quantize_and_report(loaded: LoadedModel, data: Data, options: argparse.Names
         report.print_quantized(asp.summary(loaded.model), options.quantize)
         if not data.evaluation:
             return report.print_unmeasured(loaded, data.origin, options.out, options.source)
-        # The original is loaded only now, after quantizing has freed the first float weights.
+        # Load the original again for the comparison. Quantizing has freed the model's float weights
+        # by now, so two float copies are never in memory together.
         comparison = asp.compare(loaded.model, loaded.reload(), data.evaluation)
     advice = "Use --calibration on data like yours, or leave sensitive layers out with --exclude."
     report.print_cost(comparison, data.origin, f"quantizing damaged this model heavily. {advice}")

@@ -13,22 +13,27 @@ from asp._text import first_few
 from asp.hf.batches import describe_needed_data
 from asp.hf.loaded_model import LoadedModel
 
-# A model that is past one of these limits is so damaged that its users would notice at once.
+# Limits on how far a model's outputs may be from the original's: the KL divergence, the fraction of
+# top-1 predictions that agree, and the cosine similarity. Beyond one of these limits, the model is
+# so damaged that its users would notice at once.
 _MAX_KL, _MIN_TOP1_AGREEMENT, _MIN_COSINE = 0.5, 0.8, 0.9
 
 
 def print_pruned(summary: asp.Summary) -> None:
     """Print the totals, and which layers were not pruned as the user asked, and why."""
-    # Skip the summary's table. After the totals it may name weights that asp cannot prune.
+    # A printed summary is a table, then the totals, then any remarks about weights that asp cannot
+    # prune. The table is not printed here.
     _, totals, remarks = str(summary).rpartition(summary.totals())
     print(totals)
     notes = []
     for layer in summary.to_dict()["layers"]:
+        # "choice" says why --max-divergence gave the layer its pattern, and "skipped" says why the
+        # layer was not pruned.
         if reason := layer["choice"] or layer["skipped"]:
             # A note from --max-divergence ends in figures that differ for every layer. Drop them.
             note = reason.partition(": ")[0] if "max_divergence" in reason else f"skipped: {reason}"
             notes.append((note, layer["name"]))
-        if layer["fallback"]:
+        if layer["fallback"]:  # Why the requested method could not be used for this layer.
             notes.append((f"pruned by magnitude: {layer['fallback']}", layer["name"]))
     _print_groups(notes)
     if remarks:
@@ -55,14 +60,21 @@ def _print_groups(notes: Iterable[tuple[str, str]]) -> None:
 
 
 def print_cost(comparison: asp.Comparison, origin: str, warning_if_heavy: str) -> None:
-    """Print the comparison with the original model. `origin` describes the evaluation data."""
+    """Print the comparison with the original model, and warn if the damage is heavy.
+
+    `origin` describes the evaluation data. `warning_if_heavy` is the text of the warning.
+    """
     print(f"Accuracy cost, measured on {origin}:", comparison, sep="\n", flush=True)
     if _is_heavy_damage(comparison):
         warnings.warn(warning_if_heavy, stacklevel=1)
 
 
 def print_unmeasured(loaded: LoadedModel, reason: str, result: Path, original: str) -> None:
-    """Say that there was no data to measure accuracy on, and how the user can measure it."""
+    """Say that there was no data to measure accuracy on, and how the user can measure it.
+
+    `reason` is a sentence that says why there was no data, or "". `result` and `original` are the
+    saved model and its source, for the suggested `asp compare` command.
+    """
     command = shlex.join(["asp", "compare", str(result), original, "--eval", "DATA"])
     data = describe_needed_data(loaded)
     advice = f"run {command!r}, where DATA is {data}" if data else "call asp.compare in Python"
@@ -70,8 +82,9 @@ def print_unmeasured(loaded: LoadedModel, reason: str, result: Path, original: s
 
 
 def _is_heavy_damage(comparison: asp.Comparison) -> bool:
-    if comparison.top1_agreement is None:
+    if comparison.top1_agreement is None:  # The outputs are not logits, but embeddings or the like.
         return comparison.cosine is not None and comparison.cosine < _MIN_COSINE
     # A language model's next token is often a close call, so low agreement is normal there.
+    # Agreement therefore counts only for other models, which have no perplexity.
     disagrees = comparison.perplexity is None and comparison.top1_agreement < _MIN_TOP1_AGREEMENT
     return disagrees or comparison.divergence > _MAX_KL

@@ -1,6 +1,9 @@
 """Chooses which fields of a record the model reads, by their names and some of their values.
 
-When the choice is unclear, the functions here raise an error that lists the candidates. They never
+A record is a table's row or a JSON object. A field is one of its columns or keys, and `Fields` maps
+each field's name to its values. A `position`, such as "line 3 of a.csv", is for error messages.
+
+When the choice is unclear, the functions here raise an error that lists the fields. They never
 guess, because calibrating on ids or labels would silently give a bad model.
 """
 
@@ -33,27 +36,33 @@ _METADATA_NAME = re.compile(
 
 @dataclass
 class ReadOptions:
-    """What the user and the model ask of a data source. Every reader gets this object."""
+    """What the user and the model ask of a data source. Each file format's reader gets these."""
 
-    fields: list[str]  # The field names that the user gave. If it is empty, they are detected.
+    fields: list[str]  # The field names that the user gave. If there are none, asp detects them.
     splits: tuple[str, ...]  # The preferred splits, such as "train", in order.
     max_files: int  # The most images or sounds to take from a folder.
-    encoding: str | None
+    encoding: str | None  # The text files' encoding. None means that it is detected.
     kind: str | None = None  # What the model reads: "text", "image" or "sound". None if unknown.
     wants_pairs: bool = False  # Whether the model scores pairs of texts.
     # The readers add what they chose, such as "utf-8" or "train split", to be shown to the user.
     notes: set[str] = field(default_factory=set)
 
     def asks_for(self, part: str) -> bool:
-        """Tell whether the user named this list or sheet, as "results.text" names "results"."""
+        """Tell whether a field that the user named is in this part: a JSON list or an Excel sheet.
+
+        For example, the field "results.text" is in the part "results".
+        """
         return any(f"{name}.".startswith(f"{part}.") for name in self.fields)
 
     def may_read(self, name: str) -> bool:
-        """Tell whether the user named this field, or named none and it usually holds text."""
+        """Tell whether the user named this field or, if none was named, it is a usual text name."""
         return name in (self.fields or (*TEXT_NAMES, *_PAIR_FIRST_NAMES))
 
     def choose_part(self, names: list[str], path: Path) -> str:
-        """Choose among a JSON document's lists or a workbook's sheets, by field or by split."""
+        """Choose which of a JSON document's lists or a workbook's sheets holds the records.
+
+        One that contains a field that the user named comes first, then one named after a split.
+        """
         found = [*filter(self.asks_for, names), *(split for split in self.splits if split in names)]
         if not found and len(names) > 1:
             raise ValueError(
@@ -68,10 +77,12 @@ def choose_fields(fields: Fields, options: ReadOptions, position: str) -> list[s
     if options.fields:
         return _check_requested(fields, options.fields, position)
     filled = {name: values for name, values in fields.items() if values}
+    # Each field's kind is "text", "image" or "sound".
     kinds = {name: kind_of(values[0]) for name, values in filled.items()}
     media = [name for name, kind in kinds.items() if kind != TEXT]
     if media and options.kind != TEXT:
         return [next((name for name in media if kinds[name] == options.kind), media[0])]
+    # The fields that hold strings other than metadata and numbers.
     strings = [
         name
         for name, values in filled.items()
@@ -96,9 +107,9 @@ def choose_fields(fields: Fields, options: ReadOptions, position: str) -> list[s
     # No name is conventional, so judge by the values. The first non-empty group below decides.
     chats = [name for name, values in filled.items() if is_chat(values[0])]
     nested = [name for name in prose if name.rpartition(".")[2] in TEXT_NAMES]  # As in "doc.text".
-    # A field whose values mostly repeat holds categories.
+    # Leave out fields whose values mostly repeat, because those hold categories.
     varied = [name for name in strings if len(set(filled[name])) > len(filled[name]) / 2]
-    only = strings if len(fields) == 1 else []
+    only = strings if len(fields) == 1 else []  # A record's sole field, if it holds strings.
     candidates = chats or nested or prose or tokens or varied or only or media
     # If prose stands beside a short field with a name such as "content", either may be the text.
     if len(candidates) == 1 and not (prose and set(strings).intersection(TEXT_NAMES)):
@@ -128,7 +139,8 @@ def _find_conventional(fields: Fields, strings: list[str], prose: list[str]) -> 
     that hold sentences. The result is empty if no field has a conventional name.
     """
     for name in TEXT_NAMES:
-        # Only "text" is trusted with short values. A short "content" may be a content type.
+        # A field named "text" is accepted even if its values are short. The other names must hold
+        # sentences, because a short "content", for example, may be a content type.
         is_text = name in (strings if name == "text" else prose)
         if is_text or any(map(is_chat, fields.get(name, ()))):
             return [name]
@@ -145,7 +157,10 @@ def _find_conventional(fields: Fields, strings: list[str], prose: list[str]) -> 
 
 
 def is_column_name(cell: str, fields: list[str]) -> bool:
-    """Tell whether the cell is a common column name, in snake_case, or one of `fields`."""
+    """Tell whether a table's cell looks like a column name.
+
+    It does if it is a common name, is written in snake_case, or is among the user's `fields`.
+    """
     is_common = cell in _COMMON_NAMES or (" " not in cell and bool(_METADATA_NAME.fullmatch(cell)))
     is_snake_case = cell.isidentifier() and "_" in cell and not re.search(r"\d\d", cell)
     return is_common or is_snake_case or (cell in fields and not cell.isdigit())

@@ -1,4 +1,8 @@
-"""Chooses the files of a folder that hold the requested kind of data and the requested split."""
+"""Chooses the files of a folder that hold the requested kind of data and the requested split.
+
+A file's *kind* is "image", "sound", or "text" for every other format, including tables. Its *split*
+is "train", "validation" or "test" if its path says so, and otherwise None.
+"""
 
 from __future__ import annotations
 
@@ -19,14 +23,14 @@ JSON, CSV = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
 EXCEL, ARROW = (".xlsx", ".xlsm"), (".arrow", ".feather", ".parquet")
 _PLAIN_TEXT = (".txt", ".text", ".md", ".rst", ".raw")
 DATA_SUFFIXES = (*_PLAIN_TEXT, *JSON, *CSV, *EXCEL, *ARROW)
-# Matches macOS's archive metadata, Excel's lock files, READMEs, licences, and the metadata that
-# the datasets library saves.
+# Matches files to ignore: macOS's archive metadata, Excel's lock files, READMEs, licences, and the
+# metadata that the datasets library saves.
 _NOT_DATA = re.compile(
     r"(^|/)(__macosx/|~\$|(readme|licen[cs]e)(\.\w+)?$|(dataset_(infos?|dict)|state)\.json$)"
 )
 # Finds the split in "train/", "train2017/", "wiki.train.raw" and "train-00001.parquet", but not in
-# "train-journey.txt". Group 1 matches if the word ends a longer name. That is weaker evidence,
-# since "night-train.txt" matches as well as "reviews_train.csv".
+# "train-journey.txt". Group 2 is the split's word. Group 1 matches if that word ends a longer name.
+# Such a match is weaker evidence: "reviews_train.csv" is a split, but "night-train.txt" is not.
 _SPLIT = re.compile(
     r"(?:^|[/.]|([_-]))(train|val|dev|test)(?:ing|id|idation)?(?:[_-]?(?:data|set|\d[^/.]*))?[/.]"
 )
@@ -55,12 +59,13 @@ def files_in(folder: Path, options: ReadOptions) -> list[Path]:
     wanted = options.kind if options.kind in counts else max(sorted(counts), key=counts.__getitem__)
     examples = {split: name for name, kind, split in _data_files(folder) if kind == wanted}
     chosen = _choose_split(examples, options, folder)
-    options.notes.update([f"{chosen} split"] if chosen else [])
+    options.notes.update([f"{chosen} split"] if chosen else [])  # Notes are shown to the user.
     files = _data_files(folder)
     names = (name for name, kind, split in files if kind == wanted and chosen in (None, split))
     if wanted == TEXT:
         return [folder / name for name in sorted(names)]
-    # A fixed pseudorandom order mixes the classes, which sorting by name would keep apart.
+    # Take images and sounds in a fixed pseudorandom order. They often have a subfolder for each
+    # class, so the first files by name would all be of one class.
     return [folder / name for name in heapq.nsmallest(options.max_files, names, key=_hash)]
 
 
@@ -75,7 +80,8 @@ def _choose_split(
         return None
     if None not in examples:
         return next((split for split in options.splits if split in examples), None)
-    # Beside files in no split, a name such as "night-train.txt" is just a name.
+    # Some files are in no split. If the evidence for a split is weak too, as in "night-train.txt",
+    # assume that the folder has no splits.
     matches = (_SPLIT.search(name.lower()) for name in examples.values())
     if any(match and match[1] for match in matches):
         return None

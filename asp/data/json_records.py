@@ -1,4 +1,9 @@
-"""Streams the records of JSON and JSON Lines files."""
+"""Streams the records of JSON and JSON Lines files.
+
+A record is one line of a JSON Lines file, or one element of the list that holds a JSON document's
+data. A *field* is a key of a record, with dots for nesting, as in "doc.text". `file.head` is a
+preview of the file's start, which is used to recognize its structure.
+"""
 
 from __future__ import annotations
 
@@ -26,11 +31,12 @@ def json_records(file: TextFile, options: ReadOptions) -> Records:
         records = _stream_list(file, _find_record_list(file, options), options)
     try:
         for record in records:
-            yield file.end_record(), record
+            yield file.end_record(), record  # `end_record` returns a position such as "line 3".
     except (ValueError, KeyError, OSError) as error:
         cause = str(getattr(error, "msg", error))
         fault = "cut short" if "end of file" in cause else "not valid JSON"
         message = f"{file.path} is {fault} at line {file.line}: {cause}."
+        # If reading the file failed, the JSON parser hid that error. `file.error` has the original.
         raise file.error or ValueError(message) from None
 
 
@@ -50,6 +56,7 @@ def _parse_line(line: str) -> Any:
 def _stream_list(file: TextFile, keys: _Keys | None, options: ReadOptions) -> Iterator[Any]:
     """Yield the elements of the list at `keys`, or the whole document if `keys` is None."""
     name = _dotted(keys or ())
+    # Read in pieces of at most `CHUNK` characters, since the whole document may be one line.
     for node in json_stream.load_many(file.lines(CHUNK)):
         for key in keys or ():
             node = node[key]
@@ -64,8 +71,8 @@ def _find_record_list(file: TextFile, options: ReadOptions) -> _Keys | None:
 
     Only `file.head` is examined, and only lists that are not inside another list are candidates.
     """
-    # For each list, its scalars. Each comes with its key in the list's element, or with () if the
-    # scalar is itself an element.
+    # Maps the keys that lead to each list to the scalars inside that list. A scalar is paired with
+    # (key,) if it lies under that key of an element, and with () if it is itself an element.
     lists: dict[_Keys, list[tuple[_Keys, Any]]] = {}
     top_fields: list[str] = []  # The fields that the document has if it is read as one record.
 
@@ -78,13 +85,15 @@ def _find_record_list(file: TextFile, options: ReadOptions) -> _Keys | None:
 
     with contextlib.suppress(ValueError, StopIteration):  # The head may end anywhere.
         json_stream.visit([file.head], visit_scalar)
+    # The candidates, by dotted name. Each has the keys of a list, or None for the whole document.
     parts: dict[str, _Keys | None] = {}
     has_objects = False  # Whether the elements of any candidate are objects or rows.
     for keys, scalars in lists.items():
         name, inner_keys = _dotted(keys), {key for inner, _ in scalars for key in inner}
         texts = [value for _, value in scalars if isinstance(value, str)]
         has_data_name = name in ("", "data", "texts", *_KNOWN_NAMES)
-        if is_turn(inner_keys) or name in CHAT_NAMES:  # A conversation is a single field.
+        # A list of chat messages is one conversation. It is a field, and not a list of records.
+        if is_turn(inner_keys) or name in CHAT_NAMES:
             top_fields.append(name or "messages")
         elif inner_keys or is_prose(texts) or (texts and has_data_name):
             parts[name], has_objects = keys, has_objects or bool(inner_keys)
@@ -93,8 +102,10 @@ def _find_record_list(file: TextFile, options: ReadOptions) -> _Keys | None:
         return None
     # A text field beside the lists is a candidate too, and stands for the whole document.
     parts |= {name: None for name in top_fields if name in (*_KNOWN_NAMES, *options.fields)}
+    # `choose_part` picks by --field or by split name, and raises if the choice is unclear.
     return parts[options.choose_part(list(parts), file.path)]
 
 
 def _dotted(keys: _Keys) -> str:
+    """Join keys into a field name in lower case, such as "doc.text"."""
     return ".".join(map(normalize_name, keys))

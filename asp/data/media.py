@@ -16,8 +16,12 @@ _SOUNDS = ".wav .flac .mp3 .ogg .opus .aiff .aif"
 KIND_BY_SUFFIX = dict.fromkeys(_IMAGES.split(), IMAGE) | dict.fromkeys(_SOUNDS.split(), SOUND)
 # The first bytes of FLAC, Ogg, AIFF and MP3 files. A WAV file has "WAVE" at bytes 8 to 11.
 _SOUND_SIGNATURES = (b"fLaC", b"OggS", b"FORM", b"ID3", b"\xff\xfb", b"\xff\xf3", b"\xff\xf2")
-_MAX_SECONDS = 30  # Whisper reads no more, and other models need memory quadratic in the length.
-_MAX_ASPECT_RATIO = 50  # Processors enlarge the short side, so a thin image would become huge.
+# Sounds are cut to this length. Whisper reads no more, and other models' memory use grows with the
+# square of the length.
+_MAX_SECONDS = 30
+# Images are cropped to this ratio. An image processor scales the short side to a fixed size, which
+# would make a very thin image huge.
+_MAX_ASPECT_RATIO = 50
 _MAX_PIXELS = 50_000_000
 Media = Path | io.BytesIO  # An image or sound file, on disk or in memory.
 
@@ -42,6 +46,7 @@ def kind_of(sample: object) -> str:
 
 def open_image(file: Media, channels: int = 3) -> Any:
     """Return a PIL image as a viewer shows it: upright, opaque, and in 8-bit RGB or 8-bit grey."""
+    # If Pillow is missing, this raises an error that says how to install it.
     require("PIL", "reading images", extra="data")
     from PIL import Image, ImageOps, ImageStat
 
@@ -66,8 +71,10 @@ def open_image(file: Media, channels: int = 3) -> Any:
         image = Image.fromarray((pixels * (255 / white)).round().astype(np.uint8))
     if image.has_transparency_data:
         image = image.convert("RGBA")
+        # Measure the brightness of the visible pixels. The background is normally white, but light
+        # content would vanish on white, so it gets black.
         visible = ImageStat.Stat(image.convert("L"), image.getchannel("A"))
-        is_light = visible.sum[0] > 224 * visible.count[0]  # Light strokes would vanish on white.
+        is_light = visible.sum[0] > 224 * visible.count[0]  # A mean above 224 of 255.
         background = Image.new("RGBA", image.size, "black" if is_light else "white")
         image = Image.alpha_composite(background, image)
     return image.convert("RGB").convert("L" if channels == 1 else "RGB")

@@ -28,7 +28,10 @@ _ROWS_AT_ONCE = 64
 
 
 def records_of(path: Path, options: ReadOptions) -> Records:
-    """Yield the records of `path`, and add the chosen encodings and split to `options.notes`."""
+    """Yield the records of `path`, and add the chosen encodings and split to `options.notes`.
+
+    Those notes are shown to the user, to say what was read.
+    """
     if path.is_dir():
         for file in files_in(path, options):
             yield from records_of(file, options)
@@ -38,10 +41,12 @@ def records_of(path: Path, options: ReadOptions) -> Records:
 
 
 def _file_records(path: Path, options: ReadOptions) -> Records:
+    """Yield one file's records, with the reader that its suffix or its content calls for."""
     suffix = suffix_of(path)
     if suffix in _UNSUPPORTED:
         raise ValueError(f"asp does not read {path}. Save it as CSV, .xlsx or plain text.")
     if suffix in KIND_BY_SUFFIX:
+        # An image or sound file is one record, whose only field is named "image" or "sound".
         yield "the content", {KIND_BY_SUFFIX[suffix]: path}
     elif suffix in EXCEL:
         yield from excel_records(path, options)
@@ -51,11 +56,13 @@ def _file_records(path: Path, options: ReadOptions) -> Records:
         with open_text(path, options.encoding) as file:
             options.notes.add(file.encoding)
             # JSON and tables are recognized by their content too, as they are often named .txt.
+            # `file.head` is a preview of the file's start.
             if suffix in JSON or _JSON_START.match(file.head):
                 yield from json_records(file, options)
             elif suffix in CSV or starts_with_header(file.head, options.fields):
                 yield from csv_records(file, options.fields)
             else:
+                # `end_record` returns the position. Lines over `CHUNK` characters are split.
                 yield from ((file.end_record(), line) for line in file.lines(CHUNK))
 
 

@@ -2,6 +2,9 @@
 
 A record is a line of text, a table's row or a JSON value. A sample is one input for a model: a line
 of text, a conversation, a pair of texts, token ids, or an image or sound file.
+
+A field is a column or a JSON key. A *turn* is one message of a conversation. A `position`, such as
+"line 3 of a.csv", says where a record is, for error messages.
 """
 
 from __future__ import annotations
@@ -33,7 +36,7 @@ class Pair(NamedTuple):
 Chat = list[dict[str, str]]  # Each turn has a "role" and a "content".
 Tokens = dict[str, list[int]]  # "input_ids", and perhaps "token_type_ids".
 Sample = str | Chat | Pair | Tokens | Media
-Records = Iterator[tuple[str, Any]]  # Each record follows its position, such as "line 3".
+Records = Iterator[tuple[str, Any]]  # Yields (position, record).
 Fields = dict[str, list[Any]]  # Maps a field's dotted name, such as "doc.text", to its values.
 
 
@@ -77,7 +80,9 @@ def samples_of(
     """Yield the samples in the named fields of one record.
 
     One field gives its values, with texts split into lines. Two fields give text pairs if
-    `is_pair`. Otherwise several fields give one conversation, in which the last is the answer.
+    `is_pair`. Otherwise several fields give one conversation: the last field is the assistant's
+    answer, a field named "system" is the system message, and the others are joined into the user's
+    message.
     """
     values = [fields.get(name, []) for name in names]
     if len(names) == 1:
@@ -112,9 +117,14 @@ def samples_of(
 
 
 def lines_of(text: str) -> Iterator[str]:
-    """Yield the non-empty lines, so that the same texts give the same samples in every format."""
+    """Yield the non-empty lines.
+
+    Plain text files are read line by line. Splitting other texts in the same way makes the samples
+    independent of the file format.
+    """
     for line in text.split("\n"):
-        # Indentation stays, but a single leading space goes, as it often follows a CSV separator.
+        # Keep indentation of two or more spaces. Strip a single leading space, which is often left
+        # over from after a CSV separator.
         if line := line.rstrip() if line.startswith("  ") else line.lstrip(" ").rstrip():
             yield line
 
@@ -126,7 +136,10 @@ def is_chat(value: Any) -> bool:
 
 
 def is_turn(keys: Iterable[Any]) -> bool:
-    """Tell whether an object with these keys is a turn, in OpenAI's or in ShareGPT's layout."""
+    """Tell whether an object with these keys is a turn, in OpenAI's or in ShareGPT's layout.
+
+    OpenAI's turns have "role" and "content". ShareGPT's have "from" and "value".
+    """
     names = set(map(normalize_name, keys))
     has_content = not names.isdisjoint(("content", "tool_calls", "function_call"))
     return names >= {"from", "value"} or ("role" in names and has_content)

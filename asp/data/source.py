@@ -1,4 +1,9 @@
-"""`DataSource`, which streams the samples of a file, a folder or a hub data set."""
+"""`DataSource`, which streams the samples of a file, a folder or a hub data set.
+
+A *record* is a line of text, a table's row or a JSON value. Its *fields* are its columns or keys. A
+*sample* is one input for a model, made from the chosen fields. The *head* is the first few records,
+each with a position for error messages, such as "line 3 of a.csv".
+"""
 
 from __future__ import annotations
 
@@ -47,9 +52,10 @@ class DataSource(Iterator[Sample]):
             raise ValueError(f"--encoding {encoding!r} is unknown. Try utf-8 or cp1252.") from None
         fields = [normalize_name(name) for name in field.split(",")] if field else []
         self.path, self._options = Path(path), ReadOptions(fields, splits, max_files, encoding)
-        self._chosen: dict[tuple[str, ...], list[str]] = {}  # By the names of a record's fields.
-        self._first: Sample | None = None
-        self._count = 0
+        # Maps the names of all fields of a record to the names of the fields to read from it.
+        self._chosen: dict[tuple[str, ...], list[str]] = {}
+        self._first: Sample | None = None  # The first sample, for `__str__`.
+        self._count = 0  # The number of samples read so far.
         self._samples: Iterator[Sample]
         self._open(plain_text_ignores_field)
         if self._options.fields:
@@ -58,8 +64,9 @@ class DataSource(Iterator[Sample]):
     def start(self, kind: str, wants_pairs: bool) -> Sample:
         """Choose the files and fields that suit a model, and peek at the first sample.
 
-        `kind` is what the model reads: "text", "image" or "sound". `wants_pairs` says that it
-        scores pairs of texts. Call this before iterating, or not at all to let the data decide.
+        `kind` is what the model reads: "text", "image" or "sound". `wants_pairs` says that the
+        model scores pairs of texts. Call this before iterating. If it is never called, the files
+        and fields are chosen from the data alone.
         """
         self._options.kind, self._options.wants_pairs = kind, wants_pairs
         if self.path.is_dir():  # A folder may hold several kinds of file, so list it again.
@@ -70,6 +77,8 @@ class DataSource(Iterator[Sample]):
 
     def starts_like(self, other: DataSource) -> bool:
         """Tell whether both sources begin with the same record, even in different file formats."""
+        # Compare the values of the first records. Field names differ between formats, and one
+        # format may have extra columns.
         ours, theirs = (
             {str(value).strip() for values in source._head[0][1].values() for value in values}
             for source in (self, other)
@@ -90,21 +99,24 @@ class DataSource(Iterator[Sample]):
 
     def _open(self, plain_text_ignores_field: bool = False) -> None:
         """Start reading from the beginning, and keep the first records in `_head`."""
-        self._options.notes.clear()
+        self._options.notes.clear()  # The readers note the encoding and split here, for `__str__`.
         records = (entry for entry in records_of(self.path, self._options) if entry[1] != "\n")
         head = list(itertools.islice(records, _HEAD_RECORDS))
         if not head:
             raise ValueError(f"{self.path} holds no text. Name a file with data in it.")
         if plain_text_ignores_field and all(isinstance(record, str) for _, record in head):
-            # Naming one field also tells a model that scores pairs to accept single texts.
+            # A line of plain text has one field, "text". If the user named one field, request
+            # "text" in its place, because a single named field lets a model that scores pairs
+            # accept single texts.
             self._options.fields = ["text"] if len(self._options.fields) == 1 else []
         self._head = [(position, flatten(record)) for position, record in head]
         rest = ((position, flatten(record)) for position, record in records)
         self._samples = self._read(itertools.chain(self._head, rest))
 
     def _read(self, records: Iterator[tuple[str, Fields]]) -> Iterator[Sample]:
-        # Two fields are a text pair if the user or the model asked for them. If asp found them by
-        # their names, they are a prompt and its answer.
+        """Yield the samples of these records, and raise at the end if there were none."""
+        # Two fields are read as a text pair if the user named them or the model scores pairs. Two
+        # fields that asp detected for another model are read as a prompt and its answer.
         is_pair = bool(self._options.fields) or self._options.wants_pairs
         for position, fields in records:
             if any(fields.values()):
@@ -118,8 +130,8 @@ class DataSource(Iterator[Sample]):
     def _choose_fields(self, position: str, fields: Fields) -> list[str]:
         """Return the names of the fields to read from this record, and from others like it.
 
-        One record is too little to judge by, and may even lack the text field. So the values of
-        all the head's records that have at least this record's fields are pooled.
+        One record is too little to judge by, and may even lack the text field. So the choice also
+        uses the values of every record in the head that has all of this record's fields.
         """
         if (key := tuple(fields)) not in self._chosen:
             pooled: Fields = {}

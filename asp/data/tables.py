@@ -2,6 +2,9 @@
 
 Such a table may have any of four separators, titles and empty rows above its header, or no header
 at all. Throughout this file, `fields` holds the column names that the user asked for, if any.
+
+The readers yield each row with its position, such as "row 3", for error messages. `file.head` is a
+preview of a text file's start.
 """
 
 from __future__ import annotations
@@ -19,8 +22,8 @@ from asp.data.text_files import MAX_RECORD, TextFile
 
 _SEPARATORS = "\t;|,"  # In order of preference.
 _NO_SEPARATOR = "\x1f"  # A character that text never has, for reading a table of one column.
-_TITLE_ROWS = 10  # The header must be among this many first rows.
-_HEAD_ROWS = 30  # How many rows are examined to find the header.
+_TITLE_ROWS = 10  # The header, and any titles above it, must be within this many rows of the top.
+_HEAD_ROWS = 30  # How many rows are read to judge which of the top rows is the header.
 _Row = tuple[str, list[str]]  # A position for messages, and the cells.
 
 
@@ -52,23 +55,27 @@ def excel_records(path: Path, options: ReadOptions) -> Records:
             if sheet.sheet_state == "visible" and any(map(any, sheet.values)):
                 sheets[name := normalize_name(sheet.title)] = sheet
                 top = itertools.chain(*itertools.islice(sheet.values, _TITLE_ROWS))
-                # A sheet of notes beside the data has none of the expected column names.
+                # Prefer sheets with a column name that the user gave, or that usually holds text.
+                # This rules out a sheet of remarks beside the data.
                 if any(options.may_read(normalize_name(cell)) for cell in top):
                     with_header.append(name)
         if not sheets:
             return
+        # This picks a sheet by --field or by split name, and raises if the choice is unclear.
         name = options.choose_part(with_header or list(sheets), path)
         rows = (
             (f"row {number}", ["" if cell is None else str(cell) for cell in cells])
             for number, cells in enumerate(sheets[name].values, 1)
         )
-        # With --field reviews.text, the header says "text", and the record's field "reviews.text".
+        # --field reviews.text means the column "text" of the sheet "reviews". So look for "text" in
+        # the header, and nest each record under the sheet's name to give it the full name.
         fields = [field.removeprefix(f"{name}.") for field in options.fields]
         for position, record in _named_rows(rows, path, fields):
             yield position, record if fields == options.fields else {name: record}
 
 
 def _csv_rows(file: TextFile, separator: str) -> Iterator[_Row]:
+    """Yield each row's position and cells, and raise for invalid quoting."""
     csv.field_size_limit(MAX_RECORD)
     lines = file.lines()
     while True:
@@ -80,7 +87,8 @@ def _csv_rows(file: TextFile, separator: str) -> Iterator[_Row]:
             return
         except csv.Error as error:
             lines, line = rewound, next(rewound)
-            # Most TSV files have no quoting, so there a quote that encloses no cell is just text.
+            # Most TSV files have no quoting, so in a TSV file or a single column, a stray quote is
+            # read as ordinary text.
             if separator not in ("\t", _NO_SEPARATOR):
                 raise ValueError(
                     f"{file.path} is not a valid table at line {file.line} ({error}). Put texts in "
@@ -122,7 +130,8 @@ def _find_separator(head: str, fields: list[str]) -> str:
     top = head.split("\n")[:_TITLE_ROWS]
     lines = [line for line in top if starts_with_header(line, fields)][:1]
     if not lines:
-        # Quoted cells would mislead the sniffer, and so would punctuation followed by a space.
+        # Remove quoted cells, and punctuation that is followed by a space as in a sentence. Both
+        # would mislead `csv.Sniffer`.
         bare = re.sub(r"(?<!\d)[,;|] (?!\d)", " ", re.sub(r'"[^"]*"', "0", head))
         lines = [line for line in bare.split("\n")[:200] if line.strip()]
         # The first lines may be titles, and the last may be cut short.
@@ -137,21 +146,25 @@ def _find_separator(head: str, fields: list[str]) -> str:
 
 
 def _find_header(rows: list[list[str]], fields: list[str]) -> int | None:
-    """Return the header's index, or None if no row's names or columns show it to be a header.
+    """Return the index of the header row, or None if the table seems to have no header.
 
-    Among candidates, the widest wins, then the one with the most known names, then the first.
+    A row is judged by its own cells and by the values below them. If several rows qualify, the one
+    with the most filled cells wins, then the one with the most known column names, then the first.
     """
     rows, scores = [list(map(normalize_name, row)) for row in rows], {}
     for index, row in enumerate(rows[:_TITLE_ROWS]):
         below = (other for other in rows[index + 1 :] if other != row)
-        # The values below each cell. A cell that recurs in its column is a label, and not a name.
+        # Map each cell of the row to the values below it. A cell that recurs in its column is left
+        # out, because it is a value such as a class label, and not a column name.
         columns = {
             name: list(filter(None, values))
             for name, *values in itertools.zip_longest(row, *below)
             if name and name not in values
         }
         known = [name for name in columns if is_column_name(name, fields)]
-        if any(map(_looks_like_value, row)):  # A survey's header may contain whole questions.
+        # A row that looks like data can still be a header, since a survey's header has whole
+        # questions. It then needs a known column name with sentences below it.
+        if any(map(_looks_like_value, row)):
             is_header = any(is_prose(columns[name]) for name in known)
         else:
             is_header = bool(known) or _hold_typed_values(columns.values())
@@ -174,6 +187,7 @@ def _hold_typed_values(columns: Collection[list[str]]) -> bool:
 
 
 def _looks_like_value(cell: str) -> bool:
+    """Tell whether a cell is a number or a sentence, and so is unlikely to be a column name."""
     return is_number(cell) or len(cell.split()) > 3 or cell.endswith(("!", "?"))
 
 

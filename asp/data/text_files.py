@@ -1,4 +1,7 @@
-"""Decompresses and decodes a text file, without holding more than one record of it in memory."""
+"""Decompresses and decodes a text file, without holding more than one record of it in memory.
+
+A record is the unit that the caller parses: a line, a table's row or a JSON value.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ DECOMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma
 # Matches the middle of a long run of ASCII. It matches an even number of bytes, so that UTF-16
 # stays aligned when the match is removed.
 _ASCII_RUN = re.compile(rb"(?<=[\t-~]{48})(?:[\t-~]{2}){1,2048}(?=[\t-~]{48})")
-_MIN_CONFIDENCE = 0.005  # chardet is less confident than this if a file mixes two encodings.
+_MIN_CONFIDENCE = 0.005  # chardet's confidence falls below this if a file mixes encodings.
 
 
 @contextlib.contextmanager
@@ -49,7 +52,8 @@ class TextFile:
     Attributes:
         head: A preview of the file's start, for recognizing its format.
         line: The number of the last line that was read, counting from 1.
-        error: The error that ended `lines`, if any. The JSON parser replaces it with its own.
+        error: The error that `lines` raised, if any. It is kept here because the JSON parser
+            catches it and raises a less helpful error.
     """
 
     def __init__(self, path: Path, content: Any, encoding: str | None) -> None:
@@ -89,11 +93,13 @@ class TextFile:
 
 def _detect_encoding(head: bytes) -> str:
     """Return the encoding of a file that starts with `head`, or raise a UnicodeError."""
-    # ASCII says nothing about the encoding, and much of it would outvote the bytes that do. Many
-    # NUL bytes mean UTF-16 or UTF-32. With no evidence at all, chardet answers UTF-8.
+    # ASCII looks the same in most encodings, and long runs of it would drown out the bytes that
+    # reveal the encoding. So those runs are shortened. For pure ASCII chardet gets no bytes, and
+    # then answers UTF-8. Text with many NUL bytes is not taken for ASCII, as it is UTF-16 or
+    # UTF-32.
     is_ascii = head.isascii() and head.count(0) <= len(head) // 32
     evidence = b"" if is_ascii else _ASCII_RUN.sub(b"", head)
-    era = chardet.EncodingEra.MODERN_WEB
+    era = chardet.EncodingEra.MODERN_WEB  # Consider only encodings that are still in common use.
     found = chardet.detect(evidence, encoding_era=era, prefer_superset=True, compat_names=False)
     if found["encoding"] is None or found["confidence"] < _MIN_CONFIDENCE:
         raise UnicodeError

@@ -1,7 +1,10 @@
-"""Tokenizes text samples with a transformers tokenizer. Tokenized records pass through.
+"""Tokenizes text samples with a transformers tokenizer. Token ids pass through unchanged.
 
 A causal language model reads windows: equal slices of all the text joined together. Any other text
 model reads one sentence, or one pair, at a time.
+
+A sample is a string, a `Chat` (a list of messages), a `Pair` of texts, or `Tokens` (a dict with
+"input_ids", from data that was already tokenized).
 """
 
 from __future__ import annotations
@@ -32,7 +35,9 @@ def joined_windows(
     """Join the samples and cut them into windows, reading no more samples than fill the windows."""
     needed = length * count
     ids: list[int] = []
-    text, text_tokens = "", 0  # The text that follows `ids`. It is tokenized again as a whole.
+    # The text that follows `ids`, and an estimate of its token count. The samples are tokenized one
+    # by one only for that estimate. The final ids come from tokenizing the joined text.
+    text, text_tokens = "", 0
     for sample in samples:
         if isinstance(sample, dict):
             ids += _encode(text, tokenizer, needed) + sample["input_ids"]
@@ -73,6 +78,7 @@ def plain_lines(samples: Iterable[Text]) -> Iterator[str]:
 
 def with_start_tokens(ids: list[int], tokenizer: Any) -> list[int]:
     """Prepend what the tokenizer puts before a text, such as BOS, unless `ids` starts with it."""
+    # Tokenize an arbitrary text, to see which special tokens come before it.
     encoded = tokenizer("a", return_special_tokens_mask=True)
     count = len(list(itertools.takewhile(bool, encoded["special_tokens_mask"])))
     start = list(encoded["input_ids"][:count])
@@ -90,7 +96,8 @@ def _cut_windows(
 ) -> list[dict[str, Tensor]]:
     """Cut up to `count` full windows, or a single shorter one if `ids` cannot fill any.
 
-    Every window gets the tokenizer's start tokens. Gemma's predictions are nonsense without BOS.
+    Every window gets the tokenizer's start tokens, because some models, such as Gemma, predict
+    nonsense without BOS.
     """
     rows: list[list[int]] = []
     position = 0

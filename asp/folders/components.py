@@ -1,7 +1,10 @@
 """Finds the checkpoints in a model's folder, and rewrites the folder around new ones.
 
-A *component* is one checkpoint. Most folders are a single component, but a diffusers pipeline has
-one in each of several subfolders, and so do some sentence-transformers models.
+A *component* is one checkpoint. Most folders are a single component, but diffusers pipelines and
+some sentence-transformers models have one in each of several subfolders.
+
+A checkpoint's *entry file* is its single safetensors file, or the JSON index of several. *Side
+files* are a model's other files, such as its tokenizer and model card.
 """
 
 from __future__ import annotations
@@ -17,7 +20,7 @@ from asp.folders.side_files import MODULES, OTHER_WEIGHTS, PIPELINE, TOKENIZER_F
 
 
 def components_of(source: Path) -> list[Path]:
-    """Return the checkpoints in a folder or a weights file. Usually that is just `source`."""
+    """Return the path of each component of a folder or weights file. Usually it is `[source]`."""
     if source.name in ENTRY_FILES and source.is_file():
         # If a config or a tokenizer is beside the file, take the whole folder; otherwise the file.
         is_model_folder = any(any(source.parent.glob(glob)) for glob in (CONFIG, *TOKENIZER_FILES))
@@ -32,12 +35,14 @@ def rewrite_folder(
 
     `write` must copy the files that are in the component's own folder.
     """
+    # Unless the components are subfolders of `source`, there is just one, and it fills `target`.
     if components[0].parent != source or components[0] == source:
         return write(components[0], target)
     for component in components:
         write(component, target / component.name)
     if source.samefile(target):
         return
+    # `stage` is a temporary subfolder, whose files move into `target` if the block succeeds.
     with staged(target) as stage:
         for name, file in copied_files(source, target).items():
             if source / name.parts[0] not in components:
@@ -45,7 +50,7 @@ def rewrite_folder(
 
 
 def copied_files(source: Path, target: Path) -> dict[Path, Path]:
-    """Return the files that `rewrite_folder` may copy, by their paths within `target`."""
+    """Map each relative path that `rewrite_folder` may copy into `target` to its source file."""
     if source.is_file():
         (source,) = components_of(source)
     if not source.is_dir():
@@ -58,7 +63,10 @@ def copied_files(source: Path, target: Path) -> dict[Path, Path]:
 
 
 def _files_to_copy(folder: Path) -> Iterator[Path]:
-    """Yield a component's files, except hidden ones and other formats of its safetensors."""
+    """Yield a subfolder's files, except hidden ones.
+
+    If the subfolder has safetensors weights, weights in other formats such as .bin are skipped too.
+    """
     skipped = (".*", *(OTHER_WEIGHTS if entry_file(folder) else ()))
     for file in filter(Path.is_file, sorted(folder.rglob("*"))):
         names = file.relative_to(folder).parts
@@ -68,6 +76,7 @@ def _files_to_copy(folder: Path) -> Iterator[Path]:
 
 def _component_subfolders(source: Path) -> list[Path]:
     """Return the subfolders if the model is spread over them, and otherwise an empty list."""
+    # `MODULES` marks a sentence-transformers folder, and `PIPELINE` a diffusers pipeline.
     has_no_main_model = (source / MODULES).is_file() and not (source / CONFIG).is_file()
     is_spread = (source / PIPELINE).is_file() or has_no_main_model
     return list(filter(Path.is_dir, sorted(source.glob("[!.]*")))) if is_spread else []

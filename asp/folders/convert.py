@@ -1,4 +1,10 @@
-"""Compresses or decompresses a checkpoint one tensor at a time, without building its model."""
+"""Compresses or decompresses a checkpoint one tensor at a time, without building its model.
+
+A checkpoint's *notes* are the JSON in its files' headers: mask patterns, quantized formats, tied
+names, and `state_dict` values that are not tensors. *Side files* are the model's other files, such
+as its tokenizer. They are copied into `writer.stage`, a temporary folder whose files move into the
+target when the save succeeds. `shard_bytes` is the size limit of one safetensors file (a shard).
+"""
 
 from __future__ import annotations
 
@@ -19,14 +25,16 @@ def compress(source: Path, target: Path, shard_bytes: int) -> None:
     with writing_for_library(target, read_optional_json(source / CONFIG), shard_bytes) as writer:
         writer.metadata |= checkpoint.metadata
         for name, stored in progress(checkpoint.tensors.items(), "Compressing"):
-            if stored.packing is not None:
+            if stored.packing is not None:  # Only quantized weights have one. Copy them unchanged.
                 writer.add_quantized(name, stored.packing, stored.read_packed())
             else:
+                # `stored.mask` is the mask's pattern, and `stored.kept()` is the boolean mask.
                 writer.add(name, stored.read(), stored.mask, stored.kept() if stored.mask else None)
-        # The writer has noted each tensor's mask and format. All other notes go in the last shard.
-        notes, noted = checkpoint.notes, writer.notes
-        masks = {name: mask for name, mask in notes.masks.items() if name not in checkpoint.tensors}
-        writer.notes = replace(notes, masks=noted.masks | masks, quantized=noted.quantized)
+        # The writer records each tensor's mask and format in the shard that holds the tensor. Add
+        # the source's remaining notes to the last shard, which has not been written yet.
+        old, new = checkpoint.notes, writer.notes
+        masks = {name: mask for name, mask in old.masks.items() if name not in checkpoint.tensors}
+        writer.notes = replace(old, masks=new.masks | masks, quantized=new.quantized)
         copy_side_files(source, writer.stage)
 
 
@@ -40,6 +48,7 @@ def decompress(source: Path, target: Path, shard_bytes: int) -> None:
         )
     with writing_for_library(target, config, shard_bytes, compress=False) as writer:
         writer.metadata |= checkpoint.metadata
+        # Plain safetensors cannot express ties, so a tied weight is written under each name.
         for name, stored in progress(checkpoint.with_aliases().items(), "Decompressing"):
             writer.add(name, stored.read())
         copy_side_files(source, writer.stage)

@@ -1,8 +1,12 @@
-"""The folder that a command writes, and the rules that keep it from destroying other files.
+"""The output folder of an `asp` command, and the rules that keep it from destroying other files.
 
 Each command lists the files that it wrote, with their checksums, in a hidden file in the folder:
 the *record*. A later command replaces or deletes a file only if the record still describes it, or
 if the user gave `--overwrite`.
+
+A file that the record does not describe is *foreign*, and is protected. A command works *in place*
+if its output folder is its source. *Side files* are a model's files other than weights, such as its
+tokenizer. An *adapter* is a PEFT adapter such as LoRA.
 """
 
 from __future__ import annotations
@@ -59,8 +63,10 @@ class Destination:
         }
         # The side files that the command may copy: each destination path, with its source.
         self._copies = {folder / name: file for name, file in copied_files(model, folder).items()}
+        # A model such as a diffusers pipeline has one checkpoint in each of several subfolders.
         subfolders = [folder / part.name for part in components_of(model) if part.parent == model]
         self._checkpoint_folders = subfolders or [folder]
+        # Every folder that receives a checkpoint or a side file.
         self._model_folders = {folder, *subfolders, *(file.parent for file in self._copies)}
         at_risk = {*self._model_files(), *self._recorded_files()}
         self.replaces_source = any(map(self._is_source_file, at_risk))
@@ -72,8 +78,9 @@ class Destination:
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
         """Wrap a save. If it succeeds, delete the rest of the old model and update the record."""
-        old = self._replaceable_files()  # Checked again, because hours may have passed.
-        # A user's model that is converted in place is not recorded, as it may be the only copy.
+        old = self._replaceable_files()  # Check again: hours may have passed since `__init__`.
+        # Recording a file lets later commands replace it. A user's own model that is converted in
+        # place may be the only copy, so it is left out of the record and stays protected.
         stays_protected = self._is_in_place and not self._model_files() <= self._recorded_files()
         before = {file: _modification_stamp(file) for file in self._affected_files()}
         yield
@@ -83,7 +90,8 @@ class Destination:
         for file in old - written:
             file.unlink(missing_ok=True)
             if is_documentation(file) and file in self._copies:
-                # A save never replaces a README, so the source's is copied only now.
+                # The save skipped the source's README or licence, because this old one was in the
+                # way. Copy it now.
                 shutil.copyfile(self._copies[file], file)
                 written.add(file)
             elif not any(file.parent.iterdir()):
@@ -105,10 +113,11 @@ class Destination:
         return recorded | foreign
 
     def _replaceable_files_in_place(self) -> set[Path]:
-        """Do the job of `_replaceable_files` when the output folder is the source folder."""
+        """Return the old files to delete when working in place, or raise if any is protected."""
         present = self._model_files()
         if not self._is_lossless:
-            # The result includes the adapter, so a loader must not apply that a second time.
+            # Any adapter has been merged into the result. Delete the adapter's files, or a loader
+            # would apply it a second time.
             return {file for file in present if file.name in ADAPTER_FILES}
         # Saving deletes every safetensors checkpoint in the folder, not only the one that was read.
         unread = {
@@ -123,7 +132,7 @@ class Destination:
         return set()
 
     def _refuse_foreign(self, files: set[Path]) -> None:
-        """Raise for files that asp did not write, if there are any and `--overwrite` is not set."""
+        """Raise an error that lists these files, unless there are none or `--overwrite` is set."""
         if not files:
             return
         names = sorted(str(file.relative_to(self.folder)) for file in files)
@@ -141,7 +150,7 @@ class Destination:
         return {file for folder in self._model_folders for file in model_files(folder)}
 
     def _affected_files(self) -> set[Path]:
-        """Return the existing files that the save may replace, or that loaders would mix in."""
+        """Return existing files that the save may replace, or that loaders would mix with it."""
         return {*self._model_files(), *filter(os.path.lexists, self._copies)}
 
     def _is_source_file(self, file: Path) -> bool:
@@ -176,8 +185,9 @@ def _weight_files_of(source: Path) -> Iterator[Path]:
     """Yield the weight files that a command reads from `source`."""
     for component in components_of(source):
         try:
+            # The index of the safetensors files, if there is one, and those files themselves.
             yield from (require_entry_file(component), *find_shards(component))
-        except FileNotFoundError:  # The weights are pickled.
+        except FileNotFoundError:  # There are no safetensors, so the weights are .bin files.
             yield from model_files(component)
 
 

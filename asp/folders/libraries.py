@@ -23,6 +23,7 @@ _NO_KNOWN_MODEL = (
 
 def library_of(folder: Path) -> str:
     """Return the import name of the library that wrote the folder, or raise if it is unknown."""
+    # These are model_index.json and modules.json. Each is written by only one library.
     if (folder / PIPELINE).is_file():
         return DIFFUSERS
     if (folder / MODULES).is_file():
@@ -56,7 +57,11 @@ def weights_stem(config: dict[str, Any]) -> str:
 def writing_for_library(
     folder: Path, config: dict[str, Any], shard_bytes: int, *, compress: bool = True
 ) -> AbstractContextManager[Writer]:
-    """Start an atomic save whose files are named and sharded as the config's library expects."""
+    """Start an atomic save whose files are named and sharded as the config's library expects.
+
+    The result yields a `Writer` to add tensors to. `shard_bytes` is the size limit of one
+    safetensors file. With `compress=False`, the files are plain safetensors.
+    """
     if library_of_config(config) == TIMM:
         shard_bytes = sys.maxsize  # timm reads only a single file.
     return writing(folder, config, shard_bytes, weights_stem(config), compress=compress)

@@ -1,6 +1,10 @@
 """Saves and loads any `nn.Module` under the keys of its own `state_dict`.
 
-A transformers model is stored under other keys, so `asp.hf` has its own functions for those.
+transformers may store a model under keys that differ from those of its `state_dict`, so `asp.hf`
+has separate functions for transformers models.
+
+*Exclusions* are the parameters that are excluded from pruning, each with the reason. They are saved
+in the checkpoint's *notes*, which are JSON in the headers of its safetensors files (its shards).
 """
 
 from __future__ import annotations
@@ -32,15 +36,16 @@ def save_module(
     """Replace the folder's checkpoint with the model's weights, masks and exclusions.
 
     Args:
-        model: The model, which may be packed or sharded.
+        model: The model. It may be packed by `asp.pack`, or sharded over ranks as by FSDP.
         folder: Where to save it.
-        shard_bytes: The largest size of a shard.
-        config: What to write into config.json, beside the sparsity. If it is empty, that file is
-            left alone.
+        shard_bytes: The size limit of one safetensors file.
+        config: What to write into config.json, which also gets the measured sparsity. If it is
+            empty, config.json is left alone.
         add_files: Is called with a temporary folder, and may put more files for the save there.
         strip_prefix: Is removed from the keys that have it. Loading restores the full names.
     """
     to_save = StateToSave(model)
+    # Maps each key to store to the key in the model's `state_dict`.
     names = {name.removeprefix(strip_prefix): name for name in to_save.state}
     if len(names) < len(to_save.state):
         raise ValueError(
@@ -55,15 +60,17 @@ def save_module(
             writer.notes.exclusions = to_save.exclusions
             add_files(writer.stage)
 
-    to_save.save(write)
+    to_save.save(write)  # For a sharded model, this calls `write` on the first rank only.
 
 
 def prepare_module(model: nn.Module, checkpoint: Checkpoint) -> dict[str, Stored]:
     """Restore the model's exclusions, and return the stored tensors under the model's names."""
     notes = checkpoint.notes
+    # `notes.names` undoes `save_module`'s `strip_prefix`. `with_aliases` lists a tied tensor under
+    # each of its names. `notes.values` holds the `state_dict` entries that are not tensors.
     sources = {notes.names.get(key, key): value for key, value in checkpoint.with_aliases().items()}
     notes.values = {notes.names.get(key, key): value for key, value in notes.values.items()}
-    rename_legacy_keys(model, sources)
+    rename_legacy_keys(model, sources)  # Old diffusers checkpoints have other attention keys.
     exclusions.restore(model, notes.exclusions)
     return sources
 
@@ -76,6 +83,7 @@ def find_wrapped_model(model: nn.Module, folder: Path, config: dict[str, Any]) -
     Raises:
         ValueError: If the folder holds an unrelated transformers model, which saving would ruin.
     """
+    # `entry` is the folder's single safetensors file or the index of several, if it has either.
     entry, has_pickles = entry_file(folder), any(folder.glob("pytorch_model*.bin"))
     if "transformers_version" not in config or not (entry or has_pickles):
         return None
@@ -85,9 +93,11 @@ def find_wrapped_model(model: nn.Module, folder: Path, config: dict[str, Any]) -
         if is_transformers_model(module)
         and cast(Any, module.config).model_type == config.get("model_type")
     ]
-    # A model with a head contains its own base model, so one model gives nested matches.
+    # A model with a head, such as BertForMaskedLM, matches twice: as itself and as its base model.
+    # So accept several matches if all of them are inside the first.
     if matches and all(f"{name}.".startswith(f"{matches[0]}.") for name in matches):
         return matches[0]
+    # No single submodule matches. Saving is allowed only if `model` shares a key with the folder.
     shards = find_shards(entry) if entry else ()
     stored_keys = {key for shard in shards for key in open_shard(shard).parts}
     if stored_keys.isdisjoint(unwrapped_state_dict(model)):

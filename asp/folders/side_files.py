@@ -1,6 +1,8 @@
 """Names and copies a model's *side files*: its tokenizer, processor, code and model card.
 
-A command that writes a model to another folder copies these, and replaces the weights.
+A command that writes a model to another folder copies the side files, and writes new weights. The
+copies go into the *stage*, a temporary subfolder of the target whose files move up into the target
+when the save succeeds.
 """
 
 from __future__ import annotations
@@ -33,7 +35,7 @@ _CHAT_TEMPLATES = "additional_chat_templates"
 _INDEXES = ("*.index.json", "*.index.*.json")
 _NOT_SIDE_FILES = (*OTHER_WEIGHTS, *ADAPTER_FILES, *_INDEXES, "*.safetensors", ".*")
 _WEIGHT_FILES = (
-    *ENTRY_FILES,
+    *ENTRY_FILES,  # model.safetensors, its index, and their diffusers equivalents.
     *(f"{stem}-*-of-?????.safetensors" for stem in STEMS),
     *(
         stem + ending
@@ -41,7 +43,8 @@ _WEIGHT_FILES = (
         for ending in (".bin", ".bin.index.json", "-*-of-?????.bin")
     ),
 )
-# These are the exact names that loaders read, because the user's own files may be in the folder.
+# Commands may delete files that match this list. It therefore has only the names that loaders read,
+# and no broad globs such as "vocab*", which could match the user's own files.
 _MODEL_FILES = (
     *(*_WEIGHT_FILES, *ADAPTER_FILES, CONFIG, "generation_config.json", PIPELINE),
     *(MODULES, SENTENCE_CONFIG, "sentence_*_config.json", "*processor_config.json"),
@@ -63,7 +66,7 @@ def model_files(folder: Path) -> list[Path]:
 
 
 def side_files(source: Path, target: Path) -> Iterator[Path]:
-    """Yield the side files of `source`. `target` is left out if it is a subfolder of `source`."""
+    """Yield the side files of `source`. A subfolder that is the output `target` is skipped."""
     subfolders = [_CHAT_TEMPLATES, *([MODULE_FOLDERS] if (source / MODULES).exists() else [])]
     for path in sorted(source.iterdir()):
         if path.is_file() and not matches_any(path.name, _NOT_SIDE_FILES):
@@ -73,10 +76,7 @@ def side_files(source: Path, target: Path) -> Iterator[Path]:
 
 
 def copy_side_files(source: Path, stage: Path, only: Sequence[str] = ("*",)) -> None:
-    """Copy the side files of `source` that match a glob in `only`.
-
-    `stage` is the temporary subfolder of a save, whose files later move up into its parent.
-    """
+    """Copy the side files of `source` that match a glob in `only` into the stage."""
     target = stage.parent
     if not source.is_dir() or source.samefile(target):
         return
@@ -87,12 +87,12 @@ def copy_side_files(source: Path, stage: Path, only: Sequence[str] = ("*",)) -> 
 
 
 def copy_to_stage(file: Path, stage: Path, name: Path) -> None:
-    """Copy `file` to `stage / name`, unless that exists or would replace the user's own README."""
+    """Copy `file` to `stage / name`, unless it is staged already or would replace a README."""
     if (stage / name).exists() or (is_documentation(name) and (stage.parent / name).exists()):
         return
     (stage / name).parent.mkdir(parents=True, exist_ok=True)
     if has_byte_order_mark(file):
-        write_json(stage / name, read_json(file))
+        write_json(stage / name, read_json(file))  # Rewriting it drops the byte order mark.
     else:
         shutil.copyfile(file, stage / name)
 
