@@ -1,12 +1,14 @@
 """Caches the outputs of a model's blocks, so that repeated passes of a batch can skip them.
 
-Layer-by-layer calibration runs each batch once for every layer. With this cache, the blocks that
-are already pruned return their earlier output instead of running, so the total time is linear in
-the model's depth. The model's own code still runs between the blocks, so any wiring works: skip
-connections, branches, or an encoder with a decoder.
+A *block* is a submodule that has children or is an element of a `Sequential` or `ModuleList`, such
+as a transformer layer. Layer-by-layer calibration runs each batch once for every layer. With this
+cache, the blocks that are already pruned return their earlier output instead of running, so the
+total time is linear in the model's depth. The model's own code still runs between the blocks, so
+any wiring works: skip connections, branches, or an encoder with a decoder.
 
-A first full pass, the survey, records which calls read each output. A cached output is freed once
-all of its readers are cached too, so memory does not grow with depth either.
+The first pass, called the *survey*, runs the whole model and caches nothing. It records each
+output's *readers*: the block calls that use the output's values. A cached output is freed once all
+of its readers are cached too, so memory does not grow with depth either.
 """
 
 from __future__ import annotations
@@ -25,10 +27,10 @@ from asp._compat.tensors import tree_flatten, tree_leaves, tree_unflatten
 from asp.state.snapshot import Snapshot, snapshot_modules
 
 # Identifies one call of a block by the chain of block calls that leads to it. Each link is a
-# block's `id`, and how many times its caller has called it so far.
+# block's `id` and a count: 1 for the enclosing block's first call of that block, 2 for its second.
 CallPath = tuple[tuple[int, int], ...]
-# Tensor methods that read no values. `__get__` is any attribute access, usually `.shape`. `.T` does
-# expose values, but it is rare between two blocks.
+# Tensor methods that read no values. `__get__` is any attribute access, usually `.shape`. That
+# wrongly includes `.T`, which is accepted because models rarely use it between two blocks.
 _SHAPE_METHODS = ("__get__", "__len__", "size", "dim", "numel", "stride")
 _METADATA_METHODS = (*_SHAPE_METHODS, "is_contiguous", "is_floating_point")
 
@@ -45,23 +47,29 @@ class _PassState:
     """The state of the forward pass in progress."""
 
     outputs: dict[CallPath, _CachedOutput] | None  # This batch's cache; None in the survey.
-    may_cache: bool  # False once the pass has used a weight that is still to change.
+    may_cache: bool  # False once the pass has used a weight that is still to be pruned.
     # The block calls in progress, each with a count of the calls it has made, by the callee's `id`.
     stack: list[tuple[CallPath, collections.Counter[int]]]
     blocks_run: set[nn.Module] = field(default_factory=set)
 
 
 class ActivationCache:
-    """Enter `installed()` once, and `running()` around each forward pass, the survey first."""
+    """Holds the cached block outputs of each batch.
+
+    Enter `installed()` once, and `running()` around each forward pass. The first pass must be the
+    survey.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self.is_on = model, True
         self._outputs: dict[Hashable, dict[CallPath, _CachedOutput]] = {}
         self._pass: _PassState | None = None
+        # For the model and each block, a saved copy of its attributes and small buffers.
         self._snapshots: dict[nn.Module, Snapshot] = {}
         # For each output leaf (call path, leaf index), the calls that read it in the survey.
         self._readers: dict[tuple[CallPath, int], set[CallPath]] = {}
-        # During the survey, the readers of each output by its `id`. Holding it keeps the id unique.
+        # During the survey, each output tensor and its readers, by the tensor's `id`. The tensor is
+        # stored so that it stays alive and Python cannot reuse its id.
         self._readers_by_id: dict[int, tuple[Tensor, set[CallPath]]] = {}
 
     @contextlib.contextmanager
@@ -100,11 +108,15 @@ class ActivationCache:
         self._pass.may_cache = False
 
     def turn_off(self) -> None:
+        """Drop all cached outputs, and run every block in all later passes."""
         self.is_on = False
         self._outputs.clear()
 
     def record_reads(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        """Record which block outputs a torch function reads. The survey calls this for each one."""
+        """Record which block outputs a call of the torch function `name` reads.
+
+        During the survey, the caller must report every torch call here.
+        """
         if name not in _METADATA_METHODS:
             for operand in tree_leaves((args, kwargs)):
                 self._record_read(operand)
@@ -114,6 +126,7 @@ class ActivationCache:
             self._readers_by_id[id(operand)][1].add(self._pass.stack[-1][0])
 
     def _record_output(self, path: CallPath, output: object) -> None:
+        """Start to track the readers of each tensor that a block call returns in the survey."""
         for index, leaf in enumerate(tree_leaves(output)):
             if isinstance(leaf, Tensor):
                 self._record_read(leaf)  # Returning an earlier block's output counts as a read.
@@ -121,6 +134,8 @@ class ActivationCache:
                 self._readers_by_id[id(leaf)] = leaf, self._readers[path, index]
 
     def _cached_forward(self, block: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a block's `forward`, so that it returns the call's cached output if there is one."""
+
         @functools.wraps(forward)
         def call(*args: Any, **kwargs: Any) -> Any:
             if (current := self._pass) is None:
@@ -148,7 +163,10 @@ class ActivationCache:
         """Cache a call's output, and free the cached tensors that nothing will read any more."""
         leaves, structure = tree_flatten(output)
         if not all(isinstance(leaf, (Tensor, int, float, str, type(None))) for leaf in leaves):
-            return  # The rest of the pass may mutate any other object, such as a KV cache.
+            # Other objects, such as a KV cache, may be mutated later in the pass. Do not cache
+            # them.
+            return
+        # The calls nested in this one will never run again, so their outputs are dropped.
         for inner_path in [other for other in outputs if other[: len(path)] == path]:
             del outputs[inner_path]
         live = {index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
@@ -171,7 +189,11 @@ def _cloned(leaves: list[Any], indices: set[int]) -> list[Any]:
 
 
 def _placeholder(tensor: Tensor) -> Tensor:
-    """Return NaNs of the tensor's shape that take no memory. An unexpected read of them shows."""
+    """Return NaNs of the tensor's shape that take no memory, to stand in for a freed output.
+
+    If the model reads them after all, the NaNs spread and reveal the mistake. A tensor that cannot
+    hold NaNs in this way is returned as it is.
+    """
     if tensor.layout is not torch.strided or tensor.is_nested or not tensor.is_floating_point():
         return tensor
     return tensor.new_full((), torch.nan).expand(tensor.shape)

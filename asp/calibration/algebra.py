@@ -1,4 +1,8 @@
-"""Linear algebra that calibration and the pruning solvers share."""
+"""Linear algebra that calibration and the pruning solvers share.
+
+A *Hessian* here is XᵀX, where the rows of X are a layer's calibration inputs. *Damping* adds to its
+diagonal, so that it can be inverted.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +15,8 @@ from torch import Tensor
 from asp._compat.library import onednn_linear
 
 MIN_ONEDNN_MULTIPLIES = 1 << 24  # For a smaller matmul, calling oneDNN costs more than it saves.
-# Added to every input's damping, as a fraction of the median. Without it, an input that is nearly
-# always zero would get huge weights.
+# `damped` also adds `damping` times this fraction of the median diagonal entry. Without that, an
+# input that is nearly always zero would be hardly damped, and would get huge weights.
 _DAMPING_FLOOR = 0.1
 
 
@@ -40,7 +44,7 @@ def damped(hessian: Tensor, damping: float) -> Tensor:
     """Return a copy of the Hessian with each diagonal entry raised by `damping` times itself.
 
     The usual damping adds a fraction of the mean diagonal entry. A few outlier inputs dominate that
-    mean, so it would swamp all the other inputs.
+    mean, so the added amount would swamp the entries of all the other inputs.
     """
     diagonal = hessian.diagonal()
     floor = _DAMPING_FLOOR * diagonal[diagonal > 0].median()
@@ -66,7 +70,7 @@ def eigh_in_place(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 @contextlib.contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """Turn off autocast, and the TF32 and bfloat16 shortcuts of float32 matmuls, for the block."""
+    """Turn off autocast, and the TF32 and bfloat16 shortcuts of float32 matmuls, temporarily."""
     device_type = device.type if torch.amp.is_autocast_available(device.type) else "cpu"
     with contextlib.ExitStack() as stack, torch.autocast(device_type, enabled=False):
         for backend in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]

@@ -18,7 +18,8 @@ from asp.graph.capture import ExampleInputs, split_inputs
 from asp.graph.nested import copy_nested, named_tensors
 
 Calibration = Iterable[ExampleInputs]
-# transformers' masks are nonzero at real tokens. The masks of torch's own layers are the opposite.
+# The names of mask arguments. transformers' masks (`_TOKEN_MASKS`) are nonzero at real tokens.
+# Those of torch's own layers (`_PADDING_MASKS`) are nonzero at padding.
 _TOKEN_MASKS = ("attention_mask", "decoder_attention_mask")
 _PADDING_MASKS = ("key_padding_mask", "src_key_padding_mask", "tgt_key_padding_mask")
 _BATCH_FORMAT_HINT = (
@@ -60,12 +61,18 @@ class Batch:
 
 
 def input_device(model: nn.Module) -> torch.device:
-    """Return the device of the first loaded parameter. accelerate moves inputs on from there."""
+    """Return the device to put inputs on: that of the first parameter not on the meta device.
+
+    If accelerate has spread the model over several devices, its hooks move the inputs further.
+    """
     return next((p.device for p in model.parameters() if not p.is_meta), torch.device("cpu"))
 
 
 def iter_batches(model: nn.Module, data: Calibration, role: str = "calibration") -> Iterator[Batch]:
-    """Check the user's batches and yield them one by one. `role` names the data in errors."""
+    """Check the user's batches and yield them one by one.
+
+    `role` is what error messages call the data.
+    """
     if isinstance(data, (Tensor, Mapping)):
         data = [data]
     is_iterable = isinstance(data, Iterable) or hasattr(data, "__getitem__")
@@ -80,6 +87,7 @@ def iter_batches(model: nn.Module, data: Calibration, role: str = "calibration")
             raise ValueError(
                 f"{role} batch {number} passes labels as the attention_mask. {_BATCH_FORMAT_HINT}"
             )
+        # A single forward pass has no use for a transformers model's KV cache.
         if "use_cache" in names[len(args) :]:
             kwargs["use_cache"] = False
         yield Batch(number, args, kwargs)
@@ -90,16 +98,21 @@ def iter_batches(model: nn.Module, data: Calibration, role: str = "calibration")
 def read_batches(model: nn.Module, data: Calibration, limit: int | None = None) -> Sequence[Batch]:
     """Return the batches as a sequence that can be read repeatedly, even from a generator.
 
-    `limit` applies only to data of unknown length, which may be endless.
+    `limit` is the most batches to read. It applies only to data of unknown length, which may be
+    endless.
     """
     batches = iter_batches(model, data)
     if isinstance(data, (list, tuple)):
         return list(batches)
+    # A `Spool` keeps its first items in memory, and the rest in a temporary file.
     return Spool(itertools.islice(batches, None if operator.length_hint(data) else limit))
 
 
 def _looks_like_labels(value: object) -> bool:
-    """Return whether `value` has integers that no attention mask has. Longformer's go up to 2."""
+    """Return whether `value` has integers outside 0 to 2, and so cannot be an attention mask.
+
+    Most masks hold only 0 and 1, but Longformer's also hold 2.
+    """
     if not isinstance(value, Tensor) or value.dtype not in (torch.int32, torch.int64):
         return False
     return value.dim() <= 2 and bool(((value < 0) | (value > 2)).any())
@@ -137,6 +150,8 @@ class Padding:
         ]
         masks = [(name, mask) for name, mask in masks if not mask.all()]
         self._masks = self._logit_masks = [mask for _, mask in masks]
+        # An encoder-decoder's logits belong to the decoder's tokens, and its `attention_mask` to
+        # the encoder's.
         if any(name == "decoder_input_ids" for name, _ in inputs):
             self._logit_masks = [mask for name, mask in masks if name != "attention_mask"]
         self._is_batch_first = not masks or is_batch_first(model)
@@ -162,6 +177,7 @@ class Padding:
 
 
 def _real_rows(x: Tensor, masks: list[Tensor], is_batch_first: bool) -> Tensor:
+    """Flatten `x` to rows, and keep those at which every mask of a matching shape is True."""
     rows, is_real = x.reshape(-1, x.shape[-1]), None
     for mask in masks:
         for layout in (mask, mask.T) if is_batch_first else (mask.T, mask):
@@ -179,7 +195,7 @@ def is_batch_first(model: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def eval_mode(*models: nn.Module) -> Iterator[None]:
-    """Put the models in eval mode for the block, and run their compiled parts eagerly."""
+    """Temporarily put the models in eval mode, and run their compiled parts eagerly."""
     was_training = {module: module.training for model in models for module in model.modules()}
     try:
         for module in was_training:

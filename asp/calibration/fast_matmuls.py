@@ -1,8 +1,9 @@
 """Speeds up a model's dense matmuls on the CPU during calibration, forwards and backwards.
 
-Large float32 linears go through oneDNN. If the processor cannot multiply a 16-bit dtype natively,
-the operands are converted to float32 for one matmul at a time, because torch's own kernels for that
-dtype are up to 50 times slower.
+Large float32 linears go through oneDNN, because torch's default, MKL, is slow on AMD processors. If
+the processor cannot multiply a 16-bit dtype natively, the operands are converted to float32 for one
+matmul at a time, because torch's own kernels for that dtype are up to 50 times slower.
+`emulated_floats()` lists the 16-bit dtypes that this processor cannot multiply natively.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from asp.graph.matmuls import matmul_operands
 
 _ATTENTION = F.scaled_dot_product_attention
 _OTHER_MATMULS = (F.conv1d, F.conv2d, F.conv3d, _ATTENTION, torch.matmul, Tensor.matmul, torch.bmm)
-_MIN_ROWS_TO_CONVERT = 16  # With fewer, converting the weight costs more than the matmul.
+_MIN_ROWS_TO_CONVERT = 16  # With fewer input rows, converting costs more than it saves.
 
 
 class _Float32Linear(torch.autograd.Function):
@@ -31,6 +32,7 @@ class _Float32Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
+        # `times_transposed(a, b)` is `a @ b.T`, through oneDNN if the operands are large.
         return times_transposed(x.float(), weight.float())
 
     @staticmethod
@@ -71,6 +73,7 @@ def call_fast(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def is_checkpointed() -> bool:
     """Return whether activation checkpointing, or another saved-tensors hook, is active."""
     try:
+        # Entering this context raises if such a hook is active.
         with torch.autograd.graph.disable_saved_tensors_hooks("probe"):
             return False
     except RuntimeError:
@@ -78,12 +81,14 @@ def is_checkpointed() -> bool:
 
 
 def _may_replace() -> bool:
-    # A checkpointed block runs again in the backward pass, without this mode, and both runs must
-    # save the same tensors.
+    """Return False under autocast or activation checkpointing, where torch's own op must run."""
+    # A checkpointed block runs again in the backward pass, outside `FastMatmuls`, and both runs
+    # must save the same tensors.
     return not (torch.is_autocast_enabled("cpu") or is_checkpointed())
 
 
 def _is_worth_replacing(x: Tensor, weight: Tensor) -> bool:
+    """Return whether `_Float32Linear` can compute this linear, and faster than torch would."""
     if weight.dim() != 2 or x.dim() < 2 or x.shape[-1] != weight.shape[1]:
         return False
     if x.dtype in emulated_floats():

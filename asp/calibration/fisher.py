@@ -1,9 +1,12 @@
 """Estimates how much the model's output depends on each layer's outputs (the Fisher matrix).
 
-A random vector v is drawn in the space of the model's outputs, such that for a small change d of
-those outputs, (v · d)² is on average the divergence that d causes. Backpropagating v gives a
-gradient g at each layer's outputs, for which (g · d)² means the same for a change d there. The
-second moment G of g is the output-side Kronecker factor of the Fisher matrix, as in K-FAC.
+The *divergence* measures a change of the model's outputs: it is the KL divergence for logits, and
+otherwise the relative squared error. A random vector v is drawn in the space of the model's
+outputs. It is scaled so that, for a small change d of those outputs, (v · d)² is on average the
+divergence that d causes. Backpropagating v gives a gradient g at each layer's outputs. For a small
+change d of that layer's outputs, (g · d)² is then also the divergence on average. The second moment
+G of g is the output-side Kronecker factor of the Fisher matrix, as in K-FAC. Only square *blocks*
+on the diagonal of G are stored. A *row* is the gradient g of one token.
 """
 
 from __future__ import annotations
@@ -27,13 +30,15 @@ from asp.calibration.outputs import float_tensors_of, logits_of
 from asp.state.snapshot import snapshot_modules
 
 GradientHook = Callable[[Tensor], None]
-# Called for each matmul with a weight, with the weight's index, its use, the matmul's output and a
-# function that runs the matmul again. It returns the hook that receives the output's gradient.
+# Called for each matmul with a weight. Its arguments are the weight's index, a `WeightUse` (the
+# view of the weight that is multiplied, and its inputs), the matmul's output, and a function that
+# runs the matmul again. It returns the hook that receives the output's gradient.
 MakeHook = Callable[[int, WeightUse, Tensor, RunMatmul], GradientHook]
 _ENOUGH_ROWS = 8192  # No more batches are read once half the layers have this many gradient rows.
 _MAX_TOTAL_ENTRIES, _MAX_BLOCK_SIZE = 1 << 28, 2048  # They bound the memory of all the factors.
-# How much of G is used. The rest is replaced by a multiple of the identity, because the layers that
-# follow are still to be pruned, and real data may differ from the calibration data.
+# The share of the measured G in the G that is used. The rest is a multiple of the identity. The
+# measured G is not fully trusted, because later layers are still to be pruned, and because real
+# data may differ from the calibration data.
 _TRUST = 0.75
 
 
@@ -45,10 +50,14 @@ class FisherFactor:
     blocks: list[Tensor] = field(default_factory=list)
     sum_of_squares: float = 0.0  # Of all gradient entries.
     entries: int = 0  # The number of gradient entries.
-    sum_of_fourth_powers: float = 0.0  # Of the norms of the rows that the blocks were summed from.
+    # The sum of ‖row‖⁴ over the rows in `blocks`, from which their sampling noise is estimated.
+    sum_of_fourth_powers: float = 0.0
 
     def loss_increase(self, error: Tensor, hessian: Tensor) -> float:
-        """Return trace(G E H Eᵀ), the second-order loss increase from adding E to the weight."""
+        """Return trace(G E H Eᵀ), the second-order loss increase from adding E to the weight.
+
+        E is `error`. H is `hessian`: XᵀX for the layer's inputs X, or only its diagonal.
+        """
         mean_diagonal = self.sum_of_squares / self.entries if self.entries else 1
         error_h = times_transposed(error, hessian) if hessian.dim() == 2 else error * hessian
         if not (blocks := self.regularized_blocks()):
@@ -63,7 +72,8 @@ class FisherFactor:
         if not self.blocks or not 0 < self.sum_of_fourth_powers < math.inf:
             return []
         squares = torch.cat([block.diagonal() for block in self.blocks])
-        # One over the effective number of rows: the variance of a correlation that is truly zero.
+        # This is 1 / (the effective number of rows). It is also the variance of a measured
+        # correlation between two outputs that are in truth uncorrelated.
         variance = self.sum_of_fourth_powers / float(squares.sum()) ** 2
         scale, blocks = 1 / float(squares.mean()), []
         floor = (1 - _TRUST) * scale * float(squares[squares > 0].median())
@@ -86,6 +96,8 @@ def fisher_factors(
 
     def make_hook(index: int, use: WeightUse, output: Tensor, run: RunMatmul) -> GradientHook:
         factor, width = factors[index], len(use.views[0])
+        # `use.rows_of` flattens a linear's output to one row per token, without padding tokens. It
+        # is None for other ops. Without it, only the mean square of the gradient is collected.
         rows_of = use.rows_of if use.views[0].numel() == weights[index].numel() else None
 
         def accumulate(gradient: Tensor) -> None:
@@ -127,10 +139,12 @@ def backpropagate(
 ) -> bool:
     """Run the batch forwards once, and then backpropagate `passes` random vectors v.
 
-    The gradients go to the hooks from `make_hook`, and no parameter gets a `.grad`. The result is
-    False if the model failed in either direction.
+    `lookup` holds the weights whose matmuls get a hook from `make_hook`. The gradients go to those
+    hooks, and no parameter gets a `.grad`. `after_pass` is called after each backward pass. The
+    result is False if the model failed in either direction.
     """
     with eval_mode(model), torch.inference_mode(False), torch.enable_grad():
+        # The snapshot undoes what the pass writes to the modules' attributes and buffers.
         snapshot = snapshot_modules(model.modules())
         hooks = _HookInstaller(lookup, Padding(model, batch), make_hook)
         try:
@@ -161,13 +175,18 @@ class _HookInstaller(Interceptor):
         self.anchor = torch.zeros((), device="cpu", requires_grad=True)
 
     def __torch_function__(self, *args: Any, **kwargs: Any) -> Any:
-        # Activation checkpointing would rerun its block without the anchor. These saved-tensors
-        # hooks override its own, so the activations are kept and nothing is rerun.
+        # Activation checkpointing would rerun its block in the backward pass, without adding
+        # `self.anchor`. These saved-tensors hooks override checkpointing's hooks, so the
+        # activations are kept and nothing is rerun.
         keep_saved = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
         with keep_saved if is_checkpointed() else contextlib.nullcontext():
             return super().__torch_function__(*args, **kwargs)
 
     def on_matmul(self, uses: list[tuple[int, WeightUse]], run: RunMatmul) -> Any:
+        """Run an intercepted matmul, and hook its output for each weight in `uses`.
+
+        `run(f)` runs the matmul with `f` applied to each tensor operand.
+        """
         result = run(_as_constant)
         if not uses:
             return result
@@ -199,7 +218,7 @@ def _random_vectors(
         vector, values = _random_signs(rows.shape, generator).to(rows.device), rows.detach().float()
         if logits is None:
             vector /= (len(tensors) * values.square().sum()).sqrt().clamp(min=1e-6)
-        else:  # The covariance becomes diag(p) - p pᵀ, up to scale, which is the KL's Hessian.
+        else:  # Give v a covariance proportional to diag(p) - p pᵀ, the KL divergence's Hessian.
             probabilities = values.softmax(dim=1)
             vector *= (probabilities / (2 * len(rows))).sqrt_()
             vector -= probabilities.mul_(vector.sum(dim=1, keepdim=True))
@@ -209,7 +228,10 @@ def _random_vectors(
 
 
 def _random_signs(shape: torch.Size, generator: torch.Generator) -> Tensor:
-    """Return random ±1, eight per drawn byte, since logits need tokens × vocabulary of them."""
+    """Return a tensor of random ±1.
+
+    Each random byte gives eight signs. That saves time, as logits need tokens × vocabulary signs.
+    """
     with torch.device("cpu"):
         signs_of_byte = (torch.arange(256)[:, None] >> torch.arange(8) & 1).float() * 2 - 1
         drawn = torch.randint(256, (math.ceil(shape.numel() / 8),), generator=generator)

@@ -3,8 +3,10 @@
 With the inputs as the rows of X, the Hessian of the layer's squared output error is H = XᵀX.
 
 Once earlier layers are pruned, X differs from the input X_dense that the layer has in the dense
-model, and so does the residual stream R that its output is added to. A solver can make the layer
-compensate for both. For that, it needs the sums (X_dense - X)ᵀX and (R_dense - R)ᵀX too.
+model. The residual stream R, which the layer's output is added to, likewise differs from R_dense.
+This file calls the two differences *errors*. A pruning method can adjust the layer's weight to
+compensate for both errors. To do so, it also needs the *drift sums* (X_dense - X)ᵀX and (R_dense -
+R)ᵀX.
 """
 
 from __future__ import annotations
@@ -16,7 +18,8 @@ from asp.calibration.algebra import full_precision, times_transposed
 
 # Rows are buffered up to these limits, because one large matmul is faster than many small ones.
 _MAX_BUFFERED_ROWS, _MAX_BUFFERED_ENTRIES = 4096, 1 << 22
-_STRIPE = 512  # H is symmetric, so it is summed in stripes of this many rows, above the diagonal.
+# H is symmetric, so only its upper triangle is summed, in stripes of this many rows.
+_STRIPE = 512
 
 
 class Hessian:
@@ -27,7 +30,9 @@ class Hessian:
         self._buffer: list[list[Tensor]] = []  # Chunks of X, each followed by its errors.
         self._sums: list[Tensor] = []  # XᵀX, followed by errorᵀX for each kind of error.
         self._squared_input_error, self.tokens = 0.0, 0
-        self.matches_dense = True  # False once X and X_dense have held different tokens.
+        # The caller sets this to False if X and X_dense ever hold different tokens, as when a
+        # mixture-of-experts router chooses differently. The errors are then meaningless.
+        self.matches_dense = True
 
     def add(self, rows: Tensor, *errors: Tensor) -> None:
         """Add rows of X. `errors` are the same rows of X_dense - X, and then of R_dense - R."""
@@ -70,9 +75,11 @@ class Hessian:
         return drift + self._sums[2] if len(self._sums) > 2 else drift
 
     def free_drift_sums(self) -> None:
+        """Free all sums except H. `drift` returns None afterwards."""
         del self._sums[1:]
 
     def _flush(self) -> None:
+        """Add the buffered rows to the sums. `times_transposed(a, b)` below is `a @ b.T`."""
         if not self._buffer:
             return
         # From here on, the tensors are transposed: [features, tokens].

@@ -1,7 +1,8 @@
 """Measures the range of each input channel of some layers: its largest magnitude.
 
-Quantization uses the ranges to find outlier channels, and moves their size into the weights
-(smoothing, as in SmoothQuant), so that they do not coarsen the rounding of the other channels.
+Quantization uses the ranges to find outlier channels, which would coarsen the rounding of all other
+channels. It scales an outlier channel down, and the weight's matching column up. That is called
+smoothing, as in SmoothQuant.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from asp.calibration.random_inputs import random_inputs
 from asp.graph.capture import preserving_rng
 from asp.graph.shallow_clone import shallow_clone
 
-_RANDOM_TOKENS = 128
+_RANDOM_TOKENS = 128  # The length of the random text that stands in for calibration data.
 _SCALE_GROUP = 128  # The quantized kernels round this many inputs of a token with one scale.
 
 
@@ -41,7 +42,7 @@ def input_ranges(
         for part in x.unbind() if x.is_nested else [x]:
             if isinstance(layer, (nn.Conv1d, nn.Conv2d)):
                 part = part.movedim(-1 - len(layer.kernel_size), -1)
-            if len(rows := padding.rows(part)):
+            if len(rows := padding.rows(part)):  # [tokens, channels], without padding tokens.
                 largest = measure(rows.abs()).float()
                 ranges[layer] = largest.maximum(ranges.get(layer, largest))
 
@@ -66,7 +67,9 @@ def input_ranges_without_data(
     about as well as real ones do. If the whole model takes no such input, the transformers models
     inside it are run. Layers that no pass reaches are left out of the result.
     """
-    if rescaled_linears(model):  # Such a model's first inference pass would rewrite its weights.
+    # Some models, such as RWKV, divide their weights in place on the first inference pass. Running
+    # such a model here would change it.
+    if rescaled_linears(model):
         return {}
     clone = shallow_clone(model)  # It shares the weights, and protects the model's other state.
     clones = dict(zip(model.modules(), clone.modules(), strict=True))
@@ -80,7 +83,7 @@ def input_ranges_without_data(
         if inside and inside.isdisjoint(ranges):
             # A model may lack the usual config fields, or reject the random inputs.
             with contextlib.suppress(ValueError, AttributeError):
-                batch = random_inputs(part, 1, _RANDOM_TOKENS)
+                batch = random_inputs(part, batch=1, tokens=_RANDOM_TOKENS)
                 with preserving_rng(part), FastMatmuls():
                     ranges |= input_ranges(part, inside, [batch], _persistent_ranges)
     return {layer: ranges[clones[layer]] for layer in layers if clones[layer] in ranges}
@@ -89,7 +92,9 @@ def input_ranges_without_data(
 def _persistent_ranges(magnitudes: Tensor) -> Tensor:
     """Return each channel's range, capped at the median range unless it is large on most tokens.
 
-    A spike on one random token says little about real data, and smoothing it coarsens the weights.
+    A spike on one random token says little about real data, and smoothing that channel would
+    coarsen the rounding of the weights for no gain. A channel counts as large if its mean magnitude
+    exceeds half the typical maximum of a group of `_SCALE_GROUP` inputs.
     """
     largest = magnitudes.amax(dim=0).float()
     groups = F.pad(magnitudes, (0, -len(largest) % _SCALE_GROUP)).unflatten(1, (-1, _SCALE_GROUP))

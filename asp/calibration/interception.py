@@ -2,6 +2,10 @@
 
 It watches torch calls and recognises a weight by its memory. Unlike module hooks, that also finds
 weights that are sliced, transposed, or multiplied outside the module that owns them.
+
+A *use* (`WeightUse`) describes one multiplication: `views` holds the views of the weight that are
+multiplied, and `inputs` gives their input rows. A weight is identified by its index in the list
+that `WeightLookup` was given.
 """
 
 from __future__ import annotations
@@ -56,13 +60,19 @@ class WeightLookup:
 
 
 def same_view(tensor: Tensor, base: Tensor, view: Tensor) -> Tensor:
-    """Return the part of `tensor` that `view` is of `base`. Both must have the same strides."""
+    """Slice `tensor` in the same way as `view` was sliced from `base`.
+
+    `tensor` and `base` must have the same strides.
+    """
     offset = view.storage_offset() - base.storage_offset()
     return tensor.as_strided(view.shape, view.stride(), offset)
 
 
 class Interceptor(TorchFunctionMode):
-    """A context that passes every matmul and convolution to `on_matmul`. Subclasses define that."""
+    """A context that passes every matmul and convolution to `on_matmul`, which subclasses define.
+
+    `padding` marks the current batch's padding tokens, which are left out of the input rows.
+    """
 
     def __init__(self, lookup: WeightLookup, padding: Padding) -> None:
         super().__init__()
@@ -88,6 +98,7 @@ class Interceptor(TorchFunctionMode):
         self.on_call(name, args, kwargs)
         if func is matmul_calls.ATTENTION:
             return self._attention(inspect.signature(func).bind(*args, **kwargs).arguments)
+        # `call_fast` makes the call, and only takes a faster route for slow CPU matmuls.
         if not is_matmul(name):
             return call_fast(func, args, kwargs)
         uses = matmul_calls.uses_in_call(name, args, kwargs, self._is_wanted_operand, self.padding)
@@ -99,6 +110,8 @@ class Interceptor(TorchFunctionMode):
     def _report(
         self, uses: Iterable[WeightUse], func: Any, args: Any, kwargs: dict[str, Any]
     ) -> Any:
+        """Pass a call to `on_matmul`, with those of its `uses` that involve a wanted weight."""
+
         def run(convert: Callable[[Tensor], Tensor]) -> Any:
             new_args = [convert(arg) if isinstance(arg, Tensor) else arg for arg in args]
             new_kwargs = {k: convert(v) if isinstance(v, Tensor) else v for k, v in kwargs.items()}

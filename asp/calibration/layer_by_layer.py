@@ -1,8 +1,10 @@
 """Collects one layer's Hessian from all batches, lets the caller prune the layer, and moves on.
 
-Every pass is an ordinary call of the model, which an exception aborts at the layer in question. So
-batches never share the model's state, and each layer sees the outputs of its pruned predecessors.
-An activation cache skips the blocks that are finished. There are three kinds of pass:
+A layer's Hessian is XᵀX, where the rows of X are its inputs. To get those inputs, each *pass* calls
+the model from the start, and an exception aborts the call at the layer in question. Each layer
+therefore sees the outputs of its already pruned predecessors. No call is ever suspended, so one
+batch cannot see state that another left on the model. To save time, an activation cache skips the
+submodules that are already pruned. There are three kinds of pass:
 
 1. One survey runs the first batch through the whole model, before anything has changed.
 2. A search pass finds the next weights to prune.
@@ -10,7 +12,9 @@ An activation cache skips the blocks that are finished. There are three kinds of
    batch also runs with the original weights, which gives the inputs in the dense model.
 
 The unit of work is a *part*: the view of a weight that one matmul multiplies by. That is usually
-the whole weight, but may be one expert of a stack, or one group of a convolution.
+the whole weight, but may be one expert of a stack, or one group of a convolution. A *use*
+(`WeightUse`) is one such multiplication. Its `views` are the part's views and its `inputs` are the
+rows of X. Its `source` is the input tensor of a linear, and None for other ops.
 """
 
 from __future__ import annotations
@@ -31,7 +35,11 @@ from asp.calibration.interception import Interceptor, RunMatmul, WeightLookup, s
 from asp.calibration.matmul_calls import WeightUse
 
 _ADDITIONS = ("add", "add_", "__add__", "__radd__", "__iadd__")
-_MAX_HESSIAN_ENTRIES = 1 << 27  # Collected at once. An MoE layer's experts may need several rounds.
+# The limit on the Hessians that are collected at once. The experts of a mixture-of-experts layer
+# may exceed it, and are then collected in several rounds.
+_MAX_HESSIAN_ENTRIES = 1 << 27
+# A fingerprint is a sample of about this many of a part's inputs. Comparing it with the survey's
+# shows whether the cache has changed what the model computes.
 _FINGERPRINT_ENTRIES = 509
 
 
@@ -51,7 +59,9 @@ class CollectionOptions:
     # Whether to collect for the part that has these views.
     accepts: Callable[[int, Sequence[Tensor]], bool] = lambda index, views: True
     full_hessian: bool = False  # If False, only the Hessian's diagonal is collected.
-    drift: bool = False  # Whether to run the dense model too, for `Hessian.drift`.
+    # Whether to run the dense model too, so that `Hessian.drift` can tell how far pruning the
+    # earlier layers has moved this layer's outputs.
+    drift: bool = False
     # The values that a weight had before pruning, with its strides; None if it is unchanged.
     original_weight: Callable[[int], Tensor | None] = lambda index: None
 
@@ -89,6 +99,8 @@ class _CacheMismatch(Exception):
 
 @dataclass
 class _Collector:
+    """Runs the passes, and tracks which parts are finished."""
+
     model: nn.Module
     batches: Sequence[Batch]
     lookup: WeightLookup
@@ -97,13 +109,14 @@ class _Collector:
 
     def __post_init__(self) -> None:
         self.finished: set[_Part] = set()
-        self.entries_left = [weight.numel() for weight in self.lookup.weights]  # In no part yet.
+        # For each weight, the number of its entries that are in no finished part.
+        self.entries_left = [weight.numel() for weight in self.lookup.weights]
         self.fingerprints: dict[_Part, Tensor] = {}  # Of each part's inputs in the survey.
         self.wanted: set[_Part] = set()  # The parts that are being collected now.
         self.wants_residual = False  # Whether their output is added to a residual stream.
 
     def groups(self) -> Iterator[LayerGroup]:
-        self._run(_SurveyPass, 0, is_dense=False)
+        self._run(_SurveyPass, batch_index=0, is_dense=False)
         # Every batch is searched, as a later one may take a branch that the earlier ones did not.
         for index in range(len(self.batches)):
             while max(self.entries_left) > 0 and (groups := self._next_groups(index)) is not None:
@@ -122,6 +135,7 @@ class _Collector:
         return self._collect(batch_index)
 
     def _collect(self, batch_index: int) -> list[LayerGroup] | None:
+        """Search this batch for the next parts, and collect their Hessians from all batches."""
         # The search uses the original weights, so that its inputs are comparable to the survey's.
         search = self._run(_SearchPass, batch_index, is_dense=True)
         if not search.uses:
@@ -149,7 +163,7 @@ class _Collector:
         ]
 
     def _check_against_survey(self, uses: dict[_Part, WeightUse]) -> None:
-        """Raise unless the parts have the inputs that they had in the survey, without the cache."""
+        """Raise if the parts' inputs differ from those in the survey, which used no cache."""
         for part, use in uses.items():
             now, before = _fingerprint(use), self.fingerprints.get(part, torch.empty(0))
             if now.shape != before.shape or not (now - before).norm() <= 1e-3 * before.norm():
@@ -165,7 +179,8 @@ class _Collector:
         groups: dict[_Part | int, list[_Part]] = {}
         rejected, entries = [], 0
         for part, use in uses.items():
-            # The linears of one search all have the same input, but may pad it differently.
+            # All linears that one search finds have the same input. They can share a Hessian if
+            # they have the same group size, and so pad that input alike. Other parts share nothing.
             key = part if use.source is None else self.options.group_size(part.weight_index)
             if not self.options.accepts(part.weight_index, use.views):
                 rejected.append(part)
@@ -193,6 +208,8 @@ class _Collector:
                     errors.append(rows.new_zeros(len(rows), part.shape[0]))
                 elif self.wants_residual:
                     errors.append(dense.residual.float() - pruned.residual)  # type: ignore[operator, union-attr]
+            # `errors` holds the dense model's inputs minus these, and then the same difference for
+            # the residual stream.
             hessian.add(rows, *errors)
 
     def _run(self, kind: type[_Pass], batch_index: int, is_dense: bool) -> _Pass:
@@ -200,7 +217,7 @@ class _Collector:
         batch = self.batches[batch_index]
         interceptor = kind(self, Padding(self.model, batch), is_dense)
         cache_key = None if kind is _SurveyPass else (batch_index, is_dense)
-        # Forking the generator gives a model that draws random numbers the same ones in each pass.
+        # If the model draws random numbers, forking the RNG gives it the same ones in each pass.
         same_draws, until_aborted = torch.random.fork_rng([]), contextlib.suppress(_AbortPass)
         with same_draws, self.cache.running(cache_key), until_aborted, interceptor:
             batch.run(self.model)
@@ -208,7 +225,12 @@ class _Collector:
 
 
 class _Pass(Interceptor):
-    """One forward pass. Afterwards, `uses` has the inputs of the parts that it stopped for."""
+    """One forward pass. Afterwards, `uses` has the inputs of the parts that it stopped for.
+
+    The base class calls `on_call` before every torch call, and `on_matmul` in place of every
+    matmul. `on_matmul` gets (weight index, use) pairs, and `run`: `run(f)` computes the matmul with
+    `f` applied to each operand.
+    """
 
     def __init__(self, collector: _Collector, padding: Padding, is_dense: bool) -> None:
         super().__init__(collector.lookup, padding)
@@ -222,20 +244,23 @@ class _Pass(Interceptor):
         return self._collector.entries_left[index] > 0
 
     def on_call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        """If this call adds the linear's output to a residual stream, keep that and abort."""
+        """If this call adds the linear's output to a residual stream, save the stream and abort."""
         y = self._linear_output
         if y is None or name not in _ADDITIONS or kwargs or len(args) != 2 or len(self.uses) > 1:
             return
         for view, other in (args, args[::-1]):
             if _is_full_view(view, y) and isinstance(other, Tensor) and other.shape == view.shape:
-                # The model may have reshaped or transposed y, so undo that for the residual.
+                # The model may have reshaped or transposed y. Bring the residual into y's layout.
                 (use,), residual = self.uses.values(), torch.empty_like(y, dtype=other.dtype)
                 same_view(residual, y, view).copy_(other)
                 self.residual = use.rows_of(residual) if use.rows_of else None
                 raise _AbortPass
 
     def _new_parts(self, uses: list[tuple[int, WeightUse]]) -> dict[_Part, WeightUse]:
-        """Return the uses of unfinished parts that this pass has not recorded yet."""
+        """Return the uses of unfinished parts that this pass has not recorded yet.
+
+        Once a pass reaches an unfinished part, its later outputs will change and are not cached.
+        """
         parts = {_part_of(index, use): use for index, use in uses}
         if unfinished := [part for part in parts if part not in self._collector.finished]:
             self._collector.cache.stop_caching_this_pass()
@@ -248,7 +273,10 @@ class _Pass(Interceptor):
 
 
 class _SurveyPass(_Pass):
-    """Runs the whole model, to fingerprint each part's inputs and to show the cache its wiring."""
+    """Runs the whole model, to fingerprint each part's inputs.
+
+    It also tells the cache which submodules read each output, so that the cache can free outputs.
+    """
 
     def on_call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._collector.cache.record_reads(name, args, kwargs)
@@ -276,7 +304,7 @@ class _SearchPass(_Pass):
 
 
 class _CollectPass(_Pass):
-    """Takes the inputs of the parts that the collector wants, and their residual if wanted too."""
+    """Records the inputs of the parts in `collector.wanted`, and the residual stream if needed."""
 
     def on_matmul(self, uses: list[tuple[int, WeightUse]], run: RunMatmul) -> Any:
         new, wanted = self._new_parts(uses), self._collector.wanted
@@ -304,7 +332,8 @@ def _part_of(weight_index: int, use: WeightUse) -> _Part:
 def _fingerprint(use: WeightUse) -> Tensor:
     """Return a few hundred of the inputs and their scaled norm: enough to notice a change."""
     flat = next(use.inputs(1), torch.empty(0)).flatten().float()
-    step = len(flat) // _FINGERPRINT_ENTRIES | 1  # An odd step does not stay in a few channels.
+    # The step is made odd, as an even one would keep sampling the same few channels.
+    step = len(flat) // _FINGERPRINT_ENTRIES | 1
     # The norm covers the inputs that the sample misses. It is scaled down so as not to dominate.
     return torch.cat([flat[::step], flat.norm()[None] / 99]).cpu()
 

@@ -2,6 +2,10 @@
 
 Calibration treats every layer as `rows @ matrix.T`. This file derives that form from a linear, a
 matmul, a convolution (whose rows are image patches), a stack of experts or torch's attention.
+
+A *row* is the input vector of one token or pixel. `Padding` knows the current batch's padding
+tokens, and `padding.rows(x)` flattens `x` to rows without them. `to_matrix(x, m)` flattens all
+dimensions but the first, after zero-padding the last one to a multiple of `m`.
 """
 
 from __future__ import annotations
@@ -23,7 +27,7 @@ ATTENTION = F.multi_head_attention_forward
 
 
 class WeightUse(NamedTuple):
-    """One multiplication of a weight, or of a part of it, with some inputs."""
+    """One multiplication of a weight, or of a slice of it, with some inputs."""
 
     # Views of the weight that all multiply the same inputs, each [outputs, *kernel_size, inputs].
     # Only a transposed convolution has more than one.
@@ -51,6 +55,8 @@ def uses_in_call(
     `is_wanted` says whether an operand is a weight that is being calibrated. `padding` knows which
     tokens of the current batch are padding.
     """
+    # In a linear or a convolution, `right` is the weight. `options` has the other arguments by
+    # name.
     left, right, _, options = matmul_operands(name, args, kwargs)
     if name.startswith("conv"):
         if is_wanted(right):
@@ -61,17 +67,23 @@ def uses_in_call(
             for matrix, start, end in zip(right, [0, *ends], ends, strict=False):
                 yield _matrix_use(matrix.T, left[start:end])
     elif is_wanted(right) and right.dim() == left.dim() == 3 and len(right) == len(left):
+        # A batched matmul with a stack of experts.
         for matrix, rows in zip(right, left, strict=True):
-            # Llama 4 gives every token to each expert, as zeros if it was routed to another one.
+            # Llama 4 passes every token to every expert, but zeroes the tokens that were routed
+            # elsewhere. Those zero rows are dropped.
             yield _matrix_use(matrix.T, rows[rows.any(dim=1)])
     elif is_wanted(right) and right.dim() == 2:
         yield linear_use(right if name == "linear" else right.T, left, padding.rows)
-    elif is_wanted(left) and left.dim() == 2 and name != "linear":
+    elif is_wanted(left) and left.dim() == 2 and name != "linear":  # `weight @ x`.
         yield _matrix_use(left, padding.rows(right.mT if right.dim() > 1 else right))
 
 
 def _matrix_use(matrix: Tensor, rows: Tensor) -> WeightUse:
-    """Describe `rows @ matrix.T`. If the shapes do not fit, torch is left to raise its error."""
+    """Describe `rows @ matrix.T`.
+
+    If the shapes do not fit, the use has no views and is ignored. torch then raises its own error
+    when the matmul runs.
+    """
     fits = rows.shape[1] == matrix.shape[-1]
     return WeightUse([matrix] if fits else [], lambda m: iter([to_matrix(rows, m)]))
 
@@ -115,7 +127,10 @@ def _convolution_uses(
 
 
 def _patches(x: Tensor, kernel: Sequence[int], options: dict[str, Any], m: int) -> Iterator[Tensor]:
-    """Yield the convolution's input patches in chunks, one row for each output pixel (im2col)."""
+    """Yield the convolution's input patches in chunks, one row for each output pixel (im2col).
+
+    The channels of each kernel position are zero-padded to a multiple of `m`.
+    """
 
     def per_axis(name: str, default: int) -> Sequence[int]:
         value = options.get(name, default)

@@ -36,7 +36,8 @@ def random_inputs(model: Any, batch: int, tokens: int) -> dict[str, Tensor] | Te
             return noise(*timm_size)
         first = next((module for module in model.modules() if hasattr(module, "weight")), None)
         if isinstance(first, nn.Embedding):
-            # Any table may hold positions and so limit the length, except one of two token types.
+            # Any embedding table may be a position table, whose size limits the text's length. A
+            # table of one or two rows is taken to hold token types instead, as in BERT.
             tables = (module for module in model.modules() if isinstance(module, nn.Embedding))
             sizes = [table.num_embeddings for table in tables if table.num_embeddings > 2]
             return ids(first.num_embeddings, min([tokens, *sizes]))
@@ -53,6 +54,7 @@ def random_inputs(model: Any, batch: int, tokens: int) -> dict[str, Tensor] | Te
         sides = (side, side) if isinstance(side, int) else side
         inputs = {name: noise(getattr(config, "num_channels", 3), *sides)}
     elif name == "input_features" and hasattr(config, "num_mel_bins"):
+        # Whisper's encoder halves the number of frames to get its positions.
         frames = 2 * getattr(config, "max_source_positions", 500)
         inputs = {name: noise(config.num_mel_bins, frames)}
     elif name == "input_values":

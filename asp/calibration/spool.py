@@ -20,8 +20,8 @@ _MAX_BYTES_IN_MEMORY = 256 << 20
 class Spool(Sequence[Item]):
     """A list that keeps its first items in memory and the rest in a temporary file.
 
-    Every item is copied, because a data loader may refill the same tensors for its next batch, and
-    because pickling a slice would write the whole tensor that it was cut from.
+    Every item's tensors are copied, for two reasons. A data loader may refill the same tensors for
+    its next batch. And pickling a slice would write the whole tensor that it was cut from.
     """
 
     def __init__(self, items: Iterable[Item]) -> None:

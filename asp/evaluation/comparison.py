@@ -1,4 +1,9 @@
-"""`compare`, which measures how far a model's outputs are from those of a reference model."""
+"""`compare`, which measures how far a model's outputs are from those of a reference model.
+
+The main measure is the *divergence*: the KL divergence if the output has `logits`, and otherwise
+the squared error relative to the reference's squared norm. A *row* of logits holds the scores of
+one token or sample.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +26,11 @@ from asp.calibration.outputs import field_of, float_tensors_of, logits_of
 from asp.evaluation.divergence import divergence_ratios, mean_ratio
 from asp.state.weights import Weight, substituted_weights, unwrap
 
-# The output fields that hold an embedding model's result. It may also return a vector per token.
+# The output fields that hold an embedding model's result, as opposed to its per-token vectors.
 _EMBEDDING_FIELDS = ("sentence_embedding", "text_embeds", "image_embeds")
 
 
-@pinned
+@pinned  # Pickles name this class, so it must stay loadable under its name.
 @dataclass(frozen=True, repr=False)
 class Comparison:
     """The result of `compare`. Print it, or read its fields. Those that do not apply are None."""
@@ -59,7 +64,7 @@ def compare(model: nn.Module, reference: nn.Module, inputs: Calibration) -> Comp
     It needs no labels, and changes neither model.
 
     Args:
-        model: A pruned, packed or quantized model.
+        model: A pruned model, or one that asp has compressed or quantized for inference.
         reference: The model to compare with, usually a copy from before pruning.
         inputs: Batches of inputs, as for `prune_model`, that were not used for calibration. They
             are read once, and padding tokens are ignored.
@@ -132,6 +137,7 @@ class Metrics:
                 self._add_values(name, _next_token_losses(x, ids, is_real))
 
     def divergence(self) -> float:
+        """Return the divergence over all the batches that were added."""
         if len({ratios.shape for ratios in self._ratios}) > 1:
             raise ValueError("the model's number of outputs differs between batches.")
         return max(0.0, float(mean_ratio(torch.stack(self._ratios).sum(dim=0))))
@@ -142,11 +148,13 @@ class Metrics:
         return float(by_batch.std()) / math.sqrt(len(by_batch)) if len(by_batch) > 1 else 0.0
 
     def comparison(self) -> Comparison:
+        """Return the result so far. A perplexity is the exponential of the mean token loss."""
         means = {name: total / count for name, (total, count) in self._sums.items() if count}
         fields = {name: float(x.exp() if "perplexity" in name else x) for name, x in means.items()}
         return Comparison(self.divergence(), **fields)
 
     def _add_values(self, name: str, values: Tensor) -> None:
+        """Add `values` to the running mean for the `Comparison` field `name`."""
         total = values.double().sum()
         self._sums[name] = total.new_tensor([total, values.numel()]) + self._sums.get(name, 0)
 
@@ -154,7 +162,8 @@ class Metrics:
 def _next_token_losses(logits: Tensor, ids: Tensor, is_real: Tensor) -> Tensor:
     """Return the cross-entropy of each real token that follows another real token."""
     losses = torch.empty(is_real[:, 1:].shape, dtype=torch.float32, device="cpu")
-    for i, tokens in enumerate(ids.to(logits.device)):  # All logits in float32 would be too large.
+    # Go one sequence at a time, as converting all logits to float32 would take too much memory.
+    for i, tokens in enumerate(ids.to(logits.device)):
         losses[i] = F.cross_entropy(logits[i, :-1].float(), tokens[1:].long(), reduction="none")
     return losses[(is_real[:, 1:] & is_real[:, :-1]).cpu()]
 

@@ -2,6 +2,9 @@
 
 For an output with `logits`, it is the mean KL divergence per token or sample. For any other output,
 it is the squared error divided by the reference's squared norm, averaged over the output's tensors.
+
+In this file, `output` is what the model returns and `target` is what the reference returns.
+`padding` flattens a tensor to one row per token or sample, and drops the batch's padding tokens.
 """
 
 from __future__ import annotations
@@ -21,14 +24,18 @@ _LOGITS_PER_CHUNK = 1 << 19
 
 
 class _KLDivergence(torch.autograd.Function):
-    """The mean KL over rows, in chunks. Autograd would keep a dozen tensors as large as logits."""
+    """KL(target ‖ logits), averaged over the rows and computed a chunk of rows at a time.
+
+    The gradient is computed in the forward pass. Plain autograd would instead keep a dozen tensors
+    as large as the logits.
+    """
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, target: Tensor) -> Tensor:
         rows, ctx.count = max(1, _LOGITS_PER_CHUNK // logits.shape[1]), max(1, len(logits))
         total, gradient = logits.new_zeros((), dtype=torch.float32), torch.empty_like(logits)
         for *pair, out in zip(*(t.split(rows) for t in (logits, target, gradient)), strict=True):
-            # A masked logit is -inf in both, and without the clamp their difference would be NaN.
+            # A masked logit is -inf in both tensors. Without the clamp, -inf minus -inf is NaN.
             log_q, log_p = (chunk.float().log_softmax(dim=1).clamp_(min=-80) for chunk in pair)
             p = log_p.exp()
             total += log_p.sub_(log_q).mul_(p).sum()
@@ -47,7 +54,7 @@ def divergence(output: object, target: object, padding: Padding) -> Tensor:
 
 
 def relative_squared_error(output: object, target: object, padding: Padding) -> Tensor:
-    """Return the divergence that an output without logits would have, even if it has logits."""
+    """Return the relative squared error of the output's tensors, even if it has logits."""
     return mean_ratio(_squared_error_ratios(output, target, padding))
 
 

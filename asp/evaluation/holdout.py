@@ -1,8 +1,10 @@
 """Holds out some calibration batches, so that a result can be checked on data it has not seen.
 
-`distill` checks its result on a small held-out set, and `admm` leaves the same batches out. On a
-batch that pruning has fitted, a language model is several times closer to the dense model than on
-any other, and there even useful training would seem to make it worse.
+`asp.distill` fine-tunes a pruned model, and checks on a small held-out set that the model got
+closer to the dense one. The default calibrated pruning method, "admm", leaves out the same batches.
+Otherwise the check would be unfair: a pruned language model is several times closer to the dense
+model on the batches that pruning was fitted to, so on those even useful training would look
+harmful.
 """
 
 from __future__ import annotations
@@ -17,9 +19,11 @@ from torch.utils.data import Subset
 
 from asp.calibration.batches import Batch, is_batch_first
 
-MIN_BATCHES_TO_SPARE = 16  # With fewer, pruning does not give up any for `distill`'s held-out set.
+# Pruning leaves out `distill`'s held-out set only if it has at least this many batches.
+MIN_BATCHES_TO_SPARE = 16
 # `distill`'s held-out set is one batch in 32, and at most 32 batches.
 _ONE_IN, _MAX_HELD_OUT = 32, 32
+# The names of the main inputs of transformers' models, which all have the samples in dimension 0.
 _MAIN_INPUTS = ("input_ids", "input_features", "input_values", "pixel_values")
 
 
@@ -27,7 +31,8 @@ def hold_out(batches: Sequence[Batch], count: int = 0) -> tuple[Sequence[Batch],
     """Return the batches to fit on, and the held-out set.
 
     By default, the held-out set is the one that `distill` uses. With `count`, it is that many
-    batches that resemble new data, together with `distill`'s if there are enough to spare.
+    batches, chosen to resemble new data. `distill`'s held-out batches are added to those if the
+    total is at least `MIN_BATCHES_TO_SPARE`.
     """
     total, held = len(batches), set[int]()
     if count:
@@ -53,11 +58,11 @@ def _spread_indices(total: int, count: int) -> set[int]:
 
 
 def _most_novel_text(batches: Sequence[Batch], count: int) -> set[int] | None:
-    """Return the `count` consecutive indices with the most tokens that no other batch has.
+    """Return the `count` consecutive indices with the largest share of tokens found nowhere else.
 
-    Windows of one document share its words. A model that is fitted to some of them is twice as
-    close to the dense model on the others as on a new document, so spread indices would flatter it.
-    The result is None if the batches are not text.
+    Batches cut from one document share its words. A model that is fitted to some of those batches
+    is twice as close to the dense model on the rest as on a new document. Evenly spread held-out
+    batches would therefore understate the error. The result is None if the batches are not text.
     """
     token_counts = [Counter(_token_ids(batch)) for batch in batches]
     if not all(token_counts):
@@ -73,6 +78,7 @@ def _most_novel_text(batches: Sequence[Batch], count: int) -> set[int] | None:
 
 
 def _token_ids(batch: Batch) -> list[int]:
+    """Return the batch's token ids, or [] if its main input is not an integer tensor."""
     ids = batch.kwargs.get("input_ids", batch.args[0] if batch.args else None)
     if isinstance(ids, Tensor) and ids.dtype in (torch.int32, torch.int64):
         return ids.flatten().tolist()
@@ -97,8 +103,8 @@ def split_batches(model: nn.Module, batches: Sequence[Batch], wanted: int) -> Se
 def _split_batch(batch: Batch, pieces: int) -> Iterator[Batch]:
     """Split a batch along its first dimension, if that is sure to index independent samples.
 
-    That holds for a single tensor of token ids, and for transformers' named inputs. Any other batch
-    is yielded whole.
+    The first dimension is known to do so in a single tensor of token ids, and in the keyword
+    arguments of a transformers model. Any other batch is yielded whole.
     """
     named = {k: v for k, v in batch.kwargs.items() if v is not None and not isinstance(v, bool)}
     values = [*batch.args, *named.values()]

@@ -1,7 +1,8 @@
 """Captures a model as an FX graph without changing the model or the random number generators.
 
 With example inputs, one real forward pass is recorded (recording.py). Without them, the model is
-traced symbolically (symbolic.py). Either way it is a shallow clone of the model that runs.
+traced symbolically (symbolic.py). Both run on a shallow clone: a copy of the model that shares its
+parameters but no other state.
 """
 
 from __future__ import annotations
@@ -34,6 +35,7 @@ def parameter_nodes(
 
     The result is empty if the model cannot be captured.
     """
+    # The model is sharded by FSDP.
     if fsdp.any_shard(model) is not None:
         # Capturing needs only the parameters' shapes, so their shards are not gathered.
         clone = unsharded_clone(model, lambda shard: local_shard(shard).new_empty(shard.shape))
@@ -52,8 +54,9 @@ def parameter_nodes(
                 "may be missed; register them with asp.add_supported_layer.",
                 stacklevel=5,
             )
-    # Symbolic tracing fails on most real models, because they branch on their inputs. That is no
-    # cause for a warning: their layers are found by class, in asp's registry of supported layers.
+    # Symbolic tracing fails on most real models, because they branch on their inputs. That needs no
+    # warning, as asp also finds layers by their class (the built-in ones, and those given to
+    # `asp.add_supported_layer`).
     with contextlib.suppress(Exception), preserving_rng(model):
         return symbolic.parameter_nodes(model)
     return {}
@@ -62,7 +65,10 @@ def parameter_nodes(
 def split_inputs(
     inputs: object, role: str = "example_inputs"
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Return the `args` and `kwargs` to call a model with. `role` names the inputs in errors."""
+    """Return the `args` and `kwargs` to call a model with.
+
+    `role` is what an error message calls the inputs.
+    """
     if isinstance(inputs, Tensor):
         return (inputs,), {}
     if isinstance(inputs, Mapping):
@@ -80,8 +86,11 @@ def record_forward_pass(
 ) -> tuple[fx.Graph, dict[fx.Node, Tensor], Any]:
     """Record one forward pass of a shallow clone. Repeated calls draw the same random numbers.
 
+    `keep_hooks` says whether the user's forward hooks run in the pass.
+
     Returns:
-        The graph of ATen ops, the node of each of the model's own tensors, and the pass's output.
+        The graph of ATen ops, a mapping from nodes to the model's own tensors (`all_tensors`), and
+        the pass's output.
     """
     # The clone gets new Parameter objects on the same memory, in case it assigns to `weight.data`.
     aliases = {

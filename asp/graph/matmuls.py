@@ -1,9 +1,9 @@
 """Recognises matmuls and their operands, in calls of torch functions and in FX graphs.
 
 "Matmul" includes linears and convolutions here. `_SIGNATURES` is asp's one table of these ops: the
-search for prunable layers, calibration, the compiler and packed experts all read it. The graph
-functions accept both torch-level graphs (`F.linear`, `x.t()`) and ATen-level graphs
-(`aten.linear.default`).
+search for prunable layers, calibration, asp's `torch.compile` backend and compressed
+mixture-of-experts layers all read it. The functions that take a node accept both torch-level graphs
+(`F.linear`, `x.t()`) and ATen-level graphs (`aten.linear.default`).
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _SIGNATURES = {
     **{f"conv{rank}d": _CONVOLUTION for rank in (1, 2, 3)},
     **{f"conv_transpose{rank}d": _TRANSPOSED for rank in (1, 2, 3)},
 }
-# These multiply by a stack of matrices. `matmuls_of` leaves them out.
+# These ops multiply by a stack of matrices. `matmuls_of` leaves them out.
 _STACKED = ("bmm", "grouped_mm", "_grouped_mm")
 # Ops that change at most a tensor's dtype, device or memory layout.
 CASTS = ("to", "type_as", "float", "half", "bfloat16", "double", "contiguous", "clone")
@@ -64,9 +64,9 @@ def matmul_operands(
     The right operand of a linear or a convolution is its weight. A missing argument is None.
     """
     names = _SIGNATURES[name]
-    given = named_arguments(names, args, kwargs)
+    named = named_arguments(names, args, kwargs)
     left, right, bias = ("mat1", "mat2", "input") if name == "addmm" else (*names[:2], "bias")
-    return given.pop(left, None), given.pop(right, None), given.pop(bias, None), given
+    return named.pop(left, None), named.pop(right, None), named.pop(bias, None), named
 
 
 def named_arguments(
@@ -97,10 +97,11 @@ def matmuls_of(node: fx.Node) -> Iterator[Matmul]:
 
 
 def weight_uses(node: fx.Node, weight: Tensor) -> Iterator[int | None]:
-    """Yield one item for each use of `node`, whose value is `weight`, as a layer's weight.
+    """Yield one item for each op that uses the parameter `weight` as a layer's weight.
 
-    For a matmul, the item is the dimension of `weight` that is summed over. For an embedding
-    look-up, it is None. Casts and transposes of the weight are followed.
+    `node` is the parameter's node in the graph. For a matmul, the item is the dimension of `weight`
+    that is summed over. For an embedding look-up, the item is None. Casts and transposes of the
+    weight are followed.
     """
     for user in node.users:
         operation, is_first_argument = operation_name(user), user.args[:1] == (node,)
@@ -153,7 +154,7 @@ def written_nodes(node: fx.Node) -> list[fx.Node]:
     operation = operation_name(node)
     names = node.target.__code__.co_varnames if isinstance(node.target, FunctionType) else ()
     has_inplace_flag = named_arguments(names, node.args, node.kwargs).get("inplace")
-    if is_op(node.target):
+    if is_op(node.target):  # A `torch.ops` overload, whose schema says what it writes to.
         written = list(written_arguments(node.target, node.args, node.kwargs))
     elif operation.endswith("_") or operation in _IN_PLACE_OPERATORS or has_inplace_flag:
         written = [node.args[:1] or next(iter(node.kwargs.values()), None)]

@@ -42,6 +42,7 @@ def named_tensors(
 
 
 def _children(value: object) -> Iterable[tuple[Any, object]]:
+    """Return the (name, item) pairs directly inside `value`. An unnamed item has the name None."""
     if (fields := _fields_of(value)) is not None:
         return fields.items()
     if isinstance(value, (tuple, list)):
@@ -58,7 +59,8 @@ def _fields_of(value: object) -> Mapping[Any, Any] | None:
         return vars(value)
     if isinstance(value, type) or not dataclasses.is_dataclass(value):
         return None
-    # A dataclass with slots has no __dict__, and one without may have attributes beside its fields.
+    # A dataclass with `__slots__` has no `__dict__`. Any other dataclass may have attributes that
+    # are not fields, so both sources are read.
     names = [*(field.name for field in dataclasses.fields(value)), *getattr(value, "__dict__", ())]
     return {name: getattr(value, name) for name in names if hasattr(value, name)}
 

@@ -1,8 +1,9 @@
 """Records the ATen ops of one real forward pass as an FX graph.
 
 `torch.export` is not used, because it patches torch for the whole process and cannot follow control
-flow that depends on integer inputs, such as a model that counts its image tokens. A dispatch mode
-affects only its own thread, and in inference mode it sees undecomposed ops such as `linear`.
+flow that depends on integer inputs, such as a model that counts its image tokens. The recorder is a
+`TorchDispatchMode` instead, which affects only its own thread. Run it in inference mode, where it
+sees ops such as `linear` before torch decomposes them.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from asp._compat.tensors import TorchDispatchMode, tree_map_only
 from asp._native import is_plain_tensor
 from asp.graph.nested import tensors_in
 
-# These hand a tensor's values to Python, which may then branch on them.
+# These ops and methods hand a tensor's values to Python, which may then branch on them.
 _VALUE_READING_OPS = ("item", "is_nonzero", "_local_scalar_dense", "equal", "allclose")
 _VALUE_READING_METHODS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 
@@ -28,8 +29,9 @@ _VALUE_READING_METHODS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 class DisableFastPaths(TorchFunctionMode):
     """Makes torch's attention and encoder layers run op by op, so that their matmuls are recorded.
 
-    Those layers skip their fused kernels whenever any function mode is active. This mode also
-    reports to the recorder the value-reading methods that never reach the dispatcher.
+    Those layers skip their fused kernels whenever any function mode is active. This mode also tells
+    the recorder about calls such as `tolist()`, which read a tensor's values without going through
+    the dispatcher.
     """
 
     def __init__(self, recorder: Recorder) -> None:
@@ -61,7 +63,10 @@ class Recorder(TorchDispatchMode):
         return self._nodes[tensor]  # type: ignore[no-any-return]
 
     def check_value_read(self, node: fx.Node) -> None:
-        """Raise if the node depends on activations, as other inputs may then take other ops."""
+        """Raise if Python is about to read a value that depends on float inputs or weights.
+
+        The model may branch on that value. The recorded graph would then be wrong for other inputs.
+        """
         if node in self._depends_on_floats:
             raise ValueError("its control flow depends on the values of its activations")
 
@@ -74,12 +79,14 @@ class Recorder(TorchDispatchMode):
             self.check_value_read(node)
         for written in tensors_in(list(written_arguments(op, args, kwargs))):
             if _storage_id(written) in self._parameter_storages:
+                # Skip the op, so that the parameter keeps its values.
                 return written
         result = op(*args, **kwargs)
         if self._constants.issuperset(node.all_input_nodes):
             self._constants.add(node)
             if isinstance(result, Tensor) and result.is_inference():
-                # A global cache may keep the constant, and training rejects inference tensors.
+                # The model may keep this constant in a global cache and use it later in training,
+                # where autograd rejects inference tensors. So hand out a normal tensor.
                 with torch.inference_mode(False):
                     result = result.clone()
         self._set_result(node, result)
@@ -103,4 +110,5 @@ def _meta_like(tensor: Tensor) -> Tensor:
 
 
 def _storage_id(tensor: Tensor) -> int:
+    """Identify the tensor's memory. A sparse tensor or a subclass is identified as an object."""
     return id(tensor.untyped_storage() if is_plain_tensor(tensor) else tensor)

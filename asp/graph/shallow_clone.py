@@ -22,7 +22,8 @@ from asp._compat import modules
 from asp.distributed import fsdp
 from asp.distributed.sharding import is_sharded
 
-# Anything deeper or longer is shared. It is a vocabulary or a dataset, not a forward pass's state.
+# Objects nested deeper than this, and the items of longer containers, are shared instead of copied.
+# They are usually a vocabulary or a dataset, which a forward pass does not write to.
 _MAX_DEPTH, _MAX_LENGTH = 8, 4096
 # Objects of these libraries' classes may hold resources, so they are shared too.
 _SHARED_LIBRARIES = ("asp", "torch", "logging", "threading", "accelerate")
@@ -49,14 +50,17 @@ def shallow_clone(
 
 
 def unsharded_clone(model: nn.Module, full_tensor: Callable[[Tensor], Tensor]) -> nn.Module:
-    """Return a clone of an FSDP model that runs on one rank, with `full_tensor(p)` for shard p."""
+    """Return a clone of an FSDP model that runs on one rank, without communication.
+
+    Each sharded parameter `p` is replaced by `full_tensor(p)`.
+    """
     shards = filter(is_sharded, model.parameters())
     full = {id(shard): nn.Parameter(full_tensor(shard), shard.requires_grad) for shard in shards}
     return shallow_clone(model, parameters=full)
 
 
 class _Cloner:
-    """Copies each object once, so that the clone's objects refer to each other as the model's."""
+    """Copies each object only once, so that references shared in the model stay shared."""
 
     def __init__(self, keep_hooks: bool) -> None:
         self._keeps_hooks, self._copies = keep_hooks, dict[int, Any]()  # By the original's id.
@@ -70,6 +74,7 @@ class _Cloner:
                 vars(clone)[name] = copy.copy(value) if is_hook_table else self._copy(value)
             if "forward" in vars(clone):
                 vars(clone)["forward"] = self._rebind(vars(clone)["forward"])
+            # After `module.compile()`, calling the clone would otherwise run the original module.
             modules.drop_compiled_call(clone)
             fsdp.remove_fsdp_from_clone(clone)
             hooks = modules.forward_hooks(clone)
@@ -77,8 +82,10 @@ class _Cloner:
                 if self._keeps_hooks or getattr(hook, "__module__", "") == _OUTPUT_CAPTURING:
                     hooks[key] = self._copy(hook)
                 else:
-                    del hooks[key]  # It may log or collect outputs, and must not see traced ones.
-            for table in (modules.buffers_in, modules.children_in):  # Even past _MAX_LENGTH.
+                    # A user's hook may log or collect outputs, so it must not see the clone's.
+                    del hooks[key]
+            # Buffers and submodules are copied even if there are more than _MAX_LENGTH of them.
+            for table in (modules.buffers_in, modules.children_in):
                 table(clone).update({name: self._copy(v) for name, v in table(module).items()})
         return self._copies[id(module)]  # type: ignore[no-any-return]
 

@@ -1,8 +1,9 @@
 """Traces a model symbolically, with no example inputs, to see how it uses its parameters.
 
 `torch.fx.symbolic_trace` patches `nn.Module` for the whole process, which breaks the models that
-other threads are running. This tracer changes only a shallow clone of the model. Its graph shows
-which ops read each parameter, and is not meant to be run.
+other threads are running. This tracer changes only a shallow clone: a copy of the model that has
+its own modules and attributes. The resulting graph shows which ops read each parameter, and is not
+meant to be run.
 """
 
 from __future__ import annotations
@@ -32,6 +33,8 @@ class _Attribute(fx.proxy.Attribute, _Proxy):
 
 
 class _Tracer(GraphAppendingTracer):
+    """Appends a node to its graph for each operation on one of its proxies."""
+
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return _Proxy(node, self)
 
@@ -45,6 +48,7 @@ class _Tracer(GraphAppendingTracer):
             return None
 
     def new_input(self) -> fx.Proxy:
+        """Return a proxy for a new placeholder, which stands for an argument or a parameter."""
         return self.proxy(self.graph.placeholder("given"))
 
     def opaque_forward(self, *args: Any, **kwargs: Any) -> fx.Proxy:

@@ -1,13 +1,15 @@
 """Tracks which dimensions of a model's tensors must be reordered together.
 
 An *axis* is a set of channels with one order. For example, the outputs of one linear and the inputs
-of the next are the same axis. An axis can be defined by others in three ways: as the same axis, as
-their product (hidden size = heads × head size), or as their concatenation. An axis without such a
-definition is a *leaf*. Only leaves get a new order, and the order of the others follows from them.
+of the next are the same axis. An axis can be defined by other axes in three ways. It can be
+*unified* with another one, which means that both have the same order. It can be their *product*, as
+when [heads, head size] is flattened to one dimension. Or it can be their *concatenation*. The axes
+in a product or concatenation are its *parts*. An axis without such a definition is a *leaf*. Only
+leaves get a new order, and the orders of all other axes follow from those of the leaves.
 
-A *pinned* axis must keep its order, and so must all axes that define it. The axes are the nodes of
-a directed graph, with an edge from each axis to those that define it, and from `PINNED` to each
-pinned axis.
+A *pinned* axis must keep its order. All the axes that define a pinned axis must keep their orders
+too. The axes are the nodes of a directed graph, with an edge from each axis to those that define
+it, and from `PINNED` to each pinned axis.
 """
 
 from __future__ import annotations
@@ -19,8 +21,10 @@ import networkx as nx
 import torch
 from torch import Tensor
 
-Axis = int
-PINNED, UNIT = 0, 1  # `UNIT` is the axis of every dimension of size 1.
+Axis = int  # The axis's node in the graph.
+# Two special nodes. `PINNED` has an edge to each pinned axis. `UNIT` is the axis of every dimension
+# of size 1, which has only one possible order.
+PINNED, UNIT = 0, 1
 PRODUCT, CONCATENATION = "product", "concatenation"
 
 
@@ -30,8 +34,10 @@ class Axes:
     def __init__(self) -> None:
         self._graph: nx.DiGraph[Axis] = nx.DiGraph()
         self._graph.add_nodes_from((PINNED, UNIT), size=1)
+        # Maps a former leaf to the axis that it was unified with.
         self._same_as: dict[Axis, Axis] = {}
-        self._parts: dict[Axis, tuple[str, list[Axis]]] = {}  # With PRODUCT or CONCATENATION.
+        # Maps a composite axis to its kind (PRODUCT or CONCATENATION) and its parts.
+        self._parts: dict[Axis, tuple[str, list[Axis]]] = {}
 
     def new(self, size: int) -> Axis:
         """Return a new leaf."""
@@ -65,7 +71,7 @@ class Axes:
         first, second = self._resolve(first), self._resolve(second)
         if first == second or UNIT in (first, second):  # A dimension of size 1 is broadcast.
             return
-        if first in self._parts:  # If either axis is a leaf, make it the first.
+        if first in self._parts:  # Swap, so that `first` is a leaf if either axis is one.
             first, second = second, first
         if self.size(first) != self.size(second) or self.size(first) == 0:
             return self.pin((first, second))
@@ -92,7 +98,8 @@ class Axes:
         for missing in shape:  # The part of this dimension's size that `taken` does not cover yet.
             taken: list[Axis] = []
             while missing > 1 and unused:
-                unused[:1] = self._factors(unused[0])  # It may have been split in the meantime.
+                # The `_define` call below may have split this axis, so expand it again.
+                unused[:1] = self._factors(unused[0])
                 factor, size = unused[0], self.size(unused[0])
                 if size and missing % size == 0:
                     taken.append(unused.pop(0))
@@ -149,6 +156,7 @@ class Axes:
         return segments
 
     def _define(self, axis: Axis, kind: str, parts: list[Axis]) -> Axis:
+        """Record that `axis` is the product or concatenation of `parts`, and return it."""
         self._parts[axis] = (kind, parts)
         self._graph.add_edges_from((axis, part) for part in parts)
         return axis

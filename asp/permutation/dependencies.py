@@ -1,7 +1,9 @@
 """Walks a model's graph, and assigns an axis to each dimension of each parameter and buffer.
 
 An *axis* is a set of channels with one order: dimensions with the same axis must be reordered
-together. A *pinned* axis must keep its order.
+together. A *pinned* axis must keep its order. `Axes` holds all axes and their relations, and a
+`TensorAxes` is a tuple with the axis of each dimension of one tensor. A *rule* is a function that
+derives the axes of an op's result from those of its operands.
 """
 
 from __future__ import annotations
@@ -32,6 +34,7 @@ class Dependencies:
         # The model's tensors that the forward pass uses, with their axes. The keys are their ids.
         self.tensors: dict[int, tuple[Tensor, TensorAxes]] = {}
         try:
+            # `tensor_of` maps the nodes of the model's parameters and buffers to those tensors.
             graph, tensor_of, _ = record_forward_pass(model, *batch.copy_arguments(model))
         except Exception as error:
             raise ValueError(
@@ -43,7 +46,7 @@ class Dependencies:
             if node not in tensor_of:
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), results.get)
                 results[node] = self._propagate(node, args, kwargs)
-            elif node.users:
+            elif node.users:  # One of the model's tensors, which some op reads.
                 entry = (tensor_of[node], self._new_axes(node.meta["val"]))
                 results[node] = self.tensors.setdefault(id(tensor_of[node]), entry)[1]
         self._pin_unsafe_axes(model)
@@ -58,6 +61,7 @@ class Dependencies:
             return args[0][args[1]]
         if str(node.target).startswith(_READS_ONLY_METADATA):
             return None
+        # The op's recorded result, with meta tensors that have only a shape and a dtype.
         example: Any = node.meta.get("val")
         is_list, rule = isinstance(example, (list, tuple)), rule_for(node.target)
         outputs = list(example) if is_list else [example]
@@ -83,14 +87,15 @@ class Dependencies:
     def _pin_unsafe_axes(self, model: nn.Module) -> None:
         """Pin the axes that the graph alone would allow to be reordered, but that are not safe."""
         tensors, saved = all_tensors(model), _saved_tensor_ids(model)
-        # A tensor on a branch that this forward pass did not take may meet any axis of its sizes.
+        # A tensor that this forward pass did not use may be used on another branch, together with
+        # any axis of the same size as one of its dimensions. So all axes of those sizes are pinned.
         unused = (t for t in tensors if id(t) not in self.tensors and t.is_floating_point())
         unused_sizes = {size for tensor in unused for size in tensor.shape}
         count_by_address = collections.Counter(tensor.data_ptr() for tensor in tensors)
         for tensor, axes in self.tensors.values():
             self.axes.pin(axis for axis in axes if self.axes.size(axis) in unused_sizes)
-            # Shared memory would be reordered twice. A tensor that checkpoints do not hold would be
-            # built again in the old order when the model is loaded.
+            # Memory that two tensors share would be reordered twice. A tensor that is missing from
+            # checkpoints would be rebuilt in the old order when the model is loaded.
             if count_by_address[tensor.data_ptr()] > 1 or id(tensor) not in saved:
                 self.axes.pin(axes)
 

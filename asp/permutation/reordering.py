@@ -1,6 +1,9 @@
 """Applies new channel orders to a model's parameters, buffers, gradients and optimizer state.
 
 The tensors are reordered in place, so the permutation is folded into them and costs nothing later.
+
+An *axis* is a set of channels that share one order, such as one layer's outputs and the next
+layer's inputs. `Dependencies` gives the axis of each dimension of each of the model's tensors.
 """
 
 from __future__ import annotations
@@ -18,18 +21,21 @@ from asp.state.transaction import overwrite
 
 
 class Reordering:
-    """A list of reorderings that can be applied, and undone without a copy of the whole model.
+    """The steps that reorder a model's tensors. They can be undone without a copy of the model.
 
-    `orders` maps each axis (a set of channels that share one order) to its new order. The
-    constructor changes nothing, and raises if some optimizer state cannot be reordered.
+    `orders` maps some axes to their new orders, as index tensors. The constructor changes nothing,
+    and raises if some optimizer state cannot be reordered.
     """
 
     def __init__(self, dependencies: Dependencies, orders: Mapping[Axis, Tensor]) -> None:
-        optimizers = live_instances(Optimizer)
-        # Each step is (tensor, dimension, indices). The keys make sure that none is done twice.
+        optimizers = live_instances(Optimizer)  # Every optimizer that exists in this process.
+        # Each step is (tensor, dimension, indices). Its key is (the tensor's id, dimension), so
+        # that no dimension is reordered twice.
         self._steps: dict[tuple[int, int], tuple[Tensor, int, Tensor]] = {}
         for tensor, axes in dependencies.tensors.values():
             for dim, axis in enumerate(axes):
+                # An axis may be made of smaller ones, its leaves, such as heads × head size. It
+                # changes if any of its leaves has a new order.
                 if not dependencies.axes.leaves(axis).isdisjoint(orders):
                     indices = dependencies.axes.indices(axis, orders)
                     for target in (tensor, tensor.grad, *_optimizer_state(tensor, optimizers)):
@@ -46,13 +52,16 @@ class Reordering:
 
     def undo(self) -> None:
         """Restore the old order, also if `apply` or an earlier `undo` was interrupted."""
-        if self._backup is not None and self._backup[0] == self._steps_done:  # It was cut short.
+        # If the count has not moved since the backup, the latest step was interrupted. Its tensor
+        # may be half written, so restore it first.
+        if self._backup is not None and self._backup[0] == self._steps_done:
             overwrite(*self._backup[1:])
         self._backup = None
         for tensor, dim, indices in reversed(list(self._steps.values())[: self._steps_done]):
             self._reorder(tensor, dim, indices.argsort(), direction=-1)
 
     def _reorder(self, tensor: Tensor, dim: int, indices: Tensor, direction: int) -> None:
+        """Reorder one dimension in place. `direction` is +1 to do a step, and -1 to undo one."""
         old = tensor.detach().clone()
         self._backup = self._steps_done, tensor, old
         overwrite(tensor, old.index_select(dim, indices.to(tensor.device)))

@@ -1,11 +1,14 @@
 """One rule for each kind of ATen op, which relates the axes of its operands and of its result.
 
 An *axis* is a set of channels with one order. A rule *unifies* axes that must have the same order,
-and *pins* those that must not be reordered at all.
+and *pins* those that must not be reordered at all. `UNIT` is the axis of any dimension of size 1,
+and unifying with it has no effect. `axes.product` returns the axis of several dimensions that are
+flattened into one, and `axes.concatenation` that of dimensions that are joined end to end.
 
-Each rule takes the model's `Axes`, the op's arguments by name (with a `TensorAxes` in place of each
-tensor), and the shape of the result. It returns the axes of the result, or None if it does not
-understand the call. In that case, and for an op without a rule, all axes involved are pinned.
+Each rule takes `axes`, which holds all of the model's axes; `named`, the op's arguments by name,
+with a `TensorAxes` in place of each tensor; and the shape of the result. It returns the axes of the
+result, or None if it does not understand the call. In that case, and for an op without a rule, all
+axes involved are pinned.
 """
 
 from __future__ import annotations
@@ -20,7 +23,10 @@ from asp.permutation.axes import UNIT, Axes, Axis
 
 
 class TensorAxes(tuple[Axis, ...]):
-    """The axis of each dimension of one tensor. The class tells it apart from a list of sizes."""
+    """The axis of each dimension of one tensor.
+
+    It is a class of its own so that rules can tell it from other tuples of integers, such as sizes.
+    """
 
 
 Arguments = dict[str, Any]
@@ -49,9 +55,9 @@ def _rule(names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _input_axes(given: Arguments) -> list[Axis]:
+def _input_axes(named: Arguments) -> list[Axis]:
     """Return the axes of the op's first argument as a new list."""
-    return list(next(iter(given.values())))
+    return list(next(iter(named.values())))
 
 
 def _broadcast(axes: Axes, operands: Sequence[Sequence[Axis]], shape: Shape) -> list[Axis]:
@@ -65,18 +71,22 @@ def _broadcast(axes: Axes, operands: Sequence[Sequence[Axis]], shape: Shape) -> 
 
 
 def _pin_dims(axes: Axes, result: list[Axis], dims: Sequence[int], shape: Shape) -> list[Axis]:
-    """Pin the dimensions in which an op depends on position, and give them new, pinned axes."""
+    """Pin `dims`, along which an op depends on position, in its input and in its result.
+
+    `result` comes in with the input's axes. Those at `dims` are replaced by new axes with the sizes
+    in `shape`, and the list is returned.
+    """
     for dim in dims:
         old, result[dim] = result[dim], axes.new(shape[dim])
         axes.pin([old, result[dim]])
     return result
 
 
-def _unify_per_channel(axes: Axes, channels: Axis, given: Arguments) -> None:
+def _unify_per_channel(axes: Axes, channels: Axis, named: Arguments) -> None:
     """Unify `channels` with those arguments that hold one value for each channel."""
     for name in ("weight", "bias", "running_mean", "running_var"):
-        if isinstance(given.get(name), TensorAxes):
-            axes.unify(channels, axes.product(given[name]))
+        if isinstance(named.get(name), TensorAxes):
+            axes.unify(channels, axes.product(named[name]))
 
 
 # Softmax and the layer norms are included, as they treat all positions of a dimension alike.
@@ -86,30 +96,30 @@ def _unify_per_channel(axes: Axes, channels: Axis, given: Arguments) -> None:
     "mish elu selu celu leaky_relu hardtanh hardswish hardsigmoid softplus log_sigmoid square rsub "
     "layer_norm rms_norm"
 )
-def pointwise(axes: Axes, given: Arguments, shape: Shape) -> Result:
-    operands = [value for value in given.values() if isinstance(value, TensorAxes)]
+def pointwise(axes: Axes, named: Arguments, shape: Shape) -> Result:
+    operands = [value for value in named.values() if isinstance(value, TensorAxes)]
     # Ops with several results, and `where(condition)` which returns indices, are not pointwise.
-    if not operands or not isinstance(shape, torch.Size) or list(given) == ["condition"]:
+    if not operands or not isinstance(shape, torch.Size) or list(named) == ["condition"]:
         return None
     return _broadcast(axes, operands, shape)
 
 
 @_rule("to type_as")
-def cast(axes: Axes, given: Arguments, shape: Shape) -> Result:
-    return _input_axes(given)
+def cast(axes: Axes, named: Arguments, shape: Shape) -> Result:
+    return _input_axes(named)
 
 
 @_rule("view reshape _unsafe_view flatten unflatten squeeze unsqueeze view_as reshape_as")
-def reshape(axes: Axes, given: Arguments, shape: Shape) -> Result:
+def reshape(axes: Axes, named: Arguments, shape: Shape) -> Result:
     # `view(dtype)` reinterprets the bytes.
-    return None if "dtype" in given else axes.reshape(_input_axes(given), shape)
+    return None if "dtype" in named else axes.reshape(_input_axes(named), shape)
 
 
 @_rule("permute transpose t numpy_T mT swapaxes")
-def permute(axes: Axes, given: Arguments, shape: Shape) -> Result:
-    x, swapped = _input_axes(given), list(given.values())[1:]
-    if "dims" in given:
-        return [x[dim] for dim in given["dims"]]
+def permute(axes: Axes, named: Arguments, shape: Shape) -> Result:
+    x, swapped = _input_axes(named), list(named.values())[1:]
+    if "dims" in named:
+        return [x[dim] for dim in named["dims"]]
     if not swapped and len(x) != 2:
         return None
     first, second = swapped or (0, 1)
@@ -118,8 +128,8 @@ def permute(axes: Axes, given: Arguments, shape: Shape) -> Result:
 
 
 @_rule("mean sum amax amin var std linalg_vector_norm logsumexp")
-def reduction(axes: Axes, given: Arguments, shape: Shape) -> Result:
-    x, dims = _input_axes(given), given.get("dim")
+def reduction(axes: Axes, named: Arguments, shape: Shape) -> Result:
+    x, dims = _input_axes(named), named.get("dim")
     dims = [dims] if isinstance(dims, int) else dims or range(len(x))
     reduced = {dim % max(1, len(x)) for dim in dims}
     if len(shape) == len(x):  # The op was called with `keepdim=True`.
@@ -128,15 +138,15 @@ def reduction(axes: Axes, given: Arguments, shape: Shape) -> Result:
 
 
 @_rule("linear")
-def linear(axes: Axes, given: Arguments, shape: Shape) -> Result:
-    (*tokens, features), (*outputs, inputs) = given["input"], given["weight"]
+def linear(axes: Axes, named: Arguments, shape: Shape) -> Result:
+    (*tokens, features), (*outputs, inputs) = named["input"], named["weight"]
     axes.unify(features, inputs)
-    return _broadcast(axes, [[*tokens, *outputs], given["bias"] or ()], shape)
+    return _broadcast(axes, [[*tokens, *outputs], named["bias"] or ()], shape)
 
 
 @_rule("matmul mm bmm addmm baddbmm")
-def matmul(axes: Axes, given: Arguments, shape: Shape) -> Result:
-    *bias, left, right = (value for value in given.values() if isinstance(value, TensorAxes))
+def matmul(axes: Axes, named: Arguments, shape: Shape) -> Result:
+    *bias, left, right = (value for value in named.values() if isinstance(value, TensorAxes))
     if min(len(left), len(right)) < 2:
         return None
     axes.unify(left[-1], right[-2])
@@ -144,35 +154,38 @@ def matmul(axes: Axes, given: Arguments, shape: Shape) -> Result:
 
 
 @_rule("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
-def convolution(axes: Axes, given: Arguments, shape: Shape) -> Result:
+def convolution(axes: Axes, named: Arguments, shape: Shape) -> Result:
     # The weight is [groups * outputs per group, inputs per group, *kernel].
-    x, (outputs, inputs_per_group, *kernel) = _input_axes(given), given["weight"]
-    channel_dim, count = len(x) - len(kernel) - 1, given["groups"]
+    x, (outputs, inputs_per_group, *kernel) = _input_axes(named), named["weight"]
+    channel_dim, count = len(x) - len(kernel) - 1, named["groups"]
+    # Split the output axis into groups × outputs per group. The inputs have the same groups.
     groups, _ = axes.reshape([outputs], [count, axes.size(outputs) // count])
     inputs = axes.product([groups, inputs_per_group])
-    if "output_padding" in given:  # In a transposed convolution's weight, the roles are swapped.
+    if "output_padding" in named:  # In a transposed convolution's weight, the roles are swapped.
         inputs, outputs = outputs, inputs
     axes.unify(x[channel_dim], inputs)
     x[channel_dim] = outputs
-    _unify_per_channel(axes, outputs, {"bias": given["bias"]})
+    _unify_per_channel(axes, outputs, {"bias": named["bias"]})
     axes.pin(kernel)
     return _pin_dims(axes, x, range(channel_dim + 1, len(x)), shape)
 
 
 @_rule("batch_norm instance_norm prelu group_norm")
-def per_channel(axes: Axes, given: Arguments, shape: Shape) -> Result:
-    x = _input_axes(given)
+def per_channel(axes: Axes, named: Arguments, shape: Shape) -> Result:
+    x = _input_axes(named)
     if len(x) < 2:
         return None
-    if (groups := given.get("num_groups")) is not None:
-        axes.reshape([x[1]], [groups, shape[1] // groups])  # Channels must stay in their groups.
-    _unify_per_channel(axes, x[1], given)
+    if (groups := named.get("num_groups")) is not None:
+        # Channels must stay in their groups. `reshape` is called only for its side effect, which is
+        # to split the channel axis into groups × channels per group.
+        axes.reshape([x[1]], [groups, shape[1] // groups])
+    _unify_per_channel(axes, x[1], named)
     return x
 
 
 def _spatial(rank: int) -> Rule:
     """Return the rule for pooling or upsampling in the last `rank` dimensions."""
-    return lambda axes, given, shape: _pin_dims(axes, _input_axes(given), range(-rank, 0), shape)
+    return lambda axes, named, shape: _pin_dims(axes, _input_axes(named), range(-rank, 0), shape)
 
 
 for _rank, _mode in ((1, "linear"), (2, "bilinear"), (3, "trilinear")):
@@ -182,44 +195,44 @@ for _rank, _mode in ((1, "linear"), (2, "bilinear"), (3, "trilinear")):
 
 
 @_rule("pad constant_pad_nd")
-def pad(axes: Axes, given: Arguments, shape: Shape) -> Result:
+def pad(axes: Axes, named: Arguments, shape: Shape) -> Result:
     # `pad` has two amounts for each dimension, starting with the last dimension.
-    padded = {-1 - index // 2 for index, amount in enumerate(given["pad"]) if amount}
-    return _pin_dims(axes, _input_axes(given), sorted(padded), shape)
+    padded = {-1 - index // 2 for index, amount in enumerate(named["pad"]) if amount}
+    return _pin_dims(axes, _input_axes(named), sorted(padded), shape)
 
 
 @_rule("slice narrow")
-def narrow(axes: Axes, given: Arguments, shape: Shape) -> Result:
-    x, dim = _input_axes(given), given["dim"]
+def narrow(axes: Axes, named: Arguments, shape: Shape) -> Result:
+    x, dim = _input_axes(named), named["dim"]
     return x if axes.size(x[dim]) == shape[dim] else _pin_dims(axes, x, [dim], shape)
 
 
 @_rule("select")
-def select(axes: Axes, given: Arguments, shape: Shape) -> Result:
-    x = _input_axes(given)
-    axes.pin([x.pop(given["dim"])])
+def select(axes: Axes, named: Arguments, shape: Shape) -> Result:
+    x = _input_axes(named)
+    axes.pin([x.pop(named["dim"])])
     return x
 
 
 @_rule("unbind")
-def unbind(axes: Axes, given: Arguments, shapes: Sequence[Shape]) -> list[Result]:
-    return [select(axes, given, ())] * len(shapes)
+def unbind(axes: Axes, named: Arguments, shapes: Sequence[Shape]) -> list[Result]:
+    return [select(axes, named, shape=())] * len(shapes)
 
 
 @_rule("split chunk split_with_sizes")
-def split(axes: Axes, given: Arguments, shapes: Sequence[Shape]) -> list[Result]:
-    x = _input_axes(given)
-    dim = given["dim"] % len(x)
+def split(axes: Axes, named: Arguments, shapes: Sequence[Shape]) -> list[Result]:
+    x = _input_axes(named)
+    dim = named["dim"] % len(x)
     pieces = [axes.new(shape[dim]) for shape in shapes]
     axes.unify(x[dim], axes.concatenation(pieces))
     return [[*x[:dim], piece, *x[dim + 1 :]] for piece in pieces]
 
 
 @_rule("cat concat")
-def cat(axes: Axes, given: Arguments, shape: Shape) -> Result:
-    dim = given["dim"] % len(shape)
+def cat(axes: Axes, named: Arguments, shape: Shape) -> Result:
+    dim = named["dim"] % len(shape)
     # Leave out empty tensors, which torch accepts even with a different number of dimensions.
-    operands = [x for x in given["tensors"] if len(x) == len(shape) and axes.size(x[dim])]
+    operands = [x for x in named["tensors"] if len(x) == len(shape) and axes.size(x[dim])]
     if not operands:
         return None
     result = _broadcast(axes, [[*x[:dim], UNIT, *x[dim + 1 :]] for x in operands], shape)
@@ -228,16 +241,16 @@ def cat(axes: Axes, given: Arguments, shape: Shape) -> Result:
 
 
 @_rule("embedding")
-def embedding(axes: Axes, given: Arguments, shape: Shape) -> Result:
-    vocabulary, features = given["weight"]
+def embedding(axes: Axes, named: Arguments, shape: Shape) -> Result:
+    vocabulary, features = named["weight"]
     axes.pin([vocabulary])
-    return [*given["indices"], features]
+    return [*named["indices"], features]
 
 
 @_rule("scaled_dot_product_attention")
-def attention(axes: Axes, given: Arguments, shape: Shape) -> Result:
-    query, key, value = given["query"], given["key"], given["value"]
+def attention(axes: Axes, named: Arguments, shape: Shape) -> Result:
+    query, key, value = named["query"], named["key"], named["value"]
     axes.unify(query[-1], key[-1])
     # Only the channels within a head may be reordered, and not the heads or the positions.
-    axes.pin([*key[:-1], *value[:-1], *(given["attn_mask"] or ())])
+    axes.pin([*key[:-1], *value[:-1], *(named["attn_mask"] or ())])
     return _pin_dims(axes, [*query[:-1], value[-1]], range(len(query) - 1), shape)

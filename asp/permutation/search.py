@@ -1,8 +1,12 @@
 """Searches for an order of a matrix's columns in which N:M pruning keeps a higher total score.
 
-The method is simulated annealing. csrc/masks/anneal.h swaps columns between the groups of m within
-a *block* of neighbouring columns. This file sets the temperatures, and shuffles the groups between
-*rounds*, so that different ones share a block. A *sweep* tries the swaps within each block once.
+A *score* says how important a weight entry is, such as its magnitude. N:M pruning keeps the n
+highest scores in each *group* of m neighbouring columns of a row.
+
+The method is simulated annealing. A *block* is a run of neighbouring groups, and the C++ code in
+csrc/masks/anneal.h swaps columns between the groups of a block. A *sweep* tries every such swap
+once, at one temperature. This file sets the temperatures and divides the sweeps into *rounds*.
+Before each round it shuffles the groups, so that different groups share a block.
 
 Scores are passed transposed, as [columns, rows], so that each column is contiguous.
 """
@@ -18,14 +22,15 @@ from asp.masks.one_d import best_1d
 
 MAX_GROUP_SIZE = 64  # The largest m that the C++ code supports.
 _LANES = 16  # The C++ code reads the rows in vectors of this length.
-# A block has about this many scores, so that it stays in the cache, within limits on its columns.
+# A block has about `_BLOCK_ENTRIES` scores, so that it fits in the CPU cache. Its number of columns
+# stays between the other two limits.
 _BLOCK_ENTRIES, _MIN_BLOCK_COLUMNS, _MAX_BLOCK_COLUMNS = 1 << 16, 32, 128
 _MAX_ROUNDS, _MAX_SWEEPS = 64, 20000
 _HOT, _COLD = 0.18, 0.06  # The first and last temperature, in standard deviations of a swap's gain.
 # If each pair of columns is tried less often than this, the search is greedy: it would not have
 # time to recover from accepting bad swaps.
 _MIN_TRIES_TO_ANNEAL = 30
-_SAMPLED_SWAPS = 32
+_SAMPLED_SWAPS = 32  # The number of random swaps from which the standard deviation is estimated.
 
 
 def kept_total(columns: Tensor, n: int, m: int) -> float:
@@ -50,7 +55,8 @@ def best_order(columns: Tensor, n: int, m: int, work: float) -> Tensor | None:
     rows, generator = scores.shape[1], torch.Generator().manual_seed(0)
     block = min(max(_BLOCK_ENTRIES // rows, _MIN_BLOCK_COLUMNS), _MAX_BLOCK_COLUMNS)
     block = min(count, max(2, block // m) * m)  # It holds at least two whole groups.
-    # A sweep tries count * block / 2 swaps. Each reads the rows, and has a fixed cost of about 64.
+    # A sweep tries count * block / 2 swaps. Each swap reads `rows` scores per column, and has an
+    # overhead that equals reading about 64 more.
     affordable = int(2 * work / (count * block * (rows + 64)))
     sweeps = max(1, min(affordable, _MAX_SWEEPS * count // block, count**3 // 8))
     temperatures = torch.zeros(sweeps, dtype=torch.float32)  # At zero, only gains are accepted.
@@ -65,6 +71,7 @@ def best_order(columns: Tensor, n: int, m: int, work: float) -> Tensor | None:
         order = order.view(-1, m)[torch.randperm(count // m, generator=generator)].flatten()
         addresses = (scores.data_ptr(), order.data_ptr(), schedule.data_ptr())
         sizes = (count, rows, n, m, block, len(schedule))
+        # This runs one sweep for each temperature in `schedule`, and updates `order` in place.
         _native.extension.anneal(*addresses, *sizes, seed, torch.get_num_threads())
         # Evaluating a large matrix is slow, so that is done only after the last round.
         should_evaluate = schedule is rounds[-1] or scores.numel() <= _BLOCK_ENTRIES

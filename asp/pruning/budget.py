@@ -1,10 +1,18 @@
-"""`prune_model(max_divergence=)`: finds the sparsest plan whose divergence stays within a budget.
+"""`prune_model(max_divergence=)`: prunes as much as it can within a limit on the divergence.
 
-A *trial* prunes the model by some plan, measures its divergence on a held-out set, and restores the
-weights. The first trial prunes every layer, and the Fisher matrix turns each layer's error into an
-estimated loss increase. A *step* takes one layer from dense to 8:16, or on to the requested
-pattern. The steps are ranked by the time that they save per loss increase, and further trials
-search for how many of them fit. The number of trials does not depend on the model's depth.
+The *divergence* is how far the pruned model's outputs are from the dense model's, and the *budget*
+is the user's limit on it. The *plan*, `task.plan`, lists each weight to prune (a `Candidate`) with
+its requested pattern. A *layer* is an index into the plan. A `Job` holds the state and the
+statistics from pruning one weight.
+
+A *trial* prunes some of the layers, measures the divergence on held-out batches, and restores the
+weights. Its *usage* is the fraction of the budget that it takes. The first trial prunes every
+layer, and the Fisher matrix turns each layer's error into an estimated *loss increase*: the layer's
+contribution to the divergence.
+
+A *step* takes one layer from dense to 8:16, or on to the requested pattern. The steps are ranked by
+the time that they save per loss increase, and further trials search for how many of them fit. The
+number of trials does not depend on the model's depth.
 """
 
 from __future__ import annotations
@@ -30,16 +38,22 @@ from asp.state.mask import Mask
 from asp.state.offloaded import stored_like
 from asp.state.transaction import Transaction, overwrite
 
-_MILDER = NM(8, 16)
-# 8:16 relative to 2:4. It saves two of a quantized weight's eight bits where 2:4 saves three, and
-# on SmolLM2 it adds about 0.6 times as much to the log of the perplexity.
+_MILDER = NM(8, 16)  # It is as sparse as 2:4, but constrains the mask less and so loses less.
+# The saving and the loss increase of 8:16, as fractions of those of 2:4. Of a quantized weight's
+# eight bits, 8:16 saves two and 2:4 saves three. On the SmolLM2 language model, 8:16 adds about 0.6
+# times as much to the log of the perplexity as 2:4 does.
 _MILDER_SAVING, _MILDER_LOSS = 2 / 3, 0.6
 # The search aims to use 95% of the budget. It settles for 85%, or for the best of four trials.
 _TARGET_USAGE, _GOOD_USAGE, _MAX_TRIALS = 0.95, 0.85, 4
-# If a trial gets less than this fraction of the way to the target, the estimated loss increases are
-# misleading, as where attention saturates. The search then goes by the steps' savings instead.
+# If a trial's usage gets less than this fraction of the way to the target, the estimated loss
+# increases are misleading. That happens, for example, where attention saturates. The search then
+# assumes that usage grows with the steps' savings instead.
 _MIN_PROGRESS = 1 / 3
-_NEW_DATA_MARGIN = 1.2  # The divergence plus two standard errors may be this many times the budget.
+# The measured divergence must be within the budget. To allow for new data, the divergence plus two
+# standard errors must also be within this many times the budget.
+_NEW_DATA_MARGIN = 1.2
+# Batches are split up until there are about `_MIN_BATCHES`. A quarter of them are then held out, up
+# to `_MAX_HELD_OUT`.
 _MIN_BATCHES, _MAX_HELD_OUT = 16, 64
 
 
@@ -59,13 +73,15 @@ class _Trial(NamedTuple):
 
 
 def prune_within_budget(task: PruningTask, budget: float) -> list[Mask | None]:
-    """Update the chosen weights in place, and return their masks, with None for the others.
+    """Update the weights in place, and return a mask for each layer, or None if it is not pruned.
 
-    Each candidate gets the reason for its pattern in `choice`, or for staying dense in `skipped`.
+    It also records its reasons for `asp.summary` on each candidate: `choice` says why the layer got
+    its pattern, and `skipped` says why it was not pruned.
     """
     search = _Search(task, budget)
     best = search.trial({layer: pattern for layer, (_, pattern) in enumerate(task.plan)})
-    # A layer that fell back to magnitude has no estimate.
+    # `job.kept` is None if calibration failed for a layer and it was pruned by magnitude instead.
+    # Such a layer has no estimate.
     increases = [
         math.inf if job.kept is None else max(job.loss_increase or 0, 0)
         for job in best.jobs.values()
@@ -91,7 +107,7 @@ def prune_within_budget(task: PruningTask, budget: float) -> list[Mask | None]:
         else:
             candidate.choice = f"fits {reason}"
     for job, values in zip(best.jobs.values(), best.weights, strict=True):
-        task.transaction.save_values(job.weight)
+        task.transaction.save_values(job.weight)  # So that a later failure can restore them.
         job.weight.copy_(values)
     masks = dict(zip(best.jobs, best.masks, strict=True))
     return [masks.get(layer) for layer in range(len(task.plan))]
@@ -112,21 +128,25 @@ class _Search:
         """Prune these layers to these patterns, measure the result, and restore the weights."""
         model, jobs, weights = self._task.model, {}, []
         for layer, pattern in sorted(patterns.items()):
-            candidate = dataclasses.replace(self._task.plan[layer][0])  # The trial sets `fallback`.
+            # Copy the candidate, because `solve` writes to its `fallback` field.
+            candidate = dataclasses.replace(self._task.plan[layer][0])
             jobs[layer] = Job(candidate, pattern, self._factors[layer], loss_increase=0)
         with Transaction(model) as transaction:
             masks = solve(self._task._replace(transaction=transaction), list(jobs.values()))
+            # Keep the pruned values. `stored_like` puts them on disk if the weight is on disk.
             for job, mask in zip(jobs.values(), masks, strict=True):
                 weights.append(stored_like(job.weight, job.weight.masked_fill(~mask.kept, 0).cpu()))
             for job in jobs.values():
                 if job.original is not None:
                     overwrite(job.weight, job.original)
-                job.original = None  # The trial outlives the transaction, but this copy must not.
+                # Free this copy of the dense weight, as the returned trial keeps the job alive.
+                job.original = None
         pairs = zip(jobs.values(), weights, strict=True)
         swaps = [(job.candidate.weight, values.to(job.weight.device)) for job, values in pairs]
         metrics = Metrics(model)
         with eval_mode(model):
             for batch in self._held_out:
+                # The first run uses the pruned values in `swaps`, and the second the dense ones.
                 metrics.add(batch, output_of(model, batch, swaps), output_of(model, batch))
         divergence = metrics.divergence()
         on_new_data = (divergence + 2 * metrics.standard_error()) / _NEW_DATA_MARGIN
@@ -139,7 +159,8 @@ class _Search:
         """Search for how many of the steps fit, given the first trial's usage and divergence.
 
         Each guess interpolates between the most steps known to fit, `low`, and the fewest known not
-        to, `high`. It assumes that usage is linear in the steps' summed costs.
+        to, `high`. It assumes that usage is linear in `costs`, where `costs[k]` is the summed loss
+        increase of the first k steps.
         """
         # The first trial counts as one more step, since it also pruned layers without an estimate.
         costs = [0.0, *itertools.accumulate([*(step.loss_increase for step in steps), 0])]
@@ -173,7 +194,10 @@ class _Search:
 
 
 def _ranked_steps(jobs: Sequence[Job], increases: Sequence[float]) -> list[_PruningStep]:
-    """Return the steps, by falling saving per loss increase. A layer's 8:16 step comes first."""
+    """Return the steps in descending order of saving per loss increase.
+
+    A layer's step to 8:16 always ranks before its step to the requested pattern.
+    """
     steps = []
     for layer, (job, increase) in enumerate(zip(jobs, increases, strict=True)):
         if math.isfinite(increase):
@@ -193,4 +217,5 @@ def _can_be_milder(job: Job) -> bool:
     if not isinstance(pattern, NM) or pattern.is_2d or pattern.m >= 16 or 2 * pattern.n > pattern.m:
         return False
     why_not = impossible_reason(candidate.weight, candidate.input_dim, _MILDER)
+    # A user's own mask function (`mask_fn`) is called only for the requested pattern.
     return candidate.mask_fn is None and why_not is None

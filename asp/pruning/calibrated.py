@@ -1,8 +1,17 @@
 """Prunes a model layer by layer, with a solver that reads the Hessian of each layer's inputs.
 
+The Hessian is XᵀX, where the rows of X are the layer's calibration inputs. A *solver* is a pruning
+method, such as "admm" or "sparsegpt", that computes a mask and new values from it. A *candidate*
+(`Candidate`) is a weight that might be pruned, with fields that record the outcome for
+`asp.summary`. A *job* tracks the progress of pruning one candidate.
+
 A weight is solved one *part* at a time. A part is the view of the weight that one matmul multiplies
 by: usually the whole weight, but it may be one expert of a stack. Whatever cannot be solved, for
-example because no batch reaches it, falls back to pruning by magnitude.
+example because no batch reaches it, falls back to pruning by magnitude. A *layer group*
+(`LayerGroup`) holds the parts that have the same inputs and so share a Hessian, such as Q, K and V.
+
+A solver that *fits the dense model* also compensates for the *drift*: the change in a layer's
+outputs that pruning the earlier layers has caused.
 """
 
 from __future__ import annotations
@@ -39,10 +48,12 @@ from asp.state.offloaded import stored_like
 from asp.state.transaction import Transaction, overwrite
 from asp.state.weights import weights_of
 
-# Fractions of the Hessian's diagonal. The next is tried if the damped Hessian is still singular.
+# Damping adds these fractions of the Hessian's diagonal to it. They are tried in order, until the
+# damped Hessian can be inverted and the solution is finite.
 _DAMPINGS = (0.01, 0.1, 1.0)
-# A fit to the dense model gets this much more damping, times inputs / tokens, so that it does not
-# learn the noise of a small sample. Above the cap, the solver would only rank by magnitude.
+# A solver that fits the dense model gets extra damping of `_SAMPLING_DAMPING` × input features /
+# tokens, so that it does not learn the noise of a small sample. The extra damping is capped,
+# because with more of it the solver would in effect rank by magnitude alone.
 _SAMPLING_DAMPING, _MAX_SAMPLING_DAMPING = 2, 0.5
 
 
@@ -62,6 +73,7 @@ class Job:
 
     candidate: Candidate
     pattern: Pattern
+    # How much the model's output depends on each of this layer's outputs.
     fisher: FisherFactor = field(default_factory=FisherFactor)
     original: Tensor | None = None  # A CPU copy of the weight, made before its first change.
     kept: Tensor | None = None  # The mask. It is None until the first part is solved.
@@ -70,7 +82,8 @@ class Job:
     # The estimated divergence that pruning this weight adds, up to a factor that all weights share.
     # The solver adds each part's estimate to it. Leave it at None to skip that work.
     loss_increase: float | None = None
-    too_few_tokens: tuple[int, int] | None = None  # Tokens and inputs, if there are fewer tokens.
+    # (calibration tokens, input features), set only if there are fewer tokens than features.
+    too_few_tokens: tuple[int, int] | None = None
 
     @property
     def weight(self) -> Tensor:
@@ -82,12 +95,12 @@ class Job:
 
 
 def prune_calibrated(task: PruningTask) -> list[Mask]:
-    """Update the planned weights in place, and return their masks.
+    """Update the weights in `task.plan` in place, and return their masks.
 
-    A candidate that is pruned by magnitude instead gets the reason in its `fallback`.
+    If a weight is pruned by magnitude instead, its candidate's `fallback` is set to the reason.
 
-    If the model is sharded, every rank must call this. Each one gathers and prunes a full copy, and
-    then all take their shards from the first rank's copy.
+    If the model is sharded by FSDP, every rank must call this. Each rank gathers and prunes a full
+    copy of the model, and then all ranks take their shards from the first rank's copy.
     """
     if (shard := fsdp.any_shard(task.model)) is None:
         return _prune_unsharded(task)
@@ -113,7 +126,8 @@ def prune_calibrated(task: PruningTask) -> list[Mask]:
 def _prune_unsharded(task: PruningTask) -> list[Mask]:
     jobs, fits_dense_model = [Job(*entry) for entry in task.plan], task.solver.fits_dense_model
     if fits_dense_model and len(task.batches) >= MIN_BATCHES_TO_SPARE:
-        # Leave out the batches on which a later `distill` checks its result.
+        # Leave out the batches on which a later `asp.distill` checks its result, so that the check
+        # uses unseen data.
         task = task._replace(batches=hold_out(task.batches)[0])
     if fits_dense_model and any(job.weight.dim() == 2 for job in jobs):
         factors = fisher_factors(task.model, task.batches, [job.weight for job in jobs])
@@ -124,7 +138,10 @@ def _prune_unsharded(task: PruningTask) -> list[Mask]:
 
 
 def solve(task: PruningTask, jobs: Sequence[Job]) -> list[Mask]:
-    """Do the jobs, and return their masks. The task's transaction can undo the new weights."""
+    """Prune each job's weight in place, and return the masks.
+
+    The old values are saved in `task.transaction`, which restores them if it rolls back.
+    """
     options = CollectionOptions(
         group_size=lambda index: jobs[index].group_size,
         accepts=lambda index, views: next(_solvable_views(jobs[index], views), None) is not None,
@@ -138,6 +155,7 @@ def solve(task: PruningTask, jobs: Sequence[Job]) -> list[Mask]:
         counter(sum(map(torch.numel, weights)), f"Pruning by {task.solver.name}", "weights") as bar,
     ):
         for group in groups:
+            # `group.parts` is a list of (the job's index, views of its weight).
             with algebra.full_precision(weights[group.parts[0][0]].device):
                 _solve_group(task, jobs, group)
             bar.update(sum(view.numel() for _, views in group.parts for view in views))
@@ -180,6 +198,7 @@ def _solve_group(task: PruningTask, jobs: Sequence[Job], group: LayerGroup) -> N
     parts = [(jobs[i], v) for i, views in group.parts for v in _solvable_views(jobs[i], views)]
     drifts = [group.hessian.drift(_as_matrix(job, view, hessian.dtype)) for job, view in parts]
     group.hessian.free_drift_sums()
+    # Normalise the largest diagonal entry to 1. A 1D `hessian` holds only the diagonal.
     scale = float((hessian.diagonal() if hessian.dim() == 2 else hessian).max())
     hessian /= scale or 1
     for (job, view), drift in zip(parts, drifts, strict=True):
@@ -200,14 +219,21 @@ def _solve_group(task: PruningTask, jobs: Sequence[Job], group: LayerGroup) -> N
 
 
 def _as_matrix(job: Job, view: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a part as [outputs, inputs], with its inputs zero-padded to whole N:M groups."""
     return to_matrix(view.data, job.group_size).to(dtype)
 
 
 def _solvable_views(job: Job, views: Sequence[Tensor]) -> Iterator[Tensor]:
-    """Yield the unsolved views whose N:M groups and tiles are also those of the whole weight."""
+    """Yield the views that are still unsolved, and that can be pruned on their own.
+
+    A view can be pruned on its own if its groups of m, and the m×m tiles of a 2D pattern, line up
+    with those of the whole weight. If they do not, the reason is set in the candidate's `fallback`.
+    """
     weight, pattern, dim, m = job.weight, job.pattern, job.candidate.input_dim, job.group_size
     if torch.empty_like(weight, device="meta").stride() != weight.stride():
-        return  # The weight has gaps in memory, so its views do not apply to its mask.
+        # The weight has gaps in memory. Its mask has none, so a view's offset and strides would
+        # select the wrong entries of the mask.
+        return
     for view in views:
         is_whole = view.numel() == weight.numel()
         has_same_inputs = view.stride(-1) == weight.stride(dim) or weight.shape[dim] == 1
@@ -231,7 +257,7 @@ def _solve_part(
     The result is None if no amount of damping gives finite values.
     """
     target = values = matrix = _as_matrix(job, view, hessian.dtype)
-    allowed = nonzeros_if_pruned(matrix)
+    allowed = nonzeros_if_pruned(matrix)  # Zeros from an earlier pruning must stay zero.
     sampling = _SAMPLING_DAMPING * len(hessian) / tokens if solver.fits_dense_model else 0
     for base in _DAMPINGS:
         damping = base + min(sampling, _MAX_SAMPLING_DAMPING)
@@ -263,6 +289,7 @@ def _write_part(job: Job, view: Tensor, values: Tensor, kept: Tensor, undo: Tran
     weight = job.weight
     if job.kept is None:
         job.original = undo.save_values(weight)
+        # If the weight is memory-mapped from a file, `stored_like` puts the mask in a file too.
         job.kept = stored_like(weight, torch.ones_like(weight, dtype=torch.bool))
         job.solved = torch.zeros_like(job.kept)
     assert job.solved is not None

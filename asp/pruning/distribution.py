@@ -1,4 +1,8 @@
-"""Distributes a model's unstructured sparsity among its layers."""
+"""Distributes a model's unstructured sparsity among its layers.
+
+A *candidate* (`Candidate`) is a weight that might be pruned, and `chosen` lists those that this
+call is to prune. A weight's *pattern* here is `Unstructured(sparsity)`.
+"""
 
 from __future__ import annotations
 
@@ -15,16 +19,18 @@ from asp.masks.matrix import row_chunks
 from asp.masks.pattern import Unstructured, parse_sparsity
 from asp.masks.unstructured import keep_highest
 
-# One of the names below, or a mapping from layer names, globs or module types to their sparsity.
+# One of `_NAMES`, or a mapping to a sparsity from each `Entry`: a layer name, a glob or a module
+# type.
 Distribution = str | Mapping[Entry, float]
 _NAMES = ["uniform", "erk", "global"]
 
 
 def check_distribution(distribution: Distribution, sparsity: float | None) -> None:
+    """Raise if `distribution` is invalid, or needs a `sparsity` and has none."""
     if isinstance(distribution, Mapping):
         for layer_sparsity in distribution.values():
             if layer_sparsity != 0:
-                parse_sparsity(layer_sparsity)
+                parse_sparsity(layer_sparsity)  # It raises if the value is invalid.
     elif distribution not in _NAMES:
         raise ValueError(
             f"unknown distribution {distribution!r}. Choose one of {_NAMES}, or pass a mapping "
@@ -42,7 +48,8 @@ def distribute(
 ) -> list[tuple[Candidate, Unstructured]]:
     """Pair each candidate with its pattern, for any distribution except "uniform".
 
-    A candidate that a mapping leaves dense is omitted, and gets that reason in `skipped`.
+    A candidate that a mapping leaves dense is omitted. Its `skipped` field is set to that reason,
+    which `asp.summary` shows.
     """
     if isinstance(distribution, Mapping):
         return _by_mapping(model, chosen, distribution, sparsity)
@@ -67,7 +74,8 @@ def _erk_counts(chosen: list[Candidate], total: int) -> list[int]:
     sizes = [candidate.weight.tensor.numel() for candidate in chosen]
     shares = [sum(candidate.weight.tensor.shape) for candidate in chosen]
     counts, shares_left = [0] * len(chosen), sum(shares)
-    # The densest layers go first, so that the others get what does not fit, and rounding errors.
+    # The layers that end up densest go first. If a layer's share exceeds its size, the excess
+    # passes to the later layers. Rounding errors pass on in the same way.
     for i in sorted(range(len(chosen)), key=lambda i: sizes[i] / shares[i]):
         counts[i] = min(sizes[i], round(total * shares[i] / shares_left))
         total, shares_left = total - counts[i], shares_left - shares[i]
@@ -84,6 +92,8 @@ def _global_counts(chosen: list[Candidate], total: int) -> list[int]:
             current, weight = index, gather_full(candidate.weight.tensor).detach()
             yield from map(Tensor.float, magnitudes(row_chunks(weight, candidate.input_dim)))
 
+    # `keep_highest` scans all chunks several times to find the threshold. In its last scan it
+    # yields each chunk's mask right after reading the chunk, so `current` is that chunk's layer.
     for kept in keep_highest(score_chunks, total):
         counts[current] += int(kept.count_nonzero())
     return counts
@@ -98,6 +108,7 @@ def _by_mapping(
         entry: [i for i, candidate in enumerate(chosen) if selector.covers(entry, candidate.weight)]
         for entry in selector.parse(list(mapping), "the distribution's layer")
     }
+    # The keys that match the fewest weights come last, and so override the others.
     for entry in sorted(matches, key=lambda entry: -len(matches[entry])):
         if not matches[entry] and mapping[entry]:
             raise ValueError(

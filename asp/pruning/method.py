@@ -1,6 +1,7 @@
-"""The registry of pruning methods. Each file in methods/ registers one, under the file's name.
+"""The table of pruning methods, which `prune_model(method=...)` looks up by name.
 
-A method is a `Chooser` if it needs no data, and a `Solver` if it reads calibration data.
+Each file in methods/ registers one method, whose function has the same name as the file. A method
+is a `Chooser` if it needs no data, and a `Solver` if it reads calibration data.
 """
 
 from __future__ import annotations
@@ -18,7 +19,8 @@ from asp.masks.pattern import Pattern
 from asp.pruning import methods
 from asp.state.mask import Mask
 
-_MAX_PRUNED_DENSITY = 0.99  # In a denser weight, the few zeros are taken to be chance.
+# If more of a weight's entries than this are nonzero, its few zeros are taken to be accidental.
+_MAX_PRUNED_DENSITY = 0.99
 Function = TypeVar("Function", bound=Callable[..., object])
 
 
@@ -27,7 +29,8 @@ class _Traits:
     """What `prune_model` needs to know about any method."""
 
     name: str
-    ranks_weights: bool = True  # Whether it keeps the highest scores, so that permuting helps.
+    # Whether it keeps the most important weights, in which case reordering channels first can help.
+    ranks_weights: bool = True
     takes_distribution: bool = True  # Whether it can be told how sparse to make each layer.
     differs_by_rank: bool = False  # Whether data-parallel replicas may get different results.
 
@@ -36,8 +39,8 @@ class _Traits:
 class Chooser(_Traits):
     """A method that chooses a mask without data, and changes no kept weight."""
 
-    # (candidate, pattern, seed) -> mask. To leave a layer dense, it sets `candidate.skipped` to the
-    # reason and returns None.
+    # (candidate, pattern, seed) -> mask, where the candidate describes the weight to prune. To
+    # leave the weight dense, the function sets `candidate.skipped` to the reason and returns None.
     choose: Callable[[Candidate, Pattern, int], Mask | None]
 
 
@@ -45,12 +48,15 @@ class Chooser(_Traits):
 class Solver(_Traits):
     """A method that computes a matrix's mask and new values from the Hessian of its inputs."""
 
-    # (weight, hessian, pattern, damping) -> (values, mask)
+    # (weight, hessian, pattern, damping) -> (values, mask). `hessian` is XᵀX for the layer's inputs
+    # X, and `damping` is the fraction of its diagonal to add to it before inverting it.
     solve: Callable[..., tuple[Tensor, Tensor]]
-    changes_weights: bool = True  # If False, it gets only the Hessian's diagonal.
+    # Whether it updates the kept values. If False, `solve` gets only the Hessian's diagonal.
+    changes_weights: bool = True
     # If True, `weight` is first adjusted to compensate for the errors of earlier pruned layers, and
     # `solve` gets two more arguments: a mask of the entries that may be nonzero (None for all), and
-    # the diagonal blocks of the Fisher factor that weighs the layer's outputs.
+    # the diagonal blocks of a matrix that says how much each of the layer's outputs matters (the
+    # output-side factor of the Fisher matrix).
     fits_dense_model: bool = False
 
 
@@ -59,13 +65,19 @@ _registered: dict[str, Method] = {}
 
 
 def nonzeros_if_pruned(matrix: Tensor) -> Tensor | None:
-    """Return where an already pruned weight is nonzero, as its zeros must stay; None if dense."""
+    """Return the nonzero mask of a weight that is already pruned, or None if the weight is dense.
+
+    Solvers use the result to keep the earlier zeros at zero.
+    """
     nonzeros = matrix != 0
     return nonzeros if nonzeros.count_nonzero() <= _MAX_PRUNED_DENSITY * matrix.numel() else None
 
 
 def register(kind: type[Method], **traits: bool) -> Callable[[Function], Function]:
-    """Return a decorator that registers a function as a `Chooser` or `Solver`, under its name."""
+    """Return a decorator that registers a function as a `Chooser` or `Solver`.
+
+    The method gets the function's name. `traits` sets the boolean fields of `kind`.
+    """
 
     def add(function: Function) -> Function:
         fields = {"differs_by_rank": kind is Solver, **traits}  # Each rank may have its own data.
@@ -84,7 +96,10 @@ def all_methods() -> dict[str, Method]:
 
 
 def parse_method(method: str | None, is_calibrated: bool) -> Method:
-    """Return the named or default method. Raise if it does not suit the presence of data."""
+    """Return the named or default method.
+
+    Raise if it needs calibration data and there is none, or if it would ignore the given data.
+    """
     name = ("admm" if is_calibrated else "magnitude") if method is None else method
     if not isinstance(name, str) or name not in all_methods():
         choices = ", ".join(map(repr, sorted(all_methods())))

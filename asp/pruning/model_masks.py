@@ -1,4 +1,9 @@
-"""`get_masks`, `apply_masks` and `remove_masks`, which act on the masks that a model has."""
+"""`get_masks`, `apply_masks` and `remove_masks`, which act on the masks that a model has.
+
+A `Weight` is a parameter with its name, and a `Mask` holds the boolean tensor `kept` with its
+sparsity pattern. `mask.sync_with(tensor)` updates a mask if other sparse values have been loaded
+into its weight. `unwrap` returns the module inside wrappers such as DDP and `torch.compile`.
+"""
 
 from __future__ import annotations
 
@@ -44,6 +49,7 @@ def apply_masks(model: nn.Module, source: nn.Module | None = None) -> None:
         masked = _copied_masks(model, _module_of(source))
         for weight, mask in masked:
             if old := model_state.mask_of(weight):
+                # A 2D mask is N:M along both rows and columns, which the new one may not be.
                 old.warn_if_2d_pattern_replaced(mask.pattern)
             model_state.set_mask(weight, mask)
     for weight, mask in masked:
@@ -51,15 +57,18 @@ def apply_masks(model: nn.Module, source: nn.Module | None = None) -> None:
 
 
 def remove_masks(model: nn.Module) -> None:
-    """Remove the model's masks, exclusions and all other asp state. The zeros stay."""
+    """Remove the model's masks and all other asp state. The zeros stay.
+
+    That includes the list of layers that `set_excluded_layers` has excluded from pruning.
+    """
     model = unwrap(model)
     reset_excluded_layers(model)
     model_state.forget_masks(model.parameters())
     for parameter in model.parameters():
-        runs.forget(parameter)
+        runs.forget(parameter)  # The record of which kernel last ran this weight.
     for module in model.modules():
-        model_state.drop_helper(module)
-        if isinstance(module, PackedLayerBase):
+        model_state.drop_helper(module)  # The attribute in which asp keeps a module's state.
+        if isinstance(module, PackedLayerBase):  # A layer that is compressed for inference.
             module.forget_mask()
 
 
@@ -69,7 +78,11 @@ def _module_of(model: Any) -> nn.Module:
 
 
 def _counterparts(model: nn.Module, source: nn.Module) -> tuple[nn.Module, nn.Module]:
-    """Return the two modules whose parameter names match, looking inside an EMA wrapper too."""
+    """Return the modules within `model` and `source` that have the same parameter names.
+
+    Either argument may be an EMA wrapper, so their direct children are tried too. If no pair
+    matches, the arguments are returned as they are.
+    """
 
     def names(module: nn.Module) -> set[str]:
         return {weight.name for weight in weights_of(module)}
@@ -85,6 +98,7 @@ def _counterparts(model: nn.Module, source: nn.Module) -> tuple[nn.Module, nn.Mo
 def _copied_masks(model: nn.Module, source: nn.Module) -> list[tuple[Weight, Mask]]:
     """Return a copy of each of the source's masks, with the weight of `model` that it is for."""
     model, source = _counterparts(model, source)
+    # A tied weight has several names, one for each module attribute (slot) that holds it.
     targets = {slot.name: weight for weight in weights_of(model) for slot in weight.slots}
     copies = []
     for weight, mask in model_state.masked_weights(source):
@@ -96,6 +110,7 @@ def _copied_masks(model: nn.Module, source: nn.Module) -> list[tuple[Weight, Mas
             )
         mask.sync_with(weight.tensor)
         kept = shard_like(mask.kept, target.tensor).clone()
+        # `agreed=None` marks the copy as not yet checked against its new weight.
         copies.append((target, dataclasses.replace(mask, kept=kept, agreed=None)))
     if not copies:
         raise ValueError("the source has no masks. Prune it with asp.prune_model first.")

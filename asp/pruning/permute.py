@@ -1,8 +1,13 @@
 """`permute_channels`, which reorders a model's channels so that N:M pruning loses less.
 
 An *axis* is a set of tensor dimensions that must be reordered together, such as one layer's outputs
-and the next layer's inputs. A pinned axis must keep its order. `asp.permutation` finds the axes,
-searches for orders and applies them. This file decides what to search, and checks the result.
+and the next layer's inputs. A *pinned* axis must keep its order, and any other is *free*.
+`asp.permutation` finds the axes, searches for orders and applies them. This file decides what to
+search, and checks the result.
+
+A *candidate* (`Candidate`) is a weight that might be pruned, and `chosen` lists those that are to
+be pruned. A *score* is the importance of one weight entry. It is the entry's magnitude or, with
+calibration data, its Wanda score: the magnitude times the norm of the entry's input.
 """
 
 from __future__ import annotations
@@ -33,11 +38,14 @@ from asp.state import model_state
 from asp.state.transaction import Transaction
 from asp.state.weights import unwrap_unsharded
 
-# The search's budget of operations: so many per weight entry, and at least so many for the model.
+# The search's budget, in scores read: `_WORK_PER_ENTRY` for each weight entry, and at least
+# `_MIN_WORK` for the whole model.
 _WORK_PER_ENTRY, _MIN_WORK = 1500, 6e9
-# The outputs may change by this many machine epsilons, relative to their norm, within these bounds.
+# Reordering may change an output by `_TOLERANCE_IN_EPS` machine epsilons, relative to its norm.
+# That tolerance is clamped between the other two values.
 _TOLERANCE_IN_EPS, _MIN_TOLERANCE, _MAX_TOLERANCE = 100, 1e-3, 0.1
-_SAME_PRECISION = {"tf32": torch.float16, "bf16": torch.bfloat16}  # TF32 has float16's mantissa.
+# For each `fp32_precision` setting of torch, a dtype with as many mantissa bits.
+_SAME_PRECISION = {"tf32": torch.float16, "bf16": torch.bfloat16}
 
 
 def permute_channels(
@@ -60,9 +68,11 @@ def permute_channels(
     >>> torch.allclose(model(x), before, atol=1e-6)
     True
     """
+    # Look inside wrappers such as DDP. A sharded model raises an error with the quoted word.
     model, pattern = unwrap_unsharded(model, "permuted"), parse_nm(n, m, MASK_1D)
-    _, chosen = select_candidates(model, pattern, None, example_inputs)
+    _, chosen = select_candidates(model, pattern, layers=None, example_inputs=example_inputs)
     with Transaction(model) as transaction:
+        # The empty list is the calibration batches, so the scores are magnitudes.
         permute_for_pruning(model, chosen, pattern, example_inputs, [], transaction)
 
 
@@ -77,9 +87,10 @@ def permute_for_pruning(
     """Reorder the chosen weights' input channels, and everything that must move with them.
 
     With calibration `batches`, the order maximises the kept Wanda scores instead of magnitudes, and
-    the first batch can stand in for `example_inputs`.
+    the first batch can stand in for `example_inputs`. If `transaction` rolls back, the old order is
+    restored.
     """
-    _native.require("search for a permutation")
+    _native.require("search for a permutation")  # Raises if the C++ extension is missing.
     if pattern.m > search.MAX_GROUP_SIZE:
         raise ValueError(f"permutation takes m up to {search.MAX_GROUP_SIZE}, got m={pattern.m}.")
     uses_first_batch = example_inputs is None and len(batches) > 0
@@ -109,10 +120,15 @@ def permute_for_pruning(
 def _input_squares(
     model: nn.Module, chosen: Sequence[Candidate], batches: Sequence[Batch]
 ) -> dict[int, Tensor]:
-    """Return each input channel's sum of squares, by the weight's `id`, where it is used whole."""
+    """Return the sum of squares of each weight's input channels, keyed by the weight's `id`.
+
+    A weight that the model multiplies in slices, such as a stack of experts, is left out.
+    """
     squares, weights = {}, [candidate.weight.tensor for candidate in chosen]
     options = CollectionOptions(accepts=lambda i, views: views[0].numel() == weights[i].numel())
     with layer_groups(model, batches, weights, options) as groups:
+        # A group holds the weights that have the same inputs, as (index, views) in `parts`. The
+        # diagonal of its Hessian is the sum of squares of each input.
         for group in groups:
             diagonal = checked_hessian(group, chosen[group.parts[0][0]].weight.name)
             if diagonal is not None and diagonal.any():
@@ -125,18 +141,21 @@ def _best_orders(
     graph: Dependencies, chosen: Sequence[Candidate], pattern: NM, squares: Mapping[int, Tensor]
 ) -> dict[Axis, Tensor]:
     """Return a better order for each axis that is free to move and that a chosen weight reads."""
-    # For each axis, the weights whose inputs include it, and the input channel where it starts.
+    # `readers` maps each axis to the weights whose input channels include it. Each weight comes
+    # with the input channel at which the axis starts.
     axes, readers = graph.axes, dict[Axis, list[tuple[Candidate, int]]]()
     for candidate in chosen:
-        # The slice is empty if the graph does not use the weight.
+        # This loop runs once for the axis of the weight's input dimension, or not at all if the
+        # graph does not use the weight.
         for input_axis in graph.axes_of(candidate.weight.tensor)[candidate.input_dim :][:1]:
             # The inputs consist of several axes if they are a concatenation.
             for axis, start in axes.segments(input_axis):
                 readers.setdefault(axis, []).append((candidate, start))
-                if axes.size(axis) % pattern.m:  # Its N:M groups would reach into its neighbours.
+                if axes.size(axis) % pattern.m:  # A group of m would span two axes.
                     axes.pin([axis, input_axis])
                 elif start % pattern.m:
                     axes.pin([axis])
+    # Only leaves get an order: the axes that are not composed of other axes.
     free, orders = sorted(axes.free_leaves() & set(readers)), {}
     for axis in progress(free, "Permuting", "axis"):
         size = axes.size(axis)
@@ -158,7 +177,11 @@ def _scores(candidate: Candidate, start: int, size: int, squares: Mapping[int, T
 
 
 def _outputs(model: nn.Module, batch: Batch) -> list[Tensor]:
-    """Run a recorded pass, which has no side effects and repeats its random numbers."""
+    """Return the model's floating-point outputs for the batch.
+
+    The pass runs on a clone of the model and rewinds the random number generators, so two calls
+    differ only if the weights do.
+    """
     _, _, output = record_forward_pass(model, *batch.copy_arguments(model))
     return float_tensors_of(output)
 

@@ -1,4 +1,9 @@
-"""`prune_model` and `prepare`, which select a model's layers and give them masks."""
+"""`prune_model` and `prepare`, which select a model's layers and give them masks.
+
+A *candidate* (`Candidate`) is a weight that might be pruned. Its `skipped` field gives the reason
+if it is to stay dense, and is None otherwise. The *plan* pairs each candidate to prune with its
+sparsity pattern.
+"""
 
 from __future__ import annotations
 
@@ -62,7 +67,8 @@ def prune_model(
         model: Any module. Its classes, `Parameter` objects and `state_dict` keys stay the same.
         n: The number of weights to keep in each group.
         m: The size of a group.
-        algo: A `MaskAlgo`, or its name in lower case.
+        algo: A `MaskAlgo`, or its name in lower case. The default applies n:m along each row of a
+            weight, and the 2D algorithms apply it along each column too.
         sparsity: Prune this fraction of the weights without structure, instead of n:m.
         distribution: How `sparsity` is distributed among the layers: "uniform", "erk" (small layers
             stay denser), "global" (one magnitude threshold for the whole model), or a mapping from
@@ -71,19 +77,21 @@ def prune_model(
             the zeros of a checkpoint that was pruned elsewhere. With `calibration`: "admm" (the
             default), "sparsegpt" or "wanda".
         calibration: Batches of the model's inputs, each a tensor, a tuple or a mapping.
-        max_divergence: A limit for `compare`'s divergence on held-out calibration batches. Each
-            layer gets the requested pattern, gets 8:16 or stays dense, whichever saves the most
-            time within the limit.
+        max_divergence: A limit on how far the outputs may move from the dense model's, as
+            `asp.compare` measures it, on held-out calibration batches. Each layer gets the
+            requested pattern, gets 8:16 or stays dense, whichever saves the most time within the
+            limit.
         permute: Run `permute_channels` first, on `example_inputs` or else on the first batch.
-        layers: Prune only these layers, given as for `set_excluded_layers`. This includes layers
-            that asp skips by default, but not excluded ones. Other layers keep their masks.
+        layers: Prune only these layers, given as names, globs or module types. A listed layer is
+            pruned even if asp skips it by default, unless `set_excluded_layers` has excluded it.
+            Other layers keep their masks.
         example_inputs: A tensor, tuple or mapping to capture the model's graph with. The graph
             reveals the weights of layer classes that asp does not know.
         with_mask: If False, the weights are zeroed but get no mask, so training fills them again.
         seed: The seed for method="random".
 
     Returns:
-        The model's `summary`.
+        The result of `asp.summary(model)`, which lists each layer's pattern or why it is dense.
 
     >>> layer = torch.nn.Linear(8, 4)
     >>> prune_model(layer).to_dict()["layers"][0]["density"]
@@ -109,9 +117,12 @@ def prune_model(
         fsdp.refuse_sharded(model, "permuted")
     batches = [] if calibration is None else read_batches(model, calibration)
     with Transaction(model) as transaction:
+        # The transaction restores the model if this block raises. Weights that accelerate has
+        # offloaded must first become real tensors that can be written to.
         offloaded.memory_map_weights(model, transaction.on_failure)
-        # Tiny layers are skipped by default. A mapping may name them, though, and "from_zeros" must
-        # adopt their zeros too.
+        # Tiny (negligible) layers are skipped by default. They are included if a mapping might name
+        # them, and for "from_zeros", the one method that takes no distribution, as it must adopt
+        # their zeros too.
         include_negligible = has_mapping or not pruner.takes_distribution
         candidates, chosen = select_candidates(
             model, pattern, layers, example_inputs, include_negligible
@@ -123,13 +134,14 @@ def prune_model(
             raise ValueError(nothing_to_prune_message(model, candidates))
         weights = [candidate.weight for candidate, _ in plan]
         for weight in weights:
-            # A weight may still be a private memory map of its checkpoint. Copy it out before it is
-            # written to, or the modified pages would stay in memory beside the later copy.
+            # A weight may still be a private memory map of its checkpoint file. Writing to the map
+            # would leave modified pages in memory even after the weight has been copied elsewhere,
+            # so it is copied first.
             copy_out_of_mapped_file(weight.tensor)
         if permute and isinstance(pattern, NM):
             permute_for_pruning(model, chosen, pattern, example_inputs, batches, transaction)
         masks: Sequence[Mask | None]
-        if isinstance(pruner, Chooser):
+        if isinstance(pruner, Chooser):  # A method that needs no calibration data.
             with torch.inference_mode(False):
                 masks = [pruner.choose(candidate, wanted, seed) for candidate, wanted in plan]
         else:
@@ -151,11 +163,12 @@ def prune_model(
             )
         _commit(model, candidates, masked, with_mask, transaction)
     if permute or pruner.differs_by_rank:
-        replicas.share_first_ranks_result(wrapped)
+        replicas.share_first_ranks_result(wrapped)  # Under DDP, all ranks take rank 0's result.
     return summarize(model, candidates)
 
 
 def _already_has(weight: Weight, mask: Mask) -> bool:
+    """Return whether the weight's current mask has the same pattern and entries as `mask`."""
     current = model_state.mask_of(weight)
     if current is None or current.pattern != mask.pattern:
         return False
@@ -179,9 +192,11 @@ def prepare(
     layers: Entries | None = None,
     example_inputs: ExampleInputs | None = None,
 ) -> Summary:
-    """Mark layers for `GMP` or `SRSTE` to prune to n:m during training, and change no weight.
+    """Mark layers to be pruned to n:m during training, and change no weight.
 
-    The layers are selected as by `prune_model`, and each one without a mask gets an all-ones mask.
+    The pruning is then done by `asp.decorate(optimizer, policy=...)`, with `asp.GMP` (gradual
+    magnitude pruning) or `asp.SRSTE` (masks that are chosen anew as training goes on). The layers
+    are selected as by `prune_model`, and each one without a mask gets an all-ones mask.
 
     >>> layer = torch.nn.Linear(8, 4)
     >>> prepare(layer).to_dict()["layers"][0]["density"]
@@ -192,13 +207,14 @@ def prepare(
     masked = []
     for candidate in chosen:
         weight, mask = candidate.weight, model_state.mask_of(candidate.weight)
+        # `sync_with` returns False if the weight has become dense again despite its mask.
         if mask is None or not mask.sync_with(weight.tensor):
             with torch.inference_mode(False):
                 all_kept = torch.ones_like(weight.tensor, dtype=torch.bool)
             mask = Mask(all_kept, Unstructured(0.0), candidate.input_dim, weight.name)
         masked.append((weight, dataclasses.replace(mask, target=target)))
     with Transaction(model) as transaction:
-        _commit(model, candidates, masked, True, transaction)
+        _commit(model, candidates, masked, with_mask=True, transaction=transaction)
     return summarize(model, candidates)
 
 
@@ -213,11 +229,14 @@ def _commit(
     if not masked:
         raise ValueError(nothing_to_prune_message(model, candidates))
     for weight, mask in masked:
+        # Give the mask the weight's device and layout, and put it on disk if the weight is on disk.
         mask.kept = offloaded.stored_like(weight.tensor, mask.kept_like(weight.tensor))
         model_state.set_mask(weight, mask if with_mask else None)
     for candidate in candidates:
         _record_finding(candidate, with_mask)
-    if exclusions.exclusions_by_name(model):  # They may have been set on a submodule.
+    # Make `save_pretrained` store which layers are excluded from pruning. If the user excluded them
+    # through a submodule, the whole model has not been set up for that yet.
+    if exclusions.exclusions_by_name(model):
         exclusions.record_on_save(model)
 
     def zero_pruned() -> None:
@@ -228,9 +247,13 @@ def _commit(
 
 
 def _record_finding(candidate: Candidate, with_mask: bool) -> None:
-    """Store on the model how a weight was found and why it got its pattern, for later summaries."""
+    """Store on the model how a weight was found and why it got its pattern or stayed dense.
+
+    That record is called a `Finding`, and later calls of `asp.summary` show it.
+    """
     earlier = model_state.finding_of(candidate.weight)
-    if candidate.skipped == NOT_SELECTED and earlier is not None:  # This call did not touch it.
+    # If `layers=` left this weight out, keep the reasons from the earlier call.
+    if candidate.skipped == NOT_SELECTED and earlier is not None:
         candidate.skipped, candidate.fallback = earlier.skipped, earlier.fallback
         candidate.choice = earlier.choice
     if (with_mask or earlier is not None) and candidate.unprunable is None:

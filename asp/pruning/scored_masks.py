@@ -1,4 +1,9 @@
-"""Turns scores into a weight's mask, with asp's algorithms or the user's registered `mask_fn`."""
+"""Turns scores into a weight's mask, with asp's algorithms or with the user's own function.
+
+A *score* is the importance of one weight entry, such as its magnitude, and a `Scorer` computes the
+scores of a weight chunk by chunk. A *candidate* (`Candidate`) is a weight that might be pruned. Its
+`mask_fn` is the function that the user passed to `asp.add_supported_layer`, if any.
+"""
 
 from __future__ import annotations
 
@@ -16,9 +21,10 @@ from asp.state.mask import Mask
 
 
 def mask_for(candidate: Candidate, kept: Tensor, pattern: Pattern) -> Mask:
-    """Wrap a full boolean tensor as the candidate's `Mask`.
+    """Wrap `kept`, an unsharded boolean tensor of the weight's shape, as the candidate's `Mask`.
 
-    A sharded weight gets its shard of the first rank's tensor, as the ranks' seeds may differ.
+    If the weight is sharded, each rank takes its shard of the first rank's `kept`. The ranks' own
+    tensors may differ, for example if they used different seeds.
     """
     kept = shard_from_first_rank(kept, candidate.weight.tensor)
     return Mask(kept, pattern, candidate.input_dim, candidate.weight.name)
@@ -30,7 +36,8 @@ def by_scores(candidate: Candidate, pattern: Pattern, scorer: Scorer) -> Mask:
     if candidate.mask_fn is None or not isinstance(pattern, NM):
         return mask_for(candidate, choose_mask(weight, pattern, dim, scorer), pattern)
     kept = torch.empty_like(weight, dtype=torch.bool)
-    # A stack of experts is passed to the user's function one matrix at a time.
+    # `input_last` yields views with the input dimension last: one for a plain weight, and one per
+    # expert for a stack. `to_matrix` flattens such a view to 2D, and `write_matrix` copies back.
     for view, scores in zip(input_last(kept, dim), scorer(input_last(weight, dim)), strict=True):
         write_matrix(view, call_mask_fn(candidate, pattern, to_matrix(scores, pattern.m)))
     return mask_for(candidate, kept, pattern)

@@ -2,6 +2,9 @@
 
 A classifier's few logits carry too little information to repair millions of weights from a few
 hundred samples. The hidden states between its blocks carry much more.
+
+A *block* is an element of a `ModuleList` or `Sequential` that has submodules. The *teacher* is the
+dense model that the pruned model is trained to match.
 """
 
 from __future__ import annotations
@@ -24,6 +27,7 @@ class BlockOutputs(contextlib.ExitStack):
     def __init__(self, model: nn.Module, teacher: nn.Module) -> None:
         super().__init__()
         teachers = dict(named_modules(teacher))
+        # `unwrapped_key` drops name levels that wrappers such as `torch.compile` add.
         blocks = [(unwrapped_key(name), block) for name, block in _pruned_blocks(model)]
         self._pairs = [(block, teachers[name]) for name, block in blocks if name in teachers]
         self._outputs: dict[nn.Module, Tensor] = {}
@@ -31,10 +35,12 @@ class BlockOutputs(contextlib.ExitStack):
             self.enter_context(block.register_forward_hook(self._record))
 
     def loss(self, output: object, padding: Padding) -> Tensor | None:
-        """Return the blocks' mean relative squared error in the two models' latest passes.
+        """Return the blocks' mean relative squared error in the two models' latest forward passes.
 
-        The result is None if there are no such blocks, or if the model's `output` has logits that
-        are at least as large as a block's output, as a language model's are.
+        The tokens that `padding` marks are left out. The result is None if no block's output can be
+        compared with the teacher's. It is also None if the logits in the model's `output` have at
+        least as many entries as the last block's output, as in a language model. Such logits carry
+        enough information by themselves.
         """
         seen, self._outputs, logits = self._outputs, {}, logits_of(output)
         pairs = [(seen[a], seen[b]) for a, b in self._pairs if a in seen and b in seen]
@@ -49,7 +55,7 @@ class BlockOutputs(contextlib.ExitStack):
 
 
 def _pruned_blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Yield by name the outermost members of a module list that have children and masks."""
+    """Yield the name and module of each outermost block that contains a masked weight."""
     for name, child in module.named_children():
         is_block = isinstance(module, (nn.ModuleList, nn.Sequential)) and any(child.children())
         if is_block and not isinstance(child, nn.ModuleList) and model_state.masked_weights(child):

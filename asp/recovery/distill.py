@@ -1,4 +1,9 @@
-"""`distill`, which fine-tunes a pruned model to match the outputs of its dense teacher."""
+"""`distill`, which fine-tunes a pruned model to match the outputs of its dense teacher.
+
+The *student* is the pruned model. Training changes float32 copies of its weights. Afterwards, the
+real weights move some *fraction* of the way to those copies: 0 keeps the starting values, and 1
+takes the trained ones. A few batches are held out of training to choose the fraction.
+"""
 
 from __future__ import annotations
 
@@ -33,18 +38,20 @@ from asp.state.transaction import Transaction, overwrite
 from asp.state.weights import Weight, substituted_weights, unwrap, weights_of
 
 LossFn = Callable[[Any, Any], Tensor]
-_EPOCHS, _MIN_STEPS = 2, 128
-_MIN_BATCHES = 60  # Fewer are split up: for the same work, more and smaller steps learn more.
+_EPOCHS, _MIN_STEPS = 2, 128  # For the default number of steps.
+# With fewer batches, each is split up. For the same work, more and smaller steps learn more.
+_MIN_BATCHES = 60
 _RELATIVE_LR = 1.5e-3  # The default learning rate, as a fraction of a tensor's root mean square.
-# The weight of a classifier's squared logit error beside its blocks' loss. Its KL divergence is not
-# used, because that is noisy and spiky when the classifier is confident.
+# A classifier's loss is the error of its blocks' (repeated layers') outputs, plus this factor times
+# the relative squared error of its logits. The KL divergence of the logits is not used, because it
+# is noisy and spiky when the classifier is confident.
 _LOGIT_WEIGHT = 0.1
 _WARMUP_FRACTION = 0.05
 _FLOAT16_LOSS_SCALE = 256.0
-# After training, the weights are interpolated this far from their starting values to the trained
-# ones, and the best result is kept. With little data, the last part of the way only overfits.
+# The fractions that are tried on the held-out batches. With little data, the fully trained weights
+# overfit, and a smaller fraction does better.
 _FRACTIONS = (1.0, 0.7, 0.5, 0.3, 0.1, 0.0)
-_ADVICE = "Use smaller batches or shorter sequences. Training takes 16 bytes per weight."
+_OOM_ADVICE = "Use smaller batches or shorter sequences. Training takes 16 bytes per weight."
 
 
 def distill(
@@ -74,7 +81,7 @@ def distill(
         lr: The peak learning rate. By default, each tensor's is proportional to its magnitude.
         loss_fn: Called as `loss_fn(output, teacher_output)`. The default is the KL divergence of a
             language model's `logits`. For other models, it is the relative squared error of their
-            blocks' outputs and their final outputs.
+            final outputs and of the outputs of their repeated blocks, such as transformer layers.
         seed: Seeds the order of the batches.
 
     Returns:
@@ -83,13 +90,16 @@ def distill(
     wrapped, model, teacher = model, unwrap(model), unwrap(teacher)
     _check_arguments(model, teacher, steps, lr)
     batches = read_batches(model, calibration, limit=steps and holdout.batches_needed(steps))
+    # Split large batches, so that holding one out costs little data. If there is still only one
+    # batch, it is used both for training and for choosing the fraction.
     batches = held_out = holdout.split_batches(model, batches, holdout.MIN_BATCHES_TO_SPARE)
     if has_held_out := len(batches) > 1:
         batches, held_out = holdout.hold_out(batches)
     batches = holdout.split_batches(model, batches, _MIN_BATCHES)
     steps = steps or max(_EPOCHS * len(batches), _MIN_STEPS)
+    # If the block raises, each `Transaction` puts its model's parameters and attributes back.
     with Transaction(teacher), Transaction(model), eval_mode(model, teacher):
-        with torch.inference_mode(False), torch.enable_grad(), explain_out_of_memory(_ADVICE):
+        with torch.inference_mode(False), torch.enable_grad(), explain_out_of_memory(_OOM_ADVICE):
             student = _Student(model, lr, steps)
             losses = _train(student, teacher, batches, loss_fn, seed)
             fraction = _best_fraction(*_evaluate(student, teacher, held_out, loss_fn))
@@ -101,7 +111,7 @@ def distill(
             )
         if fraction:
             student.write_back(fraction)
-    replicas.share_first_ranks_result(wrapped)
+    replicas.share_first_ranks_result(wrapped)  # Under DDP, all ranks take rank 0's weights.
     return losses
 
 
@@ -117,6 +127,7 @@ def _train(
         for step, index in enumerate(progress(order[: student.steps], "Distilling", "step")):
             batch = data[index]
             target, padding = output_of(teacher, batch), Padding(model, batch)
+            # `substituted_weights` makes the model run with these trainable copies.
             values = student.values()
             with substituted_weights(values), FastMatmuls():
                 output = batch.run(model)
@@ -147,9 +158,11 @@ def _train(
 def _evaluate(
     student: _Student, teacher: nn.Module, held_out: Sequence[Batch], loss_fn: LossFn | None
 ) -> tuple[dict[float, float], dict[float, float]]:
-    """Return the held-out loss at each of `_FRACTIONS`, and a language model's perplexity at each.
+    """Return the held-out loss by fraction, and the perplexity by fraction.
 
-    The loss is the user's `loss_fn`, or else the divergence that `compare` reports.
+    The loss is the user's `loss_fn`, or else the divergence from the teacher that `asp.compare`
+    reports. The perplexities are empty with a `loss_fn`, or if the model is no causal language
+    model.
     """
     metrics = {fraction: Metrics(student.model) for fraction in _FRACTIONS}
     losses = dict.fromkeys(_FRACTIONS, 0.0)
@@ -169,7 +182,10 @@ def _evaluate(
 
 
 def _best_fraction(losses: dict[float, float], perplexities: dict[float, float]) -> float:
-    """Among the fractions that do not raise the loss, return that of lowest perplexity or loss."""
+    """Return the fraction with the lowest perplexity or, without perplexities, the lowest loss.
+
+    Only fractions that do not raise the loss count. If there are none, warn and return 0.
+    """
     if no_worse := [fraction for fraction in losses if fraction and losses[fraction] <= losses[0]]:
         return min(no_worse, key=(perplexities or losses).__getitem__)
     warnings.warn(
@@ -191,6 +207,7 @@ class _Student:
         self._masks = {weight.name: mask for weight, mask in model_state.masked_weights(model)}
         self._parameters = {weight.name: weight.tensor for weight in self._weights}
         for name, mask in self._masks.items():
+            # Raise if the weight has become dense again despite its mask.
             mask.require_pattern(self._parameters[name], "distilling")
         # If the user froze all the masked weights, as for inference, `requires_grad` is ignored.
         is_frozen = not any(self._parameters[name].requires_grad for name in self._masks)
@@ -218,7 +235,10 @@ class _Student:
         self._loss_scale = _FLOAT16_LOSS_SCALE if has_float16 else 1.0
 
     def values(self, fraction: float = 1.0) -> list[tuple[Weight, Tensor]]:
-        """Return each weight with values `fraction` of the way from its own to the trained ones."""
+        """Pair each of the model's weights with the values to run it with, in the weight's dtype.
+
+        The values lie `fraction` of the way from the weight's own values to the trained ones.
+        """
         return [(w, self._interpolate(w.name, fraction).to(w.tensor.dtype)) for w in self._weights]
 
     def _interpolate(self, name: str, fraction: float) -> Tensor:
@@ -228,7 +248,7 @@ class _Student:
         return trained if fraction == 1 else start.to(trained.dtype).lerp(trained, fraction)
 
     def adapt_default_lr(self, block_loss: float) -> None:
-        """Lower the default rate by a factor of up to four if the blocks' first loss is small."""
+        """Lower the default learning rate, by up to 4×, if the first step's block loss is small."""
         factor = 1 if self._lr else min(max(2 * math.sqrt(block_loss), 0.25), 1)
         self._scheduler.base_lrs = [factor * rate for rate in self._scheduler.base_lrs]
         for group in self._optimizer.param_groups:
@@ -257,10 +277,10 @@ class _Student:
             for name, trained in self._trained.items():
                 trained.copy_(self._interpolate(name, fraction))
         with Transaction(self.model) as transaction:
-            transaction.finish(self._overwrite_weights)
+            transaction.finish(self._overwrite_weights)  # If interrupted, it is run again.
 
     def _overwrite_weights(self) -> None:
-        # This runs again if it is interrupted, so it must not read the model's weights.
+        # A second run must give the same result, so this must not read the model's weights.
         for name, trained in self._trained.items():
             overwrite(self._parameters[name], trained)
             if name in self._masks:
@@ -268,7 +288,7 @@ class _Student:
 
 
 def _check_arguments(model: nn.Module, teacher: nn.Module, steps: object, lr: object) -> None:
-    refuse_packed(model, "distilled")
+    refuse_packed(model, "distilled")  # Compressed inference weights cannot be trained.
     fsdp.refuse_sharded(model, "distilled")
     if not model_state.masked_weights(model):
         raise ValueError("the model has no masks. Prune it with asp.prune_model first.")

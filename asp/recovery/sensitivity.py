@@ -1,4 +1,8 @@
-"""`sensitivity`, which ranks a model's weights by the loss increase from pruning each one."""
+"""`sensitivity`, which ranks a model's weights by the loss increase from pruning each one.
+
+A *candidate* (`Candidate`) is a weight that might be pruned. `chosen` holds the candidates that
+`prune_model` would prune, which are those with no reason in their `skipped` field.
+"""
 
 from __future__ import annotations
 
@@ -31,8 +35,11 @@ from asp.state import offloaded
 from asp.state.transaction import Transaction
 from asp.state.weights import unwrap_unsharded
 
-_MAX_MEASURED_WEIGHTS = 4  # Measuring takes a forward pass per weight, so more are estimated.
-# An estimate averages over samples × backward passes. This many give a noise of about 10%.
+# An exact measurement takes one forward pass per weight. With more weights than this, all of their
+# loss increases are estimated from gradients instead.
+_MAX_MEASURED_WEIGHTS = 4
+# An estimate is an average over random draws, one for each sample in each backward pass.
+# `_WANTED_DRAWS` of them give a noise of about 10%.
 _WANTED_DRAWS, _MAX_PASSES_PER_BATCH = 512, 16
 
 
@@ -48,11 +55,13 @@ def sensitivity(
     >>> list(sensitivity(nn.Linear(8, 4), [torch.randn(16, 8)]))
     ['weight']
     """
+    # Look inside wrappers such as DDP. A sharded model raises an error with the quoted words.
     model, pattern = unwrap_unsharded(model, "probed for sensitivity"), parse_nm(n, m, MASK_1D)
     batches = read_batches(model, calibration)
     with Transaction(model) as transaction:
+        # Weights that accelerate has offloaded become real tensors until the rollback below.
         offloaded.memory_map_weights(model, transaction.on_failure)
-        candidates, chosen = select_candidates(model, pattern, None, None)
+        candidates, chosen = select_candidates(model, pattern, layers=None, example_inputs=None)
         if not chosen:
             raise ValueError(nothing_to_prune_message(model, candidates))
         increases = {}
@@ -73,6 +82,7 @@ def sensitivity(
 
 
 def _pruned_copy(candidate: Candidate, kept: Tensor) -> Tensor:
+    """Return a copy of the weight that is zero wherever the boolean mask `kept` is False."""
     return candidate.weight.tensor.detach().clone().masked_fill_(~kept, 0)
 
 
@@ -97,8 +107,10 @@ def _estimate(
 ) -> dict[str, float]:
     """Estimate each weight's loss increase as (g · d)², summed over the samples.
 
-    d is the change that pruning makes to a sample's outputs of the layer, and g is the random
-    gradient there from `backpropagate`. Weights that got no gradient are left out.
+    d is the change that pruning the weight makes to its layer's outputs for one sample. g is the
+    gradient at those outputs when `backpropagate` sends a random vector back through the model.
+    That vector is scaled so that (g · d)² is the loss increase on average. Weights that got no
+    gradient are left out, and the result is empty if the model fails in either direction.
     """
     masks = [magnitude(candidate, pattern, seed=0).kept for candidate in chosen]
     lookup = WeightLookup([candidate.weight.tensor for candidate in chosen])
@@ -106,10 +118,13 @@ def _estimate(
     dots: dict[int, Tensor] = {}  # Each sample's g · d in this pass, summed over the weight's uses.
 
     def make_hook(index: int, use: WeightUse, output: Tensor, run: RunMatmul) -> GradientHook:
+        """Compute d for one matmul with weight `index`, and return the hook that receives g."""
+
         def pruned(other: int) -> Tensor | None:
             return _pruned_copy(chosen[index], masks[index]) if other == index else None
 
         with torch.no_grad():
+            # Run the same matmul again, with the pruned copy in place of the weight.
             change = tensors_in(run(lambda operand: lookup.substitute(operand, pruned)))[0] - output
 
         def add_dots(gradient: Tensor) -> None:
@@ -126,6 +141,7 @@ def _estimate(
 
     generator = torch.Generator().manual_seed(0)
     for batch in progress(batches, "Probing", "batch"):
+        # The hooks above read `samples` and `passes`, which are set here for each batch.
         inputs = [tensor for tensor in tensors_in(batch) if tensor.dim() > 1]
         samples = max(1, len(inputs[0])) if inputs and is_batch_first(model) else 1
         passes = min(math.ceil(_WANTED_DRAWS / samples / len(batches)), _MAX_PASSES_PER_BATCH)

@@ -1,9 +1,10 @@
 """Prunes by ADMM on a layer's reconstruction error, as in ALPS (Meng et al., 2024).
 
 It minimises trace(G (W − W₀) H (W − W₀)ᵀ) subject to W = Z, where W₀ is the dense weight and Z has
-the sparsity pattern. H is the Hessian of the layer's inputs, and G is the Fisher factor that weighs
-its outputs. Both are scaled to a unit diagonal. The penalty p on W − Z rises until the mask
-settles, and conjugate gradients then refine the kept values.
+the sparsity pattern. H is the Hessian XᵀX of the layer's inputs X. G says how much the model's
+output depends on each of the layer's outputs: it is the output-side factor of the Fisher matrix. G
+and H are both scaled to a unit diagonal. The penalty p on W − Z rises until the mask settles, and
+conjugate gradients then refine the kept values.
 """
 
 from __future__ import annotations
@@ -19,10 +20,13 @@ from asp.masks.pattern import Pattern
 from asp.pruning.method import Solver, register
 
 _FIRST_PENALTY, _LAST_PENALTY, _ITERATIONS = 0.08, 0.55, 14
-# Conjugate gradient steps. There are fewer with G, which makes each up to four times as costly.
+# The number of conjugate gradient steps. With G, each step costs up to four times as much, so fewer
+# are taken.
 _CG_STEPS, _CG_STEPS_WITH_FISHER = 16, 3
 
 
+# `fits_dense_model` makes the caller adjust `weight` first, to compensate for earlier pruned
+# layers.
 @register(Solver, fits_dense_model=True)
 def admm(
     weight: Tensor,
@@ -32,7 +36,11 @@ def admm(
     allowed: Tensor | None = None,
     fisher_blocks: Sequence[Tensor] = (),
 ) -> tuple[Tensor, Tensor]:
-    """Return the new values and the mask. Entries outside `allowed` stay zero."""
+    """Return the new values of a weight [outputs, inputs], and its boolean mask.
+
+    `damping` is the fraction by which H's diagonal is raised. Entries at which `allowed` is False
+    stay zero. `fisher_blocks` are the diagonal blocks of G, and without them G is the identity.
+    """
 
     def project(values: Tensor) -> tuple[Tensor, Tensor]:
         """Return the nearest matrix that has the pattern, and its mask."""
@@ -63,9 +71,10 @@ def refit(weight: Tensor, hessian: Tensor, kept: Tensor, damping: float) -> Tens
 
 
 class _Curvature:
-    """The matrix G ⊗ H, kept in its eigenbasis, where inverting it at any penalty is a division.
+    """The matrix G ⊗ H, stored as eigenvalues and eigenvectors.
 
-    H acts on a weight's columns. G acts on its rows, and is the identity if it has no blocks.
+    In the eigenbasis, multiplying by (G ⊗ H + p)⁻¹ is an elementwise division, for any penalty p. H
+    acts on a weight's columns. G acts on its rows, and is the identity if it has no blocks.
     """
 
     def __init__(self, hessian: Tensor, damping: float, fisher_blocks: Sequence[Tensor]) -> None:
@@ -93,6 +102,7 @@ class _Curvature:
         return self._from_basis(self._to_basis(x).div_(self._g_values / p * self._h_values + 1))
 
     def _to_basis(self, x: Tensor) -> Tensor:
+        # `times_transposed(a, b)` is `a @ b.T`. The bases hold their eigenvectors as rows.
         return _rotate_rows(times_transposed(x, self._h_basis), self.g_bases)
 
     def _from_basis(self, x: Tensor) -> Tensor:

@@ -13,6 +13,11 @@ from asp.state.mask import Mask
 
 @register(Chooser, ranks_weights=False, takes_distribution=False)
 def from_zeros(candidate: Candidate, pattern: Pattern, seed: int) -> Mask | None:
+    """Return a mask that keeps the nonzero entries of the candidate's weight.
+
+    If the weight is dense or all zeros, set `candidate.skipped` to that reason and return None.
+    Raise if `pattern` is N:M and the zeros do not follow it. `seed` is unused.
+    """
     weight, name = gather_full(candidate.weight.tensor).detach(), candidate.weight.name
     found, sparsity = infer_pattern(weight, candidate.input_dim), 1 - calculate_density(weight)
     if found is None or sparsity == 1:

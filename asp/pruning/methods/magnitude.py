@@ -14,13 +14,20 @@ from asp.state.mask import Mask
 
 @register(Chooser)
 def magnitude(candidate: Candidate, pattern: Pattern, seed: int) -> Mask:
+    """Return the mask that keeps the largest entries of the candidate's weight under `pattern`.
+
+    If the user registered a `mask_fn` for the layer, that function chooses from the magnitudes.
+    `seed` is unused.
+    """
     current, weight = model_state.mask_of(candidate.weight), candidate.weight.tensor
     if (
         current is not None
         and candidate.mask_fn is None
         and (current.pattern, current.input_dim) == (pattern, candidate.input_dim)
         and current.kept.shape == weight.shape
+        # The weight is zero wherever the current mask prunes it.
         and current.covers(weight)
+        # The ranks' shards of the mask also form a valid pattern when put together.
         and (not is_sharded(weight) or current.sync_with(weight))
     ):
         # The weight already fits its mask, so choosing again could only swap one zero for another.

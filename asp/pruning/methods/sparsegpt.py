@@ -2,8 +2,10 @@
 
 It prunes one column of the weight at a time, and updates the later columns to compensate for the
 error. The updates follow the rows of the upper triangular U, where U.T @ U is the inverse Hessian.
-Unlike the paper, it starts with the groups whose inputs are largest, so that their errors have the
-most columns left to absorb them.
+The Hessian is XᵀX for the layer's inputs X. A *group* is a run of columns whose mask is chosen
+together: the m of N:M, or `_BLOCK` columns in unstructured pruning. Unlike the paper, this version
+first sorts the columns, in whole groups of m for N:M. Those with the largest inputs go first, so
+that their errors have the most columns left to absorb them.
 """
 
 from __future__ import annotations
@@ -17,7 +19,9 @@ from asp.masks.pattern import NM, Pattern
 from asp.masks.ranking import top_k_mask
 from asp.pruning.method import Solver, nonzeros_if_pruned, register
 
-_BLOCK = 128  # The columns after a block of this many are updated together, in one matmul.
+# Columns are pruned in blocks of this many. After each block, all later columns are updated in one
+# matmul.
+_BLOCK = 128
 
 
 @register(Solver)
@@ -46,7 +50,7 @@ def _sweep(
 
     columns = weight.T.clone(memory_format=torch.contiguous_format)
     kept = torch.empty_like(columns, dtype=torch.bool)
-    allowed = nonzeros_if_pruned(columns)
+    allowed = nonzeros_if_pruned(columns)  # Zeros from an earlier pruning must stay zero.
     group = pattern.m if isinstance(pattern, NM) else _BLOCK
     block = max(1, _BLOCK // group) * group
     for start in range(0, len(columns), block):
@@ -68,7 +72,11 @@ def _sweep(
 
 
 def _choose_group(scores: Tensor, pattern: Pattern, entries_before: int) -> Tensor:
-    """Return one group's mask. Unstructured groups round their counts to give the exact total."""
+    """Return the mask of one group, given its scores as [columns, rows].
+
+    `entries_before` is the number of weight entries in earlier groups. Unstructured pruning uses it
+    to round each group's count so that the whole weight gets exactly the requested sparsity.
+    """
     if isinstance(pattern, NM):
         return choose_mask(scores, pattern, input_dim=0)
     count = pattern.count_kept(entries_before + scores.numel()) - pattern.count_kept(entries_before)

@@ -15,16 +15,24 @@ _MIN_NORM = 1e-6
 
 
 def scores_of(weight: Tensor, squares: Tensor) -> Tensor:
-    """Return the Wanda scores, given each input's sum of squares (the Hessian's diagonal)."""
+    """Return
+
+    weight
+
+    × the norm of each column's input.
+
+    `squares` holds each input feature's sum of squares over the calibration tokens.
+    """
     norms = squares.sqrt()
     return weight.abs() * norms.clamp(min=_MIN_NORM * norms.max())
 
 
+# With `changes_weights=False`, the method gets `squares` in place of the inputs' full Hessian.
 @register(Solver, changes_weights=False)
 def wanda(
     weight: Tensor, squares: Tensor, pattern: Pattern, damping: float
 ) -> tuple[Tensor, Tensor]:
-    """Return the unchanged weight and its mask."""
+    """Return the unchanged weight and its boolean mask. `damping` is unused."""
     scores = scores_of(weight, squares)
     if isinstance(pattern, NM):
         return weight, choose_mask(scores, pattern, input_dim=1)
