@@ -106,7 +106,7 @@ def _decide(
     if kernels == "by rule":
         reason = "by rule: deterministic algorithms are on"
         return Run(kernel if should_win else DENSE, reason), False
-    speed_up, is_steady = _measure(backend, candidates, length=1)
+    speed_up, is_steady = _measure(backend, candidates, 1)  # A timing of the usual length.
     if speed_up < _MIN_SPEED_UP and should_win:  # Other load may have distorted the short timing.
         speed_up, is_steady = _measure(backend, candidates, _RETRY_LENGTH)
     wins, plural = speed_up >= _MIN_SPEED_UP, "s" if problem.tokens > 1 else ""

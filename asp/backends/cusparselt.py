@@ -71,7 +71,7 @@ class CuSparseLt(Backend):
         return ACTIVATIONS[epilogue.activation](y).view(shape)
 
     def run_transposed(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        return multiply(x, weight.tensors[0], weight.shape[0], bias=None, is_transposed=True)
+        return multiply(x, weight.tensors[0], weight.shape[0], None, True)  # No bias; transposed.
 
     def density(self, weight: PackedWeight) -> float:
         return 0.5
