@@ -1,4 +1,9 @@
-"""Writes an exported file. `asp.runtime.archive` describes its layout, and reads it."""
+"""Writes an exported model to a file, which `asp.runtime.archive` reads.
+
+The file is a zip archive in the layout of torch's `.pt2` package. It holds the code and weights
+that AOTInductor produced, and *extras*, which are text files such as the tokenizer. One extra is
+the *manifest*, a JSON file that says which machines can run the code and how to call the model.
+"""
 
 from __future__ import annotations
 
@@ -23,16 +28,16 @@ _PACKAGE_FILES = {"model/archive_format": "pt2", "model/archive_version": "0", "
 
 
 def writable_folder(path: Path) -> Path:
-    """Create and return the folder that `path` will be in. Raises if it cannot be written to."""
-    refuse_folder(path)
+    """Create and return the folder that `path` will be in. Raises if that is not writable."""
+    refuse_folder(path)  # Raises if `path` itself is a folder.
     folder = path.resolve().parent
     folder.mkdir(parents=True, exist_ok=True)
-    with scratch_folder(folder):  # Creating one is the test for write access.
+    with scratch_folder(folder):  # Creating a temporary subfolder tests for write access.
         return folder
 
 
 def tokenizer_files(tokenizer: Any) -> dict[str, str]:
-    """Return the extra files that store a transformers tokenizer and its chat template, by name."""
+    """Return the extras, as text by file name, that store a tokenizer and its chat template."""
     if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
         raise TypeError(
             "tokenizer must be a transformers tokenizer that is backed by the tokenizers library "
@@ -51,7 +56,7 @@ def write(
     extras = {**extras, MANIFEST: json.dumps({**describe_machine(), **manifest})}
     with (
         reporting_full_disk(f"writing {path}"),
-        replacing(path) as draft,
+        replacing(path) as draft,  # A temporary file, which is renamed to `path` on success.
         zipfile.ZipFile(draft, "w") as archive,
     ):
         for name, text in _PACKAGE_FILES.items():

@@ -1,6 +1,11 @@
 """Traces a model into an FX graph that AOTInductor can compile.
 
-The graph takes and returns only flat tensors, and its sparse matmuls call asp's ops.
+The graph takes and returns only flat tensors, and its sparse matmuls call asp's ops. Replacing the
+matmuls by those ops is called *lowering*. The *manifest* is the JSON description that is stored in
+the exported file, from which the runtime learns how to call the model.
+
+`capture_call` traces a model's ordinary `forward`. `capture_step` traces a *decoding step*, the
+wrapper through which a causal language model generates text with a key-value cache.
 """
 
 from __future__ import annotations
@@ -39,7 +44,8 @@ class Captured(NamedTuple):
     inputs: list[Tensor]  # Example inputs.
     # The inputs as traced: fake tensors with symbolic sizes, under their names in error messages.
     fake_inputs: dict[str, Tensor]
-    # Assignments of the symbolic sizes that include a 1, at which the graph is known to be right.
+    # torch.export assumes that dynamic sizes are at least 2. Each dict here gives every symbolic
+    # size a value, and some of them 1. The graph was tested at those sizes, and matched the model.
     verified_sizes: list[Sizes]
     manifest: dict[str, Any]  # The entries of the export's manifest that say how to call the model.
 
@@ -52,11 +58,14 @@ class Captured(NamedTuple):
 def capture_call(model: nn.Module, example: Example, dynamic_shapes: Any) -> Captured:
     """Trace the model's `forward` on the example. `dynamic_shapes` is as for `torch.export`."""
     with explain_failure(model, _TRACING_FAILED):
+        # torch.export would make a size of 1 constant, so enlarge each dynamic size that is 1.
         example, output = widen_sizes_of_one(model, example, dynamic_shapes)
         module = _trace(model, *example.copy_arguments(), dynamic_shapes)
+        # `inputs` are the flat tensors. `arguments` describes how each argument nests them.
         inputs, arguments = flatten_inputs(module, example.arguments)
 
         def require_same_output(tensors: list[Tensor]) -> None:
+            """Raise unless the graph and the model give the same output for these flat inputs."""
             given = {name: unflatten(nesting, tensors) for name, nesting in arguments.items()}
             expected = _numeric_leaves(example._replace(arguments=given).run(model))
             # The graph runs on copies of its buffers, so that the export stores them unchanged.
@@ -80,11 +89,14 @@ def capture_step(step: Any) -> Captured:
     """Trace a `DecodingStep` from `asp.hf`, so that it is valid for all sizes from 1 up."""
     with explain_failure(step.model, _TRACING_FAILED):
         args, dynamic_shapes = step.example()
+        # In this context, the tracer does not assume that a dynamic size is at least 2.
         with unspecialized_ones():
             module = _trace(step, args, {}, dynamic_shapes)
-        flatten_output(module, torch.empty(0))  # The step returns a single tensor.
+        # Make the graph return a flat tuple. The empty tensor stands for the step's one output.
+        flatten_output(module, torch.empty(0))
         names = (node.name for node in module.graph.find_nodes(op="placeholder"))
         inputs = dict(zip(names, tree_leaves(args), strict=True))
+        # The list of verified sizes is empty, because this trace already covers sizes of 1.
         return _lower(module, inputs, [], {"language_model": step.description()})
 
 
@@ -120,6 +132,7 @@ def _trace(model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> fx.
 
 
 def _fakes(module: fx.GraphModule) -> list[Tensor]:
+    """Return the graph's inputs as traced: fake tensors with symbolic sizes."""
     return [example_value(node) for node in module.graph.find_nodes(op="placeholder")]
 
 
@@ -135,7 +148,11 @@ def _lower(
 ) -> Captured:
     """Move the graph's sparse matmuls to asp's ops, and warn of pruned weights that stay dense."""
     _merge_tied_weights(module)
+    # "sparse" asks for sparse kernels without timing them against dense ones. `plans` maps each
+    # matmul that was found (a `match`) to the kernel that was chosen for it (a `plan`).
     plans, _ = lower(module, [], Options("sparse", is_export=True), is_for_inductor=True)
+    # The reason why each pruned weight stays dense, unless the user excluded that weight.
+    # `runs[OUTPUT][-1]` is the choice for the forward matmul at the largest number of tokens.
     dense = {
         mask.name: plan.runs[OUTPUT][-1].reason
         for match, plan in plans.items()
@@ -147,7 +164,8 @@ def _lower(
         first = "; ".join(f"{name}: {reason}" for name, reason in list(dense.items())[:3])
         warnings.warn(f"{len(dense)} pruned weight(s) are exported dense ({first}).", stacklevel=2)
     module.graph.eliminate_dead_code()
-    # A new GraphModule keeps only the attributes that its graph reads, so the dense weights go.
+    # A new GraphModule keeps only the attributes that its graph reads, which drops the dense
+    # originals of the lowered weights.
     module = fx.GraphModule(module, module.graph)
     fake_inputs = dict(zip(inputs, _fakes(module), strict=True))
     manifest = {**manifest, "ops": _foreign_ops(module)}
@@ -166,7 +184,8 @@ def _merge_tied_weights(module: fx.GraphModule) -> None:
 def _foreign_ops(module: fx.GraphModule) -> list[str]:
     """Return the "namespace.name" of each custom op in the graph that is not one of asp's C++ ops.
 
-    The export calls those through torch's dispatcher, so their libraries must be imported first.
+    The export calls such ops through torch's dispatcher. So the libraries that define them must be
+    imported before the export is loaded.
     """
     ops = {node.target for part in graph_modules(module) for node in part.graph.nodes}
     custom = (op for op in ops if op_namespace(op) not in _BUILT_IN_NAMESPACES)

@@ -19,8 +19,9 @@ from asp.state import model_state
 def inference_clone(model: nn.Module) -> nn.Module:
     """Return a clone of the model in eval mode, which tracing may change.
 
-    The clone shares the memory of the model's weights, but has its own `Parameter` objects. The
-    compiler keeps packed weights per `Parameter`, so those are freed together with the clone.
+    The clone shares the memory of the model's weights, but has its own `Parameter` objects.
+    Exporting makes a compact copy of each sparse weight, which is cached for as long as its
+    `Parameter` lives. With separate `Parameter` objects, those copies are freed with the clone.
     """
     for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
         if nn.parameter.is_lazy(tensor) or not tensor.is_cpu:
@@ -32,6 +33,7 @@ def inference_clone(model: nn.Module) -> nn.Module:
     parameters = {p: nn.Parameter(p.detach(), requires_grad=False) for p in model.parameters()}
     config_copies: dict[int, Any] = {}  # Modules that shared a config will share its copy.
     for original, module in zip(model.modules(), clone.modules(), strict=True):
+        # Copy asp's state for this module, such as its masks, to the clone.
         model_state.copy_helper(original, module)
         for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             setattr(module, name, parameters[parameter])
@@ -77,5 +79,9 @@ class Example(NamedTuple):
 
 
 def contiguous_copy(tensor: Tensor) -> Tensor:
-    """Copy an input. The trace would treat a tensor that is passed twice as a single input."""
+    """Return a contiguous copy of an input.
+
+    If the example passed one tensor as two arguments, the trace would merge them into one input.
+    Copying each argument prevents that.
+    """
     return tensor.detach().clone(memory_format=torch.contiguous_format)

@@ -1,4 +1,9 @@
-"""Runs the three stages of an export: tracing, compiling with AOTInductor, and writing the file."""
+"""Runs the three stages of an export: tracing, compiling with AOTInductor, and writing the file.
+
+A causal language model is exported as a *decoding step*, a function that runs some tokens against a
+key-value cache. Any other model is exported as its `forward`. The *manifest* is the JSON
+description in the file that tells the runtime how to call the model.
+"""
 
 from __future__ import annotations
 
@@ -27,11 +32,13 @@ from asp.exporting.input_checks import input_checks
 
 # The file may be run with another number of threads than it was compiled with.
 _INDUCTOR_SETTINGS: dict[str, Any] = {"cpp.dynamic_threads": True}
-# For a decoding step. Without the first, every layer would recompute the sines and cosines of the
-# rotary embedding. Without the second, every rotation would go through a temporary buffer.
+# More settings for a decoding step. Without `realize_reads_threshold`, every layer would recompute
+# the sines and cosines of the rotary embedding. Without `force_pointwise_cat`, every rotation would
+# go through a temporary buffer.
 _STEP_SETTINGS = {"realize_reads_threshold": 0, "force_pointwise_cat": True}
 # torch's tracer and Inductor keep their state in globals, so only one export runs at a time. There
-# is a lock per process id, because a forked child lacks the thread that holds its parent's lock.
+# is one lock for each process id. With a single lock, a child that is forked during an export would
+# inherit it held, and no thread in the child would ever release it.
 _locks: dict[int, threading.Lock] = {}
 
 
@@ -46,10 +53,10 @@ def export_to_file(
     Args:
         model: The model to export, which is not changed.
         path: The file to write.
-        capture: Traces a clone of the model, which it may change.
-        extras: Text files to store beside the model, by name.
+        capture: Is given a clone of the model, which it may change, and returns the traced graph.
+        extras: The text of further files to store in the export, by file name.
     """
-    _native.require("export")
+    _native.require("export")  # Raises if asp's C++ extension is not available.
     if not inductor_finds_cpp_compiler():
         raise RuntimeError("exporting needs a C++ compiler (GCC or Clang). asp.pack needs none.")
     destination = archive.writable_folder(path)
@@ -74,10 +81,13 @@ def export_to_file(
             code = _compile(captured, build_folder)
         begin_stage("writing")
         archive.write(path, code, {"model": type(model).__name__, **captured.manifest}, extras)
-    _native.share_symbols()  # This lets libtorch's own loader open the file in this process.
+    # The compiled model calls C functions of asp's extension. Making those globally visible lets
+    # libtorch's own loader open the file in this process.
+    _native.share_symbols()
 
 
 def _require_space(folder: Path, size: int) -> None:
+    """Raise unless the disk that holds `folder` has `size` bytes free."""
     if (free := shutil.disk_usage(folder).free) < size:
         raise OSError(
             errno.ENOSPC,
@@ -88,18 +98,23 @@ def _require_space(folder: Path, size: int) -> None:
 
 def _compile(captured: Captured, folder: Path) -> list[Path]:
     """Compile the graph in `folder`, with checks of its inputs and indices. Returns the files."""
+    # Replace asp's ops by *aliases*: equivalent ops that the compiled code calls directly, through
+    # the small C++ functions in `shims.SOURCES`.
     for module in graph_modules(captured.module):
         shims.use_aliases(module)
+    # This op raises an ordinary error for an index that is out of range.
     check_op = shims.alias_of(_native.op("checked_indices"))
     add_index_checks = functools.partial(check_indices, check_op=check_op)
     compile_graph = functools.partial(
         compile_ahead, captured.module, captured.inputs, folder, shims.SOURCES, add_index_checks
     )
+    # `input_checks` generates the C++ that checks the inputs' dtypes and shapes. Compiling may add
+    # assumptions about sizes, so normally the lambda generates that C++ after Inductor has run.
     if "language_model" not in captured.manifest:
         return compile_graph(lambda: input_checks(captured), _INDUCTOR_SETTINGS)
-    # A decoding step is traced for all sizes from 1 up. Its checks are generated now, before
-    # Inductor can add the assumption that a size is at least 2. Its only float inputs are the
-    # key-value cache, which the runtime converts to float32 if float16 overflows.
+    # A decoding step is traced for all sizes from 1 up. So its checks are generated now, before
+    # Inductor can add the assumption that a size is at least 2. The checks also accept float32 for
+    # the key-value cache, because the runtime converts a float16 cache that overflows.
     checks = input_checks(captured, allow_float32=True)
-    with unspecialized_ones():
+    with unspecialized_ones():  # Do not assume that a dynamic size is at least 2.
         return compile_graph(lambda: checks, _INDUCTOR_SETTINGS | _STEP_SETTINGS)

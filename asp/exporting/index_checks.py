@@ -15,9 +15,9 @@ from asp._compat.dynamo import example_value
 from asp.graph.matmuls import operation_name
 
 aten = torch.ops.aten
-# Their arguments are (tensor, dim, indices, ...).
+# These ops take (tensor, dim, indices, ...).
 _GATHER_AND_SCATTER = ("gather", "scatter", "scatter_add", "scatter_reduce")
-# Their arguments are (tensor, [indices or None for each dimension], ...).
+# These ops take (tensor, [indices or None for each dimension], ...).
 _ADVANCED_INDEXING = ("index", "index_put")
 
 
@@ -30,10 +30,11 @@ def check_indices(graph: fx.Graph, check_op: Any) -> None:
 
     def checked(node: Any, indices: fx.Node, dim: int, allow_negative: bool = False) -> fx.Node:
         """Insert a check of `indices` against dimension `dim` of the tensor that `node` indexes."""
+        # `example_value` returns the fake tensor that stood for a node's result in tracing.
         indexed, fake_indices = example_value(node.args[0]), example_value(indices)
         size = size_argument = indexed.shape[dim] if indexed.dim() else 1
         with graph.inserting_before(node):
-            if not isinstance(size, int):
+            if not isinstance(size, int):  # The size is dynamic, so read it at run time.
                 size_argument = graph.call_function(aten.sym_size.int, (node.args[0], dim))
                 size_argument.meta["val"] = size
             check = graph.call_function(check_op, (indices, size_argument, allow_negative))
@@ -44,10 +45,11 @@ def check_indices(graph: fx.Graph, check_op: Any) -> None:
     for node in list[Any](graph.nodes):
         name = operation_name(node).removesuffix("_")  # In-place variants count too.
         if name == "embedding":
-            node.update_arg(1, checked(node, node.args[1], 0))
+            node.update_arg(1, checked(node, node.args[1], dim=0))
         elif name in _GATHER_AND_SCATTER:
             node.update_arg(2, checked(node, node.args[2], node.args[1]))
         elif name in _ADVANCED_INDEXING and not any(map(_is_mask, node.args[1])):
+            # An index of None stays None. The True allows negative indices, as subscripts do.
             by_dim = enumerate(node.args[1])
             node.update_arg(1, [index and checked(node, index, dim, True) for dim, index in by_dim])
 

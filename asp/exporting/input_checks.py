@@ -7,6 +7,10 @@ they cover neither dynamic strides nor sizes that must agree between inputs.
 The checks are part of the compiled model, so they also protect programs that run it without Python.
 A failed check throws "wrong dtype for input 0: ...", or the same with "shape" or "layout".
 `asp.runtime.archive` turns that message into a TypeError or a ValueError.
+
+`Captured` is the traced model. Its `fake_inputs` are the inputs as traced, with symbolic sizes.
+`torch.export` assumes that every dynamic size is at least 2. `verified_sizes` lists values of the
+symbols, some of them 1, at which the graph was tested and found to match the model anyway.
 """
 
 from __future__ import annotations
@@ -19,6 +23,8 @@ from typing import Any
 from asp._compat.ahead_of_time import cpp_source, python_source, shape_guards, symbolic_shape
 from asp.exporting.capture import Captured
 
+# `asp_report_failure` saves the message for Python to read, as AOTInductor may drop the text of an
+# exception. `STATEMENTS` is replaced by the checks for one model.
 _SOURCE = """
 // asp's extension defines this. It is weak, since a model without asp's ops runs without asp.
 extern "C" __attribute__((weak)) void asp_report_failure(const char* cause);
@@ -62,9 +68,10 @@ static Inputs asp_check_inputs(Inputs inputs) {
 
 
 def input_checks(captured: Captured, allow_float32: bool = False) -> str:
-    """Return the source of `asp_check_inputs`, which enforces what the trace has assumed so far.
+    """Return the source of `asp_check_inputs`, which enforces the trace's assumptions.
 
-    With `allow_float32`, any floating-point input may also be float32.
+    Compiling may add assumptions, and only those made before this call are enforced. With
+    `allow_float32`, any floating-point input may also be float32.
     """
     statements = [*_tensor_checks(captured, allow_float32), *_size_checks(captured)]
     return _SOURCE.replace("STATEMENTS", "\n  ".join(statements))
@@ -103,7 +110,8 @@ def _size_checks(captured: Captured) -> Iterator[str]:
         is_plain = (scale, offset) == (1, 0)
         labels[str(symbol)] = size if is_plain else f"(({size} - {offset}) // {scale})"
         yield f"const int64_t {symbol} = (sizes{index}[{dim}] - ({offset})) / {scale};"
-        # The second bound keeps the size itself from being 0.
+        # The second bound is the least symbol at which the size, `scale * symbol + offset`, is at
+        # least 1. The line after it allows a symbol of 1 if the graph was verified there.
         lower = max(int(ranges[symbol].lower), -((offset - 1) // scale))
         lower = 1 if any(sizes.get(symbol) == 1 for sizes in captured.verified_sizes) else lower
         requirement = f"{size} must be at least {lower * scale + offset} for this export"
@@ -113,6 +121,7 @@ def _size_checks(captured: Captured) -> Iterator[str]:
             yield _require(f"{symbol} <= {upper}", index, requirement)
 
     def readable(expression: Any) -> str:
+        """Spell an expression for a message, with the inputs' sizes in place of the symbols."""
         return re.sub(r"\bs\d+\b", lambda symbol: labels[symbol[0]], python_source(expression))
 
     for index, shape in enumerate(shapes):
@@ -151,7 +160,8 @@ def _symbol_origins(shapes: list[list[Any]]) -> dict[Any, tuple[int, int, int, i
 def _is_harmless_at_one(guard: Any, captured: Captured) -> bool:
     """Return whether the guard excludes a size of 1 at which the graph was verified to be right.
 
-    An equation never counts as harmless, because replacing 1 by 2 would let unequal sizes pass.
+    Such a guard is checked with 2 in place of each 1. An equation never counts as harmless, because
+    that replacement would make sizes of 1 and 2 look equal.
     """
     return getattr(guard, "rel_op", None) != "==" and any(
         guard.free_symbols <= sizes.keys() and not guard.subs(sizes)
@@ -160,11 +170,14 @@ def _is_harmless_at_one(guard: Any, captured: Captured) -> bool:
 
 
 def _require(condition: str, index: int, requirement: str, shape: str = "") -> str:
-    """Return a statement that refuses the shape of input `index` unless `condition` holds."""
+    """Return a statement that refuses the shape of input `index` unless `condition` holds.
+
+    `requirement` is the message. `shape` lists C++ expressions, whose values are appended to it.
+    """
     return f"if (!({condition})) asp_refuse({_message('shape', index, requirement)}, {{{shape}}});"
 
 
 def _message(fault: str, index: int, requirement: str) -> str:
-    """Return the error message as a C++ string literal in ASCII."""
+    """Return the message as a C++ string literal. `fault` is "dtype", "shape" or "layout"."""
     message = f"wrong {fault} for input {index}: {requirement}"
     return json.dumps(message.encode("ascii", "backslashreplace").decode())

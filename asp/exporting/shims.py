@@ -1,9 +1,11 @@
 """Lets an exported model call asp's ops straight from C++, without the dispatcher or Python.
 
-AOTInductor calls a custom op directly if it is given a C function for the op, called a *shim*. It
-derives the shim's name from the op's name, and ignores the overload. So each overload of asp's ops
-gets an *alias*: an equivalent op under a name of its own. The alias's shim is compiled into the
-model, and only forwards its arguments to `asp_call_op` in csrc/bindings/torch_ops.h.
+AOTInductor calls a custom op directly if it is given a C function for the op, called a *shim*.
+AOTInductor derives the shim's name from the op's name, and ignores the overload, so two overloads
+would get the same shim. Each overload of asp's ops therefore gets an *alias*: an equivalent op
+under a name of its own. The alias's shim is compiled into the model, and only forwards its
+arguments to `asp_call_op` in csrc/bindings/torch_ops.h. That C function of asp's extension runs the
+op with the given name.
 """
 
 from __future__ import annotations
@@ -29,6 +31,8 @@ _C_ARGUMENTS = {
     "str": ("const char* {0}", "uint64_t({0})"),
     "List[int]": ("const int64_t* {0}, int64_t {0}_count", "uint64_t({0}), uint64_t({0}_count)"),
 }
+# `asp_call_op` takes the version of the kernel interface, the op's name, its arguments and room for
+# its results. It returns an error message, or null on success.
 _SHIM = """const char* asp_call_op(int64_t, const char*, const uint64_t*, uint64_t*);
 static __attribute__((noinline)) AOTITorchError aoti_torch_cpu_{alias}({parameters}) {{
   const uint64_t arguments[] = {{{words}}};
@@ -38,6 +42,7 @@ static __attribute__((noinline)) AOTITorchError aoti_torch_cpu_{alias}({paramete
   {store_results}
   return 0;
 }}"""
+# The aliases are defined in this namespace.
 _library = torch.library.Library("asp_exported", "FRAGMENT")
 SOURCES: dict[Any, str] = {}  # The C++ shim of every alias that has been defined so far.
 
@@ -66,6 +71,7 @@ def alias_of(op: Any) -> Any:
         parameters=", ".join(parameters + [f"AtenTensorHandle* result{i}" for i in results]),
         words=", ".join(_C_ARGUMENTS[type][1].format(name) for name, type in arguments),
         result_count=len(results) or 1,  # A C array cannot be empty.
+        # This version number lets the extension refuse code that was compiled for another one.
         interface=_native.extension.kernel_interface(),
         op=op_name,
         store_results=" ".join(f"*result{i} = AtenTensorHandle(results[{i}]);" for i in results),

@@ -1,7 +1,9 @@
 """Reduces a traced graph's inputs and outputs to tensors, and describes how to call the model.
 
-Compiled code takes and returns only tensors. The JSON descriptions go into the export's manifest.
-`asp.runtime.structure` defines their format, and uses them to restore the model's own signature.
+Compiled code takes and returns only tensors. A *description* is JSON that says how a nested
+argument or output is built from those tensors. For example, `{"tuple": [{"tensor": 0}, {"constant":
+3}]}` is a pair of the first tensor and the number 3. The descriptions go into the *manifest*, the
+export's JSON metadata, from which the runtime restores the model's own signature.
 """
 
 from __future__ import annotations
@@ -18,8 +20,8 @@ from asp._compat.tensors import tree_leaves
 from asp.exporting.example import contiguous_copy
 from asp.runtime.structure import CONSTANT_TYPES, Description, exported_fields
 
-# For each optional input of a transformers model: the dimensions of the model's main input that
-# give its shape, and the value that fills it by default.
+# For each optional input of a transformers model: the dimensions of the model's main input (such as
+# `input_ids` or `pixel_values`) that give the optional input's shape, and its default value.
 _DEFAULTS = {
     "attention_mask": ((0, 1), 1),
     "pixel_mask": ((0, 2, 3), 1),
@@ -37,8 +39,8 @@ def flatten_inputs(
         description of each argument.
     """
     graph, tensors = module.graph, dict[str, Tensor]()
-    # torch gives a None argument a placeholder, except inside a dataclass. Removing all of these
-    # leaves exactly one placeholder for each leaf that is not None.
+    # torch gives a None argument a placeholder, except inside a dataclass. Once those placeholders
+    # are removed, exactly one is left for each leaf that is not None.
     for node in graph.find_nodes(op="placeholder"):
         if node.meta.get("val", node) is None:
             graph.erase_node(node)
@@ -107,6 +109,7 @@ def _describe(
         raise TypeError(f"the keys of {name} must be strings or numbers, got {invalid[0]}.")
     items = [_describe(item, f"{name}[{key!r}]", describe_leaf) for key, item in fields.items()]
     if not is_sequence:
+        # A "record" is a dataclass, which includes transformers' model outputs.
         kind, keys = "record" if dataclasses.is_dataclass(value) else "dict", list(fields)
     elif hasattr(value, "_fields"):
         kind, keys = "namedtuple", value._fields
@@ -116,12 +119,13 @@ def _describe(
 
 
 def describe_optional_inputs(model: Any, example: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the manifest's table of optional inputs. It is empty for other libraries' models.
+    """Return the manifest's table of optional inputs, which only transformers models have.
 
     A graph has a fixed list of inputs, but transformers' tokenizers and processors differ in
-    whether they return masks and token types. `asp.runtime.loading` uses this table to fill those
-    in or drop them. An input that the model ignores maps to None. An input that has a default maps
-    to `[name of the main input, dimensions, fill value, dtype]`.
+    whether they return masks and token types. `asp.runtime.loading` uses this table to fill in such
+    an input if it is missing, or to drop it if the model ignores it. An input that the model
+    ignores maps to None. An input that has a default maps to `[name of the main input, dimensions,
+    fill value, dtype]`.
     """
     model = getattr(model, "transformers_model", model)  # sentence-transformers wraps the model.
     main_name = getattr(model, "main_input_name", "")
@@ -131,7 +135,8 @@ def describe_optional_inputs(model: Any, example: Mapping[str, Any]) -> dict[str
     type_count = getattr(model.config, "type_vocab_size", None)
     ignores_types = "token_type_ids" not in parameters if type_count is None else type_count < 2
     is_ignored = {"pixel_mask": "pixel_mask" not in parameters, "token_type_ids": ignores_types}
-    # A text model's attention mask stays required, as some models derive it from the padding token.
+    # Only a model with a float input, such as audio, gets a default attention mask. Some text
+    # models derive a missing mask from the padding token, so a default of all ones could be wrong.
     has_default = {"attention_mask": main.is_floating_point(), "token_type_ids": bool(type_count)}
     optional: dict[str, Any] = {}
     for name, (dims, value) in _DEFAULTS.items():

@@ -1,8 +1,8 @@
 """Lets a dynamic size be 1, as the batch size of a single request is.
 
 `torch.export` assumes that a dynamic size is at least 2, and turns a size that is 1 in the example
-into a constant. So asp traces with 2 in its place. It then compares the graph with the model at
-size 1, and the export accepts that size only where they agree.
+into a constant. So asp enlarges such a size to 2 before tracing. It then runs both the traced graph
+and the model at size 1. The export accepts a size of 1 only if their outputs agree.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def widen_sizes_of_one(
 
 
 def _widen(value: Any, dynamic: Any) -> Any:
-    """Repeat tensors along dynamic sizes of 1. `dynamic` is their part of `dynamic_shapes`."""
+    """Double each dynamic size of 1 in `value`. `dynamic` is its entry in `dynamic_shapes`."""
     if isinstance(value, Tensor) and isinstance(dynamic, (Mapping, tuple, list)):
         for dim, spec in dynamic.items() if isinstance(dynamic, Mapping) else enumerate(dynamic):
             is_dynamic = not isinstance(spec, int | None) and spec != torch.export.Dim.STATIC
@@ -42,6 +42,7 @@ def _widen(value: Any, dynamic: Any) -> Any:
     elif type(value) is dict and isinstance(dynamic, Mapping):
         return {key: _widen(item, dynamic.get(key)) for key, item in value.items()}
     elif type(value) in (tuple, list) and isinstance(dynamic, (tuple, list)):
+        # `dynamic` may be shorter than `value`, so pad it with None.
         return type(value)(map(_widen, value, [*dynamic, *[None] * len(value)]))
     return value
 
@@ -51,10 +52,11 @@ def verified_sizes_of_one(
     fake_inputs: Sequence[Tensor],
     require_same_output: Callable[[list[Tensor]], None],
 ) -> list[Sizes]:
-    """Return the tested assignments of sizes, each with a 1, at which graph and model agree.
+    """Try dynamic sizes of 1, and return the sets of sizes at which graph and model agree.
 
-    Most of the trace's guards against a size of 1 concern strides, and are harmless. But a model
-    may also take another branch at that size, so each dynamic size is tested.
+    Each result gives every symbol a value: 1 for those under test, and the example's size for the
+    others. The trace's assumption that a size is not 1 mostly concerns strides, and then does not
+    affect the output. But a model may also take another branch at size 1, so a test is needed.
 
     Args:
         inputs: The example's tensors. They are sliced to the sizes under test.
@@ -62,6 +64,7 @@ def verified_sizes_of_one(
         require_same_output: Raises unless graph and model give the same output for these tensors.
     """
     shapes = [symbolic_shape(fake) for fake in fake_inputs]
+    # The value of each symbol in the example.
     example = {
         size: value
         for shape, tensor in zip(shapes, inputs, strict=True)
@@ -83,6 +86,7 @@ def verified_sizes_of_one(
     equal = [frozenset(s for s in example if example[s] == value) for value in example.values()]
     groups = dict.fromkeys([*(frozenset([symbol]) for symbol in example), *equal])
     verified = list(filter(agrees_at_one, groups))
+    # Finally, try all the sizes that passed at 1 together.
     if len(verified) > 1 and agrees_at_one(all_at_once := frozenset().union(*verified)):
         verified.append(all_at_once)
     return [example | dict.fromkeys(group, 1) for group in verified]

@@ -24,7 +24,10 @@ from asp.hf.libraries import load_model
 from asp.hf.lora import mask_lora
 from asp.hf.self_calibration import generate_calibration
 
+# Teach transformers' own `from_pretrained` to open asp's compressed checkpoints.
 _quantizer.register()
+# Make PEFT mask an adapter again on loading, if it was saved after `mask_lora`. PEFT is patched now
+# if it is imported, and otherwise just before it first adapts a model.
 _peft_hooks.when_peft_is_used(_lora.recognize_masked_adapters)
 
 __all__ = [

@@ -1,4 +1,9 @@
-"""Builds a PEFT adapter's base model as it was during training, and merges the adapter into it."""
+"""Builds a PEFT adapter's base model as it was during training, and merges the adapter into it.
+
+A *dense* adapter is one that `asp.hf.mask_lora` has not confined to the non-zeros of the base
+weights, so merging it fills the zeros of a pruned weight. A *head* is the model's output layer,
+such as a classifier.
+"""
 
 from __future__ import annotations
 
@@ -53,7 +58,7 @@ def merged_model(folder: Path, base: Path, *, may_densify: bool) -> Any:
 def includes_adapter(weights: Path, folder: Path, base: Path) -> bool:
     """Return whether the model in the folder `weights` already has the adapter merged into it.
 
-    `folder` holds the adapter, and `base` its base model.
+    `folder` holds the adapter, and `base` holds the adapter's base model.
 
     Raises:
         ValueError: If the weights are close to neither the merged model nor the base model.
@@ -66,13 +71,14 @@ def includes_adapter(weights: Path, folder: Path, base: Path) -> bool:
     del adapted, model
     actual = _sample_weights(_load_base(weights, folder, *_read_adapter(folder)), names)
     for is_merged, expected in ((True, after), (False, before)):
+        # Accept a distance of up to half the change that merging makes.
         if (actual - expected).norm() <= (after - before).norm() / 2:
             return is_merged
     raise ValueError("they match that base model neither with the adapter nor without it")
 
 
 def _sample_weights(model: nn.Module, layer_names: list[str]) -> Tensor:
-    """Concatenate the first entries of the named layers' weights, leaving out the adapter's."""
+    """Concatenate the first entries of each named layer's base weight, without adapter weights."""
     samples = [
         parameter.detach().flatten()[:_SAMPLED_ENTRIES].float()
         for name, parameter in model.named_parameters(remove_duplicate=False)
@@ -114,6 +120,8 @@ def _adapt(folder: Path, base: Path) -> Any:
 def _merge(adapted: Any, folder: Path, may_densify: bool) -> Any:
     """Merge a `PeftModel`'s adapter, and return the plain model. `folder` is for error messages."""
     model = adapted.get_base_model()
+    # An unmergeable layer has a pruned weight and a dense adapter. Removing the layer's masks
+    # declares the weight dense, so the next search passes over that layer.
     while (name := find_unmergeable_layer(model)) is not None:
         if not may_densify:
             raise ValueError(
@@ -152,16 +160,22 @@ def _load_base(base: Path, folder: Path, settings: Any, stored: Mapping[str, Ten
     )
     for name in sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
         is_supplied = any(key.replace(".base_layer", "").endswith(f".{name}") for key in stored)
+        # BERT's pooler is often absent from a checkpoint, so it may stay randomly initialized.
         if not is_supplied and not name.startswith("pooler."):
             raise ValueError(f"neither the adapter in {folder} nor its base model holds {name!r}.")
-    unpack(model)  # A quantized base model cannot take an adapter.
+    # PEFT cannot adapt asp's packed or quantized layers, so turn them back into ordinary ones.
+    unpack(model)
     if model.main_input_name == "input_ids":
         _match_vocabulary(model, stored)
     return model
 
 
 def _match_vocabulary(model: Any, stored: Mapping[str, Tensor]) -> None:
-    """Resize the vocabulary if training added tokens. PEFT then stores the whole table or head."""
+    """Resize the model's vocabulary to that of the adapter's tensors, `stored`.
+
+    If training added tokens, PEFT stored the whole embedding table or head with the adapter. That
+    tensor's length gives the new size.
+    """
     tables = (model.get_input_embeddings(), model.get_output_embeddings())
     for name in (name for name, module in model.named_modules() if module in tables):
         for key, tensor in stored.items():

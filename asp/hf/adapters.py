@@ -1,4 +1,8 @@
-"""Turns a folder with a PEFT adapter, such as a LoRA fine-tune, into an ordinary model folder."""
+"""Turns a folder with a PEFT adapter, such as a LoRA fine-tune, into an ordinary model folder.
+
+The *base model* is the model that the adapter was trained on. *Side files* are a model folder's
+files other than its weights, such as the tokenizer and the licence.
+"""
 
 from __future__ import annotations
 
@@ -23,10 +27,11 @@ from asp.hf.saving import save
 
 
 def has_unmerged_adapter(folder: Path) -> bool:
-    """Return whether the folder's adapter is not merged into weights in that same folder.
+    """Return whether the folder's adapter still has to be merged into its base model.
 
-    Some training tools save merged weights beside the adapter, and some users put the base model
-    there. Only a comparison with the base model can tell the two apart.
+    A folder may hold full weights beside the adapter. Some training tools save the merged weights
+    there, and some users put the base model there. Only a comparison with the base model can tell
+    which weights they are.
     """
     if not weight_files(folder) or Path(_base_name(folder)).resolve() == folder.resolve():
         return True
@@ -47,7 +52,9 @@ def has_unmerged_adapter(folder: Path) -> bool:
 def resolve_adapter(
     folder: Path, *, may_densify: bool = False
 ) -> Iterator[tuple[Path, list[Path]]]:
-    """Yield a folder with the whole model and no adapter files, and the folders it came from.
+    """Yield a folder with the whole model and no adapter files, and a list of source folders.
+
+    The list holds `folder`, followed by the base model's folder if this call merged an adapter.
 
     Args:
         folder: Any model folder. If it has an adapter, the yielded folder is a temporary one.
@@ -64,14 +71,16 @@ def resolve_adapter(
 
 
 def _save_merged(folder: Path, scratch: Path, may_densify: bool) -> tuple[Path, list[Path]]:
-    """Save the merged model in `scratch`, and return its folder and the two that it came from."""
+    """Save the merged model in `scratch`. Return its folder, and the two source folders."""
     base = folder if weight_files(folder) else _locate_base(folder)
     readable_base = _link_without_adapter(base, scratch / "base")
     merged = scratch / "model"
 
     def add_side_files(stage: Path) -> None:
+        """Copy side files to `stage`, the temporary folder in which `save` builds its output."""
         copy_side_files(folder, stage)
-        # The adapter's own files win. It inherits the base model's where they still apply.
+        # Also take the base model's licence, and its tokenizer if the adapter has none. Take its
+        # sentence-transformers files only if the adapter does not train it for another task.
         inherited = ["LICENSE*", *(() if any(folder.glob("tokenizer*")) else TOKENIZER_FILES)]
         if read_json(folder / ADAPTER_CONFIG).get("task_type") in (None, "FEATURE_EXTRACTION"):
             inherited += SENTENCE_FILES

@@ -1,4 +1,9 @@
-"""Replacements for transformers' Auto classes, which open dense and compressed checkpoints."""
+"""Replacements for transformers' Auto classes, which open dense and compressed checkpoints.
+
+A *compressed* checkpoint stores only the entries that pruning kept, or quantized weights. asp's
+reader (`Checkpoint`) opens those that asp wrote, and those of SparseML and compressed-tensors,
+whose format is called `FOREIGN`. transformers itself loads ordinary, `DENSE` checkpoints.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +49,8 @@ class SparseAutoModel:
 
         Args:
             pretrained_model_name_or_path: A hub name or a folder, dense or compressed.
-            packed: Apply `asp.pack` to each weight as it is loaded, for inference in less memory.
+            packed: Apply `asp.pack` to each weight as it is loaded. That keeps sparse weights in a
+                compact form, for inference in less memory.
             with_mask: Restore the masks, so that training keeps the pruned entries at zero.
             **options: As for transformers' `from_pretrained`. The dtype defaults to the stored one.
         """
@@ -53,11 +59,12 @@ class SparseAutoModel:
         wants_info = options.pop("output_loading_info", False)
         checkpoint, stored_format = _open_checkpoint(name, options.get("variant"), hub_options)
         loader = getattr(transformers, cls._AUTO_CLASS) if cls._AUTO_CLASS else None
+        # `readable` is `name`, or a temporary copy of its small files that transformers can parse.
         with _without_byte_order_marks(name, hub_options.get("subfolder") or "") as readable:
             if checkpoint is None:
                 # An Auto class must not read a config here, because an adapter's folder has none.
                 loader = loader or _class_named_in(_read_config(readable, hub_options, options)[0])
-                if readable != name:  # transformers cannot read the configs, so it is given them.
+                if readable != name:  # The original configs do not parse, so pass in the copies.
                     config, options = _read_config(readable, hub_options, options)
                     stored = _read_generation_config(readable, hub_options)
                     generation = stored or transformers.GenerationConfig.from_model_config(config)
@@ -65,6 +72,7 @@ class SparseAutoModel:
                 model, info = loader.from_pretrained(
                     name, *model_args, output_loading_info=True, **hub_options, **options
                 )
+                # With None as the checkpoint, masks are inferred from the weights' zeros.
                 loading.restore_state(model, None, packed, with_mask)
             else:
                 skeleton, options = _build_on_meta(loader, readable, hub_options, options)
@@ -105,25 +113,31 @@ def _open_checkpoint(
     """Open the model's weights with asp's reader, unless transformers can load them itself.
 
     Returns:
-        The checkpoint or None, and the format for `model.sparsity_config` or None if it is dense.
+        The open checkpoint, or None if transformers should load the weights. The second item is
+        the storage format to report in `model.sparsity_config`, or None if there is none.
     """
     if (config_file := fetch_file(name, CONFIG, hub_options)) is None:
         return None, None
     config, folder = read_json(config_file), config_file.parent
+    # `stated` is the format that config.json names for pruned weights, if it names one.
     if (stated := configs.stated_format(config)) is not None:
         hub.fetch_weights(name, variant, hub_options)
     elif config.get("quantization_config") or not os.path.isdir(name):
         return None, None
 
-    # A local folder is opened even under a plain config, because its weights may be compressed.
+    # A local folder is opened even if its config mentions no compression, because its weights may
+    # be compressed anyway. The *entry file* is the only safetensors file, or the shards' index.
     def read() -> Checkpoint | None:
         find_entry = require_entry_file if configs.is_compressed(config) else entry_file
         return Checkpoint(folder, entry) if (entry := find_entry(folder, variant)) else None
 
+    # Read again if another process saved over the checkpoint meanwhile.
     if (checkpoint := retry_if_replaced(folder, read)) is None:
         return None, None
     if checkpoint.format != DENSE:
         return checkpoint, stated if checkpoint.format == FOREIGN and stated else checkpoint.format
+    # The weights are dense. asp still reads them itself if the config has a sparsity entry, or if
+    # the index has a byte order mark, which transformers refuses.
     if stated is None and not has_byte_order_mark(require_entry_file(folder, variant)):
         return None, None
     return checkpoint, None if configs.is_compressed(config) else stated
@@ -161,7 +175,10 @@ def _class_named_in(config: Any) -> Any:
 def _build_on_meta(
     loader: Any, name: str, hub_options: dict[str, Any], options: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
-    """Return the model on the meta device, and the options that its config did not consume."""
+    """Return the model on the meta device, and the options that its config did not consume.
+
+    `loader` is an Auto class of transformers, or None for the class that the config names.
+    """
     config, unused = _read_config(name, hub_options, options)
     loader = loader or _class_named_in(config)
     with torch.device("meta"):
@@ -185,6 +202,7 @@ def _read_config(
             config, return_unused_kwargs=True, **hub_options, **unused
         )
         unused.update(model_options)
+    # Remove the entries about sparsity, and put back any about another library's quantization.
     fields = {key: vars(config).pop(key) for key in configs.COMPRESSION_KEYS if key in vars(config)}
     vars(config).update(configs.without_compression(fields))
     unused.pop("name_or_path", None)

@@ -1,6 +1,12 @@
 """Makes batches for a loaded model, from a user's data or from samples that the model generates.
 
-A batch is a dict of keyword arguments for the model's `forward`.
+A batch is a dict of keyword arguments for the model's `forward`. Batches serve to calibrate pruning
+and to measure accuracy. A sample of a user's data is a text, a chat, a `Pair` of texts, a dict of
+token ids, or an image or sound file (`Media`).
+
+A `LoadedModel` holds the module to prune as `model`. For a diffusers pipeline, that module is the
+denoiser, and `pipeline` is the pipeline around it. `is_transformer` says that the module is a model
+of the transformers library.
 """
 
 from __future__ import annotations
@@ -29,6 +35,7 @@ from asp.hf.self_calibration import generate_calibration
 
 Batches = list[dict[str, Any]]
 
+# The kind of data that a model reads, by the name of its main argument. timm calls that "x".
 _KIND_BY_INPUT = {"input_ids": TEXT, "pixel_values": IMAGE, "x": IMAGE}
 _KIND_BY_INPUT |= {"input_features": SOUND, "input_values": SOUND}
 _NEEDED_DATA = {TEXT: "a file of texts", IMAGE: "a folder of images", SOUND: "a folder of sounds"}
@@ -61,8 +68,9 @@ def can_generate(loaded: LoadedModel) -> bool:
 
 
 def generate_batches(loaded: LoadedModel, samples: int, length: int, seed: int) -> Batches:
-    """Have a model that `can_generate` make about `samples` batches, of `length` tokens if text."""
+    """Have a model that `can_generate` make about `samples` batches. A text has `length` tokens."""
     if loaded.pipeline is not None:
+        # Each run of the pipeline gives one batch for each of its `STEPS` denoising steps.
         no_prompts = [None] * math.ceil(samples / diffusion.STEPS)
         return diffusion.denoiser_inputs(loaded, no_prompts, seed)
     tokenizer, length = _tokenizer_and_length(loaded, length)
@@ -82,7 +90,8 @@ def read_batches(
         hold_out: Read further, and hold out the last fifth of all that is read. Without it, the
             second list is empty.
     """
-    share = 1 / (1 - _HELD_OUT_SHARE) if hold_out else 1  # How much to read, relative to `wanted`.
+    # How much to read in all, as a multiple of the amount that was asked for.
+    share = 1 / (1 - _HELD_OUT_SHARE) if hold_out else 1
     stream, wanted, unit, collate = _sample_stream(source, loaded, samples, length, share)
     taken, totals = [], [0]  # `totals[i]` is the size of the first i samples, in `unit`.
     for sample in stream:
@@ -97,7 +106,8 @@ def read_batches(
     used = sum(total < wanted for total in totals[:-1])
     has_run_out = totals[-1] < wanted * share
     if hold_out:
-        # Hold out at least one sample, unless it is the only one. Short data still gives a fifth.
+        # Hold out at least one sample, unless it is the only one. If the data ran out, hold out a
+        # fifth of what there is, although the first list then gets less than it should.
         held_out = max(1, int(len(taken) * _HELD_OUT_SHARE)) if has_run_out else 1
         used = max(1, min(used, len(taken) - held_out))
     if has_run_out and totals[used] < wanted:
@@ -120,7 +130,10 @@ def _input_kind(loaded: LoadedModel) -> str | None:
 
 
 def _scores_pairs(loaded: LoadedModel) -> bool:
-    """Recognize rerankers, entailment classifiers and extractive question answering models."""
+    """Tell whether the model reads two texts at once, such as a query and a passage.
+
+    Rerankers, entailment classifiers and extractive question answering models do.
+    """
     if not loaded.is_transformer or _input_kind(loaded) != TEXT:
         return False
     if loaded.class_name.endswith("ForSequenceClassification"):
@@ -132,10 +145,15 @@ def _scores_pairs(loaded: LoadedModel) -> bool:
 def _sample_stream(
     source: DataSource, loaded: LoadedModel, count: int, length: int, share: float
 ) -> _SampleStream:
-    """Check that the data suits the model, and choose how the model reads it."""
+    """Check that the data suits the model, and choose how the model reads it.
+
+    `count` and `length` are the `samples` and `length` of `read_batches`. The caller will read
+    `share` times the wanted amount, in order to hold some samples out.
+    """
     name, kind = loaded.class_name, _input_kind(loaded)
     if kind is None:
         raise ValueError(f"asp cannot read data for {name}. Pass it batches in Python.")
+    # This picks the data's files and fields that suit the model, and peeks at the first sample.
     first = source.start(kind, _scores_pairs(loaded))
     if kind != kind_of(first):
         raise ValueError(
@@ -156,9 +174,11 @@ def _sample_stream(
     tokenizer, length = _tokenizer_and_length(loaded, length)
     texts = _check_token_ids(texts, loaded)
     if is_causal(loaded.model):
+        # A causal model reads all the text joined, and cut into windows of `length` tokens.
         windows = tokenizing.joined_windows(texts, tokenizer, length, math.ceil(count * share))
         return _SampleStream(windows, count * length, "tokens", list)
-    # A sentence embedder encodes a query and a passage separately. A cross-encoder joins them.
+    # A sentence embedder encodes the two texts of a pair separately. Other models, such as a
+    # cross-encoder, read both as one input.
     joins_pairs = loaded.library != SENTENCE_TRANSFORMERS or hasattr(loaded.model, "num_labels")
     sentences = tokenizing.sentences(texts, tokenizer, length, joins_pairs)
     collate = functools.partial(_padded_batches, loaded.model, tokenizer)
@@ -200,7 +220,10 @@ def _padded_batches(model: Any, tokenizer: Any, samples: Batches) -> Iterator[di
 def _media_batches(
     loaded: LoadedModel, kind: str, read: Callable[[Media], dict[str, Tensor]], files: list[Media]
 ) -> Iterator[dict[str, Tensor]]:
-    """Batch consecutive images of the same size. Each sound is its own batch, to avoid padding."""
+    """Batch consecutive images of the same size. Each sound is its own batch, to avoid padding.
+
+    `read` turns one file into a batch of one sample.
+    """
     samples = map(read, progress(files, "Reading", "file"))
     for _, alike in itertools.groupby(samples, lambda inputs: [t.shape for t in inputs.values()]):
         while group := list(itertools.islice(alike, _BATCH_SIZE if kind == IMAGE else 1)):
@@ -219,10 +242,10 @@ def _decoder_inputs(loaded: LoadedModel, batch: dict[str, Tensor]) -> dict[str, 
         return {}
     if model.can_generate():
         inputs = {name: tensor.to(model.device) for name, tensor in batch.items()}
-        # Half of the decoder's positions leave room for the start tokens, which Whisper adds.
+        # Use at most half of the decoder's positions, as Whisper needs some for its start tokens.
         limit = min(_MAX_DECODER_TOKENS, getattr(model.config, "max_target_positions", 999) // 2)
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # They concern these settings, not the user's.
+            warnings.simplefilter("ignore")  # The user did not choose these generation settings.
             answer = model.generate(
                 **inputs, max_new_tokens=limit, do_sample=False, return_dict_in_generate=True
             )

@@ -1,4 +1,8 @@
-"""A callback that preserves masks under transformers' `Trainer`, which builds its own optimizer."""
+"""A callback that preserves masks under transformers' `Trainer`, which builds its own optimizer.
+
+A mask marks the entries of a weight that pruning kept. A *policy* changes the masks during
+training.
+"""
 
 from __future__ import annotations
 
@@ -20,12 +24,12 @@ class SparsityCallback(TrainerCallback):
     The masks and the policy's state are saved in the `Trainer`'s checkpoints, and resume with them.
 
     Args:
-        policy: `asp.RigL`, `SET`, `GMP` or `SRSTE`, to change the masks during training. Its steps
-            are optimizer steps, like the `Trainer`'s `global_step`.
+        policy: `asp.RigL`, `SET`, `GMP` or `SRSTE`, to change the masks during training. A policy
+            counts optimizer steps, as the `Trainer`'s `global_step` does.
     """
 
     def __init__(self, policy: Policy | None = None) -> None:
-        require_policy(policy)
+        require_policy(policy)  # Raises for anything but a policy or None.
         self._policy = policy
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
@@ -34,9 +38,9 @@ class SparsityCallback(TrainerCallback):
                 "DeepSpeed trains flattened copies of the weights, which asp cannot mask. Use DDP "
                 "or FSDP2."
             )
-        # This comes before the checks, because it restores the masks of a resumed run.
+        # `decorate` comes before the checks below, because it restores the masks of a resumed run.
         decorate(objects["optimizer"], self._policy)
-        model = unwrap(objects["model"])
+        model = unwrap(objects["model"])  # Strips wrappers such as DDP's.
         optimized = parameters_of(objects["optimizer"])
         if any(type(parameter).__name__ == "FlatParameter" for parameter in optimized):
             raise ValueError("FSDP1 flattens the weights, so asp cannot mask them. Use FSDP2.")

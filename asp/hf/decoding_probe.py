@@ -1,6 +1,8 @@
 """Checks that a decoding step computes the same logits as the original model, before compiling it.
 
-There are three tests:
+The *decoding step* is the model changed for export. It takes a flat list of tokens from any number
+of sequences, and uses asp's key-value cache. A token's *slot* is its index in that cache.
+`max_length` is the longest sequence that the export will accept. There are three tests:
 
 1. A few tokens are decoded one at a time, each in the same step as a token of another sequence.
 2. A sequence is decoded that is as long as a few seconds of work allow.
@@ -19,7 +21,7 @@ import transformers
 from torch import Tensor
 
 _COMPARED_TOKENS = 6  # Each test compares the logits of this many tokens.
-_MAX_TOKENS, _CHUNK_TOKENS = 2048, 200  # For the long sequence: in all, and in one step.
+_MAX_TOKENS, _CHUNK_TOKENS = 2048, 200  # Limits for the long sequence, and for one step of it.
 _MAX_MULTIPLICATIONS = 2e10  # The budget for one pass over the long sequence.
 
 # Takes tokens, their positions, their slots in the key-value cache, and the length of their
@@ -28,9 +30,10 @@ Decode = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 
 
 class Probe:
-    """Records the model's logits when it is constructed, so construct it before changing the model.
+    """Records the original model's logits, and later compares the decoding step's with them.
 
-    `length` is the length of the longest sequence that the step must handle.
+    Construct it before the model is changed into a step. `length` is the length of the longest
+    sequence that the step must handle.
     """
 
     def __init__(self, model: Any, length: int) -> None:
@@ -41,17 +44,18 @@ class Probe:
         vocabulary_size = model.get_input_embeddings().weight.shape[0]
         self.tokens = (torch.arange(count) * 7 + 3) % vocabulary_size  # Any varied tokens will do.
         self._length, self._compared = length, min(_COMPARED_TOKENS, length - 1)
+        # The reference logits for tests 1 and 2.
         self._expected_short, self._expected_long = (
             model(input_ids=tokens[None], use_cache=False).logits[0, -self._compared :].clone()
             for tokens in (self.tokens[: self._compared], self.tokens)
         )
         self.logit_count = self._expected_short.shape[-1]
-        self._expected_at_end: Tensor | Exception
+        self._expected_at_end: Tensor | Exception  # The reference logits for test 3.
         try:
             self._expected_at_end = self._run_at_end(model)
         except Exception as error:
-            # This fails for a model with another kind of cache. The error is raised only in the
-            # third test, because the first gives such a model a clearer one.
+            # `_run_at_end` fails for a model with another kind of cache. Keep the error until test
+            # 3, because test 1 rejects such a model with a clearer message.
             self._expected_at_end = error
 
     def require_agreement(self, decode: Decode, *, is_exact: bool) -> None:
@@ -64,6 +68,7 @@ class Probe:
         # Rounding alone changes a quantized bfloat16 GPT-2's logits by 11% at its last positions.
         short_tolerance, tolerance = (1e-3, 1e-3) if is_exact else (0.1, 0.3)
         count, compared = len(self.tokens), self._compared
+        # Test 1: a few tokens, each beside a token of another sequence.
         logits = [self._decode_after_other(decode, position) for position in range(compared)]
         if not (error := _median_error(logits, self._expected_short)) <= short_tolerance:
             raise ValueError(
@@ -71,11 +76,14 @@ class Probe:
                 "between its tokens in some other way than plain causal attention"
             )
 
+        # Test 2: the long sequence in chunks, and then its last tokens one at a time. Each token's
+        # slot equals its position.
         positions = torch.arange(count)
         chunks = (*positions[:-compared].split(_CHUNK_TOKENS), *positions[-compared:].split(1))
         logits = [decode(self.tokens[chunk], chunk, chunk, count) for chunk in chunks]
         _require_close(logits[-compared:], self._expected_long, tolerance, count)
 
+        # Test 3: the last positions, stored in the first slots.
         if isinstance(self._expected_at_end, Exception):
             raise self._expected_at_end
         slots, start = torch.arange(compared)[:, None], self._length - compared
@@ -84,6 +92,8 @@ class Probe:
 
     def _decode_after_other(self, decode: Decode, position: int) -> Tensor:
         """Decode a token in one step with a token of another sequence, which must not affect it."""
+        # The other sequence's token is at the last position, in slot 0. This sequence starts at
+        # slot 1.
         positions, slots = torch.tensor([[self._length - 1, position], [0, position + 1]])
         return decode(self.tokens[[0, position]], positions, slots, self._compared)
 
@@ -132,6 +142,7 @@ def _median_error(logits: list[Tensor], expected: Tensor) -> float:
 
 
 def _require_close(logits: list[Tensor], expected: Tensor, tolerance: float, length: int) -> None:
+    """Raise if the median error exceeds `tolerance`. The message quotes the sequence's `length`."""
     if not (error := _median_error(logits, expected)) <= tolerance:  # NaN fails too.
         raise ValueError(
             f"at {length} tokens, decoding with the cache changes its logits by {error:.1%}, so it "

@@ -7,6 +7,9 @@ owns consecutive slots, so a token attends to the range from some *first slot* u
 The model runs without a cache of its own. Instead, asp registers two functions with transformers.
 The mask function returns each token's first slot in place of an attention mask. The attention
 function writes the new keys and values to their slots, and attends over the cache.
+
+Some models use LongRoPE, a rotary position embedding with two sets of frequencies. It switches from
+the *short* to the *long* set once a sequence outgrows the model's original context length.
 """
 
 from __future__ import annotations
@@ -37,7 +40,7 @@ _ATTENTION_NAME = "asp_cached"  # The name under which the two functions are reg
 _EXAMPLE_TOKENS = 64
 # Arguments of transformers' attention functions that asp's kernel lacks, and what they stand for.
 _UNSUPPORTED_ARGUMENTS = {"s_aux": "attention sinks", "position_bias": "a position bias"}
-# A float16 cache keeps its precision, with room to spare, if its largest value is in this range.
+# float16 is safe from overflow and underflow if a layer's largest key or value is in this range.
 _FLOAT16_RANGE = (1e-3, 1e4)
 _cached_attention = _native.op("cached_attention")
 # `_running.call` is this thread's `_Call`. The registered functions have no other way to reach it.
@@ -46,38 +49,47 @@ _running = threading.local()
 
 def capture_decoding(model: Any, max_length: int, tokenizer: Any) -> Captured:
     """Trace one decoding step of `model`, which is changed in place. `tokenizer` may be None."""
-    defaults = generation_defaults(model, tokenizer)  # If this raises, no work has been wasted.
+    defaults = generation_defaults(model, tokenizer)  # This may raise, so it precedes the tracing.
     with explain_failure(model, "asp cannot keep a key-value cache for"):
         step = DecodingStep(model, max_length)
     step.check_max_length()
     captured = capture_step(step)
+    # The manifest is the JSON description that is stored in the exported file. These defaults for
+    # `generate` also include the tokenizer's end tokens.
     captured.manifest["language_model"]["defaults"] = defaults
     return captured
 
 
 class DecodingStep(nn.Module):
-    """Changes `model` in place to use asp's cache, and raises if its logits then differ."""
+    """The module that is exported. It runs tokens through `model`, using asp's key-value cache.
+
+    The constructor changes `model` in place, and raises if that changes the model's logits.
+    `max_length` is the length of the longest sequence that the step must handle.
+    """
 
     def __init__(self, model: Any, max_length: int) -> None:
         super().__init__()
         if model.dtype is torch.float64:
             raise ValueError("asp's attention takes float32, bfloat16 or float16, not float64")
         self.model, self.max_length = model, max_length
-        # The first call of the step is a dry run without a cache, which fills in the next three.
+        # The step's first call is a dry run without a cache. It fills the three lists below.
         self.cache_shapes: list[tuple[int, int, int]] = []  # (heads, key width, value width)
         self.peaks: list[float] = []  # The largest magnitude of each layer's keys and values.
         self.window_starts = nn.ParameterList()  # A table from `_window_starts` for each mask.
         self._takes_logit_indices = "logits_to_keep" in inspect.signature(model.forward).parameters
 
+        # The probe records the unchanged model's logits, to compare the step's with.
         probe = Probe(model, min(max_length, max_positions(model) or max_length))
         self._logit_count = probe.logit_count
+        # The sequence length past which LongRoPE uses its long frequencies; None if it never does.
         self._rope_switch = freeze_rope(model, max_length, lambda: _running.call.uses_long_rope)
+        # Llama 4 scales queries by their position. `_attend` does that in the model's place.
         self.query_scales = take_over_query_scaling(model)
         transformers.AttentionInterface.register(_ATTENTION_NAME, _attend)
         transformers.AttentionMaskInterface.register(_ATTENTION_NAME, _first_slots)
         use_attention(model, _ATTENTION_NAME)
         positions = torch.arange(len(tokens := probe.tokens[:_EXAMPLE_TOKENS]))
-        self(tokens, positions, positions, positions[:1], cache=[])
+        self(tokens, positions, positions, positions[:1], cache=[])  # The dry run.
         if not self.cache_shapes:
             raise ValueError("its attention does not go through transformers' AttentionInterface")
 
@@ -86,8 +98,9 @@ class DecodingStep(nn.Module):
         cache = empty_cache(self.cache_shapes, model.dtype, len(probe.tokens) + 1)
         decode = functools.partial(self._decode, cache)
         probe.require_agreement(decode, is_exact=is_float32 and not is_quantized)
-        # Over a long text, the cache is a third of the memory that a step reads, so float16 saves
-        # time. It also rounds, which is allowed only if the user chose to quantize the model.
+        # Over a long text, the cache is a third of the memory that a step reads, so a float16 cache
+        # saves time. But float16 rounds the keys and values. It is used only for a quantized model,
+        # whose user has already accepted some rounding.
         low, high = _FLOAT16_RANGE
         uses_float16 = is_float32 and is_quantized and all(low < peak < high for peak in self.peaks)
         self._cache_dtype = torch.float16 if uses_float16 else model.dtype
@@ -104,10 +117,10 @@ class DecodingStep(nn.Module):
 
         Args:
             tokens: The token ids, of shape [tokens].
-            positions: Each token's position in its sequence. `max_length` is added to all the
-                positions of a sequence that uses LongRoPE's long frequencies.
+            positions: Each token's position in its sequence. To select LongRoPE's long frequencies
+                for a sequence, the caller adds `max_length` to all its positions.
             slots: Each token's index in the cache.
-            logit_indices: Indices into `tokens`.
+            logit_indices: The indices in `tokens` of the tokens whose logits are wanted.
             cache: The cache from `empty_cache`, which is updated. It is empty for the dry run.
         """
         uses_long_rope = None
@@ -132,7 +145,9 @@ class DecodingStep(nn.Module):
     def example(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Return arguments to trace `forward` with, and their `dynamic_shapes`."""
         tokens, outputs, pages = torch.export.dims("tokens", "outputs", "pages")
+        # These stand for `tokens`, `positions` and `slots`.
         per_token = [torch.zeros(_EXAMPLE_TOKENS, dtype=torch.int64) for _ in range(3)]
+        # The cache is stored in pages of `PAGE` slots, and the number of pages is dynamic.
         cache = empty_cache(self.cache_shapes, self._cache_dtype, 3 * PAGE)
         shapes = (*[{0: tokens}] * 3, {0: outputs}, [{1: pages}] * len(cache))
         return (*per_token, torch.arange(2), cache), shapes
@@ -152,8 +167,9 @@ class DecodingStep(nn.Module):
     def check_max_length(self) -> None:
         """Raise or warn if `max_length` exceeds the number of positions in the model's config.
 
-        A model with a table of position embeddings fails past its end, which is an error. A model
-        with rotary embeddings still runs, which gets a warning.
+        This runs one token at the last position. A model with a table of position embeddings fails
+        there, and a ValueError is raised. A model with rotary embeddings still runs, and gets a
+        warning.
         """
         limit, zero = max_positions(self.model), torch.zeros(1, dtype=torch.int64)
         if limit and self.max_length > limit:
@@ -168,7 +184,7 @@ class DecodingStep(nn.Module):
     def _decode(
         self, cache: list[Tensor], tokens: Tensor, positions: Tensor, slots: Tensor, length: int
     ) -> Tensor:
-        """Return the logits after the last of `tokens`, which belong to a sequence of `length`."""
+        """Return the logits after the last of `tokens`. Their sequence has `length` tokens."""
         if self._rope_switch is not None and length > self._rope_switch:
             positions = positions + self.max_length
         return self(tokens, positions, slots, torch.tensor([len(tokens) - 1]), cache)[0]  # type: ignore[no-any-return]
@@ -182,7 +198,7 @@ class _Call(NamedTuple):
     uses_long_rope: Tensor | None  # A flag for each token, if the model has LongRoPE.
     slots: Tensor
     cache: Iterator[Tensor] | None  # The cache of the layers still to run, or None in the dry run.
-    mask_numbers: Iterator[int]
+    mask_numbers: Iterator[int]  # Counts the masks of this call, to index `step.window_starts`.
 
 
 def _first_slots(*_: Any, mask_function: Callable[..., Tensor], **__: Any) -> Tensor:
@@ -192,12 +208,14 @@ def _first_slots(*_: Any, mask_function: Callable[..., Tensor], **__: Any) -> Te
     """
     call: _Call = _running.call
     tables = call.step.window_starts
-    if call.cache is None:
+    if call.cache is None:  # The dry run.
         table = _window_starts(mask_function, call.step.max_length)
         tables.append(nn.Parameter(table, requires_grad=False))
     table, sequence_starts = tables[next(call.mask_numbers)], call.slots - call.positions
+    # An empty table means that the mask has no window, so tokens attend to their whole sequence.
     first_slots = sequence_starts + table[call.positions] if len(table) else sequence_starts
-    # A result is negative only for `Probe`, which runs late positions without the earlier tokens.
+    # A first slot is negative only in `Probe`'s test of the last positions, which puts those tokens
+    # in the first slots and skips all earlier tokens.
     return first_slots.clamp(min=0)[None, None, :, None]
 
 
@@ -219,7 +237,7 @@ def _attend(
         if kwargs.get(name) is not None:
             raise ValueError(f"the model uses {feature}, which asp's attention kernel lacks")
     call: _Call = _running.call
-    if call.cache is None:
+    if call.cache is None:  # The dry run only records the layer's shapes and magnitudes.
         call.step.cache_shapes.append((key.shape[1], key.shape[3], value.shape[3]))
         call.step.peaks += [float(key.abs().max()), float(value.abs().max())]
         return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3]), None
@@ -228,8 +246,10 @@ def _attend(
     dtype, scale = query.dtype, query.shape[-1] ** -0.5 if scaling is None else float(scaling)
     if (query_scale := call.step.query_scales.get(module)) is not None:
         query = query * query_scale(call.positions)[:, None]
+    # The cache's next two tensors hold this layer's keys and values.
     operands = (query.float(), key.float(), value.float(), next(call.cache), next(call.cache))
     first_slots = attention_mask.flatten()
+    # A softcap of 0 leaves the attention scores uncapped.
     output = _cached_attention(*operands, call.slots, first_slots, scale, softcap or 0.0)
     return output.to(dtype), None
 

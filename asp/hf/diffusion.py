@@ -1,6 +1,8 @@
 """Makes inputs for a diffusers model: from prompts, from images, or at random.
 
-asp prunes a pipeline's denoiser, which is the U-Net or transformer that it calls at every step.
+asp prunes a pipeline's denoiser, which is the U-Net or transformer that the pipeline calls at every
+step. In a `LoadedModel`, `model` is the denoiser or a stand-alone diffusers model, and `pipeline`
+is the pipeline around it, or None.
 """
 
 from __future__ import annotations
@@ -18,9 +20,9 @@ from asp._progress import progress
 from asp.data.media import Media, open_image
 from asp.hf.loaded_model import LoadedModel
 
-STEPS = 8  # Denoising steps for each image. Even so few span all the levels of noise.
+STEPS = 8  # Denoising steps for each image. Eight are enough to span all levels of noise.
 _PROMPT_TOKENS = 77  # The length of a prompt that CLIP has encoded.
-_MIDDLE_TIMESTEP = 500  # Most schedulers have 1,000.
+_MIDDLE_TIMESTEP = 500  # Most schedulers have 1,000 timesteps.
 
 
 def takes_prompts(loaded: LoadedModel) -> bool:
@@ -59,7 +61,7 @@ def denoiser_inputs(
     generator = torch.Generator().manual_seed(seed)
     with loaded.model.register_forward_pre_hook(record, with_kwargs=True), torch.no_grad():
         for prompt in progress(prompts, "Generating", "image"):
-            # Asking for latents skips decoding the image, which nobody looks at.
+            # Asking for latents skips decoding the image, which is not needed.
             options = {} if prompt is None else {"prompt": prompt, "output_type": "latent"}
             loaded.pipeline(num_inference_steps=steps, generator=generator, **options)
     return calls
@@ -73,6 +75,7 @@ def noisy_inputs(loaded: LoadedModel, file: Media, generator: torch.Generator) -
     from diffusers import DDPMScheduler
 
     config = loaded.model.config
+    # PIL takes the size as (width, height).
     image = open_image(file, config.in_channels).resize(_height_and_width(config)[::-1])
     sample = torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)[None] / 127.5 - 1
     if "timestep" not in inspect.signature(loaded.model.forward).parameters:
@@ -85,7 +88,10 @@ def noisy_inputs(loaded: LoadedModel, file: Media, generator: torch.Generator) -
 
 
 def dummy_inputs(loaded: LoadedModel, batch: int) -> dict[str, Any]:
-    """Return arguments for one call of the model, recorded from its pipeline or else random."""
+    """Return arguments for one call of the model, recorded from its pipeline or else random.
+
+    `batch` is the batch size.
+    """
     if takes_prompts(loaded):
         if batch > 1:
             raise ValueError(f"{loaded.class_name} chooses its own batch size. Leave --batch out.")
@@ -110,5 +116,6 @@ def dummy_inputs(loaded: LoadedModel, batch: int) -> dict[str, Any]:
 
 
 def _height_and_width(config: Any) -> tuple[int, ...]:
+    """Return the size of the model's input image or latent. It is 64×64 if the config has none."""
     size = config.get("sample_size") or 64
     return (size, size) if isinstance(size, int) else tuple(size)

@@ -1,4 +1,9 @@
-"""Chooses the arguments of `asp.export` for a model that the `asp export` command has loaded."""
+"""Chooses the arguments of `asp.export` for a model that the `asp export` command has loaded.
+
+A causal language model is exported for generating, and needs only a `max_length` and a tokenizer.
+Any other model is traced on example inputs. `loaded.model` is the model itself, and
+`loaded.is_transformer` says that it comes from the transformers library.
+"""
 
 from __future__ import annotations
 
@@ -64,26 +69,29 @@ def export_arguments(loaded: LoadedModel, max_length: int | None) -> dict[str, A
 def _example(loaded: LoadedModel, max_length: int | None) -> tuple[dict[str, Tensor], Any]:
     """Return example inputs by name, and their `dynamic_shapes`.
 
-    The batch size is dynamic. So are the length of a text or a sound, and any other size that
+    The batch size is dynamic. The length of a text or a sound is dynamic too, as is any size that
     differs between two outputs of the model's image or audio processor.
     """
-    model, processed = loaded.model, processed_examples(loaded, 2)
+    # `processed` is two batches from the image or audio processor, or empty if there is none.
+    model, processed = loaded.model, processed_examples(loaded, batch=2)
     positions = max_positions(model) if loaded.is_transformer else None
     tokens = min(_EXAMPLE_TOKENS, max_length or positions or _EXAMPLE_TOKENS)
-    inputs = dict(processed[0]) if processed else dummy_inputs(loaded, 2, tokens)
+    inputs = dict(processed[0]) if processed else dummy_inputs(loaded, batch=2, tokens=tokens)
     parameters, main = inspect.signature(model.forward).parameters, next(iter(inputs.values()))
-    # Speech models with group normalization are not meant to get a mask, and run faster without.
+    # A speech model takes an attention mask only if it uses layer normalization. Those with group
+    # normalization are meant to run without a mask, which is also faster.
     uses_mask = not processed or getattr(model.config, "feat_extract_norm", None) == "layer"
     if main.dim() == 2 and "attention_mask" in parameters and uses_mask:
         inputs.setdefault("attention_mask", torch.ones_like(main, dtype=torch.int64))
-    # The tokenizer of a model with several token types returns them too.
+    # If a model has several token types, its tokenizer returns `token_type_ids`, so accept them.
     if "token_type_ids" in parameters and getattr(model.config, "type_vocab_size", 0) > 1:
         inputs["token_type_ids"] = torch.zeros_like(main)
 
     shapes: dict[str, Any] = {name: {0: Dim.AUTO} for name in inputs}
     for name, tensor in inputs.items():
         if tensor.dim() == 2:
-            # If the trace fixes the length to the example's, DYNAMIC raises, and AUTO would not.
+            # If the model works only at the example's length, DYNAMIC raises an error. AUTO would
+            # silently export for that one length.
             shapes[name][1] = Dim.DYNAMIC(max=max_length) if max_length else Dim.DYNAMIC
         elif processed:
             pairs = enumerate(zip(tensor.shape, processed[1][name].shape, strict=True))

@@ -1,4 +1,8 @@
-"""Reads the settings in a model's generation config that an export stores as its defaults."""
+"""Reads the settings in a model's generation config that an export stores as its defaults.
+
+An export is a model that `asp.export` compiled into a file. Its `generate` is asp's own, and
+implements only the options of transformers that `OPTION_NAMES` lists.
+"""
 
 from __future__ import annotations
 
@@ -18,14 +22,15 @@ _UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config")),
     **dict.fromkeys(("constraints", "force_words_ids")),
 }
+# Stands for the assistant's answer in a chat, to find the token that the template puts after it.
 _ANSWER = "An answer that no template contains"
 
 
 def generation_defaults(model: Any, tokenizer: Any = None) -> dict[str, Any]:
     """Return the model's defaults for `generate`. Raises if an export could not follow them.
 
-    With a tokenizer, its end tokens also stop generation. A fine-tuned model's config often still
-    names only the end token of its base model.
+    If a tokenizer is given, its end tokens are added to `eos_token_id`. They are needed because a
+    fine-tuned model's config often names only the end token of its base model.
     """
     config = model.generation_config
     unsupported = [

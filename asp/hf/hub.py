@@ -1,4 +1,9 @@
-"""Downloads the files of a model on the Hugging Face hub, and no more of them than asp needs."""
+"""Downloads the files of a model on the Hugging Face hub, and no more of them than asp needs.
+
+A diffusers pipeline or a sentence-transformers model has *components*: models in subfolders, each
+with its own config. Such a repository is recognized by the file that lists them, which is
+`PIPELINE` (model_index.json) or `MODULES` (modules.json).
+"""
 
 from __future__ import annotations
 
@@ -21,8 +26,10 @@ OPTIONS = (
     *("cache_dir", "force_download", "local_files_only", "proxies"),
     *("revision", "subfolder", "token"),
 )
+# The first pass of `download` skips these, and the weights in formats other than safetensors.
 _LARGE_FILES = ("*.safetensors", "onnx/*", "openvino/*", "coreml/*", "runs/*")
-# If the repository has one of these, the model would open as something else without it.
+# Offline, a cached copy must have each of these files that the repository has. Without one, the
+# model would silently open as a different kind of model or with different settings.
 _ESSENTIAL_FILES = (
     *(CONFIG, "generation_config.json", ADAPTER_CONFIG, PIPELINE),
     *(MODULES, f"{MODULE_FOLDERS}/{CONFIG}"),
@@ -38,8 +45,8 @@ def download(name: str, *, with_pickles: bool = False, revision: str | None = No
 
     Args:
         name: The model's name on the hub, or a local folder, which is returned as it is.
-        with_pickles: Download pickled weights if there are no safetensors. That is always done for
-            the subfolders of a pipeline or a sentence-transformers model.
+        with_pickles: Download pickled weights if there are no safetensors. Components in subfolders
+            fall back to pickles even if this is False.
         revision: A branch, tag or commit.
     """
     if os.path.isdir(name):
@@ -49,12 +56,15 @@ def download(name: str, *, with_pickles: bool = False, revision: str | None = No
     has_components = (root / PIPELINE).is_file() or (root / MODULES).is_file()
     for subfolder in ("", *(f.parent.name for f in root.glob(f"*/{CONFIG}") if has_components)):
         folder = root / subfolder
+        # The stem starts the weight files' names: `STEM` ("model"), or diffusers' own.
         stem = weights_stem(read_optional_json(folder / CONFIG))
+        # None asks for the main weights, and not for a variant such as "fp16".
         fetch_weights(name, None, {"revision": revision, "subfolder": subfolder}, stem)
+        # `entry_file` returns None if the folder has neither a safetensors file nor an index.
         if (with_pickles or subfolder) and not entry_file(folder) and (folder / CONFIG).is_file():
             pickle = "pytorch_model" if stem == STEM else stem
-            # A pooling module has no weights, and the hub's client complains if no pattern matches.
-            # The config always matches.
+            # The hub's client complains if no pattern matches, as for a pooling module, which has
+            # no weights. So the config, which always exists, is listed too.
             wanted = (f"{pickle}.bin", f"{pickle}-?????-of-?????.bin", CONFIG)
             remaining += [Path(subfolder, file).as_posix() for file in wanted]
     if remaining:
@@ -65,7 +75,11 @@ def download(name: str, *, with_pickles: bool = False, revision: str | None = No
 def fetch_weights(
     name: str, variant: str | None, options: dict[str, Any], stem: str = STEM
 ) -> None:
-    """Download a hub model's safetensors, if it has any, into the cached folder of its config."""
+    """Download a hub model's safetensors, if it has any, into the cached folder of its config.
+
+    The files are named `<stem>[.<variant>].safetensors`, where a variant is a label such as "fp16",
+    or are listed in the index of that stem and variant. `options` holds any of the `OPTIONS` above.
+    """
     only_shard, index_file = (with_variant(stem + end, variant) for end in (WEIGHTS_END, INDEX_END))
     if not os.path.isdir(name) and fetch_file(name, only_shard, options) is None:
         index = fetch_file(name, index_file, options)
@@ -81,10 +95,11 @@ def tokenizer_folder(name: str, revision: str | None) -> Path:
 
 
 def _snapshot(name: str, revision: str | None, **patterns: Any) -> Path:
-    """Download the matching files. Offline, accept a cached copy that lacks only inessential ones.
+    """Download the files that match `patterns`, and return the repository's cached folder.
 
-    transformers caches only the files that it reads, so the model card, for example, is often
-    missing from the cache.
+    Offline, an incomplete cached copy is accepted if it has the `_ESSENTIAL_FILES`. transformers
+    caches only the files that it reads, so the model card, for example, is often missing from the
+    cache.
     """
     try:
         return Path(snapshot_download(name, revision=revision, **patterns))

@@ -1,6 +1,9 @@
 """Makes a model's inputs with its own preprocessing, from image or sound files or at random.
 
-Random inputs serve to time, trace or compare a model when the user gives no data.
+Random inputs serve to time, trace or compare a model when the user gives no data. A *processor* is
+transformers' image processor or audio feature extractor. In a `LoadedModel`, `model` is the module
+to run and `component` is the folder with its files. `is_transformer` says that the module comes
+from the transformers library.
 """
 
 from __future__ import annotations
@@ -39,6 +42,7 @@ class _Processor:
             raise ValueError(
                 f"{loaded.folder} has no {kind} processor. Save one there with save_pretrained."
             ) from error
+        # A rate of 0 marks an image processor.
         self.sampling_rate: int = 0 if kind == IMAGE else self._process.sampling_rate
         self.channels: int = getattr(loaded.model.config, "num_channels", 3)
         self._dtype = loaded.dtype
@@ -76,9 +80,10 @@ def main_input(loaded: LoadedModel) -> str:
 
 
 def dummy_inputs(loaded: LoadedModel, batch: int, tokens: int = 1) -> dict[str, Any]:
-    """Return random keyword arguments for the model: `batch` samples, of `tokens` tokens if text.
+    """Return random keyword arguments for the model, with `batch` samples.
 
-    Images and sounds have the shapes that the model's processor produces, if it has one.
+    A text has `tokens` tokens. Images and sounds have the shapes that the model's processor
+    produces, if it has one.
     """
     if loaded.library == DIFFUSERS:
         return diffusion.dummy_inputs(loaded, batch)
@@ -87,6 +92,7 @@ def dummy_inputs(loaded: LoadedModel, batch: int, tokens: int = 1) -> dict[str, 
         return {main_input(loaded): inputs}
     # A decoder gets one token, as in the first step of generating.
     decoder = {name: ids[:, :1] for name, ids in inputs.items() if name == "decoder_input_ids"}
+    # Prefer the processor's first batch. Without a processor, use the random inputs.
     return next(iter(processed_examples(loaded, batch, decoder)), inputs | decoder)
 
 
@@ -96,8 +102,8 @@ def processed_examples(
 ) -> list[dict[str, Tensor]]:
     """Return two batches that the model's processor makes from noise of two different sizes.
 
-    `extra` holds further arguments to add to both. The list is empty if the model has no image or
-    sound processor, or if it cannot run on the first batch.
+    Each has `batch` samples. `extra` holds further arguments to add to both. The list is empty if
+    the model has no image or sound processor, or if the model fails on the first batch.
     """
     name = main_input(loaded)
     has_processor = any(loaded.component.glob("*processor_config.json"))
@@ -117,7 +123,7 @@ def processed_examples(
             outputs = processor([noise] * batch)
             inputs = {name: outputs[name], **outputs, **(extra or {})}  # The main input is first.
             examples.append({key: value for key, value in inputs.items() if key in accepted})
-        loaded.model(**examples[0])
+        loaded.model(**examples[0])  # Only tests that the model accepts these inputs.
     except (OSError, ValueError, KeyError, AttributeError, RuntimeError):
         return []
     return examples

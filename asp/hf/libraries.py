@@ -1,4 +1,11 @@
-"""Opens a model as an object of the library that wrote its folder."""
+"""Opens a model as an object of the library that wrote its folder.
+
+The libraries are transformers, timm, sentence-transformers and diffusers. A diffusers pipeline
+consists of *components*, which are models with a folder each. Its *denoiser* is the component that
+runs at every step. A *compressed* checkpoint stores only the entries that pruning kept, or
+quantized weights. *Packing* (`asp.pack`) replaces a sparse weight by the compact form that asp's
+kernels read.
+"""
 
 from __future__ import annotations
 
@@ -46,14 +53,15 @@ def load_model(
     with resolve_adapter(folder) as (readable, sources):
         model = _load_folder(readable, packed, dtype)
     if readable != folder and isinstance(model, transformers.PreTrainedModel):
-        # Saving the model copies its tokenizer from this path, and the temporary folder is gone.
+        # `name_or_path` names the temporary folder of the merged adapter, which is now deleted. A
+        # later save copies the tokenizer from that path, so name a folder that has one.
         with_tokenizer = (source for source in sources if any(source.glob("tokenizer*")))
         model.name_or_path = model.config.name_or_path = str(next(with_tokenizer, folder))
     return model
 
 
 def require_known_class(folder: Path, config: dict[str, Any]) -> None:
-    """Raise if transformers lacks the model's class. It would load the model without its head."""
+    """Raise if transformers lacks the model's class, as it would then load it without its head."""
     architectures = config.get("architectures") or ()
     custom = [str(path).rpartition(".")[2] for path in config.get("auto_map", {}).values()]
     is_known = any(hasattr(transformers, name) or name in custom for name in architectures)
@@ -66,6 +74,7 @@ def require_known_class(folder: Path, config: dict[str, Any]) -> None:
 
 
 def _load_folder(folder: Path, packed: bool, dtype: torch.dtype | None) -> Any:
+    """Load a folder without an adapter: an embedding model, a pipeline, or a single model."""
     if libraries.library_of(folder) == libraries.SENTENCE_TRANSFORMERS:
         options = {"dtype": dtype or "auto"}
         model = _sentence_class(folder)(str(folder), device="cpu", model_kwargs=options).eval()
@@ -75,7 +84,8 @@ def _load_folder(folder: Path, packed: bool, dtype: torch.dtype | None) -> Any:
     loaded = {}
     # The denoiser comes first, because its dtype is the default for the other components.
     for component in sorted(components_of(folder), key=lambda path: path.name not in DENOISERS):
-        # The pipeline loads its transformers models itself, also if they are compressed.
+        # Only diffusers' own models are loaded here. The pipeline loads its transformers models
+        # itself, which works for compressed ones because asp is registered with transformers.
         if library_of_config(read_optional_json(component / CONFIG)) == DIFFUSERS:
             model = _load_component(component, packed, dtype)
             loaded[_name_in_pipeline(component, folder)], dtype = model, dtype or model.dtype
@@ -84,7 +94,7 @@ def _load_folder(folder: Path, packed: bool, dtype: torch.dtype | None) -> Any:
 
 
 def _sentence_class(folder: Path) -> Any:
-    """Return the sentence-transformers class that saved the model. Others would drop its head."""
+    """Return the sentence-transformers class that saved the model, as only it keeps the head."""
     library = import_library(libraries.SENTENCE_TRANSFORMERS)
     name = read_optional_json(folder / SENTENCE_CONFIG).get("model_type") or "SentenceTransformer"
     name = "MultiVectorEncoder" if name == "ColBERT" else name  # PyLate's name for that class.
@@ -111,6 +121,7 @@ def _load_component(folder: Path, packed: bool, dtype: torch.dtype | None) -> An
         return SparseAutoModel.from_pretrained(
             folder, packed=packed, dtype=dtype, trust_remote_code=False
         )
+    # `entry_file` finds the safetensors file or index. It returns None for pickled weights.
     checkpoint = Checkpoint(folder) if entry_file(folder) else None
     compressed = checkpoint if checkpoint and checkpoint.format != DENSE else None
     if dtype is None and checkpoint is not None:
@@ -123,11 +134,14 @@ def _load_component(folder: Path, packed: bool, dtype: torch.dtype | None) -> An
     else:
         model = _diffusers_class(config).from_pretrained(folder, dtype=dtype)
     if compressed:
+        # The model has random weights so far. `prepare_module` matches the stored tensors to its
+        # parameters, and `load` fills those in.
         load(model, compressed, prepare_module, packed=packed)
     return model.eval()
 
 
 def _diffusers_class(config: dict[str, Any]) -> Any:
+    """Return the diffusers model class that the config names."""
     diffusers = import_library(DIFFUSERS)
     model_class = getattr(diffusers, str(config["_class_name"]), None)
     if not (isinstance(model_class, type) and issubclass(model_class, diffusers.ModelMixin)):

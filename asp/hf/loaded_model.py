@@ -2,6 +2,11 @@
 
 The libraries are transformers, timm, sentence-transformers and diffusers. The `asp` command works
 on all of them through `LoadedModel`, so loading here also silences the libraries' own logging.
+
+A folder may hold several models in subfolders, as a diffusers pipeline does. Each is a *component*.
+A pipeline's *denoiser* is its U-Net or transformer. An *embedder* is a sentence-transformers model
+that pools the output of a transformers *encoder* into one vector. *Side files* are all of a
+folder's files but the weights.
 """
 
 from __future__ import annotations
@@ -106,30 +111,39 @@ class LoadedModel:
         return self
 
     def reload(self) -> nn.Module:
-        """Load an unchanged copy of `model` from its files, on the CPU and with the output hook."""
+        """Load a fresh copy of `model` from its files to the CPU, and call `add_output_hook`."""
         copy: nn.Module = _load(self.folder, self.requested_dtype).for_measuring("cpu").model
         return copy
 
     def save(self, destination: Destination, shard_bytes: int) -> Path:
-        """Save `model` compressed, copy the folder's other files, and return `model`'s folder."""
+        """Save `model` compressed, copy the folder's other files, and return `model`'s folder.
+
+        `destination.folder` receives the files. `shard_bytes` is the largest size of a weights
+        file.
+        """
 
         def write(source: Path, target: Path) -> None:
+            """Save `model` to `target`, with the side files of its original folder, `source`."""
             add_files = functools.partial(copy_side_files, source)
             if self.is_transformer:
                 saving.save(self.model, target, shard_bytes, add_files, self._unused_tensors())
             else:
                 save_module(self.model, target, shard_bytes, read_json(source / CONFIG), add_files)
 
+        # After a successful save, `writing` deletes what is left of an older model in that folder.
         with destination.writing():
+            # This calls `write` for the one component, and copies the rest of the folder.
             rewrite_folder(self.folder, destination.folder, [self.component], write)
         return destination.folder / self.component.relative_to(self.folder)
 
     def _unused_tensors(self) -> list[Stored]:
         """Return the stored tensors that the model's class lacks, so that saving keeps them.
 
-        An example is BERT's pooler in a masked language model, which a classifier would load.
-        Tensors are copied only from safetensors files, so those in a pickle get a warning.
+        For example, a masked language model does not use BERT's pooler, but a classifier that is
+        loaded from the same checkpoint does. Only tensors in safetensors files can be copied.
+        Unused weights in a pickled checkpoint are lost, with a warning.
         """
+        # `entry_file` finds the safetensors file or index. It returns None if there is neither.
         is_readable = self.unused_keys and entry_file(self.component)
         tensors = Checkpoint(self.component).tensors if is_readable else {}
         lost = [key for key in self.unused_keys if key not in tensors and key.endswith(".weight")]
@@ -159,13 +173,17 @@ def open_folder(
         merged, sources = stack.enter_context(resolve_adapter(folder, may_densify=may_densify))
         loaded = _load(merged, dtype)
         loaded.sources, loaded.requested_dtype = sources, dtype
-        # `reload` and `save` read the merged folder, so it is deleted only when `loaded` is.
+        # `reload` and `save` read the merged folder, so keep that folder as long as `loaded`.
         weakref.finalize(loaded, stack.pop_all().close)
     return loaded
 
 
 def download_model(name: str, *, with_pickles: bool) -> Path:
-    """Call `hub.download` quietly, for a name that the user may also have meant as a folder."""
+    """Download a model from the hub without logging, and return its cached folder.
+
+    The user may have mistyped a folder's name, so the error mentions both possibilities.
+    `with_pickles` allows pickled weights if the model has no safetensors.
+    """
     _silence_libraries()
     try:
         return hub.download(name, with_pickles=with_pickles)
@@ -185,12 +203,13 @@ def _silence_libraries() -> None:
 
 
 def _load(folder: Path, dtype: torch.dtype | None) -> LoadedModel:
+    """Load a folder that holds no adapter, and pick the module to prune."""
     library = library_of(folder)
     if library not in (TIMM, DIFFUSERS):
         return _load_transformer(folder, library, dtype)
     import_library(library)
     _silence_libraries()  # Again, because diffusers has been imported only now.
-    whole = libraries.load_model(folder, dtype=dtype)
+    whole = libraries.load_model(folder, dtype=dtype)  # A single model, or a pipeline.
     if isinstance(whole, nn.Module):
         return LoadedModel(folder, library, whole, folder)
     whole.set_progress_bar_config(disable=True)
@@ -213,7 +232,8 @@ def _load_transformer(folder: Path, library: str, dtype: torch.dtype | None) -> 
     is_embedder = library == SENTENCE_TRANSFORMERS and is_pooled(folder)
     overrides: dict[str, Any] = {}
     if is_embedder:
-        # An embedder has no head, but its config may name the class that it was pretrained as.
+        # An embedder has no task head, but its config may name a class with one, from pretraining.
+        # Drop such names, so that the bare encoder is loaded.
         classes = config.get("architectures") or ()
         overrides["architectures"] = [name for name in classes if not _HAS_HEAD.search(name)]
     else:

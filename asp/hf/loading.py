@@ -1,9 +1,18 @@
 """Loads a compressed checkpoint into a transformers model, one tensor at a time.
 
-transformers renames, fuses and splits weights as it loads them, so its own loader must do that
-work. It is given lazy tensors, which decompress when it reads them. A weight that will end up
-packed or quantized is *deferred*: transformers gets a placeholder for it, and asp reads it
-afterwards, so that the model is never wholly dense in memory.
+transformers renames, fuses and splits weights as it loads them, and asp leaves that work to
+transformers' loader. The loader is given lazy tensors, which decompress when they are read. A
+weight that will end up packed or quantized is *deferred*: transformers gets a placeholder for it,
+and asp reads it afterwards, so that the model is never wholly dense in memory.
+
+*Packing* (`asp.pack`) replaces a sparse weight by the compact form that asp's kernels read. A
+`Stored` is one tensor of the checkpoint, which `read()` returns dense. Its `packing` is set only if
+it is quantized. Its `mask` is a *mask note*, the pattern (such as 2:4) recorded in the file's
+header, or None.
+
+A *key* names a tensor in the checkpoint, and a *name* is its name in the model. Tied tensors are
+stored once, and `checkpoint.with_aliases()` lists them under all their keys. A `Weight` is a
+parameter of the model, and its `slots` are the module attributes that hold it.
 """
 
 from __future__ import annotations
@@ -57,7 +66,7 @@ class _Placeholder(_LazyTensor):
 
 
 def stored_dtype(checkpoint: Checkpoint) -> torch.dtype | None:
-    """Return the dtype that most entries have, or None unless it is a float of 16 bits or more."""
+    """Return the dtype of most stored values if it is a float of 16 bits or more, else None."""
     entries: collections.Counter[torch.dtype] = collections.Counter()
     for stored in checkpoint.tensors.values():
         entries[stored.dtype] += math.prod(stored.shape)
@@ -76,7 +85,8 @@ def from_checkpoint(
     """Return a new model with the checkpoint's weights, and transformers' loading info.
 
     `skeleton` is a model on the meta device, which gives the class and the config. `model_args` and
-    `options` are passed to `from_pretrained`.
+    `options` are passed to `from_pretrained`. `packed` packs the sparse weights, and `with_mask`
+    restores the masks.
     """
     state = unwrapped_state_dict(skeleton)
     sources, names = _match_keys(skeleton, checkpoint, options.get("key_mapping"))
@@ -123,10 +133,13 @@ def restore_state(
     if sources is None:
         sources = {} if checkpoint is None else _match_keys(model, checkpoint)[0]
     weights, quantized_count = weights_of(model), 0
+    # The restorer gives each weight its mask or its quantized form, and packs it if requested.
     restorer = Restorer(model, weights, checkpoint, packed, with_mask)
     for weight in weights:
         stored = next((sources[slot.name] for slot in weight.slots if slot.name in sources), None)
         if stored is None:
+            # Either there is no checkpoint, or transformers assembled the weight from other
+            # tensors.
             restorer.restore_mask(weight, _mask_of_converted(model, checkpoint, weight.name))
             continue
         # An offloaded weight is on the meta device, and cannot hold quantized tensors.
@@ -134,12 +147,14 @@ def restore_state(
         quantized_count += is_quantized
         if is_quantized and stored.shape != weight.tensor.shape:
             continue  # Under `ignore_mismatched_sizes`, transformers has initialized a new weight.
+        # If the layer cannot hold quantized tensors, the weight is loaded as floats below.
         if is_quantized and restorer.restore_quantized(weight, stored):
             continue
         if weight.name in deferred:
             replace_tensor(weight, stored.read().to(weight.tensor.dtype))
-        elif is_quantized:  # The hook in quantizer.py loads such a weight as zeros.
+        elif is_quantized:  # transformers' own `from_pretrained` has loaded this weight as zeros.
             weight.tensor.detach().copy_(stored.read())
+        # `stored.kept` is a function that reads the boolean mask itself.
         restorer.restore_mask(weight, stored.mask, stored.kept)
     restorer.warn_about_skipped_weights()
     offloaded = [sources.get(weight.name) for weight in weights if weight.tensor.is_meta]
@@ -149,21 +164,24 @@ def restore_state(
 
 
 def prepare_transformers_model(model: Any, checkpoint: Checkpoint) -> dict[str, Stored]:
-    """Prepare an existing model for `asp.load_compressed`, and return its tensors by their names.
+    """Prepare an existing model for `asp.load_compressed`. Return the stored tensors by name.
 
-    This also restores the model's exclusions, and computes its buffers on the meta device that no
-    checkpoint holds, such as rotary frequencies.
+    This also restores the *exclusions*, the list of weights that the user keeps out of pruning. And
+    it computes any buffer that is on the meta device and that checkpoints do not hold, such as
+    rotary frequencies.
     """
     state, (sources, names) = unwrapped_state_dict(model), _match_keys(model, checkpoint)
     require_shapes(sources, state)
     exclusions.load_from_config(model, read_optional_json(checkpoint.path / CONFIG))
     weights = parameters_and_buffers(model).values()
     unfilled = [weight for weight in weights if weight.tensor.is_meta and weight.name not in state]
+    # The usual case: every key maps straight to a name, and the model needs nothing else.
+    # `unsaved_keys` are those that the model's class leaves out of its checkpoints.
     if len(names) == len(checkpoint.with_aliases()) and not unfilled and not unsaved_keys(model):
         return sources
 
-    # transformers must convert or compute some tensors. It does so while loading a second model,
-    # in which all other weights are placeholders.
+    # transformers must convert or compute some tensors. So let it load a second model, `helper`,
+    # and take those tensors from there. All other weights of `helper` are placeholders.
     helper, info = _from_pretrained(model, checkpoint, names)
     if mismatched := [*info["missing_keys"], *info["unexpected_keys"]]:
         raise ValueError(
@@ -175,6 +193,7 @@ def prepare_transformers_model(model: Any, checkpoint: Checkpoint) -> dict[str, 
     for weight in parameters_and_buffers(helper).values():
         name, tensor = weight.name, weight.tensor
         if name in state and not any(slot.name in sources for slot in weight.slots):
+            # Wrap the converted tensor so that it reads as if it had been stored under this name.
             part = Part(checkpoint.path, name, tensor.dtype, tuple(tensor.shape), tensor.detach)
             mask = _mask_of_converted(model, checkpoint, name)
             sources[name] = Stored(name, part.shape, [part], mask=mask)
@@ -205,7 +224,7 @@ def _match_keys(
     """Find the stored tensors that transformers loads without fusing, splitting or transposing.
 
     Returns:
-        Those tensors by their names in the model, and the model's name for each of their keys.
+        Two dicts for those tensors: from name to stored tensor, and from key to name.
     """
     tensors = checkpoint.with_aliases()
     names = renamed_keys(model, unwrapped_state_dict(model), tensors, key_mapping)
@@ -215,8 +234,9 @@ def _match_keys(
 def _mask_of_converted(model: Any, checkpoint: Checkpoint | None, name: str) -> MaskNote | None:
     """Return the mask note of a weight that transformers assembles from several stored tensors.
 
-    Such a note is filed under the weight's name in the saved model. That model may have had a head
-    where this one has none, or the reverse, so the name is tried with and without the prefix.
+    Such a note is filed under the weight's name in the saved model. A model with a task head puts
+    `base_model_prefix` before its names, and a model without a head does not. The saved model and
+    `model` may differ in this, so the name is tried with and without the prefix.
     """
     masks, prefix = {} if checkpoint is None else checkpoint.notes.masks, model.base_model_prefix
     spellings = (name, f"{prefix}.{name}", name.removeprefix(f"{prefix}."))

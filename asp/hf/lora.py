@@ -1,8 +1,12 @@
 """Masks PEFT's LoRA adapters, and masks such an adapter again when it is loaded.
 
-A masked adapter changes only the non-zero entries of its base weight. lora_variant.py computes it.
-`_inject` and `_load_adapter` wrap PEFT's methods: they get `call`, which runs the original method,
-and that method's `arguments`.
+A masked adapter changes only the non-zero entries of its base weight. It is implemented as a
+*variant*, which is PEFT's plug-in for changing how a LoRA layer computes and merges. A *tuner* is
+PEFT's module that wraps a model and injects adapters into it. Its `peft_config` maps each adapter's
+name to that adapter's config.
+
+`_inject` and `_load_adapter` wrap methods of PEFT. Each gets `call`, which runs the original
+method, then the method's `self`, and then its `arguments` by name.
 """
 
 from __future__ import annotations
@@ -26,10 +30,10 @@ from asp.state.packed import PackedLayerBase, refuse_packed
 from asp.state.transaction import Transaction
 from asp.state.weights import Model, Weight, named_modules, unwrap, weights_of
 
-# A masked adapter's config has one of these markers as its `init_lora_weights`. Without asp, PEFT
-# then raises an error that quotes the marker. It would ignore a new config key, and silently load
-# the adapter unmasked. PEFT rejects `lora_bias=True` if `init_lora_weights` is a string, so the
-# second marker encodes that setting.
+# A masked adapter's config has one of these markers as its `init_lora_weights`. If asp is not
+# imported, PEFT then raises an error that quotes the marker. A new config key would not do, because
+# PEFT would ignore the key and silently load the adapter unmasked. PEFT rejects `lora_bias=True` if
+# `init_lora_weights` is a string, so the second marker stands for that setting.
 _MARKER = "asp-masked-v1 (import asp.hf to load this adapter)"
 _MARKER_WITH_BIAS = "asp-masked-v1-with-bias (import asp.hf to load this adapter)"
 _MARKERS = (_MARKER, _MARKER_WITH_BIAS)
@@ -44,7 +48,7 @@ def mask_lora(model: Model) -> Model:
     """
     require("peft", "asp.hf.mask_lora")
     root = unwrap(model)
-    refuse_packed(root, "adapted")
+    refuse_packed(root, "adapted")  # Raises after `asp.pack` or `asp.quantize`.
     if not _lora_layers(root):
         raise ValueError(
             f"{type(root).__name__} has no LoRA layer. Call peft.get_peft_model(model, config) "
@@ -70,6 +74,7 @@ def recognize_masked_adapters() -> None:
     tuner = peft_hooks.tuner_class()
     peft_hooks.wrap_method(tuner, "inject_adapter", _inject)
     peft_hooks.wrap_method(peft.PeftModel, "load_adapter", _load_adapter)
+    # Record the masked layers in the metadata of a tuner's `state_dict`, and mask them on loading.
     peft_hooks.keep_in_state_dict(tuner, "asp_masked_v1", _masked_layer_names, _mask_named_layers)
 
 
@@ -81,7 +86,7 @@ def _inject(call: Callable[[], Any], tuner: Any, arguments: dict[str, Any]) -> A
         return call()
     config = tuner.peft_config[adapter] = copy.copy(config)
     config.init_lora_weights, config.lora_bias = True, marker == _MARKER_WITH_BIAS
-    with Transaction(model):
+    with Transaction(model):  # Undoes the injection if masking fails.
         result = call()
         _mask_loaded(model, adapter, [tuner.peft_config])
     return result
@@ -90,7 +95,8 @@ def _inject(call: Callable[[], Any], tuner: Any, arguments: dict[str, Any]) -> A
 def _load_adapter(call: Callable[[], Any], model: Any, arguments: dict[str, Any]) -> Any:
     """Mask an existing adapter before the weights of a masked one are loaded into it.
 
-    A resuming `Trainer` loads in this way, and PEFT then does not read the saved config.
+    A `Trainer` that resumes loads weights into an existing adapter. PEFT does not read the saved
+    config in that case, so this function looks for the marker itself.
     """
     adapter, folder = arguments["adapter_name"], Path(arguments["model_id"])
     file = folder / (arguments.get("subfolder") or "") / ADAPTER_CONFIG
@@ -101,6 +107,7 @@ def _load_adapter(call: Callable[[], Any], model: Any, arguments: dict[str, Any]
 
 
 def _mask_loaded(model: nn.Module, adapter: str, configs: list[dict[str, Any]]) -> None:
+    """Mask an adapter that was saved masked. Raises if none of its base weights is sparse."""
     if not (layers := _layers_to_mask(model, adapter)):
         raise ValueError(
             f"the adapter {adapter!r} was trained under asp.hf.mask_lora, but none of its base "
@@ -128,7 +135,7 @@ def _mask_named_layers(tuner: Any, names: Mapping[str, list[str]]) -> None:
 
 
 def _mask(adapter: str, layers: Iterable[Any], configs: list[dict[str, Any]]) -> None:
-    """Mask the adapter in `layers`, and put the marker into its entry in each `peft_config`."""
+    """Mask the adapter in `layers`, and mark its config in each `peft_config` of `configs`."""
     from asp._compat.peft import variants_of
     from asp.hf.lora_variant import MaskedLora
 
@@ -154,9 +161,10 @@ def _lora_layers(model: nn.Module) -> dict[str, Any]:
 
 
 def _layers_to_mask(model: nn.Module, adapter: str | None = None) -> list[Any]:
-    """Return the LoRA layers with a sparse base weight and with `adapter` (by default, any).
+    """Return the LoRA layers that have a sparse base weight and the adapter named `adapter`.
 
-    Raises a ValueError if one of them cannot be masked.
+    If `adapter` is None, any adapter counts. Raises a ValueError if one of those layers cannot be
+    masked.
     """
     from asp.hf.lora_variant import unsupported_reason
 
@@ -171,17 +179,24 @@ def _layers_to_mask(model: nn.Module, adapter: str | None = None) -> list[Any]:
 
 
 def _has_sparse_base(name: str, layer: Any) -> bool:
+    """Tell whether the layer that a LoRA layer wraps is pruned. `name` is for error messages."""
     if isinstance(base := layer.get_base_layer(), PackedLayerBase):
+        # `asp.pack` or `asp.quantize` has replaced the layer. `kept` is its boolean mask.
         return not base.contents().kept.all()
     return any(_is_sparse(name, weight) for weight in weights_of(base) if weight.tensor.dim() > 1)
 
 
 def _is_sparse(name: str, weight: Weight) -> bool:
+    """Tell whether the weight has a mask that prunes something, or else clearly looks pruned."""
     if weight.tensor.is_meta:
         return True  # The values are offloaded. If they are dense, masking is harmless.
     if (mask := model_state.mask_of(weight)) is None:
+        # Without a mask, judge by the zeros along dimension 1, the inputs. An embedding table never
+        # counts as sparse. `slots[0].module` is the layer that holds the weight.
         is_lookup = isinstance(weight.slots[0].module, nn.Embedding)
         return not is_lookup and infer_clear_pattern(gather_full(weight.tensor), 1) is not None
+    # `sync_with` updates the mask if other sparse values were loaded into the weight. It returns
+    # False if the weight is no longer sparse in the mask's pattern.
     if not mask.sync_with(weight.tensor):
         raise ValueError(
             f"the base weight of {name!r} has lost its {mask.pattern} pattern. Unmerge its "

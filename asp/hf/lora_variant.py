@@ -1,4 +1,8 @@
-"""The masked adapter, implemented as one of PEFT's variants of LoRA."""
+"""The masked adapter, implemented as one of PEFT's variants of LoRA.
+
+A *variant* is PEFT's plug-in for changing how a LoRA layer computes and merges. The methods of
+`MaskedLora` implement PEFT's `LoraVariant` interface, in which `module` is the LoRA layer.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +28,7 @@ class MaskedLora(lora.LoraVariant):
     Pickled models name this class, so it must stay here.
     """
 
-    keeps_zeros = True  # This tells asp.state.adapter_guards that merging is safe.
+    keeps_zeros = True  # Other parts of asp read this to see that merging keeps the sparsity.
 
     def __init__(self) -> None:
         # The base weight's non-zeros before merging. Unmerging cannot recompute them, because the
@@ -41,6 +45,7 @@ class MaskedLora(lora.LoraVariant):
         self, module: Any, active_adapter: str, x: Tensor, result: Tensor, **kwargs: Any
     ) -> Tensor:
         x = module.lora_dropout[active_adapter](x)
+        # Under FSDP these calls gather the whole parameters. `x` only gives the dtype and device.
         a, _ = fsdp.weight_and_bias(module.lora_A[active_adapter], x)
         b, bias = fsdp.weight_and_bias(module.lora_B[active_adapter], x)
         scaling = module.scaling[active_adapter]
@@ -83,14 +88,19 @@ def unsupported_reason(layer: Any, adapters: list[str]) -> str | None:
 
 
 def _masked_update(module: Any, adapter: str, kept: Tensor) -> Tensor:
+    """Return the adapter's scaled `B @ A`, with zeros wherever `kept` is False."""
     return module.get_delta_weight(adapter).masked_fill(~kept, 0)  # type: ignore[no-any-return]
 
 
 def _masked_output(module: Any, x: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-    """Return the adapter's contribution to the output: the layer applied with the masked update."""
+    """Return the adapter's contribution to the output: the layer applied with the masked update.
+
+    `a` and `b` are LoRA's two factors. `b` and `bias` are already scaled.
+    """
     base = module.get_base_layer()
     update = (b.flatten(1) @ a.flatten(1)).view(-1, *a.shape[1:])
     pruned = gather_full(base.weight) == 0
     if isinstance(module, lora.CONVOLUTIONS):
         return convolve_with(base, x, update.masked_fill(pruned, 0), bias)
+    # With `fan_in_fan_out`, the base weight is stored transposed, as in GPT-2.
     return F.linear(x, update.masked_fill(pruned.T if module.fan_in_fan_out else pruned, 0), bias)

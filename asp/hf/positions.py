@@ -1,11 +1,13 @@
 """Makes a model's position encoding depend on each token alone, as an export requires.
 
-One decoding step mixes the tokens of several sequences, and has no transformers cache. But three
-kinds of position encoding look beyond the single token:
+An exported language model runs as a *decoding step*. One call of the step takes the tokens of
+several sequences together, and uses asp's key-value cache in place of transformers'. That breaks
+three kinds of position encoding, which look at the whole call or at the cache:
 
 - LongRoPE switches from its short to its long rotary frequencies when the largest position in a
   call passes the model's original context length.
-- Dynamic RoPE keeps its frequencies up to that length, and rescales them for every longer input.
+- Dynamic RoPE keeps its frequencies up to the original context length, and then rescales them for
+  every longer input.
 - Llama 4 scales its queries by an "attention temperature" that it derives from the cache's length.
 """
 
@@ -23,7 +25,8 @@ from torch import Tensor, nn
 def freeze_rope(model: nn.Module, max_length: int, is_long: Callable[[], Tensor]) -> int | None:
     """Fix the frequencies of every rotary embedding that would change them at run time.
 
-    A LongRoPE module computes the rotations for both sets of frequencies, and picks one per token.
+    Afterwards, a LongRoPE module computes the rotations for both its short and its long
+    frequencies, and picks one for each token.
 
     Args:
         model: The model, which is changed in place.
@@ -43,12 +46,16 @@ def freeze_rope(model: nn.Module, max_length: int, is_long: Callable[[], Tensor]
                 f"token, so max_length must be at most {rope.original_max_seq_len}"
             )
         lengths = [_original_length(rope, layer) for layer in kinds if kinds[layer] == "longrope"]
+        # These are the switching lengths that a sequence of up to `max_length` tokens can pass.
         if reachable := {length for length in lengths if length < max_length}:
             switches |= reachable
+            # A copy is fixed to the long frequencies, and the module itself to the short ones.
             rope.long_context = _freeze(copy.deepcopy(rope), max(reachable))
         if is_dynamic or lengths:
-            _freeze(rope, 0)
-        if reachable:  # The hook comes last, because `_freeze` calls the module outside a step.
+            _freeze(rope, position=0)
+        # The hook is added after `_freeze` has called the module, because `is_long` works only
+        # during a step.
+        if reachable:
             rope.register_forward_hook(functools.partial(_select, is_long), with_kwargs=True)
     if len(switches) > 1:
         raise ValueError(f"its layers switch to LongRoPE at different lengths, {sorted(switches)}")
@@ -67,14 +74,15 @@ def bound_dynamic_rope(model: nn.Module) -> None:
     for rope in model.modules():
         kinds = _rope_types(rope).values()
         if any("dynamic" in kind for kind in kinds) and "longrope" not in kinds:
-            _freeze(rope, 0).register_forward_pre_hook(require_length, with_kwargs=True)
+            _freeze(rope, position=0).register_forward_pre_hook(require_length, with_kwargs=True)
 
 
 def take_over_query_scaling(model: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
     """Turn off Llama 4's attention temperature, so that the caller can apply it instead.
 
     Returns:
-        For each attention module that had it, a function from positions to the queries' factors.
+        For each module that had a temperature, a function that maps positions to the factors by
+        which to multiply the queries.
     """
     scales: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
     for attention in list[Any](model.modules()):
@@ -112,6 +120,7 @@ def _freeze(rope: Any, position: int) -> Any:
     """Return the rotary embedding, fixed to the frequencies that it chooses at `position`."""
     kinds = _rope_types(rope)
     for layer_type in kinds:
+        # Calling the module makes transformers update its frequencies for this position.
         rope(torch.zeros(1), torch.tensor([[position]]), *([layer_type] if layer_type else []))
     # transformers never updates the frequencies of the "default" kind.
     rope.rope_type = "default" if None in kinds else dict.fromkeys(kinds, "default")
@@ -122,6 +131,8 @@ def _select(is_long: Callable[[], Tensor], rope: Any, args: Any, kwargs: Any, sh
     """As a forward hook, replace the short-context rotation by the long one for flagged tokens.
 
     A rotation is a (cos, sin) pair or one complex tensor, of shape [1, tokens, width].
+
+    `short` is the module's own output. `is_long()` returns the flags.
     """
     long, mask = rope.long_context(*args, **kwargs), is_long()[None, :, None]
     if isinstance(short, Tensor):

@@ -1,9 +1,13 @@
 """Lets transformers' own `from_pretrained` open asp's checkpoints, through its quantizer plug-ins.
 
-Without this hook that call raises, because a compressed weight's key holds only its kept values,
-which have the wrong shape. The hook decompresses each weight as it arrives. transformers allows no
-such step before one that fuses, splits or renames weights, so a model that needs those is loaded
-from a temporary, decompressed copy of the files.
+A compressed weight is stored as several tensors. Its own key holds only the values that pruning
+kept. Keys with added suffixes hold its shape, and either a bitmask of the kept entries or the other
+tensors of a quantized format. Without asp's plug-in, called the *hook* here, transformers would
+find values of the wrong shape and raise.
+
+The hook decompresses each weight as it arrives. But transformers cannot run that step on a weight
+that it also fuses, splits or renames. A model with such weights is loaded from a temporary,
+decompressed copy of the files.
 """
 
 from __future__ import annotations
@@ -63,19 +67,23 @@ class AspQuantizer(HfQuantizer):
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         if not files or not all(str(file).endswith(".safetensors") for file in files):
             return
+        # The fingerprint changes if another process saves over the checkpoint during the load.
         self._fingerprint = save_fingerprint(Path(files[0]).parent)
         checkpoint = self._checkpoint = _checkpoint_of([Path(file) for file in files])
         compressed = [key for key, stored in checkpoint.tensors.items() if stored.is_compressed]
         attributes = {key.rpartition(".")[2] for key in compressed}  # Such as "weight".
-        # transformers matches an attribute anywhere in a key, and one like `down_proj` can also be
-        # the name of a module.
+        # transformers looks for an attribute's name anywhere in a key. That is ambiguous if the
+        # name, such as `down_proj`, also occurs in a module's name.
         modules = {key.rpartition(".")[0] for key in checkpoint.tensors}
         is_ambiguous = any(attribute in module for attribute in attributes for module in modules)
         can_hook = hasattr(HfQuantizer, "get_load_operations") and not is_ambiguous
+        # Only asp's reader understands the bitmasks of SparseML and compressed-tensors (`FOREIGN`),
+        # and the tied weights that asp records in the files' headers (`aliases`).
         needs_reader = checkpoint.format == FOREIGN or checkpoint.notes.aliases
         if needs_reader or not can_hook or converts_any(model, compressed):
             folder = tempfile.TemporaryDirectory(prefix="asp-expanded-")
             weakref.finalize(model, folder.cleanup)  # Offloaded weights are read from it later.
+            # Change transformers' own list in place, so that it reads the copies.
             files[:] = _write_decompressed(checkpoint, Path(folder.name))
             return
         # This tells transformers which stored tensors to pass to `_Decompress` for each attribute.
@@ -96,9 +104,11 @@ class AspQuantizer(HfQuantizer):
                     f"{list(self._shapes[name])}. Open the checkpoint with asp.hf.SparseAutoModel."
                 )
         if checkpoint is not None and save_fingerprint(checkpoint.path) != self._fingerprint:
-            # A save replaced the files meanwhile, so transformers may have read a mix of both.
+            # A save replaced the files meanwhile, so transformers may have read a mix of old and
+            # new ones. Load all the weights again with asp's reader.
             load(model, Checkpoint(checkpoint.path), prepare_transformers_model)
         elif restore_state(model, checkpoint) < self.placeholder_count:
+            # `restore_state` filled in fewer quantized weights than were loaded as zeros.
             raise ValueError(
                 "transformers' own from_pretrained cannot offload or rename quantized weights. "
                 "Open the checkpoint with asp.hf.SparseAutoModel."
@@ -121,16 +131,23 @@ class _Decompress(ConversionOps):
         self._quantizer = quantizer
 
     def __deepcopy__(self, memo: Any) -> _Decompress:
-        return self  # transformers copies the step for each weight, but all count in one quantizer.
+        # transformers copies this step for each weight. All the copies must add to the same
+        # quantizer's `placeholder_count`.
+        return self
 
     def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """Take lists of tensors by their key patterns, and return the dense ones in that form."""
+        """Replace each weight's stored tensors by one dense tensor.
+
+        `input_dict` and the result both map a key pattern, such as "weight", to a list of tensors.
+        """
         dense = {pattern: v for pattern, v in input_dict.items() if not pattern.endswith(SUFFIXES)}
         for pattern, tensors in dense.items():
             bitmasks, shapes = (input_dict.get(pattern + suffix) for suffix in (BITMASK, SHAPE))
             if bitmasks and shapes:
                 dense[pattern] = list(map(_unpack_bitmask, tensors, bitmasks, shapes))
-            elif shapes:  # A quantized weight changes its layer's class, so it is restored later.
+            elif shapes:
+                # A quantized weight needs another class of layer, which this step cannot provide.
+                # So it loads as zeros, and `restore_state` fills it in afterwards.
                 pairs = zip(tensors, shapes, strict=True)
                 dense[pattern] = [tensor.new_zeros(shape.tolist()) for tensor, shape in pairs]
                 self._quantizer.placeholder_count += len(tensors)
@@ -138,12 +155,13 @@ class _Decompress(ConversionOps):
 
 
 def _unpack_bitmask(values: Tensor, bits: Tensor, shape: Tensor) -> Tensor:
+    """Return a tensor of `shape` with `values` where `bits` are set, and zeros elsewhere."""
     weight = PackedWeight(table.BITMASK.name, (values.cpu(), bits.cpu()), tuple(shape.tolist()))
     return table.unpack(weight).to(values.device)
 
 
 def _checkpoint_of(files: list[Path]) -> Checkpoint:
-    """Open the checkpoint that has these shards. Their folder may hold other variants too."""
+    """Open the checkpoint that has these shards. The folder may hold others, such as fp16."""
     folder = files[0].parent
     indexes = sorted(folder.glob("*.index*.json")) if len(files) > 1 else []
     matching = (index for index in indexes if files[0].name in weight_map(index).values())
@@ -157,6 +175,7 @@ def _write_decompressed(checkpoint: Checkpoint, folder: Path) -> list[str]:
     """
     shards: dict[str, dict[str, Stored]] = {}
     for key, stored in checkpoint.with_aliases().items():
+        # Group the tensors by the file that holds them. A tied tensor is listed under each key.
         shards.setdefault(str(folder / stored.values.file.name), {})[key] = stored
     for file, shard in shards.items():
         try:

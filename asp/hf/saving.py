@@ -1,4 +1,14 @@
-"""Saves a transformers model compressed, and defines the save methods that loaded models get."""
+"""Saves a transformers model compressed, and defines the save methods that loaded models get.
+
+A *compressed* save stores only the entries that pruning kept, and keeps quantized weights
+quantized. It builds its files in the *stage*, a temporary subfolder of the destination, and moves
+them up when all are written. *Exclusions* are the weights that the user keeps out of pruning, and
+config.json records them.
+
+A model is *packed* if `asp.pack` or `asp.quantize` has replaced weights by the compact form that
+asp's kernels read. In the state to save, such a weight is a `ReadOnly` tensor, which is unpacked
+only when it is read.
+"""
 
 from __future__ import annotations
 
@@ -53,7 +63,7 @@ def save(
         add_files: Is called with a temporary folder, and may put more files for the save there.
         extra_tensors: Tensors to store beside the model's own, such as another task's head.
     """
-    to_save = StateToSave(unwrap(model))
+    to_save = StateToSave(unwrap(model))  # The `state_dict`, with the masks and exclusions.
 
     def write() -> None:
         config = copy.deepcopy(model.config)
@@ -67,14 +77,18 @@ def save(
             if model.is_remote_code():
                 custom_object_save(model, writer.stage, config=config)
             config.save_pretrained(writer.stage)
-            writer.config = read_json(writer.stage / CONFIG)  # The writer adds the sparsity.
+            # The writer adds the sparsity entries to this config, and writes it again at the end.
+            writer.config = read_json(writer.stage / CONFIG)
             if model.can_generate():
                 model.generation_config.save_pretrained(writer.stage)
             add_files(writer.stage)
         if "sparsity_config" in vars(model):
             sparsity = SparsityConfig.of(writer.zero_counts)
+            # `needs_asp` is False if the save turned out as plain files that any library can read.
             model.sparsity_config = sparsity if writer.needs_asp else None
 
+    # This calls `write`. For a sharded model, it gathers the weights and only the first rank
+    # writes.
     to_save.save(write)
 
 
@@ -84,8 +98,9 @@ def save_wrapper(
     """Save a wrapper of a transformers model, such as a `SentenceTransformer`, in its own folder.
 
     `config` is that folder's config.json, and describes the submodule `inner_name`. The wrapper's
-    library reads the folder's weights as those of that submodule. So they are stored under its
-    keys, or the library would silently keep random weights.
+    library loads the folder's weights into that submodule. So the weights are stored without the
+    `inner_name` prefix. With the prefix, the library would find no matching keys, and would
+    silently keep random weights.
     """
     prefix, reasons = f"{inner_name}.", exclusions.exclusions_by_name(model)
     config.pop(exclusions.CONFIG_KEY, None)
@@ -99,7 +114,8 @@ def attach_save_methods(model: Any, stored_format: str | None) -> None:
 
     `stored_format` is the format to report in `sparsity_config`; None for a dense checkpoint.
     """
-    # These are partials, so that those of a copied or unpickled model are bound to the copy.
+    # Copying or unpickling a model also copies a partial's arguments. So the methods of a copy save
+    # that copy, and not the original model.
     model.save_compressed = functools.partial(save_compressed, model)
     model.save_pretrained = functools.partial(save_pretrained, model)
     model.sparsity_config = None
@@ -141,13 +157,15 @@ def save_pretrained(
     if state is None and fsdp.any_shard(model) is None:
         state = model.state_dict()
         for weight, mask in model_state.masked_weights(model):
+            # Warn once if a weight no longer has the zeros that its mask asks for.
             if not weight.tensor.is_meta and mask.warn_if_lost(weight.tensor, "is saved dense"):
                 break
     if not options.pop("skip_compression_stats", False) and state:
         zero_counts = _count_zeros(state.values())
-        if zero_counts.patterns:
+        if zero_counts.patterns:  # Some weight looks pruned.
             model.config.sparsity_config = dict(SparsityConfig.of(zero_counts, UNCOMPRESSED))
     try:
+        # This is transformers' `save_pretrained`, with the exclusions added to the config.
         exclusions.save_pretrained(model, save_directory, *args, **options)
     finally:
         vars(model.config).pop("sparsity_config", None)  # Training would make the figures stale.
@@ -173,17 +191,22 @@ def _save_compressed(
 
 def _write_tensors(model: Any, to_save: StateToSave, writer: Writer) -> None:
     """Write the model's state under the keys that `save_pretrained` would use."""
-    # transformers stores a stack of experts as one tensor per expert, but a quantized stack cannot
-    # be split. It is stored whole, provided that transformers also loads it under that name.
+    # A *stack* is one weight that holds all the experts of an MoE layer. transformers stores a
+    # stack as one tensor per expert, but a quantized stack cannot be split. So a quantized stack is
+    # stored whole, provided that transformers can load it whole under the same name.
     state = to_save.state
+    # The layer of each quantized weight, and None for other values. `packing.experts` is the number
+    # of experts in a stack, and 0 for other weights.
     layers = {name: to_save.quantized_layer(value) for name, value in state.items()}
     stacks = [name for name, layer in layers.items() if layer and layer.packing.experts]
     loaded_as = renamed_keys(model, state, stacks) if stacks else {}
     whole = {name: state[name] for name in stacks if loaded_as.get(name) == name}
+    # `as_saved` renames, splits and transposes tensors as `save_pretrained` would.
     entries = as_saved(model, {k: v for k, v in state.items() if k not in whole}, ReadOnly) | whole
     to_save.write(entries, writer)
 
     # A weight that transformers split or transposed was written without its mask or quantized form.
+    # Record the mask's pattern in the file's header (`notes`), under the model's name for it.
     written = {tensor_identity(value) for value in entries.values() if isinstance(value, Tensor)}
     for name, value in state.items():
         if not isinstance(value, Tensor) or value.is_meta or tensor_identity(value) in written:
@@ -212,7 +235,7 @@ def _count_zeros(values: Iterable[object]) -> ZeroCounts:
 def _copy_tokenizer(model: Any, stage: Path) -> None:
     """Add the tokenizer and processor that the model came with to a save's temporary folder.
 
-    Those that are already in the destination stay, because the user may have changed them.
+    Files that are already in the destination stay, because the user may have changed them.
     """
     destination, revision = stage.parent, getattr(model.config, "_commit_hash", None)
     if not model.name_or_path or any(destination.glob("tokenizer*")):
@@ -231,7 +254,11 @@ def _copy_tokenizer(model: Any, stage: Path) -> None:
 
 
 def _save_sentence_modules(model: nn.Module, folder: Path, stage: Path) -> None:
-    """Save the modules, such as 2_Dense, that sentence-transformers reads from subfolders."""
+    """Save the modules, such as 2_Dense, that sentence-transformers reads from subfolders.
+
+    Only modules with parameters are saved, and only if `folder` already has their subfolder. They
+    are saved dense, because sentence-transformers reads them without asp.
+    """
     module: Any
     for position, module in enumerate(model.children() if (folder / MODULES).is_file() else ()):
         name = f"{position}_{type(module).__name__}"

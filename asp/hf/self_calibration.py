@@ -1,4 +1,7 @@
-"""Has a causal language model generate its own calibration text, for users who have no data."""
+"""Has a causal language model generate its own calibration text, for users who have no data.
+
+Calibration is running a model on sample inputs, to measure which weights matter before pruning.
+"""
 
 from __future__ import annotations
 
@@ -48,9 +51,11 @@ def generate_calibration(
     positions = max_positions(model)
     if positions and length > positions:
         raise ValueError(f"length={length} is more than the model's {positions} positions.")
+    # `with_start_tokens` prepends the tokenizer's BOS token, or the like, if it is not there yet.
     if len(opening := with_start_tokens(_opening_tokens(tokenizer), tokenizer)) >= length:
         raise ValueError(f"length={length} leaves no room after the {len(opening)} opening tokens.")
     generator, texts = torch.Generator().manual_seed(seed), []
+    # `FastMatmuls` runs dense matmuls through faster CPU kernels.
     with eval_mode(model), torch.no_grad(), FastMatmuls():
         for start in progress(range(0, samples, _BATCH_SIZE), "Generating text", "batch"):
             rows = min(_BATCH_SIZE, samples - start)
@@ -62,8 +67,8 @@ def generate_calibration(
 def _opening_tokens(tokenizer: Any) -> list[int]:
     """Return the tokens that every text starts from.
 
-    They are the first of these that exists: what the chat template puts before the user's first
-    message, the tokenizer's start tokens, its BOS or EOS token, and a newline.
+    The result is the first of the following that exists: what the chat template puts before the
+    user's first message, the tokenizer's start tokens, its BOS or EOS token, and a newline.
     """
     if getattr(tokenizer, "chat_template", None):
         chat = [{"role": "user", "content": _PLACEHOLDER}]
@@ -82,9 +87,10 @@ def _opening_tokens(tokenizer: Any) -> list[int]:
 def _sample_continuations(
     model: Any, ids: Tensor, length: int, vocab_size: int, generator: torch.Generator
 ) -> Tensor:
-    """Extend each row of `ids` to `length` tokens, by sampling among the first `vocab_size`.
+    """Extend each row of `ids` to `length` tokens, by sampling token ids below `vocab_size`.
 
-    Sampling goes on after an end-of-text token, because in training another text follows it too.
+    Sampling goes on after an end-of-text token. The model then starts a new text, as it did in
+    training.
     """
 
     def sample(_: Tensor, logits: Tensor) -> Tensor:

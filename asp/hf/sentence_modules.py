@@ -1,8 +1,12 @@
 """Runs the modules that sentence-transformers applies after its encoder, such as pooling.
 
 A sentence-transformers folder lists its modules in modules.json. The first is a transformers
-encoder, which asp prunes. This file calls the remaining modules the head. `add_pooling_hook`
-attaches the head to the encoder for measuring accuracy, and `SentenceModel` does so for export.
+encoder, which asp prunes. The remaining modules are called the *head* here. They pass along a dict
+of tensors, the *features*. `add_pooling_hook` attaches the head to the encoder for measuring
+accuracy, and `SentenceModel` does so for export.
+
+An *embedder* has a head that pools the tokens into one vector for each text. A *cross-encoder*
+reads a pair of texts, and returns a score.
 """
 
 from __future__ import annotations
@@ -49,9 +53,10 @@ def is_pooled(folder: Path) -> bool:
 
 
 def add_pooling_hook(encoder: nn.Module, folder: Path) -> RemovableHandle | None:
-    """Make `encoder` return the head's sentence embeddings, or its scores if it produces those.
+    """Make `encoder` return the head's sentence embeddings, or the head's scores if it has none.
 
-    No hook is added, and None is returned, if the head does not pool or needs the model's own code.
+    No hook is added, and None is returned, if the head does not pool, or if it needs custom Python
+    code that came with the model.
     """
     if not is_pooled(folder) or _custom_modules(folder):
         return None
@@ -78,14 +83,17 @@ class SentenceModel(nn.Module):
                 f"{folder} uses the custom module {custom[0]}, and the command never runs a "
                 "model's own code. Load the model in Python and pass it to asp.export."
             )
+        # The exporter looks for the attribute `transformers_model`, to learn the optional inputs.
         self.transformers_model, self.head = encoder, _Head(folder).to(encoder.dtype)
         settings = read_optional_json(folder / SENTENCE_CONFIG)
+        # A prompt is a fixed prefix, such as "query: ", that the library adds to each text.
         skips_prompt = not all(getattr(m, "include_prompt", True) for m in self.head.modules())
         if skips_prompt and any((settings.get("prompts") or {}).values()):
             raise ValueError(
                 f"{folder} leaves its prompts out of the pooling, and an export cannot tell which "
                 "tokens are the prompt. Use asp.compile on the SentenceTransformer."
             )
+        # Embeddings are cut to `truncate_dim` values. Only a cross-encoder has an activation.
         self.truncate_dim, self.activation = settings.get("truncate_dim"), None
         if settings.get("model_type") == "CrossEncoder":
             self.activation = _load_activation(settings, encoder.config)
@@ -119,6 +127,7 @@ class _Head(nn.Module):
         # The settings say which of the encoder's outputs the head reads, and under which name.
         text = settings.get("modality_config", {}).get("text", {})
         path = text.get("method_output_name") or 0
+        # These keys index the encoder's output, one after the other.
         self._output_keys = path if isinstance(path, list) else [path]
         self._feature_name = settings.get("module_output_name", "token_embeddings")
         self.steps = nn.Sequential()
@@ -139,7 +148,8 @@ class _Head(nn.Module):
 def _load_activation(settings: dict[str, Any], config: Any) -> Any:
     """Return the function that `CrossEncoder.predict` applies to the logits.
 
-    Library versions store its name in different places. Only a class from torch.nn is imported.
+    Versions of sentence-transformers store the function's name in different places. A name outside
+    torch.nn is ignored, so that a model's files cannot make asp import other code.
     """
     names = (
         settings.get("activation_fn"),

@@ -1,8 +1,8 @@
 """Reads an exported file. `asp.exporting.archive` writes it.
 
 An export is a zip archive in the layout of torch's `.pt2` package. It holds the model as a shared
-library, its weights, and extra text files. One extra is the *manifest*, a JSON file that describes
-the machine that the code was compiled for and the model's inputs and outputs.
+library, its weights, and extra text files. One of those is the *manifest*, a JSON file. The
+manifest describes the model's inputs and outputs, and the machine that the code was compiled for.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ class LoadedExport(NamedTuple):
 
     manifest: dict[str, Any]
     extras: dict[str, str]  # The text of each extra file, such as the tokenizer, by file name.
-    run: CompiledModel
+    run: CompiledModel  # Takes the model's inputs as a flat list of tensors, and returns a list.
 
 
 def refuse_folder(path: Path) -> None:
@@ -60,8 +60,8 @@ def is_export(path: Path) -> bool:
 
 
 def read(path: Path) -> LoadedExport:
-    """Load an export. Its code runs only once the file has proved intact and fits this machine."""
-    _native.require("load an export")
+    """Load an export. Its code runs only if the file is intact and suits this machine."""
+    _native.require("load an export")  # Raises if asp's C++ extension is not available.
     refuse_folder(path)
     with (
         path.open("rb") as file,
@@ -82,7 +82,7 @@ def read(path: Path) -> LoadedExport:
             namespace, name = op.split(".")
             if not hasattr(getattr(torch.ops, namespace), name):
                 raise RuntimeError(f"the model calls the op {op}. Import its library first.")
-        _native.share_symbols()
+        _native.share_symbols()  # The model calls C functions of asp's extension by name.
         (library,) = (folder / CODE_FOLDER).glob("*.so")
         return LoadedExport(manifest, extras, functools.partial(run_model, open_library(library)))
 
@@ -91,7 +91,8 @@ def run_model(model: CompiledModel, inputs: list[Tensor]) -> list[Tensor]:
     """Call the compiled model, and raise the exception that suits the cause if it fails.
 
     AOTInductor raises RuntimeError for every failure, and torch 2.11 also drops the message. So
-    asp's ops and input checks leave their message with the C++ extension.
+    asp's ops and input checks also store their message in asp's C++ extension, from where
+    `take_failure` reads and clears it.
     """
     try:
         return model(inputs)
@@ -109,12 +110,14 @@ def run_model(model: CompiledModel, inputs: list[Tensor]) -> list[Tensor]:
 def describe_machine() -> dict[str, Any]:
     """Return the manifest entries that say where code that is compiled here can run.
 
-    Inductor may use any instruction that this CPU has, so all of them are listed. The CPU's model
-    does not matter: the code runs on every CPU that has those instructions.
+    Inductor may use any instruction that this CPU has, so the manifest lists all those instruction
+    sets. The make of the CPU does not matter: the code runs on every CPU that has those
+    instructions.
     """
     capabilities = torch.cpu.get_capabilities()
     return {
         "version": _FORMAT_VERSION,
+        # The version of the calling convention between compiled models and asp's kernels.
         "kernel_interface": _native.extension.kernel_interface(),
         "torch": str(torch.__version__),
         "platform": f"{sys.platform} {capabilities['architecture']}",

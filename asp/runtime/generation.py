@@ -5,6 +5,9 @@ takes a flat list of tokens, each with its position in its sequence and its *slo
 index in the key-value cache. Each sequence owns a range of consecutive slots. So a batch is passed
 as its sequences one after another, without padding, and the same step reads a prompt and decodes a
 new token.
+
+The *manifest* is the export's JSON metadata. Some models use LongRoPE, a rotary position embedding
+that switches to a second, *long* set of frequencies once a sequence passes a certain length.
 """
 
 from __future__ import annotations
@@ -34,7 +37,7 @@ class _Row:
     """One sequence of a batch."""
 
     tokens: list[int]  # The prompt and the generated tokens, without padding.
-    first_slot: int
+    first_slot: int  # The start of this sequence's range of slots.
     cached_count: int = 0  # The number of leading tokens whose keys and values are in the cache.
     uses_long_rope: bool = False  # Whether LongRoPE's long frequencies rotated the cached keys.
 
@@ -47,7 +50,7 @@ class ExportedLanguageModel:
 
     def __init__(self, export: archive.LoadedExport) -> None:
         self._name, self._run = export.manifest["model"], export.run
-        self._config = export.manifest["language_model"]  # From `DecodingStep.description`.
+        self._config = export.manifest["language_model"]  # The step's sizes and default options.
         self.max_length: int = self._config["max_length"]
         # A sequence that is longer than this uses LongRoPE's long frequencies.
         self._rope_switch: int = self._config["rope_switch"] or self.max_length
@@ -60,10 +63,11 @@ class ExportedLanguageModel:
         return f"<exported {self._name}, max_length={self.max_length}>"
 
     def __call__(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Record:
-        """Return a record with the `logits` of every position. They are zero at the padding."""
+        """Return an output whose `logits` cover every position, and are zero at the padding."""
         prompts, is_token = self._unpadded_prompts(input_ids, attention_mask)
         shape = (*input_ids.shape, self._config["logits"])
         logits = torch.zeros(shape, dtype=torch.float32, device="cpu")
+        # The 0 reserves no slots for new tokens.
         logits[is_token] = self._run_uncached(*self._new_batch(prompts, 0), all_logits=True)
         return Record(logits=logits)
 
@@ -86,13 +90,14 @@ class ExportedLanguageModel:
             streamer: An object like transformers' `TextStreamer`. Its `put` method receives the
                 prompts and then each step's new tokens. Its `end` method is called last.
             **options: Fields of `GenerationOptions`, such as `max_new_tokens`, `do_sample` and
-                `temperature`. They have transformers' meanings, and the model's defaults.
+                `temperature`. They mean what they do in transformers. An option that is left out
+                takes its value from the exported model's generation config.
         """
         settings = GenerationOptions.for_call(self._config["defaults"], options)
         if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
             raise TypeError(f"streamer must have the methods put and end, got {_show(streamer)}.")
         end_tokens, pad = settings.end_tokens, settings.pad_token_id
-        # Like transformers, infer the mask from the padding token unless that is an end token too.
+        # Like transformers, infer the mask from the padding token, if it is not an end token.
         if attention_mask is None and pad not in (None, *end_tokens) and torch.is_tensor(input_ids):
             attention_mask = input_ids != int(pad or 0)
         prompts, _ = self._unpadded_prompts(input_ids, attention_mask)
@@ -110,6 +115,7 @@ class ExportedLanguageModel:
                 counts = TokenCounts(input_ids.shape[1], step, requested)
                 new_tokens = [pad] * len(rows)  # A finished row gets padding.
                 for index, row_logits in zip(unfinished, logits, strict=True):
+                    # Apply penalties, and ban or force tokens, by changing the logits in place.
                     constrain(row_logits, rows[index].tokens, counts, settings)
                     new_tokens[index] = token = next_token(row_logits, settings)
                     rows[index].tokens.append(token)
@@ -166,7 +172,10 @@ class ExportedLanguageModel:
         return list(map(_Row, prompts, first_slots)), cache
 
     def _resumed_batch(self, prompts: Sequence[list[int]], new_tokens: int) -> _Batch:
-        """Like `_new_batch` for one prompt, but keep what it shares with the previous sequence."""
+        """Like `_new_batch` for one prompt, but reuse the previous call's cache.
+
+        The tokens that start both the prompt and the previous sequence stay cached.
+        """
         try:
             (previous,), cache = self._previous.pop()
         except IndexError:
@@ -180,6 +189,7 @@ class ExportedLanguageModel:
             slots = max(slots, min(2 * shared, self.max_length))
             old, cache = cache, kv_cache.empty_cache(self._config["layers"], cache[0].dtype, slots)
             kv_cache.copy_slots(old, cache, shared)
+        # The row starts at slot 0, and has `shared` tokens cached.
         return [_Row(prompt, 0, shared, previous.uses_long_rope)], cache
 
     def _run_uncached(
@@ -208,6 +218,7 @@ class ExportedLanguageModel:
         results = []
         for start in range(0, len(pending), _MAX_STEP_TOKENS):
             chunk = pending[start : start + _MAX_STEP_TOKENS]
+            # Transposing gives one array for each of the four fields.
             *inputs, needs_logits = np.array(chunk, np.int64).T.copy()
             logit_indices = needs_logits.nonzero()[0]
             # The step must compute the logits of at least one token, even if none are needed.
@@ -224,7 +235,7 @@ class ExportedLanguageModel:
         try:
             return self._run([*inputs, *cache])[0]
         except (RuntimeError, ValueError) as error:
-            if kv_cache.OVERFLOW not in str(error):
+            if kv_cache.OVERFLOW not in str(error):  # The kernel's message for an overflow.
                 raise
         cache[:] = [tensor.float() for tensor in cache]
         return self._run([*inputs, *cache])[0]

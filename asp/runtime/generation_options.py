@@ -39,7 +39,7 @@ class GenerationOptions:
         """Combine the model's `defaults` with the options `given` to one call of `generate`."""
         options = dict(defaults)
         if given.get("max_length") is not None:
-            options["max_new_tokens"] = None  # A default for it would override the given length.
+            options["max_new_tokens"] = None  # Its default would override the given `max_length`.
         for name, value in given.items():
             if name not in OPTION_NAMES:
                 hint = did_you_mean(name, OPTION_NAMES, count=1)
@@ -53,6 +53,7 @@ class GenerationOptions:
 
     def __post_init__(self) -> None:
         def require(name: str, kind: type, is_valid: Callable[[Any], bool], expected: str) -> None:
+            """Raise unless the option is None, or a valid `kind`. `expected` words the error."""
             value = getattr(self, name)
             has_kind = isinstance(value, kind) and not isinstance(value, bool)
             if value is not None and not (has_kind and is_valid(value)):
@@ -86,7 +87,7 @@ OPTION_NAMES = [field.name for field in fields(GenerationOptions)]
 
 
 def as_list(ids: Any) -> list[int]:
-    """Return an option that may be None, one token id or a list of ids as a list."""
+    """Convert None, one token id or a sequence of ids to a list of ids."""
     return [] if ids is None else list(ids) if isinstance(ids, (list, tuple)) else [ids]
 
 
@@ -99,4 +100,5 @@ def _is_id_list(ids: object) -> bool:
 
 
 def _is_word_list(words: Sequence[object]) -> bool:
+    """Tell whether each word is a non-empty list of token ids, as `bad_words_ids` requires."""
     return all(_is_id_list(word) and word for word in words)

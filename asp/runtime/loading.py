@@ -1,4 +1,9 @@
-"""`asp.load_exported`, and the callable that it returns for a model that does not generate text."""
+"""`asp.load_exported`, and the callable that it returns for a model that does not generate text.
+
+An export's *manifest* is its JSON metadata. In it, "positional" names the parameters of `forward`
+in order. "arguments" and "output" hold *descriptions*, which say how a nested value is built from
+flat tensors and from constants that were fixed when the model was exported.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +21,7 @@ from asp.runtime.structure import flatten_argument, unflatten
 
 
 def load_exported(path: str | os.PathLike[str]) -> Any:
-    """Open a file that `export` wrote. It holds machine code, so open only files that you trust.
+    """Open a file from `asp.export`. It holds machine code, so open only files that you trust.
 
     Loading needs neither a compiler nor the model's Python code. Several threads may call the
     result.
@@ -43,6 +48,7 @@ class ExportedModel:
 
     def __repr__(self) -> str:
         call = f"{self._manifest['model']}({', '.join(self._manifest['arguments'])})"
+        # A "record" describes an output with named fields, such as a transformers model's.
         fields = [name for name, _ in self._manifest["output"].get("record", ())]
         return f"<exported {call} -> {', '.join(fields)}>" if fields else f"<exported {call}>"
 
@@ -59,7 +65,7 @@ class ExportedModel:
         for name, description in expected.items():
             if name in given:
                 inputs += flatten_argument(given[name], description, name)
-            elif "constant" not in description:
+            elif "constant" not in description:  # A constant argument may be left out.
                 raise TypeError(f"{self!r} needs {name!r}.")
         return unflatten(self._manifest["output"], self._run(inputs))
 
@@ -67,9 +73,10 @@ class ExportedModel:
 def _apply_optional_inputs(given: dict[str, Any], optional: Mapping[str, Any]) -> None:
     """Drop the arguments that the model ignores, and fill in omitted ones that have a default.
 
-    `optional` maps an argument's name to None if the model ignores it. Otherwise it holds the name
-    of the model's main input, the dimensions that the argument shares with that input, and the
-    argument's default value and dtype.
+    `given` holds the call's arguments by name, and is changed in place. `optional` maps an
+    argument's name to None if the model ignores that argument. Otherwise it maps the name to four
+    items: the name of the model's main input (such as `input_ids`), the dimensions of that input
+    that give the argument's shape, the default value, and the dtype.
     """
     for name, default in optional.items():
         if default is None:

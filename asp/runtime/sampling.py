@@ -1,7 +1,8 @@
 """Chooses the next token from one row of logits, by the same rules as transformers.
 
-This runs once for every token, and uses NumPy because a NumPy call on so small an array takes a
-tenth of the time of a torch call.
+This code runs once for every generated token. It uses NumPy, because on an array this small a NumPy
+call takes a tenth of the time of a torch call. The options have the same names and meanings as
+those of transformers' `generate`. `options.end_tokens` is `eos_token_id` as a list.
 """
 
 from __future__ import annotations
@@ -44,7 +45,7 @@ def constrain(
 
 
 def next_token(logits: NDArray[np.float32], options: GenerationOptions) -> int:
-    """Return the most likely token, or a random sample, which follows `torch.manual_seed`."""
+    """Return the most likely token, or with `do_sample` a draw from torch's global generator."""
     best = int(logits.argmax())
     if not np.isfinite(logits[best]):  # This finds any NaN, as argmax takes NaN for the largest.
         raise RuntimeError(f"cannot choose a token: the model's largest logit is {logits[best]}.")
@@ -80,7 +81,9 @@ def _banned_tokens(
         prefix, ends = history[len(history) - n + 1 :], range(n - 1, len(history))
         yield from (history[end] for end in ends if history[end - n + 1 : end] == prefix)
     for *prefix, last in options.bad_words_ids or ():
-        is_lone_end_token = not prefix and last in options.end_tokens  # transformers ignores it.
+        # Each bad word is a list of tokens, whose last token is banned after the others. As in
+        # transformers, a word that consists of just an end token is not banned.
+        is_lone_end_token = not prefix and last in options.end_tokens
         if not is_lone_end_token and history[len(history) - len(prefix) :] == prefix:
             yield last
 
@@ -89,6 +92,7 @@ def _sample(logits: NDArray[np.float32], best: int, options: GenerationOptions) 
     """Draw a token under top-k, temperature, top-p and min-p. `best` has the largest logit."""
     top_k, top_p = options.top_k or len(logits), options.top_p
     if top_k < len(logits):
+        # `tokens` holds the ids that may still be drawn.
         tokens = np.flatnonzero(logits >= np.partition(logits, -top_k)[-top_k])
     else:
         tokens = np.arange(len(logits))

@@ -29,9 +29,9 @@ Description = dict[str, Any]
 CONSTANT_TYPES = (type(None), bool, int, float, str)
 
 
-@pinned
+@pinned  # Users' pickles name this class, so its name and module must stay valid.
 class Record(dict[str, Any]):
-    """Replaces a dataclass or a transformers output. Read it by attribute, key or position."""
+    """Stands in for a dataclass or a transformers output. Read it by attribute, key or position."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -81,9 +81,9 @@ def flatten_argument(value: Any, description: Description, name: str) -> Iterato
         if not isinstance(value, (tuple, list)) or len(value) != len(content):
             raise TypeError(f"{name} must be a sequence of {len(content)} items, as when exported.")
         for index, entry in enumerate(content):
-            item = entry[1] if kind == "namedtuple" else entry
+            item = entry[1] if kind == "namedtuple" else entry  # Skip the field's name.
             yield from flatten_argument(value[index], item, f"{name}[{index}]")
-    else:
+    else:  # A "dict" or a "record".
         fields, keys = exported_fields(value), [key for key, _ in content]
         if fields is None or fields.keys() != set(keys):
             raise TypeError(f"{name} must have the keys {keys}, as when exported.")

@@ -1,4 +1,8 @@
-"""The tokenizer and chat template stored in an export. Using them needs no transformers."""
+"""The tokenizer and chat template stored in an export. Using them needs no transformers.
+
+An export is the archive that `asp.export` writes. Beside the compiled model, it holds the two text
+files that are named below.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +14,14 @@ from typing import Any, NoReturn
 
 from asp._optional import require
 
-# The first is in the tokenizers library's format. The second has "template" and "special_tokens".
+# tokenizer.json is in the format of the tokenizers library. chat.json has the keys "template" and
+# "special_tokens".
 TOKENIZER_FILE, CHAT_FILE = "tokenizer.json", "chat.json"
 Message = dict[str, str]  # One turn of a chat, with the keys "role" and "content".
 
 
 class ExportedTokenizer:
-    """Encodes prompts and chats. `files` holds the text of an export's extra files, by name."""
+    """Encodes prompts and chats. `files` maps the names of an export's text files to their text."""
 
     def __init__(self, files: Mapping[str, str]) -> None:
         if TOKENIZER_FILE not in files:
@@ -41,19 +46,22 @@ class ExportedTokenizer:
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
     def decoder(self) -> StreamDecoder:
+        """Return a new decoder for one stream of generated tokens."""
         return StreamDecoder(self._tokenizer.decode)
 
 
 class StreamDecoder:
     """Turns tokens into text as they arrive. One character may take several byte tokens.
 
-    The tokenizers library has a `DecodeStream` for this, but that raises when an invalid byte
-    follows a character that was made of byte tokens.
+    The tokenizers library has a `DecodeStream` for this, but `DecodeStream` raises when an invalid
+    byte follows a character that was made of byte tokens. A *byte token* stands for one raw byte of
+    UTF-8.
     """
 
     def __init__(self, decode: Callable[[list[int]], str]) -> None:
         self._decode = decode
-        # The tokens of the last text that was returned. They decide whether a space comes next.
+        # The tokens of the last text that was returned. They are decoded again with the pending
+        # tokens, because a token's leading space depends on what comes before it.
         self._previous: list[int] = []
         self._pending: list[int] = []  # The tokens whose text has not been returned yet.
 
@@ -69,6 +77,7 @@ class StreamDecoder:
         return text
 
     def _pending_text(self) -> str:
+        """Return the text that the pending tokens add after the previous ones."""
         before, whole = self._decode(self._previous), self._decode(self._previous + self._pending)
         # One invalid byte spoils a whole run of byte tokens, including those that were already
         # returned as text. In that case the pending tokens are decoded alone.
