@@ -101,7 +101,7 @@ def cusparselt_compress(matrix: Tensor) -> Tensor:
 
 
 def cusparselt_mm(compressed: Tensor, b: Tensor, bias: Tensor | None, transposes: bool) -> Tensor:
-    """Return `compressed @ b` plus the bias of each row, transposed if `transposes` is true."""
+    """Compute `compressed @ b + bias[:, None]`. With `transposes`, return its transpose."""
     # `alg_id` selects one of cuSPARSELt's algorithms. Only 0 is safe: the others have been reported
     # to give wrong results.
     return torch._cslt_sparse_mm(compressed, b, bias=bias, transpose_result=transposes, alg_id=0)

@@ -72,7 +72,7 @@ def convolve_with(convolution: Any, x: Tensor, weight: Tensor, bias: Tensor | No
     return convolution._conv_forward(x, weight, bias)  # type: ignore[no-any-return]
 
 
-def convolves_like(convolution: Any, plain: Any) -> bool:
+def inherits_conv_forward(convolution: Any, plain: Any) -> bool:
     """Return whether the layer inherits `_conv_forward` unchanged from the torch class `plain`."""
     return type(convolution)._conv_forward is plain._conv_forward
 

@@ -21,7 +21,7 @@ from asp import _native
 from asp.checkpoint.metadata import MaskNote
 from asp.checkpoint.reader import Checkpoint
 from asp.checkpoint.stored import Stored
-from asp.inference.packer import Packer, layout_of
+from asp.inference.packer import Packer, input_dim_and_experts
 from asp.layers.candidates import find_candidates
 from asp.layers.exclusions import excluded_parameters
 from asp.state import model_state
@@ -79,7 +79,8 @@ class Restorer:
         reason = _native.missing
         if self._quantizer is not None:
             reason = self._quantizer.unsupported_reason(weight, allow_embedding=True)
-            if reason is None and layout_of(weight) != (packing.input_dim, packing.experts):
+            stored_as = packing.input_dim, packing.experts
+            if reason is None and input_dim_and_experts(weight) != stored_as:
                 reason = "it was saved from another kind of layer"
         if self._quantizer is None or (reason := self._exclusions[weight] or reason) is not None:
             self._dequantized.append(f"{weight.name!r}: {reason}")

@@ -44,15 +44,15 @@ def run(options: argparse.Namespace) -> None:
 
     is_interactive = options.prompt is None and sys.stdin.isatty()
     history = [] if options.system is None else [{"role": "system", "content": options.system}]
-    # The most tokens that a chat's prompt may have. The rest of the context, which is at most half
-    # of it, is reserved for the answer.
+    # The most tokens that a chat's prompt may have. The rest of the context is reserved for the
+    # answer, but the answer never reserves more than half of the context.
     limit = model.max_length - min(options.max_new_tokens, model.max_length // 2)
     for prompt in _typed_prompts() if is_interactive else [_single_prompt(options.prompt)]:
         if is_chat:
             chat = _recent_turns(tokenizer, [*history, {"role": "user", "content": prompt}], limit)
         tokens = tokenizer.encode_chat(chat) if is_chat else tokenizer.encode(prompt)
         if is_interactive and len(tokens) > model.max_length:
-            notify(f"the prompt has {len(tokens)} tokens, but {model.max_length} fit. Shorten it.")
+            notify(f"the prompt has {len(tokens)} tokens; only {model.max_length} fit. Shorten it.")
             continue
         if is_chat and len(chat) <= len(history):
             notify("the chat is full, so its oldest turns are left out.")
@@ -87,7 +87,7 @@ def _generation_options(options: argparse.Namespace) -> dict[str, Any]:
 
 def _typed_prompts() -> Iterator[str]:
     """Yield each line that the user types, except blank ones, until the input ends."""
-    # `print` returns None, so the loop's condition is the line that is read after the prompt.
+    # `print` returns None, so the loop's condition is the line that is typed after "> ".
     while print("> ", end="", file=sys.stderr, flush=True) or (line := sys.stdin.readline()):
         if line.strip():
             yield line.rstrip("\n")

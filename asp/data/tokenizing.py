@@ -35,8 +35,8 @@ def joined_windows(
     """Join the samples and cut them into windows, reading no more samples than fill the windows."""
     needed = length * count
     ids: list[int] = []
-    # The text that follows `ids`, and an estimate of its token count. The samples are tokenized one
-    # by one only for that estimate. The final ids come from tokenizing the joined text.
+    # Text that has been read but is not in `ids` yet, and an estimate of its token count. Samples
+    # are tokenized one by one only for that estimate. The final ids come from the joined text.
     text, text_tokens = "", 0
     for sample in samples:
         if isinstance(sample, dict):
@@ -44,7 +44,7 @@ def joined_windows(
             text, text_tokens = "", 0
         else:
             text += (rendered := _render(sample, tokenizer))
-            # Two texts may share a token once they are joined, so each counts for one token less.
+            # Tokens can merge where two texts are joined, so each text counts for one token less.
             text_tokens += len(_encode(rendered, tokenizer, needed)) - 1
         if len(ids) + text_tokens >= needed:
             break
@@ -54,7 +54,7 @@ def joined_windows(
 def sentences(
     samples: Iterable[Text | Tokens], tokenizer: Any, length: int, joins_pairs: bool
 ) -> Iterator[dict[str, Any]]:
-    """Yield the unpadded encoding of each line or tokenized record, cut to `length` tokens.
+    """Yield the unpadded encoding of each sample (text or token ids), cut to `length` tokens.
 
     With `joins_pairs` a pair is encoded as one input. Otherwise its lines are separate inputs.
     """

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from asp import _native
-from asp._compat.modules import convolves_like
+from asp._compat.modules import inherits_conv_forward
 from asp._compat.rescaled_weights import rescaled_linears
 from asp._compat.tensors import quantized_dtype
 from asp.formats import table
@@ -40,17 +40,17 @@ class Packer:
     def __init__(self, root: nn.Module, verb: str = "pack") -> None:
         _native.require(verb)  # This raises if asp's C++ extension is not built.
         self._root, self._verb = root, verb
-        # Loading a checkpoint calls `apply` once for each weight. To keep that cheap, the special
-        # modules below are searched for only once. `nn.MultiheadAttention` reads the weights of its
-        # submodules directly, so those cannot be packed.
+        # Loading a checkpoint calls `apply` once for each weight. To keep that cheap, the model is
+        # searched only here for the four kinds of module that need special handling.
+        # `nn.MultiheadAttention` reads its submodules' weights directly, so they cannot be packed.
         self._read_by_attention = fused_path.read_by_attention(root)
         self._encoders = [m for m in root.modules() if isinstance(m, nn.TransformerEncoderLayer)]
         self._rescaled = rescaled_linears(root)  # RWKV divides some weights in place for inference.
         # The modules that have a save method of another library, such as `save_pretrained`.
         self._savers = list(filter(foreign_saves.save_methods, root.modules()))
-        # The weights that `apply` will replace, and by name the reason for each that it will not.
+        # The weights that `apply` will replace.
         self._plans: list[tuple[Weight, Packing, PackedWeight]] = []
-        self._skipped: dict[str, str] = {}
+        self._skipped: dict[str, str] = {}  # The reason for each skipped weight, by its name.
 
     def plan_if_sparse(self, weight: Weight, input_dim: int, exclusion: str | None) -> None:
         """Plan to pack a sparse weight without quantizing it. A dense weight is ignored.
@@ -58,15 +58,16 @@ class Packer:
         `input_dim` is the dimension that the matmul sums over. `exclusion` is the reason to show if
         the user has excluded the layer, and otherwise None.
         """
-        # A weight that another library has quantized goes on, to be skipped with that reason.
+        # A weight that another library has quantized is not ignored, but reported as skipped.
         if quantized_dtype(weight.tensor) is None and not _is_sparse(weight, input_dim):
             return
         if reason := exclusion or self.unsupported_reason(weight):
             return self.skip(weight, reason)
         tensor, mask = weight.tensor.detach(), model_state.mask_of(weight)
-        input_dim, experts = layout_of(weight)
+        input_dim, experts = input_dim_and_experts(weight)
         with torch.inference_mode(False):
             # `kernel_view` puts the outputs first and the inputs second, as the kernels expect.
+            # `pack_trimmed` picks a float format, and leaves no spare room for repacking.
             packed = table.pack_trimmed(kernel_view(tensor, input_dim, experts))
         if sum(part.nbytes for part in packed.tensors) >= tensor.nbytes:
             return self.skip(weight, "packing would not make it smaller")
@@ -80,6 +81,7 @@ class Packer:
         """Record why a weight is not packed, for `asp.summary` and for error messages."""
         self._skipped[weight.name] = reason
         done = self._verb.removesuffix("e") + "ed"
+        # The summary will show that this weight's forward pass uses the dense kernel, and why.
         runs.record_run(weight.tensor, runs.OUTPUT, runs.Run(runs.DENSE, f"not {done}: {reason}"))
 
     def unsupported_reason(self, weight: Weight, allow_embedding: bool = False) -> str | None:
@@ -98,7 +100,7 @@ class Packer:
             for slot in weight.slots
         }
         if None in input_dims or len(input_dims) > 1:
-            return "it has a use other than a plain Linear, Conv1D, or ungrouped Conv1d or Conv2d"
+            return "a layer using it is not a plain Linear, GPT-2 Conv1D or ungrouped Conv1d/2d"
         return None
 
     def apply(self) -> bool:
@@ -120,7 +122,7 @@ class Packer:
         # An encoder layer's fused fast path would bypass the `forward` of its packed linears.
         for encoder in self._encoders if plans else ():
             fused_path.disable_fast_path(encoder)
-        # Another library could not load what it saves from a packed model, so make saving raise.
+        # Other libraries cannot load packed tensors, so their save methods must now raise.
         for saver in self._savers if plans else ():
             foreign_saves.guard(saver)
         return bool(plans)
@@ -131,14 +133,14 @@ class Packer:
             return None
         return self.skipped_message("no weight is sparse. Call asp.prune_model first.")
 
-    def skipped_message(self, otherwise: str) -> str:
-        """List the first few skipped weights and their reasons, or say `otherwise`."""
+    def skipped_message(self, default: str) -> str:
+        """List the first few skipped weights and their reasons; if none, give `default`."""
         first = list(self._skipped.items())[:5]
-        reasons = "".join(f"\n  {name}: {reason}" for name, reason in first) or f" {otherwise}"
+        reasons = "".join(f"\n  {name}: {reason}" for name, reason in first) or f" {default}"
         return f"nothing to {self._verb} in {type(self._root).__name__}:{reasons}"
 
 
-def layout_of(weight: Weight) -> tuple[int, int]:
+def input_dim_and_experts(weight: Weight) -> tuple[int, int]:
     """Return the input dimension and `experts_of(weight)`, for a weight that can be packed."""
     return _input_dim(weight.slots[0], allow_embedding=True) or 0, experts_of(weight)
 
@@ -169,8 +171,8 @@ def _input_dim(slot: WeightSlot, allow_embedding: bool) -> int | None:
     if isinstance(module, PackedLayer):
         return module.input_dim
     if slot.attribute in (stacks := stacks_of(module)):  # {attribute: input dimension}
-        # A packed stack is read through a view (stack_views.py), which supports only the ways in
-        # which transformers' own code uses a stack.
+        # After packing, the module's code gets a proxy object in place of the stack. That proxy
+        # (stack_views.py) supports only the operations that transformers' own models use.
         is_known = forward.__module__.startswith("transformers.") and "forward" not in vars(module)
         has_experts = count_experts(module, getattr(module, slot.attribute)) > 0
         return stacks[slot.attribute] if is_known and has_experts else None
@@ -186,5 +188,5 @@ def _input_dim(slot: WeightSlot, allow_embedding: bool) -> int | None:
         return 1 if allow_embedding and module.max_norm is None else None
     for plain in (nn.Conv1d, nn.Conv2d):
         if isinstance(module, plain) and forward is plain.forward:
-            return 1 if module.groups == 1 and convolves_like(module, plain) else None
+            return 1 if module.groups == 1 and inherits_conv_forward(module, plain) else None
     return 1 if forward is nn.Linear.forward else None

@@ -21,7 +21,7 @@ from asp.formats import table
 from asp.formats.format import PackedWeight
 from asp.formats.panels import BLOCK, PANEL, count_tiles
 from asp.inference.packed_layers import PackedLayer, packed_weights
-from asp.inference.packer import Packer, experts_of, layout_of
+from asp.inference.packer import Packer, experts_of, input_dim_and_experts
 from asp.inference.packing import Packing, kernel_view
 from asp.layers.candidates import find_candidates
 from asp.layers.exclusions import excluded_parameters
@@ -153,7 +153,7 @@ def _too_small(weight: Weight) -> str | None:
     if isinstance(layer, PackedLayer):
         shape = layer.packing.shape
     else:
-        shape = kernel_view(tensor.to("meta"), *layout_of(weight)).shape
+        shape = kernel_view(tensor.to("meta"), *input_dim_and_experts(weight)).shape
     if len(shape) > 2 and shape[1] < _MIN_CHANNELS:
         return f"too small to gain: it has {shape[1]} input channels"
     # A quantized weight takes one byte per entry, padded to tiles of PANEL rows by BLOCK inputs.
@@ -175,7 +175,7 @@ def _quantized(
     if mask is not None:
         mask.require_pattern(tensor, "quantizing")
     # The dimension that the matmul sums over, and the number of stacked experts or 0.
-    input_dim, experts = layout_of(weight)
+    input_dim, experts = input_dim_and_experts(weight)
     smoothing = None if input_ranges is None else _smoothing_exponents(input_ranges, tensor)
     # `kernel_view` puts the outputs first and the inputs second, as the kernels expect.
     kept = None if mask is None else kernel_view(mask.kept, input_dim, experts)

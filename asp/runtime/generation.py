@@ -3,8 +3,8 @@
 The export holds one compiled function, the *decoding step* (see `asp.hf.decoding_step`). The step
 takes a flat list of tokens, each with its position in its sequence and its *slot*, which is its
 index in the key-value cache. Each sequence owns a range of consecutive slots. So a batch is passed
-as its sequences one after another, without padding, and the same step reads a prompt and decodes a
-new token.
+as its sequences one after another, without padding. The one compiled step serves for both prefill
+and decoding.
 
 The *manifest* is the export's JSON metadata. Some models use LongRoPE, a rotary position embedding
 that switches to a second, *long* set of frequencies once a sequence passes a certain length.
@@ -25,7 +25,7 @@ from torch import Tensor
 
 from asp.runtime import archive, kv_cache
 from asp.runtime.generation_options import GenerationOptions
-from asp.runtime.sampling import TokenCounts, constrain, next_token
+from asp.runtime.sampling import Lengths, constrain, next_token
 from asp.runtime.structure import Record
 
 _MAX_STEP_TOKENS = 512  # Larger steps are no faster, and their activations take more memory.
@@ -65,10 +65,10 @@ class ExportedLanguageModel:
     def __call__(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Record:
         """Return an output whose `logits` cover every position, and are zero at the padding."""
         prompts, is_token = self._unpadded_prompts(input_ids, attention_mask)
-        shape = (*input_ids.shape, self._config["logits"])
+        shape = (*input_ids.shape, self._config["logits"])  # That entry is the vocabulary size.
         logits = torch.zeros(shape, dtype=torch.float32, device="cpu")
         # The 0 reserves no slots for new tokens.
-        logits[is_token] = self._run_uncached(*self._new_batch(prompts, 0), all_logits=True)
+        logits[is_token] = self._run_new_tokens(*self._new_batch(prompts, 0), all_logits=True)
         return Record(logits=logits)
 
     def generate(
@@ -81,8 +81,8 @@ class ExportedLanguageModel:
     ) -> Tensor:
         """Return the prompts followed by their new tokens, as transformers' `generate` does.
 
-        If a single prompt begins with the previous call's prompt and answer, or with part of them,
-        those tokens are not computed again. That makes the next turn of a chat cheap.
+        If a single prompt shares a prefix with the previous call's prompt and answer, that prefix
+        is not computed again. That makes the next turn of a chat cheap.
 
         Args:
             input_ids: The prompts, of shape [batch, tokens].
@@ -111,12 +111,12 @@ class ExportedLanguageModel:
             if streamer is not None:
                 streamer.put(input_ids)
             for step in range(steps):
-                logits = self._run_uncached([rows[index] for index in unfinished], cache).numpy()
-                counts = TokenCounts(input_ids.shape[1], step, requested)
+                logits = self._run_new_tokens([rows[index] for index in unfinished], cache).numpy()
+                lengths = Lengths(input_ids.shape[1], generated=step, max_new_tokens=requested)
                 new_tokens = [pad] * len(rows)  # A finished row gets padding.
                 for index, row_logits in zip(unfinished, logits, strict=True):
                     # Apply penalties, and ban or force tokens, by changing the logits in place.
-                    constrain(row_logits, rows[index].tokens, counts, settings)
+                    constrain(row_logits, rows[index].tokens, lengths, settings)
                     new_tokens[index] = token = next_token(row_logits, settings)
                     rows[index].tokens.append(token)
                 for result, new_token in zip(results, new_tokens, strict=True):
@@ -174,7 +174,7 @@ class ExportedLanguageModel:
     def _resumed_batch(self, prompts: Sequence[list[int]], new_tokens: int) -> _Batch:
         """Like `_new_batch` for one prompt, but reuse the previous call's cache.
 
-        The tokens that start both the prompt and the previous sequence stay cached.
+        The common prefix of the prompt and the previous sequence stays cached.
         """
         try:
             (previous,), cache = self._previous.pop()
@@ -192,7 +192,7 @@ class ExportedLanguageModel:
         # The row starts at slot 0, and has `shared` tokens cached.
         return [_Row(prompt, 0, shared, previous.uses_long_rope)], cache
 
-    def _run_uncached(
+    def _run_new_tokens(
         self, rows: Sequence[_Row], cache: list[Tensor], all_logits: bool = False
     ) -> Tensor:
         """Run the tokens that are not in the cache yet, and add them to it.

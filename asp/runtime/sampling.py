@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from asp.runtime.generation_options import GenerationOptions, as_list
 
 
-class TokenCounts(NamedTuple):
+class Lengths(NamedTuple):
     """How far a call of `generate` has come."""
 
     prompt_length: int  # It includes the padding, as in transformers.
@@ -26,7 +26,7 @@ class TokenCounts(NamedTuple):
 
 
 def constrain(
-    logits: NDArray[np.float32], history: list[int], counts: TokenCounts, options: GenerationOptions
+    logits: NDArray[np.float32], history: list[int], lengths: Lengths, options: GenerationOptions
 ) -> None:
     """Apply the repetition penalty, and the options that ban or force tokens, to `logits` in place.
 
@@ -35,12 +35,12 @@ def constrain(
     if (penalty := options.repetition_penalty) not in (None, 1):
         repeated = logits[history]
         logits[history] = np.where(repeated < 0, repeated * penalty, repeated / penalty)
-    if forced := _forced_tokens(counts, options):
+    if forced := _forced_tokens(lengths, options):
         if max(forced) >= len(logits):
             raise ValueError(f"the forced token {max(forced)} is outside the vocabulary.")
         logits.fill(-np.inf)
         logits[forced] = 0
-    elif banned := [id for id in _banned_tokens(history, counts, options) if id < len(logits)]:
+    elif banned := [id for id in _banned_tokens(history, lengths, options) if id < len(logits)]:
         logits[banned] = -np.inf
 
 
@@ -52,29 +52,29 @@ def next_token(logits: NDArray[np.float32], options: GenerationOptions) -> int:
     return _sample(logits, best, options) if options.do_sample else best
 
 
-def _forced_tokens(counts: TokenCounts, options: GenerationOptions) -> list[int]:
+def _forced_tokens(lengths: Lengths, options: GenerationOptions) -> list[int]:
     """Return the only tokens that may come next, or an empty list if no token is forced."""
-    is_last = counts.generated + 1 == counts.max_new_tokens
+    is_last = lengths.generated + 1 == lengths.max_new_tokens
     if is_last and options.forced_eos_token_id is not None:
         return as_list(options.forced_eos_token_id)
     # transformers forces the beginning-of-sequence token only after a prompt of one token.
-    is_second = counts.prompt_length + counts.generated == 1
+    is_second = lengths.prompt_length + lengths.generated == 1
     return as_list(options.forced_bos_token_id) if is_second else []
 
 
 def _banned_tokens(
-    history: list[int], counts: TokenCounts, options: GenerationOptions
+    history: list[int], lengths: Lengths, options: GenerationOptions
 ) -> Iterator[int]:
     """Yield the tokens that must not come next."""
     min_new_tokens = options.min_new_tokens
     if min_new_tokens is None:
-        min_new_tokens = (options.min_length or 0) - counts.prompt_length
-    if counts.generated < min_new_tokens:
+        min_new_tokens = (options.min_length or 0) - lengths.prompt_length
+    if lengths.generated < min_new_tokens:
         yield from options.end_tokens
     yield from options.suppress_tokens or ()
     # `begin_suppress_tokens` applies to the first token that is not forced.
-    forced_count = int(counts.prompt_length == 1 and options.forced_bos_token_id is not None)
-    if counts.generated == forced_count:
+    forced_count = int(lengths.prompt_length == 1 and options.forced_bos_token_id is not None)
+    if lengths.generated == forced_count:
         yield from options.begin_suppress_tokens or ()
     if n := options.no_repeat_ngram_size:
         # Ban each token that has already followed the last n - 1 tokens.

@@ -172,8 +172,8 @@ def test_convolutions():
     layer, x = nn.Conv2d(2, 2, 3, padding=(1, 2), padding_mode="reflect"), torch.randn(2, 5, 5)
     assert list(modules.explicit_padding(layer)) == [2, 2, 1, 1]
     assert torch.equal(modules.convolve_with(layer, x, layer.weight, layer.bias), layer(x))
-    assert modules.convolves_like(layer, nn.Conv2d)
-    assert not modules.convolves_like(Own(2, 2, 1), nn.Conv2d)
+    assert modules.inherits_conv_forward(layer, nn.Conv2d)
+    assert not modules.inherits_conv_forward(Own(2, 2, 1), nn.Conv2d)
 
 
 @pytest.mark.filterwarnings("error")
