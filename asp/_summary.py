@@ -18,7 +18,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from asp._compat.dynamo import recompile_limit_hits
-from asp._compat.pickles import pinned
+from asp._compat.pickles import keep_pickle_path
 from asp._compat.tensors import quantized_dtype
 from asp._text import first_few, table
 from asp.distributed import fsdp
@@ -40,7 +40,7 @@ _LOST_PATTERN = "lost its pattern: call asp.apply_masks(model)"
 _ACCOUNTED_FOR = (nn.Embedding, nn.utils.parametrize.ParametrizationList, PackedLayerBase)
 
 
-@pinned
+@keep_pickle_path
 @dataclass(frozen=True)
 class _Layer:
     """One row of the summary. The fields are also the keys of a row in `Summary.to_dict`."""
@@ -94,7 +94,7 @@ class _Layer:
         ]
 
 
-@pinned
+@keep_pickle_path
 class Summary:
     """A report with one row for each prunable weight. Print it, or read it with `to_dict()`."""
 

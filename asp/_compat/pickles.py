@@ -2,7 +2,7 @@
 
 A pickle refers to a class by its module path. A "released path" is one that a published version of
 asp wrote into pickles. For each released path that no longer exists, `register_paths` puts an alias
-into `sys.modules`. The moved class is also decorated with `@pinned`, so that new pickles keep using
+into `sys.modules`. The moved class is also decorated with `@keep_pickle_path`, so that new pickles keep using
 the released path and a later move needs no second alias.
 """
 
@@ -38,7 +38,7 @@ _RELEASED_PATHS["asp.inference.packing"] = "asp.kernels.packed_layers"
 _REMOVED_PACKAGES = ("asp.kernels", "asp.policies", "asp.serving")
 
 
-def pinned(definition: Pickled) -> Pickled:
+def keep_pickle_path(definition: Pickled) -> Pickled:
     """Make pickles name this class or function by its released module path."""
     current = definition.__module__
     released = definition.__module__ = _RELEASED_PATHS[current]

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asp._compat.language_models import is_causal
-from asp._compat.pickles import pinned
+from asp._compat.pickles import keep_pickle_path
 from asp._progress import progress
 from asp._text import table
 from asp.calibration.batches import Batch, Calibration, Padding, eval_mode, iter_batches
@@ -30,7 +30,7 @@ from asp.state.weights import Weight, substituted_weights, unwrap
 _EMBEDDING_FIELDS = ("sentence_embedding", "text_embeds", "image_embeds")
 
 
-@pinned  # Pickles name this class, so it must stay loadable under its name.
+@keep_pickle_path  # Pickles name this class, so it must stay loadable under its name.
 @dataclass(frozen=True, repr=False)
 class Comparison:
     """The result of `compare`. Print it, or read its fields. Those that do not apply are None."""

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asp._compat.modules import buffers_in, explicit_padding, parameters_in
-from asp._compat.pickles import pinned
+from asp._compat.pickles import keep_pickle_path
 from asp.backends.backend import Backend
 from asp.backends.cpu import CPU
 from asp.backends.matmul import LINEAR, Epilogue, Geometry, as_images, convolution_geometry
@@ -258,7 +258,7 @@ def _packed_class(original: Any) -> Any:
     return type(f"Packed{original.__name__}", bases, members)
 
 
-@pinned  # Pickles keep naming it by the module path of asp's first release.
+@keep_pickle_path  # Pickles keep naming it by the module path of asp's first release.
 def _new_packed_layer(original: Any) -> PackedLayer:
     """Pickles call this function, because the packed classes are created at run time."""
     return object.__new__(_packed_class(original))

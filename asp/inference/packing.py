@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from asp._compat.pickles import pinned
+from asp._compat.pickles import keep_pickle_path
 from asp.formats import table
 from asp.formats.format import PackedWeight
 from asp.formats.panels import PANEL
@@ -46,7 +46,7 @@ def _by_expert(weight: Tensor, input_dim: int, experts: int) -> Tensor:
     return stack if input_dim == weight.dim() - 1 else stack.mT
 
 
-@pinned  # Pickles keep naming it by the module path of asp's first release.
+@keep_pickle_path  # Pickles keep naming it by the module path of asp's first release.
 @dataclass(frozen=True)
 class Packing:
     """What is needed, beside the packed tensors, to restore a layer's dense weight and mask.

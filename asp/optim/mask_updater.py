@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from asp._compat.pickles import pinned
+from asp._compat.pickles import keep_pickle_path
 from asp.distributed.sharding import gather_full, local_shard, shard_from_first_rank
 from asp.optim.policies.policy import Layer, Policy, State
 from asp.state import replicas
@@ -27,7 +27,7 @@ Closure = Callable[[], Any]  # The optional argument of `optimizer.step`.
 _MAX_UNCOUNTED_STEPS = 256
 
 
-@pinned
+@keep_pickle_path
 @dataclass
 class Progress:
     """The state of a policy in one optimizer. Pickled optimizers name this class and its fields."""

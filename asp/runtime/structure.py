@@ -23,13 +23,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asp._compat.pickles import pinned
+from asp._compat.pickles import keep_pickle_path
 
 Description = dict[str, Any]
 CONSTANT_TYPES = (type(None), bool, int, float, str)
 
 
-@pinned  # Users' pickles name this class, so its name and module must stay valid.
+@keep_pickle_path  # Users' pickles name this class, so its name and module must stay valid.
 class Record(dict[str, Any]):
     """Stands in for a dataclass or a transformers output. Read it by attribute, key or position."""
 

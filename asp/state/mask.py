@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from asp import _native
-from asp._compat.pickles import pinned
+from asp._compat.pickles import keep_pickle_path
 from asp.distributed.sharding import gather_full, is_sharded, local_shard, on_any_rank, shard_like
 from asp.masks.checks import (
     calculate_density,
@@ -41,7 +41,7 @@ _MIN_CHANGED_FRACTION = 0.05
 _MIN_DELIBERATE_SPARSITY = 0.3
 
 
-@pinned
+@keep_pickle_path
 @dataclass(eq=False)
 class Mask:
     """Records which entries of one weight are kept, and the sparsity pattern that they form.

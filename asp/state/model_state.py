@@ -29,7 +29,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from asp._compat.dynamo import is_building_graph
 from asp._compat.modules import parameters_in
 from asp._compat.peft_hooks import when_peft_is_used
-from asp._compat.pickles import pinned
+from asp._compat.pickles import keep_pickle_path
 from asp.distributed import fsdp
 from asp.state.live_objects import live_instances
 from asp.state.mask import Mask
@@ -38,7 +38,7 @@ from asp.state.weights import Weight, weights_of
 _ATTRIBUTE = "_asp"
 
 
-@pinned
+@keep_pickle_path
 @dataclass(frozen=True)
 class Finding:
     """What pruning concluded about one weight. `asp.summary` shows it.
@@ -58,7 +58,7 @@ class Finding:
     choice: str | None = None
 
 
-@pinned
+@keep_pickle_path
 class ASPHelper:
     """One module's state: the masks and findings of its own weights, and its exclusions.
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from asp._compat.pickles import pinned
+from asp._compat.pickles import keep_pickle_path
 from asp.masks.create import choose_mask
 from asp.masks.pattern import Pattern, Unstructured
 from asp.masks.ranking import as_scores, top_k_mask, with_priority
@@ -23,7 +23,7 @@ from asp.state.mask import Mask
 _FULL_RAMP = {"type": "cubic", "final": 1.0}
 
 
-@pinned
+@keep_pickle_path
 @dataclass(frozen=True, kw_only=True)
 class GMP(Policy, number=2):
     """Gradual magnitude pruning (Zhu and Gupta, 2017), for a dense model after `asp.prepare`.

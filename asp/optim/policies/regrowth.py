@@ -15,7 +15,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from asp._compat.pickles import pinned
+from asp._compat.pickles import keep_pickle_path
 from asp.masks.create import random_scores
 from asp.masks.pattern import NM, Pattern
 from asp.masks.ranking import as_scores, refill, top_k_mask
@@ -104,7 +104,7 @@ class _Regrowth(Policy):
         return abs(mask.input_dim - 1) if self.balance_in_groups is None else mask.input_dim
 
 
-@pinned
+@keep_pickle_path
 @dataclass(frozen=True, kw_only=True)
 class SET(_Regrowth, number=0):
     """Sparse evolutionary training (Mocanu et al., 2018). Like `RigL`, but it grows random entries.
@@ -127,7 +127,7 @@ class SET(_Regrowth, number=0):
         return next(random_scores(self.seed, layer.seed)([layer.weight]))
 
 
-@pinned
+@keep_pickle_path
 @dataclass(frozen=True, kw_only=True)
 class RigL(_Regrowth, number=1):
     """Rigging the lottery (Evci et al., 2020), for a pruned model. An n:m mask stays n:m.

@@ -19,7 +19,7 @@ from typing import Any
 
 from torch import Tensor
 
-from asp._compat.pickles import pinned
+from asp._compat.pickles import keep_pickle_path
 from asp.optim.policies.updates import Updates
 
 ScheduleSpec = float | Callable[[int], float] | Sequence[float] | Mapping[str, Any]
@@ -64,7 +64,7 @@ _FUNCTIONS: list[Callable[..., float]] = [constant, linear, exp, power, cosine, 
 _TYPES = {function.__name__: pinned(function) for function in _FUNCTIONS}
 
 
-@pinned
+@keep_pickle_path
 @dataclass(frozen=True)
 class Schedule:
     """A function of the step that raises unless its value lies between 0 and `most`."""

@@ -12,7 +12,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from asp._compat.pickles import pinned
+from asp._compat.pickles import keep_pickle_path
 from asp.masks.create import choose_mask
 from asp.masks.pattern import NM, Pattern
 from asp.optim.policies.policy import Layer, Policy, State
@@ -21,7 +21,7 @@ from asp.optim.policies.updates import UpdateSpec
 from asp.state.mask import Mask
 
 
-@pinned
+@keep_pickle_path
 @dataclass(frozen=True, kw_only=True)
 class SRSTE(Policy, number=3):
     """SR-STE (Zhou et al., 2021): learns n:m masks, after `asp.prepare` or `asp.prune_model`.

@@ -8,14 +8,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from asp._compat.pickles import pinned
+from asp._compat.pickles import keep_pickle_path
 
 UpdateSpec = Mapping[str, Any] | None
 _NEVER = 1 << 62  # The `stop` of updates that have no end.
 _EXAMPLES = '{"freq": 100, "start": 0, "stop": 1000}, {"steps": [...]} or None'
 
 
-@pinned
+@keep_pickle_path
 @dataclass(frozen=True)
 class Updates:
     """The optimizer steps at which the masks are updated. Pickled optimizers name this class."""
