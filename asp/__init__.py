@@ -9,6 +9,7 @@ import typing as _typing
 
 from asp._compat import pickles as _pickles
 
+# This makes the module paths of earlier releases importable, so that old pickles still load.
 _pickles.register_paths()
 
 

@@ -144,6 +144,7 @@ def summary(model: nn.Module) -> Summary:
     excluded = excluded_parameters()
     for candidate in candidates:
         finding = model_state.finding_of(candidate.weight)
+        # `unprunable` is set if the weight is packed or is not a parameter, and gives that reason.
         if finding is not None and candidate.unprunable is None:
             candidate.skipped = excluded.get(id(candidate.weight.tensor), finding.skipped)
             candidate.fallback, candidate.choice = finding.fallback, finding.choice
@@ -193,6 +194,7 @@ def _describe(candidate: Candidate, is_compiled: bool) -> _Layer:
     # A weight that is packed or masked has not been skipped, whatever the default rules say.
     is_in_use = run is not None or (mask is not None and candidate.unprunable is None)
     if is_sharded(candidate.weight.tensor) and pattern is not None:
+        # A sharded weight runs dense, because FSDP gathers it anew for every pass.
         run = Run(DENSE, fsdp.GATHERED)
     parameter = candidate.weight.tensor
     run = run or runs.last_run(parameter)

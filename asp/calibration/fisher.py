@@ -59,6 +59,7 @@ class FisherFactor:
         E is `error`. H is `hessian`: XᵀX for the layer's inputs X, or only its diagonal.
         """
         mean_diagonal = self.sum_of_squares / self.entries if self.entries else 1
+        # `times_transposed(a, b)` is `a @ b.T`, here and below.
         error_h = times_transposed(error, hessian) if hessian.dim() == 2 else error * hessian
         if not (blocks := self.regularized_blocks()):
             return mean_diagonal * float((error_h * error).sum())
@@ -148,6 +149,7 @@ def backpropagate(
         snapshot = snapshot_modules(model.modules())
         hooks = _HookInstaller(lookup, Padding(model, batch), make_hook)
         try:
+            # `full_precision` turns off autocast, and TF32 or bfloat16 in float32 matmuls.
             with torch.random.fork_rng(devices=[]), full_precision(lookup.weights[0].device):
                 with hooks:
                     output = batch.run(model)

@@ -44,6 +44,7 @@ def run(options: argparse.Namespace) -> None:
     if not quantized_as and not asp.get_masks(model):
         if options.exclude:
             asp.set_excluded_layers(model, options.exclude)
+        # The pattern comes from the options `--pattern`, `--algo` and `--sparsity`.
         asp.prune_model(model, **pattern_arguments(options))
         print("The model was dense, so it is pruned by magnitude for this run.")
     # The baseline has the same weights, as ordinary dense float tensors.

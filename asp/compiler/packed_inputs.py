@@ -27,7 +27,8 @@ class Requirement(NamedTuple):
 
     - `WeightTraits`: the packed tensors, in this format and at about this density or less.
     - `str`: no tensors, but packing the weight must still be ruled out for the same reason.
-    - None: the weight's mask, for `sparse_weight_grad=True`.
+    - None: the weight's mask. `asp.compile(sparse_weight_grad=True)` needs it to leave out the
+      gradients of pruned entries.
     """
 
     spec: CopySpec

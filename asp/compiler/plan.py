@@ -225,6 +225,7 @@ def _warn_or_raise_if_masked(match: Match, plan: Plan, options: Options) -> None
     # pack, so the check is made here. FSDP's temporary gathered weights are not checked.
     if plan.still_holds is None and not mask_lookup.is_gathered(parameter):
         mask.warn_if_lost(parameter, "runs dense")
+    # A weight that is no longer sparse, or whose sparse kernel failed, has had its own warning.
     has_warned = reason == NOT_SPARSE.reason or reason.startswith(FAILED)
     if options.kernels == "sparse" and not (has_warned or options.is_export):
         raise RuntimeError(

@@ -112,6 +112,7 @@ def _locate_base(folder: Path) -> Path:
     """Return the folder of the adapter's base model, which is downloaded if need be."""
     name, revision = _base_name(folder), read_json(folder / ADAPTER_CONFIG).get("revision")
     try:
+        # `with_pickles` accepts pickled weights, such as .bin files, if there are no safetensors.
         return hub.download(name, with_pickles=True, revision=revision)
     except (OSError, ValueError) as error:
         raise FileNotFoundError(

@@ -97,6 +97,7 @@ class DecodingStep(nn.Module):
         is_quantized = any(isinstance(m, PackedLayer) and m.is_quantized for m in model.modules())
         cache = empty_cache(self.cache_shapes, model.dtype, len(probe.tokens) + 1)
         decode = functools.partial(self._decode, cache)
+        # With `is_exact`, the logits must agree closely. Otherwise the probe allows for rounding.
         probe.require_agreement(decode, is_exact=is_float32 and not is_quantized)
         # Over a long text, the cache is a third of the memory that a step reads, so a float16 cache
         # saves time. But float16 rounds the keys and values. It is used only for a quantized model,

@@ -1,4 +1,4 @@
-"""Makes a model's position encoding depend on each token alone, as an export requires.
+"""Makes a model's position encoding depend on each token alone, as `asp.export` requires.
 
 An exported language model runs as a *decoding step*. One call of the step takes the tokens of
 several sequences together, and uses asp's key-value cache in place of transformers'. That breaks

@@ -23,6 +23,7 @@ from asp.formats.format import PackedWeight
 LAYOUT, MASK = "weight_layout", "weight_mask"
 # A format's first tensor is the layer's parameter, so that the model keeps its dtype and device.
 # The other tensors are buffers. These are their names, by the name of the format.
+# `WITH_KERNELS` leaves out the formats that are only for storage, which no layer can hold.
 BUFFER_NAMES = {
     name: tuple(f"weight_{tensor}" for tensor in format.tensor_names[1:])
     for name, format in table.WITH_KERNELS.items()

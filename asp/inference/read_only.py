@@ -20,6 +20,7 @@ READ_ONLY_MESSAGE = "a packed weight cannot be changed. Call asp.unpack(model) f
 
 # While a model is traced, `layer.weight` returns the result of this op instead of a `ReadOnly`.
 # asp's compiler finds the op in the graph, and raises if its result is written to.
+# It is a CompositeImplicitAutograd op, so later tracing decomposes it into a plain clone.
 read_only = define_composite("read_only(Tensor weight) -> Tensor", torch.clone)
 
 

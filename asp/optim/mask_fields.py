@@ -32,6 +32,8 @@ def is_asp_field(name: object) -> bool:
 def encode(weight: Tensor, mask: Mask, updater: MaskUpdater) -> Fields:
     """Return the fields for the weight's mask, and for the state that the policy has for it."""
     fields: Fields = {"version": _VERSION, "mask": mask.kept, "input_dim": mask.input_dim}
+    # "algo" is an index into STORED_ALGOS, the algorithms that choose an n:m mask. A number that
+    # does not apply to the pattern, such as the "sparsity" of an n:m pattern, is 0.
     fields.update(zip(("n", "m", "algo", "sparsity"), pattern_numbers(mask.pattern), strict=True))
     # `target` is the n:m pattern that `asp.prepare` set as the goal for a policy.
     if mask.target is not None:

@@ -1,5 +1,6 @@
 // Causal attention over a key-value cache. It writes the key and the value of new token t to the
 // cache at slots[t]. The token's queries then attend to the slots from first_slots[t] to slots[t].
+// The result is written to y, which is [token][query head][feature].
 //
 // A *slot* holds one token's key and value, and a *page* is ASP_PAGE (16) slots. A *feature* is an
 // index along the head dimension. `Scalar` is the type of the cache's elements:
@@ -21,6 +22,7 @@ namespace asp {
 namespace {
 
 // The slots or features that one call of `multiply_cached` covers, in kQueryVectors vectors.
+// kQueryVectors is 2 or 4. Despite its name, those vectors never hold queries in this file.
 constexpr int kPassWidth = kQueryVectors * kLanes;
 // The slots whose values are summed at a time, the fewest slots that are worth a part of their own,
 // and the fewest new tokens that are worth writing to the cache in parallel.

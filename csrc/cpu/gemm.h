@@ -1,7 +1,7 @@
 // Multiplies many tokens by a packed floating-point weight [outputs, inputs]. A *token* is one row
 // of x and of y, or one output pixel of a convolution. x always comes with an `Image`, which gives
 // its strides and a convolution's parameters. A linear is passed as a 1x1 convolution over an image
-// that is one pixel high.
+// that is one pixel high. The *residual* is an optional tensor that is added to the result y.
 //
 //     for each patch of y (up to 64 tokens x 1024 outputs, whose sums stay in the L2 cache)
 //       for each tile of x (the patch's tokens x a range of inputs; stays in the L1 cache)
@@ -76,6 +76,7 @@ class PanelReader {
     return static_cast<const Scalar*>(weights_.values) + first_line(position) * kPanel;
   }
   const void* indices(int64_t position) const {
+    // A 2:4 segment has 4 bytes of indices for each row. The general format has one for each value.
     const int64_t bytes =
         weights_.format == ASP_TWO_FOUR ? position * kPanel * 4 : first_line(position) * kPanel;
     return static_cast<const char*>(weights_.indices) + bytes;

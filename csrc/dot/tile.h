@@ -56,6 +56,7 @@ struct Tile {
   const char* activations;
   const ActivationScale* scales;
   int64_t blocks;  // The number of blocks in a row of the weight.
+  // `Bytes` is one vector, with four bytes in each lane.
   Bytes* unpacked_weights;
   bool has_next_tile;  // If false, the unpacked lines need not be saved.
 };

@@ -23,6 +23,7 @@ from asp.state.mask import Mask
 _FULL_RAMP = {"type": "cubic", "final": 1.0}
 
 
+# `number` identifies the policy in an optimizer's `state_dict`.
 @keep_pickle_path
 @dataclass(frozen=True, kw_only=True)
 class GMP(Policy, number=2):

@@ -104,6 +104,7 @@ class _Regrowth(Policy):
         return abs(mask.input_dim - 1) if self.balance_in_groups is None else mask.input_dim
 
 
+# `number` identifies the policy in an optimizer's `state_dict`.
 @keep_pickle_path
 @dataclass(frozen=True, kw_only=True)
 class SET(_Regrowth, number=0):
@@ -114,6 +115,7 @@ class SET(_Regrowth, number=0):
 
     seed: int = 0
 
+    # In distributed training, this makes all ranks use the mask that the first rank drew.
     _draws_at_random: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -149,6 +151,7 @@ class RigL(_Regrowth, number=1):
     0.3
     """
 
+    # This makes the optimizer save each gradient before its step, as `layer.gradient`.
     _grows_by_gradient: ClassVar[bool] = True
 
     def _growth_scores(self, layer: Layer) -> Tensor | None:
