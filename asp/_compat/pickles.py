@@ -2,8 +2,8 @@
 
 A pickle refers to a class by its module path. A "released path" is one that a published version of
 asp wrote into pickles. For each released path that no longer exists, `register_paths` puts an alias
-into `sys.modules`. The moved class is also decorated with `@keep_pickle_path`, so that new pickles keep using
-the released path and a later move needs no second alias.
+into `sys.modules`. The moved class is also decorated with `@keep_pickle_path`, so that new pickles
+keep using the released path and a later move needs no second alias.
 """
 
 from __future__ import annotations

@@ -36,6 +36,7 @@ class Checkpoint:
     def __init__(self, path: Path, entry: Path | None = None) -> None:
         self.path = path
         folder = path if path.is_dir() else path.parent
+        # If reading fails because a concurrent save replaced the files, it starts again.
         files.retry_if_replaced(folder, lambda: self._read(entry or path))
 
     @property
@@ -63,6 +64,7 @@ class Checkpoint:
         elif compressed := list(take_foreign_tensors(parts, self.path)):
             self.format = FOREIGN
         tensors = [*(Stored(key, part.shape, [part]) for key, part in parts.items()), *compressed]
+        # Restore the order of the files. `stored.values` is the first part of a tensor.
         tensors.sort(key=lambda stored: positions[stored.values.key])
         self.tensors = {stored.name: stored for stored in tensors}
         self._apply_notes()

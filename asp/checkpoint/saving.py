@@ -100,6 +100,7 @@ class StateToSave:
                 mask = self.checked_mask(name, value)
                 # `packing` describes the weight's dense shape and its mask.
                 packing = replace(layer.packing, pattern=mask.pattern if mask else None)
+                # `readable_weight` returns the packed tensors on the CPU, still quantized.
                 writer.add_quantized(name, packing, layer.readable_weight())
             elif mask := self.checked_mask(name, value):
                 note = MaskNote(mask.pattern, mask.input_dim)

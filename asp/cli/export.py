@@ -31,6 +31,7 @@ def run(options: argparse.Namespace) -> None:
     # torch's `cpp_extension` module warns if it finds no CUDA runtime, which an export for the CPU
     # does not need.
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+    # `loaded` holds the model, together with the library and folder that it came from.
     loaded = open_model(options.source, options)
     require_exportable(loaded, options.max_length)
     # Create the output's folder and check that it is writable, before the slow quantizing step.
@@ -44,6 +45,7 @@ def export_model(loaded: LoadedModel, options: argparse.Namespace) -> None:
     """Compile the model, write it to `options.out`, and print its inputs and outputs."""
     print(f"Compiling {type(loaded.model).__name__}. It takes a minute or more.", file=sys.stderr)
     start, path = time.perf_counter(), options.out
+    # `model_to_export` appends any sentence-transformers modules, such as pooling.
     asp.export(model_to_export(loaded), path, **export_arguments(loaded, options.max_length))
     seconds, written = time.perf_counter() - start, format_size(path.stat().st_size)
     # A loaded export prints as its arguments and outputs, or as a language model's length limit.

@@ -1,6 +1,7 @@
 """The first pass of asp's compiler: find each matmul with a weight, and check it for support.
 
 A matmul is supported if one of asp's sparse kernels could run it. "Matmul" includes convolutions.
+For an unsupported one, a reason is recorded, which `asp.summary` shows in its per-weight report.
 
 A `Scope` is the graph being searched, with its weights. A `View` holds the shape and strides with
 which a matmul reads a parameter. A `Matmul` holds a node's operands, with one of them taken as the
@@ -80,6 +81,7 @@ def match_node(scope: Scope, node: fx.Node) -> Iterator[Match]:
         elif matmul.input_dim >= 0:  # Unlike `a @ b`, a linear says which operand is the weight.
             # The graph computes the weight from parameters. Report why those run dense.
             for weight in _source_weights(matmul.weight, scope):
+                # A 3D parameter here stacks the weights of a mixture-of-experts layer.
                 is_expert = weight.parameter.dim() == 3 and matmul.operation == "linear"
                 reason = STACKED_EXPERTS if is_expert else _CHANGED_IN_GRAPH
                 yield Match(scope, node, weight, reason)

@@ -1,4 +1,4 @@
-"""Checks index tensors before an export's compiled loops use them.
+"""Adds checks of index tensors to a graph that `asp.export` compiles ahead of time.
 
 Inductor checks indices inside its parallel loops, where a failure terminates the process. A check
 ahead of the loop raises an ordinary error instead.

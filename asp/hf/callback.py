@@ -44,6 +44,7 @@ class SparsityCallback(TrainerCallback):
         optimized = parameters_of(objects["optimizer"])
         if any(type(parameter).__name__ == "FlatParameter" for parameter in optimized):
             raise ValueError("FSDP1 flattens the weights, so asp cannot mask them. Use FSDP2.")
+        # `asp.prepare` adds masks that prune nothing yet, for a policy to change later.
         if not masked_weights(model):
             raise ValueError(
                 "SparsityCallback has no masks to keep. Call asp.prune_model or asp.prepare before "

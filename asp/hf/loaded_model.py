@@ -237,7 +237,10 @@ def _load_transformer(folder: Path, library: str, dtype: torch.dtype | None) -> 
         classes = config.get("architectures") or ()
         overrides["architectures"] = [name for name in classes if not _HAS_HEAD.search(name)]
     else:
+        # Raises if transformers lacks the class, as the model would then load without its head.
         libraries.require_known_class(folder, config)
+    # `SparseAutoModel` loads the class that the config names, from a dense or compressed
+    # checkpoint.
     model, info = SparseAutoModel.from_pretrained(
         component, dtype=dtype, output_loading_info=True, trust_remote_code=False, **overrides
     )

@@ -123,6 +123,7 @@ class _Head(nn.Module):
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
+        # The first component is the folder that holds the encoder's files.
         settings = read_optional_json(components_of(folder)[0] / "sentence_bert_config.json")
         # The settings say which of the encoder's outputs the head reads, and under which name.
         text = settings.get("modality_config", {}).get("text", {})

@@ -39,7 +39,8 @@ def create_mask(tensor: _Array, n: int = 2, m: int = 4, algo: MaskAlgo | str = M
             is not a multiple of `m` is treated as padded with zeros. A 1-D tensor is one row.
         n: The number of entries to keep in each group.
         m: The size of a group.
-        algo: A `MaskAlgo`, or its name in lower case.
+        algo: A `MaskAlgo`, or its name in lower case. "mask_1d" constrains only the rows.
+            "mask_2d_greedy" and "mask_2d_best" constrain the columns too, greedily or optimally.
 
     Returns:
         A boolean tensor of the same shape and device, true where an entry is kept. If `tensor` is
@@ -101,6 +102,7 @@ def choose_mask(
         solve, n, m = _ALGORITHMS[pattern.algo], pattern.n, pattern.m
         chunk_masks = (solve(to_matrix(scores, m), n, m) for scores in score_chunks())
     else:
+        # An unstructured pattern keeps the highest scores of the whole weight, in any position.
         chunk_masks = keep_highest(score_chunks, pattern.count_kept(weight.numel()))
     for chunk, chunk_mask in zip(row_chunks(mask, input_dim, tile_rows), chunk_masks, strict=True):
         write_matrix(chunk, chunk_mask)  # `chunk` is a view, so this fills in `mask`.

@@ -51,6 +51,7 @@ def best_2d(scores: Tensor, n: int, m: int) -> Tensor:
         return _best_two_four_natively(scores)
     tiles = _as_integers(to_tiles(scores, m))
     if m > _LARGEST_ENUMERATED_TILE:
+        # There are too many patterns to try, so solve each tile as a minimum-cost flow problem.
         return from_tiles(best_by_flow(tiles.long(), n), scores.shape)
 
     patterns = _transposable_patterns(n, m).to(scores.device)  # [P, m*m]

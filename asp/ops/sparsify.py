@@ -42,6 +42,7 @@ def masked(matrix: Tensor) -> Tensor:
     if matrix.dim() != 2 or not matrix.is_floating_point():
         raise ValueError(f"expected a matrix of floats, got {matrix.dtype} {list(matrix.shape)}.")
     matrix = matrix.contiguous()
+    # The Triton and C++ kernels are used for `DTYPES`: float32, bfloat16 and float16.
     if matrix.numel() and matrix.dtype in DTYPES:
         if matrix.is_cuda and (result := triton_mask.masked_if_possible(matrix)) is not None:
             return result
@@ -120,6 +121,7 @@ def _masked_matmul(sparse: Tensor, dense: Tensor, bias: Tensor | None, *options:
         if packed is None:
             raise _NotTwoFour
         if not is_left_operand:
+            # `LINEAR` says that this is not a convolution. The epilogue adds the bias.
             return backend.run(other, packed, LINEAR, Epilogue(bias=bias))
         y = backend.run_transposed(other, packed)
         return y if bias is None else y.add_(bias)
@@ -140,6 +142,8 @@ def _masked_matmul(sparse: Tensor, dense: Tensor, bias: Tensor | None, *options:
                 result = run_dense()
             else:
                 key = (sparse.device, problem)
+                # If the sparse kernel fails, this runs dense, and `failure` is a `Run` that says
+                # why.
                 result, failure = run_or_fall_back(backend, key, run_sparse, run_dense)
                 run = failure or run
         except _NotTwoFour:

@@ -29,7 +29,8 @@ class _Traits:
     """What `prune_model` needs to know about any method."""
 
     name: str
-    # Whether it keeps the most important weights, in which case reordering channels first can help.
+    # Whether it keeps the most important weights. If so, it can help to reorder the input channels
+    # first, so that fewer important weights compete within one n:m group.
     ranks_weights: bool = True
     takes_distribution: bool = True  # Whether it can be told how sparse to make each layer.
     differs_by_rank: bool = False  # Whether data-parallel replicas may get different results.

@@ -93,6 +93,7 @@ def _measure(
     increases = {candidate.weight.name: 0.0 for candidate in chosen}
     with eval_mode(model):
         for batch in progress(batches, "Probing", "batch"):
+            # `padding` leaves the batch's padding tokens out of the loss.
             target, padding = output_of(model, batch), Padding(model, batch)
             for candidate in chosen:
                 pruned = _pruned_copy(candidate, magnitude(candidate, pattern, seed=0).kept)
@@ -113,6 +114,7 @@ def _estimate(
     gradient are left out, and the result is empty if the model fails in either direction.
     """
     masks = [magnitude(candidate, pattern, seed=0).kept for candidate in chosen]
+    # `lookup` finds which of these weights a matmul's operand is a view of.
     lookup = WeightLookup([candidate.weight.tensor for candidate in chosen])
     increases: dict[int, float] = {}
     dots: dict[int, Tensor] = {}  # Each sample's g · d in this pass, summed over the weight's uses.

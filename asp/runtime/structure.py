@@ -1,7 +1,8 @@
 """Converts between a model's nested arguments or output and the flat tensors of its compiled code.
 
-The export stores a JSON *description* of each nested value, so that running it needs none of the
-model's own classes. `asp.exporting.signature` writes the descriptions. Each has one of these forms:
+An *export* is the file in which `asp.export` saves a compiled model. It stores a JSON *description*
+of each nested value, so that running it needs none of the model's own classes.
+`asp.exporting.signature` writes the descriptions. Each has one of these forms:
 
     {"tensor": i}       the i-th of the flat tensors
     {"number": i}       a Python number, which the code returns as the i-th of the flat tensors

@@ -41,7 +41,7 @@ _MIN_CHANGED_FRACTION = 0.05
 _MIN_DELIBERATE_SPARSITY = 0.3
 
 
-@keep_pickle_path
+@keep_pickle_path  # Pickles name this class by the module path that it was first released in.
 @dataclass(eq=False)
 class Mask:
     """Records which entries of one weight are kept, and the sparsity pattern that they form.

@@ -39,8 +39,8 @@ def semi_structured_sparsify(x: Tensor, algo: str = "", backend: str = "cutlass"
 
     Args:
         x: A floating-point tensor. Its leading dimensions are flattened to form the rows.
-        algo: "" and "largest_abs_values_greedy" keep the largest sum of magnitudes, as
-            `MASK_2D_BEST` does. "largest_values_greedy" keeps the largest sum of signed values.
+        algo: "" and "largest_abs_values_greedy" keep the largest possible sum of magnitudes in
+            each tile. "largest_values_greedy" keeps the largest sum of signed values.
         backend: "cutlass", "cusparselt" or a `Backend`. It has no effect on the result.
 
     >>> import torch

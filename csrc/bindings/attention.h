@@ -58,6 +58,7 @@ inline Tensor attention(Call call) {
   job.y = static_cast<float*>(prepare_output(y, q.dtype,
                                              {job.batches, job.query_count, job.heads, job.width},
                                              nullptr, {&q, &k, &v, &mask}));
+  // `require_done` turns a failure status of the C API into an exception.
   if (y.numel) require_done(asp_attend(&job));
   return y;
 }

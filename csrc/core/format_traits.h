@@ -5,7 +5,7 @@
 //
 // A weight is a matrix [outputs, inputs]. It is stored in *panels* of kPanel (16) rows, and a
 // *line* holds one element for each row of a panel. A *block* is kBlock (32) consecutive inputs,
-// and a *slab* is kSlab (64).
+// and a *slab* is kSlab (64). `x` is the input tensor that the weight multiplies.
 #pragma once
 
 #include <string_view>

@@ -33,6 +33,7 @@ constexpr int64_t kTasksPerThread = 8;
 template <int Size = kEntriesPerPass / 2>
 ASP_INLINE void sum_lanes(Vec (&dots)[kEntriesPerPass]) {
   UNROLLED_FOR (int i = 0; i < Size; i++) {
+    // Swaps the odd runs of `Size` lanes in the first vector with the even runs in the second.
     swap_blocks<Size>(dots[i], dots[i + Size], std::make_integer_sequence<int, kLanes>());
     dots[i] += dots[i + Size];
   }

@@ -15,7 +15,7 @@ _NEVER = 1 << 62  # The `stop` of updates that have no end.
 _EXAMPLES = '{"freq": 100, "start": 0, "stop": 1000}, {"steps": [...]} or None'
 
 
-@keep_pickle_path
+@keep_pickle_path  # Pickles name this class by the module path that it was first released in.
 @dataclass(frozen=True)
 class Updates:
     """The optimizer steps at which the masks are updated. Pickled optimizers name this class."""
