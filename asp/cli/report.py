@@ -27,8 +27,9 @@ def print_pruned(summary: asp.Summary) -> None:
     print(totals)
     notes = []
     for layer in summary.to_dict()["layers"]:
-        # "choice" says why --max-divergence gave the layer its pattern, and "skipped" says why the
-        # layer was not pruned.
+        # --max-divergence limits how far the outputs may move, and makes asp choose each layer's
+        # pattern within that limit. "choice" says why this layer got its pattern, and "skipped"
+        # says why the layer was not pruned.
         if reason := layer["choice"] or layer["skipped"]:
             # A note from --max-divergence ends in figures that differ for every layer. Drop them.
             note = reason.partition(": ")[0] if "max_divergence" in reason else f"skipped: {reason}"

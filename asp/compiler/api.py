@@ -70,6 +70,7 @@ def compile(
     backend = DynamoBackend(kernels, inner_backend, bool(sparse_weight_grad))
     owner: Any = getattr(model_or_function, "__self__", model_or_function)  # A method's object.
     if isinstance(owner, nn.Module) and TAKES_RECOMPILE_LIMIT:  # Older torch lacks the option.
+        # Raise torch's limit, because all models of one class count against it together.
         torch_compile_options.setdefault("recompile_limit", RECOMPILE_LIMIT)
     compiled: Any = torch.compile(model_or_function, backend=backend, **torch_compile_options)
     if compiled is model_or_function:  # The environment has turned compilation off.

@@ -32,6 +32,7 @@ from asp.formats.table import WITH_KERNELS
 from asp.graph.matmuls import named_arguments, operation_name, replace_node, written_nodes
 
 aten = torch.ops.aten
+# `matmul_by_size` picks the sparse or the dense kernel on each call, by the number of input rows.
 _PACKED_MATMULS = ("asp.packed_linear.", "asp.packed_convolution.", "asp.matmul_by_size.")
 _BATCH_NORM_ARGUMENTS = list(inspect.signature(torch.nn.functional.batch_norm).parameters)
 
@@ -108,6 +109,7 @@ def _update(node: fx.Node, **arguments: Any) -> None:
 def _fuse_epilogue(node: fx.Node, is_convolution: bool) -> None:
     """Move the ops that follow `node` into its arguments, and erase them from the graph."""
     chain, format = [node], format_of(node)
+    # This is the format's op for a linear that also adds a residual, or None if it has no such op.
     residual_op = None if is_convolution or not format else format.fused_linears.get(RESIDUAL)
     norm = _absorb_batch_norm(chain) if is_convolution else None
     _absorb_inactive_dropout(chain)

@@ -49,7 +49,8 @@ def lower(
         # a temporary copy, marked by the op `read_only`. A write to that copy would be lost.
         if any(map(is_written, graph.find_nodes(op="call_function", target=read_only))):
             raise RuntimeError(READ_ONLY_MESSAGE)
-        # These are the matmuls whose operand `asp.training` makes 2:4 anew on each call.
+        # The layers of `asp.training` prune their weight or their input to 2:4 anew on each call.
+        # Their matmuls are lowered by a separate pass.
         lower_sparsified(scope, options.kernels)
         _decompose_sparse_attention(scope, options)
         matches += [match for node in graph.nodes for match in match_node(scope, node)]
@@ -64,6 +65,7 @@ def lower(
                 speed_up_dense_head(match)
     for scope in scopes:
         graph = scope.module.graph
+        # Quantized linears are so fast that attention takes much of the remaining time.
         if any(format and format.is_quantized for format in map(format_of, graph.nodes)):
             lower_sdpa(graph, options.kernels)  # It may switch to asp's own attention kernel.
         fuse(graph)

@@ -86,7 +86,8 @@ def _add_tensors(
                 node = module.graph.get_attr(f"{name}_{index}")
         else:
             node = outermost.add_input(f"{name}_{index}")
-            # On a GPU, packed tensors keep their address between calls. A mask (None) may not.
+            # On a GPU, packed tensors keep their address between calls. A mask may not. `expected`
+            # is None if the requirement is for the mask.
             describe_input(node, tensor, is_static=requirement.expected is not None)
         nodes[node] = tensor
     return nodes

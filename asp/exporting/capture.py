@@ -56,7 +56,10 @@ class Captured(NamedTuple):
 
 
 def capture_call(model: nn.Module, example: Example, dynamic_shapes: Any) -> Captured:
-    """Trace the model's `forward` on the example. `dynamic_shapes` is as for `torch.export`."""
+    """Trace the model's `forward` on `example`, which holds the arguments of one call by name.
+
+    `dynamic_shapes` is as for `torch.export`.
+    """
     with explain_failure(model, _TRACING_FAILED):
         # torch.export would make a size of 1 constant, so enlarge each dynamic size that is 1.
         example, output = widen_sizes_of_one(model, example, dynamic_shapes)
@@ -148,8 +151,9 @@ def _lower(
 ) -> Captured:
     """Move the graph's sparse matmuls to asp's ops, and warn of pruned weights that stay dense."""
     _merge_tied_weights(module)
-    # "sparse" asks for sparse kernels without timing them against dense ones. `plans` maps each
-    # matmul that was found (a `match`) to the kernel that was chosen for it (a `plan`).
+    # "sparse" asks for sparse kernels without timing them against dense ones. With `is_export`, a
+    # weight is lowered only if that makes it smaller. `plans` maps each matmul that was found (a
+    # `match`) to the kernel that was chosen for it (a `plan`).
     plans, _ = lower(module, [], Options("sparse", is_export=True), is_for_inductor=True)
     # The reason why each pruned weight stays dense, unless the user excluded that weight.
     # `runs[OUTPUT][-1]` is the choice for the forward matmul at the largest number of tokens.

@@ -99,6 +99,7 @@ def _describe(
     if isinstance(value, (Tensor, *CONSTANT_TYPES)):
         return describe_leaf(value, name)
     is_sequence = isinstance(value, (tuple, list))
+    # `exported_fields` gives a mapping's items or a dataclass's fields, and otherwise None.
     fields = dict(enumerate(value)) if is_sequence else exported_fields(value)
     if fields is None:
         raise TypeError(

@@ -3,6 +3,8 @@
 `torch.export` assumes that a dynamic size is at least 2, and turns a size that is 1 in the example
 into a constant. So asp enlarges such a size to 2 before tracing. It then runs both the traced graph
 and the model at size 1. The export accepts a size of 1 only if their outputs agree.
+
+An `Example` holds the arguments of one call of the model by name, and its `run` makes that call.
 """
 
 from __future__ import annotations

@@ -34,7 +34,7 @@ class FloatFormat(PanelFormat):
         """Allocate room for any weight of this shape, so that repacking never changes a size."""
 
     def suits(self, dense: Tensor) -> bool:
-        """Return False if a later row of formats/table.py would run this weight faster."""
+        """Return False if a format that `table.pack` tries later would run this weight faster."""
         return True
 
     def trimmed(self, weight: PackedWeight) -> PackedWeight:

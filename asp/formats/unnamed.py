@@ -1,5 +1,7 @@
 """Identifies the format of a packed weight that is stored without the format's name.
 
+A *packed* weight is the few compact tensors that asp's kernels read in place of a dense matrix.
+
 Three kinds of stored data hold a weight's tensors but not its format's name: a `state_dict` whose
 `weight_layout` entry starts with the layout version 1 or 2, asp's checkpoints up to version 4, and
 models pickled by early releases. The format then follows from which tensors are present. Formats
@@ -11,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 # By format name: the layout version that it is saved with, and the names of its tensors other than
-# the first.
+# the first. "general" is the float format that holds any sparsity pattern.
 _FORMATS = {
     "2:4": (1, {"indices"}),
     "general": (1, {"indices", "counts", "starts"}),

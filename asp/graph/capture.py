@@ -33,6 +33,7 @@ def parameter_nodes(
 ) -> dict[fx.Node, Tensor]:
     """Capture the model's graph, and map the nodes that are parameters to those parameters.
 
+    asp inspects these nodes to find weights that matmuls use, whatever their layer's class.
     The result is empty if the model cannot be captured.
     """
     # The model is sharded by FSDP.
@@ -103,6 +104,8 @@ def record_forward_pass(
     recorder = Recorder(clone)
     pairs = zip(all_tensors(clone), all_tensors(model), strict=True)
     tensors = {recorder.node_of(cloned): original for cloned, original in pairs}
+    # `DisableFastPaths` makes torch's attention and encoder layers run op by op, so that their
+    # matmuls are recorded.
     with preserving_rng(model), torch.inference_mode(), DisableFastPaths(recorder), recorder:
         output = clone(*args, **kwargs)
     recorder.graph.output(list(map(recorder.node_of, tensors_in(output))))

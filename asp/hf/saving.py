@@ -82,6 +82,8 @@ def save(
             if model.can_generate():
                 model.generation_config.save_pretrained(writer.stage)
             add_files(writer.stage)
+        # A model that asp loaded has this attribute, which gives its checkpoint's format,
+        # percentage of zeros and sparsity pattern. Update it to describe this save.
         if "sparsity_config" in vars(model):
             sparsity = SparsityConfig.of(writer.zero_counts)
             # `needs_asp` is False if the save turned out as plain files that any library can read.

@@ -37,7 +37,9 @@ def pack(model: Model) -> Model:
     """
     # This strips wrappers such as DDP and torch.compile, and raises if FSDP shards the model.
     root = unwrap_unsharded(model, "packed")
-    # The candidates are the weights of the layer types that asp can prune.
+    # The candidates are the weights of the layer types that asp can prune. `trace=False` skips
+    # searching the model's graph for more. The packer first collects the weights to convert, and
+    # changes the model only in `apply`.
     packer, candidates = Packer(root), find_candidates(root, trace=False)
     excluded = excluded_parameters()  # {id(parameter): reason} for layers that the user excluded.
     for candidate in candidates:

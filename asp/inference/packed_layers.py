@@ -143,6 +143,7 @@ class PackedLayer(PackedLayerBase):
 
     def forget_mask(self) -> None:
         """Drop the record of the mask, so that unpacking gives a weight without one."""
+        # `kept_zeros` lists the entries that the mask keeps, but that the format stores as pruned.
         self.packing = replace(self.packing, pattern=None, kept_zeros=None)
 
     def set_packed_weight(self, weight: PackedWeight) -> None:
@@ -185,6 +186,8 @@ class PackedLayer(PackedLayerBase):
                 if (mask := state_dict.get(prefix + MASK)) is not None:
                     packing = self.packing.with_stored_mask(mask)
                 else:
+                    # Derive the mask from the loaded tensors. For a dense format, keep the current
+                    # mask if the loaded values are zero wherever it prunes.
                     packing = self.packing.without_stored_mask(self.packed_weight(), stored)
             except ValueError as error:
                 errors.append(f"{prefix}weight: {str(error).rstrip('.')}.")

@@ -28,7 +28,7 @@ def set_excluded_layers(model: nn.Module, names: Entries) -> None:
     """Exclude layers of `model` from later pruning and from the sparse kernels.
 
     Each call adds to the earlier exclusions. They are saved with the model's checkpoints and with
-    the state of an optimizer that was passed to `asp.decorate`.
+    the state of an optimizer that was passed to `asp.decorate` (which keeps pruned entries zero).
 
     Args:
         model: The model that the names belong to.
@@ -168,6 +168,7 @@ def save_pretrained(model: Any, /, *args: Any, **options: Any) -> Any:
 
     Pickled models name this function, so it must stay here.
     """
+    # Raise if `asp.pack` or `asp.quantize` has replaced dense weights by compact ones.
     refuse_packed(model, "saved dense")
     # The entry is in the config only during the save, as several models may share one config.
     entry, fields = config_entry(exclusions_by_name(model)), vars(model.config)

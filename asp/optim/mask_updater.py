@@ -229,7 +229,7 @@ class MaskUpdater:
 def check_policy(policy: Policy, optimizer: Optimizer, masked: MaskedParameters) -> None:
     """Raise if the policy cannot work with this optimizer and these masks.
 
-    `masked` may be empty, because the user may prune after decorating.
+    `masked` may be empty, because the user may call `asp.decorate(optimizer)` before pruning.
     """
     if policy._trains_pruned_entries and isinstance(optimizer, LBFGS):
         raise ValueError(f"{policy._name} cannot train pruned entries inside LBFGS's line search.")
@@ -249,6 +249,7 @@ def _update_mask(optimizer: Optimizer, weight: Tensor, mask: Mask, step: _Step, 
     # weight.
     values, full_mask = mask.gathered(weight)
     values = values.detach().requires_grad_(weight.requires_grad)
+    # `Layer` bundles the policy's inputs. `seed` differs for each weight and step, but not by rank.
     layer = Layer(values, full_mask, None if gradient is None else gather_full(gradient), seed)
     if (choice := policy._choose(layer, step.amount)) is None:
         return

@@ -47,6 +47,7 @@ class SavedState:
     """The hooks on one optimizer's `state_dict` and `load_state_dict`.
 
     `applier` is the object that knows the optimizer's masked parameters and runs its policy.
+    `asp.decorate(optimizer)` sets up both objects, and the optimizer is then called "decorated".
     """
 
     def __init__(self, optimizer: Optimizer, applier: MaskApplier) -> None:
@@ -55,6 +56,7 @@ class SavedState:
         self._loaded = _read(optimizer, _live_state(optimizer))
         _remove_asp_fields(_live_state(optimizer))
         self._after_load(optimizer)
+        # Hooks cannot be registered on an optimizer that never ran `Optimizer.__init__`.
         if takes_hooks(optimizer):
             optimizer.register_state_dict_post_hook(self._after_save)
             optimizer.register_load_state_dict_pre_hook(self._before_load)

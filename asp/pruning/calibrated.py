@@ -6,9 +6,10 @@ method, such as "admm" or "sparsegpt", that computes a mask and new values from 
 `asp.summary`. A *job* tracks the progress of pruning one candidate.
 
 A weight is solved one *part* at a time. A part is the view of the weight that one matmul multiplies
-by: usually the whole weight, but it may be one expert of a stack. Whatever cannot be solved, for
-example because no batch reaches it, falls back to pruning by magnitude. A *layer group*
-(`LayerGroup`) holds the parts that have the same inputs and so share a Hessian, such as Q, K and V.
+by: usually the whole weight, but it may be one expert of a parameter that stacks all the experts of
+a mixture-of-experts layer. Whatever cannot be solved, for example because no batch reaches it,
+falls back to pruning by magnitude. A *layer group* (`LayerGroup`) holds the parts that have the
+same inputs and so share a Hessian, such as Q, K and V.
 
 A solver that *fits the dense model* also compensates for the *drift*: the change in a layer's
 outputs that pruning the earlier layers has caused.
@@ -79,8 +80,9 @@ class Job:
     kept: Tensor | None = None  # The mask. It is None until the first part is solved.
     solved: Tensor | None = None  # True at the solved entries. It is None once all are solved.
     multiplies: int = 0  # The weight's multiply-adds on all the calibration data.
-    # The estimated divergence that pruning this weight adds, up to a factor that all weights share.
-    # The solver adds each part's estimate to it. Leave it at None to skip that work.
+    # An estimate of how far pruning this weight moves the model's outputs from the dense model's,
+    # up to a factor that all weights share. The solver adds each part's estimate to it. Leave it at
+    # None to skip that work.
     loss_increase: float | None = None
     # (calibration tokens, input features), set only if there are fewer tokens than features.
     too_few_tokens: tuple[int, int] | None = None
@@ -145,6 +147,7 @@ def solve(task: PruningTask, jobs: Sequence[Job]) -> list[Mask]:
     options = CollectionOptions(
         group_size=lambda index: jobs[index].group_size,
         accepts=lambda index, views: next(_solvable_views(jobs[index], views), None) is not None,
+        # A solver that leaves the kept values unchanged needs only the Hessian's diagonal.
         full_hessian=task.solver.changes_weights,
         drift=task.solver.fits_dense_model,
         original_weight=lambda index: jobs[index].original,
@@ -272,6 +275,8 @@ def _solve_part(
                     support = kept if allowed is None else kept & allowed
                     values = admm.refit(target, hessian, support, damping)
             elif solver.fits_dense_model:
+                # These are the diagonal blocks of a matrix that weights the errors of the layer's
+                # outputs by their effect on the model's output.
                 blocks = job.fisher.regularized_blocks()
                 values, kept = solver.solve(target, hessian, job.pattern, damping, allowed, blocks)
             else:

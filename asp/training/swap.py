@@ -1,4 +1,8 @@
-"""Swaps a model's linear layers for those that choose a 2:4 mask on every call, and back."""
+"""Swaps a model's linear layers for those that choose a 2:4 mask on every call, and back.
+
+`SemiSparseLinear` masks its weight, and `SemiSparseActivationLinear` masks its input.
+`SparsifyingLinear` is the base class of both.
+"""
 
 from __future__ import annotations
 

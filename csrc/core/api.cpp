@@ -110,6 +110,7 @@ bool is_float_format(const PackedWeight& weight) {
 // falls back on `Kernels`. A quantized format has no fallback, so its caller must convert the
 // image.
 DotKernel find_dot_kernel(const PackedWeight& weight, const Image* image) {
+  // `planar_output` asks for the result in NCHW order instead of NHWC.
   const bool is_channels_last = !image || (image->channel_stride == 1 && !image->planar_output);
   if (is_float_format(weight) && !is_channels_last) return nullptr;
   return active_set().dot_kernels->by_format[weight.format].by_dtype[weight.dtype];

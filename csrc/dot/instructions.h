@@ -161,6 +161,8 @@ ASP_INLINE Ints multiply_int16(Ints lanes, const int32_t& factor) {
 // largest lane of `lower`. The lanes' bits are compared as integers.
 template <int Size = kLanes / 2>
 ASP_INLINE Ints reduce_max_of_two(Vec upper, Vec lower) {
+  // Cut both vectors into runs of `Size` lanes. `upper` gets the even runs of both, interleaved,
+  // and `lower` gets the odd runs.
   swap_blocks<Size>(upper, lower, std::make_integer_sequence<int, kLanes>());
   const Ints lanes = (Ints)upper > (Ints)lower ? (Ints)upper : (Ints)lower;
   if constexpr (Size > 1) return reduce_max_of_two<Size / 2>((Vec)lanes, (Vec)lanes);

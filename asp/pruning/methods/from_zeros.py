@@ -11,6 +11,9 @@ from asp.pruning.scored_masks import mask_for
 from asp.state.mask import Mask
 
 
+# A `Chooser` is a pruning method that needs no data, and a `Candidate` is a weight that it may
+# prune. The flags tell `prune_model` that this method does not select weights by importance, and
+# cannot be told how sparse to make each layer.
 @register(Chooser, ranks_weights=False, takes_distribution=False)
 def from_zeros(candidate: Candidate, pattern: Pattern, seed: int) -> Mask | None:
     """Return a mask that keeps the nonzero entries of the candidate's weight.
@@ -27,6 +30,7 @@ def from_zeros(candidate: Candidate, pattern: Pattern, seed: int) -> Mask | None
     if isinstance(pattern, Unstructured):
         pattern = Unstructured(sparsity)
     elif not satisfies_pattern(weight, pattern, candidate.input_dim):
+        # `pattern.algo` says whether N:M must hold along the inputs only, or along both dimensions.
         fix = f"n={found.n}, m={found.m}" if isinstance(found, NM) else f"sparsity={sparsity:.2g}"
         raise ValueError(
             f"{name!r} holds {sparsity:.0%} zeros, but not as {pattern} with "

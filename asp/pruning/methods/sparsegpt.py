@@ -24,11 +24,15 @@ from asp.pruning.method import Solver, nonzeros_if_pruned, register
 _BLOCK = 128
 
 
+# A `Solver` is a pruning method that uses calibration data. This one is `method="sparsegpt"`.
 @register(Solver)
 def sparsegpt(
     weight: Tensor, hessian: Tensor, pattern: Pattern, damping: float
 ) -> tuple[Tensor, Tensor]:
-    """Return the new values and the mask. The caller zeroes the values outside the mask."""
+    """Return the new values and the mask. The caller zeroes the values outside the mask.
+
+    `damping` is the fraction of the Hessian's mean diagonal entry that is added to its diagonal.
+    """
     group = pattern.m if isinstance(pattern, NM) else 1
     strongest = hessian.diagonal().view(-1, group).sum(dim=1).argsort(descending=True, stable=True)
     order = (strongest[:, None] * group + torch.arange(group, device=weight.device)).flatten()
