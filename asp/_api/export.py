@@ -45,8 +45,8 @@ def export(
             Generation then also stops at the tokenizer's end token, and at the token that ends a
             turn in its chat template.
     """
-    # Take the module inside wrappers such as DDP. An FSDP model raises that it cannot be
-    # "exported".
+    # Take the module inside wrappers such as DDP. An FSDP model raises an error instead, whose
+    # message uses the word "exported".
     model = unwrap_unsharded(model, "exported")
     _check_arguments(model, example_inputs, dynamic_shapes, max_length)
 

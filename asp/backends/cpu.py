@@ -3,6 +3,9 @@
 It runs linears and convolutions on *packed* weights, which are stored in a compact format. TWO_FOUR
 is the format for 2:4 weights, and GENERAL the one for any other pattern. `Backend` documents the
 methods and the flags. `_native` is the module that loads asp's C++ extension.
+
+A `Geometry` holds a convolution's parameters, which are empty for a linear. An `Epilogue` is what a
+kernel applies to the matmul's result: a scale, a bias, a residual and an activation.
 """
 
 from __future__ import annotations
@@ -33,8 +36,9 @@ _kept_entries = _native.op("kept_entries")  # A weight's gradient, at its unprun
 
 class Cpu(Backend):
     has_convolutions = has_kept_gradient = True
+    # Results need no check against the dense kernel, and packed tensors may move in memory.
     needs_verification = needs_stable_addresses = False
-    saturating_tokens = 512
+    saturating_tokens = 512  # With more tokens than this, sparse gains no more over dense.
 
     def unsupported_reason(self, dtype: torch.dtype) -> str | None:
         # `missing` says why the extension is not available, and is None if it is.

@@ -63,10 +63,13 @@ def load(
             # This function runs again after an interrupt. It changes the `Weight` objects, so each
             # run works on copies of them.
             todo = {Weight(weight.tensor, weight.slots): stored for weight, stored in pairs}
+            # The restorer gives each weight its mask or quantized form, and packs it if requested.
+            # `restore_quantized` returns False if the weight must be loaded as floats instead.
             restorer = Restorer(model, todo, checkpoint, packed, with_mask)
             for weight, stored in progress(todo.items(), "Loading"):
                 if not restorer.restore_quantized(weight, stored):
                     _set_values(weight, stored.read())
+                    # `stored.mask` gives the pattern, and `stored.kept` reads the boolean mask.
                     restorer.restore_mask(weight, stored.mask, stored.kept)
             # RWKV divides some weights in place for inference. Tell it that they are undivided now.
             mark_unscaled(model)
@@ -173,6 +176,7 @@ def _set_values(weight: Weight, values: Tensor) -> None:
     if nn.parameter.is_lazy(tensor):
         tensor.materialize(values.shape)
     if not tensor.is_meta:
+        # If the weight is a DTensor, `shard_like` takes this rank's shard of the values.
         return overwrite(tensor, shard_like(values, tensor))
     if not tensor.is_contiguous():
         values = torch.empty_like(tensor, dtype=values.dtype, device="cpu").copy_(values)

@@ -13,6 +13,7 @@ from asp.hf.batches import can_generate, describe_needed_data, generate_batches,
 
 
 def run(options: argparse.Namespace) -> None:
+    # `source` is the data that --eval names, or None. `options.source` is the model to measure.
     device, source = parse_device(options.device), open_data(options.eval, options)
     # `for_measuring` moves a model to the device, and makes it return the output that its users
     # read, such as pooled sentence embeddings.

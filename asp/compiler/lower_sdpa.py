@@ -97,6 +97,8 @@ def _is_faster(named: dict[str, Any], kernels: str) -> bool:
     # The autotuner knows only matmuls, so describe one with the same number of multiplications.
     # Its format is called "attention", and its density is 1.
     traits, shape = WeightTraits("attention", torch.float32, 1.0), (_TIMED_HEADS * keys, 2 * width)
+    # `is_causal` keeps causal and non-causal timings apart. `repacks` would mean that each call has
+    # to convert a weight to a sparse format first.
     problem = TuningProblem(is_causal, shape, traits, queries, repacks=False)
     with torch.autocast("cpu", enabled=False):
         return autotune(CPU, problem, kernels, candidates).kernel != DENSE  # DENSE is torch's.

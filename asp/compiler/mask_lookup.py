@@ -1,6 +1,7 @@
 """Looks up a parameter's mask, and the reasons to run it dense that do not depend on its values.
 
-A graph receives bare parameters without their modules, so the look-up is by the parameter's `id`.
+A graph that asp's `torch.compile` backend compiles receives bare parameters without their modules,
+so the look-up is by the parameter's `id`.
 
 A *mask* records which entries of a weight are pruned. An *exclusion* is the user's request to keep
 a layer dense.
@@ -65,7 +66,8 @@ def exclusion(parameter: Tensor) -> str | None:
 def dense_reason(parameter: Tensor, is_trained: bool) -> str | None:
     """Return why the parameter must run dense whatever its values are, or None."""
     if is_gathered(parameter):
-        return fsdp.GATHERED  # A packed copy of the whole weight would defeat the sharding.
+        # The sparse kernels need a compact copy of the whole weight, which would defeat sharding.
+        return fsdp.GATHERED
     # A trained weight stays sparse only if a mask holds its zeros in place. A new LoRA matrix, for
     # example, is all zeros at first, but is dense after one step.
     return exclusion(parameter) or (_UNMASKED if is_trained and not mask_of(parameter) else None)

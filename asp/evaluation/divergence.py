@@ -5,6 +5,7 @@ it is the squared error divided by the reference's squared norm, averaged over t
 
 In this file, `output` is what the model returns and `target` is what the reference returns.
 `padding` flattens a tensor to one row per token or sample, and drops the batch's padding tokens.
+The errors mention `asp.distill`, which uses the divergence as its training loss by default.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Prepares what an export traces: a clone of the model, and the example's arguments by name."""
+"""Prepares what `asp.export` traces: a clone of the model, and the example's arguments by name.
+
+`asp.export` compiles a model ahead of time into a file. The *example* is the `example_inputs` that
+the user passes to it. `shallow_clone` copies a model's modules, but shares its parameters.
+"""
 
 from __future__ import annotations
 

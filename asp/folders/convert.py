@@ -4,6 +4,10 @@ A checkpoint's *notes* are the JSON in its files' headers: mask patterns, quanti
 names, and `state_dict` values that are not tensors. *Side files* are the model's other files, such
 as its tokenizer. They are copied into `writer.stage`, a temporary folder whose files move into the
 target when the save succeeds. `shard_bytes` is the size limit of one safetensors file (a shard).
+
+`writing_for_library` starts an atomic save, whose files are named and sharded as the model's
+library (transformers, diffusers or timm) expects. `checkpoint.metadata` holds the entries of the
+headers' metadata that are not asp's own.
 """
 
 from __future__ import annotations

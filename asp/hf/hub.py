@@ -30,6 +30,7 @@ OPTIONS = (
 _LARGE_FILES = ("*.safetensors", "onnx/*", "openvino/*", "coreml/*", "runs/*")
 # Offline, a cached copy must have each of these files that the repository has. Without one, the
 # model would silently open as a different kind of model or with different settings.
+# `MODULE_FOLDERS` is a glob for the subfolders of sentence-transformers, such as 1_Pooling.
 _ESSENTIAL_FILES = (
     *(CONFIG, "generation_config.json", ADAPTER_CONFIG, PIPELINE),
     *(MODULES, f"{MODULE_FOLDERS}/{CONFIG}"),

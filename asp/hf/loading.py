@@ -194,6 +194,7 @@ def prepare_transformers_model(model: Any, checkpoint: Checkpoint) -> dict[str, 
         name, tensor = weight.name, weight.tensor
         if name in state and not any(slot.name in sources for slot in weight.slots):
             # Wrap the converted tensor so that it reads as if it had been stored under this name.
+            # A `Part` is one safetensors entry, and its last field is the function that reads it.
             part = Part(checkpoint.path, name, tensor.dtype, tuple(tensor.shape), tensor.detach)
             mask = _mask_of_converted(model, checkpoint, name)
             sources[name] = Stored(name, part.shape, [part], mask=mask)

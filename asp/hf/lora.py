@@ -121,7 +121,7 @@ def _masked_layer_names(tuner: nn.Module) -> dict[str, list[str]]:
     names: dict[str, list[str]] = {}
     for name, layer in _lora_layers(tuner).items():
         for adapter, variant in getattr(layer, "lora_variant", {}).items():
-            if getattr(variant, "keeps_zeros", False):
+            if getattr(variant, "keeps_zeros", False):  # asp's variant, `MaskedLora`, sets this.
                 names.setdefault(adapter, []).append(name)
     return names
 

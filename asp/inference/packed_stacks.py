@@ -96,8 +96,8 @@ def pack_stack(slot: WeightSlot, packing: Packing, weight: PackedWeight) -> None
     holder = slot.module
     if not isinstance(holder, _PackedExperts):
         holder.__class__ = _packed_class(type(holder))  # type: ignore[arg-type]
-    # Setting None keeps the parameter's position for when it is unpacked. That matters because an
-    # optimizer's state identifies parameters by position.
+    # Setting None keeps the parameter's place in the order of `model.parameters()` for when it is
+    # unpacked. That matters because an optimizer's `state_dict` identifies parameters by order.
     parameters_in(holder)[slot.attribute] = None
     stack = children_in(holder)[_CHILD + slot.attribute] = PackedStack().train(holder.training)
     make_packed(stack, packing, weight)

@@ -67,7 +67,8 @@ class Packer:
         input_dim, experts = input_dim_and_experts(weight)
         with torch.inference_mode(False):
             # `kernel_view` puts the outputs first and the inputs second, as the kernels expect.
-            # `pack_trimmed` picks a float format, and leaves no spare room for repacking.
+            # `pack_trimmed` packs it in an unquantized format. It leaves out the spare capacity
+            # that would be needed only to pack other values into the same tensors later.
             packed = table.pack_trimmed(kernel_view(tensor, input_dim, experts))
         if sum(part.nbytes for part in packed.tensors) >= tensor.nbytes:
             return self.skip(weight, "packing would not make it smaller")
@@ -81,7 +82,8 @@ class Packer:
         """Record why a weight is not packed, for `asp.summary` and for error messages."""
         self._skipped[weight.name] = reason
         done = self._verb.removesuffix("e") + "ed"
-        # The summary will show that this weight's forward pass uses the dense kernel, and why.
+        # `runs` logs which kernel runs each of a weight's matmuls, and `OUTPUT` names the matmul of
+        # the forward pass. The summary will show that it uses the dense kernel, and why.
         runs.record_run(weight.tensor, runs.OUTPUT, runs.Run(runs.DENSE, f"not {done}: {reason}"))
 
     def unsupported_reason(self, weight: Weight, allow_embedding: bool = False) -> str | None:

@@ -48,6 +48,7 @@ def mark_skipped(
     selected = None if layers is None else Selector(model).select(layers, weights, expected)
     for candidate in candidates:
         weight, input_dim = candidate.weight, candidate.input_dim
+        # `unprunable` is the reason if a weight can never be pruned, as when it is not a parameter.
         reason = candidate.unprunable or excluded.get(id(weight.tensor))
         if reason is None and selected is not None and weight not in selected:
             reason = NOT_SELECTED
@@ -73,6 +74,7 @@ def select_candidates(
     Raises a ValueError if a weight to prune is lazy, on the meta device or not finite. See
     `mark_skipped` for the arguments.
     """
+    # This raises if `asp.pack` or `asp.quantize` has replaced any of the model's weights.
     refuse_packed(model, "pruned")
     candidates = find_candidates(model, example_inputs)
     mark_skipped(model, candidates, pattern, layers, include_negligible)

@@ -98,6 +98,7 @@ class CompiledUpdate:
         update = _sgd_update if isinstance(optimizer, SGD) else inspect.unwrap(type(optimizer).step)
         with torch.no_grad(), contextlib.ExitStack() as stack:
             self._make_groups_traceable(optimizer, stack)
+            # Call the function with the backend and options of that `torch.compile` call.
             call_under(compiler, self._function, update, optimizer, weights, masks)
         torch.autograd.graph.increment_version(weights)
         for weight, mask in updated:

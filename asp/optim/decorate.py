@@ -68,8 +68,8 @@ def decorate(optimizer: AnyOptimizer, policy: Policy | None = None) -> AnyOptimi
         vars(optimizer)["__reduce_ex__"] = functools.partial(_reduce, optimizer)
     _updaters.pop(optimizer, None)
     _updaters[optimizer] = applier.updater
-    # Make compiled graphs ask `policy_needing_dense_gradient` again, as the answer may have
-    # changed.
+    # Graphs from `asp.compile` cache the result of `policy_needing_dense_gradient` below. Make them
+    # ask again, as a new policy may have changed the answer.
     model_state.invalidate_caches()
     return optimizer
 
@@ -99,7 +99,10 @@ def require_policy(policy: object) -> None:
 
 
 def _reduce(optimizer: Optimizer, protocol: int) -> tuple[Any, ...]:
-    """Serve as a decorated optimizer's `__reduce_ex__`, which also saves the policy's state."""
+    """Serve as a decorated optimizer's `__reduce_ex__`, which also saves the policy's state.
+
+    That state is `progress`, which holds how far the policy has got, such as its step count.
+    """
     updater = vars(optimizer)[_ATTRIBUTE].updater
     return _rebuild, (type(optimizer), optimizer.__getstate__(), updater.policy, updater.progress)
 

@@ -38,6 +38,7 @@ def kept_total(columns: Tensor, n: int, m: int) -> float:
     rows, total = columns.shape[1], 0.0
     for groups in columns.view(-1, m, rows).split(max(1, (1 << 20) // (m * rows))):  # Saves memory.
         scores = groups.mT.reshape(-1, m)
+        # `best_1d` returns the boolean mask of the n highest scores in each group.
         total += float((scores * best_1d(scores, n, m)).sum(dtype=torch.float64))
     return total
 

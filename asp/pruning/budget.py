@@ -122,13 +122,15 @@ class _Search:
         batches, self._held_out = hold_out(batches, min(max(len(batches) // 4, 1), _MAX_HELD_OUT))
         self._task, self._budget = task._replace(batches=batches), budget
         weights = [candidate.weight.tensor.data for candidate, _ in task.plan]
+        # A weight's factor says how much the model's output depends on each of the layer's outputs.
         self._factors = fisher_factors(task.model, batches, weights)
 
     def trial(self, patterns: dict[int, Pattern]) -> _Trial:
         """Prune these layers to these patterns, measure the result, and restore the weights."""
         model, jobs, weights = self._task.model, {}, []
         for layer, pattern in sorted(patterns.items()):
-            # Copy the candidate, because `solve` writes to its `fallback` field.
+            # Copy the candidate, because `solve` writes to its `fallback` field, which says why a
+            # weight had to be pruned by magnitude instead.
             candidate = dataclasses.replace(self._task.plan[layer][0])
             jobs[layer] = Job(candidate, pattern, self._factors[layer], loss_increase=0)
         with Transaction(model) as transaction:
@@ -137,6 +139,7 @@ class _Search:
             for job, mask in zip(jobs.values(), masks, strict=True):
                 weights.append(stored_like(job.weight, job.weight.masked_fill(~mask.kept, 0).cpu()))
             for job in jobs.values():
+                # `original` is the copy of the weight that `solve` made before changing it.
                 if job.original is not None:
                     overwrite(job.weight, job.original)
                 # Free this copy of the dense weight, as the returned trial keeps the job alive.

@@ -37,7 +37,8 @@ def by_scores(candidate: Candidate, pattern: Pattern, scorer: Scorer) -> Mask:
         return mask_for(candidate, choose_mask(weight, pattern, dim, scorer), pattern)
     kept = torch.empty_like(weight, dtype=torch.bool)
     # `input_last` yields views with the input dimension last: one for a plain weight, and one per
-    # expert for a stack. `to_matrix` flattens such a view to 2D, and `write_matrix` copies back.
+    # expert for a parameter that stacks the experts of a mixture-of-experts layer. `to_matrix`
+    # flattens such a view to 2D, and `write_matrix` copies back.
     for view, scores in zip(input_last(kept, dim), scorer(input_last(weight, dim)), strict=True):
         write_matrix(view, call_mask_fn(candidate, pattern, to_matrix(scores, pattern.m)))
     return mask_for(candidate, kept, pattern)

@@ -69,6 +69,7 @@ class ExportedLanguageModel:
         logits = torch.zeros(shape, dtype=torch.float32, device="cpu")
         # The 0 reserves no slots for new tokens.
         logits[is_token] = self._run_new_tokens(*self._new_batch(prompts, 0), all_logits=True)
+        # A `Record` is a dict that can be read like a transformers output, as in `output.logits`.
         return Record(logits=logits)
 
     def generate(
@@ -168,6 +169,7 @@ class ExportedLanguageModel:
         """Allocate a cache in which each prompt has slots for itself and for `new_tokens` more."""
         lengths = (len(prompt) + new_tokens for prompt in prompts)
         *first_slots, slots = itertools.accumulate(lengths, initial=0)
+        # The entry "layers" holds (heads, key width, value width) for each attention layer.
         cache = kv_cache.empty_cache(self._config["layers"], self._cache_dtype, slots)
         return list(map(_Row, prompts, first_slots)), cache
 

@@ -27,8 +27,9 @@ def memory_map_weights(
 ) -> None:
     """Replace the model's offloaded weights with memory-mapped ones. Do nothing if it has none.
 
-    This function passes `on_failure` callbacks that turn accelerate's offloading on again. The
-    caller's `Transaction` runs them if a later step fails.
+    `on_failure` registers a callback with the caller's `Transaction`, which undoes changes to the
+    model if a later step fails. The callbacks registered here turn accelerate's offloading on
+    again.
     """
     hooks = {module: hook for module in model.modules() if (hook := device_hook(module))}
     if not any(hook.offload for hook in hooks.values()):

@@ -104,14 +104,16 @@ def _without_tensor(mask: Mask | None, parameter: Tensor) -> Mask | None:
     if mask is None:
         return None
     mask.sync_with(parameter)  # Update the mask if other sparse values were loaded.
-    # `changed` is a statistic that may be a tensor on this rank's device.
+    # `changed` is the fraction of the mask's entries that its last update in training flipped. It
+    # may be a tensor on this rank's device.
     changed = None if mask.changed is None else float(mask.changed)
     return dataclasses.replace(mask, kept=torch.empty(0, device="cpu"), changed=changed)
 
 
 def _replicated(wrapper: DistributedDataParallel, getter: str = "named_parameters") -> list[Tensor]:
     """Return the parameters (or buffers) that DDP keeps identical on all ranks."""
-    # The garbage collector also finds wrappers whose constructor failed before setting attributes.
+    # `wrappers_of` finds wrappers through the garbage collector, so it may pass one whose
+    # constructor failed before setting its attributes.
     ignored = getattr(wrapper, "parameters_to_ignore", ())
     named = getattr(wrapper.module, getter)() if "module" in children_in(wrapper) else ()
     return [tensor for name, tensor in named if name not in ignored and not is_sharded(tensor)]

@@ -130,7 +130,8 @@ class WeightTensors {
 
   const Tensor& first_tensor() const { return tensors_[operands().items[0].field]; }
 
-  // Returns the number of *lines* in `values`. A line holds one value for each of kPanel (16) rows.
+  // Returns the number of *lines* in the operand that holds the weight's values. A line holds one
+  // value for each of kPanel (16) rows.
   int64_t lines() const { return tensors_[formats::kValues].numel / kPanel; }
 
   torch::ScalarType torch_dtype(formats::ElementType type) const {
@@ -239,7 +240,8 @@ struct ConvParameters {
                         to_string(weight) + " with padding " + to_string(padding) +
                         " and dilation " + to_string(dilation) + ".");
     }
-    // The last field, `planar_output`, is false, so the output is channels-last by default.
+    // `x.span` is the number of elements in memory from x's first one to its last. The last field,
+    // `planar_output`, is false, so the output is channels-last by default.
     return {x.sizes[1],   x.sizes[2],   x.sizes[3],  x.strides[0], x.strides[1],
             x.strides[2], x.strides[3], x.span,      out[0],       out[1],
             weight[2],    weight[3],    stride[0],   stride[1],    padding[0],

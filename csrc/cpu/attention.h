@@ -9,6 +9,9 @@
 //
 // As in FlashAttention, the keys come one block at a time, and the sums so far are rescaled
 // whenever the maximum score grows.
+//
+// `load(from, count)` and `store(to, vector, count)` touch at most the first `count` lanes, and
+// `load` sets the others to zero.
 #pragma once
 
 #include "core/runtime.h"

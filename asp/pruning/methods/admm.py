@@ -25,8 +25,9 @@ _FIRST_PENALTY, _LAST_PENALTY, _ITERATIONS = 0.08, 0.55, 14
 _CG_STEPS, _CG_STEPS_WITH_FISHER = 16, 3
 
 
-# `fits_dense_model` makes the caller adjust `weight` first, to compensate for earlier pruned
-# layers.
+# This makes "admm" a pruning method. A `Solver` is a method that uses calibration data. With
+# `fits_dense_model`, the caller first adjusts `weight` to compensate for the errors of the layers
+# that were pruned earlier, and also passes `allowed` and `fisher_blocks`.
 @register(Solver, fits_dense_model=True)
 def admm(
     weight: Tensor,

@@ -12,6 +12,8 @@ from asp.state import model_state
 from asp.state.mask import Mask
 
 
+# This makes "magnitude" a pruning method. A `Chooser` is a method that needs no calibration data,
+# and a `Candidate` describes the weight to prune.
 @register(Chooser)
 def magnitude(candidate: Candidate, pattern: Pattern, seed: int) -> Mask:
     """Return the mask that keeps the largest entries of the candidate's weight under `pattern`.
