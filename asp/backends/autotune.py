@@ -82,6 +82,7 @@ def autotune(
 
 def _bucketed(problem: TuningProblem) -> TuningProblem:
     """Round the density and the token count, so that similar problems share one decision."""
+    # The weight's `density` is the fraction of the dense matmul's multiplications that remain.
     traits = problem.traits._replace(density=round(problem.traits.density, 1))
     return problem._replace(traits=traits, tokens=1 << bucket_of(problem.tokens))
 

@@ -12,9 +12,9 @@ submodules that are already pruned. There are three kinds of pass:
    batch also runs with the original weights, which gives the inputs in the dense model.
 
 The unit of work is a *part*: the view of a weight that one matmul multiplies by. That is usually
-the whole weight, but may be one expert of a stack, or one group of a convolution. A *use*
-(`WeightUse`) is one such multiplication. Its `views` are the part's views and its `inputs` are the
-rows of X. Its `source` is the input tensor of a linear, and None for other ops.
+the whole weight, but may be one expert of a stacked mixture-of-experts weight, or one group of a
+convolution. A *use* (`WeightUse`) is one such multiplication. Its `views` are the part's views and
+its `inputs` are the rows of X. Its `source` is the input tensor of a linear, or None for other ops.
 """
 
 from __future__ import annotations

@@ -69,7 +69,8 @@ def verify(shards: Sequence[Shard], entry: Path) -> None:
 
 def hash_chunks(chunks: Iterable[Any]) -> str:
     """Return the XXH3-64 hash, in hexadecimal, of a sequence of bytes-like objects."""
-    import xxhash  # Imported late, so that `make gpu-check` needs only what comes with torch.
+    # Imported late, so that the GPU tests (`make gpu-check`) can run without xxhash installed.
+    import xxhash
 
     digest = xxhash.xxh3_64()
     for chunk in chunks:

@@ -18,7 +18,7 @@ from asp.masks.checks import satisfies_pattern
 
 
 def run(options: argparse.Namespace) -> None:
-    source = locate(options.source)
+    source = locate(options.source)  # A local path. A model on the hub is downloaded first.
     # `format` names how the checkpoint is stored: dense, or in asp's or another library's format.
     format, tensors = DENSE, []
     for component in components_of(source) if source.is_dir() else [source]:

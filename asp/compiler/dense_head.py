@@ -62,6 +62,7 @@ def _choose_at_run_time(match: Match, x: Proxy, weight: Proxy) -> Proxy:
         "asp_sum_rows": lambda x, weight: (_multiply_and_sum(x, weight),),
         "asp_linear": lambda x, weight: (aten.linear.default(x, weight),),
     }
+    # `match.scope.module` is the `GraphModule` that holds the matmul's node.
     for name, branch in branches.items():
         match.scope.module.add_module(name, fx.symbolic_trace(branch))
     add_node = x.tracer.create_proxy

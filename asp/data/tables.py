@@ -1,7 +1,8 @@
 """Reads CSV, TSV and Excel files as spreadsheets save them.
 
 Such a table may have any of four separators, titles and empty rows above its header, or no header
-at all. Throughout this file, `fields` holds the column names that the user asked for, if any.
+at all. Throughout this file, `fields` holds the column names that the user asked for, if any, as
+with the command line's --field. `TEXT_NAMES` are the usual names of a text column, such as "text".
 
 The readers yield each row with its position, such as "row 3", for error messages. `file.head` is a
 preview of a text file's start.
@@ -61,7 +62,8 @@ def excel_records(path: Path, options: ReadOptions) -> Records:
                     with_header.append(name)
         if not sheets:
             return
-        # This picks a sheet by --field or by split name, and raises if the choice is unclear.
+        # This picks the sheet that --field names, or else one that is named after a split such as
+        # "train". It raises if the choice is unclear.
         name = options.choose_part(with_header or list(sheets), path)
         rows = (
             (f"row {number}", ["" if cell is None else str(cell) for cell in cells])

@@ -2,7 +2,7 @@
 
 A causal language model is exported as a *decoding step*, a function that runs some tokens against a
 key-value cache. Any other model is exported as its `forward`. The *manifest* is the JSON
-description in the file that tells the runtime how to call the model.
+description in the file that tells the runtime (`asp.runtime`) how to call the model.
 """
 
 from __future__ import annotations

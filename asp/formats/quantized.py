@@ -19,7 +19,8 @@ from asp.masks.pattern import NM
 class QuantizedFormat(PanelFormat):
     """A format with `bits` bits for each value, and an N:M `pattern`, or None if it is dense.
 
-    `overload` is the overload name of the format's ops in `torch.ops.asp`.
+    `overload` is the overload name of the format's ops in `torch.ops.asp`. `PanelFormat` is the
+    base class of all the formats that asp's CPU kernels multiply by.
     """
 
     number_format: str

@@ -87,7 +87,11 @@ def pack(dense: Tensor) -> PackedWeight:
 
 
 def pack_trimmed(dense: Tensor) -> PackedWeight:
-    """Like `pack`, but without the spare room that `pack` leaves for repacking other values."""
+    """Like `pack`, but without spare room.
+
+    In the general format, `pack` allocates enough for a dense weight, so that the same tensors can
+    later be refilled with any other values.
+    """
     packed = pack(dense)
     return FLOAT[packed.format].trimmed(packed)
 

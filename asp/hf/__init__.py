@@ -26,8 +26,9 @@ from asp.hf.self_calibration import generate_calibration
 
 # Teach transformers' own `from_pretrained` to open asp's compressed checkpoints.
 _quantizer.register()
-# Make PEFT mask an adapter again on loading, if it was saved after `mask_lora`. PEFT is patched now
-# if it is imported, and otherwise just before it first adapts a model.
+# `mask_lora` confines a LoRA adapter to the non-zeros of its base weight. Make PEFT mask such an
+# adapter again on loading. PEFT is patched now if it is imported, and otherwise just before it
+# first adapts a model.
 _peft_hooks.when_peft_is_used(_lora.recognize_masked_adapters)
 
 __all__ = [

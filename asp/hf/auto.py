@@ -47,6 +47,9 @@ class SparseAutoModel:
     ) -> Any:
         """Load a model of transformers' own class, and add `save_compressed` and `sparsity_config`.
 
+        The model's `save_compressed` method writes a compressed checkpoint. Its `sparsity_config`
+        describes the sparsity and the storage format, and is None for an ordinary checkpoint.
+
         Args:
             pretrained_model_name_or_path: A hub name or a folder, dense or compressed.
             packed: Apply `asp.pack` to each weight as it is loaded. That keeps sparse weights in a

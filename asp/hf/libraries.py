@@ -49,7 +49,10 @@ def load_model(
         packed: Apply `asp.pack` to the pruned weights, for inference in less memory.
         dtype: Defaults to the stored dtype. For a pipeline, that is the dtype of its denoiser.
     """
+    # `with_pickles` downloads PyTorch's pickled weights if the model has no safetensors.
     folder = hub.download(os.fspath(name), with_pickles=True)
+    # `readable` is `folder`, or a temporary folder with the whole model and no adapter files.
+    # `sources` lists `folder`, and then the base model's folder if an adapter was merged.
     with resolve_adapter(folder) as (readable, sources):
         model = _load_folder(readable, packed, dtype)
     if readable != folder and isinstance(model, transformers.PreTrainedModel):
@@ -79,7 +82,7 @@ def _load_folder(folder: Path, packed: bool, dtype: torch.dtype | None) -> Any:
         options = {"dtype": dtype or "auto"}
         model = _sentence_class(folder)(str(folder), device="cpu", model_kwargs=options).eval()
         return pack(model) if packed else model
-    if not (folder / PIPELINE).is_file():
+    if not (folder / PIPELINE).is_file():  # model_index.json, which lists a pipeline's components.
         return _load_component(folder, packed, dtype)
     loaded = {}
     # The denoiser comes first, because its dtype is the default for the other components.

@@ -80,6 +80,7 @@ class AspQuantizer(HfQuantizer):
         # Only asp's reader understands the bitmasks of SparseML and compressed-tensors (`FOREIGN`),
         # and the tied weights that asp records in the files' headers (`aliases`).
         needs_reader = checkpoint.format == FOREIGN or checkpoint.notes.aliases
+        # `converts_any` tells whether transformers fuses, splits or renames any of these weights.
         if needs_reader or not can_hook or converts_any(model, compressed):
             folder = tempfile.TemporaryDirectory(prefix="asp-expanded-")
             weakref.finalize(model, folder.cleanup)  # Offloaded weights are read from it later.
@@ -105,7 +106,8 @@ class AspQuantizer(HfQuantizer):
                 )
         if checkpoint is not None and save_fingerprint(checkpoint.path) != self._fingerprint:
             # A save replaced the files meanwhile, so transformers may have read a mix of old and
-            # new ones. Load all the weights again with asp's reader.
+            # new ones. Load all the weights again with asp's reader. `prepare_transformers_model`
+            # matches the stored tensors to the model's parameters.
             load(model, Checkpoint(checkpoint.path), prepare_transformers_model)
         elif restore_state(model, checkpoint) < self.placeholder_count:
             # `restore_state` filled in fewer quantized weights than were loaded as zeros.

@@ -180,6 +180,7 @@ def _quantized(
     # `kernel_view` puts the outputs first and the inputs second, as the kernels expect.
     kept = None if mask is None else kernel_view(mask.kept, input_dim, experts)
     packed = table.quantize(kernel_view(tensor, input_dim, experts), number_format, kept, smoothing)
+    # A `Packing` holds what else is needed to restore the dense weight and its mask.
     return Packing.of(packed, tensor, input_dim, mask, experts), packed
 
 

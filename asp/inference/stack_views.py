@@ -35,7 +35,8 @@ class ExpertMatrices:
 
     `stack` is the module that holds the packed tensors, and `shape` is the view's shape. `chosen`
     holds the selected experts' indices, or None for all. `inputs_last` says whether the input
-    features run along the last dimension of `shape`.
+    features run along the last dimension of `shape`. `stack.packing` records the original weight's
+    shape and its number of experts. `stack.packing.shape[1]` is the number of input features.
     """
 
     def __init__(

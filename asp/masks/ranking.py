@@ -52,6 +52,7 @@ def refill(kept: Tensor, survivors: Tensor, scores: Tensor, pattern: NM, input_d
     2D pattern) ends up with as many entries as it has in `kept`.
     """
     m, ranking = pattern.m, with_priority(scores, survivors, pattern.m)
+    # Refill a 2D mask with the exact algorithm, MASK_2D_BEST, even if a greedy one first chose it.
     best = NM(pattern.n, m, MASK_2D_BEST) if pattern.is_2d else pattern
     chosen = choose_mask(ranking, best, input_dim)
 

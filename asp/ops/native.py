@@ -46,6 +46,9 @@ _FAKES: dict[str, Callable[..., Any]] = {
     "attention": lambda q, *_: _like(q.transpose(1, 2)),
     "cached_attention": lambda q, k, v, *_: q.new_empty(1, q.shape[2], q.shape[1], v.shape[3]),
     "checked_indices": lambda indices, *_: indices.new_empty(indices.shape, dtype=torch.int64),
+    # `best_two_four` prunes a matrix to 2:4 along both its rows and its columns, and
+    # `sparsify_into` packs that result. `kept_entries` computes the gradient of a weight at the
+    # entries that its mask keeps.
     "best_two_four": _like,
     "sparsify_into": lambda *_: None,
     "kept_entries": lambda grad, x, kept, *_: x.new_empty(kept.shape, dtype=torch.float32),

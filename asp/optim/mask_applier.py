@@ -64,7 +64,7 @@ class MaskApplier:
                 dcp.recover_masks(parameters, self.updater.policy)
                 self.updater.progress = Progress()  # Reset the policy's step count and state.
             self.was_loaded_by_dcp = False
-        if replicas.has_peers():
+        if replicas.has_peers():  # This process is one of several ranks.
             self._synchronize_new_masks(optimizer)
         masked = self.masked(optimizer)
         if self._step_error is not None:
@@ -114,6 +114,7 @@ class MaskApplier:
         """
         known = self._synchronized
         if known is None or any(mask not in known for _, mask in self.masked(optimizer)):
+            # Each `wrapper` is a `DistributedDataParallel` that holds some of the parameters.
             for wrapper in replicas.wrappers_of(parameters_of(optimizer)):
                 replicas.broadcast_masks_and_weights(wrapper)
             for weight, mask in self.masked(optimizer):
@@ -143,6 +144,7 @@ def bypassed_masks(parameters: list[Tensor]) -> list[tuple[nn.Module, str, Mask]
 
 def _step_error(parameters: list[Tensor]) -> str | None:
     """Return the error message if a step on `parameters` would do nothing or would lose a mask."""
+    # `replaced_by` names the call, such as `asp.pack`, that took a parameter out of its model.
     if call := next(filter(None, map(model_state.replaced_by, parameters)), None):
         return (
             f"{call} has replaced parameters of this optimizer, so a step would not change the "

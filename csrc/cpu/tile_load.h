@@ -132,6 +132,7 @@ PrefetchRuns tile_prefetch_runs(const Scalar* x, const Image& image, const ConvW
   const int64_t column = windows.left[0] + tap % image.kernel_width * image.dilation_x;
   const int64_t first = windows.image_start[0] + y * image.row_stride +
                         column * image.column_stride + channel * image.channel_stride;
+  // `tile_inputs` returns the number of inputs that one tile holds on this CPU.
   const int64_t channels = minimum(tile_inputs(windows.strips), channels_per_tap - channel);
   const int64_t token_stride = image.stride_x * image.column_stride;
   const bool is_channels_last = image.channel_stride == 1;

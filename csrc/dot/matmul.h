@@ -100,6 +100,7 @@ void multiply_panels(const Matmul& matmul, const TokenBlock& token_block, int64_
     for (int64_t index = 0; index < token_block.tiles; index++) {
       const int64_t start = token_block.tile_start(index), tokens = token_block.tokens_in(index);
       Vec totals[kTileTokens * kTileVectors];
+      // A *group* is a run of one token's inputs that share a scale. It takes kGroupBytes bytes.
       tile.activations =
           token_block.activations + start * token_block.groups * kGroupBytes<Microkernel>;
       tile.scales = token_block.scales + start * token_block.groups;
@@ -159,6 +160,8 @@ Status dot_matmuls(const Matmul* matmuls, int64_t count, const Image* image) {
     chunks += count_chunks(*matmul);
     advise_huge_pages(matmul->y, tokens * matmul->weights.outputs * sizeof(Scalar));
   }
+  // The schedule cuts the tokens into token blocks, and hands out their chunks to the threads.
+  // kBlockBytes is the size of one token's quantized activations for one block of inputs.
   Schedule schedule(tokens, ceil_div(inputs, kBlock) * Microkernel::kBlockBytes, chunks,
                     matmuls->threads);
   const auto work = [&](int64_t token_block) {

@@ -15,11 +15,7 @@ _MIN_NORM = 1e-6
 
 
 def scores_of(weight: Tensor, squares: Tensor) -> Tensor:
-    """Return
-
-    weight
-
-    × the norm of each column's input.
+    """Return each weight's magnitude times the norm of each column's input.
 
     `squares` holds each input feature's sum of squares over the calibration tokens.
     """
@@ -27,6 +23,7 @@ def scores_of(weight: Tensor, squares: Tensor) -> Tensor:
     return weight.abs() * norms.clamp(min=_MIN_NORM * norms.max())
 
 
+# A `Solver` is a pruning method that works on one matrix, from the statistics of its inputs.
 # With `changes_weights=False`, the method gets `squares` in place of the inputs' full Hessian.
 @register(Solver, changes_weights=False)
 def wanda(
