@@ -28,8 +28,8 @@ class WeightTraits(NamedTuple):
 class TuningProblem(NamedTuple):
     """One matmul for the autotuner to decide on. Equal problems share one decision."""
 
-    # Whatever affects speed beside the fields below. Its repr is part of the disk cache's key, so
-    # it must be the same in every process.
+    # Whatever affects speed beside the fields below. The autotuner caches its decisions on disk,
+    # with this value's repr in the key, so the repr must be the same in every process.
     kind: Hashable
     shape: tuple[int, ...]  # The shape of the weight.
     traits: WeightTraits

@@ -130,6 +130,6 @@ def _padded(matrix: Tensor, row_multiple: int, column_multiple: int) -> Tensor:
 def _aligned(tensor: Tensor) -> Tensor:
     """Return the tensor, or a copy of it if its address is not a multiple of 16 bytes."""
     # A storage always starts at an aligned address, so checking the offset is enough. `data_ptr()`
-    # is avoided because asp's detection of modified weights would take that call for a write.
+    # is avoided because it clears the copy-on-write mark by which asp detects writes to a weight.
     offset = tensor.storage_offset() * tensor.element_size()
     return tensor.clone() if offset % _ALIGNMENT else tensor

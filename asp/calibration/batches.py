@@ -17,6 +17,7 @@ from asp.calibration.spool import Spool
 from asp.graph.capture import ExampleInputs, split_inputs
 from asp.graph.nested import copy_nested, named_tensors
 
+# Each batch is a tensor, a tuple or list of positional arguments, or a mapping of keyword ones.
 Calibration = Iterable[ExampleInputs]
 # The names of mask arguments. transformers' masks (`_TOKEN_MASKS`) are nonzero at real tokens.
 # Those of torch's own layers (`_PADDING_MASKS`) are nonzero at padding.

@@ -24,8 +24,9 @@ COMPRESSION_KEYS = (_SPARSITY, *_SECTIONS)
 class SparsityConfig(dict[str, Any]):
     """The content of a "sparsity_config", whose keys can also be read as attributes.
 
-    The keys are `format` (how the weights are stored), `global_sparsity` (the percentage of zeros)
-    and `sparsity_structure` (a pattern such as "2:4", or "unstructured").
+    The keys are `format` (how the weights are stored), `global_sparsity` (the percentage of zeros
+    in the checkpoint's floating-point tensors, pruned or not) and `sparsity_structure` (a pattern
+    such as "2:4", or "unstructured").
 
     Pickled models name this class, so it must stay here.
     """

@@ -79,6 +79,7 @@ class Restorer:
         reason = _native.missing
         if self._quantizer is not None:
             reason = self._quantizer.unsupported_reason(weight, allow_embedding=True)
+            # `experts` is the number of matrices in a stacked mixture-of-experts weight, or 0.
             stored_as = packing.input_dim, packing.experts
             if reason is None and input_dim_and_experts(weight) != stored_as:
                 reason = "it was saved from another kind of layer"
@@ -91,8 +92,10 @@ class Restorer:
         first, *others = packed.tensors
         first = first if weight.tensor.is_meta else first.to(weight.tensor.dtype)
         if not self._with_mask:
+            # These two fields describe the mask. `kept_zeros` lists unpruned entries that are zero.
             packing = replace(packing, pattern=None, kept_zeros=None)
         if old_mask := model_state.mask_of(weight):
+            # A 2D pattern is N:M along both rows and columns.
             old_mask.warn_if_2d_pattern_replaced(packing.pattern)
         self._quantizer.add(weight, packing, packed._replace(tensors=(first, *others)))
         self._quantizer.apply()

@@ -1,9 +1,9 @@
 """Writes tensors into a checkpoint's shards, and holds only one shard in memory at a time.
 
 A *shard* is one safetensors file. Its *notes* are JSON in its header, for what is not a tensor,
-such as mask patterns and tied names. A compressed weight is stored as several tensors, its *parts*,
-whose keys differ by a suffix. An unquantized weight's parts are its kept values, a bitmask with one
-bit for each element, and its shape.
+such as mask patterns and the other names of a tied weight. A compressed weight is stored as several
+tensors, its *parts*, whose keys differ by a suffix. An unquantized weight's parts are its kept
+values, a bitmask with one bit for each element, and its shape.
 """
 
 from __future__ import annotations

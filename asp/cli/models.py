@@ -22,6 +22,7 @@ def open_model(source: str, options: argparse.Namespace) -> LoadedModel:
     # again, and for `compare`, which saves nothing.
     may_densify = options.command in ("prune", "compare")
     dtype = options.dtype and getattr(torch, options.dtype)
+    # `with_pickles` downloads PyTorch .bin files if the hub model has no safetensors.
     return open_folder(locate(source, with_pickles=True), dtype=dtype, may_densify=may_densify)
 
 
@@ -39,6 +40,7 @@ class ModelToRewrite:
         self.loaded = loaded = open_model(options.source, options)
         # This raises if saving would destroy the user's files, and --overwrite is not given.
         # `is_lossless` says whether the source model could be recovered from the result.
+        # `loaded.sources` are the user's folders: the model's, or an adapter's and its base's.
         self.destination = Destination(
             out, loaded.folder, loaded.sources, is_lossless=False, overwrite=options.overwrite
         )

@@ -104,6 +104,8 @@ def _add_accuracy(prune: _Parser, quantizers: list[_Parser], compare: _Parser) -
     _flag(one_of, "--self-calibrate", "let the model generate the data, as without --calibration")
     method = "how to prune; magnitude needs no data, but its result needs fine-tuning"
     _add([pruning], "--method", method, choices=methods.names(), default="admm")
+    # The divergence is measured from the original's outputs. It is the mean KL divergence for
+    # logits, and the relative squared error for other outputs.
     budget = "leave sensitive layers 8:16 or dense, so that the divergence stays below D"
     _add([pruning], "--max-divergence D", budget, type=_non_negative)
     _flag([pruning], "--distill", "then fine-tune the model to match the original's outputs")

@@ -39,6 +39,7 @@ def quantize_and_report(loaded: LoadedModel, data: Data, options: argparse.Names
                 asp.compare(loaded.model, loaded.model, [batch])  # Raises if the model rejects it.
                 data.evaluation = [batch]
                 data.origin = "random inputs (give --eval DATA to measure on real ones)"
+        # `options.quantize` is the name of the number format, from --weights or --quantize.
         asp.quantize(loaded.model, options.quantize, calibration=data.calibration or None)
         report.print_quantized(asp.summary(loaded.model), options.quantize)
         if not data.evaluation:

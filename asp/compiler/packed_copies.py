@@ -154,6 +154,7 @@ def _cheap_version(parameter: Tensor) -> Hashable:
     That is harmless for a weight that runs dense, because the graph reads such a weight directly.
     """
     is_masked = mask_lookup.mask_of(parameter) is not None
+    # `write_count` is autograd's version counter.
     return write_count(parameter), id(parameter.untyped_storage()), is_masked
 
 

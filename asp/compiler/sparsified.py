@@ -67,6 +67,7 @@ def _should_lower(matmul: Matmul, scope: Scope) -> bool:
     origin = origin_of(matmul.weight, scope)  # None unless the operand comes from a parameter.
     if origin is not None and mask_lookup.mask_of(origin[0].parameter):
         return False  # A pruned weight is the better sparse operand, as it is packed only once.
+    # `why_not_linear` returns a reason, such as a batch of weight matrices, or else None.
     return not (why_not_linear(matmul) or output.is_nested or is_under_torch_func(output))
 
 
@@ -79,6 +80,7 @@ def _is_sparsified(node: object, scope: Scope) -> bool:
     if not isinstance(node, fx.Node) or not isinstance(value := example_value(node), Tensor):
         return False
     may_guess = value.is_cpu and backend_for(value) is CPU
+    # `is_written` says that the graph modifies the tensor in place, which may break its pattern.
     if value.dim() == 0 or not value.is_floating_point() or (not may_guess and is_written(node)):
         return False
     if node.target is ops.sparsify:

@@ -19,9 +19,9 @@ from torch.utils.data import Subset
 
 from asp.calibration.batches import Batch, is_batch_first
 
-# Pruning leaves out `distill`'s held-out set only if it has at least this many batches.
+# Pruning leaves out `distill`'s held-out set only if there are at least this many batches in all.
 MIN_BATCHES_TO_SPARE = 16
-# `distill`'s held-out set is one batch in 32, and at most 32 batches.
+# `distill` holds out 1/32 of the calibration batches, rounded up, but no more than 32 batches.
 _ONE_IN, _MAX_HELD_OUT = 32, 32
 # The names of the main inputs of transformers' models, which all have the samples in dimension 0.
 _MAIN_INPUTS = ("input_ids", "input_features", "input_values", "pixel_values")

@@ -34,6 +34,8 @@ TOKENIZER_FILES = (
 _CHAT_TEMPLATES = "additional_chat_templates"
 _INDEXES = ("*.index.json", "*.index.*.json")
 _NOT_SIDE_FILES = (*OTHER_WEIGHTS, *ADAPTER_FILES, *_INDEXES, "*.safetensors", ".*")
+# A *stem* starts the name of a weights file. `STEMS` are "model" and, for diffusers,
+# "diffusion_pytorch_model" (`DIFFUSERS_STEM`).
 _WEIGHT_FILES = (
     *ENTRY_FILES,  # model.safetensors, its index, and their diffusers equivalents.
     *(f"{stem}-*-of-?????.safetensors" for stem in STEMS),

@@ -52,6 +52,8 @@ class Int8(QuantizedFormat):
     def pack(
         self, dense: Tensor, kept: Tensor | None = None, smoothing: Tensor | None = None
     ) -> PackedWeight | None:
+        # `kept` is the boolean mask, by default `dense != 0`. `smoothing` has the shift of each
+        # input channel. The result is None if the mask does not have this format's pattern.
         shape, dense = tuple(dense.shape), dense.detach()
         scales = dense.new_empty(len(dense))
         paneled = [dense.new_empty(size, dtype=dtype) for dtype, size in self._layouts(shape)]
@@ -98,6 +100,7 @@ class Int8(QuantizedFormat):
         return values[..., : matrix_shape(weight.shape)[1]].to(scales.dtype).contiguous()
 
     def kept(self, weight: PackedWeight) -> Tensor:
+        # The result is True at the unpruned entries. For the dense format, those are the non-zeros.
         stored = _stored_rows(weight, all_rows(weight))
         kept = stored[0].bool() if self._indices is None else self._indices.kept(stored[1])
         return panels.weight_of(kept[:, : matrix_shape(weight.shape)[1]].contiguous(), weight.shape)

@@ -59,6 +59,7 @@ def matrix_of(weight: Tensor) -> Tensor:
 
     For a convolution, a row holds the padded input channels of each kernel position in turn.
     """
+    # `to_matrix` pads the last dimension with zeros, and flattens all dimensions but the first.
     return weight if weight.dim() == 2 else to_matrix(weight.movedim(1, -1), _CHANNEL_MULTIPLE)
 
 

@@ -1,5 +1,8 @@
 """Chooses the arguments of `asp.export` for a model that the `asp export` command has loaded.
 
+`asp.export` compiles a model into one file, its *export*, which `asp generate` can run if it is a
+language model.
+
 A causal language model is exported for generating, and needs only a `max_length` and a tokenizer.
 Any other model is traced on example inputs. `loaded.model` is the model itself, and
 `loaded.is_transformer` says that it comes from the transformers library.
@@ -34,7 +37,8 @@ def require_exportable(loaded: LoadedModel, max_length: int | None) -> None:
     if max_length and main_input(loaded) != "input_ids":
         raise ValueError(f"--max-length counts tokens, and {name} reads no text.")
     if is_causal(model):
-        generation_defaults(model)  # This raises for settings that an export cannot follow.
+        # This raises for generation settings that the exported file lacks, such as beam search.
+        generation_defaults(model)
     elif loaded.is_transformer:
         if model.can_generate():
             raise ValueError(

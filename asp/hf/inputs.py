@@ -61,6 +61,7 @@ def file_reader(loaded: LoadedModel, kind: str) -> Callable[[Media], dict[str, T
     """Return a function that reads an image or sound file as a batch of one, for this model."""
     if loaded.library == DIFFUSERS:
         generator = torch.Generator().manual_seed(0)
+        # A diffusion model gets the image with a random level of noise, as it did in training.
         return lambda file: diffusion.noisy_inputs(loaded, file, generator)
     if loaded.library == TIMM:
         from timm.data import create_transform, resolve_model_data_config
@@ -88,6 +89,7 @@ def dummy_inputs(loaded: LoadedModel, batch: int, tokens: int = 1) -> dict[str, 
     if loaded.library == DIFFUSERS:
         return diffusion.dummy_inputs(loaded, batch)
     inputs = random_inputs(loaded.model, batch, tokens)
+    # Only a transformers model gets keyword arguments. Any other gets one tensor.
     if isinstance(inputs, Tensor):
         return {main_input(loaded): inputs}
     # A decoder gets one token, as in the first step of generating.

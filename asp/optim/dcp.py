@@ -3,7 +3,8 @@
 Before it saves or loads a new optimizer, DCP takes a dummy step, with a zero learning rate and zero
 gradients, so that the optimizer creates its state. It then loads only the keys that the optimizer's
 `state_dict` already has. asp saves masks in that `state_dict`, under keys that exist only for
-masked parameters. So DCP cannot load masks into a model that has none.
+masked parameters. So DCP cannot load masks into a model that has none. A model gets masks when it
+is pruned, or when it is *prepared* with `asp.prepare` to be pruned during training.
 """
 
 from __future__ import annotations

@@ -99,7 +99,8 @@ def permute_for_pruning(
     with eval_mode(model):
         dependencies = Dependencies(model, example)
         for weight, mask in model_state.masked_weights(model):
-            if not mask.is_dense:  # Another order would break the pattern that it already has.
+            # A mask `is_dense` if it prunes nothing. Reordering would break any other's pattern.
+            if not mask.is_dense:
                 dependencies.axes.pin(dependencies.axes_of(weight.tensor))
         with torch.device("cpu"):
             orders = _best_orders(dependencies, chosen, pattern, squares)
@@ -125,6 +126,7 @@ def _input_squares(
     A weight that the model multiplies in slices, such as a stack of experts, is left out.
     """
     squares, weights = {}, [candidate.weight.tensor for candidate in chosen]
+    # `views` are the views of weight `i` that one matmul multiplies by. Accept only whole weights.
     options = CollectionOptions(accepts=lambda i, views: views[0].numel() == weights[i].numel())
     with layer_groups(model, batches, weights, options) as groups:
         # A group holds the weights that have the same inputs, as (index, views) in `parts`. The

@@ -89,6 +89,7 @@ def distill(
     """
     wrapped, model, teacher = model, unwrap(model), unwrap(teacher)
     _check_arguments(model, teacher, steps, lr)
+    # With `steps`, read only one batch for each step, plus those that will be held out.
     batches = read_batches(model, calibration, limit=steps and holdout.batches_needed(steps))
     # Split large batches, so that holding one out costs little data. If there is still only one
     # batch, it is used both for training and for choosing the fraction.
@@ -126,14 +127,18 @@ def _train(
     with BlockOutputs(model, teacher) as blocks:
         for step, index in enumerate(progress(order[: student.steps], "Distilling", "step")):
             batch = data[index]
+            # `padding` lets the losses leave out the batch's padding tokens.
             target, padding = output_of(teacher, batch), Padding(model, batch)
             # `substituted_weights` makes the model run with these trainable copies.
             values = student.values()
+            # `FastMatmuls` sends dense CPU matmuls to faster kernels than torch's defaults.
             with substituted_weights(values), FastMatmuls():
                 output = batch.run(model)
             if loss_fn is not None:
                 loss = loss_fn(output, target)
             elif (block_loss := blocks.loss(output, padding)) is None:
+                # The blocks' outputs cannot be compared, or the logits say enough by themselves,
+                # as a language model's do.
                 loss = divergence(output, target, padding)
             else:
                 scale = 1 if logits_of(output) is None else _LOGIT_WEIGHT

@@ -1,5 +1,7 @@
 """Decides whether code outside torch may share a weight's memory, and so write to it unnoticed.
 
+asp must notice writes to know when a weight's mask or its compressed copy is out of date.
+
 Here a weight is "exported" if NumPy or a DLPack consumer has its memory. An "alias" is another
 tensor with the same storage.
 

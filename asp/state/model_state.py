@@ -6,8 +6,8 @@ masks of the module's weights, their "findings" (what pruning concluded about ea
 its `slots`, the module attributes that hold it. A tied weight has several slots.
 
 The helper is a plain attribute of the module. Masks cannot be buffers, which would break
-`AveragedModel` and become constants in an export. They cannot be attributes of the `Parameter`
-either, because `deepcopy` drops those.
+`AveragedModel` and become constants under `torch.export`. They cannot be attributes of the
+`Parameter` either, because `deepcopy` drops those.
 
 An optimizer knows only parameters, not modules. To let it find masks, all helpers are also listed
 in a process-wide weak set. That set does not refer to the masked parameters themselves, because
@@ -38,6 +38,7 @@ from asp.state.weights import Weight, weights_of
 _ATTRIBUTE = "_asp"
 
 
+# `keep_pickle_path` makes pickles name a class by the module path that it was released under.
 @keep_pickle_path
 @dataclass(frozen=True)
 class Finding:
@@ -86,6 +87,7 @@ class ASPHelper:
         # be circular. The hooks are installed here because an unpickled model needs them too, and
         # this may be the only code of asp that unpickling runs.
         _install_torch_hooks()
+        # `guard_peft` makes PEFT raise before it merges a dense adapter into a masked weight.
         when_peft_is_used(importlib.import_module("asp.state.adapter_guards").guard_peft)
         # asp's caches identify parameters by `id`. Once this module is freed, new parameters may
         # reuse the ids of its parameters, so the caches must be invalidated then.
@@ -94,7 +96,8 @@ class ASPHelper:
 
 
 _helpers: weakref.WeakSet[ASPHelper] = weakref.WeakSet()
-# Maps a parameter to the mask that an optimizer restored for it, if no module held the parameter.
+# asp saves masks in an optimizer's `state_dict`, and loading that restores them. This maps a
+# parameter to a mask restored in that way, if no module held the parameter at the time.
 _unattached_masks = WeakIdKeyDictionary()
 # Maps a parameter that has left its model to the name of the call that replaced it.
 _replaced = WeakIdKeyDictionary()
@@ -106,6 +109,7 @@ _generation = 0  # See `generation`.
 @functools.cache
 def _install_torch_hooks() -> None:
     """Install the process-wide hooks that preserve masks. docs/development.md lists them."""
+    # This hook makes any optimizer keep pruned entries at zero, even without `asp.decorate`.
     importlib.import_module("asp.optim.undecorated").install_hook()
     nn.modules.module.register_module_parameter_registration_hook(_MaskPropagator())
 

@@ -1,4 +1,8 @@
-"""Linear layers that choose a 2:4 mask on every forward pass."""
+"""Linear layers that choose a 2:4 mask on every forward pass.
+
+`semi_structured_sparsify` keeps two entries in each row and each column of every 4×4 tile. The
+layers call one custom op, `ops.sparsifying_linear`, which does both that masking and the matmul.
+"""
 
 from __future__ import annotations
 

@@ -64,7 +64,7 @@ typedef struct {
   const float* scale;   /* One for each output, or null. */
   const float* bias;    /* One for each output, or null. */
   const void* residual; /* Laid out like y, or null. A linear takes one only if its format's row in
-                         * formats.h has the flag kAdd. */
+                         * formats.h has the flag kAdd, which marks support for a fused add. */
   AspActivation activation;
   int64_t tokens; /* For a convolution, the output pixels of the whole batch. */
   int64_t threads;

@@ -70,6 +70,8 @@ Status kept_gradient_any_dtype(const KeptGradient& job) {
 
 }  // namespace
 
+// The last four are the mask kernels: the search for a channel order, zeroing pruned entries, and
+// choosing a 2:4 mask along both rows and columns, or along rows only.
 const Kernels ASP_KERNELS = {linear,
                              convolve,
                              attend,

@@ -33,6 +33,7 @@ constexpr int max_tile_inputs(int strips) {
 // Returns the number of inputs in a tile on this CPU. A tile normally takes up to 16 KiB, so fewer
 // tokens leave room for more inputs. With AVX-512 and a large L1 cache, a tile of many tokens takes
 // 32 KiB. The sums are loaded from the L2 cache once for each tile, so that halves those loads.
+// `has_large_l1` is true if the L1 data cache has at least 48 KiB.
 ASP_INLINE int tile_inputs(int strips) {
   return strips * kLanes <= 32 || has_large_l1 ? max_tile_inputs(strips) : 64;
 }
@@ -148,7 +149,8 @@ ASP_INLINE void rows_general(const PanelPart& part, int row, const Vec* tile,
 }
 
 // Multiplies one panel by one tile, and adds the result to `panel_sums[16 rows][Strips]`. The first
-// tile overwrites those sums.
+// tile overwrites those sums. `to_prefetch` is what the caller needs next: a part of x, or the
+// panel's parts of y and of the residual.
 template <int Strips, Format format>
 __attribute__((noinline)) void multiply_panel(const PanelPart& arguments, const Vec* tile,
                                               Vec* panel_sums, bool is_first_tile,

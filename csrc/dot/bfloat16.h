@@ -71,6 +71,7 @@ struct TwoFourBFloat16 {
 
 // Returns the 2:4 format's dot-product matmuls, by dtype. The table of formats in core/formats.h
 // names this function. Other dtypes and other CPUs get null pointers, and use the matmuls in cpu/.
+// The argument says whether this CPU has the AVX512-BF16 and AVX512-VBMI instructions.
 constexpr FormatKernels two_four_bfloat16_kernels([[maybe_unused]] bool has_bf16_and_vbmi) {
   FormatKernels kernels = {};
 #if defined(ASP_VNNI)

@@ -1,5 +1,7 @@
 """The interface between a decorated optimizer and a policy, which changes masks during training.
 
+An optimizer is *decorated* by `asp.decorate`, which makes it keep pruned entries at zero.
+
 A policy is an immutable description. The optimizer holds the step count and any tensors that the
 policy needs, so several optimizers can share one policy. The interface's names start with an
 underscore only to hide them from users. Their caller is `MaskUpdater`, which `asp.decorate`

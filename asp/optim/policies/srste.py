@@ -2,6 +2,7 @@
 
 A mask's `kept_like(weight)` is a boolean tensor that is True at unpruned entries. Its `target` is
 the n:m pattern that `asp.prepare` set as the goal, or None for a weight that was not prepared.
+`asp.prepare` marks layers to be pruned during training, and changes no weight itself.
 """
 
 from __future__ import annotations
@@ -34,7 +35,8 @@ class SRSTE(Policy, number=3):
         update: The steps at which to change the masks: `{"freq": 100, "start": 0, "stop": 1000}`,
             `{"steps": [...]}`, or None for every step.
         decay: Weight decay for the pruned entries: `decay * value` is added to their gradients,
-            which keeps the mask from flickering. It may be a schedule.
+            which keeps the mask from flickering. It may be a schedule: a function of the step, a
+            list, or a dict such as `{"type": "linear", "init": 0.1, "slope": 0.01}`.
     """
 
     update: UpdateSpec = None
