@@ -84,6 +84,7 @@ def input_ranges_without_data(
             # A model may lack the usual config fields, or reject the random inputs.
             with contextlib.suppress(ValueError, AttributeError):
                 batch = random_inputs(part, batch=1, tokens=_RANDOM_TOKENS)
+                # `FastMatmuls` replaces torch's slow CPU matmuls by faster equivalents.
                 with preserving_rng(part), FastMatmuls():
                     ranges |= input_ranges(part, inside, [batch], _persistent_ranges)
     return {layer: ranges[clones[layer]] for layer in layers if clones[layer] in ranges}

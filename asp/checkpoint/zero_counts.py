@@ -27,6 +27,7 @@ class ZeroCounts:
         self.patterns: set[str] = set()  # The patterns of the pruned tensors, such as "2:4".
 
     def add(self, tensor: Tensor) -> None:
+        # INCOMPRESSIBLE_DTYPES are e8m0, which has no zero, and float4, with two values in a byte.
         if tensor.is_floating_point() and tensor.dtype not in INCOMPRESSIBLE_DTYPES:
             nonzeros = count_nonzero(tensor)
             self.entries += tensor.numel()
@@ -48,6 +49,7 @@ def recognize_pattern(tensor: Tensor, nonzeros: int) -> Pattern | None:
     The tensor's layer is unknown, so each dimension that could be its input dimension is tried. A
     pattern that is N:M along both rows and columns (2D) is reported as ordinary N:M.
     """
+    # A tensor looks pruned if at least the fraction MIN_PRUNED_SPARSITY (0.1) of it is zero.
     if tensor.dim() < 2 or not 0 < nonzeros <= (1 - MIN_PRUNED_SPARSITY) * tensor.numel():
         return None
     tensor = tensor.detach().cpu()

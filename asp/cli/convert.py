@@ -20,6 +20,7 @@ def run(options: argparse.Namespace) -> None:
     require_writable(target)
     action = convert.compress if compresses else convert.decompress
     write = functools.partial(action, shard_bytes=parse_size(options.max_shard_size))
+    # `locate` returns a local path, and first downloads the model if the name is a hub model's.
     source = locate(options.source)
     components = components_of(source)  # A diffusers pipeline has a checkpoint per subfolder.
     for folder in {source, *components}:

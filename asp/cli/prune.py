@@ -37,7 +37,8 @@ def run(options: argparse.Namespace) -> None:
     _check_options(options, is_calibrated)
     device = parse_device(options.device)
     # This loads the model, and opens the data files and the output folder. `for_measuring` then
-    # moves the model to the device, and makes it return the output that its users read.
+    # moves the model to the device, and makes it return the output that should be compared, such as
+    # a sentence embedder's pooled embeddings.
     rewrite = ModelToRewrite(options)
     loaded, model, data = rewrite.loaded.for_measuring(device), rewrite.loaded.model, rewrite.data
 
@@ -45,7 +46,9 @@ def run(options: argparse.Namespace) -> None:
     self_calibrate = needs_data and not options.calibration
     if self_calibrate:
         _require_self_calibration(loaded, options)
-    data.read(loaded, self_calibrate)  # Fills `data.calibration` and `data.evaluation`.
+    # This fills `data.calibration` and `data.evaluation` with batches. It also sets `data.origin`,
+    # a text that tells the user where the evaluation batches came from, or why there are none.
+    data.read(loaded, self_calibrate)
     budget = _pruning_budget(model, data.calibration, options)
     original = copy.deepcopy(model) if options.distill else None
     shows_perplexity = bool(options.eval) and is_causal(model)

@@ -63,6 +63,8 @@ class MatmulTuner:
         # Packing is part of each call's cost if the weight may change between any two calls. That
         # is so in training, and if asp cannot detect writes to the weight's memory.
         self._repacks = match.is_trained or is_unwatchable(self._parameter)
+        # A geometry holds a convolution's stride, padding and dilation, or marks a linear.
+        # `backwards` is the geometry of the transposed convolution.
         geometry = match.geometry.backwards if role == INPUT_GRADIENT else match.geometry
         # A sparse convolution absorbs a batch norm, a residual or an activation that follows it.
         self._is_fused = role == OUTPUT and not geometry.is_linear and has_epilogue(match.node)
@@ -95,9 +97,10 @@ class MatmulTuner:
             # Dynamo compiles a separate graph for a size of 1, so bucket 0 never occurs.
             can_occur = bucket > 0 and not statically_known_true(tokens > 2**bucket)
             run = tune_for(max(2, 3 * 2**bucket // 4)) if can_occur else TOO_SMALL
-            # For a bucket that is too small or never occurs, the choice does not matter, so copy
-            # the next larger bucket's. That helps all buckets to agree, and then the graph can call
-            # the kernel directly instead of choosing at run time.
+            # TOO_SMALL is the autotuner's answer for a matmul so small that it is not timed. For
+            # such a bucket, or one that never occurs, the choice does not matter, so copy the next
+            # larger bucket's. That helps all buckets to agree, and then the graph can call the
+            # kernel directly instead of choosing at run time.
             runs.insert(0, runs[0] if run is TOO_SMALL else run)
         return runs
 

@@ -68,6 +68,8 @@ class WeightGuard:
             (index_of[match.weight.node], plans[match], dynamo.size_formula(match.tokens, symbols))
             for match in matches
         ]
+        # `plan.stays_dense` is a `Requirement` that is set if the weight's values ruled out a
+        # sparse kernel. It adds no inputs, and checks that they still do.
         self._requirements = [
             (index_of[weight.node], needed) for weight, needed in added if weight.node in index_of
         ] + [(index, plan.stays_dense) for index, plan, _ in self._plans if plan.stays_dense]
@@ -104,6 +106,8 @@ class WeightGuard:
                     "because its guards were skipped."
                 )
             call, packed_tensors = fetched
+            # `runs.clock` is a counter that orders calls. `runs.current_caller` stands for the
+            # model or function, passed to `asp.compile`, whose call is under way.
             call.ran_at, call.caller = next(runs.clock), runs.current_caller
             if self._size_positions:
                 call.sizes = [args[i] for i in self._size_positions]

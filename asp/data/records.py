@@ -2,6 +2,9 @@
 
 A record is a line of text, a table's row as a dict, or a JSON value. It comes with its position,
 such as "line 3 of a.csv", for error messages.
+
+In `ReadOptions`, `fields` holds the column or field names that the user gave, if any. `splits`
+holds the preferred splits of a data set, such as "train", in order.
 """
 
 from __future__ import annotations

@@ -54,6 +54,8 @@ def save_module(
         )
 
     def write() -> None:
+        # This is an atomic save, with the file names that the config's library (such as timm)
+        # expects. `writer.stage` is the temporary folder that collects the files.
         with writing_for_library(folder, config, shard_bytes) as writer:
             to_save.write({key: to_save.state[name] for key, name in names.items()}, writer)
             writer.notes.names = {key: name for key, name in names.items() if key != name}
@@ -64,7 +66,10 @@ def save_module(
 
 
 def prepare_module(model: nn.Module, checkpoint: Checkpoint) -> dict[str, Stored]:
-    """Restore the model's exclusions, and return the stored tensors under the model's names."""
+    """Restore the model's exclusions, and return the stored tensors under the model's names.
+
+    Each is a `Stored`, which reads the tensor from its file on demand.
+    """
     notes = checkpoint.notes
     # `notes.names` undoes `save_module`'s `strip_prefix`. `with_aliases` lists a tied tensor under
     # each of its names. `notes.values` holds the `state_dict` entries that are not tensors.

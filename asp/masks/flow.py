@@ -1,7 +1,8 @@
 """Finds the optimal 2D n:m mask of large m×m tiles, as a min-cost flow over all tiles at once.
 
 A 2D mask keeps n entries in every row and every column of a tile. The optimal one has the highest
-sum of the kept entries' importance scores.
+sum of the kept entries' importance scores. This file serves m > 4. For smaller tiles, two_d.py
+tries every valid mask.
 
 Each row starts by keeping its n best entries. That mask is optimal among those with the same column
 counts, but some columns have more than n entries and others fewer. Each round then moves one entry

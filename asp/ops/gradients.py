@@ -63,6 +63,7 @@ class _Differentiable(torch.autograd.Function):
         needs_x = ctx.needs_input_grad[1] or not ctx.geometry.is_linear
         ctx.save_for_backward(x if needs_x else None, dense, kept, *transposed)
         weight = PackedWeight(format, packed, tuple(dense.shape))
+        # `multiply` runs the sparse kernel on `weight` or torch's op on `dense`, by `is_sparse`.
         return multiply(x, dense, weight, ctx.geometry, bias, is_sparse)
 
     @staticmethod
@@ -74,6 +75,8 @@ class _Differentiable(torch.autograd.Function):
         if geometry.is_linear:
             grad, x = as_rows(grad), None if x is None else as_rows(x)
         if needs_x and packed:
+            # The input gradient is `grad` times the transposed weight. For a convolution,
+            # `geometry.backwards` makes that a transposed convolution.
             swapped = dense.detach().transpose(0, 1)
             weight = PackedWeight(ctx.format, packed, tuple(swapped.shape))
             grad_x = multiply(grad, swapped, weight, geometry.backwards, None, ctx.is_input_sparse)

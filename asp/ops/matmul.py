@@ -46,7 +46,8 @@ def multiply(
     """
     if not any(is_sparse):
         return geometry.dense(x, dense, Epilogue(bias=bias))
-    if all(is_sparse) and packed.format in WITH_KERNELS:  # These are the CPU's formats.
+    # WITH_KERNELS holds the formats that asp's C++ kernels for the CPU can multiply by.
+    if all(is_sparse) and packed.format in WITH_KERNELS:
         return CPU.run(x, packed, geometry, Epilogue(bias=bias))
     weight = (dense, list(packed.tensors), packed.format)
     # The epilogue has only a bias: no scale, no residual and no activation function.
@@ -70,7 +71,8 @@ def _matmul_by_size(
         lambda: _dense_matmul(x, dense, geometry, epilogue),
     )
     if failure is not None:
-        # Let `asp.summary` report that this weight's forward pass ran dense, and why.
+        # Let `asp.summary` report that this matmul ran dense, and why. `runs.OUTPUT` names the
+        # matmul of the forward pass, as opposed to those that compute gradients.
         runs.record_run(dense, runs.OUTPUT, failure)
     return y
 
@@ -106,6 +108,7 @@ def _experts_matmul(
     gives the expert of each group, or is None for all experts in order. `ends` gives the row at
     which each group ends, or is None if the groups have equal sizes.
     """
+    # `kernels` has the format's ops. Its `expert` slices one expert's tensors out of `packed`.
     (count, outputs, inputs), kernels = shape, kernel_format(format)
     experts = range(count) if chosen is None else chosen.tolist()
     step = len(x) // max(len(experts), 1)

@@ -1,8 +1,9 @@
 """Replaces a decorated optimizer's `step` with one that also runs the policy and applies masks.
 
 An optimizer is "decorated" by `asp.decorate`. Its "policy", such as RigL, is optional and changes
-the masks during training. A `MaskApplier` checks the weights before a step and zeroes their pruned
-entries after it. The applier's `updater` runs the policy.
+the masks during training. Before a step, a `MaskApplier` checks that the weights still agree with
+their masks, and after it, the applier zeroes their pruned entries. Its method `masked` lists the
+optimizer's (parameter, mask) pairs, and its `updater` runs the policy.
 """
 
 from __future__ import annotations
@@ -70,6 +71,8 @@ class Stepper:
 
     def _step(self, optimizer: Optimizer, compiler: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Check the weights, take the optimizer's step, and then update and apply the masks."""
+        # torch.distributed.checkpoint (DCP) takes a dummy step to create the optimizer's state.
+        # `saw_dcp_step` tells `SavedState` that DCP may load a checkpoint next.
         if dcp.is_dummy_step(optimizer):
             self._is_dummy_step = self._applier.saw_dcp_step = True
             try:

@@ -107,6 +107,7 @@ def prune_model(
         raise ValueError(f'method="{pruner.name}" takes no distribution: it prunes nothing new.')
     if not isinstance(seed, numbers.Integral):
         raise TypeError(f"seed must be an integer, got {seed!r}.")
+    # `ranks_weights` says that the method keeps the most important weights, unlike "random".
     if permute and (not isinstance(pattern, NM) or not pruner.ranks_weights):
         raise ValueError("permute=True helps only n:m pruning, by a method that ranks the weights.")
     if permute and example_inputs is None and calibration is None:
@@ -212,6 +213,7 @@ def prepare(
             with torch.inference_mode(False):
                 all_kept = torch.ones_like(weight.tensor, dtype=torch.bool)
             mask = Mask(all_kept, Unstructured(0.0), candidate.input_dim, weight.name)
+        # A mask's `target` is the n:m pattern that the policy will prune the weight to.
         masked.append((weight, dataclasses.replace(mask, target=target)))
     with Transaction(model) as transaction:
         _commit(model, candidates, masked, with_mask=True, transaction=transaction)
@@ -249,7 +251,10 @@ def _commit(
 def _record_finding(candidate: Candidate, with_mask: bool) -> None:
     """Store on the model how a weight was found and why it got its pattern or stayed dense.
 
-    That record is called a `Finding`, and later calls of `asp.summary` show it.
+    That record is called a `Finding`, and later calls of `asp.summary` show it. Besides `skipped`,
+    a candidate has three reasons, each of which may be None. `fallback` says why it was pruned by
+    magnitude despite calibration data, `choice` why `max_divergence` gave it its pattern, and
+    `unprunable` why it can never be pruned.
     """
     earlier = model_state.finding_of(candidate.weight)
     # If `layers=` left this weight out, keep the reasons from the earlier call.

@@ -1,4 +1,7 @@
-"""The options of an exported model's `generate`, with transformers' names and meanings."""
+"""The options of an exported model's `generate`, with transformers' names and meanings.
+
+An exported model is one that asp has compiled ahead of time to native code, with AOTInductor.
+"""
 
 from __future__ import annotations
 

@@ -1,8 +1,9 @@
 """The differentiable ops behind `asp.training`, which choose a 2:4 mask on every call.
 
-They are registered in `torch.ops.asp`, so that the compiler can find them in a graph. An op that
-chooses a mask uses the straight-through estimator: the gradient flows to the dense tensor as if no
-mask had been applied.
+They are registered in `torch.ops.asp`, so that asp's compiler can find them in a graph. It replaces
+a matmul that reads a masked result by `sparsifying_linear`, which can run a sparse kernel. An op
+that chooses a mask uses the straight-through estimator: the gradient flows to the dense tensor as
+if no mask had been applied.
 
 A mask here is "transposable": it keeps two entries in each row and each column of every 4×4 tile,
 so the masked matrix is 2:4 in the backward pass too. `masked_matrix` chooses and applies such a

@@ -64,7 +64,8 @@ Tensor pack_into(Call call) {
 }
 
 // Replaces the matrix with a contiguous copy if needed, and returns the arguments for
-// `asp_sparsify`. The caller must still set the destination, which is either `masked` or `packed`.
+// `asp_sparsify`, which prunes it to 2:4 along both its rows and its columns. The caller must still
+// set the destination: `masked` for a dense matrix, or `packed` for a packed weight.
 Sparsify sparsify_job(Tensor& matrix) {
   matrix.convert(matrix.dtype);
   Sparsify job = {};
@@ -114,6 +115,8 @@ Tensor kept_entries(Call call) {
   KeptGradient job = {dtype_of(x)};
   // An `Image` holds a tensor's sizes and strides, and the parameters of a convolution over it.
   const Image& image = job.x_image = conv.image_for(x, weight_shape);
+  // As a matrix, a kernel larger than 1x1 has its channels padded to a multiple of 4 at each
+  // position. `matrix_inputs` counts the columns of that matrix.
   const bool is_pointwise = image.kernel_height * image.kernel_width == 1;
   job.outputs = weight_shape[0], job.inputs = is_pointwise ? image.channels : matrix_inputs(image);
   if (grad.dtype != x.dtype || !x.numel || kept.dtype != torch::kBool ||
@@ -173,9 +176,9 @@ void boxed(torch::Value* stack, uint64_t, uint64_t results) {
   kernel(Arguments(stack, false), results ? stack : nullptr);
 }
 
-// An op's schema without its name, and its kernel in two forms: `kernel` for `asp_call_op`, and
-// `boxed` for the dispatcher. `has_out_tag` says to register it with torch's tag for `out`
-// variants.
+// An op's schema without its name, and its kernel in two forms. `boxed` is for the dispatcher.
+// `kernel` is for `asp_call_op`, through which a model that AOTInductor has compiled (an *exported*
+// model) calls the op. `has_out_tag` says to register it with torch's tag for `out` variants.
 struct Op {
   std::string signature;
   Kernel kernel;
@@ -306,6 +309,8 @@ Library all_ops() {
       "(Tensor matrix, Tensor(a!) values, Tensor(b!) indices, bool is_transposed) -> ()");
   library.define_with_out<kept_entries>(
       "kept_entries", "Tensor grad, Tensor x, Tensor kept, " + kConvArguments, false);
+  // This op writes token t's key and value to position slots[t] of the cache, `keys` and `values`.
+  // That token then attends to the positions from firsts[t] to slots[t].
   library.define<cached_attention>(
       "cached_attention",
       "(Tensor q, Tensor k, Tensor v, Tensor(a!) keys, Tensor(b!) values, Tensor slots, "

@@ -27,7 +27,8 @@ constexpr int kGemvTokens = kLanes == 16 ? 12 : kLanes == 8 ? 4 : 2;
 // The most tokens in one pass over a weight in the general format. It is lower because a value
 // there selects from 64 inputs instead of 4, which is several times slower.
 constexpr int kGeneralGemvTokens = kLanes == 16 ? 4 : 1;
-// With two passes: how many bytes of weights the second pass can still find in the L2 cache.
+// `gemv` splits more than kGemvTokens tokens between two passes over the weight. This is how many
+// bytes of weights the second pass can still find in the L2 cache.
 constexpr int64_t kRereadBytes = 1 << 17;
 constexpr int64_t kPrefetchAhead = 2048;  // In bytes.
 // A matmul with fewer multiplications than this runs on one thread.
@@ -192,6 +193,7 @@ Status gemv(const Matmul& matmul) {
   const PackedWeight& weights = matmul.weights;
   const int64_t padded = round_up(weights.inputs, kSlab),
                 panels = ceil_div(weights.outputs, kPanel);
+  // `scratch` returns this thread's reusable buffer, which the caller does not free.
   float* const x = static_cast<float*>(scratch(matmul.tokens * padded * sizeof(float)));
   if (!x) return ASP_OUT_OF_MEMORY;
   Matmul first = matmul, second = matmul;
