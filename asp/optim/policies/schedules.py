@@ -60,8 +60,8 @@ def cycling(updates: Updates, t: int, *, values: Sequence[float]) -> float:
 
 
 _FUNCTIONS: list[Callable[..., float]] = [constant, linear, exp, power, cosine, cubic, cycling]
-# `pinned` keeps the module path under which pickled policies name these functions.
-_TYPES = {function.__name__: pinned(function) for function in _FUNCTIONS}
+# Pickled policies name these functions by their released module path, which must stay valid.
+_TYPES = {function.__name__: keep_pickle_path(function) for function in _FUNCTIONS}
 
 
 @keep_pickle_path
