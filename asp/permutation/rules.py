@@ -216,7 +216,7 @@ def select(axes: Axes, named: Arguments, shape: Shape) -> Result:
 
 @_rule("unbind")
 def unbind(axes: Axes, named: Arguments, shapes: Sequence[Shape]) -> list[Result]:
-    return [select(axes, named, shape=())] * len(shapes)
+    return [select(axes, named, ())] * len(shapes)
 
 
 @_rule("split chunk split_with_sizes")
