@@ -13,7 +13,7 @@ from typing import ClassVar, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from asp.backends.matmul import Epilogue, Geometry
+from asp.backends.matmul import LINEAR, Epilogue, Geometry
 from asp.formats.format import PackedWeight
 
 
@@ -60,6 +60,10 @@ class Backend(Protocol):
 
         The epilogue holds the scale, bias, residual and activation function.
         """
+
+    def run_linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+        """Compute a plain linear. A backend may override this to save Python overhead."""
+        return self.run(x, weight, LINEAR, Epilogue(bias=bias))
 
     def run_transposed(self, x: Tensor, weight: PackedWeight) -> Tensor:
         """Compute `weight @ x.T` as a contiguous tensor."""

@@ -27,7 +27,7 @@ from asp.backends.matmul import NO_EPILOGUE, Epilogue, Geometry
 from asp.formats import table
 from asp.formats.format import PackedWeight
 from asp.formats.panels import DTYPES, matrix_of, matrix_shape, weight_of
-from asp.formats.table import FLOAT, GENERAL, TWO_FOUR
+from asp.formats.table import FLOAT, GENERAL, TWO_FOUR, WITH_KERNELS
 
 # A 1x1 convolution, with stride 1, padding 0 and dilation 1.
 _POINTWISE = Geometry((1, 1), (0, 0), (1, 1), channels_last=False)
@@ -55,6 +55,10 @@ class Cpu(Backend):
         if geometry.is_linear:
             return format.linear(x, *tensors, bias, *shape, activation)
         return format.convolution(x, *tensors, scale, bias, residual, shape, *geometry, activation)
+
+    def run_linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+        # Only packed layers call this, and they check their format when they are built or loaded.
+        return WITH_KERNELS[weight.format].linear(x, *weight.tensors, bias, *weight.shape, "none")
 
     def run_transposed(self, x: Tensor, weight: PackedWeight) -> Tensor:
         """Compute `weight @ x.T`, as a 1x1 convolution, whose output has that layout."""

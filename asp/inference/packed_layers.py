@@ -61,19 +61,16 @@ class PackedLayer(PackedLayerBase):
         weight = self.packed_weight()
         bias: Any = self._parameters.get("bias")  # This avoids the slow `nn.Module.__getattr__`.
         bias = self.bias if bias is None else bias
-        if (
-            len(weight.shape) == 2
-            and not torch.is_autocast_enabled("cpu")
-            and not (torch.is_grad_enabled() and torch.compiler.is_compiling())
-        ):
+        is_linear = len(weight.shape) == 2
+        is_traced_with_grad = torch.is_grad_enabled() and torch.compiler.is_compiling()
+        if is_linear and not is_traced_with_grad and not torch.is_autocast_enabled("cpu"):
             # The usual case is kept short, because a small layer's kernel takes microseconds.
-            y = _BACKEND.run(x, weight, LINEAR, Epilogue(None, bias))  # No scale, only a bias.
+            y = _BACKEND.run_linear(x, weight, bias)
             # The op has no gradient, about which torch's backward would only warn. Make it raise.
             if y.requires_grad:
                 y.grad_fn.register_prehook(refuse_training)  # type: ignore[union-attr]
             return y
         with torch.no_grad():
-            is_linear = len(weight.shape) == 2
             y = _run(x, weight, LINEAR, bias) if is_linear else self._convolve(x, weight, bias)
         return untrainable(y, x, weight.tensors[0], bias)  # A backward pass through y raises.
 
