@@ -33,7 +33,7 @@ def export(
     left as it was.
 
     Args:
-        model: A pruned, packed, quantized or dense model on the CPU.
+        model: A model on the CPU: dense, pruned, or the result of `asp.pack` or `asp.quantize`.
         path: The file to write. Its name usually ends in `.pt2`.
         example_inputs: A tensor, a tuple of positional arguments, or a dict of keyword arguments.
         dynamic_shapes: The sizes that may vary, as for `torch.export.export`. Without it, the
@@ -58,6 +58,7 @@ def export(
 
         return capture_decoding(clone, max_length, tokenizer)
 
+    # The text files to store beside the compiled model, by file name.
     extras = {} if tokenizer is None else tokenizer_files(tokenizer)
     export_to_file(model, Path(path), capture, extras)
 

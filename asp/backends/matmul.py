@@ -1,7 +1,8 @@
 """The parameters of a linear or a convolution: its geometry, and the fused epilogue after it.
 
 The *geometry* is a convolution's stride, padding and dilation. The *epilogue* is the elementwise
-work that a kernel applies to the result before storing it.
+work that a kernel applies to the result before storing it. A weight's shape is [outputs, inputs],
+followed by [height, width] for a convolution, and `axis` is 0 for the height and 1 for the width.
 """
 
 from __future__ import annotations
@@ -43,7 +44,7 @@ class Geometry(NamedTuple):
 
     @classmethod
     def of(cls, *arguments: Any) -> Geometry:
-        """Build a geometry from an op's arguments, in which the pairs are lists."""
+        """Build a geometry from the arguments of asp's custom ops, in which the pairs are lists."""
         stride, padding, dilation, channels_last = arguments
         return cls(tuple(stride), tuple(padding), tuple(dilation), channels_last)
 

@@ -96,6 +96,7 @@ def fisher_factors(
     block_size = min(_MAX_BLOCK_SIZE, _MAX_TOTAL_ENTRIES // max(1, total_outputs // 2))
 
     def make_hook(index: int, use: WeightUse, output: Tensor, run: RunMatmul) -> GradientHook:
+        # `use.views[0]` is the weight, or the slice of it that is multiplied, with outputs first.
         factor, width = factors[index], len(use.views[0])
         # `use.rows_of` flattens a linear's output to one row per token, without padding tokens. It
         # is None for other ops. Without it, only the mean square of the gradient is collected.
@@ -187,7 +188,9 @@ class _HookInstaller(Interceptor):
     def on_matmul(self, uses: list[tuple[int, WeightUse]], run: RunMatmul) -> Any:
         """Run an intercepted matmul, and hook its output for each weight in `uses`.
 
-        `run(f)` runs the matmul with `f` applied to each tensor operand.
+        `Interceptor`, a `TorchFunctionMode`, calls this for every matmul and convolution. `uses` is
+        empty if the op involves none of the weights. `run(f)` runs the matmul with `f` applied to
+        each tensor operand.
         """
         result = run(_as_constant)
         if not uses:
@@ -210,8 +213,8 @@ def _random_vectors(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Return the model's output tensors as rows, and the part of the random vector v for each.
 
-    v is scaled to match `evaluation.divergence`: the KL divergence for logits, and the relative
-    squared error for other outputs.
+    v is scaled to match the divergence, as the module's docstring says. `padding` flattens each
+    output to one row per token, and leaves out the batch's padding tokens.
     """
     logits, outputs, vectors = logits_of(output), [], []
     tensors = float_tensors_of(output) if logits is None else [logits]

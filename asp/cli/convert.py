@@ -1,4 +1,7 @@
-"""`asp compress` and `asp decompress`: rewrite a checkpoint's files without building its model."""
+"""`asp compress` and `asp decompress`: rewrite a checkpoint's files without building its model.
+
+A compressed checkpoint stores each sparse weight as a bitmask and its non-zero values.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,7 @@ def run(options: argparse.Namespace) -> None:
         # are converted in place, because the adapter's files then stay beside them.
         if folder.resolve() != target.resolve() or not weight_files(folder):
             _refuse_unmerged_adapter(folder)
-    # Opening a checkpoint verifies it, so open all of them before anything is written.
+    # Opening a checkpoint raises if it is damaged, so open all before anything is written.
     quantized = [component for component in components if Checkpoint(component).is_quantized]
     is_lossless = compresses or not quantized  # Decompressing turns quantized weights into floats.
     # This raises if writing would destroy the user's files, and --overwrite is not given.

@@ -1,8 +1,9 @@
 """Compiles only the forward pass inside methods such as `generate` and `encode`.
 
-Such a method loops or tokenizes around the model's forward pass. Neither obvious way to compile it
-works. `torch.compile(model.generate)` traces the surrounding code too, and again for each new text.
-`torch.compile(model).generate()` compiles nothing at all.
+transformers' `generate` loops around the model's forward pass, and sentence-transformers' `encode`
+tokenizes before it. Neither obvious way to compile them works. `torch.compile(model.generate)`
+traces the surrounding code too, and again for each new text. `torch.compile(model).generate()`
+compiles nothing at all.
 
 So the method runs on a shallow copy of the model whose `forward` is compiled. The user's model
 keeps its own `forward`.
@@ -20,8 +21,8 @@ from torch import Tensor
 from asp._compat.dynamo import recompile_limit_at_least
 from asp._compat.tensors import tree_leaves
 
-# asp raises torch's recompile limit to this. All models of one class count against the same limit,
-# and they run uncompiled once it is reached.
+# asp raises torch's recompile limit to this. The limit is per code object, so all models of one
+# class share that of their `forward`, and they run uncompiled once it is reached.
 RECOMPILE_LIMIT = 64
 Function = Callable[..., Any]
 

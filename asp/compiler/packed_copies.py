@@ -1,11 +1,12 @@
 """A cache of packed copies of the parameters that compiled graphs multiply by.
 
 Under `asp.compile`, a model keeps its dense parameters, and the user may modify them at any time.
-A packed copy is rebuilt after each such write, and is freed together with its parameter.
+A packed copy is rebuilt on its next use after such a write, and is freed with its parameter.
 
 A *packed* copy holds a sparse weight in the compact format that a sparse kernel reads. Its *traits*
 are its format, dtype and density. A *mask* records which entries of a weight are pruned. A
-*backend* offers one device's packing and kernels.
+*backend* offers one device's packing and kernels. A parameter's *version* (`version_of`) is a value
+that changes with every write to it.
 """
 
 from __future__ import annotations
@@ -48,7 +49,7 @@ class CopySpec(NamedTuple):
     view: View  # The shape and strides with which the matmul reads the parameter.
     dtype: torch.dtype
     device: torch.device
-    format: str | None = None  # A format's name. With None, each packing picks the best format.
+    format: str | None = None  # A format's name. With None, the backend picks one for the values.
 
 
 class PackResult(NamedTuple):
@@ -110,10 +111,12 @@ class PackedCopy:
         (view, dtype, _, format), backend = self.spec, backend_for(parameter)
         mask = mask_lookup.mask_of(parameter)
         if mask is None and calculate_density(view.of(parameter)) > _MAX_DENSITY:
+            # The reason is the text "the weight is not sparse".
             return PackResult(_cheap_version, _cheap_version(parameter), NOT_SPARSE.reason)
         watch(parameter)  # From here on, `version_of` changes with every write to the parameter.
         version, dense = version_of(parameter), view.of(parameter)
-        # This adopts newly loaded sparse values as the mask, and is False if the pattern is lost.
+        # If other sparse values were loaded, this makes their zeros the mask. It is False if the
+        # pruned entries have filled in (the pattern is "lost"), as after training without the mask.
         has_pattern = mask is not None and mask.sync_if_written(parameter)
         if mask is not None and not has_pattern and calculate_density(dense) > _MAX_DENSITY:
             mask.warn_lost("runs dense")
@@ -168,9 +171,9 @@ def track(parameters: Iterable[Tensor]) -> None:
     for parameter in parameters:
         if parameter not in _copies:
             weakref.finalize(parameter, _free, _copies.setdefault(parameter, {}))
-            if is_plain_tensor(parameter):
-                # asp limits how often it searches for NumPy or DLPack arrays that share a weight's
-                # memory. Training may have used up that limit.
+            if is_plain_tensor(parameter):  # It is strided, and not a subclass such as DTensor.
+                # A NumPy or DLPack array that shares a weight's memory could write to it unnoticed.
+                # asp limits its searches to rule that out, and training may have used them up.
                 reset_search_limit(parameter)
             model_state.invalidate_caches()
 

@@ -18,7 +18,8 @@ from pathlib import Path
 from asp.data.media import TEXT, kind_of
 from asp.data.samples import CHAT_NAMES, Fields, is_chat
 
-# Conventional field names, in order of preference.
+# Conventional field names, in order of preference. `CHAT_NAMES`, such as "messages", hold a *chat*:
+# a list of conversation turns.
 TEXT_NAMES = (*CHAT_NAMES, "text", "content", "sentence", "body")
 PROMPT_NAMES = ("prompt", "instruction", "question", "query", "input")
 _ANSWER_NAMES = ("completion", "response", "answer", "output")
@@ -40,10 +41,10 @@ class ReadOptions:
 
     fields: list[str]  # The field names that the user gave. If there are none, asp detects them.
     splits: tuple[str, ...]  # The preferred splits, such as "train", in order.
-    max_files: int  # The most images or sounds to take from a folder.
+    max_files: int  # The most image or audio files to take from a folder.
     encoding: str | None  # The text files' encoding. None means that it is detected.
     kind: str | None = None  # What the model reads: "text", "image" or "sound". None if unknown.
-    wants_pairs: bool = False  # Whether the model scores pairs of texts.
+    wants_pairs: bool = False  # Whether the model scores pairs of texts, as a reranker does.
     # The readers add what they chose, such as "utf-8" or "train split", to be shown to the user.
     notes: set[str] = field(default_factory=set)
 

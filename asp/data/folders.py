@@ -50,8 +50,9 @@ def is_plain_text(path: Path) -> bool:
 def files_in(folder: Path, options: ReadOptions) -> list[Path]:
     """Return the files of the kind that the model reads, or else of the folder's commonest kind.
 
-    If the files belong to several splits, only the preferred split's are returned. The folder is
-    walked three times, because a list of millions of names would take much memory.
+    If the files belong to several splits, only those of the first one found in `options.splits` are
+    returned. The folder is walked three times, because a list of millions of names would take much
+    memory.
     """
     counts = collections.Counter(kind for _, kind, _ in _data_files(folder))
     if not counts:
@@ -80,8 +81,8 @@ def _choose_split(
         return None
     if None not in examples:
         return next((split for split in options.splits if split in examples), None)
-    # Some files are in no split. If the evidence for a split is weak too, as in "night-train.txt",
-    # assume that the folder has no splits.
+    # Some files are in no split. If a split's word also merely ends a longer name, as in
+    # "night-train.txt", assume that the folder has no splits.
     matches = (_SPLIT.search(name.lower()) for name in examples.values())
     if any(match and match[1] for match in matches):
         return None

@@ -62,7 +62,8 @@ def _stream_list(file: TextFile, keys: _Keys | None, options: ReadOptions) -> It
             node = node[key]
         for element in [node] if keys is None else node:
             record = json_stream.to_standard_types(element)
-            # With --field results.text, the record's field must be named "results.text" too.
+            # If the user's --field starts with the list's name, as "results.text" does, nest the
+            # record under that name so that its field is called "results.text" too.
             yield {name: record} if options.asks_for(name) else record
 
 
@@ -95,6 +96,8 @@ def _find_record_list(file: TextFile, options: ReadOptions) -> _Keys | None:
         # A list of chat messages is one conversation. It is a field, and not a list of records.
         if is_turn(inner_keys) or name in CHAT_NAMES:
             top_fields.append(name or "messages")
+        # Bare strings are records if they typically have three words or more (`is_prose`), or if
+        # the list has a conventional name.
         elif inner_keys or is_prose(texts) or (texts and has_data_name):
             parts[name], has_objects = keys, has_objects or bool(inner_keys)
     # Several lists of bare texts are the columns of one table, and are read as one record.

@@ -1,8 +1,8 @@
 """Support for models that were sharded with `fully_shard` (FSDP2).
 
-The optimizer updates the sharded parameters, and asp's masks belong to those too. But during a
-forward pass, and sometimes after it, a module holds temporary full-size ("gathered") copies
-instead.
+The optimizer updates the sharded parameters, which are DTensors, and asp's pruning masks belong to
+those too. But during a forward pass, and after it if FSDP does not reshard, a module holds
+temporary full-size ("gathered") copies instead.
 """
 
 from __future__ import annotations

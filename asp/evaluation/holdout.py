@@ -30,9 +30,10 @@ _MAIN_INPUTS = ("input_ids", "input_features", "input_values", "pixel_values")
 def hold_out(batches: Sequence[Batch], count: int = 0) -> tuple[Sequence[Batch], Sequence[Batch]]:
     """Return the batches to fit on, and the held-out set.
 
-    By default, the held-out set is the one that `distill` uses. With `count`, it is that many
-    batches, chosen to resemble new data. `distill`'s held-out batches are added to those if the
-    total is at least `MIN_BATCHES_TO_SPARE`.
+    By default, the held-out set is the one that `distill` uses. `prune_model(max_divergence=...)`
+    passes `count`, and gets that many batches: the text that shares the fewest tokens with the
+    rest, or evenly spread batches of other data. `distill`'s held-out batches are added to those if
+    there are at least `MIN_BATCHES_TO_SPARE` batches in all.
     """
     total, held = len(batches), set[int]()
     if count:
@@ -95,6 +96,7 @@ def _sum_counts(counters: Sequence[Counter[int]]) -> Counter[int]:
 def split_batches(model: nn.Module, batches: Sequence[Batch], wanted: int) -> Sequence[Batch]:
     """If there are fewer than `wanted` batches, split them into about that many smaller ones."""
     pieces = math.ceil(wanted / len(batches))
+    # `is_batch_first` is False if any layer has `batch_first=False`.
     if pieces == 1 or not is_batch_first(model):
         return batches
     return [piece for batch in batches for piece in _split_batch(batch, pieces)]

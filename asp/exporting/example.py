@@ -24,8 +24,9 @@ def inference_clone(model: nn.Module) -> nn.Module:
     """Return a clone of the model in eval mode, which tracing may change.
 
     The clone shares the memory of the model's weights, but has its own `Parameter` objects.
-    Exporting makes a compact copy of each sparse weight, which is cached for as long as its
-    `Parameter` lives. With separate `Parameter` objects, those copies are freed with the clone.
+    Exporting copies each sparse weight into the format that asp's kernels read, and caches the copy
+    for as long as its `Parameter` lives. With separate `Parameter` objects, those copies are freed
+    with the clone, and not only with the user's model.
     """
     for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
         if nn.parameter.is_lazy(tensor) or not tensor.is_cpu:
@@ -37,7 +38,7 @@ def inference_clone(model: nn.Module) -> nn.Module:
     parameters = {p: nn.Parameter(p.detach(), requires_grad=False) for p in model.parameters()}
     config_copies: dict[int, Any] = {}  # Modules that shared a config will share its copy.
     for original, module in zip(model.modules(), clone.modules(), strict=True):
-        # Copy asp's state for this module, such as its masks, to the clone.
+        # Copy asp's state for this module, such as its pruning masks, to the clone.
         model_state.copy_helper(original, module)
         for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             setattr(module, name, parameters[parameter])

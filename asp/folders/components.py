@@ -1,4 +1,4 @@
-"""Finds the checkpoints in a model's folder, and rewrites the folder around new ones.
+"""Finds the checkpoints in a model's folder, and copies the folder with new ones in their place.
 
 A *component* is one checkpoint. Most folders are a single component, but diffusers pipelines and
 some sentence-transformers models have one in each of several subfolders.
@@ -21,6 +21,7 @@ from asp.folders.side_files import MODULES, OTHER_WEIGHTS, PIPELINE, TOKENIZER_F
 
 def components_of(source: Path) -> list[Path]:
     """Return the path of each component of a folder or weights file. Usually it is `[source]`."""
+    # `ENTRY_FILES` are the standard names of entry files, such as model.safetensors.
     if source.name in ENTRY_FILES and source.is_file():
         # If a config or a tokenizer is beside the file, take the whole folder; otherwise the file.
         is_model_folder = any(any(source.parent.glob(glob)) for glob in (CONFIG, *TOKENIZER_FILES))
@@ -76,7 +77,8 @@ def _files_to_copy(folder: Path) -> Iterator[Path]:
 
 def _component_subfolders(source: Path) -> list[Path]:
     """Return the subfolders if the model is spread over them, and otherwise an empty list."""
-    # `MODULES` marks a sentence-transformers folder, and `PIPELINE` a diffusers pipeline.
+    # `MODULES` (modules.json) marks a sentence-transformers folder, and `PIPELINE`
+    # (model_index.json) a diffusers pipeline. `CONFIG` is config.json.
     has_no_main_model = (source / MODULES).is_file() and not (source / CONFIG).is_file()
     is_spread = (source / PIPELINE).is_file() or has_no_main_model
     return list(filter(Path.is_dir, sorted(source.glob("[!.]*")))) if is_spread else []

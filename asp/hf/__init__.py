@@ -24,7 +24,8 @@ from asp.hf.libraries import load_model
 from asp.hf.lora import mask_lora
 from asp.hf.self_calibration import generate_calibration
 
-# Teach transformers' own `from_pretrained` to open asp's compressed checkpoints.
+# Teach transformers' own `from_pretrained` to open the checkpoints that `asp.save_compressed`
+# writes, which leave out the pruned zeros.
 _quantizer.register()
 # `mask_lora` confines a LoRA adapter to the non-zeros of its base weight. Make PEFT mask such an
 # adapter again on loading. PEFT is patched now if it is imported, and otherwise just before it

@@ -38,7 +38,10 @@ def remove_guard(module: nn.Module) -> None:
 
 
 def save_unless_packed(module: nn.Module, name: str, /, *args: Any, **options: Any) -> Any:
-    """Call the save method `name` if no layer is packed. Pickled models name this function."""
+    """Call the save method `name` if no layer is packed. Otherwise raise.
+
+    A pickle of a guarded model refers to this function by name, so it must not be renamed or moved.
+    """
     if any(isinstance(layer, PackedLayerBase) for layer in module.modules()):
         raise ValueError(
             f"{type(module).__name__}.{name} could not load a packed model again. Use "

@@ -67,8 +67,8 @@ class Packer:
         input_dim, experts = input_dim_and_experts(weight)
         with torch.inference_mode(False):
             # `kernel_view` puts the outputs first and the inputs second, as the kernels expect.
-            # `pack_trimmed` packs it in an unquantized format. It leaves out the spare capacity
-            # that would be needed only to pack other values into the same tensors later.
+            # `pack_trimmed` packs it without quantizing, into tensors that are no larger than these
+            # values need. Spare room would only help to pack other values into them later.
             packed = table.pack_trimmed(kernel_view(tensor, input_dim, experts))
         if sum(part.nbytes for part in packed.tensors) >= tensor.nbytes:
             return self.skip(weight, "packing would not make it smaller")
@@ -90,7 +90,8 @@ class Packer:
         """Return why the weight cannot be packed, or None if it can."""
         tensor = weight.tensor
         if quantized_dtype(tensor) is not None:
-            return runs.QUANTIZED_ELSEWHERE
+            return runs.QUANTIZED_ELSEWHERE  # The text "another library has quantized it...".
+        # A plain tensor is a strided `Tensor` or `Parameter`, and not a subclass such as DTensor.
         if not _native.is_plain_tensor(tensor):
             return f"no kernel for a {type(tensor).__name__} in layout {tensor.layout}"
         if not (tensor.is_cpu or tensor.is_meta) or tensor.dtype not in DTYPES:
@@ -117,6 +118,8 @@ class Packer:
             model_state.record_replaced(weight.tensor, by=f"asp.{self._verb}")
             packed = packed._replace(tensors=(parameter, *others))
             for slot in {slot.module: slot for slot in weight.slots}.values():
+                # `experts` is 0 unless the weight is a stack, which moves into a new `PackedStack`
+                # child module. Any other layer becomes a `PackedLayer` in place.
                 if packing.experts and not isinstance(slot.module, PackedStack):
                     pack_stack(slot, packing, packed)
                 else:
@@ -156,13 +159,13 @@ def experts_of(weight: Weight) -> int:
 
 
 def _is_sparse(weight: Weight, input_dim: int) -> bool:
-    """Return whether the weight has a mask, or has zeros that form a known pattern."""
+    """Return whether the weight has a mask, or is at least 1% zeros (see `infer_pattern`)."""
     mask = model_state.mask_of(weight)
     if nn.parameter.is_lazy(weight.tensor) or weight.tensor.is_meta:
         return False
     if mask is None:
         return infer_pattern(weight.tensor, input_dim) is not None
-    # This raises if the weight's values no longer have a sparsity pattern.
+    # This raises if the pruned entries have filled in, as after training without the mask.
     mask.require_pattern(weight.tensor, "packing")
     return True
 

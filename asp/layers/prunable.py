@@ -53,6 +53,8 @@ def mark_skipped(
         if reason is None and selected is not None and weight not in selected:
             reason = NOT_SELECTED
         if reason is None and not nn.parameter.is_lazy(weight.tensor):
+            # A weight cannot have the pattern if it is empty, is not a float, or (for n:m) has at
+            # most n inputs.
             reason = impossible_reason(weight, input_dim, pattern)
             if reason is None and selected is None:
                 reason = defaults.reason(weight, input_dim, pattern)

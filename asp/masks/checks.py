@@ -82,16 +82,18 @@ def infer_pattern(weight: Tensor, input_dim: int) -> Pattern | None:
             for chunk in row_chunks(weight.detach(), input_dim)
         )
         if 0 < fullest < m and 1 - sparsity >= _MIN_FILL * fullest / m:
+            # MASK_2D_BEST stands for any 2D pattern here, and MASK_1D for n:m along rows only.
             is_2d = satisfies_pattern(weight, NM(fullest, m, MASK_2D_BEST), input_dim)
             return NM(fullest, m, MASK_2D_BEST if is_2d else MASK_1D)
     return Unstructured(sparsity)
 
 
 def infer_clear_pattern(weight: Tensor, input_dim: int) -> Pattern | None:
-    """Return the weight's pattern only if it was clearly pruned, and otherwise None.
+    """Return the weight's pattern if at least 10% of it, but not all, is zero. Otherwise None.
 
-    This is stricter than `infer_pattern`. Use it where asp derives a mask from a weight's zeros on
-    its own, so that chance zeros do not become a mask.
+    The weight must also be a float of 16 bits or more. This is stricter than `infer_pattern`. Use
+    it where asp derives a mask from a weight's zeros on its own, so that chance zeros do not become
+    a mask.
     """
     if not weight.is_floating_point() or weight.element_size() < 2:
         return None

@@ -27,6 +27,7 @@ from asp.masks.unstructured import keep_highest
 # wider. The entries with the highest scores are kept. Calling it again gives the same scores.
 Scorer = Callable[[Iterable[Tensor]], Iterator[Tensor]]
 
+# Each takes (scores, n, m) and returns a mask. `create_mask` describes the three algorithms.
 _ALGORITHMS = {MASK_1D: best_1d, MASK_2D_GREEDY: greedy_2d, MASK_2D_BEST: best_2d}
 _Array = TypeVar("_Array", Tensor, NDArray[Any])
 

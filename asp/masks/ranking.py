@@ -2,7 +2,8 @@
 
 A score is the non-negative importance of one entry of a weight. All masks here are boolean tensors
 in the weight's shape. An n:m "group" is m consecutive entries along `input_dim`, the dimension that
-the matmul sums over. A "2D" pattern is n:m in the rows and the columns of every m×m "tile".
+the matmul sums over. A "2D" pattern is n:m in the rows and the columns of every m×m "tile". A
+"chunk" is a view of some of the weight's rows.
 """
 
 from __future__ import annotations
@@ -62,8 +63,8 @@ def refill(kept: Tensor, survivors: Tensor, scores: Tensor, pattern: NM, input_d
         return to_tiles(matrix, m).flatten(0, 1).T if pattern.is_2d else matrix.reshape(-1, m)
 
     # `chosen` has n entries in every group, but `kept` may have fewer. That happens if `kept` comes
-    # from the greedy 2D algorithm or from a weight's zeros, or if m does not divide the width. In
-    # such groups, drop the lowest-ranked entries of `chosen` until the counts are equal.
+    # from the greedy 2D algorithm or from a weight's zeros, or if m does not divide the input
+    # dimension. In such groups, drop the lowest-ranked entries of `chosen` until the counts match.
     chunks = (row_chunks(tensor, input_dim, m) for tensor in (chosen, kept, ranking))
     for chunk, old_chunk, ranking_chunk in zip(*chunks, strict=True):
         new, old = groups_of(chunk), groups_of(old_chunk)

@@ -76,7 +76,10 @@ class CompiledUpdate:
 
     @staticmethod
     def supports(optimizer: Optimizer) -> bool:
-        """Return whether `run` can stand in for this optimizer's `step`."""
+        """Return whether `run` can stand in for this optimizer's `step`.
+
+        It cannot if the optimizer is fused or differentiable, or has a DTensor (sharded) parameter.
+        """
         update = inspect.unwrap(type(optimizer).step)
         return any(update is inspect.unwrap(known.step) for known in _SUPPORTED) and not any(
             group.get("fused")
@@ -89,7 +92,7 @@ class CompiledUpdate:
         """Take one optimizer step, and zero the pruned entries, in one compiled function.
 
         `compiler` is Dynamo's callback for the `torch.compile` call around the user's `step`.
-        `masked` pairs each masked weight with its `Mask`.
+        `masked` pairs each pruned weight with its `Mask`, which says which entries are kept.
         """
         updated = [(weight, mask) for weight, mask in masked if weight.grad is not None]
         weights = [weight for weight, _ in updated]
@@ -102,7 +105,8 @@ class CompiledUpdate:
             call_under(compiler, self._function, update, optimizer, weights, masks)
         torch.autograd.graph.increment_version(weights)
         for weight, mask in updated:
-            # Record that the weight matches its mask, so that the next step need not check it.
+            # Record that the weight matches its mask. `version_of` changes with every write, so the
+            # next step checks the weight again only if something else has written to it.
             mask.agreed = version_of(weight)
 
     def _make_groups_traceable(self, optimizer: Optimizer, stack: contextlib.ExitStack) -> None:

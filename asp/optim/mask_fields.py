@@ -50,7 +50,8 @@ def _encode_progress(weight: Tensor, mask: Mask, updater: MaskUpdater) -> Fields
     keys that a new optimizer's `state_dict` already has.
     """
     progress, policy = updater.progress, updater.policy
-    # Progress that is missing, or belongs to a different policy, is saved as a fresh start.
+    # `progress.policy` is the class name of the policy that made the progress, or None. Progress
+    # that is missing, or belongs to a different policy, is saved as a fresh start.
     if policy is not None and progress.policy != policy._name:
         progress = Progress(policy._name)
     # `BY_NUMBER` maps the number that checkpoints store for a policy to its class.
@@ -58,10 +59,11 @@ def _encode_progress(weight: Tensor, mask: Mask, updater: MaskUpdater) -> Fields
     if policy_class is None:
         return {}
     state = dict(progress.states.get(weight, {}))
+    # `_state_names` names the policy's tensors for each weight. They start as zeros.
     for name in policy_class._state_names if policy is not None else ():
         if name not in state:
             state[name] = torch.zeros_like(weight)
-    # The fraction of the mask's entries that the last update flipped. -1 stands for None.
+    # The fraction of the mask's entries that the policy's last update flipped, or -1 if unknown.
     changed = -1.0 if mask.changed is None else float(mask.changed)
     return {"policy": policy_class._number, "step": progress.step, "changed": changed, **state}
 

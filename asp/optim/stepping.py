@@ -79,7 +79,8 @@ class Stepper:
                 return self._original_step(optimizer)(*args, **kwargs)
             finally:
                 self._is_dummy_step = False
-        # `state_dict()` may have left empty keys in the optimizer's state, for a checkpoint loader.
+        # `state_dict()` may have left placeholders for asp's fields in the optimizer's state, for a
+        # checkpoint loader to fill. They must be gone before the step.
         self._saved_state.clear_placeholders(optimizer)
         self._applier.check_weights(optimizer)
         args, kwargs = self._begin(optimizer, args, kwargs)
@@ -135,8 +136,8 @@ class Stepper:
     def _compiled_step(self, compiler: Any, optimizer: Optimizer, closure: Any = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else call_under(compiler, closure)
-        # The SRSTE policy trains the pruned entries too. It must read their updated values first,
-        # and applies the masks itself afterwards.
+        # The SRSTE policy trains the pruned entries too, so it fills them in during a step
+        # (`holds_dense_weights`). It reads their updated values, and then applies the masks itself.
         masked = [] if self._updater.holds_dense_weights else self._applier.masked(optimizer)
         self._compiled.run(compiler, optimizer, masked)
         self._is_compiled = self._is_masked = True

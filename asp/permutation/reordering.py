@@ -1,6 +1,7 @@
 """Applies new channel orders to a model's parameters, buffers, gradients and optimizer state.
 
-The tensors are reordered in place, so the permutation is folded into them and costs nothing later.
+The orders are chosen so that n:m pruning keeps more magnitude. The tensors are reordered in place,
+so the permutation is folded into them and costs nothing later.
 
 An *axis* is a set of channels that share one order, such as one layer's outputs and the next
 layer's inputs. `Dependencies` gives the axis of each dimension of each of the model's tensors.
@@ -52,7 +53,7 @@ class Reordering:
 
     def undo(self) -> None:
         """Restore the old order, also if `apply` or an earlier `undo` was interrupted."""
-        # If the count has not moved since the backup, the latest step was interrupted. Its tensor
+        # If `_steps_done` is the same as in the backup, the latest step was interrupted. Its tensor
         # may be half written, so restore it first.
         if self._backup is not None and self._backup[0] == self._steps_done:
             overwrite(*self._backup[1:])

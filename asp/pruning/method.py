@@ -54,10 +54,10 @@ class Solver(_Traits):
     solve: Callable[..., tuple[Tensor, Tensor]]
     # Whether it updates the kept values. If False, `solve` gets only the Hessian's diagonal.
     changes_weights: bool = True
-    # If True, `weight` is first adjusted to compensate for the errors of earlier pruned layers, and
-    # `solve` gets two more arguments: a mask of the entries that may be nonzero (None for all), and
-    # the diagonal blocks of a matrix that says how much each of the layer's outputs matters (the
-    # output-side factor of the Fisher matrix).
+    # Whether it aims at the dense model's outputs. If so, `weight` is first adjusted to compensate
+    # for the errors of earlier pruned layers, and `solve` gets two more arguments: a mask of the
+    # entries that may be nonzero (None for all), and the diagonal blocks of a matrix that says how
+    # much each of the layer's outputs matters (the output-side factor of the Fisher matrix).
     fits_dense_model: bool = False
 
 
@@ -66,9 +66,9 @@ _registered: dict[str, Method] = {}
 
 
 def nonzeros_if_pruned(matrix: Tensor) -> Tensor | None:
-    """Return the nonzero mask of a weight that is already pruned, or None if the weight is dense.
+    """Return the nonzero mask of a weight that is at least 1% zeros, and otherwise None.
 
-    Solvers use the result to keep the earlier zeros at zero.
+    Such a weight counts as already pruned, and solvers use the mask to keep its zeros at zero.
     """
     nonzeros = matrix != 0
     return nonzeros if nonzeros.count_nonzero() <= _MAX_PRUNED_DENSITY * matrix.numel() else None

@@ -1,8 +1,9 @@
 """`get_masks`, `apply_masks` and `remove_masks`, which act on the masks that a model has.
 
 A `Weight` is a parameter with its name, and a `Mask` holds the boolean tensor `kept` with its
-sparsity pattern. `mask.sync_with(tensor)` updates a mask if other sparse values have been loaded
-into its weight. `unwrap` returns the module inside wrappers such as DDP and `torch.compile`.
+sparsity pattern. `mask.sync_with(tensor)` makes a mask keep the weight's non-zeros, if other sparse
+values have been loaded into the weight. `mask.kept_like(tensor)` is `kept` with the weight's device
+and layout. `unwrap` returns the module inside wrappers such as DDP and `torch.compile`.
 """
 
 from __future__ import annotations
@@ -109,6 +110,7 @@ def _copied_masks(model: nn.Module, source: nn.Module) -> list[tuple[Weight, Mas
                 "model has no such parameter. Pass two models of the same architecture."
             )
         mask.sync_with(weight.tensor)
+        # If the target is a DTensor, its mask must be sharded in the same way.
         kept = shard_like(mask.kept, target.tensor).clone()
         # `agreed=None` marks the copy as not yet checked against its new weight.
         copies.append((target, dataclasses.replace(mask, kept=kept, agreed=None)))

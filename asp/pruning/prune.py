@@ -78,16 +78,18 @@ def prune_model(
             default), "sparsegpt" or "wanda".
         calibration: Batches of the model's inputs, each a tensor, a tuple or a mapping.
         max_divergence: A limit on how far the outputs may move from the dense model's, as
-            `asp.compare` measures it, on held-out calibration batches. Each layer gets the
-            requested pattern, gets 8:16 or stays dense, whichever saves the most time within the
-            limit.
-        permute: Run `permute_channels` first, on `example_inputs` or else on the first batch.
+            `asp.compare` measures it, on held-out calibration batches. That is the KL divergence
+            for logits, and otherwise the relative squared error. Each layer gets the requested
+            pattern, gets 8:16 or stays dense, whichever saves the most time within the limit.
+        permute: First reorder the model's inner channels so that n:m pruning keeps more magnitude,
+            as `permute_channels` does. It traces `example_inputs`, or else the first batch.
         layers: Prune only these layers, given as names, globs or module types. A listed layer is
-            pruned even if asp skips it by default, unless `set_excluded_layers` has excluded it.
-            Other layers keep their masks.
+            pruned even if asp skips it by default, as it does an output head, unless
+            `set_excluded_layers` has excluded it. Other layers keep their masks.
         example_inputs: A tensor, tuple or mapping to capture the model's graph with. The graph
             reveals the weights of layer classes that asp does not know.
-        with_mask: If False, the weights are zeroed but get no mask, so training fills them again.
+        with_mask: If False, the weights are zeroed but get no mask (the record of which entries are
+            pruned), so training fills them again.
         seed: The seed for method="random".
 
     Returns:
@@ -121,9 +123,9 @@ def prune_model(
         # The transaction restores the model if this block raises. Weights that accelerate has
         # offloaded must first become real tensors that can be written to.
         offloaded.memory_map_weights(model, transaction.on_failure)
-        # Tiny (negligible) layers are skipped by default. They are included if a mapping might name
-        # them, and for "from_zeros", the one method that takes no distribution, as it must adopt
-        # their zeros too.
+        # Negligible layers (heads with very few outputs, and frozen weights that hold a fixed
+        # formula) are skipped by default. They are included if a mapping might name them, and for
+        # "from_zeros", the one method that takes no distribution, as it must adopt their zeros too.
         include_negligible = has_mapping or not pruner.takes_distribution
         candidates, chosen = select_candidates(
             model, pattern, layers, example_inputs, include_negligible
@@ -154,6 +156,7 @@ def prune_model(
                     masks = prune_within_budget(task, float(max_divergence))
                 else:
                     masks = prune_calibrated(task)
+        # A mask of None means that the weight stays dense after all.
         masked = [(weight, mask) for weight, mask in zip(weights, masks, strict=True) if mask]
         is_by_magnitude = pruner.ranks_weights and not batches
         if with_mask and is_by_magnitude and masked and all(_already_has(*pair) for pair in masked):
@@ -163,6 +166,7 @@ def prune_model(
                 stacklevel=2,
             )
         _commit(model, candidates, masked, with_mask, transaction)
+    # `differs_by_rank` is set for calibrated methods, as each rank may have its own data.
     if permute or pruner.differs_by_rank:
         replicas.share_first_ranks_result(wrapped)  # Under DDP, all ranks take rank 0's result.
     return summarize(model, candidates)

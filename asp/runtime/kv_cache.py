@@ -1,4 +1,4 @@
-"""Allocates the key-value cache of an exported language model.
+"""Allocates the key-value cache of a language model that `asp.export` compiled into a file.
 
 A *slot* holds the keys and values of one token, and slots are stored in pages of 16. A cache is a
 list with two tensors for each attention layer. A *width* is the size of one head's key or value:
@@ -6,7 +6,7 @@ list with two tensors for each attention layer. A *width* is the size of one hea
     keys    [heads, pages, key width, 16 slots]
     values  [heads, pages, 16 slots, value width rounded up to a multiple of 16]
 
-The kernel that reads and writes them is in csrc/cpu/cached_attention.h.
+asp's attention kernel reads and writes them. It is in csrc/cpu/cached_attention.h.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 PAGE = 16  # Slots in a page.
-# Part of the attention op's error message for a key or value that overflows float16. The message is
-# in csrc/bindings/attention.h.
+# Part of the attention op's error message for a key or value that overflows float16.
+# Generation recognizes the error by it. The message is in csrc/bindings/attention.h.
 OVERFLOW = "too large for a float16 cache"
 
 

@@ -1,5 +1,6 @@
-// Checks an op's tensors and converts them to the C API's structs. The kernels trust sizes and
-// pointers, so any argument that could make them read or write out of bounds must throw here.
+// Checks a torch op's tensors and converts them to the structs of the kernels' C API (core/asp.h).
+// The kernels trust sizes and pointers, so any argument that could make them read or write out of
+// bounds must throw here.
 //
 // A *packed* weight is a matrix [outputs, inputs] that is stored as a few tensors, its *operands*.
 // `formats::kTraits` gives the dtype and the shape of each operand in each *format*. A `Tensor` may
@@ -81,8 +82,8 @@ class WeightTensors {
 
   bool is_quantized() const { return formats::kTraits[format_].is_quantized(); }
 
-  // Returns the dtype that x and y must have, which is that of the format's first tensor. It is
-  // valid only after `checked_for_reading` or `checked_for_writing`.
+  // Returns the dtype that the input x and the output y must have, which is that of the format's
+  // first tensor. It is valid only after `checked_for_reading` or `checked_for_writing`.
   torch::ScalarType dtype() const { return first_tensor().dtype; }
 
   // Returns the weight for the C API. Throws unless the tensors fit an [outputs, inputs] matrix.
@@ -136,7 +137,7 @@ class WeightTensors {
 
   torch::ScalarType torch_dtype(formats::ElementType type) const {
     switch (type) {
-      case formats::kModelDtype: break;
+      case formats::kModelDtype: break;  // The operand has the dtype of x and y.
       case formats::kFloat16: return torch::kFloat16;
       case formats::kInt8: return torch::kInt8;
       case formats::kUInt8: return torch::kUInt8;
@@ -162,6 +163,7 @@ class WeightTensors {
   }
 
   // Returns the C struct that points to the tensors' data, without any checks of their shapes.
+  // `PackedWeight` in core/asp.h explains each field.
   PackedWeight pointers(int64_t outputs, int64_t inputs) const {
     return {format_,
             dtype_of(first_tensor()),

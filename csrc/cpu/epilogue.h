@@ -3,7 +3,8 @@
 //     y = activation(sum * scale + bias + residual)
 //
 // A `Vec` is a SIMD vector of floats, and `splat` fills one with copies of a number. A *token* is
-// one row of y, and `Scalar` is the type of y's elements.
+// one row of y, and `Scalar` is the type of y's elements. `Bits` is a vector of as many uint32s.
+// A `Matmul` holds one call's operands, of which the scale, the bias and the residual may be null.
 #pragma once
 
 #include "core/kernels.h"

@@ -1,6 +1,7 @@
 // Computes the gradient of a weight [outputs, inputs] only for the entries that its mask keeps.
-// Each such entry is a dot product of one column of x and one column of the output's gradient. The
-// sum runs over the *tokens*, which are the rows of x, or the output pixels of a convolution.
+// Each such entry is a dot product of one column of the layer's input x and one column of the
+// output's gradient. The sum runs over the *tokens*, which are the rows of x, or the output pixels
+// of a convolution. A `KeptGradient` job holds those two tensors, the mask `kept` and the result.
 //
 // The tokens are transposed one *chunk* at a time, so that each of the kLanes lanes of a vector
 // (`Vec`) holds one token. A *block* is kBlock (32) consecutive inputs, and a *tile* is one block
@@ -19,7 +20,8 @@
 namespace asp {
 namespace {
 
-// The kept entries that are computed together. Each needs a register for its pointer into the tile.
+// A *pass* computes this many kept entries of one output together. Each needs a register for its
+// pointer into the tile.
 constexpr int kEntriesPerPass = minimum(kLanes, 8);
 // A chunk is a whole number of *steps*. A step is 64 tokens, which is this many vectors.
 constexpr int kChunkStep = 64 / kLanes;
@@ -162,7 +164,8 @@ Status kept_gradient(const KeptGradient& job) {
   const Memory<uint32_t> bits(blocks * outputs);
   if (!bits.data) return ASP_OUT_OF_MEMORY;
   const int64_t slots = read_mask(job, bits.data);
-  const int64_t chunk_steps = kMaxChunkSteps - !has_large_l1;  // Makes a tile 32 or 24 KiB.
+  // A tile takes 32 KiB if the L1 data cache is large (48 KiB or more), and otherwise 24 KiB.
+  const int64_t chunk_steps = kMaxChunkSteps - !has_large_l1;
   const int64_t max_vectors = chunk_steps * kChunkStep;
   const Memory<float> sums(blocks * outputs * slots);
   const Memory<Vec> x(blocks * kBlock * max_vectors);

@@ -11,7 +11,7 @@ namespace {
 
 typedef int8_t Bytes __attribute__((vector_size(kLanes * 4)));
 
-constexpr int kPrefetchBytes = 2048;  // How far ahead of a stream to prefetch.
+constexpr int kPrefetchBytes = 2048;  // How far ahead of a sequential read to prefetch.
 
 // x86 can only multiply unsigned bytes by signed bytes, but the activations and the weights are
 // both signed.
@@ -173,8 +173,8 @@ ASP_INLINE Ints reduce_max_of_two(Vec upper, Vec lower) {
 //
 //     activation = scale * kHeadroom * (quantized + negated_zero_point)
 //
-// kHeadroom is a constant of the format's kernel. The scale is smaller by that factor so that float
-// sums cannot overflow, and the kernel multiplies its result by the factor at the end.
+// Each weight format's kernel defines its own kHeadroom. The scale is smaller by that factor so
+// that float sums cannot overflow, and the kernel multiplies its result by the factor at the end.
 struct ActivationScale {
   float scale;
   int32_t negated_zero_point;  // An int16 in the low half, as `multiply_int16` takes it.

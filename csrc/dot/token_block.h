@@ -10,7 +10,7 @@
 //     scales       [tile][group][token]
 //
 // `Microkernel` is a weight format's arithmetic, and decides how a group is converted and stored.
-// `Scalar` is the type of x.
+// `Scalar` is the type of x, the matmul's input. A `Matmul` holds the operands and their sizes.
 #pragma once
 
 #include "dot/tile.h"
@@ -63,6 +63,7 @@ ASP_INLINE const Scalar* token_inputs(int64_t token, const Matmul& matmul, const
   const int64_t top = row % image->out_height * image->stride_y - image->pad_top;
   const int64_t left = token % image->out_width * image->stride_x - image->pad_left;
   x += row / image->out_height * image->batch_stride;
+  // The weight's rows pad each tap's channels to a multiple of 4, so the patch gets zeros there.
   Scalar* to = patch_buffer;
   for (int64_t tap_y = 0; tap_y < image->kernel_height; tap_y++) {
     for (int64_t tap_x = 0; tap_x < image->kernel_width; tap_x++, to += channels_per_tap) {

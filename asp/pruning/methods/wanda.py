@@ -24,7 +24,8 @@ def scores_of(weight: Tensor, squares: Tensor) -> Tensor:
 
 
 # A `Solver` is a pruning method that works on one matrix, from the statistics of its inputs.
-# With `changes_weights=False`, the method gets `squares` in place of the inputs' full Hessian.
+# With `changes_weights=False`, the method gets `squares` in place of the Hessian XᵀX of the
+# inputs X, whose diagonal it is.
 @register(Solver, changes_weights=False)
 def wanda(
     weight: Tensor, squares: Tensor, pattern: Pattern, damping: float
@@ -33,7 +34,8 @@ def wanda(
     scores = scores_of(weight, squares)
     if isinstance(pattern, NM):
         return weight, choose_mask(scores, pattern, input_dim=1)
-    # Every row keeps equally many entries. The remainder goes to the rows with the best next score.
+    # The pattern is unstructured, so it fixes only how many entries the whole weight keeps. Every
+    # row keeps equally many, and the remainder goes to the rows with the best next score.
     per_row, remainder = divmod(pattern.count_kept(weight.numel()), len(weight))
     ranked, order = scores.sort(dim=1, descending=True, stable=True)
     by_rank = torch.zeros_like(weight, dtype=torch.bool)
