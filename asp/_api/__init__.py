@@ -1,7 +1,7 @@
-"""asp's public names. `asp/__init__.py` imports them from here when one is first used.
+"""asp's public names. `asp/__init__.py` imports them from here, at the latest on first use.
 
 The other modules in this package hold the public functions that treat Hugging Face models
-specially. Each calls either generic code or `asp.hf`, depending on the model.
+specially. Each calls `asp.hf` for such a model, and generic code for any other.
 """
 
 from asp._api.checkpoints import load_compressed, save_compressed

@@ -67,7 +67,7 @@ def as_saved(model: Any, state: dict[str, Any], storageless: type[Any]) -> dict[
     That fails for instances of `storageless`, the tensor subclass without memory that stands in for
     asp's packed (compressed) weights. Two of those count as tied only if they are the same object.
     """
-    ignored = unsaved_keys(model)
+    ignored = unsaved_keys(model)  # The keys that the model's class leaves out of its checkpoints.
     packed = {name: value for name, value in state.items() if isinstance(value, storageless)}
     plain = {name: state[name] for name in state if name not in packed and name not in ignored}
     for tied, source in model.all_tied_weights_keys.items():

@@ -1,4 +1,4 @@
-"""The interface through which packed layers, the compiler and the autotuner use a device.
+"""The interface through which asp's sparse layers, its compiler and its autotuner use a device.
 
 A *backend* offers one device's sparse kernels. They read a *packed* weight, which is stored in a
 compact format. The *autotuner* times the sparse kernel against the dense one and picks the faster.
@@ -28,8 +28,9 @@ class WeightTraits(NamedTuple):
 class TuningProblem(NamedTuple):
     """One matmul for the autotuner to decide on. Equal problems share one decision."""
 
-    # Whatever affects speed beside the fields below. The autotuner caches its decisions on disk,
-    # with this value's repr in the key, so the repr must be the same in every process.
+    # Whatever affects speed beside the fields below, such as a convolution's stride. The autotuner
+    # caches its decisions on disk, with this value's repr in the key, so the repr must be the same
+    # in every process.
     kind: Hashable
     shape: tuple[int, ...]  # The shape of the weight.
     traits: WeightTraits
@@ -42,7 +43,7 @@ class Backend(Protocol):
     has_kept_gradient: ClassVar[bool]  # It can skip pruned entries in a weight's gradient.
     needs_verification: ClassVar[bool]  # Each shape's result is compared with dense before use.
     needs_stable_addresses: ClassVar[bool]  # Packed weights must be updated in place (CUDA graphs).
-    saturating_tokens: ClassVar[int]  # Beyond this count, sparse gains no more over dense.
+    saturating_tokens: ClassVar[int]  # Beyond this token count, the speed-up stays the same.
 
     def unsupported_reason(self, dtype: torch.dtype) -> str | None:
         """Return why the device has no sparse kernel for `dtype`, or None if it has one."""
@@ -62,7 +63,7 @@ class Backend(Protocol):
         """
 
     def run_linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-        """Compute a plain linear. A backend may override this to save Python overhead."""
+        """Compute a linear with only a bias. A backend may override this to save overhead."""
         return self.run(x, weight, LINEAR, Epilogue(bias=bias))
 
     def run_transposed(self, x: Tensor, weight: PackedWeight) -> Tensor:

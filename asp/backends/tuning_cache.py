@@ -66,5 +66,6 @@ def _digest(*parts: object) -> str:
 @functools.cache
 def _software() -> tuple[object, ...]:
     """Identify the code that was timed: this file format, torch, and asp's C++ extension."""
+    # `_native.extension` is None if the extension is unavailable.
     kernels = b"" if _native.extension is None else Path(_native.extension.__file__).read_bytes()
     return VERSION, str(torch.__version__), hashlib.sha256(kernels).hexdigest()

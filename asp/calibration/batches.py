@@ -1,4 +1,7 @@
-"""Reads the user's calibration batches, runs a model on them, and finds their padding tokens."""
+"""Reads the user's calibration batches, runs a model on them, and finds their padding tokens.
+
+Calibration batches are sample inputs, on which asp observes a model to prune or quantize it.
+"""
 
 from __future__ import annotations
 
@@ -215,7 +218,10 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextlib.contextmanager
 def explain_out_of_memory(advice: str) -> Iterator[None]:
-    """Replace an out-of-memory error of any device with one that gives `advice`."""
+    """Replace an out-of-memory error of any device with one that gives `advice`.
+
+    The new message says that the model is unchanged, which the caller must ensure.
+    """
     try:
         yield
     except Exception as error:

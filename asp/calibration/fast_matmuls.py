@@ -99,6 +99,7 @@ def _is_worth_replacing(x: Tensor, weight: Tensor) -> bool:
 def _common_dtype(operands: Iterable[object], has_mask: bool = False) -> torch.dtype | None:
     """Return the tensors' dtype if all are ordinary CPU tensors of one dtype, else None.
 
+    An ordinary (plain) tensor is strided, and is not a subclass such as a DTensor.
     With `has_mask`, a boolean tensor is taken for an attention mask and its dtype is ignored.
     """
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]

@@ -42,6 +42,7 @@ class WeightLookup:
 
     def index_of(self, tensor: object) -> int | None:
         """Return the index of the weight that `tensor` is, or is a view of; None if none."""
+        # Only a plain tensor, which is strided and not a subclass, has a storage to compare.
         if not isinstance(tensor, Tensor) or not is_plain_tensor(tensor) or tensor.is_nested:
             return None
         for index in self._by_storage.get(tensor.untyped_storage().data_ptr(), ()):
@@ -96,7 +97,7 @@ class Interceptor(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
         self.on_call(name, args, kwargs)
-        if func is matmul_calls.ATTENTION:
+        if func is matmul_calls.ATTENTION:  # This is `F.multi_head_attention_forward`.
             return self._attention(inspect.signature(func).bind(*args, **kwargs).arguments)
         # `call_fast` makes the call, and only takes a faster route for slow CPU matmuls.
         if not is_matmul(name):
@@ -117,6 +118,7 @@ class Interceptor(TorchFunctionMode):
             new_kwargs = {k: convert(v) if isinstance(v, Tensor) else v for k, v in kwargs.items()}
             return call_fast(func, new_args, new_kwargs)
 
+        # A use has no views if the shapes of its operands do not fit each other.
         wanted = (use for use in uses if use.views and self._is_wanted_operand(use.views[0]))
         indexed: Any = [(self.lookup.index_of(use.views[0]), use) for use in wanted]
         return self.on_matmul(indexed, run)

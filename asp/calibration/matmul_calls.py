@@ -1,7 +1,8 @@
 """Turns an intercepted call of a torch function into weight matrices and their input rows.
 
 Calibration treats every layer as `rows @ matrix.T`. This file derives that form from a linear, a
-matmul, a convolution (whose rows are image patches), a stack of experts or torch's attention.
+matmul, a convolution (whose rows are image patches), a stacked mixture-of-experts weight or torch's
+attention.
 
 A *row* is the input vector of one token or pixel. `Padding` knows the current batch's padding
 tokens, and `padding.rows(x)` flattens `x` to rows without them. `to_matrix(x, m)` flattens all
@@ -61,7 +62,7 @@ def uses_in_call(
     if name.startswith("conv"):
         if is_wanted(right):
             yield from _convolution_uses(left, right, options, "transpose" in name)
-    elif "grouped" in name:  # `offs` holds the row at which each expert's tokens end.
+    elif "grouped" in name:  # In `grouped_mm`, `offs` holds the row where each expert's tokens end.
         if is_wanted(right) and left.dim() == 2 and options.get("offs") is not None:
             ends = options["offs"].tolist()
             for matrix, start, end in zip(right, [0, *ends], ends, strict=False):

@@ -47,6 +47,7 @@ def random_inputs(model: Any, batch: int, tokens: int) -> dict[str, Tensor] | Te
 
     config = model.config
     if name == "input_ids":
+        # `max_positions` is the longest sequence that the model takes, or None if that is unknown.
         length = min(tokens, max_positions(model) or tokens)
         inputs = {name: ids(config.get_text_config().vocab_size, length)}
     elif name == "pixel_values":

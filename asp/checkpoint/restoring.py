@@ -4,8 +4,9 @@ To *pack* a weight is to replace it by the compact form that asp's kernels read.
 packed before the next is loaded, so the whole model is never dense in memory.
 
 A `Weight` is a parameter together with the module attributes that hold it. A `Stored` is a tensor
-in the checkpoint. A weight's `input_dim` is the dimension that its matmul sums over, and its
-*exclusion* is the reason why it is excluded from pruning, or None.
+in the checkpoint. A weight's *mask* records which of its entries are pruned. Its `input_dim` is the
+dimension that its matmul sums over, and its *exclusion* is the reason why the user excluded it from
+pruning, or None.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ class Restorer:
     """Restores asp's state for the weights of a model that is being loaded.
 
     If the checkpoint records masks, the model gets exactly those masks. Otherwise each prunable
-    weight that looks pruned gets its non-zeros as its mask.
+    weight with at least 10% zeros gets its non-zeros as its mask.
 
     Args:
         model: The model that is being loaded.
@@ -51,6 +52,7 @@ class Restorer:
         packed: bool,
         with_mask: bool,
     ) -> None:
+        # These are the weights that asp can prune. `_input_dims` holds None for any other weight.
         prunable = find_candidates(model, trace=False)
         input_dims = {id(layer.weight.tensor): layer.input_dim for layer in prunable}
         exclusions = excluded_parameters()
@@ -121,7 +123,7 @@ class Restorer:
         input_dim = self._input_dims[weight] if note is None else note.input_dim
         if self._packer is not None and input_dim is not None:
             del mask  # So that packing can free it.
-            _native.return_freed_memory()
+            _native.return_freed_memory()  # glibc would otherwise hold on to freed tensors' memory.
             self._packer.plan_if_sparse(weight, input_dim, self._exclusions[weight])
             if self._packer.apply():  # True if the weight was packed.
                 weight.tensor = torch.empty(0)  # Drop the last reference to the dense tensor.

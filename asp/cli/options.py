@@ -103,6 +103,7 @@ def _add_accuracy(prune: _Parser, quantizers: list[_Parser], compare: _Parser) -
     _add(one_of, "--calibration DATA", "typical inputs, to choose and refit weights by", type=Path)
     _flag(one_of, "--self-calibrate", "let the model generate the data, as without --calibration")
     method = "how to prune; magnitude needs no data, but its result needs fine-tuning"
+    # The default, "admm", refits the kept weights to each layer's original outputs.
     _add([pruning], "--method", method, choices=methods.names(), default="admm")
     # The divergence is measured from the original's outputs. It is the mean KL divergence for
     # logits, and the relative squared error for other outputs.

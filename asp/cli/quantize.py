@@ -27,7 +27,10 @@ def run(options: argparse.Namespace) -> None:
 
 
 def quantize_and_report(loaded: LoadedModel, data: Data, options: argparse.Namespace) -> None:
-    """Quantize `loaded.model` in place, and print what was quantized and its accuracy cost."""
+    """Quantize `loaded.model` in place, and print what was quantized and its accuracy cost.
+
+    `data` reads the batches that --calibration and --eval name.
+    """
     # The hook makes the model return the output that its users read, such as pooled embeddings. It
     # is None if the model needs no hook, and is removed when the block ends.
     with loaded.add_output_hook() or contextlib.nullcontext():
@@ -43,6 +46,7 @@ def quantize_and_report(loaded: LoadedModel, data: Data, options: argparse.Names
         asp.quantize(loaded.model, options.quantize, calibration=data.calibration or None)
         report.print_quantized(asp.summary(loaded.model), options.quantize)
         if not data.evaluation:
+            # With no evaluation data, `data.origin` says why there is none, or is empty.
             return report.print_unmeasured(loaded, data.origin, options.out, options.source)
         # Load the original again for the comparison. Quantizing has freed the model's float weights
         # by now, so two float copies are never in memory together.

@@ -43,6 +43,7 @@ def print_pruned(summary: asp.Summary) -> None:
 
 def print_quantized(summary: asp.Summary, number_format: str) -> None:
     """Print how many layers run on each quantized kernel, and why the others are not quantized."""
+    # A row's "dtype" is the name of the number format if the layer is quantized.
     layers = summary.to_dict()["layers"]
     kernels = collections.Counter(row["kernel"] for row in layers if row["dtype"] == number_format)
     counts = ", ".join(f"{count} {kernel}" for kernel, count in kernels.most_common())
@@ -63,7 +64,8 @@ def _print_groups(notes: Iterable[tuple[str, str]]) -> None:
 def print_cost(comparison: asp.Comparison, origin: str, warning_if_heavy: str) -> None:
     """Print the comparison with the original model, and warn if the damage is heavy.
 
-    `origin` describes the evaluation data. `warning_if_heavy` is the text of the warning.
+    Damage is heavy beyond one of the limits at the top of this file. `origin` describes the
+    evaluation data. `warning_if_heavy` is the text of the warning.
     """
     print(f"Accuracy cost, measured on {origin}:", comparison, sep="\n", flush=True)
     if _is_heavy_damage(comparison):
@@ -77,7 +79,7 @@ def print_unmeasured(loaded: LoadedModel, reason: str, result: Path, original: s
     saved model and its source, for the suggested `asp compare` command.
     """
     command = shlex.join(["asp", "compare", str(result), original, "--eval", "DATA"])
-    data = describe_needed_data(loaded)
+    data = describe_needed_data(loaded)  # None if the command cannot read this model's data.
     advice = f"run {command!r}, where DATA is {data}" if data else "call asp.compare in Python"
     print(f"The accuracy cost is unmeasured, and may be large. {reason}To measure it, {advice}.")
 

@@ -3,8 +3,9 @@
 The autotuner picks the faster of a matmul's sparse and dense kernels. Its decision is a `Run`: the
 kernel's name and the reason. A `Match` is a matmul node of the graph together with its weight.
 *Tokens* are the matmul's input rows, or a convolution's output pixels. The sparse kernel reads a
-*packed* (compact) copy of the weight. A `CopySpec` gives that copy's dtype and which view of the
-parameter it holds, and its *traits* are its format, dtype and density.
+*packed* (compact) copy of the weight. A `CopySpec` gives that copy's dtype and its `view`, the
+shape and strides with which the matmul reads the parameter. The copy's *traits* are its format,
+dtype and density. A *backend* offers one device's sparse kernels.
 """
 
 from __future__ import annotations
@@ -66,7 +67,8 @@ class MatmulTuner:
         # A geometry holds a convolution's stride, padding and dilation, or marks a linear.
         # `backwards` is the geometry of the transposed convolution.
         geometry = match.geometry.backwards if role == INPUT_GRADIENT else match.geometry
-        # A sparse convolution absorbs a batch norm, a residual or an activation that follows it.
+        # A sparse convolution absorbs its epilogue: a batch norm, a residual or an activation that
+        # follows it.
         self._is_fused = role == OUTPUT and not geometry.is_linear and has_epilogue(match.node)
         # Fused convolutions pass their results to each other in channels_last.
         self._geometry = geometry._replace(channels_last=True) if self._is_fused else geometry
@@ -109,9 +111,11 @@ class MatmulTuner:
         parameter, geometry, x = self._parameter, self._geometry, self._random_input(tokens)
         if self._role == WEIGHT_GRADIENT:
             grad = self._random(geometry.output_shape(x, self.spec.view.shape))
-            # This fetches the weight's boolean mask, in the shape of the packed view.
+            # A `Requirement` with None stands for the weight's boolean mask, which is False at
+            # pruned entries. This fetches it in the shape of the view.
             (mask,) = Requirement(self.spec, None).fetch_mask(parameter) or ()
             gradient = functools.partial(weight_gradient, grad, x, mask, *geometry)
+            # The op's last argument picks the sparse or the dense kernel.
             return [functools.partial(gradient, [is_sparse]) for is_sparse in (True, False)]
         # With few tokens, speed depends on reading the weight from memory. In a real model, the
         # layers evict each other from the CPU's cache, while one weight that is timed over and over

@@ -42,7 +42,8 @@ class DynamoBackend:
         # `plans` holds each matmul's kernel choice, and `added` the graph's new packed tensors. The
         # last argument says whether Inductor will compile the graph.
         plans, added = lower(graph, inputs, pass_options, is_inductor and not lacks_compiler)
-        # Before each call, the guard checks the weights and passes in their current packed tensors.
+        # This installs a Dynamo guard that checks before each call that the weights still suit the
+        # plans. `guard.wrap` appends their current packed tensors to the call's arguments.
         guard = WeightGuard(graph.graph, plans, added)
         if lacks_compiler:
             warnings.warn(
@@ -51,6 +52,7 @@ class DynamoBackend:
                 stacklevel=2,
             )
             return guard.wrap(graph.forward)
+        # Each value of `added` maps new nodes to their tensors. Only placeholders are graph inputs.
         new_nodes = (item for tensors in added.values() for item in tensors.items())
         inputs = [*inputs, *(tensor for node, tensor in new_nodes if node.op == "placeholder")]
         return guard.wrap(dynamo.compile_with(self.rest, graph, inputs, **options))

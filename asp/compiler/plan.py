@@ -1,9 +1,10 @@
-"""The second pass of asp's compiler: choose the sparse or the dense kernel for each matmul.
+"""Chooses the sparse or the dense kernel for each matmul that match.py has found in a graph.
 
-A `Match` is a matmul node together with its weight. A choice is a `Run`: a kernel's name, and the
-reason that `asp.summary` shows. A choice is made for each *role* of the weight: the forward pass
-(OUTPUT), the gradient of the input and the gradient of the weight. With dynamic shapes, it is also
-made for each *bucket* of token counts (matmul rows). Bucket `b` ends at `2**b` tokens.
+A `Match` is a matmul node together with its weight. Its `view` gives the shape and strides with
+which the matmul reads that weight. A choice is a `Run`: a kernel's name, and the reason that
+`asp.summary` shows. A choice is made for each *role* of the weight: the forward pass (OUTPUT), the
+gradient of the input and the gradient of the weight. With dynamic shapes, it is also made for each
+*bucket* of token counts (matmul rows). Bucket `b` ends at `2**b` tokens.
 
 To *lower* a matmul is to replace it by one of asp's ops, which reads a *packed* (compact) copy of
 the weight. A `CopySpec` identifies such a copy, and its *traits* are its format, dtype and density.
@@ -43,13 +44,13 @@ _NO_GRADIENT_KERNEL = Run(DENSE, "no sparse kernel on a GPU, so the dense gradie
 
 
 class Options(NamedTuple):
-    """The options that affect the passes. The first two are those of `asp.compile`."""
+    """The options of asp's compiler. The first two are those of `asp.compile`."""
 
     kernels: str = "auto"  # "auto" times each layer. "sparse" and "dense" force one kernel.
     sparse_weight_grad: bool = False  # True leaves out the gradients of pruned entries.
-    # An exported file stores a lowered weight only in packed form, so an export lowers a weight
-    # only if packing makes it smaller. A masked layer that stays dense is then no error, even with
-    # `kernels="sparse"`.
+    # True in `asp.export`. Its file stores a lowered weight only in packed form, so it lowers a
+    # weight only if packing makes it smaller. A masked layer that stays dense is then no error,
+    # even with `kernels="sparse"`.
     is_export: bool = False
 
 
@@ -61,8 +62,9 @@ class Plan:
     inputs: dict[str, Requirement] = field(default_factory=dict)  # The op's tensors, by role.
     # Set if the weight's values ruled out a sparse kernel. The guard checks it on every call.
     stays_dense: Requirement | None = None
-    # Tells whether the plan suits a given weight. The guard calls it for each new model, and after
-    # a mask or an exclusion has changed. None if the plan suits any weight.
+    # Tells whether the plan suits a given weight. Models of one class can share a compiled graph,
+    # so the guard calls this for weights that it has not seen yet, and again after a mask or an
+    # exclusion has changed. None if the plan suits any weight.
     still_holds: Callable[[Tensor], bool] | None = None
 
     @property
@@ -83,7 +85,8 @@ class Plan:
 
 def plan_all(matches: Sequence[Match], options: Options) -> dict[Match, Plan]:
     """Return a complete plan for each match."""
-    # This packs all weights before any is timed, because a timing cycles through similar weights.
+    # This packs all weights before any is timed. A timing alternates between weights of the same
+    # shape and format, so that none stays in the CPU's cache, and only packing shows the format.
     plans = {match: plan_without_timing(match, options) for match in matches}
     to_time = [match for match in matches if plans[match].needs_timing]
     similar = collections.defaultdict(list)
@@ -110,18 +113,21 @@ def plan_without_timing(match: Match, options: Options) -> Plan:
     """Return a dense plan if a sparse kernel is ruled out, or else a plan that `needs_timing`."""
     parameter, is_trained, plan = match.weight.parameter, match.is_trained, Plan()
     masks_gradient = options.sparse_weight_grad and is_trained
-    # Some mask-update algorithms, such as RigL, need the gradients of pruned entries.
+    # Some mask-update algorithms, such as RigL, need the gradients of pruned entries. If one of
+    # them updates this weight's mask, `policy_conflict` returns an error message.
     if masks_gradient and (conflict := mask_lookup.policy_conflict(parameter)):
         raise ValueError(conflict)
     reason: str | None
     if options.kernels == "dense":
         reason = TURNED_OFF.reason
-    elif match.view is None:  # No sparse kernel supports this matmul.
+    elif match.view is None:  # A match has a view only if a sparse kernel supports its matmul.
         reason = mask_lookup.exclusion(parameter) or match.unsupported_reason
     elif options.kernels == "auto" and not masks_gradient and _is_always_small(match):
         # The layer runs dense whatever its values are, so calls need not pay for a guard.
         reason = mask_lookup.exclusion(parameter) or TOO_SMALL.reason
     else:
+        # `dense_reason` is None unless the weight is excluded, is sharded by FSDP, or is trained
+        # without a mask to keep its zeros.
         reason = original_reason = mask_lookup.dense_reason(parameter, is_trained)
         plan.still_holds = lambda weight: (
             mask_lookup.dense_reason(weight, is_trained) == original_reason
@@ -141,6 +147,8 @@ def plan_without_timing(match: Match, options: Options) -> Plan:
 def _autotune(match: Match, plan: Plan, similar: Similar, options: Options) -> None:
     """Complete `plan` by timing each role. `similar` lists the weights of this shape and format."""
     parameter, spec, held_before = match.weight.parameter, _spec(match), plan.still_holds
+    # `match.matmul` holds the node's operands. It is None only if the matmul is unsupported or is
+    # inside a fused attention op, and neither kind is timed.
     assert match.matmul is not None and held_before is not None
     # asp cannot see writes to memory that is shared, say with NumPy, so it repacks such a weight on
     # every call. A weight in training is repacked anyway, so for it the sharing does not matter.
@@ -149,6 +157,7 @@ def _autotune(match: Match, plan: Plan, similar: Similar, options: Options) -> N
     def add_repacking_note(run: Run) -> Run:
         """If sparse lost a timing that included that repacking, say so in the reason."""
         lost_timing = is_shared and run.kernel == DENSE and run is not TOO_SMALL
+        # REPACKED is the clause "packed anew for every call, as its memory is shared with ...".
         return Run(DENSE, f"{run.reason} when {REPACKED}") if lost_timing else run
 
     def decide(role: str, tuner: MatmulTuner) -> None:
@@ -156,7 +165,8 @@ def _autotune(match: Match, plan: Plan, similar: Similar, options: Options) -> N
         plan.runs[role] = list(map(add_repacking_note, tuner.tune(options.kernels)))
         if any(plan.is_sparse(role)):
             # During training, a mask may happen to become 2:4 and then stop being so. Keeping the
-            # general format, which holds any pattern, avoids compiling again each time.
+            # general format avoids compiling again each time. With `format=None`, each packing
+            # picks the best format for the weight's current values.
             stays_general = match.is_trained and tuner.traits.format == GENERAL.name
             final_spec = tuner.spec._replace(format=GENERAL.name if stays_general else None)
             # A forced sparse kernel stays in use however dense the weight becomes.
@@ -166,7 +176,9 @@ def _autotune(match: Match, plan: Plan, similar: Similar, options: Options) -> N
 
     decide(OUTPUT, forward := MatmulTuner(match, OUTPUT, spec, similar))
     if not plan.is_lowered:
-        # Dense won. Time the weight again if it is pruned further, or is no longer shared.
+        # Dense won. Time the weight again if it is no longer shared, or if sparse may now be
+        # faster. `is_as_fast` rules that out if the format is the same and the density is not much
+        # lower.
         timed = forward.traits  # The lambda must not hold the tuner, which holds the graph.
         plan.still_holds = lambda weight: (
             held_before(weight)
@@ -175,7 +187,8 @@ def _autotune(match: Match, plan: Plan, similar: Similar, options: Options) -> N
         )
     if options.sparse_weight_grad and match.is_trained:
         # Lower it even if dense wins: which entries get a gradient must not depend on a timing.
-        plan.inputs[WEIGHT_GRADIENT] = Requirement(spec, expected=None)  # The op takes the mask.
+        # `expected=None` asks for the weight's mask instead of its packed tensors.
+        plan.inputs[WEIGHT_GRADIENT] = Requirement(spec, expected=None)
         plan.runs[WEIGHT_GRADIENT] = [_NO_GRADIENT_KERNEL]
         # This asks whether the device has a kernel that computes only the kept entries' gradient.
         if backend_for(parameter).has_kept_gradient:
@@ -186,6 +199,7 @@ def _autotune(match: Match, plan: Plan, similar: Similar, options: Options) -> N
     # and for convolutions with stride 1.
     if plan.is_lowered and has_input_grad and set(match.geometry.stride) <= {1}:
         plan.runs[INPUT_GRADIENT], transposed = [_NOT_TRANSPOSABLE], _spec(match, True)
+        # `traits` is a string instead if the transposed weight cannot be packed.
         if isinstance(pack_cached(parameter, transposed).traits, WeightTraits):
             decide(INPUT_GRADIENT, MatmulTuner(match, INPUT_GRADIENT, transposed))
 
@@ -210,7 +224,7 @@ def _saves_space(traits: WeightTraits) -> bool:
 
 
 def _is_always_small(match: Match) -> bool:
-    """Return whether the matmul is too small for a sparse kernel at every likely token count."""
+    """Return whether the matmul is too small to gain even at the largest token count to time."""
     shape = _spec(match).view.shape
     return match.matmul is not None and is_too_small(shape, max_expected_tokens(match))
 
@@ -221,8 +235,9 @@ def _warn_or_raise_if_masked(match: Match, plan: Plan, options: Options) -> None
     mask = mask_lookup.mask_of(parameter)
     if options.kernels == "dense" or mask is None or mask_lookup.exclusion(parameter):
         return
-    # Packing a weight warns if it has lost its pattern. A plan without `still_holds` never tried to
-    # pack, so the check is made here. FSDP's temporary gathered weights are not checked.
+    # Packing a weight warns if it has lost its pattern, that is, if its pruned entries have been
+    # filled in. A plan without `still_holds` never tried to pack, so the check is made here. The
+    # temporary full weights that FSDP gathers from shards are not checked.
     if plan.still_holds is None and not mask_lookup.is_gathered(parameter):
         mask.warn_if_lost(parameter, "runs dense")
     # A weight that is no longer sparse, or whose sparse kernel failed, has had its own warning.
@@ -232,5 +247,6 @@ def _warn_or_raise_if_masked(match: Match, plan: Plan, options: Options) -> None
             f'kernels="sparse", but {mask.name!r} cannot run sparse: {reason}. '
             'Use kernels="auto" to leave such layers dense.'
         )
-    if reason == _native.missing:  # asp's C++ extension is not built.
+    # `_native.missing` is the text that says why asp's C++ extension is unavailable, or None.
+    if reason == _native.missing:
         warnings.warn(f"the model runs dense: {reason}.", stacklevel=2)

@@ -41,7 +41,8 @@ def lower_sparsified(scope: Scope, kernels: str) -> None:
     `kernels` is "auto", "sparse" or "dense", as in `asp.compile`.
     """
     for node in list(scope.module.graph.nodes):
-        # `SemiSparseLinear` calls the op itself. Set its last argument to the user's `kernels`.
+        # `asp.training.SemiSparseLinear`, a layer that sparsifies its own weight, calls the op
+        # itself. Set the op's last argument to the user's `kernels`.
         if node.target is ops.sparsifying_linear:
             node.update_arg(len(node.args) - 1, kernels)
         # For `a @ b`, this takes `b` as the weight. Either operand may be the sparsified one.
@@ -64,7 +65,8 @@ def _should_lower(matmul: Matmul, scope: Scope) -> bool:
         return False
     if not (_is_sparsified(matmul.weight, scope) or _is_sparsified(matmul.input, scope)):
         return False
-    origin = origin_of(matmul.weight, scope)  # None unless the operand comes from a parameter.
+    # `origin` is None unless the operand comes from a parameter, which has a mask if asp pruned it.
+    origin = origin_of(matmul.weight, scope)
     if origin is not None and mask_lookup.mask_of(origin[0].parameter):
         return False  # A pruned weight is the better sparse operand, as it is packed only once.
     # `why_not_linear` returns a reason, such as a batch of weight matrices, or else None.
@@ -83,7 +85,7 @@ def _is_sparsified(node: object, scope: Scope) -> bool:
     # `is_written` says that the graph modifies the tensor in place, which may break its pattern.
     if value.dim() == 0 or not value.is_floating_point() or (not may_guess and is_written(node)):
         return False
-    if node.target is ops.sparsify:
+    if node.target is ops.sparsify:  # The op behind `semi_structured_sparsify`.
         return True
     if node.target is ops.sparsify_like:  # It applies the pattern of its second argument.
         return may_guess or _is_sparsified(node.args[1], scope)
@@ -107,8 +109,10 @@ def _has_same_rows(operand: Any, result: Tensor) -> bool:
 
 def _looks_sparsified(tensor: Tensor) -> bool:
     """Return whether an input is 2:4 both ways, with too many non-zeros for that to be chance."""
+    # A plain tensor is strided, and is not a subclass such as a DTensor or a fake tensor.
     if isinstance(tensor, nn.Parameter) or tensor.dim() < 2 or not is_plain_tensor(tensor):
         return False
     rows = tensor.flatten(0, -2)
     is_about_half = 0.25 < calculate_density(rows) <= 0.5
+    # MASK_2D_BEST makes this check the pattern along the columns as well as the rows.
     return is_about_half and satisfies_pattern(rows, NM(2, 4, MASK_2D_BEST), input_dim=1)

@@ -24,7 +24,10 @@ _CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 
 
 class View(NamedTuple):
-    """Describes a strided view of a parameter. It holds no tensor, so any model can use it."""
+    """Describes a strided view of a parameter.
+
+    It holds no tensor, so it applies to each of the models that share a compiled graph.
+    """
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -57,7 +60,7 @@ class GraphWeight:
 
 @dataclass(frozen=True, eq=False)
 class Scope:
-    """A graph that the passes work on: the outermost one, or an activation checkpoint's body."""
+    """A graph that asp's compiler rewrites: the outermost one, or a checkpoint's body."""
 
     module: fx.GraphModule
     weights: dict[fx.Node, GraphWeight]  # The keys are nodes of this scope's graph.
@@ -82,6 +85,7 @@ class Scope:
 def scopes_of(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Scope]:
     """Return the outermost scope and all nested ones. `inputs` are the placeholders' values."""
     input_values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False))
+    # A plain tensor is strided, and is not a subclass such as a DTensor or a quantized tensor.
     weights = {
         node: GraphWeight(node, value)
         for node, value in (input_values | attribute_values(module)).items()

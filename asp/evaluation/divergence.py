@@ -5,7 +5,8 @@ it is the squared error divided by the reference's squared norm, averaged over t
 
 In this file, `output` is what the model returns and `target` is what the reference returns.
 `padding` flattens a tensor to one row per token or sample, and drops the batch's padding tokens.
-The errors mention `asp.distill`, which uses the divergence as its training loss by default.
+The errors mention `asp.distill`, which fine-tunes a pruned model to match the reference. Its loss
+is this divergence, unless the user passes a `loss_fn`.
 """
 
 from __future__ import annotations

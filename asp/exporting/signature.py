@@ -3,7 +3,8 @@
 Compiled code takes and returns only tensors. A *description* is JSON that says how a nested
 argument or output is built from those tensors. For example, `{"tuple": [{"tensor": 0}, {"constant":
 3}]}` is a pair of the first tensor and the number 3. The descriptions go into the *manifest*, the
-export's JSON metadata, from which the runtime restores the model's own signature.
+JSON metadata in the file that `asp.export` writes. From it, `asp.load_exported` restores the
+model's own signature.
 """
 
 from __future__ import annotations
@@ -79,6 +80,7 @@ def flatten_output(module: fx.GraphModule, output: Any) -> Description:
                 full = torch.ops.aten.full.default
                 node = graph.call_function(full, ([], node), {"dtype": dtype})
         nodes.append(node)
+        # "number" marks a tensor that stands for a Python number.
         return {"tensor" if isinstance(value, Tensor) else "number": len(nodes) - 1}
 
     description = _describe(output, "output", describe_leaf)

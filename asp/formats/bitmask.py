@@ -1,4 +1,4 @@
-"""The checkpoint format: a tensor's kept (not pruned) values, and one bit for each entry.
+"""How checkpoints store a sparse tensor: its kept (not pruned) values, and one bit for each entry.
 
 Bit `i % 8` of byte `i // 8` of the bitmask is set if entry `i` of the flattened tensor is kept.
 csrc/codec/bitmask.h has a diagram. `_native.extension` is asp's C++ extension. If it is not built,
@@ -125,6 +125,6 @@ def _as_integers(tensor: Tensor) -> Tensor:
 
 
 def _codec_arguments(words: Tensor, *others: Tensor) -> tuple[int, ...]:
-    """Return the arguments with which each function of the C++ codec begins."""
+    """Return the arguments with which each of the C++ extension's bitmask functions begins."""
     addresses = (tensor.data_ptr() for tensor in (words, *others))
     return *addresses, len(words), words.element_size(), torch.get_num_threads()

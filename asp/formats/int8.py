@@ -1,4 +1,4 @@
-"""The int8 formats, dense or N:M. csrc/core/formats.h has diagrams of their layouts.
+"""The int8 storage formats of a weight, dense or N:M. csrc/core/formats.h has layout diagrams.
 
     weight[row, input] = codes[row, input] / 127 * scales[row] / 2 ** shifts[input]
 
@@ -7,8 +7,9 @@ weight's dtype. `shifts` are SmoothQuant-style smoothing exponents: the kernels 
 activation by 2 ** shift before they quantize it. That tensor is empty for a weight without them.
 
 The inputs are padded to whole *blocks* of BLOCK (32), and the rows to whole *panels* of PANEL (16).
-The codes and their N:M indices are *paneled*: they have the shape [lines, PANEL, LANE], where a
-*line* holds LANE (4) consecutive bytes of each row of one panel.
+An N:M format stores only the kept codes, and their *indices* within each group of M inputs. Codes
+and indices are *paneled*: they have the shape [lines, PANEL, LANE], where a *line* holds LANE (4)
+consecutive bytes of each row of one panel. A convolution's *matrix* has one row for each filter.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ class Int8(QuantizedFormat):
 
     # The kernels can also add a residual, and can run two or three linears that share an input.
     fusions = (panels.RESIDUAL, panels.PAIR, panels.TRIPLE)
-    needs_channels_last = True
+    needs_channels_last = True  # Its convolution would have to copy an input in another layout.
 
     def __init__(self, overload: str, pattern: NM | None = None) -> None:
         super().__init__(overload, bits=8, pattern=pattern)
@@ -119,6 +120,7 @@ class Int8(QuantizedFormat):
 
     def _layouts(self, shape: Sequence[int]) -> list[tuple[torch.dtype, tuple[int, ...]]]:
         """The dtypes and shapes of the values and the indices of a weight of this shape."""
+        # A tile is one panel of rows by one block of inputs.
         blocks = panels.count_tiles(shape, BLOCK)
         return [(dtype, (blocks * lines, PANEL, LANE)) for dtype, lines in self._paneled.values()]
 

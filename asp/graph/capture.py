@@ -36,7 +36,7 @@ def parameter_nodes(
     asp inspects these nodes to find weights that matmuls use, whatever their layer's class.
     The result is empty if the model cannot be captured.
     """
-    # The model is sharded by FSDP.
+    # `any_shard` returns a parameter that FSDP has sharded, or None if there is none.
     if fsdp.any_shard(model) is not None:
         # Capturing needs only the parameters' shapes, so their shards are not gathered.
         clone = unsharded_clone(model, lambda shard: local_shard(shard).new_empty(shard.shape))
@@ -94,6 +94,7 @@ def record_forward_pass(
         the pass's output.
     """
     # The clone gets new Parameter objects on the same memory, in case it assigns to `weight.data`.
+    # Parameters that are not plain (tensor subclasses and sparse layouts) are shared as they are.
     aliases = {
         id(parameter): nn.Parameter(parameter.detach(), requires_grad=False)
         for parameter in model.parameters()
@@ -113,7 +114,7 @@ def record_forward_pass(
 
 
 def all_tensors(model: nn.Module) -> list[Tensor]:
-    """Return the model's parameters, its buffers, and the tensors that are plain attributes."""
+    """Return the model's parameters, its buffers, and unregistered tensor attributes."""
     attributes = (value for module in model.modules() for value in vars(module).values())
     return [*model.parameters(), *model.buffers(), *(v for v in attributes if type(v) is Tensor)]
 

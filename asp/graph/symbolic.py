@@ -66,6 +66,7 @@ def parameter_nodes(model: nn.Module) -> dict[fx.Node, Tensor]:
     proxies = {id(parameter): tracer.new_input() for parameter in model.parameters()}
     clone = shallow_clone(model, parameters=proxies)
     for module in clone.modules():
+        # This removes the pre-hooks from the clone only.
         forward_pre_hooks(module).clear()
         is_builtin = module.__module__.startswith(("torch.nn", "torch.ao.nn"))
         if is_builtin and module is not clone and not isinstance(module, nn.Sequential):

@@ -70,7 +70,7 @@ def denoiser_inputs(
 def noisy_inputs(loaded: LoadedModel, file: Media, generator: torch.Generator) -> dict[str, Tensor]:
     """Read an image as the model saw it in training: in [-1, 1], with a random level of noise.
 
-    A model that takes no timestep, such as an autoencoder, gets the image without noise.
+    `file` is the image. A model that takes no timestep, such as an autoencoder, gets no noise.
     """
     from diffusers import DDPMScheduler
 

@@ -1,5 +1,6 @@
 """Loads a compressed checkpoint into a transformers model, one tensor at a time.
 
+A compressed checkpoint, from `asp.save_compressed`, stores sparse weights without their zeros.
 transformers renames, fuses and splits weights as it loads them, and asp leaves that work to
 transformers' loader. The loader is given lazy tensors, which decompress when they are read. A
 weight that will end up packed or quantized is *deferred*: transformers gets a placeholder for it,
@@ -121,9 +122,9 @@ def restore_state(
 
     Args:
         model: The loaded model.
-        checkpoint: None if transformers read plain files by itself.
+        checkpoint: None if transformers read uncompressed files by itself.
         packed: Pack the sparse weights.
-        with_mask: Restore the masks.
+        with_mask: Restore the masks, which record each weight's pruned entries.
         sources: The stored tensors under the model's names, if they are already known.
         deferred: The names of the weights that are still placeholders.
 
@@ -152,7 +153,9 @@ def restore_state(
             continue
         if weight.name in deferred:
             replace_tensor(weight, stored.read().to(weight.tensor.dtype))
-        elif is_quantized:  # transformers' own `from_pretrained` has loaded this weight as zeros.
+        elif is_quantized:
+            # When the user calls transformers' own `from_pretrained`, asp's plug-in for it
+            # (quantizer.py) loads a quantized weight as zeros, to be filled in here.
             weight.tensor.detach().copy_(stored.read())
         # `stored.kept` is a function that reads the boolean mask itself.
         restorer.restore_mask(weight, stored.mask, stored.kept)

@@ -102,6 +102,7 @@ def _quantize(
             packer.add(weight, *_quantized(weight, number_format, largest))
     for weight, reason in skipped.items():
         packer.skip(weight, reason)
+    # `apply` returns whether it replaced any weight.
     if not packer.apply() and not any(map(_is_quantized, root.modules())):
         warnings.warn(packer.skipped_message("it has no linear or convolution."), stacklevel=3)
 
@@ -110,7 +111,8 @@ def _choose(
     root: nn.Module, packer: Packer, layers: Entries | None
 ) -> tuple[list[Weight], dict[Weight, str]]:
     """Return the weights to quantize, and for each other weight the reason why it is skipped."""
-    # The candidates are the weights of the layer types that asp can prune.
+    # The candidates are the weights of the layer types that asp can prune. `trace=False` skips
+    # tracing the model for more. `unprunable` is set if one is packed, or is not a parameter.
     candidates = find_candidates(root, trace=False)
     weights = [candidate.weight for candidate in candidates if candidate.unprunable is None]
     weights += packed_weights(root)
@@ -118,6 +120,7 @@ def _choose(
     if layers is not None:
         selected = Selector(root).select(layers, weights, "linear or convolution")
     # `excluded` maps the `id` of each parameter that the user has excluded to the reason.
+    # NOT_SELECTED is the reason for a weight that `layers` leaves out.
     excluded, chosen, skipped = excluded_parameters(), [], {}
     for weight in weights:
         reason = excluded.get(id(weight.tensor)) or (None if weight in selected else NOT_SELECTED)
@@ -125,6 +128,8 @@ def _choose(
             _require_on_cpu(weight)
         if _is_quantized(weight.slots[0].module):
             continue
+        # This is None if the weight's layer, which may be an embedding, can hold a quantized
+        # weight.
         reason = reason or packer.unsupported_reason(weight, allow_embedding=True)
         if reason := reason or _too_small(weight):
             skipped[weight] = reason
@@ -173,7 +178,7 @@ def _quantized(
         tensor, mask = weight.tensor.detach(), model_state.mask_of(weight)
     require_finite(tensor, repr(weight.name), "quantized")
     if mask is not None:
-        mask.require_pattern(tensor, "quantizing")
+        mask.require_pattern(tensor, "quantizing")  # This raises if pruned entries were filled in.
     # The dimension that the matmul sums over, and the number of stacked experts or 0.
     input_dim, experts = input_dim_and_experts(weight)
     smoothing = None if input_ranges is None else _smoothing_exponents(input_ranges, tensor)

@@ -5,6 +5,9 @@ a mapping from the name of each excluded parameter to the text that `asp.summary
 
 Both forms live on the module's "helper", the object that holds asp's state for a module. The user's
 own are in `helper.exclusions`, and those from a checkpoint in `helper.loaded_exclusions`.
+
+A weight's `slots` are the module attributes that hold it; a tied weight has several. `unwrap`
+strips wrappers such as DDP and torch.compile from a model.
 """
 
 from __future__ import annotations
@@ -38,7 +41,7 @@ def set_excluded_layers(model: nn.Module, names: Entries) -> None:
     model = unwrap(model)
     entries = Selector(model).parse(names, role="excluded layer")
     model_state.helper_of(model).exclusions.extend(entries)
-    model_state.invalidate_caches()
+    model_state.invalidate_caches()  # Compiled graphs then check again which layers are excluded.
     record_on_save(model)
 
 
@@ -86,8 +89,8 @@ def exclusions_by_name(model: nn.Module) -> dict[str, str]:
     return {
         weight.name: reasons[id(weight.tensor)]
         for weight in weights_of(model)
-        # Leave out a layer that `asp.pack` had compressed before the user excluded it. Otherwise it
-        # would not be packed again when the checkpoint is loaded.
+        # Leave out a layer that `asp.pack` had converted to compact form before the user excluded
+        # it. Loading does not pack excluded layers, so it would come back dense.
         if id(weight.tensor) in reasons and not isinstance(weight.slots[0].module, PackedLayerBase)
     }
 

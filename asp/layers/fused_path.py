@@ -25,7 +25,7 @@ def read_by_attention(model: nn.Module) -> set[nn.Module]:
 def disable_fast_path(module: nn.Module) -> None:
     """Turn off the fast path of the encoder layer that is, or contains, `module`."""
     enable_fast_path(module)
-    module.register_forward_pre_hook(_do_nothing)
+    module.register_forward_pre_hook(_do_nothing)  # torch skips the fast path if there is a hook.
 
 
 def enable_fast_path(module: nn.Module) -> None:
@@ -41,7 +41,7 @@ def map_nested(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 
 def _do_nothing(module: nn.Module, inputs: object) -> None:
-    """A forward pre-hook. torch skips the fast path if the layer or a submodule has any hook.
+    """The forward pre-hook that `disable_fast_path` registers.
 
     Pickled models name this function, so it must stay here.
     """

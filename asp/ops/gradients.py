@@ -1,7 +1,9 @@
 """Autograd for matmuls with a packed weight, which is a compact copy of a sparse weight.
 
-Compiled training multiplies by the packed copy, and the gradient goes to the dense weight. A model
-converted by `asp.pack` has no dense weights, so `untrainable` makes its backward pass raise.
+A model that is trained under `asp.compile` multiplies by the packed copy, and the gradient goes to
+the dense weight. A model converted by `asp.pack` has no dense weights, so `untrainable` makes its
+backward pass raise. `define_kernel` defines an op from its schema, kernel and fake kernel, and
+`define_composite` one that tracing decomposes.
 
 A `Geometry` holds a convolution's stride, padding, dilation and output memory format, or marks a
 linear. Ops take it as the four arguments that GEOMETRY spells out. `kept` is a weight's boolean
@@ -58,6 +60,8 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, dense: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+        # `ctx.format` is the transposed weight's. `is_input_sparse` and `is_weight_sparse` choose
+        # the kernels for the gradients of the input and of the weight.
         packed, format, is_sparse, transposed, ctx.format, ctx.is_input_sparse = rest[:6]
         kept, ctx.is_weight_sparse, ctx.geometry = rest[6], rest[7], Geometry.of(*rest[8:])
         needs_x = ctx.needs_input_grad[1] or not ctx.geometry.is_linear

@@ -3,9 +3,11 @@
 `multiply` and `matmul_by_size` serve compiled graphs. `experts_matmul` serves mixture-of-experts
 weights.
 
-`is_sparse` holds the autotuner's decisions. Item `b` says whether the sparse kernel is used for up
-to `2**b` tokens (matmul rows), and the last item also serves all larger counts. If the items
-differ, `matmul_by_size` picks the kernel on each call.
+`is_sparse` holds the results of timing the sparse kernel against the dense one. Item `b` says
+whether the sparse kernel is used for up to `2**b` tokens (matmul rows), and the last item also
+serves all larger counts. If the items differ, `matmul_by_size` looks one up (`decision_for`) on
+each call. A `format` is the name of a packed weight's layout. A *backend*, such as CPU, offers one
+device's sparse kernels.
 
 A `Geometry` holds a convolution's options, or marks a linear. An `Epilogue` holds what is applied
 to the result: (scale, bias, residual, activation). Ops take both as four separate arguments.
@@ -70,7 +72,7 @@ def _matmul_by_size(
         lambda: backend.run(x, weight, geometry, epilogue),
         lambda: _dense_matmul(x, dense, geometry, epilogue),
     )
-    if failure is not None:
+    if failure is not None:  # It names the dense kernel, and says why the sparse one was not used.
         # Let `asp.summary` report that this matmul ran dense, and why. `runs.OUTPUT` names the
         # matmul of the forward pass, as opposed to those that compute gradients.
         runs.record_run(dense, runs.OUTPUT, failure)

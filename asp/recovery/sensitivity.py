@@ -1,7 +1,8 @@
 """`sensitivity`, which ranks a model's weights by the loss increase from pruning each one.
 
 A *candidate* (`Candidate`) is a weight that might be pruned. `chosen` holds the candidates that
-`prune_model` would prune, which are those with no reason in their `skipped` field.
+`prune_model` would prune. `magnitude(...).kept` is the boolean mask that keeps a candidate's n
+largest entries in each group of m. MASK_1D means that the groups lie along the inputs only.
 """
 
 from __future__ import annotations
@@ -38,8 +39,8 @@ from asp.state.weights import unwrap_unsharded
 # An exact measurement takes one forward pass per weight. With more weights than this, all of their
 # loss increases are estimated from gradients instead.
 _MAX_MEASURED_WEIGHTS = 4
-# An estimate is an average over random draws, one for each sample in each backward pass.
-# `_WANTED_DRAWS` of them give a noise of about 10%.
+# An estimate is an average over random draws, one for each sample (item of a batch) in each
+# backward pass. `_WANTED_DRAWS` of them give a noise of about 10%.
 _WANTED_DRAWS, _MAX_PASSES_PER_BATCH = 512, 16
 
 
@@ -55,7 +56,7 @@ def sensitivity(
     >>> list(sensitivity(nn.Linear(8, 4), [torch.randn(16, 8)]))
     ['weight']
     """
-    # Look inside wrappers such as DDP. A sharded model raises an error with the quoted words.
+    # Look inside wrappers such as DDP. The string completes the error message for a sharded model.
     model, pattern = unwrap_unsharded(model, "probed for sensitivity"), parse_nm(n, m, MASK_1D)
     batches = read_batches(model, calibration)
     with Transaction(model) as transaction:
@@ -147,6 +148,7 @@ def _estimate(
         inputs = [tensor for tensor in tensors_in(batch) if tensor.dim() > 1]
         samples = max(1, len(inputs[0])) if inputs and is_batch_first(model) else 1
         passes = min(math.ceil(_WANTED_DRAWS / samples / len(batches)), _MAX_PASSES_PER_BATCH)
+        # This makes `passes` backward passes, and calls `add_squares` after each.
         if not backpropagate(model, batch, lookup, make_hook, generator, passes, add_squares):
             return {}
     return {chosen[index].weight.name: increase for index, increase in sorted(increases.items())}

@@ -18,7 +18,7 @@ from asp.runtime.generation_options import GenerationOptions, as_list
 
 
 class Lengths(NamedTuple):
-    """How far a call of `generate` has come."""
+    """How far the generation of one sequence has come, in tokens."""
 
     prompt_length: int  # It includes the padding, as in transformers.
     generated: int

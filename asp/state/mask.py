@@ -2,7 +2,8 @@
 
 A mask "matches" a weight if the weight is zero at every pruned entry. A weight has "lost its
 pattern" if its pruned entries were filled in, for example by loading dense values. A "policy", such
-as RigL, changes masks during training. A "2D" pattern is n:m along both rows and columns.
+as RigL, changes masks during training, and `asp.prepare` gives it all-True masks to start from. A
+"2D" pattern is n:m along both rows and columns.
 
 A method marked "collective" communicates between ranks if the weight is sharded, so every rank must
 call it.
@@ -61,7 +62,10 @@ class Mask:
 
     @classmethod
     def inferred(cls, weight: Tensor, input_dim: int, name: str) -> Mask | None:
-        """Return a mask of the non-zeros if the weight is clearly pruned, else None. Collective."""
+        """Return a mask of the non-zeros if the weight is clearly pruned, else None. Collective.
+
+        That takes a float dtype of 16 bits or more, and at least 10% zeros, but not only zeros.
+        """
         values = gather_full(weight).detach()
         if (pattern := infer_clear_pattern(values, input_dim)) is None:
             return None
@@ -72,7 +76,7 @@ class Mask:
     @property
     def is_dense(self) -> bool:
         """Return whether the mask prunes nothing, as after `asp.prepare`."""
-        return self.pattern == Unstructured(0.0)
+        return self.pattern == Unstructured(0.0)  # The argument is the fraction that is pruned.
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "agreed": None}  # A version says nothing about a copy of the weight.
@@ -195,7 +199,8 @@ class Mask:
     def zero_pruned(self, weight: Tensor) -> None:
         """Set the pruned entries to +0.0, even if they hold NaN or infinity."""
         kept, weight = local_shard(self.kept_like(weight)), local_shard(weight)
-        # Use asp's C++ kernel if it is built and can handle this weight.
+        # Use asp's C++ kernel if it is built and can handle this weight. `is_plain_cpu` rules out
+        # other devices, sparse layouts and tensor subclasses.
         if _native.extension and _native.is_plain_cpu(weight) and _suits_kernel(weight, kept):
             _native.extension.apply_mask(
                 weight.data_ptr(),
@@ -227,6 +232,8 @@ class Mask:
             for pattern in (self.pattern, NM(self.pattern.n, self.pattern.m)):
                 if satisfies_pattern(weight, pattern, self.input_dim):
                     return pattern
+        # This gives the n:m pattern that the zeros form, or else `Unstructured` with their
+        # fraction, or None if there are hardly any.
         inferred = infer_pattern(weight, self.input_dim)
         if not isinstance(inferred, Unstructured):
             return inferred

@@ -11,7 +11,8 @@
 #include "core/asp.h"
 
 #ifdef __ELF__
-// Weak symbols let a program without Python link this same library, to run an exported model.
+// Weak symbols let a program without Python link this same library, to run an exported model: one
+// that `asp.export` has compiled to native code with AOTInductor.
 #pragma weak PyArg_ParseTuple
 #pragma weak PyBool_FromLong
 #pragma weak PyErr_Format
@@ -81,8 +82,8 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
   return names;
 }
 
-// Returns the version of the ops. An exported model, which AOTInductor has compiled to native code,
-// records this version and runs only with the same one.
+// Returns the version of the ops' interface. An exported model records this version and runs only
+// with the same one.
 PyObject* kernel_interface(PyObject*, PyObject*) {
   return PyLong_FromLongLong(asp::kKernelInterface);
 }
@@ -94,7 +95,8 @@ PyObject* take_failure(PyObject*, PyObject*) {
 
 // Defines `torch.ops.asp.*`. The arguments are a dlopen handle of libtorch, and the values of two
 // members of torch.Tag: pt2_compliant_tag and the tag for `out` variants. A negative value means
-// that this torch lacks the tag. Returns whether the kernels found torch's thread pool.
+// that this torch lacks the tag. Returns whether the kernels found torch's OpenMP runtime, without
+// which they run on one thread.
 PyObject* register_ops(PyObject*, PyObject* arguments) {
   unsigned long long libtorch;
   asp::Tags tags;

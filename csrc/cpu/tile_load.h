@@ -1,6 +1,6 @@
-// Copies a part of x into a tile for the float matmul. It reads a convolution's input directly,
-// without an im2col copy of the whole image. `Image` gives x's strides and the convolution's
-// parameters. A linear is passed as a 1x1 convolution.
+// Copies a part of x, the input of the sparse float matmul in gemm.h, into a tile. It reads a
+// convolution's input directly, without an im2col copy of the whole image. `Image` gives x's
+// strides and the convolution's parameters. A linear is passed as a 1x1 convolution.
 //
 // A *token* is one output pixel, or one row of a linear's x. A *strip* is kLanes tokens, one in
 // each lane of a vector (`Vec`). A *tile* is a float32 buffer that holds a range of inputs for a
@@ -141,6 +141,7 @@ PrefetchRuns tile_prefetch_runs(const Scalar* x, const Image& image, const ConvW
   const int64_t length =
       is_channels_last ? channels : windows.tokens * minimum(token_stride, 2) + 1;
   const int64_t from = runs * part / parts, to = runs * (part + 1) / parts;
+  // The fields are {first address, bytes between runs, number of runs, cache lines in a run}.
   return {reinterpret_cast<uintptr_t>(x) + (first + from * stride) * sizeof(Scalar),
           stride * int64_t{sizeof(Scalar)}, static_cast<int>(to - from),
           static_cast<int>(ceil_div(length * sizeof(Scalar), kCacheLine))};
@@ -163,6 +164,7 @@ __attribute__((noinline)) void load_tile(const Scalar* x, const Image& image,
     const int64_t tap_x = tap % image.kernel_width * image.dilation_x;
     const int64_t skipped = channel * image.channel_stride;
     for (int strip = 0; strip < windows.strips; strip++) {
+      // `strip_stride` is the distance between the tile's strips, in vectors.
       Vec* to = tile + strip * strip_stride(windows.strips) + (input - first_input);
       for (int64_t padding = real_channels; padding < length; padding++) to[padding] = Vec{};
       if (real_channels == 0) continue;

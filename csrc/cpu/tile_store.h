@@ -2,7 +2,8 @@
 // *epilogue*: y = activation(sum * scale + bias + residual).
 //
 // A *token* is one row of a linear's y, or one output pixel of a convolution. A *strip* is kLanes
-// tokens, one in each lane of a vector (`Vec`). `Scalar` is the type of y.
+// tokens, one in each lane of a vector (`Vec`). `Scalar` is the type of y's elements. A `Matmul`
+// holds the call's arguments: y, the weights, and the scale, bias, residual and activation.
 //
 //     sums  [output][strip]
 //     y     [token][output], or [batch][output][pixel] for a *planar* (NCHW) image
@@ -79,8 +80,9 @@ ASP_INLINE void store_patch(const Matmul& matmul, const Image& image, const Patc
 }
 
 // Returns the memory that a patch covers in `array`, which is y or the residual, so that it can be
-// prefetched. The result is {first address, bytes between runs, number of runs, cache lines in a
-// run}.
+// prefetched. A *run* is a contiguous part of it: the outputs of one token or, in a planar image,
+// the tokens of one output. The result is {first address, bytes between runs, number of runs, cache
+// lines in a run}.
 template <class Scalar>
 PrefetchRuns patch_prefetch_runs(const void* array, const Matmul& matmul, const Image& image,
                                  const Patch& patch) {
