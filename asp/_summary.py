@@ -5,7 +5,8 @@ The figures are measured on the tensors as they are now, and not copied from ear
 A *candidate* is a weight that pruning would consider, whether or not it is then skipped (left
 dense). A *finding* is what a pruning call recorded about a candidate. A `Run` is the name of the
 kernel that ran a weight, and the reason for that choice. A *packed* layer is one that `asp.pack` or
-`asp.quantize` has converted to a compressed format.
+`asp.quantize` has converted to a compressed format. A *mask* records which entries were pruned. A
+weight has *lost its pattern* if its zeros no longer form the mask's pattern, such as 2:4.
 """
 
 from __future__ import annotations
@@ -48,7 +49,7 @@ class _Layer:
     name: str
     shape: list[int]
     pattern: str  # Such as "2:4", "unstructured" or "dense".
-    algo: str | None  # The `MaskAlgo` value of an n:m pattern, such as "mask_1d".
+    algo: str | None  # How an n:m mask was chosen, such as "mask_1d". None for other patterns.
     density: float | None  # The fraction of non-zeros. None if the weight has no values.
     valid: bool  # False if the weight has a mask, but has lost that mask's pattern.
     masked: bool  # Whether asp holds a mask for the weight.
@@ -68,7 +69,7 @@ class _Layer:
     weight_grad_reason: str | None
     # The last two fields have defaults because older pickles lack them.
     dtype: str | None = None
-    choice: str | None = None  # Why `prune_model(max_divergence=...)` chose this pattern.
+    choice: str | None = None  # Why it got this pattern, if `prune_model` chose one per layer.
 
     def cells(self) -> list[str]:
         """Return the text of each column of the printed table."""
@@ -85,6 +86,7 @@ class _Layer:
         return [
             self.name,
             "x".join(map(str, self.shape)),
+            # A "2D" pattern is n:m along both the rows and the columns.
             self.pattern + (" 2D" if self.algo and "2d" in self.algo else ""),
             "-" if self.density is None else f"{self.density:.1%}",
             "yes" if self.valid else "NO",
@@ -173,7 +175,7 @@ def _describe(candidate: Candidate, is_compiled: bool) -> _Layer:
     module, run = candidate.weight.slots[0].module, None
     dtype: object = tensor.dtype
     if isinstance(module, PackedLayerBase):
-        # `tensor` is now the boolean mask of the packed weight.
+        # This makes `tensor` the boolean mask of the packed weight, to measure the density on.
         tensor, dtype, run = module.contents()
     elif (foreign := quantized_dtype(tensor)) is not None:
         # Another library, such as torchao, has quantized the weight.
@@ -190,6 +192,7 @@ def _describe(candidate: Candidate, is_compiled: bool) -> _Layer:
         pattern = None if mask.is_dense else mask.pattern
     elif has_values:
         tensor = gather_full(tensor)
+        # Without a mask, judge by the zeros. The result is None if the weight looks dense.
         pattern = infer_pattern(tensor, candidate.input_dim)
     # A weight that is packed or masked has not been skipped, whatever the default rules say.
     is_in_use = run is not None or (mask is not None and candidate.unprunable is None)
@@ -230,6 +233,7 @@ def _explain_missing_run(module: nn.Module, weight: Tensor) -> Run:
     if isinstance(module, nn.RNNBase):
         return Run(DENSE, "no sparse kernel for recurrent layers, which torch.compile skips")
     if weight.dim() == 3 and not isinstance(module, (nn.Conv1d, nn.ConvTranspose1d)):
+        # Any other 3D weight stacks the matrices of a mixture-of-experts layer.
         return Run(DENSE, runs.STACKED_EXPERTS)
     reason = "not compiled: the layer was not called, or torch.compile skipped the code around it"
     return Run(DENSE, f"{reason}; {runs.LIMIT_REACHED}" if recompile_limit_hits() else reason)

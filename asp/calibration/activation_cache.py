@@ -1,10 +1,11 @@
 """Caches the outputs of a model's blocks, so that repeated passes of a batch can skip them.
 
 A *block* is a submodule that has children or is an element of a `Sequential` or `ModuleList`, such
-as a transformer layer. Layer-by-layer calibration runs each batch once for every layer. With this
-cache, the blocks that are already pruned return their earlier output instead of running, so the
-total time is linear in the model's depth. The model's own code still runs between the blocks, so
-any wiring works: skip connections, branches, or an encoder with a decoder.
+as a transformer layer. Calibrated pruning records a layer's inputs only after the earlier layers
+are pruned, so it runs each batch once for every layer. With this cache, the blocks that are already
+pruned return their earlier output instead of running, so the total time is linear in the model's
+depth. The model's own code still runs between the blocks, so any wiring works: skip connections,
+branches, or an encoder with a decoder.
 
 The first pass, called the *survey*, runs the whole model and caches nothing. It records each
 output's *readers*: the block calls that use the output's values. A cached output is freed once all
@@ -90,7 +91,8 @@ class ActivationCache:
     def running(self, key: Hashable | None) -> Iterator[None]:
         """Enclose one forward pass, and afterwards undo what it wrote to the modules' attributes.
 
-        Passes with the same `key` share their cached outputs. The key None marks the survey.
+        `key` identifies the batch, so passes with the same `key` share their cached outputs. The
+        key None marks the survey.
         """
         outputs = None if key is None else self._outputs.setdefault(key, {})
         self._pass = current = _PassState(outputs, self.is_on, [((), collections.Counter())])
@@ -172,6 +174,7 @@ class ActivationCache:
         live = {index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
         outputs[path] = _CachedOutput(_cloned(leaves, live), structure, live)
 
+        # A call is skipped in later passes if it, or a call that encloses it, is cached.
         def is_skipped(call: CallPath) -> bool:
             return any(call[:depth] in outputs for depth in range(1, len(call) + 1))
 

@@ -16,7 +16,8 @@ from asp._compat.library import onednn_linear
 
 MIN_ONEDNN_MULTIPLIES = 1 << 24  # For a smaller matmul, calling oneDNN costs more than it saves.
 # `damped` also adds `damping` times this fraction of the median diagonal entry. Without that, an
-# input that is nearly always zero would be hardly damped, and would get huge weights.
+# input that is nearly always zero would be hardly damped, and a solver that refits the layer would
+# give it huge weights.
 _DAMPING_FLOOR = 0.1
 
 

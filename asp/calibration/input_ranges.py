@@ -22,7 +22,7 @@ from asp.graph.capture import preserving_rng
 from asp.graph.shallow_clone import shallow_clone
 
 _RANDOM_TOKENS = 128  # The length of the random text that stands in for calibration data.
-_SCALE_GROUP = 128  # The quantized kernels round this many inputs of a token with one scale.
+_SCALE_GROUP = 128  # asp's quantized kernels round this many channels of a token with one scale.
 
 
 def input_ranges(
@@ -33,7 +33,8 @@ def input_ranges(
 ) -> dict[nn.Module, Tensor]:
     """Return the channels' ranges for each of these linears and convolutions that a batch reaches.
 
-    `measure` reduces one call's magnitudes, of shape [tokens, channels], to one per channel.
+    `calibration` is an iterable of input batches for the model. `measure` reduces one call's
+    magnitudes, of shape [tokens, channels], to one per channel.
     """
     ranges: dict[nn.Module, Tensor] = {}
 
@@ -68,7 +69,7 @@ def input_ranges_without_data(
     inside it are run. Layers that no pass reaches are left out of the result.
     """
     # Some models, such as RWKV, divide their weights in place on the first inference pass. Running
-    # such a model here would change it.
+    # such a model here would change it. `rescaled_linears` lists those layers.
     if rescaled_linears(model):
         return {}
     clone = shallow_clone(model)  # It shares the weights, and protects the model's other state.
@@ -95,7 +96,8 @@ def _persistent_ranges(magnitudes: Tensor) -> Tensor:
 
     A spike on one random token says little about real data, and smoothing that channel would
     coarsen the rounding of the weights for no gain. A channel counts as large if its mean magnitude
-    exceeds half the typical maximum of a group of `_SCALE_GROUP` inputs.
+    exceeds half the median, over all tokens and groups of `_SCALE_GROUP` channels, of a group's
+    maximum.
     """
     largest = magnitudes.amax(dim=0).float()
     groups = F.pad(magnitudes, (0, -len(largest) % _SCALE_GROUP)).unflatten(1, (-1, _SCALE_GROUP))

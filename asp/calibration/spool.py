@@ -29,6 +29,7 @@ class Spool(Sequence[Item]):
         self._file_offsets: list[int] = []
         total_bytes = 0
         for item in items:
+            # Only "plain" tensors count: those that are strided and not of a subclass.
             total_bytes += sum(t.nbytes for t in filter(is_plain_tensor, tensors_in(item)))
             if total_bytes <= _MAX_BYTES_IN_MEMORY:
                 self._in_memory.append(copy_nested(item))

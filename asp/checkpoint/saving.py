@@ -1,7 +1,9 @@
 """Collects a model's tensors and masks for saving, also if the model is packed or sharded.
 
 A *packed* layer holds its weight in the compact form that asp's kernels read, which may also be
-quantized. *Sharded* means split over the ranks of a distributed job, as by FSDP.
+quantized. *Sharded* means split over the ranks of a distributed job, as by FSDP. A *mask* records
+which entries of a weight were pruned (its boolean tensor `kept` is False there), and their pattern,
+such as 2:4.
 """
 
 from __future__ import annotations
@@ -113,15 +115,17 @@ class StateToSave:
 
         If the tensor's zeros no longer follow the mask's pattern, this warns and returns None.
         """
-        require_values(tensor, repr(name))  # Raises for a lazy or meta tensor.
+        require_values(tensor, repr(name))  # Raises for an uninitialized or meta tensor.
         mask = self._mask_of(tensor)
         if not isinstance(mask, Mask):  # It is None or a packed layer.
             return None if mask is None else mask.mask(name)
-        # `warn_if_lost` may update the mask. `gathered` returns a copy, which protects the model's.
+        # `warn_if_lost` updates the mask if other sparse values were loaded into the weight.
+        # `gathered` returns an unsharded copy of the mask, so the model's own stays unchanged.
         values, mask = mask.gathered(tensor.detach())
         if mask.warn_if_lost(values, "is saved as it is, with no mask"):
             return None
-        # `asp.prepare` gives a weight a mask that prunes nothing yet, and a `target` pattern.
+        # `asp.prepare` marks a weight to be pruned during training. It gives the weight a mask that
+        # prunes nothing yet, and a `target` pattern.
         if mask.is_dense and mask.target is not None:
             warnings.warn(
                 f"{name!r} was prepared for {mask.target}, but is saved unpruned. If this model is "
@@ -171,6 +175,7 @@ def dense_values(tensor: Tensor) -> Tensor:
 
 def tensor_identity(tensor: Tensor) -> Hashable:
     """Return a key that is equal for two tensors that are the same view of the same memory."""
+    # Sparse layouts and subclasses, such as DTensor, are not "plain": they have no usable address.
     if not is_plain_tensor(tensor) or tensor.is_meta or tensor.numel() == 0:
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

@@ -3,8 +3,9 @@
 A save writes all its files into a hidden subfolder, the *stage*. The new shards (safetensors files)
 then move in beside the old ones, under names that are not yet taken. Readers start from the *entry
 file*, which is the JSON index of the shards, or the only shard. Moving the new entry file in
-therefore switches readers to the new weights. If an old entry file has a name that readers prefer,
-the switch comes when that file is deleted.
+therefore switches readers to the new weights. Readers try the names in `ENTRY_FILES` in order. If
+an old entry file has an earlier name than the new one, the switch comes when the old file is
+deleted.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from asp.checkpoint.files import entry_file, read_optional_json, weight_map
 from asp.checkpoint.metadata import CONFIG, ENTRY_FILES, INDEX_END, STEMS, WEIGHTS_END
 
 _STAGE = ".asp-saving"
+# A stem is the start of a weights file's name, such as "model" in "model.safetensors".
 _SHARD_NAME = re.compile(rf"({'|'.join(STEMS)})(-asp\d+)?-\d{{5}}-of-\d{{5}}\.safetensors")
 
 
@@ -94,9 +96,9 @@ def _commit(stage: Path, folder: Path) -> None:
     for name in names:
         if name not in (entry, CONFIG):
             move_in(name)
-    # Dense weights load under a config that announces compression, but compressed weights do not
-    # load under a plain config. So a config that announces compression moves in before the weights,
-    # and a plain config moves in last.
+    # config.json says whether the weights are compressed, that is, stored without their zeros.
+    # Dense weights load under either kind of config, but compressed weights need one that says so.
+    # Such a config therefore moves in before the weights, and any other moves in last.
     if is_compressed(read_optional_json(stage / CONFIG)):
         move_in(CONFIG)
     move_in(entry)

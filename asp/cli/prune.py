@@ -51,12 +51,14 @@ def run(options: argparse.Namespace) -> None:
     data.read(loaded, self_calibrate)
     budget = _pruning_budget(model, data.calibration, options)
     original = copy.deepcopy(model) if options.distill else None
+    # `--eval` names the user's evaluation data. `is_causal` means a decoder-only language model.
     shows_perplexity = bool(options.eval) and is_causal(model)
-    # The perplexity after each stage: pruning, distilling and quantizing. The last stage is left
-    # out, because `asp.compare` measures the final model below.
+    # The perplexity after each stage that runs: pruning, distilling and quantizing. The last stage
+    # is left out, because `asp.compare` measures the final model below.
     perplexities: dict[str, float | None] = {}
 
     batches = data.calibration if is_calibrated else None
+    # With a `budget`, this chooses a pattern for each layer, to keep the divergence within it.
     summary = asp.prune_model(
         model, **pattern, method=options.method, calibration=batches, max_divergence=budget
     )
@@ -92,6 +94,7 @@ def run(options: argparse.Namespace) -> None:
         stages[stage] = comparison.perplexity
         print("Perplexity:", ", ".join(f"{name} {value:.2f}" for name, value in stages.items()))
     advice = f"Prune again with {_gentler_options(loaded, options, is_calibrated)}."
+    # The last argument is shown only if the damage is heavy.
     report.print_cost(comparison, data.origin, f"pruning damaged this model heavily. {advice}")
 
 

@@ -1,7 +1,8 @@
 """Decomposes torch's fused attention ops, which hide their linears inside a single node.
 
 `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` call these ops. Once a node is decomposed,
-the rest of asp's compiler sees its projections as ordinary linears, and can run them sparse.
+the rest of asp's `torch.compile` backend sees its projections as ordinary linears, and can run them
+sparse.
 """
 
 from __future__ import annotations

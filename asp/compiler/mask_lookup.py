@@ -67,7 +67,7 @@ def dense_reason(parameter: Tensor, is_trained: bool) -> str | None:
     """Return why the parameter must run dense whatever its values are, or None."""
     if is_gathered(parameter):
         # The sparse kernels need a compact copy of the whole weight, which would defeat sharding.
-        return fsdp.GATHERED
+        return fsdp.GATHERED  # The reason, as text for `asp.summary`.
     # A trained weight stays sparse only if a mask holds its zeros in place. A new LoRA matrix, for
     # example, is all zeros at first, but is dense after one step.
     return exclusion(parameter) or (_UNMASKED if is_trained and not mask_of(parameter) else None)
@@ -76,8 +76,9 @@ def dense_reason(parameter: Tensor, is_trained: bool) -> str | None:
 def policy_conflict(parameter: Tensor) -> str | None:
     """Return an error message if the parameter's training needs the gradients of pruned entries.
 
-    A *policy* is an algorithm that updates masks during training. RigL, for example, reads those
-    gradients, while SET and GMP do not. The result is None if there is no conflict.
+    A *policy* is an algorithm that updates masks during training. RigL, for example, regrows
+    entries by their gradients, while SET (random regrowth) and GMP (gradual magnitude pruning) do
+    not read them. The result is None if there is no conflict.
     """
     policy = mask_of(parameter) and policy_needing_dense_gradient(parameter)
     if policy is None:

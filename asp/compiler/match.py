@@ -1,13 +1,17 @@
-"""The first pass of asp's compiler: find each matmul with a weight, and check it for support.
+"""Finds each matmul with a weight in a graph, and checks it for support.
 
-A matmul is supported if one of asp's sparse kernels could run it. "Matmul" includes convolutions.
-For an unsupported one, a reason is recorded, which `asp.summary` shows in its per-weight report.
+This is the first pass of asp's `torch.compile` backend. Later passes choose the kernels and rewrite
+the graph. A matmul is supported if one of asp's sparse kernels could run it. "Matmul" includes
+convolutions. For an unsupported one, a reason is recorded, which `asp.summary` shows in its
+per-weight report.
 
 A `Scope` is the graph being searched, with its weights. A `View` holds the shape and strides with
 which a matmul reads a parameter. A `Matmul` holds a node's operands, with one of them taken as the
 weight. Its `input_dim` is the weight's dimension that is summed over: -2 in `x @ weight`, -1 in
 `weight @ x`, and not negative for a linear or a convolution. A `Geometry` holds a convolution's
-stride, padding and dilation. `example_value` returns a node's fake tensor.
+stride, padding and dilation. `example_value` returns a node's fake tensor. `is_attention`
+recognizes the *fused attention ops* behind `nn.MultiheadAttention` and
+`nn.TransformerEncoderLayer`, which hide several linears in one node.
 """
 
 from __future__ import annotations
@@ -51,8 +55,8 @@ class Match:
     weight: GraphWeight
     unsupported_reason: str | None = None
     view: View | None = None  # The weight as [outputs, inputs] or [outputs, channels, h, w].
-    matmul: Matmul | None = None  # None if unsupported, or if it is inside a fused attention op.
-    geometry: Geometry = LINEAR
+    matmul: Matmul | None = None  # None if unsupported, or for an op that `is_attention` accepts.
+    geometry: Geometry = LINEAR  # The empty geometry, for anything that runs as a linear.
     # The kernels pad opposite sides equally. This is any further padding, to apply with `F.pad`.
     extra_padding: tuple[int, ...] = ()
 
@@ -75,7 +79,8 @@ class Match:
 def match_node(scope: Scope, node: fx.Node) -> Iterator[Match]:
     """Yield a match for each weight that `node` multiplies by."""
     for matmul in matmuls_of(node):
-        # `origin` is (weight, view) if the operand is a view or a cast of a parameter.
+        # `origin` is (weight, view) if the operand is a view or a cast of a parameter. That view is
+        # None if the graph casts, copies or modifies the weight, or if its shape is dynamic.
         if (origin := origin_of(matmul.weight, scope)) is not None:
             yield _check_support(Match(scope, node, origin[0], view=origin[1], matmul=matmul))
         elif matmul.input_dim >= 0:  # Unlike `a @ b`, a linear says which operand is the weight.
@@ -100,7 +105,7 @@ def match_node(scope: Scope, node: fx.Node) -> Iterator[Match]:
 def _source_weights(node: fx.Node, scope: Scope, depth: int = 3) -> Iterator[GraphWeight]:
     """Yield the weights from which `node` is computed by at most `depth` ops other than matmuls."""
     # Do not follow a boolean tensor, which carries only a weight's pattern and not its values. A
-    # masked LoRA adapter, for example, computes its mask from the base weight.
+    # LoRA adapter under `asp.hf.mask_lora`, for example, computes such a mask from the base weight.
     is_mask = getattr(example_value(node), "dtype", None) is torch.bool
     if node in scope.weights:
         yield scope.weights[node]

@@ -1,13 +1,15 @@
-"""The third pass of asp's compiler: replace matmuls by sparse ops from `torch.ops.asp`.
+"""Replaces the matmuls in a `torch.compile` graph by sparse ops from `torch.ops.asp`.
 
-A `Match` is a matmul node together with its weight. Its `Plan` says whether to replace (*lower*)
-it. For each *role* of the weight (the forward pass, OUTPUT, or one of the two gradients), the plan
-may hold a `Requirement`, which names the tensors that the op needs: a *packed* (compact) copy of
-the weight, or its pruning mask. A `Scope` is the outermost graph or an activation checkpoint's
-subgraph.
+Earlier passes have made a `Match` for each matmul node with a weight, and a `Plan` for each match.
+`match.view.shape` is the weight's shape with outputs first and inputs second. The plan says whether
+to replace (*lower*) the node. For each *role* of the weight (the forward pass, OUTPUT, or one of
+the two gradients), the plan may hold a `Requirement`, which names the tensors that the op needs: a
+*packed* (compact) copy of the weight, or its pruning mask. A `Scope` is the outermost graph or an
+activation checkpoint's subgraph.
 
-If the weight is an attribute of the graph, as in an export, those tensors are added as buffers. If
-the weight is an input of the graph, they are added as inputs, which guard.py passes on each call.
+If the weight is an attribute of the graph, as under `torch.export`, those tensors are added as
+buffers. If the weight is an input of the graph, they are added as inputs, which a wrapper of the
+compiled graph (in guard.py) passes on each call.
 
 New nodes are built with `fx.Proxy` objects: calling an op on a proxy adds a node to its graph.
 `example_value` returns the fake tensor that tracing recorded for a node.
@@ -50,6 +52,7 @@ def rewrite(outermost: Scope, plans: dict[Match, Plan]) -> AddedTensors:
     added: AddedTensors = {}
     # Go backwards, so that a matmul's operands have not been replaced yet when it is rewritten.
     for match, plan in reversed(plans.items()):
+        # `matmul` is None if no sparse kernel supports the node, or if it is a fused attention op.
         if match.matmul is None or not plan.is_lowered:
             continue
         nodes_by_role = {}
@@ -76,8 +79,9 @@ def _add_tensors(
     # `fetcher` returns a function, which gives the tensors for the parameter's current values.
     tensors = requirement.fetcher(weight.parameter)(weight.parameter) or ()
     if is_attribute and (format := FLOAT.get(requirement.format)):
-        # A float format allocates spare room, for repacking a denser version of the weight. A
-        # buffer is never repacked, so that room is dropped.
+        # `FLOAT` holds the unquantized formats. They allocate spare room, so that a denser version
+        # of the weight can be packed into the same tensors. A buffer is never repacked, so that
+        # room is dropped.
         tensors = format.trimmed(PackedWeight(format.name, tensors, ())).tensors
     for index, tensor in enumerate(tensors):
         if is_attribute:
@@ -100,7 +104,8 @@ def _emit_sparse_op(
     assert match.view is not None
     proxies = fx.map_arg(nodes_by_role, x.tracer.proxy)
     formats = {role: requirement.format for role, requirement in plan.inputs.items()}
-    # `is_sparse` says for each range of input row counts whether to use the sparse kernel.
+    # `is_sparse` says whether to use the sparse kernel, with one flag for each power of two of the
+    # input's row count. A role without a packed weight gets no tensors and the format "".
     (tensors, format, is_sparse), for_input_gradient = (
         (proxies.get(role, []), formats.get(role, ""), plan.is_sparse(role))
         for role in (OUTPUT, INPUT_GRADIENT)

@@ -100,23 +100,25 @@ class DataSource(Iterator[Sample]):
     def _open(self, plain_text_ignores_field: bool = False) -> None:
         """Start reading from the beginning, and keep the first records in `_head`."""
         self._options.notes.clear()  # The readers note the encoding and split here, for `__str__`.
+        # Each entry is (position, record). Blank lines of plain text are left out.
         records = (entry for entry in records_of(self.path, self._options) if entry[1] != "\n")
         head = list(itertools.islice(records, _HEAD_RECORDS))
         if not head:
             raise ValueError(f"{self.path} holds no text. Name a file with data in it.")
         if plain_text_ignores_field and all(isinstance(record, str) for _, record in head):
             # A line of plain text has one field, "text". If the user named one field, request
-            # "text" in its place, because a single named field lets a model that scores pairs
-            # accept single texts.
+            # "text" in its place. A model that scores pairs, such as a reranker, normally needs two
+            # fields, and accepts single texts only if one field is named.
             self._options.fields = ["text"] if len(self._options.fields) == 1 else []
+        # `flatten` turns a record into `Fields`, a dict from each field's name to its values.
         self._head = [(position, flatten(record)) for position, record in head]
         rest = ((position, flatten(record)) for position, record in records)
         self._samples = self._read(itertools.chain(self._head, rest))
 
     def _read(self, records: Iterator[tuple[str, Fields]]) -> Iterator[Sample]:
         """Yield the samples of these records, and raise at the end if there were none."""
-        # Two fields are read as a text pair if the user named them or the model scores pairs. Two
-        # fields that asp detected for another model are read as a prompt and its answer.
+        # Two fields are read as a text pair if the user named them or the model scores pairs.
+        # Otherwise asp detected them, and they are read as a prompt and its answer.
         is_pair = bool(self._options.fields) or self._options.wants_pairs
         for position, fields in records:
             if any(fields.values()):

@@ -19,7 +19,7 @@ from typing import Any
 import chardet
 
 MAX_RECORD = 2**24  # In characters.
-CHUNK = 2**16  # The most characters to read at once, where a long line may be split.
+CHUNK = 2**16  # The `max_length` for callers of `lines` that accept a long line in pieces.
 DECOMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 # Matches the middle of a long run of ASCII. It matches an even number of bytes, so that UTF-16
 # stays aligned when the match is removed.
@@ -29,7 +29,10 @@ _MIN_CONFIDENCE = 0.005  # chardet's confidence falls below this if a file mixes
 
 @contextlib.contextmanager
 def open_text(path: Path, encoding: str | None) -> Iterator[TextFile]:
-    """Open a text file, which may be compressed. Errors from reading it become ValueErrors."""
+    """Open a text file, which may be compressed. Errors from reading it become ValueErrors.
+
+    If `encoding` is None, it is detected from the start of the file.
+    """
     file = None
     try:
         with DECOMPRESSORS.get(path.suffix.lower(), open)(path, "rb") as content:
@@ -52,8 +55,8 @@ class TextFile:
     Attributes:
         head: A preview of the file's start, for recognizing its format.
         line: The number of the last line that was read, counting from 1.
-        error: The error that `lines` raised, if any. It is kept here because the JSON parser
-            catches it and raises a less helpful error.
+        error: The error that `lines` raised, if any. It is kept here because a JSON parser that
+            reads from `lines` catches it and raises a less helpful error.
     """
 
     def __init__(self, path: Path, content: Any, encoding: str | None) -> None:

@@ -1,8 +1,9 @@
 """The layout that all formats with CPU kernels share. csrc/core/formats.h has diagrams of it.
 
 A weight is a matrix [outputs, inputs]. A *panel* is 16 consecutive rows and a *block* is 32
-consecutive inputs. A *line* holds the next stored values of each row of a panel, which is what a
-kernel loads into one vector register. A *packed* weight is one that is stored in such a format.
+consecutive inputs. A panel is stored as a sequence of *lines*. Each line holds the next stored
+values of all 16 rows, which a kernel loads together into a vector register. A *packed* weight is
+one that is stored in such a format.
 """
 
 from __future__ import annotations
@@ -29,7 +30,8 @@ RESIDUAL, PAIR, TRIPLE = "add", "pair", "triple"
 class PanelFormat(Format):
     """A format that the CPU kernels multiply by.
 
-    Each op in `torch.ops.asp` has one overload for each format, and `overload` is this format's.
+    Each matmul op in `torch.ops.asp` has an overload for each format that supports it. `overload`
+    names this format's, such as "two_four" in `torch.ops.asp.packed_linear.two_four`.
     """
 
     fusions: tuple[str, ...] = ()  # Every format also fuses a bias and an activation function.

@@ -118,10 +118,11 @@ def _adapt(folder: Path, base: Path) -> Any:
 
 
 def _merge(adapted: Any, folder: Path, may_densify: bool) -> Any:
-    """Merge a `PeftModel`'s adapter, and return the plain model. `folder` is for error messages."""
+    """Merge a `PeftModel`'s adapter, and return the bare model. `folder` is for error messages."""
     model = adapted.get_base_model()
-    # An unmergeable layer has a pruned weight and a dense adapter. Removing the layer's masks
-    # declares the weight dense, so the next search passes over that layer.
+    # An unmergeable layer has a pruned weight and a dense adapter. Removing the layer's masks,
+    # which are asp's records of the pruned entries, declares the weight dense, so the next search
+    # passes over that layer.
     while (name := find_unmergeable_layer(model)) is not None:
         if not may_densify:
             raise ValueError(
@@ -139,6 +140,7 @@ def _load_base(base: Path, folder: Path, settings: Any, stored: Mapping[str, Ten
 
     `settings` and `stored` are the PEFT config and the tensors of the adapter in `folder`.
     """
+    # Prefer a config.json in the adapter's folder, unless it belongs to a full model stored there.
     config_folder = folder if (folder / CONFIG).is_file() and not weight_files(folder) else base
     config = transformers.AutoConfig.from_pretrained(config_folder, trust_remote_code=False)
     for key, tensor in stored.items():
@@ -163,7 +165,8 @@ def _load_base(base: Path, folder: Path, settings: Any, stored: Mapping[str, Ten
         # BERT's pooler is often absent from a checkpoint, so it may stay randomly initialized.
         if not is_supplied and not name.startswith("pooler."):
             raise ValueError(f"neither the adapter in {folder} nor its base model holds {name!r}.")
-    # PEFT cannot adapt asp's packed or quantized layers, so turn them back into ordinary ones.
+    # A checkpoint from `asp.quantize` loads as layers that have no dense weight. PEFT cannot adapt
+    # those, so turn them back into ordinary ones.
     unpack(model)
     if model.main_input_name == "input_ids":
         _match_vocabulary(model, stored)

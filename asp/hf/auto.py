@@ -2,7 +2,8 @@
 
 A *compressed* checkpoint stores only the entries that pruning kept, or quantized weights. asp's
 reader (`Checkpoint`) opens those that asp wrote, and those of SparseML and compressed-tensors,
-whose format is called `FOREIGN`. transformers itself loads ordinary, `DENSE` checkpoints.
+whose format, "sparse-bitmask", is the constant `FOREIGN`. transformers itself loads ordinary,
+`DENSE` checkpoints.
 """
 
 from __future__ import annotations
@@ -54,7 +55,8 @@ class SparseAutoModel:
             pretrained_model_name_or_path: A hub name or a folder, dense or compressed.
             packed: Apply `asp.pack` to each weight as it is loaded. That keeps sparse weights in a
                 compact form, for inference in less memory.
-            with_mask: Restore the masks, so that training keeps the pruned entries at zero.
+            with_mask: Restore the masks, which record the pruned entries, so that training keeps
+                those entries at zero.
             **options: As for transformers' `from_pretrained`. The dtype defaults to the stored one.
         """
         name = os.fspath(pretrained_model_name_or_path)
@@ -64,8 +66,9 @@ class SparseAutoModel:
         loader = getattr(transformers, cls._AUTO_CLASS) if cls._AUTO_CLASS else None
         # `readable` is `name`, or a temporary copy of its small files that transformers can parse.
         with _without_byte_order_marks(name, hub_options.get("subfolder") or "") as readable:
-            if checkpoint is None:
-                # An Auto class must not read a config here, because an adapter's folder has none.
+            if checkpoint is None:  # transformers can load the weights itself.
+                # An Auto class must not read a config here, because a PEFT adapter's folder has
+                # none. So the config is read only if no Auto class was given.
                 loader = loader or _class_named_in(_read_config(readable, hub_options, options)[0])
                 if readable != name:  # The original configs do not parse, so pass in the copies.
                     config, options = _read_config(readable, hub_options, options)
@@ -119,7 +122,7 @@ def _open_checkpoint(
         The open checkpoint, or None if transformers should load the weights. The second item is
         the storage format to report in `model.sparsity_config`, or None if there is none.
     """
-    if (config_file := fetch_file(name, CONFIG, hub_options)) is None:
+    if (config_file := fetch_file(name, CONFIG, hub_options)) is None:  # There is no config.json.
         return None, None
     config, folder = read_json(config_file), config_file.parent
     # `stated` is the format that config.json names for pruned weights, if it names one.

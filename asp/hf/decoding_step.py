@@ -1,7 +1,8 @@
 """Wraps a transformers causal language model as the *decoding step* that `asp.export` compiles.
 
-The step takes a flat list of tokens, which may belong to several sequences. Each token comes with
-its position in its sequence and its *slot*, which is its index in asp's key-value cache. A sequence
+`asp.export` compiles a model ahead of time into a file, which asp's runtime then runs. The step
+takes a flat list of tokens, which may belong to several sequences. Each token comes with its
+position in its sequence and its *slot*, which is its index in asp's key-value cache. A sequence
 owns consecutive slots, so a token attends to the range from some *first slot* up to its own.
 
 The model runs without a cache of its own. Instead, asp registers two functions with transformers.
@@ -78,7 +79,8 @@ class DecodingStep(nn.Module):
         self.window_starts = nn.ParameterList()  # A table from `_window_starts` for each mask.
         self._takes_logit_indices = "logits_to_keep" in inspect.signature(model.forward).parameters
 
-        # The probe records the unchanged model's logits, to compare the step's with.
+        # The probe records the unchanged model's logits on test tokens, `probe.tokens`, so that the
+        # step's logits can be compared with them below.
         probe = Probe(model, min(max_length, max_positions(model) or max_length))
         self._logit_count = probe.logit_count
         # The sequence length past which LongRoPE uses its long frequencies; None if it never does.
@@ -94,10 +96,11 @@ class DecodingStep(nn.Module):
             raise ValueError("its attention does not go through transformers' AttentionInterface")
 
         is_float32 = model.dtype is torch.float32
+        # A `PackedLayer` is a layer that `asp.pack` or `asp.quantize` has converted.
         is_quantized = any(isinstance(m, PackedLayer) and m.is_quantized for m in model.modules())
         cache = empty_cache(self.cache_shapes, model.dtype, len(probe.tokens) + 1)
         decode = functools.partial(self._decode, cache)
-        # With `is_exact`, the logits must agree closely. Otherwise the probe allows for rounding.
+        # With `is_exact`, the logits may differ by 0.1%. Otherwise the probe allows for rounding.
         probe.require_agreement(decode, is_exact=is_float32 and not is_quantized)
         # Over a long text, the cache is a third of the memory that a step reads, so a float16 cache
         # saves time. But float16 rounds the keys and values. It is used only for a quantized model,
@@ -187,6 +190,7 @@ class DecodingStep(nn.Module):
     ) -> Tensor:
         """Return the logits after the last of `tokens`. Their sequence has `length` tokens."""
         if self._rope_switch is not None and length > self._rope_switch:
+            # As in `forward`, this offset selects LongRoPE's long frequencies.
             positions = positions + self.max_length
         return self(tokens, positions, slots, torch.tensor([len(tokens) - 1]), cache)[0]  # type: ignore[no-any-return]
 

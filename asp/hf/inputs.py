@@ -2,8 +2,8 @@
 
 Random inputs serve to time, trace or compare a model when the user gives no data. A *processor* is
 transformers' image processor or audio feature extractor. In a `LoadedModel`, `model` is the module
-to run and `component` is the folder with its files. `is_transformer` says that the module comes
-from the transformers library.
+to run and `component` is the folder with its files: the user's `folder`, or a subfolder of it.
+`is_transformer` says that the module comes from the transformers library.
 """
 
 from __future__ import annotations
@@ -23,7 +23,8 @@ from asp.folders.libraries import DIFFUSERS, TIMM
 from asp.hf import diffusion
 from asp.hf.loaded_model import LoadedModel
 
-# Two inputs that differ in every size reveal which sizes a processor leaves variable.
+# The sizes of the two batches of `processed_examples`. They differ in every dimension, so that a
+# caller can see which dimensions of the processor's output are variable.
 _IMAGE_SIZES, _DURATIONS = ((480, 640), (600, 400)), (1.0, 1.7)  # In pixels, and in seconds.
 
 
@@ -89,7 +90,7 @@ def dummy_inputs(loaded: LoadedModel, batch: int, tokens: int = 1) -> dict[str, 
     if loaded.library == DIFFUSERS:
         return diffusion.dummy_inputs(loaded, batch)
     inputs = random_inputs(loaded.model, batch, tokens)
-    # Only a transformers model gets keyword arguments. Any other gets one tensor.
+    # `random_inputs` returns keyword arguments only for a transformers model.
     if isinstance(inputs, Tensor):
         return {main_input(loaded): inputs}
     # A decoder gets one token, as in the first step of generating.

@@ -31,9 +31,10 @@ from asp.state.transaction import Transaction
 from asp.state.weights import Model, Weight, named_modules, unwrap, weights_of
 
 # A masked adapter's config has one of these markers as its `init_lora_weights`. If asp is not
-# imported, PEFT then raises an error that quotes the marker. A new config key would not do, because
-# PEFT would ignore the key and silently load the adapter unmasked. PEFT rejects `lora_bias=True` if
-# `init_lora_weights` is a string, so the second marker stands for that setting.
+# imported, PEFT does not know that value, and raises an error that quotes it. A new config key
+# would not do, because PEFT would ignore the key and silently load the adapter unmasked. PEFT
+# rejects `lora_bias=True` if `init_lora_weights` is a string, so the second marker stands for that
+# setting.
 _MARKER = "asp-masked-v1 (import asp.hf to load this adapter)"
 _MARKER_WITH_BIAS = "asp-masked-v1-with-bias (import asp.hf to load this adapter)"
 _MARKERS = (_MARKER, _MARKER_WITH_BIAS)
@@ -79,7 +80,7 @@ def recognize_masked_adapters() -> None:
 
 
 def _inject(call: Callable[[], Any], tuner: Any, arguments: dict[str, Any]) -> Any:
-    """Inject an adapter whose config has a marker as plain LoRA, and then mask it."""
+    """Inject an adapter whose config has a marker as unmasked LoRA, and then mask it."""
     model, adapter = arguments["model"], arguments["adapter_name"]
     config = tuner.peft_config[adapter]
     if (marker := getattr(config, "init_lora_weights", None)) not in _MARKERS:
@@ -187,7 +188,7 @@ def _has_sparse_base(name: str, layer: Any) -> bool:
 
 
 def _is_sparse(name: str, weight: Weight) -> bool:
-    """Tell whether the weight has a mask that prunes something, or else clearly looks pruned."""
+    """Tell whether the weight has a mask that prunes something, or else has at least 10% zeros."""
     if weight.tensor.is_meta:
         return True  # The values are offloaded. If they are dense, masking is harmless.
     if (mask := model_state.mask_of(weight)) is None:

@@ -114,7 +114,8 @@ def save_wrapper(
 def attach_save_methods(model: Any, stored_format: str | None) -> None:
     """Give a loaded model `save_compressed`, asp's `save_pretrained`, and `sparsity_config`.
 
-    `stored_format` is the format to report in `sparsity_config`; None for a dense checkpoint.
+    `sparsity_config` describes the checkpoint's sparsity and storage format. `stored_format` is
+    that format's name, such as "sparse-bitmask". If it is None, so is `sparsity_config`.
     """
     # Copying or unpickling a model also copies a partial's arguments. So the methods of a copy save
     # that copy, and not the original model.
@@ -142,11 +143,11 @@ def save_compressed(
 def save_pretrained(
     model: Any, save_directory: str | os.PathLike[str], *args: Any, **options: Any
 ) -> None:
-    """Save plain weights with transformers, and record their sparsity in config.json.
+    """Save uncompressed weights with transformers, and record their sparsity in config.json.
 
     The weights are compressed instead with `save_compressed=True`, or with a `sparsity_config` that
-    names a compressed format. `skip_compression_stats=True` leaves the sparsity of plain weights
-    unrecorded. Pickled models name this function, so it must stay here.
+    names a compressed format. `skip_compression_stats=True` leaves the sparsity of uncompressed
+    weights unrecorded. Pickled models name this function, so it must stay here.
     """
     requested = options.pop("sparsity_config", None) or {"format": UNCOMPRESSED}
     fields = dict(requested if isinstance(requested, Mapping) else vars(requested))
@@ -154,9 +155,9 @@ def save_pretrained(
         if args:
             raise TypeError(f"{_OPTIONS_ERROR}, but got more positional arguments.")
         return _save_compressed(model, Path(save_directory), options)
-    refuse_packed(model, "saved dense")
+    refuse_packed(model, "saved dense")  # Raises if the model is packed.
     state = options.get("state_dict")
-    if state is None and fsdp.any_shard(model) is None:
+    if state is None and fsdp.any_shard(model) is None:  # FSDP does not shard the model.
         state = model.state_dict()
         for weight, mask in model_state.masked_weights(model):
             # Warn once if a weight no longer has the zeros that its mask asks for.
@@ -164,7 +165,7 @@ def save_pretrained(
                 break
     if not options.pop("skip_compression_stats", False) and state:
         zero_counts = _count_zeros(state.values())
-        if zero_counts.patterns:  # Some weight looks pruned.
+        if zero_counts.patterns:  # Some weight looks pruned: at least 10% of it is zero.
             model.config.sparsity_config = dict(SparsityConfig.of(zero_counts, UNCOMPRESSED))
     try:
         # This is transformers' `save_pretrained`, with the exclusions added to the config.

@@ -46,6 +46,7 @@ def pack(model: Model) -> Model:
         if candidate.unprunable is None:  # If set, it says why the weight cannot be pruned.
             weight = candidate.weight
             packer.plan_if_sparse(weight, candidate.input_dim, excluded.get(id(weight.tensor)))
+    # The message is None if any weight is about to be packed, or is packed already.
     if (message := packer.nothing_packed_message()) is not None:
         raise ValueError(message)
     with Transaction(root):  # This restores the model if the block raises.
@@ -74,13 +75,15 @@ def _unpack(root: nn.Module) -> None:
             slots = [unpack_stack(root, slot, parameter) for slot in packed.slots]
         else:
             slots = [slot._replace(attribute="weight") for slot in packed.slots]
+            # Give each layer its original class back, with `parameter` as its weight.
             for layer in set(layers):
                 make_plain(layer, parameter)
         model_state.set_mask(Weight(parameter, slots), mask)
         # Make any optimizer that still holds the packed parameter raise, as its steps would be
         # lost.
         model_state.record_replaced(packed.tensor, by="asp.unpack")
-    # Packing turned off torch's fused encoder path, and made `save_pretrained` raise. Undo both.
+    # Packing turned off torch's fused encoder path, which needs dense weights. It also added a
+    # guard that makes `save_pretrained` raise instead of saving packed tensors. Undo both.
     for module in root.modules():
         if isinstance(module, nn.TransformerEncoderLayer):
             fused_path.enable_fast_path(module)

@@ -3,9 +3,10 @@
 A *stack* is one parameter with the weights of all experts of a mixture-of-experts layer. Once it is
 *packed*, it exists only in the compact form that asp's kernels read.
 
-Each architecture indexes, transposes and multiplies its stacks differently. The views here record
-the indexing and the transposes, and send matmuls to the kernels. For any other operation, they
-unpack the stack into a temporary dense tensor.
+A stack is 3D, or *flat*: 2D, with the experts' matrices concatenated. Each architecture indexes,
+transposes and multiplies its stacks differently. The views here record the indexing and the
+transposes, and send matmuls to the kernels. For any other operation, they unpack the stack into a
+temporary dense tensor.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ _GROUPED = ("grouped_mm", "_grouped_mm", "grouped_mm_fallback")  # The last is t
 
 
 class ExpertMatrices:
-    """A view of some experts of a packed stack. It is a plain object that Dynamo can trace.
+    """A view of some experts of a packed stack. It is not a tensor, so that Dynamo can trace it.
 
     `stack` is the module that holds the packed tensors, and `shape` is the view's shape. `chosen`
     holds the selected experts' indices, or None for all. `inputs_last` says whether the input
@@ -43,6 +44,7 @@ class ExpertMatrices:
         self, stack: PackedLayer, shape: Sequence[int], chosen: Tensor | None, inputs_last: bool
     ) -> None:
         self._stack, self._chosen, self._inputs_last = stack, chosen, inputs_last
+        # The first packed tensor is a parameter, with the original weight's dtype and device.
         self.shape, self._parameter = torch.Size(shape), stack.packed_weight().tensors[0]
         self.dtype, self.device = self._parameter.dtype, self._parameter.device
 
@@ -186,6 +188,7 @@ class StackView(ReadOnly):
                     return cls.of(result)
         if (y := kernel_matmul(name, operands, kwargs)) is not None:
             return y
-        # Fall back on `ReadOnly`, which unpacks the stack if the function reads its values.
+        # Fall back on the base class, whose `__torch_dispatch__` unpacks the stack if the function
+        # reads its values.
         with without_subclass_functions():
             return function(*args, **kwargs)

@@ -33,16 +33,16 @@ class Candidate:
 
     weight: Weight
     input_dim: int  # The dimension of the weight that its matmul sums over.
-    found_by: str  # "registry", "graph" (tracing), or "mask" if it only has a mask already.
-    mask_fn: MaskFn | None = None  # The user's algorithm, from `add_supported_layer`.
+    found_by: str  # "registry", "graph" (tracing), or "mask" (it already has a pruning mask).
+    mask_fn: MaskFn | None = None  # The user's own mask function, from `add_supported_layer`.
     is_embedding_table: bool = False  # The model also uses it as an embedding table.
     # Why it can never be pruned: it is packed, or is not a parameter.
     unprunable: str | None = None
     skipped: str | None = None  # Why it stays dense in this pruning call, for whatever cause.
     # Why it was pruned by magnitude, although the user chose a method that uses calibration data.
     fallback: str | None = None
-    # Why it got its pattern under `prune_model(max_divergence=...)`, which picks one for each
-    # layer.
+    # Why it got its pattern under `prune_model(max_divergence=...)`, which picks one for each layer
+    # so that the model's outputs change by at most that much.
     choice: str | None = None
 
 
@@ -75,6 +75,7 @@ def find_candidates(
 
 def _as_candidate(weight: Weight, traced_dims: list[int]) -> Candidate | None:
     """Return the weight as a candidate, or None if nothing shows that a matmul uses it."""
+    # A registry entry's `weights` maps each weight attribute's name to its input dimension.
     for slot in weight.slots:
         if (spec := spec_for(slot.module)) and slot.attribute in spec.weights:
             input_dim = _checked_dim(slot, weight.tensor, spec.weights[slot.attribute])

@@ -5,10 +5,10 @@ sum of the kept entries' importance scores. This file serves m > 4. For smaller 
 tries every valid mask.
 
 Each row starts by keeping its n best entries. That mask is optimal among those with the same column
-counts, but some columns have more than n entries and others fewer. Each round then moves one entry
-from an overfull column to an underfull one, along the cheapest chain of swaps within rows. This is
-the successive shortest paths algorithm, and the mask stays optimal for its column counts. It ends
-when every column has n entries.
+counts (the number of kept entries in each column), but some columns have more than n entries and
+others fewer. Each round then moves one entry from an overfull column to an underfull one, along the
+cheapest chain of swaps within rows. This is the successive shortest paths algorithm, and the mask
+stays optimal for its column counts. It ends when every column has n entries.
 """
 
 from __future__ import annotations

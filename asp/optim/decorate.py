@@ -19,8 +19,9 @@ from asp.state import model_state
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 # The optimizer's attribute that holds its `MaskApplier`, which zeroes pruned entries after a step.
 _ATTRIBUTE = "_asp_applier"
-# Maps each decorated optimizer to the object that runs its policy. The order is that in which the
-# optimizers were last passed to `decorate`.
+# Maps each decorated optimizer to the object that runs its policy, which is the algorithm (such as
+# RigL) that changes the masks during training. The order is that in which the optimizers were last
+# passed to `decorate`.
 _updaters: weakref.WeakKeyDictionary[Optimizer, MaskUpdater] = weakref.WeakKeyDictionary()
 
 
@@ -58,6 +59,7 @@ def decorate(optimizer: AnyOptimizer, policy: Policy | None = None) -> AnyOptimi
         return optimizer
     applier = vars(optimizer).get(_ATTRIBUTE) or MaskApplier()
     if policy is not None:
+        # This raises if the policy does not suit the optimizer or its parameters' current masks.
         check_policy(policy, optimizer, applier.masked(optimizer))
         applier.updater.set_policy(policy)
     if not is_decorated(optimizer):
@@ -68,8 +70,9 @@ def decorate(optimizer: AnyOptimizer, policy: Policy | None = None) -> AnyOptimi
         vars(optimizer)["__reduce_ex__"] = functools.partial(_reduce, optimizer)
     _updaters.pop(optimizer, None)
     _updaters[optimizer] = applier.updater
-    # Graphs from `asp.compile` cache the result of `policy_needing_dense_gradient` below. Make them
-    # ask again, as a new policy may have changed the answer.
+    # Graphs from `asp.compile`, asp's wrapper of `torch.compile`, cache the result of
+    # `policy_needing_dense_gradient` below. Make them ask again, as a new policy may have changed
+    # the answer.
     model_state.invalidate_caches()
     return optimizer
 

@@ -1,9 +1,10 @@
 """Walks a model's graph, and assigns an axis to each dimension of each parameter and buffer.
 
-An *axis* is a set of channels with one order: dimensions with the same axis must be reordered
-together. A *pinned* axis must keep its order. `Axes` holds all axes and their relations, and a
-`TensorAxes` is a tuple with the axis of each dimension of one tensor. A *rule* is a function that
-derives the axes of an op's result from those of its operands.
+The axes tell asp how it may reorder channels before n:m pruning without changing the model's
+outputs. An *axis* is a set of channels with one order: dimensions with the same axis must be
+reordered together. A *pinned* axis must keep its order. `Axes` holds all axes and their relations,
+and a `TensorAxes` is a tuple with the axis of each dimension of one tensor. A *rule* is a function
+that derives the axes of an op's result from those of its operands.
 """
 
 from __future__ import annotations
@@ -69,7 +70,7 @@ class Dependencies:
         if rule is not None and all(map(_has_static_shape, [*outputs, *operands])):
             shape = [output.shape for output in outputs] if is_list else example.shape
             found = rule(self.axes, bound_arguments(node.target, args, kwargs), shape)
-            if found is not None:
+            if found is not None:  # A rule returns None for a call that it does not understand.
                 return list(map(TensorAxes, found)) if is_list else TensorAxes(found)
         # Nothing is known about this op, so none of its operands and results may be reordered.
         result = list(map(self._new_axes, outputs)) if is_list else self._new_axes(example)
@@ -87,8 +88,9 @@ class Dependencies:
     def _pin_unsafe_axes(self, model: nn.Module) -> None:
         """Pin the axes that the graph alone would allow to be reordered, but that are not safe."""
         tensors, saved = all_tensors(model), _saved_tensor_ids(model)
-        # A tensor that this forward pass did not use may be used on another branch, together with
-        # any axis of the same size as one of its dimensions. So all axes of those sizes are pinned.
+        # A tensor that this forward pass did not use may be used on another branch of the model's
+        # code, together with any axis of the same size as one of its dimensions. So all axes of
+        # those sizes are pinned.
         unused = (t for t in tensors if id(t) not in self.tensors and t.is_floating_point())
         unused_sizes = {size for tensor in unused for size in tensor.shape}
         count_by_address = collections.Counter(tensor.data_ptr() for tensor in tensors)

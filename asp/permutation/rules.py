@@ -1,9 +1,11 @@
 """One rule for each kind of ATen op, which relates the axes of its operands and of its result.
 
-An *axis* is a set of channels with one order. A rule *unifies* axes that must have the same order,
-and *pins* those that must not be reordered at all. `UNIT` is the axis of any dimension of size 1,
-and unifying with it has no effect. `axes.product` returns the axis of several dimensions that are
-flattened into one, and `axes.concatenation` that of dimensions that are joined end to end.
+The rules tell asp how it may reorder channels before n:m pruning without changing the model's
+outputs. An *axis* is a set of channels with one order, and each dimension of a tensor has one. A
+rule *unifies* axes that must have the same order, and *pins* those that must not be reordered at
+all. `UNIT` is the axis of any dimension of size 1, and unifying with it has no effect.
+`axes.product` returns the axis of several dimensions that are flattened into one, and
+`axes.concatenation` that of dimensions that are joined end to end.
 
 Each rule takes `axes`, which holds all of the model's axes; `named`, the op's arguments by name,
 with a `TensorAxes` in place of each tensor; and the shape of the result. It returns the axes of the
@@ -111,7 +113,7 @@ def cast(axes: Axes, named: Arguments, shape: Shape) -> Result:
 
 @_rule("view reshape _unsafe_view flatten unflatten squeeze unsqueeze view_as reshape_as")
 def reshape(axes: Axes, named: Arguments, shape: Shape) -> Result:
-    # `view(dtype)` reinterprets the bytes.
+    # `view(dtype)` reinterprets the bytes, so its channels cannot be followed.
     return None if "dtype" in named else axes.reshape(_input_axes(named), shape)
 
 

@@ -1,7 +1,8 @@
 """Distributes a model's unstructured sparsity among its layers.
 
-A *candidate* (`Candidate`) is a weight that might be pruned, and `chosen` lists those that this
-call is to prune. A weight's *pattern* here is `Unstructured(sparsity)`.
+A *candidate* (`Candidate`) is a weight that might be pruned, and `chosen` lists those that the
+current `asp.prune_model` call is to prune. A weight's *pattern* here is `Unstructured(sparsity)`,
+where `sparsity` is the fraction of entries to prune.
 """
 
 from __future__ import annotations
@@ -48,8 +49,9 @@ def distribute(
 ) -> list[tuple[Candidate, Unstructured]]:
     """Pair each candidate with its pattern, for any distribution except "uniform".
 
-    A candidate that a mapping leaves dense is omitted. Its `skipped` field is set to that reason,
-    which `asp.summary` shows.
+    For "erk" and "global", `sparsity` applies to all chosen weights together. For a mapping, it is
+    the default for layers that no key matches. A candidate that a mapping leaves dense is omitted.
+    Its `skipped` field is set to that reason, which `asp.summary` shows.
     """
     if isinstance(distribution, Mapping):
         return _by_mapping(model, chosen, distribution, sparsity)

@@ -41,8 +41,8 @@ def memory_map_weights(
             on_failure(functools.partial(vars(hook).update, dict(vars(hook))))
             with torch.inference_mode(False):
                 _map_module(module, hook, mapped)
-        # On the CPU the hook has nothing left to move. It must go, because `asp.pack` cannot
-        # convert a layer that has such a hook.
+        # On the CPU the hook has nothing left to move. It must go, because `asp.pack`, which
+        # compacts pruned weights for inference, cannot convert a layer that has such a hook.
         if is_on_cpu:
             remove_hook(module)
 
@@ -55,6 +55,7 @@ def stored_like(weight: Tensor, values: Tensor) -> Tensor:
 
 def _folder_of(tensor: Tensor) -> str | None:
     """Return the folder that `_copy_to_file` used for the tensor, or None for other tensors."""
+    # A sparse tensor or a subclass, such as DTensor, is not "plain", and has no storage to look at.
     storage = tensor.untyped_storage() if is_plain_tensor(tensor) else None
     return getattr(storage, "asp_folder", None)
 

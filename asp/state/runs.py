@@ -122,10 +122,11 @@ def last_run(weight: Tensor, role: str = OUTPUT) -> Run | None:
         return None
     call, by_bucket, count_tokens = max(records, key=lambda planned: planned.call.ran_at)
     run = decision_for(count_tokens(call.sizes), by_bucket)
-    if call.limit_hits is None:
+    if call.limit_hits is None:  # The record is from `record_run`, so no graph is involved.
         return run
-    # If asp cannot detect writes to the weight, it converts the weight to the sparse kernel's
-    # format again for every call. That is slow, so the summary mentions it.
+    # A sparse kernel reads a cached, compact copy of the weight. If asp cannot detect writes to the
+    # weight, as when NumPy shares its memory, it rebuilds that copy for every call. That is slow,
+    # so the reason gets the clause `REPACKED`, which says so.
     if run.kernel != DENSE and is_unwatchable(weight):
         run = Run(run.kernel, f"{run.reason}; {REPACKED}")
     if recompile_limit_hits() <= call.limit_hits:
@@ -133,7 +134,7 @@ def last_run(weight: Tensor, role: str = OUTPUT) -> Run | None:
     # Since this graph was compiled, some function has reached the recompile limit, and Dynamo now
     # runs it uncompiled. It may be this model: if the model's latest call began after the graph
     # last ran, that call used no graph.
-    if call.caller is None:
+    if call.caller is None:  # Only `asp.compile` tracks when calls begin, so this is unknown.
         return Run(run.kernel, f"{run.reason}; {LIMIT_REACHED} later, so calls may run uncompiled")
     if call.caller.started_at > call.ran_at:
         return Run(DENSE, f"its last call was not compiled, because {LIMIT_REACHED}")

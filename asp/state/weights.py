@@ -56,7 +56,10 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def unwrap_unsharded(model: nn.Module, action: str) -> nn.Module:
-    """Return `unwrap(model)`, or raise if it is sharded. `action` is a word like "packed"."""
+    """Return `unwrap(model)`, or raise if FSDP shards it.
+
+    `action` is a word for the error message, such as "packed", that says what was refused.
+    """
     model = unwrap(model)
     fsdp.refuse_sharded(model, action)
     return model
@@ -105,7 +108,8 @@ class substituted_weights:
     """A context in which the model uses the given tensors instead of some of its weights.
 
     Unlike `functional_call`, it can span a backward pass. Use it inside asp's `Transaction`
-    context, which restores the weights if Ctrl-C interrupts the swap itself.
+    context, which undoes changes to a model on any exception, and so restores the weights if Ctrl-C
+    interrupts the swap itself.
 
     This is a class and not a `contextlib` generator. An interrupt could leave a generator
     suspended, and it would then swap the weights back much later, when it is garbage-collected.

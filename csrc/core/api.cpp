@@ -1,10 +1,12 @@
 // Implements the C API that core/asp.h declares. The kernels are compiled once for each instruction
 // set, such as AVX2. This file chooses an instruction set, and forwards each call to its kernels.
 //
-// A packed weight is stored in one of several formats. The two *float formats* keep the weight's
-// dtype: ASP_TWO_FOUR holds a 2:4 pattern, and ASP_GENERAL holds any pattern. The other formats are
-// quantized. A *token* is one row of the input x, or one output pixel of a convolution. `Matmul`,
-// `PackedWeight`, `Image` and `Status` are short names for the C API's types.
+// A *packed* weight is one in the compact form that the kernels read, in one of several formats.
+// The two *float formats* keep the weight's dtype: ASP_TWO_FOUR holds a 2:4 pattern, and
+// ASP_GENERAL holds any pattern. The other formats are quantized. A *dot-product kernel* uses
+// instructions, such as VNNI, that sum several products in each vector lane. A *token* is one row
+// of the input x, or one output pixel of a convolution. `Matmul`, `PackedWeight`, `Image` and
+// `Status` are short names for the C API's types.
 #include <string.h>
 
 #include <atomic>
@@ -107,8 +109,8 @@ bool is_float_format(const PackedWeight& weight) {
 // describes a convolution's input, and is null for a linear.
 //
 // Dot-product kernels need channels-last images. With another layout, a float format gets null and
-// falls back on `Kernels`. A quantized format has no fallback, so its caller must convert the
-// image.
+// falls back on `Kernels`. A quantized format has no fallback, so the caller of the C API must
+// convert the image to channels-last.
 DotKernel find_dot_kernel(const PackedWeight& weight, const Image* image) {
   // `planar_output` asks for the result in NCHW order instead of NHWC.
   const bool is_channels_last = !image || (image->channel_stride == 1 && !image->planar_output);
@@ -163,7 +165,7 @@ AspStatus asp_unpack(const AspWeight* weight, void* matrix, int64_t threads) {
   return asp_check(weight, threads) == ASP_DONE ? unpack(*weight, matrix, threads) : ASP_DAMAGED;
 }
 
-// Runs `count` linears that have the same format and the same x.
+// Runs `count` linears whose weights have the same format, and which share the input x.
 AspStatus asp_linear(const AspMatmul* matmuls, int64_t count) {
   for (const Matmul* matmul = matmuls; matmul < matmuls + count; matmul++) {
     if (!is_known(*matmul) || matmul->weights.format != matmuls->weights.format)
@@ -234,8 +236,8 @@ AspStatus asp_best_row_mask(const float* scores, uint8_t* kept, int64_t groups, 
 }
 
 // Improves `order`, a permutation of the columns, by simulated annealing, so that an n:m mask keeps
-// a higher total score. Each of the `sweeps` passes has its own temperature, and tries swaps within
-// runs of `block` columns.
+// a higher total score. Each of the `sweeps` passes has its own temperature, and swaps columns only
+// within each run of `block` consecutive ones.
 AspStatus asp_anneal(const float* scores, int64_t* order, const float* temperatures,
                      int64_t columns, int64_t rows, int64_t n, int64_t m, int64_t block,
                      int64_t sweeps, int64_t seed, int64_t threads) {

@@ -16,7 +16,8 @@ namespace asp::formats {
 
 // A float format keeps the weight's dtype. The C API can pack and unpack it, and the kernels in
 // cpu/ accept any layout of x for it. A quantized format is packed in Python. It runs only on the
-// kernels in dot/, for which x must be a contiguous matrix or a channels-last image.
+// kernels in dot/, which use the CPU's dot-product instructions, and for which x must be a
+// contiguous matrix or a channels-last image.
 enum Storage { kFloat, kQuantized };
 
 // Flags for the fused torch ops that a format may have. Apart from these, every format's matmul can
@@ -141,7 +142,8 @@ constexpr bool have_equal_names(const Operands& a, const Operands& b) {
   return are_equal;
 }
 
-// Returns whether no other format has the same list of operand names.
+// Returns whether no other format has the same list of operand names. Each format is an overload of
+// the same op, and Inductor finds an overload's `out` variant by its argument names.
 constexpr bool has_unique_names(const Traits& format) {
   return count_formats([&](const Traits& other) {
            return have_equal_names(format.operands, other.operands);

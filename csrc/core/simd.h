@@ -103,6 +103,7 @@ ASP_INLINE Vec load(const Float16* from) {
 #else
   const Bits half = load_halves(from), magnitude = half & 0x7fff;
   const Bits subnormal = (Bits)(__builtin_convertvector((Ints)magnitude, Vec) * 0x1p-24f);
+  // 112 is the difference between the exponent biases of float32 (127) and float16 (15).
   const Bits finite = magnitude < 0x400 ? subnormal : (magnitude << 13) + (112u << 23);
   return (Vec)((magnitude >= 0x7c00 ? (magnitude << 13) | 0x7f800000 : finite) |
                ((half & 0x8000) << 16));
@@ -190,7 +191,7 @@ ASP_INLINE void splat_consecutive(const float* from, Vec (&to)[Count]) {
   UNROLLED_FOR (int i = 0; i < Count; i++) to[i] = splat(from[i]);
 }
 
-// Returns slab[indices[i]] in lane i. A *slab* is 64 consecutive elements of a matmul's input.
+// Returns slab[indices[i]] in lane i. `slab` points to 64 floats, so each index is below 64.
 ASP_INLINE Vec gather_from_slab(const float* slab, const uint8_t* indices) {
 #if defined(__AVX512F__)
   const __m512i wide = _mm512_cvtepu8_epi32(load_as<__m128i>(indices));

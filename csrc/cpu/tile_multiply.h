@@ -1,5 +1,6 @@
 // The innermost loop of the float matmul for many *tokens* (rows of x, or output pixels of a
-// convolution). It multiplies one panel of a packed weight by one tile of x.
+// convolution). It multiplies one panel of a *packed* weight, which stores only the unpruned
+// values, by one tile of the input x. The result is part of the output y.
 //
 // A *tile* is a range of inputs for a few tokens, as float32, and stays in the L1 cache. It
 // consists of *strips* of kLanes tokens, with one token in each lane of a vector (`Vec`):
@@ -32,8 +33,8 @@ constexpr int max_tile_inputs(int strips) {
 }
 // Returns the number of inputs in a tile on this CPU. A tile normally takes up to 16 KiB, so fewer
 // tokens leave room for more inputs. With AVX-512 and a large L1 cache, a tile of many tokens takes
-// 32 KiB. The sums are loaded from the L2 cache once for each tile, so that halves those loads.
-// `has_large_l1` is true if the L1 data cache has at least 48 KiB.
+// 32 KiB. The partial sums of y are loaded from the L2 cache once for each tile, so tiles of twice
+// the size halve those loads. `has_large_l1` is true if the L1 data cache has at least 48 KiB.
 ASP_INLINE int tile_inputs(int strips) {
   return strips * kLanes <= 32 || has_large_l1 ? max_tile_inputs(strips) : 64;
 }
@@ -106,8 +107,10 @@ ASP_INLINE void rows_two_four(const PanelPart& part, int row, const Vec* tile,
       prefetch(part.next_values, (block * kBlockLines + row + r) * part.line_bytes);
     }
     prefetch(part.next_indices, block * kCacheLine);
+    // A block has kBlockLines (16) lines, because each row keeps 16 of its 32 inputs.
     UNROLLED_FOR (int line = 0; line < kBlockLines; line++) {
       Vec weights[Rows];
+      // Broadcast each row's value to all lanes of its own vector.
       splat_consecutive(values + line * kPanel, weights);
       UNROLLED_FOR (int r = 0; r < Rows; r++) {
         // An index selects one of a group of four inputs. Apply it to the block's first group here,
@@ -150,7 +153,7 @@ ASP_INLINE void rows_general(const PanelPart& part, int row, const Vec* tile,
 
 // Multiplies one panel by one tile, and adds the result to `panel_sums[16 rows][Strips]`. The first
 // tile overwrites those sums. `to_prefetch` is what the caller needs next: a part of x, or the
-// panel's parts of y and of the residual.
+// panel's parts of y and of the residual, an optional tensor that is added to y.
 template <int Strips, Format format>
 __attribute__((noinline)) void multiply_panel(const PanelPart& arguments, const Vec* tile,
                                               Vec* panel_sums, bool is_first_tile,

@@ -1,6 +1,8 @@
 """SET and RigL, which prune the smallest kept entries and unprune ("grow") as many others.
 
-Both are policies, which `asp.decorate` runs between an optimizer's steps. The "survivors" of a mask
+Both are "policies": algorithms that change the masks between the steps of an optimizer that was
+passed to `asp.decorate`. A mask's `kept` is a boolean tensor that is True at unpruned entries, and
+its `input_dim` is the weight's dimension that the matmul sums over. The "survivors" of a mask
 update are the kept entries that it does not drop. "Balancing" splits a weight into equal blocks
 along one dimension, and updates each block separately so that all keep equally many entries.
 """
@@ -104,7 +106,8 @@ class _Regrowth(Policy):
         return abs(mask.input_dim - 1) if self.balance_in_groups is None else mask.input_dim
 
 
-# `number` identifies the policy in an optimizer's `state_dict`.
+# `number` identifies the policy in an optimizer's `state_dict`. `keep_pickle_path` makes pickles
+# name the class by the module path under which it was released.
 @keep_pickle_path
 @dataclass(frozen=True, kw_only=True)
 class SET(_Regrowth, number=0):
@@ -124,8 +127,9 @@ class SET(_Regrowth, number=0):
             raise TypeError(f"seed must be an integer, got {self.seed!r}.")
 
     def _growth_scores(self, layer: Layer) -> Tensor:
-        # `layer.seed` differs for each layer and step. `random_scores` returns a function from a
-        # list of tensors to an iterator over their scores.
+        # `layer.seed` differs for each layer and step, and is combined with the user's `seed`.
+        # `random_scores` returns a function from a list of tensors to an iterator over their
+        # scores.
         return next(random_scores(self.seed, layer.seed)([layer.weight]))
 
 

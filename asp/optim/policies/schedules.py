@@ -4,7 +4,7 @@ The user's `{"type": "linear", "init": 0.1, "slope": 0.01}` calls the function `
 the other keys as its keyword arguments.
 
 A "policy", such as RigL, changes masks during training. An "update" is a step at which it does so,
-and an `Updates` object lists those steps.
+and an `Updates` object lists those steps. Its `has_end` is False if the user gave no last step.
 """
 
 from __future__ import annotations
@@ -60,7 +60,8 @@ def cycling(updates: Updates, t: int, *, values: Sequence[float]) -> float:
 
 
 _FUNCTIONS: list[Callable[..., float]] = [constant, linear, exp, power, cosine, cubic, cycling]
-# Pickled policies name these functions by their released module path, which must stay valid.
+# `keep_pickle_path` makes pickles name a function or class by the module path under which it was
+# released, so that pickled policies stay compatible although the code has moved.
 _TYPES = {function.__name__: keep_pickle_path(function) for function in _FUNCTIONS}
 
 

@@ -1,7 +1,8 @@
 """SR-STE, the sparse-refined straight-through estimator, as a policy for `asp.decorate`.
 
-A mask's `kept_like(weight)` is a boolean tensor that is True at unpruned entries. Its `target` is
-the n:m pattern that `asp.prepare` set as the goal, or None for a weight that was not prepared.
+A *policy* changes the masks between the steps of an optimizer that was passed to `asp.decorate`. A
+mask's `kept_like(weight)` is a boolean tensor that is True at unpruned entries. Its `target` is the
+n:m pattern that `asp.prepare` set as the goal, or None for a weight that was not prepared.
 `asp.prepare` marks layers to be pruned during training, and changes no weight itself.
 """
 
@@ -42,8 +43,10 @@ class SRSTE(Policy, number=3):
     update: UpdateSpec = None
     decay: ScheduleSpec = 2e-4
 
+    # This makes the optimizer call `_before_step` and `_after_step` around each step.
     _trains_pruned_entries: ClassVar[bool] = True
-    # The "shadow" holds the hidden values of the pruned entries.
+    # The keys of `state`, which holds the policy's tensors for one weight. The "shadow" has the
+    # hidden values of the pruned entries.
     _state_names: ClassVar[tuple[str, ...]] = ("shadow",)
 
     def __post_init__(self) -> None:
