@@ -26,14 +26,16 @@ def save_compressed(
 ) -> None:
     """Save the model's `state_dict`, masks and exclusions as safetensors, without the zeros.
 
-    Exclusions are the layers that `asp.set_excluded_layers` keeps out of pruning.
+    Masks say which entries of each weight asp has pruned. Exclusions are the layers that
+    `asp.set_excluded_layers` keeps out of pruning.
 
     If the save fails or is killed, the folder's previous checkpoint stays intact. For a model that
     is sharded over ranks, as by FSDP, call this on every rank. The first rank gathers the weights
     on its CPU and writes them.
 
     Args:
-        model: Any module, even after `asp.pack`. A transformers model also gets its config.json.
+        model: Any module, even one whose weights `asp.pack` has compressed for inference. A
+            transformers model also gets its config.json.
         path: The folder. Its previous checkpoint is replaced, and its other files stay.
         max_shard_size: The size limit of one safetensors file, as a number of bytes or a string
             such as "2GB". Saving holds one file's tensors in memory at a time.
@@ -74,7 +76,8 @@ def load_compressed(
         with_mask: Restore the masks, so that training keeps the pruned entries at zero.
     """
     root = unwrap(model)  # The module inside wrappers such as DDP and `torch.compile`.
-    # The `refuse_` functions raise for such a model. Their second argument goes into the message.
+    # These raise if the model is already packed, or is sharded by FSDP. Their second argument
+    # completes the message, as in "a packed model cannot be loaded into".
     refuse_packed(root, "loaded into")
     if packed:
         fsdp.refuse_sharded(root, "packed")

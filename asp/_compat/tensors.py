@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: F401
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten  # noqa: F401
 
-# `is_marked(tensor)` is true from `mark` until anything asks for a writable address of the storage.
+# `is_marked(tensor)` says whether the storage is copy-on-write. That is true from `mark`, below,
+# until anything asks for a writable address of the storage.
 is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 

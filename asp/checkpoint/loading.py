@@ -47,21 +47,21 @@ def load(
         prepare: Takes the model and the checkpoint, and returns the stored tensors, keyed by their
             names in the model. It may change the model, which is undone if loading fails.
         packed: Pack each sparse weight as soon as it is loaded.
-        with_mask: Restore the pruning masks.
+        with_mask: Restore the pruning masks that the checkpoint holds.
     """
     if packed:
-        _native.require("pack")  # Raises if asp's C++ extension is unavailable.
+        _native.require("pack")  # Raises if asp's C++ extension, which packing needs, is missing.
     # If the block raises, the transaction undoes changes to the model's modules and attributes.
     with torch.device("cpu"), torch.inference_mode(False), Transaction(model) as transaction:
         sources = prepare(model, checkpoint)
         state = model.state_dict(keep_vars=True)
         pairs, computed = _match(model, state, sources, checkpoint)
-        if computed:
+        if computed:  # These `state_dict` entries are neither parameters nor buffers.
             _load_computed(model, state, computed, transaction)
 
         def fill() -> None:
-            # This function runs again after an interrupt. It changes the `Weight` objects, so each
-            # run works on copies of them.
+            # After Ctrl-C, `transaction.finish` below runs this function again. It changes the
+            # `Weight` objects, so each run works on copies of them.
             todo = {Weight(weight.tensor, weight.slots): stored for weight, stored in pairs}
             # The restorer gives each weight its mask or quantized form, and packs it if requested.
             # `restore_quantized` returns False if the weight must be loaded as floats instead.
@@ -71,7 +71,8 @@ def load(
                     _set_values(weight, stored.read())
                     # `stored.mask` gives the pattern, and `stored.kept` reads the boolean mask.
                     restorer.restore_mask(weight, stored.mask, stored.kept)
-            # RWKV divides some weights in place for inference. Tell it that they are undivided now.
+            # transformers' RWKV model divides some weights in place for inference, and keeps a flag
+            # for that. The loaded values are undivided, so clear the flag.
             mark_unscaled(model)
             restorer.warn_about_skipped_weights()
 
@@ -128,6 +129,7 @@ def _match(
     """
     weights = parameters_and_buffers(model)
     tied_names: dict[int, list[str]] = {}  # All names of each parameter and buffer, by its `id`.
+    # `unwrapped_key` drops the levels that wrappers such as `torch.compile` add to a key.
     computed: dict[str, str] = {}
     for key, value in state.items():
         if id(value) in weights:

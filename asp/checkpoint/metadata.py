@@ -19,7 +19,7 @@ from asp.masks.pattern import Pattern, Unstructured, parse_nm
 
 FORMAT_NAME = "asp-bitmask"  # What config.json and `asp inspect` call a checkpoint that asp wrote.
 CONFIG = "config.json"
-# A weights file's name starts with one of these stems, and has one of these endings.
+# A weights file's name starts with transformers' or diffusers' stem, and has one of these endings.
 STEM, DIFFUSERS_STEM = STEMS = "model", "diffusion_pytorch_model"
 WEIGHTS_END, INDEX_END = ".safetensors", ".safetensors.index.json"
 # The *entry file* is the one that a reader opens first: the only shard, or the index of the shards.
@@ -65,7 +65,7 @@ INCOMPRESSIBLE_DTYPES = (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)
 class MaskNote(NamedTuple):
     """Describes a weight's mask. The stored tensors themselves show which entries it keeps."""
 
-    pattern: Pattern
+    pattern: Pattern  # N:M, or an unstructured sparsity.
     input_dim: int  # The dimension that the matmul sums over, along which N:M groups run.
 
 
@@ -91,9 +91,9 @@ class Notes:
     # A module that wraps a transformers model can be saved under the inner model's keys. This maps
     # each stored key to the key in the wrapper's `state_dict`.
     names: dict[str, str] = field(default_factory=dict)
-    # The parameters that are excluded from pruning, each with the reason. `==` ignores this field:
-    # callers compare with an empty `Notes()` to see whether other libraries can read a checkpoint,
-    # and exclusions do not prevent that.
+    # The parameters that are excluded from pruning, each with the reason. Other libraries ignore
+    # notes, so callers test `== Notes()` to see whether those can read a checkpoint. Ignoring
+    # exclusions does no harm, so `==` leaves this field out.
     exclusions: dict[str, str] = field(default_factory=dict, compare=False)
 
     def to_metadata(self) -> dict[str, str]:
@@ -157,6 +157,7 @@ def _quantized_notes_before_version_5(
         except ValueError as error:
             raise ValueError(f"{key}: {error}") from error
         experts = int(notes.get("experts", {}).get(key, 0))
+        # These checkpoints always hold version 1 of the weight's format.
         quantized[key] = QuantizedNote(name, 1, int(input_dim), experts)
     return quantized
 

@@ -6,10 +6,12 @@ them into a `Stored`. Checking this early means that a damaged tensor is found b
 a model is overwritten. These functions never consult config.json, which may be missing, or may
 belong to a save that is still in progress.
 
-A bitmask has one bit for each element, which says whether its value is stored. The *notes* are the
-JSON in the files' headers, which gives each weight's mask pattern and quantized format. *Foreign*
-tensors are those that the SparseML or compressed-tensors library wrote. A *stem* is a part's key
-without the suffix that says which part it is.
+A bitmask has one bit for each element, which says whether its value is stored. A *format* is a way
+to store a weight as a few tensors, such as values and a bitmask, and a `PackedWeight` holds those
+tensors. The *notes* are the JSON in the files' headers, which gives each weight's pruning pattern
+(such as 2:4) and quantized format. *Foreign* tensors are those that the SparseML or
+compressed-tensors library wrote. A *stem* is a part's key without the suffix that says which part
+it is.
 """
 
 from __future__ import annotations
@@ -70,7 +72,7 @@ class Stored:
 
     @property
     def number_format(self) -> str | None:
-        """The number format that the values were quantized to; None if they were not."""
+        """The name of the numeric type that the values were quantized to; None if they were not."""
         return self.format and table.format_named(self.format).number_format
 
     def read(self) -> Tensor:
@@ -207,6 +209,7 @@ def _checked_packing(stored: Stored, notes: Notes, kept_zeros: Tensor | None) ->
         or ((kept_zeros < 0) | (kept_zeros >= math.prod(shape))).any()
     ):
         raise ValueError("its mask keeps an entry that lies outside the weight")
+    # The kernels see the weight as [outputs, inputs, ...], with any experts joined into one matrix.
     kernel_shape = tuple(kernel_view(torch.empty(shape, device="meta"), input_dim, experts).shape)
     # The last part is the shape, which is not among the format's tensors.
     table.check(PackedWeight(note.format, [*map(_placeholder, stored.parts[:-1])], kernel_shape))

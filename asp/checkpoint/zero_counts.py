@@ -20,7 +20,7 @@ _CORNER_SIZE = 128
 
 
 class ZeroCounts:
-    """Adds up the zeros of floating-point tensors, for the sparsity figures in config.json."""
+    """Adds up the zeros of float tensors, for the sparsity that a saved config.json records."""
 
     def __init__(self) -> None:
         self.entries = self.nonzeros = 0  # The counts of all elements, and of the non-zero ones.
@@ -40,6 +40,7 @@ def count_nonzero(tensor: Tensor) -> int:
     """Count the non-zeros. Unlike torch's function, this also takes 8-bit floats."""
     if tensor.element_size() > 8:  # The bitmask code takes entries of at most 8 bytes.
         return int(tensor.count_nonzero())
+    # `of_nonzeros` returns a *bitmask*: one bit for each element, which is set if it is not zero.
     return bitmask.count(bitmask.of_nonzeros(tensor), tensor.numel())
 
 
@@ -60,7 +61,8 @@ def recognize_pattern(tensor: Tensor, nonzeros: int) -> Pattern | None:
         if isinstance(guess, NM) and _has_pattern(tensor, NM(guess.n, guess.m), input_dim):
             return NM(guess.n, guess.m)
     sparsity = 1 - nonzeros / tensor.numel()
-    # Many all-zero rows make a 2:4 weight look unstructured to the guess, so check 2:4 directly.
+    # `infer_pattern` reports N:M only if the density is close to N/M. A 2:4 weight with many
+    # all-zero rows is sparser than that, so check 2:4 directly.
     if sparsity >= 0.5:
         likely_dims = (dim for dim in (1, 0) if satisfies_pattern(corner, NM(2, 4), dim))
         if any(_has_pattern(tensor, NM(2, 4), dim) for dim in likely_dims):

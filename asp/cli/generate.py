@@ -35,6 +35,7 @@ def run(options: argparse.Namespace) -> None:
             "generate text. Call it in Python, through asp.load_exported."
         )
     model, tokenizer = ExportedLanguageModel(export), ExportedTokenizer(export.extras)
+    # With `--raw`, the model continues the prompt as it is, without its chat template.
     is_chat = tokenizer.has_chat_template and not options.raw
     if options.system is not None and not is_chat:
         raise ValueError("--system needs a chat template, and this model has none.")
@@ -54,7 +55,7 @@ def run(options: argparse.Namespace) -> None:
         if is_interactive and len(tokens) > model.max_length:
             notify(f"the prompt has {len(tokens)} tokens; only {model.max_length} fit. Shorten it.")
             continue
-        if is_chat and len(chat) <= len(history):
+        if is_chat and len(chat) <= len(history):  # `_recent_turns` has dropped some messages.
             notify("the chat is full, so its oldest turns are left out.")
         printer, ids = _Printer(tokenizer, echo="" if is_chat else prompt), torch.tensor([tokens])
         model.generate(ids, torch.ones_like(ids), streamer=printer, **_generation_options(options))

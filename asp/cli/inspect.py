@@ -21,10 +21,10 @@ def run(options: argparse.Namespace) -> None:
     source = locate(options.source)  # A local path. A model on the hub is downloaded first.
     # `format` names how the checkpoint is stored: dense, or in asp's or another library's format.
     format, tensors = DENSE, []
+    # A diffusers pipeline has one checkpoint (component) in each subfolder. Others have just one.
     for component in components_of(source) if source.is_dir() else [source]:
         checkpoint = Checkpoint(component)
-        # A diffusers pipeline has one checkpoint (component) in each subfolder. Report the format
-        # of the first one that is compressed.
+        # Report the format of the first component that is compressed.
         format = checkpoint.format if format == DENSE else format
         prefix = "" if component == source else f"{component.name}/"
         for name, stored in progress(checkpoint.tensors.items(), "Reading"):
@@ -42,14 +42,15 @@ def _describe(name: str, stored: Stored) -> dict[str, Any]:
     """Read a stored tensor, and return its description as `--json` prints it."""
     tensor, mask = stored.read(), stored.mask
     nonzeros = count_nonzero(tensor)
-    # `mask` is the saved pattern and the dimension that it runs along, and `stored.kept()` is the
-    # saved boolean mask. If they are absent or disagree, the pattern is guessed from the zeros.
+    # `mask` is the saved pruning pattern, such as 2:4, with the dimension that it runs along, or
+    # None. `stored.kept()` is the saved boolean mask. If `mask` is None or the two disagree, the
+    # pattern is guessed from the zeros. The guess is None if the tensor has too few zeros.
     is_masked = mask is not None and satisfies_pattern(stored.kept(), *mask)
     pattern = mask.pattern if mask and is_masked else recognize_pattern(tensor, nonzeros)
     return {
         "name": name,
         "shape": list(stored.shape),
-        # Only a quantized weight has a `number_format`.
+        # `number_format` names the type that a weight was quantized to, and is otherwise None.
         "dtype": stored.number_format or str(stored.dtype).removeprefix("torch."),
         "pattern": "dense" if pattern is None else str(pattern),
         "density": nonzeros / max(1, math.prod(stored.shape)),

@@ -25,6 +25,8 @@ _MAX_TOKENS = 3  # The loop reads the whole weight for each token, so with more,
 
 def speed_up_dense_head(match: Match) -> None:
     """Rewrite a linear that stays dense, if it is large and may be called with a single token."""
+    # `view` is None if asp cannot rewrite the node. `matmul`, which holds the node's operands, is
+    # also None if the matmul is inside a fused attention op.
     if match.view is None or match.matmul is None or match.matmul.operation != "linear":
         return
     weight, output = match.view.of(match.weight.parameter), match.output
@@ -46,8 +48,8 @@ def speed_up_dense_head(match: Match) -> None:
         y = _multiply_and_sum(x, weight) if is_static else _choose_at_run_time(match, x, weight)
         return y if bias is None else aten.add.Tensor(y, bias)
 
-    # `match.matmul` may be out of date: if the node before this one has become a sparse op, it
-    # still refers to the old input node. So the operands are read from the node again.
+    # If the node before this one has been replaced by a sparse op, `match.matmul` still has the old
+    # node as its input. So `matmuls_of` reads the operands again. `emit_op` builds the replacement.
     replace_matmul(next(matmuls_of(match.node)), emit_op)
 
 

@@ -1,8 +1,8 @@
-"""The fourth pass of asp's compiler: fuse the elementwise ops after a matmul into its kernel.
+"""A pass of asp's compiler that fuses the elementwise ops after a matmul into its kernel.
 
 The pass applies to *packed matmuls*, which are asp's ops that read a weight in a compact format.
-They come from the earlier passes, or from layers that `asp.pack` or `asp.quantize` converted. A
-matmul whose result needs a gradient is left alone.
+Earlier passes put them in place of matmuls with sparse weights, and layers that `asp.pack` or
+`asp.quantize` converted call them too. A matmul whose result needs a gradient is left alone.
 
 Each fused op saves one pass over the output in memory. Together the fused ops are the kernel's
 *epilogue*. A convolution can fuse a batch norm, a residual and an activation function, in that
@@ -42,11 +42,12 @@ def fuse(graph: fx.Graph) -> None:
     convolutions: set[fx.Node] = set()
     for node in list(filter(is_packed_matmul, graph.nodes)):
         output, named = example_value(node), _arguments(node)
-        # The GPU's kernel has no epilogue. There, Inductor fuses the elementwise ops itself.
+        # Only asp's CPU kernels have an epilogue. On a GPU, Inductor fuses the elementwise ops.
         if output is None or output.requires_grad or backend_for(output) is not CPU:
             continue
         if named.get("stride"):  # A linear has no stride, or an empty one.
             convolutions.add(node)
+        # Skip an op that has an epilogue already. `scale` holds a batch norm's factors.
         if named["activation"] == "none" and not (named.get("scale") or named.get("residual")):
             _fuse_epilogue(node, is_convolution=node in convolutions)
     for node in sorted(convolutions):  # Nodes sort in graph order, which fusing may have changed.
@@ -71,7 +72,10 @@ def is_packed_matmul(node: fx.Node) -> bool:
 
 
 def format_of(node: fx.Node) -> PanelFormat | None:
-    """Return the weight format of a `packed_linear` or `packed_convolution` node, or else None."""
+    """Return the weight format of a `packed_linear` or `packed_convolution` node, or else None.
+
+    Each format has its own overloads of those two ops, so the node's target identifies it.
+    """
     formats = WITH_KERNELS.values()
     return next((fmt for fmt in formats if node.target in (fmt.linear, fmt.convolution)), None)
 

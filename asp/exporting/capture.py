@@ -83,6 +83,7 @@ def capture_call(model: nn.Module, example: Example, dynamic_shapes: Any) -> Cap
             "positional": example.positional_names,
             "arguments": arguments,
             "output": flatten_output(module, output),
+            # The inputs, such as `token_type_ids`, that the runtime may fill in or ignore.
             "optional": describe_optional_inputs(model, example.arguments),
         }
         return _lower(module, inputs, verified, manifest)
@@ -152,11 +153,12 @@ def _lower(
     """Move the graph's sparse matmuls to asp's ops, and warn of pruned weights that stay dense."""
     _merge_tied_weights(module)
     # "sparse" asks for sparse kernels without timing them against dense ones. With `is_export`, a
-    # weight is lowered only if that makes it smaller. `plans` maps each matmul that was found (a
-    # `match`) to the kernel that was chosen for it (a `plan`).
+    # matmul is lowered only if the compact weight that asp's op reads is smaller than the dense
+    # one. `plans` maps each matmul that was found (a `match`) to its chosen kernels (a `plan`).
     plans, _ = lower(module, [], Options("sparse", is_export=True), is_for_inductor=True)
-    # The reason why each pruned weight stays dense, unless the user excluded that weight.
-    # `runs[OUTPUT][-1]` is the choice for the forward matmul at the largest number of tokens.
+    # The reason why each weight with a pruning mask stays dense, unless the user excluded it.
+    # `runs[OUTPUT]` lists the forward matmul's kernels with the reasons for them, and its last
+    # entry is for the largest number of input rows.
     dense = {
         mask.name: plan.runs[OUTPUT][-1].reason
         for match, plan in plans.items()

@@ -1,8 +1,9 @@
-"""Generates the C++ that checks an export's inputs at the start of every call.
+"""Generates the C++ that checks an exported model's inputs at the start of every call.
 
-AOTInductor's code reads its inputs as raw memory, so it would misread any dtype, shape or layout
-that it was not compiled for. torch's own checks are off unless an environment variable is set, and
-they cover neither dynamic strides nor sizes that must agree between inputs.
+`asp.export` compiles a model with AOTInductor. That code reads its inputs as raw memory, so it
+would misread any dtype, shape or layout that it was not compiled for. torch's own checks are off
+unless an environment variable is set, and they cover neither dynamic strides nor sizes that must
+agree between inputs.
 
 The checks are part of the compiled model, so they also protect programs that run it without Python.
 A failed check throws "wrong dtype for input 0: ...", or the same with "shape" or "layout".
@@ -71,7 +72,8 @@ def input_checks(captured: Captured, allow_float32: bool = False) -> str:
     """Return the source of `asp_check_inputs`, which enforces the trace's assumptions.
 
     Compiling may add assumptions, and only those made before this call are enforced. With
-    `allow_float32`, any floating-point input may also be float32.
+    `allow_float32`, any floating-point input may also be float32. A language model needs that when
+    its float16 key-value cache overflows and is converted.
     """
     statements = [*_tensor_checks(captured, allow_float32), *_size_checks(captured)]
     return _SOURCE.replace("STATEMENTS", "\n  ".join(statements))

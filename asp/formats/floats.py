@@ -1,6 +1,7 @@
 """The base class of the sparse formats that keep the weight's floating-point values.
 
-The packing is done in C++ for speed, because compiled training repacks each weight after every
+To *pack* a weight is to convert it to the few compact tensors of a format (a `PackedWeight`). That
+is done in C++ for speed, because training under `asp.compile` repacks each weight after every
 optimizer step.
 
 A *panel* is PANEL (16) consecutive rows of a weight. A *line* holds one stored value of each row of
@@ -34,7 +35,7 @@ class FloatFormat(PanelFormat):
         """Allocate room for any weight of this shape, so that repacking never changes a size."""
 
     def suits(self, dense: Tensor) -> bool:
-        """Return False if a format that `table.pack` tries later would run this weight faster."""
+        """Return False to leave this weight to a faster format that comes later in table.py."""
         return True
 
     def trimmed(self, weight: PackedWeight) -> PackedWeight:
@@ -46,7 +47,8 @@ class FloatFormat(PanelFormat):
         return weight.tensors[0].numel()
 
     def pack(self, dense: Tensor) -> PackedWeight | None:
-        # The op `pack_into` fills these tensors. It returns False if the pattern does not fit.
+        # The op `pack_into` fills these tensors. It returns False if the format cannot hold the
+        # weight's non-zeros, as when a weight for the 2:4 format is not 2:4.
         weight = self.empty(dense.shape, dense.dtype)
         return weight if self._pack_into(matrix_of(dense.detach()), *weight.tensors) else None
 

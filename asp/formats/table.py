@@ -1,8 +1,10 @@
 """The table of all weight formats. docs/development.md says how to add one.
 
-A *float* format stores the non-zeros of a sparse weight in its own dtype. A *quantized* format
-rounds the values to a *number format*, such as "int8". Both kinds have CPU kernels. The bitmask
-format has none, and is only used in checkpoints.
+A *format* is a way to store a weight as a few compact tensors, and to *pack* a weight is to convert
+it to one. A *float* format stores the non-zeros of a sparse weight in its own dtype. A *quantized*
+format rounds the values to a *number format*, such as "int8". Both kinds have CPU kernels, and
+derive from `PanelFormat`. The bitmask format, which stores the non-zeros and one bit for each
+element, has no kernels and is only used in checkpoints.
 """
 
 from __future__ import annotations
@@ -82,6 +84,7 @@ def sparse_patterns(number_format: str) -> str:
 
 def pack(dense: Tensor) -> PackedWeight:
     """Pack a weight in the first float format that suits it. The general format holds any."""
+    # `suits` is False if a later format would be faster. `pack` is None if the zeros do not fit.
     attempts = (format.pack(dense) for format in FLOAT.values() if format.suits(dense))
     return next(filter(None, attempts))
 

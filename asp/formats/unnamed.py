@@ -2,10 +2,13 @@
 
 A *packed* weight is the few compact tensors that asp's kernels read in place of a dense matrix.
 
-Three kinds of stored data hold a weight's tensors but not its format's name: a `state_dict` whose
-`weight_layout` entry starts with the layout version 1 or 2, asp's checkpoints up to version 4, and
-models pickled by early releases. The format then follows from which tensors are present. Formats
-that are added later are always stored with their name, so the table below never grows.
+A packed layer's `state_dict` has a `weight_layout` entry, whose first number is the *layout
+version*: it says how the other entries are to be read.
+
+Three kinds of stored data hold a weight's tensors but not its format's name: a `state_dict` with
+layout version 1 or 2, asp's checkpoints up to version 4, and models pickled by early releases. The
+format then follows from which tensors are present. Formats that are added later are always stored
+with their name, so the table below never grows.
 """
 
 from __future__ import annotations
@@ -13,7 +16,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 # By format name: the layout version that it is saved with, and the names of its tensors other than
-# the first. "general" is the float format that holds any sparsity pattern.
+# the first. "general" is the float format that holds any sparsity pattern. "counts" and "starts"
+# say how many values its rows have and where they begin. "codes" are quantized values, and "shifts"
+# are exponents that rescale each input channel before quantization.
 _FORMATS = {
     "2:4": (1, {"indices"}),
     "general": (1, {"indices", "counts", "starts"}),

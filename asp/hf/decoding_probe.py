@@ -32,8 +32,8 @@ Decode = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 class Probe:
     """Records the original model's logits, and later compares the decoding step's with them.
 
-    Construct it before the model is changed into a step. `length` is the length of the longest
-    sequence that the step must handle.
+    Construct it before the model is changed into a step. `length` is the longest sequence, in
+    tokens, that the step must handle.
     """
 
     def __init__(self, model: Any, length: int) -> None:
@@ -54,8 +54,8 @@ class Probe:
         try:
             self._expected_at_end = self._run_at_end(model)
         except Exception as error:
-            # `_run_at_end` fails for a model with another kind of cache. Keep the error until test
-            # 3, because test 1 rejects such a model with a clearer message.
+            # `_run_at_end` fails for a model that cannot use transformers' `DynamicCache`. Keep the
+            # error until test 3, because test 1 rejects such a model with a clearer message.
             self._expected_at_end = error
 
     def require_agreement(self, decode: Decode, *, is_exact: bool) -> None:
@@ -99,7 +99,8 @@ class Probe:
 
     def _run_at_end(self, model: Any) -> Tensor:
         """Return the original model's logits for a few tokens at the last positions."""
-        # One masked token comes first. If none were masked, transformers would not build a mask.
+        # An extra token comes first, which `attention_mask` hides. With an all-ones mask,
+        # transformers would skip building the causal mask from `_SkippedCache`'s offsets.
         start = self._length - self._compared - 1
         parameters = inspect.signature(model.forward).parameters
         cache = {"cache" if "cache" in parameters else "past_key_values": _SkippedCache(start)}

@@ -27,7 +27,7 @@ _PLACEHOLDER = "Zzyzx"  # A rare word, to find where a chat template puts the us
 def generate_calibration(
     model: Any, tokenizer: Any, *, samples: int = 64, length: int = 256, seed: int = 0
 ) -> list[dict[str, Tensor]]:
-    """Sample text from a causal language model, to calibrate, distill or compare on.
+    """Sample text from a causal language model, as data for `prune_model`, `distill` or `compare`.
 
     Call this before pruning. Tokens are sampled from the model's full distribution, whatever its
     generation config says. With a chat template, the model writes both sides of a conversation.
@@ -39,7 +39,7 @@ def generate_calibration(
         length: The number of tokens in each batch.
         seed: Seeds the sampling. torch's global random state is not changed.
     """
-    model = unwrap(model)
+    model = unwrap(model)  # The module inside wrappers such as DDP and `torch.compile`.
     if not is_causal(model):
         raise ValueError(
             f"{type(model).__name__} is not a causal language model, so it cannot generate its own "
@@ -68,7 +68,8 @@ def _opening_tokens(tokenizer: Any) -> list[int]:
     """Return the tokens that every text starts from.
 
     The result is the first of the following that exists: what the chat template puts before the
-    user's first message, the tokenizer's start tokens, its BOS or EOS token, and a newline.
+    user's first message, the special tokens that the tokenizer puts before any text, its BOS or EOS
+    token, and a newline.
     """
     if getattr(tokenizer, "chat_template", None):
         chat = [{"role": "user", "content": _PLACEHOLDER}]

@@ -34,7 +34,8 @@ class Progress:
 
     policy: str | None = None  # The name of the policy's class.
     step: int = 0  # The number of steps taken under the policy.
-    states: dict[Tensor, State] = field(default_factory=dict)  # Keyed by weight.
+    # The tensors that the policy keeps for each weight, such as SRSTE's hidden values ("shadow").
+    states: dict[Tensor, State] = field(default_factory=dict)
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         # Pickles from the first release have SRSTE's tensors in `shadows`, and no `states`.
@@ -47,7 +48,7 @@ class _Step:
     """The optimizer step that is under way."""
 
     policy: Policy
-    # The policy's scheduled hyperparameter at this step, such as RigL's `drop_fraction`.
+    # The value of the policy's schedule at this step, such as the fraction that RigL drops.
     amount: float
     updates_masks: bool  # The policy chooses new masks at this step.
     gradients: dict[Tensor, Tensor] = field(default_factory=dict)  # Copies, keyed by weight.
@@ -102,7 +103,8 @@ class MaskUpdater:
         If the policy cannot work on these masks, this raises before any weight is changed.
         """
         if (policy := self.policy) is None:
-            # A step without a policy makes any progress from a checkpoint out of date.
+            # A checkpoint may have brought a policy's step count and tensors. They no longer match
+            # the weights once a step is taken without that policy.
             self.progress = Progress()
             return closure
         # The step has begun already: an optimizer subclass's `step` is calling `super().step()`.
@@ -140,8 +142,8 @@ class MaskUpdater:
             return
         if step.updates_masks or step.is_dense:
             for index, (weight, mask) in enumerate(masked):
-                # `asp.prepare` leaves a weight dense, with an n:m `target`. SRSTE prunes such a
-                # weight to its target at once, even if no update is scheduled for this step.
+                # `asp.prepare` gives a weight an all-True mask, with an n:m pattern to reach as its
+                # `target`. SRSTE prunes to that at once, even if no update is scheduled now.
                 if step.updates_masks or mask.target not in (None, mask.pattern):
                     seed = self._progress.step * len(masked) + index
                     _update_mask(optimizer, weight, mask, step, seed)
@@ -158,9 +160,9 @@ class MaskUpdater:
     def _can_ignore_step(self, policy: Policy, found_inf: Tensor | None) -> bool:
         """Return whether `begin` and `end` have nothing to do for this step.
 
-        That is so if GradScaler skips the step. It is also so if the policy has no work at this
-        step however many of the uncounted steps were skipped. The step then joins
-        `_uncounted_steps`.
+        That is so if GradScaler skips the step. Otherwise, this step's number depends on how many
+        of `_uncounted_steps` were skipped. If the policy has no work at any number that it could
+        have, the step is ignored too, and joins that list.
         """
         step, uncounted = self._progress.step, len(self._uncounted_steps)
         if (
@@ -220,7 +222,7 @@ class MaskUpdater:
                 step.policy._before_step(weight, mask, state, step.amount, grad_scale)
 
     def _make_sparse(self, masked: MaskedParameters, step: _Step) -> None:
-        """Let the policy save the values of the pruned entries, and then zero them."""
+        """Let the policy save the values of the pruned entries. `mask.apply` then zeroes them."""
         for weight, mask in masked:
             step.policy._after_step(weight, mask, self._progress.states.setdefault(weight, {}))
             mask.apply(weight)

@@ -56,7 +56,7 @@ class SavedState:
         self._loaded = _read(optimizer, _live_state(optimizer))
         _remove_asp_fields(_live_state(optimizer))
         self._after_load(optimizer)
-        # Hooks cannot be registered on an optimizer that never ran `Optimizer.__init__`.
+        # `takes_hooks` is False if the optimizer never ran `Optimizer.__init__`.
         if takes_hooks(optimizer):
             optimizer.register_state_dict_post_hook(self._after_save)
             optimizer.register_load_state_dict_pre_hook(self._before_load)
@@ -85,17 +85,19 @@ class SavedState:
             if (mask := masks.get(id(weight))) is None:
                 continue
             if is_sharded(weight):
-                # Just shard the mask like the weight. `sync_with` would have to be called on every
-                # rank, so it is left to the next optimizer step.
+                # Just shard the mask like the weight. `sync_with`, below, would gather the weight
+                # and so need every rank to take part. It is left to the next optimizer step.
                 mask.kept_like(weight)
             else:
-                mask.sync_with(weight)  # Update the mask if other sparse values were loaded.
+                # If a differently pruned weight was loaded since, take the mask from its zeros.
+                mask.sync_with(weight)
             fields = encode(weight, mask, self._applier.updater)
             if saved["state"].get(key):
                 saved["state"][key].update(fields)
             else:
                 group.setdefault(_GROUP_MASKS, {})[position] = fields
-        # DCP may be about to load. It reveals itself by a dummy step, and is likely with sharding.
+        # DCP calls `state_dict` just before it loads. Expect that if the masks are sharded, or if
+        # DCP has taken the dummy optimizer step with which it creates a new optimizer's state.
         if self._applier.saw_dcp_step or any(is_sharded(mask.kept) for mask in masks.values()):
             self._add_placeholders(optimizer, saved)
 
@@ -115,7 +117,8 @@ class SavedState:
     def _before_load(self, optimizer: Optimizer, saved: StateDict) -> StateDict:
         """Take asp's fields out of the `state_dict`, since torch would cast the masks to float."""
         self._loaded = _read(optimizer, saved)
-        # DCP takes a dummy step before it loads into a new optimizer.
+        # A dummy step shows that DCP is the one loading. DCP loads no masks into a model that has
+        # none, so this flag makes the next step derive them from the weights' zeros.
         self._applier.was_loaded_by_dcp = self._applier.saw_dcp_step
         return _copy_without_asp_fields(saved)
 
@@ -127,7 +130,7 @@ class SavedState:
             model_state.attach_masks(new)
         for weight, loaded_mask in loaded.masks:
             if (mask := current.get(id(weight))) is not None:
-                # A 2D mask is n:m along both dimensions. Warn if the loaded one differs in kind.
+                # Warn if a 2D mask, which is n:m along both dimensions, gets another pattern.
                 mask.warn_if_2d_pattern_replaced(loaded_mask.pattern)
                 mask.copy_from(loaded_mask)
         self._applier.updater.progress = loaded.progress

@@ -59,6 +59,7 @@ def best_order(columns: Tensor, n: int, m: int, work: float) -> Tensor | None:
     # A sweep tries count * block / 2 swaps. Each swap reads `rows` scores per column, and has an
     # overhead that equals reading about 64 more.
     affordable = int(2 * work / (count * block * (rows + 64)))
+    # The other two limits stop a small matrix from using up all of `work`.
     sweeps = max(1, min(affordable, _MAX_SWEEPS * count // block, count**3 // 8))
     temperatures = torch.zeros(sweeps, dtype=torch.float32)  # At zero, only gains are accepted.
     if sweeps * block / count >= _MIN_TRIES_TO_ANNEAL:

@@ -128,8 +128,8 @@ def prune_calibrated(task: PruningTask) -> list[Mask]:
 def _prune_unsharded(task: PruningTask) -> list[Mask]:
     jobs, fits_dense_model = [Job(*entry) for entry in task.plan], task.solver.fits_dense_model
     if fits_dense_model and len(task.batches) >= MIN_BATCHES_TO_SPARE:
-        # Leave out the batches on which a later `asp.distill` checks its result, so that the check
-        # uses unseen data.
+        # `asp.distill` may later train the pruned model on the same batches, and it holds a few of
+        # them out to check its result. Leave those out here too, so that they stay unseen.
         task = task._replace(batches=hold_out(task.batches)[0])
     if fits_dense_model and any(job.weight.dim() == 2 for job in jobs):
         factors = fisher_factors(task.model, task.batches, [job.weight for job in jobs])
@@ -144,6 +144,7 @@ def solve(task: PruningTask, jobs: Sequence[Job]) -> list[Mask]:
 
     The old values are saved in `task.transaction`, which restores them if it rolls back.
     """
+    # These say how to collect the Hessians. Each `index` is a position in `jobs`.
     options = CollectionOptions(
         group_size=lambda index: jobs[index].group_size,
         accepts=lambda index, views: next(_solvable_views(jobs[index], views), None) is not None,
@@ -199,6 +200,7 @@ def _solve_group(task: PruningTask, jobs: Sequence[Job], group: LayerGroup) -> N
         return
     solver, tokens, inputs = task.solver, group.hessian.tokens, len(hessian)
     parts = [(jobs[i], v) for i, views in group.parts for v in _solvable_views(jobs[i], views)]
+    # Each is EᵀX, where E is the drift of the part's outputs, or None if E is unknown.
     drifts = [group.hessian.drift(_as_matrix(job, view, hessian.dtype)) for job, view in parts]
     group.hessian.free_drift_sums()
     # Normalise the largest diagonal entry to 1. A 1D `hessian` holds only the diagonal.
@@ -229,8 +231,9 @@ def _as_matrix(job: Job, view: Tensor, dtype: torch.dtype) -> Tensor:
 def _solvable_views(job: Job, views: Sequence[Tensor]) -> Iterator[Tensor]:
     """Yield the views that are still unsolved, and that can be pruned on their own.
 
-    A view can be pruned on its own if its groups of m, and the m×m tiles of a 2D pattern, line up
-    with those of the whole weight. If they do not, the reason is set in the candidate's `fallback`.
+    A view can be pruned on its own if its groups of m inputs line up with those of the whole
+    weight. So must the m×m tiles of a 2D pattern, which is N:M along both rows and columns. If they
+    do not, the reason is set in the candidate's `fallback`.
     """
     weight, pattern, dim, m = job.weight, job.pattern, job.candidate.input_dim, job.group_size
     if torch.empty_like(weight, device="meta").stride() != weight.stride():
@@ -260,7 +263,8 @@ def _solve_part(
     The result is None if no amount of damping gives finite values.
     """
     target = values = matrix = _as_matrix(job, view, hessian.dtype)
-    allowed = nonzeros_if_pruned(matrix)  # Zeros from an earlier pruning must stay zero.
+    # Zeros from an earlier pruning must stay zero. This is None if under 1% of the part is zero.
+    allowed = nonzeros_if_pruned(matrix)
     sampling = _SAMPLING_DAMPING * len(hessian) / tokens if solver.fits_dense_model else 0
     for base in _DAMPINGS:
         damping = base + min(sampling, _MAX_SAMPLING_DAMPING)
@@ -298,6 +302,7 @@ def _write_part(job: Job, view: Tensor, values: Tensor, kept: Tensor, undo: Tran
         job.kept = stored_like(weight, torch.ones_like(weight, dtype=torch.bool))
         job.solved = torch.zeros_like(job.kept)
     assert job.solved is not None
+    # `same_view(other, weight, view)` selects from `other` the entries that `view` has of `weight`.
     write_matrix(view.data, values)
     write_matrix(same_view(job.kept, weight, view), kept)
     same_view(job.solved, weight, view).fill_(True)

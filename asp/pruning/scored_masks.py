@@ -2,7 +2,8 @@
 
 A *score* is the importance of one weight entry, such as its magnitude, and a `Scorer` computes the
 scores of a weight chunk by chunk. A *candidate* (`Candidate`) is a weight that might be pruned. Its
-`mask_fn` is the function that the user passed to `asp.add_supported_layer`, if any.
+`mask_fn` is None, unless the user gave `asp.add_supported_layer` a function that chooses N:M masks
+for that layer. A *pattern* is either N:M (`NM`) or an unstructured sparsity.
 """
 
 from __future__ import annotations
@@ -36,9 +37,9 @@ def by_scores(candidate: Candidate, pattern: Pattern, scorer: Scorer) -> Mask:
     if candidate.mask_fn is None or not isinstance(pattern, NM):
         return mask_for(candidate, choose_mask(weight, pattern, dim, scorer), pattern)
     kept = torch.empty_like(weight, dtype=torch.bool)
-    # `input_last` yields views with the input dimension last: one for a plain weight, and one per
-    # expert for a parameter that stacks the experts of a mixture-of-experts layer. `to_matrix`
-    # flattens such a view to 2D, and `write_matrix` copies back.
+    # `input_last` yields views in which the dimension that the matmul sums over comes last: one per
+    # expert if the parameter stacks mixture-of-experts weights, and otherwise just one. `to_matrix`
+    # flattens such a view to 2D, padded to whole groups of m, and `write_matrix` copies back.
     for view, scores in zip(input_last(kept, dim), scorer(input_last(weight, dim)), strict=True):
         write_matrix(view, call_mask_fn(candidate, pattern, to_matrix(scores, pattern.m)))
     return mask_for(candidate, kept, pattern)

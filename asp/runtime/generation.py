@@ -49,10 +49,11 @@ class ExportedLanguageModel:
     """What `asp.load_exported` returns for a causal language model."""
 
     def __init__(self, export: archive.LoadedExport) -> None:
+        # `export.run` calls the compiled step on a list of tensors, and returns a list of tensors.
         self._name, self._run = export.manifest["model"], export.run
         self._config = export.manifest["language_model"]  # The step's sizes and default options.
         self.max_length: int = self._config["max_length"]
-        # A sequence that is longer than this uses LongRoPE's long frequencies.
+        # A longer sequence uses LongRoPE's long frequencies. "rope_switch" is None if none can.
         self._rope_switch: int = self._config["rope_switch"] or self.max_length
         self._cache_dtype = getattr(torch, self._config["cache_dtype"])
         # The row and cache of the last call that had a single prompt, for the next such call to
@@ -237,7 +238,8 @@ class ExportedLanguageModel:
         try:
             return self._run([*inputs, *cache])[0]
         except (RuntimeError, ValueError) as error:
-            if kv_cache.OVERFLOW not in str(error):  # The kernel's message for an overflow.
+            # asp's attention kernel raises with this text if a key or value is too large to cache.
+            if kv_cache.OVERFLOW not in str(error):
                 raise
         cache[:] = [tensor.float() for tensor in cache]
         return self._run([*inputs, *cache])[0]

@@ -2,7 +2,8 @@
 
 An export's *manifest* is its JSON metadata. In it, "positional" names the parameters of `forward`
 in order. "arguments" and "output" hold *descriptions*, which say how a nested value is built from
-flat tensors and from constants that were fixed when the model was exported.
+flat tensors and from constants that were fixed when the model was exported. "optional" lists the
+inputs of a transformers model, such as `token_type_ids`, that some tokenizers leave out.
 """
 
 from __future__ import annotations

@@ -66,7 +66,8 @@ def _fills_zeros(layer: Any, adapters: Iterable[str] | None) -> bool:
     if not any(target in (None, weight.name) for weight in weights):
         return False
     # Merging an adapter fills zeros if it is not merged yet and this layer has weights for it. The
-    # exception is asp's masked LoRA variant, which sets `keeps_zeros`.
+    # exception is an adapter from `asp.hf.mask_lora`, whose update is masked in training too. Its
+    # PEFT "variant" object sets `keeps_zeros`.
     variants = getattr(layer, "lora_variant", {})
     return any(
         adapter not in layer.merged_adapters
@@ -77,7 +78,7 @@ def _fills_zeros(layer: Any, adapters: Iterable[str] | None) -> bool:
 
 
 def _pruned_weights(model: nn.Module) -> list[Weight]:
-    """Return the weights whose masks prune anything. The masks from `asp.prepare` do not yet."""
+    """Return the weights whose masks prune anything. Gradual pruning starts from all-True masks."""
     return [weight for weight, mask in model_state.masked_weights(model) if not mask.is_dense]
 
 

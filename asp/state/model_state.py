@@ -5,8 +5,8 @@ masks of the module's weights, their "findings" (what pruning concluded about ea
 "exclusions" (the layers that the user wants to keep dense). A `Weight` is a parameter together with
 its `slots`, the module attributes that hold it. A tied weight has several slots.
 
-The helper is a plain attribute of the module. Masks cannot be buffers, which would break
-`AveragedModel` and become constants under `torch.export`. They cannot be attributes of the
+The helper is an entry in the module's `__dict__`. Masks cannot be buffers, which would break
+torch's `AveragedModel` and become constants under `torch.export`. They cannot be attributes of the
 `Parameter` either, because `deepcopy` drops those.
 
 An optimizer knows only parameters, not modules. To let it find masks, all helpers are also listed
@@ -55,7 +55,7 @@ class Finding:
     # Why it was pruned by magnitude, although the user chose a method that uses calibration data.
     fallback: str | None = None
     # Why it got its pattern under `prune_model(max_divergence=...)`, which picks a pattern for each
-    # layer. Old pickles lack this field.
+    # layer within a limit on the change in the model's outputs. Old pickles lack this field.
     choice: str | None = None
 
 
@@ -99,7 +99,8 @@ _helpers: weakref.WeakSet[ASPHelper] = weakref.WeakSet()
 # asp saves masks in an optimizer's `state_dict`, and loading that restores them. This maps a
 # parameter to a mask restored in that way, if no module held the parameter at the time.
 _unattached_masks = WeakIdKeyDictionary()
-# Maps a parameter that has left its model to the name of the call that replaced it.
+# Maps a parameter that asp took out of its model to the name of the call that did, such as
+# "asp.pack", which replaces dense weights by compressed ones.
 _replaced = WeakIdKeyDictionary()
 # The masks that `_MaskPropagator` has shared with a second module, which may be outside the model.
 _propagated_masks: weakref.WeakSet[Mask] = weakref.WeakSet()
@@ -109,7 +110,8 @@ _generation = 0  # See `generation`.
 @functools.cache
 def _install_torch_hooks() -> None:
     """Install the process-wide hooks that preserve masks. docs/development.md lists them."""
-    # This hook makes any optimizer keep pruned entries at zero, even without `asp.decorate`.
+    # This hook makes every optimizer keep pruned entries at zero, even one that the user never
+    # passed to `asp.decorate`, the explicit way to ask for that.
     importlib.import_module("asp.optim.undecorated").install_hook()
     nn.modules.module.register_module_parameter_registration_hook(_MaskPropagator())
 
@@ -126,8 +128,8 @@ class _MaskPropagator:
         self._generation = -1  # The value of `generation()` for which `_owners` is up to date.
 
     def __call__(self, module: nn.Module, attribute: str, parameter: Tensor) -> None:
-        # While compiling, the module may be an FX graph that torch is building. torch's compile
-        # cache cannot hash a graph that holds a helper.
+        # While compiling, the module may be an FX graph that torch is building. Giving it a mask
+        # would give it a helper, and torch's compile cache cannot hash a graph that holds one.
         if is_building_graph():
             return
         if self._generation != _generation:
@@ -216,7 +218,8 @@ def live_helpers() -> Iterator[tuple[nn.Module, ASPHelper]]:
 def attached_masks() -> Iterator[tuple[nn.Module, str, Tensor | None, Mask]]:
     """Yield (module, attribute, parameter, mask) for every mask on a module in the process.
 
-    Under FSDP the parameter is the sharded one. It is None if the attribute is not a parameter.
+    Under FSDP the parameter is the sharded one, even while the module holds a gathered copy in its
+    place. It is None if the attribute is not a parameter.
     """
     sharded = fsdp.sharded_by_gathered_id()
     for module, helper in live_helpers():
@@ -227,7 +230,8 @@ def attached_masks() -> Iterator[tuple[nn.Module, str, Tensor | None, Mask]]:
 
 def mask_of(weight: Weight) -> Mask | None:
     """Return the weight's mask, or None if it has none."""
-    # An optimizer may have restored the mask before any module held the weight. Attach it now.
+    # Loading an optimizer's `state_dict` may have brought a mask for this weight before any module
+    # held the weight. Attach it now.
     if weight.tensor in _unattached_masks:
         set_mask(weight, _unattached_masks[weight.tensor])
     for slot in weight.slots:

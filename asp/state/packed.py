@@ -20,7 +20,7 @@ class PackedLayerInfo(NamedTuple):
 
     kept: Tensor  # Boolean, in the weight's shape. False where an entry is pruned.
     dtype: str  # Such as "float32", or the number format of a quantized weight.
-    run: Run  # The kernel that runs the layer, and why.
+    run: Run  # The name of the kernel that runs the layer, and the reason why it was chosen.
 
 
 class PackedLayerBase(nn.Module):
@@ -45,7 +45,7 @@ class PackedLayerBase(nn.Module):
         raise NotImplementedError
 
     def forget_mask(self) -> None:
-        """Drop the record of the mask, so that unpacking gives a weight without one."""
+        """Forget the pruning mask, so that `asp.unpack` restores the dense weight without one."""
         raise NotImplementedError
 
 

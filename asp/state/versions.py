@@ -30,7 +30,8 @@ from asp._compat.tensors import has_aliases, is_marked, mark, write_count
 from asp.distributed.sharding import is_sharded, local_shard
 from asp.state.aliases import may_be_exported
 
-# What `asp.summary` says about a weight in a compiled model if `is_unwatchable(weight)` is true.
+# A clause that `asp.summary` prints about a weight in a compiled model, if `is_unwatchable(weight)`
+# is true. Its packed copy could be out of date at any time, so it is never reused.
 REPACKED = (
     "packed anew for every call, as its memory is shared with NumPy, DLPack, a file or another "
     "process, whose writes asp cannot see"
@@ -46,8 +47,9 @@ def version_of(weight: Tensor) -> Hashable:
     based on autograd's counter alone, unless the weight was passed to `watch`.
     """
     if not _native.is_plain_tensor(weight):
-        # `write_count` is autograd's version counter. A write to a DTensor may raise the counter of
-        # the DTensor or that of its local shard.
+        # This is a sparse tensor or a subclass such as DTensor, whose storage may not hold its
+        # values. So use `write_count`, autograd's version counter. A write to a DTensor may raise
+        # the counter of the DTensor or that of its local shard.
         return write_count(weight), is_sharded(weight) and version_of(local_shard(weight))
     storage: Any = weight.untyped_storage()
     epoch = getattr(storage, "asp_epoch", None)
@@ -68,8 +70,8 @@ def watch(weight: Tensor) -> None:
 def is_unwatchable(weight: Tensor) -> bool:
     """Return whether the weight can be written to without asp noticing, as through NumPy."""
     storage = weight.untyped_storage()
-    # Handing the memory to NumPy or DLPack ("exporting" it) clears the mark. So the slow check for
-    # an export is needed only if the weight is not marked.
+    # `may_be_exported` is a slow check of whether NumPy or DLPack may hold the memory. Handing it
+    # to them clears the mark, so a weight that is still marked needs no such check.
     return hasattr(storage, "asp_is_foreign") or (not is_marked(weight) and may_be_exported(weight))
 
 
@@ -90,7 +92,7 @@ def copy_out_of_mapped_file(weight: Tensor) -> None:
     transformers leaves loaded weights in such mappings, which cannot take the write mark. Nobody
     else can write to a private mapping, so the copy is not observable.
     """
-    if not _native.is_plain_cpu(weight):
+    if not _native.is_plain_cpu(weight):  # It is off the CPU, sparse, or a tensor subclass.
         return
     storage: Any = weight.untyped_storage()
     # A resizable storage is ordinary memory already. If another tensor shares the storage, a copy

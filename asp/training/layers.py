@@ -19,8 +19,8 @@ from asp.state import model_state
 from asp.training import ops
 
 Layer = TypeVar("Layer", bound=nn.Linear)
-# How the op chooses between sparse and dense kernels. In a graph, `asp.compile` replaces this value
-# by that of its own `kernels` option.
+# "auto" lets the op choose between sparse and dense kernels. In a graph, `asp.compile` replaces
+# this value by that of its own `kernels` option, which can also force "sparse" or "dense".
 _KERNELS = "auto"
 
 
@@ -53,8 +53,8 @@ class SparsifyingLinear(nn.Linear):
     def to_dense(cls, semi_sparse_linear: nn.Linear) -> nn.Linear:
         """Return an `nn.Linear` with the layer's Parameters, hooks and mode. It applies no mask."""
         linear = _copy_as(semi_sparse_linear, nn.Linear)
-        # Swapping a linear inside `nn.TransformerEncoderLayer` turns off that layer's fused fast
-        # path, which would bypass the new `forward`. A plain linear can use it again.
+        # The fused fast path of `nn.TransformerEncoderLayer` never calls its linears' `forward`, so
+        # asp turns it off when it puts a sparsifying linear there. An `nn.Linear` can use it again.
         fused_path.enable_fast_path(linear)
         return linear
 

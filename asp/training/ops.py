@@ -1,14 +1,14 @@
 """The differentiable ops behind `asp.training`, which choose a 2:4 mask on every call.
 
-They are registered in `torch.ops.asp`, so that asp's compiler can find them in a graph. It replaces
-a matmul that reads a masked result by `sparsifying_linear`, which can run a sparse kernel. An op
-that chooses a mask uses the straight-through estimator: the gradient flows to the dense tensor as
-if no mask had been applied.
+They are registered in `torch.ops.asp`, so that `asp.compile` can find them in a graph. It replaces
+a matmul that reads the result of `sparsify` or `sparsify_like` by `sparsifying_linear`, which can
+run a sparse kernel. An op that chooses a mask uses the straight-through estimator: the gradient
+flows to the dense tensor as if no mask had been applied.
 
 A mask here is "transposable": it keeps two entries in each row and each column of every 4×4 tile,
 so the masked matrix is 2:4 in the backward pass too. `masked_matrix` chooses and applies such a
 mask. `define_composite` registers an op that tracing replaces by its Python function, and
-`define_kernel` one that stays opaque.
+`define_kernel` one that stays opaque. `as_rows` flattens all dimensions but the last.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ sparsify = define_composite("sparsify(Tensor x, bool is_signed) -> Tensor", _spa
 
 
 def _checked_mask(pattern: Tensor) -> Tensor:
-    """Return `pattern != 0`, and raise if that mask is not 2:4.
+    """Return where `pattern`, a tensor that was masked earlier, is nonzero. Raise if it is not 2:4.
 
     The check runs only on the CPU, as it would stall a GPU.
     """
@@ -135,7 +135,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Te
 
 # Computes `F.linear` in `dtype` with one operand masked to 2:4: the weight if `is_weight`, and
 # otherwise the input. `is_masked` says that this operand is 2:4 already. `kernels` is the
-# `asp.compile` option of that name, which says how to choose between sparse and dense kernels.
+# `asp.compile` option of that name: "sparse" or "dense" forces a kernel, and "auto" lets asp pick.
 sparsifying_linear = define_composite(
     "sparsifying_linear(Tensor x, Tensor weight, Tensor? bias, ScalarType dtype, "
     "bool is_weight, bool is_masked, str kernels) -> Tensor",

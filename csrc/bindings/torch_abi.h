@@ -1,6 +1,6 @@
-// The part of torch's stable C ABI that the ops use, with C++ wrappers for it. The functions are
-// declared here and looked up at load time, so building needs no torch, and one binary works with
-// every torch from 2.11 on.
+// The part of torch's stable C ABI that asp's custom ops use, with C++ wrappers for it. The
+// functions are declared here and looked up at load time, so building needs no torch, and one
+// binary works with every torch from 2.11 on.
 #pragma once
 
 #include <dlfcn.h>
@@ -21,8 +21,8 @@ using Value = uint64_t;  // One argument or result of a boxed call.
 using BoxedKernel = void (*)(Value* stack, uint64_t arguments, uint64_t results);
 using Sizes = std::vector<int64_t>;
 
-// The version of the calling convention that the kernels ask torch to use. Newer torches support
-// it.
+// The version of the calling convention that the kernels ask torch to use. It is older than any
+// torch that asp supports, which is fine, because torch keeps supporting earlier conventions.
 constexpr uint64_t kAbiVersion = uint64_t{2} << 56 | uint64_t{10} << 48;  // torch 2.10
 // The value of c10::DeviceType::CPU.
 constexpr int32_t kCpu = 0;
@@ -256,7 +256,7 @@ class Tensor {
 // The dispatcher passes ownership of the arguments to the op. So an op must take all of them before
 // it does anything that can throw, or the rest would leak.
 //
-// An exported model, which AOTInductor has compiled to native code, bypasses the dispatcher and
+// A model from `asp.export`, which AOTInductor compiles to native code, bypasses the dispatcher and
 // sets `are_borrowed`. It keeps ownership and passes plain C values: a string is a C string, and a
 // list is an address followed by a length.
 class Arguments {

@@ -14,7 +14,9 @@
 //
 // x86 can only multiply unsigned bytes by signed bytes. With VNNI, kActivationOffset is added to
 // the activations to make them unsigned. Without it, the *sign trick* multiplies abs(weight) by the
-// activation times the weight's sign.
+// activation times the weight's sign. The trick (kUsesSignTrick) is used only with AVX2.
+//
+// `Bytes`, `Ints`, `Bits` and `Vec` are SIMD vectors of int8, int32, uint32 and float.
 #pragma once
 
 #include "dot/matmul.h"
@@ -167,8 +169,8 @@ struct Int8Vbmi : Int8<N, 16> {
 #endif
 
 // Returns the matmuls of an N:M int8 format, one for each dtype of x. The table of formats in
-// core/formats.h names this function. The flag says whether the CPU has AVX512-BF16 and
-// AVX512-VBMI.
+// core/formats.h names this function. The flag says whether the CPU has both AVX512-BF16 and
+// AVX512-VBMI, although only VBMI is used here.
 template <int N, int M>
 constexpr FormatKernels int8_kernels([[maybe_unused]] bool has_bf16_and_vbmi) {
 #if defined(ASP_VNNI)

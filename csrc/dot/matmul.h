@@ -12,7 +12,9 @@
 // with four bytes for each row.
 //
 // `Microkernel` is a weight format's arithmetic, and its kLines and kIndexLines count the lines of
-// values and of indices in a block. `Scalar` is the type of x and y.
+// values and of indices in a block. The indices say which inputs a sparse weight's values belong
+// to. `Scalar` is the type of x and of the output y. A `Matmul` holds one matmul's arguments. For
+// bfloat16, to "quantize" activations just means to copy them.
 #pragma once
 
 #include "core/runtime.h"

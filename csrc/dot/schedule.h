@@ -19,7 +19,8 @@
 namespace asp {
 namespace {
 
-// A chunk is kTileVectors vectors of kLanes rows. This is its size in *panels* of kPanel (16) rows.
+// A chunk is kTileVectors SIMD vectors, with one row in each of a vector's kLanes lanes. This is
+// its size in *panels*, the runs of kPanel (16) rows in which the weight is stored.
 constexpr int kTilePanels = kTileVectors * kLanes / kPanel;
 
 class Schedule {
@@ -96,8 +97,8 @@ class Schedule {
   // one token block.
   static constexpr int64_t kManyChunks = 64;
 
-  // Every token block reads and unpacks all the weights again, so fewer blocks are better. But if
-  // the weight has too few chunks to keep the threads busy, each thread gets a block of its own.
+  // Every token block reads and decodes the whole compressed weight again, so fewer blocks are
+  // better. But if there are too few chunks to keep the threads busy, each gets a block of its own.
   int64_t count_token_blocks(int64_t token_bytes) const {
     const int64_t fitting = minimum(kTokenBlockBytes / token_bytes, kMaxBlockTokens);
     const int64_t token_blocks = ceil_div(tokens_, maximum(fitting, kMinBlockTokens));

@@ -107,7 +107,7 @@ void best_mask(const float* scores, uint8_t* kept, int64_t rows, int64_t columns
 
 constexpr int64_t kGroupsPerTask = 1 << 13;
 
-// Keeps the two highest scores in each group of four. The earlier of two equal scores wins.
+// Keeps the two highest of every four consecutive scores (a *group*). The earlier one wins a tie.
 void best_row_mask(const float* scores, uint8_t* kept, int64_t groups, int64_t threads) {
   parallel_for(ceil_div(groups, kGroupsPerTask), threads, [&](int64_t task) {
     const int64_t first = task * kGroupsPerTask, count = minimum(kGroupsPerTask, groups - first);

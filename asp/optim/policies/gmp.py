@@ -1,7 +1,8 @@
-"""Gradual magnitude pruning, a policy for `asp.decorate` that raises the sparsity in training.
+"""Gradual magnitude pruning, which raises the sparsity during training.
 
-`asp.prepare` gives each weight a mask that prunes nothing yet, and records an n:m pattern to reach
-as the mask's `target`. A mask's `kept` is a boolean tensor that is True at unpruned entries.
+It is a *policy*: an object that `asp.decorate` attaches to an optimizer, to change masks at its
+steps. `asp.prepare` gives each weight a mask that prunes nothing yet, and records an n:m pattern to
+reach as the mask's `target`. A mask's `kept` is a boolean tensor that is True at unpruned entries.
 """
 
 from __future__ import annotations
@@ -67,7 +68,7 @@ class GMP(Policy, number=2):
         if self.sparsity is not None:
             pattern = Unstructured(amount)
             return top_k_mask(scores, pattern.count_kept(entries)), pattern
-        if mask.target is None:
+        if mask.target is None:  # This weight was pruned outright, and not by `asp.prepare`.
             return None
         # Prune only entries that the final n:m mask would prune, so that the ramp can reach it.
         # `final` is that mask. `with_priority` makes it prefer the entries that are still kept.

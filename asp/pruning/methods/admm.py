@@ -25,9 +25,9 @@ _FIRST_PENALTY, _LAST_PENALTY, _ITERATIONS = 0.08, 0.55, 14
 _CG_STEPS, _CG_STEPS_WITH_FISHER = 16, 3
 
 
-# This makes "admm" a pruning method. A `Solver` is a method that uses calibration data. With
-# `fits_dense_model`, the caller first adjusts `weight` to compensate for the errors of the layers
-# that were pruned earlier, and also passes `allowed` and `fisher_blocks`.
+# This makes "admm" a pruning method. A `Solver` is a method that uses calibration data.
+# `fits_dense_model` says that it aims at the unpruned model's outputs. The caller then adjusts
+# `weight` for the errors of the layers pruned earlier, and passes `allowed` and `fisher_blocks`.
 @register(Solver, fits_dense_model=True)
 def admm(
     weight: Tensor,
@@ -39,8 +39,9 @@ def admm(
 ) -> tuple[Tensor, Tensor]:
     """Return the new values of a weight [outputs, inputs], and its boolean mask.
 
-    `damping` is the fraction by which H's diagonal is raised. Entries at which `allowed` is False
-    stay zero. `fisher_blocks` are the diagonal blocks of G, and without them G is the identity.
+    `damping` is the fraction by which H's diagonal is raised. `allowed` is False at entries that an
+    earlier pruning zeroed, which stay zero, and is None for a dense weight. `fisher_blocks` are the
+    diagonal blocks of G, and without them G is the identity.
     """
 
     def project(values: Tensor) -> tuple[Tensor, Tensor]:
