@@ -34,7 +34,7 @@ def is_plain_tensor(tensor: Tensor) -> bool:
 
 
 def is_plain_cpu(tensor: Tensor) -> bool:
-    """Return whether C++ code can read the tensor through its data pointer."""
+    """Return whether this is an ordinary strided CPU tensor, which C++ can read by its pointer."""
     return is_plain_tensor(tensor) and tensor.is_cpu
 
 
@@ -58,6 +58,7 @@ def op(name: str, overload: str = "default") -> Any:
 
 
 def _missing_op(*arguments: object) -> NoReturn:
+    # A packed weight is one that is stored in a compact format for the C++ kernels.
     raise RuntimeError(f"a packed weight cannot be read: {missing}.")
 
 
@@ -77,7 +78,7 @@ def use_instruction_set(name: str) -> None:
 def share_symbols() -> None:
     """Make the extension's C functions visible to other shared libraries in the process.
 
-    A model that asp has exported is such a library, and calls these functions by name.
+    `asp.export` compiles a model to such a library, which calls these functions by name.
     """
     ctypes.CDLL(extension.__file__, ctypes.RTLD_GLOBAL)
 
@@ -112,7 +113,7 @@ except ImportError as error:
     missing = f"asp's CPU kernels are not built ({error}). {_remedy()}"
 else:
     extension = _module
-    # The extension lists the instruction sets that this CPU supports, best first.
+    # The extension lists this CPU's instruction sets, best first. Users can set ASP_ISA to another.
     use_instruction_set(os.environ.get("ASP_ISA") or extension.instruction_sets()[0])
     if not shares_torchs_threads and torch.get_num_threads() > 1:
         warnings.warn(

@@ -34,7 +34,7 @@ _RELEASED_PATHS = {current: released for released, current in _CURRENT_PATHS.ite
 # The class `Packing` was released in asp.kernels.packed_layers, but is now in a different file from
 # the rest of that module. Pickles still find it, because asp.inference.packed_layers imports it.
 _RELEASED_PATHS["asp.inference.packing"] = "asp.kernels.packed_layers"
-# Python imports a module's package before the module, so these need an (empty) alias too.
+# Python imports a module's package first, so these removed packages need an (empty) alias too.
 _REMOVED_PACKAGES = ("asp.kernels", "asp.policies", "asp.serving")
 
 

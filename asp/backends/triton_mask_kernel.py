@@ -35,7 +35,8 @@ def _score(value):
     return tl.minimum(bits, 0x7F7FFFFF).to(tl.float32, bitcast=True).to(tl.float64)
 
 
-# Returns one row's sum for each of _PAIRS, with the pair's index stored at bit SHIFT.
+# Returns the sum of each of _PAIRS in one row of a tile, with the pair's index stored at bit SHIFT.
+# `values` are the row's four entries, whose magnitudes are multiplied by `scale` and rounded up.
 @triton.jit
 def _pair_totals(values, scale, SHIFT: tl.constexpr):
     a = tl.ceil(_score(values[0]) * scale).to(tl.int64) << 12
@@ -64,7 +65,7 @@ def _load_row(source, row, left, rows, columns):
     )
 
 
-# Writes the masked `source` to `result`. Each program handles TILES tiles.
+# Writes the masked `source` to `result`. Both are row-major. Each program handles TILES tiles.
 @triton.jit
 def keep_best(source, result, rows, columns, TILES: tl.constexpr):
     tile = tl.program_id(0).to(tl.int64) * TILES + tl.arange(0, TILES)

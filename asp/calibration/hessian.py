@@ -5,8 +5,8 @@ With the inputs as the rows of X, the Hessian of the layer's squared output erro
 Once earlier layers are pruned, X differs from the input X_dense that the layer has in the dense
 model. The residual stream R, which the layer's output is added to, likewise differs from R_dense.
 This file calls the two differences *errors*. A pruning method can adjust the layer's weight to
-compensate for both errors. To do so, it also needs the *drift sums* (X_dense - X)ᵀX and (R_dense -
-R)ᵀX.
+compensate for both errors. To do so, it also needs the *drift sums*, which are (X_dense - X)ᵀX and
+(R_dense - R)ᵀX. Each row of X is called a *token*.
 """
 
 from __future__ import annotations
@@ -70,7 +70,9 @@ class Hessian:
         if not self.matches_dense or len(self._sums) < 2:
             return None
         if self._squared_input_error > self._sums[0].trace():
-            return None  # Rows that differ by more than their own size belong to different tokens.
+            # The trace is X's squared norm. An error larger than X itself suggests that X and
+            # X_dense hold different tokens.
+            return None
         drift = weight @ self._sums[1]
         return drift + self._sums[2] if len(self._sums) > 2 else drift
 
@@ -92,7 +94,7 @@ class Hessian:
             self._sums[0] += x.square().sum(dim=1)
             return
         self._squared_input_error += float(errors[0].square().sum()) if errors else 0
-        with full_precision(x.device):
+        with full_precision(x.device):  # No autocast, and no TF32 or bfloat16 inside matmuls.
             for start in range(0, size, _STRIPE):
                 stripe = slice(start, start + _STRIPE)
                 self._sums[0][stripe, start:] += times_transposed(x[stripe], x[start:])

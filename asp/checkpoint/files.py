@@ -25,7 +25,10 @@ Result = TypeVar("Result")
 
 
 class Part(NamedTuple):
-    """One tensor of a safetensors file, not yet read. A compressed weight has several parts."""
+    """One tensor of a safetensors file, not yet read.
+
+    A sparse weight that asp has compressed has several parts, such as its values and their indices.
+    """
 
     file: Path
     key: str
@@ -131,7 +134,7 @@ def save_fingerprint(folder: Path) -> list[tuple[str, int, int]]:
 
 
 def retry_if_replaced(folder: Path, read: Callable[[], Result]) -> Result:
-    """Call `read`, and call it again if it failed while a save was replacing the checkpoint."""
+    """Call `read`, and call it again if it failed while a concurrent save replaced the files."""
     while True:
         before = save_fingerprint(folder)
         try:

@@ -1,4 +1,4 @@
-"""Finds the checkpoint that an argument names, and reports the sizes of checkpoints.
+"""Finds the checkpoint that a command-line argument names, and reports the sizes of checkpoints.
 
 This module must be importable without transformers. Only downloading a model from the Hugging Face
 hub needs that library.
@@ -39,7 +39,10 @@ def format_size(byte_count: int) -> str:
 
 
 def size_on_disk(model: Path) -> int:
-    """Return the size in bytes of the weight files, also in a diffusers pipeline's subfolders."""
+    """Return the size in bytes of a checkpoint's safetensors files (shards).
+
+    Its components are the subfolders that hold weights, as in a diffusers pipeline, or else itself.
+    """
     shards = (shard for component in components_of(model) for shard in find_shards(component))
     return sum(shard.stat().st_size for shard in shards)
 

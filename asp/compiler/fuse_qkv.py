@@ -4,8 +4,9 @@ Typical cases are the query, key and value projections, and the gate and up proj
 For a quantized format, the fused call quantizes the shared input only once.
 
 A *packed linear* is asp's op for a weight that is stored in a compact format. Its first argument is
-the input. `format_of` returns the format of such a node, and the format's `fusions` list the fused
-ops that it offers: PAIR for two linears and TRIPLE for three.
+the input. `format_of` returns the `PanelFormat` of a packed linear or convolution, and None for any
+other node. The format's `linear` is its op for a single linear, and its `fusions` list the
+fused ops that it offers: PAIR for two linears and TRIPLE for three.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ def fuse_qkv(graph: fx.Graph) -> None:
     # The groups that a later linear can still join, by format and input.
     open_groups: dict[object, list[fx.Node]] = {}
     for node in graph.nodes:
-        format, output = format_of(node), example_value(node)
+        format, output = format_of(node), example_value(node)  # `output` is a fake tensor.
         is_fusable = format and format.fusions and node.target is format.linear
         if not can_move_past(node):  # No linear may move up past, say, an in-place op.
             open_groups.clear()

@@ -68,7 +68,7 @@ def _is_supported(node: fx.Node, named: dict[str, Any]) -> bool:
         not any(isinstance(option, fx.Node) for option in options)
         and not (named.get("dropout_p") or output.requires_grad or output.is_nested)
         and all(x.is_cpu and x.dtype is torch.float32 and x.dim() == 4 for x in tensors)
-        and isinstance(query.shape[3], int)
+        and isinstance(query.shape[3], int)  # The head size is not dynamic.
         and statically_known_true(sym_eq(query.shape[0], key.shape[0]))
         and statically_known_true(sym_eq(key.shape, value.shape))
         and (output.is_contiguous() or output.transpose(1, 2).is_contiguous())
@@ -85,6 +85,7 @@ def _is_faster(named: dict[str, Any], kernels: str) -> bool:
     keys, width, is_causal = 1 << bucket_of(keys), query.shape[3], named.get("is_causal", False)
 
     def candidates() -> Candidates:
+        """Return the two calls to time: first asp's kernel, and then torch's."""
         generator, shape = torch.Generator().manual_seed(0), (queries + keys, _TIMED_HEADS, width)
         values = torch.randn(1, *shape, generator=generator, dtype=torch.float32, device="cpu")
         q, k = values.transpose(1, 2).split([queries, keys], dim=2)
@@ -95,10 +96,10 @@ def _is_faster(named: dict[str, Any], kernels: str) -> bool:
         ]
 
     # The autotuner knows only matmuls, so describe one with the same number of multiplications.
-    # Its format is called "attention", and its density is 1.
+    # Its imaginary weight has the format name "attention", and a density of 1 (nothing pruned).
     traits, shape = WeightTraits("attention", torch.float32, 1.0), (_TIMED_HEADS * keys, 2 * width)
-    # `is_causal` keeps causal and non-causal timings apart. `repacks` would mean that each call has
-    # to convert a weight to a sparse format first.
+    # The problem is the key of the cached timing, so `is_causal` keeps causal and non-causal
+    # timings apart. `repacks` would mean that each call first converts a weight to a sparse format.
     problem = TuningProblem(is_causal, shape, traits, queries, repacks=False)
     with torch.autocast("cpu", enabled=False):
         return autotune(CPU, problem, kernels, candidates).kernel != DENSE  # DENSE is torch's.

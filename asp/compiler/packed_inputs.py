@@ -2,8 +2,9 @@
 
 A graph with sparse kernels takes *packed* (compact) copies of its weights as extra inputs. A Dynamo
 guard fetches them before each call, and fails if a weight no longer fits the graph. A `CopySpec`
-identifies one cached packed copy of a parameter. Its `WeightTraits` are its format, dtype and
-density. A *mask* records which entries of a weight are pruned.
+identifies one cached packed copy of a parameter. The copy's `WeightTraits` are its format, dtype
+and *density*, the fraction of the dense matmul's multiplications that remain. A *mask* records
+which entries of a weight are pruned.
 """
 
 from __future__ import annotations
@@ -26,7 +27,8 @@ class Requirement(NamedTuple):
     """What a graph needs from one weight on each call. The type of `expected` says what that is.
 
     - `WeightTraits`: the packed tensors, in this format and at about this density or less.
-    - `str`: no tensors, but packing the weight must still be ruled out for the same reason.
+    - `str`: no tensors. The graph uses the dense weight, because it could not be packed for the
+      reason that the string gives. That reason must still hold.
     - None: the weight's mask. `asp.compile(sparse_weight_grad=True)` needs it to leave out the
       gradients of pruned entries.
     """
@@ -64,15 +66,20 @@ class Requirement(NamedTuple):
     def fetch_mask(self, parameter: Tensor) -> Sequence[Tensor] | None:
         """Return a list of just the boolean mask, or None if the parameter has no valid mask."""
         mask = mask_lookup.mask_of(parameter)
-        # `sync_if_written` is False if the weight's values no longer have a sparsity pattern.
+        # If new values were written to the weight, `sync_if_written` updates the mask to match
+        # their zeros. It returns False if they have no sparsity pattern.
         if mask is None or not mask.sync_if_written(parameter):
             return None
-        # View the mask in the way that the matmul views the parameter, such as transposed.
+        # `spec.view` is the shape and strides with which the matmul reads the parameter, such as
+        # transposed. Give the boolean mask the parameter's strides, and view it in the same way.
         return [self.spec.view.of(mask.kept_with_strides(parameter))]
 
 
 def is_as_fast(traits: WeightTraits | str | None, other: WeightTraits | str | None) -> bool:
-    """Return whether the sparse kernel is about as fast for `traits` as for `other`, or faster."""
+    """Return whether the sparse kernel is about as fast for `traits` as for `other`, or faster.
+
+    That takes the same format, and a density that is higher by at most `_MAX_DENSITY_INCREASE`.
+    """
     if not isinstance(traits, WeightTraits) or not isinstance(other, WeightTraits):
         return False
     return traits.format == other.format and traits.density <= other.density + _MAX_DENSITY_INCREASE

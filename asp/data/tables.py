@@ -4,6 +4,9 @@ Such a table may have any of four separators, titles and empty rows above its he
 at all. Throughout this file, `fields` holds the column names that the user asked for, if any, as
 with the command line's --field. `TEXT_NAMES` are the usual names of a text column, such as "text".
 
+A *known* column name is a common one, one in snake_case, or one of `fields`. `normalize_name`
+strips and lowercases a cell. A column is *prose* if its median text has at least three words.
+
 The readers yield each row with its position, such as "row 3", for error messages. `file.head` is a
 preview of a text file's start.
 """
@@ -29,7 +32,10 @@ _Row = tuple[str, list[str]]  # A position for messages, and the cells.
 
 
 def starts_with_header(text: str, fields: list[str]) -> bool:
-    """Tell whether the first line is clearly a header of several columns, and not plain text."""
+    """Tell whether the first line is clearly a header of several columns, and not running text.
+
+    It needs two known names, or one from `TEXT_NAMES` or `fields`, and no number or sentence.
+    """
     first_line = text.partition("\n")[0].replace('"', "")
     names = list(map(normalize_name, re.split(f"[{_SEPARATORS}]", first_line)))
     known = {name for name in names if is_column_name(name, fields)}
@@ -128,7 +134,7 @@ def _named_rows(rows: Iterable[_Row], path: Path, fields: list[str]) -> Records:
 
 
 def _find_separator(head: str, fields: list[str]) -> str:
-    """Detect the separator from a clear header if there is one, and otherwise from the rows."""
+    """Detect the separator from a line that `starts_with_header` accepts, or else from the rows."""
     top = head.split("\n")[:_TITLE_ROWS]
     lines = [line for line in top if starts_with_header(line, fields)][:1]
     if not lines:
@@ -181,7 +187,8 @@ def _find_header(rows: list[list[str]], fields: list[str]) -> int | None:
 def _hold_typed_values(columns: Collection[list[str]]) -> bool:
     """Tell whether a column holds numbers, or at least two columns hold prose or categories.
 
-    A row of short words above such columns is unlike the data, and so is probably the header.
+    A column holds categories if it has less than half as many distinct values as cells. A row of
+    short words above such columns is unlike the data, and so is probably the header.
     """
     has_numbers = any(values and all(map(is_number, values)) for values in columns)
     typed = sum(is_prose(values) or len(set(values)) < len(values) / 2 for values in columns)

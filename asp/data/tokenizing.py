@@ -1,7 +1,7 @@
 """Tokenizes text samples with a transformers tokenizer. Token ids pass through unchanged.
 
 A causal language model reads windows: equal slices of all the text joined together. Any other text
-model reads one sentence, or one pair, at a time.
+model reads one *sentence* (a non-empty line of a sample's text), or one pair, at a time.
 
 A sample is a string, a `Chat` (a list of messages), a `Pair` of texts, or `Tokens` (a dict with
 "input_ids", from data that was already tokenized).
@@ -54,9 +54,9 @@ def joined_windows(
 def sentences(
     samples: Iterable[Text | Tokens], tokenizer: Any, length: int, joins_pairs: bool
 ) -> Iterator[dict[str, Any]]:
-    """Yield the unpadded encoding of each sample (text or token ids), cut to `length` tokens.
+    """Yield unpadded encodings, cut to `length` tokens: one for each line of a sample's text.
 
-    With `joins_pairs` a pair is encoded as one input. Otherwise its lines are separate inputs.
+    A sample of token ids is always one input. With `joins_pairs`, so is a whole pair.
     """
     for sample in samples:
         if isinstance(sample, dict):
@@ -70,7 +70,7 @@ def sentences(
 
 
 def plain_lines(samples: Iterable[Text]) -> Iterator[str]:
-    """Yield every line of the texts, including those of pairs and of conversations' messages."""
+    """Yield the non-empty lines of strings, pairs and chat messages, without any chat template."""
     for sample in samples:
         for part in [sample] if isinstance(sample, str) else sample:
             yield from lines_of(part if isinstance(part, str) else part["content"])

@@ -32,9 +32,9 @@ from asp.exporting.input_checks import input_checks
 
 # The file may be run with another number of threads than it was compiled with.
 _INDUCTOR_SETTINGS: dict[str, Any] = {"cpp.dynamic_threads": True}
-# More settings for a decoding step. Without `realize_reads_threshold`, every layer would recompute
-# the sines and cosines of the rotary embedding. Without `force_pointwise_cat`, every rotation would
-# go through a temporary buffer.
+# More Inductor settings for a decoding step. The first stores the rotary embedding's sines and
+# cosines, which every layer would otherwise recompute. The second fuses the `cat` that applies that
+# embedding, which would otherwise go through a temporary buffer.
 _STEP_SETTINGS = {"realize_reads_threshold": 0, "force_pointwise_cat": True}
 # torch's tracer and Inductor keep their state in globals, so only one export runs at a time. There
 # is one lock for each process id. With a single lock, a child that is forked during an export would
@@ -70,6 +70,7 @@ def export_to_file(
         torch.random.fork_rng(devices=[]),
     ):
         begin_stage("tracing")
+        # The clone is in eval mode, and shares the memory of the model's weights.
         captured = capture(inference_clone(model))
         begin_stage("compiling")
         for folder in (build_folder.parent, destination):
@@ -110,7 +111,7 @@ def _compile(captured: Captured, folder: Path) -> list[Path]:
     )
     # `input_checks` generates the C++ that checks the inputs' dtypes and shapes. Compiling may add
     # assumptions about sizes, so normally the lambda generates that C++ after Inductor has run.
-    if "language_model" not in captured.manifest:
+    if "language_model" not in captured.manifest:  # Only a decoding step has this entry.
         return compile_graph(lambda: input_checks(captured), _INDUCTOR_SETTINGS)
     # A decoding step is traced for all sizes from 1 up. So its checks are generated now, before
     # Inductor can add the assumption that a size is at least 2. The checks also accept float32 for

@@ -28,7 +28,7 @@ def library_of(folder: Path) -> str:
         return DIFFUSERS
     if (folder / MODULES).is_file():
         return SENTENCE_TRANSFORMERS
-    if not (folder / CONFIG).is_file():
+    if not (folder / CONFIG).is_file():  # This is config.json.
         raise FileNotFoundError(f"{folder} has no {CONFIG}, so it holds {_NO_KNOWN_MODEL}")
     if (library := library_of_config(read_json(folder / CONFIG))) is None:
         raise ValueError(f"the {CONFIG} in {folder} describes {_NO_KNOWN_MODEL}")
@@ -50,7 +50,7 @@ def import_library(library: str) -> Any:
 
 
 def weights_stem(config: dict[str, Any]) -> str:
-    """Return how the names of the weight files start, for the library that wrote `config`."""
+    """Return how weight files' names start: "diffusion_pytorch_model" (diffusers) or "model"."""
     return DIFFUSERS_STEM if library_of_config(config) == DIFFUSERS else STEM
 
 
@@ -60,7 +60,8 @@ def writing_for_library(
     """Start an atomic save whose files are named and sharded as the config's library expects.
 
     The result yields a `Writer` to add tensors to. `shard_bytes` is the size limit of one
-    safetensors file. With `compress=False`, the files are plain safetensors.
+    safetensors file. `compress` stores sparse weights without their zeros, in a form that needs asp
+    to load. With `compress=False`, the library can read the files by itself.
     """
     if library_of_config(config) == TIMM:
         shard_bytes = sys.maxsize  # timm reads only a single file.

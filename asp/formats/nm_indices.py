@@ -5,9 +5,9 @@ of the used slots ascend. An unused slot repeats the previous index and holds th
 that keeps nothing is marked by a first index that is greater than its second. The mask can
 therefore be read from the indices alone, even where a kept value was rounded to zero.
 
-An index takes only `bits` bits, so several share a byte. A row's indices are cut into *lines* of
-LANE (4), and byte `i` of each 4 index bytes holds index `i` of `8 // bits` consecutive lines,
-starting at its lowest bits.
+An index takes only `bits` = log2(m) bits, so several share a byte. A row's indices are cut into
+*lines* of LANE (4), and `8 // bits` consecutive lines share 4 bytes. Byte `i` holds index `i` of
+each of those lines, starting at its lowest bits. For 2:4, the first byte has indices 0, 4, 8, 12.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from asp.masks.pattern import NM
 
-LANE = 4  # A dot-product instruction sums this many consecutive bytes of a row at once.
+LANE = 4  # A CPU's 8-bit dot-product instruction sums this many consecutive values in each lane.
 
 
 class NMIndices:
@@ -29,7 +29,10 @@ class NMIndices:
         self.n, self.m, self.bits = pattern.n, pattern.m, (pattern.m - 1).bit_length()
 
     def compress(self, rows: Tensor, kept: Tensor) -> tuple[Tensor, Tensor] | None:
-        """Return each row's values and index bytes, or None if a group keeps more than n."""
+        """Return each row's values and index bytes, or None if a group keeps more than n.
+
+        `kept` is the boolean mask of `rows`, and is True at the entries to store.
+        """
         # Turn each group's mask into an integer, by which its slots are looked up in a table.
         powers = 2.0 ** torch.arange(self.m, dtype=torch.float32, device=rows.device)
         bitmasks = (kept.reshape(-1, self.m) * powers).sum(dim=1).long()

@@ -68,6 +68,7 @@ class Recorder(TorchDispatchMode):
         The model may branch on that value. The recorded graph would then be wrong for other inputs.
         """
         if node in self._depends_on_floats:
+            # The message is a clause about the model, for the caller to put in a sentence.
             raise ValueError("its control flow depends on the values of its activations")
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

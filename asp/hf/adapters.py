@@ -1,7 +1,8 @@
 """Turns a folder with a PEFT adapter, such as a LoRA fine-tune, into an ordinary model folder.
 
 The *base model* is the model that the adapter was trained on. *Side files* are a model folder's
-files other than its weights, such as the tokenizer and the licence.
+files other than its weights, such as the tokenizer and the licence. `weight_files` lists a folder's
+full model weights, and leaves out the adapter's.
 """
 
 from __future__ import annotations
@@ -58,7 +59,7 @@ def resolve_adapter(
 
     Args:
         folder: Any model folder. If it has an adapter, the yielded folder is a temporary one.
-        may_densify: Allow merging a dense adapter into pruned weights, which fills their zeros.
+        may_densify: Allow a merge in which the adapter's update fills the zeros of pruned weights.
     """
     if not (folder / ADAPTER_CONFIG).is_file():
         yield folder, [folder]
@@ -87,6 +88,7 @@ def _save_merged(folder: Path, scratch: Path, may_densify: bool) -> tuple[Path, 
         copy_side_files(base, stage, inherited)
 
     model = merged_model(folder, readable_base, may_densify=may_densify)
+    # The third argument is the size limit of one weights file, in bytes.
     save(model, merged, parse_size(SHARD_SIZE), add_side_files)
     return merged, [folder, base]
 

@@ -92,7 +92,9 @@ class LoadedModel:
             ) from error
 
     def add_output_hook(self) -> RemovableHandle | None:
-        """Make `model` return what its users read, so that `asp.compare` measures that output.
+        """Make `model` return the output that its users read.
+
+        `asp.compare`, which measures how far two models' outputs differ, then measures that output.
 
         A timm classifier's bare tensor gets the name "logits", and a sentence embedder's encoder
         returns the pooled embeddings. Other models need no hook, and the result is then None.
@@ -118,8 +120,8 @@ class LoadedModel:
     def save(self, destination: Destination, shard_bytes: int) -> Path:
         """Save `model` compressed, copy the folder's other files, and return `model`'s folder.
 
-        `destination.folder` receives the files. `shard_bytes` is the largest size of a weights
-        file.
+        Compressed means that sparse weights are stored without their zeros. `destination.folder`
+        receives the files. `shard_bytes` is the largest size of a weights file.
         """
 
         def write(source: Path, target: Path) -> None:
@@ -155,6 +157,7 @@ class LoadedModel:
             )
         unused = (tensors[key] for key in self.unused_keys if key in tensors)
         # In old checkpoints such as GPT-2's, a "bias" of over two dimensions is an attention mask.
+        # It is not learned, so it is dropped.
         return [t for t in unused if not (t.name.endswith(".bias") and len(t.shape) > 2)]
 
 
@@ -166,7 +169,7 @@ def open_folder(
     Args:
         folder: A model's or an adapter's folder.
         dtype: The dtype to load the model in. The default is the checkpoint's own.
-        may_densify: Allow merging a dense adapter into pruned weights, which fills their zeros.
+        may_densify: Allow a merge in which the adapter's update fills the zeros of pruned weights.
     """
     _silence_libraries()
     with contextlib.ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""The masked adapter, implemented as one of PEFT's variants of LoRA.
+"""A *masked* LoRA adapter, which leaves a pruned weight's zeros intact when it is merged.
 
 A *variant* is PEFT's plug-in for changing how a LoRA layer computes and merges. The methods of
 `MaskedLora` implement PEFT's `LoraVariant` interface, in which `module` is the LoRA layer.
@@ -22,8 +22,8 @@ from asp.distributed.sharding import gather_full
 class MaskedLora(lora.LoraVariant):
     """A LoRA adapter whose update `B @ A` is zero wherever the base weight is zero.
 
-    It uses the weight's zeros instead of asp's `Mask`, because the zeros are also available inside
-    FSDP's forward pass, and for weights that were pruned by another tool.
+    It uses the weight's zeros instead of the boolean mask that asp stores when it prunes. The zeros
+    are also available inside FSDP's forward pass, and for weights that another tool pruned.
 
     Pickled models name this class, so it must stay here.
     """
@@ -79,7 +79,7 @@ def unsupported_reason(layer: Any, adapters: list[str]) -> str | None:
     if getattr(layer.get_base_layer(), "groups", 1) != 1:
         return "PEFT cannot merge into a grouped convolution"
     for adapter in adapters:
-        variant = lora.variants_of(layer).get(adapter)
+        variant = lora.variants_of(layer).get(adapter)  # None means standard LoRA, unlike DoRA.
         if variant is not None and not isinstance(variant, MaskedLora):
             return f"it is not plain LoRA, but {type(variant).__name__}"
         if variant is None and adapter in layer.merged_adapters:

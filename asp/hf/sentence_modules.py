@@ -3,7 +3,7 @@
 A sentence-transformers folder lists its modules in modules.json. The first is a transformers
 encoder, which asp prunes. The remaining modules are called the *head* here. They pass along a dict
 of tensors, the *features*. `add_pooling_hook` attaches the head to the encoder for measuring
-accuracy, and `SentenceModel` does so for export.
+accuracy. `SentenceModel` does so for an *export*: a file with the model compiled ahead of time.
 
 An *embedder* has a head that pools the tokens into one vector for each text. A *cross-encoder*
 reads a pair of texts, and returns a score.
@@ -83,7 +83,8 @@ class SentenceModel(nn.Module):
                 f"{folder} uses the custom module {custom[0]}, and the command never runs a "
                 "model's own code. Load the model in Python and pass it to asp.export."
             )
-        # The exporter looks for the attribute `transformers_model`, to learn the optional inputs.
+        # asp/exporting/signature.py looks for the name `transformers_model`, to learn which
+        # optional inputs the encoder takes.
         self.transformers_model, self.head = encoder, _Head(folder).to(encoder.dtype)
         settings = read_optional_json(folder / SENTENCE_CONFIG)
         # A prompt is a fixed prefix, such as "query: ", that the library adds to each text.
@@ -123,7 +124,7 @@ class _Head(nn.Module):
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        # The first component is the folder that holds the encoder's files.
+        # `components_of(folder)[0]` holds the encoder's files. It is `folder` or a subfolder.
         settings = read_optional_json(components_of(folder)[0] / "sentence_bert_config.json")
         # The settings say which of the encoder's outputs the head reads, and under which name.
         text = settings.get("modality_config", {}).get("text", {})

@@ -56,8 +56,8 @@ class PackedStack(PackedLayer):
 class _PackedExperts(nn.Module):
     """A mixin for the holder's class.
 
-    Reading a packed stack's attribute gives a view that behaves like the dense tensor, and that
-    sends matmuls to asp's kernels.
+    Reading a packed stack's attribute gives an `ExpertMatrices`: a stand-in that behaves like the
+    dense tensor, and that sends matmuls to asp's kernels.
     """
 
     original: type[nn.Module]  # The holder's class before packing.
@@ -66,7 +66,7 @@ class _PackedExperts(nn.Module):
         if (stack := self._modules.get(_CHILD + name)) is None:
             return super().__getattr__(name)
         matrices = ExpertMatrices.of(stack)  # type: ignore[arg-type]
-        # `StackView` wraps the view in a tensor subclass. Dynamo traces the plain object instead.
+        # `StackView` wraps the stand-in in a tensor subclass. Dynamo traces it without the wrapper.
         return matrices if torch.compiler.is_compiling() else StackView.of(matrices)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -100,11 +100,14 @@ def pack_stack(slot: WeightSlot, packing: Packing, weight: PackedWeight) -> None
     # unpacked. That matters because an optimizer's `state_dict` identifies parameters by order.
     parameters_in(holder)[slot.attribute] = None
     stack = children_in(holder)[_CHILD + slot.attribute] = PackedStack().train(holder.training)
-    make_packed(stack, packing, weight)
+    make_packed(stack, packing, weight)  # This stores both in the child module.
 
 
 def unpack_stack(root: nn.Module, packed: WeightSlot, weight: nn.Parameter) -> WeightSlot:
-    """Put the dense `weight` back into the experts' module, and return where it is now held."""
+    """Put the dense `weight` back into the holder, and return its slot there.
+
+    `packed` is the slot of the `PackedStack` child, with a module name that is relative to `root`.
+    """
     slot = cast(PackedStack, packed.module).slot(packed.module_name)
     holder: Any = dict(named_modules(root))[slot.module_name]
     children_in(holder).pop(_CHILD + slot.attribute, None)
@@ -123,6 +126,7 @@ def _stacks(holder: nn.Module) -> dict[str, PackedStack]:
 def _packed_state(packing: Packing, dense: Tensor) -> dict[str, Any]:
     """Pack a dense stack, and return the `state_dict` entries that a packed layer would have."""
     # `kernel_view` concatenates the experts into the one matrix that the kernels take.
+    # `pack_trimmed` packs it without the spare room that refilling it with other values would need.
     packed = table.pack_trimmed(kernel_view(dense.detach(), packing.input_dim, packing.experts))
     make_packed(stack := PackedStack(), packing, packed)
     PackedLayer._save_to_state_dict(stack, state := dict[str, Any](), "", False)

@@ -18,11 +18,11 @@ from asp.layers.candidates import Candidate
 from asp.state import model_state
 
 _SMALL_FRACTION = 0.01  # A layer is small if it has less than this share of all prunable entries.
-# An output head is tiny if it has at most `_MAX_HEAD_OUTPUTS` outputs. If the layer is also small,
-# as defined above, the limit is `_MAX_SMALL_HEAD_OUTPUTS` instead.
+# Any layer with at most `_MAX_HEAD_OUTPUTS` outputs counts as a tiny output head. If the layer is
+# also small, as defined above, the limit is `_MAX_SMALL_HEAD_OUTPUTS` instead.
 _MAX_HEAD_OUTPUTS, _MAX_SMALL_HEAD_OUTPUTS = 2, 7
-# In a mostly trainable model, a frozen small layer counts as a formula if it has fewer entries than
-# this.
+# A frozen small layer counts as a formula if it has fewer entries than this, provided that over
+# half of the model's prunable entries are trainable.
 _MAX_FROZEN_ENTRIES = 1 << 12
 _MAX_INSPECTED_ENTRIES = 1 << 16  # A weight with more entries never counts as a formula.
 _MAX_DISTINCT_MAGNITUDES = 256  # Learned weights have more, even in bfloat16.
@@ -32,7 +32,7 @@ _INT8_MAX = 127
 def skip_negligible(candidates: Sequence[Candidate]) -> None:
     """Set `skipped` on the negligible candidates, unless that would leave nothing to prune.
 
-    A weight that already has a mask is never skipped.
+    A weight that already has a mask from earlier pruning is never skipped.
     """
     tensors = [candidate.weight.tensor for candidate in candidates]
     if any(map(nn.parameter.is_lazy, tensors)):

@@ -27,6 +27,7 @@ class Selector:
 
     def __init__(self, model: nn.Module) -> None:
         self._model_name = type(model).__name__
+        # These names leave out wrappers, such as the "module." of DistributedDataParallel.
         self._modules = dict(named_modules(model))
         parameter_names = (slot.name for weight in weights_of(model) for slot in weight.slots)
         self._names = [*self._modules, *parameter_names]

@@ -1,7 +1,8 @@
 """Reasons to leave a weight dense that follow from its shape or its role in the model.
 
 A `Weight` is a parameter together with its `slots`, the module attributes that hold it. `input_dim`
-is the dimension of the weight that its matmul sums over, and along which n:m groups run.
+is the dimension of the weight that its matmul sums over, and along which n:m groups run. A reason
+is a phrase that tells the user why a weight was not pruned.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ def impossible_reason(weight: Weight, input_dim: int, pattern: Pattern) -> str |
 
 
 class DefaultSkips:
-    """Finds the weights that asp leaves dense unless `prune_model(layers=...)` names them."""
+    """Finds the weights that asp leaves dense unless `prune_model(layers=...)` selects them."""
 
     def __init__(self, model: nn.Module) -> None:
         self._modules = dict(named_modules(model))

@@ -47,6 +47,7 @@ def best_2d(scores: Tensor, n: int, m: int) -> Tensor:
     """Keep the highest-scoring set with n entries in each row and column of every m×m tile."""
     if scores.device.type == "mps":  # MPS has no float64.
         return best_2d(scores.cpu(), n, m).to(scores.device)
+    # The C++ kernel needs the extension to be built, and float32 scores in CPU memory.
     if (n, m) == (2, 4) and _native.can_compute_mask(scores):
         return _best_two_four_natively(scores)
     tiles = _as_integers(to_tiles(scores, m))

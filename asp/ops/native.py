@@ -1,7 +1,8 @@
 """Fake kernels for the ops in csrc/bindings/torch_ops.cpp. They give torch the output shapes.
 
 An op that takes a packed (compactly stored) weight has one overload for each storage format.
-`empty_output(x, weight_shape)` allocates the result of a linear or a convolution.
+`empty_output(x, weight_shape)` allocates the result of a linear (`LINEAR`), or of a convolution
+whose parameters a `Geometry` holds.
 """
 
 from __future__ import annotations
@@ -40,9 +41,13 @@ _FAKES: dict[str, Callable[..., Any]] = {
     "packed_linear_pair": functools.partial(_linears, 2),
     "packed_linear_triple": functools.partial(_linears, 3),
     "packed_convolution": lambda x, *rest: Geometry.of(*rest[-5:-1]).empty_output(x, rest[-6]),
+    # `unpacked` rebuilds the dense matrix, whose shape is its last two arguments. `check_packed`
+    # raises for damaged tensors. `pack_into` returns whether the format could hold the matrix.
     "unpacked": lambda values, *rest: values.new_empty(rest[-2:]),
     "check_packed": lambda *_: None,
     "pack_into": lambda matrix, *_: matrix.new_empty((), dtype=torch.bool),
+    # Attention takes [batch, head, token, width], and returns [batch, token, head, width].
+    # `cached_attention` uses a key-value cache. `checked_indices` raises for an invalid index.
     "attention": lambda q, *_: _like(q.transpose(1, 2)),
     "cached_attention": lambda q, k, v, *_: q.new_empty(1, q.shape[2], q.shape[1], v.shape[3]),
     "checked_indices": lambda indices, *_: indices.new_empty(indices.shape, dtype=torch.int64),

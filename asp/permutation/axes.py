@@ -1,5 +1,7 @@
 """Tracks which dimensions of a model's tensors must be reordered together.
 
+Reordering channels lets an N:M mask keep larger weights, but must not change the model's outputs.
+
 An *axis* is a set of channels with one order. For example, the outputs of one linear and the inputs
 of the next are the same axis. An axis can be defined by other axes in three ways. It can be
 *unified* with another one, which means that both have the same order. It can be their *product*, as

@@ -1,9 +1,10 @@
 """`prune_model(max_divergence=)`: prunes as much as it can within a limit on the divergence.
 
-The *divergence* is how far the pruned model's outputs are from the dense model's, and the *budget*
-is the user's limit on it. The *plan*, `task.plan`, lists each weight to prune (a `Candidate`) with
-its requested pattern. A *layer* is an index into the plan. A `Job` holds the state and the
-statistics from pruning one weight.
+The *divergence* is how far the pruned model's outputs are from the dense model's: the mean KL
+divergence for logits, and the relative squared error otherwise. The *budget* is the user's limit on
+it. The *plan*, `task.plan`, lists each weight to prune (a `Candidate`) with its requested pattern.
+A *layer* is an index into the plan. `solve` prunes weights in place using the calibration batches,
+and keeps each weight's state and statistics in a `Job`.
 
 A *trial* prunes some of the layers, measures the divergence on held-out batches, and restores the
 weights. Its *usage* is the fraction of the budget that it takes. The first trial prunes every
@@ -39,8 +40,9 @@ from asp.state.offloaded import stored_like
 from asp.state.transaction import Transaction, overwrite
 
 _MILDER = NM(8, 16)  # It is as sparse as 2:4, but constrains the mask less and so loses less.
-# The saving and the loss increase of 8:16, as fractions of those of 2:4. Of a quantized weight's
-# eight bits, 8:16 saves two and 2:4 saves three. On the SmolLM2 language model, 8:16 adds about 0.6
+# The saving and the loss increase of 8:16, as fractions of those of 2:4. The saving is estimated
+# from the storage of a weight that is quantized to eight bits an entry: with their indices, 8:16
+# saves two of those bits and 2:4 saves three. On the SmolLM2 language model, 8:16 adds about 0.6
 # times as much to the log of the perplexity as 2:4 does.
 _MILDER_SAVING, _MILDER_LOSS = 2 / 3, 0.6
 # The search aims to use 95% of the budget. It settles for 85%, or for the best of four trials.
@@ -94,6 +96,7 @@ def prune_within_budget(task: PruningTask, budget: float) -> list[Mask | None]:
     warn_of_problems(list(best.jobs.values()), stacklevel=4)
     total = sum(filter(math.isfinite, increases)) or 1
     for layer, (candidate, requested) in enumerate(task.plan):
+        # `job` is None if the chosen trial did not prune this layer.
         job, increase = best.jobs.get(layer), increases[layer]
         share = f"about {increase / total:.1%} of the" if math.isfinite(increase) else "an unknown"
         reason = f"max_divergence={budget:g}: at {requested} it causes {share} divergence"
@@ -165,7 +168,8 @@ class _Search:
         to, `high`. It assumes that usage is linear in `costs`, where `costs[k]` is the summed loss
         increase of the first k steps.
         """
-        # The first trial counts as one more step, since it also pruned layers without an estimate.
+        # The first trial also pruned the layers without an estimate, which have no steps. Taking
+        # all the steps may therefore still fit, so that trial counts as one step beyond the last.
         costs = [0.0, *itertools.accumulate([*(step.loss_increase for step in steps), 0])]
         low, low_usage, high, high_usage, best = 0, 0.0, len(steps) + 1, usage, None
         for tried in itertools.count():
@@ -215,7 +219,10 @@ def _ranked_steps(jobs: Sequence[Job], increases: Sequence[float]) -> list[_Prun
 
 
 def _can_be_milder(job: Job) -> bool:
-    """Return whether 8:16 is milder than the job's pattern, and is possible for its weight."""
+    """Return whether 8:16 is milder than the job's pattern, and is possible for its weight.
+
+    It is milder than an n:m pattern with m < 16 that keeps at most half, and is not transposable.
+    """
     pattern, candidate = job.pattern, job.candidate
     if not isinstance(pattern, NM) or pattern.is_2d or pattern.m >= 16 or 2 * pattern.n > pattern.m:
         return False

@@ -10,7 +10,7 @@ of each nested value, so that running it needs none of the model's own classes.
     {"tuple" or "list": [description, ...]}
     {"dict", "record" or "namedtuple": [[key, description], ...], "name": the name of its class}
 
-A "record" was a dataclass in the original model, and becomes a `Record`.
+A "record" was a dataclass in the original model, and `unflatten` turns it into a `Record`.
 """
 
 from __future__ import annotations

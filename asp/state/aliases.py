@@ -42,12 +42,13 @@ class _Aliases:
 def may_be_exported(weight: Tensor) -> bool:
     """Return False only if it is certain that no code outside torch has the weight's memory."""
     storage = weight.untyped_storage()
-    # `numpy()` makes the storage non-resizable for good, and its array holds an alias.
+    # `numpy()` makes the storage non-resizable for good, and its array holds an alias. So if both
+    # signs are present, such an array may still be alive.
     if not storage.resizable() and has_aliases(weight):
         return True
     if not isinstance(weight, nn.Parameter):
-        # This is the local shard of an FSDP parameter, whose aliases are FSDP's own views. asp
-        # never keeps a packed (compressed) copy of a shard, so no such copy can go out of date.
+        # Callers pass a parameter or the local shard of an FSDP parameter, so this is a shard. Its
+        # aliases are FSDP's own views, and asp keeps no compressed copy of it that could go stale.
         return False
     if _is_accounted_for(weight):
         return False
@@ -92,7 +93,8 @@ def _is_accounted_for(weight: Tensor) -> bool:
     if unknown == 0 and torch.distributed.is_available() and torch.distributed.is_initialized():
         return True  # DistributedDataParallel has C++ references to the parameters that it trains.
     # A view that autograd has saved counts as one alias and one reference. Such a view cannot have
-    # been exported, because DLPack rejects tensors that require a gradient.
+    # been exported, because DLPack rejects tensors that require a gradient. So equal counts are
+    # taken to mean that only such views are left.
     return unknown == references
 
 

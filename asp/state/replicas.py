@@ -2,7 +2,8 @@
 
 DDP copies the weights once, and after that only averages gradients. Ranks with different masks
 would therefore drift apart without any error. A function marked "collective" must be called on
-every rank.
+every rank. A `Mask` holds a weight's pruning state, including `kept`, a boolean tensor that is True
+at the entries that are not pruned.
 """
 
 from __future__ import annotations
@@ -61,8 +62,8 @@ def broadcast_masks_and_weights(
     """
     group, parameters = wrapper.process_group, _replicated(wrapper)
     masks = {key: mask for key, (_, mask) in model_state.masked_parameters().items()}
-    # Send all fields of the masks except `kept`, the boolean tensor, in one pickled list. The loop
-    # below then sends the `kept` tensors one by one.
+    # Send all fields of the masks except `kept` in one pickled list, with None for a parameter that
+    # has no mask. The loop below then sends the `kept` tensors one by one.
     first_masks = [_without_tensor(masks.get(id(weight)), weight) for weight in parameters]
     dist.broadcast_object_list(first_masks, group=group, group_src=0)
 
@@ -103,7 +104,7 @@ def _without_tensor(mask: Mask | None, parameter: Tensor) -> Mask | None:
     """Return an up-to-date copy of the mask with an empty `kept`, which is cheap to pickle."""
     if mask is None:
         return None
-    mask.sync_with(parameter)  # Update the mask if other sparse values were loaded.
+    mask.sync_with(parameter)  # A loaded checkpoint may have moved the zeros, so follow them.
     # `changed` is the fraction of the mask's entries that its last update in training flipped. It
     # may be a tensor on this rank's device.
     changed = None if mask.changed is None else float(mask.changed)

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from asp._compat.modules import buffers_in
 from asp._compat.tensors import write_count
 
-# Larger tensors are look-up tables, not counters or statistics, so their values are not saved.
+# A larger buffer is assumed to be a constant table, not a counter or a statistic, and is not saved.
 _MAX_SAVED_ENTRIES = 1 << 14
 
 
@@ -59,7 +59,8 @@ class Snapshot:
 def snapshot_modules(modules: Iterable[nn.Module]) -> Snapshot:
     """Save the modules' attributes and small buffers.
 
-    The contents of any attribute that is a dict, a list or a set are saved too.
+    A small buffer is any tensor attribute or buffer without a gradient that has at most
+    `_MAX_SAVED_ENTRIES` entries. The contents of dict, list and set attributes are saved too.
     """
     containers, tensors = list[Any](), list[Tensor]()
     for module in modules:

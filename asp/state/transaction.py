@@ -51,7 +51,7 @@ class Transaction(contextlib.AbstractContextManager["Transaction"]):
 
     def save_values(self, tensor: Tensor) -> Tensor:
         """Return a CPU copy of the tensor, from which a rollback restores its values."""
-        # If the tensor is memory-mapped because the model is offloaded, the copy goes to disk too.
+        # If the tensor is memory-mapped from disk to save RAM, `stored_like` puts the copy on disk.
         saved = stored_like(tensor, tensor.detach().to("cpu", copy=True))
         self.on_failure(lambda: overwrite(tensor, saved))
         return saved
@@ -59,8 +59,8 @@ class Transaction(contextlib.AbstractContextManager["Transaction"]):
     def finish(self, step: Callable[[], object]) -> None:
         """Commit the changes so far, and run a final `step` that overwrites tensors in place.
 
-        If `step` is interrupted, it runs again instead of being rolled back, so it must be safe to
-        repeat. This avoids keeping a copy of every weight.
+        Rolling `step` back would need a copy of every weight that it overwrites. So if it is
+        interrupted, it runs again instead, and it must be safe to repeat.
         """
         # A "rollback" from here on restores the structure as it is now, and then repeats `step`.
         self._rollbacks = [step, _snapshot_structure(self._model)]

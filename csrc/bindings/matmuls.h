@@ -7,7 +7,8 @@
 // A tensor's sizes and dtype are valid only after `read_metadata`. `tensor.convert(dtype, strides)`
 // replaces the tensor with a copy unless it already has that dtype and those strides, which are
 // contiguous by default. `prepare_output` allocates the result, or checks that the caller's `out`
-// fits and overlaps no input. `require_done` throws if the C API failed.
+// fits and overlaps no input. `weight.checked_for_reading` throws unless the weight's tensors fit
+// the given shape, and describes them for the C API. `require_done` throws if the C API failed.
 #pragma once
 
 #include <array>
@@ -26,11 +27,13 @@ struct Call : Arguments {
   bool has_out;
   WeightTensors weight() { return WeightTensors(format, *this); }
   Tensor out() { return has_out ? tensor() : Tensor(); }
+  // Takes the stride, the padding and the dilation.
   ConvParameters conv_parameters() { return {integers(), integers(), integers()}; }
 };
 
-// A non-contiguous x with up to this many tokens is copied, because the kernel for few tokens needs
-// contiguous memory. A larger x is read in place if it is 2D and the weight has a float format.
+// A non-contiguous x with up to this many tokens is copied, because linears have a separate kernel
+// for few tokens, which needs contiguous memory. A larger x is read in place if it is 2D and the
+// weight has a float format.
 constexpr int64_t kMaxCopiedTokens = 32;
 
 // One linear's arguments, apart from x, and its result y.
@@ -139,6 +142,7 @@ inline Tensor packed_convolution(Call call) {
   Image image = conv.image_for(x, weight_shape);
   image.planar_output = !channels_last && !needs_channels_last;
   const int64_t outputs = weight_shape[0];
+  // `matrix_inputs` is the kernel's area times the channels, which are padded to a multiple of 4.
   Matmul matmul = {weight.checked_for_reading(outputs, matrix_inputs(image))};
   weight.require_dtype_of(x);
   const Sizes shape = {x.sizes[0], outputs, image.out_height, image.out_width};

@@ -10,7 +10,7 @@
 namespace asp {
 
 // The version of the ops, which every exported model records. Raise it when an op's arguments, an
-// op's meaning or a packed layout changes. Older exports are then rejected.
+// op's meaning or the layout of a compressed weight changes. Older exports are then rejected.
 constexpr int64_t kKernelInterface = 1;
 
 // The integer values of two members of torch.Tag, which differ between versions of torch.
@@ -21,7 +21,7 @@ struct Tags {
 };
 
 // Defines `torch.ops.asp.*`, once for the process. `libtorch` is a handle from dlopen. Returns
-// whether the kernels found torch's thread pool, and throws if this torch is too old.
+// whether torch has an OpenMP thread pool for the kernels to share. Throws if torch is too old.
 bool register_ops(void* libtorch, Tags tags);
 
 // The error message of this thread's last failure in an exported model. It is kept because

@@ -12,7 +12,7 @@ namespace asp {
 // threads whichever compiler built asp. With a thread pool of asp's own, the idle threads of one
 // pool would spin and take cores from the other pool.
 using TeamLauncher = void (*)(void (*)(void*), void*, unsigned threads, unsigned flags);
-// Until this is called, all tasks run on the calling thread.
+// Until this is called, `run_tasks` below runs all its tasks on the calling thread.
 void set_team_launcher(TeamLauncher launcher);
 
 // Calls `run(context, task)` for every task from 0 up to `tasks`, on at most `threads` threads.

@@ -11,9 +11,9 @@
 // tokens, one in each lane of a vector (`Vec`).
 //
 // The weight is in the 2:4 format, or in the *general format*, which holds any sparsity pattern.
-// Both store a *panel* as a series of *segments*. A segment covers kBlock (32) inputs in the 2:4
-// format, and kSlab (64) inputs in the general format. A segment consists of *lines*, and a line
-// holds one stored value from each of the panel's 16 rows.
+// Both store a *panel* of kPanel (16) rows as a series of *segments*. A segment covers kBlock (32)
+// inputs in the 2:4 format, and kSlab (64) inputs in the general format. A segment consists of
+// *lines* (kBlockLines for 2:4), and a line holds one stored value from each of the panel's rows.
 #pragma once
 
 #include <type_traits>
@@ -29,7 +29,7 @@ constexpr int64_t kMaxPatchPanels = 64;
 constexpr int64_t kMinPatchPanels = 2;
 // The last few panels of a patch prefetch the part of x that the next tile will hold.
 constexpr int64_t kPrefetchingPanels = 8;
-// Room for the largest tile.
+// Room for the largest tile. A tile of `strips` strips covers `tile_inputs(strips)` inputs.
 constexpr int64_t kTileBytes = 33 * 1024;
 // Room for one panel's weights for one tile, *widened* (converted) to float32. The argument 1 is
 // the number of strips, because a tile of one strip covers the most inputs.
@@ -51,8 +51,8 @@ class PanelReader {
   // Returns a segment's *position*: its index among the segments of all panels, in storage order.
   int64_t position_of(int64_t panel, int64_t segment) const { return panel * segments_ + segment; }
 
-  // Returns `segments` segments from `position` on, as `multiply_panel` takes them. While that
-  // kernel runs, it prefetches the weights from position `next` on.
+  // Returns `segments` segments from `position` on, for the kernel that multiplies a panel by a
+  // tile. While that kernel runs, it prefetches the weights from position `next` on.
   //
   // Only the general format has `counts`, the number of lines that each row uses in each segment,
   // and `starts`, the first line of each segment.
@@ -76,7 +76,8 @@ class PanelReader {
     return static_cast<const Scalar*>(weights_.values) + first_line(position) * kPanel;
   }
   const void* indices(int64_t position) const {
-    // A 2:4 segment has 4 bytes of indices for each row. The general format has one for each value.
+    // An index says which input a stored value belongs to. A 2:4 segment has 4 bytes of indices for
+    // each row, and the general format has one byte for each value.
     const int64_t bytes =
         weights_.format == ASP_TWO_FOUR ? position * kPanel * 4 : first_line(position) * kPanel;
     return static_cast<const char*>(weights_.indices) + bytes;
@@ -101,6 +102,7 @@ bool compute_patch(const Matmul& matmul, const Image& image, const Patch& patch)
   const int strips = patch.strips();
   const int64_t first_panel = patch.first_output / kPanel,
                 panel_count = ceil_div(patch.outputs, kPanel);
+  // This thread's reusable buffer holds the tile, then the widened weights, then the patch's sums.
   char* memory = static_cast<char*>(
       scratch(kTileBytes + kWidenedBytes + panel_count * kPanel * strips * sizeof(Vec)));
   if (!memory) return false;

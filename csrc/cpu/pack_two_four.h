@@ -8,7 +8,8 @@
 // panel. One uint32 holds a row's indices for a block.
 //
 // Each of the kLanes lanes of a vector holds one row, so the choice of the two values needs no
-// branches. `Scalar` is the type of the weight's elements.
+// branches. The lanes of `Vec`, `Ints` and `Bits` are float, int32 and uint32. `Scalar` is the type
+// of the weight's elements.
 #pragma once
 
 #include "core/runtime.h"
@@ -35,6 +36,7 @@ ASP_INLINE Ints pack_block(const Vec* inputs, const PackedWeight& packed, int64_
     const Ints has0 = ((Bits)in[0] << 1) != 0, has1 = ((Bits)in[1] << 1) != 0;
     const Ints has2 = ((Bits)in[2] << 1) != 0, has3 = ((Bits)in[3] << 1) != 0;
     overfull |= (has0 + has1 + has2 + has3) < -2;
+    // Store the group's last two non-zeros. If it has fewer, zeros make up the two values.
     const Ints first_is_2 = has2 & has3, first_is_1 = has1 & (has2 | has3);
     store(lines + 2 * group * kPanel, first_is_2 ? in[2] : first_is_1 ? in[1] : in[0]);
     store(lines + (2 * group + 1) * kPanel, has3 ? in[3] : has2 ? in[2] : in[1]);

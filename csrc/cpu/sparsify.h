@@ -9,7 +9,8 @@
 //     lane 1  [ 4x4 tile | 4x4 tile | ... ]     rows 4-7
 //
 // A masked block stays in the L1 cache until it is written out. It goes to the dense matrix
-// `job.masked`, or else to `job.packed`, which stores only the kept values and their indices.
+// `job.masked` or, if that is null, to `job.packed`, which stores only the kept values and their
+// indices. `Vec` has float lanes, and `Ints` and `Bits` have as many int32 and uint32 lanes.
 #pragma once
 
 #include "cpu/pack_two_four.h"
@@ -30,8 +31,8 @@ using MaskedBlock = float[kTaskRows][kBlock];
 ASP_INLINE Bits choose_pairs(const Vec (&columns)[4][kBlock], int first_column) {
   typedef float HalfVec __attribute__((vector_size(kTilesPerVector * 4)));
   typedef uint32_t HalfBits __attribute__((vector_size(kTilesPerVector * 4)));
-  // `best_choices` searches for the masks in double precision, so it takes half the lanes at a
-  // time.
+  // `best_choices` searches for the masks in double precision. A vector holds only kTilesPerVector
+  // (kLanes / 2) doubles, so it takes half the lanes at a time.
   HalfVec magnitudes[16][2];
   UNROLLED_FOR (int i = 0; i < 16; i++) {
     const Ints magnitude = (Ints)columns[i / 4][first_column + i % 4] & 0x7fffffff;
@@ -123,7 +124,7 @@ void write_packed(const Sparsify& job, int64_t top, int64_t left, const MaskedBl
         UNROLLED_FOR (int lane = 0; lane < kLanes; lane++) offsets[lane] = lane * kBlock;
         load_rows(masked[output], offsets, kBlock, block);
       }
-      // The result says whether a row breaks the 2:4 pattern, which a masked block cannot do.
+      // Ignore the return value. It flags rows that are not 2:4, and a masked block has none.
       pack_block<Scalar>(block, packed, first_output + output, (first_input + input) / kBlock);
     }
   }

@@ -1,4 +1,7 @@
-"""Parses the `update` argument of RigL, SET, GMP and SRSTE: the steps at which masks change."""
+"""Parses the `update` argument of a sparse-training policy: the steps at which masks change.
+
+The policies are RigL, SET, GMP (gradual magnitude pruning) and SR-STE.
+"""
 
 from __future__ import annotations
 
