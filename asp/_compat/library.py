@@ -17,7 +17,10 @@ def libtorch() -> int:
 
 
 def out_tag() -> int:
-    """Return the tag that marks an op's `out` variant for Inductor, or -1 if torch has none."""
+    """Return the number of `torch.Tag.out`, or -1 if this version of torch lacks that tag.
+
+    The tag tells Inductor that an op is an `out` variant, which writes into a given tensor.
+    """
     return getattr(getattr(torch.Tag, "out", None), "value", -1)
 
 
@@ -91,7 +94,8 @@ def emulated_floats() -> frozenset[torch.dtype]:
 
 
 # cuSPARSELt is NVIDIA's library for 2:4 sparse matmuls. torch's bindings return garbage for
-# operands that break the library's rules, so backends/cusparselt.py enforces those first.
+# operands whose shape or layout the library does not support, so backends/cusparselt.py enforces
+# those rules first.
 def cusparselt_compress(matrix: Tensor) -> Tensor:
     """Convert a contiguous 2:4 matrix to cuSPARSELt's own layout.
 

@@ -73,7 +73,7 @@ def convolve_with(convolution: Any, x: Tensor, weight: Tensor, bias: Tensor | No
 
 
 def inherits_conv_forward(convolution: Any, plain: Any) -> bool:
-    """Return whether the layer inherits `_conv_forward` unchanged from the torch class `plain`."""
+    """Return whether the layer has the `_conv_forward` of `plain`, a class such as `nn.Conv2d`."""
     return type(convolution)._conv_forward is plain._conv_forward
 
 

@@ -26,6 +26,7 @@ from asp.state.runs import DENSE, Run, bucket_of
 
 TURNED_OFF = Run(DENSE, 'turned off by kernels="dense"')
 TOO_SMALL = Run(DENSE, "too small: calling a kernel would cost more than it saves")
+# This decision is never cached, so the comparison with dense is tried again on the next request.
 _UNCHECKED = Run(DENSE, "not checked against dense yet: that needs finite inputs, outside capture")
 FAILED = "the sparse kernel failed"  # The reason of every fallback to dense starts with this.
 
@@ -69,6 +70,7 @@ def autotune(
         kernels = "by rule"  # A timing could choose differently each time, so predict the winner.
     key = (_bucketed(problem), backend.machine(), kernels)
     with _lock:
+        # `tuning_cache` keeps decisions on disk, for other processes.
         run = _decisions.get(key) or (tuning_cache.load(key) if kernels == "auto" else None)
         if run is None:
             with torch.no_grad():
@@ -92,7 +94,8 @@ def _decide(
 ) -> tuple[Run, bool]:
     """Return the decision, and whether it is reliable enough to store for other processes.
 
-    `make` builds the implementations to compare and to time.
+    `make` builds the implementations to compare and to time. `kernels` is "auto", "sparse" or
+    "by rule", which follows the backend's prediction of the winner and times nothing.
     """
     # No result can be read while a CUDA graph is being captured.
     if backend.is_capturing():
@@ -112,7 +115,7 @@ def _decide(
         speed_up, is_steady = _measure(backend, candidates, _RETRY_LENGTH)
     wins, plural = speed_up >= _MIN_SPEED_UP, "s" if problem.tokens > 1 else ""
     reason = f"sparse ran at {speed_up:.2f}x the speed of dense on {problem.tokens} token{plural}"
-    # A loss is not stored if it is unexpected and the times were noisy.
+    # If sparse lost against the prediction and the times were noisy, the decision is not stored.
     return Run(kernel if wins else DENSE, reason), wins or is_steady or not should_win
 
 
@@ -157,7 +160,7 @@ def _compare(backend: Backend, sparse: Candidate, dense: Candidate) -> Run | Non
 def run_or_fall_back(
     backend: Backend, problem: Hashable, sparse: Candidate, dense: Candidate
 ) -> tuple[Tensor, Run | None]:
-    """Run `sparse`, or `dense` if that fails. Return the result and the failure, if any.
+    """Run `sparse`, or `dense` if that fails. Return the result, and why it ran dense or None.
 
     The sparse kernel can fail although the autotuner chose it. Similar shapes share one decision,
     so this exact shape may never have been tried, and cuSPARSELt may refuse it. A failure is

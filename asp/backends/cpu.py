@@ -38,7 +38,7 @@ class Cpu(Backend):
     has_convolutions = has_kept_gradient = True
     # Results need no check against the dense kernel, and packed tensors may move in memory.
     needs_verification = needs_stable_addresses = False
-    saturating_tokens = 512  # With more tokens than this, sparse gains no more over dense.
+    saturating_tokens = 512  # With more tokens (input rows), sparse gains no more over dense.
 
     def unsupported_reason(self, dtype: torch.dtype) -> str | None:
         # `missing` says why the extension is not available, and is None if it is.
@@ -57,7 +57,8 @@ class Cpu(Backend):
         return format.convolution(x, *tensors, scale, bias, residual, shape, *geometry, activation)
 
     def run_linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-        # Only packed layers call this, and they check their format when they are built or loaded.
+        # This skips `kernel_format`'s check that the format has a kernel. Only the layers that
+        # `asp.pack` builds call it, and they make that check when they are built or loaded.
         return WITH_KERNELS[weight.format].linear(x, *weight.tensors, bias, *weight.shape, "none")
 
     def run_transposed(self, x: Tensor, weight: PackedWeight) -> Tensor:
@@ -73,9 +74,9 @@ class Cpu(Backend):
         shape = tuple(kept.shape)
         if geometry.is_linear:
             grad, x, shape, geometry = _as_image(grad), _as_image(x), (*shape, 1, 1), _POINTWISE
-        if shape[2:] == (1, 1):  # A 1x1 kernel needs no padding of its channels.
+        if shape[2:] == (1, 1):  # A 1x1 convolution's mask is already a matrix.
             return _kept_entries(grad, x, kept.flatten(1), shape, *geometry[:3]).view(kept.shape)
-        # `matrix_of` flattens the mask to the kernel's matrix, and `weight_of` undoes that.
+        # `matrix_of` pads the mask's channels and flattens it to a matrix. `weight_of` undoes that.
         return weight_of(_kept_entries(grad, x, matrix_of(kept), shape, *geometry[:3]), shape)
 
     def density(self, weight: PackedWeight) -> float:
@@ -84,7 +85,8 @@ class Cpu(Backend):
         return stored / math.prod(matrix_shape(weight.shape))
 
     def kernel_name(self, format: str) -> str:
-        # The autotuner also times asp's attention kernel, whose name is not in the format table.
+        # `format` may also name asp's attention kernel, which is timed against torch's like a
+        # sparse one. That name is not in the format table.
         is_dense = format in table.FORMATS and not table.FORMATS[format].is_sparse
         name = format if is_dense else f"sparse {format}"
         return f"{name} ({_native.instruction_set})"

@@ -26,14 +26,17 @@ class SparsityConfig(dict[str, Any]):
 
     The keys are `format` (how the weights are stored), `global_sparsity` (the percentage of zeros
     in the checkpoint's floating-point tensors, pruned or not) and `sparsity_structure` (a pattern
-    such as "2:4", or "unstructured").
+    such as "2:4" if all pruned tensors share it, or else "unstructured").
 
-    Pickled models name this class, so it must stay here.
+    Pickled models refer to this class by its module path, so it must stay in this module.
     """
 
     @classmethod
     def of(cls, counts: ZeroCounts, format: str = FORMAT_NAME) -> SparsityConfig:
-        """Build the config from the element counts and patterns of a checkpoint's tensors."""
+        """Build the config from the element counts and patterns of a checkpoint's tensors.
+
+        `FORMAT_NAME` is "asp-bitmask", the name of the format that asp writes.
+        """
         percent = 100 * (1 - counts.nonzeros / counts.entries) if counts.entries else 0.0
         structure = min(counts.patterns) if len(counts.patterns) == 1 else "unstructured"
         return cls(format=format, global_sparsity=percent, sparsity_structure=structure)

@@ -2,7 +2,8 @@
 
 A checkpoint is one or more safetensors files, the *shards*. A *part* is one tensor in such a file.
 A compressed weight is stored as several parts, which are grouped here into one `Stored`. The
-*notes* are the JSON that asp puts in a shard's header, for mask patterns, tied names and the like.
+*notes* are the JSON that asp puts in a shard's header, such as each pruned weight's sparsity
+pattern (its *mask note*) and the other names of tied weights (their *aliases*).
 """
 
 from __future__ import annotations
@@ -28,8 +29,9 @@ class Checkpoint:
     Attributes:
         tensors: The stored tensors by name, which are read on demand. Tied ones appear once.
         notes: The masks, ties and other information from the headers of all shards.
-        format: `FORMAT_NAME` if reading it fully needs asp, `FOREIGN` for the bitmasks of
-            the SparseML and compressed-tensors libraries, and otherwise `DENSE`.
+        format: `FORMAT_NAME` if it has asp's compressed weights, or notes that other libraries
+            would miss. `FOREIGN` for the bitmasks of the SparseML and compressed-tensors libraries.
+            Otherwise `DENSE`.
         metadata: The header metadata that is not asp's own, such as a licence.
     """
 

@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> None:
     dtypes = {layer["dtype"] for layer in asp.summary(model).to_dict()["layers"]}
     # The number formats of the layers that were saved quantized, if any.
     quantized_as = dtypes & {format.number_format for format in QUANTIZED.values()}
-    if not quantized_as and not asp.get_masks(model):
+    if not quantized_as and not asp.get_masks(model):  # Only pruned weights have masks.
         if options.exclude:
             asp.set_excluded_layers(model, options.exclude)
         # The pattern comes from the options `--pattern`, `--algo` and `--sparsity`.
@@ -53,8 +53,8 @@ def run(options: argparse.Namespace) -> None:
     if options.quantize:
         asp.quantize(model, options.quantize)
     variants = {"dense": dense, "asp": asp.compile(model, dynamic=False)}
-    # `torch.compile` needs a C++ compiler. If asp's own C++ extension is missing, the machine
-    # probably has no compiler, so that variant is skipped.
+    # `_native.missing` is None if asp's C++ extension loaded. If it did not, the machine probably
+    # has no C++ compiler, which `torch.compile` needs, so that variant is skipped.
     if _native.missing is None:
         variants["dense, torch.compile"] = torch.compile(copy.deepcopy(dense), dynamic=False)
 
@@ -71,6 +71,7 @@ def run(options: argparse.Namespace) -> None:
         for name, seconds in medians.items():
             speedup = "" if name == "asp" else f"asp is {seconds / medians['asp']:.2f}x as fast"
             rows.append([f"  {name}", f"{seconds * 1e3:.1f} ms", speedup])
+        # Each layer's "kernel" names what last ran it, such as "dense" or "sparse 2:4 (avx2)".
         kernels = [layer["kernel"] or "" for layer in asp.summary(model).to_dict()["layers"]]
         sparse = sum(kernel.startswith("sparse") for kernel in kernels)
         title = f"{label}: {sparse} of {len(kernels)} layers ran sparse; relative error {error:.1g}"

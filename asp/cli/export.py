@@ -1,4 +1,7 @@
-"""`asp export`: compiles a model, optionally after quantizing it, into one `.pt2` file."""
+"""`asp export`: compiles a model, optionally after quantizing it, into one `.pt2` file.
+
+The file, called an *export*, holds native code from AOTInductor. `asp.load_exported` opens it.
+"""
 
 from __future__ import annotations
 
@@ -33,6 +36,7 @@ def run(options: argparse.Namespace) -> None:
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
     # `loaded` holds the model, together with the library and folder that it came from.
     loaded = open_model(options.source, options)
+    # This refuses a diffusers or encoder-decoder model, or a bad --max-length, before slow work.
     require_exportable(loaded, options.max_length)
     # Create the output's folder and check that it is writable, before the slow quantizing step.
     writable_folder(options.out)

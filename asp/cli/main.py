@@ -16,7 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status. ASP_TRACEBACK=1 lets errors propagate."""
     options = parser().parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # Samples and answers may hold characters that the console's encoding lacks.
+        # Text from data or from a model may hold characters that the console's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():

@@ -3,7 +3,7 @@
 asp's compiler *lowers* a matmul by replacing it with an op that reads a *packed* (compact) copy of
 the weight. Each matmul (a `Match`) has a `Plan`, which holds the chosen kernels and the conditions
 under which they stay valid. A `Requirement` is what the graph needs from one weight on each call:
-its packed tensors, its pruning mask, or only that it is still dense.
+its packed tensors, its pruning mask, or only that it still cannot be packed.
 
 Dynamo checks only a weight's shape and dtype, but a lowered graph also depends on its values. So
 before each call, an extra Dynamo guard fetches each weight's packed tensors, and repacks the weight
@@ -55,7 +55,7 @@ class WeightGuard:
         fakes = {position: dynamo.example_value(node) for node, position in position_of.items()}
         sizes = {i: fake for i, fake in fakes.items() if isinstance(fake, torch.SymInt)}
         matches = [match for match in plans if match.weight.node in position_of]
-        # If a weight has several matmuls, the summary reports the last, so lowered ones go last.
+        # If a weight has several matmuls, `asp.summary` shows the last, so lowered ones go last.
         matches.sort(key=lambda match: plans[match].is_lowered)
         weight_nodes = list(dict.fromkeys(match.weight.node for match in matches))
         index_of = {node: index for index, node in enumerate(weight_nodes)}
@@ -82,9 +82,11 @@ class WeightGuard:
         # ids of the weights. None stands for weights that do not fit this graph.
         self._bindings: tuple[int, dict[tuple[int, ...], Binding | None]] = (-1, {})
         self._fetched = threading.local()  # Carries the guard's result to the call that follows.
-        # If this count has risen later, `asp.summary` knows that calls may have run uncompiled.
+        # Dynamo runs code uncompiled once it hits its recompile limit. `asp.summary` compares this
+        # count of such hits with the later one, to tell whether calls may have skipped the graph.
         self._limit_hits = dynamo.recompile_limit_hits()
-        # A plan has no `still_holds` check if its matmul runs dense whatever the weight holds.
+        # `plan.still_holds(weight)` tells whether the plan is valid for that weight. It is None if
+        # the matmul runs dense whatever the weight holds.
         self._is_guarded = any(plan.still_holds for _, plan, _ in self._plans)
         if self._is_guarded:
             dynamo.add_guard(weight_nodes, self._check, "asp: the sparsity of a weight has changed")
@@ -137,7 +139,9 @@ class WeightGuard:
         """Return the call record and the graph's added inputs. None if a weight does not fit."""
         key, (generation, bindings) = tuple(map(id, weights)), self._bindings
         if generation != model_state.generation() or key not in bindings:
-            track(weights)  # This adds them to the packing cache, and may raise the generation.
+            # This adds the weights to the cache of packed copies. A weight that is new to the cache
+            # may have replaced a masked one, so it raises the generation.
+            track(weights)
             if generation != model_state.generation() or len(bindings) >= _MAX_BINDINGS:
                 self._bindings = _, bindings = model_state.generation(), {}
             bindings[key] = self._bind(weights)

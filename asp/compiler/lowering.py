@@ -34,10 +34,11 @@ from asp.inference.read_only import READ_ONLY_MESSAGE, read_only
 def lower(
     module: fx.GraphModule, inputs: Sequence[Any], options: Options, is_for_inductor: bool
 ) -> tuple[dict[Match, Plan], AddedTensors]:
-    """Rewrite `module` in place. Return the plan of each matmul, and the tensors that were added.
+    """Rewrite `module` in place. Return each matmul's plan, and the new tensors that it reads.
 
     `inputs` are the values of the graph's placeholders. They may be left empty if the graph holds
-    its weights as attributes, as that of `ExportedProgram.module()` does.
+    its weights as attributes, as that of `ExportedProgram.module()` does. `is_for_inductor` says
+    whether Inductor will compile the result.
     """
     scopes = scopes_of(module, inputs)
     # Register the weights with the cache of packed copies. `scopes[0]` is the outermost graph.
@@ -61,13 +62,15 @@ def lower(
     if is_for_inductor and any(map(is_packed_matmul, module.graph.nodes)):
         for match in matches:
             if match.node not in lowered:
-                # This rewrites only a large linear on very few tokens, such as an LM's head.
+                # If this is a large linear on a single input row, such as an LM's head in decoding,
+                # it becomes a multiplication and a sum, for Inductor to compile.
                 speed_up_dense_head(match)
     for scope in scopes:
         graph = scope.module.graph
         # Quantized linears are so fast that attention takes much of the remaining time.
         if any(format and format.is_quantized for format in map(format_of, graph.nodes)):
-            lower_sdpa(graph, options.kernels)  # It may switch to asp's own attention kernel.
+            # This may replace `scaled_dot_product_attention` by asp's own CPU kernel for it.
+            lower_sdpa(graph, options.kernels)
         fuse(graph)
         fuse_qkv(graph)
         scope.module.recompile()
@@ -75,7 +78,7 @@ def lower(
 
 
 def _decompose_sparse_attention(scope: Scope, options: Options) -> None:
-    """Decompose each of torch's fused attention ops that has a weight which could run sparse."""
+    """Split each fused op, such as `nn.MultiheadAttention`'s, if a linear in it may run sparse."""
     for node in list(filter(is_attention, scope.module.graph.nodes)):
         matches = match_node(scope, node)
         # A plan `needs_timing` if nothing has ruled out a sparse kernel.

@@ -1,4 +1,4 @@
-"""Streams the records of a file, a folder or a hub data set, with the reader for each format.
+"""Streams the records of a file, a folder or a Hugging Face data set, in any supported format.
 
 A record is a line of text, a table's row as a dict, or a JSON value. It comes with its position,
 such as "line 3 of a.csv", for error messages.
@@ -59,7 +59,8 @@ def _file_records(path: Path, options: ReadOptions) -> Records:
         with open_text(path, options.encoding) as file:
             options.notes.add(file.encoding)
             # JSON and tables are recognized by their content too, as they are often named .txt.
-            # `file.head` is a preview of the file's start.
+            # `file.head` is a preview of the file's start. A header is a first line with column
+            # names that asp knows, such as "text", or that the user gave.
             if suffix in JSON or _JSON_START.match(file.head):
                 yield from json_records(file, options)
             elif suffix in CSV or starts_with_header(file.head, options.fields):
@@ -71,6 +72,7 @@ def _file_records(path: Path, options: ReadOptions) -> Records:
 
 def _arrow_rows(path: Path) -> Iterator[dict[str, Any]]:
     """Yield the rows of a Parquet or Arrow file, holding only a few of them in memory."""
+    # `require` imports a package, or raises an error that says to install asp's "data" extra.
     arrow = require("pyarrow", "reading Parquet or Arrow", extra="data")
     parquet = require("pyarrow.parquet", "reading Parquet or Arrow", extra="data")
     with arrow.memory_map(str(path)) as file:

@@ -1,4 +1,4 @@
-"""Functions that work on both plain tensors and sharded ones (DTensors).
+"""Functions that work on both DTensors, called *sharded* here, and all other (*plain*) tensors.
 
 Importing this module does not import DTensor, which some builds of torch lack. A DTensor can exist
 only after the user has imported it. A function marked "collective" must be called on every rank.

@@ -66,8 +66,8 @@ def compare(model: nn.Module, reference: nn.Module, inputs: Calibration) -> Comp
     Args:
         model: A pruned model, or one that asp has compressed or quantized for inference.
         reference: The model to compare with, usually a copy from before pruning.
-        inputs: Batches of inputs, as for `prune_model`, that were not used for calibration. They
-            are read once, and padding tokens are ignored.
+        inputs: Batches like the `calibration` of `prune_model`, but ones that pruning has not seen.
+            They are read once, and padding tokens are ignored.
 
     >>> layer = nn.Linear(8, 4)
     >>> compare(layer, layer, [torch.randn(16, 8)])
@@ -92,9 +92,10 @@ def perplexity(model: nn.Module, inputs: Calibration) -> float | None:
 
 
 def output_of(model: nn.Module, batch: Batch, swaps: Sequence[tuple[Weight, Tensor]] = ()) -> Any:
-    """Run the model on a batch, without gradients and with the fastest CPU matmuls.
+    """Run the model on a batch, without gradients.
 
     The model uses each tensor in `swaps` instead of the weight that it is paired with.
+    `FastMatmuls` sends dense CPU matmuls to faster kernels than torch's defaults.
     """
     with substituted_weights(swaps), torch.no_grad(), FastMatmuls():
         return batch.run(model)
@@ -111,7 +112,7 @@ class Metrics:
 
     def add(self, batch: Batch, output: object, target: object) -> None:
         """Add one batch, given the outputs of the model and of the reference."""
-        padding = Padding(self._model, batch)
+        padding = Padding(self._model, batch)  # Its methods drop the rows of padding tokens.
         ratios = [list(map(float, ratio)) for ratio in divergence_ratios(output, target, padding)]
         self._ratios.append(torch.tensor(ratios, dtype=torch.float64, device="cpu"))
         if not self._ratios[-1].isfinite().all():
@@ -160,7 +161,7 @@ class Metrics:
 
 
 def _next_token_losses(logits: Tensor, ids: Tensor, is_real: Tensor) -> Tensor:
-    """Return the cross-entropy of each real token that follows another real token."""
+    """Return the cross-entropy of each real (not padding) token that follows another real one."""
     losses = torch.empty(is_real[:, 1:].shape, dtype=torch.float32, device="cpu")
     # Go one sequence at a time, as converting all logits to float32 would take too much memory.
     for i, tokens in enumerate(ids.to(logits.device)):

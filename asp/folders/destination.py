@@ -6,7 +6,8 @@ if the user gave `--overwrite`.
 
 A file that the record does not describe is *foreign*, and is protected. A command works *in place*
 if its output folder is its source. *Side files* are a model's files other than weights, such as its
-tokenizer. An *adapter* is a PEFT adapter such as LoRA.
+tokenizer. An *adapter* is a PEFT adapter such as LoRA. *Documentation* is a README, a licence or
+the like, which a save never writes over.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ class Destination:
         model: The folder or weights file that the result is made from.
         sources: The user's folders that hold that model. For an adapter, these are the adapter's
             and its base model's, while `model` is a temporary merged copy.
-        is_lossless: Whether the source can be recovered from the result.
+        is_lossless: Whether the source can be recovered from the result, unlike after pruning.
         overwrite: The `--overwrite` flag.
 
     Attributes:
@@ -183,6 +184,7 @@ class Destination:
 
 def _weight_files_of(source: Path) -> Iterator[Path]:
     """Yield the weight files that a command reads from `source`."""
+    # A component is a model in a subfolder, as in a diffusers pipeline, or else `source` itself.
     for component in components_of(source):
         try:
             # The index of the safetensors files, if there is one, and those files themselves.

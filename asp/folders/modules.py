@@ -3,8 +3,9 @@
 transformers may store a model under keys that differ from those of its `state_dict`, so `asp.hf`
 has separate functions for transformers models.
 
-*Exclusions* are the parameters that are excluded from pruning, each with the reason. They are saved
-in the checkpoint's *notes*, which are JSON in the headers of its safetensors files (its shards).
+A *mask* marks the entries of a weight that pruning kept. *Exclusions* are the parameters that are
+excluded from pruning, each with the reason. They are saved in the checkpoint's *notes*, which are
+JSON in the headers of its safetensors files (its shards).
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ def save_module(
     """Replace the folder's checkpoint with the model's weights, masks and exclusions.
 
     Args:
-        model: The model. It may be packed by `asp.pack`, or sharded over ranks as by FSDP.
+        model: The model. Its weights may be in `asp.pack`'s compact form, or sharded as by FSDP.
         folder: Where to save it.
         shard_bytes: The size limit of one safetensors file.
         config: What to write into config.json, which also gets the measured sparsity. If it is
@@ -44,7 +45,7 @@ def save_module(
         add_files: Is called with a temporary folder, and may put more files for the save there.
         strip_prefix: Is removed from the keys that have it. Loading restores the full names.
     """
-    to_save = StateToSave(model)
+    to_save = StateToSave(model)  # Its `state` maps each `state_dict` key to what will be stored.
     # Maps each key to store to the key in the model's `state_dict`.
     names = {name.removeprefix(strip_prefix): name for name in to_save.state}
     if len(names) < len(to_save.state):

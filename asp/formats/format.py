@@ -14,7 +14,7 @@ from torch import Tensor
 
 
 class PackedWeight(NamedTuple):
-    """A weight in a packed format. `table.format_named(weight.format)` can read it."""
+    """A weight in a packed format. `table.format_named(weight.format)` returns that `Format`."""
 
     format: str  # The format's name.
     tensors: Sequence[Tensor]  # In the order of the format's `tensor_names`.
@@ -29,7 +29,7 @@ class Format(abc.ABC):
     # The first tensor has the model's dtype, and the others hold integers. The names of those
     # others appear in the keys of checkpoints and of a `state_dict`.
     tensor_names: tuple[str, ...]
-    number_format: str | None = None  # Such as "int8" if the format rounds the weight's values.
+    number_format: str | None = None  # Such as "int8". None if the format does not round values.
     is_sparse = True  # False if the format stores every entry.
 
     @property

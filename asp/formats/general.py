@@ -29,8 +29,8 @@ class General(FloatFormat):
     tensor_names = ("values", "indices", "counts", "starts")
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> PackedWeight:
-        # This is room for a fully dense weight. The lines that are never written take address space
-        # but no physical memory.
+        # Allocate room for a fully dense weight, so that the tensors can be refilled with any
+        # values. The lines that are never written take address space but no physical memory.
         slabs = count_tiles(shape, _SLAB_WIDTH)
         values, indices = (empty_lines(slabs * _SLAB_WIDTH, kind) for kind in (dtype, torch.uint8))
         starts = torch.empty(slabs + 1, dtype=torch.int64, device="cpu")
@@ -46,7 +46,10 @@ class General(FloatFormat):
     def expert(
         self, tensors: Sequence[Tensor], index: int, experts: int, outputs: int
     ) -> Sequence[Tensor]:
-        """Slice out the tensors of expert `index`, from a weight that concatenates `experts`."""
+        """Slice out the tensors of expert `index` of a mixture-of-experts weight.
+
+        The weight concatenates the rows of `experts` matrices, each padded to a multiple of PANEL.
+        """
         values, indices, counts, starts = tensors
         slabs = len(counts) // experts
         counts, starts = counts[index * slabs :][:slabs], starts[index * slabs :][: slabs + 1]

@@ -1,8 +1,9 @@
 """Makes shallow clones: copies of a model that share its parameters but none of its other state.
 
-Tracing and trial passes run on a clone, so that the user's model never sees their made-up values,
-and other threads can go on using it. `copy.deepcopy` would not do: it fails on locks and open
-files, and it would copy whole tokenizers and datasets that a model happens to refer to.
+asp traces models and runs trial forward passes, for example to export them. It does so on a clone,
+so that the user's model never stores a tracer's fake values, and other threads can go on using it.
+`copy.deepcopy` would not do: it fails on locks and open files, and it would copy whole tokenizers
+and datasets that a model happens to refer to.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from asp.distributed.sharding import is_sharded
 # Objects nested deeper than this, and the items of longer containers, are shared instead of copied.
 # They are usually a vocabulary or a dataset, which a forward pass does not write to.
 _MAX_DEPTH, _MAX_LENGTH = 8, 4096
-# Objects of these libraries' classes may hold resources, so they are shared too.
+# Objects of these libraries' classes may hold resources such as locks, so they are shared too.
 _SHARED_LIBRARIES = ("asp", "torch", "logging", "threading", "accelerate")
 # transformers collects a model's `hidden_states` output with forward hooks from this module.
 _OUTPUT_CAPTURING = "transformers.utils.output_capturing"
@@ -39,7 +40,7 @@ def shallow_clone(
     Args:
         module: The module to copy, with its submodules.
         keep_hooks: Whether the clone keeps the user's forward hooks. Pre-hooks are always kept,
-            because some of them compute the weight.
+            because some of them compute the weight, as in `torch.nn.utils.weight_norm`.
         parameters: Replacements for some parameters in the clone, by the parameter's `id`.
     """
     clone = _Cloner(keep_hooks).clone_module(module)

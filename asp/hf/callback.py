@@ -38,7 +38,8 @@ class SparsityCallback(TrainerCallback):
                 "DeepSpeed trains flattened copies of the weights, which asp cannot mask. Use DDP "
                 "or FSDP2."
             )
-        # `decorate` comes before the checks below, because it restores the masks of a resumed run.
+        # In a resumed run, the masks arrive with the optimizer's saved state, and `decorate` puts
+        # them back on the weights. So it must come before the check for masks below.
         decorate(objects["optimizer"], self._policy)
         model = unwrap(objects["model"])  # Strips wrappers such as DDP's.
         optimized = parameters_of(objects["optimizer"])
@@ -50,6 +51,7 @@ class SparsityCallback(TrainerCallback):
                 "SparsityCallback has no masks to keep. Call asp.prune_model or asp.prepare before "
                 'train(). For weights that were pruned elsewhere, pass method="from_zeros".'
             )
+        # This finds a pruned layer with a PEFT adapter, such as LoRA, whose update is not masked.
         if (name := find_unmergeable_layer(model)) is not None:
             raise ValueError(
                 f"the adapter of {name!r} is dense, so it could not be merged without filling the "

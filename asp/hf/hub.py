@@ -26,7 +26,7 @@ OPTIONS = (
     *("cache_dir", "force_download", "local_files_only", "proxies"),
     *("revision", "subfolder", "token"),
 )
-# The first pass of `download` skips these, and the weights in formats other than safetensors.
+# `download` first fetches all files but these and the weights in formats other than safetensors.
 _LARGE_FILES = ("*.safetensors", "onnx/*", "openvino/*", "coreml/*", "runs/*")
 # Offline, a cached copy must have each of these files that the repository has. Without one, the
 # model would silently open as a different kind of model or with different settings.
@@ -53,6 +53,7 @@ def download(name: str, *, with_pickles: bool = False, revision: str | None = No
     if os.path.isdir(name):
         return Path(name)
     root = _snapshot(name, revision, ignore_patterns=[*side_files.OTHER_WEIGHTS, *_LARGE_FILES])
+    # The files still to fetch. A PEFT adapter, such as LoRA, has its own config and weight files.
     remaining = list(side_files.ADAPTER_FILES) if (root / ADAPTER_CONFIG).is_file() else []
     has_components = (root / PIPELINE).is_file() or (root / MODULES).is_file()
     for subfolder in ("", *(f.parent.name for f in root.glob(f"*/{CONFIG}") if has_components)):
@@ -81,6 +82,7 @@ def fetch_weights(
     The files are named `<stem>[.<variant>].safetensors`, where a variant is a label such as "fp16",
     or are listed in the index of that stem and variant. `options` holds any of the `OPTIONS` above.
     """
+    # `fetch_file` downloads one file and returns its path, or None if the repository lacks it.
     only_shard, index_file = (with_variant(stem + end, variant) for end in (WEIGHTS_END, INDEX_END))
     if not os.path.isdir(name) and fetch_file(name, only_shard, options) is None:
         index = fetch_file(name, index_file, options)

@@ -41,8 +41,9 @@ def load_model(
 ) -> Any:
     """Open a model of transformers, timm, sentence-transformers or diffusers as its own class.
 
-    The model is on the CPU, in evaluation mode, and has its masks. A PEFT adapter is merged into
-    its base model. Custom code that comes with a model is never run.
+    The model is on the CPU and in evaluation mode. Its pruned weights have their masks, which mark
+    the kept entries. A PEFT adapter is merged into its base model. Custom code that comes with a
+    model is never run.
 
     Args:
         name: A folder or a hub name, dense or compressed.
@@ -88,7 +89,7 @@ def _load_folder(folder: Path, packed: bool, dtype: torch.dtype | None) -> Any:
     # The denoiser comes first, because its dtype is the default for the other components.
     for component in sorted(components_of(folder), key=lambda path: path.name not in DENOISERS):
         # Only diffusers' own models are loaded here. The pipeline loads its transformers models
-        # itself, which works for compressed ones because asp is registered with transformers.
+        # itself, also compressed ones, as asp registers its own loader with `from_pretrained`.
         if library_of_config(read_optional_json(component / CONFIG)) == DIFFUSERS:
             model = _load_component(component, packed, dtype)
             loaded[_name_in_pipeline(component, folder)], dtype = model, dtype or model.dtype
@@ -121,6 +122,7 @@ def _load_component(folder: Path, packed: bool, dtype: torch.dtype | None) -> An
     config = read_json(folder / CONFIG)
     if (library := library_of_config(config)) not in (TIMM, DIFFUSERS):
         require_known_class(folder, config)
+        # This is asp's loader for transformers models, dense or compressed.
         return SparseAutoModel.from_pretrained(
             folder, packed=packed, dtype=dtype, trust_remote_code=False
         )
@@ -128,7 +130,7 @@ def _load_component(folder: Path, packed: bool, dtype: torch.dtype | None) -> An
     checkpoint = Checkpoint(folder) if entry_file(folder) else None
     compressed = checkpoint if checkpoint and checkpoint.format != DENSE else None
     if dtype is None and checkpoint is not None:
-        dtype = stored_dtype(checkpoint)
+        dtype = stored_dtype(checkpoint)  # The commonest, if that is a float of 16 bits or more.
     if library == TIMM:
         timm = import_library(TIMM)
         model = timm.create_model(f"local-dir:{folder}", pretrained=not compressed).to(dtype)

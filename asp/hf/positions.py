@@ -1,8 +1,9 @@
 """Makes a model's position encoding depend on each token alone, as `asp.export` requires.
 
-An exported language model runs as a *decoding step*. One call of the step takes the tokens of
-several sequences together, and uses asp's key-value cache in place of transformers'. That breaks
-three kinds of position encoding, which look at the whole call or at the cache:
+`asp.export` compiles a language model ahead of time, as a *decoding step*. One call of the step
+takes the tokens of several sequences together, and uses asp's key-value cache in place of
+transformers'. That breaks three kinds of position encoding, which look at the whole call or at the
+cache:
 
 - LongRoPE switches from its short to its long rotary frequencies when the largest position in a
   call passes the model's original context length.
@@ -63,7 +64,10 @@ def freeze_rope(model: nn.Module, max_length: int, is_long: Callable[[], Tensor]
 
 
 def bound_dynamic_rope(model: nn.Module) -> None:
-    """Make dynamic RoPE traceable in a plain forward pass, up to its original context length."""
+    """Fix dynamic RoPE's frequencies, and refuse inputs past its original context length.
+
+    This is for a model that is exported as its own `forward`, and not as a decoding step.
+    """
 
     def require_length(rope: Any, args: Any, kwargs: Any) -> None:
         positions = kwargs["position_ids"] if "position_ids" in kwargs else args[1]

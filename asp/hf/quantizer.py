@@ -48,7 +48,7 @@ def register() -> None:
 class AspConfig(QuantizationConfigMixin):
     """The "quantization_config" entry of a compressed checkpoint's config.json."""
 
-    dequantize = True  # This makes transformers treat the loaded model as a plain one.
+    dequantize = True  # This makes transformers treat the loaded model as unquantized.
 
     def __init__(self, **fields: Any) -> None:
         vars(self).update(fields, quant_method=QUANT_METHOD)
@@ -59,7 +59,7 @@ class AspQuantizer(HfQuantizer):
 
     requires_calibration = True  # This stops transformers from using the hook to quantize a model.
     is_trainable = True
-    placeholder_count = 0  # The number of quantized weights that were loaded as zeros.
+    placeholder_count = 0  # The quantized weights that `_Decompress` left as zeros, to fill later.
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         """Check the files, and arrange for their weights to be decompressed."""
@@ -76,6 +76,7 @@ class AspQuantizer(HfQuantizer):
         # name, such as `down_proj`, also occurs in a module's name.
         modules = {key.rpartition(".")[0] for key in checkpoint.tensors}
         is_ambiguous = any(attribute in module for attribute in attributes for module in modules)
+        # The hook needs `get_load_operations`, which not every version of transformers has.
         can_hook = hasattr(HfQuantizer, "get_load_operations") and not is_ambiguous
         # Only asp's reader understands the bitmasks of SparseML and compressed-tensors (`FOREIGN`),
         # and the tied weights that asp records in the files' headers (`aliases`).
@@ -95,7 +96,10 @@ class AspQuantizer(HfQuantizer):
         }
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        """Restore the masks and the quantized weights, and add asp's methods for saving."""
+        """Restore pruning masks and quantized weights, and add methods such as `save_compressed`.
+
+        A mask marks the entries that pruning kept, so that training can hold the others at zero.
+        """
         checkpoint, self._checkpoint = self._checkpoint, None
         # transformers 5.20 does not compare shapes when a quantizer loads the weights.
         for name, parameter in model.named_parameters():
@@ -116,6 +120,7 @@ class AspQuantizer(HfQuantizer):
                 "Open the checkpoint with asp.hf.SparseAutoModel."
             )
         is_asp_format = checkpoint is not None and checkpoint.format == FORMAT_NAME
+        # The format goes into `model.sparsity_config`, which is None if no format is given.
         attach_save_methods(model, FORMAT_NAME if is_asp_format else None)
         return model
 
@@ -163,7 +168,7 @@ def _unpack_bitmask(values: Tensor, bits: Tensor, shape: Tensor) -> Tensor:
 
 
 def _checkpoint_of(files: list[Path]) -> Checkpoint:
-    """Open the checkpoint that has these shards. The folder may hold others, such as fp16."""
+    """Open the checkpoint that has these shards. The folder may also hold an fp16 variant."""
     folder = files[0].parent
     indexes = sorted(folder.glob("*.index*.json")) if len(files) > 1 else []
     matching = (index for index in indexes if files[0].name in weight_map(index).values())

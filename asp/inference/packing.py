@@ -58,7 +58,7 @@ class Packing:
     weight_shape: tuple[int, ...]  # The shape of the layer's dense weight.
     input_dim: int  # The dimension of the dense weight that the matmul sums over.
     pattern: Pattern | None  # The pattern of the weight's mask; None if it had no mask.
-    kept_zeros: Tensor | None  # Flat indices of kept entries that the format stores as pruned.
+    kept_zeros: Tensor | None  # Flat indices of kept entries stored as pruned; None if none are.
     experts: int = 0  # The number of experts in a stacked MoE weight; 0 for other weights.
 
     @classmethod
@@ -103,6 +103,7 @@ class Packing:
             return None
         kept = self.kept(packed)
         # The pattern is out of date if a `state_dict` with other zeros was loaded after packing.
+        # `infer_pattern` then finds a new one, or returns None if under 1% of entries are pruned.
         if not satisfies_pattern(kept, pattern, self.input_dim):
             pattern = infer_pattern(kept, self.input_dim)
         return None if pattern is None else Mask(kept, pattern, self.input_dim, name)
@@ -139,8 +140,8 @@ class Packing:
         """Return the packing after loading a `state_dict` that has no `weight_mask` entry.
 
         `old` is the layer's current weight, and `new` is the loaded one. If `new` is in a sparse
-        format, its tensors give the mask. A dense format cannot, so the old mask is then retained,
-        provided that `new` is zero at every entry that the old mask prunes.
+        format, its tensors give the mask. A format that stores every entry cannot, so the old mask
+        is then retained, provided that `new` is zero at every entry that the old mask prunes.
         """
         packing = replace(self, kept_zeros=None)
         is_sparse = table.format_named(new.format).is_sparse

@@ -19,8 +19,8 @@ from asp.ops.library import define_composite
 READ_ONLY_MESSAGE = "a packed weight cannot be changed. Call asp.unpack(model) first."
 
 # While a model is traced, `layer.weight` returns the result of this op instead of a `ReadOnly`.
-# asp's compiler finds the op in the graph, and raises if its result is written to.
-# It is a CompositeImplicitAutograd op, so later tracing decomposes it into a plain clone.
+# `asp.compile` finds the op in Dynamo's graph, and raises if its result is written to. It is a
+# CompositeImplicitAutograd op, so AOTAutograd later decomposes it into `torch.clone`.
 read_only = define_composite("read_only(Tensor weight) -> Tensor", torch.clone)
 
 

@@ -1,6 +1,7 @@
 """The sparsity patterns that a mask can have, and the parsing of the arguments that choose one.
 
-Pickled models name these classes and their fields, so they must stay here.
+A *mask* marks the entries of a weight that pruning keeps. Pickled models refer to these classes by
+their module path and field names, so neither may change.
 """
 
 from __future__ import annotations
@@ -11,12 +12,15 @@ from dataclasses import dataclass
 
 
 class MaskAlgo(enum.Enum):
-    """How an n:m mask is chosen. A 2D mask is also n:m when the weight is transposed."""
+    """How an n:m mask is chosen. A 2D mask is also n:m when the weight is transposed.
+
+    The "best" entries are those with the highest importance score, such as their magnitude.
+    """
 
     MASK_1D = "mask_1d"  # Keeps the n best of every m entries in a row.
     # Keeps entries from best to worst while their row and column of the m×m tile have room.
     MASK_2D_GREEDY = "mask_2d_greedy"
-    MASK_2D_BEST = "mask_2d_best"  # Keeps the 2D set with the highest total in each tile.
+    MASK_2D_BEST = "mask_2d_best"  # Takes the 2D mask with the highest total score in each tile.
 
 
 MASK_1D = MaskAlgo.MASK_1D

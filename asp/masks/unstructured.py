@@ -19,7 +19,7 @@ def keep_highest(score_chunks: Callable[[], Iterator[Tensor]], count: int) -> It
     """Yield a mask for each chunk, which together keep the `count` highest scores of all chunks.
 
     Of equal scores, the earlier entry wins. `score_chunks` is called several times, and must give
-    the same non-negative scores each time.
+    the same non-negative float32 or float64 scores each time.
     """
     threshold, ties_left = _radix_select(score_chunks, count)
     for scores in score_chunks():

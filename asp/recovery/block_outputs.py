@@ -4,7 +4,8 @@ A classifier's few logits carry too little information to repair millions of wei
 hundred samples. The hidden states between its blocks carry much more.
 
 A *block* is an element of a `ModuleList` or `Sequential` that has submodules. The *teacher* is the
-dense model that the pruned model is trained to match.
+dense model that the pruned model is trained to match. A block is *pruned* if one of its weights
+has a pruning mask.
 """
 
 from __future__ import annotations
@@ -37,8 +38,8 @@ class BlockOutputs(contextlib.ExitStack):
     def loss(self, output: object, padding: Padding) -> Tensor | None:
         """Return the blocks' mean relative squared error in the two models' latest forward passes.
 
-        The tokens that `padding` marks are left out. The result is None if no block's output can be
-        compared with the teacher's. It is also None if the logits in the model's `output` have at
+        The tokens that `padding` marks are left out. The result is None if no block gave outputs of
+        one shape in both models. It is also None if the logits in the model's `output` have at
         least as many entries as the last block's output, as in a language model. Such logits carry
         enough information by themselves.
         """

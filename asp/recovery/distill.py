@@ -1,8 +1,9 @@
 """`distill`, which fine-tunes a pruned model to match the outputs of its dense teacher.
 
-The *student* is the pruned model. Training changes float32 copies of its weights. Afterwards, the
-real weights move some *fraction* of the way to those copies: 0 keeps the starting values, and 1
-takes the trained ones. A few batches are held out of training to choose the fraction.
+The *student* is the pruned model, whose *masks* mark the entries that pruning kept. Training
+changes float32 copies of its weights. Afterwards, the real weights move some *fraction* of the way
+to those copies: 0 keeps the starting values, and 1 takes the trained ones. A few batches are held
+out of training to choose the fraction.
 """
 
 from __future__ import annotations
@@ -91,11 +92,11 @@ def distill(
     _check_arguments(model, teacher, steps, lr)
     # With `steps`, read only one batch for each step, plus those that will be held out.
     batches = read_batches(model, calibration, limit=steps and holdout.batches_needed(steps))
-    # Split large batches, so that holding one out costs little data. If there is still only one
-    # batch, it is used both for training and for choosing the fraction.
+    # Split the batches until there are about `MIN_BATCHES_TO_SPARE` (16), so that holding one out
+    # costs little data. A single batch that cannot be split both trains and chooses the fraction.
     batches = held_out = holdout.split_batches(model, batches, holdout.MIN_BATCHES_TO_SPARE)
     if has_held_out := len(batches) > 1:
-        batches, held_out = holdout.hold_out(batches)
+        batches, held_out = holdout.hold_out(batches)  # 1/32 of them, rounded up, and at most 32.
     batches = holdout.split_batches(model, batches, _MIN_BATCHES)
     steps = steps or max(_EPOCHS * len(batches), _MIN_STEPS)
     # If the block raises, each `Transaction` puts its model's parameters and attributes back.
@@ -137,8 +138,9 @@ def _train(
             if loss_fn is not None:
                 loss = loss_fn(output, target)
             elif (block_loss := blocks.loss(output, padding)) is None:
-                # The blocks' outputs cannot be compared, or the logits say enough by themselves,
-                # as a language model's do.
+                # The blocks' outputs cannot be compared, or the logits are at least as large as the
+                # last block's output, as in a language model. `divergence` is the KL divergence of
+                # the logits or, without logits, the relative squared error.
                 loss = divergence(output, target, padding)
             else:
                 scale = 1 if logits_of(output) is None else _LOGIT_WEIGHT
@@ -253,7 +255,7 @@ class _Student:
         return trained if fraction == 1 else start.to(trained.dtype).lerp(trained, fraction)
 
     def adapt_default_lr(self, block_loss: float) -> None:
-        """Lower the default learning rate, by up to 4×, if the first step's block loss is small."""
+        """Lower the default learning rate, by up to 4×, if the first block loss is below 0.25."""
         factor = 1 if self._lr else min(max(2 * math.sqrt(block_loss), 0.25), 1)
         self._scheduler.base_lrs = [factor * rate for rate in self._scheduler.base_lrs]
         for group in self._optimizer.param_groups:

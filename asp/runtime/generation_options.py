@@ -39,7 +39,10 @@ class GenerationOptions:
 
     @classmethod
     def for_call(cls, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> GenerationOptions:
-        """Combine the model's `defaults` with the options `given` to one call of `generate`."""
+        """Combine the options `given` to one call of `generate` with the model's `defaults`.
+
+        The defaults are the settings that the model's generation config had when it was exported.
+        """
         options = dict(defaults)
         if given.get("max_length") is not None:
             options["max_new_tokens"] = None  # Its default would override the given `max_length`.

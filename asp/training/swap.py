@@ -34,7 +34,8 @@ def swap_linear_with_semi_sparse_linear(
     Args:
         model: The module that holds the layers.
         config: Maps a layer's name to `SemiSparseLinear` or `SemiSparseActivationLinear`. Without
-            it, every plain `nn.Linear` that `prune_model` would prune becomes a `SemiSparseLinear`.
+            it, every `nn.Linear` that `prune_model` would prune becomes a `SemiSparseLinear`,
+            unless it is lazy, is parametrized or has its own `forward`.
         current: If `model` is a submodule, and the names in `config` are relative to a larger
             model, the name of `model` in that larger model.
 
@@ -46,7 +47,7 @@ def swap_linear_with_semi_sparse_linear(
     model = unwrap(model)
     _refuse_bare_layer(model, nn.Linear, "SemiSparseLinear.from_dense(layer)")
     chosen = _default_layers(model) if config is None else _named_layers(model, config, current)
-    with Transaction(model):
+    with Transaction(model):  # This restores the model if the block raises.
         _replace(model, {layer: cls.from_dense(layer) for layer, cls in chosen.items()})
 
 
@@ -69,14 +70,15 @@ def _refuse_bare_layer(model: nn.Module, cls: type[nn.Module], alternative: str)
 
 
 def _default_layers(model: nn.Module) -> _Swaps:
-    """Choose each plain `nn.Linear` that `prune_model` would prune to 2:4."""
+    """Choose each `nn.Linear` that can be swapped and that `prune_model` would prune to 2:4."""
     # Leave out the layers that the user excluded from pruning, also by way of a transformers
     # config, and those that asp skips by default, such as output heads.
     load_from_configs(model)
     excluded, defaults, pattern = excluded_parameters(), DefaultSkips(model), NM(2, 4)
+    # `nn.MultiheadAttention` reads the weight of its `out_proj`, and never calls that layer.
     uncalled = fused_path.read_by_attention(model)
     # A slot is a module attribute that holds the weight. The 1 is a linear weight's input
-    # dimension.
+    # dimension. Each `reason` function returns why to leave the layer alone, or None.
     chosen: _Swaps = {
         slot.module: SemiSparseLinear
         for weight in weights_of(model)

@@ -12,7 +12,7 @@
 
 namespace asp {
 
-// Short names for the types of the C API.
+// Short names for the types of the C API, which asp.h declares and documents.
 using Status = AspStatus;
 using Dtype = AspDtype;
 using Format = AspFormat;
@@ -28,13 +28,14 @@ constexpr int kPanel = 16;             // Rows of the weight in a panel.
 constexpr int kBlock = 32;             // Inputs in a block.
 constexpr int kBlockLines = 16;        // Lines in a block of the 2:4 float format.
 constexpr int kSlab = 64;              // Inputs in a slab of the general format.
-constexpr int kActivationGroup = 128;  // Inputs of a token that are quantized with one scale.
+constexpr int kActivationGroup = 128;  // A token's inputs that an int8 matmul gives one scale.
 constexpr int kCacheLine = 64;         // In bytes.
 constexpr int kDtypeCount = ASP_FLOAT16 + 1;
 constexpr int kMaxAnnealedGroup = 64;  // The largest `m` that `Annealing` supports.
 
 // The arguments of masks/anneal.h, which reorders a matrix's columns by simulated annealing so that
-// an n:m mask keeps a higher total score. A score is a weight's importance, such as its magnitude.
+// an n:m mask, which keeps n of each *group* of m columns in a row, keeps a higher total score. A
+// score is a weight's importance, such as its magnitude.
 struct Annealing {
   const float* scores;        // [columns, rows], where rows is a multiple of 16.
   int64_t* order;             // The column at each position. It is updated in place.
@@ -92,7 +93,8 @@ static inline bool lines_are_in_bounds(const PackedWeight& packed, int64_t first
   return 0 <= first && first <= end && end <= packed.lines && end - first <= kSlab;
 }
 
-// Returns whether all 16 indices of a line of the general format are less than kSlab.
+// Returns whether all 16 indices of a line of the general format are less than kSlab. An index is
+// the position of a value's input within its slab.
 static inline bool indices_are_in_bounds(const uint8_t* indices) {
   uint64_t halves[2];
   __builtin_memcpy(halves, indices, sizeof halves);

@@ -21,8 +21,8 @@
 namespace asp {
 namespace {
 
-// `small_matmul` keeps kAttentionRows x kQueryVectors vectors of sums in registers. A task computes
-// kQueryVectors vectors of queries, and reads kKeyBlock keys at a time.
+// `small_matmul` keeps kAttentionRows x kQueryVectors vectors of sums in registers. A task, the
+// unit of work for a thread, takes kQueryVectors vectors of queries and kKeyBlock keys at a time.
 constexpr int kQueryVectors = kLanes == 16 ? 4 : 2, kAttentionRows = 6, kKeyBlock = 96;
 
 // Computes to[row] = to[row] * rescale + sum over k of left[row][k] * right[k], for `rows` rows and
@@ -116,7 +116,7 @@ bool attend_queries(const AspAttention& job, int64_t batch, int64_t head, int64_
       }
       UNROLLED_FOR (int v = 0; v < Vectors; v++) {
         Vec& score = scores[key][v];
-        if (job.mask.data) {
+        if (job.mask.data) {  // An additive mask, indexed as [batch][head][key][query].
           const float* row = head_of(job.mask, batch, head) + (start + key) * job.mask.row_stride;
           score += load(row + first + v * kLanes, count - v * kLanes);
         }
@@ -158,8 +158,8 @@ bool attend_queries(const AspAttention& job, int64_t batch, int64_t head, int64_
   return true;
 }
 
-// Computes y, with one parallel task for each run of kQueries queries in each head of each
-// sequence.
+// Computes the output y[batch][query][head][feature], with one parallel task for each run of
+// kQueries queries in each head of each sequence.
 Status attend(const AspAttention& job) {
   constexpr int64_t kQueries = kQueryVectors * kLanes;
   const int64_t parts = ceil_div(job.query_count, kQueries);

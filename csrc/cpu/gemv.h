@@ -5,7 +5,8 @@
 // stores a panel in *blocks* of kBlock (32) inputs. The *general format*, which holds any sparsity
 // pattern, stores it in *slabs* of kSlab (64) inputs, and `starts` has each slab's first line.
 //
-// The weights stream from memory once. Each of the kLanes lanes of a vector (`Vec`) holds one row:
+// A *pass* reads the weight once and multiplies it by several tokens. Each of the kLanes lanes of a
+// vector (`Vec`) holds one row:
 //
 //     line      [ w0     w1     w2    ... w15    ]     from memory
 //     shuffled  [ x[i0]  x[i1]  x[i2] ... x[i15] ]     one token's inputs, by the line's indices
@@ -52,6 +53,8 @@ ASP_INLINE void gemv_two_four(const PackedWeight& weights, int64_t panel, int64_
       static_cast<const Scalar*>(weights.values) + panel * blocks * kBlockLines * kPanel;
   const uint32_t* indices = static_cast<const uint32_t*>(weights.indices) + panel * blocks * kPanel;
   for (int64_t block = 0; block < blocks; block++, indices += kPanel) {
+    // `Bits` is a vector of uint32. A lane holds one row's 2-bit indices for the block's 16 lines.
+    // Each *group* of four inputs has two lines, and `shuffle_four` picks an input of the group.
     Bits line_indices[Panels][kLineVectors];
     UNROLLED_FOR (int p = 0; p < Panels; p++) {
       const uint32_t* panel_indices = indices + p * panel_distance * blocks * kPanel;
@@ -82,7 +85,7 @@ ASP_INLINE void gemv_two_four(const PackedWeight& weights, int64_t panel, int64_
 }
 
 // Adds the results of one panel in the general format to `sums`, or returns false if an index is
-// out of bounds. The indices are checked here because a separate pass over them would add a fifth
+// out of bounds. The indices are checked here because a separate loop over them would add a fifth
 // to the matmul's time.
 template <class Scalar, int Tokens>
 ASP_INLINE bool gemv_general(const PackedWeight& weights, int64_t panel, const float* x,
@@ -209,7 +212,7 @@ Status gemv(const Matmul& matmul) {
   const int64_t tasks = is_parallel ? minimum(matmul.threads, panels) : 1;
   const int64_t panels_per_pass =
       second.tokens ? 2 * ceil_div(kRereadBytes, kPanel * padded * sizeof(Scalar)) : panels;
-  bool is_damaged = false;
+  bool is_damaged = false;  // Whether the weight has an index that is out of bounds.
   parallel_for(tasks, matmul.threads, [&](int64_t task) {
     const int64_t end = panels * (task + 1) / tasks;
     for (int64_t panel = panels * task / tasks; panel < end; panel += panels_per_pass) {

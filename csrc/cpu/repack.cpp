@@ -35,6 +35,7 @@ bool is_nonzero(Word word) {
 }
 
 // Writes the indices and the values of one row's non-zeros in one slab, and returns their number.
+// `dense` is the matrix that is being packed. Only the shape of `packed` is read.
 template <class Word>
 int collect_nonzeros(const PackedWeight& packed, const Dense& dense, int64_t row, int64_t slab,
                      uint8_t* indices, Word* values) {
@@ -49,7 +50,8 @@ int collect_nonzeros(const PackedWeight& packed, const Dense& dense, int64_t row
   return count;
 }
 
-// Fills the general format's `counts` and `starts`.
+// Fills the general format's `counts` and `starts`. A slab takes as many lines as its fullest row
+// has non-zeros.
 void count_general(const PackedWeight& packed, const Dense& dense) {
   const int64_t slabs = ceil_div(packed.inputs, kSlab);
   for_each_panel(packed, dense.threads, [&](int64_t panel, auto word) {

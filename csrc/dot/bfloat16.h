@@ -26,7 +26,8 @@ struct TwoFourBFloat16 {
   static constexpr int kLines = kBlockLines / 2, kIndexLines = 1, kBlockBytes = 2 * kBlock;
 
   using Sums = Vec;
-  // A `Line` has two parts, the weights and the byte shuffle. tile.h saves both in its buffer.
+  // A `Line` has two parts: the weights, and the byte shuffle that picks their inputs from the
+  // window. kBufferedParts is how many of them tile.h saves, to reuse for further rows of x.
   static constexpr int kBufferedParts = 2, kParts = 2;
   struct Line {
     Bytes parts[kParts];
@@ -58,8 +59,7 @@ struct TwoFourBFloat16 {
   }
 
   // Every microkernel must have this function, but this format is not quantized. So it only copies
-  // up to kActivationGroup (128) activations, and pads them with zeros if `count` is less than
-  // that.
+  // `count` activations, pads them with zeros to kActivationGroup (128), and returns a dummy scale.
   static ASP_INLINE ActivationScale quantize_activations(const BFloat16* x, const int8_t*,
                                                          int64_t count, char* to) {
     if (count < kActivationGroup) memset(to, 0, 2 * kActivationGroup);

@@ -48,8 +48,8 @@ class Policy(abc.ABC):
     _grows_by_gradient: ClassVar[bool] = False
     # Whether its masks are random. If so, all ranks use the first rank's choice.
     _draws_at_random: ClassVar[bool] = False
-    # Whether it trains hidden values for the pruned entries. Only then do `_before_step` and
-    # `_after_step` run.
+    # Whether it keeps training the pruned entries, whose values it holds outside the weight, as
+    # SR-STE does. Only then do `_before_step` and `_after_step` run.
     _trains_pruned_entries: ClassVar[bool] = False
     # The names of the tensors in its `State`. Each has the weight's shape, and starts as zeros.
     _state_names: ClassVar[tuple[str, ...]] = ()
@@ -70,8 +70,9 @@ class Policy(abc.ABC):
     def _parse(self, update: UpdateSpec, name: str, spec: ScheduleSpec, limit: float = 1) -> None:
         """Set `_parsed_updates` from the user's `update`, and `_schedule` from `spec`.
 
-        `spec` is the user's value for the scheduled hyperparameter, and `name` is the name of that
-        argument. The hyperparameter must lie in [0, limit].
+        `update` says at which steps the masks change. `spec` is the user's value for the scheduled
+        hyperparameter, and `name` is the name of that argument. The hyperparameter must lie in
+        [0, limit].
         """
         updates = parse_updates(update)
         schedule = parse_schedule(name, spec, updates, limit)

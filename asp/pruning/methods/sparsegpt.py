@@ -4,8 +4,8 @@ It prunes one column of the weight at a time, and updates the later columns to c
 error. The updates follow the rows of the upper triangular U, where U.T @ U is the inverse Hessian.
 The Hessian is XᵀX for the layer's inputs X. A *group* is a run of columns whose mask is chosen
 together: the m of N:M, or `_BLOCK` columns in unstructured pruning. Unlike the paper, this version
-first sorts the columns, in whole groups of m for N:M. Those with the largest inputs go first, so
-that their errors have the most columns left to absorb them.
+first sorts the columns, in whole groups of m for N:M. Those with the largest Hessian diagonal go
+first, so that their errors have the most columns left to absorb them.
 """
 
 from __future__ import annotations
@@ -54,7 +54,9 @@ def _sweep(
 
     columns = weight.T.clone(memory_format=torch.contiguous_format)
     kept = torch.empty_like(columns, dtype=torch.bool)
-    allowed = nonzeros_if_pruned(columns)  # Zeros from an earlier pruning must stay zero.
+    # If at least 1% of the entries are zero, they count as pruned earlier and must stay zero.
+    # `allowed` then marks the non-zeros. Otherwise it is None.
+    allowed = nonzeros_if_pruned(columns)
     group = pattern.m if isinstance(pattern, NM) else _BLOCK
     block = max(1, _BLOCK // group) * group
     for start in range(0, len(columns), block):
