@@ -94,7 +94,8 @@ def compile_ahead(
         module: The graph to compile.
         inputs: Example inputs.
         folder: The folder in which the files are written.
-        shims: The source of the C++ function that calls each custom op. It must not be empty.
+        shims: For each custom op, the source of a C++ function that calls it. There must be at
+            least one, because `_INPUT_HOOK` is added to the first op's declarations.
         decomposed_pass: Changes the graph after Inductor has decomposed its ops.
         input_checks: Returns C++ that defines `asp_check_inputs`, which receives the vector of
             inputs before the model does, and returns it. It is called only after Inductor has
@@ -124,7 +125,8 @@ def compile_ahead(
         "aot_inductor.output_path": str(folder),
         "aot_inductor.custom_ops_to_c_shims": declarations,
         "aot_inductor.metadata": NotifyingMetadata(),
-        # A library is never unloaded, so weights inside it would stay in memory and on disk.
+        # Keep the weights in a file of their own. asp never unloads a model's shared library, so
+        # weights inside it would stay in memory and on disk.
         "aot_inductor.package_constants_in_so": False,
         "aot_inductor.package_constants_on_disk_format": "binary_blob",
         "post_grad_custom_pre_pass": decomposed_pass,

@@ -159,7 +159,7 @@ def describe_input(placeholder: fx.Node, tensor: Tensor, is_static: bool) -> Non
 def add_guard(
     placeholders: Sequence[fx.Node], check: Callable[..., bool], description: str
 ) -> None:
-    """Add a guard to the graph that Dynamo is compiling. For other graphs, do nothing.
+    """Add a guard to the graph being compiled. Do nothing unless Dynamo made all `placeholders`.
 
     Before each call, Dynamo passes the placeholders' tensors to `check`. If it returns False,
     Dynamo does not use this graph, and logs `description` as the reason for recompiling.

@@ -77,7 +77,7 @@ def classes_defining(base: type, name: str) -> Iterator[type]:
 def is_targeted(tuner: Any, config: Any, module_name: str) -> bool:
     """Return whether the adapter `config` applies to the module.
 
-    The result is also True if `config` leaves the choice of modules to PEFT.
+    The result is also True if `config` names no modules, and so leaves the choice to PEFT.
     """
     if config.target_modules in (None, "all-linear"):
         return True

@@ -7,7 +7,8 @@ enforces them. m and k are multiples of 16, and n is a multiple of 8. The matrix
 2:4. x is contiguous or an exact transpose. The bias is contiguous and has length m. All pointers
 are aligned to 16 bytes.
 
-`Backend` documents the methods and the flags of the class below. *Tokens* are the rows of x.
+The weight matrix has m outputs and k inputs, and x has n rows, which are called *tokens*. To *pack*
+the weight is to compress it. An *epilogue* is the bias and the activation that follow the matmul.
 """
 
 from __future__ import annotations
@@ -39,10 +40,12 @@ _MIN_WINNING_SIZE = 4096  # By published figures, sparse wins once m, n and k ar
 class CuSparseLt(Backend):
     device: torch.device
 
+    # It has no convolutions, and no weight gradient that skips the pruned entries.
     has_convolutions = has_kept_gradient = False
-    needs_verification = True  # Some cuSPARSELt versions have returned wrong results.
-    needs_stable_addresses = True
-    saturating_tokens = 16384
+    # Compare each shape's result with dense, as some cuSPARSELt versions have returned wrong ones.
+    needs_verification = True
+    needs_stable_addresses = True  # CUDA graphs need packed weights to be updated in place.
+    saturating_tokens = 16384  # With more tokens than this, the speed-up over dense stops growing.
 
     def unsupported_reason(self, dtype: torch.dtype) -> str | None:
         if dtype not in _DTYPES:
@@ -57,6 +60,7 @@ class CuSparseLt(Backend):
         return None
 
     def pack(self, dense: Tensor, is_two_four: bool = False) -> PackedWeight | None:
+        """Return None unless the matrix is 2:4. With `is_two_four`, the caller vouches for that."""
         # Check for 2:4 along dimension 1. That reads a result back from the GPU, which is
         # impossible while a CUDA graph is being captured.
         if not is_two_four and (self.is_capturing() or not satisfies_pattern(dense, NM(2, 4), 1)):
@@ -80,9 +84,11 @@ class CuSparseLt(Backend):
         return KERNEL
 
     def wins_by_heuristic(self, problem: TuningProblem) -> bool:
+        """Predict, without timing, whether the sparse kernel beats the dense one."""
         return min(*problem.shape, problem.tokens) >= _MIN_WINNING_SIZE
 
     def machine(self) -> Hashable:
+        """Identify the hardware and the library for which a cached timing is valid."""
         name = torch.cuda.get_device_name(self.device)
         return name, self.device.index, torch.backends.cusparselt.version()
 

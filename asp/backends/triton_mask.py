@@ -14,7 +14,7 @@ import warnings
 import torch
 from torch import Tensor
 
-TILES_PER_PROGRAM = 128  # A program is one instance of a Triton kernel.
+TILES_PER_PROGRAM = 128  # The 4x4 tiles that each instance of the kernel handles.
 _has_failed = False  # After one failure, Triton is not tried again.
 
 
@@ -42,7 +42,7 @@ def masked_if_possible(matrix: Tensor) -> Tensor | None:
 
 
 def masked(matrix: Tensor) -> Tensor:
-    """Apply the best transposable 2:4 mask to a contiguous matrix."""
+    """Return a copy of a contiguous matrix, with zeros where its best mask prunes."""
     from asp.backends.triton_mask_kernel import keep_best
 
     rows, columns = matrix.shape

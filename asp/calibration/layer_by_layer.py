@@ -4,7 +4,8 @@ A layer's Hessian is XᵀX, where the rows of X are its inputs. To get those inp
 the model from the start, and an exception aborts the call at the layer in question. Each layer
 therefore sees the outputs of its already pruned predecessors. No call is ever suspended, so one
 batch cannot see state that another left on the model. To save time, an activation cache skips the
-submodules that are already pruned. There are three kinds of pass:
+*blocks* (submodules such as a transformer layer) that are already pruned, and returns their earlier
+outputs. There are three kinds of pass:
 
 1. One survey runs the first batch through the whole model, before anything has changed.
 2. A search pass finds the next weights to prune.
@@ -13,8 +14,9 @@ submodules that are already pruned. There are three kinds of pass:
 
 The unit of work is a *part*: the view of a weight that one matmul multiplies by. That is usually
 the whole weight, but may be one expert of a stacked mixture-of-experts weight, or one group of a
-convolution. A *use* (`WeightUse`) is one such multiplication. Its `views` are the part's views and
-its `inputs` are the rows of X. Its `source` is the input tensor of a linear, or None for other ops.
+convolution. A *use* (`WeightUse`) is one such multiplication. Its `views` make up the part, and
+`inputs(m)` yields the rows of X in chunks, with their length padded to a multiple of m. Its
+`source` is the input tensor of a linear, or None for other ops.
 """
 
 from __future__ import annotations
@@ -201,6 +203,7 @@ class _Collector:
         for rows in pruned.uses[part].inputs(m):
             dense_rows, errors = next(dense_chunks, None), []
             # An expert may get other tokens than in the dense model, as its router's inputs differ.
+            # `matches_dense` stays True only while the rows of both models can be paired.
             hessian.matches_dense &= dense_rows is not None and dense_rows.shape == rows.shape
             if dense and dense_rows is not None and hessian.matches_dense:
                 errors.append(dense_rows.float() - rows)
@@ -215,6 +218,7 @@ class _Collector:
     def _run(self, kind: type[_Pass], batch_index: int, is_dense: bool) -> _Pass:
         """Run one pass of a batch, with the original weights if `is_dense`, and return it."""
         batch = self.batches[batch_index]
+        # `Padding` leaves the batch's padding tokens out of the rows of X.
         interceptor = kind(self, Padding(self.model, batch), is_dense)
         cache_key = None if kind is _SurveyPass else (batch_index, is_dense)
         # If the model draws random numbers, forking the RNG gives it the same ones in each pass.
@@ -253,6 +257,7 @@ class _Pass(Interceptor):
                 # The model may have reshaped or transposed y. Bring the residual into y's layout.
                 (use,), residual = self.uses.values(), torch.empty_like(y, dtype=other.dtype)
                 same_view(residual, y, view).copy_(other)
+                # `rows_of` flattens a tensor to rows, and drops the padding tokens.
                 self.residual = use.rows_of(residual) if use.rows_of else None
                 raise _AbortPass
 

@@ -5,6 +5,7 @@ of the previous shard, and its own *id*, which is a hash of the rest of the head
 id therefore depends on every tensor in the save. Saving the same weights twice gives the same ids.
 
 A `Part` is one tensor of a shard that has not been read yet: its key, dtype, shape and byte count.
+A `Shard` is a file's path, its parts by key, and the metadata from its header.
 """
 
 from __future__ import annotations

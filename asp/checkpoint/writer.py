@@ -60,10 +60,10 @@ def writing(
             compressed. If it is empty, no config.json is written.
         shard_bytes: The largest size of a shard that holds more than one tensor.
         stem: The start of the shards' file names.
-        compress: False to write plain safetensors, without notes or checksums.
+        compress: False to write every tensor dense, without notes or checksums.
     """
     if compress:
-        require_unquantized(config)
+        require_unquantized(config)  # Raises if another library has quantized the model.
     with staged(folder) as stage:
         yield (writer := Writer(stage, config, shard_bytes, compress))
         writer.finish(stem)
@@ -94,7 +94,8 @@ class Writer:
     ) -> None:
         """Add a tensor, and compress it with a bitmask if that is worthwhile.
 
-        For a masked weight, `mask` gives the pattern and `kept` is the boolean mask itself.
+        For a weight with a pruning mask, `mask` gives the pattern, such as 2:4, and `kept` is the
+        boolean mask itself. Both are None for other tensors.
         """
         if tensor.dtype not in metadata.DTYPES.values() or tensor.layout is not torch.strided:
             raise ValueError(
@@ -134,6 +135,7 @@ class Writer:
     def finish(self, stem: str) -> None:
         """Write the last shard, the index and the config, and give the shards their final names."""
         self._write_shard()
+        # The names avoid those of the old shards, which must stay intact until the save succeeds.
         names = unused_shard_names(self.stage.parent, stem, len(self._keys_by_shard))
         index: dict[str, Any] = {"metadata": {"total_size": self._total_bytes}, "weight_map": {}}
         for number, (name, keys) in enumerate(zip(names, self._keys_by_shard, strict=True)):
@@ -144,6 +146,7 @@ class Writer:
         if len(names) > 1:
             write_json(self.stage / (stem + metadata.INDEX_END), index)
         if self.config:
+            # The entry is a `quantization_config` that names asp and reports the sparsity.
             entry = compression_entry(self.zero_counts) if self.needs_asp else {}
             write_json(self.stage / metadata.CONFIG, without_compression(self.config) | entry)
 

@@ -61,6 +61,7 @@ class Data:
         part of `--calibration`, and samples that the model generates. With `self_calibrate` the
         model also generates the calibration batches.
         """
+        # `samples` counts images, sounds, or texts of `length` tokens.
         samples, length = self._options.samples, self._options.sequence_length
         if self._calibration_file:
             self.calibration, self.evaluation = read_batches(
@@ -78,6 +79,7 @@ class Data:
         if self_calibrate:
             self.calibration = generate_batches(loaded, samples, length, CALIBRATION_SEED)
             print("Calibrating on samples that the model generated. Your own data may do better.")
+        # Causal language models can generate, and so can diffusion pipelines that need no prompt.
         if not self.evaluation and can_generate(loaded):
             samples = min(samples, _MAX_GENERATED_EVAL_SAMPLES)
             try:
@@ -99,9 +101,9 @@ def open_data(
     """
     if path is None:
         return None
-    # --field names a column, and applies to both --calibration and --eval. Plain text has no
-    # columns, so --field is normally an error for it. It is ignored instead if the other data path
-    # is not plain text, since the option is then meant for that path.
+    # --field names a column, and applies to both --calibration and --eval. Plain text, such as a
+    # .txt or .md file, has no columns, so --field is normally an error for it. It is ignored if the
+    # other data path is not plain text, since the option is then meant for that path.
     others = {options.calibration, options.eval} - {None, path}
     return DataSource(
         path,

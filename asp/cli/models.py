@@ -19,7 +19,7 @@ def open_model(source: str, options: argparse.Namespace) -> LoadedModel:
     """Load the model that a folder or a hub name stands for, in `--dtype` and on the CPU."""
     # A PEFT adapter such as LoRA is merged into its base model while loading. If the base model is
     # pruned, a dense adapter fills in its zeros. That is harmless for `prune`, which prunes them
-    # again, and for `compare`, which saves nothing.
+    # again, and for `compare`, which saves nothing. So only these two allow it.
     may_densify = options.command in ("prune", "compare")
     dtype = options.dtype and getattr(torch, options.dtype)
     # `with_pickles` downloads PyTorch .bin files if the hub model has no safetensors.
@@ -44,7 +44,7 @@ class ModelToRewrite:
         self.destination = Destination(
             out, loaded.folder, loaded.sources, is_lossless=False, overwrite=options.overwrite
         )
-        asp.unpack(loaded.model)  # Pruning and quantizing both start from float weights.
+        asp.unpack(loaded.model)  # Turn any compact or quantized weights into dense float ones.
         if options.exclude:
             asp.set_excluded_layers(loaded.model, options.exclude)
         self._original_bytes = sum(parameter.nbytes for parameter in loaded.model.parameters())

@@ -70,10 +70,11 @@ def compile(
     backend = DynamoBackend(kernels, inner_backend, bool(sparse_weight_grad))
     owner: Any = getattr(model_or_function, "__self__", model_or_function)  # A method's object.
     if isinstance(owner, nn.Module) and TAKES_RECOMPILE_LIMIT:  # Older torch lacks the option.
-        # Raise torch's limit, because all models of one class count against it together.
+        # Raise torch's limit. Dynamo counts compilations for each function, so all models of one
+        # class share the count of their `forward`.
         torch_compile_options.setdefault("recompile_limit", RECOMPILE_LIMIT)
     compiled: Any = torch.compile(model_or_function, backend=backend, **torch_compile_options)
-    if compiled is model_or_function:  # The environment has turned compilation off.
+    if compiled is model_or_function:  # TORCHDYNAMO_DISABLE=1 has turned compilation off.
         return compiled
     if isinstance(model_or_function, nn.Module):
         # torch's wrapper forwards ordinary assignments to the user's model, so the attributes are
@@ -96,7 +97,7 @@ def compile(
 
 
 def _warn_if_pattern_lost(model: nn.Module) -> None:
-    """Warn about the first masked weight whose values no longer have the mask's pattern.
+    """Warn about the first masked weight that was overwritten with values that break its pattern.
 
     The backend gives the same warning. It cannot be relied on, because Dynamo does not call the
     backend if a graph for this model is cached already.
@@ -104,6 +105,8 @@ def _warn_if_pattern_lost(model: nn.Module) -> None:
     gathered = fsdp.sharded_by_gathered_id()  # Its keys identify FSDP's temporary full weights.
     for weight, mask in model_state.masked_weights(model):
         tensor = weight.tensor
+        # A plain tensor is a strided `Tensor` or `Parameter`, and no subclass such as a DTensor.
         is_readable = is_plain_tensor(tensor) and not tensor.is_meta and id(tensor) not in gathered
+        # The string is the clause of the warning that gives the consequence.
         if is_readable and mask.warn_if_lost(tensor, "runs dense"):
             return

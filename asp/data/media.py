@@ -46,7 +46,7 @@ def kind_of(sample: object) -> str:
 
 def open_image(file: Media, channels: int = 3) -> Any:
     """Return a PIL image as a viewer shows it: upright, opaque, and in 8-bit RGB or 8-bit grey."""
-    # If Pillow is missing, this raises an error that says how to install it.
+    # If Pillow is missing, this raises an error that says to install asp's optional extra "data".
     require("PIL", "reading images", extra="data")
     from PIL import Image, ImageOps, ImageStat
 

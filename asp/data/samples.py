@@ -82,7 +82,7 @@ def samples_of(
     One field gives its values, with texts split into lines. Two fields give text pairs if
     `is_pair`. Otherwise several fields give one conversation: the last field is the assistant's
     answer, a field named "system" is the system message, and the others are joined into the user's
-    message.
+    message. The texts in a pair or a conversation are not split into lines.
     """
     values = [fields.get(name, []) for name in names]
     if len(names) == 1:
@@ -150,7 +150,7 @@ def normalize_name(name: object) -> str:
 
 
 def _unpadded_tokens(ids: list[int], fields: Fields, position: str) -> Tokens:
-    """Return the ids and their token types, without the padding that the record's mask marks."""
+    """Return the ids and their token types, without those whose "attention_mask" is 0."""
     mask = (fields.get("attention_mask") or [[1] * len(ids)])[0]
     rows = {"input_ids": ids}
     if fields.get("token_type_ids"):

@@ -51,7 +51,10 @@ def tokenizer_files(tokenizer: Any) -> dict[str, str]:
 def write(
     path: Path, code: Sequence[Path], manifest: Mapping[str, Any], extras: Mapping[str, str]
 ) -> None:
-    """Write AOTInductor's `code` files, the manifest and the `extras` to `path`, atomically."""
+    """Write AOTInductor's `code` files, the manifest and the `extras` to `path`, atomically.
+
+    `manifest` says how to call the model. This adds the entries that describe the machine.
+    """
     # The manifest comes last, so an archive that lists the manifest lists every other member too.
     extras = {**extras, MANIFEST: json.dumps({**describe_machine(), **manifest})}
     with (

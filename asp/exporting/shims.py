@@ -31,8 +31,8 @@ _C_ARGUMENTS = {
     "str": ("const char* {0}", "uint64_t({0})"),
     "List[int]": ("const int64_t* {0}, int64_t {0}_count", "uint64_t({0}), uint64_t({0}_count)"),
 }
-# `asp_call_op` takes the version of the kernel interface, the op's name, its arguments and room for
-# its results. It returns an error message, or null on success.
+# `asp_call_op` takes a version number of asp's ops (the *kernel interface*), the op's name, its
+# arguments and room for its results. It returns an error message, or null on success.
 _SHIM = """const char* asp_call_op(int64_t, const char*, const uint64_t*, uint64_t*);
 static __attribute__((noinline)) AOTITorchError aoti_torch_cpu_{alias}({parameters}) {{
   const uint64_t arguments[] = {{{words}}};
@@ -71,7 +71,7 @@ def alias_of(op: Any) -> Any:
         parameters=", ".join(parameters + [f"AtenTensorHandle* result{i}" for i in results]),
         words=", ".join(_C_ARGUMENTS[type][1].format(name) for name, type in arguments),
         result_count=len(results) or 1,  # A C array cannot be empty.
-        # This version number lets the extension refuse code that was compiled for another one.
+        # With this number, the extension refuses a model that was compiled for other kernels.
         interface=_native.extension.kernel_interface(),
         op=op_name,
         store_results=" ".join(f"*result{i} = AtenTensorHandle(results[{i}]);" for i in results),

@@ -2,7 +2,7 @@
 
 `torch.export` assumes that a dynamic size is at least 2, and turns a size that is 1 in the example
 into a constant. So asp enlarges such a size to 2 before tracing. It then runs both the traced graph
-and the model at size 1. The export accepts a size of 1 only if their outputs agree.
+and the model at size 1. The compiled model accepts a size of 1 only if their outputs agree.
 
 An `Example` holds the arguments of one call of the model by name, and its `run` makes that call.
 """
@@ -24,7 +24,10 @@ Sizes = dict[Any, int]  # Maps the sympy symbol of each dynamic size to a value.
 def widen_sizes_of_one(
     model: nn.Module, example: Example, dynamic_shapes: Any
 ) -> tuple[Example, Any]:
-    """Return the example with each dynamic size of 1 raised to 2, and the model's output for it."""
+    """Return the example with each dynamic size of 1 raised to 2, and the model's output for it.
+
+    If the model fails on those sizes, the example is returned unchanged.
+    """
     if isinstance(dynamic_shapes, (tuple, list)):
         dynamic_shapes = dict(zip(example.arguments, dynamic_shapes, strict=False))
     widened = example._replace(arguments=_widen(example.arguments, dynamic_shapes))

@@ -1,5 +1,7 @@
 """Compresses or decompresses a checkpoint one tensor at a time, without building its model.
 
+A *compressed* checkpoint is in asp's format: a sparse tensor is a bitmask and its kept values.
+
 A checkpoint's *notes* are the JSON in its files' headers: mask patterns, quantized formats, tied
 names, and `state_dict` values that are not tensors. *Side files* are the model's other files, such
 as its tokenizer. They are copied into `writer.stage`, a temporary folder whose files move into the
@@ -29,10 +31,11 @@ def compress(source: Path, target: Path, shard_bytes: int) -> None:
     with writing_for_library(target, read_optional_json(source / CONFIG), shard_bytes) as writer:
         writer.metadata |= checkpoint.metadata
         for name, stored in progress(checkpoint.tensors.items(), "Compressing"):
-            if stored.packing is not None:  # Only quantized weights have one. Copy them unchanged.
+            if stored.packing is not None:  # The weight is quantized, so copy it unchanged.
                 writer.add_quantized(name, stored.packing, stored.read_packed())
             else:
-                # `stored.mask` is the mask's pattern, and `stored.kept()` is the boolean mask.
+                # `stored.mask` is the pattern of the tensor's pruning mask, or None if it has no
+                # mask. `stored.kept()` is the boolean mask itself.
                 writer.add(name, stored.read(), stored.mask, stored.kept() if stored.mask else None)
         # The writer records each tensor's mask and format in the shard that holds the tensor. Add
         # the source's remaining notes to the last shard, which has not been written yet.

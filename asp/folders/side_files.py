@@ -45,8 +45,8 @@ _WEIGHT_FILES = (
         for ending in (".bin", ".bin.index.json", "-*-of-?????.bin")
     ),
 )
-# Commands may delete files that match this list. It therefore has only the names that loaders read,
-# and no broad globs such as "vocab*", which could match the user's own files.
+# A command that replaces the model in a folder may delete the files that match this list. So it has
+# only names that loaders read, and no broad globs such as "vocab*" that could match a user's files.
 _MODEL_FILES = (
     *(*_WEIGHT_FILES, *ADAPTER_FILES, CONFIG, "generation_config.json", PIPELINE),
     *(MODULES, SENTENCE_CONFIG, "sentence_*_config.json", "*processor_config.json"),

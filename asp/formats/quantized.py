@@ -1,7 +1,8 @@
 """The base class of the formats that round a weight's values to small integers.
 
 An *N:M pattern* keeps N of every M consecutive inputs. A sparse format stores only those values,
-each with its index within the M.
+each with its index within the M. A `PackedWeight` holds a format's name, the compact tensors of one
+weight in that format, and the weight's shape.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ class QuantizedFormat(PanelFormat):
     """A format with `bits` bits for each value, and an N:M `pattern`, or None if it is dense.
 
     `overload` is the overload name of the format's ops in `torch.ops.asp`. `PanelFormat` is the
-    base class of all the formats that asp's CPU kernels multiply by.
+    base class of the formats that asp's CPU kernels read, which store rows in *panels* of 16.
     """
 
     number_format: str

@@ -54,7 +54,7 @@ class _SampleStream(NamedTuple):
 
 
 def describe_needed_data(loaded: LoadedModel) -> str | None:
-    """Describe the data that the model reads, for a message. None if asp cannot read such data."""
+    """Return a phrase such as "a file of texts", or None if asp cannot read the model's data."""
     if _scores_pairs(loaded):
         return "a file of text pairs"
     return _NEEDED_DATA.get(_input_kind(loaded) or "")
@@ -177,8 +177,8 @@ def _sample_stream(
         # A causal model reads all the text joined, and cut into windows of `length` tokens.
         windows = tokenizing.joined_windows(texts, tokenizer, length, math.ceil(count * share))
         return _SampleStream(windows, count * length, "tokens", list)
-    # A sentence embedder encodes the two texts of a pair separately. Other models, such as a
-    # cross-encoder, read both as one input.
+    # A sentence embedder encodes the two texts of a pair separately. Other models read both as one
+    # input. That includes sentence-transformers' cross-encoders, which have `num_labels`.
     joins_pairs = loaded.library != SENTENCE_TRANSFORMERS or hasattr(loaded.model, "num_labels")
     sentences = tokenizing.sentences(texts, tokenizer, length, joins_pairs)
     collate = functools.partial(_padded_batches, loaded.model, tokenizer)

@@ -4,7 +4,8 @@
 language model.
 
 A causal language model is exported for generating, and needs only a `max_length` and a tokenizer.
-Any other model is traced on example inputs. `loaded.model` is the model itself, and
+Any other model is traced on example inputs. `max_length` is the most tokens that the export must
+accept, or None if `--max-length` was not given. `loaded.model` is the model itself, and
 `loaded.is_transformer` says that it comes from the transformers library.
 """
 
@@ -76,7 +77,8 @@ def _example(loaded: LoadedModel, max_length: int | None) -> tuple[dict[str, Ten
     The batch size is dynamic. The length of a text or a sound is dynamic too, as is any size that
     differs between two outputs of the model's image or audio processor.
     """
-    # `processed` is two batches from the image or audio processor, or empty if there is none.
+    # `processed` is two batches that the model's image or audio processor has made from noise.
+    # It is empty if the model has no processor, or fails on its output.
     model, processed = loaded.model, processed_examples(loaded, batch=2)
     positions = max_positions(model) if loaded.is_transformer else None
     tokens = min(_EXAMPLE_TOKENS, max_length or positions or _EXAMPLE_TOKENS)
@@ -93,6 +95,7 @@ def _example(loaded: LoadedModel, max_length: int | None) -> tuple[dict[str, Ten
 
     shapes: dict[str, Any] = {name: {0: Dim.AUTO} for name in inputs}
     for name, tensor in inputs.items():
+        # A 2D input is a text or a sound, as [batch, length].
         if tensor.dim() == 2:
             # If the model works only at the example's length, DYNAMIC raises an error. AUTO would
             # silently export for that one length.

@@ -1,7 +1,8 @@
 """Reads the settings in a model's generation config that an export stores as its defaults.
 
 An export is a model that `asp.export` compiled into a file. Its `generate` is asp's own, and
-implements only the options of transformers that `OPTION_NAMES` lists.
+implements only some of transformers' options, such as `temperature` and `top_p`. They are the
+fields of `GenerationOptions`, and `OPTION_NAMES` lists their names.
 """
 
 from __future__ import annotations

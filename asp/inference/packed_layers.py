@@ -4,6 +4,9 @@ A *packed* weight is a few compact tensors, in one of the formats of formats/tab
 CPU kernels read directly. The layer's `Packing` holds what else is needed to restore the dense
 weight and its *mask*, the record of which entries are pruned. In a `state_dict`, the LAYOUT entry
 gives the format and the shape, and the MASK entry gives the mask's pattern.
+
+A *sparse* format stores only the kept entries, and a *dense* one stores all of them. A kernel call
+takes a `Geometry`, which is `LINEAR` or a convolution's parameters, and an `Epilogue`: the bias.
 """
 
 from __future__ import annotations
@@ -78,7 +81,8 @@ class PackedLayer(PackedLayerBase):
     def weight(self) -> Tensor:
         """A read-only view, unpacked when its values are used. Most callers only want its dtype."""
         if torch.compiler.is_compiling():
-            return read_only(self.dense_weight())  # The op lets asp's compiler refuse writes.
+            # This op is a clone that `asp.compile` finds in the graph, to refuse writes to it.
+            return read_only(self.dense_weight())
         return ReadOnly(self.dense_weight, self.packing.weight_shape, self._values)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -125,8 +129,10 @@ class PackedLayer(PackedLayerBase):
         format = table.format_named(self.weight_format)
         kept, pattern = self.packing.kept(self.readable_weight()), self.packing.pattern
         reason = "quantized" if format.is_quantized else "packed"
+        # `number_format` names a quantized format's integer type, and is unset for a float format.
         if format.number_format and not format.is_sparse:
-            # A dense quantized format records no mask, so look for a pattern in the zeros.
+            # If no mask was recorded, look for a pattern in the zeros. The weight counts as pruned
+            # only if at least 10% of it is zero.
             pattern = pattern or infer_clear_pattern(kept.half(), self.input_dim)
             if pattern is None:
                 kept.fill_(True)  # The weight is dense, and its zeros come from rounding.
@@ -140,7 +146,7 @@ class PackedLayer(PackedLayerBase):
 
     def forget_mask(self) -> None:
         """Drop the record of the mask, so that unpacking gives a weight without one."""
-        # `kept_zeros` lists the entries that the mask keeps, but that the format stores as pruned.
+        # `kept_zeros` lists the kept entries that are zero, and so look pruned in the packed form.
         self.packing = replace(self.packing, pattern=None, kept_zeros=None)
 
     def set_packed_weight(self, weight: PackedWeight) -> None:
@@ -265,7 +271,7 @@ def _new_packed_layer(original: Any) -> PackedLayer:
 
 
 def packed_weights(model: nn.Module) -> list[Weight]:
-    """Return the parameter of each packed weight, with its `slots`: the layers that share it."""
+    """Return each packed weight's parameter, with the (module, attribute) `slots` that hold it."""
     return [
         weight
         for weight in weights_of(model)
@@ -286,7 +292,7 @@ def make_packed(layer: nn.Module, packing: Packing, weight: PackedWeight) -> Non
 
 
 def make_plain(layer: PackedLayer, weight: nn.Parameter) -> None:
-    """The inverse of `make_packed`."""
+    """Undo `make_packed`: restore the layer's original class, with this dense weight."""
     del parameters_in(layer)[_PARAMETER], layer.packing, layer.weight_format
     for name in PACKED_KEYS:
         buffers_in(layer).pop(name, None)

@@ -7,7 +7,8 @@ sparsity pattern. `weight_layout` is a vector of integers that starts with a *la
     [1 or 2, *shape]                                 the format follows from the tensors' names
     [3, format version, rank, *shape, *name bytes]   the format is named
 
-The original formats, which formats/unnamed.py lists, use versions 1 and 2. Later ones use 3.
+The formats that formats/unnamed.py lists use version 1, or 2 if they are quantized. Any format that
+is added later uses 3. A *format version* is the revision of that one format's tensors.
 """
 
 from __future__ import annotations
@@ -21,8 +22,8 @@ from asp.formats import table, unnamed
 from asp.formats.format import PackedWeight
 
 LAYOUT, MASK = "weight_layout", "weight_mask"
-# A format's first tensor is the layer's parameter, so that the model keeps its dtype and device.
-# The other tensors are buffers. These are their names, by the name of the format.
+# A format's first tensor is the layer's parameter, because transformers, for one, reads a model's
+# dtype and device from its parameters. The other tensors are buffers, named here for each format.
 # `WITH_KERNELS` leaves out the formats that are only for storage, which no layer can hold.
 BUFFER_NAMES = {
     name: tuple(f"weight_{tensor}" for tensor in format.tensor_names[1:])

@@ -80,7 +80,7 @@ def spec_for(module: nn.Module) -> LayerSpec | None:
     """Return the registry's most specific entry for the module, or None if asp does not know it.
 
     transformers' mixture-of-experts layers, which stack all experts in one parameter, need no
-    entry. `stacks_of` recognizes their weights.
+    entry. `stacks_of` gives the name and the input dimension of each such parameter.
     """
     for cls in type(module).__mro__:
         for key in (cls.__name__, f"{cls.__module__}.{cls.__qualname__}", cls):

@@ -38,7 +38,10 @@ class _NotTwoFour(Exception):
 
 
 def masked(matrix: Tensor) -> Tensor:
-    """Apply the best transposable 2:4 mask. NaN and inf are kept, so that they stay visible."""
+    """Apply the transposable 2:4 mask that keeps the largest sum of magnitudes.
+
+    NaN and inf are kept, so that they stay visible.
+    """
     if matrix.dim() != 2 or not matrix.is_floating_point():
         raise ValueError(f"expected a matrix of floats, got {matrix.dtype} {list(matrix.shape)}.")
     matrix = matrix.contiguous()
@@ -46,10 +49,12 @@ def masked(matrix: Tensor) -> Tensor:
     if matrix.numel() and matrix.dtype in DTYPES:
         if matrix.is_cuda and (result := triton_mask.masked_if_possible(matrix)) is not None:
             return result
+        # The C++ extension, if it is built, reads strided CPU tensors that are not subclasses.
         if _native.extension is not None and _native.is_plain_cpu(matrix):
             return _best_two_four(matrix)
     wide = torch.promote_types(matrix.dtype, torch.float32)
     scores = matrix.to(wide).abs().nan_to_num_(torch.finfo(wide).max)
+    # MASK_2D_BEST finds the same mask by an exact search of each 4x4 tile.
     return torch.where(choose_mask(scores, NM(2, 4, MASK_2D_BEST), input_dim=1), matrix, 0)
 
 
@@ -60,6 +65,7 @@ def masked_and_packed(matrix: Tensor, dtype: torch.dtype, is_transposed: bool) -
     return packed
 
 
+# `define_kernel` registers a torch op from its schema, its implementation and its fake kernel.
 masked_matrix = define_kernel(
     "masked_matrix(Tensor matrix) -> Tensor", masked, lambda matrix: matrix.new_empty(matrix.shape)
 )
@@ -127,13 +133,13 @@ def _masked_matmul(sparse: Tensor, dense: Tensor, bias: Tensor | None, *options:
         return y if bias is None else y.add_(bias)
 
     weight, x = (sparse, dense) if is_weight else (dense, sparse)
-    # This asks whether the device has a sparse kernel for the dtype.
+    # `reason` says why the device has no sparse kernel for the dtype, and is None if it has one.
     if (reason := unsupported_reason(sparse, dtype)) is not None:
         result, run = run_dense(), Run(DENSE, reason)
     else:
         backend, shape = backend_for(sparse), (len(weight), sparse.shape[1])
-        # The autotuner shares one decision among equal problems. 0.5 is the density of 2:4, and
-        # `repacks` says that packing is part of each call's cost.
+        # The autotuner times sparse against dense, once for each distinct problem. 0.5 is the
+        # density of 2:4, and `repacks` says that packing is part of each call's cost.
         kind, traits = ("sparsifying", *options[1:4]), WeightTraits(TWO_FOUR.name, dtype, 0.5)
         problem = TuningProblem(kind, shape, traits, len(x) if 0 not in shape else 0, repacks=True)
         try:  # Tuning happens here, on the real operands, as their shapes are not known earlier.
@@ -142,13 +148,13 @@ def _masked_matmul(sparse: Tensor, dense: Tensor, bias: Tensor | None, *options:
                 result = run_dense()
             else:
                 key = (sparse.device, problem)
-                # If the sparse kernel fails, this runs dense, and `failure` is a `Run` that says
-                # why.
+                # `failure` is None, or a `Run` that says why the sparse kernel gave way to dense.
                 result, failure = run_or_fall_back(backend, key, run_sparse, run_dense)
                 run = failure or run
         except _NotTwoFour:
             result, run = run_dense(), NOT_SPARSE
-    if type(weight) is nn.Parameter:  # `asp.summary` reports the record.
+    # `asp.summary` shows which kernel computed each parameter's output and its input gradient.
+    if type(weight) is nn.Parameter:
         runs.record_run(weight, INPUT_GRADIENT if is_transposed else OUTPUT, run)
     return result
 

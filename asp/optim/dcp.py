@@ -1,7 +1,7 @@
 """Support for saving and resuming an optimizer with `torch.distributed.checkpoint` (DCP).
 
-Before it saves or loads a new optimizer, DCP takes a dummy step, with a zero learning rate and zero
-gradients, so that the optimizer creates its state. It then loads only the keys that the optimizer's
+Before it saves or loads an optimizer that has no state yet, DCP creates that state by a dummy step,
+with a zero learning rate and zero gradients. It then loads only the keys that the optimizer's
 `state_dict` already has. asp saves masks in that `state_dict`, under keys that exist only for
 masked parameters. So DCP cannot load masks into a model that has none. A model gets masks when it
 is pruned, or when it is *prepared* with `asp.prepare` to be pruned during training.
@@ -24,8 +24,7 @@ from asp.state.mask import Mask
 
 def is_dummy_step(optimizer: Optimizer) -> bool:
     """Return whether the coming step is DCP's dummy step, which asp must not count or mask."""
-    # Look at the call stack, since a real step may have a zero learning rate and zero gradients
-    # too.
+    # Look at the call stack, since a real step may also have a zero learning rate and gradients.
     return not optimizer.state and is_called_by_distributed_checkpoint()
 
 
@@ -52,7 +51,7 @@ def recover_masks(parameters: list[Tensor], policy: Policy | None) -> None:
     for number, parameter in enumerate(parameters):
         if id(parameter) in input_dims and id(parameter) not in excluded:
             name = f"the optimizer's parameter {number}"
-            # The result is None unless the weight's zeros clearly come from pruning.
+            # The result is None unless at least 10% of the weight is zero, but not all of it.
             if mask := Mask.inferred(parameter, input_dims[id(parameter)], name):
                 masks.append((parameter, mask))
     if masks:

@@ -1,7 +1,8 @@
 """Checks the masked parameters of one optimizer before a step, and masks them again after it.
 
+A weight's `Mask` records which entries are kept, and `model_state` holds every mask in the process.
 A "policy", such as RigL, changes the masks during training. DCP is `torch.distributed.checkpoint`.
-Before DCP saves or loads a new optimizer, it takes a dummy step to create the optimizer's state.
+Before DCP saves or loads an optimizer that has no state yet, it takes a dummy step to create it.
 """
 
 from __future__ import annotations
@@ -49,7 +50,8 @@ class MaskApplier:
             self._cache_key = cache_key
             self._step_error = _step_error(parameters_of(optimizer))
             for weight, _ in self._masked:
-                # asp cannot detect writes to a weight that is memory-mapped from a checkpoint.
+                # asp cannot detect writes to a weight that is memory-mapped from a checkpoint, so
+                # give such a weight memory of its own.
                 copy_out_of_mapped_file(weight)
         return self._masked
 
@@ -58,8 +60,8 @@ class MaskApplier:
         if self.was_loaded_by_dcp:
             parameters, has_no_masks = parameters_of(optimizer), not self.masked(optimizer)
             # DCP loads no masks into a model that has none, so derive them from the weights' zeros.
-            # All ranks must take part, even the first, which may have masks if DCP broadcast the
-            # checkpoint from it.
+            # That gathers sharded weights, so all ranks must take part. This includes the first,
+            # which may have masks if DCP broadcast the checkpoint from it.
             if any(on_any_rank([has_no_masks] * len(parameters), parameters)):
                 dcp.recover_masks(parameters, self.updater.policy)
                 self.updater.progress = Progress()  # Reset the policy's step count and state.
@@ -105,6 +107,7 @@ class MaskApplier:
         """Zero the gradients of the pruned entries."""
         for weight, mask in self.masked(optimizer):
             if weight.grad is not None:
+                # `kept_like` is the boolean mask, on the weight's device and sharded like it.
                 local_shard(weight.grad).masked_fill_(~local_shard(mask.kept_like(weight)), 0)
 
     def _synchronize_new_masks(self, optimizer: Optimizer) -> None:

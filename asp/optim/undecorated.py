@@ -28,7 +28,7 @@ _unmasked: weakref.WeakKeyDictionary[Optimizer, Hashable] = weakref.WeakKeyDicti
 
 
 def install_hook() -> None:
-    """Register the hook. state/model_state.py calls this once, when it first stores any state."""
+    """Register the hook. asp calls this once, when it first stores a mask or other model state."""
     register_optimizer_step_pre_hook(_before_step)
 
 
@@ -46,7 +46,8 @@ def _decorate_if_needed(optimizer: Optimizer) -> None:
         return
     # If this optimizer runs inside a decorated one, such as ZeroRedundancyOptimizer, the outer one
     # applies the masks. The inner one must not apply them too. It may hold different parameters on
-    # each rank, and it would erase values that the SRSTE policy trains in the pruned entries.
+    # each rank. It would also erase the values that SR-STE training keeps in the pruned entries.
+    # `stepping_optimizers` are those whose `step` is on the call stack.
     ids = set(map(id, parameters_of(optimizer)))
     for outer in filter(is_decorated, stepping_optimizers()):
         if ids.issubset(map(id, parameters_of(outer))):
@@ -58,8 +59,9 @@ def _decorate_if_needed(optimizer: Optimizer) -> None:
 def _needs_decorating(optimizer: Optimizer) -> bool:
     """Return whether the optimizer is undecorated, although it has masks to take care of.
 
-    That includes masks in a checkpoint that it has loaded, and "bypassed" masks, whose weights are
-    now computed by a parametrization. A decorated optimizer raises if training would fill those in.
+    A decorated optimizer saves masks in its `state_dict`, so one that has loaded such a state has
+    masks too. So has one with "bypassed" masks, whose weights a parametrization now computes. Once
+    decorated, it raises if training would fill in the zeros of those weights.
     """
     if is_decorated(optimizer):
         return False

@@ -68,8 +68,10 @@ def permute_channels(
     >>> torch.allclose(model(x), before, atol=1e-6)
     True
     """
-    # Look inside wrappers such as DDP. A sharded model raises an error with the quoted word.
+    # Look inside wrappers such as DDP. For a sharded model, the error says it cannot be "permuted".
+    # MASK_1D is the usual n:m pattern, whose groups run along the input dimension only.
     model, pattern = unwrap_unsharded(model, "permuted"), parse_nm(n, m, MASK_1D)
+    # `layers=None` does not limit the choice to named layers.
     _, chosen = select_candidates(model, pattern, layers=None, example_inputs=example_inputs)
     with Transaction(model) as transaction:
         # The empty list is the calibration batches, so the scores are magnitudes.
@@ -87,8 +89,8 @@ def permute_for_pruning(
     """Reorder the chosen weights' input channels, and everything that must move with them.
 
     With calibration `batches`, the order maximises the kept Wanda scores instead of magnitudes, and
-    the first batch can stand in for `example_inputs`. If `transaction` rolls back, the old order is
-    restored.
+    the first batch is traced if `example_inputs` is None. `transaction` is the caller's undo log:
+    if its `with` block raises, the old order is restored.
     """
     _native.require("search for a permutation")  # Raises if the C++ extension is missing.
     if pattern.m > search.MAX_GROUP_SIZE:
@@ -97,6 +99,7 @@ def permute_for_pruning(
     example = batches[0] if uses_first_batch else Batch(0, *split_inputs(example_inputs))
     squares = _input_squares(model, chosen, batches) if batches else {}
     with eval_mode(model):
+        # Trace one forward pass, to find the axis of each dimension of the model's tensors.
         dependencies = Dependencies(model, example)
         for weight, mask in model_state.masked_weights(model):
             # A mask `is_dense` if it prunes nothing. Reordering would break any other's pattern.
@@ -129,8 +132,8 @@ def _input_squares(
     # `views` are the views of weight `i` that one matmul multiplies by. Accept only whole weights.
     options = CollectionOptions(accepts=lambda i, views: views[0].numel() == weights[i].numel())
     with layer_groups(model, batches, weights, options) as groups:
-        # A group holds the weights that have the same inputs, as (index, views) in `parts`. The
-        # diagonal of its Hessian is the sum of squares of each input.
+        # A layer group holds the weights that have the same inputs X, as (index, views) in `parts`.
+        # `checked_hessian` gives the diagonal of XᵀX, or None if no token reached these weights.
         for group in groups:
             diagonal = checked_hessian(group, chosen[group.parts[0][0]].weight.name)
             if diagonal is not None and diagonal.any():
@@ -169,7 +172,10 @@ def _best_orders(
 
 
 def _scores(candidate: Candidate, start: int, size: int, squares: Mapping[int, Tensor]) -> Tensor:
-    """Return the weight's scores for `size` input channels from `start`, one row per channel."""
+    """Return the weight's scores for `size` input channels from `start`, one row per channel.
+
+    They are Wanda scores if `squares`, the result of `_input_squares`, covers the weight.
+    """
     weight, dim = candidate.weight.tensor, candidate.input_dim
     rows = weight.detach().narrow(dim, start, size).movedim(dim, 0).reshape(size, -1).float().cpu()
     if id(weight) not in squares or not squares[id(weight)].any():

@@ -33,7 +33,8 @@ _MUST_MATCH = {
     "torch": "torch",
     "platform": "the platform",
 }
-# The message of a failed input check. `asp.exporting.input_checks` compiles those into the model.
+# Checks of the inputs are compiled into the model. This matches the message of one that has failed.
+# Its last group states the requirement that the input breaks.
 _WRONG_INPUT = re.compile(r"wrong (dtype|shape|layout) for input (\d+): (.*)")
 
 
@@ -99,6 +100,7 @@ def run_model(model: CompiledModel, inputs: list[Tensor]) -> list[Tensor]:
     except RuntimeError:
         if not (cause := _native.extension.take_failure()):
             raise
+    # An op's message starts with "index" if an index, such as a token id, was out of range.
     if not (wrong_input := _WRONG_INPUT.fullmatch(cause)):
         raise (IndexError if cause.startswith("index") else RuntimeError)(cause)
     fault, index, requirement = wrong_input.groups()
@@ -126,7 +128,10 @@ def describe_machine() -> dict[str, Any]:
 
 
 def _extract(file: BinaryIO, folder: Path) -> str | None:
-    """Unpack an export into `folder`, or return the reason why it cannot run on this machine."""
+    """Unpack an export into `folder` and return None, or return why it cannot run on this machine.
+
+    The reason is a clause that follows the file's name in an error message.
+    """
     with zipfile.ZipFile(file) as archive:
         if EXTRAS_FOLDER + MANIFEST not in archive.namelist():
             return "was not written by asp.export"

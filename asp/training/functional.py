@@ -34,8 +34,8 @@ class Backend(str, enum.Enum):
 def semi_structured_sparsify(x: Tensor, algo: str = "", backend: str = "cutlass") -> Tensor:
     """Return `x` with only two entries kept in each row and each column of every 4×4 tile.
 
-    The result is a plain tensor, and its gradient passes straight through to `x`. Under
-    `asp.compile`, a linear that consumes it runs sparse.
+    The result is a dense tensor with zeros, not a sparse subclass. Its gradient passes straight
+    through to `x`. Under `asp.compile`, a linear that consumes it runs sparse.
 
     Args:
         x: A floating-point tensor. Its leading dimensions are flattened to form the rows.

@@ -3,7 +3,7 @@
 //
 // An op takes its arguments from a `Call` in the order of its schema. `call.out()` is the `out`
 // argument, or an absent tensor for the variant that has none. A tensor's sizes and dtype are valid
-// only after `read_metadata`. `width` is the head dimension.
+// only after `read_metadata`. `width` is the head dimension, and a *feature* is an index along it.
 #pragma once
 
 #include "bindings/matmuls.h"
@@ -23,8 +23,8 @@ inline AspHeads heads_of(Tensor& tensor) {
   return {tensor.data<float>(), stride(0), stride(1), stride(2)};
 }
 
-// q, k and v are [batch, head, row, width], and the mask is [batch, head, key, query]. The result
-// is [batch, query, head, width].
+// q, k and v are [batch, head, token, width]. The optional mask is [batch, head, key, query], and
+// is added to the scores. The result is [batch, query, head, width].
 inline Tensor attention(Call call) {
   Tensor q = call.tensor(), k = call.tensor(), v = call.tensor(), mask = call.optional_tensor();
   AspAttention job = {};

@@ -9,7 +9,8 @@
 // An op takes its arguments from a `Call` in the order of its schema. `call.out()` is the `out`
 // argument, or an absent tensor for the variant that has none. `prepare_output` then allocates the
 // result, or checks that `out` fits and overlaps no input. `require_done` throws if the C API
-// failed.
+// failed. A tensor's sizes and dtype are valid only after `read_metadata`. `call.weight()` takes
+// a packed weight's tensors, and `checked_for_*` validates them and returns the C API's struct.
 #include "bindings/torch_ops.h"
 
 #include <map>
@@ -338,7 +339,9 @@ const Host& host(void* libtorch) {
   return found;
 }
 
-// The library handles are never freed, because the ops must last as long as the process.
+// `tags` has the values of torch's tags for PT2-compliant ops and for `out` variants. A value is
+// negative if this torch lacks the tag. The library handles are never freed, because the ops must
+// last as long as the process.
 void register_with_dispatcher(const Library& library, Tags tags) {
   torch::Handle schemas, kernels[2];
   torch::require_success(torch::aoti_torch_library_init_fragment("asp", __FILE__, 0, &schemas));
@@ -404,4 +407,5 @@ const char* asp_call_op(int64_t interface, const char* name, const uint64_t* arg
   }
 }
 
+// The input checks that are compiled into an exported model call this with their error message.
 void asp_report_failure(const char* cause) { asp::last_failure() = cause; }

@@ -49,8 +49,8 @@ typedef struct {
    * of values in each row of a piece, and the first line of each piece. */
   uint8_t* counts;
   int64_t* starts;
-  const void* scales;       /* One for each row. */
-  const void* group_scales; /* For a format that scales each run of inputs in a row separately. */
+  const void* scales;       /* For a quantized format: one for each row. */
+  const void* group_scales; /* Several scales for each row. No format uses this yet. */
   /* Null, or one exponent for each input. Input i is divided by 2^smoothing[i] before it is
    * quantized, which shrinks outliers. The stored weights are larger by the same factor. */
   const int8_t* smoothing;
@@ -63,8 +63,8 @@ typedef struct {
   void* y;
   const float* scale;   /* One for each output, or null. */
   const float* bias;    /* One for each output, or null. */
-  const void* residual; /* Laid out like y, or null. A linear takes one only if its format's row in
-                         * formats.h has the flag kAdd, which marks support for a fused add. */
+  const void* residual; /* Laid out like y, or null. A linear takes one only if its format has the
+                         * fused ops (kAllFusions in formats.h), as the quantized formats do. */
   AspActivation activation;
   int64_t tokens; /* For a convolution, the output pixels of the whole batch. */
   int64_t threads;
@@ -201,6 +201,7 @@ AspStatus asp_anneal(const float* scores, int64_t* order, const float* temperatu
  * `dense` has `count` entries of `bytes` bytes each, and `bitmask` has one bit for each entry.
  *
  * `asp_mark_nonzero` sets the bit of each entry that has any of the bits in `significant`.
+ * Leaving a float's sign bit out of `significant` makes -0.0 count as zero.
  * `asp_gather_marked` copies the marked entries to `values`. `asp_scatter_marked` copies them
  * back, and sets the other entries to zero. */
 AspStatus asp_mark_nonzero(void* dense, uint8_t* bitmask, int64_t count, int64_t bytes,

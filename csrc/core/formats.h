@@ -50,6 +50,7 @@
  *   4. Whether it has the fused ops: a linear plus a residual, and two or three linears of one x.
  *   5. Its tensors, in the order in which the ops take them. Each has its argument name, its field
  *      of `AspWeight`, its dtype and its shape. The first tensor has the model's dtype.
+ *      A `tensor_or_empty` is optional: an empty tensor stands for its absence.
  *      The shape `lines_per<I, L>` means L lines for every I inputs of a panel, where kBlock is 32
  *      and kSlab is 64. `byte_lines_per_block<L>` means L lines of [16][4] bytes for each block.
  *      core/format_traits.h defines these and the other shapes.
@@ -57,8 +58,9 @@
  *      exponents `shifts`. Never rename these: a saved `torch.export` program holds the names.
  *      No two rows may have the same list of names, because Inductor finds an op's `out` variant
  *      by its argument names.
- *   6. A function that returns the format's kernels that use dot-product instructions. It is in a
- *      header in dot/, which dot_kernels.cpp includes.
+ *   6. A function that returns the format's kernels for the CPU's int8 or bfloat16 dot-product
+ *      instructions, such as VNNI. It is in a header in dot/, which dot_kernels.cpp includes.
+ *      `int8_kernels<N, M>` is for an N:M pattern, so <1, 1> is dense.
  */
 /* clang-format off */
 #define ASP_FORMATS(FORMAT)                                                           \

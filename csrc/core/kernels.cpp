@@ -1,6 +1,7 @@
 // Collects the floating-point, attention and mask kernels in one table of function pointers,
 // through which api.cpp calls them. `dispatch_dtype` calls a lambda with a dummy value of a dtype's
-// C++ type, and so chooses the instance of a kernel's template.
+// C++ type, and so chooses the instance of a kernel's template. A *packed* weight stores only its
+// kept values, and the *indices* of the inputs that they belong to.
 //
 // setup.py compiles this file once for each instruction set, and defines ASP_KERNELS as the name of
 // that build's table, such as `kernels_avx2`.

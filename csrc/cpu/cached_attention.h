@@ -22,7 +22,7 @@ namespace asp {
 namespace {
 
 // The slots or features that one call of `multiply_cached` covers, in kQueryVectors vectors.
-// kQueryVectors is 2 or 4. Despite its name, those vectors never hold queries in this file.
+// kQueryVectors is 2 or 4. Its name is from cpu/attention.h, whose vectors do hold queries.
 constexpr int kPassWidth = kQueryVectors * kLanes;
 // The slots whose values are summed at a time, the fewest slots that are worth a part of their own,
 // and the fewest new tokens that are worth writing to the cache in parallel.
@@ -72,7 +72,7 @@ struct alignas(kCacheLine) PartialSoftmax {
   float* sums() { return reinterpret_cast<float*>(this + 1); }
 };
 
-// Replaces each score with limit * tanh(x), where x = score / limit.
+// Soft-caps the scores: replaces each with limit * tanh(x), where x = score / limit.
 inline void cap_scores(float* scores, int64_t count, float limit) {
   for (int64_t slot = 0; slot < count; slot += kLanes) {
     const Vec x = load(scores + slot) / limit, magnitude = x < 0.0f ? -x : x, square = x * x;
@@ -173,7 +173,8 @@ class CachedAttention {
     return x > 65504.0f ? splat(65504) : x < -65504.0f ? splat(-65504) : x;
   }
 
-  // Writes the new tokens' keys and values for one head to their slots.
+  // Writes the new tokens' keys and values for one head to their slots. `head_of` takes a batch
+  // index and a head, and `load(from, n)` fills the lanes from n onwards with zeros.
   void write_to_cache(int64_t head) const {
     for (int64_t token = 0; token < job_.tokens; token++) {
       const float* from = head_of(job_.keys, 0, head) + token * job_.keys.row_stride;
@@ -223,6 +224,7 @@ class CachedAttention {
     const int64_t start = page_start + part * slots_per_part,
                   end = minimum(start + slots_per_part, tile.end_slot);
     const int64_t count = round_up(maximum(end - start, 0), kPassWidth), stride = count + ASP_PAGE;
+    // `scratch` is this thread's reusable buffer. It holds scores, partial softmaxes and queries.
     float* const scores = static_cast<float*>(
         scratch(kAttentionRows * (stride + partial_floats_ + width) * sizeof(float)));
     if (!scores) return false;

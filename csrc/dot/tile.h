@@ -3,7 +3,9 @@
 // over all inputs. Each of the kLanes lanes of a vector holds one weight row.
 //
 // The weight is stored in *panels* of kPanel (16) rows, which are cut into *blocks* of kBlock (32)
-// inputs. A block consists of *lines* of kCacheLine (64) bytes, with four bytes for each row.
+// inputs. A block consists of *lines* of kCacheLine (64) bytes, with four bytes for each row. A
+// sparse format has lines of kept values, and lines of *indices* that say which input each value
+// belongs to. To *unpack* a line is to expand it into the vectors that the instructions take.
 //
 // The tile's activations are in *groups* of kActivationGroup (128) inputs. In a quantized format,
 // each group of each token has its own scale and zero point:
@@ -56,9 +58,9 @@ struct Tile {
   const char* activations;
   const ActivationScale* scales;
   int64_t blocks;  // The number of blocks in a row of the weight.
-  // `Bytes` is one vector, with four bytes in each lane.
+  // `Bytes` is one vector, with four bytes in each lane. A `Vec` has one float in each lane.
   Bytes* unpacked_weights;
-  bool has_next_tile;  // If false, the unpacked lines need not be saved.
+  bool has_next_tile;  // Whether more tokens follow. If not, the unpacked lines are not saved.
 };
 
 // Returns the size of the buffer `unpacked_weights`, for weight rows of this many blocks.

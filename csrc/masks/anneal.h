@@ -14,7 +14,8 @@
 // keeps the larger of the slot's score and the rival. The gain from swapping two columns therefore
 // depends only on the two columns' scores and the two slots' rivals.
 //
-// A `Vec` is a SIMD vector that holds the scores of kLanes rows.
+// A `Vec` is a SIMD vector that holds the scores of kLanes rows. `job.rows` is a multiple of
+// kLanes, and m is at most kMaxAnnealedGroup (64).
 #pragma once
 
 #include <math.h>
