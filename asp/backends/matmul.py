@@ -62,8 +62,8 @@ class Geometry(NamedTuple):
         """The geometry that computes the input gradient of a convolution with stride 1.
 
         It negates the dilation and the padding, which tells asp's kernels to apply the filter in
-        reverse, as a transposed convolution does. The weight's first two dimensions must be
-        swapped.
+        reverse, as a transposed convolution does. The caller must pass a weight whose first two
+        dimensions are swapped.
         """
         padding, dilation = (tuple(-size for size in pair) for pair in self[1:3])
         return self._replace(padding=padding, dilation=dilation)

@@ -65,7 +65,8 @@ def _should_lower(matmul: Matmul, scope: Scope) -> bool:
         return False
     if not (_is_sparsified(matmul.weight, scope) or _is_sparsified(matmul.input, scope)):
         return False
-    # `origin` is None unless the operand comes from a parameter, which has a mask if asp pruned it.
+    # If the operand comes from a parameter, `origin` is the pair (that weight, the operand's view
+    # of it), and otherwise None. The parameter has a mask if asp pruned it.
     origin = origin_of(matmul.weight, scope)
     if origin is not None and mask_lookup.mask_of(origin[0].parameter):
         return False  # A pruned weight is the better sparse operand, as it is packed only once.
@@ -76,11 +77,12 @@ def _should_lower(matmul: Matmul, scope: Scope) -> bool:
 def _is_sparsified(node: object, scope: Scope) -> bool:
     """Return whether the value of `node` is 2:4 along both its rows and its columns.
 
-    On the CPU, packing verifies the pattern on every call, so a good guess is enough. Nothing
-    verifies it on a GPU, so there the answer is True only if the pattern is certain.
+    On the CPU, packing verifies the pattern on every call and falls back to a dense matmul, so a
+    good guess is enough. Nothing verifies it on a GPU, so there the pattern must be certain.
     """
     if not isinstance(node, fx.Node) or not isinstance(value := example_value(node), Tensor):
         return False
+    # A backend is a device's set of sparse kernels. Tests give CPU tensors the GPU's backend.
     may_guess = value.is_cpu and backend_for(value) is CPU
     # `is_written` says that the graph modifies the tensor in place, which may break its pattern.
     if value.dim() == 0 or not value.is_floating_point() or (not may_guess and is_written(node)):

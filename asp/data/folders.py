@@ -48,7 +48,7 @@ def is_plain_text(path: Path) -> bool:
 
 
 def files_in(folder: Path, options: ReadOptions) -> list[Path]:
-    """Return the files of the kind that the model reads, or else of the folder's commonest kind.
+    """Return the files of the kind `options.kind`, or else of the folder's commonest kind.
 
     If the files belong to several splits, only those of the first one found in `options.splits` are
     returned. The folder is walked three times, because a list of millions of names would take much

@@ -51,6 +51,7 @@ _running = threading.local()
 def capture_decoding(model: Any, max_length: int, tokenizer: Any) -> Captured:
     """Trace one decoding step of `model`, which is changed in place. `tokenizer` may be None."""
     defaults = generation_defaults(model, tokenizer)  # This may raise, so it precedes the tracing.
+    # An error here becomes a ValueError: this phrase, the model's class name, and the cause.
     with explain_failure(model, "asp cannot keep a key-value cache for"):
         step = DecodingStep(model, max_length)
     step.check_max_length()
@@ -82,8 +83,11 @@ class DecodingStep(nn.Module):
         # The probe records the unchanged model's logits on test tokens, `probe.tokens`, so that the
         # step's logits can be compared with them below.
         probe = Probe(model, min(max_length, max_positions(model) or max_length))
+        # The logits for each token. This can differ from the number of rows in the input embedding.
         self._logit_count = probe.logit_count
-        # The sequence length past which LongRoPE uses its long frequencies; None if it never does.
+        # Precompute the rotary frequencies, which some models would recompute from each input.
+        # LongRoPE keeps a short and a long set, and the callback picks one for each token. The
+        # result is the sequence length past which LongRoPE uses its long set, or None.
         self._rope_switch = freeze_rope(model, max_length, lambda: _running.call.uses_long_rope)
         # Llama 4 scales queries by their position. `_attend` does that in the model's place.
         self.query_scales = take_over_query_scaling(model)
@@ -100,7 +104,7 @@ class DecodingStep(nn.Module):
         is_quantized = any(isinstance(m, PackedLayer) and m.is_quantized for m in model.modules())
         cache = empty_cache(self.cache_shapes, model.dtype, len(probe.tokens) + 1)
         decode = functools.partial(self._decode, cache)
-        # With `is_exact`, the logits may differ by 0.1%. Otherwise the probe allows for rounding.
+        # In float32 (`is_exact`) the logits may differ by 0.1%, and otherwise by up to 30%.
         probe.require_agreement(decode, is_exact=is_float32 and not is_quantized)
         # Over a long text, the cache is a third of the memory that a step reads, so a float16 cache
         # saves time. But float16 rounds the keys and values. It is used only for a quantized model,
@@ -219,8 +223,8 @@ def _first_slots(*_: Any, mask_function: Callable[..., Tensor], **__: Any) -> Te
     table, sequence_starts = tables[next(call.mask_numbers)], call.slots - call.positions
     # An empty table means that the mask has no window, so tokens attend to their whole sequence.
     first_slots = sequence_starts + table[call.positions] if len(table) else sequence_starts
-    # A first slot is negative only in `Probe`'s test of the last positions, which puts those tokens
-    # in the first slots and skips all earlier tokens.
+    # The result can be negative only while the step is being checked against the model. One check
+    # runs tokens at very late positions, but stores them from slot 0 on, with no earlier tokens.
     return first_slots.clamp(min=0)[None, None, :, None]
 
 
