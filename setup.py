@@ -23,6 +23,7 @@ BUILDS = {
         (KERNELS, "avx2", AVX2),
         (KERNELS, "avx512", AVX512),
         (DOT_KERNELS, "avx2", AVX2),
+        (DOT_KERNELS, "avx_vnni", [*AVX2, "-DASP_VNNI"]),
         (DOT_KERNELS, "avx512", AVX512),
         (DOT_KERNELS, "vnni", [*AVX512, "-DASP_VNNI"]),
     ],

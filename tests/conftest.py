@@ -24,7 +24,15 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
-INSTRUCTION_SETS = ["avx512_vnni_bf16", "avx512_vnni", "avx512", "avx2", "neon_dot", "portable"]
+INSTRUCTION_SETS = [
+    "avx512_vnni_bf16",
+    "avx512_vnni",
+    "avx512",
+    "avx_vnni",
+    "avx2",
+    "neon_dot",
+    "portable",
+]
 AVAILABLE_INSTRUCTION_SETS = _native.extension.instruction_sets() if _native.extension else []
 
 

@@ -1,6 +1,6 @@
-// Checks the linear and attention kernels through the C API. check_native.py runs this program
-// under an ARM emulator, in which Python and torch would be hard to run. The linears use small
-// integers, so their results are exact in every dtype.
+// Checks the matmul, attention and layer norm kernels through the C API. check_native.py runs this
+// program under an ARM emulator, in which Python and torch would be hard to run. The matmuls use
+// small integers, so their results are exact in every dtype.
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
@@ -10,7 +10,7 @@
 
 #include "core/format_traits.h"
 
-constexpr int64_t kOutputs = 21, kInputs = 76, kCapacity = 32 * 128;
+constexpr int64_t kOutputs = 69, kInputs = 76, kCapacity = 128 * 128;
 
 // Converts floats to the bytes of a tensor of this dtype.
 std::vector<char> encoded(const std::vector<float>& values, AspDtype dtype) {
@@ -29,13 +29,16 @@ std::vector<char> encoded(const std::vector<float>& values, AspDtype dtype) {
   return bytes;
 }
 
-// Packs a random 2:4 weight in a float format, and checks a linear with it.
-bool is_float_right(AspFormat format, AspDtype dtype, int64_t tokens) {
+// Packs a random 2:4 weight in a float format, and checks a linear with it. With `is_one_of_four`,
+// every group has exactly one non-zero, for which the general format has a faster path.
+bool is_float_right(AspFormat format, AspDtype dtype, int64_t tokens, bool is_one_of_four) {
   std::mt19937 random(tokens);
   std::vector<float> weight(kOutputs * kInputs), x(tokens * kInputs), expected(tokens * kOutputs);
   for (float& value : x) value = int(random() % 5) - 2;
-  for (size_t pick = 0; pick < weight.size() / 2; pick++)
-    weight[pick / 2 * 4 + random() % 4] = int(random() % 5) - 2;
+  for (size_t group = 0; group < weight.size(); group += 4) {
+    weight[group + random() % 4] = int(random() % 4) - 1.5f;
+    if (!is_one_of_four) weight[group + random() % 4] = int(random() % 5) - 2;
+  }
   for (int64_t i = 0; i < tokens * kOutputs; i++) {
     for (int64_t k = 0; k < kInputs; k++)
       expected[i] += x[i / kOutputs * kInputs + k] * weight[i % kOutputs * kInputs + k];
@@ -76,8 +79,11 @@ bool has_int8_values(AspFormat format) {
 // Checks a linear with random int8 values and indices, which it decodes as core/formats.h
 // describes. Every row's scale is 127 and every group of activations spans -127 to 127, so nothing
 // is rounded. `is_extreme` makes all numbers as large as possible, to detect saturation.
+//
+// The same product is then run as a convolution, whose windows overlap and reach into the padding.
 bool is_int8_right(AspFormat format, AspDtype dtype, int64_t tokens, bool is_extreme) {
-  constexpr int64_t kWide = 300, kBlocks = 10;
+  constexpr int64_t kWide = 300, kBlocks = 10, kPanels = (kOutputs + 15) / 16;
+  constexpr int64_t kChannels = 64, kTaps = kBlocks * 32 / kChannels;
   std::mt19937 random(tokens);
   const auto random_int8 = [&] {
     return is_extreme ? tokens % 2 * 254 - 127 : int(random() % 255) - 127;
@@ -86,13 +92,15 @@ bool is_int8_right(AspFormat format, AspDtype dtype, int64_t tokens, bool is_ext
   const int64_t index_lines = lines_per_block(format, asp::formats::kIndices);
   // The pattern is n:m. A dense format has indices of 0 bits, and so is 1:1.
   const int64_t index_bits = 8 * index_lines / lines, m = 1 << index_bits, n = m * lines / 8;
-  std::vector<int8_t> values(2 * kBlocks * lines * 64);
-  std::vector<uint8_t> indices(2 * kBlocks * index_lines * 64);
+  std::vector<int8_t> values(kPanels * kBlocks * lines * 64);
+  std::vector<uint8_t> indices(kPanels * kBlocks * index_lines * 64);
   std::vector<float> x(tokens * kWide), expected(tokens * kOutputs);
+  std::vector<float> pixels(tokens * kChannels), convolved(expected.size());
   for (int8_t& value : values) value = random_int8();
   for (uint8_t& index_byte : indices) index_byte = random();
   for (size_t i = 0; i < x.size(); i++)
     x[i] = i % kWide % 32 > 1 ? random_int8() : i % 2 * 254.f - 127;
+  for (size_t i = 0; i < pixels.size(); i++) pixels[i] = x[i / kChannels * kWide + i % kChannels];
 
   for (size_t i = 0; i < values.size(); i++) {
     const int64_t byte = i % 64, line = i / 64 % lines, block = i / 64 / lines;
@@ -101,19 +109,48 @@ bool is_int8_right(AspFormat format, AspDtype dtype, int64_t tokens, bool is_ext
     int64_t input = block % kBlocks * 32 + group * m;
     if (index_bits)
       input += indices[(block * index_lines + bit / 8) * 64 + byte] >> bit % 8 & (m - 1);
-    for (int64_t token = 0; token < tokens && row < kOutputs && input < kWide; token++)
-      expected[token * kOutputs + row] += values[i] * x[token * kWide + input];
+    for (int64_t token = 0; token < tokens && row < kOutputs; token++) {
+      if (input < kWide) expected[token * kOutputs + row] += values[i] * x[token * kWide + input];
+      const int64_t pixel = token + input / kChannels - kTaps / 2;
+      if (0 <= pixel && pixel < tokens)
+        convolved[token * kOutputs + row] +=
+            values[i] * pixels[pixel * kChannels + input % kChannels];
+    }
   }
-  for (float& value : x) value /= 256;  // So that float16 can hold the sums.
-  for (float& value : expected) value /= 256;
+  for (std::vector<float>* numbers : {&x, &expected, &pixels, &convolved}) {
+    for (float& value : *numbers) value /= 256;  // So that float16 can hold the sums.
+  }
   const std::vector<char> x_bytes = encoded(x, dtype);
   const std::vector<char> scales = encoded(std::vector<float>(kOutputs, 127), dtype);
   std::vector<char> y = encoded(std::vector<float>(expected.size(), 999), dtype);
   const AspWeight packed = {format,        dtype,          kOutputs, kWide,   0,
                             values.data(), indices.data(), nullptr,  nullptr, scales.data()};
-  const AspMatmul matmul = {packed,  x_bytes.data(), y.data(), nullptr, nullptr,
-                            nullptr, ASP_IDENTITY,   tokens,   1};
-  return asp_linear(&matmul, 1) == ASP_DONE && y == encoded(expected, dtype);
+  AspMatmul matmul = {packed,  x_bytes.data(), y.data(), nullptr, nullptr,
+                      nullptr, ASP_IDENTITY,   tokens,   1};
+  if (asp_linear(&matmul, 1) != ASP_DONE || y != encoded(expected, dtype)) return false;
+
+  // The image is one pixel high, and has one pixel for each token.
+  const std::vector<char> pixel_bytes = encoded(pixels, dtype);
+  matmul.x = pixel_bytes.data(), matmul.weights.inputs = kTaps * kChannels;
+  AspImage image = {};
+  image.channels = image.column_stride = kChannels, image.span = tokens * kChannels;
+  image.width = image.out_width = tokens, image.kernel_width = kTaps, image.pad_left = kTaps / 2;
+  image.height = image.out_height = image.kernel_height = image.channel_stride = 1;
+  image.stride_y = image.stride_x = image.dilation_y = image.dilation_x = 1;
+  return asp_convolve(&matmul, &image) == ASP_DONE && y == encoded(convolved, dtype);
+}
+
+// Checks the layer norm on rows that alternate between 3 and 7, and so have a variance of 4.
+bool is_layer_norm_right(int64_t pairs) {
+  const int64_t width = 2 * pairs;
+  std::vector<float> x(3 * width), y(x.size()), weight(width);
+  for (size_t i = 0; i < x.size(); i++) x[i] = 3 + i % 2 * 4, weight[i % width] = i % width;
+  const AspLayerNorm job = {x.data(), weight.data(), x.data(), y.data(), 3, width, 1, 12};
+  if (asp_layer_norm(&job) != ASP_DONE) return false;
+  for (size_t i = 0; i < x.size(); i++) {
+    if (y[i] != (x[i] - 5) / 4 * weight[i % width] + x[i]) return false;
+  }
+  return true;
 }
 
 // Checks both attention kernels against the formula, with two query heads and one key-value head.
@@ -165,11 +202,13 @@ int main() {
     int right = 0;
     for (int64_t tokens = 1; tokens <= 70; tokens++) {
       (is_attention_right(tokens) ? right : wrong)++;
+      (is_layer_norm_right(tokens) ? right : wrong)++;
       for (const AspDtype dtype : {ASP_FLOAT32, ASP_BFLOAT16, ASP_FLOAT16}) {
         for (int value = 0; value < ASP_FORMAT_COUNT; value++) {
           const AspFormat format = AspFormat(value);
           if (!asp::formats::kTraits[format].is_quantized()) {
-            (is_float_right(format, dtype, tokens) ? right : wrong)++;
+            for (const bool is_one_of_four : {false, true})
+              (is_float_right(format, dtype, tokens, is_one_of_four) ? right : wrong)++;
           } else if (has_int8_values(format)) {
             for (const bool is_extreme : {false, true})
               (is_int8_right(format, dtype, tokens, is_extreme) ? right : wrong)++;

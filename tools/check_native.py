@@ -20,6 +20,7 @@ SANITIZED_TESTS = (
     "tests/ops/test_int8_kernels.py",
     "tests/ops/test_attention.py",
     "tests/ops/test_cached_attention.py",
+    "tests/ops/test_layer_norm.py",
     "tests/ops/test_ops.py",
     "tests/ops/test_format_table.py",
     "tests/formats/test_bitmask.py",
@@ -28,12 +29,16 @@ SANITIZED_TESTS = (
 
 
 def check_with_sanitizer(folder: Path) -> None:
-    """Build a copy of the checkout in `folder` with AddressSanitizer, and test its kernels."""
+    """Build a copy of the checkout in `folder` with AddressSanitizer, and test its kernels.
+
+    That build emulates AVX-VNNI's one instruction, so that any CPU with AVX2 tests those kernels.
+    """
     for name in ("asp", "csrc", "tests"):
         shutil.copytree(CHECKOUT / name, folder / name, ignore=shutil.ignore_patterns("*.so"))
     for name in ("setup.py", "setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(CHECKOUT / name, folder)
     flags = dict.fromkeys(("CFLAGS", "CXXFLAGS", "LDFLAGS"), "-fsanitize=address")
+    flags["CPPFLAGS"] = "-DASP_EMULATE_AVX_VNNI"
     build = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
     subprocess.run(build, cwd=folder, env={**os.environ, **flags}, check=True)
     (extension,) = folder.glob("asp/*.so")

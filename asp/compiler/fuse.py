@@ -37,11 +37,11 @@ _PACKED_MATMULS = ("asp.packed_linear.", "asp.packed_convolution.", "asp.matmul_
 _BATCH_NORM_ARGUMENTS = list(inspect.signature(torch.nn.functional.batch_norm).parameters)
 
 
-def fuse(graph: fx.Graph) -> None:
-    """Fuse the epilogue of each packed matmul, and choose the memory formats of convolutions."""
+def fuse(graph: fx.Graph) -> set[fx.Node]:
+    """Fuse the epilogue of each packed matmul. Return those that are convolutions on the CPU."""
     convolutions: set[fx.Node] = set()
     for node in list(filter(is_packed_matmul, graph.nodes)):
-        output, named = example_value(node), _arguments(node)
+        output, named = example_value(node), arguments_of(node)
         # Only asp's CPU kernels have an epilogue. On a GPU, Inductor fuses the elementwise ops.
         if output is None or output.requires_grad or backend_for(output) is not CPU:
             continue
@@ -50,20 +50,7 @@ def fuse(graph: fx.Graph) -> None:
         # Skip an op that has an epilogue already. `scale` holds a batch norm's factors.
         if named["activation"] == "none" and not (named.get("scale") or named.get("residual")):
             _fuse_epilogue(node, is_convolution=node in convolutions)
-    for node in sorted(convolutions):  # Nodes sort in graph order, which fusing may have changed.
-        format = format_of(node)
-        if format and format.needs_channels_last and node.args[0] not in convolutions:
-            # The kernel would convert x to channels_last itself. An explicit node is cheaper,
-            # because Inductor can fuse it into the op that computes x.
-            with graph.inserting_before(node):
-                layout: Any = {"memory_format": torch.channels_last}
-                _update(node, x=graph.call_function(aten.contiguous.default, node.args[:1], layout))
-        # The kernels are faster in channels_last. An output may switch to it if only other packed
-        # convolutions read that output, and if its residual has the same memory format.
-        residual = _arguments(node)["residual"]
-        residual_fits = residual in convolutions and _arguments(residual)["channels_last"]
-        if (residual is None or residual_fits) and convolutions.issuperset(node.users):
-            _update(node, channels_last=True)
+    return convolutions
 
 
 def is_packed_matmul(node: fx.Node) -> bool:
@@ -100,14 +87,14 @@ def has_epilogue(convolution: fx.Node) -> bool:
     return len(chain) > 1
 
 
-def _arguments(node: fx.Node) -> dict[str, Any]:
+def arguments_of(node: fx.Node) -> dict[str, Any]:
     """Return the arguments of an op's node, by their names in the op's schema."""
     return bound_arguments(node.target, node.args, node.kwargs)
 
 
-def _update(node: fx.Node, **arguments: Any) -> None:
+def update_arguments(node: fx.Node, **arguments: Any) -> None:
     """Set some arguments of an op's node by name."""
-    node.args = tuple({**_arguments(node), **arguments}.values())
+    node.args = tuple({**arguments_of(node), **arguments}.values())
 
 
 def _fuse_epilogue(node: fx.Node, is_convolution: bool) -> None:
@@ -118,7 +105,7 @@ def _fuse_epilogue(node: fx.Node, is_convolution: bool) -> None:
     norm = _absorb_batch_norm(chain) if is_convolution else None
     _absorb_inactive_dropout(chain)
     residual = _absorb_residual(chain) if is_convolution or residual_op else None
-    _update(node, activation=_absorb_activation(chain))
+    update_arguments(node, activation=_absorb_activation(chain))
     if len(chain) == 1:
         return
     chain[-1].prepend(node)  # Move the matmul down, as the residual may be computed after it.
@@ -126,11 +113,11 @@ def _fuse_epilogue(node: fx.Node, is_convolution: bool) -> None:
         # This op takes the residual before its last arguments: bias, outputs, inputs, activation.
         node.target, node.args = residual_op, (*node.args[:-4], residual, *node.args[-4:])
     elif residual is not None:
-        _update(node, residual=residual)
+        update_arguments(node, residual=residual)
     if norm is not None:
         with node.graph.inserting_before(node):
-            scale, bias = _fold_batch_norm(node.graph, norm, _arguments(node)["bias"])
-        _update(node, scale=scale, bias=bias)
+            scale, bias = _fold_batch_norm(node.graph, norm, arguments_of(node)["bias"])
+        update_arguments(node, scale=scale, bias=bias)
     replace_node(chain[-1], node)
     for absorbed in reversed(chain[1:-1]):
         node.graph.erase_node(absorbed)

@@ -8,6 +8,7 @@ holds the chosen kernels. A *scope* is the outermost graph or an activation chec
 2. plan.py chooses the sparse or the dense kernel for each of them.
 3. rewrite.py lowers those that run sparse.
 4. fuse.py and fuse_qkv.py merge neighbouring nodes into asp's ops.
+5. convolution_memory.py chooses the memory formats of convolutions.
 """
 
 from __future__ import annotations
@@ -17,10 +18,12 @@ from typing import Any
 
 from torch import fx
 
+from asp.compiler.convolution_memory import arrange_memory
 from asp.compiler.decompose_attention import decompose_attention, is_attention
 from asp.compiler.dense_head import speed_up_dense_head
 from asp.compiler.fuse import format_of, fuse, is_packed_matmul
 from asp.compiler.fuse_qkv import fuse_qkv
+from asp.compiler.lower_layer_norm import lower_layer_norm
 from asp.compiler.lower_sdpa import lower_sdpa
 from asp.compiler.match import Match, match_node
 from asp.compiler.packed_copies import track
@@ -67,11 +70,13 @@ def lower(
                 speed_up_dense_head(match)
     for scope in scopes:
         graph = scope.module.graph
-        # Quantized linears are so fast that attention takes much of the remaining time.
+        # Quantized linears are so fast that attention and layer norms take much of the time.
         if any(format and format.is_quantized for format in map(format_of, graph.nodes)):
-            # This may replace `scaled_dot_product_attention` by asp's own CPU kernel for it.
+            # These passes may replace those ops by asp's own CPU kernels.
             lower_sdpa(graph, options.kernels)
-        fuse(graph)
+            if options.kernels != "dense":
+                lower_layer_norm(graph)
+        arrange_memory(graph, convolutions=fuse(graph))
         fuse_qkv(graph)
         scope.module.recompile()
     return plans, added

@@ -66,9 +66,11 @@ def alias_of(op: Any) -> Any:
     torch.library.register_fake(alias, op, lib=_library)
     arguments, results = argument_types(op).items(), range(count_results(op))
     parameters = [_C_ARGUMENTS[type][0].format(name) for name, type in arguments]
+    # For an op that returns nothing, AOTInductor passes one null pointer in place of the results.
+    parameters += [f"AtenTensorHandle* result{i}" for i in results] or ["void* = nullptr"]
     SOURCES[alias] = _SHIM.format(
         alias=alias_name,
-        parameters=", ".join(parameters + [f"AtenTensorHandle* result{i}" for i in results]),
+        parameters=", ".join(parameters),
         words=", ".join(_C_ARGUMENTS[type][1].format(name) for name, type in arguments),
         result_count=len(results) or 1,  # A C array cannot be empty.
         # With this number, the extension refuses a model that was compiled for other kernels.

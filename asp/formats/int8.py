@@ -15,7 +15,7 @@ consecutive bytes of each row of one panel. A convolution's *matrix* has one row
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +26,7 @@ from asp.formats.format import PackedWeight
 from asp.formats.nm_indices import LANE, NMIndices
 from asp.formats.panels import BLOCK, PANEL, ceil_div, matrix_shape
 from asp.formats.quantized import QuantizedFormat, all_rows
+from asp.formats.rounding import UnbiasedRounding
 from asp.masks.pattern import NM
 
 _MAX_VALUE = 127
@@ -51,18 +52,26 @@ class Int8(QuantizedFormat):
         self.tensor_names = ("scales", *self._paneled, "shifts")
 
     def pack(
-        self, dense: Tensor, kept: Tensor | None = None, smoothing: Tensor | None = None
+        self,
+        dense: Tensor,
+        kept: Tensor | None = None,
+        smoothing: Tensor | None = None,
+        moments: tuple[Tensor, Tensor] | None = None,
     ) -> PackedWeight | None:
         # `kept` is the boolean mask, by default `dense != 0`. `smoothing` has the shift of each
-        # input channel. The result is None if the mask does not have this format's pattern.
+        # input channel, and `moments` its mean and variance. The result is None if the mask does
+        # not have this format's pattern.
         shape, dense = tuple(dense.shape), dense.detach()
         scales = dense.new_empty(len(dense))
         paneled = [dense.new_empty(size, dtype=dtype) for dtype, size in self._layouts(shape)]
         shifts = dense.new_empty(0, dtype=torch.int8)
         if smoothing is not None:
-            # Repeat each channel's exponent for every kernel position of a convolution.
-            per_entry = smoothing.view(1, -1, *[1] * (dense.dim() - 2)).expand(1, *shape[1:])
-            shifts = _padded_matrix(per_entry)[0].to(torch.int8, copy=True)
+            shifts = _per_input(smoothing, shape).to(torch.int8, copy=True)
+        rounding: Callable[[Tensor], Tensor] = torch.round
+        if moments is not None:
+            means, variances = (_per_input(moment, shape) for moment in moments)
+            divisors = 1 if smoothing is None else shifts.float().exp2()
+            rounding = UnbiasedRounding(means / divisors, variances / divisors**2)
         rows_per_chunk = PANEL * ceil_div(_CHUNK_ENTRIES, PANEL * math.prod(shape[1:]))
         for first in range(0, len(dense), rows_per_chunk):
             rows = slice(first, first + rows_per_chunk)
@@ -72,7 +81,7 @@ class Int8(QuantizedFormat):
                 values = values * shifts.to(values.dtype).exp2()
             largest = values.abs().amax(dim=1, keepdim=True)
             scaled = (values.float() / largest.masked_fill(largest == 0, 1)).mul_(_MAX_VALUE)
-            codes = scaled.round_().to(torch.int8)
+            codes = rounding(scaled).to(torch.int8)
             chunks = (codes,) if self._indices is None else self._indices.compress(codes, mask)
             if chunks is None:
                 return None
@@ -129,6 +138,11 @@ def _padded_matrix(rows: Tensor) -> Tensor:
     """Flatten rows of a weight to a matrix, and pad its inputs to whole blocks."""
     matrix = panels.matrix_of(rows)
     return F.pad(matrix, (0, -matrix.shape[1] % BLOCK))
+
+
+def _per_input(per_channel: Tensor, shape: Sequence[int]) -> Tensor:
+    """Repeat each channel's value for every kernel position of a convolution, and pad the row."""
+    return _padded_matrix(per_channel.view(1, -1, *[1] * (len(shape) - 2)).expand(1, *shape[1:]))[0]
 
 
 def _by_row(lines: Tensor, shape: Sequence[int]) -> Tensor:

@@ -41,6 +41,12 @@ class PanelFormat(Format):
         self.overload = overload
         self.linear = _native.op("packed_linear", overload)
         self.convolution = _native.op("packed_convolution", overload)
+        # This op overwrites the residual with the result. It is None if the format lacks it.
+        self.convolution_in_place = (
+            _native.op("packed_convolution_in_place", overload)
+            if RESIDUAL in self.fusions
+            else None
+        )
         self.fused_linears = {
             fusion: _native.op(f"packed_linear_{fusion}", overload) for fusion in self.fusions
         }

@@ -42,7 +42,11 @@ class QuantizedFormat(PanelFormat):
 
     @abc.abstractmethod
     def pack(
-        self, dense: Tensor, kept: Tensor | None = None, smoothing: Tensor | None = None
+        self,
+        dense: Tensor,
+        kept: Tensor | None = None,
+        smoothing: Tensor | None = None,
+        moments: tuple[Tensor, Tensor] | None = None,
     ) -> PackedWeight | None:
         """Quantize a weight, or return None if it does not have the format's pattern.
 
@@ -51,6 +55,8 @@ class QuantizedFormat(PanelFormat):
             kept: The weight's boolean mask, by default `dense != 0`. A kept entry may be zero.
             smoothing: An exponent for each input channel. The channel's weights are multiplied
                 by 2 ** exponent, and the kernels divide its activations by the same factor.
+            moments: The mean and the variance of each input channel. If they are given, values
+                are rounded up or down so that their errors cancel for the mean input.
         """
 
     @abc.abstractmethod

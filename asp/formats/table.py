@@ -35,6 +35,7 @@ _ROWS = (
     Int8("two_four_int8", NM(2, 4)),
     Int8("eight_sixteen_int8", NM(8, 16)),
     Int8("dense_int8"),
+    Int8("four_sixteen_int8", NM(4, 16)),
     BITMASK,
 )
 FORMATS: dict[str, Format] = {row.name: row for row in _ROWS}
@@ -73,13 +74,9 @@ def quantized_formats(number_format: str) -> list[QuantizedFormat]:
     return sorted(formats, key=lambda format: format.bits_per_weight)
 
 
-def sparse_patterns(number_format: str) -> str:
-    """List the N:M patterns that run on a sparse kernel in `number_format`, for a message."""
-    patterns = [format.pattern for format in quantized_formats(number_format) if format.pattern]
-    # Smaller groups of the same density fit too: every 4:8 weight is also 8:16, for example.
-    fitting = {(m, m * p.n // p.m) for p in patterns for m in (4, 8, 16) if m <= p.m}
-    *others, last = (f"{n}:{m}" for m, n in sorted(fitting))
-    return f"{', '.join(others)} and {last}" if others else last
+def densest_sparse_pattern(number_format: str) -> NM:
+    """Return the pattern of the largest sparse format in `number_format`, for a message."""
+    return [format.pattern for format in quantized_formats(number_format) if format.pattern][-1]
 
 
 def pack(dense: Tensor) -> PackedWeight:
@@ -100,15 +97,20 @@ def pack_trimmed(dense: Tensor) -> PackedWeight:
 
 
 def quantize(
-    dense: Tensor, number_format: str, kept: Tensor | None = None, smoothing: Tensor | None = None
+    dense: Tensor,
+    number_format: str,
+    kept: Tensor | None = None,
+    smoothing: Tensor | None = None,
+    moments: tuple[Tensor, Tensor] | None = None,
 ) -> PackedWeight:
     """Quantize a weight in the smallest format that holds its pattern. A dense format holds any.
 
     `kept` is the weight's boolean mask. `smoothing` holds a SmoothQuant-style exponent for each
     input channel: the channel's weights are multiplied by 2 ** exponent before they are rounded.
+    `moments` holds each channel's mean and variance, with which the rounding avoids a bias.
     """
-    attempts = (format.pack(dense, kept, smoothing) for format in quantized_formats(number_format))
-    return next(filter(None, attempts))
+    formats = quantized_formats(number_format)
+    return next(filter(None, (format.pack(dense, kept, smoothing, moments) for format in formats)))
 
 
 def unpack(weight: PackedWeight) -> Tensor:

@@ -137,9 +137,10 @@ class PackedLayer(PackedLayerBase):
             if pattern is None:
                 kept.fill_(True)  # The weight is dense, and its zeros come from rounding.
             else:
+                densest = table.densest_sparse_pattern(format.number_format)
                 reason += (
-                    f"; only {table.sparse_patterns(format.number_format)} have sparse "
-                    f"{format.number_format} kernels, and it is {pattern}"
+                    f"; the sparse {format.number_format} kernels keep at most {densest.n} of "
+                    f"every {densest.m} entries, and it is {pattern}"
                 )
         dtype = format.number_format or str(self._values.dtype).removeprefix("torch.")
         return PackedLayerInfo(kept, dtype, Run(_BACKEND.kernel_name(format.name), reason))

@@ -8,6 +8,8 @@ compact form. The `Packer` collects the new weights, and its `apply` puts them i
 
 from __future__ import annotations
 
+import collections
+import functools
 import math
 import warnings
 
@@ -16,13 +18,18 @@ from torch import Tensor, nn
 
 from asp import _native
 from asp.calibration.batches import Calibration
-from asp.calibration.input_ranges import input_ranges, input_ranges_without_data
+from asp.calibration.input_statistics import (
+    InputStatistics,
+    input_statistics,
+    input_statistics_without_data,
+)
 from asp.formats import table
 from asp.formats.format import PackedWeight
 from asp.formats.panels import BLOCK, PANEL, count_tiles
 from asp.inference.packed_layers import PackedLayer, packed_weights
 from asp.inference.packer import Packer, experts_of, input_dim_and_experts
 from asp.inference.packing import Packing, kernel_view
+from asp.inference.smoothing import smoothing_exponents
 from asp.layers.candidates import find_candidates
 from asp.layers.exclusions import excluded_parameters
 from asp.layers.prunable import NOT_SELECTED
@@ -34,11 +41,6 @@ from asp.state.weights import Model, Weight, unwrap_unsharded
 
 # With fewer input channels, gathering a convolution's inputs costs more than quantizing saves.
 _MIN_CHANNELS = 8
-# Smoothing, as in SmoothQuant: if a channel's largest activation is r times the median over all
-# channels, its activations are divided by about r ** strength, and its weights are multiplied by
-# the same factor. A larger strength would make the weights less precise, which hurts a tied
-# embedding most.
-_SMOOTHING_STRENGTH, _MAX_SMOOTHING_EXPONENT = 1 / 3, 7
 
 
 def quantize(
@@ -50,15 +52,16 @@ def quantize(
 ) -> Model:
     """Quantize the weights of linears and convolutions in place, for inference on a CPU.
 
-    2:4, 4:8 and 8:16 weights run on sparse int8 kernels, and all others on a dense one. The layers
-    take and return floats. `summary` says why a layer was not quantized, and `unpack` restores
-    float weights and masks.
+    Weights that keep at most 8 of every 16 entries, such as 2:4 and 4:16, run on sparse int8
+    kernels, and all others on a dense one. The layers take and return floats. `summary` says why
+    a layer was not quantized, and `unpack` restores float weights and masks.
 
     Args:
         model: A pruned, packed or dense model.
         weights: The number format. Only "int8" is supported.
         calibration: Sample batches of the model's inputs, as for `prune_model`. They show which
-            input channels hold outliers, which are then smoothed as in SmoothQuant. Without any
+            input channels hold outliers, which are then smoothed as in SmoothQuant, and each
+            channel's mean, for which the weights' rounding errors are made to cancel. Without any
             batches, a text, image or audio model is calibrated on one random input.
         layers: Names, globs or module types to quantize; all by default.
 
@@ -85,21 +88,12 @@ def _quantize(
 ) -> None:
     packer = Packer(root, "quantize")
     chosen, skipped = _choose(root, packer, layers)
-    ranges = {}  # For each layer, the largest activation magnitude of each input channel.
-    if chosen:
-        # Stacked mixture-of-experts weights and embeddings are not smoothed.
-        unstacked = (weight for weight in chosen if not experts_of(weight))
-        modules = {slot.module for weight in unstacked for slot in weight.slots}
-        matmuls = [module for module in modules if not isinstance(module, nn.Embedding)]
-        if calibration is None:
-            ranges = input_ranges_without_data(root, matmuls)
-        else:
-            ranges = input_ranges(root, matmuls, calibration)
+    statistics = _input_statistics(root, chosen, calibration) if chosen else {}
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        smoothing = _smoothing(statistics)
         for weight in chosen:
-            seen = [ranges[slot.module] for slot in weight.slots if slot.module in ranges]
-            largest = torch.stack(seen).amax(dim=0) if seen else None
-            packer.add(weight, *_quantized(weight, number_format, largest))
+            moments = statistics[weight].moments() if weight in statistics else None
+            packer.add(weight, *_quantized(weight, number_format, smoothing.get(weight), moments))
     for weight, reason in skipped.items():
         packer.skip(weight, reason)
     # `apply` returns whether it replaced any weight.
@@ -167,36 +161,61 @@ def _too_small(weight: Weight) -> str | None:
     return None
 
 
-def _quantized(
-    weight: Weight, number_format: str, input_ranges: Tensor | None
-) -> tuple[Packing, PackedWeight]:
-    """Quantize one weight. `input_ranges` holds the largest activation of each input channel."""
-    layer = weight.slots[0].module
-    if isinstance(layer, PackedLayer):
-        tensor, mask = layer.dense_weight(), layer.mask(weight.name)
+def _input_statistics(
+    root: nn.Module, weights: list[Weight], calibration: Calibration | None
+) -> dict[Weight, InputStatistics]:
+    """Measure the inputs of each weight that a linear or a convolution uses."""
+    # Stacked mixture-of-experts weights and embeddings are not measured.
+    unstacked = [weight for weight in weights if not experts_of(weight)]
+    modules = {slot.module for weight in unstacked for slot in weight.slots}
+    matmuls = [module for module in modules if not isinstance(module, nn.Embedding)]
+    if calibration is None:
+        by_layer = input_statistics_without_data(root, matmuls)
     else:
-        tensor, mask = weight.tensor.detach(), model_state.mask_of(weight)
+        by_layer = input_statistics(root, matmuls, calibration)
+    statistics = {}
+    for weight in unstacked:
+        if seen := [by_layer[slot.module] for slot in weight.slots if slot.module in by_layer]:
+            statistics[weight] = functools.reduce(InputStatistics.merged, seen)
+    return statistics
+
+
+def _smoothing(statistics: dict[Weight, InputStatistics]) -> dict[Weight, Tensor | None]:
+    """Return each weight's smoothing exponents. Layers with equal magnitudes share their input."""
+    by_input = collections.defaultdict(list)
+    for weight, seen in statistics.items():
+        by_input[tuple(seen.largest.tolist())].append(weight)
+    smoothing: dict[Weight, Tensor | None] = {}
+    for weights in by_input.values():
+        # `kernel_view` puts the outputs first and the inputs second, as the kernels expect.
+        views = (kernel_view(_dense(weight), *input_dim_and_experts(weight)) for weight in weights)
+        smoothing |= dict.fromkeys(weights, smoothing_exponents(statistics[weights[0]], views))
+    return smoothing
+
+
+def _dense(weight: Weight) -> Tensor:
+    layer = weight.slots[0].module
+    return layer.dense_weight() if isinstance(layer, PackedLayer) else weight.tensor.detach()
+
+
+def _quantized(
+    weight: Weight,
+    number_format: str,
+    smoothing: Tensor | None,
+    moments: tuple[Tensor, Tensor] | None,
+) -> tuple[Packing, PackedWeight]:
+    """Quantize one weight, given each input channel's smoothing exponent, mean and variance."""
+    layer, tensor = weight.slots[0].module, _dense(weight)
+    mask = (
+        layer.mask(weight.name) if isinstance(layer, PackedLayer) else model_state.mask_of(weight)
+    )
     require_finite(tensor, repr(weight.name), "quantized")
     if mask is not None:
         mask.require_pattern(tensor, "quantizing")  # This raises if pruned entries were filled in.
     # The dimension that the matmul sums over, and the number of stacked experts or 0.
     input_dim, experts = input_dim_and_experts(weight)
-    smoothing = None if input_ranges is None else _smoothing_exponents(input_ranges, tensor)
-    # `kernel_view` puts the outputs first and the inputs second, as the kernels expect.
     kept = None if mask is None else kernel_view(mask.kept, input_dim, experts)
-    packed = table.quantize(kernel_view(tensor, input_dim, experts), number_format, kept, smoothing)
+    matrix = kernel_view(tensor, input_dim, experts)
+    packed = table.quantize(matrix, number_format, kept, smoothing, moments)
     # A `Packing` holds what else is needed to restore the dense weight and its mask.
     return Packing.of(packed, tensor, input_dim, mask, experts), packed
-
-
-def _smoothing_exponents(input_ranges: Tensor, weight: Tensor) -> Tensor | None:
-    """Return a power-of-two exponent for each input channel, or None if no smoothing applies.
-
-    The exponents depend only on the activations. Layers that share an input therefore get the same
-    exponents, which lets the compiler quantize that input only once for all of them.
-    """
-    median = input_ranges[input_ranges > 0].median()
-    exponents = (_SMOOTHING_STRENGTH * (input_ranges / median).log2()).nan_to_num(0).round()
-    exponents = exponents.clamp(0, _MAX_SMOOTHING_EXPONENT)
-    overflows = weight.abs().amax() * 2.0 ** float(exponents.amax()) == torch.inf
-    return exponents if exponents.any() and not overflows else None

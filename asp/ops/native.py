@@ -20,8 +20,8 @@ from asp.backends.matmul import LINEAR, Geometry
 from asp.ops.library import LIBRARY
 
 
-def _like(matrix: Tensor) -> Tensor:
-    return matrix.new_empty(matrix.shape)
+def _like(tensor: Tensor, *_: Any) -> Tensor:
+    return tensor.new_empty(tensor.shape)
 
 
 def _linears(count: int, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
@@ -41,6 +41,7 @@ _FAKES: dict[str, Callable[..., Any]] = {
     "packed_linear_pair": functools.partial(_linears, 2),
     "packed_linear_triple": functools.partial(_linears, 3),
     "packed_convolution": lambda x, *rest: Geometry.of(*rest[-5:-1]).empty_output(x, rest[-6]),
+    "packed_convolution_in_place": lambda *_: None,
     # `unpacked` rebuilds the dense matrix, whose shape is its last two arguments. `check_packed`
     # raises for damaged tensors. `pack_into` returns whether the format could hold the matrix.
     "unpacked": lambda values, *rest: values.new_empty(rest[-2:]),
@@ -51,6 +52,7 @@ _FAKES: dict[str, Callable[..., Any]] = {
     "attention": lambda q, *_: _like(q.transpose(1, 2)),
     "cached_attention": lambda q, k, v, *_: q.new_empty(1, q.shape[2], q.shape[1], v.shape[3]),
     "checked_indices": lambda indices, *_: indices.new_empty(indices.shape, dtype=torch.int64),
+    "layer_norm": _like,
     # `best_two_four` prunes a matrix to 2:4 along both its rows and its columns, and
     # `sparsify_into` packs that result. `kept_entries` computes the gradient of a weight at the
     # entries that its mask keeps.

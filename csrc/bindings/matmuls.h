@@ -122,16 +122,21 @@ inline std::array<int64_t, 4> channels_last_strides(const Sizes& shape) {
 
 // Returns activation(scale * conv2d(x, weight) + bias + residual). The result is channels-last if
 // `channels_last` is set, and contiguous otherwise.
-inline Tensor packed_convolution(Call call) {
+//
+// With `is_in_place`, the result overwrites the residual, and nothing is returned. That works
+// because the kernel reads each element of the residual just before it writes that element of y.
+template <bool is_in_place>
+Tensor packed_convolution(Call call) {
   Tensor x = call.tensor();
   WeightTensors weight = call.weight();
   Tensor scale = call.optional_tensor(), bias = call.optional_tensor();
-  Tensor residual = call.optional_tensor();
+  Tensor residual = is_in_place ? Tensor() : call.optional_tensor();
+  Tensor y = is_in_place ? call.tensor() : Tensor();
   const Sizes weight_shape = call.integers();
   const ConvParameters conv = call.conv_parameters();
   const bool channels_last = call.flag();
   const std::string activation = call.string();
-  Tensor y = call.out();
+  if (!is_in_place) y = call.out();
 
   read_metadata({&x, &scale, &bias, &residual});
   const bool needs_channels_last = weight.is_quantized();
@@ -156,13 +161,15 @@ inline Tensor packed_convolution(Call call) {
                             {&x, &scale, &bias, &residual}, &weight);
   // If the kernel writes channels-last but the caller wants NCHW, the result takes one more copy.
   Tensor nhwc_y;
-  if (!image.planar_output && !y.has_strides(nhwc_strides.data()))
+  if (!image.planar_output && !y.has_strides(nhwc_strides.data())) {
     matmul.y = prepare_output(nhwc_y, x.dtype, shape, nhwc_strides.data(), {});
-  matmul.x = x.data(), matmul.residual = residual.data();
+    if (is_in_place) nhwc_y.copy_from(y);
+  }
+  matmul.x = x.data(), matmul.residual = is_in_place ? matmul.y : residual.data();
   matmul.tokens = y.numel / outputs, matmul.threads = torch::threads();
   require_done(asp_convolve(&matmul, &image));
   if (nhwc_y) y.copy_from(nhwc_y);
-  return y;
+  return is_in_place ? Tensor() : std::move(y);
 }
 
 }  // namespace asp

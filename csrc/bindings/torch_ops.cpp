@@ -16,6 +16,7 @@
 #include <map>
 
 #include "bindings/attention.h"
+#include "bindings/layer_norm.h"
 #include "bindings/matmuls.h"
 
 namespace asp {
@@ -235,23 +236,26 @@ std::string linear_options(const std::string& suffix = "") {
          ", str activation" + suffix;
 }
 
-// Defines the two ops that every format has. The template argument of `packed_linear` says whether
-// it takes a residual. Here and below, the last argument of `define_with_out` is
-// `inductor_can_plan`.
+// Returns the schema of the arguments that follow the weight's tensors in a convolution.
+std::string convolution_options(const std::string& residual_type) {
+  return "Tensor? scale, Tensor? bias, " + residual_type + " residual, " + kConvArguments +
+         ", bool channels_last, str activation";
+}
+
+// Defines the two ops that every format has. The template arguments say that the linear takes no
+// residual, and that the convolution does not overwrite its own. Here and below, the last argument
+// of `define_with_out` is `inductor_can_plan`.
 template <Format format>
 void define_matmuls(Library& library, const std::string& overload) {
   const std::string x_and_weight = "Tensor x, " + tensor_arguments(format);
   library.define_with_out<packed_linear<false>, format>("packed_linear." + overload,
                                                         x_and_weight + linear_options(), true);
-  library.define_with_out<packed_convolution, format>(
-      "packed_convolution." + overload,
-      x_and_weight + "Tensor? scale, Tensor? bias, Tensor? residual, " + kConvArguments +
-          ", bool channels_last, str activation",
-      false);
+  library.define_with_out<packed_convolution<false>, format>(
+      "packed_convolution." + overload, x_and_weight + convolution_options("Tensor?"), false);
 }
 
-// Defines the fused linears that the format supports: a linear plus a residual (kAdd), and two or
-// three linears of one input (kPair and kTriple).
+// Defines the fused ops that the format supports: a linear plus a residual and a convolution that
+// overwrites its residual (kAdd), and two or three linears of one input (kPair and kTriple).
 template <Format format>
 void define_fusions(Library& library, const std::string& overload) {
   constexpr int fusions = formats::kTraits[format].fusions;
@@ -263,6 +267,9 @@ void define_fusions(Library& library, const std::string& overload) {
     library.define_with_out<packed_linear<true>, format>(
         "packed_linear_add." + overload,
         "Tensor x, " + tensor_arguments(format) + "Tensor residual, " + linear_options(), true);
+    library.define<packed_convolution<true>, format>(
+        "packed_convolution_in_place." + overload,
+        "(Tensor x, " + tensor_arguments(format) + convolution_options("Tensor(a!)") + ") -> ()");
   }
   if constexpr ((fusions & formats::kPair) != 0) {
     library.define_kernel<packed_linears<format, 0, 1>>(
@@ -304,6 +311,8 @@ Library all_ops() {
 #undef ASP_DEFINE_OPS
   library.define_with_out<attention>(
       "attention", "Tensor q, Tensor k, Tensor v, Tensor? mask, float scale, bool is_causal", true);
+  library.define_with_out<layer_norm>("layer_norm",
+                                      "Tensor x, Tensor? weight, Tensor? bias, float eps", true);
   library.define_with_out<best_two_four>("best_two_four", "Tensor matrix", true);
   library.define<sparsify_into>(
       "sparsify_into",

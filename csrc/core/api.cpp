@@ -48,11 +48,20 @@ bool has_avx512() {
 
 bool has_vnni() { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
 
-// Reads the AVX512-BF16 flag with CPUID, because older compilers have no name for that feature.
-bool has_bf16() {
+// Returns a feature flag from CPUID's leaf 7, subleaf 1. Older compilers have no names for these.
+bool has_extended_feature(int bit) {
   unsigned eax, ebx, ecx, edx;
-  return has_vnni() && __builtin_cpu_supports("avx512vbmi") &&
-         __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 5 & 1;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> bit & 1;
+}
+
+#ifdef ASP_EMULATE_AVX_VNNI
+bool has_avx_vnni() { return has_avx2(); }
+#else
+bool has_avx_vnni() { return ASP_CAN_ENCODE_AVX_VNNI && has_avx2() && has_extended_feature(4); }
+#endif
+
+bool has_bf16() {
+  return has_vnni() && __builtin_cpu_supports("avx512vbmi") && has_extended_feature(5);
 }
 #elif defined(ASP_ARM) && defined(__linux__)
 bool has_neon_dot() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
@@ -66,6 +75,7 @@ const InstructionSet kInstructionSets[] = {
     {"avx512_vnni_bf16", &kernels_avx512, &dot_kernels_bf16, has_bf16},
     {"avx512_vnni", &kernels_avx512, &dot_kernels_vnni, has_vnni},
     {"avx512", &kernels_avx512, &dot_kernels_avx512, has_avx512},
+    {"avx_vnni", &kernels_avx2, &dot_kernels_avx_vnni, has_avx_vnni},
     {"avx2", &kernels_avx2, &dot_kernels_avx2, has_avx2},
 #elif defined(ASP_ARM)
     {"neon_dot", &kernels_portable, &dot_kernels_neon, has_neon_dot},
@@ -207,6 +217,7 @@ AspStatus asp_attend(const AspAttention* job) { return active_kernels().attend(*
 AspStatus asp_attend_cached(const AspCachedAttention* job) {
   return active_kernels().attend_cached(*job);
 }
+AspStatus asp_layer_norm(const AspLayerNorm* job) { return active_kernels().layer_norm(*job); }
 // Computes a weight's gradient only for the entries that the weight's mask keeps.
 AspStatus asp_kept_gradient(const AspKeptGradient* job) {
   return active_kernels().kept_gradient(*job);

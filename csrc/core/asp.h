@@ -64,7 +64,8 @@ typedef struct {
   const float* scale;   /* One for each output, or null. */
   const float* bias;    /* One for each output, or null. */
   const void* residual; /* Laid out like y, or null. A linear takes one only if its format has the
-                         * fused ops (kAllFusions in formats.h), as the quantized formats do. */
+                         * fused ops (kAllFusions in formats.h), as the quantized formats do.
+                         * With such a format, the residual may be y itself. */
   AspActivation activation;
   int64_t tokens; /* For a convolution, the output pixels of the whole batch. */
   int64_t threads;
@@ -132,6 +133,14 @@ typedef struct {
   float scale;
 } AspAttention;
 
+/* y = (x - mean) / sqrt(variance + epsilon) * weight + bias, for each row of the contiguous x. */
+typedef struct {
+  const float *x, *weight, *bias; /* The weight and the bias may be null. */
+  float* y;
+  int64_t rows, width, threads;
+  float epsilon;
+} AspLayerNorm;
+
 /* The number of slots in one page of a key-value cache. A *slot* holds the key and the value of
  * one token, and a *page* is the unit in which slots are stored. cpu/cached_attention.h has a
  * diagram. */
@@ -172,9 +181,10 @@ AspStatus asp_unpack(const AspWeight* weight, void* matrix, int64_t threads);
 AspStatus asp_linear(const AspMatmul* matmuls, int64_t count);
 /* Runs a convolution. With a quantized format, both x and y must be channels-last. */
 AspStatus asp_convolve(const AspMatmul* matmul, const AspImage* image);
-/* Each of the next four calls does what the comment on its argument's struct says. */
+/* Each of the next five calls does what the comment on its argument's struct says. */
 AspStatus asp_attend(const AspAttention* job);
 AspStatus asp_attend_cached(const AspCachedAttention* job);
+AspStatus asp_layer_norm(const AspLayerNorm* job);
 AspStatus asp_sparsify(const AspSparsify* job);
 AspStatus asp_kept_gradient(const AspKeptGradient* job);
 

@@ -30,7 +30,7 @@ constexpr DotKernels kernels_of_all_formats(bool has_bf16_and_vbmi) {
 // The tables are constexpr, so no code fills them when the library is loaded. Such code could use
 // instructions that the CPU does not support.
 constexpr DotKernels ASP_KERNELS = kernels_of_all_formats(false);
-#if defined(ASP_VNNI)
+#if defined(ASP_VNNI) && defined(__AVX512F__)
 constexpr DotKernels dot_kernels_bf16 = kernels_of_all_formats(true);
 #endif
 

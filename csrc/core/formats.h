@@ -36,6 +36,9 @@
  * 8:16 int8   values   [panel][block][4 lines][16][4] int8    two lines for each group
  *             indices  [panel][block][2 groups][16][4] uint8  the low nibble is for the first line
  *
+ * 4:16 int8   values   [panel][block][2 lines][16][4] int8    one line for each group
+ *             indices  [panel][block][16][4] uint8            the low nibble is for the first line
+ *
  * dense int8  values   [panel][block][8 lines][16][4] int8
  */
 #pragma once
@@ -47,7 +50,8 @@
  *   2. The format's torch op overload, as in `packed_linear.two_four`. asp/formats/table.py must
  *      use the same name.
  *   3. Whether it is a float or a quantized format.
- *   4. Whether it has the fused ops: a linear plus a residual, and two or three linears of one x.
+ *   4. Whether it has the fused ops: a linear plus a residual, a convolution that overwrites its
+ *      residual, and two or three linears of one x.
  *   5. Its tensors, in the order in which the ops take them. Each has its argument name, its field
  *      of `AspWeight`, its dtype and its shape. The first tensor has the model's dtype.
  *      A `tensor_or_empty` is optional: an empty tensor stands for its absence.
@@ -94,5 +98,12 @@
          operands(tensor("ranges", kScales, kModelDtype, one_per_row),                \
                   tensor("codes", kValues, kInt8, byte_lines_per_block<8>),           \
                   tensor_or_empty("shifts", kSmoothing, kInt8, one_per_input)),       \
-         int8_kernels<1, 1>)
+         int8_kernels<1, 1>)                                                          \
+                                                                                      \
+  FORMAT(ASP_FOUR_SIXTEEN_INT8, "four_sixteen_int8", kQuantized, kAllFusions,         \
+         operands(tensor("scales", kScales, kModelDtype, one_per_row),                \
+                  tensor("codes", kValues, kInt8, byte_lines_per_block<2>),           \
+                  tensor("indices_4bit", kIndices, kUInt8, byte_lines_per_block<1>),  \
+                  tensor_or_empty("shifts", kSmoothing, kInt8, one_per_input)),       \
+         int8_kernels<4, 16>)
 /* clang-format on */

@@ -10,6 +10,7 @@
 #include "cpu/gemm.h"
 #include "cpu/gemv.h"
 #include "cpu/kept_gradient.h"
+#include "cpu/layer_norm.h"
 #include "cpu/pack_two_four.h"
 #include "cpu/sparsify.h"
 #include "masks/anneal.h"
@@ -32,7 +33,7 @@ Status convolve(const Matmul& matmul, const Image& image) {
 // `gemm` is the kernel for many.
 Status linear(const Matmul& matmul) {
   const int64_t tokens = matmul.tokens, inputs = matmul.weights.inputs;
-  if (tokens <= max_gemv_tokens(matmul.weights.format)) {
+  if (suits_gemv(matmul)) {
     return dispatch_dtype(matmul.weights.dtype,
                           [&](auto scalar) { return gemv<decltype(scalar)>(matmul); });
   }
@@ -77,6 +78,7 @@ const Kernels ASP_KERNELS = {linear,
                              convolve,
                              attend,
                              attend_cached,
+                             layer_norm,
                              pack_any_dtype,
                              sparsify_any_dtype,
                              kept_gradient_any_dtype,

@@ -10,6 +10,14 @@
 
 #include "core/asp.h"
 
+// Older compilers come with assemblers that cannot encode AVX-VNNI. With them, the build for that
+// instruction set is a plain AVX2 build, and is never chosen.
+#if defined(__clang__) ? __clang_major__ >= 13 : __GNUC__ >= 11
+#define ASP_CAN_ENCODE_AVX_VNNI 1
+#else
+#define ASP_CAN_ENCODE_AVX_VNNI 0
+#endif
+
 namespace asp {
 
 // Short names for the types of the C API, which asp.h declares and documents.
@@ -52,6 +60,7 @@ struct Kernels {
   Status (*convolve)(const Matmul&, const Image&);
   Status (*attend)(const AspAttention&);
   Status (*attend_cached)(const AspCachedAttention&);
+  Status (*layer_norm)(const AspLayerNorm&);
   Status (*pack_two_four)(const PackedWeight&, const Dense&);
   Status (*sparsify)(const Sparsify&);
   Status (*kept_gradient)(const KeptGradient&);
@@ -80,7 +89,7 @@ struct DotKernels {
 
 extern const Kernels kernels_portable, kernels_avx2, kernels_avx512;
 extern const DotKernels dot_kernels_portable, dot_kernels_neon, dot_kernels_avx2,
-    dot_kernels_avx512, dot_kernels_vnni, dot_kernels_bf16;
+    dot_kernels_avx_vnni, dot_kernels_avx512, dot_kernels_vnni, dot_kernels_bf16;
 
 // These functions check the general format's indices, pack that format, and unpack either float
 // format. They are in cpu/repack.cpp, which has one build for all instruction sets.

@@ -21,31 +21,34 @@
 namespace asp {
 namespace {
 
-// `small_matmul` keeps kAttentionRows x kQueryVectors vectors of sums in registers. A task, the
-// unit of work for a thread, takes kQueryVectors vectors of queries and kKeyBlock keys at a time.
-constexpr int kQueryVectors = kLanes == 16 ? 4 : 2, kAttentionRows = 6, kKeyBlock = 96;
+// `small_matmul` keeps up to kAttentionSums vectors of sums in registers. They belong to a *run* of
+// up to kQueryVectors vectors of queries. The keys come kKeyBlock at a time.
+constexpr int kAttentionSums = kLanes == 16 ? 24 : 12, kQueryVectors = kLanes == 16 ? 4 : 3;
+constexpr int kKeyBlock = 96;
+// A task, the unit of work for a thread, copies its head's keys and values, and then uses them for
+// up to this many queries.
+constexpr int64_t kMaxTaskQueries = 256;
 
-// Computes to[row] = to[row] * rescale + sum over k of left[row][k] * right[k], for `rows` rows and
-// for k up to `depth`. If `rescale` is null, `to` is overwritten. left[row][k] is at left[row *
-// row_stride + k * stride]. It takes `Rows` rows at a time, and calls itself with a smaller `Rows`
-// for the remainder.
-template <int Vectors, int Rows = kAttentionRows>
-void small_matmul(const float* left, int64_t row_stride, int64_t stride, int64_t rows,
-                  int64_t depth, const Vec (*right)[Vectors], Vec (*to)[Vectors],
-                  const Vec* rescale) {
-  for (; rows >= Rows; rows -= Rows, left += Rows * row_stride, to += Rows) {
+// Computes to[row] = to[row] * rescale + sum over k of left[k * stride + row] * right[k], for
+// `rows` rows and for k up to `depth`. If `rescale` is null, `to` is overwritten. It takes `Rows`
+// rows at a time, and calls itself with a smaller `Rows` for the remainder.
+template <int Vectors, int Rows = minimum(kAttentionSums / Vectors, 12)>
+void small_matmul(const float* left, int64_t stride, int64_t rows, int64_t depth,
+                  const Vec (*right)[Vectors], Vec (*to)[Vectors], const Vec* rescale) {
+  for (; rows >= Rows; rows -= Rows, left += Rows, to += Rows) {
     Vec sums[Rows * Vectors];
     UNROLLED_FOR (int i = 0; i < Rows * Vectors; i++)
       sums[i] = rescale ? to[i / Vectors][i % Vectors] * rescale[i % Vectors] : Vec{};
     ROLLED_FOR (int64_t k = 0; k < depth; k++) {
+      Vec factors[Vectors];
+      UNROLLED_FOR (int v = 0; v < Vectors; v++) factors[v] = right[k][v];
       UNROLLED_FOR (int i = 0; i < Rows * Vectors; i++)
-        sums[i] += left[i / Vectors * row_stride + k * stride] * right[k][i % Vectors];
+        sums[i] += left[k * stride + i / Vectors] * factors[i % Vectors];
     }
     UNROLLED_FOR (int i = 0; i < Rows * Vectors; i++) to[i / Vectors][i % Vectors] = sums[i];
   }
   if constexpr (Rows > 1)
-    small_matmul<Vectors, Rows == 6 ? 4 : Rows / 2>(left, row_stride, stride, rows, depth, right,
-                                                    to, rescale);
+    small_matmul<Vectors, (Rows > 4 ? 4 : Rows / 2)>(left, stride, rows, depth, right, to, rescale);
 }
 
 // Replaces x with exp(x - max_scores), or with zero where that is below 2^-100.
@@ -63,26 +66,68 @@ ASP_INLINE const float* head_of(const AspHeads& heads, int64_t batch, int64_t he
   return heads.data + batch * heads.batch_stride + head * heads.head_stride;
 }
 
-// Computes the output for `count` queries of one head, from query `first` on. Returns false if
-// memory ran out. It first calls itself with as few `Vectors` as can hold the queries.
-template <int Vectors = kQueryVectors>
-bool attend_queries(const AspAttention& job, int64_t batch, int64_t head, int64_t first,
-                    int64_t count) {
-  if constexpr (Vectors > 1) {
-    if (count <= (Vectors - 1) * kLanes)
-      return attend_queries<Vectors - 1>(job, batch, head, first, count);
-  }
-  using Row = Vec[Vectors];
+// One head's keys and values in contiguous memory. In the caller's tensors they are interleaved
+// with those of the other heads, and that stride would map them to only a few cache sets. `padded`
+// is the width, rounded up to whole vectors.
+struct HeadCopy {
+  int64_t padded;
+  float* keys;    // [block][feature][kKeyBlock keys]
+  float* values;  // [key][feature]
+  void* spare;    // Room for `attend_queries`.
+};
+
+// Copies the first `count` keys and values of a head to this thread's scratch buffer. The result's
+// pointers are null if memory ran out.
+inline HeadCopy copy_head(const AspAttention& job, int64_t batch, int64_t head, int64_t count) {
   const int64_t width = job.width, padded = round_up(width, kLanes);
-  // This thread's scratch buffer holds `queries`, `sums`, `scores` and `value_block`, in that
-  // order.
-  Row* const queries = static_cast<Row*>(
-      scratch((2 * padded + kKeyBlock) * sizeof(Row) + kKeyBlock * padded * sizeof(float)));
-  if (!queries) return false;
-  Row *const sums = queries + padded, *const scores = sums + padded;
-  float* const value_block = reinterpret_cast<float*>(scores + kKeyBlock);
+  const int64_t floats = round_up(count, kKeyBlock) * padded;
+  float* const memory = static_cast<float*>(
+      scratch(2 * floats * sizeof(float) + (2 * padded + kKeyBlock) * kQueryVectors * sizeof(Vec)));
+  if (!memory) return {};
+  const HeadCopy copy = {padded, memory, memory + floats, memory + 2 * floats};
   const float* const keys = head_of(job.keys, batch, head / job.heads_per_kv_head);
   const float* const values = head_of(job.values, batch, head / job.heads_per_kv_head);
+  for (int64_t first = 0; first < count; first += kLanes) {
+    int64_t offsets[kLanes];
+    for (int64_t lane = 0, key = first; lane < kLanes; lane++, key++) {
+      offsets[lane] = key < count ? key * job.keys.row_stride : kOutOfBounds;
+      for (int64_t feature = 0; feature < width && key < count; feature += kLanes) {
+        prefetch(keys, ((key + kLanes) * job.keys.row_stride + feature) * sizeof(float));
+        prefetch(values, ((key + kLanes) * job.values.row_stride + feature) * sizeof(float));
+        store(copy.values + key * padded + feature,
+              load(values + key * job.values.row_stride + feature, width - feature));
+      }
+    }
+    // `load_rows` transposes, so that each lane holds one key. kOutOfBounds gives a lane of zeros.
+    Vec* const transposed = static_cast<Vec*>(copy.spare);
+    load_rows(keys, offsets, width, transposed);
+    float* const to = copy.keys + first / kKeyBlock * kKeyBlock * padded + first % kKeyBlock;
+    for (int64_t feature = 0; feature < width; feature++)
+      store(to + feature * kKeyBlock, transposed[feature]);
+  }
+  return copy;
+}
+
+// Returns how many keys the queries before `end` can see.
+ASP_INLINE int64_t visible_keys(const AspAttention& job, int64_t end) {
+  return job.is_causal ? minimum(job.key_count, end) : job.key_count;
+}
+
+// Computes the output for `count` queries of one head, from query `first` on. It first calls itself
+// with as few `Vectors` as can hold the queries.
+template <int Vectors = kQueryVectors>
+void attend_queries(const AspAttention& job, const HeadCopy& copy, int64_t batch, int64_t head,
+                    int64_t first, int64_t count) {
+  if constexpr (Vectors > 1) {
+    if (count <= (Vectors - 1) * kLanes)
+      return attend_queries<Vectors - 1>(job, copy, batch, head, first, count);
+  }
+  using Row = Vec[Vectors];
+  const int64_t width = job.width, padded = copy.padded;
+  Row *const queries = static_cast<Row*>(copy.spare), *const sums = queries + padded,
+             *const scores = sums + padded;
+  const float* const head_queries = head_of(job.queries, batch, head);
+  float* const head_y = job.y + ((batch * job.query_count + first) * job.heads + head) * width;
 
   Row max_scores, totals = {}, query_indices;  // `totals` are the softmax denominators.
   for (int v = 0; v < Vectors; v++) {
@@ -91,10 +136,15 @@ bool attend_queries(const AspAttention& job, int64_t batch, int64_t head, int64_
       const int64_t query = v * kLanes + lane;
       offsets[lane] = query < count ? (first + query) * job.queries.row_stride : kOutOfBounds;
       query_indices[v][lane] = query;
+      // The next run's queries, and this run's outputs, arrive while this run is computed.
+      const int64_t next_query = (first + count + query) * job.queries.row_stride * sizeof(float),
+                    output = query * job.heads * width * sizeof(float);
+      for (int64_t byte = 0; byte < width * 4; byte += kCacheLine)
+        prefetch<kToL2>(head_queries, next_query + byte), prefetch<kToL2>(head_y, output + byte);
     }
     // Transpose the queries so that each lane holds one, with `sums` as temporary space. A lane
     // whose offset is kOutOfBounds gets zeros.
-    load_rows(head_of(job.queries, batch, head), offsets, width, *sums);
+    load_rows(head_queries, offsets, width, *sums);
     for (int64_t feature = 0; feature < width; feature++)
       queries[feature][v] = (*sums)[feature] * job.scale;
     // The maximum must start out finite. A masked score is -inf, and -inf - (-inf) would be NaN.
@@ -102,18 +152,14 @@ bool attend_queries(const AspAttention& job, int64_t batch, int64_t head, int64_
   }
   memset(sums, 0, padded * sizeof(Row));
 
-  const int64_t end = job.is_causal ? minimum(job.key_count, first + count) : job.key_count;
+  const int64_t end = visible_keys(job, first + count);
   for (int64_t start = 0; start < end; start += kKeyBlock) {
     const int64_t block = minimum(kKeyBlock, end - start);
-    small_matmul<Vectors>(keys + start * job.keys.row_stride, job.keys.row_stride, 1, block, width,
-                          queries, scores, nullptr);
+    small_matmul<Vectors>(copy.keys + start * padded, kKeyBlock, block, width, queries, scores,
+                          nullptr);
     Row rescale;
     memcpy(rescale, max_scores, sizeof max_scores);
     for (int64_t key = 0; key < block; key++) {
-      for (int64_t byte = 0; byte < width * 4; byte += kCacheLine) {
-        prefetch<kToL2>(values, (start + key) * job.values.row_stride * 4 + byte);
-        prefetch<kToL2>(keys, (start + block + key) * job.keys.row_stride * 4 + byte);
-      }
       UNROLLED_FOR (int v = 0; v < Vectors; v++) {
         Vec& score = scores[key][v];
         if (job.mask.data) {  // An additive mask, indexed as [batch][head][key][query].
@@ -129,46 +175,52 @@ bool attend_queries(const AspAttention& job, int64_t batch, int64_t head, int64_
     exp_of_difference(rescale, max_scores);
     UNROLLED_FOR (int v = 0; v < Vectors; v++) totals[v] *= rescale[v];
     for (int64_t key = 0; key < block; key++) {
-      // Copy the block's values to contiguous memory. In the caller's tensor they are interleaved
-      // with the values of the other heads, and that stride would map them to only a few cache
-      // sets.
-      const float* const value = values + (start + key) * job.values.row_stride;
-      for (int64_t feature = 0; feature < width; feature += kLanes)
-        store(value_block + key * padded + feature, load(value + feature, width - feature));
       exp_of_difference(scores[key], max_scores);
       UNROLLED_FOR (int v = 0; v < Vectors; v++) totals[v] += scores[key][v];
     }
-    small_matmul<Vectors>(value_block, 1, padded, width, block, scores, sums, rescale);
+    small_matmul<Vectors>(copy.values + start * padded, padded, width, block, scores, sums,
+                          rescale);
   }
 
   for (int v = 0; v < Vectors; v++) {
     // A query whose keys are all masked gets zeros, as it does in torch.
     const Vec factor = totals[v] == 0.0f ? Vec{} : 1.0f / totals[v];
-    float* const y =
-        job.y + ((batch * job.query_count + first + v * kLanes) * job.heads + head) * width;
     for (int64_t feature = 0; feature < width; feature += kLanes) {
       Vec square[kLanes];
       UNROLLED_FOR (int lane = 0; lane < kLanes; lane++)
         square[lane] = sums[feature + lane][v] * factor;
       transpose(square);
       for (int lane = 0; lane < minimum(kLanes, count - v * kLanes); lane++)
-        store(y + lane * job.heads * width + feature, square[lane], width - feature);
+        store(head_y + (v * kLanes + lane) * job.heads * width + feature, square[lane],
+              width - feature);
     }
   }
-  return true;
 }
 
-// Computes the output y[batch][query][head][feature], with one parallel task for each run of
-// kQueries queries in each head of each sequence.
+// Computes the output y[batch][query][head][feature]. Each parallel task takes a part of the
+// queries in one head of one sequence.
 Status attend(const AspAttention& job) {
-  constexpr int64_t kQueries = kQueryVectors * kLanes;
-  const int64_t parts = ceil_div(job.query_count, kQueries);
+  const int64_t vectors = ceil_div(job.query_count, kLanes), heads = job.batches * job.heads;
+  // With few heads, the parts are smaller, so that every thread gets several.
+  const int64_t parts = maximum(ceil_div(job.query_count, kMaxTaskQueries),
+                                minimum(4 * job.threads / heads, vectors / kQueryVectors));
+  const auto first_query = [&](int64_t vector) {
+    return minimum(vector * kLanes, job.query_count);
+  };
   bool out_of_memory = false;
-  parallel_for(job.batches * job.heads * parts, job.threads, [&](int64_t task) {
-    const int64_t head = task / parts, first = task % parts * kQueries;
-    if (!attend_queries(job, head / job.heads, head % job.heads, first,
-                        minimum(kQueries, job.query_count - first)))
-      __atomic_store_n(&out_of_memory, true, __ATOMIC_RELAXED);
+  parallel_for(heads * parts, job.threads, [&](int64_t task) {
+    const int64_t batch = task / parts / job.heads, head = task / parts % job.heads;
+    // The last part comes first, because it has the most work if the attention is causal.
+    const int64_t part = parts - 1 - task % parts, start = vectors * part / parts,
+                  count = vectors * (part + 1) / parts - start;
+    const HeadCopy copy =
+        copy_head(job, batch, head, visible_keys(job, first_query(start + count)));
+    if (!copy.keys) return __atomic_store_n(&out_of_memory, true, __ATOMIC_RELAXED);
+    for (int64_t run = 0, runs = ceil_div(count, kQueryVectors); run < runs; run++) {
+      const int64_t first = first_query(start + count * run / runs);
+      attend_queries(job, copy, batch, head, first,
+                     first_query(start + count * (run + 1) / runs) - first);
+    }
   });
   return out_of_memory ? ASP_OUT_OF_MEMORY : ASP_DONE;
 }

@@ -21,9 +21,10 @@
 namespace asp {
 namespace {
 
-// The slots or features that one call of `multiply_cached` covers, in kQueryVectors vectors.
-// kQueryVectors is 2 or 4. Its name is from cpu/attention.h, whose vectors do hold queries.
-constexpr int kPassWidth = kQueryVectors * kLanes;
+// `multiply_cached` keeps the sums of kAttentionRows rows in registers, in kPassVectors vectors for
+// each row. kPassWidth is the number of slots or features that those vectors cover.
+constexpr int kAttentionRows = 6, kPassVectors = kLanes == 16 ? 4 : 2;
+constexpr int kPassWidth = kPassVectors * kLanes;
 // The slots whose values are summed at a time, the fewest slots that are worth a part of their own,
 // and the fewest new tokens that are worth writing to the cache in parallel.
 constexpr int64_t kValueBlock = 128, kMinSlotsPerPart = 64, kMinParallelTokens = 32;
@@ -40,7 +41,7 @@ struct QueryTile {
 // `prefetch_bytes` ahead of it. With `accumulates`, the result is added to `to`.
 template <class Scalar, int Rows = kAttentionRows>
 void multiply_cached(int64_t rows, const float* left, int64_t left_stride, int64_t depth,
-                     const Scalar* const (&right)[kQueryVectors], int64_t stride,
+                     const Scalar* const (&right)[kPassVectors], int64_t stride,
                      int64_t prefetch_bytes, float* to, int64_t to_stride, bool accumulates) {
   if constexpr (Rows > 1) {
     if (rows < Rows) {
@@ -48,7 +49,7 @@ void multiply_cached(int64_t rows, const float* left, int64_t left_stride, int64
                                                prefetch_bytes, to, to_stride, accumulates);
     }
   }
-  constexpr int kVectors = kQueryVectors;
+  constexpr int kVectors = kPassVectors;
   Vec sums[Rows * kVectors];
   UNROLLED_FOR (int i = 0; i < Rows * kVectors; i++)
     sums[i] = accumulates ? load(to + i / kVectors * to_stride + i % kVectors * kLanes) : Vec{};
@@ -95,10 +96,10 @@ inline void exponentiate_scores(float* scores, int64_t count, int64_t first, int
                                 PartialSoftmax& partial) {
   for (int64_t slot = 0; slot < minimum(first, count); slot++) scores[slot] = -__builtin_inff();
   for (int64_t slot = maximum(end, 0); slot < count; slot++) scores[slot] = -__builtin_inff();
-  Vec largest[kQueryVectors], totals = {};
+  Vec largest[kPassVectors], totals = {};
   for (Vec& maxima : largest) maxima = splat(-__FLT_MAX__);
   for (int64_t slot = 0; slot < count; slot += kPassWidth) {
-    UNROLLED_FOR (int v = 0; v < kQueryVectors; v++) {
+    UNROLLED_FOR (int v = 0; v < kPassVectors; v++) {
       const Vec score = load(scores + slot + v * kLanes);
       largest[v] = score > largest[v] ? score : largest[v];
     }
@@ -107,10 +108,10 @@ inline void exponentiate_scores(float* scores, int64_t count, int64_t first, int
   partial.largest = reduce_lanes(largest[0], [](Vec a, Vec b) { return a > b ? a : b; });
   for (Vec& maxima : largest) maxima = splat(partial.largest);
   for (int64_t slot = 0; slot < count; slot += kPassWidth) {
-    Vec weights[kQueryVectors];
-    UNROLLED_FOR (int v = 0; v < kQueryVectors; v++) weights[v] = load(scores + slot + v * kLanes);
+    Vec weights[kPassVectors];
+    UNROLLED_FOR (int v = 0; v < kPassVectors; v++) weights[v] = load(scores + slot + v * kLanes);
     exp_of_difference(weights, largest);
-    UNROLLED_FOR (int v = 0; v < kQueryVectors; v++)
+    UNROLLED_FOR (int v = 0; v < kPassVectors; v++)
       store(scores + slot + v * kLanes, weights[v]), totals += weights[v];
   }
   partial.total = reduce_lanes(totals, [](Vec a, Vec b) { return a + b; });
@@ -239,9 +240,9 @@ class CachedAttention {
         queries[row * width + feature] = from[feature] * job_.scale;
     }
     // scores = queries @ keys^T
-    const Scalar* right[kQueryVectors];
+    const Scalar* right[kPassVectors];
     for (int64_t slot_offset = 0; slot_offset < count; slot_offset += kPassWidth) {
-      for (int v = 0; v < kQueryVectors; v++)
+      for (int v = 0; v < kPassVectors; v++)
         right[v] =
             key(head, minimum(start + slot_offset + v * kLanes, (end - 1) / kLanes * kLanes));
       multiply_cached(tile.rows, queries, width, width, right, ASP_PAGE,
@@ -262,7 +263,7 @@ class CachedAttention {
     // sums = exp(scores - maximum) @ values
     for (int64_t slot = first; slot < end; slot += kValueBlock) {
       for (int64_t feature = 0; feature < padded_value_width_; feature += kPassWidth) {
-        for (int v = 0; v < kQueryVectors; v++)
+        for (int v = 0; v < kPassVectors; v++)
           right[v] =
               value(head, slot) + minimum(feature + v * kLanes, padded_value_width_ - kLanes);
         multiply_cached(tile.rows, scores + slot - start, stride, minimum(kValueBlock, end - slot),

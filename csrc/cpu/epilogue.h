@@ -58,14 +58,17 @@ ASP_INLINE void times_sigmoid(Vec (&x)[Count], float linear, float cubic) {
 // 1.1e-7.
 template <int Count>
 ASP_INLINE void gelu(Vec (&x)[Count]) {
-  Vec tails[Count];
-  ASP_EACH tails[i] = (Vec)((Bits)x[i] & 0x7fffffff);
-  ASP_EACH tails[i] = tails[i] < 6.0f ? tails[i] : splat(6);
+  Vec magnitudes[Count], tails[Count];
+  // Comparing the bits as integers takes one instruction.
+  ASP_EACH {
+    const Ints bits = (Ints)x[i] & 0x7fffffff, limit = (Ints)splat(6);
+    tails[i] = magnitudes[i] = (Vec)(bits < limit ? bits : limit);
+  }
   polynomial({1.91995359e-5f, -6.58752882e-4f, 0.00775472109f, -0.052965674f, -0.45906015f,
               -1.15112206f, -0.999999694f},
              tails);
   exp2_in_place(tails);
-  ASP_EACH x[i] *= x[i] < 0.0f ? (x[i] > -6.0f ? tails[i] : Vec{}) : 1.0f - tails[i];
+  ASP_EACH x[i] = (x[i] < 0.0f ? Vec{} : x[i]) - magnitudes[i] * tails[i];
 }
 
 template <int Count>

@@ -18,15 +18,15 @@
 
 #include "core/runtime.h"
 #include "cpu/epilogue.h"
+#include "cpu/window_shuffle.h"
 
 namespace asp {
 namespace {
 
-constexpr int kLineVectors = kPanel / kLanes;  // Vectors in one line of a panel.
-// The most tokens in one pass over a 2:4 weight. Their sums must fit in the registers.
+// The most tokens in one pass over a weight. Their sums must fit in the registers.
 constexpr int kGemvTokens = kLanes == 16 ? 12 : kLanes == 8 ? 4 : 2;
-// The most tokens in one pass over a weight in the general format. It is lower because a value
-// there selects from 64 inputs instead of 4, which is several times slower.
+// The most tokens for a weight in the general format whose lines have no *windows*, which
+// window_shuffle.h explains. A value then selects from 64 inputs, which is several times slower.
 constexpr int kGeneralGemvTokens = kLanes == 16 ? 4 : 1;
 // `gemv` splits more than kGemvTokens tokens between two passes over the weight. This is how many
 // bytes of weights the second pass can still find in the L2 cache.
@@ -94,12 +94,22 @@ ASP_INLINE bool gemv_general(const PackedWeight& weights, int64_t panel, const f
   const Scalar* values = static_cast<const Scalar*>(weights.values);
   const uint8_t* indices = static_cast<const uint8_t*>(weights.indices);
   for (int64_t slab = 0; slab < slabs; slab++, x += Tokens * kSlab) {
+    const float* const windows = x + slabs * Tokens * kSlab;
     if (!lines_are_in_bounds(weights, starts[slab], starts[slab + 1])) return false;
     for (int64_t offset = starts[slab] * kPanel; offset < starts[slab + 1] * kPanel;
          offset += kPanel) {
-      if (!indices_are_in_bounds(indices + offset)) return false;
       prefetch(values + offset, kPrefetchAhead);
       prefetch(indices + offset, kPrefetchAhead / 2);
+      if (const int window = shared_window(indices + offset); __builtin_expect(window >= 0, 1)) {
+        UNROLLED_FOR (int token = 0; token < Tokens; token++) {
+          Vec picked[kLineVectors];
+          pick_from_window<Scalar>(windows + token * kSlab + window, indices + offset, picked);
+          UNROLLED_FOR (int v = 0; v < kLineVectors; v++)
+            sums[token][v] += load(values + offset + v * kLanes) * picked[v];
+        }
+        continue;
+      }
+      if (!indices_are_in_bounds(indices + offset)) return false;
       UNROLLED_FOR (int v = 0; v < kLineVectors; v++) {
         const Vec weight_values = load(values + offset + v * kLanes);
         UNROLLED_FOR (int token = 0; token < Tokens; token++) {
@@ -162,7 +172,7 @@ bool gemv_range(const Matmul& matmul, const float* x, int64_t first, int64_t end
       gemv_panels<Scalar, Tokens, Panels, ASP_TWO_FOUR>(matmul, x, panel, panel_distance);
     for (int64_t panel = first + panel_distance * Panels; panel < end; panel++)
       gemv_panels<Scalar, Tokens, 1, ASP_TWO_FOUR>(matmul, x, panel, 0);
-  } else if constexpr (Tokens <= kGeneralGemvTokens) {
+  } else {
     for (int64_t panel = first; panel < end; panel++) {
       if (!gemv_panels<Scalar, Tokens, 1, ASP_GENERAL>(matmul, x, panel, 0)) return false;
     }
@@ -170,7 +180,8 @@ bool gemv_range(const Matmul& matmul, const float* x, int64_t first, int64_t end
   return true;
 }
 
-// Copies the tokens to x[slab][token][64] as float32, padded with zeros to `padded` inputs.
+// Copies the tokens to x[slab][token][64] as float32, padded with zeros to `padded` inputs. For the
+// general format, a second copy follows, which is arranged for `pick_from_window`.
 template <class Scalar>
 void copy_inputs(const Matmul& matmul, int64_t padded, float* x) {
   const int64_t inputs = matmul.weights.inputs, tokens = matmul.tokens;
@@ -181,11 +192,31 @@ void copy_inputs(const Matmul& matmul, int64_t padded, float* x) {
             k < inputs ? load(row + k, inputs - k) : Vec{});
     }
   }
+  if (matmul.weights.format != ASP_GENERAL) return;
+  for (int64_t i = 0; i < tokens * padded; i += kWindow)
+    arrange_window(x + i, x + tokens * padded + i);
 }
 
-// Returns the most tokens for which `gemv` is used. More tokens go to `gemm`, in gemm.h.
-constexpr int max_gemv_tokens(Format format) {
-  return format == ASP_TWO_FOUR ? 2 * kGemvTokens : kGeneralGemvTokens;
+// Returns whether most of a few sampled lines of a weight in the general format have a window.
+inline bool has_windows(const PackedWeight& weights) {
+  constexpr int kSamples = 8;
+  const int64_t slabs = ceil_div(weights.outputs, kPanel) * ceil_div(weights.inputs, kSlab);
+  const int64_t lines = minimum(weights.starts[slabs], weights.lines);
+  int found = 0;
+  for (int sample = 0; sample < kSamples && lines > 0; sample++) {
+    const int64_t line = (lines * sample / kSamples + sample) % lines;
+    found += shared_window(static_cast<const uint8_t*>(weights.indices) + line * kPanel) >= 0;
+  }
+  return found >= kSamples * 3 / 4;
+}
+
+// Returns whether `gemv` is faster for this matmul than `gemm`, in gemm.h.
+inline bool suits_gemv(const Matmul& matmul) {
+  if (matmul.weights.format == ASP_TWO_FOUR) return matmul.tokens <= 2 * kGemvTokens;
+  // With AVX2, picking from a window takes fewer instructions for bfloat16 than for other dtypes.
+  const int limit = matmul.weights.dtype == ASP_BFLOAT16 ? 2 * kGemvTokens : 3 * kGemvTokens / 2;
+  return matmul.tokens <= kGeneralGemvTokens ||
+         (matmul.tokens <= limit && has_windows(matmul.weights));
 }
 
 // Computes the matmul. If the tokens' sums do not fit in the registers, the tokens are split
@@ -197,14 +228,14 @@ Status gemv(const Matmul& matmul) {
   const int64_t padded = round_up(weights.inputs, kSlab),
                 panels = ceil_div(weights.outputs, kPanel);
   // `scratch` returns this thread's reusable buffer, which the caller does not free.
-  float* const x = static_cast<float*>(scratch(matmul.tokens * padded * sizeof(float)));
+  float* const x = static_cast<float*>(scratch(2 * matmul.tokens * padded * sizeof(float)));
   if (!x) return ASP_OUT_OF_MEMORY;
   Matmul first = matmul, second = matmul;
   if (matmul.tokens > kGemvTokens) first.tokens = ceil_div(matmul.tokens, 2);
   second.tokens -= first.tokens;
   second.x = static_cast<const Scalar*>(matmul.x) + first.tokens * weights.inputs;
   second.y = static_cast<Scalar*>(matmul.y) + first.tokens * weights.outputs;
-  float* const second_x = x + first.tokens * padded;
+  float* const second_x = x + 2 * first.tokens * padded;
   copy_inputs<Scalar>(first, padded, x);
   copy_inputs<Scalar>(second, padded, second_x);
 

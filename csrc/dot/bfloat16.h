@@ -9,7 +9,7 @@
 //
 // The weight is stored in *blocks* of kPanel (16) rows by kBlock (32) inputs. A block has
 // kBlockLines (16) stored *lines*, each with one value of every row. Only the build for
-// AVX512-VNNI, which defines ASP_VNNI, compiles this kernel.
+// AVX512-VNNI compiles this kernel.
 #pragma once
 
 #include "dot/matmul.h"
@@ -17,7 +17,7 @@
 namespace asp {
 namespace {
 
-#if defined(ASP_VNNI)
+#if defined(ASP_VNNI) && defined(__AVX512F__)
 struct TwoFourBFloat16 {
   static constexpr bool kIsQuantized = false;
   // A `Line` here is two stored lines of 16-bit values, which together fill a cache line. kLines
@@ -57,15 +57,6 @@ struct TwoFourBFloat16 {
         : "v"(shuffle_bytes(x, line.parts[1])), "v"(line.parts[0]));
     return sums;
   }
-
-  // Every microkernel must have this function, but this format is not quantized. So it only copies
-  // `count` activations, pads them with zeros to kActivationGroup (128), and returns a dummy scale.
-  static ASP_INLINE ActivationScale quantize_activations(const BFloat16* x, const int8_t*,
-                                                         int64_t count, char* to) {
-    if (count < kActivationGroup) memset(to, 0, 2 * kActivationGroup);
-    count < kActivationGroup ? memcpy(to, x, 2 * count) : memcpy(to, x, 2 * kActivationGroup);
-    return {};
-  }
 };
 #endif
 
@@ -74,7 +65,7 @@ struct TwoFourBFloat16 {
 // The argument says whether this CPU has the AVX512-BF16 and AVX512-VBMI instructions.
 constexpr FormatKernels two_four_bfloat16_kernels([[maybe_unused]] bool has_bf16_and_vbmi) {
   FormatKernels kernels = {};
-#if defined(ASP_VNNI)
+#if defined(ASP_VNNI) && defined(__AVX512F__)
   if (has_bf16_and_vbmi) kernels.by_dtype[ASP_BFLOAT16] = dot_matmuls<TwoFourBFloat16, BFloat16>;
 #endif
   return kernels;

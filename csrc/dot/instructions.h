@@ -1,10 +1,15 @@
 // The byte shuffles and dot products that the int8 and bfloat16 matmuls in dot/ need, for each
 // instruction set. `Vec`, `Ints` and `Bits` are SIMD vectors of kLanes floats, int32s and uint32s.
 // `Bytes` is a vector of the same size, with four int8s in each lane. ASP_VNNI is defined in the
-// build for AVX512-VNNI, which has an int8 dot-product instruction.
+// builds for AVX512-VNNI and for the 256-bit AVX-VNNI, which have an int8 dot-product instruction.
 #pragma once
 
+#include "core/kernels.h"
 #include "core/simd.h"
+
+#if !defined(__AVX512F__) && !ASP_CAN_ENCODE_AVX_VNNI
+#undef ASP_VNNI
+#endif
 
 namespace asp {
 namespace {
@@ -80,8 +85,19 @@ ASP_INLINE Bytes apply_signs(Bytes x, [[maybe_unused]] Bytes signs) {
 // Adds the dot product of each lane's four bytes of x and `weights` to that lane of `sums`. Inline
 // assembly works with older compilers, and stops GCC from copying the sums between registers.
 ASP_INLINE Ints dot_accumulate(Ints sums, Bytes x, Bytes weights) {
-#if defined(ASP_VNNI)
+#if defined(ASP_VNNI) && defined(__AVX512F__)
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(x), "v"(weights));
+  return sums;
+#elif defined(ASP_VNNI) && defined(ASP_EMULATE_AVX_VNNI)
+  // tools/check_native.py defines this macro, to test the AVX-VNNI build on any CPU with AVX2.
+  const auto odd_products = [](__m256i x, __m256i weights) {
+    return (Ints)_mm256_madd_epi16(_mm256_srli_epi16(x, 8), _mm256_srai_epi16(weights, 8));
+  };
+  return sums + odd_products((__m256i)x, (__m256i)weights) +
+         odd_products(_mm256_slli_epi16((__m256i)x, 8), _mm256_slli_epi16((__m256i)weights, 8));
+#elif defined(ASP_VNNI)
+  // Without the prefix, the assembler would choose the AVX-512 encoding of the same instruction.
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(x), "x"(weights));
   return sums;
 #elif defined(__AVX512F__)
   const __m512i pairs = _mm512_maddubs_epi16((__m512i)weights, (__m512i)x);
@@ -102,35 +118,47 @@ ASP_INLINE Ints dot_accumulate(Ints sums, Bytes x, Bytes weights) {
 #endif
 }
 
-// Stores the lowest byte of each lane.
-ASP_INLINE void store_low_bytes(char* to, Ints lanes) {
+// Stores 32 integers as bytes, plus kActivationOffset. An integer above 127 is stored as 127.
+//
+// With `kWithNegations`, every eight of the bytes are followed by their negations. A shuffle can
+// then choose between an activation and its negation, and so apply the sign trick.
+template <bool kWithNegations>
+ASP_INLINE void store_block(char* to, const Ints (&lanes)[32 / kLanes]) {
+#if defined(__AVX2__)
+  // x86's pack instructions narrow each 16 bytes separately, which interleaves their operands.
 #if defined(__AVX512F__)
-  const __m128i bytes = _mm512_cvtepi32_epi8((__m512i)lanes);
-#elif defined(__AVX2__)
-  const Bytes low_bytes = shuffle_bytes((Bytes)lanes, (Bytes)(Ints{} + 0x0c080400));
-  const __m128i bytes = _mm_unpacklo_epi32(_mm256_castsi256_si128((__m256i)low_bytes),
-                                           _mm256_extracti128_si256((__m256i)low_bytes, 1));
+  const __m256i interleaved =
+      _mm512_cvtsepi16_epi8(_mm512_packs_epi32((__m512i)lanes[0], (__m512i)lanes[1]));
+  const __m256i order = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7);
+#else
+  const __m256i interleaved =
+      _mm256_packs_epi16(_mm256_packs_epi32((__m256i)lanes[0], (__m256i)lanes[1]),
+                         _mm256_packs_epi32((__m256i)lanes[2], (__m256i)lanes[3]));
+  const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+#endif
+  if constexpr (kWithNegations) {
+    // Swap the second and third runs of eight, because the unpack instructions interleave too.
+    const __m256i bytes =
+        _mm256_permutevar8x32_epi32(interleaved, __m256i{order[0], order[2], order[1], order[3]});
+    const __m256i negations = _mm256_sub_epi8(__m256i{}, bytes);
+    _mm256_storeu_si256((__m256i*)to, _mm256_unpacklo_epi64(bytes, negations));
+    _mm256_storeu_si256((__m256i*)to + 1, _mm256_unpackhi_epi64(bytes, negations));
+  } else {
+    _mm256_storeu_si256((__m256i*)to, _mm256_permutevar8x32_epi32(interleaved, order) ^
+                                          _mm256_set1_epi8(char(kActivationOffset)));
+  }
 #elif defined(__aarch64__)
-  const Bytes bytes = shuffle_bytes((Bytes)lanes, (Bytes)(Ints{} + 0x0c080400));
+  UNROLLED_FOR (int i = 0; i < 8; i += 2) {
+    const int16x8_t shorts =
+        vqmovn_high_s32(vqmovn_s32((int32x4_t)lanes[i]), (int32x4_t)lanes[i + 1]);
+    vst1_s8(reinterpret_cast<int8_t*>(to) + i * kLanes, vqmovn_s16(shorts));
+  }
 #else
   typedef int8_t Narrow __attribute__((vector_size(kLanes)));
-  const Narrow bytes = __builtin_convertvector(lanes, Narrow);
-#endif
-  memcpy(to, &bytes, kLanes);
-}
-
-// Stores the lowest byte of each lane, and follows every eight of those bytes with their negations.
-// A shuffle can then choose between an activation and its negation, and so apply the sign trick.
-ASP_INLINE void store_with_negations(char* to, Ints lanes) {
-#if defined(__AVX512F__)
-  const __m128i bytes = _mm512_cvtepi32_epi8((__m512i)lanes);
-  const __m128i negations = _mm_sub_epi8(__m128i{}, bytes);
-  const __m128i windows[] = {_mm_unpacklo_epi64(bytes, negations),
-                             _mm_unpackhi_epi64(bytes, negations)};
-  memcpy(to, windows, sizeof(windows));
-#else
-  store_low_bytes(to, lanes);
-  store_low_bytes(to + kLanes, (Ints) - (Bits)lanes);
+  UNROLLED_FOR (int i = 0; i < 8; i++) {
+    const Narrow bytes = __builtin_convertvector(lanes[i] < 127 ? lanes[i] : Ints{} + 127, Narrow);
+    memcpy(to + i * kLanes, &bytes, kLanes);
+  }
 #endif
 }
 
@@ -157,28 +185,18 @@ ASP_INLINE Ints multiply_int16(Ints lanes, const int32_t& factor) {
 #endif
 }
 
-// Fills the first half of the result with the largest lane of `upper`, and the second half with the
-// largest lane of `lower`. The lanes' bits are compared as integers.
+// Returns the largest lane of vectors[i] in lane i, and overwrites the vectors. The lanes' bits are
+// compared as integers. It is a transpose in which each stage also halves the number of vectors.
 template <int Size = kLanes / 2>
-ASP_INLINE Ints reduce_max_of_two(Vec upper, Vec lower) {
-  // Cut both vectors into runs of `Size` lanes. `upper` gets the even runs of both, interleaved,
-  // and `lower` gets the odd runs.
-  swap_blocks<Size>(upper, lower, std::make_integer_sequence<int, kLanes>());
-  const Ints lanes = (Ints)upper > (Ints)lower ? (Ints)upper : (Ints)lower;
-  if constexpr (Size > 1) return reduce_max_of_two<Size / 2>((Vec)lanes, (Vec)lanes);
-  return lanes;
+ASP_INLINE Vec reduce_max_of_each(Vec (&vectors)[kLanes]) {
+  UNROLLED_FOR (int i = 0; i < Size; i++) {
+    Vec upper = vectors[i], lower = vectors[i + Size];
+    swap_blocks<Size>(upper, lower, std::make_integer_sequence<int, kLanes>());
+    vectors[i] = (Vec)((Ints)upper > (Ints)lower ? (Ints)upper : (Ints)lower);
+  }
+  if constexpr (Size > 1) return reduce_max_of_each<Size / 2>(vectors);
+  return vectors[0];
 }
-
-// How one group of 128 consecutive activations in a row of x was quantized:
-//
-//     activation = scale * kHeadroom * (quantized + negated_zero_point)
-//
-// Each weight format's kernel defines its own kHeadroom. The scale is smaller by that factor so
-// that float sums cannot overflow, and the kernel multiplies its result by the factor at the end.
-struct ActivationScale {
-  float scale;
-  int32_t negated_zero_point;  // An int16 in the low half, as `multiply_int16` takes it.
-};
 
 }  // namespace
 }  // namespace asp

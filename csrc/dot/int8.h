@@ -96,61 +96,9 @@ struct Int8 {
     const Bytes ones = Bytes{} + 1;
     return dot_accumulate(sums, apply_signs(ones, line.parts[kParts - 1]), line.parts[kIsSparse]);
   }
-
-  // Quantizes kActivationGroup (128) activations of a token into `to`, and returns their scale and
-  // zero point. Activations past `count` are taken as zeros. Unless `smoothing` is null, activation
-  // i is first divided by 2^smoothing[i], which shrinks outliers.
-  //
-  // The range from the minimum to the maximum is extended to include zero and divided into 255
-  // levels, one of which is exactly zero. Outliers mostly have one sign, and a symmetric range
-  // would waste levels on the other sign. This asymmetric range is about as accurate as symmetric
-  // quantization with groups of half the size.
-  template <class Scalar>
-  static ASP_INLINE ActivationScale quantize_activations(const Scalar* x, const int8_t* smoothing,
-                                                         int64_t count, char* to) {
-    constexpr uint32_t kSign = 0x80000000;
-    // Adding this to a float leaves the nearest integer in the low bits of the mantissa.
-    constexpr float kRounder = 0x1.8p23f;
-    constexpr int32_t kRounderBits = 0x4b400000;
-    Vec values[kActivationGroup / kLanes];
-    // The floats are compared as integers, which makes NaN and infinity the most extreme values.
-    Ints max_bits = {};
-    Bits min_bits = Bits{} + kSign;
-    UNROLLED_FOR (int input = 0; input < kActivationGroup; input += kLanes) {
-      Vec& value = values[input / kLanes] = load(x + input, count - input);
-      prefetch(x + input, kPrefetchBytes);
-      if (smoothing && input < count)
-        value *= (Vec)((Bits)(127 - load_signed_bytes(smoothing + input)) << 23);
-      max_bits = (Ints)value > max_bits ? (Ints)value : max_bits;
-      min_bits = (Bits)value > min_bits ? (Bits)value : min_bits;
-    }
-    const Vec extremes = (Vec)reduce_max_of_two((Vec)max_bits, (Vec)(min_bits ^ kSign));
-    const float negated_min = extremes[kLanes / 2],
-                exact_scale = (0.5f * extremes[0] + 0.5f * negated_min) / 127;
-    // The lower limit keeps scale / kHeadroom from being subnormal.
-    const float scale = exact_scale < 0x1p-119f ? 0x1p-119f : exact_scale;
-    const float inverse_scale = 1 / scale;
-    // The extra 0.01 keeps the minimum from rounding to -128, so only the maximum must be clamped.
-    const Vec zero_point =
-        splat(negated_min * inverse_scale + 0.01f + (kRounder - 127 + kActivationOffset));
-    UNROLLED_FOR (int input = 0; input < kActivationGroup; input += kLanes) {
-      const Ints rounded = (Ints)(values[input / kLanes] * inverse_scale + zero_point);
-      const Ints limit = Ints{} + (kRounderBits + 127 + kActivationOffset);
-      const Ints quantized = rounded < limit ? rounded : limit;
-      if constexpr (kStoresNegations) {
-        store_with_negations(to + 2 * input, quantized);
-      } else {
-        store_low_bytes(to + input, quantized);
-      }
-    }
-    // (scale - scale) is zero for a finite scale, and NaN for an infinite one. An infinite
-    // activation thus gives NaN outputs. An output of -inf would be worse: ReLU would turn it into
-    // a plausible zero.
-    return {scale / kHeadroom + (scale - scale), int32_t(-((Bits)zero_point)[0] & 0xffff)};
-  }
 };
 
-#if defined(ASP_VNNI)
+#if defined(ASP_VNNI) && defined(__AVX512F__)
 // The N:16 formats on AVX512-VBMI. On Zen 4, broadcasting 16 bytes costs as much as a shuffle.
 // VBMI's shuffle reaches across the whole vector, so the window needs no broadcast.
 template <int N>
@@ -173,7 +121,7 @@ struct Int8Vbmi : Int8<N, 16> {
 // AVX512-VBMI, although only VBMI is used here.
 template <int N, int M>
 constexpr FormatKernels int8_kernels([[maybe_unused]] bool has_bf16_and_vbmi) {
-#if defined(ASP_VNNI)
+#if defined(ASP_VNNI) && defined(__AVX512F__)
   if constexpr (M == 16) {
     if (has_bf16_and_vbmi) return kernels_for_all_dtypes<Int8Vbmi<N>>();
   }

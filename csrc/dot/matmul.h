@@ -19,8 +19,7 @@
 
 #include "core/runtime.h"
 #include "cpu/epilogue.h"
-#include "dot/schedule.h"
-#include "dot/token_block.h"
+#include "dot/activations.h"
 
 namespace asp {
 namespace {
@@ -64,52 +63,87 @@ ASP_INLINE void prefetch_tile(const Matmul& matmul, const TileOutputs& outputs, 
   }
 }
 
-// Multiplies a token block by the weight's panels from `first` up to `end`. `unpacked_weights` is a
-// buffer in which a chunk's first tile saves the unpacked weights for the later tiles.
+// A chunk's rows of the weight, and what the epilogue needs for them.
+struct Chunk {
+  Tile tile;
+  TileOutputs outputs;
+};
+
+// Points `chunk` at kTilePanels panels, which start at `first` and are `distance` apart. Panels
+// from `end` on are padding.
 template <class Microkernel, class Scalar>
-void multiply_panels(const Matmul& matmul, const TokenBlock& token_block, int64_t first,
-                     int64_t end, Bytes* unpacked_weights) {
+ASP_INLINE void locate_chunk(const Matmul& matmul, int64_t first, int64_t distance, int64_t end,
+                             Chunk& chunk) {
   const PackedWeight& weights = matmul.weights;
-  Tile tile = {};
-  tile.blocks = ceil_div(weights.inputs, kBlock), tile.unpacked_weights = unpacked_weights,
-  tile.has_next_tile = token_block.tiles > 1;
+  for (int v = 0; v < kTileVectors; v++) {
+    const int64_t panel = first + v * kLanes / kPanel * distance, row = v * kLanes % kPanel;
+    const int64_t panel_offset =
+        minimum(panel, end - 1) * ceil_div(weights.inputs, kBlock) * kCacheLine;
+    chunk.tile.values[v] =
+        static_cast<const char*>(weights.values) + panel_offset * Microkernel::kLines + row * 4;
+    if constexpr (Microkernel::kIndexLines > 0)
+      chunk.tile.indices[v] = static_cast<const char*>(weights.indices) +
+                              panel_offset * Microkernel::kIndexLines + row * 4;
+    const int64_t output =
+        panel < end ? minimum(panel * kPanel + row, weights.outputs) : weights.outputs;
+    const int64_t count = weights.outputs - output;
+    const ScaleAndBias scale_and_bias(matmul, output, count);
+    TileOutputs& outputs = chunk.outputs;
+    outputs.first[v] = output, outputs.scales[v] = scale_and_bias.scale,
+    outputs.biases[v] = scale_and_bias.bias;
+    // A weight is value / 127 * its row's scale. The activations' scales were divided by kHeadroom
+    // to keep the sums from overflowing, and that is undone here.
+    if constexpr (Microkernel::kIsQuantized)
+      outputs.scales[v] *= load(static_cast<const Scalar*>(weights.scales) + output, count) / 127 *
+                           Microkernel::kHeadroom;
+  }
+}
+
+// Chunks with short rows are computed in *sets*, so that a token's outputs are written together.
+// A set has at most kMaxSetChunks chunks, and its weights should fit in the L1 cache.
+constexpr int64_t kMaxSetChunks = 16, kSetBytes = 32 << 10;
+
+// What a thread has prepared in order to multiply one token block.
+struct Workspace {
+  TokenBlock token_block;
+  int64_t blocks, group_blocks;  // As in `Tile`.
+  const ActivationGroup* groups;
+  int64_t token_groups;
+  char* unpacked_weights;  // It has `chunk_bytes` for each of the `set_chunks` chunks of a set.
+  int64_t chunk_bytes, set_chunks;
+};
+
+// Multiplies a token block by the weight's panels from `first` up to `end`.
+template <class Microkernel, class Scalar>
+void multiply_panels(const Matmul& matmul, const Workspace& workspace, int64_t first, int64_t end) {
+  const TokenBlock& token_block = workspace.token_block;
   // If a chunk has several panels, the range is cut into that many parts, and a chunk takes one
   // panel from each part. Each part is then read as one sequential stream, which suits prefetching.
-  const int64_t panel_distance = ceil_div(end - first, kTilePanels);
-  for (int64_t chunk = 0; chunk < panel_distance; chunk++) {
-    TileOutputs outputs;
-    for (int v = 0; v < kTileVectors; v++) {
-      const int64_t panel = first + chunk + v * kLanes / kPanel * panel_distance,
-                    row = v * kLanes % kPanel;
-      const int64_t panel_offset = minimum(panel, end - 1) * tile.blocks * kCacheLine;
-      tile.values[v] =
-          static_cast<const char*>(weights.values) + panel_offset * Microkernel::kLines + row * 4;
-      if constexpr (Microkernel::kIndexLines > 0)
-        tile.indices[v] = static_cast<const char*>(weights.indices) +
-                          panel_offset * Microkernel::kIndexLines + row * 4;
-      const int64_t output =
-          panel < end ? minimum(panel * kPanel + row, weights.outputs) : weights.outputs;
-      const int64_t count = weights.outputs - output;
-      const ScaleAndBias scale_and_bias(matmul, output, count);
-      outputs.first[v] = output, outputs.scales[v] = scale_and_bias.scale,
-      outputs.biases[v] = scale_and_bias.bias;
-      // A weight is value / 127 * its row's scale. The activations' scales were divided by
-      // kHeadroom to keep the sums from overflowing, and that is undone here.
-      if constexpr (Microkernel::kIsQuantized)
-        outputs.scales[v] *= load(static_cast<const Scalar*>(weights.scales) + output, count) /
-                             127 * Microkernel::kHeadroom;
+  const int64_t chunks = ceil_div(end - first, kTilePanels);
+  for (int64_t done = 0; done < chunks; done += workspace.set_chunks) {
+    const int64_t count = minimum(workspace.set_chunks, chunks - done);
+    Chunk set[kMaxSetChunks];
+    for (int64_t i = 0; i < count; i++) {
+      Tile& tile = set[i].tile = {};
+      tile.blocks = workspace.blocks, tile.group_blocks = workspace.group_blocks;
+      tile.unpacked_weights =
+          reinterpret_cast<Bytes*>(workspace.unpacked_weights + i * workspace.chunk_bytes);
+      tile.has_next_tile = token_block.tiles > 1;
+      locate_chunk<Microkernel, Scalar>(matmul, first + done + i, chunks, end, set[i]);
     }
     for (int64_t index = 0; index < token_block.tiles; index++) {
       const int64_t start = token_block.tile_start(index), tokens = token_block.tokens_in(index);
-      Vec totals[kTileTokens * kTileVectors];
-      // A *group* is a run of one token's inputs that share a scale. It takes kGroupBytes bytes.
-      tile.activations =
-          token_block.activations + start * token_block.groups * kGroupBytes<Microkernel>;
-      tile.scales = token_block.scales + start * token_block.groups;
-      prefetch_tile<Scalar>(matmul, outputs, token_block.first_token + start, tokens);
-      // `tile_kernel` returns the innermost loop. The first tile (index == 0) unpacks the weights.
-      tile_kernel<Microkernel>(tokens, index == 0)(tile, totals);
-      store_tile<Scalar>(matmul, outputs, token_block.first_token + start, tokens, totals);
+      const int64_t first_token = token_block.first_token + start;
+      // This is the innermost loop. The first tile (index == 0) unpacks the weights.
+      const TileKernel multiply = tile_kernel<Microkernel>(tokens, index == 0);
+      for (Chunk* chunk = set; chunk < set + count; chunk++) {
+        Vec totals[kTileTokens * kTileVectors];
+        if (index == 0) prefetch_tile<Scalar>(matmul, chunk->outputs, first_token, tokens);
+        if (index + 1 < token_block.tiles)
+          prefetch_tile<Scalar>(matmul, chunk->outputs, first_token + tokens, kTileTokens);
+        multiply(chunk->tile, workspace.groups + start * workspace.token_groups, totals);
+        store_tile<Scalar>(matmul, chunk->outputs, first_token, tokens, totals);
+      }
     }
   }
 }
@@ -122,29 +156,32 @@ ASP_INLINE int64_t count_chunks(const Matmul& matmul) {
 // the schedule. The chunks of all the matmuls are numbered as one sequence, starting with those of
 // the first matmul. Returns false if memory ran out.
 template <class Microkernel, class Scalar>
-bool multiply_token_block(const Matmul* matmuls, const Image* image, Schedule& schedule,
-                          int64_t index) {
-  const int64_t inputs = matmuls->weights.inputs;
-  TokenBlock token_block(schedule.first_token(index), schedule.tokens_in(index), inputs);
-  const int64_t weight_bytes = unpacked_weight_bytes<Microkernel>(ceil_div(inputs, kBlock)),
-                activation_bytes = token_block.bytes<Microkernel>();
-  // The scratch memory is [unpacked weights][token block][one im2col row, for a convolution].
-  char* const memory = static_cast<char*>(
-      scratch(weight_bytes + activation_bytes + (image ? inputs * sizeof(Scalar) : 0)));
+bool multiply_token_block(const Matmul* matmuls, const Activations<Microkernel, Scalar>& x,
+                          Schedule& schedule, int64_t index) {
+  Workspace workspace = {schedule.token_block(index), x.runs * ceil_div(x.run_inputs, kBlock),
+                         x.group_inputs / kBlock};
+  workspace.token_groups = x.runs * x.run_groups;
+  const int64_t blocks = workspace.blocks;
+  workspace.chunk_bytes = unpacked_weight_bytes<Microkernel>(blocks, workspace.token_groups);
+  const int64_t cached_bytes =
+      blocks * Microkernel::kLines * Microkernel::kParts * kTileVectors * sizeof(Bytes);
+  workspace.set_chunks = minimum(maximum(kSetBytes / cached_bytes, 1), kMaxSetChunks);
+  // The scratch memory holds the unpacked weights, and then the token block.
+  const int64_t weight_bytes = workspace.set_chunks * workspace.chunk_bytes;
+  char* const memory =
+      static_cast<char*>(scratch(weight_bytes + x.bytes_for(workspace.token_block.tokens)));
   if (!memory) return false;
-  token_block.use_memory<Microkernel>(memory + weight_bytes);
-  for (int64_t tile = 0; tile < token_block.tiles; tile++)
-    quantize_tile<Microkernel>(token_block, tile, *matmuls, image,
-                               reinterpret_cast<Scalar*>(memory + weight_bytes + activation_bytes));
+  workspace.unpacked_weights = memory;
+  workspace.groups = reinterpret_cast<const ActivationGroup*>(memory + weight_bytes);
+  x.prepare(workspace.token_block, memory + weight_bytes);
 
   for (int64_t first, end; schedule.take_chunks(index, first, end);) {
     for (const Matmul* matmul = matmuls; end > 0; matmul++) {
       const int64_t chunks = count_chunks(*matmul);
       if (first < chunks) {
         multiply_panels<Microkernel, Scalar>(
-            *matmul, token_block, maximum(first, 0) * kTilePanels,
-            minimum(end * kTilePanels, ceil_div(matmul->weights.outputs, kPanel)),
-            reinterpret_cast<Bytes*>(memory));
+            *matmul, workspace, maximum(first, 0) * kTilePanels,
+            minimum(end * kTilePanels, ceil_div(matmul->weights.outputs, kPanel)));
       }
       first -= chunks, end -= chunks;
     }
@@ -156,18 +193,19 @@ bool multiply_token_block(const Matmul* matmuls, const Image* image, Schedule& s
 // If it is null, the matmuls are linears and x is contiguous [tokens, inputs].
 template <class Microkernel, class Scalar>
 Status dot_matmuls(const Matmul* matmuls, int64_t count, const Image* image) {
-  const int64_t tokens = matmuls->tokens, inputs = matmuls->weights.inputs;
+  const int64_t tokens = matmuls->tokens;
   int64_t chunks = 0;
   for (const Matmul* matmul = matmuls; matmul < matmuls + count; matmul++) {
     chunks += count_chunks(*matmul);
     advise_huge_pages(matmul->y, tokens * matmul->weights.outputs * sizeof(Scalar));
   }
+  Activations<Microkernel, Scalar> x(*matmuls, image);
+  if (!x.prepare_call()) return ASP_OUT_OF_MEMORY;
   // The schedule cuts the tokens into token blocks, and hands out their chunks to the threads.
-  // kBlockBytes is the size of one token's quantized activations for one block of inputs.
-  Schedule schedule(tokens, ceil_div(inputs, kBlock) * Microkernel::kBlockBytes, chunks,
+  Schedule schedule(tokens, x.runs * x.run_bytes, x.run_bytes * (x.shares_pixels ? 2 : 1), chunks,
                     matmuls->threads);
   const auto work = [&](int64_t token_block) {
-    return multiply_token_block<Microkernel, Scalar>(matmuls, image, schedule, token_block);
+    return multiply_token_block<Microkernel, Scalar>(matmuls, x, schedule, token_block);
   };
   return schedule.run(work) ? ASP_DONE : ASP_OUT_OF_MEMORY;
 }

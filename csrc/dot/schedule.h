@@ -19,27 +19,39 @@
 namespace asp {
 namespace {
 
-// A chunk is kTileVectors SIMD vectors, with one row in each of a vector's kLanes lanes. This is
-// its size in *panels*, the runs of kPanel (16) rows in which the weight is stored.
-constexpr int kTilePanels = kTileVectors * kLanes / kPanel;
+// The tokens are spread evenly over as few tiles as possible. The first `longer_tiles` tiles have
+// one token more than the others.
+struct TokenBlock {
+  int64_t first_token, tokens, tiles, min_tile_tokens, longer_tiles;
+
+  TokenBlock(int64_t first, int64_t count)
+      : first_token(first),
+        tokens(count),
+        tiles(ceil_div(count, kTileTokens)),
+        min_tile_tokens(count / tiles),
+        longer_tiles(count % tiles) {}
+  // Returns the tile's first token, counted from the start of the block.
+  int64_t tile_start(int64_t tile) const {
+    return tile * min_tile_tokens + minimum(tile, longer_tiles);
+  }
+  int tokens_in(int64_t tile) const { return min_tile_tokens + (tile < longer_tiles); }
+};
 
 class Schedule {
  public:
-  // `token_bytes` is the size of one token's converted activations.
-  Schedule(int64_t tokens, int64_t token_bytes, int64_t chunks, int64_t threads)
+  // `token_bytes` is the size of all the converted activations that one token reads.
+  // `own_bytes` leaves out those that it shares with other tokens, as in a convolution.
+  Schedule(int64_t tokens, int64_t token_bytes, int64_t own_bytes, int64_t chunks, int64_t threads)
       : tokens_(tokens),
         tiles_(ceil_div(tokens, kTileTokens)),
         chunks_(chunks),
         chunk_bytes_(kTilePanels * kPanel * token_bytes),
         threads_(double(chunks) * chunk_bytes_ * tiles_ < kMinParallelWork ? 1 : threads),
-        token_blocks_(count_token_blocks(token_bytes)),
+        token_blocks_(count_token_blocks(own_bytes)),
         taken_chunks_(token_blocks_) {}
 
-  int64_t first_token(int64_t token_block) const {
-    return minimum(tiles_ * token_block / token_blocks_ * kTileTokens, tokens_);
-  }
-  int64_t tokens_in(int64_t token_block) const {
-    return first_token(token_block + 1) - first_token(token_block);
+  TokenBlock token_block(int64_t index) const {
+    return {first_token(index), first_token(index + 1) - first_token(index)};
   }
 
   // Calls `work(token_block)` on the threads, possibly several times for one block. `work` must
@@ -72,8 +84,9 @@ class Schedule {
   bool take_chunks(int64_t token_block, int64_t& first, int64_t& end) {
     const int64_t min_count =
         ceil_div(kMinTakenWork, chunk_bytes_ * ceil_div(tiles_, token_blocks_));
+    const bool may_get_help = threads_ > 1 && token_block + threads_ >= token_blocks_;
     const int64_t divisor =
-        threads_ == 1 ? 1 : 2 * ceil_div(threads_, minimum(token_blocks_, threads_));
+        !may_get_help ? 1 : 2 * ceil_div(threads_, minimum(token_blocks_, threads_));
     const int64_t remaining =
         chunks_ - __atomic_load_n(taken_chunks_.data + token_block, __ATOMIC_RELAXED);
     const int64_t count = maximum(remaining / divisor, min_count);
@@ -96,6 +109,10 @@ class Schedule {
   // If there are at least kManyChunks / 2 chunks for each thread, all the threads can stay busy on
   // one token block.
   static constexpr int64_t kManyChunks = 64;
+
+  int64_t first_token(int64_t token_block) const {
+    return minimum(tiles_ * token_block / token_blocks_ * kTileTokens, tokens_);
+  }
 
   // Every token block reads and decodes the whole compressed weight again, so fewer blocks are
   // better. But if there are too few chunks to keep the threads busy, each gets a block of its own.

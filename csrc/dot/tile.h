@@ -7,11 +7,10 @@
 // sparse format has lines of kept values, and lines of *indices* that say which input each value
 // belongs to. To *unpack* a line is to expand it into the vectors that the instructions take.
 //
-// The tile's activations are in *groups* of kActivationGroup (128) inputs. In a quantized format,
-// each group of each token has its own scale and zero point:
+// The tile's activations are in *groups* of up to kActivationGroup (128) inputs. A table gives each
+// group's address and, in a quantized format, its scale and zero point:
 //
-//     activations  [group][token][the group's inputs, in the microkernel's form]
-//     scales       [group][token]
+//     groups  [group][token]
 //
 // Several tiles of tokens use the same rows. The first tile unpacks the weights as they stream from
 // memory and saves them in a buffer, from which the later tiles read:
@@ -35,12 +34,11 @@
 //     window(activations, i)      loads the *window*: the activations from which line i selects
 //     accumulate(sums, line, x)   adds the dot products of a line and a window to the sums
 //     accumulate_weights(...)     adds a line's weights to the sums, if quantized
-//     quantize_activations(...)   converts one group of activations, and returns its scale
-//     kHeadroom                   if quantized, a divisor of that scale that prevents overflow
+//     kHeadroom                   if quantized, a divisor of the scales that prevents overflow
+//     kStoresNegations            if quantized, whether a window holds negated activations too
 #pragma once
 
-#include "core/kernels.h"
-#include "dot/instructions.h"
+#include "dot/quantizer.h"
 
 namespace asp {
 namespace {
@@ -48,27 +46,24 @@ namespace {
 constexpr int kTileVectors = kLanes == 4 ? 4 : 2;        // Vectors of weight rows in a tile.
 constexpr int kTileTokens = kLanes == 16 ? 8 : 4;        // The most tokens in a tile.
 constexpr int kGroupBlocks = kActivationGroup / kBlock;  // Blocks in a group of activations.
-// The size of one group of one token's activations.
-template <class Microkernel>
-constexpr int kGroupBytes = kGroupBlocks * Microkernel::kBlockBytes;
+// The weight's panels in a tile.
+constexpr int kTilePanels = kTileVectors * kLanes / kPanel;
 
 // The inputs of `multiply_tile`, which advances the pointers in its own copy.
 struct Tile {
   const char *values[kTileVectors], *indices[kTileVectors];
-  const char* activations;
-  const ActivationScale* scales;
-  int64_t blocks;  // The number of blocks in a row of the weight.
+  // The number of blocks in a row of the weight, and in each group. The last group may have fewer.
+  int64_t blocks, group_blocks;
   // `Bytes` is one vector, with four bytes in each lane. A `Vec` has one float in each lane.
   Bytes* unpacked_weights;
   bool has_next_tile;  // Whether more tokens follow. If not, the unpacked lines are not saved.
 };
 
-// Returns the size of the buffer `unpacked_weights`, for weight rows of this many blocks.
+// Returns the size of the buffer `unpacked_weights`, for rows of this many blocks and groups.
 template <class Microkernel>
-constexpr int64_t unpacked_weight_bytes(int64_t blocks) {
-  return (blocks * Microkernel::kLines * Microkernel::kBufferedParts +
-          ceil_div(blocks, kGroupBlocks)) *
-         kTileVectors * sizeof(Bytes);
+constexpr int64_t unpacked_weight_bytes(int64_t blocks, int64_t groups) {
+  return (blocks * Microkernel::kLines * Microkernel::kBufferedParts + groups) * kTileVectors *
+         sizeof(Bytes);
 }
 
 // Reads one line for each vector of rows. The first tile unpacks the lines and saves them in the
@@ -102,14 +97,18 @@ ASP_INLINE void read_lines(Tile& tile, int line,
 
 // Computes one tile of `Tokens` tokens, and writes its float sums to `result[vector][kTileTokens]`.
 template <class Microkernel, int Tokens, bool kIsFirstTile>
-__attribute__((noinline)) void multiply_tile(const Tile& arguments, Vec* __restrict result) {
+__attribute__((noinline)) void multiply_tile(const Tile& arguments, const ActivationGroup* groups,
+                                             Vec* totals) {
   using Sums = typename Microkernel::Sums;
   constexpr int kVectors = kTileVectors;
   Tile tile = arguments;
-  Sums sums[Tokens * kVectors] = {};   // For the current group if quantized, else for all inputs.
-  Vec totals[Tokens * kVectors] = {};  // The scaled sums of the finished groups.
+  Sums sums[Tokens * kVectors] = {};  // For the current group if quantized, else for all inputs.
+  // The position in `totals` of each of the sums.
+  const auto position = [](int i) { return i % kVectors * kTileTokens + i / kVectors; };
+  UNROLLED_FOR (int i = 0; i < Tokens * kVectors; i++) totals[position(i)] = Vec{};
 
-  ROLLED_FOR (int64_t blocks_left = tile.blocks; blocks_left > 0; blocks_left -= kGroupBlocks) {
+  int64_t blocks_left = tile.blocks;
+  do {
     // The activations' zero point adds the term negated_zero_point * (the row's sum of weights) to
     // a group's sum. The first tile computes the sums of weights as it goes, so it adds the term
     // last. Later tiles read the saved sums of weights, and start from the term.
@@ -120,11 +119,13 @@ __attribute__((noinline)) void multiply_tile(const Tile& arguments, Vec* __restr
       UNROLLED_FOR (int i = 0; i < Tokens * kVectors; i++) {
         sums[i] = kIsFirstTile ? Sums{}
                                : multiply_int16(saved_weight_sums[i % kVectors],
-                                                tile.scales[i / kVectors].negated_zero_point);
+                                                groups[i / kVectors].negated_zero_point);
       }
     }
-    const char* x = tile.activations;
-    int64_t blocks = minimum(blocks_left, kGroupBlocks);
+    const char* x[Tokens];
+    UNROLLED_FOR (int token = 0; token < Tokens; token++) x[token] = groups[token].bytes;
+    const int64_t end = minimum(blocks_left, tile.group_blocks) * Microkernel::kBlockBytes;
+    int64_t offset = 0;
     do {
       UNROLLED_FOR (int line = 0; line < Microkernel::kLines; line++) {
         typename Microkernel::Line lines[kVectors];
@@ -134,39 +135,41 @@ __attribute__((noinline)) void multiply_tile(const Tile& arguments, Vec* __restr
             weight_sums[v] = Microkernel::accumulate_weights(weight_sums[v], lines[v]);
         }
         UNROLLED_FOR (int token = 0; token < Tokens; token++) {
-          const Bytes window = Microkernel::window(x + token * kGroupBytes<Microkernel>, line);
+          const Bytes window = Microkernel::window(x[token] + offset, line);
           UNROLLED_FOR (int v = 0; v < kVectors; v++)
             sums[token * kVectors + v] =
                 Microkernel::accumulate(sums[token * kVectors + v], lines[v], window);
         }
-        // Pretend that x changed. Otherwise the compiler would keep windows in registers for the
-        // next line, and would have to spill the sums to memory.
-        asm("" : "+r"(x));
+        // Pretend that the offset changed. Otherwise the compiler would keep windows in registers
+        // for the next line, and would have to spill the sums to memory.
+        asm("" : "+r"(offset));
       }
-      x += Microkernel::kBlockBytes;
       UNROLLED_FOR (int v = 0; v < kVectors; v++) {
         tile.values[v] += Microkernel::kLines * kCacheLine;
         tile.indices[v] += Microkernel::kIndexLines * kCacheLine;
       }
-    } while (--blocks);
+    } while ((offset += Microkernel::kBlockBytes) < end);
     if constexpr (Microkernel::kIsQuantized) {
       UNROLLED_FOR (int v = 0; v < kVectors && kIsFirstTile; v++)
         saved_weight_sums[v] = weight_sums[v];
-      UNROLLED_FOR (int i = 0; i < Tokens * kVectors; i++) {
-        const ActivationScale& group_scale = tile.scales[i / kVectors];
-        if constexpr (kIsFirstTile)
-          sums[i] += multiply_int16(weight_sums[i % kVectors], group_scale.negated_zero_point);
-        totals[i] += __builtin_convertvector(sums[i], Vec) * group_scale.scale;
+      UNROLLED_FOR (int token = 0; token < Tokens; token++) {
+        const float scale = groups[token].scale;
+        UNROLLED_FOR (int v = 0; v < kVectors; v++) {
+          Sums& sum = sums[token * kVectors + v];
+          if constexpr (kIsFirstTile)
+            sum += multiply_int16(weight_sums[v], groups[token].negated_zero_point);
+          totals[v * kTileTokens + token] += __builtin_convertvector(sum, Vec) * scale;
+        }
       }
     }
-    tile.activations += Tokens * kGroupBytes<Microkernel>, tile.scales += Tokens;
+    groups += Tokens;
+  } while ((blocks_left -= tile.group_blocks) > 0);
+  if constexpr (!Microkernel::kIsQuantized) {
+    UNROLLED_FOR (int i = 0; i < Tokens * kVectors; i++) totals[position(i)] = sums[i];
   }
-  UNROLLED_FOR (int i = 0; i < Tokens * kVectors; i++)
-    result[i % kVectors * kTileTokens + i / kVectors] =
-        Microkernel::kIsQuantized ? totals[i] : (Vec)sums[i];
 }
 
-using TileKernel = void (*)(const Tile&, Vec*);
+using TileKernel = void (*)(const Tile&, const ActivationGroup*, Vec*);
 
 // Returns the instance of `multiply_tile` for a number of tokens that is known only at run time.
 template <class Microkernel, int Tokens = kTileTokens>

@@ -69,17 +69,17 @@ def test_an_unknown_or_wrong_format_is_refused(tmp_path, change, message):
 
 def test_a_new_format_needs_only_its_row(tmp_path, monkeypatch):
     # It has the tensor names of 8:16, and borrows that format's ops, which are never called.
-    format = Int8("eight_sixteen_int8", NM(4, 16))
+    format = Int8("eight_sixteen_int8", NM(12, 16))
     for formats in (table.FORMATS, table.WITH_KERNELS, table.QUANTIZED):
         monkeypatch.setitem(formats, format.name, format)
-    dense = pruned(nn.Linear(64, 32), 4, 16).weight.detach()
+    dense = pruned(nn.Linear(64, 32), 12, 16).weight.detach()
     packed = format.pack(dense)
     with writing(tmp_path / "first", {}, 10**6) as writer:
-        writer.add_quantized("weight", Packing((32, 64), (32, 64), 1, NM(4, 16), None), packed)
+        writer.add_quantized("weight", Packing((32, 64), (32, 64), 1, NM(12, 16), None), packed)
     convert.compress(tmp_path / "first", tmp_path / "second", 10**6)
 
     stored = Checkpoint(tmp_path / "second").tensors["weight"]
-    assert stored.format == "4:16 int8"
+    assert stored.format == "12:16 int8"
     assert torch.equal(stored.read(), format.unpack(packed))
     assert torch.equal(stored.kept(), dense != 0)
 

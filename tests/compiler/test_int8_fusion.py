@@ -49,8 +49,9 @@ def test_calls_are_joined_only_where_that_changes_nothing(function, count, expec
     assert ops == expected
 
 
-def test_a_llama_block_is_four_calls():
-    model = asp.quantize(pruned(BUILDERS["llama"]().eval()))
+@pytest.mark.parametrize("pattern", [(2, 4), (4, 16)])
+def test_a_llama_block_is_four_calls(pattern):
+    model = asp.quantize(pruned(BUILDERS["llama"]().eval(), *pattern))
     model.config.use_cache = False
     ops, _ = ops_of(model, torch.randint(96, (2, 5)))
     assert ops == ["linear_triple", "linear_add", "linear_pair", "linear_add"] * 2 + ["linear"]
@@ -75,6 +76,69 @@ def test_a_convolution_takes_its_batch_norm():
     assert not any("batch_norm" in each or "relu" in each for each in recorder.targets())
 
 
+class Convolutions(nn.ModuleList):
+    def __init__(self, function):
+        super().__init__(nn.Conv2d(32, 32, 3, padding=1) for _ in range(4))
+        self.function = function
+
+    def forward(self, x):
+        first, *others = self
+        return self.function(x, first(x), *others)
+
+
+def two_residual_blocks(x, y, a, b, c):
+    y = (b(a(y)) + y).relu()
+    return (c(a(y)) + y).relu().view(-1)
+
+
+def writes_to_a_view_of_the_result(x, y, a, b, c):
+    y.view(-1)[::2] = 0
+    return b(a(y)) + y
+
+
+@pytest.mark.parametrize(
+    ("function", "overwrites"),
+    [
+        (two_residual_blocks, 2),
+        (writes_to_a_view_of_the_result, 0),
+        (lambda x, y, a, b, c: a(y) + y, 0),
+        (lambda x, y, a, b, c: a(y) + x, 0),
+        (lambda x, y, a, b, c: (a(x) + y, y), 0),
+        (lambda x, y, a, b, c: (a(x) + y, b(y)), 0),
+        (lambda x, y, a, b, c: (y[0], a(x) + y), 0),
+        (lambda x, y, a, b, c: (a(x) + y, b(x) + y), 1),
+    ],
+)
+def test_a_residual_is_overwritten_only_if_nothing_reads_it_later(function, overwrites):
+    model = asp.quantize(pruned(Convolutions(function), 4, 16))
+    _, recorder = ops_of(model, torch.randn(2, 32, 5, 6))
+    assert sum("in_place" in name for name in recorder.asp_ops()) == overwrites
+
+
+@torch.no_grad()
+def test_inductor_and_exports_overwrite_residuals_rightly(tmp_path):
+    model = asp.quantize(pruned(Convolutions(two_residual_blocks).eval(), 4, 16))
+    x = torch.randn(2, 32, 5, 6)
+    asp.export(model, tmp_path / "model.pt2", x)
+    for run in (asp.compile(model), asp.load_exported(tmp_path / "model.pt2")):
+        torch.testing.assert_close(run(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("norm", "rows", "is_lowered"),
+    [
+        (nn.LayerNorm(64), 256, True),
+        (nn.LayerNorm(64, eps=0.5, elementwise_affine=False), 256, True),
+        (nn.LayerNorm(64), 4, False),
+        (nn.LayerNorm((2, 64)), 256, False),
+    ],
+)
+def test_a_large_layer_norm_runs_on_asps_kernel(norm, rows, is_lowered):
+    model = asp.quantize(nn.Sequential(nn.Linear(64, 64), norm))
+    ops, _ = ops_of(model, torch.randn(rows, 2, 64))
+    assert ("layer_norm" in ops) == is_lowered
+
+
 @torch.no_grad()
 def test_inductor_runs_them_with_dynamic_shapes():
     model = asp.quantize(pruned(Block().eval()))
@@ -87,9 +151,10 @@ def test_inductor_runs_them_with_dynamic_shapes():
 @torch.no_grad()
 def test_inductor_gives_each_format_its_own_kernel():
     model = Layers(
-        lambda x, *all: [each(x) for each in all[:3]] + [each(x) + x for each in all[3:]], 6
+        lambda x, *all: [each(x) for each in all[:4]] + [each(x) + x for each in all[4:]], 8
     )
-    asp.prune_model(model, layers=["0", "3"])
-    asp.prune_model(model, 8, 16, layers=["1", "4"])
+    asp.prune_model(model, layers=["0", "4"])
+    asp.prune_model(model, 8, 16, layers=["1", "5"])
+    asp.prune_model(model, 4, 16, layers=["2", "6"])
     x = torch.randn(3, 64)
     torch.testing.assert_close(asp.compile(asp.quantize(model))(x), model(x))

@@ -53,7 +53,9 @@ def test_layers_keep_their_results(make, shape, is_packed, dtype):
     [
         ({}, "sparse 2:4", "2:4"),
         ({"algo": asp.MASK_2D_GREEDY}, "sparse 2:4", "2:4"),
-        ({"n": 1, "m": 4}, "sparse 2:4", "1:4"),
+        ({"n": 1, "m": 4}, "sparse 4:16", "1:4"),
+        ({"n": 2, "m": 8}, "sparse 4:16", "2:8"),
+        ({"n": 4, "m": 16}, "sparse 4:16", "4:16"),
         ({"n": 4, "m": 8}, "sparse 8:16", "4:8"),
         ({"n": 8, "m": 16}, "sparse 8:16", "8:16"),
         ({"n": 3, "m": 4}, "dense", "3:4"),
@@ -67,7 +69,7 @@ def test_patterns_are_reported_and_their_masks_come_back(options, kernel, patter
     row = rows(asp.quantize(layer))["weight"]
     assert row["kernel"].startswith(f"{kernel} int8") and row["pattern"].startswith(pattern)
     assert row["dtype"] == "int8" and row["density"] == masks["weight"].float().mean()
-    assert ("only 2:4, 4:8 and 8:16" in row["kernel_reason"]) == (kernel == "dense")
+    assert ("at most 8 of every 16" in row["kernel_reason"]) == (kernel == "dense")
     asp.unpack(layer)
     assert type(layer) is nn.Linear and layer.weight.requires_grad and dtypes(layer) == ["float32"]
     assert torch.equal(asp.get_masks(layer)["weight"], masks["weight"])

@@ -44,6 +44,15 @@ def test_it_equals_torchs(queries, keys, width, key_heads, masking):
 
 
 @pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize(("heads", "length"), [(1, 203), (3, 601)])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_a_head_that_is_split_among_tasks_equals_torchs(heads, length, is_causal):
+    q, k, v = torch.randn(3, 1, heads, length, 24)
+    expected = F.scaled_dot_product_attention(q, k, v, is_causal=is_causal, scale=0.3)
+    torch.testing.assert_close(attention(q, k, v, None, 0.3, is_causal).transpose(1, 2), expected)
+
+
+@pytest.mark.usefixtures("instruction_set")
 def test_a_row_masked_by_the_least_float_is_an_average_and_nan_spreads():
     q, k, v = torch.randn(3, 1, 1, 20, 8)
     mask = torch.full((1, 1, 1, 1), torch.finfo().min)

@@ -177,9 +177,9 @@ def test_joined_linears_equal_separate_ones(format, tokens, shifted):
 
 
 @formats
-@settings(max_examples=25)
+@settings(max_examples=40)
 @given(
-    st.sampled_from([1, 6, 16, 48]),
+    st.sampled_from([1, 6, 16, 48, 32, 64, 96, 160, 256]),
     st.tuples(*[st.integers(1, 3)] * 6),
     st.tuples(*[st.integers(0, 2)] * 2),
     st.booleans(),
@@ -199,6 +199,52 @@ def test_convolutions_are_exact(format, channels, sizes, padding, is_last, gives
     y = format.convolution(x, *format.pack(weight).tensors, scale, bias, residual, *steps)
     assert torch.equal(y, (2 * expected + bias[:, None, None] + residual).relu())
     assert y.is_contiguous(memory_format=torch.channels_last) or not gives_last
+
+
+def convolve(format, x, weight, residual=None, smoothing=None, op=None, is_last=True):
+    """A 3x3 convolution that keeps the image's size."""
+    op = op or format.convolution
+    tensors, steps = format.pack(weight, smoothing=smoothing).tensors, ([1, 1], [1, 1], [1, 1])
+    return op(x, *tensors, None, None, residual, weight.shape, *steps, is_last, "none")
+
+
+def integer_image(batch, channels, height, width):
+    pixels = integer_input(batch * height * width, channels)
+    return pixels.view(batch, height, width, channels).permute(0, 3, 1, 2)
+
+
+@formats
+@pytest.mark.parametrize("channels", [64, 256])
+def test_each_pixel_has_its_own_scale(format, channels):
+    weight, shifts = integer_weight(format, 20, channels, 3, 3), torch.randint(4, (channels, 1, 1))
+    x = integer_image(3, channels, 21, 19) * 2.0 ** torch.randint(3, (3, 1, 21, 19))
+    x, weight = x * 2.0**shifts, weight / 2.0**shifts
+    expected = F.conv2d(x.double(), weight.double(), padding=1).float()
+    assert torch.equal(convolve(format, x, weight, smoothing=shifts.flatten()), expected)
+
+
+@formats
+@pytest.mark.parametrize("channels", [16, 64])
+def test_a_nan_pixel_spoils_only_the_outputs_that_see_it(format, channels):
+    x, weight = torch.randn(2, channels, 6, 7), integer_weight(format, 20, channels, 3, 3)
+    expected = torch.cat([convolve(format, image[None], weight) for image in x])
+    x[1, 3, 0, 4], expected[1, :, :2, 3:6] = torch.nan, torch.nan
+    y = convolve(format, x, weight)
+    torch.testing.assert_close(y, expected, atol=0, rtol=0, equal_nan=True)
+
+
+@formats
+@pytest.mark.parametrize("is_last", [False, True])
+def test_a_convolution_can_overwrite_its_residual_but_not_its_input(format, is_last):
+    x, weight = integer_image(2, 32, 20, 21), integer_weight(format, 32, 32, 3, 3)
+    residual = x.flip(0) if is_last else x.contiguous()
+    expected, op = convolve(format, x, weight, residual), format.convolution_in_place
+    convolve(format, x, weight, residual, op=op, is_last=is_last)
+    assert torch.equal(residual, expected)
+    with pytest.raises(ValueError, match="shares memory with an input"):
+        convolve(format, x, weight, x, op=op)
+    with pytest.raises(ValueError, match="expected an `out` of float32"):
+        convolve(format, x, weight, residual[:1], op=op, is_last=is_last)
 
 
 @formats

@@ -70,6 +70,19 @@ def test_packing_keeps_every_finite_or_infinite_16_bit_value(dtype):
     assert torch.equal(unpack(packed), weight)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("pattern", [(4, 16), (1, 4), (8, 16)])
+@pytest.mark.parametrize("shape", [(64, 256), (133, 1000)])
+def test_few_tokens_with_a_pattern_in_the_general_format(shape, pattern, dtype):
+    """Most lines of these weights take the kernel's path for inputs within a window of 16."""
+    weight, x = torch.randn(shape), torch.randn(26, shape[1]).to(dtype)
+    weight = (weight * asp.create_mask(weight, *pattern)).to(dtype)
+    weight[5, 64:80] = 0  # This gives the lines of one slab no window.
+    packed = GENERAL.pack(weight)
+    for tokens in range(1, 27):
+        assert_rounds_to(multiply(x[:tokens], packed), x[:tokens].double() @ weight.double().T)
+
+
 @given(st.integers(0, 39), st.integers(0, 23), st.sampled_from([1.0, 1e-42, torch.nan]))
 def test_one_extra_entry_keeps_a_weight_off_the_two_four_kernel(row, group, value):
     weight = packed_weight((40, 96))

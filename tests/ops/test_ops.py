@@ -59,6 +59,13 @@ def samples():
                 format.convolution,
                 (image, *kernel_tensors, bias, bias, grad, [6, 8, 3, 3], *STEPS, last, "relu"),
             )
+        if format.convolution_in_place is not None:
+            options = ([6, 8, 3, 3], *STEPS, False, "relu")
+            residual = grad.clone()
+            yield (
+                format.convolution_in_place,
+                (image, *kernel_tensors, bias, bias, residual, *options),
+            )
         linear = (*tensors, bias, 6, 10, "silu")
         fused_arguments = {
             "add": (x, *tensors, x[:, :6], None, 6, 10, "relu"),
@@ -77,6 +84,7 @@ def samples():
         packed(TWO_FOUR, kernel),
         packed(GENERAL, w.T),
     )
+    yield ops.layer_norm.default, (image, None, torch.randn(image.shape[-1]), 0.5)
     yield ops.attention.default, (image, image, image, torch.randn(2, 1, 6, 1), 0.5, True)
     cache, slots = (torch.zeros(8, 1, 5, 16), torch.zeros(8, 1, 16, 16)), torch.arange(6)
     yield ops.cached_attention.default, (*[image[:1]] * 3, *cache, slots, slots // 2, 0.5, 0.0)
