@@ -19,6 +19,7 @@ from benchmarks import (
     plot,
     pruning,
     serving,
+    sparser,
     training,
 )
 from benchmarks.timing import Result, Settings, geometric_means, untuned
@@ -29,6 +30,7 @@ SUITES = {
     "policy": pruning.idle_policy,
     "linear": layers.linear,
     "patterns": layers.patterns,
+    "sparser": sparser.inference,
     "convolution": layers.convolution,
     "small": layers.small,
     "scaling": layers.scaling,
@@ -39,6 +41,7 @@ SUITES = {
     "smollm": models.smollm,
     "resnet": models.resnet,
     "training": training.mlp,
+    "sparser-training": sparser.training,
     "fine-tuning": models.fine_tuning,
     "checkpoints": checkpoints.checkpoints,
     "checksums": checkpoints.checksums,

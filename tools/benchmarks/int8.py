@@ -14,9 +14,9 @@ from benchmarks.int8_peers import Inputs, Peers, Run, as_outputs
 from benchmarks.layers import FEW_TOKENS, SHAPES, Copies
 from benchmarks.timing import Result, Settings, race
 
-_ROTATED_WEIGHTS = 96 << 20  # At 5 bits each, these weights are twice the size of a 32 MB cache.
+_ROTATED_WEIGHTS = 128 << 20  # Even at 3 bits each, these weights overflow a 32 MB cache by half.
 _MAX_PEER_ERROR = 0.5
-_PATTERNS = {"2:4": (2, 4), "8:16": (8, 16), "dense": None}
+_PATTERNS = {"4:16": (4, 16), "2:4": (2, 4), "8:16": (8, 16), "dense": None}
 _RANGES = {"1 token": [1], "2-32 tokens": [2, 8, 32], "128-2048 tokens": [128, 512, 2048]}
 
 
@@ -97,9 +97,9 @@ def _whole(settings: Settings, name: str, case: str, model: nn.Module, x: Tensor
 
 
 def distilbert(settings: Settings) -> Iterator[Result]:
-    model = models.pruned(transformers.AutoModelForSequenceClassification, models.DISTILBERT)
     ids = models.sentences(settings)
-    yield _whole(settings, "DistilBERT int8", "8x128 tokens", models.Logits(model).eval(), ids)
+    for recipe, model in models.classifiers(settings):
+        yield _whole(settings, f"DistilBERT, {recipe} int8", "8x128 tokens", model, ids)
 
 
 def resnet(settings: Settings) -> Iterator[Result]:
@@ -111,6 +111,7 @@ def resnet(settings: Settings) -> Iterator[Result]:
 
 @torch.no_grad()
 def scaling(settings: Settings) -> Iterator[Result]:
-    layer = nn.Linear(768, 768)
-    asp.prune_model(layer)
-    yield layers.tenfold(settings, "int8 scaling", asp.quantize(layer))
+    for n, m in ((2, 4), (4, 16)):
+        layer = nn.Linear(768, 768)
+        asp.prune_model(layer, n, m)
+        yield layers.tenfold(settings, f"{n}:{m} int8 scaling", asp.quantize(layer))

@@ -1,4 +1,4 @@
-"""Pretrained models from Hugging Face, pruned to 2:4 by magnitude."""
+"""Pretrained models from Hugging Face, pruned to 2:4 by magnitude unless stated."""
 
 import copy
 from collections.abc import Iterator
@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 import asp
 from benchmarks import onnx_decoding, peers, training
+from benchmarks.recipes import Recipe
+from benchmarks.texts import batched, reviews
 from benchmarks.timing import Result, Settings, race
 
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -17,6 +19,8 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 DISTILGPT2 = "distilbert/distilgpt2"
 PYTHIA = "EleutherAI/pythia-70m"
 RESNET = "microsoft/resnet-50"
+# The number of sentences that DistilBERT is calibrated on, for each pattern.
+_SST2_SENTENCES = {(2, 4): 512, (4, 16): 1024}
 _NEW_TOKENS = 32
 _WHOLE_MODEL_SECONDS = 10  # A multiple of --seconds.
 
@@ -48,6 +52,20 @@ def pruned(auto: type, name: str, algo: asp.MaskAlgo = asp.MASK_1D) -> nn.Module
     model = auto.from_pretrained(name, dtype=torch.float32)
     asp.prune_model(model, algo=algo)
     return model.eval()
+
+
+def classifiers(settings: Settings) -> Iterator[tuple[Recipe, Logits]]:
+    """Yield DistilBERT at 4:16 and at 2:4. With data, it is calibrated as for its accuracy."""
+    transformers.logging.disable_progress_bar()
+    for recipe in (Recipe(4, 16), Recipe(2, 4)):
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(DISTILBERT)
+        if settings.data is None:
+            asp.prune_model(model, recipe.n, recipe.m)
+        else:
+            texts = reviews(settings.data, "train.tsv")[0][: _SST2_SENTENCES[recipe.n, recipe.m]]
+            batches = batched(texts, transformers.AutoTokenizer.from_pretrained(DISTILBERT))
+            recipe.apply(model, batches, settings.kept, "sst2")
+        yield recipe, Logits(model).eval()
 
 
 @torch.no_grad()

@@ -148,13 +148,17 @@ def generate_float(settings: Settings) -> Iterator[Result]:
     yield Result("SmolLM2, 2:4 float32", f"decoding, {length}+{new} tokens", laps)
 
 
-@torch.no_grad()
 def request(settings: Settings) -> Iterator[Result]:
+    for recipe, model in models.classifiers(settings):
+        yield _request(settings, f"DistilBERT, {recipe} int8", model)
+
+
+@torch.no_grad()
+def _request(settings: Settings, title: str, floats: nn.Module) -> Result:
     """Time one short request. asp's export takes any shape; OpenVINO's is fixed to this shape."""
-    floats = models.Logits(models.pruned(hf.AutoModelForSequenceClassification, models.DISTILBERT))
     texts = models.sentences(settings)[:, :_REQUEST_TOKENS].contiguous()
     ids, quantized = texts[:1], asp.quantize(copy.deepcopy(floats))
-    served = _exported(quantized, "DistilBERT", ids, dynamic_shapes=_ANY_SHAPE)
+    served = _exported(quantized, title.replace(":", "-"), ids, dynamic_shapes=_ANY_SHAPE)
     runs = {"asp": lambda x: [served(x)]}
     runs |= Peers(floats.eval(), [(each[None],) for each in texts], "transformer").runs((ids,))
     exact, errors = floats(texts), []
@@ -164,7 +168,7 @@ def request(settings: Settings) -> Iterator[Result]:
     contenders = {name: functools.partial(run, ids) for name, run in runs.items()}
     laps = race(contenders, _SECONDS * settings.seconds, in_bursts=True)
     note = f"errors {', '.join(errors)}"
-    yield Result("DistilBERT, 2:4 int8", f"1x{_REQUEST_TOKENS} tokens", laps, note=note)
+    return Result(title, f"1x{_REQUEST_TOKENS} tokens", laps, note=note)
 
 
 class _Embedding(nn.Module):
