@@ -34,34 +34,78 @@ bool is_nonzero(Word word) {
   return static_cast<Word>(word << 1) != 0;
 }
 
-// Writes the indices and the values of one row's non-zeros in one slab, and returns their number.
-// `dense` is the matrix that is being packed. Only the shape of `packed` is read.
+// A copy of one slab of the dense matrix, with a bitmask of each row's non-zeros. Training packs a
+// weight and its transpose on every step, so the loops are written for the compiler to vectorize.
 template <class Word>
-int collect_nonzeros(const PackedWeight& packed, const Dense& dense, int64_t row, int64_t slab,
-                     uint8_t* indices, Word* values) {
-  if (row >= packed.outputs) return 0;
-  const Word* from = static_cast<const Word*>(dense.data) + row * dense.row_stride;
-  int count = 0;
-  for (int64_t index = 0; index < minimum(kSlab, packed.inputs - slab * kSlab); index++) {
-    const Word word = from[(slab * kSlab + index) * dense.column_stride];
-    indices[count] = index, values[count] = word;
-    count += is_nonzero(word);
+class DenseSlab {
+ public:
+  // Only the shape of `packed` is read.
+  DenseSlab(const PackedWeight& packed, const Dense& dense, int64_t panel, int64_t slab)
+      : is_transposed_(dense.column_stride != 1) {
+    const int64_t rows = minimum(kPanel, packed.outputs - panel * kPanel),
+                  inputs = minimum(kSlab, packed.inputs - slab * kSlab);
+    const Word* const from = static_cast<const Word*>(dense.data) +
+                             panel * kPanel * dense.row_stride + slab * kSlab * dense.column_stride;
+    if (rows < kPanel || inputs < kSlab || (is_transposed_ && dense.row_stride != 1)) {
+      memset(words_, 0, sizeof words_);
+      for (int64_t row = 0; row < rows; row++) {
+        for (int64_t input = 0; input < inputs; input++)
+          at(row, input) = from[row * dense.row_stride + input * dense.column_stride];
+      }
+    } else if (is_transposed_) {
+      for (int input = 0; input < kSlab; input++)
+        memcpy(&at(0, input), from + input * dense.column_stride, kPanel * sizeof(Word));
+    } else {
+      for (int row = 0; row < kPanel; row++)
+        memcpy(&at(row, 0), from + row * dense.row_stride, kSlab * sizeof(Word));
+    }
+    is_transposed_ ? mark_by_input() : mark_by_row();
   }
-  return count;
-}
+
+  Word& at(int row, int input) {
+    return words_[is_transposed_ ? input * kPanel + row : row * kSlab + input];
+  }
+
+  uint64_t nonzeros[kPanel] = {};  // Bit i is set if the row's input i is not zero.
+
+ private:
+  void mark_by_row() {
+    uint8_t flags[kPanel * kSlab];
+    for (int i = 0; i < kPanel * kSlab; i++) flags[i] = is_nonzero(words_[i]);
+    for (int i = 0; i < kPanel * kSlab; i += 8) {
+      uint64_t eight;
+      memcpy(&eight, flags + i, 8);
+      // The product collects the eight flags in its top byte.
+      nonzeros[i / kSlab] |= eight * 0x0102040810204080 >> 56 << i % kSlab;
+    }
+  }
+
+  void mark_by_input() {
+    constexpr int kBits = 8 * sizeof(Word);
+    for (int first = 0; first < kSlab; first += kBits) {
+      Word bits[kPanel] = {};
+      for (int input = first + kBits - 1; input >= first; input--) {
+        _Pragma("GCC unroll 1") for (int row = 0; row < kPanel; row++) bits[row] =
+            2 * bits[row] + is_nonzero(words_[input * kPanel + row]);
+      }
+      for (int row = 0; row < kPanel; row++) nonzeros[row] |= uint64_t{bits[row]} << first;
+    }
+  }
+
+  const bool is_transposed_;  // Whether `words_` is [input][row] instead of [row][input].
+  Word words_[kPanel * kSlab];
+};
 
 // Fills the general format's `counts` and `starts`. A slab takes as many lines as its fullest row
 // has non-zeros.
 void count_general(const PackedWeight& packed, const Dense& dense) {
   const int64_t slabs = ceil_div(packed.inputs, kSlab);
   for_each_panel(packed, dense.threads, [&](int64_t panel, auto word) {
-    uint8_t indices[kSlab];
-    decltype(word) values[kSlab];
     for (int64_t slab = 0; slab < slabs; slab++) {
       int64_t slab_index = panel * slabs + slab, lines = 0;
+      const DenseSlab<decltype(word)> source(packed, dense, panel, slab);
       for (int row = 0; row < kPanel; row++) {
-        packed.counts[slab_index * kPanel + row] =
-            collect_nonzeros(packed, dense, panel * kPanel + row, slab, indices, values);
+        packed.counts[slab_index * kPanel + row] = __builtin_popcountll(source.nonzeros[row]);
         lines = maximum(lines, packed.counts[slab_index * kPanel + row]);
       }
       packed.starts[slab_index + 1] = lines;
@@ -108,17 +152,19 @@ Status pack_general(const PackedWeight& packed, const Dense& dense) {
   advise_huge_pages(packed.values, lines * kPanel * (packed.dtype == ASP_FLOAT32 ? 4 : 2));
   return for_each_panel(packed, dense.threads, [&](int64_t panel, auto word) {
     using Word = decltype(word);
-    uint8_t indices[kSlab];
-    Word values[kSlab];
     for (int64_t slab = 0; slab < slabs; slab++) {
-      const int64_t* start = packed.starts + panel * slabs + slab;
+      const int64_t* const start = packed.starts + panel * slabs + slab;
+      const int64_t entries = (start[1] - start[0]) * kPanel;
+      Word* const values = static_cast<Word*>(packed.values) + start[0] * kPanel;
+      uint8_t* const indices = static_cast<uint8_t*>(packed.indices) + start[0] * kPanel;
+      DenseSlab<Word> source(packed, dense, panel, slab);
       for (int row = 0; row < kPanel; row++) {
-        const int count =
-            collect_nonzeros(packed, dense, panel * kPanel + row, slab, indices, values);
-        for (int64_t line = 0; line < start[1] - start[0]; line++) {
-          const int64_t entry = (start[0] + line) * kPanel + row;
-          static_cast<Word*>(packed.values)[entry] = line < count ? values[line] : 0;
-          static_cast<uint8_t*>(packed.indices)[entry] = line < count ? indices[line] : 0;
+        uint64_t left = source.nonzeros[row];
+        // A row's spare lines get zeros. This loop has no branch that depends on the row's count.
+        for (int64_t entry = row; entry < entries; entry += kPanel, left &= left - 1) {
+          const int is_used = -(left != 0);
+          const int index = __builtin_ctzll(left | uint64_t{1} << 63) & is_used;
+          values[entry] = source.at(row, index) & is_used, indices[entry] = index;
         }
       }
     }
