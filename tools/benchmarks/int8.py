@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import tempfile
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import torch
 import transformers
@@ -17,12 +19,21 @@ from benchmarks.timing import Result, Settings, race
 _ROTATED_WEIGHTS = 128 << 20  # Even at 3 bits each, these weights overflow a 32 MB cache by half.
 _MAX_PEER_ERROR = 0.5
 _PATTERNS = {"4:16": (4, 16), "2:4": (2, 4), "8:16": (8, 16), "dense": None}
+_EXPORT = "asp 4:16 exported"
 _RANGES = {"1 token": [1], "2-32 tokens": [2, 8, 32], "128-2048 tokens": [128, 512, 2048]}
 
 
 def _compiled(model: nn.Module) -> Run:
     compiled = asp.compile(peers.own_entry(model), dynamic=False)
     return lambda *inputs: as_outputs(compiled(*inputs))
+
+
+def _exported(model: nn.Module, inputs: int) -> Run:
+    """Compile the model ahead of time, as the peers do, for any number of tokens."""
+    with tempfile.TemporaryDirectory() as folder:
+        path, any_tokens = Path(folder, "model.pt2"), ({0: torch.export.Dim.AUTO},)
+        asp.export(model, path, torch.randn(8, inputs), dynamic_shapes=any_tokens)
+        return asp.load_exported(path)
 
 
 def _race(
@@ -48,17 +59,21 @@ def _errors(errors: dict[str, float], names: Iterable[str]) -> str:
     return "errors " + ", ".join(f"{errors[name]:.1%} {name}" for name in names)
 
 
-def _layers(shape: tuple[int, int], copies: int) -> tuple[dict, dict, Peers]:
-    """Return a float layer and its quantized copies for each pattern, and the dense peers."""
+def _layers(shape: tuple[int, int], copies: int) -> tuple[dict, dict, dict, Peers]:
+    """Return each pattern's float layer and quantized copies, any exports, and the dense peers."""
     floats, quantized = {}, {}
     for name, pattern in _PATTERNS.items():
         layer = floats[f"asp {name}"] = nn.Linear(*shape)
         if pattern is not None:
             asp.prune_model(layer, *pattern, with_mask=False)
         quantized[f"asp {name}"] = asp.quantize(Copies(layer, copies).eval())
+    exports = {}
+    if copies > 1:  # On few tokens, the fixed cost of a call through torch.compile is large.
+        floats[_EXPORT] = floats["asp 4:16"]
+        exports[_EXPORT] = _exported(quantized["asp 4:16"], shape[0])
     floats["peers"] = floats["asp dense"]
     calibration = [(torch.randn(64, shape[0]),) for _ in range(4)]
-    return floats, quantized, Peers(Copies(floats["peers"], copies).eval(), calibration)
+    return floats, quantized, exports, Peers(Copies(floats["peers"], copies).eval(), calibration)
 
 
 @torch.no_grad()
@@ -67,13 +82,15 @@ def linear(settings: Settings) -> Iterator[Result]:
         built = functools.lru_cache(1)(functools.partial(_layers, shape))
         for span, tokens in ((key, each) for key in _RANGES for each in _RANGES[key]):
             copies = 1 if tokens > FEW_TOKENS else _ROTATED_WEIGHTS // (shape[0] * shape[1])
-            (floats, quantized, dense), x = built(copies), torch.randn(tokens, shape[0])
+            (floats, quantized, exports, dense), x = built(copies), torch.randn(tokens, shape[0])
             torch.compiler.reset()
-            runs = {name: _compiled(each) for name, each in quantized.items()} | dense.runs((x,))
+            runs = {name: _compiled(each) for name, each in quantized.items()} | exports
+            ours, runs = list(runs), runs | dense.runs((x,))
             expected = {name: layer(x) for name, layer in floats.items()}
             laps, errors = _race(runs, (x,), expected, settings.seconds)
-            for own, model in quantized.items():
-                shown = {name: laps[name] for name in laps if name == own or name not in quantized}
+            for own in ours:
+                model = quantized[own.removesuffix(" exported")]
+                shown = {name: laps[name] for name in laps if name == own or name not in ours}
                 held = sum(each.nbytes for each in model.state_dict().values())
                 yield Result(
                     f"{own.removeprefix('asp ')} int8 linear, {span}",

@@ -49,7 +49,10 @@ def _step(
     model = nn.Sequential(nn.Linear(1024, 4096), nn.GELU(), nn.Linear(4096, 1024)).to(dtype)
     asp.prune_model(model, *pattern, algo=algo)
     optimizer = asp.decorate(torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True))
-    compiled = asp.compile(peers.own_entry(model), sparse_weight_grad=sparse_weight_grad)
+    kernels = "auto" if dtype is torch.float32 else "sparse"
+    compiled = asp.compile(
+        peers.own_entry(model), kernels=kernels, sparse_weight_grad=sparse_weight_grad
+    )
     # The input needs a gradient, as that of a layer inside a model does.
     x = torch.randn(1024, 1024, dtype=dtype, requires_grad=True)
 
@@ -63,7 +66,9 @@ def _step(
 
 def training(settings: Settings) -> Iterator[Result]:
     """Time a compiled training step. 2:4 also races with a 2D mask, whose backward is sparse."""
-    for dtype, sparse_weight_grad in itertools.product(_DTYPES, (False, True)):
+    # Without bfloat16 instructions, torch's dense backward pass in that dtype takes far longer than
+    # the rest of the step. So bfloat16 is timed only with asp's own kernels throughout.
+    for dtype, sparse_weight_grad in [(torch.float32, False), *((each, True) for each in _DTYPES)]:
         torch.compiler.reset()
         choices = {name: (pattern, asp.MASK_1D) for name, pattern in _PATTERNS.items()}
         choices["2:4 in 2D"] = (2, 4), asp.MASK_2D_BEST
