@@ -55,7 +55,7 @@ bool has_extended_feature(int bit) {
 }
 
 #ifdef ASP_EMULATE_AVX_VNNI
-bool has_avx_vnni() { return has_avx2(); }
+bool has_avx_vnni() { return has_avx2(); }  // Only tools/check_native.py builds this.
 #else
 bool has_avx_vnni() { return ASP_CAN_ENCODE_AVX_VNNI && has_avx2() && has_extended_feature(4); }
 #endif

@@ -94,6 +94,7 @@ ASP_INLINE bool gemv_general(const PackedWeight& weights, int64_t panel, const f
   const Scalar* values = static_cast<const Scalar*>(weights.values);
   const uint8_t* indices = static_cast<const uint8_t*>(weights.indices);
   for (int64_t slab = 0; slab < slabs; slab++, x += Tokens * kSlab) {
+    // These are the same inputs in the second copy that `copy_inputs` makes.
     const float* const windows = x + slabs * Tokens * kSlab;
     if (!lines_are_in_bounds(weights, starts[slab], starts[slab + 1])) return false;
     for (int64_t offset = starts[slab] * kPanel; offset < starts[slab + 1] * kPanel;

@@ -46,6 +46,7 @@ ASP_INLINE void arrange_window(const float* window, float* to) {
 }
 
 #else
+// The other instruction sets pick from the floats as they are.
 ASP_INLINE void arrange_window(const float* window, float* to) {
   memcpy(to, window, kWindow * sizeof(float));
 }

@@ -70,8 +70,10 @@ class Activations {
   Activations(const Activations&) = delete;
   ~Activations() { free(smoothing_), free(pixel_bytes_); }
 
-  const bool shares_pixels;
-  const int64_t run_inputs, runs, group_inputs, run_groups, run_bytes;
+  const bool shares_pixels;  // Whether the image is quantized beforehand.
+  const int64_t run_inputs, runs;
+  // The inputs in a whole group, the groups in a run, and the size of a run's quantized values.
+  const int64_t group_inputs, run_groups, run_bytes;
 
   // Does the work that all token blocks share. Returns false if memory ran out.
   bool prepare_call() { return expand_smoothing() && (!shares_pixels || quantize_image()); }
@@ -86,9 +88,11 @@ class Activations {
   __attribute__((noinline)) void prepare(const TokenBlock& block, char* memory) const {
     char* bytes = memory + table_bytes(block.tokens);
     Quantizer<Microkernel> quantizer;
-    // A linear has no image, and does not use the pixel.
-    const Image image = image_ ? *image_ : Image{};
-    OutputPixel pixel(image_ ? image : kOnePixel, block.first_token);
+    // A linear has no image. It gets a dummy one, and does not use the pixel.
+    Image image = {};
+    image.out_width = image.out_height = 1;
+    if (image_) image = *image_;
+    OutputPixel pixel(image, block.first_token);
     Scalar* const patch =
         shares_pixels ? nullptr : reinterpret_cast<Scalar*>(bytes + block.tokens * run_bytes);
     for (int64_t tile = 0; tile < block.tiles; tile++) {
@@ -117,7 +121,6 @@ class Activations {
 
  private:
   static constexpr int64_t kTaskInputs = 1 << 15;  // A thread quantizes this many at a time.
-  static constexpr Image kOnePixel = {1, 1, 1, 0, 0, 0, 0, 1, 1, 1};
 
   // A pixel can be quantized once for all taps if each tap's channels are whole blocks of the
   // weight, and have the same smoothing exponents. That pays only if the taps' windows overlap.

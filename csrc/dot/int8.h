@@ -10,11 +10,12 @@
 //     values   [ row 0      | row 1      | ...                 ]
 //
 // One shuffle gathers the activations that each row needs from the window. One dot product then
-// does the work of two dense ones. For an N:16 pattern, the window holds 16 activations.
+// does the work of two dense ones. For an N:16 pattern, the window holds 16 activations, so at
+// 4:16 one dot product does the work of four.
 //
 // x86 can only multiply unsigned bytes by signed bytes. With VNNI, kActivationOffset is added to
 // the activations to make them unsigned. Without it, the *sign trick* multiplies abs(weight) by the
-// activation times the weight's sign. The trick (kUsesSignTrick) is used only with AVX2.
+// activation times the weight's sign. The trick (kUsesSignTrick) is used only on x86.
 //
 // `Bytes`, `Ints`, `Bits` and `Vec` are SIMD vectors of int8, int32, uint32 and float.
 #pragma once

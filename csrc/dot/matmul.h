@@ -3,8 +3,9 @@
 // convolution.
 //
 //     for each token block (a run of tokens that is quantized once, and stays in the L2 cache)
-//       for each chunk (a few weight rows, which are read from memory and unpacked once)
-//         for each tile (the chunk's outputs for up to kTileTokens of the block's tokens)
+//       for each set of chunks (weight rows that are unpacked once, and stay in the L1 cache)
+//         for each run of up to kTileTokens of the block's tokens
+//           for each chunk of the set: compute one *tile*, the chunk's outputs for those tokens
 //
 // A *chunk* is kTileVectors SIMD vectors of rows, with one row in each of a vector's kLanes lanes.
 // The weight is stored in *panels* of kPanel (16) rows, so a chunk is kTilePanels panels. A panel
@@ -108,7 +109,7 @@ struct Workspace {
   TokenBlock token_block;
   int64_t blocks, group_blocks;  // As in `Tile`.
   const ActivationGroup* groups;
-  int64_t token_groups;
+  int64_t token_groups;    // The number of groups in `groups` for each token.
   char* unpacked_weights;  // It has `chunk_bytes` for each of the `set_chunks` chunks of a set.
   int64_t chunk_bytes, set_chunks;
 };
@@ -163,6 +164,7 @@ bool multiply_token_block(const Matmul* matmuls, const Activations<Microkernel, 
   workspace.token_groups = x.runs * x.run_groups;
   const int64_t blocks = workspace.blocks;
   workspace.chunk_bytes = unpacked_weight_bytes<Microkernel>(blocks, workspace.token_groups);
+  // This is the size of all that a later tile reads of one chunk's weights.
   const int64_t cached_bytes =
       blocks * Microkernel::kLines * Microkernel::kParts * kTileVectors * sizeof(Bytes);
   workspace.set_chunks = minimum(maximum(kSetBytes / cached_bytes, 1), kMaxSetChunks);
@@ -202,6 +204,7 @@ Status dot_matmuls(const Matmul* matmuls, int64_t count, const Image* image) {
   Activations<Microkernel, Scalar> x(*matmuls, image);
   if (!x.prepare_call()) return ASP_OUT_OF_MEMORY;
   // The schedule cuts the tokens into token blocks, and hands out their chunks to the threads.
+  // With shared pixels, a block reads about two pixels for each token, as it includes a border.
   Schedule schedule(tokens, x.runs * x.run_bytes, x.run_bytes * (x.shares_pixels ? 2 : 1), chunks,
                     matmuls->threads);
   const auto work = [&](int64_t token_block) {
