@@ -32,11 +32,11 @@ def smoothing_exponents(inputs: InputStatistics, weights: Iterable[Tensor]) -> T
     all get the same exponents, which lets the compiler quantize the input only once for them.
     """
     ratios = inputs.largest / inputs.largest[inputs.largest > 0].median()
-    candidates = torch.tensor(_STRENGTHS)[:, None] * ratios.log2()
+    candidates = ratios.new_tensor(_STRENGTHS)[:, None] * ratios.log2()
     candidates = candidates.nan_to_num(0).round().clamp(0, _MAX_EXPONENT)
     if not candidates.any():
         return None
-    errors = torch.zeros(len(candidates))
+    errors = candidates.new_zeros(len(candidates))
     for weight in weights:
         rows = weight[:: math.ceil(len(weight) / _SAMPLED_ROWS)].float()
         errors += torch.stack([_rounding_error(inputs.sample, rows, row) for row in candidates])
