@@ -1,5 +1,6 @@
-// The torch ops that multiply by a packed weight: linears and convolutions. Each op checks its
-// tensors, describes them in a `Matmul`, and passes that struct to asp's C API.
+// The torch ops for linears and convolutions with a packed weight, and for such a weight's
+// gradient. Each op checks its tensors, describes them in a struct such as `Matmul`, and passes
+// that struct to asp's C API.
 //
 // A *packed* weight is a matrix [outputs, inputs] that is stored as a few tensors, in a float or a
 // quantized *format*. A *token* is one row of a linear's x, or one output pixel of a convolution.
@@ -170,6 +171,41 @@ Tensor packed_convolution(Call call) {
   require_done(asp_convolve(&matmul, &image));
   if (nhwc_y) y.copy_from(nhwc_y);
   return is_in_place ? Tensor() : std::move(y);
+}
+
+// Returns the gradient of a convolution's weight in float32, given the gradient of its output and
+// its input x. The result is a matrix with the shape of the mask `kept`, and is zero where that
+// mask is false.
+inline Tensor kept_entries(Call call) {
+  Tensor grad = call.tensor(), x = call.tensor(), kept = call.tensor();
+  const Sizes weight_shape = call.integers();
+  const ConvParameters conv = call.conv_parameters();
+  Tensor result = call.out();
+
+  read_metadata({&grad, &x, &kept});
+  KeptGradient job = {dtype_of(x)};
+  // An `Image` holds a tensor's sizes and strides, and the parameters of a convolution over it.
+  const Image& image = job.x_image = conv.image_for(x, weight_shape);
+  // As a matrix, a kernel larger than 1x1 has its channels padded to a multiple of 4 at each
+  // position. `matrix_inputs` counts the columns of that matrix.
+  const bool is_pointwise = image.kernel_height * image.kernel_width == 1;
+  job.outputs = weight_shape[0], job.inputs = is_pointwise ? image.channels : matrix_inputs(image);
+  if (grad.dtype != x.dtype || !x.numel || kept.dtype != torch::kBool ||
+      grad.shape() != Sizes{x.sizes[0], job.outputs, image.out_height, image.out_width} ||
+      kept.shape() != Sizes{job.outputs, job.inputs}) {
+    throw_value_error("a gradient of " + grad.to_string() + " does not fit the input " +
+                      x.to_string() + " and the mask " + kept.to_string() + ".");
+  }
+  kept.convert(torch::kBool);  // Makes the mask contiguous.
+  // The kernel reads `grad` as if it were the input of a 1x1 convolution.
+  job.grad_image = ConvParameters().image_for(grad, {1, job.outputs, 1, 1});
+  job.result = static_cast<float*>(
+      prepare_output(result, torch::kFloat32, kept.shape(), nullptr, {&grad, &x, &kept}));
+  job.x = x.data(), job.grad = grad.data(), job.kept = kept.data<uint8_t>();
+  // A token is one output pixel.
+  job.tokens = grad.numel / job.outputs, job.threads = torch::threads();
+  require_done(asp_kept_gradient(&job));
+  return result;
 }
 
 }  // namespace asp

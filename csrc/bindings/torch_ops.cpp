@@ -6,160 +6,19 @@
 // such as `packed_linear.two_four`. Most ops that return one tensor also have an `out` variant,
 // such as `packed_linear.two_four_out`.
 //
-// An op takes its arguments from a `Call` in the order of its schema. `call.out()` is the `out`
-// argument, or an absent tensor for the variant that has none. `prepare_output` then allocates the
-// result, or checks that `out` fits and overlaps no input. `require_done` throws if the C API
-// failed. A tensor's sizes and dtype are valid only after `read_metadata`. `call.weight()` takes
-// a packed weight's tensors, and `checked_for_*` validates them and returns the C API's struct.
+// This file holds the schemas and the registration. The ops themselves are in the headers below.
 #include "bindings/torch_ops.h"
 
 #include <map>
 
 #include "bindings/attention.h"
+#include "bindings/indices.h"
 #include "bindings/layer_norm.h"
 #include "bindings/matmuls.h"
+#include "bindings/packing.h"
 
 namespace asp {
 namespace {
-
-// Returns a packed weight as a dense matrix.
-Tensor unpacked(Call call) {
-  WeightTensors weight = call.weight();
-  const int64_t outputs = call.integer(), inputs = call.integer();
-  Tensor matrix = call.out();
-
-  const PackedWeight packed = weight.checked_for_reading(outputs, inputs);
-  void* data = prepare_output(matrix, weight.dtype(), {outputs, inputs}, nullptr, {}, &weight);
-  require_done(asp_unpack(&packed, data, torch::threads()));
-  return matrix;
-}
-
-// Throws if a packed weight's tensors have the wrong shapes, or hold an index that is out of
-// bounds.
-Tensor check_packed(Call call) {
-  WeightTensors weight = call.weight();
-  const int64_t outputs = call.integer(), inputs = call.integer();
-
-  const PackedWeight packed = weight.checked_for_reading(outputs, inputs);
-  require_done(asp_check(&packed, torch::threads()));
-  return Tensor();
-}
-
-void require_matrix(Tensor& matrix) {
-  matrix.read_metadata();
-  dtype_of(matrix);  // Throws if the kernels do not support the dtype.
-  if (matrix.dim != 2) throw_value_error("expected a matrix, got " + matrix.to_string() + ".");
-}
-
-// Packs a matrix into existing tensors. Returns a boolean tensor: whether the format could hold it.
-Tensor pack_into(Call call) {
-  Tensor matrix = call.tensor();
-  WeightTensors weight = call.weight();
-
-  require_matrix(matrix);
-  const PackedWeight packed = weight.checked_for_writing(matrix.sizes[0], matrix.sizes[1], matrix);
-  weight.require_dtype_of(matrix);
-  const Dense dense = {matrix.data(), matrix.strides[0], matrix.strides[1], torch::threads()};
-  Tensor fits = Tensor::empty(torch::kBool, {});
-  *static_cast<bool*>(fits.writable()) = asp_pack(&packed, &dense) == ASP_DONE;
-  return fits;
-}
-
-// Replaces the matrix with a contiguous copy if needed, and returns the arguments for
-// `asp_sparsify`, which prunes it to 2:4 along both its rows and its columns. The caller must still
-// set the destination: `masked` for a dense matrix, or `packed` for a packed weight.
-Sparsify sparsify_job(Tensor& matrix) {
-  matrix.convert(matrix.dtype);
-  Sparsify job = {};
-  job.source = matrix.data(), job.packed.dtype = job.source_dtype = dtype_of(matrix);
-  job.rows = matrix.sizes[0], job.columns = matrix.sizes[1], job.threads = torch::threads();
-  return job;
-}
-
-// Returns the matrix pruned to 2:4 along both its rows and its columns.
-Tensor best_two_four(Call call) {
-  Tensor matrix = call.tensor(), masked = call.out();
-
-  require_matrix(matrix);
-  Sparsify job = sparsify_job(matrix);
-  job.masked = prepare_output(masked, matrix.dtype, matrix.shape(), nullptr, {&matrix});
-  if (matrix.numel) require_done(asp_sparsify(&job));
-  return masked;
-}
-
-// Packs `best_two_four(matrix)` or its transpose, without storing that dense matrix.
-Tensor sparsify_into(Call call) {
-  Tensor matrix = call.tensor();
-  WeightTensors weight = call.weight();
-  const bool is_transposed = call.flag();
-
-  require_matrix(matrix);
-  const PackedWeight packed =
-      weight.checked_for_writing(matrix.sizes[is_transposed], matrix.sizes[!is_transposed], matrix);
-  // The kernel needs a source that has the packed weight's dtype or is float32.
-  if (matrix.dtype != weight.dtype()) matrix.convert(torch::kFloat32);
-  Sparsify job = sparsify_job(matrix);
-  job.packed = packed, job.is_transposed = is_transposed;
-  require_done(asp_sparsify(&job));
-  return Tensor();
-}
-
-// Returns the gradient of a convolution's weight in float32, given the gradient of its output and
-// its input x. The result is a matrix with the shape of the mask `kept`, and is zero where that
-// mask is false.
-Tensor kept_entries(Call call) {
-  Tensor grad = call.tensor(), x = call.tensor(), kept = call.tensor();
-  const Sizes weight_shape = call.integers();
-  const ConvParameters conv = call.conv_parameters();
-  Tensor result = call.out();
-
-  read_metadata({&grad, &x, &kept});
-  KeptGradient job = {dtype_of(x)};
-  // An `Image` holds a tensor's sizes and strides, and the parameters of a convolution over it.
-  const Image& image = job.x_image = conv.image_for(x, weight_shape);
-  // As a matrix, a kernel larger than 1x1 has its channels padded to a multiple of 4 at each
-  // position. `matrix_inputs` counts the columns of that matrix.
-  const bool is_pointwise = image.kernel_height * image.kernel_width == 1;
-  job.outputs = weight_shape[0], job.inputs = is_pointwise ? image.channels : matrix_inputs(image);
-  if (grad.dtype != x.dtype || !x.numel || kept.dtype != torch::kBool ||
-      grad.shape() != Sizes{x.sizes[0], job.outputs, image.out_height, image.out_width} ||
-      kept.shape() != Sizes{job.outputs, job.inputs}) {
-    throw_value_error("a gradient of " + grad.to_string() + " does not fit the input " +
-                      x.to_string() + " and the mask " + kept.to_string() + ".");
-  }
-  kept.convert(torch::kBool);  // Makes the mask contiguous.
-  // The kernel reads `grad` as if it were the input of a 1x1 convolution.
-  job.grad_image = ConvParameters().image_for(grad, {1, job.outputs, 1, 1});
-  job.result = static_cast<float*>(
-      prepare_output(result, torch::kFloat32, kept.shape(), nullptr, {&grad, &x, &kept}));
-  job.x = x.data(), job.grad = grad.data(), job.kept = kept.data<uint8_t>();
-  // A token is one output pixel.
-  job.tokens = grad.numel / job.outputs, job.threads = torch::threads();
-  require_done(asp_kept_gradient(&job));
-  return result;
-}
-
-// Returns an int64 copy of the indices, or throws if one is out of range for a dimension of this
-// size. If `wraps` is set, negative indices count from the end. Inductor's generated loops check
-// indices too, but a failed check on an OpenMP worker thread aborts the process.
-Tensor checked_indices(Call call) {
-  Tensor indices = call.tensor();
-  const int64_t size = call.integer();
-  const bool wraps = call.flag();
-
-  indices.read_metadata();
-  indices.copy_and_broadcast(torch::kInt64, indices.shape());
-  for (int64_t i = 0; i < indices.numel; i++) {
-    const int64_t index = indices.data<int64_t>()[i];
-    if (index >= size || index < (wraps ? -size : 0)) {
-      throw_value_error("index " + std::to_string(index) + " is out of range for " +
-                        std::to_string(size) +
-                        " entries. It may be a token id beyond the vocabulary, or a position "
-                        "beyond the model's limit.");
-    }
-  }
-  return indices;
-}
 
 // Runs an op, and stores its results' handles in `results` unless that is null.
 using Kernel = void (*)(Arguments, torch::Value* results);
