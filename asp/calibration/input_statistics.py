@@ -28,9 +28,9 @@ class InputStatistics(NamedTuple):
     """What one layer's inputs were like. A *token* is one row of the input."""
 
     largest: Tensor  # Each channel's largest magnitude.
-    tokens: int
+    tokens: int  # How many were seen.
     sums: Tensor  # [2, channels], in float64: the sums of the values and of their squares.
-    sample: Tensor  # [tokens, channels]
+    sample: Tensor  # Up to _SAMPLED_TOKENS of the tokens themselves, one in each row.
     # The sample holds the tokens of highest priority. A priority is random, but grows with the
     # token's magnitude, because a language model depends heavily on a few tokens with huge values.
     priorities: Tensor

@@ -31,9 +31,8 @@ def arrange_memory(graph: fx.Graph, convolutions: set[fx.Node]) -> None:
         elif feeds_convolutions and (residual is None or _is_channels_last(residual, convolutions)):
             update_arguments(node, channels_last=True)
     # Decide for all nodes first, because overwriting a residual changes that residual's users.
-    for node, op in {
-        node: _in_place_op(node, convolutions) for node in sorted(convolutions)
-    }.items():
+    in_place_ops = {node: _in_place_op(node, convolutions) for node in sorted(convolutions)}
+    for node, op in in_place_ops.items():
         if op is not None:
             node.replace_all_uses_with(arguments_of(node)["residual"])
             node.target, node.meta = op, {}

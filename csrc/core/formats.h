@@ -58,8 +58,8 @@
  *      The shape `lines_per<I, L>` means L lines for every I inputs of a panel, where kBlock is 32
  *      and kSlab is 64. `byte_lines_per_block<L>` means L lines of [16][4] bytes for each block.
  *      core/format_traits.h defines these and the other shapes.
- *      The int8 rows call their scales `ranges`, their values `codes` and their smoothing
- *      exponents `shifts`. Never rename these: a saved `torch.export` program holds the names.
+ *      The int8 rows call their values `codes` and their smoothing exponents `shifts`, and most
+ *      call their scales `ranges`. Never rename these: a saved `torch.export` program holds them.
  *      No two rows may have the same list of names, because Inductor finds an op's `out` variant
  *      by its argument names.
  *   6. A function that returns the format's kernels for the CPU's int8 or bfloat16 dot-product

@@ -95,7 +95,7 @@ ASP_INLINE void read_lines(Tile& tile, int line,
   }
 }
 
-// Computes one tile of `Tokens` tokens, and writes its float sums to `result[vector][kTileTokens]`.
+// Computes one tile of `Tokens` tokens, and writes its float sums to `totals[vector][kTileTokens]`.
 template <class Microkernel, int Tokens, bool kIsFirstTile>
 __attribute__((noinline)) void multiply_tile(const Tile& arguments, const ActivationGroup* groups,
                                              Vec* totals) {
