@@ -54,7 +54,7 @@ bench-int8: $(VENV)/.bench $(VENV)/.int8-peers
 # pip builds llama.cpp for this processor.
 bench-export: $(VENV)/.bench $(VENV)/.int8-peers $(VENV)/.llama-cpp
 	$(BIN)/python tools/bench.py export-generate export-float export-request export-budgets \
-		export-embed export-start $(ARGS)
+		export-start export-classifier export-tagger export-reranker export-embedder $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info asp/*.so

@@ -15,9 +15,12 @@ def progress(items: Iterable[Item], label: str, unit: str = "tensor") -> Iterabl
     return _bar(iterable=items, desc=label, unit=unit)  # type: ignore[no-any-return]
 
 
-def counter(total: int, label: str, unit: str) -> Any:
-    """Return a tqdm bar, which the caller advances with `update` and then closes."""
-    return _bar(total=total, desc=label, unit=unit, unit_scale=total > 9999)
+@contextlib.contextmanager
+def time_left(label: str, work: float) -> Iterator[Callable[[float], None]]:
+    """Show the time left for `work`, in any unit. Yields a function to call with each part done."""
+    layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} so far, about {remaining} left"
+    with _bar(total=work, desc=label, bar_format=layout, smoothing=0, miniters=0) as bar:
+        yield lambda part: bar.update(min(part, work - bar.n))
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ python tools/bench.py [SUITE ...] [--threads 1 2] [--data DIR] [--json FILE] [--
 
 import argparse
 import dataclasses
+import functools
 import json
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from benchmarks import (
     pruning,
     serving,
     sparser,
+    tasks,
     training,
 )
 from benchmarks.timing import Result, Settings, geometric_means, untuned
@@ -56,12 +58,12 @@ INT8_SUITES = {
     "export-float": serving.generate_float,
     "export-request": serving.request,
     "export-budgets": serving.generate_in_budget,
-    "export-embed": serving.embed,
     "export-start": serving.start_up,
+    **{f"export-{name}": functools.partial(tasks.run, name) for name in tasks.TASKS},
 }
 ALL_SUITES = SUITES | INT8_SUITES
-_SCORED = ("export-generate", "export-budgets", "export-embed")
-_DRAWN = ("linear", *_SCORED)
+_DRAWN = ("linear", "export-generate", "export-budgets")
+_SCORED = (*_DRAWN[1:], *(f"export-{name}" for name in tasks.TASKS))
 
 
 def main() -> None:

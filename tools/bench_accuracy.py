@@ -39,7 +39,7 @@ def stages(
     dense: nn.Module, batches: list, score: Callable[[nn.Module], str], options: argparse.Namespace
 ) -> None:
     """Run the stages. Distilling and quantizing start from the latest float model."""
-    floats, recipe = dense, Recipe(*options.pattern, options.max_divergence)
+    floats, recipe = dense, Recipe(*options.pattern, options.max_divergence, options.min_agreement)
     for stage in options.stages:
         model = copy.deepcopy(floats if stage.startswith(("distill", "int8")) else dense)
         start = time.perf_counter()
@@ -58,11 +58,12 @@ def stages(
                 *options.pattern,
                 method=stage,
                 calibration=calibration,
+                min_agreement=options.min_agreement,
                 max_divergence=options.max_divergence,
             )
         seconds = time.perf_counter() - start
         print(f"  {stage:<17}{score(model)}  {seconds:.0f} s", flush=True)
-        if options.max_divergence and stage != "dense":
+        if (options.max_divergence or options.min_agreement) and stage != "dense":
             patterns = [each["pattern"] for each in asp.summary(model).to_dict()["layers"]]
             print(f"    {dict(collections.Counter(patterns))}")
 
@@ -77,10 +78,13 @@ def language_model(name: str, options: argparse.Namespace) -> None:
 
     def score(model: nn.Module, batches: list) -> str:
         with FastMatmuls():
-            if options.max_divergence is None:
+            if options.max_divergence is None and options.min_agreement is None:
                 return f"{perplexity(model, batches):.2f}"
             found = asp.compare(model, dense, batches)
-        return f"{found.perplexity:.2f} (divergence {found.divergence:.4f})"
+        return (
+            f"{found.perplexity:.2f} (agreement {found.agreement:.1%}, "
+            f"divergence {found.divergence:.4f})"
+        )
 
     stages(dense, calibration, lambda m: f"{score(m, test)}, reviews {score(m, other)}", options)
 
@@ -96,7 +100,7 @@ def minilm(options: argparse.Namespace) -> None:
     def score(model: nn.Module) -> str:
         found = (asp.compare(model, dense, each) for each in tests)
         return ", encyclopedia ".join(
-            f"cosine {each.cosine:.4f} (divergence {each.divergence:.4f})" for each in found
+            f"agreement {each.agreement:.1%} (cosine {each.cosine:.4f})" for each in found
         )
 
     stages(dense, train, score, options)
@@ -187,6 +191,7 @@ def main() -> None:
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     parser.add_argument("--sentences", type=int, default=512, help="to calibrate encoders on")
     parser.add_argument("--pattern", type=int, nargs=2, default=(2, 4), metavar=("N", "M"))
+    parser.add_argument("--min-agreement", type=float)
     parser.add_argument("--max-divergence", type=float)
     parser.add_argument("--self-calibrate", action="store_true", help="for the language models")
     parser.add_argument("--keep", type=Path, help="a folder that keeps admm's models")

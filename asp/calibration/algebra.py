@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from asp._compat.library import onednn_linear
+from asp._compat.library import emulated_floats, onednn_linear
 
 MIN_ONEDNN_MULTIPLIES = 1 << 24  # For a smaller matmul, calling oneDNN costs more than it saves.
+_MIN_BFLOAT16_SIZE = 256  # For a matrix with a shorter side, converting costs what it saves.
 # `damped` also adds `damping` times this fraction of the median diagonal entry. Without that, an
 # input that is nearly always zero would be hardly damped, and a solver that refits the layer would
 # give it huge weights.
@@ -32,6 +34,26 @@ def times_transposed(left: Tensor, right: Tensor) -> Tensor:
     if is_large and has_both and left.is_cpu and left.dtype is torch.float32:
         return onednn_linear(left, right)
     return left @ right.T
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Return whether the device has instructions that multiply matrices in bfloat16."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.bfloat16 not in emulated_floats()
+
+
+def fast_dtype(matrix: Tensor, exact: torch.dtype) -> torch.dtype:
+    """Return bfloat16 if this matrix multiplies faster in it than in float32, or else `exact`."""
+    is_worthwhile = exact is torch.float32 and min(matrix.shape) >= _MIN_BFLOAT16_SIZE
+    return torch.bfloat16 if is_worthwhile and has_bfloat16(matrix.device) else exact
+
+
+def mixed_precision(device: torch.device, enabled: bool) -> contextlib.AbstractContextManager[Any]:
+    """Return a context for bfloat16 autocast, or one that does nothing unless `enabled`."""
+    if not enabled:
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, torch.bfloat16)
 
 
 def add_to_diagonal(matrix: Tensor, amount: float | Tensor) -> Tensor:

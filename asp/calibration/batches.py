@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import inspect
 import itertools
-import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,9 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from asp.calibration.fast_matmuls import FastMatmuls
 from asp.calibration.spool import Spool
+from asp.distributed import fsdp
 from asp.graph.capture import ExampleInputs, split_inputs
 from asp.graph.nested import copy_nested, named_tensors
+from asp.state.snapshot import snapshot_modules
 
 # Each batch is a tensor, a tuple or list of positional arguments, or a mapping of keyword ones.
 Calibration = Iterable[ExampleInputs]
@@ -36,9 +38,15 @@ _BATCH_FORMAT_HINT = (
 class Batch:
     """The arguments for one call of a model."""
 
-    number: int  # The batch's position in the user's data, for error messages.
+    # The batch's position in the user's data, or None if asp has regrouped the samples.
+    number: int | None
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        """Return what error messages call this batch."""
+        return "batch (regrouped by length)" if self.number is None else f"batch {self.number}"
 
     def copy_arguments(self, model: nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Copy the arguments to the model's device, since a forward pass may write to them."""
@@ -53,7 +61,7 @@ class Batch:
             if is_out_of_memory(error):
                 raise
             raise ValueError(
-                f"{type(model).__name__} fails on calibration batch {self.number} "
+                f"{type(model).__name__} fails on calibration {self.name} "
                 f"({type(error).__name__}: {error}). {_BATCH_FORMAT_HINT}"
             ) from error
 
@@ -99,17 +107,11 @@ def iter_batches(model: nn.Module, data: Calibration, role: str = "calibration")
         raise ValueError(f"{role} holds no batches. If it is a generator, it may be used up.")
 
 
-def read_batches(model: nn.Module, data: Calibration, limit: int | None = None) -> Sequence[Batch]:
-    """Return the batches as a sequence that can be read repeatedly, even from a generator.
-
-    `limit` is the most batches to read. It applies only to data of unknown length, which may be
-    endless.
-    """
+def read_batches(model: nn.Module, data: Calibration) -> Sequence[Batch]:
+    """Return the batches as a sequence that can be read repeatedly, even from a generator."""
     batches = iter_batches(model, data)
-    if isinstance(data, (list, tuple)):
-        return list(batches)
     # A `Spool` keeps its first items in memory, and the rest in a temporary file.
-    return Spool(itertools.islice(batches, None if operator.length_hint(data) else limit))
+    return list(batches) if isinstance(data, (list, tuple)) else Spool(batches)
 
 
 def _looks_like_labels(value: object) -> bool:
@@ -199,16 +201,36 @@ def is_batch_first(model: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def eval_mode(*models: nn.Module) -> Iterator[None]:
-    """Temporarily put the models in eval mode, and run their compiled parts eagerly."""
+    """Temporarily put the models in eval mode, and run their compiled parts eagerly.
+
+    It also turns off autocast's cache of converted weights. If the caller has turned autocast on,
+    the model would otherwise keep running with its old weights while they are pruned or trained.
+    """
+    was_caching = torch.is_autocast_cache_enabled()
     was_training = {module: module.training for model in models for module in model.modules()}
     try:
         for module in was_training:
             module.training = False
+        torch.set_autocast_cache_enabled(False)
         with torch.compiler.set_stance("force_eager"):
             yield
     finally:
+        torch.set_autocast_cache_enabled(was_caching)
         for module, training in was_training.items():
             module.training = training
+
+
+def try_batch(model: nn.Module, batch: Batch) -> Any:
+    """Return the model's output, or None if it fails. The pass leaves no trace on the model."""
+    snapshot = snapshot_modules(model.modules())
+    try:
+        with eval_mode(model), torch.no_grad(), torch.random.fork_rng([]), FastMatmuls():
+            return batch.run(model)
+    except ValueError:
+        return None
+    finally:
+        fsdp.reshard(model)
+        snapshot.restore()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

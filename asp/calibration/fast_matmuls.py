@@ -3,7 +3,8 @@
 Large float32 linears go through oneDNN, because torch's default, MKL, is slow on AMD processors. If
 the processor cannot multiply a 16-bit dtype natively, the operands are converted to float32 for one
 matmul at a time, because torch's own kernels for that dtype are up to 50 times slower.
-`emulated_floats()` lists the 16-bit dtypes that this processor cannot multiply natively.
+`emulated_floats()` lists the 16-bit dtypes that this processor cannot multiply natively. Under
+autocast, attention runs in float32, which is several times as fast as torch's 16-bit CPU kernel.
 """
 
 from __future__ import annotations
@@ -62,6 +63,9 @@ def call_fast(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if _is_worth_replacing(x, weight) and _may_replace():
             y = _Float32Linear.apply(x.flatten(0, -2).contiguous(), weight)
             return (y if bias is None else y + bias).to(dtype).view(*x.shape[:-1], len(weight))
+    elif func is _ATTENTION and _is_under_autocast(args) and not is_checkpointed():
+        with torch.autocast("cpu", enabled=False):
+            return func(*map(_to_float32, args), **{k: _to_float32(v) for k, v in kwargs.items()})
     elif func in _OTHER_MATMULS and "out" not in kwargs:
         dtype = _common_dtype([*args, *kwargs.values()], has_mask=func is _ATTENTION)
         if dtype in emulated_floats() and _may_replace():
@@ -78,6 +82,10 @@ def is_checkpointed() -> bool:
             return False
     except RuntimeError:
         return True
+
+
+def _is_under_autocast(args: Any) -> bool:
+    return bool(args) and args[0].is_cpu and torch.is_autocast_enabled("cpu")
 
 
 def _may_replace() -> bool:
@@ -108,5 +116,5 @@ def _common_dtype(operands: Iterable[object], has_mask: bool = False) -> torch.d
     return dtypes.pop() if are_ordinary and len(dtypes) == 1 else None
 
 
-def _to_float32(value: object) -> object:
+def _to_float32(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value

@@ -20,13 +20,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from asp._progress import progress
-from asp.calibration.algebra import full_precision, times_transposed
+from asp.calibration.algebra import fast_dtype, full_precision, mixed_precision, times_transposed
 from asp.calibration.batches import Batch, Padding, eval_mode, is_out_of_memory
 from asp.calibration.fast_matmuls import is_checkpointed
 from asp.calibration.interception import Interceptor, RunMatmul, WeightLookup
 from asp.calibration.matmul_calls import WeightUse
-from asp.calibration.outputs import float_tensors_of, logits_of
+from asp.calibration.outputs import embeddings_of, float_tensors_of, logits_of
 from asp.state.snapshot import snapshot_modules
 
 GradientHook = Callable[[Tensor], None]
@@ -35,11 +34,14 @@ GradientHook = Callable[[Tensor], None]
 # runs the matmul again. It returns the hook that receives the output's gradient.
 MakeHook = Callable[[int, WeightUse, Tensor, RunMatmul], GradientHook]
 _ENOUGH_ROWS = 8192  # No more batches are read once half the layers have this many gradient rows.
-_MAX_TOTAL_ENTRIES, _MAX_BLOCK_SIZE = 1 << 28, 2048  # They bound the memory of all the factors.
+_MAX_TOTAL_ENTRIES, _MAX_BLOCK_SIZE = 1 << 28, 1536  # They bound the memory of all the factors.
 # The share of the measured G in the G that is used. The rest is a multiple of the identity. The
 # measured G is not fully trusted, because later layers are still to be pruned, and because real
 # data may differ from the calibration data.
 _TRUST = 0.75
+# An embedder's users care about the similarities between samples. So this share of G weighs the
+# errors that change those, and the rest weighs all directions of the embedding alike.
+_SIMILARITY_SHARE = 0.5
 
 
 @dataclass
@@ -88,9 +90,16 @@ class FisherFactor:
 
 
 def fisher_factors(
-    model: nn.Module, batches: Sequence[Batch], weights: Sequence[Tensor]
+    model: nn.Module,
+    batches: Sequence[Batch],
+    weights: Sequence[Tensor],
+    use_bfloat16: bool,
+    advance: Callable[[float], None],
 ) -> list[FisherFactor]:
-    """Return each weight's factor. All are empty if the model does not support a backward pass."""
+    """Return each weight's factor. All are empty if the model does not support a backward pass.
+
+    After each batch, `advance` is called with the share of the work that the batch was.
+    """
     factors, row_counts = [FisherFactor() for _ in weights], [0] * len(weights)
     total_outputs = sum(max(weight.shape) for weight in weights if weight.dim() == 2)
     block_size = min(_MAX_BLOCK_SIZE, _MAX_TOTAL_ENTRIES // max(1, total_outputs // 2))
@@ -113,6 +122,7 @@ def fisher_factors(
                 norms = rows.norm(dim=1, keepdim=True)
                 rows = rows / norms.sqrt().clamp(min=1e-30)
                 factor.sum_of_fourth_powers += float(norms.square().sum())
+                rows = rows.to(fast_dtype(rows, rows.dtype))
                 parts = rows.T.contiguous().chunk(math.ceil(width / block_size))
                 if not factor.blocks:
                     factor.blocks = [torch.zeros(len(p), len(p), device="cpu") for p in parts]
@@ -121,11 +131,23 @@ def fisher_factors(
 
         return accumulate
 
-    generator = torch.Generator().manual_seed(0)
-    for batch in progress(batches, "Weighing outputs", "batch"):
-        if not backpropagate(model, batch, WeightLookup(weights), make_hook, generator):
+    generator, lookup = torch.Generator().manual_seed(0), WeightLookup(weights)
+    done = 0.0
+    for count, batch in enumerate(batches, 1):
+        if not backpropagate(
+            model,
+            batch,
+            lookup,
+            make_hook,
+            generator,
+            use_bfloat16=use_bfloat16,
+            similarity_share=_SIMILARITY_SHARE,
+        ):
             return [FisherFactor() for _ in weights]
-        if sorted(row_counts)[len(weights) // 2] >= _ENOUGH_ROWS:
+        rows = sorted(row_counts)[len(weights) // 2]
+        before, done = done, min(1, max(count / len(batches), rows / _ENOUGH_ROWS))
+        advance(done - before)
+        if rows >= _ENOUGH_ROWS:
             break
     return factors
 
@@ -138,12 +160,15 @@ def backpropagate(
     generator: torch.Generator,
     passes: int = 1,
     after_pass: Callable[[], None] = lambda: None,
+    use_bfloat16: bool = False,
+    similarity_share: float = 0.0,
 ) -> bool:
     """Run the batch forwards once, and then backpropagate `passes` random vectors v.
 
     `lookup` holds the weights whose matmuls get a hook from `make_hook`. The gradients go to those
     hooks, and no parameter gets a `.grad`. `after_pass` is called after each backward pass. The
-    result is False if the model failed in either direction.
+    result is False if the model failed in either direction. `similarity_share` is as for
+    `_random_vectors`.
     """
     with eval_mode(model), torch.inference_mode(False), torch.enable_grad():
         # The snapshot undoes what the pass writes to the modules' attributes and buffers.
@@ -152,10 +177,12 @@ def backpropagate(
         try:
             # `full_precision` turns off autocast, and TF32 or bfloat16 in float32 matmuls.
             with torch.random.fork_rng(devices=[]), full_precision(lookup.weights[0].device):
-                with hooks:
+                with mixed_precision(lookup.weights[0].device, use_bfloat16), hooks:
                     output = batch.run(model)
                 for remaining in reversed(range(passes)):
-                    outputs, vectors = _random_vectors(output, hooks.padding, generator)
+                    outputs, vectors = _random_vectors(
+                        output, hooks.padding, generator, similarity_share
+                    )
                     torch.autograd.grad(outputs, hooks.anchor, vectors, retain_graph=remaining > 0)
                     after_pass()
         except (ValueError, RuntimeError) as error:
@@ -209,18 +236,25 @@ def _as_constant(operand: Tensor) -> Tensor:
 
 
 def _random_vectors(
-    output: object, padding: Padding, generator: torch.Generator
+    output: object, padding: Padding, generator: torch.Generator, similarity_share: float
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Return the model's output tensors as rows, and the part of the random vector v for each.
 
     v is scaled to match the divergence, as the module's docstring says. `padding` flattens each
-    output to one row per token, and leaves out the batch's padding tokens.
+    output to one row per token, and leaves out the batch's padding tokens. For embeddings,
+    `similarity_share` of v's variance lies along the directions in which the samples differ.
     """
     logits, outputs, vectors = logits_of(output), [], []
     tensors = float_tensors_of(output) if logits is None else [logits]
     for tensor in (tensor for tensor in tensors if tensor.requires_grad):
         rows = padding.output_rows(tensor) if logits is None else padding.logit_rows(tensor)
         vector, values = _random_signs(rows.shape, generator).to(rows.device), rows.detach().float()
+        if similarity_share and tensor is embeddings_of(output):
+            mixing = _random_signs(torch.Size([len(rows)] * 2), generator).fill_diagonal_(0)
+            others = mixing.to(rows.device) @ (values - values.mean(dim=0))
+            if (size := others.square().mean().sqrt()) > 0:
+                vector *= math.sqrt(1 - similarity_share)
+                vector += math.sqrt(similarity_share) * others / size
         if logits is None:
             vector /= (len(tensors) * values.square().sum()).sqrt().clamp(min=1e-6)
         else:  # Give v a covariance proportional to diag(p) - p pᵀ, the KL divergence's Hessian.

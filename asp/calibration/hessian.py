@@ -11,10 +11,12 @@ compensate for both errors. To do so, it also needs the *drift sums*, which are 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from asp.calibration.algebra import full_precision, times_transposed
+from asp.calibration.algebra import fast_dtype, full_precision, times_transposed
 
 # Rows are buffered up to these limits, because one large matmul is faster than many small ones.
 _MAX_BUFFERED_ROWS, _MAX_BUFFERED_ENTRIES = 4096, 1 << 22
@@ -23,11 +25,24 @@ _STRIPE = 512
 
 
 class Hessian:
-    """The running sums for one layer. Unless `is_full`, only the diagonal of H is summed."""
+    """The running sums for one layer. Unless `is_full`, only the diagonal of H is summed.
 
-    def __init__(self, dtype: torch.dtype, is_full: bool) -> None:
-        self._dtype, self._is_full = dtype, is_full
-        self._buffer: list[list[Tensor]] = []  # Chunks of X, each followed by its errors.
+    With `may_round`, each buffer of rows is multiplied in bfloat16 if that is faster. The sums
+    themselves stay in `dtype`. If only one weight multiplies these inputs, pass it as `weight`.
+    """
+
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        is_full: bool,
+        may_round: bool = False,
+        weight: Tensor | None = None,
+    ) -> None:
+        self._dtype, self._is_full, self._may_round = dtype, is_full, may_round
+        # If the weight has few outputs, it is cheaper to multiply the errors by it before summing.
+        is_narrow = weight is not None and 2 * len(weight) <= weight.shape[1]
+        self._narrow_weight = weight if is_narrow else None
+        self._buffer: list[Sequence[Tensor]] = []  # Chunks of X, each followed by its errors.
         self._sums: list[Tensor] = []  # XᵀX, followed by errorᵀX for each kind of error.
         self._squared_input_error, self.tokens = 0.0, 0
         # The caller sets this to False if X and X_dense ever hold different tokens, as when a
@@ -39,7 +54,7 @@ class Hessian:
         limit = max(_STRIPE, min(_MAX_BUFFERED_ROWS, _MAX_BUFFERED_ENTRIES // rows.shape[1]))
         for chunks in zip(*(tensor.split(limit) for tensor in (rows, *errors)), strict=True):
             if len(chunks[0]):
-                self._buffer.append([chunk.to(self._dtype) for chunk in chunks])
+                self._buffer.append(chunks)
                 self.tokens += len(chunks[0])
             if sum(len(buffered[0]) for buffered in self._buffer) >= limit:
                 self._flush()
@@ -73,7 +88,9 @@ class Hessian:
             # The trace is X's squared norm. An error larger than X itself suggests that X and
             # X_dense hold different tokens.
             return None
-        drift = weight @ self._sums[1]
+        if self._narrow_weight is not None:
+            return self._sums[1]
+        drift = times_transposed(weight, self._sums[1].T)
         return drift + self._sums[2] if len(self._sums) > 2 else drift
 
     def free_drift_sums(self) -> None:
@@ -84,20 +101,26 @@ class Hessian:
         """Add the buffered rows to the sums. `times_transposed(a, b)` below is `a @ b.T`."""
         if not self._buffer:
             return
-        # From here on, the tensors are transposed: [features, tokens].
-        x, *errors = (torch.cat(kind).T.contiguous() for kind in zip(*self._buffer, strict=False))
-        self._buffer, size = [], len(x)
-        if not self._sums:
-            shapes = [(size, size) if self._is_full else (size,), *((len(e), size) for e in errors)]
-            self._sums = list(map(x.new_zeros, shapes))
+        x, *errors = (torch.cat(kind) for kind in zip(*self._buffer, strict=False))
+        self._buffer, size = [], x.shape[1]
         if not self._is_full:
-            self._sums[0] += x.square().sum(dim=1)
+            squares = x.to(self._dtype).square().sum(dim=0)
+            self._sums = [squares + self._sums[0] if self._sums else squares]
             return
-        self._squared_input_error += float(errors[0].square().sum()) if errors else 0
+        dtype = fast_dtype(x, self._dtype) if self._may_round else self._dtype
+        if errors:
+            self._squared_input_error += float(errors[0].norm(dtype=self._dtype)) ** 2
         with full_precision(x.device):  # No autocast, and no TF32 or bfloat16 inside matmuls.
+            if errors and self._narrow_weight is not None:
+                drift = times_transposed(errors[0].to(dtype), self._narrow_weight.to(dtype))
+                errors = [sum(errors[1:], drift)]
+            # From here on, the tensors are transposed: [features, tokens].
+            x, *errors = (tensor.to(dtype).T.contiguous() for tensor in (x, *errors))
+            if not self._sums:
+                self._sums = [x.new_zeros(len(t), size, dtype=self._dtype) for t in (x, *errors)]
             for start in range(0, size, _STRIPE):
                 stripe = slice(start, start + _STRIPE)
                 self._sums[0][stripe, start:] += times_transposed(x[stripe], x[start:])
             for total, error in zip(self._sums[1:], errors, strict=False):
                 for out, rows in zip(*(t.split(4 * _STRIPE) for t in (total, error)), strict=True):
-                    out += times_transposed(rows, x) if rows.any() else 0
+                    out += times_transposed(rows, x)

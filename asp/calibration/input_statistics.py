@@ -17,6 +17,7 @@ from asp._compat.rescaled_weights import rescaled_linears
 from asp.calibration.batches import Calibration, Padding, eval_mode, read_batches
 from asp.calibration.fast_matmuls import FastMatmuls
 from asp.calibration.random_inputs import random_inputs
+from asp.calibration.rebatching import group_by_length
 from asp.graph.capture import preserving_rng
 from asp.graph.shallow_clone import shallow_clone
 
@@ -78,15 +79,15 @@ def input_statistics(
                 seen = InputStatistics.of(rows, generator)
                 found[layer] = seen.merged(found[layer]) if layer in found else seen
 
-    batches = read_batches(model, calibration)
-    with contextlib.ExitStack() as stack, eval_mode(model), torch.no_grad():
+    batches = group_by_length(model, read_batches(model, calibration))
+    with contextlib.ExitStack() as stack, eval_mode(model), torch.no_grad(), FastMatmuls():
         for layer in layers:
             stack.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
         for batch in batches:
             padding = Padding(model, batch)  # `record` reads this variable.
             batch.run(model)
             if not all(seen.largest.isfinite().all() for seen in found.values()):
-                raise ValueError(f"calibration batch {batch.number} gives a layer NaN or inf.")
+                raise ValueError(f"calibration {batch.name} gives a layer NaN or inf.")
     return found
 
 

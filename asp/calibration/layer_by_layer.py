@@ -31,10 +31,12 @@ import torch
 from torch import Tensor, nn
 
 from asp.calibration.activation_cache import ActivationCache
+from asp.calibration.algebra import mixed_precision
 from asp.calibration.batches import Batch, Padding, eval_mode
 from asp.calibration.hessian import Hessian
 from asp.calibration.interception import Interceptor, RunMatmul, WeightLookup, same_view
 from asp.calibration.matmul_calls import WeightUse
+from asp.masks.matrix import to_matrix
 
 _ADDITIONS = ("add", "add_", "__add__", "__radd__", "__iadd__")
 # The limit on the Hessians that are collected at once. The experts of a mixture-of-experts layer
@@ -66,6 +68,7 @@ class CollectionOptions:
     drift: bool = False
     # The values that a weight had before pruning, with its strides; None if it is unchanged.
     original_weight: Callable[[int], Tensor | None] = lambda index: None
+    use_bfloat16: bool = False  # Whether to run the model under bfloat16 autocast.
 
 
 @contextlib.contextmanager
@@ -147,7 +150,7 @@ class _Collector:
         groups, rejected = self._group_by_input(search.uses)
         self.wanted = {part for parts in groups for part in parts}
         self.wants_residual = self.options.drift and search.residual is not None
-        hessians = [self._new_hessian(parts[0]) for parts in groups]
+        hessians = [self._new_hessian(parts, search.uses[parts[0]].views) for parts in groups]
         for index in range(len(self.batches) if groups else 0):
             pruned = self._run(_CollectPass, index, is_dense=False)
             dense = self._run(_CollectPass, index, is_dense=True) if self.options.drift else None
@@ -192,9 +195,13 @@ class _Collector:
                 groups[key], entries = [part], entries + math.prod(part.shape[1:]) ** 2
         return list(groups.values()), rejected
 
-    def _new_hessian(self, part: _Part) -> Hessian:
-        dtype = torch.promote_types(self.lookup.weights[part.weight_index].dtype, torch.float32)
-        return Hessian(dtype, self.options.full_hessian)
+    def _new_hessian(self, parts: list[_Part], views: Sequence[Tensor]) -> Hessian:
+        """Return empty sums for a group of parts, the first of which has these views."""
+        dtype, weight = torch.promote_types(views[0].dtype, torch.float32), None
+        if self.options.drift and len(parts) == len(views) == 1:
+            weight = to_matrix(views[0].data, self.options.group_size(parts[0].weight_index))
+        # The methods that use the drift also damp the Hessian by far more than bfloat16 rounds it.
+        return Hessian(dtype, self.options.full_hessian, self.options.drift, weight)
 
     def _add_rows(self, hessian: Hessian, part: _Part, pruned: _Pass, dense: _Pass | None) -> None:
         """Add one batch's inputs of a part, and their differences from the dense model's."""
@@ -206,11 +213,11 @@ class _Collector:
             # `matches_dense` stays True only while the rows of both models can be paired.
             hessian.matches_dense &= dense_rows is not None and dense_rows.shape == rows.shape
             if dense and dense_rows is not None and hessian.matches_dense:
-                errors.append(dense_rows.float() - rows)
+                errors.append(dense_rows - rows)
                 if self.wants_residual and (pruned.residual is None or dense.residual is None):
                     errors.append(rows.new_zeros(len(rows), part.shape[0]))
                 elif self.wants_residual:
-                    errors.append(dense.residual.float() - pruned.residual)  # type: ignore[operator, union-attr]
+                    errors.append(dense.residual - pruned.residual)  # type: ignore[operator, union-attr]
             # `errors` holds the dense model's inputs minus these, and then the same difference for
             # the residual stream.
             hessian.add(rows, *errors)
@@ -223,7 +230,8 @@ class _Collector:
         cache_key = None if kind is _SurveyPass else (batch_index, is_dense)
         # If the model draws random numbers, forking the RNG gives it the same ones in each pass.
         same_draws, until_aborted = torch.random.fork_rng([]), contextlib.suppress(_AbortPass)
-        with same_draws, self.cache.running(cache_key), until_aborted, interceptor:
+        autocast = mixed_precision(self.lookup.weights[0].device, self.options.use_bfloat16)
+        with same_draws, autocast, self.cache.running(cache_key), until_aborted, interceptor:
             batch.run(self.model)
         return interceptor
 

@@ -1,4 +1,4 @@
-"""Picks the logits, or else the floating-point tensors, out of whatever a model returns."""
+"""Picks the logits, the embeddings or the floating-point tensors out of a model's output."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,12 +7,21 @@ from torch import Tensor
 
 from asp.graph.nested import tensors_in
 
+# The output fields that hold an embedding model's result, as opposed to its per-token vectors.
+_EMBEDDING_FIELDS = ("sentence_embedding", "text_embeds", "image_embeds")
+
 
 def logits_of(output: object) -> Tensor | None:
     """Return the output's `logits` if they score several classes per sample or token, else None."""
     logits = field_of(output, "logits")
     has_classes = isinstance(logits, Tensor) and logits.dim() in (2, 3) and logits.shape[-1] > 1
     return logits if has_classes else None
+
+
+def embeddings_of(output: object) -> Tensor | None:
+    """Return the output's embeddings if it has one vector for each sample, else None."""
+    fields = (field_of(output, name) for name in _EMBEDDING_FIELDS)
+    return next((field for field in fields if isinstance(field, Tensor) and field.dim() == 2), None)
 
 
 def float_tensors_of(output: object) -> list[Tensor]:

@@ -7,20 +7,44 @@ Calibration data is typical input, on which pruning and quantizing observe the l
 from __future__ import annotations
 
 import argparse
+import itertools
+import sys
 import warnings
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import asp
 from asp._text import first_line
 from asp.data.folders import is_plain_text
 from asp.data.source import DataSource
-from asp.hf.batches import Batches, can_generate, generate_batches, read_batches
+from asp.hf.batches import (
+    MAX_BUDGET_SAMPLES,
+    Batches,
+    can_generate,
+    generate_batches,
+    read_batches,
+    stream_batches,
+)
 from asp.hf.loaded_model import LoadedModel, NoTokenizerError
 
 # A model can generate its own data. The seeds differ so that it is not evaluated on the same
 # samples that it was calibrated on.
 CALIBRATION_SEED, EVAL_SEED = 0, 1
 _MAX_GENERATED_EVAL_SAMPLES = 16
+_CALIBRATION_SPLITS = ("train", "validation")
+_DISTILLATION_RATIO = 4  # Without --distill-steps, distillation reads this many times as much data.
+
+
+@dataclass
+class _Stream(Iterable[dict[str, Any]]):
+    """Batches that can be iterated over several times, and are read anew each time."""
+
+    read: Callable[[], Iterator[dict[str, Any]]]
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return self.read()
 
 
 class Data:
@@ -31,6 +55,8 @@ class Data:
     Attributes:
         calibration: The batches to calibrate on. `read` fills this list, if there are any.
         evaluation: The batches to measure accuracy on. `read` fills this list, if there are any.
+        held_out: Batches like the calibration batches, to check a budget on. They are also the
+            evaluation batches, unless `--eval` is given.
         origin: Text for the printed report. If there are evaluation batches, it says where they
             come from. Otherwise it is a sentence that says why there are none, or "".
     """
@@ -41,7 +67,7 @@ class Data:
                 raise ValueError(
                     f"--{flag} describes --calibration or --eval, and neither is given."
                 )
-        calibration = open_data(options.calibration, options, splits=("train", "validation"))
+        calibration = open_data(options.calibration, options, _CALIBRATION_SPLITS)
         evaluation = open_data(options.eval, options)
         if calibration and evaluation and calibration.starts_like(evaluation):
             warnings.warn(
@@ -52,9 +78,12 @@ class Data:
         self._options, self._calibration_file, self._eval_file = options, calibration, evaluation
         self.calibration: Batches = []
         self.evaluation: Batches = []
+        self.held_out: Batches = []
         self.origin = ""
 
-    def read(self, loaded: LoadedModel, self_calibrate: bool = False) -> None:
+    def read(
+        self, loaded: LoadedModel, self_calibrate: bool = False, has_budget: bool = False
+    ) -> None:
         """Read the files into batches for the model, and print what was read.
 
         The evaluation batches come from the first of these that is available: `--eval`, a held-out
@@ -64,9 +93,16 @@ class Data:
         # `samples` counts images, sounds, or texts of `length` tokens.
         samples, length = self._options.samples, self._options.sequence_length
         if self._calibration_file:
-            self.calibration, self.evaluation = read_batches(
-                self._calibration_file, loaded, samples, length, hold_out=not self._eval_file
+            hold_out = has_budget or not self._eval_file
+            self.calibration, self.held_out = read_batches(
+                self._calibration_file,
+                loaded,
+                samples,
+                length,
+                hold_out=hold_out,
+                for_budget=has_budget,
             )
+            self.evaluation = self.held_out
             self.origin = "calibration data that was held out" if self.evaluation else ""
             print(self._calibration_file)  # Prints how many samples were read, and the first one.
         if self._eval_file:
@@ -84,20 +120,44 @@ class Data:
             samples = min(samples, _MAX_GENERATED_EVAL_SAMPLES)
             try:
                 self.evaluation = generate_batches(loaded, samples, length, EVAL_SEED)
+                self.held_out = self.evaluation if self_calibrate else []
                 self.origin = "samples that the original model generated"
             except NoTokenizerError:
                 self.origin = "The model has no tokenizer that loads. "
             except Exception as error:  # A model that fails to generate can still be pruned.
                 self.origin = f"The model made no samples ({first_line(error)}). "
 
+    def for_distilling(self, loaded: LoadedModel) -> Iterable[dict[str, Any]]:
+        """Return the batches to distill on. Call `read` first.
+
+        Pruning has already fitted the model to the calibration batches, so the data that follows
+        them teaches more. They are used again only if little follows.
+        """
+        source, options = self._calibration_file, self._options
+        if source is None or source.path.is_fifo():  # A pipe cannot be read again.
+            return self.calibration
+
+        def read() -> Iterator[dict[str, Any]]:
+            again = open_data(source.path, options, _CALIBRATION_SPLITS, max_files=sys.maxsize)
+            assert again is not None
+            return stream_batches(again, loaded, options.sequence_length, skip=source.count)
+
+        further = list(itertools.islice(read(), _DISTILLATION_RATIO * len(self.calibration)))
+        if len(further) < len(self.calibration):
+            return self.calibration + further
+        return _Stream(read) if options.distill_steps else further
+
 
 def open_data(
-    path: Path | None, options: argparse.Namespace, splits: tuple[str, ...] = ("test", "validation")
+    path: Path | None,
+    options: argparse.Namespace,
+    splits: tuple[str, ...] = ("test", "validation"),
+    max_files: int | None = None,
 ) -> DataSource | None:
     """Open the data at `path`, if one is given.
 
     If the data has several splits, the first of `splits` that it has is read. The default suits
-    evaluation.
+    evaluation. The default `max_files`, the limit on images or sounds, leaves enough to hold out.
     """
     if path is None:
         return None
@@ -109,7 +169,7 @@ def open_data(
         path,
         options.field,
         splits=splits,
-        max_files=2 * options.samples,  # Twice as many, to hold some out for evaluation.
+        max_files=max_files or 2 * options.samples + MAX_BUDGET_SAMPLES,
         encoding=options.encoding,
         plain_text_ignores_field=not all(map(is_plain_text, others)),
     )

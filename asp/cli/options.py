@@ -81,7 +81,8 @@ def parser() -> argparse.ArgumentParser:
     if_dense = "These options apply only if the model is still dense."
     pruning = [prune.add_argument_group("pruning"), bench.add_argument_group("pruning", if_dense)]
     one_of = [group.add_mutually_exclusive_group() for group in pruning]
-    _add(one_of, "--pattern N:M", "keep N of every M weights", type=_pattern, default="2:4")
+    keep = "keep N of every M weights (default: 2:4; `prune` then adds a default budget)"
+    _add(one_of, "--pattern N:M", keep, type=_pattern)
     _add(one_of, "--sparsity FRACTION", "prune this fraction, with no N:M pattern", type=float)
     algo = "how to choose a mask; the 2d ones keep N:M in the transposed weight too"
     _add(pruning, "--algo", algo, type=str.lower, choices=_ALGOS, default="mask_1d")
@@ -105,11 +106,16 @@ def _add_accuracy(prune: _Parser, quantizers: list[_Parser], compare: _Parser) -
     method = "how to prune; magnitude needs no data, but its result needs fine-tuning"
     # The default, "admm", refits the kept weights to each layer's original outputs.
     _add([pruning], "--method", method, choices=methods.names(), default="admm")
+    budgets = [pruning.add_mutually_exclusive_group()]
+    budget = "prune sensitive layers less, so that this share of the original's answers stays"
+    _add(budgets, "--min-agreement A", budget, type=_fraction)
     # The divergence is measured from the original's outputs. It is the mean KL divergence for
     # logits, and the relative squared error for other outputs.
-    budget = "leave sensitive layers 8:16 or dense, so that the divergence stays below D"
-    _add([pruning], "--max-divergence D", budget, type=_non_negative)
+    budget = "prune sensitive layers less, so that the divergence stays below D"
+    _add(budgets, "--max-divergence D", budget, type=_non_negative)
     _flag([pruning], "--distill", "then fine-tune the model to match the original's outputs")
+    steps = "distill for N steps, streaming all of --calibration; an interrupted command resumes"
+    _add([pruning], "--distill-steps N", steps, type=_positive)
 
     # `groups` grows as it goes: each option below is added to the groups that it holds by then.
     groups = [command.add_argument_group("quantization accuracy", _DATA) for command in quantizers]
@@ -185,6 +191,13 @@ def _non_negative(text: str) -> float:
         if float(text) >= 0:
             return float(text)
     raise argparse.ArgumentTypeError(f"expected a number of at least 0, got {text!r}")
+
+
+def _fraction(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) <= 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a number from 0 to 1, such as 0.95, got {text!r}")
 
 
 def _positive(text: str) -> int:

@@ -2,40 +2,46 @@
 
 A *calibrated* method chooses weights by running the model on sample data. To *self-calibrate* is to
 let the model generate that data. To *distill* is to fine-tune the pruned model to match the
-original's outputs. *Divergence* measures how far the outputs are from the original's: the KL
-divergence for logits, and otherwise the relative squared error.
+original's outputs. A *budget* limits the accuracy loss, as a share of the original's answers
+(*agreement*) or as a distance from its outputs (*divergence*).
 """
 
 from __future__ import annotations
 
 import argparse
 import copy
+import functools
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 import asp
 from asp import _native
 from asp._compat.language_models import is_causal
-from asp.cli import report
-from asp.cli.models import ModelToRewrite, parse_device
+from asp.cli import distilling, report
+from asp.cli.calibration import Data
+from asp.cli.models import ModelToRewrite
 from asp.evaluation.comparison import perplexity
-from asp.hf.batches import Batches, can_generate, describe_needed_data
+from asp.hf.batches import can_generate, describe_needed_data
 from asp.hf.loaded_model import LoadedModel, NoTokenizerError
 from asp.masks.pattern import parse_pattern
+from asp.pruning.budget import Budget
 from asp.pruning.method import Solver, all_methods
-
-# About this many calibration batches are used to estimate the divergence that quantizing causes.
-_QUANTIZATION_TRIAL_BATCHES = 16
+from asp.pruning.prune import prune_to_pattern
 
 
 def run(options: argparse.Namespace) -> None:
-    # A `Solver` is a pruning method that needs statistics of each layer's inputs.
-    is_calibrated = isinstance(all_methods()[options.method], Solver)
-    pattern = pattern_arguments(options)
-    parse_pattern(**pattern)  # This raises if the pattern is invalid, before the model is loaded.
-    _check_options(options, is_calibrated)
-    device = parse_device(options.device)
+    options.distill |= options.distill_steps is not None
+    _check_options(options)
+    with distilling.joined_ranks(options) as (device, is_first_rank):
+        _prune(options, device, is_first_rank)
+
+
+def _prune(options: argparse.Namespace, device: torch.device, is_first_rank: bool) -> None:
+    # This raises if the pattern is invalid, before the model is loaded.
+    pattern, is_calibrated = parse_pattern(**pattern_arguments(options)), _is_calibrated(options)
     # This loads the model, and opens the data files and the output folder. `for_measuring` then
     # moves the model to the device, and makes it return the output that should be compared, such as
     # a sentence embedder's pooled embeddings.
@@ -48,33 +54,35 @@ def run(options: argparse.Namespace) -> None:
         _require_self_calibration(loaded, options)
     # This fills `data.calibration` and `data.evaluation` with batches. It also sets `data.origin`,
     # a text that tells the user where the evaluation batches came from, or why there are none.
-    data.read(loaded, self_calibrate)
-    budget = _pruning_budget(model, data.calibration, options)
-    original = copy.deepcopy(model) if options.distill else None
+    data.read(loaded, self_calibrate, has_budget=_has_budget(options))
+    original = distill = None
+    if options.distill:
+        original, batches = copy.deepcopy(model), data.for_distilling(loaded)
+        distill = functools.partial(
+            distilling.distill, teacher=original, batches=batches, options=options
+        )
     # `--eval` names the user's evaluation data. `is_causal` means a decoder-only language model.
     shows_perplexity = bool(options.eval) and is_causal(model)
     # The perplexity after each stage that runs: pruning, distilling and quantizing. The last stage
     # is left out, because `asp.compare` measures the final model below.
     perplexities: dict[str, float | None] = {}
 
-    batches = data.calibration if is_calibrated else None
-    # With a `budget`, this chooses a pattern for each layer, to keep the divergence within it.
-    summary = asp.prune_model(
-        model, **pattern, method=options.method, calibration=batches, max_divergence=budget
-    )
-    report.print_pruned(summary)
-    stage = "pruned"
-    if original is not None:
+    # With a budget, this chooses a pattern for each layer, and also distills.
+    budget = _budget(options, data, distill) if _has_budget(options) else None
+    calibration = data.calibration if is_calibrated else None
+    report.print_pruned(prune_to_pattern(model, pattern, options.method, calibration, budget))
+    if distill and not budget:
         if shows_perplexity:
-            perplexities[stage] = perplexity(model, data.evaluation)
-        asp.distill(model, original, data.calibration)
-        stage = "distilled"
+            perplexities["pruned"] = perplexity(model, data.evaluation)
+        distill(model)
+    if not is_first_rank:
+        return None  # Only rank 0 saves and reports.
+    stage = "distilled" if distill else "pruned"
     if options.quantize:
         if shows_perplexity:
             perplexities[stage] = perplexity(model, data.evaluation)
-        device, stage = parse_device("cpu"), options.quantize  # Quantized layers run on the CPU.
-        asp.quantize(model.to(device), options.quantize, calibration=data.calibration or None)
-        report.print_quantized(asp.summary(model), options.quantize)
+        device, stage = torch.device("cpu"), options.quantize
+        report.print_quantized(asp.summary(_quantize(options, data, model)), options.quantize)
 
     # Measuring needs the original model too, and two models may not fit in memory. So the result is
     # normally saved first, where running out of memory cannot lose it. But if saving overwrites the
@@ -82,6 +90,7 @@ def run(options: argparse.Namespace) -> None:
     if data.evaluation and original is None and rewrite.destination.replaces_source:
         original = loaded.reload()
     rewrite.save()
+    distilling.delete_saved_runs(options)
     if not data.evaluation:
         # The message suggests an `asp compare` command. If the original was overwritten, a
         # placeholder stands for the user's own copy of it.
@@ -100,14 +109,31 @@ def run(options: argparse.Namespace) -> None:
 
 def pattern_arguments(options: argparse.Namespace) -> dict[str, Any]:
     """Return `--pattern`, `--algo` and `--sparsity` as keyword arguments of `asp.prune_model`."""
-    n, m = options.pattern
+    n, m = options.pattern or (2, 4)
     return {"n": n, "m": m, "algo": options.algo, "sparsity": options.sparsity}
 
 
-def _check_options(options: argparse.Namespace, is_calibrated: bool) -> None:
-    """Raise if options conflict. `is_calibrated` says whether `--method` reads calibration data."""
-    if options.max_divergence is not None and not is_calibrated:
-        raise ValueError(f"--max-divergence needs a calibrated method, not {options.method}.")
+def _is_calibrated(options: argparse.Namespace) -> bool:
+    # A `Solver` is a pruning method that needs statistics of each layer's inputs.
+    return isinstance(all_methods()[options.method], Solver)
+
+
+def _names_budget(options: argparse.Namespace) -> bool:
+    return options.min_agreement is not None or options.max_divergence is not None
+
+
+def _has_budget(options: argparse.Namespace) -> bool:
+    """Tell whether a budget applies: the user's, or the default if the user named no pattern."""
+    names_pattern = options.pattern is not None or options.sparsity is not None
+    return _names_budget(options) or (_is_calibrated(options) and not names_pattern)
+
+
+def _check_options(options: argparse.Namespace) -> None:
+    """Raise if options conflict."""
+    is_calibrated = _is_calibrated(options)
+    if _names_budget(options) and not is_calibrated:
+        flag = "--max-divergence" if options.min_agreement is None else "--min-agreement"
+        raise ValueError(f"{flag} needs a calibrated method, not {options.method}.")
     has_data = options.calibration or options.self_calibrate
     if has_data and not (is_calibrated or options.distill or options.quantize):
         raise ValueError(f"--method {options.method} does not use calibration data. Leave one out.")
@@ -118,7 +144,7 @@ def _check_options(options: argparse.Namespace, is_calibrated: bool) -> None:
 def _require_self_calibration(loaded: LoadedModel, options: argparse.Namespace) -> None:
     """Raise an error that lists the user's choices, if the model cannot generate its own data."""
     alternative = ""
-    if not options.distill and options.max_divergence is None:
+    if not options.distill and not _names_budget(options):
         alternative = " If you will fine-tune it afterwards, --method magnitude needs no data."
     if not can_generate(loaded):
         data = describe_needed_data(loaded)
@@ -134,27 +160,23 @@ def _require_self_calibration(loaded: LoadedModel, options: argparse.Namespace) 
             raise ValueError(f"calibration needs a tokenizer. {error}{alternative}") from error
 
 
-def _pruning_budget(
-    model: nn.Module, batches: Batches, options: argparse.Namespace
-) -> float | None:
-    """Return the part of `--max-divergence` that quantizing leaves for pruning.
+def _budget(
+    options: argparse.Namespace, data: Data, distill: Callable[[nn.Module], None] | None
+) -> Budget:
+    """Return a budget that is checked on the final model, after distilling and quantizing."""
+    return Budget(
+        options.min_agreement,
+        options.max_divergence,
+        held_out=data.held_out,
+        recover=distill,
+        quantize=functools.partial(_quantize, options, data) if options.quantize else None,
+        notify=functools.partial(print, flush=True),
+    )
 
-    Rounding errors are independent of pruning errors, so the divergences of quantizing and of
-    pruning add up. The divergence of quantizing is measured on a quantized copy of the dense model.
-    """
-    budget: float | None = options.max_divergence
-    if budget is None or not options.quantize:
-        return budget
-    sample = batches[:: max(1, len(batches) // _QUANTIZATION_TRIAL_BATCHES)]
-    quantized = asp.quantize(copy.deepcopy(model).cpu(), options.quantize, calibration=sample)
-    spent = asp.compare(quantized, model, sample).divergence
-    if spent >= budget:
-        raise ValueError(
-            f"quantizing alone causes a divergence of {spent:.3g}, which exceeds --max-divergence "
-            f"{budget:g}. Raise --max-divergence, or leave --quantize out."
-        )
-    print(f"Quantizing uses {spent:.3g} of --max-divergence. Pruning may use {budget - spent:.3g}.")
-    return budget - spent
+
+def _quantize(options: argparse.Namespace, data: Data, model: nn.Module) -> nn.Module:
+    """Quantize the model in place. That moves it to the CPU, where quantized layers run."""
+    return asp.quantize(model.cpu(), options.quantize, calibration=data.calibration or None)
 
 
 def _gentler_options(loaded: LoadedModel, options: argparse.Namespace, is_calibrated: bool) -> str:
@@ -162,13 +184,13 @@ def _gentler_options(loaded: LoadedModel, options: argparse.Namespace, is_calibr
     if not is_calibrated:
         has_data = options.calibration or can_generate(loaded)
         return "--method admm" if has_data else "--method admm and --calibration"
-    if options.max_divergence is not None:
-        return "a lower --max-divergence"
+    if _has_budget(options):
+        return "a lower --max-divergence" if options.max_divergence else "a higher --min-agreement"
     suggestions = {
         "--calibration": not options.calibration,
         "--distill": not options.distill,
         "--pattern 8:16": options.pattern == (2, 4),
         "--method admm": options.method != "admm",
-        "--max-divergence 0.1, which leaves sensitive layers dense": True,
+        "--min-agreement 0.95, which prunes sensitive layers less": True,
     }
     return " or ".join(text for text, applies in suggestions.items() if applies)

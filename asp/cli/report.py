@@ -13,10 +13,10 @@ from asp._text import first_few
 from asp.hf.batches import describe_needed_data
 from asp.hf.loaded_model import LoadedModel
 
-# Limits on how far a model's outputs may be from the original's: the KL divergence, the fraction of
-# top-1 predictions that agree, and the cosine similarity. Beyond one of these limits, the model is
-# so damaged that its users would notice at once.
-_MAX_KL, _MIN_TOP1_AGREEMENT, _MIN_COSINE = 0.5, 0.8, 0.9
+# Limits on how far a model's outputs may be from the original's: the KL divergence, the agreement
+# of their answers, and the cosine similarity. Beyond one of these limits, the model is so damaged
+# that its users would notice at once.
+_MAX_KL, _MIN_AGREEMENT, _MIN_COSINE = 0.5, 0.8, 0.9
 
 
 def print_pruned(summary: asp.Summary) -> None:
@@ -27,12 +27,12 @@ def print_pruned(summary: asp.Summary) -> None:
     print(totals)
     notes = []
     for layer in summary.to_dict()["layers"]:
-        # --max-divergence limits how far the outputs may move, and makes asp choose each layer's
-        # pattern within that limit. "choice" says why this layer got its pattern, and "skipped"
-        # says why the layer was not pruned.
+        # Under a budget, asp chooses each layer's pattern. "choice" says why this layer got its
+        # pattern, and "skipped" says why the layer was not pruned.
         if reason := layer["choice"] or layer["skipped"]:
-            # A note from --max-divergence ends in figures that differ for every layer. Drop them.
-            note = reason.partition(": ")[0] if "max_divergence" in reason else f"skipped: {reason}"
+            # A note from a budget ends in figures that differ for every layer. Drop them.
+            is_budget = "max_divergence=" in reason or "min_agreement=" in reason
+            note = reason.partition(": ")[0] if is_budget else f"skipped: {reason}"
             notes.append((note, layer["name"]))
         if layer["fallback"]:  # Why the requested method could not be used for this layer.
             notes.append((f"pruned by magnitude: {layer['fallback']}", layer["name"]))
@@ -85,9 +85,11 @@ def print_unmeasured(loaded: LoadedModel, reason: str, result: Path, original: s
 
 
 def _is_heavy_damage(comparison: asp.Comparison) -> bool:
-    if comparison.top1_agreement is None:  # The outputs are not logits, but embeddings or the like.
-        return comparison.cosine is not None and comparison.cosine < _MIN_COSINE
     # A language model's next token is often a close call, so low agreement is normal there.
     # Agreement therefore counts only for other models, which have no perplexity.
-    disagrees = comparison.perplexity is None and comparison.top1_agreement < _MIN_TOP1_AGREEMENT
-    return disagrees or comparison.divergence > _MAX_KL
+    agreement = comparison.top1_agreement if comparison.agreement is None else comparison.agreement
+    if comparison.perplexity is None and agreement is not None and agreement < _MIN_AGREEMENT:
+        return True
+    if comparison.top1_agreement is None:  # The outputs are not logits, but embeddings or the like.
+        return comparison.cosine is not None and comparison.cosine < _MIN_COSINE
+    return comparison.divergence > _MAX_KL

@@ -55,7 +55,7 @@ class DataSource(Iterator[Sample]):
         # Maps the names of all fields of a record to the names of the fields to read from it.
         self._chosen: dict[tuple[str, ...], list[str]] = {}
         self._first: Sample | None = None  # The first sample, for `__str__`.
-        self._count = 0  # The number of samples read so far.
+        self.count = 0  # The number of samples read so far.
         self._samples: Iterator[Sample]
         self._open(plain_text_ignores_field)
         if self._options.fields:
@@ -87,7 +87,7 @@ class DataSource(Iterator[Sample]):
 
     def __next__(self) -> Sample:
         sample = next(self._samples)
-        self._count += 1
+        self.count += 1
         return sample
 
     def __str__(self) -> str:
@@ -95,7 +95,7 @@ class DataSource(Iterator[Sample]):
         names = dict.fromkeys(name for chosen in self._chosen.values() for name in chosen)
         details = ", ".join([f"field {' + '.join(map(repr, names))}", *sorted(self._options.notes)])
         source = f"{str(self.path)!r} ({details})"
-        return f"Read {self._count:,} {noun}(s) of {source}. The first: {preview!r}"
+        return f"Read {self.count:,} {noun}(s) of {source}. The first: {preview!r}"
 
     def _open(self, plain_text_ignores_field: bool = False) -> None:
         """Start reading from the beginning, and keep the first records in `_head`."""

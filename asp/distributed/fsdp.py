@@ -46,6 +46,15 @@ def refuse_sharded(model: nn.Module, action: str) -> None:
         )
 
 
+def refuse_tensor_parallel(model: nn.Module, action: str) -> None:
+    """Raise if the model is sharded other than by FSDP, in which each rank has its own data."""
+    has_fsdp = any(map(_is_fsdp_module, model.modules()))
+    for shard in filter(is_sharded, model.parameters()):
+        split_dims = sum(not placement.is_replicate() for placement in cast(Any, shard).placements)
+        if not has_fsdp or split_dims != 1:
+            raise ValueError(f"a tensor-parallel model cannot be {action}. Use DDP or fully_shard.")
+
+
 def weight_and_bias(layer: Any, like: Tensor) -> tuple[Tensor, Tensor | None]:
     """Return the full weight and bias of a linear or convolution, for use outside its `forward`.
 

@@ -1,8 +1,8 @@
 """`compare`, which measures how far a model's outputs are from those of a reference model.
 
-The main measure is the *divergence*: the KL divergence if the output has `logits`, and otherwise
-the squared error relative to the reference's squared norm. A *row* of logits holds the scores of
-one token or sample.
+*Agreement* says how often an application would get the reference's answer; see agreement.py. The
+*divergence* is the KL divergence if the output has `logits`, and otherwise the squared error
+relative to the reference's squared norm. A *row* of logits holds the scores of one token or sample.
 """
 
 from __future__ import annotations
@@ -20,14 +20,13 @@ from asp._compat.language_models import is_causal
 from asp._compat.pickles import keep_pickle_path
 from asp._progress import progress
 from asp._text import table
+from asp.calibration.algebra import full_precision
 from asp.calibration.batches import Batch, Calibration, Padding, eval_mode, iter_batches
 from asp.calibration.fast_matmuls import FastMatmuls
-from asp.calibration.outputs import field_of, float_tensors_of, logits_of
+from asp.calibration.outputs import embeddings_of, field_of, float_tensors_of, logits_of
+from asp.evaluation.agreement import Agreement, Measure, measure_for
 from asp.evaluation.divergence import divergence_ratios, mean_ratio
 from asp.state.weights import Weight, substituted_weights, unwrap
-
-# The output fields that hold an embedding model's result, as opposed to its per-token vectors.
-_EMBEDDING_FIELDS = ("sentence_embedding", "text_embeds", "image_embeds")
 
 
 @keep_pickle_path  # Pickles name this class, so it must stay loadable under its name.
@@ -40,22 +39,27 @@ class Comparison:
     cosine: float | None = None  # The mean cosine similarity of the embeddings or the first output.
     perplexity: float | None = None  # For a causal language model, on the tokens of the inputs.
     reference_perplexity: float | None = None
+    agreement: float | None = None  # How often an application would get the reference's answer.
+    agreement_standard_error: float | None = None
+    _description: str | None = None  # A sentence that says what `agreement` measures.
 
     def to_dict(self) -> dict[str, float]:
-        """Return the fields that are not None."""
-        return {name: value for name, value in vars(self).items() if value is not None}
+        """Return the figures that are not None."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, float | int)}
 
     def __repr__(self) -> str:
         measure = "relative squared error" if self.top1_agreement is None else "KL"
         rows = [
             (f"divergence ({measure})", self.divergence, ".4g"),
-            ("top-1 agreement", self.top1_agreement, ".2%"),
+            # Beside `agreement`, this would either repeat it or hide the damage that it shows.
+            ("top-1 agreement", None if self._description else self.top1_agreement, ".2%"),
             ("cosine", self.cosine, ".4f"),
             ("perplexity", self.perplexity, ".2f"),
             ("perplexity of the reference", self.reference_perplexity, ".2f"),
         ]
         cells = [[label, format(value, spec)] for label, value, spec in rows if value is not None]
-        return "\n".join(table(cells))
+        headline = [f"Agreement: {self._description}"] if self._description else []
+        return "\n".join([*headline, *table(cells)])
 
 
 def compare(model: nn.Module, reference: nn.Module, inputs: Calibration) -> Comparison:
@@ -75,7 +79,7 @@ def compare(model: nn.Module, reference: nn.Module, inputs: Calibration) -> Comp
     cosine                               1.0000
     """
     model, reference = unwrap(model), unwrap(reference)
-    metrics = Metrics(model)
+    metrics = Metrics(reference)
     with eval_mode(model, reference):
         for batch in progress(iter_batches(model, inputs, "inputs"), "Comparing", "batch"):
             metrics.add(batch, output_of(model, batch), output_of(reference, batch))
@@ -109,6 +113,7 @@ class Metrics:
         # For each batch, the divergence's numerator and denominator for each output: [outputs, 2].
         self._ratios: list[Tensor] = []
         self._sums: dict[str, Tensor] = {}  # For each other field, a sum and a count of values.
+        self.measure: Measure | None = None  # Of agreement. The first batch's output selects it.
 
     def add(self, batch: Batch, output: object, target: object) -> None:
         """Add one batch, given the outputs of the model and of the reference."""
@@ -117,9 +122,13 @@ class Metrics:
         self._ratios.append(torch.tensor(ratios, dtype=torch.float64, device="cpu"))
         if not self._ratios[-1].isfinite().all():
             raise ValueError(
-                f"the outputs for batch {batch.number} hold NaN or inf. Check the batch, and the "
+                f"the outputs for {batch.name} hold NaN or inf. Check the batch, and the "
                 "models' dtypes."
             )
+        if len(self._ratios) == 1:
+            self.measure = measure_for(self._model, target)
+        if self.measure is not None:
+            self.measure.add(output, target, batch, padding)
         if (logits := logits_of(output)) is None:
             a, b = (padding.output_rows(_embeddings(out)).float().cpu() for out in (output, target))
             if a.shape[1] > 1:
@@ -148,11 +157,18 @@ class Metrics:
         by_batch = torch.stack(list(map(mean_ratio, self._ratios)))
         return float(by_batch.std()) / math.sqrt(len(by_batch)) if len(by_batch) > 1 else 0.0
 
+    def agreement(self) -> Agreement | None:
+        """Return the agreement so far, or None if it cannot be measured."""
+        with full_precision(torch.device("cpu")):
+            return self.measure.result() if self.measure else None
+
     def comparison(self) -> Comparison:
         """Return the result so far. A perplexity is the exponential of the mean token loss."""
         means = {name: total / count for name, (total, count) in self._sums.items() if count}
         fields = {name: float(x.exp() if "perplexity" in name else x) for name, x in means.items()}
-        return Comparison(self.divergence(), **fields)
+        if (found := self.agreement()) is not None:
+            fields |= {"agreement": found.value, "agreement_standard_error": found.standard_error}
+        return Comparison(self.divergence(), **fields, _description=found and str(found))
 
     def _add_values(self, name: str, values: Tensor) -> None:
         """Add `values` to the running mean for the `Comparison` field `name`."""
@@ -171,8 +187,6 @@ def _next_token_losses(logits: Tensor, ids: Tensor, is_real: Tensor) -> Tensor:
 
 def _embeddings(output: object) -> Tensor:
     """Return the output's embeddings, or else its first tensor. An image becomes one vector."""
-    fields = (field_of(output, name) for name in _EMBEDDING_FIELDS)
-    tensor = next(
-        (field for field in fields if isinstance(field, Tensor)), float_tensors_of(output)[0]
-    )
+    if (tensor := embeddings_of(output)) is None:
+        tensor = float_tensors_of(output)[0]
     return tensor.flatten(1) if tensor.dim() > 3 else torch.atleast_1d(tensor)

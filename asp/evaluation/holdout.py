@@ -11,20 +11,18 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import Subset
 
-from asp.calibration.batches import Batch, is_batch_first
+from asp.calibration.batches import Batch
 
 # Pruning leaves out `distill`'s held-out set only if there are at least this many batches in all.
 MIN_BATCHES_TO_SPARE = 16
 # `distill` holds out 1/32 of the calibration batches, rounded up, but no more than 32 batches.
 _ONE_IN, _MAX_HELD_OUT = 32, 32
-# The names of the main inputs of transformers' models, which all have the samples in dimension 0.
-_MAIN_INPUTS = ("input_ids", "input_features", "input_values", "pixel_values")
 
 
 def hold_out(batches: Sequence[Batch], count: int = 0) -> tuple[Sequence[Batch], Sequence[Batch]]:
@@ -91,34 +89,3 @@ def _sum_counts(counters: Sequence[Counter[int]]) -> Counter[int]:
     for counter in counters:
         total.update(counter)  # `sum` would copy the total at every step.
     return total
-
-
-def split_batches(model: nn.Module, batches: Sequence[Batch], wanted: int) -> Sequence[Batch]:
-    """If there are fewer than `wanted` batches, split them into about that many smaller ones."""
-    pieces = math.ceil(wanted / len(batches))
-    # `is_batch_first` is False if any layer has `batch_first=False`.
-    if pieces == 1 or not is_batch_first(model):
-        return batches
-    return [piece for batch in batches for piece in _split_batch(batch, pieces)]
-
-
-def _split_batch(batch: Batch, pieces: int) -> Iterator[Batch]:
-    """Split a batch along its first dimension, if that is sure to index independent samples.
-
-    The first dimension is known to do so in a single tensor of token ids, and in the keyword
-    arguments of a transformers model. Any other batch is yielded whole.
-    """
-    named = {k: v for k, v in batch.kwargs.items() if v is not None and not isinstance(v, bool)}
-    values = [*batch.args, *named.values()]
-    sizes = {len(value) if isinstance(value, Tensor) and value.dim() > 1 else 0 for value in values}
-    has_one_size = len(sizes) == 1 and 0 not in sizes
-    is_text = has_one_size and not named and len(values) == 1 and not values[0].is_floating_point()
-    is_named = has_one_size and not batch.args and any(key in named for key in _MAIN_INPUTS)
-    if not (is_text or is_named):
-        yield batch
-        return
-    step = math.ceil(len(values[0]) / pieces)
-    for start in range(0, len(values[0]), step):
-        samples = slice(start, start + step)
-        kwargs = batch.kwargs | {key: value[samples] for key, value in named.items()}
-        yield Batch(batch.number, tuple(arg[samples] for arg in batch.args), kwargs)

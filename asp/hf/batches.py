@@ -40,6 +40,10 @@ _KIND_BY_INPUT = {"input_ids": TEXT, "pixel_values": IMAGE, "x": IMAGE}
 _KIND_BY_INPUT |= {"input_features": SOUND, "input_values": SOUND}
 _NEEDED_DATA = {TEXT: "a file of texts", IMAGE: "a folder of images", SOUND: "a folder of sounds"}
 _HELD_OUT_SHARE = 0.2
+# To check a budget, up to `MAX_BUDGET_SAMPLES` are held out. Long samples take much time, so
+# `_MIN_BUDGET_SAMPLES` suffice once they are `_BUDGET_RATIO` times as much as the calibration data.
+_MIN_BUDGET_SAMPLES, MAX_BUDGET_SAMPLES, _BUDGET_RATIO = 256, 1000, 1.5
+_STREAMED_SAMPLES = 256  # A stream is read and tokenized in chunks of this many.
 _BATCH_SIZE = 8
 _MAX_DECODER_TOKENS = 96  # The longest transcript or caption to generate.
 
@@ -78,7 +82,13 @@ def generate_batches(loaded: LoadedModel, samples: int, length: int, seed: int) 
 
 
 def read_batches(
-    source: DataSource, loaded: LoadedModel, samples: int, length: int, *, hold_out: bool = False
+    source: DataSource,
+    loaded: LoadedModel,
+    samples: int,
+    length: int,
+    *,
+    hold_out: bool = False,
+    for_budget: bool = False,
 ) -> tuple[Batches, Batches]:
     """Read batches for the model, and return them with a second list of held-out batches.
 
@@ -89,21 +99,24 @@ def read_batches(
         length: The most tokens in one sequence. It is lowered to the model's own limit.
         hold_out: Read further, and hold out the last fifth of all that is read. Without it, the
             second list is empty.
+        for_budget: Hold out enough samples to check a budget on, if the data has them.
     """
     # How much to read in all, as a multiple of the amount that was asked for.
     share = 1 / (1 - _HELD_OUT_SHARE) if hold_out else 1
     stream, wanted, unit, collate = _sample_stream(source, loaded, samples, length, share)
     taken, totals = [], [0]  # `totals[i]` is the size of the first i samples, in `unit`.
+    used = 0  # The number of samples for the first list: the fewest that reach `wanted`.
     for sample in stream:
         taken.append(sample)
         size = torch.as_tensor(sample["input_ids"]).numel() if unit == "tokens" else 1
         totals.append(totals[-1] + size)
-        if totals[-1] >= wanted * share:
+        used += totals[-2] < wanted
+        if totals[-1] >= wanted * share and (
+            not for_budget or _can_check_budget(loaded, len(taken) - used, totals[-1] / wanted - 1)
+        ):
             break
     if totals[-1] < (2 if unit == "tokens" else 1):
         raise ValueError(f"{source.path} gives fewer than two tokens. Give it more text.")
-    # `used` counts the samples for the first list: the fewest that reach `wanted`.
-    used = sum(total < wanted for total in totals[:-1])
     has_run_out = totals[-1] < wanted * share
     if hold_out:
         # Hold out at least one sample, unless it is the only one. If the data ran out, hold out a
@@ -118,6 +131,23 @@ def read_batches(
             stacklevel=1,
         )
     return list(collate(taken[:used])), list(collate(taken[used:]))
+
+
+def _can_check_budget(loaded: LoadedModel, count: int, ratio: float) -> bool:
+    """Tell whether `count` held-out samples suffice, at `ratio` times the calibration data."""
+    if loaded.library == DIFFUSERS or can_generate(loaded):
+        return True  # Each of their samples holds hundreds of answers.
+    return count >= MAX_BUDGET_SAMPLES or (count >= _MIN_BUDGET_SAMPLES and ratio >= _BUDGET_RATIO)
+
+
+def stream_batches(
+    source: DataSource, loaded: LoadedModel, length: int, skip: int
+) -> Iterator[dict[str, Any]]:
+    """Yield batches of all the source's samples after the first `skip`, reading them as needed."""
+    stream = _sample_stream(source, loaded, _STREAMED_SAMPLES, length)
+    next(itertools.islice(source, skip, skip), None)  # The stream has not read anything yet.
+    while chunk := list(itertools.islice(stream.samples, _STREAMED_SAMPLES)):
+        yield from stream.collate(chunk)
 
 
 def _input_kind(loaded: LoadedModel) -> str | None:
@@ -143,7 +173,7 @@ def _scores_pairs(loaded: LoadedModel) -> bool:
 
 
 def _sample_stream(
-    source: DataSource, loaded: LoadedModel, count: int, length: int, share: float
+    source: DataSource, loaded: LoadedModel, count: int, length: int, share: float = 1
 ) -> _SampleStream:
     """Check that the data suits the model, and choose how the model reads it.
 
@@ -175,7 +205,10 @@ def _sample_stream(
     texts = _check_token_ids(texts, loaded)
     if is_causal(loaded.model):
         # A causal model reads all the text joined, and cut into windows of `length` tokens.
-        windows = tokenizing.joined_windows(texts, tokenizer, length, math.ceil(count * share))
+        read = functools.partial(
+            tokenizing.joined_windows, texts, tokenizer, length, math.ceil(count * share)
+        )
+        windows = itertools.chain.from_iterable(iter(read, []))
         return _SampleStream(windows, count * length, "tokens", list)
     # A sentence embedder encodes the two texts of a pair separately. Other models read both as one
     # input. That includes sentence-transformers' cross-encoders, which have `num_labels`.

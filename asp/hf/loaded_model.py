@@ -96,12 +96,14 @@ class LoadedModel:
 
         `asp.compare`, which measures how far two models' outputs differ, then measures that output.
 
-        A timm classifier's bare tensor gets the name "logits", and a sentence embedder's encoder
-        returns the pooled embeddings. Other models need no hook, and the result is then None.
+        A timm model's bare tensor gets the name "logits", or "image_embeds" if it has no
+        classifier. A sentence embedder's encoder returns the pooled embeddings. Other models need
+        no hook, and the result is then None.
         """
         model: nn.Module = self.model
-        if self.library == TIMM and getattr(model, "num_classes", None):
-            return model.register_forward_hook(lambda _, __, logits: {"logits": logits})
+        if self.library == TIMM:
+            name = "logits" if getattr(model, "num_classes", None) else "image_embeds"
+            return model.register_forward_hook(lambda _, __, output: {name: output})
         if self.library == SENTENCE_TRANSFORMERS:
             return add_pooling_hook(model, self.folder)
         return None

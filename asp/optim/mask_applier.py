@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from asp._compat.modules import parameters_in
+from asp.distributed.processes import has_peers
 from asp.distributed.sharding import copy_to_replicas, local_shard, on_any_rank
 from asp.graph.shallow_clone import shallow_clone
 from asp.optim import dcp
@@ -66,7 +67,7 @@ class MaskApplier:
                 dcp.recover_masks(parameters, self.updater.policy)
                 self.updater.progress = Progress()  # Reset the policy's step count and state.
             self.was_loaded_by_dcp = False
-        if replicas.has_peers():  # This process is one of several ranks.
+        if has_peers():  # This process is one of several ranks.
             self._synchronize_new_masks(optimizer)
         masked = self.masked(optimizer)
         if self._step_error is not None:

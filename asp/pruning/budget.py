@@ -1,231 +1,180 @@
-"""`prune_model(max_divergence=)`: prunes as much as it can within a limit on the divergence.
+"""A budget, which limits how much accuracy pruning may cost, and the check of a model against it.
 
-The *divergence* is how far the pruned model's outputs are from the dense model's: the mean KL
-divergence for logits, and the relative squared error otherwise. The *budget* is the user's limit on
-it. The *plan*, `task.plan`, lists each weight to prune (a `Candidate`) with its requested pattern.
-A *layer* is an index into the plan. `solve` prunes weights in place using the calibration batches,
-and keeps each weight's state and statistics in a `Job`.
-
-A *trial* prunes some of the layers, measures the divergence on held-out batches, and restores the
-weights. Its *usage* is the fraction of the budget that it takes. The first trial prunes every
-layer, and the Fisher matrix turns each layer's error into an estimated *loss increase*: the layer's
-contribution to the divergence.
-
-A *step* takes one layer from dense to 8:16, or on to the requested pattern. The steps are ranked by
-the time that they save per loss increase, and further trials search for how many of them fit. The
-number of trials does not depend on the model's depth.
+A budget is a limit on one of the figures that `asp.compare` reports. *Agreement* is how often an
+application would get the dense model's answer. The *divergence* is the mean KL divergence from the
+dense model's logits, or the relative squared error of other outputs. A model's *usage* is the
+fraction of the budget that it takes on held-out batches, so the model fits if its usage is at most
+1.
 """
 
 from __future__ import annotations
 
-import bisect
-import dataclasses
-import itertools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from asp.calibration.batches import eval_mode
-from asp.calibration.fisher import fisher_factors
+from asp._progress import progress
+from asp.calibration.batches import Batch, Calibration, eval_mode
+from asp.evaluation.agreement import Agreement
 from asp.evaluation.comparison import Metrics, output_of
-from asp.evaluation.holdout import hold_out, split_batches
-from asp.layers.skips import impossible_reason
-from asp.masks.pattern import NM, Pattern
-from asp.pruning.calibrated import Job, PruningTask, solve, warn_of_problems
-from asp.state import model_state
-from asp.state.mask import Mask
-from asp.state.offloaded import stored_like
-from asp.state.transaction import Transaction, overwrite
+from asp.graph.nested import tensors_in
+from asp.state.weights import Weight
 
-_MILDER = NM(8, 16)  # It is as sparse as 2:4, but constrains the mask less and so loses less.
-# The saving and the loss increase of 8:16, as fractions of those of 2:4. The saving is estimated
-# from the storage of a weight that is quantized to eight bits an entry: with their indices, 8:16
-# saves two of those bits and 2:4 saves three. On the SmolLM2 language model, 8:16 adds about 0.6
-# times as much to the log of the perplexity as 2:4 does.
-_MILDER_SAVING, _MILDER_LOSS = 2 / 3, 0.6
-# The search aims to use 95% of the budget. It settles for 85%, or for the best of four trials.
-_TARGET_USAGE, _GOOD_USAGE, _MAX_TRIALS = 0.95, 0.85, 4
-# If a trial's usage gets less than this fraction of the way to the target, the estimated loss
-# increases are misleading. That happens, for example, where attention saturates. The search then
-# assumes that usage grows with the steps' savings instead.
-_MIN_PROGRESS = 1 / 3
-# The measured divergence must be within the budget. To allow for new data, the divergence plus two
-# standard errors must also be within this many times the budget.
+# The default `min_agreement` for each task. docs/accuracy.md says what they cost in task scores.
+DEFAULT_AGREEMENTS = {
+    "classifier": 0.97,
+    "tagger": 0.97,
+    "question answering model": 0.96,
+    "reranker": 0.96,
+    "embedder": 0.85,
+    "language model": 0.9,
+}
+# The default `max_divergence` where agreement cannot be measured, and the samples that it needs.
+DEFAULT_DIVERGENCE, _MIN_SAMPLES_FOR_DIVERGENCE = 0.02, 16
+# The measured loss must be within the budget. To allow for new data, the loss plus two standard
+# errors must also be within this many times the budget.
 _NEW_DATA_MARGIN = 1.2
-# Batches are split up until there are about `_MIN_BATCHES`. A quarter of them are then held out, up
-# to `_MAX_HELD_OUT`.
-_MIN_BATCHES, _MAX_HELD_OUT = 16, 64
+# There must be enough held-out answers for the budget to allow this many wrong ones. With fewer, a
+# model far over the budget could show none by luck.
+_MIN_ALLOWED_MISSES = 3
+_MIN_EMBEDDINGS = 64  # Among fewer samples, neighbours stay much more easily than among many.
+_MAX_CACHED_BYTES = 256 << 20  # Of the dense model's outputs. The rest are computed again.
 
 
-class _PruningStep(NamedTuple):
-    layer: int  # An index into the plan.
-    pattern: Pattern
-    loss_increase: float
-    saving: float  # Proportional to the multiplies that the step saves.
+@dataclass(frozen=True)
+class Budget:
+    """A limit on the agreement or on the divergence. With neither, it is the task's default.
 
-
-class _Trial(NamedTuple):
-    jobs: dict[int, Job]  # By the layer's index in the plan.
-    masks: list[Mask]
-    weights: list[Tensor]  # The pruned values, on the CPU.
-    divergence: float
-    usage: float  # The fraction of the budget that it uses, allowing for sampling error.
-
-
-def prune_within_budget(task: PruningTask, budget: float) -> list[Mask | None]:
-    """Update the weights in place, and return a mask for each layer, or None if it is not pruned.
-
-    It also records its reasons for `asp.summary` on each candidate: `choice` says why the layer got
-    its pattern, and `skipped` says why it was not pruned.
+    The other fields are for `asp prune`, which checks its final model against the budget.
     """
-    search = _Search(task, budget)
-    best = search.trial({layer: pattern for layer, (_, pattern) in enumerate(task.plan)})
-    # `job.kept` is None if calibration failed for a layer and it was pruned by magnitude instead.
-    # Such a layer has no estimate.
-    increases = [
-        math.inf if job.kept is None else max(job.loss_increase or 0, 0)
-        for job in best.jobs.values()
-    ]
-    if best.usage > 1:
-        steps = _ranked_steps(list(best.jobs.values()), increases)
-        usage, divergence = best.usage, best.divergence
-        del best  # It holds a copy of every weight.
-        best = search.largest_fitting_trial(steps, usage, divergence)
-    warn_of_problems(list(best.jobs.values()), stacklevel=4)
-    total = sum(filter(math.isfinite, increases)) or 1
-    for layer, (candidate, requested) in enumerate(task.plan):
-        # `job` is None if the chosen trial did not prune this layer.
-        job, increase = best.jobs.get(layer), increases[layer]
-        share = f"about {increase / total:.1%} of the" if math.isfinite(increase) else "an unknown"
-        reason = f"max_divergence={budget:g}: at {requested} it causes {share} divergence"
-        candidate.fallback = job.candidate.fallback if job else None
-        if job is None:
-            candidate.skipped = f"dense for {reason}"
-            if (earlier := model_state.mask_of(candidate.weight)) is not None:
-                candidate.choice = f"stays {earlier.pattern} for {reason}"
-        elif job.pattern != requested:
-            candidate.choice = f"{job.pattern} for {reason}"
-        else:
-            candidate.choice = f"fits {reason}"
-    for job, values in zip(best.jobs.values(), best.weights, strict=True):
-        task.transaction.save_values(job.weight)  # So that a later failure can restore them.
-        job.weight.copy_(values)
-    masks = dict(zip(best.jobs, best.masks, strict=True))
-    return [masks.get(layer) for layer in range(len(task.plan))]
+
+    min_agreement: float | None = None
+    max_divergence: float | None = None
+    held_out: Calibration | None = None  # By default, some calibration batches are held out.
+    # Fine-tunes a pruned copy of the model in place. All ranks of a distributed job call it.
+    recover: Callable[[nn.Module], object] | None = None
+    # Quantizes a copy of the model. The result is measured, but not kept.
+    quantize: Callable[[nn.Module], nn.Module] | None = None
+    notify: Callable[[str], None] = lambda sentence: None  # Tells the user how the search is going.
+
+    def __post_init__(self) -> None:
+        agreement, divergence = self.min_agreement, self.max_divergence
+        if agreement is not None and divergence is not None:
+            raise ValueError("min_agreement and max_divergence are both budgets. Give only one.")
+        if agreement is not None and not _is_within(agreement, 1):
+            raise ValueError(f"min_agreement must be a number from 0 to 1, got {agreement!r}.")
+        if divergence is not None and not _is_within(divergence, math.inf):
+            raise ValueError(f"max_divergence must be a non-negative number, got {divergence!r}.")
 
 
-class _Search:
-    """Runs trials. It fits each one on most of the batches, and measures it on the others."""
+def _is_within(value: Any, highest: float) -> bool:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return is_number and bool(0 <= value <= highest)
 
-    def __init__(self, task: PruningTask, budget: float) -> None:
-        if len(batches := split_batches(task.model, task.batches, _MIN_BATCHES)) < 2:
-            raise ValueError("max_divergence holds some batches out, so it needs two or more.")
-        batches, self._held_out = hold_out(batches, min(max(len(batches) // 4, 1), _MAX_HELD_OUT))
-        self._task, self._budget = task._replace(batches=batches), budget
-        weights = [candidate.weight.tensor.data for candidate, _ in task.plan]
-        # A weight's factor says how much the model's output depends on each of the layer's outputs.
-        self._factors = fisher_factors(task.model, batches, weights)
 
-    def trial(self, patterns: dict[int, Pattern]) -> _Trial:
-        """Prune these layers to these patterns, measure the result, and restore the weights."""
-        model, jobs, weights = self._task.model, {}, []
-        for layer, pattern in sorted(patterns.items()):
-            # Copy the candidate, because `solve` writes to its `fallback` field, which says why a
-            # weight had to be pruned by magnitude instead.
-            candidate = dataclasses.replace(self._task.plan[layer][0])
-            jobs[layer] = Job(candidate, pattern, self._factors[layer], loss_increase=0)
-        with Transaction(model) as transaction:
-            masks = solve(self._task._replace(transaction=transaction), list(jobs.values()))
-            # Keep the pruned values. `stored_like` puts them on disk if the weight is on disk.
-            for job, mask in zip(jobs.values(), masks, strict=True):
-                weights.append(stored_like(job.weight, job.weight.masked_fill(~mask.kept, 0).cpu()))
-            for job in jobs.values():
-                # `original` is the copy of the weight that `solve` made before changing it.
-                if job.original is not None:
-                    overwrite(job.weight, job.original)
-                # Free this copy of the dense weight, as the returned trial keeps the job alive.
-                job.original = None
-        pairs = zip(jobs.values(), weights, strict=True)
-        swaps = [(job.candidate.weight, values.to(job.weight.device)) for job, values in pairs]
-        metrics = Metrics(model)
-        with eval_mode(model):
-            for batch in self._held_out:
-                # The first run uses the pruned values in `swaps`, and the second the dense ones.
-                metrics.add(batch, output_of(model, batch, swaps), output_of(model, batch))
-        divergence = metrics.divergence()
-        on_new_data = (divergence + 2 * metrics.standard_error()) / _NEW_DATA_MARGIN
-        usage = max(divergence, on_new_data) / max(self._budget, 1e-30)
-        return _Trial(jobs, masks, weights, divergence, usage)
+class Verdict(NamedTuple):
+    """How one model does against the budget."""
 
-    def largest_fitting_trial(
-        self, steps: list[_PruningStep], usage: float, divergence: float
-    ) -> _Trial:
-        """Search for how many of the steps fit, given the first trial's usage and divergence.
+    usage: float  # It allows for the sampling error.
+    figure: str  # Such as "an agreement of 96.2%".
 
-        Each guess interpolates between the most steps known to fit, `low`, and the fewest known not
-        to, `high`. It assumes that usage is linear in `costs`, where `costs[k]` is the summed loss
-        increase of the first k steps.
+
+class BudgetCheck:
+    """Measures models on held-out batches. The constructor raises if those cannot judge them."""
+
+    def __init__(self, dense: nn.Module, held_out: Sequence[Batch], budget: Budget) -> None:
+        self._dense, self._held_out = dense, held_out
+        self._targets: list[object] = []  # The dense model's outputs for the first batches.
+        self._min_agreement, self._max_divergence = budget.min_agreement, budget.max_divergence
+        if budget.max_divergence is not None:
+            return
+        metrics, size = Metrics(dense), 0
+        with eval_mode(dense):
+            for batch in progress(held_out, "Running held-out data", "batch"):
+                metrics.add(batch, target := output_of(dense, batch), target)
+                size += sum(tensor.nbytes for tensor in tensors_in(target))
+                if size <= _MAX_CACHED_BYTES:
+                    self._targets.append(target)
+        if budget.min_agreement is None:
+            self._choose_default(metrics, budget.notify)
+        elif problem := _why_not_measurable(metrics, budget.min_agreement):
+            raise ValueError(f"{self} cannot be checked, because {problem}")
+
+    def __str__(self) -> str:
+        if self._min_agreement is None:
+            return f"max_divergence={self._max_divergence:g}"
+        return f"min_agreement={self._min_agreement:g}"
+
+    @property
+    def exponent(self) -> int:
+        """Return the power of the usage that grows in proportion to the layers' squared errors.
+
+        An answer changes if the error exceeds its margin, so misses grow with the error's size.
         """
-        # The first trial also pruned the layers without an estimate, which have no steps. Taking
-        # all the steps may therefore still fit, so that trial counts as one step beyond the last.
-        costs = [0.0, *itertools.accumulate([*(step.loss_increase for step in steps), 0])]
-        low, low_usage, high, high_usage, best = 0, 0.0, len(steps) + 1, usage, None
-        for tried in itertools.count():
-            is_good = best is not None and (tried >= _MAX_TRIALS or best.usage >= _GOOD_USAGE)
-            if is_good or high - low <= 1:
-                break
-            share = (_TARGET_USAGE - low_usage) / (high_usage - low_usage)
-            count = bisect.bisect_right(costs, costs[low] + share * (costs[high] - costs[low])) - 1
-            if best is None and tried > 2:  # Very little may fit, so shrink ever faster.
-                count = min(count, high >> tried - 2)
-            count = min(max(count, low + 1), high - 1)
-            trial = self.trial({step.layer: step.pattern for step in steps[:count]})
-            divergence = min(divergence, trial.divergence)
-            previous = low_usage if trial.usage <= 1 else high_usage
-            if abs(trial.usage - previous) < _MIN_PROGRESS * abs(_TARGET_USAGE - previous):
-                costs = [0.0, *itertools.accumulate([*(step.saving for step in steps), 0])]
-            if trial.usage <= 1:
-                low, low_usage, best = count, trial.usage, trial
-            else:
-                high, high_usage = count, trial.usage
-            del trial
-        if best is None:
+        return 1 if self._min_agreement is None else 2
+
+    def measure(self, model: nn.Module, swaps: Sequence[tuple[Weight, Tensor]] = ()) -> Verdict:
+        """Judge a model, which runs with each tensor in `swaps` in place of its paired weight."""
+        metrics = Metrics(self._dense)
+        with eval_mode(model, self._dense):
+            for index, batch in enumerate(self._held_out):
+                is_cached = index < len(self._targets)
+                target = self._targets[index] if is_cached else output_of(self._dense, batch)
+                metrics.add(batch, output_of(model, batch, swaps), target)
+        if self._min_agreement is None:
+            loss, error = metrics.divergence(), metrics.standard_error()
+            allowed, figure = self._max_divergence or 0, f"a divergence of {loss:.3g}"
+        else:
+            found = metrics.agreement()
+            assert found is not None  # The constructor has checked that.
+            loss, error = 1 - found.value, found.standard_error
+            allowed, figure = 1 - self._min_agreement, f"an agreement of {found.value:.1%}"
+        on_new_data = (loss + 2 * error) / _NEW_DATA_MARGIN
+        # Any model meets min_agreement=0, whatever the sampling error.
+        worst = max(loss, on_new_data if self._min_agreement is None else min(on_new_data, 1))
+        return Verdict(worst / max(allowed, 1e-30), figure)
+
+    def _choose_default(self, metrics: Metrics, notify: Callable[[str], None]) -> None:
+        """Take the task's default agreement if it can be measured, and else a divergence."""
+        task = metrics.measure.task if metrics.measure else ""
+        problem = _why_not_measurable(metrics, DEFAULT_AGREEMENTS.get(task, 0))
+        count = found.size if (found := metrics.agreement()) else 0
+        if problem is None:
+            self._min_agreement = DEFAULT_AGREEMENTS[task]
+            notify(f"Pruning within {self}, the default budget for this {task}.")
+        # Most of a tagger's tokens are in no entity, so its divergence would hide any damage.
+        elif task == "tagger" or (task and count < _MIN_SAMPLES_FOR_DIVERGENCE):
             raise ValueError(
-                f"no pruning fits max_divergence={self._budget:g} with a margin for new data. The "
-                f"smallest divergence found is {divergence:.3g}. Raise the budget, or quantize "
-                "without pruning."
+                f"the default budget cannot be checked, because {problem} To prune without a "
+                "budget, name a pattern, as in --pattern 2:4."
             )
-        return best
+        else:
+            self._max_divergence = DEFAULT_DIVERGENCE
+            cause = problem.partition(". ")[0]
+            notify(f"Pruning within {self}, the default budget here, because {cause}.")
 
 
-def _ranked_steps(jobs: Sequence[Job], increases: Sequence[float]) -> list[_PruningStep]:
-    """Return the steps in descending order of saving per loss increase.
-
-    A layer's step to 8:16 always ranks before its step to the requested pattern.
-    """
-    steps = []
-    for layer, (job, increase) in enumerate(zip(jobs, increases, strict=True)):
-        if math.isfinite(increase):
-            loss, saving = increase + 1e-30, float(job.multiplies)
-            if _can_be_milder(job):
-                steps.append(
-                    _PruningStep(layer, _MILDER, _MILDER_LOSS * loss, _MILDER_SAVING * saving)
-                )
-                loss, saving = (1 - _MILDER_LOSS) * loss, (1 - _MILDER_SAVING) * saving
-            steps.append(_PruningStep(layer, job.pattern, loss, saving))
-    return sorted(steps, key=lambda step: -step.saving / step.loss_increase)
-
-
-def _can_be_milder(job: Job) -> bool:
-    """Return whether 8:16 is milder than the job's pattern, and is possible for its weight.
-
-    It is milder than an n:m pattern with m < 16 that keeps at most half, and is not transposable.
-    """
-    pattern, candidate = job.pattern, job.candidate
-    if not isinstance(pattern, NM) or pattern.is_2d or pattern.m >= 16 or 2 * pattern.n > pattern.m:
-        return False
-    why_not = impossible_reason(candidate.weight, candidate.input_dim, _MILDER)
-    # A user's own mask function (`mask_fn`) is called only for the requested pattern.
-    return candidate.mask_fn is None and why_not is None
+def _why_not_measurable(metrics: Metrics, min_agreement: float) -> str | None:
+    """Given the dense model's metrics, return a cause and a remedy as two sentences, or None."""
+    if metrics.measure is None:
+        return (
+            "asp has no agreement measure for this model's outputs. Use max_divergence, or have "
+            'the model return {"logits": ...} or {"sentence_embedding": ...}.'
+        )
+    if min_agreement == 1:
+        return "no amount of held-out data can show that every answer stays. Allow some to change."
+    found: Agreement | None = metrics.agreement()
+    if found is None and metrics.measure.task == "tagger":
+        return "the model finds no entities in the held-out data. Give it text that has some."
+    needed = math.ceil(round(_MIN_ALLOWED_MISSES / (1 - min_agreement), 6))
+    needed = max(needed, _MIN_EMBEDDINGS if metrics.measure.task == "embedder" else 0)
+    if (count := found.size if found else 0) < needed:
+        return (
+            f"the held-out data has too few {metrics.measure.unit} to judge by: {count:,} of the "
+            f"{needed:,} that are needed. Give more calibration data."
+        )
+    return None

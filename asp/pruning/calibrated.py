@@ -18,22 +18,24 @@ outputs that pruning the earlier layers has caused.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from asp._progress import counter
+from asp._progress import time_left
 from asp.calibration import algebra
 from asp.calibration.batches import Batch
 from asp.calibration.fisher import FisherFactor, fisher_factors
 from asp.calibration.interception import same_view
 from asp.calibration.layer_by_layer import CollectionOptions, LayerGroup, layer_groups
+from asp.calibration.rebatching import group_by_length
 from asp.distributed import fsdp
 from asp.distributed.sharding import gather_full, local_shard, on_any_rank, shard_from_first_rank
 from asp.evaluation.holdout import MIN_BATCHES_TO_SPARE, hold_out
+from asp.evaluation.precision import gains_from_bfloat16
 from asp.graph.shallow_clone import unsharded_clone
 from asp.layers.candidates import Candidate
 from asp.masks.checks import calculate_density, satisfies_pattern
@@ -56,6 +58,7 @@ _DAMPINGS = (0.01, 0.1, 1.0)
 # tokens, so that it does not learn the noise of a small sample. The extra damping is capped,
 # because with more of it the solver would in effect rank by magnitude alone.
 _SAMPLING_DAMPING, _MAX_SAMPLING_DAMPING = 2, 0.5
+FISHER_WORK = 0.17  # The Fisher factors' usual time, relative to that of solving all the weights.
 
 
 class PruningTask(NamedTuple):
@@ -66,6 +69,9 @@ class PruningTask(NamedTuple):
     batches: Sequence[Batch]
     solver: Solver
     transaction: Transaction  # Rolls the model back if the call fails.
+    use_bfloat16: bool = False  # Whether to run the model under bfloat16 autocast.
+    # Moves the progress bar. Solving all the weights of the plan once is one unit of work.
+    advance: Callable[[float], None] = lambda work: None
 
 
 @dataclass
@@ -126,17 +132,40 @@ def prune_calibrated(task: PruningTask) -> list[Mask]:
 
 
 def _prune_unsharded(task: PruningTask) -> list[Mask]:
-    jobs, fits_dense_model = [Job(*entry) for entry in task.plan], task.solver.fits_dense_model
+    fits_dense_model = task.solver.fits_dense_model
     if fits_dense_model and len(task.batches) >= MIN_BATCHES_TO_SPARE:
         # `asp.distill` may later train the pruned model on the same batches, and it holds a few of
         # them out to check its result. Leave those out here too, so that they stay unseen.
         task = task._replace(batches=hold_out(task.batches)[0])
-    if fits_dense_model and any(job.weight.dim() == 2 for job in jobs):
-        factors = fisher_factors(task.model, task.batches, [job.weight for job in jobs])
-        jobs = [Job(*entry, factor) for entry, factor in zip(task.plan, factors, strict=True)]
-    masks = solve(task, jobs)
-    warn_of_problems(jobs, stacklevel=5)
+    jobs = [Job(*entry) for entry in task.plan]
+    needs_fisher = fits_dense_model and any(job.weight.dim() == 2 for job in jobs)
+    work = 1 + FISHER_WORK if needs_fisher else 1
+    with time_left(f"Pruning by {task.solver.name}", work) as advance:
+        task = prepared_for_speed(task._replace(advance=advance))
+        if needs_fisher:
+            factors = fisher_factors_of(task)
+            jobs = [Job(*entry, factor) for entry, factor in zip(task.plan, factors, strict=True)]
+        masks = solve(task, jobs)
+    warn_of_problems(jobs, stacklevel=6)
     return masks
+
+
+def fisher_factors_of(task: PruningTask) -> list[FisherFactor]:
+    """Return the Fisher factor of each weight in the plan."""
+    weights = [candidate.weight.tensor.data for candidate, _ in task.plan]
+
+    def advance(share: float) -> None:
+        task.advance(FISHER_WORK * share)
+
+    return fisher_factors(task.model, task.batches, weights, task.use_bfloat16, advance)
+
+
+def prepared_for_speed(task: PruningTask) -> PruningTask:
+    """Return the task with less padding in its batches, and with bfloat16 where that is safe."""
+    batches = group_by_length(task.model, task.batches)
+    weights = [candidate.weight.tensor for candidate, _ in task.plan]
+    use_bfloat16 = gains_from_bfloat16(task.model, weights, batches[0])
+    return task._replace(batches=batches, use_bfloat16=use_bfloat16)
 
 
 def solve(task: PruningTask, jobs: Sequence[Job]) -> list[Mask]:
@@ -152,17 +181,16 @@ def solve(task: PruningTask, jobs: Sequence[Job]) -> list[Mask]:
         full_hessian=task.solver.changes_weights,
         drift=task.solver.fits_dense_model,
         original_weight=lambda index: jobs[index].original,
+        use_bfloat16=task.use_bfloat16,
     )
     weights = [job.weight for job in jobs]
-    with (
-        layer_groups(task.model, task.batches, weights, options) as groups,
-        counter(sum(map(torch.numel, weights)), f"Pruning by {task.solver.name}", "weights") as bar,
-    ):
+    total = sum(candidate.weight.tensor.numel() for candidate, _ in task.plan)
+    with layer_groups(task.model, task.batches, weights, options) as groups:
         for group in groups:
             # `group.parts` is a list of (the job's index, views of its weight).
             with algebra.full_precision(weights[group.parts[0][0]].device):
                 _solve_group(task, jobs, group)
-            bar.update(sum(view.numel() for _, views in group.parts for view in views))
+            task.advance(sum(view.numel() for _, views in group.parts for view in views) / total)
             del group  # Free its Hessian before the next one is collected.
     return [_final_mask(job) for job in jobs]
 

@@ -25,10 +25,11 @@ from asp.layers.candidates import Candidate
 from asp.layers.prunable import NOT_SELECTED, nothing_to_prune_message, select_candidates
 from asp.layers.selection import Entries
 from asp.masks.pattern import MASK_1D, NM, MaskAlgo, Pattern, Unstructured, parse_nm, parse_pattern
-from asp.pruning.budget import prune_within_budget
+from asp.pruning.budget import Budget
 from asp.pruning.calibrated import PruningTask, prune_calibrated
 from asp.pruning.distribution import Distribution, check_distribution, distribute
 from asp.pruning.method import Chooser, parse_method
+from asp.pruning.pattern_search import prune_within_budget
 from asp.pruning.permute import permute_for_pruning
 from asp.state import model_state, offloaded, replicas
 from asp.state.mask import Mask
@@ -52,6 +53,7 @@ def prune_model(
     distribution: Distribution = "uniform",
     method: str | None = None,
     calibration: Calibration | None = None,
+    min_agreement: float | None = None,
     max_divergence: float | None = None,
     permute: bool = False,
     layers: Entries | None = None,
@@ -77,10 +79,12 @@ def prune_model(
             the zeros of a checkpoint that was pruned elsewhere. With `calibration`: "admm" (the
             default), "sparsegpt" or "wanda".
         calibration: Batches of the model's inputs, each a tensor, a tuple or a mapping.
-        max_divergence: A limit on how far the outputs may move from the dense model's, as
-            `asp.compare` measures it, on held-out calibration batches. That is the KL divergence
-            for logits, and otherwise the relative squared error. Each layer gets the requested
-            pattern, gets 8:16 or stays dense, whichever saves the most time within the limit.
+        min_agreement: A budget from 0 to 1: how often the pruned model must give the dense model's
+            answer, as `asp.compare` measures it on held-out calibration batches. Each layer gets
+            the requested pattern, a milder one (4:16, 2:4 or 8:16) or stays dense, whichever saves
+            the most time within the budget.
+        max_divergence: The same kind of budget for any model. It limits the KL divergence for
+            logits, and otherwise the relative squared error.
         permute: First reorder the model's inner channels so that n:m pruning keeps more magnitude,
             as `permute_channels` does. It traces `example_inputs`, or else the first batch.
         layers: Prune only these layers, given as names, globs or module types. A listed layer is
@@ -99,11 +103,45 @@ def prune_model(
     >>> prune_model(layer).to_dict()["layers"][0]["density"]
     0.5
     """
-    wrapped, model = model, unwrap(model)
     check_distribution(distribution, sparsity)
     has_mapping = isinstance(distribution, Mapping)
     # With a mapping, this pattern only marks the pruning as unstructured, so any sparsity will do.
     pattern = parse_pattern(n, m, algo, 0.5 if has_mapping and sparsity is None else sparsity)
+    has_budget = min_agreement is not None or max_divergence is not None
+    budget = Budget(min_agreement, max_divergence) if has_budget else None
+    return prune_to_pattern(
+        model,
+        pattern,
+        method,
+        calibration,
+        budget,
+        sparsity=sparsity,
+        distribution=distribution,
+        permute=permute,
+        layers=layers,
+        example_inputs=example_inputs,
+        with_mask=with_mask,
+        seed=seed,
+    )
+
+
+def prune_to_pattern(
+    model: nn.Module,
+    pattern: Pattern,
+    method: str | None,
+    calibration: Calibration | None,
+    budget: Budget | None,
+    *,
+    sparsity: float | None = None,
+    distribution: Distribution = "uniform",
+    permute: bool = False,
+    layers: Entries | None = None,
+    example_inputs: ExampleInputs | None = None,
+    with_mask: bool = True,
+    seed: int = 0,
+) -> Summary:
+    """Do the work of `prune_model`. `asp prune` calls this, as its budgets have more settings."""
+    wrapped, model, has_mapping = model, unwrap(model), isinstance(distribution, Mapping)
     pruner = parse_method(method, calibration is not None)
     if not pruner.takes_distribution and distribution != "uniform":
         raise ValueError(f'method="{pruner.name}" takes no distribution: it prunes nothing new.')
@@ -114,8 +152,10 @@ def prune_model(
         raise ValueError("permute=True helps only n:m pruning, by a method that ranks the weights.")
     if permute and example_inputs is None and calibration is None:
         raise ValueError("permute=True needs example_inputs or calibration, to trace the model.")
-    if max_divergence is not None:
-        _check_budget(model, max_divergence, calibration)
+    if budget is not None and calibration is None:
+        raise ValueError("a budget needs calibration=, some batches to measure it on.")
+    if budget is not None:
+        fsdp.refuse_sharded(model, "pruned within a budget")
     if permute:
         fsdp.refuse_sharded(model, "permuted")
     batches = [] if calibration is None else read_batches(model, calibration)
@@ -142,7 +182,9 @@ def prune_model(
             # so it is copied first.
             copy_out_of_mapped_file(weight.tensor)
         if permute and isinstance(pattern, NM):
-            permute_for_pruning(model, chosen, pattern, example_inputs, batches, transaction)
+            permute_for_pruning(
+                model, chosen, pattern, example_inputs, batches, transaction, stacklevel=4
+            )
         masks: Sequence[Mask | None]
         if isinstance(pruner, Chooser):  # A method that needs no calibration data.
             with torch.inference_mode(False):
@@ -152,8 +194,8 @@ def prune_model(
             # Inference tensors can only be updated in inference mode.
             is_inference = any(weight.tensor.is_inference() for weight in weights)
             with torch.inference_mode(is_inference), explain_out_of_memory(_MEMORY_ADVICE):
-                if max_divergence is not None:
-                    masks = prune_within_budget(task, float(max_divergence))
+                if budget is not None:
+                    masks = prune_within_budget(task, budget)
                 else:
                     masks = prune_calibrated(task)
         # A mask of None means that the weight stays dense after all.
@@ -163,7 +205,7 @@ def prune_model(
             warnings.warn(
                 "prune_model moved no mask: pruned weights are zero, so they are pruned again. For "
                 "masks that change in training, use asp.decorate(optimizer, policy=asp.SRSTE()).",
-                stacklevel=2,
+                stacklevel=3,
             )
         _commit(model, candidates, masked, with_mask, transaction)
     # `differs_by_rank` is set for calibrated methods, as each rank may have its own data.
@@ -178,14 +220,6 @@ def _already_has(weight: Weight, mask: Mask) -> bool:
     if current is None or current.pattern != mask.pattern:
         return False
     return torch.equal(gather_full(current.kept).cpu(), gather_full(mask.kept).cpu())
-
-
-def _check_budget(model: nn.Module, budget: float, calibration: Calibration | None) -> None:
-    if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not budget >= 0:
-        raise ValueError(f"max_divergence must be a non-negative number, got {budget!r}.")
-    if calibration is None:
-        raise ValueError("max_divergence needs calibration=, some batches to measure it on.")
-    fsdp.refuse_sharded(model, "pruned within a budget")
 
 
 def prepare(
@@ -257,7 +291,7 @@ def _record_finding(candidate: Candidate, with_mask: bool) -> None:
 
     That record is called a `Finding`, and later calls of `asp.summary` show it. Besides `skipped`,
     a candidate has three reasons, each of which may be None. `fallback` says why it was pruned by
-    magnitude despite calibration data, `choice` why `max_divergence` gave it its pattern, and
+    magnitude despite calibration data, `choice` why a budget gave it its pattern, and
     `unprunable` why it can never be pruned.
     """
     earlier = model_state.finding_of(candidate.weight)

@@ -1,57 +1,64 @@
 """`distill`, which fine-tunes a pruned model to match the outputs of its dense teacher.
 
-The *student* is the pruned model, whose *masks* mark the entries that pruning kept. Training
-changes float32 copies of its weights. Afterwards, the real weights move some *fraction* of the way
-to those copies: 0 keeps the starting values, and 1 takes the trained ones. A few batches are held
-out of training to choose the fraction.
+The *student* is the pruned model. Training changes copies of its weights. Afterwards, the real
+weights move some *fraction* of the way to those copies: 0 keeps the starting values, and 1 takes
+the trained ones. A few batches are held out of training. They choose the fraction, and they show at
+regular *checks* whether training still helps.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
+import os
+import time
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from asp._progress import progress
+from asp._compat.language_models import is_causal
+from asp._progress import time_left
+from asp.calibration.algebra import mixed_precision
 from asp.calibration.batches import (
     Batch,
     Calibration,
-    Padding,
     eval_mode,
     explain_out_of_memory,
-    read_batches,
+    input_device,
 )
 from asp.calibration.fast_matmuls import FastMatmuls
-from asp.calibration.outputs import logits_of
 from asp.distributed import fsdp
-from asp.evaluation import holdout
+from asp.distributed.processes import from_every_process, from_first_process
 from asp.evaluation.comparison import Metrics, output_of
-from asp.evaluation.divergence import divergence, relative_squared_error
-from asp.recovery.block_outputs import BlockOutputs
-from asp.state import model_state, replicas
+from asp.evaluation.precision import gains_from_bfloat16
+from asp.recovery.objective import LossFn, Objective
+from asp.recovery.resuming import Progress, RunFile
+from asp.recovery.student import Student
+from asp.recovery.training_data import TrainingData
+from asp.state import model_state
 from asp.state.packed import refuse_packed
-from asp.state.transaction import Transaction, overwrite
-from asp.state.weights import Weight, substituted_weights, unwrap, weights_of
+from asp.state.transaction import Transaction
+from asp.state.weights import unwrap
 
-LossFn = Callable[[Any, Any], Tensor]
-_EPOCHS, _MIN_STEPS = 2, 128  # For the default number of steps.
-# With fewer batches, each is split up. For the same work, more and smaller steps learn more.
-_MIN_BATCHES = 60
-_RELATIVE_LR = 1.5e-3  # The default learning rate, as a fraction of a tensor's root mean square.
-# A classifier's loss is the error of its blocks' (repeated layers') outputs, plus this factor times
-# the relative squared error of its logits. The KL divergence of the logits is not used, because it
-# is noisy and spiky when the classifier is confident.
-_LOGIT_WEIGHT = 0.1
-_WARMUP_FRACTION = 0.05
-_FLOAT16_LOSS_SCALE = 256.0
-# The fractions that are tried on the held-out batches. With little data, the fully trained weights
-# overfit, and a smaller fraction does better.
+# The default learning rate is a fraction of each tensor's root mean square. If the loss includes
+# hidden states, the fraction is `_LR_PER_ERROR` times their relative squared error before training.
+_RELATIVE_LR, _LR_PER_ERROR = 1.5e-3, 0.015
+_WARMUP_FRACTION = 0.05  # After that, the rate decays linearly to zero.
+# The fractions that are tried at the end. With little data, the fully trained weights overfit, and
+# a smaller fraction does better.
 _FRACTIONS = (1.0, 0.7, 0.5, 0.3, 0.1, 0.0)
+# The fractions that are tried at a check. While the learning rate is high, the trained weights are
+# noisy, and the point halfway to them shows better what has been learned.
+_CHECKED_FRACTIONS = (1.0, 0.5)
+# Training stops once `_PATIENCE` checks in a row have not lowered the held-out loss by `_MIN_GAIN`.
+_CHECKS, _MIN_STEPS_BETWEEN_CHECKS, _PATIENCE, _MIN_GAIN = 8, 16, 3, 0.005
+_SECONDS_BETWEEN_SAVES = 300
 _OOM_ADVICE = "Use smaller batches or shorter sequences. Training takes 16 bytes per weight."
 
 
@@ -64,244 +71,204 @@ def distill(
     lr: float | None = None,
     loss_fn: LossFn | None = None,
     seed: int = 0,
+    checkpoint: str | os.PathLike[str] | None = None,
+    save_every: int | None = None,
 ) -> list[float]:
     """Fine-tune a pruned model to match its dense teacher's outputs, keeping its masks.
 
-    It trains float32 copies of the masked weights, biases and norms with Adam, in eval mode. Then
-    it interpolates between the starting and the trained weights, and keeps the point that does best
-    on a few held-out batches. If every point is worse than the start, the model is left unchanged,
-    with a warning. A call that raises or is interrupted leaves the model either unchanged or fully
-    distilled.
+    It trains float32 copies of the masked weights, biases and norms with Adam, in eval mode, and
+    stops early if that does not help on a few held-out batches. Then it interpolates between the
+    starting and the trained weights, and keeps the point that does best on those batches. If every
+    point is worse than the start, the model is left unchanged, with a warning. A call that raises
+    or is interrupted leaves the model either unchanged or fully distilled.
+
+    In a distributed job, call it on every rank. The ranks divide the batches and train together.
 
     Args:
-        model: The pruned model.
+        model: The pruned model. It may be wrapped in DDP, or sharded by FSDP2.
         teacher: A copy of the model from before pruning.
-        calibration: Batches of inputs, as for `prune_model`, without labels. A generator's batches
-            beyond 256 MB are stored in a temporary file. With `steps`, it may be endless.
-        steps: The number of optimizer steps. The default is two epochs, and at least 128 steps.
+        calibration: Batches of inputs, as for `prune_model`, without labels. Batches that pruning
+            has not seen help most. With `steps` they are streamed, and may be endless.
+        steps: The number of optimizer steps, each of which takes one batch on every rank. The
+            default is two epochs, and at least 128 steps.
         lr: The peak learning rate. By default, each tensor's is proportional to its magnitude.
         loss_fn: Called as `loss_fn(output, teacher_output)`. The default is the KL divergence of a
             language model's `logits`. For other models, it is the relative squared error of their
-            final outputs and of the outputs of their repeated blocks, such as transformer layers.
+            outputs, of their repeated blocks' hidden states, and of an embedder's similarities.
         seed: Seeds the order of the batches.
+        checkpoint: A file to save the run in as it goes. If it exists, the run resumes from it.
+        save_every: The number of steps between saves. By default, five minutes pass between them.
 
     Returns:
-        The loss of each step.
+        The loss of each step, including the steps before a restart.
     """
-    wrapped, model, teacher = model, unwrap(model), unwrap(teacher)
-    _check_arguments(model, teacher, steps, lr)
-    # With `steps`, read only one batch for each step, plus those that will be held out.
-    batches = read_batches(model, calibration, limit=steps and holdout.batches_needed(steps))
-    # Split the batches until there are about `MIN_BATCHES_TO_SPARE` (16), so that holding one out
-    # costs little data. A single batch that cannot be split both trains and chooses the fraction.
-    batches = held_out = holdout.split_batches(model, batches, holdout.MIN_BATCHES_TO_SPARE)
-    if has_held_out := len(batches) > 1:
-        batches, held_out = holdout.hold_out(batches)  # 1/32 of them, rounded up, and at most 32.
-    batches = holdout.split_batches(model, batches, _MIN_BATCHES)
-    steps = steps or max(_EPOCHS * len(batches), _MIN_STEPS)
+    model, teacher = unwrap(model), unwrap(teacher)
+    _check_arguments(model, teacher, lr, steps=steps, save_every=save_every)
+    if save_every is not None and checkpoint is None:
+        raise ValueError("save_every needs checkpoint=, the file to save in.")
+    data = TrainingData(model, calibration, steps, seed)
     # If the block raises, each `Transaction` puts its model's parameters and attributes back.
-    with Transaction(teacher), Transaction(model), eval_mode(model, teacher):
-        with torch.inference_mode(False), torch.enable_grad(), explain_out_of_memory(_OOM_ADVICE):
-            student = _Student(model, lr, steps)
-            losses = _train(student, teacher, batches, loss_fn, seed)
-            fraction = _best_fraction(*_evaluate(student, teacher, held_out, loss_fn))
-        if fraction and not has_held_out:
+    with (
+        Transaction(teacher),
+        Transaction(model) as transaction,
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        explain_out_of_memory(_OOM_ADVICE),
+    ):
+        student, file = Student(model, transaction), None
+        if checkpoint is not None:
+            settings = {"steps": steps and int(steps), "lr": lr and float(lr), "seed": seed}
+            file = RunFile(Path(checkpoint), student, teacher, settings)
+        progress = (file and file.restore()) or Progress(int(steps or data.default_steps))
+        with eval_mode(model, teacher), Objective(model, teacher, data.examples, loss_fn) as loss:
+            weights = list(student.parameters.values())
+            use_bfloat16 = from_first_process(gains_from_bfloat16(model, weights, data.held_out[0]))
+            run = _Run(student, teacher, loss, data, progress, use_bfloat16)
+            run.train(lr, file, save_every)
+            fraction = _best_fraction(run.evaluate(_FRACTIONS, with_perplexity=not loss_fn))
+        fsdp.reshard(teacher)
+        if fraction and not data.has_held_out:
             warnings.warn(
                 "with only one batch, distill holds none out, so the model may have become worse "
                 "on other inputs. Pass two or more batches.",
                 stacklevel=2,
             )
-        if fraction:
-            student.write_back(fraction)
-    replicas.share_first_ranks_result(wrapped)  # Under DDP, all ranks take rank 0's weights.
-    return losses
+        student.write_back(fraction, transaction)
+    return progress.losses
 
 
-def _train(
-    student: _Student, teacher: nn.Module, data: Sequence[Batch], loss_fn: LossFn | None, seed: int
-) -> list[float]:
-    """Train the student's copies of the weights, and return each step's loss."""
-    model, losses, generator = student.model, list[float](), torch.Generator().manual_seed(seed)
-    order: list[int] = []
-    while len(order) < student.steps:
-        order += torch.randperm(len(data), generator=generator, device="cpu").tolist()
-    with BlockOutputs(model, teacher) as blocks:
-        for step, index in enumerate(progress(order[: student.steps], "Distilling", "step")):
-            batch = data[index]
-            # `padding` lets the losses leave out the batch's padding tokens.
-            target, padding = output_of(teacher, batch), Padding(model, batch)
-            # `substituted_weights` makes the model run with these trainable copies.
-            values = student.values()
-            # `FastMatmuls` sends dense CPU matmuls to faster kernels than torch's defaults.
-            with substituted_weights(values), FastMatmuls():
-                output = batch.run(model)
-            if loss_fn is not None:
-                loss = loss_fn(output, target)
-            elif (block_loss := blocks.loss(output, padding)) is None:
-                # The blocks' outputs cannot be compared, or the logits are at least as large as the
-                # last block's output, as in a language model. `divergence` is the KL divergence of
-                # the logits or, without logits, the relative squared error.
-                loss = divergence(output, target, padding)
-            else:
-                scale = 1 if logits_of(output) is None else _LOGIT_WEIGHT
-                loss = block_loss + scale * relative_squared_error(output, target, padding)
-                if step == 0:
-                    student.adapt_default_lr(block_loss.item())
-            del output, target
-            losses.append(loss.item())
-            if not math.isfinite(losses[-1]):
-                raise ValueError(
-                    f"the loss is {losses[-1]} at step {step}, on calibration batch "
-                    f"{batch.number}. The model is left as it was. Check the data, or lower lr."
-                )
-            # Activation checkpointing runs the layers again during the backward pass.
-            with substituted_weights(values):
-                student.step(loss)
-            del values
-    return losses
+class _Score(NamedTuple):
+    """The means over the held-out batches, for one fraction."""
+
+    loss: float
+    block_loss: float  # The part of the loss that comes from hidden states.
+    perplexity: float | None  # Only for a causal language model.
 
 
-@torch.no_grad()
-def _evaluate(
-    student: _Student, teacher: nn.Module, held_out: Sequence[Batch], loss_fn: LossFn | None
-) -> tuple[dict[float, float], dict[float, float]]:
-    """Return the held-out loss by fraction, and the perplexity by fraction.
+@dataclass
+class _Run:
+    student: Student
+    teacher: nn.Module
+    objective: Objective
+    data: TrainingData
+    progress: Progress
+    use_bfloat16: bool
 
-    The loss is the user's `loss_fn`, or else the divergence from the teacher that `asp.compare`
-    reports. The perplexities are empty with a `loss_fn`, or if the model is no causal language
-    model.
-    """
-    metrics = {fraction: Metrics(student.model) for fraction in _FRACTIONS}
-    losses = dict.fromkeys(_FRACTIONS, 0.0)
-    for batch in held_out:
-        target = output_of(teacher, batch)
-        for fraction in _FRACTIONS:
-            output = output_of(student.model, batch, student.values(fraction) if fraction else [])
-            if loss_fn is None:
-                metrics[fraction].add(batch, output, target)
-            else:
-                losses[fraction] += float(loss_fn(output, target)) / len(held_out)
-    if loss_fn is not None:
-        return losses, {}
-    results = {fraction: metrics[fraction].comparison() for fraction in _FRACTIONS}
-    perplexities = {f: result.perplexity for f, result in results.items() if result.perplexity}
-    return {fraction: result.divergence for fraction, result in results.items()}, perplexities
+    def train(self, lr: float | None, file: RunFile | None, save_every: int | None) -> None:
+        """Take the steps that are left, and save in `file` as they go and at the end."""
+        progress, steps, first_step = self.progress, self.progress.steps, len(self.progress.losses)
+        if not progress.held_out_losses:
+            start = self.evaluate([0.0])[0.0]
+            progress.held_out_losses.append(start.loss)
+            progress.learning_rate = lr or _LR_PER_ERROR * start.block_loss or _RELATIVE_LR
+        warmup = math.ceil(_WARMUP_FRACTION * steps)
+        interval = max(steps // _CHECKS, 2 * len(self.data.held_out), _MIN_STEPS_BETWEEN_CHECKS)
+        batches, saved_at = self.data.batches(skip=progress.batches_used), time.monotonic()
+        with time_left("Distilling", steps - first_step) as advance:
+            while (step := len(progress.losses)) < steps and not self._has_stalled():
+                batch = next(batches, None)
+                is_due = time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
+                if save_every:
+                    is_due = step % save_every == 0
+                # All ranks must stop together, and save together.
+                flags = from_every_process((batch is None, is_due))
+                has_ended, is_due = map(any, zip(*flags, strict=True))
+                if has_ended or batch is None:
+                    warnings.warn(f"the data ended after {step} of {steps} steps.", stacklevel=3)
+                    break
+                if file and is_due and step > first_step:
+                    file.save(progress)
+                    saved_at = time.monotonic()
+                share = min((step + 1) / warmup, (steps - step) / max(1, steps - warmup))
+                rate = share * progress.learning_rate
+                self.student.set_learning_rate(rate, is_relative=lr is None)
+                compute_loss = functools.partial(self._loss, batch)
+                check = functools.partial(_require_finite, step, batch)
+                progress.losses.append(self.student.step(compute_loss, check))
+                progress.batches_used += self.data.stride
+                if (step + 1) % interval == 0 and step + 1 < steps:
+                    scores = self.evaluate(_CHECKED_FRACTIONS).values()
+                    progress.held_out_losses.append(min(score.loss for score in scores))
+                advance(1)
+        if file and len(progress.losses) > first_step:
+            file.save(progress)
+
+    def _has_stalled(self) -> bool:
+        losses = self.progress.held_out_losses
+        earlier, latest = losses[:-_PATIENCE], losses[-_PATIENCE:]
+        return bool(earlier) and not min(latest) < min(earlier) - _MIN_GAIN * abs(min(earlier))
+
+    def _loss(self, batch: Batch) -> Tensor:
+        # `FastMatmuls` sends dense CPU matmuls to faster kernels than torch's defaults.
+        with mixed_precision(input_device(self.student.model), self.use_bfloat16):
+            target = output_of(self.teacher, batch)
+            with FastMatmuls():
+                output = batch.run(self.student.model)
+        return self.objective.loss(output, target, batch).total
+
+    @torch.no_grad()
+    def evaluate(
+        self, fractions: Sequence[float], with_perplexity: bool = False
+    ) -> dict[float, _Score]:
+        """Return rank 0's score for each fraction."""
+        model, held_out = self.student.model, self.data.held_out
+        sums = {fraction: [0.0, 0.0] for fraction in fractions}
+        metrics = {f: Metrics(model) for f in fractions if with_perplexity and is_causal(model)}
+        autocast = functools.partial(mixed_precision, input_device(model), self.use_bfloat16)
+        for batch in held_out:
+            with autocast():
+                target = output_of(self.teacher, batch)
+            for fraction in fractions:
+                with self.student.at(fraction), autocast():
+                    output = output_of(model, batch)
+                loss = self.objective.loss(output, target, batch)
+                sums[fraction][0] += float(loss.total) / len(held_out)
+                sums[fraction][1] += loss.blocks / len(held_out)
+                if fraction in metrics:
+                    metrics[fraction].add(batch, output, target)
+        perplexities = {fraction: x.comparison().perplexity for fraction, x in metrics.items()}
+        scores = {
+            f: _Score(loss, blocks, perplexities.get(f)) for f, (loss, blocks) in sums.items()
+        }
+        if 0 in scores and not math.isfinite(scores[0].loss):
+            raise ValueError("the loss is not finite on the held-out batches. Check the data.")
+        return from_first_process(scores)
 
 
-def _best_fraction(losses: dict[float, float], perplexities: dict[float, float]) -> float:
+def _require_finite(step: int, batch: Batch, loss: float) -> None:
+    if not math.isfinite(loss):
+        raise ValueError(
+            f"the loss is {loss} at step {step}, on calibration {batch.name}. The model is left as "
+            "it was. Check the data, or lower lr."
+        )
+
+
+def _best_fraction(scores: dict[float, _Score]) -> float:
     """Return the fraction with the lowest perplexity or, without perplexities, the lowest loss.
 
     Only fractions that do not raise the loss count. If there are none, warn and return 0.
     """
-    if no_worse := [fraction for fraction in losses if fraction and losses[fraction] <= losses[0]]:
-        return min(no_worse, key=(perplexities or losses).__getitem__)
+    if no_worse := [f for f, score in scores.items() if f and score.loss <= scores[0].loss]:
+        return min(
+            no_worse, key=lambda fraction: scores[fraction].perplexity or scores[fraction].loss
+        )
     warnings.warn(
-        f"distilling raised the held-out loss from {losses[0]:.4g} to {losses[1]:.4g}, so the "
-        "model is left as it was. Lower lr, or pass more batches that pruning has not seen.",
+        f"distilling raised the held-out loss from {scores[0].loss:.4g} to {scores[1].loss:.4g}, "
+        "so the model is left as it was. Lower lr, or pass more batches that pruning has not seen.",
         stacklevel=3,
     )
     return 0.0
 
 
-class _Student:
-    """Float32 copies of a model's trainable weights, and their optimizer.
-
-    The model's own weights do not change until `write_back`.
-    """
-
-    def __init__(self, model: nn.Module, lr: float | None, steps: int) -> None:
-        self.model, self.steps, self._lr, self._weights = model, steps, lr, weights_of(model)
-        self._masks = {weight.name: mask for weight, mask in model_state.masked_weights(model)}
-        self._parameters = {weight.name: weight.tensor for weight in self._weights}
-        for name, mask in self._masks.items():
-            # Raise if the weight has become dense again despite its mask.
-            mask.require_pattern(self._parameters[name], "distilling")
-        # If the user froze all the masked weights, as for inference, `requires_grad` is ignored.
-        is_frozen = not any(self._parameters[name].requires_grad for name in self._masks)
-        self._trained: dict[str, Tensor] = {}
-        for name, parameter in self._parameters.items():
-            # Embeddings and heads are left out: pruning did not change them, and they overfit.
-            is_bias_or_norm = parameter.dim() == 1 and parameter.is_floating_point()
-            if (name in self._masks or is_bias_or_norm) and (parameter.requires_grad or is_frozen):
-                dtype = torch.promote_types(parameter.dtype, torch.float32)
-                self._trained[name] = parameter.detach().to(dtype, copy=True).requires_grad_()
-        masked = {name: t.detach() for name, t in self._trained.items() if name in self._masks}
-        rms = {name: tensor.square().mean().sqrt().item() for name, tensor in masked.items()}
-        median_rms = torch.tensor(list(rms.values())).median().item()  # For biases and norms.
-        groups = [
-            {"params": [tensor], "lr": lr or _RELATIVE_LR * rms.get(name, median_rms)}
-            for name, tensor in self._trained.items()
-        ]
-        can_fuse = all(tensor.device.type in ("cpu", "cuda") for tensor in self._trained.values())
-        self._optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=can_fuse)
-        warmup = math.ceil(_WARMUP_FRACTION * steps)  # Then the rate decays linearly to zero.
-        self._scheduler = torch.optim.lr_scheduler.LambdaLR(
-            self._optimizer, lambda t: min((t + 1) / warmup, (steps - t) / max(1, steps - warmup))
-        )
-        has_float16 = any(tensor.dtype is torch.float16 for tensor in self._parameters.values())
-        self._loss_scale = _FLOAT16_LOSS_SCALE if has_float16 else 1.0
-
-    def values(self, fraction: float = 1.0) -> list[tuple[Weight, Tensor]]:
-        """Pair each of the model's weights with the values to run it with, in the weight's dtype.
-
-        The values lie `fraction` of the way from the weight's own values to the trained ones.
-        """
-        return [(w, self._interpolate(w.name, fraction).to(w.tensor.dtype)) for w in self._weights]
-
-    def _interpolate(self, name: str, fraction: float) -> Tensor:
-        start = self._parameters[name].detach()
-        if (trained := self._trained.get(name)) is None:
-            return start
-        return trained if fraction == 1 else start.to(trained.dtype).lerp(trained, fraction)
-
-    def adapt_default_lr(self, block_loss: float) -> None:
-        """Lower the default learning rate, by up to 4×, if the first block loss is below 0.25."""
-        factor = 1 if self._lr else min(max(2 * math.sqrt(block_loss), 0.25), 1)
-        self._scheduler.base_lrs = [factor * rate for rate in self._scheduler.base_lrs]
-        for group in self._optimizer.param_groups:
-            group["lr"] *= factor
-
-    def step(self, loss: Tensor) -> None:
-        """Take one optimizer step. If float16 gradients overflow, lower the loss scale instead."""
-        # Adam is invariant to the scale of its gradients, so they need no unscaling.
-        (loss * self._loss_scale).backward(inputs=list(self._trained.values()))
-        gradients = {name: t.grad for name, t in self._trained.items() if t.grad is not None}
-        for name in gradients.keys() & self._masks.keys():
-            self._masks[name].zero_pruned(gradients[name])  # Adam then keeps these entries at zero.
-        if nn.utils.get_total_norm(gradients.values()).isfinite():
-            self._optimizer.step()
-            self._scheduler.step()
-        elif self._loss_scale > 1:
-            self._loss_scale /= 4
-        else:
-            name = max(gradients, key=lambda key: gradients[key].norm().nan_to_num(math.inf).item())
-            raise ValueError(f"{name!r} has a NaN or inf gradient. The model is left as it was.")
-        self._optimizer.zero_grad()
-
-    def write_back(self, fraction: float) -> None:
-        """Move the model's own weights `fraction` of the way to the trained ones."""
-        with torch.no_grad():
-            for name, trained in self._trained.items():
-                trained.copy_(self._interpolate(name, fraction))
-        with Transaction(self.model) as transaction:
-            transaction.finish(self._overwrite_weights)  # If interrupted, it is run again.
-
-    def _overwrite_weights(self) -> None:
-        # A second run must give the same result, so this must not read the model's weights.
-        for name, trained in self._trained.items():
-            overwrite(self._parameters[name], trained)
-            if name in self._masks:
-                self._masks[name].zero_pruned(self._parameters[name])
-
-
-def _check_arguments(model: nn.Module, teacher: nn.Module, steps: object, lr: object) -> None:
+def _check_arguments(model: nn.Module, teacher: nn.Module, lr: object, **counts: object) -> None:
     refuse_packed(model, "distilled")  # Compressed inference weights cannot be trained.
-    fsdp.refuse_sharded(model, "distilled")
+    fsdp.refuse_tensor_parallel(model, "distilled")
     if not model_state.masked_weights(model):
         raise ValueError("the model has no masks. Prune it with asp.prune_model first.")
     if teacher is model:
         raise ValueError("the teacher is the model itself. Pass a deepcopy from before pruning.")
-    if steps is not None and (not isinstance(steps, numbers.Integral) or steps < 1):
-        raise ValueError(f"steps must be a positive integer, got {steps!r}.")
+    for name, count in counts.items():
+        if count is not None and (not isinstance(count, numbers.Integral) or count < 1):
+            raise ValueError(f"{name} must be a positive integer, got {count!r}.")
     if lr is not None and not (isinstance(lr, numbers.Real) and 0 < float(lr) < math.inf):
         raise ValueError(f"lr must be a positive number, got {lr!r}.")

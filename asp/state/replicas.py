@@ -28,11 +28,6 @@ from asp.state.mask import Mask
 _groups: weakref.WeakKeyDictionary[Mask, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
 
-def has_peers() -> bool:
-    """Return whether this process is one of several ranks of a distributed job."""
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-
-
 def share_first_ranks_result(model: nn.Module) -> None:
     """After a change to `model`, copy the first rank's masks and tensors to all ranks. Collective.
 

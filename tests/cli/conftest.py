@@ -1,6 +1,9 @@
 import warnings
 
 import pytest
+import torch
+import transformers as hf
+from tiny_models import byte_tokenizer
 
 from asp.cli.main import main
 
@@ -24,3 +27,22 @@ def run(capsys):
         return err if fails else out
 
     return call
+
+
+@pytest.fixture
+def llama(tmp_path):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    config = hf.LlamaConfig(vocab_size=260, num_hidden_layers=2, initializer_range=0.1, **sizes)
+    hf.LlamaForCausalLM(config).save_pretrained(tmp_path / "llama")
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = None
+    tokenizer.save_pretrained(tmp_path / "llama")
+    return tmp_path / "llama"
+
+
+@pytest.fixture
+def texts(tmp_path):
+    lines = (f"{number * 7919} is {number % 7} stars, 很好" for number in range(200))
+    (tmp_path / "texts.txt").write_text("\n".join(lines), "utf-8")
+    return tmp_path / "texts.txt"

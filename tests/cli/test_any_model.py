@@ -190,9 +190,8 @@ def test_a_model_goes_through_whole(run, data, tmp_path, kind):
     source, out, plain, again = (tmp_path / name for name in ("source", "out", "plain", "again"))
     save(source)
     given = ["--eval", data / inputs, *FEW]
-    printed = run(
-        "prune", source, "--out", out, "--calibration", data / inputs, "--method", "wanda", *given
-    )
+    pruning = ["--calibration", data / inputs, "--method", "wanda", "--pattern", "2:4"]
+    printed = run("prune", source, "--out", out, *pruning, *given)
     assert figure("divergence", printed) > 0
     assert printed.endswith(run("compare", out, source, *given).partition("\n")[2])
 
@@ -244,7 +243,7 @@ def test_only_data_that_runs_out_is_called_short(run, tmp_path, lines, is_short)
     save_embedder(tmp_path / "source")
     # The long lines come last, so that a fifth of the lines is more than a fifth of the tokens.
     (tmp_path / "texts.txt").write_text("w5 w6\n" * 30 + ("w7 " * 16 + "\n") * lines)
-    flags = ["--calibration", tmp_path / "texts.txt", "--method", "wanda", *FEW]
+    flags = ["--calibration", tmp_path / "texts.txt", "--method", "wanda", "--pattern", "2:4", *FEW]
     assert "held out" in run("prune", tmp_path / "source", "--out", tmp_path / "out", *flags)
     assert any("of the 128 tokens" in each for each in run.warnings) == is_short
 

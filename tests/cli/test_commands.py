@@ -87,7 +87,7 @@ def test_prune_calibrates_distills_and_evaluates(run, tmp_path, name):
         "\n".join(" ".join(map("w{}".format, row)) for row in ids.tolist()), encoding="utf-16"
     )
     flags = ["--calibration", text, "--method", "sparsegpt", "--sequence-length", 16]
-    flags += ["--eval", text]
+    flags += ["--eval", text, "--pattern", "2:4"]
     run("prune", tmp_path, "--out", tmp_path / "x", *flags)
     expected = pruned(
         tiny(name), method="sparsegpt", calibration=ids.split(1 if name == "llama" else 8)

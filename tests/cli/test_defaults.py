@@ -1,14 +1,13 @@
-"""What `prune` and `quantize` do when they are given no data, and what a budget covers."""
+"""What `prune` and `quantize` do when they are given no data."""
 
 import contextlib
 import io
 import re
 
 import pytest
-import torch
 import transformers as hf
 from support import assert_same_state, snapshot
-from tiny_models import byte_tokenizer, tiny
+from tiny_models import tiny
 
 import asp
 from asp.cli.main import main
@@ -22,27 +21,8 @@ def divergence_in(output):
     return float(re.search(r"^divergence.* ([\d.e-]+)$", output, re.MULTILINE)[1])
 
 
-@pytest.fixture
-def llama(tmp_path):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
-    config = hf.LlamaConfig(vocab_size=260, num_hidden_layers=2, initializer_range=0.1, **sizes)
-    hf.LlamaForCausalLM(config).save_pretrained(tmp_path / "llama")
-    tokenizer = byte_tokenizer()
-    tokenizer.chat_template = None
-    tokenizer.save_pretrained(tmp_path / "llama")
-    return tmp_path / "llama"
-
-
-@pytest.fixture
-def texts(tmp_path):
-    lines = (f"{number * 7919} is {number % 7} stars, 很好" for number in range(200))
-    (tmp_path / "texts.txt").write_text("\n".join(lines), "utf-8")
-    return tmp_path / "texts.txt"
-
-
 def test_a_causal_model_calibrates_on_its_own_text(run, llama, tmp_path):
-    run("prune", llama, "--out", tmp_path / "out", *FEW)
+    run("prune", llama, "--out", tmp_path / "out", "--pattern", "2:4", *FEW)
     expected, tokenizer = load_model(llama), hf.AutoTokenizer.from_pretrained(llama)
     batches = generate_calibration(expected, tokenizer, samples=16, length=32)
     asp.prune_model(expected, calibration=batches)
@@ -58,23 +38,6 @@ def test_any_other_model_is_refused_with_the_remedies(run, tmp_path, name, remed
     error = run("prune", tmp_path, "--out", tmp_path / "out", fails=True)
     assert remedy in error and "--method magnitude" in error
     assert not (tmp_path / "out").exists()
-
-
-def test_a_budget_counts_the_error_of_quantizing(run, llama, texts, tmp_path, monkeypatch):
-    data = ["--calibration", texts, *FEW]
-    alone = divergence_in(run("quantize", llama, "--out", tmp_path / "dense", *data))
-    flags = ["--out", tmp_path / "out", *data, "--quantize", "int8", "--max-divergence"]
-    assert "quantizing alone" in run("prune", llama, *flags, alone / 2, fails=True)
-
-    budgets, prune_model = [], asp.prune_model
-
-    def spy(*arguments, max_divergence, **options):
-        budgets.append(max_divergence)
-        return prune_model(*arguments, max_divergence=max_divergence, **options)
-
-    monkeypatch.setattr(asp, "prune_model", spy)
-    assert divergence_in(run("prune", llama, *flags, 0.02)) <= 0.02
-    assert 0.02 - budgets[0] == pytest.approx(alone, rel=0.3)
 
 
 def test_quantize_saves_dense_int8_and_prints_its_true_cost(run, llama, texts, tmp_path):

@@ -201,7 +201,7 @@ def test_a_whole_ema_takes_a_sharded_models_masks():
         lambda model: asp.permute_channels(model, torch.ones(2, 16)),
         lambda model: asp.prune_model(model, permute=True, example_inputs=torch.ones(2, 16)),
         lambda model: asp.sensitivity(model, [torch.ones(2, 16)]),
-        lambda model: asp.distill(model, Uneven(), [torch.ones(2, 16)]),
+        lambda model: asp.prune_model(model, calibration=[torch.ones(2, 16)], max_divergence=1),
     ],
 )
 def test_what_needs_a_whole_model_says_so(call):

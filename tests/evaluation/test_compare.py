@@ -30,6 +30,11 @@ def test_a_language_model_against_its_formulas_without_the_padding():
         "perplexity": (losses[0] / 15).exp(),
         "reference_perplexity": (losses[1] / 15).exp(),
     }
+    expected |= {
+        "agreement": expected["top1_agreement"],
+        "agreement_standard_error": found.agreement_standard_error,
+    }
+    assert 0 < found.agreement_standard_error < 0.2
     assert json.loads(json.dumps(found.to_dict())) == pytest.approx(
         {name: float(each) for name, each in expected.items()}, rel=1e-3
     )

@@ -7,7 +7,7 @@ from support import assert_on_masks, assert_same_state, pruned, rows, snapshot
 from torch import nn
 
 import asp
-from asp.pruning import budget
+from asp.pruning import pattern_search
 
 
 class Branches(nn.Module):
@@ -73,8 +73,8 @@ def test_mixed_patterns_train_save_and_quantize(tmp_path):
 
 
 def test_the_number_of_trials_does_not_grow_with_depth(monkeypatch):
-    trials, trial = [], budget._Search.trial
-    monkeypatch.setattr(budget._Search, "trial", lambda *a: trials.append(1) or trial(*a))
+    trials, trial = [], pattern_search._Search.trial
+    monkeypatch.setattr(pattern_search._Search, "trial", lambda *a: trials.append(1) or trial(*a))
     pruned(Branches(30), method="wanda", calibration=batches(4), max_divergence=0.01)
     assert 1 < len(trials) <= 5
 
@@ -82,7 +82,10 @@ def test_the_number_of_trials_does_not_grow_with_depth(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"max_divergence": 1e-9}, r"smallest divergence found is 0\.01"),
+        (
+            {"max_divergence": 1e-9},
+            r"mildest attempt gives a divergence of 0\.0(09|10).*asp quantize",
+        ),
         ({"max_divergence": 0}, "no pruning fits"),
         ({"max_divergence": -1}, "must be a non-negative number"),
         ({"max_divergence": float("nan")}, "must be a non-negative number"),
@@ -102,9 +105,9 @@ def test_a_budget_that_cannot_be_met_changes_nothing(options, cause):
 
 @pytest.mark.parametrize("share", [0.3, 0.5, 0.8])
 def test_the_budget_is_used_also_where_the_estimates_mislead(monkeypatch, share):
-    steps = budget._ranked_steps
+    steps = pattern_search.ranked_steps
     skewed = [1.0] * 20 + [1e2, 1e3, 1e4, 1e5]  # in truth all do the same harm
-    monkeypatch.setattr(budget, "_ranked_steps", lambda jobs, _: steps(jobs, skewed))
+    monkeypatch.setattr(pattern_search, "ranked_steps", lambda jobs, _: steps(jobs, skewed))
     dense, data = Branches(24, decay=1), batches()
     whole = asp.compare(pruned(copy.deepcopy(dense), method="wanda", calibration=data), dense, data)
     limit = share * whole.divergence

@@ -86,7 +86,7 @@ def test_a_failure_changes_nothing(fault):
     before = snapshot(model)
 
     def loss_fn(output, target):
-        is_due = next(calls, None) is None
+        is_due = torch.is_grad_enabled() and next(calls, None) is None
         if is_due and fault is KeyboardInterrupt:
             raise fault
         return (output - target).square().mean() * (torch.nan if is_due else 1)
@@ -278,7 +278,8 @@ def test_a_language_model_goes_to_the_lowest_perplexity_that_diverges_no_more(mo
     divergences = {1.0: 0.122, 0.7: 0.117, 0.3: 0.114, 0.0: 0.119}
     perplexities, shares = {1.0: 49.5, 0.7: 50.1, 0.3: 51.5, 0.0: 53.4}, []
     source = importlib.import_module("asp.recovery.distill")
-    monkeypatch.setattr(source, "_evaluate", lambda *_: (divergences, perplexities))
-    monkeypatch.setattr(source._Student, "write_back", lambda _, share: shares.append(share))
+    scores = {key: source._Score(divergences[key], 0, perplexities[key]) for key in divergences}
+    monkeypatch.setattr(source._Run, "evaluate", lambda *_, **__: scores)
+    monkeypatch.setattr(source.Student, "write_back", lambda _, share, __: shares.append(share))
     asp.distill(pruned(mlp()), mlp(), batches(), steps=1)
     assert shares == [0.7]

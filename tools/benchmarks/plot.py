@@ -13,7 +13,7 @@ def draw(results: list[Result], path: Path) -> None:
 
     figure = Figure(figsize=(7, 3.4), layout="constrained")
     if scored := [result for result in results if result.quality]:
-        figure.set_size_inches(13, 4)
+        figure.set_size_inches(8.6, 4)
         models = dict.fromkeys(result.group.partition(",")[0] for result in scored)
         for at, model in enumerate(models, 1):
             own = [result for result in scored if result.group.startswith(model)]
@@ -39,8 +39,8 @@ def _trade_off(axes: Any, model: str, results: list[Result]) -> None:
         axes.annotate(label, point, xytext=offset, textcoords="offset points", fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.margins(0.25, 0.08)
-    axes.yaxis.set_inverted(first.measure == "perplexity")  # Up is always better.
-    axes.set(xlabel=f"speed over {reference}", ylabel=first.measure)
+    axes.yaxis.set_inverted(True)  # So that up is better.
+    axes.set(xlabel=f"speed over {reference}", ylabel="perplexity")
     axes.set_title(f"{model}, {first.case}", fontsize=10)
 
 

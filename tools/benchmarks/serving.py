@@ -19,7 +19,7 @@ import asp
 from benchmarks import llama_cpp_peer, models, onnx_decoding
 from benchmarks.int8_peers import Peers
 from benchmarks.recipes import Recipe
-from benchmarks.texts import batched, reviews, wikitext
+from benchmarks.texts import wikitext
 from benchmarks.timing import Result, Settings, race
 
 _MAX_LENGTH = 1280
@@ -27,17 +27,16 @@ _MAX_LENGTH = 1280
 _WORK = {"decoding": (8, 128), "prompt": (256, 1), "long prompt": (1024, 128)}
 _RECIPES = {
     "smollm": [Recipe(2, 4), Recipe(8, 16)],
-    "pythia": [Recipe(), *(Recipe(budget=each) for each in (0.3, 0.2))],
-    "minilm": [Recipe(), *(Recipe(budget=each) for each in (0.06, 0.03))],
+    "pythia": [Recipe(), *(Recipe(max_divergence=each) for each in (0.3, 0.2))],
 }
 _ANY_SHAPE = (({0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO},),)
 _REQUEST_TOKENS, _SECONDS = 24, 10  # The second is a multiple of --seconds.
-_scratch = tempfile.TemporaryDirectory()
+scratch = tempfile.TemporaryDirectory()
 
 
-def _exported(model: nn.Module, name: str, *example: Any, **options: Any) -> Any:
+def exported(model: nn.Module, name: str, *example: Any, **options: Any) -> Any:
     path, start = (
-        Path(_scratch.name, name.replace(" ", "-") + ".pt2"),
+        Path(scratch.name, name.replace(" ", "-") + ".pt2"),
         time.perf_counter(),
     )
     asp.export(model, path, *example, **options)
@@ -67,12 +66,6 @@ def _variants(
         yield f"asp {recipe or 'dense'} int8", asp.quantize(model, calibration=batches[:16])
 
 
-def _each_of_ours(model: str, case: str, laps: dict, **scores: Any) -> Iterator[Result]:
-    for own in (name for name in laps if name.startswith("asp")):
-        shown = {name: laps[name] for name in laps if name == own or "asp" not in name}
-        yield Result(f"{model}, {own}", case, shown, **scores)
-
-
 def _greedy(served: Any, ids: Tensor, count: int) -> Tensor:
     return served.generate(ids, max_new_tokens=count, min_new_tokens=count, do_sample=False)
 
@@ -96,7 +89,7 @@ def _served_variants(settings: Settings, suite: str, name: str, length: int) -> 
     tokenizer, runs, quality = hf.AutoTokenizer.from_pretrained(name), {}, {}
     calibration, test = (wikitext(settings.data, f, tokenizer) for f in ("valid.txt", "test.txt"))
     for own, model in _variants(settings, suite, _language_model(name), calibration):
-        served = _exported(model, own, max_length=length)
+        served = exported(model, own, max_length=length)
         runs[own] = functools.partial(_greedy, served)
         quality[own] = _perplexity(own, lambda ids, served=served: served(ids).logits, test)
     return runs, quality
@@ -106,15 +99,15 @@ def _race_work(settings: Settings, model: str, work: str, runs: dict, quality: d
     prompt, new = _WORK[work]
     contenders = {name: _on_new_prompts(run, prompt, new) for name, run in runs.items()}
     laps = race(contenders, _SECONDS * settings.seconds)
-    return _each_of_ours(
-        model, f"{work}, {prompt}+{new} tokens", laps, quality=quality, measure="perplexity"
-    )
+    for own in (name for name in laps if name.startswith("asp")):
+        shown = {name: laps[name] for name in laps if name == own or "asp" not in name}
+        yield Result(f"{model}, {own}", f"{work}, {prompt}+{new} tokens", shown, quality=quality)
 
 
 def generate(settings: Settings) -> Iterator[Result]:
     runs, quality = _served_variants(settings, "smollm", models.SMOLLM, _MAX_LENGTH)
     test = wikitext(settings.data, "test.txt", hf.AutoTokenizer.from_pretrained(models.SMOLLM))
-    floats = Path(_scratch.name, "dense.gguf")
+    floats = Path(scratch.name, "dense.gguf")
     llama_cpp_peer.write_gguf(_language_model(models.SMOLLM), floats)
     for kind in ("Q8_0", "Q4_0"):
         name = f"llama.cpp {kind}"
@@ -138,7 +131,7 @@ def generate_in_budget(settings: Settings) -> Iterator[Result]:
 
 def generate_float(settings: Settings) -> Iterator[Result]:
     model = models.pruned(hf.AutoModelForCausalLM, models.SMOLLM)
-    (length, new), served = _WORK["decoding"], _exported(model, "float32", max_length=_MAX_LENGTH)
+    (length, new), served = _WORK["decoding"], exported(model, "float32", max_length=_MAX_LENGTH)
     prompt = torch.randint(100, 40000, (1, length))
     with torch.no_grad():
         onnx = onnx_decoding.greedy(model, prompt, new)
@@ -158,7 +151,7 @@ def _request(settings: Settings, title: str, floats: nn.Module) -> Result:
     """Time one short request. asp's export takes any shape; OpenVINO's is fixed to this shape."""
     texts = models.sentences(settings)[:, :_REQUEST_TOKENS].contiguous()
     ids, quantized = texts[:1], asp.quantize(copy.deepcopy(floats))
-    served = _exported(quantized, title.replace(":", "-"), ids, dynamic_shapes=_ANY_SHAPE)
+    served = exported(quantized, title.replace(":", "-"), ids, dynamic_shapes=_ANY_SHAPE)
     runs = {"asp": lambda x: [served(x)]}
     runs |= Peers(floats.eval(), [(each[None],) for each in texts], "transformer").runs((ids,))
     exact, errors = floats(texts), []
@@ -169,47 +162,6 @@ def _request(settings: Settings, title: str, floats: nn.Module) -> Result:
     laps = race(contenders, _SECONDS * settings.seconds, in_bursts=True)
     note = f"errors {', '.join(errors)}"
     return Result(title, f"1x{_REQUEST_TOKENS} tokens", laps, note=note)
-
-
-class _Embedding(nn.Module):
-    """Computes normalized sentence embeddings for inputs without padding."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, ids: Tensor) -> Tensor:
-        return nn.functional.normalize(self.model.encoder(ids).last_hidden_state.sum(dim=1))
-
-
-@torch.no_grad()
-def embed(settings: Settings) -> Iterator[Result]:
-    """Each runtime is timed and scored on the development sentences that are long enough."""
-    dense, tokenizer = models.SentenceEmbeddings(), hf.AutoTokenizer.from_pretrained(models.MINILM)
-    train, dev = (reviews(settings.data, file)[0] for file in ("train.tsv", "dev.tsv"))
-    calibration, test = (
-        [
-            (torch.tensor([ids[: _REQUEST_TOKENS - 1] + ids[-1:]]),)
-            for ids in tokenizer(texts).input_ids
-            if len(ids) >= _REQUEST_TOKENS
-        ]
-        for texts in (train[:512], dev)
-    )
-    floats, runs = _Embedding(dense).eval(), {}
-    for name, model in _variants(settings, "minilm", dense, batched(train[:512], tokenizer)):
-        served = _exported(_Embedding(model), name, test[0], dynamic_shapes=_ANY_SHAPE[0])
-        runs[name] = lambda ids, served=served: [served(ids)]
-    runs |= Peers(floats, calibration, "transformer").runs(test[0])
-    exact, quality = torch.cat([floats(*each) for each in test]), {}
-    for name, run in runs.items():
-        got = torch.cat([torch.as_tensor(run(*each)[0]).clone() for each in test])
-        quality[name] = float(torch.cosine_similarity(got, exact).mean())
-        print(f"  {name}: cosine {quality[name]:.4f}", flush=True)
-    contenders = {name: functools.partial(run, *test[0]) for name, run in runs.items()}
-    laps = race(contenders, _SECONDS * settings.seconds, in_bursts=True)
-    yield from _each_of_ours(
-        "MiniLM", f"1x{_REQUEST_TOKENS} tokens", laps, quality=quality, measure="cosine"
-    )
 
 
 _START = """
@@ -243,8 +195,8 @@ for request in range(1, 101):
 def start_up(settings: Settings) -> Iterator[Result]:
     """Time the start of each way to serve, in a new process. Single runs give no ratios."""
     model = asp.quantize(models.pruned(hf.AutoModelForCausalLM, models.SMOLLM))
-    asp.save_compressed(model, folder := Path(_scratch.name, "int8"))
-    _exported(model, "int8", max_length=_MAX_LENGTH)
+    asp.save_compressed(model, folder := Path(scratch.name, "int8"))
+    exported(model, "int8", max_length=_MAX_LENGTH)
     file, packed = folder.with_suffix(".pt2"), "asp.hf.SparseAutoModel.from_pretrained(path)"
     caches = {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "PYTHONWARNINGS": "ignore"}
     for name, program, path in [

@@ -77,7 +77,6 @@ class Result:
     bytes_read: float = 0  # The bytes of weights that asp's kernel reads.
     note: str = ""
     quality: dict[str, float] = field(default_factory=dict)  # Each contender's task score.
-    measure: str = ""  # The name of the task score, such as "perplexity".
     is_cost: bool = False  # Report asp's time over the peer's, instead of a speed-up.
     threads: int = field(default_factory=torch.get_num_threads)
 
