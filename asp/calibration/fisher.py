@@ -46,7 +46,7 @@ _SIMILARITY_SHARE = 0.5
 
 @dataclass
 class FisherFactor:
-    """The factor G for one weight. It is empty, and acts as the identity, if no gradient came."""
+    """The factor G for one weight. Without blocks, it is a multiple of the identity."""
 
     # The diagonal blocks of G, up to scale. Only a linear that uses its whole weight has them.
     blocks: list[Tensor] = field(default_factory=list)
@@ -149,6 +149,11 @@ def fisher_factors(
         advance(done - before)
         if rows >= _ENOUGH_ROWS:
             break
+    # A weight may get no gradient, for example if the output does not depend on it. It then counts
+    # as a typical weight, so that its loss increase is in the same units as the others'.
+    if means := sorted(f.sum_of_squares / f.entries for f in factors if f.entries):
+        for factor in (factor for factor in factors if not factor.entries):
+            factor.sum_of_squares, factor.entries = means[len(means) // 2], 1
     return factors
 
 

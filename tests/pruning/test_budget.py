@@ -7,7 +7,7 @@ from support import assert_on_masks, assert_same_state, pruned, rows, snapshot
 from torch import nn
 
 import asp
-from asp.pruning import pattern_search
+from asp.pruning import pattern_search, pattern_steps
 
 
 class Branches(nn.Module):
@@ -21,6 +21,11 @@ class Branches(nn.Module):
 
     def forward(self, x):
         return sum(layer(x.roll(at, 1)) * self.decay**at for at, layer in enumerate(self.layers))
+
+
+@pytest.fixture(autouse=True)
+def the_same_times_on_every_processor(monkeypatch):
+    monkeypatch.setattr(pattern_steps, "_TIMES_WITH_VNNI", pattern_steps._TIMES_WITHOUT_VNNI)
 
 
 def batches(count=16):

@@ -1,4 +1,5 @@
 import copy
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -89,6 +90,16 @@ def test_steps_are_ranked_by_the_time_that_they_save_on_this_processor(monkeypat
     # Both half-dense patterns save the same multiplies. With VNNI they save too little time.
     assert ranked("avx2") == ["8:16", "2:4", "4:16"]
     assert len(ranked("avx512_vnni")) < 3
+
+
+def test_a_layer_that_the_output_ignores_does_not_mislead_the_search():
+    """An embedder's unused pooler gets no gradient, so it has no estimate of its own."""
+    model, notes = Branches("embedder"), []
+    model.unused = nn.Linear(32, 32)
+    model.register_forward_pre_hook(lambda module, args: (args[0], module.unused(args[0]))[:1])
+    prune_to_pattern(model, NM(4, 16), "admm", batches(), Budget(0.85, notify=notes.append))
+    share = re.search(r"about ([\d.]+)%", str(rows(model)["unused.weight"]))[1]
+    assert float(share) < 20 and len(notes) <= 4
 
 
 @pytest.mark.parametrize(
