@@ -20,6 +20,13 @@ def pruned(model, *args, **options):
     return model
 
 
+def with_another_mask(model):
+    """Return the model with one large weight zeroed, so that pruning gives it another mask."""
+    group = next(x for x in model.modules() if isinstance(x, nn.Linear)).weight.data[0, :4]
+    group[group.abs().argmax()] = 0
+    return model
+
+
 def rows(model_or_summary):
     is_model = isinstance(model_or_summary, nn.Module)
     summary = asp.summary(model_or_summary) if is_model else model_or_summary

@@ -19,9 +19,14 @@ def logits_of(output: object) -> Tensor | None:
 
 
 def embeddings_of(output: object) -> Tensor | None:
-    """Return the output's embeddings if it has one vector for each sample, else None."""
+    """Return the output's first embeddings that have one vector for each sample, or None."""
+    return next(iter(all_embeddings_of(output)), None)
+
+
+def all_embeddings_of(output: object) -> list[Tensor]:
+    """Return each kind of embeddings in the output. A model such as CLIP has two."""
     fields = (field_of(output, name) for name in _EMBEDDING_FIELDS)
-    return next((field for field in fields if isinstance(field, Tensor) and field.dim() == 2), None)
+    return [field for field in fields if isinstance(field, Tensor) and field.dim() == 2]
 
 
 def float_tensors_of(output: object) -> list[Tensor]:

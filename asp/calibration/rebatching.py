@@ -57,6 +57,8 @@ def group_by_length(
     new batches come in a fixed random order.
     """
     texts: list[dict[str, Tensor]] = []  # Each has one row of every tensor, without the padding.
+    # The value that pads each tensor. Some models find a text's end by the padding token's id.
+    padding: dict[str, float] = {}
     padded_tokens = 0
     for batch in batches:
         inputs = _named_inputs(batch)
@@ -64,6 +66,8 @@ def group_by_length(
             return batches
         tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
         padded_tokens += inputs["input_ids"].numel()
+        if not padding and (is_padding := inputs["attention_mask"] == 0).any():
+            padding = {name: tensor[is_padding][0].item() for name, tensor in tensors.items()}
         for row, length in enumerate(inputs["attention_mask"].count_nonzero(dim=1).tolist()):
             texts.append({name: tensor[row, :length] for name, tensor in tensors.items()})
     lengths = [len(text["input_ids"]) for text in texts]
@@ -74,7 +78,7 @@ def group_by_length(
         if groups[-1] and (len(groups[-1]) + 1) * length > tokens:
             groups.append([])
         groups[-1].append(text)
-    regrouped = [_collate(group, batches[0]) for group in groups]
+    regrouped = [_collate(group, padding, batches[0]) for group in groups]
     if try_batch(model, regrouped[0]) is None:  # It may need a fixed length or batch size.
         return batches
     random.Random(0).shuffle(regrouped)
@@ -108,9 +112,10 @@ def _is_padded_text(inputs: Mapping[str, Any]) -> bool:
     return bool(mask[:, 0].all() and (mask[:, :-1] >= mask[:, 1:]).all())
 
 
-def _collate(texts: Sequence[dict[str, Tensor]], like: Batch) -> Batch:
-    """Make a batch of the same form as `like`. The attention mask hides the zeros that pad it."""
+def _collate(texts: Sequence[dict[str, Tensor]], padding: dict[str, float], like: Batch) -> Batch:
+    """Make a padded batch of the same form as `like`."""
     inputs = dict(_named_inputs(like))
-    for name in texts[0]:
-        inputs[name] = nn.utils.rnn.pad_sequence([text[name] for text in texts], batch_first=True)
+    for name, value in padding.items():
+        rows = [text[name] for text in texts]
+        inputs[name] = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=value)
     return Batch(None, (inputs,), {}) if like.args else Batch(None, (), inputs)

@@ -116,12 +116,15 @@ class Data:
             self.calibration = generate_batches(loaded, samples, length, CALIBRATION_SEED)
             print("Calibrating on samples that the model generated. Your own data may do better.")
         # Causal language models can generate, and so can diffusion pipelines that need no prompt.
-        if not self.evaluation and can_generate(loaded):
+        needs_held_out = self_calibrate and has_budget
+        if (needs_held_out or not self.evaluation) and can_generate(loaded):
             samples = min(samples, _MAX_GENERATED_EVAL_SAMPLES)
             try:
-                self.evaluation = generate_batches(loaded, samples, length, EVAL_SEED)
-                self.held_out = self.evaluation if self_calibrate else []
-                self.origin = "samples that the original model generated"
+                generated = generate_batches(loaded, samples, length, EVAL_SEED)
+                self.held_out = generated if self_calibrate else []
+                if not self.evaluation:
+                    self.evaluation = generated
+                    self.origin = "samples that the original model generated"
             except NoTokenizerError:
                 self.origin = "The model has no tokenizer that loads. "
             except Exception as error:  # A model that fails to generate can still be pruned.

@@ -62,7 +62,8 @@ def distill(
         [patterns, *(getattr(options, name) for name in _MODEL_OPTIONS + _DATA_OPTIONS)]
     )
     file = options.out / _FOLDER / f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.run"
-    print(f"Resuming distillation from {file}." if file.exists() else "Distilling.", flush=True)
+    action = "Resuming distillation from" if file.exists() else "Distilling, and saving the run in"
+    print(f"{action} {file}.", flush=True)
     losses = asp.distill(model, teacher, batches, steps=options.distill_steps, checkpoint=file)
     print(f"Distilled for {len(losses):,} steps.", flush=True)
 

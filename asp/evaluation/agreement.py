@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asp.calibration.batches import Batch, Padding
-from asp.calibration.outputs import embeddings_of, field_of, logits_of
+from asp.calibration.outputs import all_embeddings_of, embeddings_of, field_of, logits_of
 
 _NEIGHBOURS = 10
 # Measures that compare samples with each other use a random choice of at most this many.
@@ -63,8 +63,9 @@ def measure_for(model: nn.Module, output: object) -> Measure | None:
     """Return the measure for a model that gave this output, or None if its task is unknown."""
     if field_of(output, "start_logits") is not None and field_of(output, "end_logits") is not None:
         return _AnswerSpans(model)
-    if embeddings_of(output) is not None:
-        return _Neighbours()
+    if embeddings := all_embeddings_of(output):
+        # With two kinds, such as of texts and of images, one would hide any damage to the other.
+        return _Neighbours() if len(embeddings) == 1 else None
     if _scores_of(output) is not None:
         return _PairOrder()
     if (logits := logits_of(output)) is None:

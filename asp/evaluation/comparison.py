@@ -125,9 +125,11 @@ class Metrics:
                 f"the outputs for {batch.name} hold NaN or inf. Check the batch, and the "
                 "models' dtypes."
             )
+        measure = measure_for(self._model, target)
         if len(self._ratios) == 1:
-            self.measure = measure_for(self._model, target)
-        if self.measure is not None:
+            self.measure = measure
+        # A batch's output may have another form, as when a model squeezes a batch of one sample.
+        if self.measure is not None and type(measure) is type(self.measure):
             self.measure.add(output, target, batch, padding)
         if (logits := logits_of(output)) is None:
             a, b = (padding.output_rows(_embeddings(out)).float().cpu() for out in (output, target))

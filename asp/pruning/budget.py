@@ -102,9 +102,11 @@ class BudgetCheck:
         if budget.min_agreement is None:
             self._choose_default(metrics, budget.notify)
         elif problem := _why_not_measurable(metrics, budget.min_agreement):
-            raise ValueError(f"{self} cannot be checked, because {problem}")
+            raise ValueError(f"{self.name} cannot be checked, because {problem}")
 
-    def __str__(self) -> str:
+    @property
+    def name(self) -> str:
+        """Return the budget as its argument is written, such as "min_agreement=0.95"."""
         if self._min_agreement is None:
             return f"max_divergence={self._max_divergence:g}"
         return f"min_agreement={self._min_agreement:g}"
@@ -145,7 +147,7 @@ class BudgetCheck:
         count = found.size if (found := metrics.agreement()) else 0
         if problem is None:
             self._min_agreement = DEFAULT_AGREEMENTS[task]
-            notify(f"Pruning within {self}, the default budget for this {task}.")
+            notify(f"Pruning within {self.name}, the default budget for this {task}.")
         # Most of a tagger's tokens are in no entity, so its divergence would hide any damage.
         elif task == "tagger" or (task and count < _MIN_SAMPLES_FOR_DIVERGENCE):
             raise ValueError(
@@ -155,7 +157,7 @@ class BudgetCheck:
         else:
             self._max_divergence = DEFAULT_DIVERGENCE
             cause = problem.partition(". ")[0]
-            notify(f"Pruning within {self}, the default budget here, because {cause}.")
+            notify(f"Pruning within {self.name}, the default budget here, because {cause}.")
 
 
 def _why_not_measurable(metrics: Metrics, min_agreement: float) -> str | None:
@@ -169,12 +171,13 @@ def _why_not_measurable(metrics: Metrics, min_agreement: float) -> str | None:
         return "no amount of held-out data can show that every answer stays. Allow some to change."
     found: Agreement | None = metrics.agreement()
     if found is None and metrics.measure.task == "tagger":
-        return "the model finds no entities in the held-out data. Give it text that has some."
+        return "the model finds no entities in the held-out data. Give it more text that has some."
     needed = math.ceil(round(_MIN_ALLOWED_MISSES / (1 - min_agreement), 6))
     needed = max(needed, _MIN_EMBEDDINGS if metrics.measure.task == "embedder" else 0)
     if (count := found.size if found else 0) < needed:
         return (
             f"the held-out data has too few {metrics.measure.unit} to judge by: {count:,} of the "
-            f"{needed:,} that are needed. Give more calibration data."
+            f"{needed:,} that are needed. Give more calibration data, and in the command raise "
+            "--samples."
         )
     return None

@@ -5,11 +5,11 @@ takes on held-out batches; see budget.py. The *plan*, `task.plan`, lists each we
 `Candidate`) with its requested pattern. A *layer* is an index into the plan. `solve` prunes weights
 in place using the calibration batches, and keeps each weight's state and statistics in a `Job`.
 
-A *trial* prunes some of the layers, measures the usage, and restores the weights. The first trial
-prunes every layer, and the Fisher matrix turns each layer's error into an estimated *loss
-increase*. If that trial is over the budget, the *steps* from dense towards the requested patterns
-are ranked by the time that they save per loss increase. Further trials search for how many of the
-steps fit. The number of trials does not depend on the model's depth.
+An *attempt* prunes some of the layers, measures the usage, and restores the weights. The first
+attempt prunes every layer, and the Fisher matrix turns each layer's error into an estimated *loss
+increase*. If that attempt is over the budget, the *steps* from dense towards the requested patterns
+are ranked by the time that they save per loss increase. Further attempts search for how many of the
+steps fit. The number of attempts does not depend on the model's depth.
 """
 
 from __future__ import annotations
@@ -49,14 +49,14 @@ from asp.state.transaction import Transaction, overwrite
 from asp.state.weights import Weight, weights_of
 
 Value = TypeVar("Value")
-# The usage to aim for. It is lowered for each further trial as long as none has fitted, because
-# the measurements are noisy and every trial takes minutes.
+# The usage to aim for. It is lowered for each further attempt as long as none has fitted, because
+# the measurements are noisy and every attempt takes minutes.
 _TARGET_USAGES = (0.95, 0.9, 0.75)
 _GOOD_USAGE = 0.85  # The search settles for this.
-# Once a trial has fitted, no other starts if it would take the total work above `_MAX_WORK`. The
-# first trial's work is 1. Another's is its share of the multiplies, and at least `_MIN_WORK`.
+# Once an attempt has fitted, no other starts if it would take the total work above `_MAX_WORK`. The
+# first attempt's work is 1. Another's is its share of the multiplies, and at least `_MIN_WORK`.
 _MAX_WORK, _MIN_WORK = 2.6, 0.4
-# If a trial's usage gets less than this fraction of the way to the target, the estimated loss
+# If an attempt's usage gets less than this fraction of the way to the target, the estimated loss
 # increases are misleading. That happens, for example, where attention saturates. The search then
 # assumes that usage grows with the steps' savings instead.
 _MIN_PROGRESS = 1 / 3
@@ -66,7 +66,7 @@ _MIN_BATCHES, _MAX_HELD_OUT = 16, 256
 _MIN_USEFUL_SAVING = 0.05  # Below this share of the layers' time, pruning is hardly worth it.
 
 
-class _Trial(NamedTuple):
+class _Attempt(NamedTuple):
     jobs: dict[int, Job]  # By the layer's index in the plan.
     masks: list[Mask]
     values: list[tuple[Weight, Tensor]]  # Each weight that it changed, with its values on the CPU.
@@ -83,7 +83,7 @@ def prune_within_budget(task: PruningTask, budget: Budget) -> list[Mask | None]:
     check = BudgetCheck(task.model, group_by_length(task.model, held_out, tokens=0), budget)
     with time_left("Pruning within the budget", FISHER_WORK + _MAX_WORK) as advance:
         search = _Search(task._replace(advance=advance), budget, check)
-        best = search.trial({layer: pattern for layer, (_, pattern) in enumerate(task.plan)})
+        best = search.attempt({layer: pattern for layer, (_, pattern) in enumerate(task.plan)})
         all_jobs = list(best.jobs.values())
         # `job.kept` is None if calibration failed for a layer and it was pruned by magnitude
         # instead. Such a layer has no estimate.
@@ -94,9 +94,9 @@ def prune_within_budget(task: PruningTask, budget: Budget) -> list[Mask | None]:
         if best.verdict.usage > 1:
             steps, verdict = ranked_steps(all_jobs, increases), best.verdict
             del best, all_jobs  # They hold a copy of every weight.
-            best = search.largest_fitting_trial(steps, multiplies, verdict)
+            best = search.largest_fitting_attempt(steps, multiplies, verdict)
     warn_of_problems(list(best.jobs.values()), stacklevel=5)
-    _record_reasons(task, best.jobs, increases, str(check))
+    _record_reasons(task, best.jobs, increases, check.name)
     saved = sum(job.multiplies * (1 - relative_time(job.pattern)) for job in best.jobs.values())
     if (share := saved / max(1, sum(multiplies))) < _MIN_USEFUL_SAVING:
         budget.notify(
@@ -128,7 +128,7 @@ def _record_reasons(
 ) -> None:
     total = sum(filter(math.isfinite, increases)) or 1
     for layer, (candidate, requested) in enumerate(task.plan):
-        # `job` is None if the chosen trial did not prune this layer.
+        # `job` is None if the chosen attempt did not prune this layer.
         job, increase = jobs.get(layer), increases[layer]
         share = f"about {increase / total:.1%} of the" if math.isfinite(increase) else "an unknown"
         reason = f"{budget_name}: at {requested} it causes {share} divergence"
@@ -144,7 +144,7 @@ def _record_reasons(
 
 
 class _Search:
-    """Runs trials."""
+    """Runs attempts."""
 
     def __init__(self, task: PruningTask, budget: Budget, check: BudgetCheck) -> None:
         self._budget, self._check, self._count = budget, check, itertools.count(1)
@@ -153,8 +153,8 @@ class _Search:
             verdict = self.shared(check.measure(budget.quantize(copy.deepcopy(task.model))))
             if verdict.usage > 1:
                 raise ValueError(
-                    f"quantizing alone gives {verdict.figure}, which does not fit {check} with a "
-                    "margin for new data. Loosen the budget, or leave --quantize out."
+                    f"quantizing alone gives {verdict.figure}, which does not fit {check.name} "
+                    "with a margin for new data. Loosen the budget, or leave --quantize out."
                 )
             budget.notify(f"Quantizing alone gives {verdict.figure}.")
             self._unpruned_usage = verdict.usage
@@ -166,7 +166,7 @@ class _Search:
         """Return the first rank's value if the ranks train together, so that they decide alike."""
         return value if self._budget.recover is None else from_first_process(value)
 
-    def trial(self, patterns: dict[int, Pattern]) -> _Trial:
+    def attempt(self, patterns: dict[int, Pattern]) -> _Attempt:
         """Prune these layers to these patterns, measure the result, and restore the weights."""
         model, jobs, values = self._task.model, {}, []
         for layer, pattern in sorted(patterns.items()):
@@ -184,7 +184,7 @@ class _Search:
                 # `original` is the copy of the weight that `solve` made before changing it.
                 if job.original is not None:
                     overwrite(job.weight, job.original)
-                # Free this copy of the dense weight, as the returned trial keeps the job alive.
+                # Free this copy of the dense weight, as the returned attempt keeps the job alive.
                 job.original = None
         if self._budget.recover is None and self._budget.quantize is None:
             verdict = self._check.measure(model, [(w, x.to(w.tensor.device)) for w, x in values])
@@ -195,7 +195,7 @@ class _Search:
             f"Attempt {next(self._count)} prunes {len(jobs)} of {len(self._task.plan)} layers, and "
             f"gives {verdict.figure}. It {outcome}."
         )
-        return _Trial(jobs, masks, values, verdict)
+        return _Attempt(jobs, masks, values, verdict)
 
     def _measure_finished(self, values: list[tuple[Weight, Tensor]], masks: list[Mask]) -> Verdict:
         """Fine-tune and quantize a pruned copy of the model, and measure it.
@@ -209,24 +209,27 @@ class _Search:
             model_state.set_mask(copies[weight.name], mask)
         if self._budget.recover is not None:
             self._budget.recover(model)
+            # A run that resumes from a checkpoint continues with that checkpoint's masks.
+            for index, (weight, _) in enumerate(values):
+                masks[index] = model_state.mask_of(copies[weight.name]) or masks[index]
             pairs = [(w, copies[w.name].tensor.detach()) for w in weights_of(self._task.model)]
             values[:] = [(w, new.cpu()) for w, new in pairs if not torch.equal(w.tensor, new)]
         if self._budget.quantize is not None:
             model = self._budget.quantize(model)
         return self.shared(self._check.measure(model))
 
-    def largest_fitting_trial(
+    def largest_fitting_attempt(
         self, steps: list[Step], multiplies: Sequence[int], first: Verdict
-    ) -> _Trial:
-        """Search for how many of the steps fit, given the verdict on the first trial.
+    ) -> _Attempt:
+        """Search for how many of the steps fit, given the verdict on the first attempt.
 
         Each guess interpolates between the most steps known to fit, `low`, and the fewest known not
         to, `high`. It assumes that the *load*, a power of the usage, is linear in `costs`, where
         `costs[k]` is the summed loss increase of the first k steps.
         """
         exponent, closest, best, work = self._check.exponent, first, None, 1.0
-        # The first trial also pruned the layers without an estimate, which have no steps. Taking
-        # all the steps may therefore still fit, so that trial counts as one step beyond the last.
+        # The first attempt also pruned the layers without an estimate, which have no steps. Taking
+        # all the steps may therefore still fit, so that attempt counts as one step beyond the last.
         costs = [0.0, *itertools.accumulate([*(step.loss_increase for step in steps), 0])]
         low, low_load = 0, self._unpruned_usage**exponent
         high, high_load = len(steps) + 1, first.usage**exponent
@@ -243,20 +246,20 @@ class _Search:
             work += max(_MIN_WORK, sum(multiplies[i] for i in patterns) / max(1, sum(multiplies)))
             if best is not None and work > _MAX_WORK:
                 break
-            trial = self.trial(patterns)
-            fits, load = trial.verdict.usage <= 1, trial.verdict.usage**exponent
-            closest, previous = min(closest, trial.verdict), low_load if fits else high_load
+            attempt = self.attempt(patterns)
+            fits, load = attempt.verdict.usage <= 1, attempt.verdict.usage**exponent
+            closest, previous = min(closest, attempt.verdict), low_load if fits else high_load
             if abs(load - previous) < _MIN_PROGRESS * abs(target - previous):
                 costs = [0.0, *itertools.accumulate([*(step.saving for step in steps), 0])]
             if fits:
-                low, low_load, best = count, load, trial
+                low, low_load, best = count, load, attempt
             else:
                 high, high_load = count, load
-            del trial
+            del attempt
         if best is None:
             raise ValueError(
-                f"no pruning fits {self._check} with a margin for new data. The mildest attempt "
-                f"gives {closest.figure}. Loosen the budget, or quantize without pruning: run "
-                "`asp quantize`, or call asp.quantize."
+                f"no pruning fits {self._check.name} with a margin for new data. The mildest "
+                f"attempt gives {closest.figure}. Loosen the budget, or quantize without pruning: "
+                "run `asp quantize`, or call asp.quantize."
             )
         return best

@@ -119,12 +119,16 @@ def distill(
         if checkpoint is not None:
             settings = {"steps": steps and int(steps), "lr": lr and float(lr), "seed": seed}
             file = RunFile(Path(checkpoint), student, teacher, settings)
-        progress = (file and file.restore()) or Progress(int(steps or data.default_steps))
         with eval_mode(model, teacher), Objective(model, teacher, data.examples, loss_fn) as loss:
             weights = list(student.parameters.values())
             use_bfloat16 = from_first_process(gains_from_bfloat16(model, weights, data.held_out[0]))
-            run = _Run(student, teacher, loss, data, progress, use_bfloat16)
-            run.train(lr, file, save_every)
+            run = _Run(student, teacher, loss, data, use_bfloat16)
+            start = run.evaluate([0.0])[0.0]
+            rate = lr or _LR_PER_ERROR * start.block_loss or _RELATIVE_LR
+            progress = (file and file.restore(start.loss)) or Progress(
+                int(steps or data.default_steps), rate, held_out_losses=[start.loss]
+            )
+            run.train(progress, file, save_every, has_relative_rate=lr is None)
             fraction = _best_fraction(run.evaluate(_FRACTIONS, with_perplexity=not loss_fn))
         fsdp.reshard(teacher)
         if fraction and not data.has_held_out:
@@ -144,6 +148,10 @@ class _Score(NamedTuple):
     block_loss: float  # The part of the loss that comes from hidden states.
     perplexity: float | None  # Only for a causal language model.
 
+    @property
+    def output_loss(self) -> float:
+        return self.loss - self.block_loss
+
 
 @dataclass
 class _Run:
@@ -151,21 +159,22 @@ class _Run:
     teacher: nn.Module
     objective: Objective
     data: TrainingData
-    progress: Progress
     use_bfloat16: bool
 
-    def train(self, lr: float | None, file: RunFile | None, save_every: int | None) -> None:
+    def train(
+        self,
+        progress: Progress,
+        file: RunFile | None,
+        save_every: int | None,
+        has_relative_rate: bool,
+    ) -> None:
         """Take the steps that are left, and save in `file` as they go and at the end."""
-        progress, steps, first_step = self.progress, self.progress.steps, len(self.progress.losses)
-        if not progress.held_out_losses:
-            start = self.evaluate([0.0])[0.0]
-            progress.held_out_losses.append(start.loss)
-            progress.learning_rate = lr or _LR_PER_ERROR * start.block_loss or _RELATIVE_LR
+        steps, first_step = progress.steps, len(progress.losses)
         warmup = math.ceil(_WARMUP_FRACTION * steps)
         interval = max(steps // _CHECKS, 2 * len(self.data.held_out), _MIN_STEPS_BETWEEN_CHECKS)
         batches, saved_at = self.data.batches(skip=progress.batches_used), time.monotonic()
         with time_left("Distilling", steps - first_step) as advance:
-            while (step := len(progress.losses)) < steps and not self._has_stalled():
+            while (step := len(progress.losses)) < steps and not _has_stalled(progress):
                 batch = next(batches, None)
                 is_due = time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
                 if save_every:
@@ -181,7 +190,7 @@ class _Run:
                     saved_at = time.monotonic()
                 share = min((step + 1) / warmup, (steps - step) / max(1, steps - warmup))
                 rate = share * progress.learning_rate
-                self.student.set_learning_rate(rate, is_relative=lr is None)
+                self.student.set_learning_rate(rate, has_relative_rate)
                 compute_loss = functools.partial(self._loss, batch)
                 check = functools.partial(_require_finite, step, batch)
                 progress.losses.append(self.student.step(compute_loss, check))
@@ -192,11 +201,6 @@ class _Run:
                 advance(1)
         if file and len(progress.losses) > first_step:
             file.save(progress)
-
-    def _has_stalled(self) -> bool:
-        losses = self.progress.held_out_losses
-        earlier, latest = losses[:-_PATIENCE], losses[-_PATIENCE:]
-        return bool(earlier) and not min(latest) < min(earlier) - _MIN_GAIN * abs(min(earlier))
 
     def _loss(self, batch: Batch) -> Tensor:
         # `FastMatmuls` sends dense CPU matmuls to faster kernels than torch's defaults.
@@ -235,6 +239,11 @@ class _Run:
         return from_first_process(scores)
 
 
+def _has_stalled(progress: Progress) -> bool:
+    earlier, latest = progress.held_out_losses[:-_PATIENCE], progress.held_out_losses[-_PATIENCE:]
+    return bool(earlier) and not min(latest) < min(earlier) - _MIN_GAIN * abs(min(earlier))
+
+
 def _require_finite(step: int, batch: Batch, loss: float) -> None:
     if not math.isfinite(loss):
         raise ValueError(
@@ -246,15 +255,20 @@ def _require_finite(step: int, batch: Batch, loss: float) -> None:
 def _best_fraction(scores: dict[float, _Score]) -> float:
     """Return the fraction with the lowest perplexity or, without perplexities, the lowest loss.
 
-    Only fractions that do not raise the loss count. If there are none, warn and return 0.
+    Only fractions that raise neither the loss nor its part that comes from the model's outputs
+    count. If there are none, warn and return 0.
     """
-    if no_worse := [f for f, score in scores.items() if f and score.loss <= scores[0].loss]:
-        return min(
-            no_worse, key=lambda fraction: scores[fraction].perplexity or scores[fraction].loss
-        )
+    start = scores.pop(0)
+    if no_worse := {
+        fraction: score.perplexity or score.loss
+        for fraction, score in scores.items()
+        if score.loss <= start.loss and score.output_loss <= start.output_loss
+    }:
+        return min(no_worse, key=no_worse.__getitem__)
     warnings.warn(
-        f"distilling raised the held-out loss from {scores[0].loss:.4g} to {scores[1].loss:.4g}, "
-        "so the model is left as it was. Lower lr, or pass more batches that pruning has not seen.",
+        f"distilling raised the held-out loss from {start.output_loss:.4g} to "
+        f"{scores[1].output_loss:.4g}, so the model is left as it was. Lower lr, or pass more "
+        "batches that pruning has not seen.",
         stacklevel=3,
     )
     return 0.0

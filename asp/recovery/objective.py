@@ -32,6 +32,7 @@ _LOGIT_WEIGHT = 0.1
 # An embedder's loss also has this factor times the relative squared error of its similarities to
 # other samples, which decide its nearest neighbours.
 _SIMILARITY_WEIGHT = 0.5
+_MIN_CORRELATION = 0.5  # Hidden states that are less alike than this are left out of the loss.
 
 
 class Loss(NamedTuple):
@@ -70,9 +71,7 @@ class Objective(contextlib.ExitStack):
         padding, logits = Padding(self._model, batch), logits_of(output)
         # The teacher's hidden states stay, as one pass of it may serve several of the model.
         pairs = [(self._hidden.pop(a, None), self._hidden.get(b)) for a, b in self._pairs]
-        hidden = [
-            (a, b) for a, b in pairs if a is not None and b is not None and a.shape == b.shape
-        ]
+        hidden = [(a, b) for a, b in pairs if a is not None and b is not None and _line_up(a, b)]
         if not hidden or (logits is not None and logits.numel() >= hidden[-1][0].numel()):
             return Loss(divergence(output, target, padding) + self._similarity(output, target), 0.0)
         blocks = relative_squared_error([a for a, _ in hidden], [b for _, b in hidden], padding)
@@ -93,6 +92,18 @@ class Objective(contextlib.ExitStack):
     def _record(self, block: nn.Module, inputs: object, output: object) -> None:
         if tensors := float_tensors_of(output):
             self._hidden[block] = tensors[0]
+
+
+def _line_up(ours: Tensor, theirs: Tensor) -> bool:
+    """Return whether two hidden states have their channels in the same order.
+
+    They do not if pruning permuted the channels. The states are then uncorrelated, once the offset
+    that all their channels share is removed.
+    """
+    if ours.shape != theirs.shape:
+        return False
+    a, b = (x.detach().flatten().float().to(ours.device) for x in (ours, theirs))
+    return bool(F.cosine_similarity(a - a.mean(), b - b.mean(), dim=0) > _MIN_CORRELATION)
 
 
 def _centred_embeddings(teacher: nn.Module, examples: Sequence[Batch]) -> Tensor | None:

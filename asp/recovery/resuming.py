@@ -10,6 +10,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import math
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -33,6 +35,9 @@ from asp.recovery.training_data import digest
 
 _METADATA_KEY, _VERSION = "asp_distill", 1
 _MOMENTS = ("exp_avg", "exp_avg_sq")  # Adam's names for its running means.
+# Pruning again after a restart may round differently, so the starting loss may differ this much.
+_LOSS_TOLERANCE = 0.2
+_ADVICE = "Repeat that run's call, name another file, or delete this one."
 
 
 @dataclasses.dataclass
@@ -79,15 +84,28 @@ class RunFile:
         }
 
         def write() -> None:
-            with reporting_full_disk(f"saving {self._path}"), replacing(self._path) as draft:
-                safetensors.torch.save_file(tensors, draft, {_METADATA_KEY: json.dumps(record)})
+            try:
+                with reporting_full_disk(f"saving {self._path}"), replacing(self._path) as draft:
+                    safetensors.torch.save_file(tensors, draft, {_METADATA_KEY: json.dumps(record)})
+            except OSError as error:  # Raising would lose the steps since the last save.
+                warnings.warn(f"the run goes on, but was not saved: {error}", stacklevel=1)
 
         on_first_process(write)
 
-    def restore(self) -> Progress | None:
-        """Load the file into the student and return its progress, or None if there is no file."""
+    def restore(self, starting_loss: float) -> Progress | None:
+        """Load the file into the student and return its progress, or None if there is no file.
+
+        `starting_loss` is the held-out loss of the model that the caller passed.
+        """
         if (record := on_first_process(self._read_record)) is None:
             return None
+        saved_loss = record["progress"]["held_out_losses"][0]
+        if not math.isclose(starting_loss, saved_loss, rel_tol=_LOSS_TOLERANCE):
+            raise ValueError(
+                f"{self._path} is from a run that started at a loss of {saved_loss:.3g}, not "
+                f"{starting_loss:.3g}, so it had another model, other data or another loss_fn. "
+                f"{_ADVICE}"
+            )
         student, is_first = self._student, rank_and_count()[0] == 0
         student.loss_scale = record["loss_scale"]
         for name, count in record["adam_steps"].items():
@@ -124,8 +142,7 @@ class RunFile:
             key for key, x in self._identity.items() if record["identity"].get(key) != x
         ]:
             raise ValueError(
-                f"{self._path} is from a run that differs in its {' and '.join(changed)}. Repeat "
-                "that run's call, name another file, or delete this one."
+                f"{self._path} is from a run that differs in its {' and '.join(changed)}. {_ADVICE}"
             )
         return record
 

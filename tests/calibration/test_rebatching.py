@@ -29,6 +29,16 @@ def test_texts_are_regrouped_with_little_padding_and_none_is_lost():
     assert masks.float().mean() > 0.85
 
 
+def test_new_batches_are_padded_with_the_tokenizers_own_token():
+    """A decoder's classification head finds each text's last token by the padding's id."""
+    data = padded_texts()
+    for batch in data:
+        batch["input_ids"][batch["attention_mask"] == 0] = 1
+    regrouped = group_by_length(model := tiny("bert"), read_batches(model, data))
+    padding = [ids[mask == 0] for ids, mask in (batch.kwargs.values() for batch in regrouped)]
+    assert len(regrouped) < len(data) and torch.cat(padding).unique().tolist() == [1]
+
+
 @pytest.mark.parametrize(
     "data",
     [

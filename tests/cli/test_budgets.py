@@ -9,6 +9,7 @@ from tiny_models import byte_tokenizer
 
 import asp
 from asp.hf import load_model
+from asp.pruning.budget import BudgetCheck
 
 FEW = ["--samples", 16, "--sequence-length", 32]
 pytestmark = pytest.mark.filterwarnings("ignore:.*calibration")  # These are few samples.
@@ -101,3 +102,18 @@ def test_compare_leads_with_the_agreement(run, llama, texts, tmp_path):
     run("quantize", llama, "--out", tmp_path / "out")
     printed = run("compare", tmp_path / "out", llama, "--eval", texts, *FEW)
     assert re.search(r"\nAgreement: 9\d\.\d% of the tokens .*standard error", printed)
+
+
+def test_generated_samples_are_held_out_even_with_eval_data(run, llama, texts, monkeypatch):
+    checked, trained = [], []
+    monkeypatch.setattr(asp, "distill", lambda _, __, data, **___: trained.extend(data) or [])
+    start = BudgetCheck.__init__
+
+    def note(check, dense, held_out, budget):
+        checked.extend(batch.kwargs["input_ids"].tolist() for batch in held_out)
+        start(check, dense, held_out, budget)
+
+    monkeypatch.setattr(BudgetCheck, "__init__", note)
+    flags = ["--eval", texts, "--distill", "--max-divergence", 9, *FEW]
+    assert f"measured on {str(texts)!r}" in run("prune", llama, "--out", llama / "out", *flags)
+    assert checked and trained and not any(x["input_ids"].tolist() in checked for x in trained)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support import pruned
+from support import pruned, with_another_mask
 from tiny_models import inputs_for, tiny
 from two_ranks import WRAPPERS, Uneven, assert_sparse, fsdp, full
 
@@ -79,7 +79,7 @@ def test_a_run_resumes_on_two_ranks_or_in_one_process(wrap, folder, tmp_path):
     torch.testing.assert_close(full(model.state_dict()), dict(pruned(Uneven()).state_dict()))
     (tmp_path / "copy").write_bytes((folder / "run").read_bytes())
     dist.barrier()
-    model = wrap(pruned(Uneven(), method="random"))  # The file brings its own weights and masks.
+    model = wrap(pruned(with_another_mask(Uneven())))  # The file brings its own masks.
     assert asp.distill(model, Uneven(), own_halves(), **options) == pytest.approx(losses, rel=1e-4)
     torch.testing.assert_close(full(model.state_dict()), weights)
     assert_sparse(model)

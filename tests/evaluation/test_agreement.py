@@ -163,3 +163,17 @@ def test_memory_is_bounded_and_the_kept_samples_come_from_the_whole_stream(monke
 def test_other_models_have_only_a_divergence(output):
     found = compared(output, output)
     assert found.agreement is None and str(found).startswith("divergence")
+
+
+def test_one_kind_of_embeddings_does_not_speak_for_two():
+    texts, images = torch.randn(2, 30, 8)
+    ours, theirs = ({"text_embeds": texts, "image_embeds": x} for x in (images.flip(0), images))
+    assert compared(ours, theirs).agreement is None
+
+
+def test_a_squeezed_last_batch_of_one_sample_is_left_out():
+    class Scorer(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).squeeze()
+
+    assert asp.compare(model := Scorer(4, 1), model, torch.randn(17, 4).split(8)).agreement == 1

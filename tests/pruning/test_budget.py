@@ -77,11 +77,13 @@ def test_mixed_patterns_train_save_and_quantize(tmp_path):
     assert asp.compare(loaded, model, batches(1)).divergence < 1e-3
 
 
-def test_the_number_of_trials_does_not_grow_with_depth(monkeypatch):
-    trials, trial = [], pattern_search._Search.trial
-    monkeypatch.setattr(pattern_search._Search, "trial", lambda *a: trials.append(1) or trial(*a))
+def test_the_number_of_attempts_does_not_grow_with_depth(monkeypatch):
+    attempts, attempt = [], pattern_search._Search.attempt
+    monkeypatch.setattr(
+        pattern_search._Search, "attempt", lambda *a: attempts.append(1) or attempt(*a)
+    )
     pruned(Branches(30), method="wanda", calibration=batches(4), max_divergence=0.01)
-    assert 1 < len(trials) <= 5
+    assert 1 < len(attempts) <= 5
 
 
 @pytest.mark.parametrize(

@@ -161,3 +161,16 @@ def test_the_budget_is_checked_after_recovery_and_the_recovered_weights_are_kept
         assert torch.equal(ours.weight, 2 * theirs.weight * (ours.weight != 0))
     assert patterns_of(finished).count("dense") >= patterns_of(plain).count("dense")
     assert asp.compare(quantize(finished), dense, batches()).agreement > 1 - 1.3 * 0.15
+
+
+def test_the_masks_that_recovery_ends_with_are_kept():
+    """A run that resumes has the masks of its checkpoint."""
+    model, resumed = Branches("classifier"), pruned(Branches("classifier"), method="random")
+
+    def recover(attempt):
+        attempt.load_state_dict(resumed.state_dict())
+        asp.apply_masks(attempt, resumed)
+
+    prune_to_pattern(model, NM(2, 4), "wanda", batches(), Budget(0, recover=recover))
+    assert_same_state(model, snapshot(resumed))
+    torch.testing.assert_close(asp.get_masks(model), asp.get_masks(resumed))

@@ -1,7 +1,9 @@
 """Distillation that streams its data, stops early, and resumes."""
 
 import copy
+import errno
 import itertools
+import os
 import shutil
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
-from support import assert_on_masks, assert_same_state, mlp, pruned, snapshot
+from support import assert_on_masks, assert_same_state, mlp, pruned, snapshot, with_another_mask
 from torch import nn
 
 import asp
@@ -100,7 +102,7 @@ def test_an_interrupted_run_resumes_bit_for_bit(tmp_path, as_data):
         asp.distill(resumed, mlp(), as_data(batches()), loss_fn=interrupted_at(27), **options)
     assert_same_state(resumed, snapshot(pruned(mlp())))
     # The save came after 24 steps, so 16 remain. A finished run takes none.
-    for model, limit in [(resumed, 16), (pruned(mlp(), method="random"), 0)]:
+    for model, limit in [(resumed, 16), (pruned(with_another_mask(mlp())), 0)]:
         loss_fn = interrupted_at(limit)
         assert asp.distill(model, mlp(), as_data(batches()), loss_fn=loss_fn, **options) == expected
         assert_same_state(model, snapshot(whole))
@@ -115,6 +117,8 @@ def test_an_interrupted_run_resumes_bit_for_bit(tmp_path, as_data):
         ({"steps": 5}, "differs in its steps"),
         ({"teacher": mlp(1)}, "differs in its teacher"),
         ({"model": pruned(mlp(), 1, 4)}, "differs in its layers"),
+        ({"model": pruned(mlp(), method="random")}, "so it had another model"),
+        ({"loss_fn": F.mse_loss}, "or another loss_fn"),
         ({"checkpoint": "weights"}, "not a checkpoint of distill"),
         ({"checkpoint": "cut"}, "is damaged"),
         ({"checkpoint": "."}, "not a checkpoint of distill"),
@@ -132,6 +136,32 @@ def test_another_runs_file_is_refused_and_kept(tmp_path, monkeypatch, change, ca
     with pytest.raises(ValueError, match=cause):
         asp.distill(**{"model": pruned(mlp()), **options, **change})
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_a_full_disk_does_not_end_the_run(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr("safetensors.torch.save_file", fail)
+    model, expected = pruned(mlp()), pruned(mlp())
+    with pytest.warns(UserWarning, match="was not saved.*No space"):
+        asp.distill(model, mlp(), batches(), steps=9, checkpoint=tmp_path / "run", save_every=4)
+    asp.distill(expected, mlp(), batches(), steps=9)
+    assert_same_state(model, snapshot(expected))
+
+
+def test_a_permuted_model_is_not_trained_towards_the_teachers_channel_order():
+    class Block(nn.Sequential):
+        def forward(self, x):
+            return x + super().forward(x)
+
+    blocks = (Block(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32)) for _ in range(3))
+    teacher, unseen = nn.Sequential(nn.Linear(16, 32), *blocks, nn.Linear(32, 8)), batches(80)[70:]
+    model = pruned(copy.deepcopy(teacher), calibration=batches(8), permute=True)
+    assert not torch.allclose(model[0].bias, teacher[0].bias)
+    before = asp.compare(model, teacher, unseen).divergence
+    asp.distill(model, teacher, batches())
+    assert asp.compare(model, teacher, unseen).divergence < before
 
 
 def test_a_checkpoint_of_version_1_resumes(tmp_path):
