@@ -6,7 +6,9 @@ python tools/bench_accuracy.py DATA [SUITE ...]
 import argparse
 import collections
 import copy
+import functools
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers as hf
+from benchmarks import tasks
 from benchmarks.models import (
     DISTILBERT,
     DISTILGPT2,
@@ -173,12 +176,22 @@ def apex(options: argparse.Namespace) -> None:
     )
 
 
+def with_command(name: str, options: argparse.Namespace) -> None:
+    """Run `asp prune --quantize int8` on a task's model, and measure the result on unseen data."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = tasks.made_by_command(
+            name, options.flags, options.data, options.keep or Path(scratch)
+        )
+        tasks.print_quality(name, options.data, folder)
+
+
 SUITES = {
     "distilgpt2": lambda options: language_model(DISTILGPT2, options),
     "pythia": lambda options: language_model(PYTHIA, options),
     "smollm": lambda options: language_model(SMOLLM, options),
     "sst2": sst2,
     "minilm": minilm,
+    **{name: functools.partial(with_command, name) for name in tasks.TASKS},
     "permutation": permutation,
     "apex": apex,
 }
@@ -194,6 +207,7 @@ def main() -> None:
     parser.add_argument("--min-agreement", type=float)
     parser.add_argument("--max-divergence", type=float)
     parser.add_argument("--self-calibrate", action="store_true", help="for the language models")
+    parser.add_argument("--flags", default="", help=f"of `asp prune`, for {', '.join(tasks.TASKS)}")
     parser.add_argument("--keep", type=Path, help="a folder that keeps admm's models")
     options = parser.parse_args()
     if not set(options.suites) <= set(SUITES):

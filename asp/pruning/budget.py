@@ -28,8 +28,8 @@ from asp.state.weights import Weight
 DEFAULT_AGREEMENTS = {
     "classifier": 0.97,
     "tagger": 0.97,
-    "question answering model": 0.96,
-    "reranker": 0.96,
+    "question answering model": 0.97,
+    "reranker": 0.98,
     "embedder": 0.85,
     "language model": 0.9,
 }
@@ -80,7 +80,7 @@ class Verdict(NamedTuple):
     """How one model does against the budget."""
 
     usage: float  # It allows for the sampling error.
-    figure: str  # Such as "an agreement of 96.2%".
+    figure: str  # Such as "an agreement of 96.2% (standard error 0.4%)".
 
 
 class BudgetCheck:
@@ -129,12 +129,14 @@ class BudgetCheck:
                 metrics.add(batch, output_of(model, batch, swaps), target)
         if self._min_agreement is None:
             loss, error = metrics.divergence(), metrics.standard_error()
-            allowed, figure = self._max_divergence or 0, f"a divergence of {loss:.3g}"
+            allowed = self._max_divergence or 0
+            figure = f"a divergence of {loss:.3g} (standard error {error:.2g})"
         else:
             found = metrics.agreement()
             assert found is not None  # The constructor has checked that.
             loss, error = 1 - found.value, found.standard_error
-            allowed, figure = 1 - self._min_agreement, f"an agreement of {found.value:.1%}"
+            allowed = 1 - self._min_agreement
+            figure = f"an agreement of {found.value:.1%} (standard error {error:.1%})"
         on_new_data = (loss + 2 * error) / _NEW_DATA_MARGIN
         # Any model meets min_agreement=0, whatever the sampling error.
         worst = max(loss, on_new_data if self._min_agreement is None else min(on_new_data, 1))

@@ -190,7 +190,7 @@ class _Search:
             verdict = self._check.measure(model, [(w, x.to(w.tensor.device)) for w, x in values])
         else:
             verdict = self._measure_finished(values, masks)
-        outcome = "fits" if verdict.usage <= 1 else "does not fit"
+        outcome = "fits" if verdict.usage <= 1 else "does not fit with a margin for new data"
         self._budget.notify(
             f"Attempt {next(self._count)} prunes {len(jobs)} of {len(self._task.plan)} layers, and "
             f"gives {verdict.figure}. It {outcome}."

@@ -23,7 +23,7 @@ from asp.pruning.calibrated import Job
 # The time of a quantized linear with each pattern that has its own kernel, as a fraction of the
 # dense kernel's time. Dot-product instructions (VNNI) speed the dense kernel up more than the
 # sparse ones. The floating-point kernels have about the proportions of the first row. The figures
-# follow from the table of single layers in docs/performance.md.
+# follow from the section on single layers in docs/performance.md.
 _TIMES_WITHOUT_VNNI = {NM(8, 16): 0.65, NM(2, 4): 0.54, NM(4, 16): 0.36}
 _TIMES_WITH_VNNI = {NM(8, 16): 0.89, NM(2, 4): 0.83, NM(4, 16): 0.56}
 # Any other pattern runs on a general floating-point kernel, in which a kept weight takes about this

@@ -22,7 +22,7 @@ def patterns_in(folder):
 
 def agreements_in(output):
     """Return the agreements of the attempts that fit the budget, and that of the final report."""
-    attempts = re.findall(r"an agreement of ([\d.]+)%\. It fits", output)
+    attempts = re.findall(r"an agreement of ([\d.]+)%.* It fits", output)
     final = re.search(r"^Accuracy cost.*\nAgreement: ([\d.]+)%", output, re.MULTILINE)[1]
     return list(map(float, attempts)), float(final)
 

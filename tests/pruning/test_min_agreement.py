@@ -131,7 +131,7 @@ def test_bad_input_is_refused_before_the_long_work(task, options, cause, no_prun
 @pytest.mark.parametrize(
     ("task", "chosen"),
     [
-        ("reranker", "min_agreement=0.96, the default budget for this reranker"),
+        ("reranker", "min_agreement=0.98, the default budget for this reranker"),
         ("unknown", "max_divergence=0.02, the default budget here, because asp has no agreement"),
     ],
 )

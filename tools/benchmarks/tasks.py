@@ -61,7 +61,12 @@ def _top_result(scores: Tensor, data: Path) -> str:
 
 TASKS = {
     "classifier": Task(
-        models.DISTILBERT, "--pattern 4:16 --samples 512", _reviews, 32, 0.97, _accuracy
+        models.DISTILBERT,
+        "--pattern 4:16 --max-divergence 0.015 --samples 96",
+        _reviews,
+        32,
+        0.95,
+        _accuracy,
     ),
     "tagger": Task(
         "dslim/bert-base-NER",
@@ -89,10 +94,10 @@ TASKS = {
 }
 
 
-def made_by_command(name: str, data: Path, kept: Path) -> Path:
+def made_by_command(name: str, options: str, data: Path, kept: Path) -> Path:
     """Run `asp prune` for a task, unless its result is in the folder `kept`. Return its folder."""
     task = TASKS[name]
-    if not (folder := kept / "".join([name, *task.options.split()]).replace(":", "-")).exists():
+    if not (folder := kept / "".join([name, *options.split()]).replace(":", "-")).exists():
         with tempfile.NamedTemporaryFile("w", suffix=".csv", encoding="utf-8", newline="") as file:
             samples = task.samples(data, True)
             header = ["text"] if isinstance(samples[0], str) else ["query", "passage"]
@@ -102,7 +107,7 @@ def made_by_command(name: str, data: Path, kept: Path) -> Path:
             file.flush()
             arguments = ["--calibration", file.name, "--quantize", "int8", "--out", str(folder)]
             start = time.perf_counter()
-            assert asp_command(["prune", task.model, *arguments, *task.options.split()]) == 0
+            assert asp_command(["prune", task.model, *arguments, *options.split()]) == 0
             print(f"  {name}: made in {time.perf_counter() - start:.0f} s", flush=True)
     return folder
 
@@ -175,7 +180,7 @@ def print_quality(name: str, data: Path, folder: Path) -> tuple[nn.Module, nn.Mo
 @torch.no_grad()
 def run(name: str, settings: Settings) -> Iterator[Result]:
     task, kept = TASKS[name], settings.kept or Path(serving.scratch.name)
-    folder = made_by_command(name, settings.data, kept)
+    folder = made_by_command(name, task.options, settings.data, kept)
     model, dense, tokenizer = print_quality(name, settings.data, folder)
     calibration, test = (
         _of_one_length(task, tokenizer, task.samples(settings.data, x)) for x in (True, False)
