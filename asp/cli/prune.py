@@ -29,7 +29,6 @@ from asp.hf.loaded_model import LoadedModel, NoTokenizerError
 from asp.masks.pattern import parse_pattern
 from asp.pruning.budget import Budget
 from asp.pruning.method import Solver, all_methods
-from asp.pruning.prune import prune_to_pattern
 
 
 def run(options: argparse.Namespace) -> None:
@@ -40,8 +39,8 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _prune(options: argparse.Namespace, device: torch.device, is_first_rank: bool) -> None:
-    # This raises if the pattern is invalid, before the model is loaded.
-    pattern, is_calibrated = parse_pattern(**pattern_arguments(options)), _is_calibrated(options)
+    pattern, is_calibrated = pattern_arguments(options), _is_calibrated(options)
+    parse_pattern(**pattern)  # This raises if the pattern is invalid, before the model is loaded.
     # This loads the model, and opens the data files and the output folder. `for_measuring` then
     # moves the model to the device, and makes it return the output that should be compared, such as
     # a sentence embedder's pooled embeddings.
@@ -70,7 +69,10 @@ def _prune(options: argparse.Namespace, device: torch.device, is_first_rank: boo
     # With a budget, this chooses a pattern for each layer, and also distills.
     budget = _budget(options, data, distill) if _has_budget(options) else None
     calibration = data.calibration if is_calibrated else None
-    report.print_pruned(prune_to_pattern(model, pattern, options.method, calibration, budget))
+    summary = asp.prune_model(
+        model, **pattern, method=options.method, calibration=calibration, _budget=budget
+    )
+    report.print_pruned(summary)
     if distill and not budget:
         if shows_perplexity:
             perplexities["pruned"] = perplexity(model, data.evaluation)

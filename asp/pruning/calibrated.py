@@ -146,7 +146,7 @@ def _prune_unsharded(task: PruningTask) -> list[Mask]:
             factors = fisher_factors_of(task)
             jobs = [Job(*entry, factor) for entry, factor in zip(task.plan, factors, strict=True)]
         masks = solve(task, jobs)
-    warn_of_problems(jobs, stacklevel=6)
+    warn_of_problems(jobs, stacklevel=5)
     return masks
 
 

@@ -63,7 +63,7 @@ def distribute(
         warnings.warn(
             f"distribution={distribution!r} prunes all of {emptied[0]!r}, so nothing passes "
             "through that layer. Exclude it, or lower the sparsity.",
-            stacklevel=4,
+            stacklevel=3,
         )
     return [(c, Unstructured(1 - count / c.weight.tensor.numel())) for c, count in counts]
 

@@ -95,7 +95,7 @@ def prune_within_budget(task: PruningTask, budget: Budget) -> list[Mask | None]:
             steps, verdict = ranked_steps(all_jobs, increases), best.verdict
             del best, all_jobs  # They hold a copy of every weight.
             best = search.largest_fitting_attempt(steps, multiplies, verdict)
-    warn_of_problems(list(best.jobs.values()), stacklevel=5)
+    warn_of_problems(list(best.jobs.values()), stacklevel=4)
     _record_reasons(task, best.jobs, increases, check.name)
     saved = sum(job.multiplies * (1 - relative_time(job.pattern)) for job in best.jobs.values())
     if (share := saved / max(1, sum(multiplies))) < _MIN_USEFUL_SAVING:

@@ -85,7 +85,6 @@ def permute_for_pruning(
     example_inputs: ExampleInputs | None,
     batches: Sequence[Batch],
     transaction: Transaction,
-    stacklevel: int = 3,
 ) -> None:
     """Reorder the chosen weights' input channels, and everything that must move with them.
 
@@ -113,7 +112,7 @@ def permute_for_pruning(
             warnings.warn(
                 f"no channel of {type(model).__name__} was reordered. Either no order is better, "
                 "or its inputs, outputs, masks or ops that asp does not know fix every channel.",
-                stacklevel=stacklevel,
+                stacklevel=3,
             )
             return
         before = _outputs(model, example)

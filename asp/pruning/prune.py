@@ -60,6 +60,7 @@ def prune_model(
     example_inputs: ExampleInputs | None = None,
     with_mask: bool = True,
     seed: int = 0,
+    _budget: Budget | None = None,  # For `asp prune`, whose budgets have more settings.
 ) -> Summary:
     """Prune `model` in place, keeping `n` of every `m` weights along each layer's inputs.
 
@@ -103,45 +104,13 @@ def prune_model(
     >>> prune_model(layer).to_dict()["layers"][0]["density"]
     0.5
     """
+    wrapped, model = model, unwrap(model)
     check_distribution(distribution, sparsity)
     has_mapping = isinstance(distribution, Mapping)
     # With a mapping, this pattern only marks the pruning as unstructured, so any sparsity will do.
     pattern = parse_pattern(n, m, algo, 0.5 if has_mapping and sparsity is None else sparsity)
     has_budget = min_agreement is not None or max_divergence is not None
-    budget = Budget(min_agreement, max_divergence) if has_budget else None
-    return prune_to_pattern(
-        model,
-        pattern,
-        method,
-        calibration,
-        budget,
-        sparsity=sparsity,
-        distribution=distribution,
-        permute=permute,
-        layers=layers,
-        example_inputs=example_inputs,
-        with_mask=with_mask,
-        seed=seed,
-    )
-
-
-def prune_to_pattern(
-    model: nn.Module,
-    pattern: Pattern,
-    method: str | None,
-    calibration: Calibration | None,
-    budget: Budget | None,
-    *,
-    sparsity: float | None = None,
-    distribution: Distribution = "uniform",
-    permute: bool = False,
-    layers: Entries | None = None,
-    example_inputs: ExampleInputs | None = None,
-    with_mask: bool = True,
-    seed: int = 0,
-) -> Summary:
-    """Do the work of `prune_model`. `asp prune` calls this, as its budgets have more settings."""
-    wrapped, model, has_mapping = model, unwrap(model), isinstance(distribution, Mapping)
+    budget = Budget(min_agreement, max_divergence) if has_budget else _budget
     pruner = parse_method(method, calibration is not None)
     if not pruner.takes_distribution and distribution != "uniform":
         raise ValueError(f'method="{pruner.name}" takes no distribution: it prunes nothing new.')
@@ -182,9 +151,7 @@ def prune_to_pattern(
             # so it is copied first.
             copy_out_of_mapped_file(weight.tensor)
         if permute and isinstance(pattern, NM):
-            permute_for_pruning(
-                model, chosen, pattern, example_inputs, batches, transaction, stacklevel=4
-            )
+            permute_for_pruning(model, chosen, pattern, example_inputs, batches, transaction)
         masks: Sequence[Mask | None]
         if isinstance(pruner, Chooser):  # A method that needs no calibration data.
             with torch.inference_mode(False):
@@ -205,7 +172,7 @@ def prune_to_pattern(
             warnings.warn(
                 "prune_model moved no mask: pruned weights are zero, so they are pruned again. For "
                 "masks that change in training, use asp.decorate(optimizer, policy=asp.SRSTE()).",
-                stacklevel=3,
+                stacklevel=2,
             )
         _commit(model, candidates, masked, with_mask, transaction)
     # `differs_by_rank` is set for calibrated methods, as each rank may have its own data.

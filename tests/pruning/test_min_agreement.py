@@ -12,7 +12,6 @@ from asp import _native
 from asp.masks.pattern import NM
 from asp.pruning import pattern_search, pattern_steps
 from asp.pruning.budget import Budget
-from asp.pruning.prune import prune_to_pattern
 
 # Each task's output field, and the shape of one sample's output.
 TASKS = {
@@ -97,7 +96,14 @@ def test_a_layer_that_the_output_ignores_does_not_mislead_the_search():
     model, notes = Branches("embedder"), []
     model.unused = nn.Linear(32, 32)
     model.register_forward_pre_hook(lambda module, args: (args[0], module.unused(args[0]))[:1])
-    prune_to_pattern(model, NM(4, 16), "admm", batches(), Budget(0.85, notify=notes.append))
+    pruned(
+        model,
+        4,
+        16,
+        method="admm",
+        calibration=batches(),
+        _budget=Budget(0.85, notify=notes.append),
+    )
     share = re.search(r"about ([\d.]+)%", str(rows(model)["unused.weight"]))[1]
     assert float(share) < 20 and len(notes) <= 4
 
@@ -137,7 +143,7 @@ def test_bad_input_is_refused_before_the_long_work(task, options, cause, no_prun
 )
 def test_the_default_budget_depends_on_the_task(task, chosen):
     notes, model = [], Branches(task)
-    prune_to_pattern(model, NM(2, 4), "admm", batches(), Budget(notify=notes.append))
+    pruned(model, 2, 4, method="admm", calibration=batches(), _budget=Budget(notify=notes.append))
     assert chosen in notes[0] and {"dense", "2:4"} <= set(patterns_of(model))
 
 
@@ -153,9 +159,9 @@ def test_the_budget_is_checked_after_recovery_and_the_recovered_weights_are_kept
         return model
 
     plain, finished = copy.deepcopy(dense), copy.deepcopy(dense)
-    prune_to_pattern(plain, NM(2, 4), "wanda", data, Budget(0.85))
+    pruned(plain, 2, 4, method="wanda", calibration=data, _budget=Budget(0.85))
     budget = Budget(0.85, recover=recover, quantize=quantize)
-    prune_to_pattern(finished, NM(2, 4), "wanda", data, budget)
+    pruned(finished, 2, 4, method="wanda", calibration=data, _budget=budget)
     assert finished.offset == 0
     for ours, theirs in zip(finished.layers, dense.layers, strict=True):
         assert torch.equal(ours.weight, 2 * theirs.weight * (ours.weight != 0))
@@ -171,6 +177,6 @@ def test_the_masks_that_recovery_ends_with_are_kept():
         attempt.load_state_dict(resumed.state_dict())
         asp.apply_masks(attempt, resumed)
 
-    prune_to_pattern(model, NM(2, 4), "wanda", batches(), Budget(0, recover=recover))
+    pruned(model, 2, 4, method="wanda", calibration=batches(), _budget=Budget(0, recover=recover))
     assert_same_state(model, snapshot(resumed))
     torch.testing.assert_close(asp.get_masks(model), asp.get_masks(resumed))
