@@ -1,6 +1,7 @@
 """Models and probes that many tests share."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -122,5 +123,7 @@ def torchrun(*arguments, cwd=None):
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
+    # After a crash, Python lists its extension modules, which would push the cause out of view.
+    errors = re.sub("Extension modules: .*", "", done.stderr)
+    assert done.returncode == 0, done.stdout[-6000:] + errors[-9000:]
     return done.stdout

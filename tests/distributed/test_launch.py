@@ -9,7 +9,8 @@ from support import torchrun
 
 def test_on_two_ranks():
     files = sorted(Path(__file__).parent.glob("ranks_*.py"))
-    output = torchrun("-m", "pytest", "-xq", "-p", "no:cacheprovider", *files)
+    # pytest's default capture would swallow the message of a crash in native code.
+    output = torchrun("-m", "pytest", "-xq", "--capture=sys", "-p", "no:cacheprovider", *files)
     assert output.count(" passed") == 2
     assert "skipped" not in output
 
