@@ -6,7 +6,7 @@ OLDEST_TORCH := 2.11
 BIN := $(VENV)/bin
 BUILD_INPUTS := setup.cfg setup.py pyproject.toml $(wildcard csrc/*/*)
 
-.PHONY: demo test test-models test-oldest check-architectures lint check-install check-native gpu-check bench bench-int8 bench-export clean
+.PHONY: demo test test-models test-oldest check-architectures lint check-install check-native gpu-check bench bench-int8 bench-export bench-serve check-server clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -55,6 +55,16 @@ bench-int8: $(VENV)/.bench $(VENV)/.int8-peers
 bench-export: $(VENV)/.bench $(VENV)/.int8-peers $(VENV)/.llama-cpp
 	$(BIN)/python tools/bench.py export-generate export-float export-request export-budgets \
 		export-start export-classifier export-tagger export-reranker export-embedder $(ARGS)
+
+# sentence-transformers' int8 backends need an older transformers, and so their own environment.
+bench-serve: $(VENV)/.bench $(VENV)/.serve $(VENV)/.llama-cpp
+	$(PYTHON) -m venv $(VENV)/peers
+	$(VENV)/peers/bin/python -m pip install --quiet 'sentence-transformers[onnx,openvino]'
+	ASP_PEER_PYTHON=$(VENV)/peers/bin/python $(BIN)/python tools/bench.py \
+		serve-encode serve-padding serve-embeddings serve-chats $(ARGS)
+
+check-server: $(VENV)/.bench $(VENV)/.serve
+	$(BIN)/python tools/check_server.py $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info asp/*.so

@@ -3,17 +3,25 @@
 A ```text block that directly follows a ```python block is that example's output.
 """
 
+import csv
+import json
 import re
 import runpy
+import shlex
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 import torch
 import transformers as hf
+from servers import server_process
+from text_models import embedder, random_texts
 from tiny_models import SAMPLES, byte_tokenizer
 
 import asp
+import asp.hf
+from asp.cli.main import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -87,6 +95,35 @@ def stand_in_for(recipe, model):
 REAL_OR_TINY = pytest.mark.parametrize(
     "is_real", [False, pytest.param(True, marks=pytest.mark.models)]
 )
+
+
+@REAL_OR_TINY
+def test_the_readme_goes_from_a_csv_file_to_an_http_answer(tmp_path, monkeypatch, is_real):
+    monkeypatch.chdir(tmp_path)
+    lines = re.findall(
+        r"^(?:asp (?:prune|export|serve)|curl) .*", (ROOT / "README.md").read_text(), re.MULTILINE
+    )
+    (_, *prune), (_, *export), (_, _, *serve), (_, url, *_, body) = map(shlex.split, lines)
+    texts = random_texts(1500, longest=22)
+    if is_real:
+        if not (reviews := SAMPLES.parent / "sst2" / "train.tsv").exists():
+            pytest.skip("no sentences; set ASP_DATA")
+        texts = [line[:-2] for line in reviews.read_text().splitlines()]
+    else:
+        sizes = {"hidden_size": 128, "intermediate_size": 128, "initializer_range": 0.02}
+        embedder(tmp_path / "bert", **sizes).save(prune[1])
+    with Path("texts.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["id", "text"], *enumerate(texts)])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "calibration gave")  # The tiny model's data is scarce.
+        assert main(prune) == main(export) == 0
+    with server_process(*serve) as client:
+        _, content = client.send(url.removeprefix("localhost:8000"), body)
+        batched = client.openai.embeddings.create(model="small", input=texts[:40])
+    dense, exported = (asp.hf.load_model(name) for name in (prune[1], serve[0]))
+    assert content["data"][0]["embedding"] @ dense.encode(json.loads(body)["input"]) > 0.95
+    # In a batch of mixed lengths, each text gets exactly the vector that it has alone.
+    assert [x.embedding for x in batched.data] == [exported.encode(x).tolist() for x in texts[:40]]
 
 
 @REAL_OR_TINY

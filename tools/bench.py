@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 from benchmarks import (
+    applications,
     checkpoints,
     int8,
     layers,
@@ -48,7 +49,7 @@ SUITES = {
     "checkpoints": checkpoints.checkpoints,
     "checksums": checkpoints.checksums,
 }
-# These race other libraries, which `make bench-int8` and `make bench-export` install.
+# These race other libraries, which `make bench-int8`, `bench-export` and `bench-serve` install.
 INT8_SUITES = {
     "int8": int8.linear,
     "int8-distilbert": int8.distilbert,
@@ -60,10 +61,15 @@ INT8_SUITES = {
     "export-budgets": serving.generate_in_budget,
     "export-start": serving.start_up,
     **{f"export-{name}": functools.partial(tasks.run, name) for name in tasks.TASKS},
+    "serve-encode": applications.encode,
+    "serve-padding": applications.padding,
+    "serve-embeddings": applications.embeddings,
+    "serve-chats": applications.chats,
 }
 ALL_SUITES = SUITES | INT8_SUITES
 _DRAWN = ("linear", "export-generate", "export-budgets")
 _SCORED = (*_DRAWN[1:], *(f"export-{name}" for name in tasks.TASKS))
+_SCORED += tuple(name for name in INT8_SUITES if name.startswith("serve-"))
 
 
 def main() -> None:
@@ -71,7 +77,7 @@ def main() -> None:
     parser.add_argument(
         "suites",
         nargs="*",
-        help=f"of {', '.join(ALL_SUITES)}; by default, all but int8's and export's",
+        help=f"of {', '.join(ALL_SUITES)}; by default, all but int8's, export's and serve's",
     )
     parser.add_argument(
         "--threads", type=int, nargs="+", default=sorted({1, torch.get_num_threads()})
@@ -91,7 +97,7 @@ def main() -> None:
     if options.data and not any(options.data.glob("sst2/*.tsv")):
         parser.error(f"--data: no sst2/*.tsv in {options.data}")
     if not options.data and (scored := set(_SCORED) & set(options.suites)):
-        parser.error(f"{min(scored)} gives the quality beside its speeds, so it needs --data")
+        parser.error(f"{min(scored)} runs on real text, so it needs --data")
 
     print(machine.describe())
     results: list[Result] = []

@@ -167,7 +167,7 @@ static bool is_attention_right(int64_t tokens) {
   const auto heads = [&](const auto& x) { return AspHeads{x.data(), 0, tokens * kWidth, kWidth}; };
   const AspAttention job = {heads(q), heads(k), heads(v), {},     plain.data(),
                             1,        kHeads,   tokens,   tokens, kWidth,
-                            kHeads,   1,        1,        0.5f};
+                            kHeads,   1,        1,        0.5f,   nullptr};
   const AspCachedAttention step = {heads(q),      heads(k),
                                    heads(v),      keys.data(),
                                    values.data(), ASP_FLOAT32,

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from asp._compat.language_models import is_causal
-from asp.exporting.archive import tokenizer_files
-from asp.exporting.capture import Captured, capture_call
+from asp.exporting.capture import Captured, capture_call, for_text
 from asp.exporting.example import Example
 from asp.exporting.export import export_to_file
 from asp.state.weights import unwrap_unsharded
@@ -24,6 +24,7 @@ def export(
     dynamic_shapes: Any = None,
     max_length: int | None = None,
     tokenizer: Any = None,
+    _side_files: Mapping[str, bytes] | None = None,
 ) -> None:
     """Compile a model ahead of time into a file that `load_exported` opens.
 
@@ -34,6 +35,7 @@ def export(
 
     Args:
         model: A model on the CPU: dense, pruned, or the result of `asp.pack` or `asp.quantize`.
+            A `SentenceTransformer` or a `CrossEncoder` needs no argument but `path`.
         path: The file to write. Its name usually ends in `.pt2`.
         example_inputs: A tensor, a tuple of positional arguments, or a dict of keyword arguments.
         dynamic_shapes: The sizes that may vary, as for `torch.export.export`. Without it, the
@@ -41,26 +43,39 @@ def export(
         max_length: For a transformers causal language model, pass this instead of `example_inputs`
             and `dynamic_shapes`. It is the most tokens that a prompt and its answer may have
             together. The loaded model then has a `generate` method.
-        tokenizer: A transformers tokenizer to store in the file, for the `asp generate` command.
-            Generation then also stops at the tokenizer's end token, and at the token that ends a
-            turn in its chat template.
+        tokenizer: A transformers tokenizer to store in the file, which `asp serve` and
+            `asp generate` need. An encoder then skips the padding of its batches. Generation then
+            also stops at the tokenizer's end token, and at the token that ends a turn in a chat.
     """
     # Take the module inside wrappers such as DDP. An FSDP model raises an error instead, whose
     # message uses the word "exported".
     model = unwrap_unsharded(model, "exported")
+    if example_inputs is None and _is_sentence_model(model):
+        from asp.hf.export_inputs import arguments_for_sentence_model
+
+        return export(path=path, **arguments_for_sentence_model(model, max_length))
     _check_arguments(model, example_inputs, dynamic_shapes, max_length)
 
     def capture(clone: nn.Module) -> Captured:
         """Trace a clone of the model, which may be changed, and return its graph."""
         if max_length is None:
-            return _capture_forward(clone, example_inputs, dynamic_shapes)
+            captured = _capture_forward(clone, example_inputs, dynamic_shapes)
+            return captured if tokenizer is None else for_text(captured)
         from asp.hf.decoding_step import capture_decoding
 
         return capture_decoding(clone, max_length, tokenizer)
 
-    # The text files to store beside the compiled model, by file name.
-    extras = {} if tokenizer is None else tokenizer_files(tokenizer)
-    export_to_file(model, Path(path), capture, extras)
+    side_files = dict(_side_files or {})  # The command gives those of the model's folder.
+    if tokenizer is not None or hasattr(model, "main_input_name"):
+        from asp.hf.export_files import side_files_of
+
+        side_files |= side_files_of(model, tokenizer, generates=max_length is not None)
+    export_to_file(model, Path(path), capture, side_files)
+
+
+def _is_sentence_model(model: nn.Module) -> bool:
+    """Tell whether the model is one of the sentence-transformers library, without importing it."""
+    return isinstance(model, nn.Sequential) and hasattr(model, "transformers_model")
 
 
 def _check_arguments(model: nn.Module, example: Any, dynamic_shapes: Any, max_length: Any) -> None:

@@ -204,8 +204,8 @@ def _first_loaded_path(library: Path) -> str:
 def _call_lock() -> threading.RLock:
     """Return the lock that every call of a compiled model holds.
 
-    The lock costs no parallelism, because torch keeps the GIL during a call anyway. It prevents two
-    deadlocks. First, an op that is written in Python can let a second thread run, which would then
+    The lock costs little parallelism, because each call uses all of torch's threads. It prevents
+    two deadlocks. First, a model releases the GIL while it runs, and a second thread would then
     wait for the busy model while holding the GIL. Second, a child that is forked during a call
     would inherit a model that stays busy forever, so a fork waits for the lock too.
     """

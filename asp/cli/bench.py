@@ -2,15 +2,19 @@
 
 The first two run a dense copy of the model. `asp.compile` runs the pruned or quantized model on
 asp's kernels. `loaded` is the model together with the library and folder that it came from.
+
+An export is already compiled, so it is only timed beside eager mode.
 """
 
 from __future__ import annotations
 
 import argparse
 import copy
+import functools
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +29,7 @@ from asp.cli.prune import pattern_arguments
 from asp.formats.table import QUANTIZED
 from asp.hf.inputs import dummy_inputs, main_input
 from asp.hf.loaded_model import LoadedModel
+from asp.hf.stand_in import StandIn
 
 _MIN_ROUNDS = 5
 
@@ -35,6 +40,8 @@ def run(options: argparse.Namespace) -> None:
         torch.set_num_threads(options.threads)
     loaded = open_model(options.source, options)
     model, cases = loaded.model, list(_inputs_to_time(loaded, options))
+    if isinstance(model, StandIn):
+        return _time_export(loaded, cases, options)
     if loaded.is_transformer and hasattr(model.config, "use_cache"):
         model.config.use_cache = False
     precision = str(loaded.dtype).removeprefix("torch.")
@@ -67,15 +74,50 @@ def run(options: argparse.Namespace) -> None:
             name: float_tensors_of(call(**inputs))[0].float() for name, call in variants.items()
         }
         error = (outputs["asp"] - outputs["dense"]).norm() / outputs["dense"].norm()
-        medians, rows = _median_seconds(variants, inputs, options.seconds), []
-        for name, seconds in medians.items():
-            speedup = "" if name == "asp" else f"asp is {seconds / medians['asp']:.2f}x as fast"
-            rows.append([f"  {name}", f"{seconds * 1e3:.1f} ms", speedup])
+        rows = _timing_rows(variants, inputs, options.seconds)
         # Each layer's "kernel" names what last ran it, such as "dense" or "sparse 2:4 (avx2)".
         kernels = [layer["kernel"] or "" for layer in asp.summary(model).to_dict()["layers"]]
         sparse = sum(kernel.startswith("sparse") for kernel in kernels)
         title = f"{label}: {sparse} of {len(kernels)} layers ran sparse; relative error {error:.1g}"
-        print("", title, *table(rows), sep="\n", flush=True)
+        print("", title, *rows, sep="\n", flush=True)
+
+
+def _time_export(
+    loaded: LoadedModel, cases: list[tuple[str, dict[str, Tensor]]], options: argparse.Namespace
+) -> None:
+    """Time an export beside the same architecture in eager mode, with random dense weights."""
+    if options.quantize or options.dtype or options.pattern or options.sparsity or options.exclude:
+        raise ValueError(
+            "an export is timed as it is, so pruning, --quantize and --dtype do not apply."
+        )
+    variants = {"dense": loaded.model.random_original(), "asp": loaded.model}
+    if is_causal(loaded.model):
+        # Generating reads only the last token's logits, and keeps the keys and values.
+        variants = {
+            name: functools.partial(_first_token, model) for name, model in variants.items()
+        }
+    print(f"{loaded.model.exported}, {torch.get_num_threads()} thread(s).")
+    for label, inputs in cases:
+        for call in variants.values():
+            call(**inputs)  # The first call is slower.
+        print("", label, *_timing_rows(variants, inputs, options.seconds), sep="\n", flush=True)
+
+
+def _first_token(model: Any, input_ids: Tensor) -> None:
+    # A different prompt each time keeps the export from reusing its cache.
+    prompt = torch.randint_like(input_ids, int(input_ids.max()) + 1)
+    model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=1)
+
+
+def _timing_rows(
+    variants: Mapping[str, Callable[..., object]], inputs: dict[str, Tensor], duration: float
+) -> list[str]:
+    """Time the variants, and return a line for each."""
+    medians, rows = _median_seconds(variants, inputs, duration), []
+    for name, seconds in medians.items():
+        speedup = "" if name == "asp" else f"asp is {seconds / medians['asp']:.2f}x as fast"
+        rows.append([f"  {name}", f"{seconds * 1e3:.1f} ms", speedup])
+    return list(table(rows))
 
 
 def _inputs_to_time(
@@ -90,7 +132,8 @@ def _inputs_to_time(
         name = next(iter(inputs))
         yield f"{name} of {'x'.join(map(str, inputs[name].shape))}", inputs
         return
-    longest = max_positions(loaded.model) or torch.inf
+    export_limit = loaded.model.max_tokens if isinstance(loaded.model, StandIn) else None
+    longest = export_limit or max_positions(loaded.model) or torch.inf
     usual = int(min(128, longest))
     # A causal model spends most of its time generating, which feeds it one token at a time.
     for tokens in options.tokens or ([usual, 1] if is_causal(loaded.model) else [usual]):

@@ -10,6 +10,7 @@ import asp
 from asp.cli.calibration import EVAL_SEED, open_data
 from asp.cli.models import open_model, parse_device
 from asp.hf.batches import can_generate, describe_needed_data, generate_batches, read_batches
+from asp.runtime.archive import names_export
 
 
 def run(options: argparse.Namespace) -> None:
@@ -23,6 +24,10 @@ def run(options: argparse.Namespace) -> None:
         batches, _ = read_batches(source, reference, options.samples, options.sequence_length)
         # Say how many samples were read. With --json, standard output must hold only the JSON.
         print(source, file=sys.stderr if options.json else sys.stdout)
+    elif names_export(options.reference):
+        raise ValueError(
+            "an export as the reference needs data to compare on. Give it with --eval."
+        )
     elif can_generate(reference):
         # Without --eval, the reference model generates the samples.
         batches = generate_batches(reference, options.samples, options.sequence_length, EVAL_SEED)

@@ -16,7 +16,7 @@ from asp.cli.checkpoints import format_size
 from asp.cli.models import open_model
 from asp.cli.quantize import quantize_and_report
 from asp.exporting.archive import writable_folder
-from asp.hf.export_inputs import export_arguments, model_to_export, require_exportable
+from asp.hf.export_inputs import export_arguments, require_exportable
 from asp.hf.loaded_model import LoadedModel
 from asp.runtime.archive import is_export, refuse_folder
 
@@ -49,8 +49,7 @@ def export_model(loaded: LoadedModel, options: argparse.Namespace) -> None:
     """Compile the model, write it to `options.out`, and print its inputs and outputs."""
     print(f"Compiling {type(loaded.model).__name__}. It takes a minute or more.", file=sys.stderr)
     start, path = time.perf_counter(), options.out
-    # `model_to_export` appends any sentence-transformers modules, such as pooling.
-    asp.export(model_to_export(loaded), path, **export_arguments(loaded, options.max_length))
+    asp.export(path=path, **export_arguments(loaded, options.max_length))
     seconds, written = time.perf_counter() - start, format_size(path.stat().st_size)
     # A loaded export prints as its arguments and outputs, or as a language model's length limit.
     print(f"Wrote {written} to {path} in {seconds:.0f} s: {asp.load_exported(path)}")

@@ -1,24 +1,26 @@
 """`asp generate`: answers one prompt, or chats in a terminal, with an exported language model.
 
-An export is the file that `asp export` writes. Its *manifest* is JSON that describes the model, and
-its *extras* are text files, such as the tokenizer.
+An export is the file that `asp export` writes. Its *manifest* is JSON that describes the model.
 """
 
 from __future__ import annotations
 
 import argparse
 import re
+import secrets
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from asp.cli.main import notify
 from asp.runtime import archive
 from asp.runtime.generation import ExportedLanguageModel
+from asp.runtime.requests import Generation
+from asp.runtime.sampling import seeded_generator
 from asp.runtime.tokenizer import ExportedTokenizer, Message
 
 _SAMPLING_OPTIONS = ("temperature", "top_k", "top_p")
@@ -34,14 +36,15 @@ def run(options: argparse.Namespace) -> None:
             f"{options.source} holds a {export.manifest['model']}, which was not exported to "
             "generate text. Call it in Python, through asp.load_exported."
         )
-    model, tokenizer = ExportedLanguageModel(export), ExportedTokenizer(export.extras)
+    model = ExportedLanguageModel(export)
+    tokenizer, settings = model.plain_tokenizer, model.options(**_generation_options(options))
     # With `--raw`, the model continues the prompt as it is, without its chat template.
     is_chat = tokenizer.has_chat_template and not options.raw
     if options.system is not None and not is_chat:
         raise ValueError("--system needs a chat template, and this model has none.")
     if options.threads:
         torch.set_num_threads(options.threads)
-    torch.manual_seed(torch.seed() if options.seed is None else options.seed)
+    generator = seeded_generator(secrets.randbits(63) if options.seed is None else options.seed)
 
     is_interactive = options.prompt is None and sys.stdin.isatty()
     history = [] if options.system is None else [{"role": "system", "content": options.system}]
@@ -57,10 +60,10 @@ def run(options: argparse.Namespace) -> None:
             continue
         if is_chat and len(chat) <= len(history):  # `_recent_turns` has dropped some messages.
             notify("the chat is full, so its oldest turns are left out.")
-        printer, ids = _Printer(tokenizer, echo="" if is_chat else prompt), torch.tensor([tokens])
-        model.generate(ids, torch.ones_like(ids), streamer=printer, **_generation_options(options))
+        request = model.text_request(tokens, settings, generator, is_chat)
+        answer = _print_answer(model, request, echo="" if is_chat else prompt)
         if is_chat:
-            history = [*chat, {"role": "assistant", "content": printer.answer}]
+            history = [*chat, {"role": "assistant", "content": answer}]
 
 
 def _recent_turns(tokenizer: ExportedTokenizer, chat: list[Message], limit: int) -> list[Message]:
@@ -79,7 +82,7 @@ def _generation_options(options: argparse.Namespace) -> dict[str, Any]:
 
     Any sampling flag turns sampling on, except that a temperature of 0 means greedy decoding.
     """
-    names = ("max_new_tokens", "repetition_penalty", *_SAMPLING_OPTIONS)
+    names = ("max_new_tokens", "stop_strings", "repetition_penalty", *_SAMPLING_OPTIONS)
     kwargs = {name: value for name in names if (value := getattr(options, name)) is not None}
     if any(name in kwargs for name in _SAMPLING_OPTIONS):
         kwargs["do_sample"] = options.temperature != 0
@@ -103,33 +106,21 @@ def _single_prompt(prompt: str | None) -> str:
     return prompt
 
 
-class _Printer:
-    """A streamer for `generate` that prints the answer as it arrives, and collects it in `answer`.
+def _print_answer(model: ExportedLanguageModel, request: Generation, echo: str) -> str:
+    """Print `echo`, and then the answer as it is generated. Return the answer."""
+    assert request.text is not None
+    pieces = []
+    _print(echo)
+    try:
+        for _ in model.run([request]):
+            pieces.append(request.text.read())
+            _print(pieces[-1])
+    finally:
+        print()
+    if message := request.cut_short_message():
+        warnings.warn(f"{message} of {model.max_length}.", stacklevel=1)
+    return "".join(pieces)
 
-    `echo` is printed first. It is the prompt if the model continues a text, and empty in a chat.
-    """
 
-    def __init__(self, tokenizer: ExportedTokenizer, echo: str) -> None:
-        # Calling the decoder with a token returns the new text. Its `flush` returns any text that
-        # it held back while waiting for the rest of a multi-byte character.
-        self._decoder, self._echo, self.answer = tokenizer.decoder(), echo, ""
-
-    def put(self, tokens: Tensor) -> None:
-        """Receive the prompt, of shape [1, length], or one new token, of shape [1]."""
-        if tokens.dim() == 1:
-            self.answer += (text := self._decoder(int(tokens)))
-            self._print(text)
-        elif self._echo:
-            # The decoder needs the prompt's tokens to know whether the answer starts with a space.
-            for token in tokens[0].tolist():
-                self._decoder(token)
-            self._decoder.flush()
-            self._print(self._echo)
-
-    def end(self) -> None:
-        self.answer += (text := self._decoder.flush())
-        self._print(text + "\n")
-
-    def _print(self, text: str) -> None:
-        text = _CONTROL_CHARACTERS.sub("", text) if sys.stdout.isatty() else text
-        print(text, end="", flush=True)
+def _print(text: str) -> None:
+    print(_CONTROL_CHARACTERS.sub("", text) if sys.stdout.isatty() else text, end="", flush=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
 
 import torch
 
@@ -12,11 +13,19 @@ from asp.checkpoint.writer import parse_size
 from asp.cli.calibration import Data
 from asp.cli.checkpoints import locate, print_saved, size_on_disk
 from asp.folders.destination import Destination, require_writable
-from asp.hf.loaded_model import LoadedModel, open_folder
+from asp.hf.loaded_model import LoadedModel, open_export_file, open_folder
+from asp.runtime.archive import names_export
 
 
 def open_model(source: str, options: argparse.Namespace) -> LoadedModel:
     """Load the model that a folder or a hub name stands for, in `--dtype` and on the CPU."""
+    if names_export(source):
+        if options.command not in ("compare", "bench"):
+            raise ValueError(
+                f"{source} is an export, which is compiled and cannot be changed. Give "
+                f"asp {options.command} the folder that was exported."
+            )
+        return open_export_file(Path(source))
     # A PEFT adapter such as LoRA is merged into its base model while loading. If the base model is
     # pruned, a dense adapter fills in its zeros. That is harmless for `prune`, which prunes them
     # again, and for `compare`, which saves nothing. So only these two allow it.

@@ -12,6 +12,8 @@ from typing import Any, NoReturn
 from asp.pruning import methods
 
 _MODEL = "a model's folder, or its name on the Hugging Face hub"
+_EXPORT = "a file from asp export"
+_MODEL_OR_EXPORT = f"{_MODEL}, or {_EXPORT}"
 _DATA = (
     "DATA is a text, JSON, CSV, TSV, Excel, Parquet or Arrow file, a folder of images or sounds, "
     "or the name of a data set on the Hugging Face hub."
@@ -44,13 +46,18 @@ def parser() -> argparse.ArgumentParser:
 
     prune = command("prune", "prune a model, save it compressed, and measure its accuracy", "MODEL")
     quantize = command("quantize", "quantize a model, save it, and measure its accuracy", "MODEL")
-    compare = command("compare", "measure how much two models' outputs differ", "MODEL")
+    compare = command(
+        "compare", "measure how much two models' outputs differ", "MODEL", _MODEL_OR_EXPORT
+    )
     inspect = command("inspect", "list each tensor's pattern, density and size", "PATH")
     compress = command("compress", "store a checkpoint without its zeros", "SRC")
     decompress = command("decompress", "write a plain checkpoint that any tool opens", "SRC")
-    bench = command("bench", "time a model dense and sparse on this machine", "MODEL")
+    bench = command(
+        "bench", "time a model dense and sparse on this machine", "MODEL", _MODEL_OR_EXPORT
+    )
     export = command("export", "compile a model for this machine into one file", "MODEL")
-    generate = command("generate", "answer a prompt, or chat", "FILE", "a file from asp export")
+    generate = command("generate", "answer a prompt, or chat", "FILE", _EXPORT)
+    serve = command("serve", "answer HTTP requests, with OpenAI's routes", "FILE", _EXPORT)
 
     # What is written, and where.
     savers, loaders = [prune, quantize, compress, decompress], [prune, quantize, compare, bench]
@@ -91,6 +98,7 @@ def parser() -> argparse.ArgumentParser:
     _add_accuracy(prune, [quantize, export], compare)
     _add_timing(bench)
     _add_generating(generate)
+    _add_serving(serve)
     return top
 
 
@@ -151,12 +159,31 @@ def _add_generating(generate: _Parser) -> None:
     _add(one_of, "--system TEXT", "the chat's system message")
     _flag(one_of, "--raw", "continue the prompt as it is, without the chat template")
     _add([generate], "--max-new-tokens N", "the answer's token limit", type=_positive, default=256)
+    stop = "end the answer before this text; may be given several times"
+    _add([generate], "--stop TEXT", stop, dest="stop_strings", action="append")
     group = [generate.add_argument_group("sampling", "The defaults are the model's own.")]
     _add(group, "--temperature T", "higher is more random; 0 takes the likeliest token", type=float)
     _add(group, "--top-k K", "sample among the K likeliest tokens", type=int)
     _add(group, "--top-p P", "sample among the likeliest tokens, up to probability P", type=float)
     _add(group, "--repetition-penalty FACTOR", "above 1, discourages repeated tokens", type=float)
     _add(group, "--seed N", "makes sampling repeatable (default: new for each run)", type=int)
+
+
+def _add_serving(serve: _Parser) -> None:
+    """Add the options of `asp serve`."""
+    host = "the address to listen on; any but a loopback address needs an API key"
+    _add([serve], "--host ADDRESS", host, default="127.0.0.1")
+    _add([serve], "--port N", "the port; 0 picks a free one", type=_port, default=8000)
+    key = "the bearer token that clients must send (default: ASP_API_KEY, which ps does not show)"
+    _add([serve], "--api-key KEY", key)
+    _add([serve], "--name NAME", "the model's name in responses (default: the file's)")
+    _add([serve], "--workers N", "processes, each with its own model", type=_positive, default=1)
+    threads = "CPU threads for each worker (default: the workers share the cores)"
+    _add([serve], "--threads N", threads, type=_positive)
+    queue = "requests that a worker runs or holds waiting; more get the status 429"
+    _add([serve], "--max-queue N", queue, type=_positive, default=512)
+    batch = "answers that a language model generates at a time"
+    _add([serve], "--max-batch N", batch, type=_positive, default=16)
 
 
 def _add(
@@ -198,6 +225,12 @@ def _fraction(text: str) -> float:
         if 0 <= float(text) <= 1:
             return float(text)
     raise argparse.ArgumentTypeError(f"expected a number from 0 to 1, such as 0.95, got {text!r}")
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**16:
+        raise argparse.ArgumentTypeError(f"expected a port from 0 to 65535, got {text!r}")
+    return int(text)
 
 
 def _positive(text: str) -> int:

@@ -1,8 +1,8 @@
 """Writes an exported model to a file, which `asp.runtime.archive` reads.
 
 The file is a zip archive in the layout of torch's `.pt2` package. It holds the code and weights
-that AOTInductor produced, and *extras*, which are text files such as the tokenizer. One extra is
-the *manifest*, a JSON file that says which machines can run the code and how to call the model.
+that AOTInductor produced, any *side files* such as the tokenizer's, and the *manifest*. That JSON
+file says which machines can run the code and how to call the model.
 """
 
 from __future__ import annotations
@@ -16,12 +16,11 @@ from typing import Any
 from asp._scratch import replacing, reporting_full_disk, scratch_folder
 from asp.runtime.archive import (
     CODE_FOLDER,
-    EXTRAS_FOLDER,
     MANIFEST,
+    SIDE_FILES_FOLDER,
     describe_machine,
     refuse_folder,
 )
-from asp.runtime.tokenizer import CHAT_FILE, TOKENIZER_FILE
 
 # torch's own loader recognizes a `.pt2` package by these files.
 _PACKAGE_FILES = {"model/archive_format": "pt2", "model/archive_version": "0", "model/version": "1"}
@@ -36,27 +35,13 @@ def writable_folder(path: Path) -> Path:
         return folder
 
 
-def tokenizer_files(tokenizer: Any) -> dict[str, str]:
-    """Return the extras, as text by file name, that store a tokenizer and its chat template."""
-    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
-        raise TypeError(
-            "tokenizer must be a transformers tokenizer that is backed by the tokenizers library "
-            f"(a fast tokenizer), got a {type(tokenizer).__name__}."
-        )
-    template = tokenizer.get_chat_template() if tokenizer.chat_template else None
-    chat = {"template": template, "special_tokens": tokenizer.special_tokens_map}
-    return {TOKENIZER_FILE: backend.to_str(), CHAT_FILE: json.dumps(chat)}
-
-
 def write(
-    path: Path, code: Sequence[Path], manifest: Mapping[str, Any], extras: Mapping[str, str]
+    path: Path, code: Sequence[Path], manifest: Mapping[str, Any], side_files: Mapping[str, bytes]
 ) -> None:
-    """Write AOTInductor's `code` files, the manifest and the `extras` to `path`, atomically.
+    """Write AOTInductor's `code` files, the manifest and the side files to `path`, atomically.
 
     `manifest` says how to call the model. This adds the entries that describe the machine.
     """
-    # The manifest comes last, so an archive that lists the manifest lists every other member too.
-    extras = {**extras, MANIFEST: json.dumps({**describe_machine(), **manifest})}
     with (
         reporting_full_disk(f"writing {path}"),
         replacing(path) as draft,  # A temporary file, which is renamed to `path` on success.
@@ -66,5 +51,8 @@ def write(
             archive.writestr(name, text)
         for file in code:
             archive.write(file, CODE_FOLDER + file.name)
-        for name, text in extras.items():
-            archive.writestr(EXTRAS_FOLDER + name, text, zipfile.ZIP_DEFLATED)
+        for name, content in side_files.items():
+            archive.writestr(SIDE_FILES_FOLDER + name, content, zipfile.ZIP_DEFLATED)
+        # The manifest comes last, so an archive that lists it lists every other member too.
+        text = json.dumps({**describe_machine(), **manifest})
+        archive.writestr(MANIFEST, text, zipfile.ZIP_DEFLATED)

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from asp._compat.ahead_of_time import unspecialized_ones
+from asp._compat.ahead_of_time import shape_guards, symbolic_shape, unspecialized_ones
 from asp._compat.dynamo import example_value
 from asp._compat.library import op_namespace
 from asp._compat.tensors import tree_leaves
@@ -29,11 +29,13 @@ from asp.compiler.weights import attribute_values
 from asp.exporting.example import Example
 from asp.exporting.signature import describe_optional_inputs, flatten_inputs, flatten_output
 from asp.exporting.sizes_of_one import Sizes, verified_sizes_of_one, widen_sizes_of_one
+from asp.exporting.unpadding import without_padding
 from asp.ops.native import is_native
 from asp.runtime.structure import unflatten
 from asp.state.runs import OUTPUT
 
 _BUILT_IN_NAMESPACES = (None, "aten", "prims", "higher_order")
+_TEXT_INPUTS, _NO_LIMIT = ("input_ids", "attention_mask", "token_type_ids"), 2**31
 _TRACING_FAILED = "torch.export cannot capture"
 
 
@@ -87,6 +89,25 @@ def capture_call(model: nn.Module, example: Example, dynamic_shapes: Any) -> Cap
             "optional": describe_optional_inputs(model, example.arguments),
         }
         return _lower(module, inputs, verified, manifest)
+
+
+def for_text(captured: Captured) -> Captured:
+    """Make a text model's graph skip padding if it can, and describe its inputs in the manifest.
+
+    Any graph that does not take padded texts of a dynamic length is returned unchanged.
+    """
+    fakes = captured.fake_inputs
+    if not {"input_ids", "attention_mask"} <= set(fakes) <= set(_TEXT_INPUTS):
+        return captured
+    shapes = [symbolic_shape(fake) for fake in fakes.values()]
+    if not all(len(shape) == 2 and all(size.is_Symbol for size in shape) for shape in shapes):
+        return captured
+    module = without_padding(captured.module, dict(zip(fakes, captured.inputs, strict=True)))
+    longest = shape_guards(fakes.values())[1][shapes[0][1]].upper
+    max_tokens = int(longest) if longest < _NO_LIMIT else None
+    text = {"skips_padding": module is not None, "max_tokens": max_tokens}
+    manifest = {**captured.manifest, "text": text}
+    return captured._replace(module=module or captured.module, manifest=manifest)
 
 
 def capture_step(step: Any) -> Captured:

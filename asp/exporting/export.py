@@ -46,7 +46,7 @@ def export_to_file(
     model: nn.Module,
     path: Path,
     capture: Callable[[nn.Module], Captured],
-    extras: Mapping[str, str],
+    side_files: Mapping[str, bytes],
 ) -> None:
     """Trace and compile `model`, and write it to `path`.
 
@@ -54,7 +54,7 @@ def export_to_file(
         model: The model to export, which is not changed.
         path: The file to write.
         capture: Is given a clone of the model, which it may change, and returns the traced graph.
-        extras: The text of further files to store in the export, by file name.
+        side_files: Further files to store in the export, such as the tokenizer's, by their paths.
     """
     _native.require("export")  # Raises if asp's C++ extension is not available.
     if not inductor_finds_cpp_compiler():
@@ -81,7 +81,7 @@ def export_to_file(
         ):
             code = _compile(captured, build_folder)
         begin_stage("writing")
-        archive.write(path, code, {"model": type(model).__name__, **captured.manifest}, extras)
+        archive.write(path, code, {"model": type(model).__name__, **captured.manifest}, side_files)
     # The compiled model calls C functions of asp's extension. Making those globally visible lets
     # libtorch's own loader open the file in this process.
     _native.share_symbols()

@@ -27,8 +27,10 @@ from asp.exporting.capture import Captured
 # `asp_report_failure` saves the message for Python to read, as AOTInductor may drop the text of an
 # exception. `STATEMENTS` is replaced by the checks for one model.
 _SOURCE = """
-// asp's extension defines this. It is weak, since a model without asp's ops runs without asp.
+// asp's extension defines these. They are weak, since a model without asp's ops runs without asp.
 extern "C" __attribute__((weak)) void asp_report_failure(const char* cause);
+extern "C" __attribute__((weak)) void* asp_release_gil();
+extern "C" __attribute__((weak)) void asp_acquire_gil(void* state);
 
 // Throws the message, followed by the shape if one is given.
 [[noreturn]] static __attribute__((noinline)) void asp_refuse(
@@ -60,10 +62,21 @@ static __attribute__((noinline)) const int64_t* asp_checked_sizes(
   return sizes;
 }
 
+// The model keeps its list of inputs until it returns. For that long, this class releases the GIL.
 template <class Inputs>
-static Inputs asp_check_inputs(Inputs inputs) {
+struct AspWithoutGil : Inputs {
+  void* const state = asp_release_gil ? asp_release_gil() : nullptr;
+  explicit AspWithoutGil(Inputs&& inputs) : Inputs(std::move(inputs)) {}
+  // When Python exits, it ends a daemon thread by unwinding its stack from here.
+  ~AspWithoutGil() noexcept(false) {
+    if (state) asp_acquire_gil(state);
+  }
+};
+
+template <class Inputs>
+static AspWithoutGil<Inputs> asp_check_inputs(Inputs inputs) {
   STATEMENTS
-  return inputs;
+  return AspWithoutGil<Inputs>(std::move(inputs));
 }
 """
 

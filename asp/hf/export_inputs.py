@@ -12,6 +12,7 @@ accept, or None if `--max-length` was not given. `loaded.model` is the model its
 from __future__ import annotations
 
 import inspect
+import math
 import warnings
 from typing import Any
 
@@ -20,11 +21,15 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from asp._compat.language_models import is_causal, max_positions
+from asp._scratch import scratch_folder
 from asp.folders.libraries import DIFFUSERS, SENTENCE_TRANSFORMERS
+from asp.graph.shallow_clone import shallow_clone
+from asp.hf.export_files import side_files_in_folder
 from asp.hf.generation_defaults import generation_defaults
 from asp.hf.inputs import dummy_inputs, main_input, processed_examples
 from asp.hf.loaded_model import LoadedModel, NoTokenizerError
 from asp.hf.sentence_modules import SentenceModel
+from asp.inference.foreign_saves import remove_guard
 
 _EXAMPLE_TOKENS = 32
 _DEFAULT_MAX_LENGTH = 2048  # For a language model whose config gives no number of positions.
@@ -59,16 +64,41 @@ def model_to_export(loaded: LoadedModel) -> nn.Module:
 
 
 def export_arguments(loaded: LoadedModel, max_length: int | None) -> dict[str, Any]:
-    """Return the keyword arguments with which `asp.export` should export the model."""
-    if not is_causal(loaded.model):
-        inputs, dynamic_shapes = _example(loaded, max_length)
-        return {"example_inputs": inputs, "dynamic_shapes": dynamic_shapes}
-    arguments = {"max_length": max_length or max_positions(loaded.model) or _DEFAULT_MAX_LENGTH}
-    try:
-        return {**arguments, "tokenizer": loaded.tokenizer()}
-    except NoTokenizerError as error:
-        warnings.warn(f"asp generate will not run this export: {error}", stacklevel=2)
-        return arguments
+    """Return the keyword arguments, all but `path`, with which `asp.export` exports the model."""
+    arguments: dict[str, Any] = {
+        "model": model_to_export(loaded),
+        "_side_files": side_files_in_folder(loaded),
+    }
+    if is_causal(loaded.model):
+        arguments["max_length"] = max_length or max_positions(loaded.model) or _DEFAULT_MAX_LENGTH
+    else:
+        arguments["example_inputs"], arguments["dynamic_shapes"] = _example(loaded, max_length)
+    if main_input(loaded) == "input_ids":
+        try:
+            arguments["tokenizer"] = tokenizer = loaded.tokenizer()
+            tokenizer.model_max_length = min(tokenizer.model_max_length, max_length or math.inf)
+        except NoTokenizerError as error:
+            if is_causal(loaded.model):
+                warnings.warn(f"asp generate will not run this export: {error}", stacklevel=2)
+    return arguments
+
+
+def arguments_for_sentence_model(model: Any, max_length: int | None) -> dict[str, Any]:
+    """Return `export_arguments` for a `SentenceTransformer` or a `CrossEncoder` in memory."""
+    if (encoder := model.transformers_model) is None:
+        raise ValueError("exporting a model that holds no transformer needs example_inputs.")
+    # Have the library write the model's folder, with the encoder's config in place of its weights.
+    clone: Any = shallow_clone(model)
+    for module in clone.modules():
+        remove_guard(module)  # It would refuse to save a quantized model.
+    clone.transformers_model.save_pretrained = lambda path, **_: encoder.config.save_pretrained(
+        path
+    )
+    with scratch_folder() as folder:
+        clone.save(str(folder), create_model_card=False)
+        loaded = LoadedModel(folder, SENTENCE_TRANSFORMERS, encoder, folder, sources=[folder])
+        require_exportable(loaded, max_length)
+        return export_arguments(loaded, max_length)
 
 
 def _example(loaded: LoadedModel, max_length: int | None) -> tuple[dict[str, Tensor], Any]:

@@ -10,19 +10,14 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from asp.runtime.generation_options import OPTION_NAMES, GenerationOptions, as_list
+from asp.runtime.generation_options import (
+    OPTION_NAMES,
+    UNSUPPORTED,
+    GenerationOptions,
+    as_list,
+    has_effect,
+)
 
-# Settings that change the generated text, but that an export's `generate` does not implement. Each
-# maps to the value at which it has no effect.
-_UNSUPPORTED: dict[str, Any] = {
-    **dict.fromkeys(("num_beams", "num_return_sequences", "num_beam_groups"), 1),
-    **dict.fromkeys(("typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
-    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha"), 0),
-    **dict.fromkeys(("encoder_no_repeat_ngram_size", "token_healing"), 0),
-    **dict.fromkeys(("top_h", "stop_strings", "sequence_bias", "max_time", "dola_layers")),
-    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config")),
-    **dict.fromkeys(("constraints", "force_words_ids")),
-}
 # Stands for the assistant's answer in a chat, to find the token that the template puts after it.
 _ANSWER = "An answer that no template contains"
 
@@ -36,8 +31,8 @@ def generation_defaults(model: Any, tokenizer: Any = None) -> dict[str, Any]:
     config = model.generation_config
     unsupported = [
         f"{name}={getattr(config, name)!r}"
-        for name, no_effect in _UNSUPPORTED.items()
-        if getattr(config, name, None) not in (None, [], {}, no_effect)
+        for name, neutral in UNSUPPORTED.items()
+        if has_effect(getattr(config, name, None), neutral)
     ]
     if unsupported:
         raise ValueError(
@@ -45,7 +40,7 @@ def generation_defaults(model: Any, tokenizer: Any = None) -> dict[str, Any]:
             "an export cannot follow. Remove that from generation_config.json or from "
             "model.generation_config, or generate with asp.compile(model).generate."
         )
-    values = {name: getattr(config, name) for name in OPTION_NAMES}
+    values = {name: getattr(config, name, None) for name in OPTION_NAMES}
     defaults = {name: value for name, value in values.items() if value is not None}
     GenerationOptions(**defaults)  # This raises if a value is invalid.
     if tokenizer is not None:

@@ -9,6 +9,7 @@ kernels read.
 
 from __future__ import annotations
 
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from typing import Any
 import torch
 import transformers
 
+from asp._compat.sentence_transformers import load_with_encoder
 from asp.checkpoint.config import without_compression
 from asp.checkpoint.files import entry_file, read_json, read_optional_json
 from asp.checkpoint.loading import load
@@ -25,15 +27,19 @@ from asp.folders import libraries
 from asp.folders.components import components_of
 from asp.folders.libraries import DIFFUSERS, TIMM, import_library, library_of_config
 from asp.folders.modules import prepare_module
-from asp.folders.side_files import PIPELINE, SENTENCE_CONFIG
+from asp.folders.side_files import MODULES, PIPELINE, SENTENCE_CONFIG
 from asp.hf import hub
 from asp.hf.adapters import resolve_adapter
 from asp.hf.auto import SparseAutoModel
 from asp.hf.loading import stored_dtype
+from asp.hf.stand_in import stand_in_for
 from asp.inference.pack import pack
+from asp.runtime import archive
 
 DENOISERS = ("unet", "transformer", "prior")  # The names that a pipeline's main model can have.
 _SENTENCE_CLASSES = ("SentenceTransformer", "CrossEncoder", "SparseEncoder", "MultiVectorEncoder")
+# Before a `CrossEncoder` had modules.json, it marked its config with one of these.
+_CROSS_ENCODER_SETTINGS = ("sentence_transformers", "sbert_ce_default_activation_function")
 
 
 def load_model(
@@ -46,10 +52,16 @@ def load_model(
     model is never run.
 
     Args:
-        name: A folder or a hub name, dense or compressed.
+        name: A folder or a hub name, dense or compressed. It may also be a file from `asp.export`,
+            which the result then runs. Open only exports that you trust, as they hold machine code.
+            For `transformers.pipeline`, also pass the result's `tokenizer` or its `processor`.
         packed: Apply `asp.pack` to the pruned weights, for inference in less memory.
         dtype: Defaults to the stored dtype. For a pipeline, that is the dtype of its denoiser.
     """
+    if archive.names_export(name):
+        if packed or dtype:
+            raise ValueError("packed and dtype do not apply to an export, which is compiled.")
+        return open_export(archive.read(Path(name)), Path(name))
     # `with_pickles` downloads PyTorch's pickled weights if the model has no safetensors.
     folder = hub.download(os.fspath(name), with_pickles=True)
     # `readable` is `folder`, or a temporary folder with the whole model and no adapter files.
@@ -61,6 +73,30 @@ def load_model(
         # later save copies the tokenizer from that path, so name a folder that has one.
         with_tokenizer = (source for source in sources if any(source.glob("tokenizer*")))
         model.name_or_path = model.config.name_or_path = str(next(with_tokenizer, folder))
+    return model
+
+
+def open_export(export: archive.LoadedExport, path: Path, ranks: bool = False) -> Any:
+    """Return an object of the model's own library, which runs the export.
+
+    A classifier becomes a `CrossEncoder` if sentence-transformers saved it, or with `ranks`.
+    """
+    encoder = stand_in_for(export, path)
+    if MODULES in export.side_files:
+        model_class = _sentence_class(encoder.folder)
+    elif ranks or (
+        type(encoder).__name__.endswith("ForSequenceClassification")
+        and any(hasattr(encoder.config, key) for key in _CROSS_ENCODER_SETTINGS)
+    ):
+        model_class = import_library(libraries.SENTENCE_TRANSFORMERS).CrossEncoder
+    else:
+        return encoder
+    model = load_with_encoder(model_class, encoder.folder, encoder).eval()
+    model.save = encoder.save_pretrained  # Refuse before any file is written.
+    if (text := export.manifest.get("text")) is not None:
+        model.max_seq_length = min(model.max_seq_length, text["max_tokens"] or math.inf)
+        if text["skips_padding"]:  # Only padding on the right is free.
+            model.tokenizer.padding_side = "right"
     return model
 
 

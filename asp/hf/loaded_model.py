@@ -42,6 +42,8 @@ from asp.hf import hub, libraries, saving
 from asp.hf.adapters import resolve_adapter
 from asp.hf.auto import SparseAutoModel, SparseAutoTokenizer
 from asp.hf.sentence_modules import add_pooling_hook, is_pooled
+from asp.hf.stand_in import stand_in_for
+from asp.runtime import archive
 
 _HAS_HEAD = re.compile("For[A-Z]|LMHead")  # As in BertForMaskedLM and GPT2LMHeadModel.
 
@@ -181,6 +183,13 @@ def open_folder(
         # `reload` and `save` read the merged folder, so keep that folder as long as `loaded`.
         weakref.finalize(loaded, stack.pop_all().close)
     return loaded
+
+
+def open_export_file(path: Path) -> LoadedModel:
+    """Load a file from `asp.export`. Its `model` can be run, but it has no layers to change."""
+    _silence_libraries()
+    model = stand_in_for(archive.read(path), path)
+    return LoadedModel(model.folder, library_of(model.folder), model, model.folder, sources=[path])
 
 
 def download_model(name: str, *, with_pickles: bool) -> Path:

@@ -16,9 +16,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+from transformers.utils import ModelOutput
 
 from asp.checkpoint.files import read_optional_json
 from asp.folders.components import components_of
@@ -27,24 +27,16 @@ from asp.folders.side_files import MODULES, SENTENCE_CONFIG
 
 
 @dataclasses.dataclass
-class Embeddings:
-    """The output of an exported sentence embedder."""
+class SentenceOutput(ModelOutput):
+    """The output of an exported embedder or cross-encoder. Fields that are None are left out."""
 
-    sentence_embedding: Tensor  # What `SentenceTransformer.encode` returns.
-    last_hidden_state: Tensor
-
-
-@dataclasses.dataclass
-class Scores:
-    """The output of an exported cross-encoder."""
-
-    logits: Tensor
-    scores: Tensor  # What `CrossEncoder.predict` returns.
-
-
-# Exported files store these names, so the classes must not be renamed.
-for _output in (Embeddings, Scores):
-    torch.export.register_dataclass(_output, serialized_type_name=f"asp.{_output.__name__}")
+    sentence_embedding: Tensor | None = None  # What `SentenceTransformer.encode` returns.
+    last_hidden_state: Tensor | None = None
+    logits: Tensor | None = None
+    scores: Tensor | None = None  # What `CrossEncoder.predict` returns.
+    # The encoder's output, if the head reads more of it than the fields above hold. With it,
+    # sentence-transformers can run the head itself.
+    encoder_output: dict[str, Any] | None = None
 
 
 def is_pooled(folder: Path) -> bool:
@@ -87,13 +79,10 @@ class SentenceModel(nn.Module):
         # optional inputs the encoder takes.
         self.transformers_model, self.head = encoder, _Head(folder).to(encoder.dtype)
         settings = read_optional_json(folder / SENTENCE_CONFIG)
-        # A prompt is a fixed prefix, such as "query: ", that the library adds to each text.
+        # A prompt is a fixed prefix, such as "query: ", that the library adds to each text. Only
+        # the library knows which tokens it has, so only the library can leave them out of pooling.
         skips_prompt = not all(getattr(m, "include_prompt", True) for m in self.head.modules())
-        if skips_prompt and any((settings.get("prompts") or {}).values()):
-            raise ValueError(
-                f"{folder} leaves its prompts out of the pooling, and an export cannot tell which "
-                "tokens are the prompt. Use asp.compile on the SentenceTransformer."
-            )
+        self.can_pool = not (skips_prompt and any((settings.get("prompts") or {}).values()))
         # Embeddings are cut to `truncate_dim` values. Only a cross-encoder has an activation.
         self.truncate_dim, self.activation = settings.get("truncate_dim"), None
         if settings.get("model_type") == "CrossEncoder":
@@ -109,14 +98,21 @@ class SentenceModel(nn.Module):
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
         token_type_ids: Tensor | None = None,
-    ) -> Embeddings | Scores:
+    ) -> SentenceOutput:
         given = {"attention_mask": attention_mask, "token_type_ids": token_type_ids}
         inputs = {"input_ids": input_ids} | {k: v for k, v in given.items() if v is not None}
         output = self.transformers_model(**inputs)
         features = self.head(inputs, output)
+        needed = self.head.fields_read(output)
         if self.activation is None:
-            return Embeddings(features["sentence_embedding"][:, : self.truncate_dim], output[0])
-        return Scores(features["scores"], self.activation(features["scores"].float()).squeeze(-1))
+            embedding = features["sentence_embedding"][:, : self.truncate_dim]
+            extra = None if list(needed) == ["last_hidden_state"] else needed
+            return SentenceOutput(
+                embedding if self.can_pool else None, output[0], None, None, extra
+            )
+        scores = self.activation(features["scores"].float()).squeeze(-1)
+        extra = needed if len(self.head.steps) else None
+        return SentenceOutput(logits=features["scores"], scores=scores, encoder_output=extra)
 
 
 class _Head(nn.Module):
@@ -136,6 +132,11 @@ class _Head(nn.Module):
         for module in _head_modules(folder):
             self.steps.append(_import(module["type"]).load(str(folder), subfolder=module["path"]))
         self.requires_grad_(False).eval()
+
+    def fields_read(self, output: Any) -> dict[str, Any]:
+        """Return the fields of the encoder's output that `forward` reads."""
+        names = (str(self._output_keys[0] or next(iter(output))), "hidden_states")
+        return {name: output[name] for name in names if name in output}
 
     def forward(self, inputs: dict[str, Any], output: Any) -> Any:
         value = output

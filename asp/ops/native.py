@@ -50,6 +50,7 @@ _FAKES: dict[str, Callable[..., Any]] = {
     # Attention takes [batch, head, token, width], and returns [batch, token, head, width].
     # `cached_attention` uses a key-value cache. `checked_indices` raises for an invalid index.
     "attention": lambda q, *_: _like(q.transpose(1, 2)),
+    "unpadded_attention": lambda q, *_: _like(q.transpose(1, 2)),
     "cached_attention": lambda q, k, v, *_: q.new_empty(1, q.shape[2], q.shape[1], v.shape[3]),
     "checked_indices": lambda indices, *_: indices.new_empty(indices.shape, dtype=torch.int64),
     "layer_norm": _like,

@@ -1,18 +1,22 @@
 """Reads an exported file. `asp.exporting.archive` writes it.
 
 An export is a zip archive in the layout of torch's `.pt2` package. It holds the model as a shared
-library, its weights, and extra text files. One of those is the *manifest*, a JSON file. The
-manifest describes the model's inputs and outputs, and the machine that the code was compiled for.
+library, its weights, and a *manifest*. That JSON file describes the model's inputs and outputs, and
+the machine that the code was compiled for. An export may also hold the model's *side files*, such
+as its config and its tokenizer, under the names that they have in a Hugging Face model's folder.
 """
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import functools
 import json
+import os
 import re
 import sys
 import zipfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -23,9 +27,10 @@ from asp import _native
 from asp._compat.ahead_of_time import CompiledModel, open_library
 from asp._scratch import reporting_full_disk, scratch_folder
 
-CODE_FOLDER, EXTRAS_FOLDER = "model/data/aotinductor/model/", "model/extra/"
-MANIFEST = "asp.json"
-_FORMAT_VERSION = 2
+CODE_FOLDER, MANIFEST = "model/data/aotinductor/model/", "model/extra/asp.json"
+# These are not in "extra/", because torch's own loader expects every file there to be text.
+SIDE_FILES_FOLDER = "model/side_files/"
+_FORMAT_VERSION = 3
 # The entries of `describe_machine` that must match exactly, with their names in an error message.
 _MUST_MATCH = {
     "version": "export format",
@@ -42,8 +47,24 @@ class LoadedExport(NamedTuple):
     """An exported file whose code and weights are in memory."""
 
     manifest: dict[str, Any]
-    extras: dict[str, str]  # The text of each extra file, such as the tokenizer, by file name.
+    side_files: dict[str, bytes]  # By their relative paths.
     run: CompiledModel  # Takes the model's inputs as a flat list of tensors, and returns a list.
+
+
+def files_in(folder: Path) -> dict[str, bytes]:
+    """Return the content of every file under `folder`, by its relative path."""
+    files = filter(Path.is_file, sorted(folder.rglob("*")))
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+
+
+@contextlib.contextmanager
+def as_folder(side_files: Mapping[str, bytes]) -> Iterator[Path]:
+    """Yield a temporary folder that holds the side files, for a library to load them from."""
+    with scratch_folder() as folder:
+        for name, content in side_files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+        yield folder
 
 
 def refuse_folder(path: Path) -> None:
@@ -55,9 +76,15 @@ def is_export(path: Path) -> bool:
     """Return whether any version of `asp.export` wrote this file."""
     try:
         with zipfile.ZipFile(path) as archive:
-            return EXTRAS_FOLDER + MANIFEST in archive.namelist()
+            return MANIFEST in archive.namelist()
     except (OSError, zipfile.BadZipFile):
         return False
+
+
+def names_export(name: str | os.PathLike[str]) -> bool:
+    """Return whether a model's name stands for an export, which may be missing or damaged."""
+    path = Path(name)
+    return not path.is_dir() and (path.suffix.lower() == ".pt2" or is_export(path))
 
 
 def read(path: Path) -> LoadedExport:
@@ -77,15 +104,15 @@ def read(path: Path) -> LoadedExport:
             problem = f"is cut short, damaged or not an export ({error})"
         if problem:
             raise ValueError(f"{path} {problem}. Export the model again.")
-        extras = {item.name: item.read_text("utf-8") for item in (folder / EXTRAS_FOLDER).iterdir()}
-        manifest = json.loads(extras[MANIFEST])
+        manifest = json.loads((folder / MANIFEST).read_bytes())
         for op in manifest["ops"]:  # These are other libraries' custom ops, as "namespace.name".
             namespace, name = op.split(".")
             if not hasattr(getattr(torch.ops, namespace), name):
                 raise RuntimeError(f"the model calls the op {op}. Import its library first.")
         _native.share_symbols()  # The model calls C functions of asp's extension by name.
         (library,) = (folder / CODE_FOLDER).glob("*.so")
-        return LoadedExport(manifest, extras, functools.partial(run_model, open_library(library)))
+        run = functools.partial(run_model, open_library(library))
+        return LoadedExport(manifest, files_in(folder / SIDE_FILES_FOLDER), run)
 
 
 def run_model(model: CompiledModel, inputs: list[Tensor]) -> list[Tensor]:
@@ -96,10 +123,13 @@ def run_model(model: CompiledModel, inputs: list[Tensor]) -> list[Tensor]:
     `take_failure` reads and clears it.
     """
     try:
+        _native.extension.allow_releasing_gil(True)
         return model(inputs)
     except RuntimeError:
         if not (cause := _native.extension.take_failure()):
             raise
+    finally:
+        _native.extension.allow_releasing_gil(False)
     # An op's message starts with "index" if an index, such as a token id, was out of range.
     if not (wrong_input := _WRONG_INPUT.fullmatch(cause)):
         raise (IndexError if cause.startswith("index") else RuntimeError)(cause)
@@ -133,9 +163,9 @@ def _extract(file: BinaryIO, folder: Path) -> str | None:
     The reason is a clause that follows the file's name in an error message.
     """
     with zipfile.ZipFile(file) as archive:
-        if EXTRAS_FOLDER + MANIFEST not in archive.namelist():
+        if MANIFEST not in archive.namelist():
             return "was not written by asp.export"
-        manifest, here = json.loads(archive.read(EXTRAS_FOLDER + MANIFEST)), describe_machine()
+        manifest, here = json.loads(archive.read(MANIFEST)), describe_machine()
         for key, label in _MUST_MATCH.items():
             if manifest[key] != here[key]:
                 return f"was made for {label} {manifest[key]}, but this machine has {here[key]}"

@@ -13,6 +13,34 @@ from typing import Any
 
 from asp._text import did_you_mean
 
+_ALTERNATIVE = "asp.compile(model).generate takes all of transformers' options."
+_DEFAULT_NEW_TOKENS = 20  # This is transformers' default.
+# Settings of transformers that change the generated text, but that an export does not implement.
+# Each maps to the value at which it has no effect.
+UNSUPPORTED: dict[str, Any] = {
+    **dict.fromkeys(("num_beams", "num_return_sequences", "num_beam_groups"), 1),
+    **dict.fromkeys(("typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha"), 0),
+    **dict.fromkeys(("encoder_no_repeat_ngram_size", "token_healing"), 0),
+    **dict.fromkeys(("top_h", "sequence_bias", "max_time", "dola_layers")),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config")),
+    **dict.fromkeys(("constraints", "force_words_ids")),
+}
+# A call may also turn off these features of transformers, which an export lacks.
+_NEUTRAL_VALUES = {
+    **UNSUPPORTED,
+    **dict.fromkeys(("return_dict_in_generate", "output_scores", "output_logits"), False),
+    **dict.fromkeys(("output_attentions", "output_hidden_states", "synced_gpus"), False),
+    **dict.fromkeys(("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")),
+    **dict.fromkeys(("assistant_model", "past_key_values", "remove_invalid_values"), False),
+}
+# No value of these changes the tokens. The last four apply only to beam search.
+_IGNORED = (
+    *("use_cache", "cache_implementation", "disable_compile", "renormalize_logits"),
+    *("bos_token_id", "decoder_start_token_id", "transformers_version", "_from_model_config"),
+    *("length_penalty", "early_stopping", "diversity_penalty", "low_memory"),
+)
+
 
 @dataclass(frozen=True)
 class GenerationOptions:
@@ -36,6 +64,11 @@ class GenerationOptions:
     forced_eos_token_id: int | Sequence[int] | None = None
     eos_token_id: int | Sequence[int] | None = None
     pad_token_id: int | None = None
+    stop_strings: str | Sequence[str] | None = None
+    # These two are OpenAI's. They lower the logit of each token that has been generated before: the
+    # first once, and the second for every occurrence.
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
 
     @classmethod
     def for_call(cls, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> GenerationOptions:
@@ -43,18 +76,27 @@ class GenerationOptions:
 
         The defaults are the settings that the model's generation config had when it was exported.
         """
-        options = dict(defaults)
+        options, given = dict(defaults), dict(given)
+        if (config := given.pop("generation_config", None)) is not None:
+            given = config.to_diff_dict() | given
         if given.get("max_length") is not None:
             options["max_new_tokens"] = None  # Its default would override the given `max_length`.
         for name, value in given.items():
-            if name not in OPTION_NAMES:
+            plain = value.tolist() if hasattr(value, "tolist") else value
+            if name in OPTION_NAMES:
+                options[name] = plain
+            elif name in _NEUTRAL_VALUES:
+                if has_effect(plain, neutral := _NEUTRAL_VALUES[name]):
+                    raise TypeError(
+                        f"an exported model's generate has no option {name!r}, except at its "
+                        f"neutral value, {neutral}. {_ALTERNATIVE}"
+                    )
+            elif name not in _IGNORED:
                 hint = did_you_mean(name, OPTION_NAMES, count=1)
                 raise TypeError(
                     f"an exported model's generate has no option {name!r}.{hint} It takes "
-                    f"attention_mask, streamer, {', '.join(OPTION_NAMES)}. "
-                    "asp.compile(model).generate takes all of transformers' options."
+                    f"attention_mask, streamer, seed, {', '.join(OPTION_NAMES)}. {_ALTERNATIVE}"
                 )
-            options[name] = value.tolist() if hasattr(value, "tolist") else value
         return cls(**options)
 
     def __post_init__(self) -> None:
@@ -83,6 +125,25 @@ class GenerationOptions:
         for name in ("suppress_tokens", "begin_suppress_tokens"):
             require(name, Sequence, _is_id_list, "a list of token ids")
         require("bad_words_ids", Sequence, _is_word_list, "a list of lists of token ids")
+        are_texts = all(isinstance(stop, str) and stop for stop in self.stops)
+        require("stop_strings", object, lambda _: are_texts, "one or more non-empty strings")
+        for name in ("presence_penalty", "frequency_penalty"):
+            require(name, Real, lambda penalty: -2 <= penalty <= 2, "between -2 and 2")
+
+    def count_new_tokens(self, prompt_length: int) -> int:
+        """Return how many tokens the options ask for. `max_new_tokens` overrides `max_length`."""
+        if self.max_new_tokens is not None or self.max_length is None:
+            return self.max_new_tokens or _DEFAULT_NEW_TOKENS
+        if self.max_length <= prompt_length:
+            raise ValueError(
+                f"the prompt has {prompt_length} tokens, so max_length={self.max_length} leaves no "
+                "room for new ones. Set max_new_tokens instead."
+            )
+        return self.max_length - prompt_length
+
+    @property
+    def stops(self) -> list[str]:
+        return as_list(self.stop_strings)
 
     @property
     def end_tokens(self) -> list[int]:
@@ -92,9 +153,14 @@ class GenerationOptions:
 OPTION_NAMES = [field.name for field in fields(GenerationOptions)]
 
 
-def as_list(ids: Any) -> list[int]:
-    """Convert None, one token id or a sequence of ids to a list of ids."""
-    return [] if ids is None else list(ids) if isinstance(ids, (list, tuple)) else [ids]
+def as_list(items: Any) -> list[Any]:
+    """Convert None, one item such as a token id, or a sequence of items to a list."""
+    return [] if items is None else list(items) if isinstance(items, (list, tuple)) else [items]
+
+
+def has_effect(value: Any, neutral: Any) -> bool:
+    """Return whether a setting is neither empty nor at its `neutral` value."""
+    return value not in (None, [], {}, neutral)
 
 
 def _is_positive(number: float) -> bool:

@@ -8,6 +8,7 @@ inputs of a transformers model, such as `token_type_ids`, that some tokenizers l
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,6 +20,7 @@ from torch import Tensor
 from asp.runtime import archive
 from asp.runtime.generation import ExportedLanguageModel
 from asp.runtime.structure import flatten_argument, unflatten
+from asp.runtime.tokenizer import transformers_tokenizer
 
 
 def load_exported(path: str | os.PathLike[str]) -> Any:
@@ -30,9 +32,13 @@ def load_exported(path: str | os.PathLike[str]) -> Any:
     Returns:
         A callable that takes the same arguments as the example given to `export`, and returns the
         model's output. For a causal language model it takes `input_ids` and `attention_mask`, and
-        also has a `generate` method.
+        also has a `generate` method. Its `tokenizer` is the stored one, or None.
     """
-    export = archive.read(Path(path))
+    return model_of(archive.read(Path(path)))
+
+
+def model_of(export: archive.LoadedExport) -> Any:
+    """Return the callable for an export that has been read."""
     is_language_model = "language_model" in export.manifest
     return ExportedLanguageModel(export) if is_language_model else ExportedModel(export)
 
@@ -46,6 +52,12 @@ class ExportedModel:
 
     def __init__(self, export: archive.LoadedExport) -> None:
         self._manifest, self._run = export.manifest, export.run
+        self._side_files = export.side_files
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        """The file's tokenizer as an object of transformers, or None if the file has none."""
+        return transformers_tokenizer(self._side_files)
 
     def __repr__(self) -> str:
         call = f"{self._manifest['model']}({', '.join(self._manifest['arguments'])})"

@@ -8,6 +8,7 @@ those of transformers' `generate`. `options.end_tokens` is `eos_token_id` as a l
 from __future__ import annotations
 
 from collections.abc import Iterator
+from numbers import Integral
 from typing import NamedTuple
 
 import numpy as np
@@ -28,13 +29,16 @@ class Lengths(NamedTuple):
 def constrain(
     logits: NDArray[np.float32], history: list[int], lengths: Lengths, options: GenerationOptions
 ) -> None:
-    """Apply the repetition penalty, and the options that ban or force tokens, to `logits` in place.
+    """Apply the penalties, and the options that ban or force tokens, to `logits` in place.
 
     `history` holds the sequence's prompt and generated tokens, without padding.
     """
     if (penalty := options.repetition_penalty) not in (None, 1):
         repeated = logits[history]
         logits[history] = np.where(repeated < 0, repeated * penalty, repeated / penalty)
+    if (options.presence_penalty or options.frequency_penalty) and lengths.generated:
+        seen, counts = np.unique(history[-lengths.generated :], return_counts=True)
+        logits[seen] -= (options.presence_penalty or 0) + (options.frequency_penalty or 0) * counts
     if forced := _forced_tokens(lengths, options):
         if max(forced) >= len(logits):
             raise ValueError(f"the forced token {max(forced)} is outside the vocabulary.")
@@ -44,12 +48,28 @@ def constrain(
         logits[banned] = -np.inf
 
 
-def next_token(logits: NDArray[np.float32], options: GenerationOptions) -> int:
-    """Return the most likely token, or with `do_sample` a draw from torch's global generator."""
+def seeded_generator(seed: int | None) -> torch.Generator | None:
+    """Return a new generator for `next_token`, or None, which stands for torch's global one."""
+    if seed is None:
+        return None
+    if isinstance(seed, bool) or not isinstance(seed, Integral) or not -(2**63) <= seed < 2**64:
+        raise ValueError(f"seed must be an integer of at most 64 bits, got {seed!r}.")
+    return torch.Generator().manual_seed(int(seed))
+
+
+def next_token(
+    logits: NDArray[np.float32],
+    options: GenerationOptions,
+    generator: torch.Generator | None = None,
+) -> int:
+    """Return the most likely token, or with `do_sample` a random draw."""
     best = int(logits.argmax())
     if not np.isfinite(logits[best]):  # This finds any NaN, as argmax takes NaN for the largest.
         raise RuntimeError(f"cannot choose a token: the model's largest logit is {logits[best]}.")
-    return _sample(logits, best, options) if options.do_sample else best
+    if not options.do_sample:
+        return best
+    uniform = torch.rand((), dtype=torch.float64, device="cpu", generator=generator).item()
+    return _sample(logits, best, options, uniform)
 
 
 def _forced_tokens(lengths: Lengths, options: GenerationOptions) -> list[int]:
@@ -88,8 +108,13 @@ def _banned_tokens(
             yield last
 
 
-def _sample(logits: NDArray[np.float32], best: int, options: GenerationOptions) -> int:
-    """Draw a token under top-k, temperature, top-p and min-p. `best` has the largest logit."""
+def _sample(
+    logits: NDArray[np.float32], best: int, options: GenerationOptions, uniform: float
+) -> int:
+    """Draw a token under top-k, temperature, top-p and min-p.
+
+    `best` has the largest logit, and `uniform` is a random number from 0 to 1.
+    """
     top_k, top_p = options.top_k or len(logits), options.top_p
     if top_k < len(logits):
         # `tokens` holds the ids that may still be drawn.
@@ -108,5 +133,4 @@ def _sample(logits: NDArray[np.float32], best: int, options: GenerationOptions) 
         cumulative = cumulative[: np.searchsorted(cumulative, top_p * cumulative[-1]) + 1]
     if options.min_p:
         cumulative = np.where(weights >= options.min_p, weights, 0)[: len(cumulative)].cumsum()
-    drawn = torch.rand((), dtype=torch.float64, device="cpu").item() * cumulative[-1]
-    return int(tokens[np.searchsorted(cumulative, drawn, side="right")])
+    return int(tokens[np.searchsorted(cumulative, uniform * cumulative[-1], side="right")])

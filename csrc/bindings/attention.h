@@ -1,10 +1,12 @@
-// The ops `torch.ops.asp.attention` and `torch.ops.asp.cached_attention`. Each checks its tensors,
-// describes them in a `job` struct, and passes that struct to asp's C API.
+// The ops `attention`, `unpadded_attention` and `cached_attention` of `torch.ops.asp`. Each checks
+// its tensors, describes them in a `job` struct, and passes that struct to asp's C API.
 //
 // An op takes its arguments from a `Call` in the order of its schema. `call.out()` is the `out`
 // argument, or an absent tensor for the variant that has none. A tensor's sizes and dtype are valid
 // only after `read_metadata`. `width` is the head dimension, and a *feature* is an index along it.
 #pragma once
+
+#include <algorithm>
 
 #include "bindings/matmuls.h"
 
@@ -23,10 +25,32 @@ inline AspHeads heads_of(Tensor& tensor) {
   return {tensor.data<float>(), stride(0), stride(1), stride(2)};
 }
 
+// Checks that `starts` divides the job's one row of tokens into sequences, and adds it to the job.
+inline void divide_into_sequences(AspAttention& job, Tensor& starts) {
+  read_metadata({&starts});
+  bool fits = job.batches == 1 && job.query_count == job.key_count && starts.numel &&
+              starts.is(torch::kInt64, {starts.numel});
+  job.starts = fits ? starts.data<int64_t>() : nullptr;
+  job.batches = starts.numel - 1, job.query_count = 0;
+  fits = fits && job.starts[0] == 0 && job.starts[job.batches] == job.key_count;
+  for (int64_t i = 0; fits && i < job.batches; i++) {
+    fits = job.starts[i] <= job.starts[i + 1];
+    if (fits) job.query_count = std::max(job.query_count, job.starts[i + 1] - job.starts[i]);
+  }
+  if (!fits)
+    throw_value_error("the starts of the sequences must rise from 0 to the number of tokens.");
+}
+
 // q, k and v are [batch, head, token, width]. The optional mask is [batch, head, key, query], and
 // is added to the scores. The result is [batch, query, head, width].
-inline Tensor attention(Call call) {
-  Tensor q = call.tensor(), k = call.tensor(), v = call.tensor(), mask = call.optional_tensor();
+//
+// With `is_unpadded`, the batch is one row in which the sequences follow each other. In place of
+// the mask, the op then takes the index of each one's first token, and last the number of tokens.
+template <bool is_unpadded>
+Tensor attention(Call call) {
+  Tensor q = call.tensor(), k = call.tensor(), v = call.tensor();
+  Tensor starts = is_unpadded ? call.tensor() : Tensor();
+  Tensor mask = is_unpadded ? Tensor() : call.optional_tensor();
   AspAttention job = {};
   job.scale = call.floating(), job.is_causal = call.flag();
   Tensor y = call.out();
@@ -58,6 +82,7 @@ inline Tensor attention(Call call) {
   job.y = static_cast<float*>(prepare_output(y, q.dtype,
                                              {job.batches, job.query_count, job.heads, job.width},
                                              nullptr, {&q, &k, &v, &mask}));
+  if (is_unpadded) divide_into_sequences(job, starts);
   // `require_done` turns a failure status of the C API into an exception.
   if (y.numel) require_done(asp_attend(&job));
   return y;

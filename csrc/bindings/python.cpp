@@ -22,6 +22,8 @@
 #pragma weak PyEval_SaveThread
 #pragma weak PyExc_ImportError
 #pragma weak PyExc_TypeError
+#pragma weak PyGILState_Ensure
+#pragma weak PyGILState_Release
 #pragma weak PyList_Append
 #pragma weak PyList_New
 #pragma weak PyLong_AsLongLong
@@ -93,6 +95,13 @@ PyObject* take_failure(PyObject*, PyObject*) {
   return PyUnicode_FromString(std::exchange(asp::last_failure(), "").c_str());
 }
 
+// Says whether the exported model that this thread calls next may release the GIL.
+thread_local bool may_release_gil = false;
+
+PyObject* allow_releasing_gil(PyObject*, PyObject* flag) {
+  return PyBool_FromLong(may_release_gil = PyLong_AsLongLong(flag) == 1);
+}
+
 // Defines `torch.ops.asp.*`. The arguments are a dlopen handle of libtorch, and the values of two
 // members of torch.Tag: pt2_compliant_tag and the tag for `out` variants. A negative value means
 // that this torch lacks the tag. Returns whether the kernels found torch's OpenMP runtime, without
@@ -120,6 +129,7 @@ PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
     {"kernel_interface", kernel_interface, METH_NOARGS, nullptr},
     {"take_failure", take_failure, METH_NOARGS, nullptr},
+    {"allow_releasing_gil", allow_releasing_gil, METH_O, nullptr},
     {"register_ops", register_ops, METH_VARARGS, nullptr},
     {nullptr, nullptr, 0, nullptr},
 };
@@ -128,6 +138,20 @@ PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, "asp._C", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
 
 }  // namespace
+
+// torch holds the GIL while it runs an exported model. So the model calls these two functions at
+// its start and its end. They do nothing unless asp's Python code has made the call.
+extern "C" __attribute__((visibility("default"))) void* asp_release_gil() {
+  if (!std::exchange(may_release_gil, false)) return nullptr;
+  // Releasing the GIL twice would abort the process, so ask whether this thread still holds it.
+  const PyGILState_STATE state = PyGILState_Ensure();
+  PyGILState_Release(state);
+  return state == PyGILState_LOCKED ? PyEval_SaveThread() : nullptr;
+}
+
+extern "C" __attribute__((visibility("default"))) void asp_acquire_gil(void* state) {
+  PyEval_RestoreThread(static_cast<PyThreadState*>(state));
+}
 
 extern "C" __attribute__((visibility("default"))) PyObject* PyInit__C() {
   return PyModule_Create(&definition);

@@ -168,8 +168,11 @@ Library all_ops() {
 #define ASP_DEFINE_OPS(format, ...) define_format<format>(library);
   ASP_FORMATS(ASP_DEFINE_OPS)
 #undef ASP_DEFINE_OPS
-  library.define_with_out<attention>(
+  library.define_with_out<attention<false>>(
       "attention", "Tensor q, Tensor k, Tensor v, Tensor? mask, float scale, bool is_causal", true);
+  library.define<attention<true>>(
+      "unpadded_attention",
+      "(Tensor q, Tensor k, Tensor v, Tensor starts, float scale, bool is_causal) -> Tensor");
   library.define_with_out<layer_norm>("layer_norm",
                                       "Tensor x, Tensor? weight, Tensor? bias, float eps", true);
   library.define_with_out<best_two_four>("best_two_four", "Tensor matrix", true);

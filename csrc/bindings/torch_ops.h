@@ -11,7 +11,7 @@ namespace asp {
 
 // The version of the ops, which every exported model records. Raise it when an op's arguments, an
 // op's meaning or the layout of a compressed weight changes. Older exports are then rejected.
-constexpr int64_t kKernelInterface = 2;
+constexpr int64_t kKernelInterface = 3;
 
 // The integer values of two members of torch.Tag, which differ between versions of torch.
 // `compliant` is pt2_compliant_tag, and `out` is the tag that marks an op's `out` variant. A value

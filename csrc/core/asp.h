@@ -131,6 +131,10 @@ typedef struct {
   int64_t heads_per_kv_head; /* More than 1 for grouped-query attention. */
   int64_t is_causal, threads;
   float scale;
+  /* If this is not null, the `batches` sequences follow each other in one row, without padding or a
+   * mask. Sequence i has the tokens from starts[i] up to starts[i + 1], and `query_count` is the
+   * length of the longest. */
+  const int64_t* starts;
 } AspAttention;
 
 /* y = (x - mean) / sqrt(variance + epsilon) * weight + bias, for each row of the contiguous x. */

@@ -61,9 +61,9 @@ ASP_INLINE void exp_of_difference(Vec (&x)[Vectors], const Vec (&max_scores)[Vec
   UNROLLED_FOR (int v = 0; v < Vectors; v++) x[v] = x[v] < -100.0f ? Vec{} : powers[v];
 }
 
-// Returns the first row of one head of an operand, which is [batch][head][row][feature].
-ASP_INLINE const float* head_of(const AspHeads& heads, int64_t batch, int64_t head) {
-  return heads.data + batch * heads.batch_stride + head * heads.head_stride;
+// Returns the first row of one head of one sequence's operand, which is [head][row][feature].
+ASP_INLINE const float* head_of(const AspHeads& heads, int64_t head) {
+  return heads.data + head * heads.head_stride;
 }
 
 // One head's keys and values in contiguous memory. In the caller's tensors they are interleaved
@@ -78,15 +78,15 @@ struct HeadCopy {
 
 // Copies the first `count` keys and values of a head to this thread's scratch buffer. The result's
 // pointers are null if memory ran out.
-inline HeadCopy copy_head(const AspAttention& job, int64_t batch, int64_t head, int64_t count) {
+inline HeadCopy copy_head(const AspAttention& job, int64_t head, int64_t count) {
   const int64_t width = job.width, padded = round_up(width, kLanes);
   const int64_t floats = round_up(count, kKeyBlock) * padded;
   float* const memory = static_cast<float*>(
       scratch(2 * floats * sizeof(float) + (2 * padded + kKeyBlock) * kQueryVectors * sizeof(Vec)));
   if (!memory) return {};
   const HeadCopy copy = {padded, memory, memory + floats, memory + 2 * floats};
-  const float* const keys = head_of(job.keys, batch, head / job.heads_per_kv_head);
-  const float* const values = head_of(job.values, batch, head / job.heads_per_kv_head);
+  const float* const keys = head_of(job.keys, head / job.heads_per_kv_head);
+  const float* const values = head_of(job.values, head / job.heads_per_kv_head);
   for (int64_t first = 0; first < count; first += kLanes) {
     int64_t offsets[kLanes];
     for (int64_t lane = 0, key = first; lane < kLanes; lane++, key++) {
@@ -116,18 +116,18 @@ ASP_INLINE int64_t visible_keys(const AspAttention& job, int64_t end) {
 // Computes the output for `count` queries of one head, from query `first` on. It first calls itself
 // with as few `Vectors` as can hold the queries.
 template <int Vectors = kQueryVectors>
-void attend_queries(const AspAttention& job, const HeadCopy& copy, int64_t batch, int64_t head,
-                    int64_t first, int64_t count) {
+void attend_queries(const AspAttention& job, const HeadCopy& copy, int64_t head, int64_t first,
+                    int64_t count) {
   if constexpr (Vectors > 1) {
     if (count <= (Vectors - 1) * kLanes)
-      return attend_queries<Vectors - 1>(job, copy, batch, head, first, count);
+      return attend_queries<Vectors - 1>(job, copy, head, first, count);
   }
   using Row = Vec[Vectors];
   const int64_t width = job.width, padded = copy.padded;
   Row *const queries = static_cast<Row*>(copy.spare), *const sums = queries + padded,
              *const scores = sums + padded;
-  const float* const head_queries = head_of(job.queries, batch, head);
-  float* const head_y = job.y + ((batch * job.query_count + first) * job.heads + head) * width;
+  const float* const head_queries = head_of(job.queries, head);
+  float* const head_y = job.y + (first * job.heads + head) * width;
 
   Row max_scores, totals = {}, query_indices;  // `totals` are the softmax denominators.
   for (int v = 0; v < Vectors; v++) {
@@ -162,8 +162,8 @@ void attend_queries(const AspAttention& job, const HeadCopy& copy, int64_t batch
     for (int64_t key = 0; key < block; key++) {
       UNROLLED_FOR (int v = 0; v < Vectors; v++) {
         Vec& score = scores[key][v];
-        if (job.mask.data) {  // An additive mask, indexed as [batch][head][key][query].
-          const float* row = head_of(job.mask, batch, head) + (start + key) * job.mask.row_stride;
+        if (job.mask.data) {  // An additive mask, indexed as [head][key][query].
+          const float* row = head_of(job.mask, head) + (start + key) * job.mask.row_stride;
           score += load(row + first + v * kLanes, count - v * kLanes);
         }
         if (job.is_causal)
@@ -197,29 +197,45 @@ void attend_queries(const AspAttention& job, const HeadCopy& copy, int64_t batch
   }
 }
 
+// Returns the job for one sequence of the batch.
+inline AspAttention sequence_of(AspAttention job, int64_t batch) {
+  const int64_t start = job.starts ? job.starts[batch] : 0;
+  AspHeads* const operands[] = {&job.queries, &job.keys, &job.values, &job.mask};
+  for (AspHeads* operand : operands) {
+    if (operand->data)
+      operand->data += job.starts ? start * operand->row_stride : batch * operand->batch_stride;
+  }
+  job.y += (job.starts ? start : batch * job.query_count) * job.heads * job.width;
+  if (job.starts) job.query_count = job.key_count = job.starts[batch + 1] - start;
+  return job;
+}
+
 // Computes the output y[batch][query][head][feature]. Each parallel task takes a part of the
 // queries in one head of one sequence.
-Status attend(const AspAttention& job) {
-  const int64_t vectors = ceil_div(job.query_count, kLanes), heads = job.batches * job.heads;
+Status attend(const AspAttention& all) {
+  const int64_t heads = all.batches * all.heads;
   // With few heads, the parts are smaller, so that every thread gets several.
-  const int64_t parts = maximum(ceil_div(job.query_count, kMaxTaskQueries),
-                                minimum(4 * job.threads / heads, vectors / kQueryVectors));
-  const auto first_query = [&](int64_t vector) {
-    return minimum(vector * kLanes, job.query_count);
+  const auto count_parts = [&](int64_t queries) {
+    return maximum(ceil_div(queries, kMaxTaskQueries),
+                   minimum(4 * all.threads / heads, ceil_div(queries, kLanes) / kQueryVectors));
   };
+  const int64_t max_parts = count_parts(all.query_count);
   bool out_of_memory = false;
-  parallel_for(heads * parts, job.threads, [&](int64_t task) {
-    const int64_t batch = task / parts / job.heads, head = task / parts % job.heads;
+  parallel_for(heads * max_parts, all.threads, [&](int64_t task) {
+    const AspAttention job = sequence_of(all, task / max_parts / all.heads);
+    const int64_t head = task / max_parts % job.heads, parts = count_parts(job.query_count);
     // The last part comes first, because it has the most work if the attention is causal.
-    const int64_t part = parts - 1 - task % parts, start = vectors * part / parts,
-                  count = vectors * (part + 1) / parts - start;
-    const HeadCopy copy =
-        copy_head(job, batch, head, visible_keys(job, first_query(start + count)));
+    const int64_t part = parts - 1 - task % max_parts, vectors = ceil_div(job.query_count, kLanes);
+    if (part < 0) return;  // A short sequence has fewer parts.
+    const auto first_query = [&](int64_t vector) {
+      return minimum(vector * kLanes, job.query_count);
+    };
+    const int64_t start = vectors * part / parts, count = vectors * (part + 1) / parts - start;
+    const HeadCopy copy = copy_head(job, head, visible_keys(job, first_query(start + count)));
     if (!copy.keys) return __atomic_store_n(&out_of_memory, true, __ATOMIC_RELAXED);
     for (int64_t run = 0, runs = ceil_div(count, kQueryVectors); run < runs; run++) {
       const int64_t first = first_query(start + count * run / runs);
-      attend_queries(job, copy, batch, head, first,
-                     first_query(start + count * (run + 1) / runs) - first);
+      attend_queries(job, copy, head, first, first_query(start + count * (run + 1) / runs) - first);
     }
   });
   return out_of_memory ? ASP_OUT_OF_MEMORY : ASP_DONE;

@@ -1,9 +1,11 @@
 """`asp export` and `asp generate`, and the C++ example on a file from the command."""
 
 import io
+import json
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -14,9 +16,10 @@ from tiny_models import byte_tokenizer, tiny
 from tokenizers import Tokenizer, decoders, models
 
 import asp
+import asp.hf
 from asp.cli.main import main
-from asp.exporting.archive import tokenizer_files
-from asp.runtime.tokenizer import ExportedTokenizer
+from asp.hf.export_files import side_files_of
+from asp.runtime.tokenizer import ExportedTokenizer, TextStream
 
 
 @pytest.fixture(scope="module")
@@ -108,9 +111,102 @@ def test_bad_input_is_one_line(chat, arguments, cause, capsys):
     assert not out and cause in err and err.count("\n") == 1
 
 
+def pieces_of(backend, tokens, stops=()):
+    stream = TextStream(backend, stops)
+    for index, token in enumerate(tokens):
+        stream.add(token, is_last=index + 1 == len(tokens))
+        yield stream.read()
+        if stream.has_stopped:
+            return
+
+
+@pytest.mark.parametrize(
+    ("text", "stops", "expected"),
+    [
+        ("xaabz", ["ab"], ["x", "", "a", ""]),
+        ("xab", ["abc"], ["x", "", "ab"]),
+        ("xabc", ["bc", "abc"], ["x", "", "", ""]),
+        ("x€y", ["€"], ["x", "", "", ""]),
+        ("x<s>y", ["s"], ["x", "", "y"]),
+        ("x<s>y", ["<s>"], ["x", ""]),
+    ],
+)
+def test_a_stream_holds_back_what_may_become_a_stop_string(text, stops, expected):
+    backend = byte_tokenizer().backend_tokenizer
+    tokens = backend.encode(text, add_special_tokens=False).ids
+    assert list(pieces_of(backend, tokens, stops)) == expected
+
+
+def test_a_run_of_invalid_bytes_is_not_held_back_without_end():
+    backend = byte_tokenizer().backend_tokenizer
+    pieces = list(pieces_of(backend, backend.encode("é").ids[-1:] * 100))
+    assert "".join(pieces) == "\ufffd" * 100 and max(map(len, pieces)) <= 32
+
+
+def test_a_special_token_in_a_message_stays_text():
+    tokenizer = ExportedTokenizer(side_files_of(None, byte_tokenizer(), generates=True))
+    plain, posing = ([{"role": "user", "content": text}] for text in ("a<x>b", "a<s>b"))
+    ids, special = tokenizer.encode_chat(posing), tokenizer.backend.token_to_id("<s>")
+    assert ids.count(special) == tokenizer.encode_chat(plain).count(special)
+    assert "a<s>b" in tokenizer.backend.decode(ids)
+
+
+def test_generate_stops_before_a_string(chat, capsys):
+    whole = answer(*chat[:2], [{"role": "user", "content": "One"}])
+    flags = ["--max-new-tokens", "9", "--stop", "never", f"--stop={whole[4:6]}"]
+    assert main(["generate", chat[2], "One", *flags]) == 0
+    assert capsys.readouterr().out == whole[: whole.index(whole[4:6])] + "\n"
+
+
+def test_a_language_model_opens_in_transformers_and_in_the_commands(chat, tmp_path, capsys):
+    (model, tokenizer, file), messages = chat, [{"role": "user", "content": "One"}]
+    assert asp.load_exported(file).tokenizer.apply_chat_template(messages, tokenize=False) == (
+        tokenizer.apply_chat_template(messages, tokenize=False)
+    )
+    served = asp.hf.load_model(file)
+    pipeline = hf.pipeline("text-generation", served, tokenizer=served.tokenizer)
+    (result,) = pipeline(messages, max_new_tokens=9, do_sample=False)
+    assert result["generated_text"][-1]["content"] == answer(model, tokenizer, messages)
+    folder, sizes = str(Path(file).parent), ["--samples", "2", "--sequence-length", "16"]
+    assert main(["compare", file, folder, *sizes, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["agreement"] == 1
+    assert main(["bench", file, "--tokens", "8", "--seconds", "1"]) == 0
+    assert "1x8 tokens" in capsys.readouterr().out
+    for arguments, cause in [
+        (["quantize", file, "--out", str(tmp_path)], "is an export"),
+        (["compare", folder, file], "--eval"),
+        (["bench", file, "--tokens", "701"], "700 positions"),
+        (["bench", file, "--quantize", "int8"], "timed as it is"),
+    ]:
+        assert main(arguments) == 1 and cause in capsys.readouterr().err
+
+
+def test_other_threads_run_during_a_call(chat, monkeypatch):
+    served, ticks, is_done = asp.load_exported(chat[2]), [], threading.Event()
+    run, during = served._export.run, []
+
+    def count():
+        while not is_done.wait(1e-5):
+            ticks.append(None)
+
+    def counting_run(inputs):
+        before, outputs = len(ticks), run(inputs)
+        during.append(len(ticks) - before)
+        return outputs
+
+    served._export, interval = served._export._replace(run=counting_run), sys.getswitchinterval()
+    (thread := threading.Thread(target=count)).start()
+    sys.setswitchinterval(100)  # The other thread now runs only if this one releases the GIL.
+    try:
+        served(torch.randint(257, (40, 700)))
+    finally:
+        sys.setswitchinterval(interval), is_done.set(), thread.join()
+    assert max(during) > 1
+
+
 def test_a_character_of_several_tokens_streams_whole_and_a_template_may_refuse():
-    text = ExportedTokenizer(tokenizer_files(byte_tokenizer()))
-    assert list(map(text.decoder(), text.encode("a€"))) == ["a", "", "", "€"]
+    text = ExportedTokenizer(side_files_of(None, byte_tokenizer(), generates=True))
+    assert list(pieces_of(text.backend, text.encode("a€"))) == ["a", "", "", "€"]
     with pytest.raises(ValueError, match="late"):
         text.encode_chat([{"role": role, "content": ""} for role in ("user", "system")])
 
@@ -128,8 +224,7 @@ def test_a_stray_byte_spoils_only_itself(pieces, expected):
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)])
     tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>")
-    decode = ExportedTokenizer(tokenizer_files(tokenizer)).decoder()
-    assert "".join(map(decode, vocabulary.values())) + decode.flush() == expected
+    assert "".join(pieces_of(tokenizer.backend_tokenizer, vocabulary.values())) == expected
 
 
 def test_a_step_widens_its_cache_switches_its_rope_and_knows_the_tokenizers_ends(tmp_path):

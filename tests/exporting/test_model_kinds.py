@@ -8,51 +8,26 @@ import torch
 import transformers as hf
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
-from uncompiled_export import uncompiled_export
+from text_models import TEXTS, saved_encoder, tiny
+from uncompiled_export import skip_compiling
 
 import asp
-from asp._api.export import _capture_forward
+import asp.hf
 from asp.cli.main import main
-from asp.exporting.example import inference_clone
-
-SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
-SIZES |= {"num_attention_heads": 2, "vocab_size": 12, "initializer_range": 0.2}
-TEXTS = ["a b c d e", "b", "e d a"]
 
 
 @pytest.fixture
 def export(tmp_path, monkeypatch):
     """Runs the command on `tmp_path / "model"`, and returns the traced graph as a loaded export."""
-    loaded = []
-
-    @torch.no_grad()
-    def trace(model, path, example_inputs, dynamic_shapes):
-        captured = _capture_forward(inference_clone(model), example_inputs, dynamic_shapes)
-        loaded.append(uncompiled_export(captured, tmp_path))
-        path.touch()
+    skip_compiling(monkeypatch, checks_inputs=True)
 
     def run(*parts):
         for part in parts:
             part.save_pretrained(str(tmp_path / "model"))
         status = main(["export", str(tmp_path / "model"), "--out", str(tmp_path / "x.pt2")])
-        return None if status else loaded[-1]
+        return None if status else asp.load_exported(tmp_path / "x.pt2")
 
-    monkeypatch.setattr(asp, "export", trace)
-    monkeypatch.setattr(asp, "load_exported", lambda _: loaded[-1])
     return run
-
-
-def tiny(kind, **more):
-    torch.manual_seed(0)
-    return kind(kind.config_class(**SIZES, **more)).eval().requires_grad_(False)
-
-
-def saved_encoder(folder, kind=hf.BertModel, **more):
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcde"]
-    tokenizer = hf.BertTokenizer(vocab={word: id for id, word in enumerate(words)})
-    for part in (tiny(kind, **more), tokenizer):
-        part.save_pretrained(folder)
-    return str(folder)
 
 
 @pytest.mark.parametrize(("mode", "type_count"), [("mean", 2), ("lasttoken", 1)])
@@ -77,11 +52,17 @@ def test_a_reranker_gives_what_predict_does(export, tmp_path):
     torch.testing.assert_close(output.logits[:, 0].tanh(), expected)
 
 
-def test_an_embedder_whose_pooling_cannot_be_exported_is_refused(export, tmp_path, capsys):
+def test_pooling_without_the_prompt_is_left_to_the_library_and_custom_code_is_refused(
+    export, tmp_path, capsys
+):
     encoder = modules.Transformer(saved_encoder(tmp_path / "bert"))
     parts = [encoder, modules.Pooling(32, include_prompt=False)]
-    assert not export(SentenceTransformer(modules=parts, prompts={"query": "a "}, device="cpu"))
-    assert "prompts" in capsys.readouterr().err
+    model = SentenceTransformer(modules=parts, prompts={"query": "a "}, device="cpu")
+    output = export(model)(**model.tokenizer(TEXTS, padding=True, return_tensors="pt"))
+    assert list(output) == ["last_hidden_state"]
+    actual = asp.hf.load_model(tmp_path / "x.pt2").encode_query(TEXTS)
+    np.testing.assert_allclose(actual, model.encode_query(TEXTS), atol=1e-5)
+    (tmp_path / "x.pt2").unlink()
     listed = json.loads((file := tmp_path / "model" / "modules.json").read_text())
     file.write_text(json.dumps([*listed, {"path": "2_Own", "type": "own.Module"}]))
     assert not export() and "own.Module" in capsys.readouterr().err

@@ -1,6 +1,7 @@
 """The loop and the step, on the lowered graph. test_command.py runs them compiled."""
 
 import functools
+import itertools
 import threading
 import warnings
 
@@ -8,15 +9,17 @@ import pytest
 import torch
 import transformers as hf
 from support import assert_same_state, pruned, snapshot
+from tiny_models import byte_tokenizer
 
 import asp
 from asp.exporting.capture import capture_step
 from asp.exporting.example import inference_clone
 from asp.hf import decoding_probe, decoding_step
 from asp.hf.decoding_step import DecodingStep
-from asp.runtime import generation
+from asp.runtime import decoder, generation, kv_cache
 from asp.runtime.archive import LoadedExport
 from asp.runtime.generation_options import GenerationOptions
+from asp.runtime.requests import Generation, Scoring
 from asp.runtime.sampling import next_token
 
 SIZES = {
@@ -104,6 +107,8 @@ def test_an_architecture_generates_what_transformers_does(kind, more):
         {"max_new_tokens": 40, "suppress_tokens": list(range(40)), "no_repeat_ngram_size": 2},
         {"bad_words_ids": [[a, b] for a in range(3, 50) for b in range(a % 2, 50, 2)] + [[5], [2]]},
         {"max_new_tokens": 5, "forced_eos_token_id": 7},
+        {"num_beams": 1, "use_cache": True, "output_scores": False, "logits_processor": None},
+        {"generation_config": hf.GenerationConfig(max_new_tokens=4, repetition_penalty=5.0)},
         {"do_sample": True, "top_k": 1, "temperature": 5.0},
         {"do_sample": True, "top_k": 0, "top_p": 1e-6},
     ],
@@ -145,7 +150,7 @@ def long_rope():
 
 @torch.no_grad()
 def test_long_rope_follows_the_length_of_each_sequence(monkeypatch):
-    monkeypatch.setattr(generation, "_MAX_STEP_TOKENS", 8)
+    monkeypatch.setattr(decoder, "_MAX_STEP_TOKENS", 8)
     model, ids = long_rope(), prompt(2, 30)
     served, mask = lowered(model)[0], torch.arange(30) < torch.tensor([[16], [30]])
     logits = served(ids, mask).logits
@@ -242,6 +247,89 @@ def test_a_seed_repeats_a_sample():
     assert sample(1) == sample(1) != sample(2)
 
 
+def test_a_seed_for_one_call_leaves_the_global_generator_alone():
+    served, state = llama()[1], torch.get_rng_state()
+    first, second, other = (
+        served.generate(prompt(1, 4), do_sample=True, min_new_tokens=20, seed=seed).tolist()
+        for seed in (1, 1, 2)
+    )
+    assert first == second != other and torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(("start", "end"), [(9, 10), (7, 11), (4, 7), (0, 3)])
+def test_stop_strings_mean_what_they_do_in_transformers(start, end):
+    (model, served, _), ids, tokenizer = llama(), prompt(2, 6), byte_tokenizer()
+    whole = model.generate(ids, min_new_tokens=20)
+    options = {"stop_strings": ["never", tokenizer.decode(whole[0, start:end])]}
+    actual = served.generate(ids, **options, tokenizer=tokenizer)
+    assert torch.equal(actual, model.generate(ids, **options, tokenizer=tokenizer))
+    assert start == 0 or not actual[0, end:].any()
+
+
+def test_openais_penalties_count_only_generated_tokens():
+    (model, served, _), ids = llama(), prompt(1, 6)
+
+    def penalize(tokens, scores):
+        counts = tokens[0, 6:].bincount(minlength=50)
+        return scores - 0.5 * (counts > 0) - 1.5 * counts
+
+    expected = model.generate(ids, min_new_tokens=20, logits_processor=[penalize])
+    actual = served.generate(ids, min_new_tokens=20, presence_penalty=0.5, frequency_penalty=1.5)
+    assert torch.equal(actual, expected)
+    assert not torch.equal(actual, served.generate(ids, min_new_tokens=20))
+
+
+@pytest.mark.parametrize("window", [None, 150])
+@torch.no_grad()
+def test_logits_do_not_depend_on_the_other_requests_in_any_bit(window, monkeypatch):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "max_position_embeddings": 400}
+    model = causal("mistral", **sizes, head_dim=32, sliding_window=window, vocab_size=128)
+    monkeypatch.setattr(decoding_probe, "_MAX_TOKENS", 64)
+    served, lengths = eager(asp.quantize(model), 400), (390, 3, 140, 17, 260)
+    texts = [prompt(length, seed=length).tolist() for length in lengths]
+
+    def scored(batch, step_tokens):
+        monkeypatch.setattr(decoder, "_MAX_STEP_TOKENS", step_tokens)
+        outputs = [torch.zeros(len(text), 128) for text in batch]
+        waiting = [Scoring(x, y, torch.arange(len(x))) for x, y in zip(batch, outputs, strict=True)]
+        loop, joined = decoder.Decoder(served._export, max_running=3), []
+        while waiting or joined:  # One more request joins at every step, and the cache grows.
+            loop.set_requests(joined := joined + [waiting.pop() for _ in waiting[:1]])
+            loop.step()
+            joined = [request for request in joined if not request.is_finished]
+        return outputs
+
+    alone = [scored([text], 512)[0] for text in texts]
+    assert alone[0].any(dim=1).all()
+    assert all(map(torch.equal, scored(texts, 37), alone))
+    assert torch.equal(scored(texts[:1], 1)[0], alone[0])
+
+
+def test_a_request_that_fails_or_overflows_leaves_the_others_alone():
+    served = llama()[1]
+    expected = served.generate(prompt(1, 5), min_new_tokens=20)[0].tolist()
+
+    def run(inputs):
+        tokens = inputs[0].tolist()
+        if tokens[-4:] == [1] * 4:
+            raise RuntimeError("it fails.")
+        if [2, 2] in map(list, itertools.pairwise(tokens)) and inputs[4] is loop._cache.tensors[0]:
+            raise ValueError(kv_cache.OVERFLOW)
+        return served._export.run(inputs)
+
+    loop = decoder.Decoder(served._export._replace(run=run), max_running=3)
+    options = served.options(min_new_tokens=20)
+    requests = good, large, bad = [
+        Generation(tokens, options, 20, None, None, len(tokens))
+        for tokens in (expected[:5], [2, 2, 7], [1] * 4)
+    ]
+    loop.set_requests(requests)
+    while not all(request.is_finished for request in requests):
+        loop.step()
+    assert (good.tokens, good.error, large.error) == (expected, None, None)
+    assert len(large.new_tokens) == 20 and str(bad.error) == "it fails."
+
+
 def test_a_chat_runs_only_its_new_tokens():
     model, served, steps = llama()
     served._previous.clear()  # Other tests share this model, and have left their cache in it.
@@ -258,8 +346,18 @@ def test_a_chat_runs_only_its_new_tokens():
         assert steps[0] == first_step
 
 
+def test_two_chats_that_take_turns_each_keep_their_cache():
+    cache, system = kv_cache.SlabCache([(1, 8, 8)], torch.float32, 999, max_slabs=2), [1] * 9
+    reused = []
+    for user, length in [(2, 100), (3, 100), (2, 200), (3, 200), (4, 100), (3, 300)]:
+        slab = cache.take(chat := system + [user] * length)
+        reused.append(len(slab.tokens))
+        slab.tokens, slab.is_free = chat, True
+    assert reused == [0, 0, 109, 109, 9, 209]
+
+
 def test_a_long_prompt_runs_in_parts(monkeypatch):
-    monkeypatch.setattr(generation, "_MAX_STEP_TOKENS", 8)
+    monkeypatch.setattr(decoder, "_MAX_STEP_TOKENS", 8)
     (model, served, steps), ids = llama(), prompt(2, 21, seed=5)
     steps.clear()
     assert torch.equal(served.generate(ids), model.generate(ids)) and max(steps) == 8
@@ -319,6 +417,10 @@ def test_it_stops_at_max_length_and_says_so(length, new):
 @pytest.mark.parametrize(
     ("arguments", "error", "cause"),
     [
+        ({"seed": 1.5}, ValueError, "seed must be an integer"),
+        ({"stop_strings": ["a", ""]}, ValueError, "non-empty strings"),
+        ({"stop_strings": "a"}, ValueError, "holds no tokenizer"),
+        ({"return_dict_in_generate": True}, TypeError, "neutral value, False"),
         ({"input_ids": [[3]]}, TypeError, "tensor of integers"),
         ({"input_ids": torch.ones(1, 3)}, TypeError, "float32"),
         ({"input_ids": prompt(3)}, ValueError, r"\[batch, tokens\]"),

@@ -1,6 +1,7 @@
 """A transformers Llama on llama.cpp, quantized by llama.cpp itself. It needs `llama-cpp`."""
 
 import ctypes
+import json
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,8 @@ from torch import Tensor
 _BATCH = 512  # llama.cpp's default
 
 
-def write_gguf(model: Any, path: Path) -> None:
-    """Write the model as a float32 GGUF file without a tokenizer."""
+def write_gguf(model: Any, path: Path, tokenizer: Any = None) -> None:
+    """Write the model as a float32 GGUF file. llama.cpp's server needs SmolLM2's `tokenizer`."""
     import gguf
 
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
@@ -25,7 +26,18 @@ def write_gguf(model: Any, path: Path) -> None:
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")
+    writer.add_tokenizer_model("none" if tokenizer is None else "gpt2")
+    if tokenizer is not None:
+        ids, kinds = range(config.vocab_size), gguf.TokenType
+        added, bpe = tokenizer.added_tokens_decoder, tokenizer.backend_tokenizer.to_str()
+        writer.add_tokenizer_pre("smollm")
+        writer.add_token_list(tokenizer.convert_ids_to_tokens(list(ids)))
+        writer.add_token_types([kinds.CONTROL if id in added else kinds.NORMAL for id in ids])
+        writer.add_token_merges(list(map(" ".join, json.loads(bpe)["model"]["merges"])))
+        writer.add_bos_token_id(tokenizer.bos_token_id)
+        writer.add_eos_token_id(tokenizer.eos_token_id)
+        writer.add_add_bos_token(False)
+        writer.add_chat_template(tokenizer.chat_template)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in model.named_parameters():
         if "q_proj" in name or "k_proj" in name:  # llama.cpp's RoPE pairs adjacent features.

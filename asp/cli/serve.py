@@ -1,0 +1,33 @@
+"""`asp serve`: answers HTTP requests with a file that `asp export` has written."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import os
+from pathlib import Path
+
+import torch
+
+from asp._optional import require
+from asp.server.settings import Settings
+
+
+def run(options: argparse.Namespace) -> None:
+    path, key = Path(options.source), options.api_key
+    key = os.environ.get("ASP_API_KEY") or None if key is None else key
+    if key is not None and not (key.isascii() and key.isprintable() and key and " " not in key):
+        raise ValueError("an API key must consist of ASCII letters, digits or punctuation.")
+    if not path.is_file():
+        raise ValueError(
+            f"{path} is not a file. asp serve runs an export, which "
+            "`asp export MODEL --out model.pt2` writes."
+        )
+    threads = options.threads
+    if threads is None and options.workers > 1:  # The workers share the processor's cores.
+        threads = max(1, torch.get_num_threads() // options.workers)
+    name = options.name or path.stem
+    settings = Settings(path, name, key, threads, options.max_queue, options.max_batch)
+    running = require("asp.server.running", "asp serve", extra="serve")
+    notify = functools.partial(print, flush=True)
+    running.serve(settings, options.host, options.port, options.workers, notify)

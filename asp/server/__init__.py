@@ -1,0 +1,1 @@
+"""The HTTP server behind `asp serve`, built on Starlette and uvicorn."""
