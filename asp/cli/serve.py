@@ -7,8 +7,6 @@ import functools
 import os
 from pathlib import Path
 
-import torch
-
 from asp._optional import require
 from asp.server.settings import Settings
 
@@ -23,6 +21,12 @@ def run(options: argparse.Namespace) -> None:
             f"{path} is not a file. asp serve runs an export, which "
             "`asp export MODEL --out model.pt2` writes."
         )
+    # After each step of the model, torch's idle threads would spin for milliseconds, on the cores
+    # that the event loop needs just then. GNU OpenMP reads this setting when torch is imported.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "8000")
+    import torch
+
     threads = options.threads
     if threads is None and options.workers > 1:  # The workers share the processor's cores.
         threads = max(1, torch.get_num_threads() // options.workers)

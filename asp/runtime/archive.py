@@ -111,6 +111,9 @@ def read(path: Path) -> LoadedExport:
                 raise RuntimeError(f"the model calls the op {op}. Import its library first.")
         _native.share_symbols()  # The model calls C functions of asp's extension by name.
         (library,) = (folder / CODE_FOLDER).glob("*.so")
+        # glibc keeps freed memory only up to twice the largest block that was ever freed. Freeing a
+        # large one now stops it from returning the activations to the system after each layer.
+        torch.empty(30 << 20, dtype=torch.uint8, device="cpu")
         run = functools.partial(run_model, open_library(library))
         return LoadedExport(manifest, files_in(folder / SIDE_FILES_FOLDER), run)
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import hmac
 import time
 from collections.abc import Collection
+from urllib.parse import urlsplit
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, HTTPConnection
@@ -19,6 +21,14 @@ from asp.server.settings import MAX_BODY_BYTES, Settings, is_loopback
 HEALTH = "/health"
 TOO_LARGE = f"the request's body is over the limit of {MAX_BODY_BYTES >> 20} MiB. Split it up."
 _CLIENT_LEFT = 499  # The status under which nginx counts a client that has disconnected.
+
+
+@functools.lru_cache(maxsize=16)
+def _names_this_machine(host_header: str) -> bool:
+    try:
+        return is_loopback(urlsplit(f"//{host_header}").hostname)
+    except ValueError:
+        return False
 
 
 class Gate:
@@ -72,7 +82,7 @@ class Gate:
             if not hmac.compare_digest(*digests) or scheme.lower() != "bearer":
                 message = "send the server's API key in the header 'Authorization: Bearer KEY'."
                 raise ApiError(401, message, code="invalid_api_key")
-        elif not is_loopback(connection.url.hostname):
+        elif not _names_this_machine(headers.get("host", "")):
             # A page could point its own host name at this machine, and so share the origin.
             raise ApiError(403, "without an API key, the Host must be localhost or 127.0.0.1.")
         if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:

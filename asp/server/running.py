@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import uvicorn
+from starlette.applications import Starlette
 from uvicorn.supervisors import Multiprocess
 
 from asp._scratch import scratch_folder
@@ -28,7 +29,7 @@ def serve(
 ) -> None:
     """Answer requests until SIGTERM or SIGINT, and then finish those that are under way."""
     with _bind(host, port, has_key=settings.api_key is not None) as listener:
-        app = create_app(settings)  # With several workers, this only checks the file.
+        app = _prepared_app(settings)  # With several workers, this only checks the file.
         address, port = listener.getsockname()[:2]
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
         # Once uvicorn has finished, it raises the signal again. A handler makes that a clean exit.
@@ -38,16 +39,25 @@ def serve(
             uvicorn.Server(_config(app)).run([listener])
             return
         del app
+        gc.unfreeze()
         gc.collect()
         with scratch_folder() as folder:
             os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(folder)  # The workers share metrics here.
-            factory = functools.partial(create_app, settings)
+            factory = functools.partial(_prepared_app, settings)
             supervisor = Multiprocess(_config(factory, factory=True, workers=workers), [listener])
             supervisor.run()  # It starts the workers by spawn, and replaces any that dies.
             if any(
                 worker.exitcode == uvicorn.config.STARTUP_FAILURE for worker in supervisor.processes
             ):
                 raise OSError("a worker failed to start.")
+
+
+def _prepared_app(settings: Settings) -> Starlette:
+    app = create_app(settings)
+    # The libraries hold a million objects, and every full collection would stop to visit them all.
+    gc.collect()
+    gc.freeze()
+    return app
 
 
 def _exit_cleanly(*_: object) -> None:

@@ -19,6 +19,7 @@ from starlette.requests import ClientDisconnect, Request
 from asp.server import metrics
 from asp.server.protocol import ApiError
 
+_GATHERING_MILLISECONDS = 3  # The longest wait for one more request.
 _logger = logging.getLogger("uvicorn.error")
 
 
@@ -74,9 +75,25 @@ class Scheduler(Generic[SomeJob]):
             except Exception as error:  # A step handles the errors that belong to one job.
                 for job in jobs:
                     job.error = error
+            count = len(self._reports)
             for job in jobs:
                 if (reports := self._reports.get(job)) is not None:
                     self._deliver(job, reports)
+            if count > 1:
+                await self._gather(count)
+
+    async def _gather(self, count: int) -> None:
+        """Wait until there are `count` jobs again, for as long as new ones keep arriving.
+
+        Clients that have just been answered often send their next request at once. Reading those
+        before the next step makes its batch larger, and keeps the event loop off the model's cores.
+        """
+        known = -1
+        while known < len(self._reports) < count:
+            known = len(self._reports)
+            for _ in range(_GATHERING_MILLISECONDS):
+                if len(self._reports) == known:
+                    await asyncio.sleep(0.001)
 
     def _deliver(self, job: SomeJob, reports: asyncio.Queue[Any]) -> None:
         if job.error is not None:

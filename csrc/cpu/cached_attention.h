@@ -12,10 +12,10 @@
 // is decoded, there are too few queries to fill the kLanes lanes of a vector (`Vec`). So the lanes
 // hold slots while the scores are computed, and features while the values are summed.
 //
-// A tile's slots are split into *parts* of a fixed size, whose results are merged in order. If there
-// are too few tiles for the threads, the parts run in parallel. The arithmetic is the same either
-// way. So if each sequence starts on a new page, a token's result does not depend, even in its last
-// bit, on the number of threads or on the other tokens of the call.
+// A tile's slots are split into *parts* of a fixed size, whose results are merged in order. If
+// there are too few tiles for the threads, the parts run in parallel. The arithmetic is the same
+// either way. So if each sequence starts on a new page, a token's result does not depend, even in
+// its last bit, on the number of threads or on the other tokens of the call.
 #pragma once
 
 #include <type_traits>
@@ -29,8 +29,9 @@ namespace {
 // each row. kPassWidth is the number of slots or features that those vectors cover.
 constexpr int kAttentionRows = 6, kPassVectors = kLanes == 16 ? 4 : 2;
 constexpr int kPassWidth = kPassVectors * kLanes;
-// The slots in a part, and the fewest new tokens that are worth writing to the cache in parallel.
-constexpr int64_t kPartSlots = 128, kMinParallelTokens = 32;
+// The slots in a part, the slots whose values are summed at a time, and the fewest new tokens that
+// are worth writing to the cache in parallel.
+constexpr int64_t kPartSlots = 256, kValueBlock = 128, kMinParallelTokens = 32;
 
 // A *row* is one query. With grouped-query attention, `heads_per_kv_head` query heads share a head
 // of the cache, and a token's query in the i-th of them is row token * heads_per_kv_head + i.
@@ -43,20 +44,21 @@ struct QueryTile {
 
 // Computes to[row][v] = sum over k of left[row][k] * right[v][k * stride], for k up to `depth`.
 // Each right[v] points into the cache, where a vector is loaded, and the kernel prefetches
-// `prefetch_bytes` ahead of it.
+// `prefetch_bytes` ahead of it. With `accumulates`, the result is added to `to`.
 template <class Scalar, int Rows = kAttentionRows>
 void multiply_cached(int64_t rows, const float* left, int64_t left_stride, int64_t depth,
                      const Scalar* const (&right)[kPassVectors], int64_t stride,
-                     int64_t prefetch_bytes, float* to, int64_t to_stride) {
+                     int64_t prefetch_bytes, float* to, int64_t to_stride, bool accumulates) {
   if constexpr (Rows > 1) {
     if (rows < Rows) {
       return multiply_cached<Scalar, Rows - 1>(rows, left, left_stride, depth, right, stride,
-                                               prefetch_bytes, to, to_stride);
+                                               prefetch_bytes, to, to_stride, accumulates);
     }
   }
   constexpr int kVectors = kPassVectors;
   Vec sums[Rows * kVectors];
-  UNROLLED_FOR (int i = 0; i < Rows * kVectors; i++) sums[i] = Vec{};
+  UNROLLED_FOR (int i = 0; i < Rows * kVectors; i++)
+    sums[i] = accumulates ? load(to + i / kVectors * to_stride + i % kVectors * kLanes) : Vec{};
   ROLLED_FOR (int64_t k = 0; k < depth; k++) {
     Vec cached[kVectors];
     UNROLLED_FOR (int v = 0; v < kVectors; v++) {
@@ -266,7 +268,7 @@ class CachedAttention {
             key(head, minimum(start + slot_offset + v * kLanes, (end - 1) / kLanes * kLanes));
       multiply_cached(tile.rows, queries, width, width, right, ASP_PAGE,
                       maximum(kPassWidth, ASP_PAGE) * width * sizeof(Scalar), scores + slot_offset,
-                      kScoreStride);
+                      kScoreStride, false);
     }
     const int64_t first = maximum(start, tile.first_slot);
     for (int64_t byte = 0; byte < kPrefetchedValueBytes; byte += kCacheLine)
@@ -278,12 +280,16 @@ class CachedAttention {
                           minimum(job_.slots[token] + 1, end) - start, partial_of(partials, row));
     }
     // sums = exp(scores - maximum) @ values
-    for (int64_t feature = 0; feature < padded_value_width_; feature += kPassWidth) {
-      for (int v = 0; v < kPassVectors; v++)
-        right[v] = value(head, first) + minimum(feature + v * kLanes, padded_value_width_ - kLanes);
-      multiply_cached(tile.rows, scores + first - start, kScoreStride, end - first, right,
-                      padded_value_width_, kPrefetchedValueBytes,
-                      partial_of(partials, 0).sums() + feature, partial_floats_);
+    for (int64_t slot = first; slot < end; slot += kValueBlock) {
+      for (int64_t feature = 0; feature < padded_value_width_; feature += kPassWidth) {
+        for (int v = 0; v < kPassVectors; v++)
+          right[v] =
+              value(head, slot) + minimum(feature + v * kLanes, padded_value_width_ - kLanes);
+        multiply_cached(tile.rows, scores + slot - start, kScoreStride,
+                        minimum(kValueBlock, end - slot), right, padded_value_width_,
+                        kPrefetchedValueBytes, partial_of(partials, 0).sums() + feature,
+                        partial_floats_, slot > first);
+      }
     }
   }
 

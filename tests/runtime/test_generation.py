@@ -279,7 +279,7 @@ def test_openais_penalties_count_only_generated_tokens():
     assert not torch.equal(actual, served.generate(ids, min_new_tokens=20))
 
 
-@pytest.mark.parametrize("window", [None, 150])
+@pytest.mark.parametrize("window", [None, 300])
 @torch.no_grad()
 def test_logits_do_not_depend_on_the_other_requests_in_any_bit(window, monkeypatch):
     sizes = {"hidden_size": 128, "intermediate_size": 128, "max_position_embeddings": 400}

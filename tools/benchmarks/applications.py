@@ -23,8 +23,8 @@ from benchmarks.timing import Result, Settings, race
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SECONDS = 10  # A multiple of --seconds.
-_TEXTS, _BATCH, _EMBEDDING_CLIENTS = 512, 32, 32
-_CHATS, _ANSWER_TOKENS = 8, 96
+_TEXTS, _BATCH, _EMBEDDING_CLIENTS = 256, 32, 32
+_CHATS, _ANSWER_TOKENS = 8, 64
 
 
 def _folder(settings: Settings) -> Path:
@@ -150,6 +150,7 @@ def embeddings(settings: Settings) -> Iterator[Result]:
 
     with http_load.asp_server(path) as server:
         for case, sentences in corpora(settings.data).items():
+            sentences *= 2  # The clients start and stop together, which should count for little.
             clients = functools.partial(
                 http_load.send_all, server, sentences, _EMBEDDING_CLIENTS, send
             )
