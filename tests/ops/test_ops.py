@@ -86,6 +86,8 @@ def samples():
     )
     yield ops.layer_norm.default, (image, None, torch.randn(image.shape[-1]), 0.5)
     yield ops.attention.default, (image, image, image, torch.randn(2, 1, 6, 1), 0.5, True)
+    starts = torch.tensor([0, 2, 6])
+    yield ops.unpadded_attention.default, (*[image[:1]] * 3, starts, 0.5, True)
     cache, slots = (torch.zeros(8, 1, 5, 16), torch.zeros(8, 1, 16, 16)), torch.arange(6)
     yield ops.cached_attention.default, (*[image[:1]] * 3, *cache, slots, slots // 2, 0.5, 0.0)
     yield ops.checked_indices.default, (slots - 2, 4, True)
