@@ -76,8 +76,8 @@ class Decoder:
                 chunks.append(_Chunk(request, slab, len(slab.tokens) + count))
                 room -= count
         for cache in (self._cache, self._float32_cache):
-            if in_cache := [chunk for chunk in chunks if chunk.slab.cache is cache]:
-                self._advance(in_cache)
+            if in_cache := [chunk for chunk in chunks if chunk.slab in cache]:
+                self._advance(cache, in_cache)
         self.set_requests([request for request in self._slabs if not request.is_finished])
 
     def _slab_of(self, request: Request) -> Slab:
@@ -90,12 +90,12 @@ class Decoder:
             slab.tokens, slab.uses_long_rope = [], is_long
         return slab
 
-    def _advance(self, chunks: list[_Chunk]) -> None:
+    def _advance(self, cache: SlabCache, chunks: list[_Chunk]) -> None:
         """Run chunks that share a cache, and hand out their logits."""
         try:
-            all_logits = self._logits(chunks)
+            all_logits = self._logits(cache, chunks)
         except Exception as error:
-            self._recover(chunks, error)
+            self._recover(cache, chunks, error)
             return
         for (request, slab, end), logits in zip(chunks, all_logits, strict=True):
             slab.tokens += request.tokens[len(slab.tokens) : end]
@@ -105,30 +105,29 @@ class Decoder:
             except Exception as error:
                 request.fail(error)
 
-    def _recover(self, chunks: list[_Chunk], error: Exception) -> None:
+    def _recover(self, cache: SlabCache, chunks: list[_Chunk], error: Exception) -> None:
         """Run the chunks of a failed step one by one, so that only the cause of the error fails."""
         request, slab, _ = chunks[0]
         if len(chunks) > 1:
             for chunk in chunks:
-                self._advance([chunk])
+                self._advance(cache, [chunk])
         elif kv_cache.OVERFLOW in str(error):
             slab.is_free, self._slabs[request] = True, self._float32_cache.take([])
         else:
             request.fail(error)
 
-    def _logits(self, chunks: list[_Chunk]) -> tuple[Tensor, ...]:
+    def _logits(self, cache: SlabCache, chunks: list[_Chunk]) -> tuple[Tensor, ...]:
         """Call the compiled step, and return the rows of logits that each chunk needs, if any."""
-        cache = chunks[0].slab.cache
         cache.reserve(max(len(chunk.request.tokens) for chunk in chunks))
         tokens, positions, slots, logit_indices = (list[int]() for _ in range(4))
         counts = []
         for request, slab, end in chunks:
-            start = len(slab.tokens)
+            start, first_slot = len(slab.tokens), cache.first_slot(slab)
             # Adding `max_length` to a position tells the step to use LongRoPE's long frequencies.
             offset = self._max_length if slab.uses_long_rope else 0
             tokens += request.tokens[start:end]
             positions += range(offset + start, offset + end)
-            slots += range(slab.first_slot + start, slab.first_slot + end)
+            slots += range(first_slot + start, first_slot + end)
             count = end - start if request.needs_all_logits else int(end == len(request.tokens))
             logit_indices += range(len(tokens) - count, len(tokens))
             counts.append(count)

@@ -46,15 +46,10 @@ def empty_cache(layers: Sequence[Sequence[int]], dtype: torch.dtype, slots: int)
 class Slab:
     """The part of a `SlabCache` that holds one sequence."""
 
-    cache: SlabCache
     index: int
     tokens: list[int] = field(default_factory=list)  # Those whose keys and values it holds.
     uses_long_rope: bool = False  # Whether LongRoPE's long frequencies rotated the keys.
     is_free: bool = True
-
-    @property
-    def first_slot(self) -> int:
-        return self.index * self.cache.slab_pages * PAGE
 
 
 class SlabCache:
@@ -66,8 +61,14 @@ class SlabCache:
         self._layers, self._dtype = layers, dtype
         self._max_length, self._max_slabs = max_length, max_slabs
         self._slabs: list[Slab] = []  # The one that was taken last comes last.
-        self._allocated_slabs = self.slab_pages = 0
+        self._allocated_slabs = self._slab_pages = 0
         self.tensors: list[Tensor] = []
+
+    def __contains__(self, slab: Slab) -> bool:
+        return slab in self._slabs
+
+    def first_slot(self, slab: Slab) -> int:
+        return slab.index * self._slab_pages * PAGE
 
     def take(self, prefix: Sequence[int]) -> Slab:
         """Claim the free slab that already holds the longest part of `prefix`, and keep that part.
@@ -81,27 +82,27 @@ class SlabCache:
             len(slab.tokens) - shared[slab] > max(shared[slab], _CHEAP_TOKENS)
             and len(self._slabs) < self._max_slabs
         ):
-            slab = Slab(self, len(self._slabs))
+            slab = Slab(len(self._slabs))
         self._slabs = [*(other for other in self._slabs if other is not slab), slab]
         slab.tokens, slab.is_free = slab.tokens[: shared.get(slab, 0)], False
         return slab
 
     def reserve(self, length: int) -> None:
         """Make room for `length` tokens in every slab. Doubling keeps the copying cheap."""
-        count, pages = self._allocated_slabs, self.slab_pages
+        count, pages = self._allocated_slabs, self._slab_pages
         if len(self._slabs) > count:
             count = max(len(self._slabs), min(2 * count, self._max_slabs))
         if length > pages * PAGE:
             pages = _count_pages(min(2 * length, self._max_length))
-        if (count, pages) == (self._allocated_slabs, self.slab_pages):
+        if (count, pages) == (self._allocated_slabs, self._slab_pages):
             return
         tensors = empty_cache(self._layers, self._dtype, count * pages * PAGE)
         for slab in self._slabs:
             if used := _count_pages(len(slab.tokens)):
                 for old, new in zip(self.tensors, tensors, strict=True):
-                    source = old.narrow(1, slab.index * self.slab_pages, used)
+                    source = old.narrow(1, slab.index * self._slab_pages, used)
                     new.narrow(1, slab.index * pages, used).copy_(source)
-        self.tensors, self._allocated_slabs, self.slab_pages = tensors, count, pages
+        self.tensors, self._allocated_slabs, self._slab_pages = tensors, count, pages
 
 
 def _common_length(first: Sequence[int], second: Sequence[int]) -> int:

@@ -1,9 +1,11 @@
 """The loop and the step, on the lowered graph. test_command.py runs them compiled."""
 
 import functools
+import gc
 import itertools
 import threading
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -344,6 +346,20 @@ def test_a_chat_runs_only_its_new_tokens():
         steps.clear()
         assert torch.equal(served.generate(ids, **options), model.generate(ids, **options))
         assert steps[0] == first_step
+
+
+def test_a_batchs_cache_is_freed_without_a_garbage_collection(request):
+    export, caches = llama()[1]._export, []
+
+    def run(inputs):
+        caches.append(weakref.ref(inputs[4]))
+        return export.run(inputs)
+
+    served = generation.ExportedLanguageModel(export._replace(run=run))
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    served.generate(prompt(2, 4), max_new_tokens=2), served(prompt(1, 4))
+    assert caches and all(cache() is None for cache in caches)
 
 
 def test_two_chats_that_take_turns_each_keep_their_cache():
