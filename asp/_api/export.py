@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from asp._compat.language_models import is_causal
+from asp._compat.modules import is_transformers_model
 from asp.exporting.capture import Captured, capture_call, for_text
 from asp.exporting.example import Example
 from asp.exporting.export import export_to_file
@@ -66,7 +67,7 @@ def export(
         return capture_decoding(clone, max_length, tokenizer)
 
     side_files = dict(_side_files or {})  # The command gives those of the model's folder.
-    if tokenizer is not None or hasattr(model, "main_input_name"):
+    if tokenizer is not None or is_transformers_model(model):
         from asp.hf.export_files import side_files_of
 
         side_files |= side_files_of(model, tokenizer, generates=max_length is not None)

@@ -9,21 +9,22 @@ import argparse
 import re
 import secrets
 import sys
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from asp.cli.main import notify
 from asp.runtime import archive
 from asp.runtime.generation import ExportedLanguageModel
+from asp.runtime.generation_options import with_implied_sampling
 from asp.runtime.requests import Generation
 from asp.runtime.sampling import seeded_generator
 from asp.runtime.tokenizer import ExportedTokenizer, Message
 
-_SAMPLING_OPTIONS = ("temperature", "top_k", "top_p")
+# These flags have the same names and meanings as options of `generate`.
+_SAMPLING_FLAGS = ("temperature", "top_k", "top_p", "repetition_penalty")
+_GENERATION_FLAGS = ("max_new_tokens", "stop_strings", *_SAMPLING_FLAGS)
 # All control characters except tab and newline. They are removed from the model's output, because a
 # terminal would execute an escape sequence.
 _CONTROL_CHARACTERS = re.compile("[\0-\b\v-\x1f\x7f-\x9f]")
@@ -37,7 +38,8 @@ def run(options: argparse.Namespace) -> None:
             "generate text. Call it in Python, through asp.load_exported."
         )
     model = ExportedLanguageModel(export)
-    tokenizer, settings = model.plain_tokenizer, model.options(**_generation_options(options))
+    flags = {name: getattr(options, name) for name in _GENERATION_FLAGS}
+    tokenizer, settings = model.plain_tokenizer, model.options(**with_implied_sampling(flags))
     # With `--raw`, the model continues the prompt as it is, without its chat template.
     is_chat = tokenizer.has_chat_template and not options.raw
     if options.system is not None and not is_chat:
@@ -77,18 +79,6 @@ def _recent_turns(tokenizer: ExportedTokenizer, chat: list[Message], limit: int)
     return chat
 
 
-def _generation_options(options: argparse.Namespace) -> dict[str, Any]:
-    """Convert the command-line flags that the user set into keyword arguments of `generate`.
-
-    Any sampling flag turns sampling on, except that a temperature of 0 means greedy decoding.
-    """
-    names = ("max_new_tokens", "stop_strings", "repetition_penalty", *_SAMPLING_OPTIONS)
-    kwargs = {name: value for name in names if (value := getattr(options, name)) is not None}
-    if any(name in kwargs for name in _SAMPLING_OPTIONS):
-        kwargs["do_sample"] = options.temperature != 0
-    return kwargs
-
-
 def _typed_prompts() -> Iterator[str]:
     """Yield each line that the user types, except blank ones, until the input ends."""
     # `print` returns None, so the loop's condition is the line that is typed after "> ".
@@ -117,8 +107,7 @@ def _print_answer(model: ExportedLanguageModel, request: Generation, echo: str) 
             _print(pieces[-1])
     finally:
         print()
-    if message := request.cut_short_message():
-        warnings.warn(f"{message} of {model.max_length}.", stacklevel=1)
+    model.warn_if_cut_short([request])
     return "".join(pieces)
 
 

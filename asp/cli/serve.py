@@ -13,7 +13,8 @@ from asp.server.settings import Settings
 
 def run(options: argparse.Namespace) -> None:
     path, key = Path(options.source), options.api_key
-    key = os.environ.get("ASP_API_KEY") or None if key is None else key
+    if key is None:
+        key = os.environ.get("ASP_API_KEY") or None  # An empty variable counts as unset.
     if key is not None and not (key.isascii() and key.isprintable() and key and " " not in key):
         raise ValueError("an API key must consist of ASCII letters, digits or punctuation.")
     if not path.is_file():

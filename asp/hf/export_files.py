@@ -66,10 +66,8 @@ def side_files_in_folder(loaded: LoadedModel) -> dict[str, bytes]:
     if loaded.library == SENTENCE_TRANSFORMERS:
         modules = json.loads((loaded.folder / MODULES).read_bytes())
         for index, module in enumerate(modules):
-            source, module["path"] = (
-                loaded.folder / module["path"],
-                f"{index}_Module" if index else "",
-            )
+            source = loaded.folder / module["path"]
+            module["path"] = f"{index}_Module" if index else ""
             if index and source != loaded.folder:
                 found = (path for glob in _MODULE_FILES for path in source.glob(glob))
                 files |= {f"{module['path']}/{path.name}": path.read_bytes() for path in found}

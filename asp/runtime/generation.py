@@ -119,8 +119,7 @@ class ExportedLanguageModel:
         finally:
             if streamer is not None:
                 streamer.end()
-        for message in {request.cut_short_message() for request in requests} - {None}:
-            warnings.warn(f"{message} of {self.max_length}.", stacklevel=2)
+        self.warn_if_cut_short(requests)
         return torch.cat([input_ids.long(), torch.tensor(columns, device="cpu").T], dim=1)
 
     def options(self, **given: Any) -> GenerationOptions:
@@ -143,12 +142,25 @@ class ExportedLanguageModel:
 
     def run(self, requests: Sequence[Request]) -> Iterator[None]:
         """Run the requests to their end, and yield after every step."""
-        decoder = Decoder(self._export, min(len(requests), _MAX_RUNNING))
-        with contextlib.suppress(IndexError):
-            decoder = self._previous.pop() if len(requests) == 1 else decoder
+        decoder = None
+        if is_single := len(requests) == 1:
+            with contextlib.suppress(IndexError):
+                decoder = self._previous.pop()
+        decoder = decoder or Decoder(self._export, min(len(requests), _MAX_RUNNING))
         yield from _steps(decoder, requests)
-        if len(requests) == 1:
+        if is_single:
             self._previous.append(decoder)
+
+    def warn_if_cut_short(self, requests: Sequence[Generation]) -> None:
+        """Warn once if any of these finished requests has reached the export's length limit."""
+        for request in requests:
+            if not request.has_stopped and (count := len(request.new_tokens)) < request.wanted:
+                warnings.warn(
+                    f"generation stopped after {count} of {request.wanted} new tokens, because it "
+                    f"reached the export's max_length of {self.max_length}.",
+                    stacklevel=3,
+                )
+                return
 
     def _tokenizers_backend(self, tokenizer: Any) -> Any:
         """Return the `tokenizers.Tokenizer` inside a user's tokenizer, or else the file's own."""

@@ -158,6 +158,17 @@ def as_list(items: Any) -> list[Any]:
     return [] if items is None else list(items) if isinstance(items, (list, tuple)) else [items]
 
 
+def with_implied_sampling(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the options that are None, and set `do_sample`, for callers that have no such option.
+
+    Any sampling option turns sampling on, except that a temperature of 0 means greedy decoding.
+    """
+    options = {name: value for name, value in given.items() if value is not None}
+    if options.keys() & {"temperature", "top_k", "top_p", "min_p"}:
+        options["do_sample"] = options.get("temperature") != 0
+    return options
+
+
 def has_effect(value: Any, neutral: Any) -> bool:
     """Return whether a setting is neither empty nor at its `neutral` value."""
     return value not in (None, [], {}, neutral)

@@ -87,12 +87,3 @@ class Generation(Request):
             self.text.add(None if self.has_stopped else token, is_last=self.is_finished)
             if self.text.has_stopped:
                 self.has_stopped = self.is_finished = True
-
-    def cut_short_message(self) -> str | None:
-        """Return a warning's text if the finished request has reached the export's length limit."""
-        if self.has_stopped or len(self.new_tokens) == self.wanted:
-            return None
-        return (
-            f"generation stopped after {len(self.new_tokens)} of {self.wanted} new tokens, because "
-            "it reached the export's max_length"
-        )

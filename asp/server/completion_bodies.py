@@ -6,12 +6,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
+from asp.runtime.generation_options import with_implied_sampling
 from asp.server.protocol import ONE_OR_MORE, Body, Fields, Text
 from asp.server.settings import MAX_CHOICES, MAX_MESSAGES, MAX_STOP_LENGTH, MAX_STOP_STRINGS
 
 # These have the same names and meanings as options of `generate`.
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
-_PASSED_ON = ("top_p", "top_k", "min_p", *_PENALTIES)
+_PASSED_ON = ("temperature", "top_p", "top_k", "min_p", *_PENALTIES)
 
 
 def _only(*neutral: Any) -> AfterValidator:
@@ -55,14 +56,8 @@ class GenerationBody(Body):
 
     def generation_options(self) -> dict[str, Any]:
         """Return the options that the request has set, as keyword arguments of `generate`."""
-        options = {name: value for name in _PASSED_ON if (value := getattr(self, name)) is not None}
-        if self.temperature is not None or options.keys() & {"top_p", "top_k", "min_p"}:
-            options["do_sample"] = self.temperature != 0
-        if self.temperature:
-            options["temperature"] = self.temperature
-        if self.stop:
-            options["stop_strings"] = self.stop
-        return options
+        options = {name: getattr(self, name) for name in _PASSED_ON}
+        return with_implied_sampling({**options, "stop_strings": self.stop or None})
 
 
 class CompletionBody(GenerationBody):

@@ -17,6 +17,7 @@ from asp.server.settings import MAX_CHARACTERS_PER_TOKEN, MAX_INPUT_TOKENS
 
 # Larger steps are no faster, and a new request has to wait for the current step.
 MAX_STEP_INPUTS, _MAX_STEP_CHARACTERS = 64, 12_000
+UNLIMITED_LENGTH = 2**24  # A tokenizer that has no limit reports a length above this.
 Input = tuple[str, ...]  # A text, or a pair of texts.
 
 
@@ -49,8 +50,8 @@ class EncoderQueue:
 
     def __init__(self, tokenizer: Any, thread: Executor) -> None:
         self._scheduler, self._steps = Scheduler(self._step, thread), 0
-        window = tokenizer.model_max_length  # It is enormous if the model has no limit.
-        self._max_tokens = max(MAX_INPUT_TOKENS, window if window < 2**24 else 0)
+        window = tokenizer.model_max_length
+        self._max_tokens = max(MAX_INPUT_TOKENS, window if window < UNLIMITED_LENGTH else 0)
         # A tokenizer changes its own settings when a call's truncation differs from the last one's.
         # So other threads count with a copy, whose settings this first call fixes.
         self._counter = copy.deepcopy(tokenizer)
@@ -81,9 +82,8 @@ class EncoderQueue:
         batch: list[tuple[_EncoderJob, Input]] = []
         room = _MAX_STEP_CHARACTERS
         for job in (job for job in jobs if job.compute == jobs[0].compute):
-            for parts in job.inputs[
-                len(job.answers) : len(job.answers) + MAX_STEP_INPUTS - len(batch)
-            ]:
+            start, free_places = len(job.answers), MAX_STEP_INPUTS - len(batch)
+            for parts in job.inputs[start : start + free_places]:
                 if room > 0:
                     batch.append((job, parts))
                     room, job.last_step = room - sum(map(len, parts)), self._steps

@@ -1,7 +1,7 @@
 """The routes for embedders, rerankers, classifiers and taggers.
 
-The model's own library does all the pre- and post-processing. Each class here has `routes`, which
-maps a path to its handler.
+The model's own library does all the pre- and post-processing. `encoder_routes` picks the
+handlers that suit a model.
 """
 
 from __future__ import annotations
@@ -23,11 +23,17 @@ from starlette.responses import Response
 from asp._compat.language_models import max_positions
 from asp.hf.libraries import open_export
 from asp.runtime.archive import LoadedExport
-from asp.server.encoder_batches import MAX_STEP_INPUTS, Answer, EncoderQueue, Input
+from asp.server.encoder_batches import (
+    MAX_STEP_INPUTS,
+    UNLIMITED_LENGTH,
+    Answer,
+    EncoderQueue,
+    Input,
+)
 from asp.server.protocol import ONE_OR_MORE, ApiError, Body, Fields, Text, json_response, read_body
 from asp.server.settings import MAX_INPUTS
 
-_SOME = Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True)
+_INPUT_COUNT = Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True)
 _WINDOW_OVERLAP = 0.25  # A tagger reads a long text in windows that share this much.
 
 
@@ -75,7 +81,7 @@ def _count_tokens(tokenizer: Any, inputs: list[Input], truncation: bool = True) 
 
 
 class _EmbeddingsBody(Body):
-    input: Annotated[list[Text], _SOME, ONE_OR_MORE]
+    input: Annotated[list[Text], _INPUT_COUNT, ONE_OR_MORE]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: PositiveInt | None = None
     prompt_name: str | None = None  # As in sentence-transformers, such as "query".
@@ -142,13 +148,13 @@ _AS_OBJECT = BeforeValidator(lambda value: {"text": value} if isinstance(value, 
 
 class _RerankBody(Body):
     query: str
-    documents: Annotated[list[Annotated[_Text, _AS_OBJECT]], _SOME]
+    documents: Annotated[list[Annotated[_Text, _AS_OBJECT]], _INPUT_COUNT]
     top_n: PositiveInt | None = None
     return_documents: bool = False
 
 
 class _ClassifyBody(Body):
-    input: Annotated[list[Annotated[_Pair, _AS_OBJECT]], _SOME, ONE_OR_MORE]
+    input: Annotated[list[Annotated[_Pair, _AS_OBJECT]], _INPUT_COUNT, ONE_OR_MORE]
 
     def inputs(self) -> list[Input]:
         return [(x.text,) if x.text_pair is None else (x.text, x.text_pair) for x in self.input]
@@ -200,7 +206,11 @@ class _Classifier:
         self._tokenizer.model_max_length = window = min(filter(None, limits))
         options: dict[str, Any] = {"top_k": None, "truncation": True}
         if self._is_tagger:
-            stride = int(min(window, 2**24) * _WINDOW_OVERLAP) if self._tokenizer.is_fast else None
+            stride = (
+                int(min(window, UNLIMITED_LENGTH) * _WINDOW_OVERLAP)
+                if self._tokenizer.is_fast
+                else None
+            )
             options = {"aggregation_strategy": "simple", "stride": stride}
         task: Any = "token-classification" if self._is_tagger else "text-classification"
         batch_size = 1 if self._tokenizer.pad_token is None else MAX_STEP_INPUTS

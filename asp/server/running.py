@@ -88,8 +88,8 @@ def _bind(host: str, port: int, has_key: bool) -> socket.socket:
             f"other machines could reach --host {host!r}, so it needs an API key. Set ASP_API_KEY, "
             "or give --api-key."
         )
-    # With IPPROTO_TCP, asyncio sends each small write at once instead of waiting for more.
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    # With IPPROTO_TCP, asyncio sends each small write at once instead of waiting for more.
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
