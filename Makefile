@@ -53,8 +53,9 @@ bench-int8: $(VENV)/.bench $(VENV)/.int8-peers
 
 # pip builds llama.cpp for this processor.
 bench-export: $(VENV)/.bench $(VENV)/.int8-peers $(VENV)/.llama-cpp
-	$(BIN)/python tools/bench.py export-generate export-float export-request export-budgets \
-		export-start export-classifier export-tagger export-reranker export-embedder $(ARGS)
+	$(BIN)/python tools/bench.py export-generate export-large export-float export-request \
+		export-budgets export-start export-classifier export-tagger export-reranker \
+		export-embedder $(ARGS)
 
 # sentence-transformers' int8 backends need an older transformers, and so their own environment.
 bench-serve: $(VENV)/.bench $(VENV)/.serve $(VENV)/.llama-cpp

@@ -60,7 +60,7 @@ bool is_float_right(AspFormat format, AspDtype dtype, int64_t tokens, bool is_on
   return asp_linear(&matmul, 1) == ASP_DONE && y == encoded(expected, dtype);
 }
 
-// Returns the number of lines in one block of an int8 format's values or indices, or 0 if the
+// Returns the number of lines in one block of a quantized format's tensor, or 0 if the
 // format has no such tensor. It is the first size of the tensor for a weight of one block.
 int64_t lines_per_block(AspFormat format, asp::formats::Field field) {
   for (const asp::formats::Operand& operand : asp::formats::kTraits[format].operands) {
@@ -69,62 +69,65 @@ int64_t lines_per_block(AspFormat format, asp::formats::Field field) {
   return 0;
 }
 
-bool has_int8_values(AspFormat format) {
-  for (const asp::formats::Operand& operand : asp::formats::kTraits[format].operands) {
-    if (operand.field == asp::formats::kValues) return operand.dtype == asp::formats::kInt8;
-  }
-  return false;
-}
-
-// Checks a linear with random int8 values and indices, which it decodes as core/formats.h
-// describes. Every row's scale is 127 and every group of activations spans -127 to 127, so nothing
-// is rounded. `is_extreme` makes all numbers as large as possible, to detect saturation.
+// Checks a linear with random values and indices, which it decodes as core/formats.h describes.
+// Every row's scale is the format's largest integer and every group of activations spans -127 to
+// 127, so nothing is rounded. `is_extreme` makes all numbers as large as possible, to detect
+// saturation.
 //
 // The same product is then run as a convolution, whose windows overlap and reach into the padding.
-bool is_int8_right(AspFormat format, AspDtype dtype, int64_t tokens, bool is_extreme) {
+bool is_quantized_right(AspFormat format, AspDtype dtype, int64_t tokens, bool is_extreme) {
   constexpr int64_t kWide = 300, kBlocks = 10, kPanels = (kOutputs + 15) / 16;
   constexpr int64_t kChannels = 64, kTaps = kBlocks * 32 / kChannels;
   std::mt19937 random(tokens);
   const auto random_int8 = [&] {
     return is_extreme ? tokens % 2 * 254 - 127 : int(random() % 255) - 127;
   };
-  const int64_t lines = lines_per_block(format, asp::formats::kValues);
+  // Only the int4 formats have group scales. They store two lines of values in one.
+  const bool is_int4 = lines_per_block(format, asp::formats::kGroupScales);
+  const int64_t lines = lines_per_block(format, asp::formats::kValues) << is_int4;
   const int64_t index_lines = lines_per_block(format, asp::formats::kIndices);
   // The pattern is n:m. A dense format has indices of 0 bits, and so is 1:1.
   const int64_t index_bits = 8 * index_lines / lines, m = 1 << index_bits, n = m * lines / 8;
-  std::vector<int8_t> values(kPanels * kBlocks * lines * 64);
+  std::vector<int8_t> values(kPanels * kBlocks * lines * 64 >> is_int4);
+  std::vector<int8_t> group_scales(kPanels * kBlocks * lines / 4 * 16);
   std::vector<uint8_t> indices(kPanels * kBlocks * index_lines * 64);
   std::vector<float> x(tokens * kWide), expected(tokens * kOutputs);
   std::vector<float> pixels(tokens * kChannels), convolved(expected.size());
-  for (int8_t& value : values) value = random_int8();
+  for (int8_t& value : values) value = is_extreme && is_int4 ? -(tokens % 2) : random_int8();
+  for (int8_t& scale : group_scales) scale = random_int8();
   for (uint8_t& index_byte : indices) index_byte = random();
   for (size_t i = 0; i < x.size(); i++)
     x[i] = i % kWide % 32 > 1 ? random_int8() : i % 2 * 254.f - 127;
   for (size_t i = 0; i < pixels.size(); i++) pixels[i] = x[i / kChannels * kWide + i % kChannels];
 
-  for (size_t i = 0; i < values.size(); i++) {
+  for (size_t i = 0; i < values.size() << is_int4; i++) {
     const int64_t byte = i % 64, line = i / 64 % lines, block = i / 64 / lines;
     const int64_t row = block / kBlocks * 16 + byte / 4;
     const int64_t group = (4 * line + byte % 4) / n, bit = line * index_bits;
+    const int value = !is_int4
+                          ? values[i]
+                          : asp::kInt4Levels[values[i / 128 * 64 + byte] >> line % 2 * 4 & 15] *
+                                group_scales[i / 256 * 16 + byte / 4];
     int64_t input = block % kBlocks * 32 + group * m;
     if (index_bits)
       input += indices[(block * index_lines + bit / 8) * 64 + byte] >> bit % 8 & (m - 1);
     for (int64_t token = 0; token < tokens && row < kOutputs; token++) {
-      if (input < kWide) expected[token * kOutputs + row] += values[i] * x[token * kWide + input];
+      if (input < kWide) expected[token * kOutputs + row] += value * x[token * kWide + input];
       const int64_t pixel = token + input / kChannels - kTaps / 2;
       if (0 <= pixel && pixel < tokens)
-        convolved[token * kOutputs + row] +=
-            values[i] * pixels[pixel * kChannels + input % kChannels];
+        convolved[token * kOutputs + row] += value * pixels[pixel * kChannels + input % kChannels];
     }
   }
   for (std::vector<float>* numbers : {&x, &expected, &pixels, &convolved}) {
-    for (float& value : *numbers) value /= 256;  // So that float16 can hold the sums.
+    for (float& value : *numbers) value /= 4096;  // So that float16 can hold the sums.
   }
   const std::vector<char> x_bytes = encoded(x, dtype);
-  const std::vector<char> scales = encoded(std::vector<float>(kOutputs, 127), dtype);
+  const std::vector<char> scales =
+      encoded(std::vector<float>(kOutputs, is_int4 ? 16 * 127 : 127), dtype);
   std::vector<char> y = encoded(std::vector<float>(expected.size(), 999), dtype);
-  const AspWeight packed = {format,        dtype,          kOutputs, kWide,   0,
-                            values.data(), indices.data(), nullptr,  nullptr, scales.data()};
+  const AspWeight packed = {format,  dtype,         kOutputs,           kWide,
+                            0,       values.data(), indices.data(),     nullptr,
+                            nullptr, scales.data(), group_scales.data()};
   AspMatmul matmul = {packed,  x_bytes.data(), y.data(), nullptr, nullptr,
                       nullptr, ASP_IDENTITY,   tokens,   1};
   if (asp_linear(&matmul, 1) != ASP_DONE || y != encoded(expected, dtype)) return false;
@@ -209,11 +212,9 @@ int main() {
           if (!asp::formats::kTraits[format].is_quantized()) {
             for (const bool is_one_of_four : {false, true})
               (is_float_right(format, dtype, tokens, is_one_of_four) ? right : wrong)++;
-          } else if (has_int8_values(format)) {
-            for (const bool is_extreme : {false, true})
-              (is_int8_right(format, dtype, tokens, is_extreme) ? right : wrong)++;
           } else {
-            wrong++;  // This file needs a reference for the new kind of format.
+            for (const bool is_extreme : {false, true})
+              (is_quantized_right(format, dtype, tokens, is_extreme) ? right : wrong)++;
           }
         }
       }

@@ -17,7 +17,7 @@ SOURCES = CHECKOUT / "csrc"
 ARM_COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 SANITIZED_TESTS = (
     "tests/ops/test_kernels.py",
-    "tests/ops/test_int8_kernels.py",
+    "tests/ops/test_quantized_kernels.py",
     "tests/ops/test_attention.py",
     "tests/ops/test_cached_attention.py",
     "tests/ops/test_layer_norm.py",

@@ -6,11 +6,11 @@ specially. Each calls `asp.hf` for such a model, and generic code for any other.
 
 from asp._api.checkpoints import load_compressed, save_compressed
 from asp._api.export import export
+from asp._api.quantize import quantize
 from asp._summary import Summary, summary
 from asp.compiler.api import compile
 from asp.evaluation.comparison import Comparison, compare
 from asp.inference.pack import pack, unpack
-from asp.inference.quantize import quantize
 from asp.layers.exclusions import reset_excluded_layers, set_excluded_layers
 from asp.layers.registry import add_supported_layer, remove_supported_layer
 from asp.masks.checks import calculate_density, check_sparsity

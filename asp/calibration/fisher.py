@@ -55,20 +55,24 @@ class FisherFactor:
     # The sum of ‖row‖⁴ over the rows in `blocks`, from which their sampling noise is estimated.
     sum_of_fourth_powers: float = 0.0
 
+    @property
+    def mean_square(self) -> float:
+        """The mean of G's diagonal, or 1 if no gradient was measured."""
+        return self.sum_of_squares / self.entries if self.entries else 1
+
     def loss_increase(self, error: Tensor, hessian: Tensor) -> float:
         """Return trace(G E H Eᵀ), the second-order loss increase from adding E to the weight.
 
         E is `error`. H is `hessian`: XᵀX for the layer's inputs X, or only its diagonal.
         """
-        mean_diagonal = self.sum_of_squares / self.entries if self.entries else 1
         # `times_transposed(a, b)` is `a @ b.T`, here and below.
         error_h = times_transposed(error, hessian) if hessian.dim() == 2 else error * hessian
         if not (blocks := self.regularized_blocks()):
-            return mean_diagonal * float((error_h * error).sum())
+            return self.mean_square * float((error_h * error).sum())
         sizes = [len(block) for block in blocks]
         parts = zip(blocks, error_h.split(sizes), error.split(sizes), strict=True)
         traces = (float((g.to(e) * times_transposed(eh, e)).sum()) for g, eh, e in parts)
-        return mean_diagonal * sum(traces)
+        return self.mean_square * sum(traces)
 
     def regularized_blocks(self) -> list[Tensor]:
         """Return the blocks with a mean diagonal near 1, and their sampling noise shrunk away."""
@@ -93,12 +97,14 @@ def fisher_factors(
     model: nn.Module,
     batches: Sequence[Batch],
     weights: Sequence[Tensor],
-    use_bfloat16: bool,
-    advance: Callable[[float], None],
+    use_bfloat16: bool = False,
+    advance: Callable[[float], None] = lambda share: None,
+    with_blocks: bool = True,
 ) -> list[FisherFactor]:
     """Return each weight's factor. All are empty if the model does not support a backward pass.
 
-    After each batch, `advance` is called with the share of the work that the batch was.
+    After each batch, `advance` is called with the share of the work that the batch was. Unless
+    `with_blocks`, only `mean_square` is measured, which needs no memory.
     """
     factors, row_counts = [FisherFactor() for _ in weights], [0] * len(weights)
     total_outputs = sum(max(weight.shape) for weight in weights if weight.dim() == 2)
@@ -116,7 +122,7 @@ def fisher_factors(
             factor.sum_of_squares += float(rows.square().sum())
             factor.entries += rows.numel()
             row_counts[index] += rows.numel() // width
-            if rows_of is not None and len(rows) and block_size > 1:
+            if with_blocks and rows_of is not None and len(rows) and block_size > 1:
                 # A few tokens, such as the first, have gradients that would drown all the others.
                 # So each row's norm is reduced to its square root.
                 norms = rows.norm(dim=1, keepdim=True)

@@ -7,14 +7,14 @@ other channels. It uses the means to round the weights without a bias.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from asp._compat.rescaled_weights import rescaled_linears
-from asp.calibration.batches import Calibration, Padding, eval_mode, read_batches
+from asp.calibration.batches import Batch, Padding, eval_mode, read_batches
 from asp.calibration.fast_matmuls import FastMatmuls
 from asp.calibration.random_inputs import random_inputs
 from asp.calibration.rebatching import group_by_length
@@ -61,12 +61,9 @@ class InputStatistics(NamedTuple):
 
 
 def input_statistics(
-    model: nn.Module, layers: Iterable[nn.Module], calibration: Calibration
+    model: nn.Module, layers: Iterable[nn.Module], batches: Sequence[Batch]
 ) -> dict[nn.Module, InputStatistics]:
-    """Return the statistics of each of these linears and convolutions that a batch reaches.
-
-    `calibration` is an iterable of input batches for the model.
-    """
+    """Return the statistics of each of these linears and convolutions that a batch reaches."""
     found: dict[nn.Module, InputStatistics] = {}
     generator = torch.Generator().manual_seed(0)
 
@@ -79,7 +76,7 @@ def input_statistics(
                 seen = InputStatistics.of(rows, generator)
                 found[layer] = seen.merged(found[layer]) if layer in found else seen
 
-    batches = group_by_length(model, read_batches(model, calibration))
+    batches = group_by_length(model, batches)
     with contextlib.ExitStack() as stack, eval_mode(model), torch.no_grad(), FastMatmuls():
         for layer in layers:
             stack.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
@@ -119,5 +116,5 @@ def input_statistics_without_data(
                 batch = random_inputs(part, batch=1, tokens=_RANDOM_TOKENS)
                 # `FastMatmuls` replaces torch's slow CPU matmuls by faster equivalents.
                 with preserving_rng(part), FastMatmuls():
-                    found |= input_statistics(part, inside, [batch])
+                    found |= input_statistics(part, inside, read_batches(part, [batch]))
     return {layer: found[clones[layer]] for layer in layers if clones[layer] in found}

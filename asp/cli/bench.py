@@ -26,10 +26,11 @@ from asp._text import table
 from asp.calibration.outputs import float_tensors_of
 from asp.cli.models import open_model
 from asp.cli.prune import pattern_arguments
-from asp.formats.table import QUANTIZED
+from asp.formats.table import needs_calibration
 from asp.hf.inputs import dummy_inputs, main_input
 from asp.hf.loaded_model import LoadedModel
 from asp.hf.stand_in import StandIn
+from asp.inference.quantize import number_formats_of
 
 _MIN_ROUNDS = 5
 
@@ -45,9 +46,7 @@ def run(options: argparse.Namespace) -> None:
     if loaded.is_transformer and hasattr(model.config, "use_cache"):
         model.config.use_cache = False
     precision = str(loaded.dtype).removeprefix("torch.")
-    dtypes = {layer["dtype"] for layer in asp.summary(model).to_dict()["layers"]}
-    # The number formats of the layers that were saved quantized, if any.
-    quantized_as = dtypes & {format.number_format for format in QUANTIZED.values()}
+    quantized_as = number_formats_of(model.modules())  # Empty unless it was saved quantized.
     if not quantized_as and not asp.get_masks(model):  # Only pruned weights have masks.
         if options.exclude:
             asp.set_excluded_layers(model, options.exclude)
@@ -58,7 +57,9 @@ def run(options: argparse.Namespace) -> None:
     dense = asp.unpack(copy.deepcopy(model))
     asp.remove_masks(dense)
     if options.quantize:
-        asp.quantize(model, options.quantize)
+        # Only the speed is measured, so the random inputs will do as calibration data.
+        batches = [inputs for _, inputs in cases] if needs_calibration(options.quantize) else None
+        asp.quantize(model, options.quantize, calibration=batches)
     variants = {"dense": dense, "asp": asp.compile(model, dynamic=False)}
     # `_native.missing` is None if asp's C++ extension loaded. If it did not, the machine probably
     # has no C++ compiler, which `torch.compile` needs, so that variant is skipped.

@@ -23,6 +23,7 @@ from asp.hf.batches import (
     MAX_BUDGET_SAMPLES,
     Batches,
     can_generate,
+    describe_needed_data,
     generate_batches,
     read_batches,
     stream_batches,
@@ -149,6 +150,22 @@ class Data:
         if len(further) < len(self.calibration):
             return self.calibration + further
         return _Stream(read) if options.distill_steps else further
+
+
+def require_self_calibration(loaded: LoadedModel, alternative: str) -> None:
+    """Raise if the model cannot generate its own data. `alternative` ends the error message."""
+    if not can_generate(loaded):
+        data = describe_needed_data(loaded)
+        advice = f"Give it {data} with --calibration." if data else "Calibrate it in Python."
+        raise ValueError(
+            f"{loaded.class_name} needs calibration data to stay accurate, and cannot generate its "
+            f"own. {advice}{alternative}"
+        )
+    if loaded.is_transformer:  # A model of the transformers library, and not a diffusion model.
+        try:
+            loaded.tokenizer()
+        except NoTokenizerError as error:
+            raise ValueError(f"calibration needs a tokenizer. {error}{alternative}") from error
 
 
 def open_data(

@@ -30,6 +30,8 @@ def run(options: argparse.Namespace) -> None:
         )
     if (options.calibration or options.eval) and not options.quantize:
         raise ValueError("--calibration and --eval apply to --quantize, which is not given.")
+    if (options.min_agreement, options.max_divergence) != (None, None) and not options.quantize:
+        raise ValueError("a budget applies to --quantize, which is not given.")
     data = Data(options)  # Opens the --calibration and --eval files, so that bad ones fail early.
     # torch's `cpp_extension` module warns if it finds no CUDA runtime, which an export for the CPU
     # does not need.

@@ -14,6 +14,7 @@ from asp.cli.calibration import Data
 from asp.cli.checkpoints import locate, print_saved, size_on_disk
 from asp.folders.destination import Destination, require_writable
 from asp.hf.loaded_model import LoadedModel, open_export_file, open_folder
+from asp.inference.quantize import refuse_rounding_twice
 from asp.runtime.archive import names_export
 
 
@@ -53,6 +54,8 @@ class ModelToRewrite:
         self.destination = Destination(
             out, loaded.folder, loaded.sources, is_lossless=False, overwrite=options.overwrite
         )
+        if options.quantize:
+            refuse_rounding_twice(loaded.model.modules(), options.quantize)
         asp.unpack(loaded.model)  # Turn any compact or quantized weights into dense float ones.
         if options.exclude:
             asp.set_excluded_layers(loaded.model, options.exclude)

@@ -22,7 +22,7 @@ _DTYPES = ("float32", "bfloat16", "float16")
 # These repeat the mask algorithms of asp.masks and the number formats of asp.formats, because
 # importing those packages would import torch.
 _ALGOS = ("mask_1d", "mask_2d_greedy", "mask_2d_best")
-_NUMBER_FORMATS = ("int8",)
+_NUMBER_FORMATS = ("int8", "int4")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -114,20 +114,15 @@ def _add_accuracy(prune: _Parser, quantizers: list[_Parser], compare: _Parser) -
     method = "how to prune; magnitude needs no data, but its result needs fine-tuning"
     # The default, "admm", refits the kept weights to each layer's original outputs.
     _add([pruning], "--method", method, choices=methods.names(), default="admm")
-    budgets = [pruning.add_mutually_exclusive_group()]
-    budget = "prune sensitive layers less, so that this share of the original's answers stays"
-    _add(budgets, "--min-agreement A", budget, type=_fraction)
-    # The divergence is measured from the original's outputs. It is the mean KL divergence for
-    # logits, and the relative squared error for other outputs.
-    budget = "prune sensitive layers less, so that the divergence stays below D"
-    _add(budgets, "--max-divergence D", budget, type=_non_negative)
+    _add_budgets([pruning], "prune sensitive layers less")
     _flag([pruning], "--distill", "then fine-tune the model to match the original's outputs")
     steps = "distill for N steps, streaming all of --calibration; an interrupted command resumes"
     _add([pruning], "--distill-steps N", steps, type=_positive)
 
     # `groups` grows as it goes: each option below is added to the groups that it holds by then.
     groups = [command.add_argument_group("quantization accuracy", _DATA) for command in quantizers]
-    _add(groups, "--calibration DATA", "typical inputs, to find activation outliers in", type=Path)
+    _add(groups, "--calibration DATA", "typical inputs, to adapt the rounding to", type=Path)
+    _add_budgets(groups, "with int4, keep fragile layers in int8")
     groups.append(pruning)
     measure = "the inputs to measure accuracy on"
     _add(groups, "--eval DATA", f"{measure} (default: held-out calibration data)", type=Path)
@@ -139,6 +134,17 @@ def _add_accuracy(prune: _Parser, quantizers: list[_Parser], compare: _Parser) -
     _add(groups, "--encoding NAME", "the text files' encoding, such as cp1252 (default: detected)")
     _add(groups, "--samples N", "sequences, images or sounds to read", type=_positive, default=64)
     _add(groups, "--sequence-length N", "tokens in each sequence", type=_positive, default=256)
+
+
+def _add_budgets(groups: Sequence[argparse._ArgumentGroup], remedy: str) -> None:
+    """Add the two limits on the accuracy loss. `remedy` says how the command stays within them."""
+    budgets = [group.add_mutually_exclusive_group() for group in groups]
+    agreement = f"{remedy}, so that this share of the original's answers stays"
+    _add(budgets, "--min-agreement A", agreement, type=_fraction)
+    # The divergence is measured from the original's outputs. It is the mean KL divergence for
+    # logits, and the relative squared error for other outputs.
+    divergence = f"{remedy}, so that the divergence stays below D"
+    _add(budgets, "--max-divergence D", divergence, type=_non_negative)
 
 
 def _add_timing(bench: _Parser) -> None:

@@ -21,11 +21,12 @@ import asp
 from asp import _native
 from asp._compat.language_models import is_causal
 from asp.cli import distilling, report
-from asp.cli.calibration import Data
+from asp.cli.calibration import Data, require_self_calibration
 from asp.cli.models import ModelToRewrite
 from asp.evaluation.comparison import perplexity
-from asp.hf.batches import can_generate, describe_needed_data
-from asp.hf.loaded_model import LoadedModel, NoTokenizerError
+from asp.formats.table import needs_calibration
+from asp.hf.batches import can_generate
+from asp.hf.loaded_model import LoadedModel
 from asp.masks.pattern import parse_pattern
 from asp.pruning.budget import Budget
 from asp.pruning.method import Solver, all_methods
@@ -48,9 +49,12 @@ def _prune(options: argparse.Namespace, device: torch.device, is_first_rank: boo
     loaded, model, data = rewrite.loaded.for_measuring(device), rewrite.loaded.model, rewrite.data
 
     needs_data = is_calibrated or options.distill or options.self_calibrate
-    self_calibrate = needs_data and not options.calibration
+    rounding_needs_data = bool(options.quantize) and needs_calibration(options.quantize)
+    self_calibrate = (needs_data or rounding_needs_data) and not options.calibration
     if self_calibrate:
-        _require_self_calibration(loaded, options)
+        is_required = options.distill or _names_budget(options) or rounding_needs_data
+        alternative = " If you will fine-tune it afterwards, --method magnitude needs no data."
+        require_self_calibration(loaded, "" if is_required else alternative)
     # This fills `data.calibration` and `data.evaluation` with batches. It also sets `data.origin`,
     # a text that tells the user where the evaluation batches came from, or why there are none.
     data.read(loaded, self_calibrate, has_budget=_has_budget(options))
@@ -141,25 +145,6 @@ def _check_options(options: argparse.Namespace) -> None:
         raise ValueError(f"--method {options.method} does not use calibration data. Leave one out.")
     if options.quantize:
         _native.require("quantize")  # Raises if asp's C++ extension is unavailable.
-
-
-def _require_self_calibration(loaded: LoadedModel, options: argparse.Namespace) -> None:
-    """Raise an error that lists the user's choices, if the model cannot generate its own data."""
-    alternative = ""
-    if not options.distill and not _names_budget(options):
-        alternative = " If you will fine-tune it afterwards, --method magnitude needs no data."
-    if not can_generate(loaded):
-        data = describe_needed_data(loaded)
-        advice = f"Give it {data} with --calibration." if data else "Calibrate it in Python."
-        raise ValueError(
-            f"{loaded.class_name} needs calibration data to stay accurate, and cannot generate its "
-            f"own. {advice}{alternative}"
-        )
-    if loaded.is_transformer:  # A model of the transformers library, and not a diffusion model.
-        try:
-            loaded.tokenizer()
-        except NoTokenizerError as error:
-            raise ValueError(f"calibration needs a tokenizer. {error}{alternative}") from error
 
 
 def _budget(

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import asp
 from asp._text import first_few
+from asp.formats.table import QUANTIZED
 from asp.hf.batches import describe_needed_data
 from asp.hf.loaded_model import LoadedModel
 
@@ -42,14 +43,15 @@ def print_pruned(summary: asp.Summary) -> None:
 
 
 def print_quantized(summary: asp.Summary, number_format: str) -> None:
-    """Print how many layers run on each quantized kernel, and why the others are not quantized."""
+    """Print how many layers run on each quantized kernel, and why some lack `number_format`."""
     # A row's "dtype" is the name of the number format if the layer is quantized.
     layers = summary.to_dict()["layers"]
-    kernels = collections.Counter(row["kernel"] for row in layers if row["dtype"] == number_format)
+    number_formats = {format.number_format for format in QUANTIZED.values()}
+    kernels = collections.Counter(row["kernel"] for row in layers if row["dtype"] in number_formats)
     counts = ", ".join(f"{count} {kernel}" for kernel, count in kernels.most_common())
     print(f"Quantized {kernels.total()} of {len(layers)} layers: {counts}.")
-    floats = (row for row in layers if row["dtype"] != number_format)
-    _print_groups((row["kernel_reason"] or "not quantized", row["name"]) for row in floats)
+    others = (row for row in layers if row["dtype"] != number_format)
+    _print_groups((row["kernel_reason"] or "not quantized", row["name"]) for row in others)
 
 
 def _print_groups(notes: Iterable[tuple[str, str]]) -> None:

@@ -28,21 +28,17 @@ class NMIndices:
     def __init__(self, pattern: NM) -> None:
         self.n, self.m, self.bits = pattern.n, pattern.m, (pattern.m - 1).bit_length()
 
-    def compress(self, rows: Tensor, kept: Tensor) -> tuple[Tensor, Tensor] | None:
-        """Return each row's values and index bytes, or None if a group keeps more than n.
+    def compress(self, rows: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each row's values and index bytes.
 
         `kept` is the boolean mask of `rows`, and is True at the entries to store.
         """
         # Turn each group's mask into an integer, by which its slots are looked up in a table.
         powers = 2.0 ** torch.arange(self.m, dtype=torch.float32, device=rows.device)
         bitmasks = (kept.reshape(-1, self.m) * powers).sum(dim=1).long()
-        counts, indices, is_used = (column[bitmasks] for column in _slot_table(self.n, self.m))
-        if counts.amax() > self.n:
-            return None
+        indices, is_used = (column[bitmasks] for column in _slot_table(self.n, self.m))
         values = rows.reshape(-1, self.m).gather(1, indices.long()) * is_used
-        lines = indices.view(len(rows), -1, 8 // self.bits, LANE).unbind(2)
-        shifted = (line << position * self.bits for position, line in enumerate(lines))
-        return values.view(len(rows), -1), functools.reduce(torch.bitwise_or, shifted).flatten(1)
+        return values.view(len(rows), -1), pack_bits(indices.view(len(rows), -1), self.bits)
 
     def expand(self, values: Tensor, index_bytes: Tensor) -> Tensor:
         """Return the dense rows. This is the inverse of `compress`."""
@@ -57,9 +53,7 @@ class NMIndices:
 
     def _decode(self, index_bytes: Tensor) -> Tensor:
         """Return the indices as [..., groups, n]."""
-        lanes = index_bytes.unflatten(-1, (-1, LANE))
-        lines = [lanes >> shift & self.m - 1 for shift in range(0, 8, self.bits)]
-        return torch.stack(lines, dim=-2).flatten(-3).unflatten(-1, (-1, self.n))
+        return unpack_bits(index_bytes, self.bits).unflatten(-1, (-1, self.n))
 
     def _scatter(self, slots: Tensor, indices: Tensor) -> Tensor:
         """Build dense rows, with the value of each slot at that slot's index in its group."""
@@ -67,11 +61,25 @@ class NMIndices:
         return groups.scatter_add_(-1, indices.long(), slots).flatten(-2)
 
 
-@functools.cache
-def _slot_table(n: int, m: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Return three tables with one row for each of the 2**m masks of a group.
+def pack_bits(rows: Tensor, bits: int) -> Tensor:
+    """Pack uint8 numbers of `bits` bits each into bytes, as the module's docstring describes."""
+    lines = rows.unflatten(-1, (-1, 8 // bits, LANE)).unbind(-2)
+    shifted = (line << position * bits for position, line in enumerate(lines))
+    return functools.reduce(torch.bitwise_or, shifted).flatten(-2)
 
-    They give the number of kept entries, each slot's index, and whether each slot is used.
+
+def unpack_bits(rows: Tensor, bits: int) -> Tensor:
+    """The inverse of `pack_bits`."""
+    lanes = rows.unflatten(-1, (-1, LANE))
+    lines = [lanes >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
+    return torch.stack(lines, dim=-2).flatten(-3)
+
+
+@functools.cache
+def _slot_table(n: int, m: int) -> tuple[Tensor, Tensor]:
+    """Return two tables with one row for each of the 2**m masks of a group.
+
+    They give each slot's index, and whether each slot is used.
     """
     with torch.device("cpu"):
         bits = torch.arange(1 << m)[:, None] >> torch.arange(m) & 1
@@ -79,4 +87,4 @@ def _slot_table(n: int, m: int) -> tuple[Tensor, Tensor, Tensor]:
     ascending = bits.argsort(dim=1, descending=True, stable=True)
     indices = ascending.gather(1, slots.minimum(counts - 1).clamp(min=0))
     indices[0, 0] = 1  # This marks the empty group.
-    return counts[:, 0].to(torch.uint8), indices.to(torch.uint8), slots < counts
+    return indices.to(torch.uint8), slots < counts

@@ -20,7 +20,7 @@ from asp.masks.matrix import to_matrix, write_matrix
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # Those that the CPU kernels accept.
 PANEL, BLOCK = 16, 32
-_CHANNEL_MULTIPLE = 4  # A convolution's input channels are padded to a multiple of this.
+CHANNEL_MULTIPLE = 4  # A convolution's input channels are padded to a multiple of this.
 
 # The fused linear ops that a format may offer. RESIDUAL adds a residual to the result. PAIR and
 # TRIPLE compute two or three linears that share an input in one call.
@@ -68,7 +68,7 @@ def matrix_of(weight: Tensor) -> Tensor:
     For a convolution, a row holds the padded input channels of each kernel position in turn.
     """
     # `to_matrix` pads the last dimension with zeros, and flattens all dimensions but the first.
-    return weight if weight.dim() == 2 else to_matrix(weight.movedim(1, -1), _CHANNEL_MULTIPLE)
+    return weight if weight.dim() == 2 else to_matrix(weight.movedim(1, -1), CHANNEL_MULTIPLE)
 
 
 def weight_of(matrix: Tensor, shape: Sequence[int]) -> Tensor:
@@ -84,7 +84,7 @@ def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
     """The shape of `matrix_of` for a weight of this shape."""
     if len(shape) == 2:
         return shape[0], shape[1]
-    channels = ceil_div(shape[1], _CHANNEL_MULTIPLE) * _CHANNEL_MULTIPLE
+    channels = ceil_div(shape[1], CHANNEL_MULTIPLE) * CHANNEL_MULTIPLE
     return shape[0], channels * math.prod(shape[2:])
 
 

@@ -18,6 +18,7 @@ from asp.formats.bitmask import Bitmask
 from asp.formats.floats import FloatFormat
 from asp.formats.format import Format, PackedWeight
 from asp.formats.general import General
+from asp.formats.int4 import Int4
 from asp.formats.int8 import Int8
 from asp.formats.panels import PanelFormat
 from asp.formats.quantized import QuantizedFormat
@@ -36,12 +37,16 @@ _ROWS = (
     Int8("eight_sixteen_int8", NM(8, 16)),
     Int8("dense_int8"),
     Int8("four_sixteen_int8", NM(4, 16)),
+    Int4("two_four_int4", NM(2, 4)),
+    Int4("dense_int4"),
     BITMASK,
 )
 FORMATS: dict[str, Format] = {row.name: row for row in _ROWS}
 WITH_KERNELS = {row.name: row for row in _ROWS if isinstance(row, PanelFormat)}
 FLOAT = {row.name: row for row in _ROWS if isinstance(row, FloatFormat)}
 QUANTIZED = {row.name: row for row in _ROWS if isinstance(row, QuantizedFormat)}
+# The most precise number format. A layer gets it if a coarser one would cost too much accuracy.
+PRECISE = "int8"
 
 
 def format_named(name: str) -> Format:
@@ -74,6 +79,21 @@ def quantized_formats(number_format: str) -> list[QuantizedFormat]:
     return sorted(formats, key=lambda format: format.bits_per_weight)
 
 
+def needs_calibration(number_format: str) -> bool:
+    """Return whether rounding to `number_format` needs sample inputs. Raise if it is unknown."""
+    return quantized_formats(number_format)[0].needs_hessian
+
+
+def smallest_format(number_format: str, kept: Tensor) -> QuantizedFormat:
+    """Return the smallest format that holds this mask, in `number_format` or with more bits.
+
+    A dense format holds any mask. A very sparse weight may be smallest with more bits.
+    """
+    bits = quantized_formats(number_format)[0].bits
+    formats = sorted(QUANTIZED.values(), key=lambda format: format.bits_per_weight)
+    return next(format for format in formats if format.bits >= bits and format.holds(kept))
+
+
 def densest_sparse_pattern(number_format: str) -> NM:
     """Return the pattern of the largest sparse format in `number_format`, for a message."""
     return [format.pattern for format in quantized_formats(number_format) if format.pattern][-1]
@@ -94,23 +114,6 @@ def pack_trimmed(dense: Tensor) -> PackedWeight:
     """
     packed = pack(dense)
     return FLOAT[packed.format].trimmed(packed)
-
-
-def quantize(
-    dense: Tensor,
-    number_format: str,
-    kept: Tensor | None = None,
-    smoothing: Tensor | None = None,
-    moments: tuple[Tensor, Tensor] | None = None,
-) -> PackedWeight:
-    """Quantize a weight in the smallest format that holds its pattern. A dense format holds any.
-
-    `kept` is the weight's boolean mask. `smoothing` holds a SmoothQuant-style exponent for each
-    input channel: the channel's weights are multiplied by 2 ** exponent before they are rounded.
-    `moments` holds each channel's mean and variance, with which the rounding avoids a bias.
-    """
-    formats = quantized_formats(number_format)
-    return next(filter(None, (format.pack(dense, kept, smoothing, moments) for format in formats)))
 
 
 def unpack(weight: PackedWeight) -> Tensor:

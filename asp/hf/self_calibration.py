@@ -25,7 +25,7 @@ _PLACEHOLDER = "Zzyzx"  # A rare word, to find where a chat template puts the us
 
 
 def generate_calibration(
-    model: Any, tokenizer: Any, *, samples: int = 64, length: int = 256, seed: int = 0
+    model: Any, tokenizer: Any = None, *, samples: int = 64, length: int = 256, seed: int = 0
 ) -> list[dict[str, Tensor]]:
     """Sample text from a causal language model, as data for `prune_model`, `distill` or `compare`.
 
@@ -34,7 +34,8 @@ def generate_calibration(
 
     Args:
         model: A causal language model from transformers. It is not changed.
-        tokenizer: The model's tokenizer.
+        tokenizer: The model's tokenizer. Without it, each text starts from the config's
+            beginning-of-sequence token, and no chat template is used.
         samples: The number of batches. Each is `{"input_ids": ...}`, of shape [1, length].
         length: The number of tokens in each batch.
         seed: Seeds the sampling. torch's global random state is not changed.
@@ -51,8 +52,14 @@ def generate_calibration(
     positions = max_positions(model)
     if positions and length > positions:
         raise ValueError(f"length={length} is more than the model's {positions} positions.")
-    # `with_start_tokens` prepends the tokenizer's BOS token, or the like, if it is not there yet.
-    if len(opening := with_start_tokens(_opening_tokens(tokenizer), tokenizer)) >= length:
+    if tokenizer is None:
+        config = model.config.get_text_config()
+        opening, vocab_size = [_start_token(config)], config.vocab_size
+    else:
+        # `with_start_tokens` prepends the tokenizer's BOS token, or the like, if it is missing.
+        opening = with_start_tokens(_opening_tokens(tokenizer), tokenizer)
+        vocab_size = len(tokenizer)
+    if len(opening) >= length:
         raise ValueError(f"length={length} leaves no room after the {len(opening)} opening tokens.")
     generator, texts = torch.Generator().manual_seed(seed), []
     # `FastMatmuls` runs dense matmuls through faster CPU kernels.
@@ -60,8 +67,14 @@ def generate_calibration(
         for start in progress(range(0, samples, _BATCH_SIZE), "Generating text", "batch"):
             rows = min(_BATCH_SIZE, samples - start)
             ids = torch.tensor(opening, device=input_device(model)).repeat(rows, 1)
-            texts += _sample_continuations(model, ids, length, len(tokenizer), generator).split(1)
+            texts += _sample_continuations(model, ids, length, vocab_size, generator).split(1)
     return [{"input_ids": text.to("cpu", copy=True)} for text in texts]
+
+
+def _start_token(config: Any) -> int:
+    """Return the config's BOS token, or else its EOS token, after which a new text starts too."""
+    tokens = (getattr(config, name, None) for name in ("bos_token_id", "eos_token_id"))
+    return next((t for t in tokens if isinstance(t, int) and 0 <= t < config.vocab_size), 0)
 
 
 def _opening_tokens(tokenizer: Any) -> list[int]:

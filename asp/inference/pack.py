@@ -60,12 +60,13 @@ def unpack(model: Model) -> Model:
     Values that `quantize` rounded stay rounded. Returns `model`.
     """
     with Transaction(root := unwrap(model)):
-        _unpack(root)
+        unpack_weights(root, packed_weights(root))
     return model
 
 
-def _unpack(root: nn.Module) -> None:
-    for packed in packed_weights(root):
+def unpack_weights(root: nn.Module, weights: list[Weight]) -> None:
+    """Unpack these weights. If the model has other packed ones, a `Packer.apply` must follow."""
+    for packed in weights:
         layers = [slot.module for slot in packed.slots if isinstance(slot.module, PackedLayer)]
         with torch.inference_mode(False):
             parameter = nn.Parameter(layers[0].dense_weight(), packed.tensor.requires_grad)

@@ -129,11 +129,13 @@ class PackedLayer(PackedLayerBase):
         format = table.format_named(self.weight_format)
         kept, pattern = self.packing.kept(self.readable_weight()), self.packing.pattern
         reason = "quantized" if format.is_quantized else "packed"
+        if self.packing.note:
+            reason += f" to {format.number_format}, because {self.packing.note}"
         # `number_format` names a quantized format's integer type, and is unset for a float format.
         if format.number_format and not format.is_sparse:
             # If no mask was recorded, look for a pattern in the zeros. The weight counts as pruned
             # only if at least 10% of it is zero.
-            pattern = pattern or infer_clear_pattern(kept.half(), self.input_dim)
+            pattern = pattern or infer_clear_pattern(self.dense_weight(), self.input_dim)
             if pattern is None:
                 kept.fill_(True)  # The weight is dense, and its zeros come from rounding.
             else:
@@ -202,7 +204,7 @@ class PackedLayer(PackedLayerBase):
             current = (self._buffers.get(name) for name in BUFFER_NAMES[stored.format])
             buffers = map(_buffer_for, others, current)
             self.set_packed_weight(stored._replace(tensors=[parameter, *buffers]))
-            self.packing = packing
+            self.packing = replace(packing, note="")
             state_dict = {**state_dict, prefix + _PARAMETER: parameter}
             for name in ("weight", LAYOUT, MASK):
                 state_dict.pop(prefix + name, None)

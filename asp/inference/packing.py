@@ -35,12 +35,12 @@ def kernel_view(weight: Tensor, input_dim: int, experts: int = 0) -> Tensor:
     each is padded to a multiple of PANEL (16) rows, which the kernels process together.
     """
     if experts:
-        stack = _by_expert(weight, input_dim, experts)
+        stack = by_expert(weight, input_dim, experts)
         return F.pad(stack, (0, 0, 0, -stack.shape[1] % PANEL)).flatten(0, 1)
     return weight.T if input_dim == 0 else weight.unsqueeze(2) if weight.dim() == 3 else weight
 
 
-def _by_expert(weight: Tensor, input_dim: int, experts: int) -> Tensor:
+def by_expert(weight: Tensor, input_dim: int, experts: int) -> Tensor:
     """View a stacked weight as [experts, outputs, inputs]."""
     stack = weight.reshape(experts, -1, weight.shape[-1])
     return stack if input_dim == weight.dim() - 1 else stack.mT
@@ -60,6 +60,9 @@ class Packing:
     pattern: Pattern | None  # The pattern of the weight's mask; None if it had no mask.
     kept_zeros: Tensor | None  # Flat indices of kept entries stored as pruned; None if none are.
     experts: int = 0  # The number of experts in a stacked MoE weight; 0 for other weights.
+    # Why the weight is not in the requested number format, for `asp.summary`. It is not saved in
+    # checkpoints.
+    note: str = ""
 
     @classmethod
     def of(
@@ -84,7 +87,7 @@ class Packing:
 
     def by_expert(self, weight: Tensor) -> Tensor:
         """View a stacked weight as [experts, outputs, inputs]."""
-        return _by_expert(weight, self.input_dim, self.experts)
+        return by_expert(weight, self.input_dim, self.experts)
 
     def dense(self, packed: PackedWeight) -> Tensor:
         """Unpack the weight, in the layer's original shape."""

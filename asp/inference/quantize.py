@@ -1,110 +1,114 @@
-"""`asp.quantize`, which replaces float weights with quantized ones.
+"""Replaces a model's float weights with quantized ones, for `asp.quantize`.
 
 A `Weight` is a parameter with its *slots*, the module attributes that hold it; a tied weight has
 several. A *packed* layer is one whose weight `asp.pack` or `asp.quantize` has already stored in
-compact form. The `Packer` collects the new weights, and its `apply` puts them into the model. A
-*mask* records which entries of a weight are pruned.
+compact form. The `Packer` collects the new weights, and its `apply` puts them into the model.
 """
 
 from __future__ import annotations
 
-import collections
-import functools
 import math
 import warnings
+from collections.abc import Callable, Iterable
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from asp import _native
-from asp.calibration.batches import Calibration
-from asp.calibration.input_statistics import (
-    InputStatistics,
-    input_statistics,
-    input_statistics_without_data,
-)
+from asp.calibration.batches import Calibration, read_batches
 from asp.formats import table
-from asp.formats.format import PackedWeight
 from asp.formats.panels import BLOCK, PANEL, count_tiles
+from asp.inference.mixed_precision import Plan, plan_mixed_precision
+from asp.inference.pack import unpack_weights
 from asp.inference.packed_layers import PackedLayer, packed_weights
-from asp.inference.packer import Packer, experts_of, input_dim_and_experts
-from asp.inference.packing import Packing, kernel_view
-from asp.inference.smoothing import smoothing_exponents
+from asp.inference.packer import Packer, input_dim_and_experts
+from asp.inference.packing import kernel_view
+from asp.inference.weight_quantizer import WeightQuantizer
 from asp.layers.candidates import find_candidates
 from asp.layers.exclusions import excluded_parameters
 from asp.layers.prunable import NOT_SELECTED
 from asp.layers.selection import Entries, Selector
-from asp.masks.checks import require_finite, require_values
-from asp.state import model_state
+from asp.masks.checks import require_values
+from asp.pruning.budget import Budget
+from asp.state import offloaded
 from asp.state.transaction import Transaction
-from asp.state.weights import Model, Weight, unwrap_unsharded
+from asp.state.weights import Weight
 
 # With fewer input channels, gathering a convolution's inputs costs more than quantizing saves.
 _MIN_CHANNELS = 8
 
 
-def quantize(
-    model: Model,
-    weights: str = "int8",
-    *,
-    calibration: Calibration | None = None,
-    layers: Entries | None = None,
-) -> Model:
-    """Quantize the weights of linears and convolutions in place, for inference on a CPU.
-
-    Weights that keep at most 8 of every 16 entries, such as 2:4 and 4:16, run on sparse int8
-    kernels, and all others on a dense one. The layers take and return floats. `summary` says why
-    a layer was not quantized, and `unpack` restores float weights and masks.
-
-    Args:
-        model: A pruned, packed or dense model.
-        weights: The number format. Only "int8" is supported.
-        calibration: Sample batches of the model's inputs, as for `prune_model`. They show which
-            input channels hold outliers, which are then smoothed as in SmoothQuant, and each
-            channel's mean, for which the weights' rounding errors are made to cancel. Without any
-            batches, a text, image or audio model is calibrated on one random input.
-        layers: Names, globs or module types to quantize; all by default.
-
-    Returns:
-        `model`. A call that fails or is interrupted never leaves the model partly quantized.
-
-    >>> import asp
-    >>> layer = nn.Linear(64, 16)
-    >>> _ = asp.prune_model(layer)
-    >>> asp.summary(quantize(layer)).to_dict()["layers"][0]["dtype"]
-    'int8'
-    """
-    table.quantized_formats(weights)  # This raises for an unknown number format.
-    # This strips wrappers such as DDP and torch.compile, and raises if FSDP shards the model.
-    root = unwrap_unsharded(model, "quantized")
-    with Transaction(root):  # This restores the model if the block raises.
-        _quantize(root, weights, calibration, layers)
-    _native.return_freed_memory()  # The C allocator would hold on to the float weights' memory.
-    return model
-
-
-def _quantize(
-    root: nn.Module, number_format: str, calibration: Calibration | None, layers: Entries | None
+def quantize_model(
+    root: nn.Module,
+    number_format: str,
+    get_calibration: Callable[[], Calibration | None],
+    layers: Entries | None,
+    budget: Budget | None,
 ) -> None:
-    packer = Packer(root, "quantize")
-    chosen, skipped = _choose(root, packer, layers)
-    statistics = _input_statistics(root, chosen, calibration) if chosen else {}
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-        smoothing = _smoothing(statistics)
-        for weight in chosen:
-            moments = statistics[weight].moments() if weight in statistics else None
-            packer.add(weight, *_quantized(weight, number_format, smoothing.get(weight), moments))
-    for weight, reason in skipped.items():
-        packer.skip(weight, reason)
-    # `apply` returns whether it replaced any weight.
-    if not packer.apply() and not any(map(_is_quantized, root.modules())):
-        warnings.warn(packer.skipped_message("it has no linear or convolution."), stacklevel=3)
+    """Quantize the model in place, or raise and leave it as it was.
+
+    `get_calibration` may be slow, so it is called only once the model has passed all checks.
+    """
+    with Transaction(root) as transaction:
+        # Weights that accelerate has offloaded become tensors that are mapped from a file.
+        offloaded.memory_map_weights(root, transaction.on_failure)
+        packer = Packer(root, "quantize")
+        chosen, skipped, done = _choose(root, packer, layers)
+        if budget is not None or not _may_result_from(done, number_format):
+            refuse_rounding_twice(done, number_format)
+        needs_calibration = table.needs_calibration(number_format)
+        if needs_calibration and (packed := [weight for weight in chosen if _is_packed(weight)]):
+            unpack_weights(root, packed)  # Calibration observes only dense weights.
+            chosen, skipped, _ = _choose(root, packer, layers)
+        calibration = get_calibration() if chosen else None
+        batches = None if calibration is None else read_batches(root, calibration)
+        plan: Plan
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            if needs_calibration and batches:
+                plan = plan_mixed_precision(root, chosen, number_format, batches, budget)
+            else:
+                quantizer = WeightQuantizer(root, chosen, batches)
+                plan = {weight: quantizer.quantized(weight, number_format) for weight in chosen}
+        for weight, quantized in plan.items():
+            packer.add(weight, *quantized)
+        for weight, reason in skipped.items():
+            packer.skip(weight, reason)
+        # `apply` returns whether it replaced any weight.
+        if not packer.apply() and not number_formats_of(root.modules()):
+            warnings.warn(packer.skipped_message("it has no linear or convolution."), stacklevel=3)
+
+
+def number_formats_of(modules: Iterable[nn.Module]) -> set[str]:
+    """Return the number formats of those modules that asp has quantized."""
+    names = (module.weight_format for module in modules if isinstance(module, PackedLayer))
+    return {table.QUANTIZED[name].number_format for name in names if name in table.QUANTIZED}
+
+
+def refuse_rounding_twice(modules: Iterable[nn.Module], number_format: str) -> None:
+    """Raise if a coarse number format is requested for modules that are quantized already."""
+    if table.needs_calibration(number_format) and (found := number_formats_of(modules)):
+        raise ValueError(
+            f"the model already has {' and '.join(sorted(found))} weights, and {number_format} "
+            "would round them a second time. Start from the model that was not quantized."
+        )
+
+
+def _may_result_from(layers: list[nn.Module], number_format: str) -> bool:
+    """Return whether an earlier call for `number_format` may have given these quantized layers.
+
+    That call gives more bits to fragile layers, and to all those that are smaller with more bits.
+    """
+    smallest = table.quantized_formats(number_format)[0].bits_per_weight
+    sizes = (table.QUANTIZED[str(layer.weight_format)].bits_per_weight for layer in layers)
+    return number_format in number_formats_of(layers) or all(size < smallest for size in sizes)
 
 
 def _choose(
     root: nn.Module, packer: Packer, layers: Entries | None
-) -> tuple[list[Weight], dict[Weight, str]]:
-    """Return the weights to quantize, and for each other weight the reason why it is skipped."""
+) -> tuple[list[Weight], dict[Weight, str], list[nn.Module]]:
+    """Return the weights to quantize, why others are skipped, and the layers that are done.
+
+    A layer is done if it is selected, but is quantized already.
+    """
     # The candidates are the weights of the layer types that asp can prune. `trace=False` skips
     # tracing the model for more. `unprunable` is set if one is packed, or is not a parameter.
     candidates = find_candidates(root, trace=False)
@@ -115,12 +119,13 @@ def _choose(
         selected = Selector(root).select(layers, weights, "linear or convolution")
     # `excluded` maps the `id` of each parameter that the user has excluded to the reason.
     # NOT_SELECTED is the reason for a weight that `layers` leaves out.
-    excluded, chosen, skipped = excluded_parameters(), [], {}
+    excluded, chosen, skipped, quantized = excluded_parameters(), [], {}, list[nn.Module]()
     for weight in weights:
         reason = excluded.get(id(weight.tensor)) or (None if weight in selected else NOT_SELECTED)
         if reason is None:
             _require_on_cpu(weight)
-        if _is_quantized(weight.slots[0].module):
+        if number_formats_of([layer := weight.slots[0].module]):
+            quantized += [] if reason else [layer]
             continue
         # This is None if the weight's layer, which may be an embedding, can hold a quantized
         # weight.
@@ -129,11 +134,11 @@ def _choose(
             skipped[weight] = reason
         else:
             chosen.append(weight)
-    return chosen, skipped
+    return chosen, skipped, quantized
 
 
-def _is_quantized(module: nn.Module) -> bool:
-    return isinstance(module, PackedLayer) and module.is_quantized
+def _is_packed(weight: Weight) -> bool:
+    return isinstance(weight.slots[0].module, PackedLayer)
 
 
 def _require_on_cpu(weight: Weight) -> None:
@@ -159,63 +164,3 @@ def _too_small(weight: Weight) -> str | None:
     if count_tiles(shape, BLOCK) * BLOCK * PANEL >= math.prod(shape) * tensor.element_size():
         return "too small to gain: padded for the kernels, it would be no smaller"
     return None
-
-
-def _input_statistics(
-    root: nn.Module, weights: list[Weight], calibration: Calibration | None
-) -> dict[Weight, InputStatistics]:
-    """Measure the inputs of each weight that a linear or a convolution uses."""
-    # Stacked mixture-of-experts weights and embeddings are not measured.
-    unstacked = [weight for weight in weights if not experts_of(weight)]
-    modules = {slot.module for weight in unstacked for slot in weight.slots}
-    matmuls = [module for module in modules if not isinstance(module, nn.Embedding)]
-    if calibration is None:
-        by_layer = input_statistics_without_data(root, matmuls)
-    else:
-        by_layer = input_statistics(root, matmuls, calibration)
-    statistics = {}
-    for weight in unstacked:
-        if seen := [by_layer[slot.module] for slot in weight.slots if slot.module in by_layer]:
-            statistics[weight] = functools.reduce(InputStatistics.merged, seen)
-    return statistics
-
-
-def _smoothing(statistics: dict[Weight, InputStatistics]) -> dict[Weight, Tensor | None]:
-    """Return each weight's smoothing exponents. Layers with equal magnitudes share their input."""
-    by_input = collections.defaultdict(list)
-    for weight, seen in statistics.items():
-        by_input[tuple(seen.largest.tolist())].append(weight)
-    smoothing: dict[Weight, Tensor | None] = {}
-    for weights in by_input.values():
-        # `kernel_view` puts the outputs first and the inputs second, as the kernels expect.
-        views = (kernel_view(_dense(weight), *input_dim_and_experts(weight)) for weight in weights)
-        smoothing |= dict.fromkeys(weights, smoothing_exponents(statistics[weights[0]], views))
-    return smoothing
-
-
-def _dense(weight: Weight) -> Tensor:
-    layer = weight.slots[0].module
-    return layer.dense_weight() if isinstance(layer, PackedLayer) else weight.tensor.detach()
-
-
-def _quantized(
-    weight: Weight,
-    number_format: str,
-    smoothing: Tensor | None,
-    moments: tuple[Tensor, Tensor] | None,
-) -> tuple[Packing, PackedWeight]:
-    """Quantize one weight, given each input channel's smoothing exponent, mean and variance."""
-    layer, tensor = weight.slots[0].module, _dense(weight)
-    mask = (
-        layer.mask(weight.name) if isinstance(layer, PackedLayer) else model_state.mask_of(weight)
-    )
-    require_finite(tensor, repr(weight.name), "quantized")
-    if mask is not None:
-        mask.require_pattern(tensor, "quantizing")  # This raises if pruned entries were filled in.
-    # The dimension that the matmul sums over, and the number of stacked experts or 0.
-    input_dim, experts = input_dim_and_experts(weight)
-    kept = None if mask is None else kernel_view(mask.kept, input_dim, experts)
-    matrix = kernel_view(tensor, input_dim, experts)
-    packed = table.quantize(matrix, number_format, kept, smoothing, moments)
-    # A `Packing` holds what else is needed to restore the dense weight and its mask.
-    return Packing.of(packed, tensor, input_dim, mask, experts), packed

@@ -20,7 +20,7 @@ from asp.calibration.input_statistics import InputStatistics
 
 # A larger strength would make a tied embedding imprecise, which the prediction does not cover.
 _STRENGTHS = (0, 1 / 6, 1 / 4, 1 / 3)
-_MAX_EXPONENT = 7
+_SALIENT_STRENGTH, _MAX_EXPONENT = 1 / 3, 7
 _SCALE_GROUP = 128  # asp's quantized kernels round this many channels of a token with one scale.
 _SAMPLED_ROWS = 256  # The prediction reads about this many rows of a weight.
 
@@ -45,6 +45,22 @@ def smoothing_exponents(inputs: InputStatistics, weights: Iterable[Tensor]) -> T
         errors[largest == torch.inf] = torch.inf
     exponents = candidates[errors.nan_to_num(torch.inf).argmin()]
     return exponents if exponents.any() else None
+
+
+def salient_exponents(
+    inputs: InputStatistics, weight: Tensor, at_least: Tensor | None
+) -> Tensor | None:
+    """Return the exponents for a weight with so few bits that its own rounding error dominates.
+
+    As in AWQ (Lin et al., 2024), the columns whose inputs are large get a larger factor, and so are
+    rounded more precisely. `at_least` is the result of `smoothing_exponents`.
+    """
+    sizes = inputs.sums[1].sqrt()  # In proportion to each channel's root mean square.
+    exponents = _SALIENT_STRENGTH * (sizes / sizes[sizes > 0].median()).log2()
+    exponents = exponents.float().nan_to_num(0).round().clamp(0, _MAX_EXPONENT)
+    exponents = exponents if at_least is None else exponents.maximum(at_least)
+    overflows = (weight.abs().amax() * exponents.amax().exp2().to(weight.dtype)).isinf()
+    return exponents if exponents.any() and not overflows else at_least
 
 
 def _rounding_error(tokens: Tensor, weight: Tensor, exponents: Tensor) -> Tensor:

@@ -41,9 +41,8 @@ class DefaultSkips:
 
     def reason(self, weight: Weight, input_dim: int, pattern: Pattern) -> str | None:
         """Return why the weight stays dense by default, or None if it is pruned."""
-        for slot in weight.slots:
-            if (role := self._sensitive_role(slot)) is not None:
-                return role
+        if (role := self.sensitive_role(weight)) is not None:
+            return role
         if isinstance(pattern, NM):
             inputs, module = weight.tensor.shape[input_dim], weight.slots[0].module
             if getattr(module, "transposed", False) is True:
@@ -53,8 +52,11 @@ class DefaultSkips:
                 return f"its input dimension ({inputs}) is not divisible by {pattern.m}"
         return None
 
-    def _sensitive_role(self, slot: WeightSlot) -> str | None:
-        """Describe the layer's role, if it is one in which pruning costs much accuracy."""
+    def sensitive_role(self, weight: Weight) -> str | None:
+        """Describe the weight's role, if it is one in which errors often cost much accuracy."""
+        return next(filter(None, map(self._role_of, weight.slots)), None)
+
+    def _role_of(self, slot: WeightSlot) -> str | None:
         if isinstance(slot.module, (nn.Embedding, nn.EmbeddingBag)):
             return TIED_TO_EMBEDDING
         parent_name, _, attribute = slot.module_name.rpartition(".")

@@ -27,6 +27,8 @@ _GROUP_SIZES = (4, 8, 16, 32)  # The values of m that `infer_pattern` tries.
 # A weight counts as n:m only if its density is at least this fraction of n/m. A much sparser
 # unstructured weight may satisfy n:m by chance.
 _MIN_FILL = 0.9
+_MAX_ROUNDED_SPARSITY = 0.25  # Rounding to 4 bits leaves fewer zeros than this in a dense weight.
+_MAX_4_BIT_MANTISSAS = 7  # asp's levels are powers of two times an odd number up to 13.
 
 
 def check_sparsity(
@@ -91,9 +93,9 @@ def infer_pattern(weight: Tensor, input_dim: int) -> Pattern | None:
 def infer_clear_pattern(weight: Tensor, input_dim: int) -> Pattern | None:
     """Return the weight's pattern if at least 10% of it, but not all, is zero. Otherwise None.
 
-    The weight must also be a float of 16 bits or more. This is stricter than `infer_pattern`. Use
-    it where asp derives a mask from a weight's zeros on its own, so that chance zeros do not become
-    a mask.
+    The weight must also be a float of 16 bits or more, and its zeros must not come from rounding.
+    This is stricter than `infer_pattern`. Use it where asp derives a mask from a weight's zeros on
+    its own, so that chance zeros do not become a mask.
     """
     if not weight.is_floating_point() or weight.element_size() < 2:
         return None
@@ -103,7 +105,23 @@ def infer_clear_pattern(weight: Tensor, input_dim: int) -> Pattern | None:
     pattern = infer_pattern(weight, input_dim) or Unstructured(1 - density)
     # A 2:4 weight with many extra zeros, for example in dead rows, looks unstructured.
     may_be_2_4 = isinstance(pattern, Unstructured) and density <= 0.5
-    return NM(2, 4) if may_be_2_4 and satisfies_pattern(weight, NM(2, 4), input_dim) else pattern
+    if may_be_2_4 and satisfies_pattern(weight, NM(2, 4), input_dim):
+        return NM(2, 4)
+    may_be_chance = isinstance(pattern, Unstructured) and density > 1 - _MAX_ROUNDED_SPARSITY
+    return None if may_be_chance and _was_rounded_to_4_bits(weight, input_dim) else pattern
+
+
+def _was_rounded_to_4_bits(weight: Tensor, input_dim: int) -> bool:
+    """Return whether the weight was dequantized from 4 bits, which can leave many zeros in it.
+
+    Such a weight's groups of 16 inputs hold small integers times one scale. Apart from powers of
+    two, by which single inputs may be scaled, a group then has only a few distinct magnitudes.
+    """
+    matrix = to_matrix(next(row_chunks(weight.detach(), input_dim)), 4)
+    groups = matrix[:, : matrix.shape[1] // 16 * 16].reshape(-1, 16).float()
+    mantissas = groups.abs().frexp().mantissa.sort(dim=1).values
+    distinct = ((mantissas.diff(dim=1) > 0).sum(dim=1) + (mantissas[:, 0] > 0)).float()
+    return bool(distinct.mean() > 2 and distinct.max() <= _MAX_4_BIT_MANTISSAS)
 
 
 def _group_counts(nonzero: Tensor, m: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""A budget, which limits how much accuracy pruning may cost, and the check of a model against it.
+"""A budget, which limits the accuracy that pruning or quantizing may cost, and its check.
 
 A budget is a limit on one of the figures that `asp.compare` reports. *Agreement* is how often an
 application would get the dense model's answer. The *divergence* is the mean KL divergence from the
@@ -18,9 +18,11 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from asp._progress import progress
-from asp.calibration.batches import Batch, Calibration, eval_mode
+from asp.calibration.batches import Batch, Calibration, eval_mode, read_batches
+from asp.calibration.rebatching import split_batches
 from asp.evaluation.agreement import Agreement
 from asp.evaluation.comparison import Metrics, output_of
+from asp.evaluation.holdout import MIN_BATCHES_TO_SPARE, hold_out
 from asp.graph.nested import tensors_in
 from asp.state.weights import Weight
 
@@ -42,6 +44,9 @@ _NEW_DATA_MARGIN = 1.2
 # model far over the budget could show none by luck.
 _MIN_ALLOWED_MISSES = 3
 _MIN_EMBEDDINGS = 64  # Among fewer samples, neighbours stay much more easily than among many.
+# Batches are split up until there are about `_MIN_BATCHES`. A quarter of them are then held out, up
+# to `_MAX_HELD_OUT`.
+_MIN_BATCHES, _MAX_HELD_OUT = 16, 256
 _MAX_CACHED_BYTES = 256 << 20  # Of the dense model's outputs. The rest are computed again.
 
 
@@ -69,6 +74,20 @@ class Budget:
             raise ValueError(f"min_agreement must be a number from 0 to 1, got {agreement!r}.")
         if divergence is not None and not _is_within(divergence, math.inf):
             raise ValueError(f"max_divergence must be a non-negative number, got {divergence!r}.")
+
+    def split(
+        self, model: nn.Module, batches: Sequence[Batch]
+    ) -> tuple[Sequence[Batch], Sequence[Batch]]:
+        """Return the calibration batches to fit on, and the batches to check the budget on."""
+        if self.held_out:
+            # As without a budget, the batches that `distill` validates on stay unseen.
+            batches = hold_out(batches)[0] if len(batches) >= MIN_BATCHES_TO_SPARE else batches
+            return batches, read_batches(model, self.held_out)
+        if len(batches := split_batches(model, batches, _MIN_BATCHES)) < 2:
+            raise ValueError(
+                "a budget holds some calibration batches out, so it needs two or more."
+            )
+        return hold_out(batches, min(max(len(batches) // 4, 1), _MAX_HELD_OUT))
 
 
 def _is_within(value: Any, highest: float) -> bool:

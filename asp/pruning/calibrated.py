@@ -216,7 +216,7 @@ def checked_hessian(group: LayerGroup, weight_name: str) -> Tensor | None:
     if not group.hessian.is_finite():
         raise ValueError(
             f"the calibration data gives {weight_name!r} NaN, inf or overflowing inputs, so "
-            "nothing was pruned. Check the batches, and the model's dtype."
+            "the model is unchanged. Check the batches, and the model's dtype."
         )
     return group.hessian.value()
 

@@ -26,10 +26,8 @@ import torch
 from torch import Tensor, nn
 
 from asp._progress import time_left
-from asp.calibration.batches import Batch, read_batches
-from asp.calibration.rebatching import group_by_length, split_batches
+from asp.calibration.rebatching import group_by_length
 from asp.distributed.processes import from_first_process
-from asp.evaluation.holdout import MIN_BATCHES_TO_SPARE, hold_out
 from asp.masks.pattern import Pattern
 from asp.pruning.budget import Budget, BudgetCheck, Verdict
 from asp.pruning.calibrated import (
@@ -60,9 +58,6 @@ _MAX_WORK, _MIN_WORK = 2.6, 0.4
 # increases are misleading. That happens, for example, where attention saturates. The search then
 # assumes that usage grows with the steps' savings instead.
 _MIN_PROGRESS = 1 / 3
-# Batches are split up until there are about `_MIN_BATCHES`. A quarter of them are then held out, up
-# to `_MAX_HELD_OUT`.
-_MIN_BATCHES, _MAX_HELD_OUT = 16, 256
 _MIN_USEFUL_SAVING = 0.05  # Below this share of the layers' time, pruning is hardly worth it.
 
 
@@ -79,7 +74,8 @@ def prune_within_budget(task: PruningTask, budget: Budget) -> list[Mask | None]:
     It also records its reasons for `asp.summary` on each candidate: `choice` says why the layer got
     its pattern, and `skipped` says why it was not pruned.
     """
-    task, held_out = _split_data(task, budget)
+    batches, held_out = budget.split(task.model, task.batches)
+    task = task._replace(batches=batches)
     check = BudgetCheck(task.model, group_by_length(task.model, held_out, tokens=0), budget)
     with time_left("Pruning within the budget", FISHER_WORK + _MAX_WORK) as advance:
         search = _Search(task._replace(advance=advance), budget, check)
@@ -108,19 +104,6 @@ def prune_within_budget(task: PruningTask, budget: Budget) -> list[Mask | None]:
         overwrite(weight.tensor.data, values)
     masks = dict(zip(best.jobs, best.masks, strict=True))
     return [masks.get(layer) for layer in range(len(task.plan))]
-
-
-def _split_data(task: PruningTask, budget: Budget) -> tuple[PruningTask, Sequence[Batch]]:
-    """Return the task with the batches to fit on, and the batches to check the budget on."""
-    if budget.held_out:
-        # As without a budget, the batches that `distill` validates on stay unseen.
-        can_spare = len(task.batches) >= MIN_BATCHES_TO_SPARE
-        batches = hold_out(task.batches)[0] if can_spare else task.batches
-        return task._replace(batches=batches), read_batches(task.model, budget.held_out)
-    if len(batches := split_batches(task.model, task.batches, _MIN_BATCHES)) < 2:
-        raise ValueError("a budget holds some calibration batches out, so it needs two or more.")
-    batches, held_out = hold_out(batches, min(max(len(batches) // 4, 1), _MAX_HELD_OUT))
-    return task._replace(batches=batches), held_out
 
 
 def _record_reasons(
@@ -154,7 +137,9 @@ class _Search:
             if verdict.usage > 1:
                 raise ValueError(
                     f"quantizing alone gives {verdict.figure}, which does not fit {check.name} "
-                    "with a margin for new data. Loosen the budget, or leave --quantize out."
+                    "with a margin for new data. That leaves nothing for pruning. Loosen the "
+                    "budget, name a --pattern without one, or leave --quantize out. Or run `asp "
+                    "quantize` with the budget, which gives fragile layers more bits."
                 )
             budget.notify(f"Quantizing alone gives {verdict.figure}.")
             self._unpruned_usage = verdict.usage

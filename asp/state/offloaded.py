@@ -45,6 +45,16 @@ def memory_map_weights(
         # compacts pruned weights for inference, cannot convert a layer that has such a hook.
         if is_on_cpu:
             remove_hook(module)
+    # Offloading a whole model unties its weights. A transformers model knows which were tied.
+    parameters = {k: v for k, v in model.named_parameters(remove_duplicate=False) if v.is_cpu}
+    for name, source in getattr(model, "all_tied_weights_keys", {}).items():
+        if (
+            name in parameters
+            and source in parameters
+            and parameters[name].equal(parameters[source])
+        ):
+            holder, _, attribute = name.rpartition(".")
+            parameters_in(model.get_submodule(holder))[attribute] = parameters[source]
 
 
 def stored_like(weight: Tensor, values: Tensor) -> Tensor:

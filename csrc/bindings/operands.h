@@ -138,7 +138,6 @@ class WeightTensors {
   torch::ScalarType torch_dtype(formats::ElementType type) const {
     switch (type) {
       case formats::kModelDtype: break;  // The operand has the dtype of x and y.
-      case formats::kFloat16: return torch::kFloat16;
       case formats::kInt8: return torch::kInt8;
       case formats::kUInt8: return torch::kUInt8;
       case formats::kInt32: return torch::kInt32;
@@ -175,7 +174,7 @@ class WeightTensors {
             pointer<uint8_t>(formats::kCounts),
             pointer<int64_t>(formats::kStarts),
             pointer(formats::kScales),
-            pointer(formats::kGroupScales),
+            pointer<int8_t>(formats::kGroupScales),
             pointer<int8_t>(formats::kSmoothing)};
   }
 

@@ -49,8 +49,8 @@ typedef struct {
    * of values in each row of a piece, and the first line of each piece. */
   uint8_t* counts;
   int64_t* starts;
-  const void* scales;       /* For a quantized format: one for each row. */
-  const void* group_scales; /* Several scales for each row. No format uses this yet. */
+  const void* scales;         /* For a quantized format: one for each row. */
+  const int8_t* group_scales; /* For an int4 format: one for every 16 values of a row. */
   /* Null, or one exponent for each input. Input i is divided by 2^smoothing[i] before it is
    * quantized, which shrinks outliers. The stored weights are larger by the same factor. */
   const int8_t* smoothing;

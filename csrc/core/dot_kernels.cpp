@@ -6,6 +6,7 @@
 // setup.py compiles this file once for each instruction set, and defines ASP_KERNELS as the name of
 // that build's table, such as `dot_kernels_avx2`.
 #include "dot/bfloat16.h"
+#include "dot/int4.h"
 #include "dot/int8.h"
 
 namespace asp {

@@ -34,7 +34,7 @@ enum Fusion {
 enum Field { kValues, kIndices, kCounts, kStarts, kScales, kGroupScales, kSmoothing, kFieldCount };
 
 // kModelDtype is float32, bfloat16 or float16, and is also the dtype of the input and the output.
-enum ElementType { kModelDtype, kFloat16, kInt8, kUInt8, kInt32, kInt64 };
+enum ElementType { kModelDtype, kInt8, kUInt8, kInt32, kInt64 };
 
 // The sizes of a weight, from which the shapes of its tensors follow.
 struct WeightSizes {

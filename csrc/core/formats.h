@@ -40,6 +40,19 @@
  *             indices  [panel][block][16][4] uint8            the low nibble is for the first line
  *
  * dense int8  values   [panel][block][8 lines][16][4] int8
+ *
+ * The int4 formats store a 4-bit *code* for each value, which selects one of the 16 *levels* in
+ * kInt4Levels, from -16 to 16. A stored line holds two of the lines above, the first in its low
+ * nibbles. Every 16 stored values of a row share a *group scale* from -127 to 127:
+ *
+ *     weight[row][input] = level * group_scale / (16 * 127) * scales[row] / 2^smoothing[input]
+ *
+ * 2:4 int4    values        [panel][block][2 lines][16][4] uint8
+ *             indices       as for 2:4 int8
+ *             group_scales  [panel][block][16] int8
+ *
+ * dense int4  values        [panel][block][4 lines][16][4] uint8
+ *             group_scales  [panel][block][2 groups][16] int8
  */
 #pragma once
 
@@ -105,5 +118,20 @@
                   tensor("codes", kValues, kInt8, byte_lines_per_block<2>),           \
                   tensor("indices_4bit", kIndices, kUInt8, byte_lines_per_block<1>),  \
                   tensor_or_empty("shifts", kSmoothing, kInt8, one_per_input)),       \
-         int8_kernels<4, 16>)
+         int8_kernels<4, 16>)                                                         \
+                                                                                      \
+  FORMAT(ASP_TWO_FOUR_INT4, "two_four_int4", kQuantized, kAllFusions,                 \
+         operands(tensor("scales", kScales, kModelDtype, one_per_row),                \
+                  tensor("codes_4bit", kValues, kUInt8, byte_lines_per_block<2>),     \
+                  tensor("indices_2bit", kIndices, kUInt8, byte_lines_per_block<1>),  \
+                  tensor("group_scales", kGroupScales, kInt8, lines_per<kBlock, 1>),  \
+                  tensor_or_empty("shifts", kSmoothing, kInt8, one_per_input)),       \
+         int4_kernels<2, 4>)                                                          \
+                                                                                      \
+  FORMAT(ASP_DENSE_INT4, "dense_int4", kQuantized, kAllFusions,                       \
+         operands(tensor("scales", kScales, kModelDtype, one_per_row),                \
+                  tensor("codes_4bit", kValues, kUInt8, byte_lines_per_block<4>),     \
+                  tensor("group_scales", kGroupScales, kInt8, lines_per<kBlock, 2>),  \
+                  tensor_or_empty("shifts", kSmoothing, kInt8, one_per_input)),       \
+         int4_kernels<1, 1>)
 /* clang-format on */

@@ -41,6 +41,10 @@ constexpr int kCacheLine = 64;         // In bytes.
 constexpr int kDtypeCount = ASP_FLOAT16 + 1;
 constexpr int kMaxAnnealedGroup = 64;  // The largest `m` that `Annealing` supports.
 
+// The value that each code of an int4 format stands for. asp/formats/int4.py says why.
+static constexpr int8_t kInt4Levels[16] = {-16, -13, -10, -8, -6, -4, -2, 0,
+                                           1,   3,   5,   7,  9,  11, 13, 16};
+
 // The arguments of masks/anneal.h, which reorders a matrix's columns by simulated annealing so that
 // an n:m mask, which keeps n of each *group* of m columns in a row, keeps a higher total score. A
 // score is a weight's importance, such as its magnitude.

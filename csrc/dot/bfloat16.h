@@ -19,11 +19,12 @@ namespace {
 
 #if defined(ASP_VNNI) && defined(__AVX512F__)
 struct TwoFourBFloat16 {
-  static constexpr bool kIsQuantized = false;
+  static constexpr bool kIsQuantized = false, kHasGroupScales = false;
   // A `Line` here is two stored lines of 16-bit values, which together fill a cache line. kLines
   // and kIndexLines count the cache lines of values and of indices in a block. kBlockBytes is the
   // size of a block's activations in one row of x.
-  static constexpr int kLines = kBlockLines / 2, kIndexLines = 1, kBlockBytes = 2 * kBlock;
+  static constexpr int kLines = kBlockLines / 2, kValueLines = kLines, kIndexLines = 1,
+                       kBlockBytes = 2 * kBlock;
 
   using Sums = Vec;
   // A `Line` has two parts: the weights, and the byte shuffle that picks their inputs from the

@@ -1,4 +1,4 @@
-// The byte shuffles and dot products that the int8 and bfloat16 matmuls in dot/ need, for each
+// The byte shuffles and dot products that the integer and bfloat16 matmuls in dot/ need, for each
 // instruction set. `Vec`, `Ints` and `Bits` are SIMD vectors of kLanes floats, int32s and uint32s.
 // `Bytes` is a vector of the same size, with four int8s in each lane. ASP_VNNI is defined in the
 // builds for AVX512-VNNI and for the 256-bit AVX-VNNI, which have an int8 dot-product instruction.
@@ -19,21 +19,21 @@ typedef int8_t Bytes __attribute__((vector_size(kLanes * 4)));
 constexpr int kPrefetchBytes = 2048;  // How far ahead of a sequential read to prefetch.
 
 // x86 can only multiply unsigned bytes by signed bytes, but the activations and the weights are
-// both signed.
+// both signed. So the activations are made unsigned by adding kUnsignedOffset.
 //
-// With VNNI, the activations are made unsigned by adding kActivationOffset.
-//
-// Without VNNI, x86 adds pairs of terms in 16 bits. With the offset, a pair could reach
-// 255 * 127 * 2 and saturate. So those builds use the *sign trick* instead: the unsigned operand is
-// abs(weight), and the signed operand is the activation times the weight's sign.
-#if defined(ASP_VNNI)
-constexpr int kActivationOffset = 128;
-constexpr bool kUsesSignTrick = false;
-#elif defined(__AVX2__)
-constexpr int kActivationOffset = 0;
+// Without VNNI, x86 adds pairs of terms in 16 bits. With 8-bit weights and that offset, a pair
+// could reach 255 * 127 * 2 and saturate. So for such weights, those builds use the *sign trick*
+// instead: the unsigned operand is abs(weight), and the signed operand is the activation times the
+// weight's sign.
+#if defined(__AVX2__)
+constexpr int kUnsignedOffset = 128;
+#else
+constexpr int kUnsignedOffset = 0;
+#endif
+#if defined(__AVX2__) && !defined(ASP_VNNI)
+#define ASP_SUMS_PAIRS
 constexpr bool kUsesSignTrick = true;
 #else
-constexpr int kActivationOffset = 0;
 constexpr bool kUsesSignTrick = false;
 #endif
 
@@ -118,11 +118,29 @@ ASP_INLINE Ints dot_accumulate(Ints sums, Bytes x, Bytes weights) {
 #endif
 }
 
-// Stores 32 integers as bytes, plus kActivationOffset. An integer above 127 is stored as 127.
+// Like `dot_accumulate`, for weights from -16 to 16 and activations with kUnsignedOffset. Where x86
+// would have to widen the sums of pairs, it leaves them in 16 bits, which hold the results of four
+// calls. Only `scale_small_sums` may read the result.
+ASP_INLINE Ints dot_accumulate_small(Ints sums, Bytes x, Bytes weights) {
+#if defined(ASP_SUMS_PAIRS)
+  typedef int16_t Shorts __attribute__((vector_size(kLanes * 4)));
+#if defined(__AVX512F__)
+  Shorts result = (Shorts)sums + (Shorts)_mm512_maddubs_epi16((__m512i)x, (__m512i)weights);
+#else
+  Shorts result = (Shorts)sums + (Shorts)_mm256_maddubs_epi16((__m256i)x, (__m256i)weights);
+#endif
+  asm("" : "+v"(result));  // Reordering the additions would need more registers.
+  return (Ints)result;
+#else
+  return dot_accumulate(sums, x, weights);
+#endif
+}
+
+// Stores 32 integers as bytes, plus `kOffset`. An integer above 127 is stored as 127.
 //
 // With `kWithNegations`, every eight of the bytes are followed by their negations. A shuffle can
 // then choose between an activation and its negation, and so apply the sign trick.
-template <bool kWithNegations>
+template <int kOffset, bool kWithNegations>
 ASP_INLINE void store_block(char* to, const Ints (&lanes)[32 / kLanes]) {
 #if defined(__AVX2__)
   // x86's pack instructions narrow each 16 bytes separately, which interleaves their operands.
@@ -145,7 +163,7 @@ ASP_INLINE void store_block(char* to, const Ints (&lanes)[32 / kLanes]) {
     _mm256_storeu_si256((__m256i*)to + 1, _mm256_unpackhi_epi64(bytes, negations));
   } else {
     _mm256_storeu_si256((__m256i*)to, _mm256_permutevar8x32_epi32(interleaved, order) ^
-                                          _mm256_set1_epi8(char(kActivationOffset)));
+                                          _mm256_set1_epi8(char(kOffset)));
   }
 #elif defined(__aarch64__)
   UNROLLED_FOR (int i = 0; i < 8; i += 2) {
@@ -173,6 +191,22 @@ ASP_INLINE Ints load_signed_bytes(const int8_t* from) {
 #endif
 }
 
+// Returns each lane's result of `dot_accumulate_small` times that lane's byte of `factors`.
+ASP_INLINE Ints scale_small_sums(Ints sums, const int8_t* factors) {
+#if defined(ASP_SUMS_PAIRS) && defined(__AVX512F__)
+  const __m128i bytes = load_as<__m128i>(factors);
+  const __m256i twice =
+      _mm256_set_m128i(_mm_unpackhi_epi8(bytes, bytes), _mm_unpacklo_epi8(bytes, bytes));
+  return (Ints)_mm512_madd_epi16((__m512i)sums, _mm512_cvtepi8_epi16(twice));
+#elif defined(ASP_SUMS_PAIRS)
+  const __m128i bytes = _mm_cvtsi64_si128(load_as<int64_t>(factors));
+  const __m128i twice = _mm_unpacklo_epi8(bytes, bytes);
+  return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_cvtepi8_epi16(twice));
+#else
+  return sums * load_signed_bytes(factors);
+#endif
+}
+
 // Multiplies lanes that fit in int16 by the int16 in the low half of `factor`. The high half of
 // `factor` must be zero.
 ASP_INLINE Ints multiply_int16(Ints lanes, const int32_t& factor) {
@@ -183,6 +217,12 @@ ASP_INLINE Ints multiply_int16(Ints lanes, const int32_t& factor) {
 #else
   return lanes * int16_t(factor);
 #endif
+}
+
+// Returns the shuffle indices for line number `line` of a 2:4 block, whose window holds 8 inputs.
+ASP_INLINE Bytes two_four_indices(const char* indices, int line) {
+  // A lane's last two values select from the window's last four, so their indices gain 4.
+  return (Bytes)((load_as<Bits>(indices) >> 2 * line & 0x03030303) | 0x04040000);
 }
 
 // Returns the largest lane of vectors[i] in lane i, and overwrites the vectors. The lanes' bits are

@@ -13,8 +13,8 @@
 // does the work of two dense ones. For an N:16 pattern, the window holds 16 activations, so at
 // 4:16 one dot product does the work of four.
 //
-// x86 can only multiply unsigned bytes by signed bytes. With VNNI, kActivationOffset is added to
-// the activations to make them unsigned. Without it, the *sign trick* multiplies abs(weight) by the
+// x86 can only multiply unsigned bytes by signed bytes. With VNNI, an offset is added to the
+// activations to make them unsigned. Without it, the *sign trick* multiplies abs(weight) by the
 // activation times the weight's sign. The trick (kUsesSignTrick) is used only on x86.
 //
 // `Bytes`, `Ints`, `Bits` and `Vec` are SIMD vectors of int8, int32, uint32 and float.
@@ -31,9 +31,12 @@ struct Int8 {
   static constexpr bool kIsSparse = N < M, kIsTwoFour = N == 2 && M == 4, kIsQuantized = true;
   static_assert(!kIsSparse || kIsTwoFour || (M == 16 && (N == 4 || N == 8)),
                 "no shuffle is written for this pattern");
+  static constexpr bool kHasGroupScales = false;
   static constexpr int kIndexBits = __builtin_ctz(M);
+  static constexpr int kActivationOffset = kUsesSignTrick ? 0 : kUnsignedOffset;
   // The number of lines of values, and of indices, in one block.
-  static constexpr int kLines = kBlock / 4 * N / M, kIndexLines = kLines * kIndexBits / 8;
+  static constexpr int kLines = kBlock / 4 * N / M, kValueLines = kLines,
+                       kIndexLines = kLines * kIndexBits / 8;
   // The 2:4 window fills only half of a 16-byte shuffle. With the sign trick, the other half holds
   // the negated activations, so the shuffle also applies each weight's sign.
   static constexpr bool kStoresNegations = kUsesSignTrick && kIsTwoFour;
@@ -43,7 +46,7 @@ struct Int8 {
   // A weight is value / 127 * its row's scale, and that factor is applied only after all inputs are
   // summed. Until then, the float sums could overflow where a float matmul would not. So the
   // activations' scales are divided by kHeadroom, and the finished sums are multiplied by it.
-  static constexpr float kHeadroom = 128;
+  static constexpr float kMaxValue = 127, kHeadroom = 128;
 
   using Sums = Ints;
   // An unpacked line has up to three *parts*, in this order: the shuffle indices (if sparse), the
@@ -61,8 +64,7 @@ struct Int8 {
     const Bytes weights = load_as<Bytes>(values + line * kCacheLine);
     Line result;
     if constexpr (kIsTwoFour) {
-      // A lane's last two values select from the window's last four, so their indices gain 4.
-      result.parts[0] = (Bytes)((load_as<Bits>(indices) >> 2 * line & 0x03030303) | 0x04040000);
+      result.parts[0] = two_four_indices(indices, line);
       // A negative weight selects from the negated activations, which are 8 bytes further on.
       if constexpr (kStoresNegations) result.parts[0] |= (weights < 0) & 8;
     } else if constexpr (kIsSparse) {
@@ -96,6 +98,11 @@ struct Int8 {
                         broadcast_bytes<16>("\1\1\1\1\1\1\1\1\377\377\377\377\377\377\377\377"));
     const Bytes ones = Bytes{} + 1;
     return dot_accumulate(sums, apply_signs(ones, line.parts[kParts - 1]), line.parts[kIsSparse]);
+  }
+
+  // A row's sum of weights over a group of activations fits in 16 bits.
+  static ASP_INLINE Sums times_zero_point(Sums weight_sums, const ActivationGroup& group) {
+    return multiply_int16(weight_sums, group.negated_zero_point);
   }
 };
 

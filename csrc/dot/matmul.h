@@ -12,10 +12,10 @@
 // is cut into *blocks* of kBlock (32) inputs. A block consists of *lines* of kCacheLine (64) bytes,
 // with four bytes for each row.
 //
-// `Microkernel` is a weight format's arithmetic, and its kLines and kIndexLines count the lines of
-// values and of indices in a block. The indices say which inputs a sparse weight's values belong
-// to. `Scalar` is the type of x and of the output y. A `Matmul` holds one matmul's arguments. For
-// bfloat16, to "quantize" activations just means to copy them.
+// `Microkernel` is a weight format's arithmetic, and its kValueLines and kIndexLines count the
+// lines of values and of indices in a block. The indices say which inputs a sparse weight's values
+// belong to. `Scalar` is the type of x and of the output y. A `Matmul` holds one matmul's
+// arguments. For bfloat16, to "quantize" activations just means to copy them.
 #pragma once
 
 #include "core/runtime.h"
@@ -78,13 +78,15 @@ ASP_INLINE void locate_chunk(const Matmul& matmul, int64_t first, int64_t distan
   const PackedWeight& weights = matmul.weights;
   for (int v = 0; v < kTileVectors; v++) {
     const int64_t panel = first + v * kLanes / kPanel * distance, row = v * kLanes % kPanel;
-    const int64_t panel_offset =
-        minimum(panel, end - 1) * ceil_div(weights.inputs, kBlock) * kCacheLine;
-    chunk.tile.values[v] =
-        static_cast<const char*>(weights.values) + panel_offset * Microkernel::kLines + row * 4;
+    const int64_t first_block = minimum(panel, end - 1) * ceil_div(weights.inputs, kBlock);
+    chunk.tile.values[v] = static_cast<const char*>(weights.values) +
+                           first_block * Microkernel::kValueLines * kCacheLine + row * 4;
     if constexpr (Microkernel::kIndexLines > 0)
       chunk.tile.indices[v] = static_cast<const char*>(weights.indices) +
-                              panel_offset * Microkernel::kIndexLines + row * 4;
+                              first_block * Microkernel::kIndexLines * kCacheLine + row * 4;
+    if constexpr (Microkernel::kHasGroupScales)
+      chunk.tile.group_scales[v] =
+          weights.group_scales + first_block * Microkernel::kLines / kScaledLines * kPanel + row;
     const int64_t output =
         panel < end ? minimum(panel * kPanel + row, weights.outputs) : weights.outputs;
     const int64_t count = weights.outputs - output;
@@ -92,11 +94,11 @@ ASP_INLINE void locate_chunk(const Matmul& matmul, int64_t first, int64_t distan
     TileOutputs& outputs = chunk.outputs;
     outputs.first[v] = output, outputs.scales[v] = scale_and_bias.scale,
     outputs.biases[v] = scale_and_bias.bias;
-    // A weight is value / 127 * its row's scale. The activations' scales were divided by kHeadroom
-    // to keep the sums from overflowing, and that is undone here.
+    // A weight is value / kMaxValue * its row's scale. The activations' scales were divided by
+    // kHeadroom to keep the sums from overflowing, and that is undone here.
     if constexpr (Microkernel::kIsQuantized)
-      outputs.scales[v] *= load(static_cast<const Scalar*>(weights.scales) + output, count) / 127 *
-                           Microkernel::kHeadroom;
+      outputs.scales[v] *= load(static_cast<const Scalar*>(weights.scales) + output, count) /
+                           Microkernel::kMaxValue * Microkernel::kHeadroom;
   }
 }
 

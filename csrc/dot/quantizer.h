@@ -83,7 +83,8 @@ class Quantizer {
       const Vec negated_min = reduce_max_of_each(negated_minima_);
       const Vec exact_scale = (0.5f * reduce_max_of_each(maxima_) + 0.5f * negated_min) / 127;
       // The lower limit keeps scale / kHeadroom from being subnormal.
-      const Vec scale = exact_scale < 0x1p-119f ? splat(0x1p-119f) : exact_scale;
+      constexpr float kMinScale = 0x1p-126f * Microkernel::kHeadroom;
+      const Vec scale = exact_scale < kMinScale ? splat(kMinScale) : exact_scale;
       const Vec inverse_scale = 1 / scale;
       // The extra 0.01 keeps the minimum from rounding to -128, which has no negation.
       const Vec zero_point = negated_min * inverse_scale + 0.01f + (kRounder - 127);
@@ -91,7 +92,7 @@ class Quantizer {
       // activation thus gives NaN outputs. An output of -inf would be worse: ReLU would turn it
       // into a plausible zero.
       const Vec stored_scale = scale / Microkernel::kHeadroom + (scale - scale);
-      const Bits negated_zero_point = -((Bits)zero_point + kActivationOffset) & 0xffff;
+      const Bits negated_zero_point = -((Bits)zero_point + Microkernel::kActivationOffset) & 0xffff;
       ROLLED_FOR (int i = 0, count = queued_; i < count; i++) {
         ActivationGroup& group = *groups_[i];
         group.scale = stored_scale[i], group.negated_zero_point = negated_zero_point[i];
@@ -115,7 +116,7 @@ class Quantizer {
       Ints rounded[kBlock / kLanes];
       UNROLLED_FOR (Ints& lanes : rounded)
         lanes = (Ints)((Bits)(*values++ * inverse_scale + zero_point) - kRounderBits);
-      store_block<Microkernel::kStoresNegations>(to, rounded);
+      store_block<Microkernel::kActivationOffset, Microkernel::kStoresNegations>(to, rounded);
     }
   }
 

@@ -20,10 +20,15 @@
 //
 // The sums of weights are there only for a quantized format, to correct for the zero point.
 //
+// A format may have *group scales*: an integer factor for each row of every kScaledLines lines. The
+// products of those lines are then summed separately, and that sum is multiplied by its scale.
+//
 // `Microkernel` is a format's arithmetic, such as `Int8` in int8.h. It provides:
 //
 //     kIsQuantized                whether the sums are integers that need scales
-//     kLines, kIndexLines         the lines of values and of indices in one block of a panel
+//     kHasGroupScales             whether the format has group scales
+//     kValueLines, kIndexLines    the stored lines of values and of indices in one block of a panel
+//     kLines                      the lines that a block unpacks to
 //     kBlockBytes                 the size of one token's activations for one block
 //     Sums                        the type of an accumulator
 //     Line, kParts                an unpacked line for kLanes rows; it consists of kParts vectors,
@@ -33,9 +38,17 @@
 //     unpack(values, indices, i)  returns line i of a block as a `Line`
 //     window(activations, i)      loads the *window*: the activations from which line i selects
 //     accumulate(sums, line, x)   adds the dot products of a line and a window to the sums
-//     accumulate_weights(...)     adds a line's weights to the sums, if quantized
-//     kHeadroom                   if quantized, a divisor of the scales that prevents overflow
-//     kStoresNegations            if quantized, whether a window holds negated activations too
+//
+// A quantized format also provides:
+//
+//     accumulate_weights(...)     adds a line's weights to the sums
+//     times_zero_point(...)       multiplies sums of weights by the negated zero point
+//     kActivationOffset           what is added to the activations to store them
+//     kStoresNegations            whether a window holds negated activations too
+//     kMaxValue                   the integer that stands for a row's scale
+//     kHeadroom                   a divisor of the scales that prevents overflow
+//     scale_sums(sums, scales)    applies group scales to sums of products, if there are any
+//     scale_weight_sums(...)      does the same for sums of weights
 #pragma once
 
 #include "dot/quantizer.h"
@@ -46,12 +59,14 @@ namespace {
 constexpr int kTileVectors = kLanes == 4 ? 4 : 2;        // Vectors of weight rows in a tile.
 constexpr int kTileTokens = kLanes == 16 ? 8 : 4;        // The most tokens in a tile.
 constexpr int kGroupBlocks = kActivationGroup / kBlock;  // Blocks in a group of activations.
+constexpr int kScaledLines = 4;                          // The lines that share a group scale.
 // The weight's panels in a tile.
 constexpr int kTilePanels = kTileVectors * kLanes / kPanel;
 
 // The inputs of `multiply_tile`, which advances the pointers in its own copy.
 struct Tile {
   const char *values[kTileVectors], *indices[kTileVectors];
+  const int8_t* group_scales[kTileVectors];
   // The number of blocks in a row of the weight, and in each group. The last group may have fewer.
   int64_t blocks, group_blocks;
   // `Bytes` is one vector, with four bytes in each lane. A `Vec` has one float in each lane.
@@ -75,7 +90,10 @@ ASP_INLINE void read_lines(Tile& tile, int line,
     if constexpr (kIsFirstTile) {
       lines[v] = Microkernel::unpack(tile.values[v], tile.indices[v], line);
       if (v * kLanes % kPanel) continue;  // A panel's vectors share a cache line.
-      prefetch<kToL2>(tile.values[v], line * kCacheLine + kPrefetchBytes);
+      if (line < Microkernel::kValueLines)
+        prefetch<kToL2>(tile.values[v], line * kCacheLine + kPrefetchBytes);
+      if (line == 0 && Microkernel::kHasGroupScales)
+        prefetch<kToL2>(tile.group_scales[v], kPrefetchBytes / 4);
       if (line < Microkernel::kIndexLines)
         prefetch<kToL2>(tile.indices[v], line * kCacheLine + kPrefetchBytes / 4);
     } else {
@@ -92,6 +110,60 @@ ASP_INLINE void read_lines(Tile& tile, int line,
       tile.unpacked_weights[i] =
           lines[i / Microkernel::kBufferedParts].parts[i % Microkernel::kBufferedParts];
     tile.unpacked_weights += kTileVectors * Microkernel::kBufferedParts;
+  }
+}
+
+// Adds the products of `Lines` lines of a block, from line `first` on, to `sums[token][vector]`.
+// The first tile also adds the lines' weights to `weight_sums[vector]`. A token's activations for
+// the block are at x[token] + offset.
+template <class Microkernel, int Lines, bool kIsFirstTile, int Tokens, class Sums>
+ASP_INLINE void multiply_lines(Tile& tile, int first, const char* (&x)[Tokens], int64_t& offset,
+                               Sums* sums, Sums* weight_sums) {
+  constexpr int kVectors = kTileVectors;
+  UNROLLED_FOR (int i = 0; i < Lines; i++) {
+    typename Microkernel::Line lines[kVectors];
+    read_lines<Microkernel, kIsFirstTile>(tile, first + i, lines);
+    if constexpr (Microkernel::kIsQuantized && kIsFirstTile) {
+      UNROLLED_FOR (int v = 0; v < kVectors; v++)
+        weight_sums[v] = Microkernel::accumulate_weights(weight_sums[v], lines[v]);
+    }
+    UNROLLED_FOR (int token = 0; token < Tokens; token++) {
+      const Bytes window = Microkernel::window(x[token] + offset, first + i);
+      UNROLLED_FOR (int v = 0; v < kVectors; v++)
+        sums[token * kVectors + v] =
+            Microkernel::accumulate(sums[token * kVectors + v], lines[v], window);
+    }
+    // Pretend that the offset changed. Otherwise the compiler would keep windows in registers for
+    // the next line, and would have to spill the sums to memory.
+    asm("" : "+r"(offset));
+  }
+}
+
+// Does the same for a whole block, with its group scales if it has any, and moves on to the next.
+template <class Microkernel, bool kIsFirstTile, int Tokens, class Sums>
+ASP_INLINE void multiply_block(Tile& tile, const char* (&x)[Tokens], int64_t& offset, Sums* sums,
+                               Sums* weight_sums) {
+  if constexpr (Microkernel::kHasGroupScales) {
+    UNROLLED_FOR (int first = 0; first < Microkernel::kLines; first += kScaledLines) {
+      Sums unscaled[Tokens * kTileVectors] = {}, unscaled_weights[kTileVectors] = {};
+      multiply_lines<Microkernel, kScaledLines, kIsFirstTile>(tile, first, x, offset, unscaled,
+                                                              unscaled_weights);
+      UNROLLED_FOR (int v = 0; v < kTileVectors; v++) {
+        const int8_t* const scales = tile.group_scales[v];
+        tile.group_scales[v] += kPanel;
+        if constexpr (kIsFirstTile)
+          weight_sums[v] += Microkernel::scale_weight_sums(unscaled_weights[v], scales);
+        UNROLLED_FOR (int i = v; i < Tokens * kTileVectors; i += kTileVectors)
+          sums[i] += Microkernel::scale_sums(unscaled[i], scales);
+      }
+    }
+  } else {
+    multiply_lines<Microkernel, Microkernel::kLines, kIsFirstTile>(tile, 0, x, offset, sums,
+                                                                   weight_sums);
+  }
+  UNROLLED_FOR (int v = 0; v < kTileVectors; v++) {
+    tile.values[v] += Microkernel::kValueLines * kCacheLine;
+    tile.indices[v] += Microkernel::kIndexLines * kCacheLine;
   }
 }
 
@@ -118,8 +190,8 @@ __attribute__((noinline)) void multiply_tile(const Tile& arguments, const Activa
       tile.unpacked_weights += kVectors;
       UNROLLED_FOR (int i = 0; i < Tokens * kVectors; i++) {
         sums[i] = kIsFirstTile ? Sums{}
-                               : multiply_int16(saved_weight_sums[i % kVectors],
-                                                groups[i / kVectors].negated_zero_point);
+                               : Microkernel::times_zero_point(saved_weight_sums[i % kVectors],
+                                                               groups[i / kVectors]);
       }
     }
     const char* x[Tokens];
@@ -127,27 +199,7 @@ __attribute__((noinline)) void multiply_tile(const Tile& arguments, const Activa
     const int64_t end = minimum(blocks_left, tile.group_blocks) * Microkernel::kBlockBytes;
     int64_t offset = 0;
     do {
-      UNROLLED_FOR (int line = 0; line < Microkernel::kLines; line++) {
-        typename Microkernel::Line lines[kVectors];
-        read_lines<Microkernel, kIsFirstTile>(tile, line, lines);
-        if constexpr (Microkernel::kIsQuantized && kIsFirstTile) {
-          UNROLLED_FOR (int v = 0; v < kVectors; v++)
-            weight_sums[v] = Microkernel::accumulate_weights(weight_sums[v], lines[v]);
-        }
-        UNROLLED_FOR (int token = 0; token < Tokens; token++) {
-          const Bytes window = Microkernel::window(x[token] + offset, line);
-          UNROLLED_FOR (int v = 0; v < kVectors; v++)
-            sums[token * kVectors + v] =
-                Microkernel::accumulate(sums[token * kVectors + v], lines[v], window);
-        }
-        // Pretend that the offset changed. Otherwise the compiler would keep windows in registers
-        // for the next line, and would have to spill the sums to memory.
-        asm("" : "+r"(offset));
-      }
-      UNROLLED_FOR (int v = 0; v < kVectors; v++) {
-        tile.values[v] += Microkernel::kLines * kCacheLine;
-        tile.indices[v] += Microkernel::kIndexLines * kCacheLine;
-      }
+      multiply_block<Microkernel, kIsFirstTile>(tile, x, offset, sums, weight_sums);
     } while ((offset += Microkernel::kBlockBytes) < end);
     if constexpr (Microkernel::kIsQuantized) {
       UNROLLED_FOR (int v = 0; v < kVectors && kIsFirstTile; v++)
@@ -157,7 +209,7 @@ __attribute__((noinline)) void multiply_tile(const Tile& arguments, const Activa
         UNROLLED_FOR (int v = 0; v < kVectors; v++) {
           Sums& sum = sums[token * kVectors + v];
           if constexpr (kIsFirstTile)
-            sum += multiply_int16(weight_sums[v], groups[token].negated_zero_point);
+            sum += Microkernel::times_zero_point(weight_sums[v], groups[token]);
           totals[v * kTileTokens + token] += __builtin_convertvector(sum, Vec) * scale;
         }
       }

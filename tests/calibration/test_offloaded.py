@@ -65,3 +65,10 @@ def test_it_is_probed_compared_and_learnt_from(model):
     twin = copy.deepcopy(student)
     assert asp.distill(student, model, DATA, steps=3) == asp.distill(twin, dense, DATA, steps=3)
     assert offloaded_names(model) == names
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_it_is_quantized_as_a_loaded_model_is(model, weights):
+    expected = asp.quantize(tiny("llama"), weights, calibration=DATA)
+    assert_same_state(asp.quantize(model, weights, calibration=DATA), snapshot(expected))
+    assert torch.equal(logits(model), logits(expected))

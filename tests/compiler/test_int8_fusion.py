@@ -151,10 +151,11 @@ def test_inductor_runs_them_with_dynamic_shapes():
 @torch.no_grad()
 def test_inductor_gives_each_format_its_own_kernel():
     model = Layers(
-        lambda x, *all: [each(x) for each in all[:4]] + [each(x) + x for each in all[4:]], 8
+        lambda x, *all: [each(x) for each in all[:6]] + [each(x) + x for each in all[6:]], 12
     )
-    asp.prune_model(model, layers=["0", "4"])
-    asp.prune_model(model, 8, 16, layers=["1", "5"])
-    asp.prune_model(model, 4, 16, layers=["2", "6"])
+    asp.prune_model(model, layers=["0", "6", "4", "10"])
+    asp.prune_model(model, 8, 16, layers=["1", "7"])
+    asp.prune_model(model, 4, 16, layers=["2", "8"])
     x = torch.randn(3, 64)
+    asp.quantize(model, "int4", calibration=[x], layers=["4", "5", "10", "11"])
     torch.testing.assert_close(asp.compile(asp.quantize(model))(x), model(x))

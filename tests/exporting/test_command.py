@@ -281,3 +281,15 @@ def test_an_encoder_runs_in_python_and_without_it(tmp_path, capsys):
     printed = torch.tensor([list(map(float, subprocess.check_output(run, env={}).split()))])
     torch.testing.assert_close(printed, output.logits, atol=1e-5, rtol=1e-4)
     assert subprocess.run([*run, "96"], capture_output=True).returncode == 1
+
+
+def test_an_int4_model_with_a_tied_head_runs_as_it_does_in_eager_mode(tmp_path):
+    model, ids = pruned(tiny("llama")), torch.randint(2, 96, (2, 12))
+    for layers in ("lm_head", None):  # Alone, the head gets int4 whatever it costs.
+        asp.quantize(model, "int4", calibration=[ids], layers=layers)
+    asp.export(model, tmp_path / "x.pt2", max_length=24)
+    with torch.no_grad():
+        expected = model(ids).logits
+    torch.testing.assert_close(
+        asp.load_exported(tmp_path / "x.pt2")(ids).logits, expected, atol=0.02, rtol=0
+    )

@@ -10,6 +10,11 @@ from asp.formats import table
 from asp.formats.table import QUANTIZED
 
 
+def quantize(weight, kept=None, *arguments, **options):
+    format = table.smallest_format("int8", weight if kept is None else kept)
+    return format.pack(weight, kept, *arguments, **options)
+
+
 def test_the_layout_by_hand():
     weight = torch.zeros(1, 16)
     weight[0, [1, 3, 6, 12, 13]] = torch.tensor([254.0, -2, 0.1, 4, 6])
@@ -35,7 +40,7 @@ def test_the_four_of_sixteen_layout_by_hand():
 def test_four_of_sixteen_takes_at_most_3_2_bits_a_weight(shape):
     weight = torch.randn(shape)
     weight *= asp.create_mask(weight, 4, 16)
-    packed = table.quantize(weight, "int8", smoothing=torch.ones(shape[1]))
+    packed = quantize(weight, smoothing=torch.ones(shape[1]))
     assert 8 * sum(tensor.nbytes for tensor in packed.tensors) <= 3.2 * weight.numel()
 
 
@@ -48,7 +53,7 @@ def test_rounding_errors_cancel_for_the_mean_input(shape, pattern):
     factors = (2.0**shifts).view(-1, *[1] * (len(shape) - 2))
     steps = (weight * factors).abs().flatten(1).amax(dim=1) / 127
     for moments in (None, (means, torch.ones(shape[1]))):
-        errors = table.unpack(table.quantize(weight, "int8", kept, shifts, moments)) - weight
+        errors = table.unpack(quantize(weight, kept, shifts, moments)) - weight
         assert ((errors * factors).abs().flatten(1).amax(dim=1) < steps).all()
         assert not errors[~kept].any()
         biases.append((errors.movedim(1, -1) @ means).reshape(len(weight), -1).sum(dim=1).norm())
@@ -61,7 +66,7 @@ def test_any_moments_leave_a_weight_that_needs_no_rounding_as_it_is(mean, varian
     weight = torch.randint(-127, 128, (20, 64)).float()
     weight[:, 0] = 127
     moments = torch.rand(64).double() * mean, torch.rand(64).double() * variance
-    assert torch.equal(table.unpack(table.quantize(weight, "int8", moments=moments)), weight)
+    assert torch.equal(table.unpack(quantize(weight, moments=moments)), weight)
 
 
 @given(
@@ -73,7 +78,7 @@ def test_any_moments_leave_a_weight_that_needs_no_rounding_as_it_is(mean, varian
 def test_a_weight_comes_back_within_half_a_step_and_with_its_mask(pattern, shape, share, dtype):
     weight = (torch.randn(shape) ** 5).to(dtype)  # many round to zero
     kept = asp.create_mask(torch.rand(shape), *pattern).bool() & (torch.rand(shape) < share)
-    packed = table.quantize(weight := weight * kept, "int8", kept)
+    packed = quantize(weight := weight * kept, kept)
     table.check(packed)
     ranges = weight.abs().flatten(1).amax(dim=1).float()
     errors = (table.unpack(packed).float() - weight).abs().flatten(1).amax(dim=1)
@@ -99,6 +104,6 @@ def test_the_narrowest_format_that_fits_is_chosen(pattern, format):
     weight = torch.randn(600, 512)  # several chunks, of which only the last has the pattern
     weight[:-20] *= asp.create_mask(weight[:-20], 1, 4)
     weight[-20:] *= asp.create_mask(weight[-20:], *pattern)
-    packed = table.quantize(weight, "int8")
+    packed = quantize(weight)
     assert packed.format == f"{format} int8"
     torch.testing.assert_close(table.unpack(packed), weight, atol=0.03, rtol=0)

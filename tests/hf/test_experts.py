@@ -87,9 +87,12 @@ def test_packed_experts_run_on_the_kernels(never_unpacked, kind, implementation,
 
 
 @pytest.mark.parametrize("kind", LAYOUTS)
-def test_quantized_experts_save_and_load(never_unpacked, tmp_path, kind):
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_quantized_experts_save_and_load(never_unpacked, tmp_path, kind, weights):
     names = stacks(model := pruned(mixture(kind)))
-    floats, expected = copy.deepcopy(model), logits(asp.quantize(model, layers=names))
+    # One token leaves some experts without any calibration data.
+    floats, batches = copy.deepcopy(model), [torch.tensor([[5]])] if weights == "int4" else None
+    expected = logits(asp.quantize(model, weights, calibration=batches, layers=names))
     assert 0 < asp.compare(model, floats, [inputs_for(model)]).divergence < 1e-2
     asp.save_compressed(model, tmp_path)
     for loaded in (
@@ -99,7 +102,9 @@ def test_quantized_experts_save_and_load(never_unpacked, tmp_path, kind):
         pickle.loads(pickle.dumps(model)),
     ):
         assert torch.equal(logits(loaded), expected)
-        assert all(rows(loaded)[name]["kernel"].startswith("sparse 2:4 int8") for name in names)
+        assert all(
+            rows(loaded)[name]["kernel"].startswith(f"sparse 2:4 {weights}") for name in names
+        )
 
 
 def test_a_packed_stack_reads_as_its_values_and_refuses_training():

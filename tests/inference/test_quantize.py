@@ -131,7 +131,7 @@ def spoil(value):
 @pytest.mark.parametrize(
     ("change", "options", "message"),
     [
-        (None, {"weights": "int4"}, "unknown weights='int4'"),
+        (None, {"weights": "int3"}, "unknown weights='int3'"),
         (spoil(torch.nan), {}, "'2.weight' holds NaN or inf"),
         (spoil(-torch.inf), {}, "'2.weight' holds NaN or inf"),
         (lambda model: model[2].weight.data.fill_(1), {}, "lost its 2:4 pattern"),

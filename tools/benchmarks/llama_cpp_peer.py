@@ -1,6 +1,8 @@
 """A transformers Llama on llama.cpp, quantized by llama.cpp itself. It needs `llama-cpp`."""
 
+import contextlib
 import ctypes
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -51,20 +53,53 @@ def write_gguf(model: Any, path: Path, tokenizer: Any = None) -> None:
     writer.close()
 
 
+@torch.no_grad()
+def importance_matrix(model: Any, batches: list) -> dict[str, Tensor]:
+    """Return the mean square of each linear's inputs in the blocks, as llama-imatrix would."""
+    import gguf
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
+    found: dict[str, Any] = {}
+
+    def record(name: str, _: Any, inputs: tuple[Tensor]) -> None:
+        found[name] = found.get(name, 0) + inputs[0].square().mean(dim=(0, 1)) / len(batches)
+
+    with contextlib.ExitStack() as hooks:
+        for name, layer in model.model.named_modules(prefix="model"):
+            if isinstance(layer, torch.nn.Linear):
+                hook = functools.partial(record, f"{names.get_name(name)}.weight")
+                hooks.enter_context(layer.register_forward_pre_hook(hook))
+        for batch in batches:
+            model.model(**batch, use_cache=False)
+    return found
+
+
+def quantize(floats: Path, kind: str, importance: dict[str, Tensor]) -> Path:
+    """Have llama.cpp write the GGUF file in a format such as "Q4_0", and return the new file."""
+    import llama_cpp as api
+
+    api.llama_log_set(_silence(api), None)
+    api.llama_backend_init()
+    path, how = floats.with_suffix(f".{kind}.gguf"), api.llama_model_quantize_default_params()
+    how.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    entries = [
+        (name.encode(), np.ctypeslib.as_ctypes(values.numpy()), len(values))
+        for name, values in importance.items()
+    ]
+    # An entry without a name ends the array.
+    how.imatrix = (api.llama_model_imatrix_data * (len(entries) + 1))(*entries)
+    assert not api.llama_model_quantize(bytes(floats), bytes(path), ctypes.byref(how))
+    return path
+
+
 class LlamaCpp:
     """A bare loop over llama.cpp's C API, so that no sampler or Python wrapper is timed."""
 
-    def __init__(self, floats: Path, kind: str, length: int, flash_attention: bool) -> None:
+    def __init__(self, path: Path, length: int, flash_attention: bool) -> None:
         import llama_cpp as api
 
-        self._api, self.path = api, floats.with_suffix(f".{kind}.gguf")
-        api.llama_log_set(_silence(api), None)
-        api.llama_backend_init()
-        if not self.path.exists():
-            how = api.llama_model_quantize_default_params()
-            how.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{kind}")
-            assert not api.llama_model_quantize(bytes(floats), bytes(self.path), ctypes.byref(how))
-        model = api.llama_model_load_from_file(bytes(self.path), api.llama_model_default_params())
+        self._api = api
+        model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
         options = api.llama_context_default_params()
         options.n_ctx, options.flash_attn_type = length, int(flash_attention)
         options.n_threads = options.n_threads_batch = torch.get_num_threads()

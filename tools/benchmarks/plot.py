@@ -13,8 +13,8 @@ def draw(results: list[Result], path: Path) -> None:
 
     figure = Figure(figsize=(7, 3.4), layout="constrained")
     if scored := [result for result in results if result.quality]:
-        figure.set_size_inches(8.6, 4)
         models = dict.fromkeys(result.group.partition(",")[0] for result in scored)
+        figure.set_size_inches(3 + 3 * len(models), 4)
         for at, model in enumerate(models, 1):
             own = [result for result in scored if result.group.startswith(model)]
             _trade_off(figure.add_subplot(1, len(models), at), model, own)
@@ -34,7 +34,7 @@ def _trade_off(axes: Any, model: str, results: list[Result]) -> None:
             continue
         point, is_ours = (joined.ratio(reference, name), quality), name in joined.ours
         axes.plot(*point, "o" if is_ours else "s", color="C0" if is_ours else "C1")
-        label = name.removeprefix("asp ").removesuffix(" int8")
+        label = name.removeprefix("asp ")
         offset = (5, -10 if is_ours else 3)  # asp's dense int8 lies beside its peer
         axes.annotate(label, point, xytext=offset, textcoords="offset points", fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)

@@ -21,6 +21,11 @@ def reviews(data: Path, file: str) -> tuple[list[str], list[int]]:
     return list(texts), list(map(int, labels))
 
 
+def running_reviews(data: Path, tokenizer: Callable) -> list[dict[str, Tensor]]:
+    """Return SST-2's test sentences, joined into running text and cut up like `wikitext`."""
+    return windows(" ".join(reviews(data, "test.tsv")[0]), tokenizer, 256, 64)
+
+
 def encyclopedia(data: Path) -> list[str]:
     """Return Wikipedia text, to score a model on another domain than its calibration reviews."""
     text = (data / "wikitext-2" / "test.txt").read_text(encoding="utf-8")

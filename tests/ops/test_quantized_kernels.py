@@ -1,7 +1,7 @@
-"""The int8 kernels of every instruction set, against integer arithmetic.
+"""The int8 and int4 kernels of every instruction set, against integer arithmetic.
 
-Quantization leaves integers as they are if each weight row's largest magnitude is 127, and each
-group of 128 activations spans a range of 254. So these tests can require exact results.
+Quantization leaves `integer_weight` as it is, and so too integer activations if each group of 128
+spans a range of 254. So these tests can require exact results.
 """
 
 import pytest
@@ -12,20 +12,40 @@ from hypothesis import strategies as st
 
 import asp
 from asp.backends.matmul import ACTIVATIONS
-from asp.formats.table import quantized_formats
+from asp.formats import panels
+from asp.formats.int4 import LEVELS
+from asp.formats.table import QUANTIZED
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
-formats = pytest.mark.parametrize(
-    "format", quantized_formats("int8"), ids=lambda format: format.name
-)
+formats = pytest.mark.parametrize("format", QUANTIZED.values(), ids=lambda format: format.name)
 SCALE_GROUP = 128
 
 
 def integer_weight(format, *shape):
+    if format.bits == 4:
+        return int4_weight(format, shape)
     weight = torch.randint(-126, 127, shape).float()
     weight[:, 0] = 127 * (2 * torch.randint(2, weight[:, 0].shape) - 1)
+    return pruned_for(format, weight)
+
+
+def pruned_for(format, weight):
     pattern = format.pattern
     return weight if pattern is None else weight * asp.create_mask(weight, pattern.n, pattern.m)
+
+
+def int4_weight(format, shape):
+    """Every group has the level 16, and every row has the group scale 127."""
+    outputs, inputs = panels.matrix_shape(shape)
+    levels = torch.tensor(LEVELS).float()[torch.randint(1, 15, (outputs, inputs))]
+    group = 32 if format.is_sparse else 16
+    levels[:, ::group] = 16
+    # The products have at most 8 significant bits, so that bfloat16 holds them.
+    levels[:, 1:group] = levels[:, 1:group].sign().clamp(max=0) * 3 + 1
+    scales = torch.randint(-19, 20, (outputs, inputs))
+    scales[:, 0] = 127 * (2 * torch.randint(2, (outputs,)) - 1)
+    matrix = levels * scales.repeat_interleave(group, dim=1)[:, :inputs]
+    return pruned_for(format, panels.weight_of(matrix, shape))
 
 
 def integer_input(tokens, inputs):
@@ -251,8 +271,9 @@ def test_a_convolution_can_overwrite_its_residual_but_not_its_input(format, is_l
 def test_any_indices_stay_inside_the_input(format):
     """An index has too few bits to point outside its group, so the kernels need not check it."""
     x, packed = integer_input(11, 64), format.pack(integer_weight(format, 20, 64))
-    packed.tensors[1].random_(-15, 16)  # The values of a repeated index must sum within int8.
-    for indices in packed.tensors[2:-1]:
-        indices.random_(0, 256)
+    # The values of a repeated index must sum within int8.
+    packed.tensors[1].random_(*((-15, 16) if format.bits == 8 else (0, 256)))
+    for tensor in packed.tensors[2:-1]:  # These are the indices, and any group scales.
+        tensor.view(torch.uint8).random_(0, 256)
     y = format.linear(x, *packed.tensors, None, 20, 64, "none")
     assert torch.equal(y, exact(x, format.unpack(packed)))
