@@ -270,7 +270,15 @@ class Arguments {
     return value;
   }
   bool flag() { return *next_++ & 0xff; }
-  Tensor tensor() { return Tensor(handle(), are_borrowed_); }
+
+  Tensor tensor() {
+    const Handle tensor = handle();
+    // While a model decodes, streaming its weights evicts their metadata from the caches. Nothing
+    // waits for this call's result, so the cache misses of all of an op's tensors overlap.
+    int64_t unused;
+    if (are_borrowed_ && tensor) aoti_torch_get_storage_size(tensor, &unused);
+    return Tensor(tensor, are_borrowed_);
+  }
 
   Tensor optional_tensor() {
     if (are_borrowed_) return tensor();

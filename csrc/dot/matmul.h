@@ -102,6 +102,18 @@ ASP_INLINE void locate_chunk(const Matmul& matmul, int64_t first, int64_t distan
   }
 }
 
+// Prefetches the start of a tile's weights. The innermost loop prefetches only further ahead.
+template <class Microkernel>
+ASP_INLINE void prefetch_first_weights(const Tile& tile) {
+  for (int v = 0; v < kTileVectors; v += kPanel / kLanes) {
+    for (int bytes = 0; bytes < kPrefetchBytes / 4; bytes += kCacheLine) {
+      prefetch(tile.values[v], 2 * bytes), prefetch(tile.values[v], 2 * bytes + kCacheLine);
+      if constexpr (Microkernel::kIndexLines > 0) prefetch(tile.indices[v], bytes);
+      if constexpr (Microkernel::kHasGroupScales) prefetch(tile.group_scales[v], bytes);
+    }
+  }
+}
+
 // Chunks with short rows are computed in *sets*, so that a token's outputs are written together.
 // A set has at most kMaxSetChunks chunks, and its weights should fit in the L1 cache.
 constexpr int64_t kMaxSetChunks = 16, kSetBytes = 32 << 10;
@@ -133,6 +145,7 @@ void multiply_panels(const Matmul& matmul, const Workspace& workspace, int64_t f
           reinterpret_cast<Bytes*>(workspace.unpacked_weights + i * workspace.chunk_bytes);
       tile.has_next_tile = token_block.tiles > 1;
       locate_chunk<Microkernel, Scalar>(matmul, first + done + i, chunks, end, set[i]);
+      if (done + i == 0) prefetch_first_weights<Microkernel>(tile);
     }
     for (int64_t index = 0; index < token_block.tiles; index++) {
       const int64_t start = token_block.tile_start(index), tokens = token_block.tokens_in(index);
