@@ -61,7 +61,7 @@ def run(tmp_path, monkeypatch, capsys):
     """
     monkeypatch.chdir(tmp_path)
 
-    def call(*examples):
+    def call(*examples, is_pruned=True):
         capsys.readouterr()
         # A form feed marks where each example's output ends.
         Path("page.py").write_text("print(end='\\f')\n".join(example.code for example in examples))
@@ -70,7 +70,7 @@ def run(tmp_path, monkeypatch, capsys):
             if example.output:
                 assert_same_output(printed, example.output)
         layers = asp.summary(names["model"]).to_dict()["layers"]
-        assert any(layer["pattern"] != "dense" for layer in layers)
+        assert any(layer["pattern"] != "dense" for layer in layers) == is_pruned
         assert all(layer["valid"] for layer in layers)
         return names
 
@@ -149,7 +149,8 @@ def test_the_language_recipe(run, is_real):
     if not is_real:
         config = hf.LlamaConfig(**TINY, intermediate_size=64)
         stand_in_for(recipe, hf.LlamaForCausalLM(config))
-    names = run(recipe)
+    names = run(recipe, is_pruned=False)
+    assert names["model"].model.layers[0].mlp.up_proj.weight_format == "dense int4"
     with torch.no_grad():
         expected = names["model"](names["prompt"]).logits
     assert (
