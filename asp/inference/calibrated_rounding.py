@@ -109,7 +109,7 @@ def round_calibrated(
         layer_groups(root, group_by_length(root, batches), tensors, options) as groups,
     ):
         for group in groups:
-            hessian = checked_hessian(group, jobs[group.parts[0][0]].weight.name)
+            hessian = checked_hessian(group, jobs[group.parts[0][0]].weight.name, "quantized")
             if hessian is None or not (scale := hessian.diagonal().max()):
                 continue
             damping = _DAMPING + _SAMPLING_DAMPING * len(hessian) / group.hessian.tokens

@@ -211,12 +211,12 @@ def warn_of_problems(jobs: Sequence[Job], stacklevel: int) -> None:
         )
 
 
-def checked_hessian(group: LayerGroup, weight_name: str) -> Tensor | None:
+def checked_hessian(group: LayerGroup, weight_name: str, action: str = "pruned") -> Tensor | None:
     """Return the group's Hessian, or None if it got no tokens. Raise if it is not finite."""
     if not group.hessian.is_finite():
         raise ValueError(
             f"the calibration data gives {weight_name!r} NaN, inf or overflowing inputs, so "
-            "the model is unchanged. Check the batches, and the model's dtype."
+            f"nothing was {action}. Check the batches, and the model's dtype."
         )
     return group.hessian.value()
 
