@@ -11,7 +11,12 @@ from torch import Tensor
 
 from asp.checkpoint.metadata import INCOMPRESSIBLE_DTYPES
 from asp.formats import bitmask
-from asp.masks.checks import MIN_PRUNED_SPARSITY, infer_pattern, satisfies_pattern
+from asp.masks.checks import (
+    MIN_PRUNED_SPARSITY,
+    infer_pattern,
+    satisfies_pattern,
+    zeros_are_rounded,
+)
 from asp.masks.pattern import NM, Pattern, Unstructured
 
 # A pattern is guessed from the tensor's top-left corner of this many rows and columns. The number
@@ -55,7 +60,8 @@ def recognize_pattern(tensor: Tensor, nonzeros: int) -> Pattern | None:
         return None
     tensor = tensor.detach().cpu()
     corner = _is_nonzero(tensor[:_CORNER_SIZE, :_CORNER_SIZE])
-    for input_dim in dict.fromkeys((1, 0, tensor.dim() - 1)):
+    input_dims = dict.fromkeys((1, 0, tensor.dim() - 1))
+    for input_dim in input_dims:
         # Guessing from a corner and checking that one guess is far faster than trying all patterns.
         guess = infer_pattern(corner, input_dim)
         if isinstance(guess, NM) and _has_pattern(tensor, NM(guess.n, guess.m), input_dim):
@@ -67,6 +73,8 @@ def recognize_pattern(tensor: Tensor, nonzeros: int) -> Pattern | None:
         likely_dims = (dim for dim in (1, 0) if satisfies_pattern(corner, NM(2, 4), dim))
         if any(_has_pattern(tensor, NM(2, 4), dim) for dim in likely_dims):
             return NM(2, 4)
+    if any(zeros_are_rounded(tensor, dim, 1 - sparsity) for dim in input_dims):
+        return None
     return Unstructured(sparsity)
 
 

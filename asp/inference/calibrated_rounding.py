@@ -15,6 +15,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from asp import _native
 from asp._progress import time_left
 from asp.calibration import algebra
 from asp.calibration.batches import Batch
@@ -123,6 +124,8 @@ def round_calibrated(
                         job.add_error(part, values, hessian)
                 advance(views[0].numel())
             del group, hessian, damped  # Free them before the next Hessian is collected.
+            # The gaps between the small results would otherwise add up to the model's size.
+            _native.return_freed_memory()
 
 
 def _identity_of(view: Tensor) -> tuple[object, ...]:

@@ -107,16 +107,19 @@ def infer_clear_pattern(weight: Tensor, input_dim: int) -> Pattern | None:
     may_be_2_4 = isinstance(pattern, Unstructured) and density <= 0.5
     if may_be_2_4 and satisfies_pattern(weight, NM(2, 4), input_dim):
         return NM(2, 4)
-    may_be_chance = isinstance(pattern, Unstructured) and density > 1 - _MAX_ROUNDED_SPARSITY
-    return None if may_be_chance and _was_rounded_to_4_bits(weight, input_dim) else pattern
+    is_chance = isinstance(pattern, Unstructured) and zeros_are_rounded(weight, input_dim, density)
+    return None if is_chance else pattern
 
 
-def _was_rounded_to_4_bits(weight: Tensor, input_dim: int) -> bool:
-    """Return whether the weight was dequantized from 4 bits, which can leave many zeros in it.
+def zeros_are_rounded(weight: Tensor, input_dim: int, density: float) -> bool:
+    """Return whether the weight is dense, and has its zeros from being rounded to 4 bits.
 
     Such a weight's groups of 16 inputs hold small integers times one scale. Apart from powers of
     two, by which single inputs may be scaled, a group then has only a few distinct magnitudes.
     """
+    is_wide_float = weight.is_floating_point() and weight.element_size() > 1
+    if density <= 1 - _MAX_ROUNDED_SPARSITY or not is_wide_float:
+        return False
     matrix = to_matrix(next(row_chunks(weight.detach(), input_dim)), 4)
     groups = matrix[:, : matrix.shape[1] // 16 * 16].reshape(-1, 16).float()
     mantissas = groups.abs().frexp().mantissa.sort(dim=1).values

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import asp
+from asp.checkpoint.zero_counts import recognize_pattern
 from asp.formats import table
 from asp.formats.int4 import LEVELS
 from asp.formats.table import QUANTIZED
@@ -90,6 +91,7 @@ def test_zeros_from_rounding_are_not_taken_for_pruning(shape, dtype):
     weight = (torch.randn(shape) * torch.rand(shape).sqrt()).to(dtype)
     rounded = DENSE.unpack(DENSE.pack(weight, smoothing=torch.arange(shape[1]) % 2))
     assert asp.calculate_density(rounded) < 0.9 and infer_clear_pattern(rounded, 1) is None
+    assert recognize_pattern(rounded, int(rounded.count_nonzero())) is None
     assert infer_clear_pattern(weight * rounded.bool(), 1) is not None
     pruned = weight * (torch.rand(shape) < 0.7)
     assert infer_clear_pattern(DENSE.unpack(DENSE.pack(pruned)), 1) is not None
