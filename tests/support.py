@@ -34,6 +34,14 @@ def rows(model_or_summary):
     return {row["name"]: row for row in summary.to_dict()["layers"]}
 
 
+def error(y, expected):
+    return float((y.float() - expected.float()).norm() / expected.float().norm())
+
+
+def dtypes(model):
+    return [row["dtype"] for row in rows(model).values()]
+
+
 def runs_sparse(model):
     return [name for name, row in rows(model).items() if (row["kernel"] or "").startswith("sparse")]
 

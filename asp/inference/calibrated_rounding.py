@@ -31,9 +31,9 @@ from asp.inference.weight_quantizer import Quantized, mask_of, with_packing
 from asp.pruning.calibrated import checked_hessian
 from asp.state.weights import Weight
 
-# The fraction by which the Hessian's diagonal is raised. GPTQ uses 0.01, which fits the calibration
-# text better but other text worse. So that the noise of a small sample is not fitted, the damping
-# also grows with the number of inputs for each token.
+# The fraction by which the Hessian's diagonal is raised. It is larger than GPTQ's 0.01, so that the
+# rounding depends less on the calibration data. So that the noise of a small sample is not fitted,
+# the damping also grows with the number of inputs for each token.
 _DAMPING, _SAMPLING_DAMPING = 0.1, 2
 
 

@@ -74,10 +74,8 @@ class _Planner:
         batches: Sequence[Batch],
     ) -> None:
         self._root, self._weights, self._batches = root, weights, batches
-        self._number_format, self._quantizer = (
-            number_format,
-            WeightQuantizer(root, weights, batches),
-        )
+        self._number_format = number_format
+        self._quantizer = WeightQuantizer(root, weights, batches)
         self.plan: dict[Weight, Quantized] = {}
         self._precise: dict[Weight, Quantized] = {}  # The precise forms that were needed so far.
         self._coarse: dict[Weight, RoundingJob] = {}  # The weights that are still to be coarse.

@@ -125,7 +125,8 @@ def _choose(
         if reason is None:
             _require_on_cpu(weight)
         if number_formats_of([layer := weight.slots[0].module]):
-            quantized += [] if reason else [layer]
+            if reason is None:
+                quantized.append(layer)
             continue
         # This is None if the weight's layer, which may be an embedding, can hold a quantized
         # weight.

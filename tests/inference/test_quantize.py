@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from support import assert_same_state, pruned, rows, snapshot
+from support import assert_same_state, dtypes, error, pruned, rows, snapshot
 from tiny_models import BUILDERS
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -16,14 +16,6 @@ import asp
 
 def mlp(width=64):
     return nn.Sequential(nn.Linear(64, width), nn.GELU(), nn.Linear(width, 32)).eval()
-
-
-def error(y, expected):
-    return float((y.float() - expected.float()).norm() / expected.float().norm())
-
-
-def dtypes(model):
-    return [row["dtype"] for row in rows(model).values()]
 
 
 @torch.no_grad()

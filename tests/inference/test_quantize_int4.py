@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import assert_same_state, pruned, rows, snapshot
+from support import assert_same_state, dtypes, error, pruned, rows, snapshot
 from tiny_models import inputs_for, logits, tiny
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -26,14 +26,6 @@ def noise(count=4):
 
 def texts(model):
     return [inputs_for(model, seed) for seed in range(16)]
-
-
-def error(y, expected):
-    return float((y.float() - expected.float()).norm() / expected.float().norm())
-
-
-def dtypes(model):
-    return [row["dtype"] for row in rows(model).values()]
 
 
 @torch.no_grad()
